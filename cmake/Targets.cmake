@@ -1,0 +1,39 @@
+# One folder is one target, made of the sources in it.
+
+# stepwell_library(NAME [PUBLIC deps...] [PRIVATE deps...]) defines stepwell_NAME.
+function(stepwell_library name)
+  cmake_parse_arguments(ARG "" "" "PUBLIC;PRIVATE" ${ARGN})
+  file(GLOB sources CONFIGURE_DEPENDS *.cc *.h)
+  list(FILTER sources EXCLUDE REGEX "/main\\.cc$")
+  add_library(stepwell_${name} STATIC ${sources})
+  set_target_properties(stepwell_${name} PROPERTIES LINKER_LANGUAGE CXX)
+  target_include_directories(stepwell_${name} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
+  target_compile_options(stepwell_${name} PRIVATE ${STEPWELL_WARNINGS})
+  target_link_libraries(stepwell_${name} PUBLIC ${ARG_PUBLIC} PRIVATE ${ARG_PRIVATE})
+endfunction()
+
+# stepwell_program(NAME SOURCES files... DEPS deps...) defines bin/NAME.
+function(stepwell_program name)
+  cmake_parse_arguments(ARG "" "" "SOURCES;DEPS" ${ARGN})
+  add_executable(${name} ${ARG_SOURCES})
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR})
+  target_compile_options(${name} PRIVATE ${STEPWELL_WARNINGS})
+  target_link_libraries(${name} PRIVATE ${ARG_DEPS})
+endfunction()
+
+# stepwell_test(FOLDER deps...) makes one GoogleTest program of tests/FOLDER/*.cc: "server/optim"
+# gives server_optim_test, and its cases carry that label in ctest.
+function(stepwell_test folder)
+  string(REPLACE "/" "_" name "${folder}_test")
+  file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/tests/${folder}/*.cc)
+  if(NOT sources)
+    return()
+  endif()
+  stepwell_program(${name} SOURCES ${sources} DEPS ${ARGN} GTest::gmock GTest::gtest_main)
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+  target_compile_definitions(${name} PRIVATE STEPWELL_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+  # Test bodies gain nothing from the optimizer, and compile several times faster without it.
+  target_compile_options(${name} PRIVATE -O0)
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
+                       PROPERTIES LABELS ${name} TIMEOUT 300)
+endfunction()

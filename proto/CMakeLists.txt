@@ -1,0 +1,31 @@
+# Generated code lands in the build tree and is included as "stepwell/v1/service.pb.h".
+function(stepwell_generate target)
+  cmake_parse_arguments(ARG "GRPC" "" "PROTOS" ${ARGN})
+  file(GLOB_RECURSE all_protos CONFIGURE_DEPENDS *.proto)
+  set(out ${CMAKE_CURRENT_BINARY_DIR})
+  set(suffix pb)
+  set(generator --cpp_out=${out})
+  if(ARG_GRPC)
+    set(suffix grpc.pb)
+    set(generator --grpc_out=${out} --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>)
+  endif()
+  add_library(${target} STATIC)
+  foreach(proto ${ARG_PROTOS})
+    set(generated ${out}/${proto}.${suffix}.cc ${out}/${proto}.${suffix}.h)
+    add_custom_command(
+      OUTPUT ${generated}
+      COMMAND protobuf::protoc -I ${CMAKE_CURRENT_SOURCE_DIR} ${generator} ${proto}.proto
+      DEPENDS ${all_protos})
+    target_sources(${target} PRIVATE ${generated})
+  endforeach()
+  target_include_directories(${target} SYSTEM PUBLIC $<BUILD_INTERFACE:${out}>)
+endfunction()
+
+stepwell_generate(stepwell_messages PROTOS stepwell/v1/tensor stepwell/v1/optimizer
+                                           stepwell/v1/service stepwell/stored/records)
+target_link_libraries(stepwell_messages PUBLIC protobuf::libprotobuf)
+
+stepwell_generate(stepwell_service GRPC PROTOS stepwell/v1/service)
+target_link_libraries(stepwell_service PUBLIC stepwell_messages gRPC::grpc++)
+
+stepwell_library(proto PUBLIC stepwell_tensor stepwell_messages PRIVATE gRPC::grpc++)

@@ -1,0 +1,28 @@
+// Facts about a v1::Tensor. Apart from Describe, they assume a shape that fits in memory.
+
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "stepwell/v1/tensor.pb.h"
+#include "tensor/dtype.h"
+
+namespace stepwell {
+
+// `dtype` must be a known value.
+inline DType FromProto(v1::DType dtype) { return static_cast<DType>(dtype); }
+inline v1::DType ToProto(DType dtype) { return static_cast<v1::DType>(dtype); }
+
+uint64_t ElementCount(const v1::Tensor& tensor);
+
+// The size of its values as the server holds them.
+uint64_t ByteCount(const v1::Tensor& tensor);
+
+// For messages: `parameter "w"`, `buffer "mean"`, `state "exp_avg" of "w"`.
+std::string Describe(const v1::Tensor& tensor);
+
+// For messages: "[784, 256]".
+std::string DescribeShape(const v1::Tensor& tensor);
+
+}  // namespace stepwell

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+
+#include "absl/time/time.h"
+
+namespace stepwell::server {
+
+enum class Durability {
+  kJournal,   // An acknowledged step survives a crash.
+  kSnapshot,  // A crash returns each model to its last snapshot, in a new generation.
+};
+
+// How a server keeps its models.
+struct ModelOptions {
+  Durability durability = Durability::kJournal;
+  absl::Duration snapshot_every = absl::Seconds(60);
+  absl::Duration checkpoint_every = absl::Minutes(30);  // Zero for never.
+  int keep_checkpoints = 3;                             // Of the automatic ones.
+
+  // For parameters, optimizer state, staged pushes and pinned copies, over all models.
+  uint64_t tensor_memory = uint64_t{1} << 30;
+  // The threads that work on one step, counting the one that closes its round.
+  int threads = 1;
+  // An existing directory for pushes that do not fit in memory. They leave no file behind.
+  std::filesystem::path scratch_dir;
+  // How long a reader may hold an old step without reading any of it.
+  absl::Duration pin_lease = absl::Seconds(30);
+};
+
+}  // namespace stepwell::server

@@ -1,0 +1,1 @@
+stepwell_library(optim PUBLIC stepwell_proto PRIVATE hwy::hwy)

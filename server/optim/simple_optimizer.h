@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "absl/container/inlined_vector.h"
+#include "tensor/buffer.h"
+
+namespace stepwell::optim {
+
+// One tensor of optimizer state, with a float for each element of the parameter.
+struct Slot {
+  std::string name;  // As torch.optim calls it: "exp_avg".
+  BufferRef values;
+  bool fresh = false;  // Holds its initial value: no step has used it yet.
+};
+
+// What an optimizer remembers about one chunk. It is a record: a count and named tensors, which
+// can be saved, loaded and moved with no knowledge of the optimizer.
+struct State {
+  uint64_t steps = 0;
+  absl::InlinedVector<Slot, 2> slots;
+
+  // Null if there is no such slot.
+  Slot* Find(std::string_view name);
+};
+
+struct SlotSpec {
+  std::string_view name;
+  float initial_value = 0;
+};
+using SlotSpecs = absl::InlinedVector<SlotSpec, 3>;
+
+// An update rule for one tensor, after Burn's trait of the same name. It knows nothing of missing
+// gradients, names, shards or storage: the adaptor in server/shard does that for every optimizer.
+// Immutable, and so safe to share between threads.
+class SimpleOptimizer {
+ public:
+  virtual ~SimpleOptimizer() = default;
+
+  // The state that Step needs under this optimizer's options.
+  virtual SlotSpecs slots() const = 0;
+
+  // Updates `param` and the slots of `state` in place. The caller has put every slot of slots() in
+  // `state`, unshared and on the parameter's device, and has counted this step in `state.steps`; it
+  // clears `fresh` afterwards. Returns false if a new value is not finite. The bits depend on the
+  // arguments alone, never on the CPU or on how a tensor was cut into chunks.
+  [[nodiscard]] virtual bool Step(double lr, std::span<float> param, std::span<const float> grad,
+                                  State& state) const = 0;
+
+  // `state` with every slot on `device`. Slots that are already there are not copied.
+  virtual State ToDevice(State state, Device& device) const;
+};
+
+}  // namespace stepwell::optim

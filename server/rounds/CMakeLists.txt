@@ -1,0 +1,1 @@
+stepwell_library(rounds PUBLIC stepwell_proto)

@@ -1,0 +1,1 @@
+stepwell_library(shard PUBLIC stepwell_optim absl::flat_hash_set PRIVATE Boost::headers)

@@ -1,0 +1,2 @@
+stepwell_library(storage PUBLIC stepwell_proto)
+add_subdirectory(rocksdb)

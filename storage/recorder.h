@@ -1,0 +1,81 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "stepwell/stored/records.pb.h"
+#include "tensor/buffer.h"
+#include "tensor/chunks.h"
+
+namespace stepwell::storage {
+
+// How floats are stored. Integers are always kept whole. Only kFull and kDouble lose nothing.
+enum class Precision { kFull, kHalf, kDouble };
+
+// A record that is open for reading. It stays readable even if it is replaced or removed.
+struct LoadedRecord {
+  stored::Manifest manifest;
+  // The chunks of `manifest.tensors()`, as float32 or int64 whatever the stored precision.
+  std::unique_ptr<ChunkSource> chunks;
+};
+
+// Saves and loads records, after Burn's trait of the same name. A record is a manifest and a run of
+// items, one for each chunk of its tensors. An adapter saves and loads items; on top of that every
+// adapter gets Record and Load, with metadata, precision and devices.
+//
+// Thread-safe. Every call may block on I/O. Errors are typed by their code:
+//   NotFound           there is no such record
+//   DataLoss           it is damaged, or contradicts its manifest
+//   Unimplemented      it was written in a newer format
+//   ResourceExhausted  the disk is full
+//   Unavailable        any other failure of the medium
+class Recorder {
+ public:
+  virtual ~Recorder() = default;
+
+  // Stores `manifest`, whose metadata it fills in, with the chunks of its tensors, holding one at a
+  // time. The record replaces any other under `key` atomically, and is durable on return. After a
+  // failure or a crash, `key` holds the old record or the new one, whole.
+  absl::Status Record(const std::string& key, stored::Manifest manifest, ChunkSource& chunks,
+                      Precision precision = Precision::kFull);
+
+  // Opens a record. Its chunks are read, checked and allocated on `device` as they are asked for.
+  absl::StatusOr<LoadedRecord> Load(const std::string& key, Device& device);
+
+  // A record's manifest alone.
+  absl::StatusOr<stored::Manifest> Describe(const std::string& key);
+
+  // The keys that start with `prefix`, in order.
+  virtual absl::StatusOr<std::vector<std::string>> List(const std::string& prefix) = 0;
+
+  // Removes a record durably and frees its space.
+  virtual absl::Status Remove(const std::string& key) = 0;
+
+ protected:
+  // A record in the making. Destroying it before Commit leaves nothing behind.
+  class ItemWriter {
+   public:
+    virtual ~ItemWriter() = default;
+    virtual absl::Status Append(std::span<const std::byte> item) = 0;
+    virtual absl::Status Commit(const stored::Manifest& manifest) = 0;
+  };
+
+  class ItemReader {
+   public:
+    virtual ~ItemReader() = default;
+    virtual const stored::Manifest& manifest() const = 0;
+    // The next item, valid until the following call.
+    virtual absl::StatusOr<std::span<const std::byte>> Next() = 0;
+  };
+
+  // For a record's metadata: "rocksdb", "memory".
+  virtual std::string format() const = 0;
+  virtual absl::StatusOr<std::unique_ptr<ItemWriter>> SaveItems(const std::string& key) = 0;
+  virtual absl::StatusOr<std::unique_ptr<ItemReader>> LoadItems(const std::string& key) = 0;
+};
+
+}  // namespace stepwell::storage

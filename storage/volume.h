@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+
+#include "absl/status/status.h"
+#include "stepwell/stored/records.pb.h"
+#include "storage/journal.h"
+#include "storage/recorder.h"
+
+namespace stepwell::storage {
+
+// Goes up with any change to what is stored, or to the arithmetic that replays a journal.
+inline constexpr uint32_t kFormatVersion = 1;
+
+// Everything that one server stores. Thread-safe.
+class Volume {
+ public:
+  virtual ~Volume() = default;
+
+  virtual Recorder& recorder() = 0;
+  virtual Journal& journal() = 0;
+
+  // The label as last saved. A new volume has a random id and the current format version.
+  virtual stored::VolumeLabel label() const = 0;
+  // Replaces the label durably. Blocks.
+  virtual absl::Status SaveLabel(const stored::VolumeLabel& label) = 0;
+
+  // The room left on the disk. Cheap enough to ask at every step.
+  virtual uint64_t FreeBytes() const = 0;
+
+  // Not OK once a write has failed in a way that leaves its outcome in doubt. From then on reads
+  // work and writes fail with Unavailable, until the volume is reopened. Does not block.
+  virtual absl::Status health() const = 0;
+};
+
+}  // namespace stepwell::storage

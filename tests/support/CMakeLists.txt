@@ -1,0 +1,1 @@
+stepwell_library(support PUBLIC stepwell_base GTest::gmock)
