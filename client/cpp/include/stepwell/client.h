@@ -1,0 +1,94 @@
+// The Stepwell client. This header brings in all the others.
+//
+//   auto client = stepwell::Client::Connect("127.0.0.1:7450");
+//   auto model = client->Open("mnist", {{"w", {784, 10}, w0}}, {.optimizer = stepwell::AdamW{}});
+//   while (model->global_step() < steps) {
+//     const std::vector<float> gw = Backward(model->params().at("w"));
+//     if (auto reply = model->Step({{"w", gw}}); !reply.ok()) return reply.status();
+//   }
+//   return model->Close();
+//
+// Each kind of error has a code of its own:
+//
+//   kInvalidArgument     InvalidArgument    The message says what is wrong, and the remedy.
+//   kOutOfRange          NonFinite          A NaN, an infinity, or a gradient too large to square.
+//   kNotFound            NotFound           No such model or checkpoint.
+//   kAlreadyExists       AlreadyExists      The name belongs to another run or checkpoint.
+//   kResourceExhausted   ResourceExhausted  Memory, disk or a stated limit.
+//   kUnavailable         Unavailable        Connect found no server.
+//   kDeadlineExceeded    Timeout            The message says who was awaited.
+//   kFailedPrecondition  Fenced             The worker has opened the model again elsewhere.
+//   kAborted             RolledBack         The model is in a new generation. Open it again.
+//   kDataLoss            StateLost          The server has less than it acknowledged.
+
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "stepwell/model.h"
+#include "stepwell/optimizers.h"
+#include "stepwell/reader.h"
+#include "stepwell/status.h"
+#include "stepwell/tensors.h"
+
+namespace stepwell::inline client {
+
+class Connection;
+
+struct ConnectOptions {
+  // The longest that any one call may take, waiting for other workers and for restarts included.
+  absl::Duration timeout = absl::Minutes(10);
+  // How long Connect waits for a server to appear, if that is less than `timeout`.
+  absl::Duration connect_timeout = absl::Seconds(3);
+};
+
+// A connection to a server. Thread-safe and cheap to copy; models and readers may outlive it.
+// Every call blocks, and rides out a server restart, for up to the timeout.
+class Client {
+ public:
+  // `address` is HOST:PORT. Default: $STEPWELL_ADDRESS, or 127.0.0.1:7450.
+  static absl::StatusOr<Client> Connect(const std::string& address = "",
+                                        const ConnectOptions& options = {});
+
+  // Takes a seat in the model's job, and fences this worker's earlier handle. If there is no such
+  // model, waits for all its workers and creates it with the values of the first. Otherwise resumes
+  // it: the values are ignored, and `params` may be empty.
+  absl::StatusOr<Model> Open(const std::string& model, const std::vector<Tensor>& params = {},
+                             const OpenOptions& options = {}) const;
+
+  // Reads a model without taking a seat.
+  absl::StatusOr<Reader> Read(const std::string& model, const ReadOptions& options = {}) const;
+
+  // Describes the server and one of its models, or all of them.
+  absl::StatusOr<ServerStatus> Status(const std::string& model = "") const;
+
+  // Keeps the current step under a name, with optimizer state and cursors.
+  absl::StatusOr<CheckpointInfo> Checkpoint(const std::string& model,
+                                            const std::string& name) const;
+
+  // Oldest first.
+  absl::StatusOr<std::vector<CheckpointInfo>> Checkpoints(const std::string& model) const;
+
+  // Returns a model to a checkpoint, after checkpointing the state that this replaces. Open
+  // handles get RolledBack.
+  absl::StatusOr<Restored> Restore(const std::string& model, const std::string& name) const;
+
+  absl::Status DeleteCheckpoint(const std::string& model, const std::string& name) const;
+
+  // Removes a model and its checkpoints.
+  absl::Status Delete(const std::string& model) const;
+
+  const std::string& address() const;
+
+ private:
+  explicit Client(std::shared_ptr<const Connection> connection);
+
+  std::shared_ptr<const Connection> connection_;
+};
+
+}  // namespace stepwell::inline client

@@ -1,0 +1,130 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "stepwell/optimizers.h"
+#include "stepwell/tensors.h"
+
+namespace stepwell::inline client {
+
+// A round closes once each of `workers` workers has pushed, skipped or finished.
+struct Sync {
+  uint32_t workers = 1;
+};
+
+using Mode = std::variant<Sync>;
+
+struct OpenOptions {
+  // Needed to create the model. On resuming, it replaces the model's, along with `groups` and
+  // `clip`; if it is unset, the model keeps all three.
+  std::optional<Optimizer> optimizer;
+  std::vector<Group> groups;
+  std::optional<Clip> clip;
+  // Merged and never optimized: floats take the round's weighted mean, integers its maximum.
+  std::vector<Tensor> buffers;
+  // Default: Sync with $WORLD_SIZE workers, or with one.
+  std::optional<Mode> mode;
+  // Default: $RANK, or "0".
+  std::string worker;
+  Wire wire = Wire::kF32;
+  // If set, it must be the model's: a guard against resuming another run by accident.
+  std::string run_id;
+};
+
+// All of these are for one step only.
+struct StepOptions {
+  // The learning rate of every parameter that `groups` does not name.
+  std::optional<double> lr;
+  // Replaces the options of the parameters that it names.
+  std::vector<Group> groups;
+  std::vector<NamedValues> buffers;
+  // This push's share of the round's mean, such as its batch size.
+  double weight = 1;
+  // Opaque bytes, such as a position in the data, that commit with the push. See Model::cursor.
+  std::optional<std::string> cursor;
+  // Numbers to average over the round, such as the loss.
+  std::map<std::string, double> scalars;
+};
+
+struct SkipOptions {
+  std::optional<std::string> cursor;
+};
+
+// What became of a push.
+struct Reply {
+  // The step that its round made.
+  uint64_t global_step = 0;
+  // Whether its values count in that step. False for a skip.
+  bool applied = false;
+  // The workers whose values count, in worker order.
+  std::vector<std::string> contributors;
+  uint64_t staleness = 0;
+  // The L2 norm of the round's mean gradient, before clipping.
+  double grad_norm = 0;
+  std::map<std::string, double> scalars;
+};
+
+// One worker's seat in a job, and its copy of the model. For one thread at a time.
+//
+// Every call blocks, and rides out a server restart, for up to the client's timeout. A push that
+// ends in Timeout is in doubt: the next call first carries it through, and then does its own work.
+// So do not repeat the push; call Pull to settle it. Any other failure of a push but StateLost
+// changes nothing, and the worker may push again or skip. Fenced is final, and RolledBack means
+// that the model must be opened again.
+class Model {
+ public:
+  Model(Model&&) noexcept;
+  Model& operator=(Model&&) noexcept;
+  // Keeps the worker's seat, as a crash does: rounds go on waiting for it. See Close.
+  ~Model();
+
+  // Pushes gradients for any of the parameters, waits for the round, and refreshes the views. The
+  // values are read in place, and are the caller's again on return.
+  absl::StatusOr<Reply> Step(const std::vector<NamedValues>& gradients,
+                             const StepOptions& options = {});
+
+  // Sits this round out, waits for it, and refreshes the views.
+  absl::StatusOr<Reply> Skip(const SkipOptions& options = {});
+
+  // Refreshes the views without joining a round.
+  absl::Status Pull();
+
+  // Grows the model. A tensor that it has already keeps its value, so every worker may add it.
+  absl::Status Add(const std::vector<Tensor>& params, const std::vector<Tensor>& buffers = {});
+
+  // Says that this worker has finished, so that rounds stop waiting for it. The views stay
+  // readable, closing again does nothing, and every other call fails.
+  absl::Status Close();
+
+  // The views stay valid for the life of the handle, also when it is moved, and are refreshed in
+  // place. After a call that failed they may mix two steps, until a call succeeds.
+  const ParamViews& params() const;
+  const BufferViews& buffers() const;
+  const Shapes& shapes() const;
+
+  // The step that the views show.
+  uint64_t global_step() const;
+  uint64_t generation() const;
+  // From this worker's last committed push that had one, in this process or an earlier one.
+  const std::optional<std::string>& cursor() const;
+  // Whether the model was there before it was opened.
+  bool resumed() const;
+  const std::string& worker() const;
+
+ private:
+  friend class Client;
+  class Impl;
+  explicit Model(std::unique_ptr<Impl> impl);
+
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace stepwell::inline client

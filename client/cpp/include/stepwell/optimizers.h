@@ -1,0 +1,82 @@
+// Optimizers and clipping. Names, formulas and defaults are torch.optim's.
+
+#pragma once
+
+#include <string>
+#include <utility>
+#include <variant>
+#include <vector>
+
+namespace stepwell::inline client {
+
+struct SGD {
+  double lr = 1e-3;
+  double momentum = 0;
+  double dampening = 0;
+  double weight_decay = 0;
+  bool nesterov = false;
+  bool maximize = false;
+};
+
+struct Adam {
+  double lr = 1e-3;
+  std::pair<double, double> betas = {0.9, 0.999};
+  double eps = 1e-8;
+  double weight_decay = 0;
+  bool amsgrad = false;
+  bool maximize = false;
+};
+
+struct AdamW {
+  double lr = 1e-3;
+  std::pair<double, double> betas = {0.9, 0.999};
+  double eps = 1e-8;
+  double weight_decay = 0.01;
+  bool amsgrad = false;
+  bool maximize = false;
+  // Burn's cautious decay: an element decays only where it has the sign of its first moment.
+  bool cautious = false;
+};
+
+struct Adagrad {
+  double lr = 0.01;
+  double lr_decay = 0;
+  double weight_decay = 0;
+  double initial_accumulator_value = 0;
+  double eps = 1e-10;
+  bool maximize = false;
+};
+
+struct RMSprop {
+  double lr = 0.01;
+  double alpha = 0.99;
+  double eps = 1e-8;
+  double weight_decay = 0;
+  double momentum = 0;
+  bool centered = false;
+  bool maximize = false;
+};
+
+// A model keeps one kind for life. Its options may change with every step.
+using Optimizer = std::variant<SGD, Adam, AdamW, Adagrad, RMSprop>;
+
+// Parameters with options of their own, for the same kind of optimizer as the model's.
+struct Group {
+  std::vector<std::string> params;
+  Optimizer optimizer;
+};
+
+// Limits the L2 norm of a round's mean gradient, over all tensors or for each alone.
+struct ClipNorm {
+  double max_norm = 0;
+  bool per_tensor = false;
+};
+
+// Limits the magnitude of each element of a round's mean gradient.
+struct ClipValue {
+  double limit = 0;
+};
+
+using Clip = std::variant<ClipNorm, ClipValue>;
+
+}  // namespace stepwell::inline client

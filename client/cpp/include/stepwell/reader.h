@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "absl/status/status.h"
+#include "stepwell/tensors.h"
+
+namespace stepwell::inline client {
+
+struct ReadOptions {
+  // Waits for the model to be created, where otherwise it would be NotFound.
+  bool wait = false;
+  // Reads this checkpoint, and not the live model.
+  std::string checkpoint;
+  Wire wire = Wire::kF32;
+};
+
+struct PullOptions {
+  // Waits for a later step than this, for a new generation, or for every worker to finish.
+  std::optional<uint64_t> after;
+};
+
+// A copy of a model at exactly one step, which no round waits for. For one thread at a time.
+class Reader {
+ public:
+  Reader(Reader&&) noexcept;
+  Reader& operator=(Reader&&) noexcept;
+  ~Reader();
+
+  // Refreshes the views. After a failure they may mix two steps, until a Pull succeeds.
+  absl::Status Pull(const PullOptions& options = {});
+
+  // Refreshed in place. A view stays valid for the life of the reader, unless a new generation
+  // lacks the tensor or gives it another size or type.
+  const ParamViews& params() const;
+  const BufferViews& buffers() const;
+  const Shapes& shapes() const;
+
+  // The step that the views show.
+  uint64_t global_step() const;
+  uint64_t generation() const;
+  // Whether every worker had finished by then.
+  bool finished() const;
+
+ private:
+  friend class Client;
+  struct Impl;
+  explicit Reader(std::unique_ptr<Impl> impl);
+
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace stepwell::inline client

@@ -1,0 +1,79 @@
+// What a server says about itself, its models and their checkpoints.
+
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "stepwell/model.h"
+
+namespace stepwell::inline client {
+
+struct WorkerStatus {
+  std::string name;
+  // It has a push in the open round.
+  bool pushed = false;
+  bool finished = false;
+  // The step of its last committed push.
+  uint64_t global_step = 0;
+};
+
+struct ModelStatus {
+  std::string name;
+  std::string run_id;
+  uint64_t generation = 0;
+  uint64_t global_step = 0;
+  Mode mode;
+  // "sgd", "adam", "adamw", "adagrad" or "rmsprop".
+  std::string optimizer;
+  uint32_t tensors = 0;
+  // The number of elements in all parameters.
+  uint64_t parameters = 0;
+  uint64_t memory_bytes = 0;
+  std::vector<WorkerStatus> workers;
+  // For people: `worker "1" to push`. Empty unless a push is waiting for its round.
+  std::string waiting_for;
+  bool finished = false;
+  // A step has left a parameter that is not finite. Automatic checkpoints have stopped.
+  bool diverged = false;
+  uint64_t snapshot_step = 0;
+  uint64_t journal_bytes = 0;
+  std::optional<Reply> last_step;
+};
+
+struct ServerStatus {
+  std::string version;
+  // "journal" or "snapshot".
+  std::string durability;
+  std::string simd;
+  // The part of --memory-limit that is for tensors, and how much of it is spoken for.
+  uint64_t memory_limit_bytes = 0;
+  uint64_t memory_reserved_bytes = 0;
+  uint64_t disk_free_bytes = 0;
+  // Why storage refuses writes. Empty if it is well.
+  std::string storage_error;
+  // By name.
+  std::vector<ModelStatus> models;
+};
+
+struct CheckpointInfo {
+  std::string name;
+  uint64_t global_step = 0;
+  absl::Time created;
+  uint64_t bytes = 0;
+  // Made by the server's timer, which also removes it in time.
+  bool automatic = false;
+};
+
+// Where a model stands after a restore.
+struct Restored {
+  uint64_t generation = 0;
+  uint64_t global_step = 0;
+  // The checkpoint that holds the state that was replaced.
+  std::string saved_as;
+};
+
+}  // namespace stepwell::inline client

@@ -1,0 +1,43 @@
+// How tensors are handed to the client, and how it shows them. Values are flat and row-major.
+
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <span>
+#include <string>
+#include <variant>
+#include <vector>
+
+// The inline namespace keeps these short names from colliding with the server's in one program.
+namespace stepwell::inline client {
+
+// Empty for a scalar.
+using Shape = std::vector<uint64_t>;
+
+// The elements of a tensor, borrowed. A std::vector converts to it. Only buffers hold integers.
+using Values = std::variant<std::span<const float>, std::span<const int64_t>>;
+
+// A tensor to create: {"w", {784, 256}, w0}.
+struct Tensor {
+  std::string name;
+  Shape shape;
+  Values values;
+};
+
+// The gradient of a parameter, or the new value of a buffer: {"w", gw}.
+struct NamedValues {
+  std::string name;
+  Values values;
+};
+
+// Read-only views of a handle's own copy of a model, by name.
+using ParamViews = std::map<std::string, std::span<const float>, std::less<>>;
+using BufferViews = std::map<std::string, Values, std::less<>>;
+using Shapes = std::map<std::string, Shape, std::less<>>;
+
+// How gradients and parameters travel. Both sides hold float32, and round to nearest even.
+enum class Wire : uint8_t { kF32, kBF16, kF16 };
+
+}  // namespace stepwell::inline client
