@@ -1,0 +1,93 @@
+// RMSprop, plain or centered, as in torch.optim.RMSprop.
+
+#include <memory>
+#include <utility>
+
+#include "base/status_macros.h"
+#include "server/optim/options.h"
+#include "stepwell/v1/optimizer.pb.h"
+#include "tensor/simd_targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "server/optim/rmsprop.cc"
+#include "hwy/foreach_target.h"
+#include "server/optim/update_rule-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace stepwell::optim::HWY_NAMESPACE {
+namespace {
+
+bool StepRmsProp(const v1::RmsProp& options, double lr, std::span<float> param,
+                 std::span<const float> grad, State& state) {
+  const Objective objective(options.maximize(), options.weight_decay());
+  const MovingAverage average(options.alpha());
+  const auto step_size = static_cast<float>(lr);
+  const auto eps = static_cast<float>(options.eps());
+  const auto momentum = static_cast<float>(options.momentum());
+  float* square_avg = SlotValues(state, "square_avg", param.size());
+  float* grad_avg = options.centered() ? SlotValues(state, "grad_avg", param.size()) : nullptr;
+  float* buffer =
+      options.momentum() != 0 ? SlotValues(state, "momentum_buffer", param.size()) : nullptr;
+
+  return ApplyRule(param, grad, [=](auto slots, auto p, auto g) HWY_ATTR {
+    g = objective.Gradient(p, g);
+    auto variance = average.OfSquare(slots.Load(square_avg), g);
+    slots.Store(square_avg, variance);
+    if (grad_avg != nullptr) {
+      const auto mean = average.Of(slots.Load(grad_avg), g);
+      slots.Store(grad_avg, mean);
+      // Under a steady gradient, rounding takes the difference below zero.
+      variance = AtLeast(variance - mean * mean, slots.Zero());
+    }
+    const auto deviation = hn::Sqrt(variance) + eps;
+    if (buffer == nullptr) return p - step_size * g / deviation;
+    const auto velocity = momentum * slots.Load(buffer) + g / deviation;
+    slots.Store(buffer, velocity);
+    return p - step_size * velocity;
+  });
+}
+
+}  // namespace
+}  // namespace stepwell::optim::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace stepwell::optim {
+namespace {
+
+HWY_EXPORT(StepRmsProp);
+
+class RmsProp final : public SimpleOptimizer {
+ public:
+  explicit RmsProp(v1::RmsProp options) : options_(std::move(options)) {}
+
+  SlotSpecs slots() const override {
+    SlotSpecs slots = {{"square_avg"}};
+    if (options_.centered()) slots.push_back({"grad_avg"});
+    if (options_.momentum() != 0) slots.push_back({"momentum_buffer"});
+    return slots;
+  }
+
+  bool Step(double lr, std::span<float> param, std::span<const float> grad,
+            State& state) const override {
+    return HWY_DYNAMIC_DISPATCH(StepRmsProp)(options_, lr, param, grad, state);
+  }
+
+ private:
+  const v1::RmsProp options_;
+};
+
+}  // namespace
+
+template <>
+OptimizerOr FromOptions(const v1::RmsProp& options) {
+  RETURN_IF_ERROR(
+      CheckOptions("rmsprop", {{"alpha", options.alpha(), Range::kUpToOne},
+                               {"eps", options.eps(), Range::kNonNegative},
+                               {"weight_decay", options.weight_decay(), Range::kNonNegative},
+                               {"momentum", options.momentum(), Range::kNonNegative}}));
+  return std::make_unique<const RmsProp>(options);
+}
+
+}  // namespace stepwell::optim
+#endif  // HWY_ONCE

@@ -1,0 +1,89 @@
+// Stochastic gradient descent, with momentum as in torch.optim.SGD.
+
+#include <memory>
+#include <utility>
+
+#include "base/errors.h"
+#include "base/status_macros.h"
+#include "server/optim/options.h"
+#include "stepwell/v1/optimizer.pb.h"
+#include "tensor/simd_targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "server/optim/sgd.cc"
+#include "hwy/foreach_target.h"
+#include "server/optim/update_rule-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace stepwell::optim::HWY_NAMESPACE {
+namespace {
+
+bool StepSgd(const v1::Sgd& options, double lr, std::span<float> param, std::span<const float> grad,
+             State& state) {
+  const Objective objective(options.maximize(), options.weight_decay());
+  const auto step_size = static_cast<float>(lr);
+  if (options.momentum() == 0) {
+    return ApplyRule(param, grad, [=](auto /*slots*/, auto p, auto g) HWY_ATTR {
+      return p - step_size * objective.Gradient(p, g);
+    });
+  }
+
+  const auto momentum = static_cast<float>(options.momentum());
+  const auto damped = static_cast<float>(1 - options.dampening());
+  const bool nesterov = options.nesterov();
+  float* buffer = SlotValues(state, "momentum_buffer", param.size());
+  const bool fresh = state.Find("momentum_buffer")->fresh;
+
+  return ApplyRule(param, grad, [=](auto slots, auto p, auto g) HWY_ATTR {
+    g = objective.Gradient(p, g);
+    const auto velocity = fresh ? g : momentum * slots.Load(buffer) + damped * g;
+    slots.Store(buffer, velocity);
+    return p - step_size * (nesterov ? g + momentum * velocity : velocity);
+  });
+}
+
+}  // namespace
+}  // namespace stepwell::optim::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace stepwell::optim {
+namespace {
+
+HWY_EXPORT(StepSgd);
+
+class Sgd final : public SimpleOptimizer {
+ public:
+  explicit Sgd(v1::Sgd options) : options_(std::move(options)) {}
+
+  SlotSpecs slots() const override {
+    SlotSpecs slots;
+    if (options_.momentum() != 0) slots.push_back({"momentum_buffer"});
+    return slots;
+  }
+
+  bool Step(double lr, std::span<float> param, std::span<const float> grad,
+            State& state) const override {
+    return HWY_DYNAMIC_DISPATCH(StepSgd)(options_, lr, param, grad, state);
+  }
+
+ private:
+  const v1::Sgd options_;
+};
+
+}  // namespace
+
+template <>
+OptimizerOr FromOptions(const v1::Sgd& options) {
+  RETURN_IF_ERROR(
+      CheckOptions("sgd", {{"momentum", options.momentum(), Range::kNonNegative},
+                           {"dampening", options.dampening(), Range::kUpToOne},
+                           {"weight_decay", options.weight_decay(), Range::kNonNegative}}));
+  if (options.nesterov() && options.momentum() == 0) {
+    return InvalidArgument("sgd.momentum is 0, but must be above 0 with sgd.nesterov");
+  }
+  return std::make_unique<const Sgd>(options);
+}
+
+}  // namespace stepwell::optim
+#endif  // HWY_ONCE

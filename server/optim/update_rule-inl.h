@@ -1,0 +1,131 @@
+// What update rules share: the loop, the finite check, the denormal policy and common terms.
+
+#if defined(STEPWELL_OPTIM_UPDATE_RULE_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef STEPWELL_OPTIM_UPDATE_RULE_INL_H_
+#undef STEPWELL_OPTIM_UPDATE_RULE_INL_H_
+#else
+#define STEPWELL_OPTIM_UPDATE_RULE_INL_H_
+#endif
+
+#include <cstdint>
+#include <limits>
+#include <span>
+#include <string_view>
+
+#include "base/check.h"
+#include "server/optim/elementwise-inl.h"
+#include "server/optim/simple_optimizer.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace stepwell::optim::HWY_NAMESPACE {
+
+// The values of a slot that the caller of Step has promised, for a parameter of `count` elements.
+inline float* SlotValues(State& state, std::string_view name, size_t count) {
+  const Slot* slot = state.Find(name);
+  STEPWELL_CHECK(slot != nullptr && slot->values->size() == count * sizeof(float));
+  return slot->values->as<float>().data();
+}
+
+// A rule's access to its slots at one position.
+template <class D>
+class StateAccess {
+ public:
+  using Vector = hn::Vec<D>;
+
+  // A NaN is left in `alarm` once a value that is not finite has been seen.
+  HWY_INLINE StateAccess(Position<D> at, Vector& alarm) : at_(at), alarm_(alarm) {}
+
+  HWY_INLINE Vector Zero() const { return hn::Zero(D()); }
+  HWY_INLINE Vector Load(const float* slot) const { return at_.Load(slot); }
+
+  // Stores a denormal as zero. Otherwise a moment that decays under zero gradients would stay
+  // denormal for good, and slow down every later step.
+  HWY_INLINE void Store(float* slot, Vector v) const {
+    Watch(v);
+    const auto denormal = hn::Abs(v) < at_.Splat(std::numeric_limits<float>::min());
+    at_.Store(slot, hn::IfThenZeroElse(denormal, v));
+  }
+
+  // Zero times a finite value is zero, and times any other is NaN.
+  HWY_INLINE void Watch(Vector v) const { alarm_ = hn::Or(alarm_, Zero() * v); }
+
+ private:
+  Position<D> at_;
+  Vector& alarm_;
+};
+
+// Sets each element p of `param` to `rule(slots, p, g)`, where `slots` is a StateAccess and p and g
+// are vectors. Returns false if a new parameter or a stored state is not finite.
+template <class Rule>
+HWY_INLINE bool ApplyRule(std::span<float> param, std::span<const float> grad, Rule rule) {
+  STEPWELL_CHECK(param.size() == grad.size());
+  auto vector_alarm = hn::Zero(FullVector());
+  auto lane_alarm = hn::Zero(OneLane());
+  ForEachPosition(param.size(), [&]<class D>(Position<D> at) HWY_ATTR {
+    hn::Vec<D>* alarm = nullptr;
+    if constexpr (std::same_as<D, FullVector>) {
+      alarm = &vector_alarm;
+    } else {
+      alarm = &lane_alarm;
+    }
+    const StateAccess<D> slots(at, *alarm);
+    const auto updated = rule(slots, at.Load(param.data()), at.Load(grad.data()));
+    slots.Watch(updated);
+    at.Store(param.data(), updated);
+  });
+  return hn::AllFalse(FullVector(), hn::IsNaN(vector_alarm)) &&
+         hn::AllFalse(OneLane(), hn::IsNaN(lane_alarm));
+}
+
+// The gradient that a rule descends: negated to maximize, plus the gradient of the L2 penalty.
+class Objective {
+ public:
+  Objective(bool maximize, double weight_decay)
+      : maximize_(maximize), weight_decay_(static_cast<float>(weight_decay)) {}
+
+  template <class V>
+  HWY_INLINE V Gradient(V p, V g) const {
+    if (maximize_) g = hn::Neg(g);
+    return weight_decay_ == 0 ? g : g + weight_decay_ * p;
+  }
+
+ private:
+  bool maximize_;
+  float weight_decay_;
+};
+
+// Exponential moving averages that keep `decay` of the old value.
+class MovingAverage {
+ public:
+  explicit MovingAverage(double decay)
+      : decay_(static_cast<float>(decay)), weight_(static_cast<float>(1 - decay)) {}
+
+  // As torch.lerp does, this starts from the nearer end, which keeps the rounding error small.
+  template <class V>
+  HWY_INLINE V Of(V average, V g) const {
+    return weight_ < 0.5F ? average + weight_ * (g - average) : g - decay_ * (g - average);
+  }
+
+  template <class V>
+  HWY_INLINE V OfSquare(V average, V g) const {
+    return decay_ * average + weight_ * g * g;
+  }
+
+ private:
+  float decay_;
+  float weight_;
+};
+
+// By repeated squaring, because the last bit of std::pow depends on the C library.
+constexpr double Power(double base, uint64_t exponent) {
+  double result = 1;
+  for (; exponent != 0; exponent /= 2, base *= base) {
+    if (exponent % 2 != 0) result *= base;
+  }
+  return result;
+}
+
+}  // namespace stepwell::optim::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif  // STEPWELL_OPTIM_UPDATE_RULE_INL_H_
