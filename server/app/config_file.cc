@@ -1,0 +1,92 @@
+#include "server/app/config_file.h"
+
+#include <toml++/toml.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <fstream>
+#include <optional>
+#include <string>
+#include <system_error>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
+#include "base/errors.h"
+#include "base/status_macros.h"
+#include "base/text.h"
+
+namespace stepwell::server {
+namespace {
+
+constexpr size_t kLargestFile = 1 << 20;
+
+// Reads without seeking, so that the file may be a pipe.
+absl::StatusOr<std::string> ReadText(const std::filesystem::path& path) {
+  std::string text(kLargestFile, '\0');
+  std::ifstream file(path, std::ios::binary);
+  file.read(text.data(), static_cast<std::streamsize>(text.size()));
+  if (file.good()) return InvalidArgument("it is over ", FormatBytes(kLargestFile));
+  if (!file.eof()) return InvalidArgument(std::generic_category().message(errno));
+  text.resize(static_cast<size_t>(file.gcount()));
+  if (absl::StrContains(text, '\0')) return InvalidArgument("it is not UTF-8; save it as UTF-8");
+  return text;
+}
+
+std::string LineOf(const std::filesystem::path& path, const toml::source_region& source) {
+  return absl::StrCat(Quoted(path), " line ", source.begin.line);
+}
+
+absl::StatusOr<toml::table> ParseToml(const std::filesystem::path& path) {
+  const absl::StatusOr<std::string> text = ReadText(path);
+  RETURN_IF_ERROR(Annotate(text.status(), "cannot read the config file ", Quoted(path)));
+  try {
+    return toml::parse(*text);
+  } catch (const toml::parse_error& error) {
+    return InvalidArgument(LineOf(path, error.source()), ": ", std::string(error.description()),
+                           R"(; a setting looks like: snapshot-every = "60s")");
+  }
+}
+
+// A value as it would be typed after a flag.
+std::optional<std::string> AsText(const toml::node& node) {
+  if (const auto* text = node.as_string()) return text->get();
+  if (const auto* integer = node.as_integer()) return absl::StrCat(integer->get());
+  if (const auto* real = node.as_floating_point()) return absl::StrFormat("%.15g", real->get());
+  return std::nullopt;
+}
+
+bool IsSetting(const std::string& name) {
+  return std::ranges::any_of(AllSettings(),
+                             [&](const Setting& setting) { return setting.name == name; });
+}
+
+std::string SettingNames() {
+  return absl::StrJoin(AllSettings(), ", ",
+                       [](std::string* out, const Setting& setting) { *out += setting.name; });
+}
+
+}  // namespace
+
+absl::StatusOr<GivenValues> ReadConfigFile(const std::filesystem::path& path) {
+  ASSIGN_OR_RETURN(const toml::table table, ParseToml(path));
+  GivenValues values;
+  for (const auto& [key, node] : table) {
+    const std::string spelling(key.str());
+    const std::string name = absl::StrReplaceAll(spelling, {{"_", "-"}});
+    const std::string line = LineOf(path, key.source());
+    if (!IsSetting(name)) {
+      return InvalidArgument(line, ": unknown key ", Quoted(spelling),
+                             "; the keys, all outside any [section], are ", SettingNames());
+    }
+    const std::string origin = absl::StrCat(line, ": ", spelling);
+    const std::optional<std::string> text = AsText(node);
+    if (!text) return InvalidArgument(origin, " must be a string or a number");
+    const auto [entry, is_new] = values.try_emplace(name, GivenValue{*text, origin});
+    if (!is_new) return InvalidArgument(origin, " repeats ", entry->second.origin);
+  }
+  return values;
+}
+
+}  // namespace stepwell::server

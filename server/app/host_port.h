@@ -1,0 +1,25 @@
+#pragma once
+
+#include <string>
+
+#include "absl/status/statusor.h"
+
+namespace stepwell::server {
+
+// An address to listen on.
+struct HostPort {
+  // Reads "127.0.0.1:7450", "localhost:0" or "[::1]:7450".
+  static absl::StatusOr<HostPort> Parse(const std::string& text);
+
+  std::string ToString() const;
+  // Whether only this machine can reach it. Judged by its spelling, without a lookup.
+  bool IsLoopback() const;
+
+  std::string host;  // Without brackets.
+  int port = 0;      // 0 for any free one.
+};
+
+// Binds `address` and lets it go again. A failure's message is only the system's reason.
+absl::Status CheckCanListen(const HostPort& address);
+
+}  // namespace stepwell::server

@@ -1,0 +1,45 @@
+#include "server/app/process_setup.h"
+
+#include <malloc.h>
+#include <sys/resource.h>
+
+#include <csignal>
+
+namespace stepwell::server {
+namespace {
+
+// A closed socket or a file size limit then fails one write, where it would end the process.
+void IgnoreWriteSignals() {
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
+}
+
+// The usual soft limit, 1024, is soon reached by workers' sockets and RocksDB's files.
+void RaiseDescriptorLimit() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+// By default glibc gives each frame's megabyte back to the kernel, and the next frame faults it in
+// again. Every arena may keep up to the trim threshold, so their number bounds what is kept.
+void KeepFramesOnTheHeap([[maybe_unused]] uint64_t spare_bytes) {
+#ifdef __GLIBC__
+  constexpr int kArenas = 4;
+  constexpr int kLargestHeapBlock = 4 << 20;
+  mallopt(M_ARENA_MAX, kArenas);
+  mallopt(M_MMAP_THRESHOLD, kLargestHeapBlock);
+  mallopt(M_TRIM_THRESHOLD, static_cast<int>(spare_bytes / kArenas));
+#endif
+}
+
+}  // namespace
+
+void SetUpProcess(const MemoryPlan& memory) {
+  IgnoreWriteSignals();
+  RaiseDescriptorLimit();
+  KeepFramesOnTheHeap(memory.spare_heap());
+}
+
+}  // namespace stepwell::server

@@ -1,0 +1,146 @@
+#include "server/app/run_server.h"
+
+#include <spdlog/spdlog.h>
+
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <system_error>
+
+#include "absl/cleanup/cleanup.h"
+#include "base/errors.h"
+#include "base/status_macros.h"
+#include "base/text.h"
+#include "server/app/event_loop.h"
+#include "server/app/machine_limits.h"
+#include "server/app/memory_plan.h"
+#include "server/app/port_file.h"
+#include "server/app/process_setup.h"
+#include "server/model/registry.h"
+#include "server/rpc/rpc_server.h"
+#include "server/telemetry/admin_pages.h"
+#include "server/telemetry/http_server.h"
+#include "server/telemetry/metrics.h"
+#include "storage/rocksdb/rocks_volume.h"
+#include "tensor/simd.h"
+
+namespace stepwell::server {
+namespace {
+
+absl::Status ExplainListenFailure(const absl::Status& status, const HostPort& address,
+                                  const char* flag) {
+  if (status.ok()) return status;
+  return Unavailable("cannot listen on ", address.ToString(), ": ", status.message(),
+                     "; choose another address with ", flag);
+}
+
+void WarnIfExposed(const HostPort& address, const char* risk) {
+  if (address.IsLoopback()) return;
+  spdlog::warn("{} is not a loopback address and has no authentication: whoever reaches it can {}",
+               address.ToString(), risk);
+}
+
+absl::Status CreateScratchDirectory(const std::filesystem::path& path) {
+  std::error_code error;
+  std::filesystem::create_directories(path, error);
+  if (error) return Unavailable("cannot create ", Quoted(path), ": ", error.message());
+  return absl::OkStatus();
+}
+
+// The life of one server, in the order that its parts start.
+class Server {
+ public:
+  Server(const ServerConfig& config, const MemoryPlan& memory, int threads)
+      : config_(config), memory_(memory), options_(config.models) {
+    options_.tensor_memory = memory.tensors;
+    options_.threads = threads;
+    options_.scratch_dir = config.data_dir / "scratch";
+  }
+
+  absl::Status Run() {
+    RETURN_IF_ERROR(StartAdmin());
+    // gRPC binds only after recovery, which can take minutes. A taken port should not wait for it.
+    RETURN_IF_ERROR(
+        ExplainListenFailure(CheckCanListen(config_.listen), config_.listen, "--listen"));
+    RETURN_IF_ERROR(Recover());
+
+    // Stop even if serving failed, or the next start would take this one for a crash.
+    absl::Status status = ServeUntilSignalled();
+    status.Update(Annotate(registry_->Stop(), "cannot stop cleanly"));
+    return status;
+  }
+
+ private:
+  absl::Status StartAdmin() {
+    const absl::StatusOr<int> port =
+        ServeHttp(loop_.context(), config_.admin.host, config_.admin.port,
+                  [this](const std::string& path) { return pages_.Get(path); });
+    if (!port.ok()) return ExplainListenFailure(port.status(), config_.admin, "--admin");
+    admin_address_ = {config_.admin.host, *port};
+    return absl::OkStatus();
+  }
+
+  absl::Status Recover() {
+    ASSIGN_OR_RETURN(
+        volume_, storage::OpenRocksVolume(config_.data_dir, {.memory_bytes = memory_.rocksdb()}));
+    RETURN_IF_ERROR(CreateScratchDirectory(options_.scratch_dir));
+    ASSIGN_OR_RETURN(registry_, Registry::Recover(*volume_, options_, metrics_));
+    return absl::OkStatus();
+  }
+
+  absl::Status ServeUntilSignalled() {
+    if (loop_.stop_requested().HasBeenNotified()) return absl::OkStatus();
+    // Its destructor drains, after the cleanup below has turned /readyz to 503.
+    ASSIGN_OR_RETURN(const std::unique_ptr<RpcServer> rpc,
+                     RpcServer::Start(config_.listen.ToString(), *registry_, metrics_));
+    pages_.SetReady({.status = [this] { return registry_->Status(); },
+                     .health = [this] { return volume_->health(); }});
+    const absl::Cleanup withdraw = [this] { pages_.SetNotReady(); };
+
+    RETURN_IF_ERROR(Announce({config_.listen.host, rpc->port()}));
+    loop_.stop_requested().WaitForNotification();
+    spdlog::info("stopping: draining calls, then taking snapshots");
+    return absl::OkStatus();
+  }
+
+  absl::Status Announce(const HostPort& rpc_address) const {
+    spdlog::info("stepwell-server {}: data in {}, {} durability", STEPWELL_VERSION,
+                 Quoted(config_.data_dir), registry_->Status().durability());
+    spdlog::info("SIMD target {}, threads {}, memory limit {} ({} for tensors)", SimdTargetName(),
+                 options_.threads, FormatBytes(memory_.tensors + memory_.allowance),
+                 FormatBytes(memory_.tensors));
+    WarnIfExposed(rpc_address, "read, change and delete every model");
+    WarnIfExposed(admin_address_, "read the metrics");
+    spdlog::info("ready: listening on {}, admin on http://{}", rpc_address.ToString(),
+                 admin_address_.ToString());
+    if (config_.port_file.empty()) return absl::OkStatus();
+    return WritePortFile(config_.port_file, rpc_address, admin_address_);
+  }
+
+  const ServerConfig config_;
+  const MemoryPlan memory_;
+  ModelOptions options_;
+  HostPort admin_address_;
+
+  // Each of these uses those above it.
+  Metrics metrics_;
+  AdminPages pages_{metrics_};
+  EventLoop loop_;
+  std::unique_ptr<storage::Volume> volume_;
+  std::unique_ptr<Registry> registry_;
+};
+
+}  // namespace
+
+absl::Status RunServer(const ServerConfig& config) {
+  RETURN_IF_ERROR(Annotate(SelectSimdTarget(config.simd), "--simd"));
+  const MachineLimits machine = WithinCgroups(HardwareLimits());
+  ASSIGN_OR_RETURN(const MemoryPlan memory,
+                   PlanMemory(config.memory_limit.value_or(machine.memory_bytes)));
+  SetUpProcess(memory);
+  RETURN_IF_ERROR(Server(config, memory, config.threads.value_or(machine.cpus)).Run());
+  spdlog::info("stopped");
+  return absl::OkStatus();
+}
+
+}  // namespace stepwell::server

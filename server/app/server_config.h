@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include "server/app/host_port.h"
+#include "server/app/logging.h"
+#include "server/model/options.h"
+
+namespace stepwell::server {
+
+// What a user can choose about a server. settings.cc says how each field is set.
+struct ServerConfig {
+  HostPort listen = {"127.0.0.1", 7450};
+  HostPort admin = {"127.0.0.1", 7451};
+  std::filesystem::path data_dir = "stepwell-data";
+  std::filesystem::path port_file;  // Empty for none.
+
+  // Its memory, threads and scratch directory are filled in at start-up, from the other fields.
+  ModelOptions models;
+  // If unset, what the machine allows.
+  std::optional<uint64_t> memory_limit;
+  std::optional<int> threads;
+
+  std::string simd = "auto";
+  LogFormat log_format = LogFormat::kText;
+};
+
+}  // namespace stepwell::server

@@ -1,0 +1,120 @@
+#include "server/app/settings.h"
+
+#include <array>
+#include <initializer_list>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
+#include "base/errors.h"
+#include "base/status_macros.h"
+#include "server/app/memory_plan.h"
+#include "server/app/quantities.h"
+
+namespace stepwell::server {
+namespace {
+
+constexpr int kMostThreads = 1024;
+constexpr int kMostCheckpoints = 1'000'000;
+
+template <typename Field, typename Value>
+absl::Status Store(Field& field, absl::StatusOr<Value> parsed) {
+  ASSIGN_OR_RETURN(field, std::move(parsed));
+  return absl::OkStatus();
+}
+
+template <typename Value>
+absl::StatusOr<Value> ParseChoice(const std::string& text,
+                                  std::initializer_list<std::pair<const char*, Value>> choices) {
+  for (const auto& [name, value] : choices) {
+    if (absl::EqualsIgnoreCase(text, name)) return value;
+  }
+  const auto append_name = [](std::string* out, const auto& choice) { *out += choice.first; };
+  return InvalidArgument("expected ", absl::StrJoin(choices, " or ", append_name));
+}
+
+absl::StatusOr<std::filesystem::path> ParsePath(const std::string& text) {
+  if (text.empty() || absl::StrContains(text, '\0')) return InvalidArgument("expected a path");
+  // Taken as it stands, it would put the data in a directory named "~".
+  if (text.front() == '~') return InvalidArgument("only a shell expands ~; write the path in full");
+  return text;
+}
+
+absl::StatusOr<absl::Duration> ParseSnapshotInterval(const std::string& text) {
+  ASSIGN_OR_RETURN(const absl::Duration interval, ParseInterval(text));
+  if (interval == absl::ZeroDuration()) {
+    return InvalidArgument("expected a duration above zero, as snapshots cannot be turned off");
+  }
+  return interval;
+}
+
+absl::StatusOr<uint64_t> ParseMemoryLimit(const std::string& text) {
+  ASSIGN_OR_RETURN(const uint64_t bytes, ParseByteSize(text));
+  RETURN_IF_ERROR(PlanMemory(bytes).status());
+  return bytes;
+}
+
+constexpr std::array kSettings = {
+    Setting{"listen", "HOST:PORT", "Where to serve gRPC; port 0 picks one (127.0.0.1:7450)",
+            [](const std::string& text, ServerConfig& config) {
+              return Store(config.listen, HostPort::Parse(text));
+            }},
+    Setting{"admin", "HOST:PORT", "Where to serve /metrics, /healthz and /readyz (127.0.0.1:7451)",
+            [](const std::string& text, ServerConfig& config) {
+              return Store(config.admin, HostPort::Parse(text));
+            }},
+    Setting{"data-dir", "DIR", "Where models are stored; created if missing (stepwell-data)",
+            [](const std::string& text, ServerConfig& config) {
+              return Store(config.data_dir, ParsePath(text));
+            }},
+    Setting{"durability", "journal|snapshot",
+            "Whether a crash keeps every step, or only the last snapshot (journal)",
+            [](const std::string& text, ServerConfig& config) {
+              return Store(config.models.durability,
+                           ParseChoice<Durability>(text, {{"journal", Durability::kJournal},
+                                                          {"snapshot", Durability::kSnapshot}}));
+            }},
+    Setting{"snapshot-every", "DURATION", "The time between a model's snapshots (60s)",
+            [](const std::string& text, ServerConfig& config) {
+              return Store(config.models.snapshot_every, ParseSnapshotInterval(text));
+            }},
+    Setting{"checkpoint-every", "DURATION",
+            "The time between automatic checkpoints; 0 for never (30m)",
+            [](const std::string& text, ServerConfig& config) {
+              return Store(config.models.checkpoint_every, ParseInterval(text));
+            }},
+    Setting{"keep-checkpoints", "N", "How many automatic checkpoints each model keeps (3)",
+            [](const std::string& text, ServerConfig& config) {
+              return Store(config.models.keep_checkpoints, ParseCount(text, 1, kMostCheckpoints));
+            }},
+    Setting{"memory-limit", "SIZE", "For the whole process (what the cgroup or machine allows)",
+            [](const std::string& text, ServerConfig& config) {
+              return Store(config.memory_limit, ParseMemoryLimit(text));
+            }},
+    Setting{"threads", "N", "Threads that work on a step (what the cgroup or machine allows)",
+            [](const std::string& text, ServerConfig& config) {
+              return Store(config.threads, ParseCount(text, 1, kMostThreads));
+            }},
+    Setting{"simd", "auto|avx512|avx2|neon|scalar", "The kernels' instruction set (auto)",
+            [](const std::string& text, ServerConfig& config) {
+              config.simd = absl::AsciiStrToLower(text);  // SelectSimdTarget judges it.
+              return absl::OkStatus();
+            }},
+    Setting{"log-format", "text|json", "The form of the log, on standard error (text)",
+            [](const std::string& text, ServerConfig& config) {
+              return Store(config.log_format,
+                           ParseChoice<LogFormat>(
+                               text, {{"text", LogFormat::kText}, {"json", LogFormat::kJson}}));
+            }},
+    Setting{"port-file", "FILE", "Once ready, write the gRPC and admin addresses to this file",
+            [](const std::string& text, ServerConfig& config) {
+              return Store(config.port_file, ParsePath(text));
+            }},
+};
+
+}  // namespace
+
+std::span<const Setting> AllSettings() { return kSettings; }
+
+}  // namespace stepwell::server

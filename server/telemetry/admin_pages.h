@@ -1,0 +1,46 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/status/status.h"
+#include "absl/synchronization/mutex.h"
+#include "server/telemetry/http_server.h"
+#include "server/telemetry/metrics.h"
+#include "stepwell/v1/service.pb.h"
+
+namespace stepwell::server {
+
+// What the admin port serves: /metrics, /healthz and /readyz. It answers for the whole life of the
+// process, before there are models to ask about and after. Thread-safe.
+class AdminPages {
+ public:
+  // How to ask a running server about itself. Neither may block.
+  struct Probes {
+    std::function<v1::GetStatusResponse()> status;
+    std::function<absl::Status()> health;
+  };
+
+  // `metrics` must outlive this.
+  explicit AdminPages(const Metrics& metrics) : metrics_(metrics) {}
+
+  void SetReady(Probes probes);
+  // Once this returns, no probe is running, and none will run again.
+  void SetNotReady();
+
+  HttpResponse Get(const std::string& path) const;
+
+ private:
+  HttpResponse MetricsPage() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  HttpResponse HealthPage() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  HttpResponse ReadinessPage() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  const Metrics& metrics_;
+
+  mutable absl::Mutex mutex_;
+  std::optional<Probes> probes_ ABSL_GUARDED_BY(mutex_);  // Set while the server is ready.
+};
+
+}  // namespace stepwell::server

@@ -1,0 +1,154 @@
+// The only file that includes Beast, which is slow to compile.
+
+#include "server/telemetry/http_server.h"
+
+#include <array>
+#include <boost/asio/io_context.hpp>
+#include <boost/asio/ip/tcp.hpp>
+#include <boost/asio/steady_timer.hpp>
+#include <boost/beast/core/flat_buffer.hpp>
+#include <boost/beast/http/empty_body.hpp>
+#include <boost/beast/http/parser.hpp>
+#include <boost/beast/http/read.hpp>
+#include <boost/beast/http/string_body.hpp>
+#include <boost/beast/http/write.hpp>
+#include <chrono>
+#include <memory>
+#include <utility>
+
+#include "base/errors.h"
+
+namespace stepwell::server {
+namespace {
+
+namespace asio = boost::asio;
+namespace http = boost::beast::http;
+using asio::ip::tcp;
+using boost::system::error_code;
+
+// An accept fails when descriptors have run out, and would fail again if it were retried at once.
+constexpr std::chrono::milliseconds kAcceptRetryDelay{100};
+
+// What the listener shares with its connections.
+struct Site {
+  HttpHandler handler;
+  HttpLimits limits;
+  int connections = 0;
+};
+
+// One request and its response. Its pending read or write keeps it alive.
+class Connection : public std::enable_shared_from_this<Connection> {
+ public:
+  Connection(tcp::socket socket, std::shared_ptr<Site> site)
+      : site_(std::move(site)), socket_(std::move(socket)), deadline_(socket_.get_executor()) {
+    ++site_->connections;
+  }
+  Connection(const Connection&) = delete;
+  Connection& operator=(const Connection&) = delete;
+  ~Connection() { --site_->connections; }
+
+  void Start() {
+    deadline_.expires_after(absl::ToChronoNanoseconds(site_->limits.timeout));
+    deadline_.async_wait([weak = weak_from_this()](error_code error) {
+      if (const auto self = weak.lock()) self->socket_.close(error);
+    });
+    parser_.header_limit(site_->limits.request_bytes);
+    http::async_read_header(
+        socket_, buffer_, parser_,
+        [self = shared_from_this()](error_code error, size_t) { self->Send(self->Answer(error)); });
+  }
+
+ private:
+  HttpResponse Answer(error_code read_error) const {
+    if (read_error == http::error::header_limit) return {431, "The request is too large.\n"};
+    if (read_error && read_error != http::error::body_limit)
+      return {400, "The request is not HTTP/1.\n"};
+    const auto& request = parser_.get();
+    if (request.method() != http::verb::get && request.method() != http::verb::head) {
+      return {405, "Only GET and HEAD are served.\n"};
+    }
+    if (read_error || !parser_.is_done()) return {413, "A request may have no body.\n"};
+    const auto path = request.target().substr(0, request.target().find('?'));
+    return site_->handler(std::string(path.data(), path.size()));
+  }
+
+  void Send(HttpResponse answer) {
+    response_.result(answer.code);
+    response_.keep_alive(false);
+    response_.set(http::field::allow, "GET, HEAD");
+    response_.set(http::field::content_type, answer.content_type);
+    response_.content_length(answer.body.size());
+    if (parser_.get().method() != http::verb::head) response_.body() = std::move(answer.body);
+    http::async_write(socket_, response_, [self = shared_from_this()](error_code error, size_t) {
+      if (error) return;
+      self->socket_.shutdown(tcp::socket::shutdown_send, error);
+      self->DiscardInput();
+    });
+  }
+
+  // Closing with input unread resets the connection, and the client could lose the response.
+  void DiscardInput() {
+    socket_.async_read_some(asio::buffer(discarded_),
+                            [self = shared_from_this()](error_code error, size_t) {
+                              if (!error) self->DiscardInput();
+                            });
+  }
+
+  const std::shared_ptr<Site> site_;
+  tcp::socket socket_;
+  asio::steady_timer deadline_;
+  boost::beast::flat_buffer buffer_;
+  http::request_parser<http::empty_body> parser_;
+  http::response<http::string_body> response_;
+  std::array<char, 4096> discarded_{};
+};
+
+// Its pending accept or pause keeps it alive.
+class Listener : public std::enable_shared_from_this<Listener> {
+ public:
+  Listener(tcp::acceptor acceptor, Site site)
+      : site_(std::make_shared<Site>(std::move(site))),
+        acceptor_(std::move(acceptor)),
+        pause_(acceptor_.get_executor()) {}
+
+  void Accept() {
+    acceptor_.async_accept([self = shared_from_this()](error_code error, tcp::socket socket) {
+      error ? self->AcceptLater() : self->Admit(std::move(socket));
+    });
+  }
+
+ private:
+  void Admit(tcp::socket socket) {
+    if (site_->connections < site_->limits.connections) {
+      std::make_shared<Connection>(std::move(socket), site_)->Start();
+    }
+    Accept();
+  }
+
+  void AcceptLater() {
+    pause_.expires_after(kAcceptRetryDelay);
+    pause_.async_wait([self = shared_from_this()](error_code) { self->Accept(); });
+  }
+
+  const std::shared_ptr<Site> site_;
+  tcp::acceptor acceptor_;
+  asio::steady_timer pause_;
+};
+
+}  // namespace
+
+absl::StatusOr<int> ServeHttp(asio::io_context& io, const std::string& host, int port,
+                              HttpHandler handler, const HttpLimits& limits) {
+  try {
+    const auto found =
+        tcp::resolver(io).resolve(host, std::to_string(port), tcp::resolver::numeric_service);
+    tcp::acceptor acceptor(io, found.begin()->endpoint(), /*reuse_addr=*/true);
+    const int bound_port = acceptor.local_endpoint().port();
+    std::make_shared<Listener>(std::move(acceptor), Site{std::move(handler), limits})->Accept();
+    return bound_port;
+  } catch (const boost::system::system_error& failure) {
+    return Unavailable(failure.code().message());
+  }
+}
+
+}  // namespace stepwell::server

@@ -1,0 +1,41 @@
+// A small HTTP server for GET and HEAD, with one request to a connection.
+
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+
+namespace boost::asio {
+class io_context;
+}  // namespace boost::asio
+
+namespace stepwell::server {
+
+struct HttpResponse {
+  unsigned code = 200;
+  std::string body;
+  std::string content_type = "text/plain; charset=utf-8";
+};
+
+// Answers a request for a path, which comes without its query. Must not block.
+using HttpHandler = std::function<HttpResponse(const std::string& path)>;
+
+struct HttpLimits {
+  // For the request line and headers. A request may have no body.
+  uint32_t request_bytes = 16 << 10;
+  // For a whole connection, from its accept to its close.
+  absl::Duration timeout = absl::Seconds(10);
+  // Any more are closed at once.
+  int connections = 256;
+};
+
+// Listens on `host` and `port` (0 picks a free one), and returns the port. Serves on `io`, which
+// one thread must run, until `io` is destroyed. A failure's message is only the system's reason.
+absl::StatusOr<int> ServeHttp(boost::asio::io_context& io, const std::string& host, int port,
+                              HttpHandler handler, const HttpLimits& limits = {});
+
+}  // namespace stepwell::server
