@@ -16,7 +16,8 @@ namespace stepwell::storage {
 // How floats are stored. Integers are always kept whole. Only kFull and kDouble lose nothing.
 enum class Precision { kFull, kHalf, kDouble };
 
-// A record that is open for reading. It stays readable even if it is replaced or removed.
+// A record that is open for reading. It stays readable even if it is replaced or removed, but
+// must not outlive its recorder.
 struct LoadedRecord {
   stored::Manifest manifest;
   // The chunks of `manifest.tensors()`, as float32 or int64 whatever the stored precision.
@@ -39,7 +40,8 @@ class Recorder {
 
   // Stores `manifest`, whose metadata it fills in, with the chunks of its tensors, holding one at a
   // time. The record replaces any other under `key` atomically, and is durable on return. After a
-  // failure or a crash, `key` holds the old record or the new one, whole.
+  // failure or a crash, `key` holds the old record or the new one, whole. A finite value that
+  // `precision` cannot hold is refused as OutOfRange.
   absl::Status Record(const std::string& key, stored::Manifest manifest, ChunkSource& chunks,
                       Precision precision = Precision::kFull);
 
@@ -76,6 +78,10 @@ class Recorder {
   virtual std::string format() const = 0;
   virtual absl::StatusOr<std::unique_ptr<ItemWriter>> SaveItems(const std::string& key) = 0;
   virtual absl::StatusOr<std::unique_ptr<ItemReader>> LoadItems(const std::string& key) = 0;
+
+ private:
+  // LoadItems, for a record whose manifest this release can make sense of.
+  absl::StatusOr<std::unique_ptr<ItemReader>> OpenChecked(const std::string& key);
 };
 
 }  // namespace stepwell::storage

@@ -1,0 +1,189 @@
+#include "storage/recorder.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <utility>
+
+#include "base/errors.h"
+#include "base/status_macros.h"
+#include "base/text.h"
+#include "proto/tensors.h"
+#include "storage/volume.h"
+#include "tensor/casts.h"
+
+namespace stepwell::storage {
+namespace {
+
+// Far beyond any machine, and low enough that no size in bytes overflows.
+constexpr uint64_t kMostElements = uint64_t{1} << 56;
+
+DType FloatType(Precision precision) {
+  if (precision == Precision::kFull) return DType::kF32;
+  return precision == Precision::kHalf ? DType::kF16 : DType::kF64;
+}
+
+DType StoredType(const v1::Tensor& tensor, DType float_type) {
+  return tensor.dtype() == v1::DTYPE_I64 ? DType::kI64 : float_type;
+}
+
+// Whether a server could hold `tensor`.
+bool IsWellFormed(const v1::Tensor& tensor) {
+  if (tensor.dtype() != v1::DTYPE_F32 && tensor.dtype() != v1::DTYPE_I64) return false;
+  if (std::ranges::count(tensor.shape(), uint64_t{0}) > 0) return true;
+  uint64_t room = kMostElements;
+  for (const uint64_t dimension : tensor.shape()) room /= dimension;
+  return room > 0;
+}
+
+absl::Status CheckTensors(const stored::Manifest& manifest, absl::StatusCode code) {
+  for (const v1::Tensor& tensor : manifest.tensors()) {
+    if (!IsWellFormed(tensor)) return {code, Describe(tensor) + " has an impossible type or shape"};
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckReadable(const stored::Manifest& manifest) {
+  const stored::RecordMetadata& metadata = manifest.metadata();
+  if (metadata.format_version() > kFormatVersion) {
+    return absl::UnimplementedError(absl::StrCat("written in format ", metadata.format_version(),
+                                                 " by Stepwell ", Quoted(metadata.version()),
+                                                 ", and this release reads up to format ",
+                                                 kFormatVersion, "; upgrade Stepwell"));
+  }
+  if (metadata.format_version() == 0 || !v1::DType_IsValid(metadata.float_type()) ||
+      metadata.float_type() == v1::DTYPE_I64) {
+    return StateLost("its metadata is damaged");
+  }
+  return CheckTensors(manifest, StateLost.code);
+}
+
+bool OverflowsHalf(float value) {
+  // Halfway between the largest float16 and the next power of two, so it rounds to infinity.
+  constexpr float kFirstOverflow = 65520;
+  return std::isfinite(value) && std::abs(value) >= kFirstOverflow;
+}
+
+// The item for chunk `index` of `tensor`: the chunk's own bytes, or a conversion in `scratch`.
+absl::StatusOr<std::span<const std::byte>> EncodeChunk(const v1::Tensor& tensor, size_t index,
+                                                       const Buffer& chunk, DType float_type,
+                                                       std::vector<std::byte>& scratch) {
+  const DType held = FromProto(tensor.dtype());
+  const DType stored = StoredType(tensor, float_type);
+  const size_t elements = ChunkElements(ElementCount(tensor), index);
+  if (chunk.size() != elements * ElementBytes(held)) {
+    return InvalidArgument("chunk ", index, " of ", Describe(tensor), " has ", chunk.size(),
+                           " bytes instead of ", elements * ElementBytes(held));
+  }
+  if (stored == held) return chunk.bytes();
+
+  const std::span<const float> floats = chunk.as<const float>();
+  if (stored == DType::kF16) {
+    if (const auto large = std::ranges::find_if(floats, OverflowsHalf); large != floats.end()) {
+      return NonFinite(Describe(tensor), " holds ", *large,
+                       ", which overflows half precision; use full precision");
+    }
+  }
+  scratch.resize(elements * ElementBytes(stored));
+  EncodeFloats(floats, stored, scratch);
+  return scratch;
+}
+
+// Turns a record's items back into chunks. A template, as Recorder::ItemReader is protected.
+template <typename Reader>
+class DecodedChunks final : public ChunkSource {
+ public:
+  DecodedChunks(std::string key, std::unique_ptr<Reader> items, Device& device)
+      : key_(std::move(key)), items_(std::move(items)), device_(device) {}
+
+  absl::StatusOr<BufferRef> Next() override {
+    absl::StatusOr<BufferRef> chunk = Decode();
+    if (!chunk.ok()) return Annotate(chunk.status(), "record ", Quoted(key_));
+    return chunk;
+  }
+
+ private:
+  absl::StatusOr<BufferRef> Decode() {
+    const stored::Manifest& manifest = items_->manifest();
+    for (; tensor_ < manifest.tensors_size(); ++tensor_, chunk_ = 0) {
+      const v1::Tensor& tensor = manifest.tensors(tensor_);
+      if (chunk_ < ChunkCount(ElementCount(tensor))) return Decode(tensor, chunk_++);
+    }
+    return absl::InternalError("read past its last chunk");
+  }
+
+  absl::StatusOr<BufferRef> Decode(const v1::Tensor& tensor, size_t index) {
+    const DType held = FromProto(tensor.dtype());
+    const DType stored = StoredType(tensor, FromProto(items_->manifest().metadata().float_type()));
+    const size_t elements = ChunkElements(ElementCount(tensor), index);
+
+    const absl::StatusOr<std::span<const std::byte>> item = items_->Next();
+    if (!item.ok()) return Annotate(item.status(), "chunk ", index, " of ", Describe(tensor));
+    if (item->size() != elements * ElementBytes(stored)) {
+      return StateLost("chunk ", index, " of ", Describe(tensor), " has ", item->size(),
+                       " bytes instead of ", elements * ElementBytes(stored));
+    }
+    BufferRef chunk = device_.Allocate(elements * ElementBytes(held));
+    if (stored == held) {
+      std::memcpy(chunk->bytes().data(), item->data(), item->size());
+    } else {
+      DecodeFloats(*item, stored, chunk->as<float>());
+    }
+    return chunk;
+  }
+
+  const std::string key_;
+  const std::unique_ptr<Reader> items_;
+  Device& device_;
+  int tensor_ = 0;
+  size_t chunk_ = 0;
+};
+
+}  // namespace
+
+absl::Status Recorder::Record(const std::string& key, stored::Manifest manifest,
+                              ChunkSource& chunks, Precision precision) {
+  const DType float_type = FloatType(precision);
+  stored::RecordMetadata& metadata = *manifest.mutable_metadata();
+  metadata.set_format_version(kFormatVersion);
+  metadata.set_float_type(ToProto(float_type));
+  metadata.set_format(format());
+  metadata.set_version(STEPWELL_VERSION);
+
+  const auto save = [&]() -> absl::Status {
+    RETURN_IF_ERROR(CheckTensors(manifest, InvalidArgument.code));
+    ASSIGN_OR_RETURN(const auto writer, SaveItems(key));
+    std::vector<std::byte> scratch;
+    for (const v1::Tensor& tensor : manifest.tensors()) {
+      for (size_t index = 0; index < ChunkCount(ElementCount(tensor)); ++index) {
+        ASSIGN_OR_RETURN(const BufferRef chunk, chunks.Next());
+        ASSIGN_OR_RETURN(const auto item, EncodeChunk(tensor, index, *chunk, float_type, scratch));
+        RETURN_IF_ERROR(writer->Append(item));
+      }
+    }
+    return writer->Commit(manifest);
+  };
+  return Annotate(save(), "record ", Quoted(key));
+}
+
+absl::StatusOr<LoadedRecord> Recorder::Load(const std::string& key, Device& device) {
+  ASSIGN_OR_RETURN(auto items, OpenChecked(key));
+  LoadedRecord record{.manifest = items->manifest()};
+  record.chunks = std::make_unique<DecodedChunks<ItemReader>>(key, std::move(items), device);
+  return record;
+}
+
+absl::StatusOr<stored::Manifest> Recorder::Describe(const std::string& key) {
+  ASSIGN_OR_RETURN(const auto items, OpenChecked(key));
+  return items->manifest();
+}
+
+absl::StatusOr<std::unique_ptr<Recorder::ItemReader>> Recorder::OpenChecked(
+    const std::string& key) {
+  absl::StatusOr<std::unique_ptr<ItemReader>> items = LoadItems(key);
+  const absl::Status status = items.ok() ? CheckReadable((*items)->manifest()) : items.status();
+  if (!status.ok()) return Annotate(status, "record ", Quoted(key));
+  return items;
+}
+
+}  // namespace stepwell::storage

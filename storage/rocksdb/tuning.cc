@@ -1,0 +1,76 @@
+#include "storage/rocksdb/tuning.h"
+
+#include <rocksdb/cache.h>
+#include <rocksdb/env.h>
+#include <rocksdb/table.h>
+
+#include <memory>
+
+namespace stepwell::storage {
+namespace {
+
+constexpr size_t kKiB = 1024;
+constexpr size_t kMiB = 1024 * kKiB;
+
+rocksdb::DBOptions DatabaseOptions(rocksdb::Env* env) {
+  rocksdb::DBOptions options;
+  if (env != nullptr) options.env = env;
+  options.create_if_missing = true;
+  options.create_missing_column_families = true;
+  // The default mode opens a corrupt log and drops every later write. This one forgives only an
+  // unfinished last record. It rules out recycling logs, whose stale tails would look corrupt.
+  options.wal_recovery_mode = rocksdb::WALRecoveryMode::kTolerateCorruptedTailRecords;
+
+  // By default each of these is unbounded, or nearly.
+  options.max_open_files = 128;
+  options.max_manifest_file_size = kMiB;
+  options.max_log_file_size = kMiB;
+  options.keep_log_file_num = 2;
+
+  options.manifest_preallocation_size = 256 * kKiB;
+  options.max_file_opening_threads = 1;
+  options.info_log_level = rocksdb::InfoLogLevel::WARN_LEVEL;
+  options.stats_dump_period_sec = 0;
+  options.stats_persist_period_sec = 0;
+  return options;
+}
+
+rocksdb::ColumnFamilyOptions FamilyOptions(const std::shared_ptr<rocksdb::Cache>& cache) {
+  rocksdb::BlockBasedTableOptions table;
+  // Pinned, so that what a newer RocksDB writes, the oldest supported one can read.
+  table.format_version = 5;
+  table.block_size = 32 * kKiB;
+  table.block_cache = cache;
+  table.cache_index_and_filter_blocks = true;
+
+  rocksdb::ColumnFamilyOptions options;
+  options.table_factory.reset(rocksdb::NewBlockBasedTableFactory(table));
+  // Floats barely compress.
+  options.compression = rocksdb::kNoCompression;
+  options.level_compaction_dynamic_level_bytes = true;
+  return options;
+}
+
+}  // namespace
+
+Tuning Tune(const RocksOptions& options) {
+  // Two memtables take half of the memory and the cache an eighth. The rest is for the buffers of
+  // flushes, compactions and records in the making.
+  const size_t memtable_bytes = options.memory_bytes / 4;
+  const auto cache = rocksdb::NewLRUCache(options.memory_bytes / 8, /*num_shard_bits=*/0);
+  Tuning tuning{DatabaseOptions(options.env), FamilyOptions(cache), FamilyOptions(cache)};
+
+  tuning.db.max_total_wal_size = 2 * memtable_bytes;
+  tuning.rows.write_buffer_size = memtable_bytes;
+  tuning.rows.max_write_buffer_number = 2;
+  // Small files and levels, so that truncated entries do not wait long for a compaction.
+  tuning.rows.target_file_size_base = memtable_bytes;
+  tuning.rows.max_bytes_for_level_base = 4 * memtable_bytes;
+
+  // Items never enter a memtable, and their files never overlap.
+  tuning.items.write_buffer_size = 64 * kKiB;
+  tuning.items.disable_auto_compactions = true;
+  return tuning;
+}
+
+}  // namespace stepwell::storage
