@@ -1,5 +1,6 @@
 stepwell_library(client PUBLIC absl::status absl::statusor absl::time
-                        PRIVATE stepwell_proto gRPC::grpc++ absl::flat_hash_map absl::function_ref)
+                        PRIVATE stepwell_proto gRPC::grpc++ absl::flat_hash_map absl::flat_hash_set
+                                absl::function_ref)
 target_include_directories(stepwell_client
                            PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 add_library(stepwell::client ALIAS stepwell_client)

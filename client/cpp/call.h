@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+#include "base/errors.h"
+#include "google/protobuf/message_lite.h"
+#include "proto/payload.h"
+
+namespace stepwell::inline client {
+
+// For an answer that the protocol does not allow.
+template <typename... Parts>
+absl::Status BrokenProtocol(const Parts&... parts) {
+  return absl::InternalError(absl::StrCat("the server broke the protocol: ", parts...));
+}
+
+// One RPC of any kind, as two streams of frames that the calling thread drives. A wait that passes
+// its deadline is Timeout, a broken connection is Unavailable, and any other error is the server's.
+// After an error a call is of no further use.
+class Call {
+ public:
+  using Message = google::protobuf::MessageLite;
+
+  // Cancels the call if it has not ended, and blocks until nothing is borrowed.
+  virtual ~Call() = default;
+
+  // Add to the data of the next frame, as FrameEncoder's do. Borrowed bytes must stay as they are
+  // until GiveBack has succeeded or the call is destroyed.
+  virtual void Borrow(std::span<const std::byte> bytes) = 0;
+  virtual std::span<std::byte> Extend(size_t size) = 0;
+
+  // How much more data the next frame should take.
+  virtual size_t room() const = 0;
+
+  // Starts to send `header` with the data added, once the previous frame has gone.
+  virtual absl::Status Write(const Message& header, absl::Time deadline) = 0;
+
+  // Writes, and closes this side.
+  virtual absl::Status WriteLast(const Message& header, absl::Time deadline) = 0;
+
+  // Receives a frame. Its data stays in payload() until the next Read.
+  virtual absl::Status Read(Message& header, absl::Time deadline) = 0;
+  virtual Payload& payload() = 0;
+
+  // Waits until all that was borrowed and written is the caller's again. False if that failed.
+  [[nodiscard]] virtual bool GiveBack(absl::Time deadline) = 0;
+
+  // Lets the server end a call whose answer is complete, so that it does not see a cancellation.
+  virtual void AwaitEnd(absl::Time deadline) = 0;
+};
+
+}  // namespace stepwell::inline client

@@ -1,0 +1,115 @@
+// Connecting, and the calls that manage models. Open is in model.cc, and Read in reader.cc.
+
+#include "stepwell/client.h"
+
+#include <random>
+#include <utility>
+
+#include "base/status_macros.h"
+#include "client/cpp/connection.h"
+#include "client/cpp/messages.h"
+#include "client/cpp/seat.h"
+
+namespace stepwell::inline client {
+namespace {
+
+uint64_t NewRequestId() {
+  std::random_device entropy;
+  return std::uniform_int_distribution<uint64_t>(1)(entropy);
+}
+
+template <typename Request>
+absl::StatusOr<Request> About(const std::string& model) {
+  RETURN_IF_ERROR(CheckName("model", model));
+  Request request;
+  request.set_model(model);
+  return request;
+}
+
+template <typename Request>
+absl::StatusOr<Request> About(const std::string& model, const std::string& checkpoint) {
+  RETURN_IF_ERROR(CheckName("checkpoint", checkpoint));
+  ASSIGN_OR_RETURN(Request request, About<Request>(model));
+  request.set_name(checkpoint);
+  return request;
+}
+
+template <typename Response>
+absl::StatusOr<Response> Ask(const Connection& connection, const std::string& method,
+                             const Call::Message& request) {
+  Response response;
+  RETURN_IF_ERROR(connection.Ask(method, request, response, connection.StartWait()));
+  return response;
+}
+
+// NotFound on a retry counts as success, since the attempt whose answer was lost may be the cause.
+template <typename Response>
+absl::Status Remove(const Connection& connection, const std::string& method,
+                    const Call::Message& request) {
+  Wait wait = connection.StartWait();
+  int attempts = 0;
+  const absl::Status status = connection.Retry(wait, [&] {
+    ++attempts;
+    Response response;
+    return connection.TryAsk(method, request, response, wait);
+  });
+  return attempts > 1 && absl::IsNotFound(status) ? absl::OkStatus() : status;
+}
+
+}  // namespace
+
+absl::StatusOr<Client> Client::Connect(const std::string& address, const ConnectOptions& options) {
+  const std::string chosen =
+      address.empty() ? EnvironmentOr("STEPWELL_ADDRESS", "127.0.0.1:7450") : address;
+  ASSIGN_OR_RETURN(auto connection, Connection::Open(chosen, options));
+  return Client(std::move(connection));
+}
+
+Client::Client(std::shared_ptr<const Connection> connection) : connection_(std::move(connection)) {}
+
+const std::string& Client::address() const { return connection_->address(); }
+
+absl::StatusOr<ServerStatus> Client::Status(const std::string& model) const {
+  ASSIGN_OR_RETURN(const auto request, About<v1::GetStatusRequest>(model));
+  ASSIGN_OR_RETURN(const auto status,
+                   Ask<v1::GetStatusResponse>(*connection_, "GetStatus", request));
+  return FromMessage(status);
+}
+
+absl::StatusOr<CheckpointInfo> Client::Checkpoint(const std::string& model,
+                                                  const std::string& name) const {
+  ASSIGN_OR_RETURN(auto request, About<v1::CreateCheckpointRequest>(model, name));
+  request.set_request_id(NewRequestId());
+  ASSIGN_OR_RETURN(const auto made, Ask<v1::Checkpoint>(*connection_, "CreateCheckpoint", request));
+  return FromMessage(made);
+}
+
+absl::StatusOr<std::vector<CheckpointInfo>> Client::Checkpoints(const std::string& model) const {
+  ASSIGN_OR_RETURN(const auto request, About<v1::ListCheckpointsRequest>(model));
+  ASSIGN_OR_RETURN(const auto listed,
+                   Ask<v1::ListCheckpointsResponse>(*connection_, "ListCheckpoints", request));
+  std::vector<CheckpointInfo> checkpoints;
+  checkpoints.reserve(listed.checkpoints().size());
+  for (const v1::Checkpoint& one : listed.checkpoints()) checkpoints.push_back(FromMessage(one));
+  return checkpoints;
+}
+
+absl::StatusOr<Restored> Client::Restore(const std::string& model, const std::string& name) const {
+  ASSIGN_OR_RETURN(auto request, About<v1::RestoreRequest>(model, name));
+  request.set_request_id(NewRequestId());
+  ASSIGN_OR_RETURN(const auto now, Ask<v1::RestoreResponse>(*connection_, "Restore", request));
+  return Restored{
+      .generation = now.generation(), .global_step = now.step(), .saved_as = now.saved_as()};
+}
+
+absl::Status Client::DeleteCheckpoint(const std::string& model, const std::string& name) const {
+  ASSIGN_OR_RETURN(const auto request, About<v1::DeleteCheckpointRequest>(model, name));
+  return Remove<v1::DeleteCheckpointResponse>(*connection_, "DeleteCheckpoint", request);
+}
+
+absl::Status Client::Delete(const std::string& model) const {
+  ASSIGN_OR_RETURN(const auto request, About<v1::DeleteRequest>(model));
+  return Remove<v1::DeleteResponse>(*connection_, "Delete", request);
+}
+
+}  // namespace stepwell::inline client

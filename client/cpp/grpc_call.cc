@@ -1,0 +1,181 @@
+#include "client/cpp/grpc_call.h"
+
+#include <grpcpp/channel.h>
+#include <grpcpp/client_context.h>
+#include <grpcpp/completion_queue.h>
+#include <grpcpp/generic/generic_stub.h>
+
+#include <algorithm>
+#include <atomic>
+#include <optional>
+
+#include "absl/strings/match.h"
+#include "absl/time/clock.h"
+#include "base/status_macros.h"
+#include "proto/frame_codec.h"
+#include "proto/grpc_status.h"
+
+namespace stepwell::inline client {
+namespace {
+
+// gRPC has several ways to say that the connection went away.
+bool IsBrokenStream(const absl::Status& status) {
+  if (absl::IsCancelled(status)) return true;
+  if (!absl::IsUnknown(status) && !absl::IsInternal(status)) return false;
+  return absl::StrContains(status.message(), "Stream removed") ||
+         absl::StrContains(status.message(), "RST_STREAM");
+}
+
+class GrpcCall final : public Call {
+ public:
+  GrpcCall(const std::shared_ptr<grpc::Channel>& channel, const std::string& method) {
+    context_->set_wait_for_ready(true);
+    stream_ = grpc::GenericStub(channel).PrepareCall(
+        &*context_, "/stepwell.v1.ParameterServer/" + method, &queue_);
+    stream_->StartCall(write_.Begin());
+  }
+
+  ~GrpcCall() override {
+    if (!finish_.ok) context_->TryCancel();
+    for (const Operation* operation : {&write_, &read_, &finish_}) {
+      Await(*operation, absl::InfiniteFuture());
+    }
+    // A cancelled stream holds its unsent slices until the call itself is gone.
+    stream_.reset();
+    context_.reset();
+    encoder_ = FrameEncoder();
+    AwaitLoans(absl::InfiniteFuture());
+
+    queue_.Shutdown();
+    while (Poll(absl::InfiniteFuture())) {
+    }
+  }
+
+  void Borrow(std::span<const std::byte> bytes) override {
+    if (!loan_) {
+      ++loans_;
+      loan_ = std::shared_ptr<std::atomic<int>>(&loans_, [](std::atomic<int>* loans) { --*loans; });
+    }
+    encoder_.Borrow(bytes, loan_);
+  }
+
+  std::span<std::byte> Extend(size_t size) override { return encoder_.Extend(size); }
+
+  size_t room() const override { return kFrameBytes - std::min(kFrameBytes, encoder_.size()); }
+
+  absl::Status Write(const Message& header, absl::Time deadline) override {
+    return Send(header, grpc::WriteOptions(), deadline);
+  }
+
+  absl::Status WriteLast(const Message& header, absl::Time deadline) override {
+    return Send(header, grpc::WriteOptions().set_last_message(), deadline);
+  }
+
+  absl::Status Read(Message& header, absl::Time deadline) override {
+    stream_->Read(&received_, read_.Begin());
+    if (!Await(read_, deadline)) return Timeout();
+    if (!read_.ok) return WhyItEnded(deadline);
+    const absl::Status decoded = decoder_.Decode(received_, header);
+    return decoded.ok() ? decoded : BrokenProtocol(decoded.message());
+  }
+
+  Payload& payload() override { return decoder_.payload(); }
+
+  bool GiveBack(absl::Time deadline) override {
+    return Await(write_, deadline) && write_.ok && AwaitLoans(deadline);
+  }
+
+  void AwaitEnd(absl::Time deadline) override { WhyItEnded(deadline).IgnoreError(); }
+
+ private:
+  // gRPC allows one operation of each kind at a time. Its address is its tag in the queue.
+  struct Operation {
+    void* Begin() {
+      pending = true;
+      return this;
+    }
+
+    bool pending = false;
+    bool ok = false;
+  };
+
+  absl::Status Send(const Message& header, grpc::WriteOptions options, absl::Time deadline) {
+    if (!Await(write_, deadline)) return Timeout();
+    if (!write_.ok) return WhyItEnded(deadline);
+    stream_->Write(Encode(header), options, write_.Begin());
+    return absl::OkStatus();
+  }
+
+  // Not every message is a frame, with a `data` field for the encoder to write.
+  grpc::ByteBuffer Encode(const Message& header) {
+    if (encoder_.size() > 0) return encoder_.Finish(header);
+    const grpc::Slice whole(header.SerializeAsString());
+    return {&whole, 1};
+  }
+
+  // Never OK, for the caller expected more.
+  absl::Status WhyItEnded(absl::Time deadline) {
+    do {  // The status comes only after every message.
+      stream_->Read(&received_, read_.Begin());
+      if (!Await(read_, deadline)) return Timeout();
+    } while (read_.ok);
+    stream_->Finish(&status_, finish_.Begin());
+    if (!Await(finish_, deadline)) return Timeout();
+
+    absl::Status status = FromGrpc(status_);
+    if (status.ok()) return Unavailable("the call ended without an answer");
+    return IsBrokenStream(status) ? Unavailable(status.message()) : status;
+  }
+
+  // Does gRPC's I/O until an operation completes. False if none did.
+  bool Poll(absl::Time deadline) {
+    void* tag = nullptr;
+    bool ok = false;
+    const auto event = queue_.AsyncNext(&tag, &ok, absl::ToChronoTime(deadline));
+    if (event != grpc::CompletionQueue::GOT_EVENT) return false;
+    *static_cast<Operation*>(tag) = {.pending = false, .ok = ok};
+    return true;
+  }
+
+  bool Await(const Operation& operation, absl::Time deadline) {
+    while (operation.pending) {
+      if (!Poll(deadline)) return false;
+    }
+    return true;
+  }
+
+  // Dropping a slice is no event in the queue, yet may need I/O that only polling does. This rarely
+  // waits at all, since the slices of a push are gone long before its answer comes.
+  bool AwaitLoans(absl::Time deadline) {
+    loan_.reset();
+    while (loans_ > 0) {
+      if (absl::Now() >= deadline) return false;
+      Poll(absl::Now() + absl::Milliseconds(1));
+    }
+    return true;
+  }
+
+  grpc::CompletionQueue queue_;
+  std::optional<grpc::ClientContext> context_{std::in_place};
+  std::unique_ptr<grpc::GenericClientAsyncReaderWriter> stream_;
+  Operation write_;
+  Operation read_;
+  Operation finish_;
+  grpc::ByteBuffer received_;
+  grpc::Status status_;
+
+  // Borrowed slices share `loan_`, and whichever thread drops the last of them lowers `loans_`.
+  std::atomic<int> loans_ = 0;
+  std::shared_ptr<const void> loan_;
+  FrameEncoder encoder_;
+  FrameDecoder decoder_;
+};
+
+}  // namespace
+
+std::unique_ptr<Call> StartGrpcCall(const std::shared_ptr<grpc::Channel>& channel,
+                                    const std::string& method) {
+  return std::make_unique<GrpcCall>(channel, method);
+}
+
+}  // namespace stepwell::inline client

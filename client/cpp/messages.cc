@@ -1,0 +1,212 @@
+#include "client/cpp/messages.h"
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "base/errors.h"
+#include "base/status_macros.h"
+#include "base/text.h"
+
+namespace stepwell::inline client {
+namespace {
+
+constexpr uint64_t kMostElements = uint64_t{1} << 56;
+
+void SetKind(const SGD& from, v1::Optimizer& optimizer) {
+  v1::Sgd& to = *optimizer.mutable_sgd();
+  to.set_momentum(from.momentum);
+  to.set_dampening(from.dampening);
+  to.set_nesterov(from.nesterov);
+  to.set_weight_decay(from.weight_decay);
+  to.set_maximize(from.maximize);
+}
+
+void SetAdamOptions(const auto& from, auto& to) {
+  to.set_beta1(from.betas.first);
+  to.set_beta2(from.betas.second);
+  to.set_eps(from.eps);
+  to.set_weight_decay(from.weight_decay);
+  to.set_amsgrad(from.amsgrad);
+  to.set_maximize(from.maximize);
+}
+
+void SetKind(const Adam& from, v1::Optimizer& optimizer) {
+  SetAdamOptions(from, *optimizer.mutable_adam());
+}
+
+void SetKind(const AdamW& from, v1::Optimizer& optimizer) {
+  SetAdamOptions(from, *optimizer.mutable_adamw());
+  optimizer.mutable_adamw()->set_cautious(from.cautious);
+}
+
+void SetKind(const Adagrad& from, v1::Optimizer& optimizer) {
+  v1::Adagrad& to = *optimizer.mutable_adagrad();
+  to.set_lr_decay(from.lr_decay);
+  to.set_eps(from.eps);
+  to.set_weight_decay(from.weight_decay);
+  to.set_initial_accumulator_value(from.initial_accumulator_value);
+  to.set_maximize(from.maximize);
+}
+
+void SetKind(const RMSprop& from, v1::Optimizer& optimizer) {
+  v1::RmsProp& to = *optimizer.mutable_rmsprop();
+  to.set_alpha(from.alpha);
+  to.set_eps(from.eps);
+  to.set_weight_decay(from.weight_decay);
+  to.set_momentum(from.momentum);
+  to.set_centered(from.centered);
+  to.set_maximize(from.maximize);
+}
+
+void SetOptimizer(const Optimizer& from, v1::Optimizer& to) {
+  std::visit(
+      [&to](const auto& kind) {
+        to.set_lr(kind.lr);
+        SetKind(kind, to);
+      },
+      from);
+}
+
+void SetClip(const ClipValue& from, v1::Clip& to) { to.set_value(from.limit); }
+
+void SetClip(const ClipNorm& from, v1::Clip& to) {
+  if (from.per_tensor) {
+    to.set_tensor_norm(from.max_norm);
+  } else {
+    to.set_norm(from.max_norm);
+  }
+}
+
+absl::Status AddGroups(const std::vector<Group>& groups, v1::Hyperparameters& to) {
+  for (const Group& group : groups) {
+    v1::Group& added = *to.add_groups();
+    SetOptimizer(group.optimizer, *added.mutable_optimizer());
+    for (const std::string& param : group.params) {
+      RETURN_IF_ERROR(CheckName("parameter", param));
+      added.add_params(param);
+    }
+  }
+  return absl::OkStatus();
+}
+
+ModelStatus DescribeModel(const v1::ModelStatus& from) {
+  ModelStatus model = {.name = from.name(),
+                       .run_id = from.run_id(),
+                       .generation = from.generation(),
+                       .global_step = from.step(),
+                       .mode = Sync{std::max(from.mode().sync().workers(), 1U)},
+                       .optimizer = from.optimizer(),
+                       .tensors = from.tensors(),
+                       .parameters = from.parameters(),
+                       .memory_bytes = from.memory_bytes(),
+                       .waiting_for = from.waiting_for(),
+                       .finished = from.finished(),
+                       .diverged = from.diverged(),
+                       .snapshot_step = from.snapshot_step(),
+                       .journal_bytes = from.journal_bytes()};
+  for (const v1::WorkerStatus& worker : from.workers()) {
+    model.workers.push_back({.name = worker.name(),
+                             .pushed = worker.pushed(),
+                             .finished = worker.finished(),
+                             .global_step = worker.step()});
+  }
+  if (from.has_last_outcome()) model.last_step = FromMessage(from.last_outcome());
+  return model;
+}
+
+}  // namespace
+
+absl::Status CheckName(const char* what, const std::string& name) {
+  if (IsPrintable(name)) return absl::OkStatus();
+  return InvalidArgument("the ", what, " name ", Quoted(name),
+                         " is not text; use UTF-8 without control characters");
+}
+
+std::optional<uint64_t> CheckedElementCount(const v1::Tensor& tensor) {
+  if (std::ranges::count(tensor.shape(), 0U) > 0) return 0;
+  uint64_t count = 1;
+  for (const uint64_t dimension : tensor.shape()) {
+    if (dimension > kMostElements / count) return std::nullopt;
+    count *= dimension;
+  }
+  return count;
+}
+
+v1::DType ToMessage(Wire wire) {
+  if (wire == Wire::kF32) return v1::DTYPE_F32;
+  return wire == Wire::kBF16 ? v1::DTYPE_BF16 : v1::DTYPE_F16;
+}
+
+v1::Mode ToMessage(const Mode& mode) {
+  v1::Mode message;
+  message.mutable_sync()->set_workers(std::get<Sync>(mode).workers);
+  return message;
+}
+
+absl::StatusOr<v1::Hyperparameters> ToMessage(const Optimizer& optimizer,
+                                              const std::vector<Group>& groups,
+                                              const std::optional<Clip>& clip) {
+  v1::Hyperparameters message;
+  SetOptimizer(optimizer, *message.mutable_optimizer());
+  RETURN_IF_ERROR(AddGroups(groups, message));
+  if (clip) std::visit([&](const auto& kind) { SetClip(kind, *message.mutable_clip()); }, *clip);
+  return message;
+}
+
+absl::StatusOr<v1::Hyperparameters> Override(const v1::Hyperparameters& model,
+                                             const StepOptions& options) {
+  std::set<std::string> overridden;
+  for (const Group& group : options.groups) {
+    overridden.insert(group.params.begin(), group.params.end());
+  }
+
+  v1::Hyperparameters step = model;
+  step.clear_groups();
+  if (options.lr) step.mutable_optimizer()->set_lr(*options.lr);
+  for (const v1::Group& group : model.groups()) {
+    v1::Group rest;
+    for (const std::string& param : group.params()) {
+      if (!overridden.contains(param)) rest.add_params(param);
+    }
+    if (rest.params().empty()) continue;
+    *rest.mutable_optimizer() = group.optimizer();
+    if (options.lr) rest.mutable_optimizer()->set_lr(*options.lr);
+    *step.add_groups() = std::move(rest);
+  }
+  RETURN_IF_ERROR(AddGroups(options.groups, step));
+  return step;
+}
+
+Reply FromMessage(const v1::Outcome& outcome) {
+  Reply reply = {.global_step = outcome.step(),
+                 .applied = outcome.applied(),
+                 .contributors = {outcome.contributors().begin(), outcome.contributors().end()},
+                 .staleness = outcome.staleness(),
+                 .grad_norm = outcome.grad_norm()};
+  for (const auto& scalar : outcome.scalars()) reply.scalars.emplace(scalar.first, scalar.second);
+  return reply;
+}
+
+CheckpointInfo FromMessage(const v1::Checkpoint& checkpoint) {
+  return {.name = checkpoint.name(),
+          .global_step = checkpoint.step(),
+          .created = absl::FromUnixMicros(checkpoint.created_unix_micros()),
+          .bytes = checkpoint.bytes(),
+          .automatic = checkpoint.automatic()};
+}
+
+ServerStatus FromMessage(const v1::GetStatusResponse& status) {
+  ServerStatus server = {.version = status.version(),
+                         .durability = status.durability(),
+                         .simd = status.simd(),
+                         .memory_limit_bytes = status.memory_limit_bytes(),
+                         .memory_reserved_bytes = status.memory_reserved_bytes(),
+                         .disk_free_bytes = status.disk_free_bytes(),
+                         .storage_error = status.storage_error()};
+  for (const v1::ModelStatus& model : status.models())
+    server.models.push_back(DescribeModel(model));
+  return server;
+}
+
+}  // namespace stepwell::inline client

@@ -1,0 +1,38 @@
+// Between the client's plain structs and the protocol's messages.
+
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "stepwell/model.h"
+#include "stepwell/status.h"
+#include "stepwell/v1/service.pb.h"
+
+namespace stepwell::inline client {
+
+// Refuses a name that protobuf could not carry. `what` is "model", "tensor" and so on. The server
+// has further rules.
+absl::Status CheckName(const char* what, const std::string& name);
+
+// Empty if the shape has more elements than any memory could hold.
+std::optional<uint64_t> CheckedElementCount(const v1::Tensor& tensor);
+
+v1::DType ToMessage(Wire wire);
+v1::Mode ToMessage(const Mode& mode);
+absl::StatusOr<v1::Hyperparameters> ToMessage(const Optimizer& optimizer,
+                                              const std::vector<Group>& groups,
+                                              const std::optional<Clip>& clip);
+
+// The model's hyperparameters, with one step's overrides.
+absl::StatusOr<v1::Hyperparameters> Override(const v1::Hyperparameters& model,
+                                             const StepOptions& options);
+
+Reply FromMessage(const v1::Outcome& outcome);
+CheckpointInfo FromMessage(const v1::Checkpoint& checkpoint);
+ServerStatus FromMessage(const v1::GetStatusResponse& status);
+
+}  // namespace stepwell::inline client

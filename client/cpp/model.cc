@@ -1,0 +1,216 @@
+#include "stepwell/model.h"
+
+#include <cstdio>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "base/errors.h"
+#include "base/status_macros.h"
+#include "base/text.h"
+#include "client/cpp/connection.h"
+#include "client/cpp/messages.h"
+#include "client/cpp/push.h"
+#include "client/cpp/replica.h"
+#include "client/cpp/seat.h"
+#include "proto/tensors.h"
+#include "stepwell/client.h"
+
+namespace stepwell::inline client {
+
+class Model::Impl {
+ public:
+  Impl(std::shared_ptr<const Connection> connection, v1::OpenResponse::Opened seat, Wire wire)
+      : connection_(std::move(connection)), seat_(std::move(seat)), wire_(ToMessage(wire)) {
+    if (seat_.has_cursor()) cursor_ = seat_.cursor();
+  }
+
+  // Every call of the user's starts here, by settling any push in doubt.
+  absl::StatusOr<Wait> Begin() {
+    RETURN_IF_ERROR(final_);
+    Wait wait = connection_->StartWait();
+    if (in_doubt_) {
+      Push push = *std::exchange(in_doubt_, std::nullopt);
+      RETURN_IF_ERROR(Annotate(CarryThrough(std::move(push), wait).status(),
+                               "this call did nothing, as settling an earlier push failed"));
+    }
+    return wait;
+  }
+
+  absl::StatusOr<Reply> Step(const std::vector<NamedValues>& gradients, const StepOptions& options,
+                             Wait& wait) {
+    auto push = NewPush(gradients, options, replica_, seat_.hyperparameters(), FromProto(wire_));
+    if (!push.ok()) return Blame(push.status());
+    return Submit(*std::move(push), wait);
+  }
+
+  absl::StatusOr<Reply> Submit(Push push, Wait& wait) {
+    push.header.set_sequence(++sequence_);
+    push.header.mutable_encoding()->set_wire(wire_);
+    return CarryThrough(std::move(push), wait);
+  }
+
+  absl::Status Pull(Wait& wait) {
+    v1::PullRequest request;
+    *request.mutable_session() = seat_.session();
+    request.mutable_encoding()->set_wire(wire_);
+    return NoteFencing(replica_.Pull(*connection_, std::move(request), wait));
+  }
+
+  absl::Status Upload(const std::vector<Tensor>& params, const std::vector<Tensor>& buffers,
+                      Wait& wait) {
+    v1::UploadRequest request;
+    *request.mutable_session() = seat_.session();
+    const auto values = ListNewTensors(params, buffers, *request.mutable_tensors());
+    if (!values.ok()) return Blame(values.status());
+
+    return NoteFencing(connection_->Retry(wait, [&]() -> absl::Status {
+      const std::unique_ptr<Call> call = connection_->Start("Upload");
+      v1::UploadRequest frame = request;
+      RETURN_IF_ERROR(WriteLeadingFrames(*values, frame, *call, wait.deadline));
+      RETURN_IF_ERROR(call->WriteLast(frame, wait.deadline));
+      v1::UploadResponse response;
+      RETURN_IF_ERROR(call->Read(response, wait.deadline));
+      call->AwaitEnd(wait.deadline);
+      return absl::OkStatus();
+    }));
+  }
+
+  absl::Status Close(const Wait& wait) {
+    stream_.reset();
+    v1::CloseRequest request;
+    *request.mutable_session() = seat_.session();
+    v1::CloseResponse response;
+    RETURN_IF_ERROR(NoteFencing(connection_->Ask("Close", request, response, wait)));
+    closed_ = true;
+    final_ = Blame(
+        InvalidArgument("model ", Quoted(seat_.session().model()), " is closed; open it again"));
+    return absl::OkStatus();
+  }
+
+  const Replica& replica() const { return replica_; }
+  const v1::OpenResponse::Opened& seat() const { return seat_; }
+  const std::optional<std::string>& cursor() const { return cursor_; }
+  bool closed() const { return closed_; }
+
+ private:
+  // Sends `push` until its outcome is known. If time runs out first, keeps it as in doubt.
+  absl::StatusOr<Reply> CarryThrough(Push push, Wait& wait) {
+    absl::StatusOr<v1::Outcome> outcome;
+    const absl::Status status = connection_->Retry(wait, [&] {
+      outcome = TryPush(push, wait);
+      // Either way, gRPC has let go of the user's values afterwards.
+      if (!outcome.ok() || !stream_->GiveBack(wait.deadline)) stream_.reset();
+      return outcome.status();
+    });
+
+    if (absl::IsDeadlineExceeded(status)) {
+      push.OwnValues();
+      in_doubt_ = std::move(push);
+      return Blame(Timeout(status.message(), "; the next call will settle the push in doubt"));
+    }
+    RETURN_IF_ERROR(NoteFencing(status));
+    if (push.header.has_cursor()) cursor_ = std::move(*push.header.mutable_cursor());
+    return FromMessage(*outcome);
+  }
+
+  absl::StatusOr<v1::Outcome> TryPush(const Push& push, Wait& wait) {
+    frame_.Clear();
+    if (!stream_) {
+      stream_ = connection_->Start("Step");
+      *frame_.mutable_session() = seat_.session();
+    }
+    RETURN_IF_ERROR(WriteLeadingFrames(push.tensors, frame_, *stream_, wait.deadline));
+    *frame_.mutable_push() = push.header;
+    if (const auto& held = replica_.held()) *frame_.mutable_push()->mutable_held() = *held;
+    RETURN_IF_ERROR(stream_->Write(frame_, wait.deadline));
+    return replica_.Receive(*stream_, wait);
+  }
+
+  absl::Status NoteFencing(absl::Status status) {
+    if (status.code() == Fenced.code) {
+      final_ = status;
+      stream_.reset();
+    }
+    return status;
+  }
+
+  // The server names the worker in its errors, and the client does the same in its own.
+  absl::Status Blame(const absl::Status& status) const {
+    return Annotate(status, "worker ", Quoted(seat_.session().worker()));
+  }
+
+  const std::shared_ptr<const Connection> connection_;
+  const v1::OpenResponse::Opened seat_;
+  const v1::DType wire_;
+
+  Replica replica_;
+  std::optional<std::string> cursor_;
+  uint64_t sequence_ = 0;
+  std::optional<Push> in_doubt_;
+  // Once it is an error, every call returns it.
+  absl::Status final_;
+  bool closed_ = false;
+
+  // The Step stream, kept from one push to the next. It borrows nothing between them.
+  std::unique_ptr<Call> stream_;
+  v1::StepRequest frame_;  // Kept for its allocations.
+};
+
+absl::StatusOr<Model> Client::Open(const std::string& model, const std::vector<Tensor>& params,
+                                   const OpenOptions& options) const {
+  Wait wait = connection_->StartWait();
+  ASSIGN_OR_RETURN(auto seat, TakeSeat(*connection_, model, params, options, wait));
+  Model opened(std::make_unique<Model::Impl>(connection_, std::move(seat), options.wire));
+  RETURN_IF_ERROR(opened.impl_->Pull(wait));
+  if (opened.resumed()) {
+    absl::FPrintF(stderr, "resumed %s at step %d\n", model, opened.global_step());
+  }
+  return opened;
+}
+
+Model::Model(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
+Model::Model(Model&&) noexcept = default;
+Model& Model::operator=(Model&&) noexcept = default;
+Model::~Model() = default;
+
+absl::StatusOr<Reply> Model::Step(const std::vector<NamedValues>& gradients,
+                                  const StepOptions& options) {
+  ASSIGN_OR_RETURN(Wait wait, impl_->Begin());
+  return impl_->Step(gradients, options, wait);
+}
+
+absl::StatusOr<Reply> Model::Skip(const SkipOptions& options) {
+  ASSIGN_OR_RETURN(Wait wait, impl_->Begin());
+  Push skip;
+  skip.header.set_skip(true);
+  if (options.cursor) skip.header.set_cursor(*options.cursor);
+  return impl_->Submit(std::move(skip), wait);
+}
+
+absl::Status Model::Pull() {
+  ASSIGN_OR_RETURN(Wait wait, impl_->Begin());
+  return impl_->Pull(wait);
+}
+
+absl::Status Model::Add(const std::vector<Tensor>& params, const std::vector<Tensor>& buffers) {
+  ASSIGN_OR_RETURN(Wait wait, impl_->Begin());
+  RETURN_IF_ERROR(impl_->Upload(params, buffers, wait));
+  return impl_->Pull(wait);
+}
+
+absl::Status Model::Close() {
+  if (impl_->closed()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const Wait wait, impl_->Begin());
+  return impl_->Close(wait);
+}
+
+const ParamViews& Model::params() const { return impl_->replica().params(); }
+const BufferViews& Model::buffers() const { return impl_->replica().buffers(); }
+const Shapes& Model::shapes() const { return impl_->replica().shapes(); }
+uint64_t Model::global_step() const { return impl_->replica().version().step(); }
+uint64_t Model::generation() const { return impl_->replica().version().generation(); }
+const std::optional<std::string>& Model::cursor() const { return impl_->cursor(); }
+bool Model::resumed() const { return impl_->seat().resumed(); }
+const std::string& Model::worker() const { return impl_->seat().session().worker(); }
+
+}  // namespace stepwell::inline client

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "client/cpp/outgoing.h"
+#include "client/cpp/replica.h"
+#include "stepwell/model.h"
+#include "stepwell/v1/service.pb.h"
+
+namespace stepwell::inline client {
+
+// A push with all that it takes to send it, and to send it again.
+struct Push {
+  // Copies the values, which until now were the user's.
+  void OwnValues();
+
+  v1::Push header;
+  std::vector<Outgoing> tensors;
+  std::vector<ValuesCopy> copies;
+};
+
+// The push for a call to Model::Step, short of its sequence number, version and encoding.
+// InvalidArgument if the values do not match the model that `replica` shows.
+absl::StatusOr<Push> NewPush(const std::vector<NamedValues>& gradients, const StepOptions& options,
+                             const Replica& replica, const v1::Hyperparameters& hyperparameters,
+                             DType wire);
+
+}  // namespace stepwell::inline client

@@ -1,0 +1,54 @@
+#include "stepwell/reader.h"
+
+#include <utility>
+
+#include "base/status_macros.h"
+#include "client/cpp/connection.h"
+#include "client/cpp/messages.h"
+#include "client/cpp/replica.h"
+#include "stepwell/client.h"
+
+namespace stepwell::inline client {
+
+struct Reader::Impl {
+  std::shared_ptr<const Connection> connection;
+  // What every pull has in common.
+  v1::PullRequest request;
+  Replica replica;
+};
+
+absl::StatusOr<Reader> Client::Read(const std::string& model, const ReadOptions& options) const {
+  RETURN_IF_ERROR(CheckName("model", model));
+  RETURN_IF_ERROR(CheckName("checkpoint", options.checkpoint));
+  auto impl = std::make_unique<Reader::Impl>();
+  impl->connection = connection_;
+  impl->request.set_model(model);
+  impl->request.set_checkpoint(options.checkpoint);
+  impl->request.set_wait(options.wait);
+  impl->request.mutable_encoding()->set_wire(ToMessage(options.wire));
+
+  Reader reader(std::move(impl));
+  RETURN_IF_ERROR(reader.Pull());
+  return reader;
+}
+
+Reader::Reader(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
+Reader::Reader(Reader&&) noexcept = default;
+Reader& Reader::operator=(Reader&&) noexcept = default;
+Reader::~Reader() = default;
+
+absl::Status Reader::Pull(const PullOptions& options) {
+  v1::PullRequest request = impl_->request;
+  if (options.after) request.set_after(*options.after);
+  Wait wait = impl_->connection->StartWait();
+  return impl_->replica.Pull(*impl_->connection, std::move(request), wait);
+}
+
+const ParamViews& Reader::params() const { return impl_->replica.params(); }
+const BufferViews& Reader::buffers() const { return impl_->replica.buffers(); }
+const Shapes& Reader::shapes() const { return impl_->replica.shapes(); }
+uint64_t Reader::global_step() const { return impl_->replica.version().step(); }
+uint64_t Reader::generation() const { return impl_->replica.version().generation(); }
+bool Reader::finished() const { return impl_->replica.finished(); }
+
+}  // namespace stepwell::inline client

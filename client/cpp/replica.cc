@@ -1,0 +1,208 @@
+#include "client/cpp/replica.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <iterator>
+#include <span>
+#include <utility>
+
+#include "absl/container/flat_hash_set.h"
+#include "base/errors.h"
+#include "base/status_macros.h"
+#include "base/text.h"
+#include "client/cpp/messages.h"
+#include "proto/tensors.h"
+#include "tensor/casts.h"
+
+namespace stepwell::inline client {
+namespace {
+
+// Vectorized code may sum in an order that depends on alignment, so every process gets the same.
+constexpr size_t kAlignment = 64;
+
+// The payload's pieces may end within an element, so they are gathered first, a block at a time.
+void ReadFloats(Payload& data, DType dtype, std::span<float> out) {
+  constexpr size_t kBlockElements = 2048;
+  std::array<std::byte, kBlockElements * sizeof(double)> block;
+  while (!out.empty()) {
+    const size_t count = std::min(out.size(), kBlockElements);
+    const auto bytes = std::span(block).first(count * ElementBytes(dtype));
+    data.Read(bytes);
+    DecodeFloats(bytes, dtype, out.first(count));
+    out = out.subspan(count);
+  }
+}
+
+bool CanHold(const v1::Tensor& tensor) {
+  if (tensor.role() == v1::ROLE_PARAMETER) return tensor.dtype() == v1::DTYPE_F32;
+  return tensor.role() == v1::ROLE_BUFFER &&
+         (tensor.dtype() == v1::DTYPE_F32 || tensor.dtype() == v1::DTYPE_I64);
+}
+
+}  // namespace
+
+absl::StatusOr<v1::Outcome> Replica::Receive(Call& call, Wait& wait) {
+  do {
+    RETURN_IF_ERROR(call.Read(frame_, wait.deadline));
+    wait.reason = frame_.waiting().reason();
+  } while (frame_.has_waiting());
+  if (!frame_.has_header()) return BrokenProtocol("an update has no header");
+  v1::Update::Header header = std::move(*frame_.mutable_header());
+  RETURN_IF_ERROR(Begin(header));
+
+  while (true) {
+    for (const v1::Slice& slice : frame_.slices()) RETURN_IF_ERROR(Store(slice, call.payload()));
+    if (call.payload().size() > 0) return BrokenProtocol("a frame has more data than slices");
+    if (frame_.last()) break;
+    RETURN_IF_ERROR(call.Read(frame_, wait.deadline));
+  }
+  RETURN_IF_ERROR(Complete(header));
+  return std::move(*header.mutable_outcome());
+}
+
+absl::Status Replica::Pull(const Connection& connection, v1::PullRequest request, Wait& wait) {
+  return connection.Retry(wait, [&]() -> absl::Status {
+    request.clear_held();
+    if (held_) *request.mutable_held() = *held_;
+    const std::unique_ptr<Call> call = connection.Start("Pull");
+    RETURN_IF_ERROR(call->WriteLast(request, wait.deadline));
+    RETURN_IF_ERROR(Receive(*call, wait).status());
+    call->AwaitEnd(wait.deadline);
+    return absl::OkStatus();
+  });
+}
+
+std::optional<uint32_t> Replica::Find(const std::string& name) const {
+  const auto found = positions_.find(name);
+  if (found == positions_.end()) return std::nullopt;
+  return found->second;
+}
+
+absl::Status Replica::Begin(const v1::Update::Header& header) {
+  const v1::Version& next = header.version();
+  if (held_ && next.generation() != held_->generation()) held_.reset();
+  if (held_ && next.step() < held_->step()) {
+    return StateLost("the server is at step ", next.step(), ", but had reached step ",
+                     held_->step(), "; check that it has its own data directory");
+  }
+  if (!header.tensors().empty() || next.tensors() != entries_.size()) {
+    RETURN_IF_ERROR(Relist(header));
+  }
+  for (Entry& entry : entries_) entry.received = 0;
+  return absl::OkStatus();
+}
+
+absl::Status Replica::Relist(const v1::Update::Header& header) {
+  const size_t first = header.first_tensor();
+  if (first > entries_.size() || first + header.tensors().size() != header.version().tensors()) {
+    return BrokenProtocol("an update's list of tensors does not continue the client's");
+  }
+
+  // All that can fail comes first, so that a failure leaves every view as it was.
+  std::vector<Entry> listed;
+  absl::flat_hash_set<std::string> names;
+  for (const v1::Tensor& tensor : header.tensors()) {
+    if (!names.insert(tensor.name()).second || Find(tensor.name()).value_or(first) < first) {
+      return BrokenProtocol("an update lists ", Describe(tensor), " twice");
+    }
+    ASSIGN_OR_RETURN(Entry entry, NewEntry(tensor));
+    listed.push_back(std::move(entry));
+  }
+
+  for (Entry& entry : listed) {
+    if (entry.memory) continue;
+    entry.memory = std::move(entries_[positions_.at(entry.tensor.name())].memory);
+  }
+  entries_.resize(first);
+  std::ranges::move(listed, std::back_inserter(entries_));
+  RebuildViews();
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Replica::Entry> Replica::NewEntry(const v1::Tensor& tensor) const {
+  const std::optional<uint64_t> count = CheckedElementCount(tensor);
+  if (!count || !CanHold(tensor)) {
+    return BrokenProtocol(Describe(tensor), " has an impossible shape, type or role");
+  }
+  Entry entry = {.tensor = tensor, .count = *count};
+  if (const std::optional<uint32_t> present = Find(tensor.name())) {
+    const Entry& old = entries_[*present];
+    if (old.count == entry.count && old.tensor.dtype() == tensor.dtype()) return entry;
+  }
+
+  const size_t bytes = (ByteCount(tensor) / kAlignment + 1) * kAlignment;
+  entry.memory.reset(static_cast<std::byte*>(std::aligned_alloc(kAlignment, bytes)));
+  if (!entry.memory) {
+    return ResourceExhausted("this process has no memory for the ", FormatBytes(bytes), " of ",
+                             Describe(tensor));
+  }
+  std::memset(entry.memory.get(), 0, bytes);
+  return entry;
+}
+
+void Replica::RebuildViews() {
+  positions_.clear();
+  for (uint32_t index = 0; index < entries_.size(); ++index) {
+    const auto& [tensor, count, memory, received] = entries_[index];
+    positions_[tensor.name()] = index;
+    shapes_[tensor.name()].assign(tensor.shape().begin(), tensor.shape().end());
+    const std::span floats(reinterpret_cast<const float*>(memory.get()), count);
+    if (tensor.role() == v1::ROLE_PARAMETER) {
+      params_[tensor.name()] = floats;
+    } else if (tensor.dtype() == v1::DTYPE_F32) {
+      buffers_[tensor.name()] = floats;
+    } else {
+      buffers_[tensor.name()] = std::span(reinterpret_cast<const int64_t*>(memory.get()), count);
+    }
+  }
+
+  // The maps are edited and never cleared, since the user may hold references into them.
+  const auto lacks = [this](const std::string& name, v1::Role role) {
+    const std::optional<uint32_t> index = Find(name);
+    return !index || tensor(*index).role() != role;
+  };
+  std::erase_if(params_, [&](const auto& view) { return lacks(view.first, v1::ROLE_PARAMETER); });
+  std::erase_if(buffers_, [&](const auto& view) { return lacks(view.first, v1::ROLE_BUFFER); });
+  std::erase_if(shapes_, [&](const auto& shape) { return !Find(shape.first); });
+}
+
+absl::Status Replica::Store(const v1::Slice& slice, Payload& data) {
+  if (slice.index() >= entries_.size()) return BrokenProtocol("a slice is of no known tensor");
+  Entry& entry = entries_[slice.index()];
+  if (slice.offset() != entry.received || slice.count() > entry.count - entry.received) {
+    return BrokenProtocol("a slice of ", Describe(entry.tensor), " is out of order or of range");
+  }
+  if (!v1::DType_IsValid(slice.dtype()) ||
+      (slice.dtype() == v1::DTYPE_I64) != (entry.tensor.dtype() == v1::DTYPE_I64)) {
+    return BrokenProtocol("a slice of ", Describe(entry.tensor), " has the wrong type");
+  }
+  const DType dtype = FromProto(slice.dtype());
+  const size_t bytes = slice.count() * ElementBytes(dtype);
+  if (bytes > data.size()) return BrokenProtocol("a frame has less data than slices");
+
+  if (slice.dtype() == entry.tensor.dtype()) {
+    data.Read({entry.memory.get() + slice.offset() * ElementBytes(dtype), bytes});
+  } else {
+    ReadFloats(data, dtype,
+               {reinterpret_cast<float*>(entry.memory.get()) + slice.offset(), slice.count()});
+  }
+  entry.received += slice.count();
+  return absl::OkStatus();
+}
+
+absl::Status Replica::Complete(const v1::Update::Header& header) {
+  const size_t known = held_ ? held_->tensors() : 0;
+  for (size_t index = 0; index < entries_.size(); ++index) {
+    const Entry& entry = entries_[index];
+    const bool unchanged = index < known && entry.received == 0;
+    if (!unchanged && entry.received != entry.count) {
+      return BrokenProtocol("an update lacks values of ", Describe(entry.tensor));
+    }
+  }
+  held_ = version_ = header.version();
+  finished_ = header.finished();
+  return absl::OkStatus();
+}
+
+}  // namespace stepwell::inline client

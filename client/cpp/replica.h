@@ -1,0 +1,79 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstdlib>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/statusor.h"
+#include "client/cpp/connection.h"
+#include "stepwell/tensors.h"
+#include "stepwell/v1/service.pb.h"
+
+namespace stepwell::inline client {
+
+// A client's copy of a model, which updates bring from one step to another. It trusts nothing that
+// the server sends. For one thread at a time.
+class Replica {
+ public:
+  // Reads one update from `call`, and any Waiting messages before it. After a failure the values
+  // may mix two steps, which the next update that is asked for with held() mends.
+  absl::StatusOr<v1::Outcome> Receive(Call& call, Wait& wait);
+
+  // Makes the Pull call, with retries. `request` need not say what is held.
+  absl::Status Pull(const Connection& connection, v1::PullRequest request, Wait& wait);
+
+  // What to tell the server that this copy holds. Empty if it needs everything.
+  const std::optional<v1::Version>& held() const { return held_; }
+
+  // As of the last complete update.
+  const v1::Version& version() const { return version_; }
+  bool finished() const { return finished_; }
+
+  // A tensor's position in the model's list.
+  std::optional<uint32_t> Find(const std::string& name) const;
+  const v1::Tensor& tensor(uint32_t index) const { return entries_[index].tensor; }
+
+  const ParamViews& params() const { return params_; }
+  const BufferViews& buffers() const { return buffers_; }
+  const Shapes& shapes() const { return shapes_; }
+
+ private:
+  struct Free {
+    void operator()(std::byte* memory) const { std::free(memory); }
+  };
+
+  struct Entry {
+    v1::Tensor tensor;
+    uint64_t count = 0;
+    std::unique_ptr<std::byte, Free> memory;
+    // How many elements the update under way has brought.
+    uint64_t received = 0;
+  };
+
+  absl::Status Begin(const v1::Update::Header& header);
+  absl::Status Relist(const v1::Update::Header& header);
+  absl::Status Store(const v1::Slice& slice, Payload& data);
+  absl::Status Complete(const v1::Update::Header& header);
+
+  // The entry for a listed tensor. It has no memory if a present entry's will do.
+  absl::StatusOr<Entry> NewEntry(const v1::Tensor& tensor) const;
+  void RebuildViews();
+
+  std::vector<Entry> entries_;
+  absl::flat_hash_map<std::string, uint32_t> positions_;
+  ParamViews params_;
+  BufferViews buffers_;
+  Shapes shapes_;
+
+  std::optional<v1::Version> held_;
+  v1::Version version_;
+  bool finished_ = false;
+  v1::Update frame_;  // Kept for its allocations.
+};
+
+}  // namespace stepwell::inline client

@@ -1,0 +1,88 @@
+#include "client/cpp/seat.h"
+
+#include <cstdlib>
+#include <memory>
+#include <utility>
+
+#include "absl/strings/numbers.h"
+#include "base/errors.h"
+#include "base/status_macros.h"
+#include "base/text.h"
+#include "client/cpp/messages.h"
+#include "client/cpp/outgoing.h"
+
+namespace stepwell::inline client {
+namespace {
+
+absl::StatusOr<Mode> ChooseMode(const OpenOptions& options) {
+  if (options.mode) return *options.mode;
+  const std::string world_size = EnvironmentOr("WORLD_SIZE", "1");
+  Sync sync;
+  if (!absl::SimpleAtoi(world_size, &sync.workers) || sync.workers == 0) {
+    return InvalidArgument("WORLD_SIZE is ", Quoted(world_size),
+                           "; set it to the number of workers, or give a mode");
+  }
+  return Mode(sync);
+}
+
+// All of the request but its tensors.
+absl::StatusOr<v1::OpenRequest> NewRequest(const std::string& model, const OpenOptions& options) {
+  const std::string worker = options.worker.empty() ? EnvironmentOr("RANK", "0") : options.worker;
+  RETURN_IF_ERROR(CheckName("model", model));
+  RETURN_IF_ERROR(CheckName("worker", worker));
+  RETURN_IF_ERROR(CheckName("run", options.run_id));
+  ASSIGN_OR_RETURN(const Mode mode, ChooseMode(options));
+
+  v1::OpenRequest request;
+  request.set_model(model);
+  request.set_worker(worker);
+  request.set_run_id(options.run_id);
+  *request.mutable_mode() = ToMessage(mode);
+  if (options.optimizer) {
+    ASSIGN_OR_RETURN(*request.mutable_hyperparameters(),
+                     ToMessage(*options.optimizer, options.groups, options.clip));
+  } else if (!options.groups.empty() || options.clip) {
+    return InvalidArgument("groups and clipping are set along with the optimizer; give it too");
+  }
+  return request;
+}
+
+absl::Status TryOpen(Call& call, const v1::OpenRequest& request, std::span<const Outgoing> values,
+                     v1::OpenResponse& response, Wait& wait) {
+  RETURN_IF_ERROR(call.Write(request, wait.deadline));
+  bool sent_values = false;
+  do {
+    RETURN_IF_ERROR(call.Read(response, wait.deadline));
+    wait.reason = response.waiting().reason();
+    if (!response.send_values()) continue;
+    if (std::exchange(sent_values, true)) return BrokenProtocol("it asked for the values twice");
+    v1::OpenRequest frame;
+    RETURN_IF_ERROR(WriteLeadingFrames(values, frame, call, wait.deadline));
+    RETURN_IF_ERROR(call.WriteLast(frame, wait.deadline));
+  } while (!response.has_opened());
+  call.AwaitEnd(wait.deadline);
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+std::string EnvironmentOr(const char* variable, const char* otherwise) {
+  const char* value = std::getenv(variable);
+  return value != nullptr && *value != '\0' ? value : otherwise;
+}
+
+absl::StatusOr<v1::OpenResponse::Opened> TakeSeat(const Connection& connection,
+                                                  const std::string& model,
+                                                  const std::vector<Tensor>& params,
+                                                  const OpenOptions& options, Wait& wait) {
+  ASSIGN_OR_RETURN(v1::OpenRequest request, NewRequest(model, options));
+  const auto values = ListNewTensors(params, options.buffers, *request.mutable_tensors());
+  RETURN_IF_ERROR(Annotate(values.status(), "worker ", Quoted(request.worker())));
+
+  v1::OpenResponse response;
+  RETURN_IF_ERROR(connection.Retry(
+      wait, [&] { return TryOpen(*connection.Start("Open"), request, *values, response, wait); }));
+  return std::move(*response.mutable_opened());
+}
+
+}  // namespace stepwell::inline client
