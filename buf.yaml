@@ -1,0 +1,23 @@
+version: v2
+modules:
+  - path: proto
+lint:
+  use:
+    - STANDARD
+    - COMMENT_SERVICE
+    - COMMENT_RPC
+  except:
+    # Step and Pull both answer with Update, so that a client reads them with one piece of code.
+    - RPC_REQUEST_RESPONSE_UNIQUE
+    - RPC_RESPONSE_STANDARD_NAME
+    # An enum's zero value is its default, such as DTYPE_F32, so that a request may leave it out.
+    - ENUM_ZERO_VALUE_SUFFIX
+    # ParameterServer says what it is.
+    - SERVICE_SUFFIX
+  ignore_only:
+    # Stored records carry their format version in the volume's label.
+    PACKAGE_VERSION_SUFFIX:
+      - proto/stepwell/stored
+    # It would spell DType's prefix D_TYPE_.
+    ENUM_VALUE_PREFIX:
+      - proto/stepwell/v1/tensor.proto

@@ -1,0 +1,83 @@
+"""Checks that the given C++ files include other folders only in the allowed directions."""
+
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+# What each folder may include, besides itself and whatever those may include.
+USES: dict[str, list[str]] = {
+    "base": [],
+    "tensor": ["base"],
+    "proto": ["tensor"],
+    "storage": ["proto"],
+    "storage/rocksdb": ["storage"],
+    "storage/formats": ["storage"],
+    "server/optim": ["proto"],
+    "server/shard": ["server/optim", "storage"],
+    "server/tables": ["server/optim", "storage"],
+    "server/rounds": ["proto"],
+    "server/model": ["server/shard", "server/tables", "server/rounds"],
+    "server/rpc": ["server/model"],
+    "server/telemetry": ["server/model", "storage/formats"],
+    "server/app": ["server/rpc", "server/telemetry", "storage/rocksdb"],
+    "client/cpp": ["proto"],
+    "client/cli": ["client/cpp", "storage/formats"],
+}
+# These may include anything, and no folder above may include them.
+OUTSIDERS = ["tests", "bench", "examples"]
+# Libraries that only one folder may include.
+CONFINED = {"rocksdb": "storage/rocksdb"}
+
+INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)[">]')
+
+
+def folder_of(path: str) -> str | None:
+    """The innermost of our folders that holds a file."""
+    parents = map(str, PurePosixPath(path).parents)
+    return next((parent for parent in parents if parent in USES or parent in OUTSIDERS), None)
+
+
+def provider_of(header: str) -> str | None:
+    """The folder that an included header comes from, or None if it is a library's."""
+    if header.startswith("stepwell/"):  # Generated code, or the client's public headers.
+        return "proto" if header.endswith(".pb.h") else "client/cpp"
+    return folder_of(header)
+
+
+def reachable_from(folder: str) -> set[str]:
+    return {folder}.union(*map(reachable_from, USES[folder]))
+
+
+def objection(folder: str, header: str) -> str | None:
+    """Why a file in `folder` may not include `header`, if it may not."""
+    if ".." in PurePosixPath(header).parts:
+        return "include it by its path from the repository's root"
+    home = CONFINED.get(header.split("/")[0], folder)
+    if home != folder:
+        return f"only {home} may include this library"
+    provider = provider_of(header)
+    if provider is not None and provider not in reachable_from(folder):
+        return f"{folder} may not depend on {provider}"
+    return None
+
+
+def problems_in(path: str) -> Iterator[str]:
+    folder = folder_of(path)
+    if folder is None:
+        yield f"{path}: its folder has no entry in scripts/lib/check_imports.py"
+    elif folder not in OUTSIDERS:
+        for number, line in enumerate(Path(path).read_text("utf-8").splitlines(), start=1):
+            if (include := INCLUDE.match(line)) and (reason := objection(folder, include[1])):
+                yield f"{path}:{number}: {include[1]}: {reason}"
+
+
+def main() -> int:
+    problems = [problem for path in sys.argv[1:] for problem in problems_in(path)]
+    for problem in problems:
+        print(problem, file=sys.stderr)
+    return 1 if problems else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
