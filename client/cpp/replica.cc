@@ -1,7 +1,6 @@
 #include "client/cpp/replica.h"
 
 #include <algorithm>
-#include <array>
 #include <cstring>
 #include <iterator>
 #include <span>
@@ -12,27 +11,14 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "client/cpp/messages.h"
+#include "proto/read_elements.h"
 #include "proto/tensors.h"
-#include "tensor/casts.h"
 
 namespace stepwell::inline client {
 namespace {
 
 // Vectorized code may sum in an order that depends on alignment, so every process gets the same.
 constexpr size_t kAlignment = 64;
-
-// The payload's pieces may end within an element, so they are gathered first, a block at a time.
-void ReadFloats(Payload& data, DType dtype, std::span<float> out) {
-  constexpr size_t kBlockElements = 2048;
-  std::array<std::byte, kBlockElements * sizeof(double)> block;
-  while (!out.empty()) {
-    const size_t count = std::min(out.size(), kBlockElements);
-    const auto bytes = std::span(block).first(count * ElementBytes(dtype));
-    data.Read(bytes);
-    DecodeFloats(bytes, dtype, out.first(count));
-    out = out.subspan(count);
-  }
-}
 
 bool CanHold(const v1::Tensor& tensor) {
   if (tensor.role() == v1::ROLE_PARAMETER) return tensor.dtype() == v1::DTYPE_F32;
@@ -178,15 +164,12 @@ absl::Status Replica::Store(const v1::Slice& slice, Payload& data) {
     return BrokenProtocol("a slice of ", Describe(entry.tensor), " has the wrong type");
   }
   const DType dtype = FromProto(slice.dtype());
-  const size_t bytes = slice.count() * ElementBytes(dtype);
-  if (bytes > data.size()) return BrokenProtocol("a frame has less data than slices");
-
-  if (slice.dtype() == entry.tensor.dtype()) {
-    data.Read({entry.memory.get() + slice.offset() * ElementBytes(dtype), bytes});
-  } else {
-    ReadFloats(data, dtype,
-               {reinterpret_cast<float*>(entry.memory.get()) + slice.offset(), slice.count()});
+  if (slice.count() * ElementBytes(dtype) > data.size()) {
+    return BrokenProtocol("a frame has less data than slices");
   }
+
+  const size_t width = ElementBytes(FromProto(entry.tensor.dtype()));
+  ReadElements(data, dtype, {entry.memory.get() + slice.offset() * width, slice.count() * width});
   entry.received += slice.count();
   return absl::OkStatus();
 }

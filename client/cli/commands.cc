@@ -1,0 +1,70 @@
+#include "client/cli/commands.h"
+
+#include <unistd.h>
+
+#include <iostream>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "base/errors.h"
+#include "base/status_macros.h"
+#include "base/text.h"
+#include "client/cli/json.h"
+#include "client/cli/tables.h"
+
+namespace stepwell::cli {
+namespace {
+
+absl::Status ConfirmDeletion(const Client& client, const std::string& model) {
+  RETURN_IF_ERROR(client.Checkpoints(model).status());  // No use asking about a misspelled name.
+  if (isatty(STDIN_FILENO) == 0) {
+    return InvalidArgument("there is no terminal to ask on; pass --yes to delete model ",
+                           Quoted(model), " and its checkpoints");
+  }
+  std::cerr << "Delete model " << Quoted(model) << " and its checkpoints for good? [y/N] ";
+  std::string answer;
+  std::getline(std::cin, answer);
+  answer = absl::AsciiStrToLower(absl::StripAsciiWhitespace(answer));
+  if (answer == "y" || answer == "yes") return absl::OkStatus();
+  return absl::CancelledError("nothing was deleted");
+}
+
+}  // namespace
+
+Output ShowStatus(const Client& client, const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const ServerStatus server, client.Status(arguments.model));
+  if (arguments.json) return ServerJson(server);
+  if (!arguments.model.empty() && !server.models.empty()) return ModelTable(server.models.front());
+  return ServerTable(client.address(), server);
+}
+
+Output ListCheckpoints(const Client& client, const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const auto checkpoints, client.Checkpoints(arguments.model));
+  return arguments.json ? CheckpointJson(checkpoints) : CheckpointTable(checkpoints);
+}
+
+Output CreateCheckpoint(const Client& client, const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const auto made, client.Checkpoint(arguments.model, arguments.checkpoint));
+  return absl::StrCat("saved step ", made.global_step, " of ", Quoted(arguments.model), " as ",
+                      Quoted(made.name), " (", FormatBytes(made.bytes), ")\n");
+}
+
+Output Restore(const Client& client, const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const Restored now, client.Restore(arguments.model, arguments.checkpoint));
+  return absl::StrCat("restored ", Quoted(arguments.model), " to step ", now.global_step,
+                      "; the state it had is saved as ", Quoted(now.saved_as), "\n");
+}
+
+Output DeleteCheckpoint(const Client& client, const Arguments& arguments) {
+  RETURN_IF_ERROR(client.DeleteCheckpoint(arguments.model, arguments.checkpoint));
+  return absl::StrCat("deleted checkpoint ", Quoted(arguments.checkpoint), " of ",
+                      Quoted(arguments.model), "\n");
+}
+
+Output DeleteModel(const Client& client, const Arguments& arguments) {
+  if (!arguments.yes) RETURN_IF_ERROR(ConfirmDeletion(client, arguments.model));
+  RETURN_IF_ERROR(client.Delete(arguments.model));
+  return absl::StrCat("deleted model ", Quoted(arguments.model), "\n");
+}
+
+}  // namespace stepwell::cli

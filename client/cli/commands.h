@@ -1,0 +1,31 @@
+// The subcommands. Each returns what to print on standard output.
+
+#pragma once
+
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "stepwell/client.h"
+
+namespace stepwell::cli {
+
+struct Arguments {
+  std::string model;
+  std::string checkpoint;
+  bool json = false;
+  bool yes = false;
+};
+
+using Output = absl::StatusOr<std::string>;
+using Command = Output (*)(const Client&, const Arguments&);
+
+Output ShowStatus(const Client& client, const Arguments& arguments);
+Output ListCheckpoints(const Client& client, const Arguments& arguments);
+Output CreateCheckpoint(const Client& client, const Arguments& arguments);
+Output Restore(const Client& client, const Arguments& arguments);
+Output DeleteCheckpoint(const Client& client, const Arguments& arguments);
+
+// Without `yes`, asks first on the terminal, and fails if there is none.
+Output DeleteModel(const Client& client, const Arguments& arguments);
+
+}  // namespace stepwell::cli

@@ -1,0 +1,80 @@
+#include "client/cli/json.h"
+
+#include <nlohmann/json.hpp>
+
+#include "absl/time/time.h"
+
+namespace stepwell::cli {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+std::string Dump(const Json& json) {
+  return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
+}
+
+Json ToJson(const Reply& step) {
+  return {{"global_step", step.global_step},
+          {"contributors", step.contributors},
+          {"grad_norm", step.grad_norm},
+          {"scalars", step.scalars}};
+}
+
+Json ToJson(const WorkerStatus& worker) {
+  return {{"name", worker.name},
+          {"global_step", worker.global_step},
+          {"pushed", worker.pushed},
+          {"finished", worker.finished}};
+}
+
+Json ToJson(const CheckpointInfo& checkpoint) {
+  return {{"name", checkpoint.name},
+          {"global_step", checkpoint.global_step},
+          {"created", absl::FormatTime(checkpoint.created, absl::UTCTimeZone())},
+          {"bytes", checkpoint.bytes},
+          {"automatic", checkpoint.automatic}};
+}
+
+Json ToJson(const ModelStatus& model) {
+  Json workers = Json::array();
+  for (const WorkerStatus& worker : model.workers) workers.push_back(ToJson(worker));
+  return {{"name", model.name},
+          {"run_id", model.run_id},
+          {"generation", model.generation},
+          {"global_step", model.global_step},
+          {"mode", {{"kind", "sync"}, {"workers", std::get<Sync>(model.mode).workers}}},
+          {"optimizer", model.optimizer},
+          {"tensors", model.tensors},
+          {"parameters", model.parameters},
+          {"memory_bytes", model.memory_bytes},
+          {"waiting_for", model.waiting_for},
+          {"finished", model.finished},
+          {"diverged", model.diverged},
+          {"snapshot_step", model.snapshot_step},
+          {"journal_bytes", model.journal_bytes},
+          {"last_step", model.last_step ? ToJson(*model.last_step) : Json()},
+          {"workers", workers}};
+}
+
+}  // namespace
+
+std::string ServerJson(const ServerStatus& server) {
+  Json models = Json::array();
+  for (const ModelStatus& model : server.models) models.push_back(ToJson(model));
+  return Dump({{"version", server.version},
+               {"durability", server.durability},
+               {"simd", server.simd},
+               {"memory_limit_bytes", server.memory_limit_bytes},
+               {"memory_reserved_bytes", server.memory_reserved_bytes},
+               {"disk_free_bytes", server.disk_free_bytes},
+               {"storage_error", server.storage_error},
+               {"models", models}});
+}
+
+std::string CheckpointJson(const std::vector<CheckpointInfo>& checkpoints) {
+  Json list = Json::array();
+  for (const CheckpointInfo& checkpoint : checkpoints) list.push_back(ToJson(checkpoint));
+  return Dump(list);
+}
+
+}  // namespace stepwell::cli

@@ -1,0 +1,102 @@
+// The `stepwell` command.
+
+#include <CLI/CLI.hpp>
+#include <exception>
+#include <iostream>
+#include <string>
+
+#include "base/status_macros.h"
+#include "base/text.h"
+#include "client/cli/commands.h"
+
+namespace stepwell::cli {
+namespace {
+
+constexpr int kFailed = 1;
+constexpr int kBadUsage = 2;
+
+struct Invocation {
+  std::string address;
+  double timeout_seconds = absl::ToDoubleSeconds(ConnectOptions().timeout);
+  Command command = nullptr;
+  Arguments arguments;
+};
+
+int Fail(int exit_code, const std::string& message) {
+  std::cerr << "stepwell: " << (IsPrintable(message) ? message : Quoted(message)) << '\n';
+  return exit_code;
+}
+
+// Makes parsing with `app` fill in `invocation`.
+void Declare(CLI::App& app, Invocation& invocation) {
+  app.set_version_flag("--version", "stepwell " STEPWELL_VERSION);
+  app.add_option("--address", invocation.address,
+                 "The server (default: $STEPWELL_ADDRESS, or 127.0.0.1:7450)")
+      ->type_name("HOST:PORT");
+  app.add_option("--timeout", invocation.timeout_seconds, "How long a command may take")
+      ->type_name("SECONDS")
+      ->capture_default_str();
+  app.require_subcommand(0, 1);
+  app.fallthrough();
+
+  Arguments& arguments = invocation.arguments;
+  const auto add = [&](const char* name, const char* description, Command command) {
+    CLI::App* subcommand = app.add_subcommand(name, description);
+    subcommand->callback([&invocation, command] { invocation.command = command; });
+    subcommand->add_option("MODEL", arguments.model, "The model's name")
+        ->required(command != ShowStatus);
+    return subcommand;
+  };
+  const auto add_json = [&](CLI::App* subcommand) {
+    subcommand->add_flag("--json", arguments.json, "Print JSON");
+  };
+  const auto add_name = [&](CLI::App* subcommand) {
+    subcommand->add_option("NAME", arguments.checkpoint, "The checkpoint's name")->required();
+  };
+
+  add_json(add("status", "Describe the server and its models, or one model", ShowStatus));
+  add_json(add("checkpoints", "List a model's checkpoints, oldest first", ListCheckpoints));
+  add_name(add("checkpoint", "Keep a model's current step under a name", CreateCheckpoint));
+  add_name(add("restore", "Return a model to a checkpoint", Restore));
+  add_name(add("delete-checkpoint", "Remove one checkpoint", DeleteCheckpoint));
+  add("delete", "Remove a model and its checkpoints", DeleteModel)
+      ->add_flag("-y,--yes", arguments.yes, "Do not ask first");
+}
+
+Output Execute(const Invocation& invocation) {
+  ASSIGN_OR_RETURN(
+      const Client client,
+      Client::Connect(invocation.address, {.timeout = absl::Seconds(invocation.timeout_seconds)}));
+  return invocation.command(client, invocation.arguments);
+}
+
+int Main(int argc, char** argv) {
+  CLI::App app("Inspects and manages the models on a Stepwell server.", "stepwell");
+  Invocation invocation;
+  Declare(app, invocation);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& help_or_version) {
+    return app.exit(help_or_version);
+  } catch (const CLI::ParseError& error) {
+    return Fail(kBadUsage, std::string(error.what()) + "; see stepwell --help");
+  }
+  if (invocation.command == nullptr) return Fail(kBadUsage, "name a command; see stepwell --help");
+
+  const Output output = Execute(invocation);
+  if (!output.ok()) return Fail(kFailed, std::string(output.status().message()));
+  std::cout << *output << std::flush;
+  return std::cout ? 0 : Fail(kFailed, "cannot write to standard output");
+}
+
+}  // namespace
+}  // namespace stepwell::cli
+
+int main(int argc, char** argv) {
+  try {
+    return stepwell::cli::Main(argc, argv);
+  } catch (const std::exception& error) {
+    std::cerr << "stepwell: " << error.what() << '\n';
+    return stepwell::cli::kFailed;
+  }
+}
