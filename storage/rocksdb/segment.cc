@@ -111,7 +111,10 @@ absl::Status ReadFromSegment(const Folder& folder, const Extent& extent,
   uint64_t checksum = 0;
   for (const BufferRef& chunk : chunks) {
     rocksdb::Slice read;
-    RETURN_IF_ERROR(FromRocks(file->Read(offset, chunk->size(), &read, chunk->as<char>().data())));
+    // RocksDB reports a read of no bytes as an error.
+    if (const std::span<char> out = chunk->as<char>(); !out.empty()) {
+      RETURN_IF_ERROR(FromRocks(file->Read(offset, out.size(), &read, out.data())));
+    }
     if (read.size() != chunk->size()) return StateLost(path, " ends early");
     offset += chunk->size();
     checksum = ExtendChecksum(checksum, *chunk);
