@@ -1,0 +1,60 @@
+#pragma once
+
+#include <rocksdb/env.h>
+#include <rocksdb/file_system.h>
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "absl/synchronization/mutex.h"
+
+namespace stepwell::testing {
+
+// The real disk, except that it fails on demand and knows what has been synced. Thread-safe.
+class FaultyDisk final : public rocksdb::FileSystemWrapper {
+ public:
+  enum class Fault {
+    // A write stores half of its bytes, and reports ENOSPC.
+    kFull,
+    // A sync reports EIO.
+    kSyncFails,
+    // No file can be opened for writing.
+    kReadOnly,
+  };
+
+  FaultyDisk() : FileSystemWrapper(rocksdb::FileSystem::Default()) {}
+
+  // Until Heal, `fault` strikes every file whose path contains `where`.
+  void Inject(Fault fault, const std::string& where);
+  void Heal();
+
+  // Copies an idle directory as a power cut would leave it: each file ends where it was last
+  // synced.
+  void CopySynced(const std::filesystem::path& from, const std::filesystem::path& to);
+
+  const char* Name() const override { return "FaultyDisk"; }
+  rocksdb::IOStatus NewWritableFile(const std::string& path, const rocksdb::FileOptions& options,
+                                    std::unique_ptr<rocksdb::FSWritableFile>* file,
+                                    rocksdb::IODebugContext* debug) override;
+  rocksdb::IOStatus ReopenWritableFile(const std::string& path, const rocksdb::FileOptions& options,
+                                       std::unique_ptr<rocksdb::FSWritableFile>* file,
+                                       rocksdb::IODebugContext* debug) override;
+
+ private:
+  class File;
+
+  bool Strikes(Fault fault, const std::string& path);
+  void NoteSynced(const std::string& path);
+
+  absl::Mutex mu_;
+  std::optional<Fault> fault_ ABSL_GUARDED_BY(mu_);
+  std::string where_ ABSL_GUARDED_BY(mu_);
+  // By inode, which follows a file through links and renames.
+  std::map<uint64_t, uint64_t> synced_bytes_ ABSL_GUARDED_BY(mu_);
+};
+
+}  // namespace stepwell::testing
