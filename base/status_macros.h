@@ -10,9 +10,9 @@
 #define STEPWELL_CONCAT_IMPL(a, b) a##b
 #define STEPWELL_CONCAT(a, b) STEPWELL_CONCAT_IMPL(a, b)
 
-#define RETURN_IF_ERROR(expr)                                       \
-  do {                                                              \
-    if (absl::Status error_ = (expr); !error_.ok()) return error_;  \
+#define RETURN_IF_ERROR(expr)                                      \
+  do {                                                             \
+    if (absl::Status error_ = (expr); !error_.ok()) return error_; \
   } while (false)
 
 #define ASSIGN_OR_RETURN(lhs, expr) \

@@ -23,7 +23,9 @@ constexpr uint8_t kDataTag = 15 << 3 | kLengthDelimited;
 constexpr size_t kLeastBorrowed = 2048;
 
 // A slice on the heap. gRPC stores a very short one inline, where it would move with the Slice.
-grpc::Slice NewSlice(size_t size) { return {grpc_slice_malloc_large(size), grpc::Slice::STEAL_REF}; }
+grpc::Slice NewSlice(size_t size) {
+  return {grpc_slice_malloc_large(size), grpc::Slice::STEAL_REF};
+}
 
 uint8_t* MutableBegin(grpc::Slice& slice) { return const_cast<uint8_t*>(slice.begin()); }
 

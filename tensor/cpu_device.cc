@@ -17,7 +17,9 @@ constexpr size_t kSlabBytes = 8 * kPooledBytes;  // One huge page.
 constexpr uint8_t kAllUsed = 0xff;
 constexpr std::align_val_t kAlignment{64};
 
-size_t OffsetInSlab(const std::byte* data) { return reinterpret_cast<uintptr_t>(data) % kSlabBytes; }
+size_t OffsetInSlab(const std::byte* data) {
+  return reinterpret_cast<uintptr_t>(data) % kSlabBytes;
+}
 
 // A huge page has to be aligned to its size, so this maps twice as much and trims both ends.
 std::byte* MapSlab() {
@@ -37,8 +39,10 @@ std::byte* MapSlab() {
 
 CpuDevice::~CpuDevice() {
   absl::MutexLock lock(&mu_);
+  STEPWELL_CHECK(mu_.AwaitWithTimeout(absl::Condition(
+                                          +[](size_t* live) { return *live == 0; }, &live_buffers_),
+                                      absl::Seconds(30)));
   UnmapEmptySlabs(/*only_idle=*/false);
-  STEPWELL_CHECK(held_bytes_ == 0);
 }
 
 void CpuDevice::Trim() {
@@ -54,6 +58,7 @@ uint64_t CpuDevice::held_bytes() const {
 
 std::byte* CpuDevice::Acquire(size_t bytes) {
   absl::MutexLock lock(&mu_);
+  ++live_buffers_;
   if (bytes != kPooledBytes) {
     held_bytes_ += bytes;
     if (held_bytes_ > limit_) UnmapEmptySlabs(/*only_idle=*/false);
@@ -76,6 +81,7 @@ std::byte* CpuDevice::Acquire(size_t bytes) {
 
 void CpuDevice::Release(std::byte* data, size_t bytes) {
   absl::MutexLock lock(&mu_);
+  --live_buffers_;
   if (bytes != kPooledBytes) {
     held_bytes_ -= bytes;
     ::operator delete(data, kAlignment);

@@ -19,6 +19,7 @@ class CpuDevice final : public Device {
   explicit CpuDevice(uint64_t limit = std::numeric_limits<uint64_t>::max()) : limit_(limit) {}
   CpuDevice(const CpuDevice&) = delete;
   CpuDevice& operator=(const CpuDevice&) = delete;
+  // Waits for the last buffers, which a closing connection may hold for a moment longer.
   ~CpuDevice() override;
 
   // Returns to the system the pooled memory that has not been used since the previous call.
@@ -39,6 +40,7 @@ class CpuDevice final : public Device {
 
   const uint64_t limit_;
   mutable absl::Mutex mu_;
+  size_t live_buffers_ ABSL_GUARDED_BY(mu_) = 0;
   uint64_t held_bytes_ ABSL_GUARDED_BY(mu_) = 0;
   std::map<std::byte*, Slab> slabs_ ABSL_GUARDED_BY(mu_);
   // Slabs with a free chunk. The lowest is filled first, which lets the others drain.

@@ -8,7 +8,8 @@
 namespace stepwell {
 
 // Counts promised memory against a limit. It allocates nothing: whoever is about to allocate first
-// takes a Reservation, and has a plan for being refused one. Thread-safe; outlives its reservations.
+// takes a Reservation, and has a plan for being refused one. Thread-safe; outlives its
+// reservations.
 class MemoryBudget {
  public:
   // A share of the budget, given back on destruction.
@@ -23,9 +24,7 @@ class MemoryBudget {
       std::swap(bytes_, other.bytes_);
       return *this;
     }
-    ~Reservation() {
-      if (bytes_ > 0) budget_->reserved_ -= bytes_;
-    }
+    ~Reservation() { ShrinkTo(0); }
 
     uint64_t bytes() const { return bytes_; }
 
@@ -37,6 +36,11 @@ class MemoryBudget {
       } while (!budget_->reserved_.compare_exchange_weak(reserved, reserved + more));
       bytes_ += more;
       return true;
+    }
+
+    // Gives back whatever it holds beyond `bytes`.
+    void ShrinkTo(uint64_t bytes) {
+      if (bytes < bytes_) budget_->reserved_ -= std::exchange(bytes_, bytes) - bytes;
     }
 
    private:

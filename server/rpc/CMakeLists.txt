@@ -1,2 +1,2 @@
 stepwell_library(rpc PUBLIC stepwell_model
-                 PRIVATE stepwell_service gRPC::grpc++_reflection spdlog::spdlog)
+                 PRIVATE gRPC::grpc++ gRPC::grpc++_reflection spdlog::spdlog)

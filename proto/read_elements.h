@@ -1,0 +1,15 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include "proto/payload.h"
+#include "tensor/dtype.h"
+
+namespace stepwell {
+
+// Fills `out` with elements that `data` has as `dtype`: int64s for kI64, and float32s for any
+// other. `data` must have enough, and `out` must be aligned for its elements.
+void ReadElements(Payload& data, DType dtype, std::span<std::byte> out);
+
+}  // namespace stepwell

@@ -1,0 +1,236 @@
+#include "server/model/driver.h"
+
+#include <spdlog/spdlog.h>
+
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "absl/time/clock.h"
+#include "base/errors.h"
+#include "base/status_macros.h"
+#include "base/text.h"
+#include "proto/tensors.h"
+#include "server/optim/clipping.h"
+#include "server/shard/fold.h"
+
+namespace stepwell::server {
+namespace {
+
+using PushState = Coordinator::PushState;
+
+constexpr const char* kOlderVolume =
+    ", so its data directory is older than the job; put back the right one, or open the model "
+    "again";
+
+}  // namespace
+
+Driver::Driver(Context& context, std::unique_ptr<ModelState> state)
+    : context_(context), state_(std::move(state)) {}
+
+absl::StatusOr<v1::OpenResponse::Opened> Driver::Open(const v1::OpenRequest& request,
+                                                      const TensorList& declared) {
+  const stored::ModelHeader& header = state_->header();
+  if (!request.run_id().empty() && request.run_id() != header.run_id()) {
+    return AlreadyExists("the model belongs to run ", Quoted(header.run_id()), ", not ",
+                         Quoted(request.run_id()), "; use another name, or delete it first");
+  }
+  for (const v1::Tensor& tensor : declared.values()) {
+    const std::optional<uint32_t> index = state_->tensors().Find(tensor.name());
+    if (!index) {
+      return InvalidArgument("the model has no ", Describe(tensor),
+                             "; open it without that and then add it, or use a new model name");
+    }
+    RETURN_IF_ERROR(state_->tensors().CheckMatches(*index, tensor));
+  }
+
+  const Roster& roster = state_->roster();
+  stored::JournalEntry entry;
+  ASSIGN_OR_RETURN(*entry.mutable_opened(),
+                   roster.PlanOpen(request.worker(),
+                                   request.mode().has_sync() ? request.mode() : roster.mode()));
+  if (request.has_hyperparameters()) {
+    RETURN_IF_ERROR(CheckHyperparameters(request.hyperparameters()));
+    *entry.mutable_opened()->mutable_hyperparameters() = request.hyperparameters();
+  }
+  RETURN_IF_ERROR(state_->Commit(entry));
+  staged_.erase(request.worker());
+
+  v1::OpenResponse::Opened opened;
+  v1::Session& session = *opened.mutable_session();
+  session.set_model(header.name());
+  session.set_worker(request.worker());
+  session.set_volume(context_.volume.label().id());
+  session.set_generation(header.generation());
+  session.set_id(entry.opened().session());
+  opened.set_step(roster.step());
+  const stored::Seat& seat = roster.seats().at(request.worker()).stored;
+  if (seat.has_cursor()) opened.set_cursor(seat.cursor());
+  *opened.mutable_hyperparameters() = header.hyperparameters();
+  *opened.mutable_mode() = roster.mode();
+  return opened;
+}
+
+absl::Status Driver::CheckSession(const v1::Session& session) const {
+  const stored::ModelHeader& header = state_->header();
+  if (session.generation() < header.id()) {
+    return NotFound("the model was deleted, and another now has its name; open that one afresh");
+  }
+  if (session.generation() < header.generation()) {
+    return RolledBack("the model was restored or rolled back, and is now at step ",
+                      state_->roster().step(), "; open it again and resume from its cursor");
+  }
+  if (session.generation() > header.generation()) {
+    return StateLost("the server has an earlier generation of the model", kOlderVolume);
+  }
+  return state_->roster().Find(session.worker(), session.id()).status();
+}
+
+absl::Status Driver::CheckHeld(const v1::Version& held) const {
+  const uint64_t generation = state_->header().generation();
+  const uint64_t step = state_->roster().step();
+  const bool ahead = held.step() > step || held.tensors() > state_->tensors().size();
+  if (held.generation() > generation || (held.generation() == generation && ahead)) {
+    return StateLost("the server is at step ", step, ", behind the step ", held.step(),
+                     " that it gave this client", kOlderVolume);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Driver::Push(const v1::Session& session, v1::Push push,
+                          std::unique_ptr<StagedValues> values) {
+  RETURN_IF_ERROR(CheckSession(session));
+  RETURN_IF_ERROR(CheckHeld(push.held()));
+  Coordinator& coordinator = state_->coordinator();
+  ASSIGN_OR_RETURN(const PushState known, coordinator.Lookup(session, push.sequence()));
+  if (known != PushState::kUnknown) return absl::OkStatus();
+
+  if (push.has_hyperparameters()) {
+    RETURN_IF_ERROR(CheckHyperparameters(push.hyperparameters()));
+  } else {
+    *push.mutable_hyperparameters() = state_->header().hyperparameters();
+  }
+  RETURN_IF_ERROR(CheckJournalRoom(state_->shard().value_bytes()));
+  RETURN_IF_ERROR(coordinator.Admit(session.worker(), std::move(push)));
+  staged_[session.worker()] = std::move(values);
+  StepIfReady();
+  return absl::OkStatus();
+}
+
+absl::StatusOr<bool> Driver::IsCommitted(const v1::Session& session, uint64_t sequence) const {
+  RETURN_IF_ERROR(CheckSession(session));
+  ASSIGN_OR_RETURN(const PushState known, state_->coordinator().Lookup(session, sequence));
+  if (known != PushState::kUnknown) return known == PushState::kCommitted;
+  return last_abort_.ok() ? Unavailable("the push was dropped; send it again") : last_abort_;
+}
+
+absl::Status Driver::Close(const v1::Session& session) {
+  RETURN_IF_ERROR(CheckSession(session));
+  if (!state_->roster().seats().at(session.worker()).working()) return absl::OkStatus();
+  stored::JournalEntry entry;
+  entry.mutable_finished()->set_worker(session.worker());
+  RETURN_IF_ERROR(state_->Commit(entry));
+  staged_.erase(session.worker());
+  StepIfReady();
+  return absl::OkStatus();
+}
+
+void Driver::StepIfReady() {
+  std::optional<stored::Stepped> stepped = state_->coordinator().PlanStep();
+  if (!stepped) return;
+  if (const absl::Status status = Step(*std::move(stepped)); !status.ok()) {
+    spdlog::warn("model {} could not take a step: {}", Quoted(state_->header().name()),
+                 std::string(status.message()));
+    state_->coordinator().AbortRound();
+    last_abort_ = status;
+  }
+  staged_.clear();
+}
+
+absl::Status Driver::Step(stored::Stepped stepped) {
+  const absl::Time start = absl::Now();
+  std::vector<Contribution> contributions;
+  for (const auto& [worker, push] : state_->coordinator().round()) {
+    if (!push.skip()) contributions.push_back({staged_.at(worker).get(), WeightOf(push)});
+  }
+  ASSIGN_OR_RETURN(FoldedRound folded, Fold(state_->tensors(), contributions, context_.workspace));
+
+  StepReport report{.grad_norm = optim::GlobalNorm(folded.sums_of_squares)};
+  const std::vector<float> scales =
+      optim::ClipScales(stepped.hyperparameters().clip(), folded.sums_of_squares);
+  stepped.mutable_outcome()->set_grad_norm(report.grad_norm);
+  stepped.mutable_tensors()->Add(folded.tensors.begin(), folded.tensors.end());
+  stepped.mutable_clip_scales()->Add(scales.begin(), scales.end());
+  stored::JournalEntry entry;
+  *entry.mutable_stepped() = std::move(stepped);
+  report.prepare = absl::Now() - start;
+
+  RETURN_IF_ERROR(state_->Commit(entry, std::move(folded.chunks), &report));
+  context_.observer.OnStep(state_->header().name(), report);
+  return absl::OkStatus();
+}
+
+absl::Status Driver::CheckHyperparameters(const v1::Hyperparameters& hyperparameters) const {
+  const v1::Optimizer& own = state_->header().hyperparameters().optimizer();
+  if (hyperparameters.optimizer().kind_case() != own.kind_case()) {
+    return InvalidArgument("the model's optimizer is ", OptimizerName(own), ", not ",
+                           OptimizerName(hyperparameters.optimizer()),
+                           "; keep to that kind, or use a new model name");
+  }
+  return OptimizerAdaptor::Create(hyperparameters, state_->tensors()).status();
+}
+
+// Only a snapshot frees the journal, so the journal must never take the room that one needs.
+absl::Status Driver::CheckJournalRoom(uint64_t bytes) const {
+  if (!context_.journaling()) return absl::OkStatus();
+  return context_.CheckDiskRoom(bytes + state_->shard().state_bytes(), "this step and a snapshot");
+}
+
+absl::StatusOr<std::vector<uint32_t>> Driver::SelectNew(const TensorList& upload) const {
+  const TensorList& own = state_->tensors();
+  std::vector<uint32_t> selected;
+  for (uint32_t index = 0; index < upload.size(); ++index) {
+    const v1::Tensor& tensor = upload[index];
+    if (const std::optional<uint32_t> existing = own.Find(tensor.name())) {
+      RETURN_IF_ERROR(own.CheckMatches(*existing, tensor));
+      if (upload.Find(tensor.name())) continue;  // Another worker added it first.
+      if (const uint64_t step = state_->roster().step(); step > 0) {
+        return InvalidArgument("optimizer state can be set only at step 0, and the model is at ",
+                               "step ", step, "; to go back, restore a checkpoint");
+      }
+    }
+    selected.push_back(index);
+  }
+  return selected;
+}
+
+absl::Status Driver::BeginUpload(const v1::Session& session, const TensorList& upload) {
+  RETURN_IF_ERROR(CheckSession(session));
+  ASSIGN_OR_RETURN(const std::vector<uint32_t> selected, SelectNew(upload));
+  std::vector<v1::Tensor> specs;
+  specs.reserve(selected.size());
+  for (const uint32_t index : selected) specs.push_back(upload[index]);
+  ASSIGN_OR_RETURN(const TensorListRef fresh, TensorList::Create(std::move(specs)));
+  return state_->shard().PrepareInstall(*fresh, state_->slots_per_parameter());
+}
+
+absl::Status Driver::FinishUpload(const v1::Session& session, StagedValues& values) {
+  RETURN_IF_ERROR(BeginUpload(session, values.tensors()));
+  ASSIGN_OR_RETURN(const std::vector<uint32_t> selected, SelectNew(values.tensors()));
+  if (selected.empty()) return absl::OkStatus();
+
+  stored::JournalEntry entry;
+  std::vector<BufferRef> chunks;
+  uint64_t bytes = 0;
+  for (const uint32_t index : selected) {
+    *entry.mutable_uploaded()->add_tensors() = values.tensors()[index];
+    bytes += ByteCount(values.tensors()[index]);
+    for (size_t chunk = 0; chunk < ChunkCount(values.tensors().elements(index)); ++chunk) {
+      ASSIGN_OR_RETURN(chunks.emplace_back(), values.Take(index, chunk));
+    }
+  }
+  RETURN_IF_ERROR(CheckJournalRoom(2 * bytes));  // Once in the journal, and once in a snapshot.
+  return state_->Commit(entry, std::move(chunks));
+}
+
+}  // namespace stepwell::server

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "server/model/model_state.h"
+#include "server/shard/staged_values.h"
+
+namespace stepwell::server {
+
+// Turns workers' requests into commits: it joins the coordinator's rounds to the shard's tensors.
+// It never waits for a worker, though it blocks on computing and on the journal. A call that fails
+// has changed nothing. Not thread-safe.
+class Driver {
+ public:
+  Driver(Context& context, std::unique_ptr<ModelState> state);
+
+  ModelState& state() { return *state_; }
+
+  // `declared` are the request's tensors.
+  absl::StatusOr<v1::OpenResponse::Opened> Open(const v1::OpenRequest& request,
+                                                const TensorList& declared);
+
+  // RolledBack, Fenced, StateLost or NotFound, if `session` is not current.
+  absl::Status CheckSession(const v1::Session& session) const;
+  // StateLost if a client holds more than the model does.
+  absl::Status CheckHeld(const v1::Version& held) const;
+
+  // Puts a push in the round, unless it is a retry, and takes the step if the round is now
+  // complete.
+  absl::Status Push(const v1::Session& session, v1::Push push,
+                    std::unique_ptr<StagedValues> values);
+
+  // Whether a push that Push accepted has been committed. Fails if it never will be.
+  absl::StatusOr<bool> IsCommitted(const v1::Session& session, uint64_t sequence) const;
+
+  absl::Status Close(const v1::Session& session);
+
+  // Checks an upload, and reserves its memory, before any of it is sent.
+  absl::Status BeginUpload(const v1::Session& session, const TensorList& upload);
+  absl::Status FinishUpload(const v1::Session& session, StagedValues& values);
+
+ private:
+  absl::Status CheckHyperparameters(const v1::Hyperparameters& hyperparameters) const;
+  absl::Status CheckJournalRoom(uint64_t bytes) const;
+  // The positions in `upload` of what the model does not have yet.
+  absl::StatusOr<std::vector<uint32_t>> SelectNew(const TensorList& upload) const;
+  void StepIfReady();
+  absl::Status Step(stored::Stepped stepped);
+
+  Context& context_;
+  const std::unique_ptr<ModelState> state_;
+  std::map<std::string, std::unique_ptr<StagedValues>> staged_;  // For the pushes in the round.
+  absl::Status last_abort_;  // Why the last round that failed did.
+};
+
+}  // namespace stepwell::server

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "server/model/waiter.h"
+#include "server/rounds/worker_order.h"
+
+namespace stepwell::server {
+
+// Where workers wait for a model that does not exist yet. Its initial values must not depend on who
+// was quickest, so they are those of the first worker in order, chosen once all have come.
+// Thread-safe.
+class Lobby {
+ private:
+  struct Room;
+
+ public:
+  // One worker's place in the lobby, which it leaves on destruction.
+  class Ticket {
+   public:
+    Ticket(Lobby& lobby, std::shared_ptr<Room> room, std::string worker, uint64_t number);
+    Ticket(const Ticket&) = delete;
+    Ticket& operator=(const Ticket&) = delete;
+    ~Ticket();
+
+    // How many workers the model is for.
+    uint32_t workers() const;
+
+    // Blocks. Returns true when this worker is to send its values, and false when another has
+    // created the model. NotFound if no worker has values; Fenced if this one has come in again.
+    absl::StatusOr<bool> AwaitTurn(Waiter& waiter);
+
+    // Once the values are in: from here on, nobody can take this worker's turn away.
+    absl::Status Confirm();
+
+    // Lets the others go, because the model now exists.
+    void Created();
+
+   private:
+    absl::Status CheckCurrent() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(lobby_.mu_);
+    void Dismiss(absl::Status outcome) ABSL_EXCLUSIVE_LOCKS_REQUIRED(lobby_.mu_);
+
+    Lobby& lobby_;
+    const std::shared_ptr<Room> room_;
+    const std::string worker_;
+    const uint64_t number_;
+  };
+
+  // `workers` is 0 to go along with the others. InvalidArgument if they expect another number, or
+  // if there are enough of them already.
+  absl::StatusOr<std::unique_ptr<Ticket>> Enter(const std::string& model, const std::string& worker,
+                                                uint32_t workers, bool has_values);
+
+ private:
+  absl::Mutex mu_;  // Guards the rooms' contents too.
+  absl::CondVar changed_;
+  std::map<std::string, std::shared_ptr<Room>> rooms_ ABSL_GUARDED_BY(mu_);
+  uint64_t last_ticket_ ABSL_GUARDED_BY(mu_) = 0;
+};
+
+}  // namespace stepwell::server

@@ -1,0 +1,159 @@
+#include "server/model/model.h"
+
+#include <utility>
+
+#include "base/errors.h"
+#include "base/status_macros.h"
+#include "server/model/requests.h"
+
+namespace stepwell::server {
+
+Model::Model(Context& context, std::unique_ptr<ModelState> state)
+    : context_(context),
+      name_(state->header().name()),
+      id_(state->header().id()),
+      store_(context.volume, id_),
+      driver_(std::make_unique<Driver>(context, std::move(state))) {
+  const absl::MutexLock lock(&mu_);
+  ResetSaved();
+}
+
+absl::StatusOr<v1::OpenResponse::Opened> Model::Open(const v1::OpenRequest& request,
+                                                     const TensorList& declared) {
+  const absl::MutexLock lock(&mu_);
+  RETURN_IF_ERROR(CheckAlive());
+  auto opened = driver_->Open(request, declared);
+  Publish();
+  return opened;
+}
+
+absl::StatusOr<std::unique_ptr<StagedValues>> Model::BeginPush(const v1::Session& session) {
+  absl::ReleasableMutexLock lock(&mu_);
+  RETURN_IF_ERROR(CheckAlive());
+  RETURN_IF_ERROR(driver_->CheckSession(session));
+  TensorListRef tensors = driver_->state().shard().tensors();
+  lock.Release();
+  return std::make_unique<StagedValues>(std::move(tensors), StagedValues::Purpose::kPush,
+                                        context_.workspace);
+}
+
+absl::StatusOr<Reading> Model::Push(const v1::Session& session, v1::Push push,
+                                    std::unique_ptr<StagedValues> values, Waiter& waiter) {
+  RETURN_IF_ERROR(values->Finish());
+  RETURN_IF_ERROR(CheckPush(push, !values->empty()));
+  const absl::Status room = MakeJournalRoom();
+  const uint64_t sequence = push.sequence();
+  const v1::Version held = push.held();
+
+  const absl::MutexLock lock(&mu_);
+  RETURN_IF_ERROR(CheckAlive());
+  // A retry gets its answer even when there is no room for anything new.
+  if (!room.ok() && !driver_->IsCommitted(session, sequence).ok()) return room;
+  RETURN_IF_ERROR(driver_->Push(session, std::move(push), std::move(values)));
+  if (driver_->state().coordinator().round().empty()) Publish();
+
+  while (true) {
+    ASSIGN_OR_RETURN(const bool committed, driver_->IsCommitted(session, sequence));
+    if (committed) break;
+    const Coordinator& coordinator = driver_->state().coordinator();
+    RETURN_IF_ERROR(waiter.Wait(mu_, changed_, [&] { return coordinator.DescribeAwaited(); }));
+    RETURN_IF_ERROR(CheckAlive());
+  }
+  ModelState& state = driver_->state();
+  Reading reading = state.Read(held, /*with_state=*/false);
+  *reading.header.mutable_outcome() = state.coordinator().OutcomeFor(session.worker());
+  return reading;
+}
+
+absl::StatusOr<Reading> Model::Pull(const v1::PullRequest& request, Waiter& waiter) {
+  RETURN_IF_ERROR(CheckEncoding(request.encoding()));
+  if (!request.checkpoint().empty()) {
+    return store_.ReadCheckpoint(request.checkpoint(), request.optimizer_state(),
+                                 context_.workspace.device);
+  }
+  const absl::MutexLock lock(&mu_);
+  uint64_t generation = request.held().generation();
+  while (true) {
+    RETURN_IF_ERROR(CheckAlive());
+    if (request.has_session()) RETURN_IF_ERROR(driver_->CheckSession(request.session()));
+    RETURN_IF_ERROR(driver_->CheckHeld(request.held()));
+    ModelState& state = driver_->state();
+    if (generation == 0) generation = state.header().generation();
+    if (!request.has_after() || state.roster().step() > request.after() ||
+        state.roster().finished() || state.header().generation() != generation) {
+      return state.Read(request.held(), request.optimizer_state());
+    }
+    RETURN_IF_ERROR(
+        waiter.Wait(mu_, changed_, [&] { return state.coordinator().DescribeAwaited(); }));
+  }
+}
+
+absl::Status Model::Upload(const v1::Session& session, const TensorListRef& upload,
+                           ReceiveValues receive) {
+  RETURN_IF_ERROR(MakeJournalRoom());
+  {
+    const absl::MutexLock lock(&mu_);
+    RETURN_IF_ERROR(CheckAlive());
+    RETURN_IF_ERROR(driver_->BeginUpload(session, *upload));
+  }
+  StagedValues values(upload, StagedValues::Purpose::kUpload, context_.workspace);
+  absl::Status status = receive(values);
+
+  const absl::MutexLock lock(&mu_);
+  RETURN_IF_ERROR(CheckAlive());
+  if (status.ok()) status = driver_->FinishUpload(session, values);
+  driver_->state().shard().ReleaseSurplus();
+  Publish();
+  return status;
+}
+
+absl::Status Model::Close(const v1::Session& session) {
+  const absl::MutexLock lock(&mu_);
+  RETURN_IF_ERROR(CheckAlive());
+  absl::Status status = driver_->Close(session);
+  Publish();
+  return status;
+}
+
+v1::ModelStatus Model::Status() {
+  // A push that leaves its round open is not published, since that would cost every push as much as
+  // the whole round. It shows here, whenever the model is not busy.
+  if (mu_.TryLock()) {
+    if (gone_.ok()) Publish();
+    mu_.Unlock();
+  }
+  const absl::MutexLock lock(&status_mu_);
+  v1::ModelStatus status = status_;
+  status.set_snapshot_step(saved_.step);
+  status.set_journal_bytes(progress_.journaled_bytes - saved_.journaled_bytes);
+  return status;
+}
+
+void Model::Publish() {
+  v1::ModelStatus status = driver_->state().Status();
+  const Progress progress = CurrentProgress();
+  changed_.SignalAll();
+  const absl::MutexLock lock(&status_mu_);
+  status_.Swap(&status);
+  progress_ = progress;
+}
+
+Model::Progress Model::CurrentProgress() const {
+  ModelState& state = driver_->state();
+  return {.changes = state.changes(),
+          .journaled_bytes = state.journaled_bytes(),
+          .step = state.roster().step(),
+          .state_bytes = state.shard().state_bytes()};
+}
+
+void Model::ResetSaved() {
+  const Progress saved{.step = driver_->state().header().rounds().step()};
+  {
+    const absl::MutexLock lock(&status_mu_);
+    saved_ = saved;
+    saved_at_ = absl::Now();
+  }
+  Publish();
+}
+
+}  // namespace stepwell::server

@@ -1,0 +1,119 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/time/time.h"
+#include "server/model/driver.h"
+#include "server/model/model_store.h"
+#include "server/model/reading.h"
+#include "server/model/waiter.h"
+
+namespace stepwell::server {
+
+// Reads frames from a client into `values`, until the client has no more.
+using ReceiveValues = absl::FunctionRef<absl::Status(StagedValues& values)>;
+
+// One model, for many threads: a monitor around its Driver. The thread whose push completes a round
+// takes the step itself, so a small step changes threads nowhere. Values are received and sent, and
+// records written, outside the lock.
+//
+// Every call but Status may block. All fail with NotFound once the model is deleted.
+class Model {
+ public:
+  // `state` is the model's snapshot, or has been replayed from it.
+  Model(Context& context, std::unique_ptr<ModelState> state);
+
+  const std::string& name() const { return name_; }
+  bool deleted() const { return deleted_; }
+
+  // Training, in model.cc.
+
+  absl::StatusOr<v1::OpenResponse::Opened> Open(const v1::OpenRequest& request,
+                                                const TensorList& declared);
+
+  // An empty push, for the caller to fill.
+  absl::StatusOr<std::unique_ptr<StagedValues>> BeginPush(const v1::Session& session);
+
+  // Hands in a push, waits for its round, and returns the answer to it. If the wait is given up,
+  // the push stays in the round.
+  absl::StatusOr<Reading> Push(const v1::Session& session, v1::Push push,
+                               std::unique_ptr<StagedValues> values, Waiter& waiter);
+
+  absl::StatusOr<Reading> Pull(const v1::PullRequest& request, Waiter& waiter);
+  absl::Status Upload(const v1::Session& session, const TensorListRef& upload,
+                      ReceiveValues receive);
+  absl::Status Close(const v1::Session& session);
+
+  // While a step is under way, this is the status as of the one before.
+  v1::ModelStatus Status();
+
+  // Records, in model_records.cc.
+
+  // Replaces the snapshot and empties the journal, if anything has changed.
+  absl::Status Snapshot();
+  // Takes a snapshot or an automatic checkpoint, if one is due. For one thread at a time.
+  void Maintain();
+
+  absl::StatusOr<v1::Checkpoint> CreateCheckpoint(const std::string& name, uint64_t request_id);
+  absl::StatusOr<std::vector<v1::Checkpoint>> ListCheckpoints() const;
+  absl::Status DeleteCheckpoint(const std::string& name);
+  absl::StatusOr<v1::RestoreResponse> Restore(const std::string& name, uint64_t request_id);
+  absl::Status Delete();
+
+ private:
+  // How far the model has come, in the counts of ModelState.
+  struct Progress {
+    uint64_t changes = 0;
+    uint64_t journaled_bytes = 0;
+    uint64_t step = 0;
+    uint64_t state_bytes = 0;
+  };
+
+  absl::Status CheckAlive() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) { return gone_; }
+  // After any change: refreshes what Status shows, and wakes whoever waits.
+  void Publish() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  Progress CurrentProgress() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  void ResetSaved() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+
+  absl::Status MakeJournalRoom();
+  bool SnapshotIsDue() const;
+  absl::Status CheckpointIfDue();
+  absl::StatusOr<v1::Checkpoint> SaveCheckpoint(Image image, const std::string& name,
+                                                bool automatic) const;
+  absl::StatusOr<stored::Manifest> PlanRestore(const stored::Manifest& checkpoint,
+                                               uint64_t request_id)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(records_mu_, mu_);
+
+  Context& context_;
+  const std::string name_;
+  const uint64_t id_;
+  const ModelStore store_;
+  std::atomic<bool> deleted_ = false;
+
+  // Held while a record is written or removed.
+  absl::Mutex records_mu_ ABSL_ACQUIRED_BEFORE(mu_);
+
+  absl::Mutex mu_ ABSL_ACQUIRED_BEFORE(status_mu_);
+  absl::CondVar changed_;
+  std::unique_ptr<Driver> driver_ ABSL_GUARDED_BY(mu_);
+  absl::Status gone_ ABSL_GUARDED_BY(mu_);  // Why `driver_` is null, if it is.
+
+  // Never held for long.
+  mutable absl::Mutex status_mu_;
+  v1::ModelStatus status_ ABSL_GUARDED_BY(status_mu_);
+  Progress progress_ ABSL_GUARDED_BY(status_mu_);
+  Progress saved_ ABSL_GUARDED_BY(status_mu_);  // At the snapshot.
+  absl::Time saved_at_ ABSL_GUARDED_BY(status_mu_);
+
+  // For Maintain alone.
+  absl::Time next_checkpoint_ = absl::InfinitePast();
+  absl::Time retry_at_ = absl::InfinitePast();
+};
+
+}  // namespace stepwell::server

@@ -1,0 +1,54 @@
+#include "server/model/requests.h"
+
+#include <limits>
+
+#include "base/errors.h"
+#include "base/status_macros.h"
+#include "base/text.h"
+#include "server/shard/limits.h"
+
+namespace stepwell::server {
+
+absl::StatusOr<TensorListRef> CheckOpen(const v1::OpenRequest& request) {
+  RETURN_IF_ERROR(CheckName("model", request.model()));
+  RETURN_IF_ERROR(CheckName("worker", request.worker()));
+  if (!request.run_id().empty()) RETURN_IF_ERROR(CheckName("run", request.run_id()));
+  if (const uint32_t workers = request.mode().sync().workers();
+      request.mode().has_sync() && (workers == 0 || workers > kMaxWorkers)) {
+    return InvalidArgument("Sync takes 1 to ", kMaxWorkers, " workers, not ", workers);
+  }
+  return TensorList::Create(request.tensors());
+}
+
+absl::Status CheckPush(const v1::Push& push, bool has_values) {
+  if (push.skip() && (has_values || !push.scalars().empty())) {
+    return InvalidArgument("a skip carries no values or scalars; send a push, or leave them out");
+  }
+  // The upper limit keeps a round's total finite.
+  if (push.has_weight() &&
+      !(push.weight() > 0 && push.weight() <= std::numeric_limits<float>::max())) {
+    return InvalidArgument("a push's weight must be positive and finite, not ", push.weight(),
+                           "; to count for nothing, skip the round");
+  }
+  if (push.cursor().size() > kMaxCursorBytes) {
+    return InvalidArgument("the cursor has ", push.cursor().size(), " bytes, and the limit is ",
+                           FormatBytes(kMaxCursorBytes), "; keep a position in it, not the data");
+  }
+  if (push.scalars().size() > kMaxScalars) {
+    return InvalidArgument("a push has at most ", kMaxScalars, " scalars, not ",
+                           push.scalars().size());
+  }
+  for (const auto& [name, value] : push.scalars()) RETURN_IF_ERROR(CheckName("scalar", name));
+  return CheckEncoding(push.encoding());
+}
+
+absl::Status CheckEncoding(const v1::Encoding& encoding) {
+  const v1::DType wire = encoding.wire();
+  if (wire == v1::DTYPE_F32 || wire == v1::DTYPE_BF16 || wire == v1::DTYPE_F16) {
+    return absl::OkStatus();
+  }
+  return InvalidArgument("parameters are sent as DTYPE_F32, DTYPE_BF16 or DTYPE_F16, not as type ",
+                         wire);
+}
+
+}  // namespace stepwell::server

@@ -1,0 +1,18 @@
+// The checks on a request that need no model. Each failure is InvalidArgument.
+
+#pragma once
+
+#include "absl/status/statusor.h"
+#include "server/shard/tensor_list.h"
+#include "stepwell/v1/service.pb.h"
+
+namespace stepwell::server {
+
+// Returns the request's tensors.
+absl::StatusOr<TensorListRef> CheckOpen(const v1::OpenRequest& request);
+
+absl::Status CheckPush(const v1::Push& push, bool has_values);
+
+absl::Status CheckEncoding(const v1::Encoding& encoding);
+
+}  // namespace stepwell::server

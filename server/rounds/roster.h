@@ -1,0 +1,76 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "server/rounds/worker_order.h"
+#include "stepwell/stored/records.pb.h"
+
+namespace stepwell::server {
+
+// Who takes part in a model's job: each worker's standing, session and last committed push. This is
+// all of a coordinator that is stored, and it changes only by Apply, with an entry that has been
+// committed. Not thread-safe.
+class Roster {
+ public:
+  struct Seat {
+    stored::Seat stored;
+    std::shared_ptr<const v1::Outcome> outcome;  // Of its last committed push, if any.
+
+    // Whether rounds wait for it.
+    bool working() const {
+      return stored.standing() == stored::Seat::STANDING_ACTIVE ||
+             stored.standing() == stored::Seat::STANDING_RETURNING;
+    }
+  };
+  using Seats = std::map<std::string, Seat, WorkerOrder>;
+
+  explicit Roster(const stored::Rounds& saved);
+  stored::Rounds Save() const;
+
+  uint64_t step() const { return last_outcome_ ? last_outcome_->step() : 0; }
+  const v1::Outcome* last_outcome() const { return last_outcome_.get(); }
+  const v1::Mode& mode() const { return mode_; }
+  const Seats& seats() const { return seats_; }
+
+  // The workers that this run expects, those that have joined it, and how many of them are working.
+  size_t expected() const { return mode_.sync().workers(); }
+  std::vector<std::string> Joined() const;
+  size_t working() const { return working_; }
+  bool full() const { return joined_ == expected(); }
+  bool finished() const { return full() && working_ == 0; }
+
+  // The entry that would seat `worker` under `mode`, or why there is no seat for it.
+  absl::StatusOr<stored::Opened> PlanOpen(const std::string& worker, const v1::Mode& mode) const;
+
+  // The seat of a current session. Fenced if there is a newer one, and StateLost if it was never
+  // given out.
+  absl::StatusOr<const Seat*> Find(const std::string& worker, uint64_t session) const;
+
+  void Apply(const stored::Opened& opened);
+  void Apply(const stored::Finished& finished);
+  void Apply(const stored::Stepped& stepped);
+
+  // For a new generation: standings and cursors stay, and every session ends.
+  void EndSessions();
+
+ private:
+  bool NeedsNewRun(const std::string& worker, const v1::Mode& mode) const;
+  size_t Count(stored::Seat::Standing standing) const;
+  void Restand(stored::Seat::Standing from, stored::Seat::Standing to);
+  void Recount();
+
+  v1::Mode mode_;
+  uint64_t last_session_;
+  std::shared_ptr<const v1::Outcome> last_outcome_;
+  Seats seats_;
+  size_t joined_ = 0;
+  size_t working_ = 0;
+};
+
+}  // namespace stepwell::server

@@ -1,0 +1,72 @@
+#include "server/rpc/frame_stream.h"
+
+#include <utility>
+
+#include "base/errors.h"
+#include "server/rpc/update_writer.h"
+
+namespace stepwell::server {
+namespace {
+
+constexpr absl::Duration kNoticeInterval = absl::Seconds(1);
+
+absl::Status Stopping() { return Unavailable("the server is stopping"); }
+absl::Status ClientGone() { return absl::CancelledError("the client has gone"); }
+
+}  // namespace
+
+FrameStream::FrameStream(grpc::ServerContext& context, RawRead read, RawWrite write,
+                         const std::atomic<bool>& draining, Observer& observer)
+    : context_(context),
+      read_(std::move(read)),
+      write_(std::move(write)),
+      draining_(draining),
+      observer_(observer) {}
+
+absl::StatusOr<bool> FrameStream::Read(google::protobuf::MessageLite& message) {
+  grpc::ByteBuffer frame;
+  const bool more = read_(frame);
+  if (draining_) return Stopping();
+  if (!more) {
+    if (context_.IsCancelled()) return ClientGone();
+    return false;
+  }
+  RETURN_IF_ERROR(decoder_.Decode(frame, message));
+  return true;
+}
+
+absl::Status FrameStream::Stage(const Slices& slices, StagedValues& values) {
+  observer_.OnReceived(decoder_.payload().size());
+  absl::Status status = values.Add(slices, decoder_.payload());
+  decoder_ = {};  // Or each waiting worker would hold on to a frame.
+  return status;
+}
+
+absl::Status FrameStream::Write(const google::protobuf::MessageLite& message) {
+  const grpc::Slice bytes(message.SerializeAsString());
+  return WriteFrame(grpc::ByteBuffer(&bytes, 1));
+}
+
+absl::Status FrameStream::Send(Reading reading, const v1::Encoding& encoding) {
+  return WriteUpdate(std::move(reading), encoding,
+                     [&](const grpc::ByteBuffer& frame, size_t value_bytes) {
+                       observer_.OnSent(value_bytes);
+                       return WriteFrame(frame);
+                     });
+}
+
+absl::Status FrameStream::WriteFrame(const grpc::ByteBuffer& frame) {
+  return write_(frame) ? absl::OkStatus() : ClientGone();
+}
+
+absl::StatusOr<bool> FrameStream::NoticeIsDue(const std::string& reason) {
+  if (draining_) return Stopping();
+  if (context_.IsCancelled()) return ClientGone();
+  const absl::Time now = absl::Now();
+  if (reason == last_reason_ && now < last_notice_ + kNoticeInterval) return false;
+  last_reason_ = reason;
+  last_notice_ = now;
+  return true;
+}
+
+}  // namespace stepwell::server

@@ -1,0 +1,88 @@
+#pragma once
+
+#include <grpcpp/server_context.h>
+#include <grpcpp/support/byte_buffer.h>
+
+#include <atomic>
+#include <functional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "base/status_macros.h"
+#include "proto/frame_codec.h"
+#include "server/model/observer.h"
+#include "server/model/reading.h"
+#include "server/model/waiter.h"
+#include "server/shard/staged_values.h"
+
+namespace stepwell::server {
+
+// One streaming call, as its handler sees it. For that handler's thread alone; reads and writes
+// block until the client has kept up or gone.
+class FrameStream {
+ public:
+  using RawRead = std::function<bool(grpc::ByteBuffer&)>;
+  using RawWrite = std::function<bool(const grpc::ByteBuffer&)>;
+
+  // `draining` is the server's: once it is set, every wait ends with Unavailable.
+  FrameStream(grpc::ServerContext& context, RawRead read, RawWrite write,
+              const std::atomic<bool>& draining, Observer& observer);
+
+  // Reads the next message, leaving its data for Stage. False if the client has sent its last.
+  absl::StatusOr<bool> Read(google::protobuf::MessageLite& message);
+
+  // Adds the frame just read, whose slices these are, to `values`.
+  absl::Status Stage(const Slices& slices, StagedValues& values);
+
+  // Stages the frame just read and all that follow it, and checks that they are complete.
+  template <typename Request>
+  absl::Status StageAll(const Request& first, StagedValues& values);
+
+  // Writes a message that has no data.
+  absl::Status Write(const google::protobuf::MessageLite& message);
+
+  // Writes a whole update.
+  absl::Status Send(Reading reading, const v1::Encoding& encoding);
+
+  // A waiter that keeps the client told, with `Response`s that have `waiting` set.
+  template <typename Response>
+  Waiter MakeWaiter();
+
+ private:
+  absl::Status WriteFrame(const grpc::ByteBuffer& frame);
+  // Whether it is time to tell the client `reason`. Fails if the wait should end.
+  absl::StatusOr<bool> NoticeIsDue(const std::string& reason);
+
+  grpc::ServerContext& context_;
+  const RawRead read_;
+  const RawWrite write_;
+  const std::atomic<bool>& draining_;
+  Observer& observer_;
+  FrameDecoder decoder_;
+  std::string last_reason_;
+  absl::Time last_notice_ = absl::InfinitePast();
+};
+
+template <typename Request>
+absl::Status FrameStream::StageAll(const Request& first, StagedValues& values) {
+  RETURN_IF_ERROR(Stage(first.slices(), values));
+  for (Request next;;) {
+    ASSIGN_OR_RETURN(const bool more, Read(next));
+    if (!more) return values.Finish();
+    RETURN_IF_ERROR(Stage(next.slices(), values));
+  }
+}
+
+template <typename Response>
+Waiter FrameStream::MakeWaiter() {
+  last_notice_ = absl::InfinitePast();
+  return Waiter([this](const std::string& reason) -> absl::Status {
+    ASSIGN_OR_RETURN(const bool due, NoticeIsDue(reason));
+    if (!due) return absl::OkStatus();
+    Response notice;
+    notice.mutable_waiting()->set_reason(reason);
+    return Write(notice);
+  });
+}
+
+}  // namespace stepwell::server

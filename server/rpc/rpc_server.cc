@@ -1,0 +1,84 @@
+#include "server/rpc/rpc_server.h"
+
+#include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/health_check_service_interface.h>
+#include <grpcpp/security/server_credentials.h>
+#include <grpcpp/server.h>
+#include <grpcpp/server_builder.h>
+
+#include <chrono>
+
+#include "base/errors.h"
+#include "base/text.h"
+#include "proto/frame_codec.h"
+#include "server/rpc/service.h"
+
+namespace stepwell::server {
+namespace {
+
+// Long enough for waits to notice the drain. Idle Step streams never end by themselves, so a stop
+// takes this long whenever a worker is connected.
+constexpr std::chrono::milliseconds kDrainTime(500);
+
+void Configure(grpc::ServerBuilder& builder) {
+  builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
+  // With port reuse, a second server would share the port and get half of the connections.
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  // Clients ping through long pauses, which the defaults punish by closing the connection.
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 1000);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  // Frees the thread and the half-sent push of a machine that has vanished. A worker that was
+  // merely too busy to answer reconnects, and has lost nothing.
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 60'000);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 60'000);
+}
+
+class GrpcServer final : public RpcServer {
+ public:
+  GrpcServer(Registry& registry, Observer& observer) : service_(registry, observer) {}
+
+  ~GrpcServer() override {
+    if (!server_) return;
+    server_->GetHealthCheckService()->Shutdown();
+    service_.Drain();
+    server_->Shutdown(std::chrono::system_clock::now() + kDrainTime);
+    server_->Wait();
+  }
+
+  bool Listen(const std::string& address) {
+    grpc::EnableDefaultHealthCheckService(true);
+    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+    grpc::ServerBuilder builder;
+    Configure(builder);
+    builder.AddListeningPort(address, grpc::InsecureServerCredentials(), &port_);
+    builder.RegisterService(&service_);
+    server_ = builder.BuildAndStart();
+    if (!server_) return false;
+    server_->GetHealthCheckService()->SetServingStatus("stepwell.v1.ParameterServer", true);
+    return true;
+  }
+
+  int port() const override { return port_; }
+
+ private:
+  Service service_;
+  int port_ = 0;
+  std::unique_ptr<grpc::Server> server_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const std::string& address,
+                                                            Registry& registry,
+                                                            Observer& observer) {
+  auto server = std::make_unique<GrpcServer>(registry, observer);
+  if (!server->Listen(address)) {
+    return Unavailable("cannot listen on ", Quoted(address),
+                       ": the port is in use, or the address ",
+                       "is not this machine's; choose another with --listen");
+  }
+  return server;
+}
+
+}  // namespace stepwell::server

@@ -1,0 +1,93 @@
+#include "server/rpc/update_writer.h"
+
+#include <utility>
+
+#include "base/status_macros.h"
+#include "proto/frame_codec.h"
+#include "proto/tensors.h"
+#include "tensor/casts.h"
+
+namespace stepwell::server {
+namespace {
+
+class UpdateWriter {
+ public:
+  UpdateWriter(const v1::Encoding& encoding, FrameSink sink) : encoding_(encoding), sink_(sink) {}
+
+  absl::Status Write(Reading reading) {
+    const TensorList& list = *reading.tensors.list;
+    v1::Update::Header& header = *frame_.mutable_header() = std::move(reading.header);
+    for (const v1::Tensor& spec : list.all().subspan(header.first_tensor())) {
+      *header.add_tensors() = spec;
+    }
+    for (const uint32_t index : reading.tensors.included) {
+      RETURN_IF_ERROR(
+          WriteTensor(index, list[index], list.elements(index), *reading.tensors.chunks));
+    }
+    frame_.set_last(true);
+    return Flush();
+  }
+
+ private:
+  absl::Status WriteTensor(uint32_t index, const v1::Tensor& spec, uint64_t elements,
+                           ChunkSource& chunks) {
+    const bool narrowed = spec.role() == v1::ROLE_PARAMETER && !encoding_.readable();
+    const v1::DType dtype = narrowed ? encoding_.wire() : spec.dtype();
+    v1::Slice* slice = nullptr;
+    uint64_t offset = 0;
+    do {
+      if (frame_bytes_ >= kFrameBytes) {
+        RETURN_IF_ERROR(Flush());
+        slice = nullptr;
+      }
+      if (slice == nullptr) {
+        slice = frame_.add_slices();
+        slice->set_index(index);
+        slice->set_offset(offset);
+        slice->set_dtype(dtype);
+        if (encoding_.readable()) slice->set_name(spec.name());
+      }
+      if (elements == 0) break;
+      ASSIGN_OR_RETURN(const BufferRef chunk, chunks.Next());
+      const size_t count = ChunkElements(elements, offset / kChunkElements);
+      Append(chunk, count, spec.dtype(), *slice);
+      offset += count;
+    } while (offset < elements);
+    return absl::OkStatus();
+  }
+
+  void Append(const BufferRef& chunk, size_t count, v1::DType held_as, v1::Slice& slice) {
+    const size_t bytes = count * ElementBytes(FromProto(slice.dtype()));
+    frame_bytes_ += bytes;
+    slice.set_count(slice.count() + count);
+    if (encoding_.readable() && held_as == v1::DTYPE_I64) {
+      slice.mutable_ints()->Add(chunk->as<int64_t>().begin(), chunk->as<int64_t>().end());
+    } else if (encoding_.readable()) {
+      slice.mutable_floats()->Add(chunk->as<float>().begin(), chunk->as<float>().end());
+    } else if (slice.dtype() == held_as) {
+      encoder_.Borrow(chunk->bytes(), chunk);
+    } else {
+      EncodeFloats(chunk->as<float>(), FromProto(slice.dtype()), encoder_.Extend(bytes));
+    }
+  }
+
+  absl::Status Flush() {
+    const grpc::ByteBuffer encoded = encoder_.Finish(frame_);
+    frame_.Clear();
+    return sink_(encoded, std::exchange(frame_bytes_, 0));
+  }
+
+  const v1::Encoding& encoding_;
+  const FrameSink sink_;
+  FrameEncoder encoder_;
+  v1::Update frame_;
+  size_t frame_bytes_ = 0;
+};
+
+}  // namespace
+
+absl::Status WriteUpdate(Reading reading, const v1::Encoding& encoding, FrameSink sink) {
+  return UpdateWriter(encoding, sink).Write(std::move(reading));
+}
+
+}  // namespace stepwell::server

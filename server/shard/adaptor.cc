@@ -1,0 +1,97 @@
+#include "server/shard/adaptor.h"
+
+#include <algorithm>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "base/errors.h"
+#include "base/status_macros.h"
+#include "base/text.h"
+#include "server/optim/clipping.h"
+#include "server/optim/optimizers.h"
+
+namespace stepwell::server {
+
+absl::StatusOr<OptimizerAdaptor> OptimizerAdaptor::Create(
+    const v1::Hyperparameters& hyperparameters, const TensorList& tensors) {
+  RETURN_IF_ERROR(optim::ValidateClip(hyperparameters.clip()));
+  OptimizerAdaptor adaptor;
+  RETURN_IF_ERROR(adaptor.AddRule(hyperparameters.optimizer()));
+  for (const v1::Group& group : hyperparameters.groups()) {
+    if (group.optimizer().kind_case() != hyperparameters.optimizer().kind_case()) {
+      return InvalidArgument("a group has the optimizer ", OptimizerName(group.optimizer()),
+                             "; every group must use the model's, which is ",
+                             OptimizerName(hyperparameters.optimizer()));
+    }
+    RETURN_IF_ERROR(adaptor.AddGroup(group, tensors));
+  }
+  return adaptor;
+}
+
+absl::Status OptimizerAdaptor::AddRule(const v1::Optimizer& config) {
+  ASSIGN_OR_RETURN(auto optimizer, optim::MakeOptimizer(config));
+  optim::SlotSpecs slots = optimizer->slots();
+  rules_.push_back({std::move(optimizer), std::move(slots), config.lr()});
+  return absl::OkStatus();
+}
+
+absl::Status OptimizerAdaptor::AddGroup(const v1::Group& group, const TensorList& tensors) {
+  if (group.params().empty()) return absl::OkStatus();
+  if (const absl::Status status = AddRule(group.optimizer()); !status.ok()) {
+    return Annotate(status, "the group of ", Quoted(group.params(0)));
+  }
+  rule_of_.resize(tensors.size());
+  for (const std::string& name : group.params()) {
+    const std::optional<uint32_t> tensor = tensors.Find(name);
+    if (!tensor || tensors[*tensor].role() != v1::ROLE_PARAMETER) {
+      return InvalidArgument("a group names ", Quoted(name), ", which is not a parameter of the ",
+                             "model; check the name, or add it to the model first");
+    }
+    if (std::exchange(rule_of_[*tensor], rules_.size() - 1) != 0) {
+      return InvalidArgument("parameter ", Quoted(name), " is named twice in the groups");
+    }
+  }
+  return absl::OkStatus();
+}
+
+bool OptimizerAdaptor::IsEquipped(uint32_t tensor, Chunk& chunk) const {
+  return std::ranges::all_of(slots(tensor), [&](const optim::SlotSpec& spec) {
+    const optim::Slot* slot = chunk.state.Find(spec.name);
+    return slot != nullptr && !slot->fresh && &slot->values->device() == &chunk.values->device();
+  });
+}
+
+void OptimizerAdaptor::Equip(uint32_t tensor, Chunk& chunk) const {
+  const Rule& rule = RuleFor(tensor);
+  Device& device = chunk.values->device();
+  chunk.state = rule.optimizer->ToDevice(std::move(chunk.state), device);
+  for (const optim::SlotSpec& spec : rule.slots) {
+    optim::Slot* slot = chunk.state.Find(spec.name);
+    if (slot == nullptr) {
+      chunk.state.slots.push_back({.name = std::string(spec.name),
+                                   .values = device.Allocate(chunk.values->size()),
+                                   .fresh = true});
+      slot = &chunk.state.slots.back();
+    }
+    // Also for a slot left over from a step that was refused, whose options may have been others.
+    if (slot->fresh) std::ranges::fill(slot->values->as<float>(), spec.initial_value);
+  }
+}
+
+bool OptimizerAdaptor::Step(uint32_t tensor, uint64_t count, Chunk& chunk,
+                            std::span<const float> gradient) const {
+  const Rule& rule = RuleFor(tensor);
+  chunk.state.steps = count;
+  const bool finite =
+      rule.optimizer->Step(rule.lr, chunk.values->as<float>(), gradient, chunk.state);
+  for (const optim::SlotSpec& spec : rule.slots) chunk.state.Find(spec.name)->fresh = false;
+  return finite;
+}
+
+std::string OptimizerName(const v1::Optimizer& config) {
+  const auto* field = v1::Optimizer::descriptor()->FindFieldByNumber(config.kind_case());
+  return field == nullptr ? "none" : std::string(field->name());
+}
+
+}  // namespace stepwell::server

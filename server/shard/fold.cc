@@ -1,0 +1,127 @@
+#include "server/shard/fold.h"
+
+#include <algorithm>
+#include <optional>
+#include <utility>
+
+#include "base/status_macros.h"
+#include "server/optim/gradient_kernels.h"
+#include "tensor/chunks.h"
+
+namespace stepwell::server {
+namespace {
+
+// One chunk's worth of work. The first sender's buffer becomes the result.
+class ChunkFold {
+ public:
+  ChunkFold(uint32_t tensor, size_t chunk) : tensor_(tensor), chunk_(chunk) {}
+
+  void Run(const v1::Tensor& spec, std::span<const Contribution> contributions) {
+    if (spec.role() == v1::ROLE_PARAMETER) {
+      status = MeanGradient(contributions);
+    } else {
+      status = spec.dtype() == v1::DTYPE_I64 ? Maximum(contributions) : MeanValue(contributions);
+    }
+  }
+
+  uint32_t tensor() const { return tensor_; }
+
+  absl::Status status;
+  BufferRef result;
+  double sum_of_squares = 0;
+
+ private:
+  // Calls `use(values, weight)` for each contribution that has this tensor.
+  template <typename T, typename Use>
+  absl::Status ForEachSent(std::span<const Contribution> contributions, Use use) {
+    for (const auto& [values, weight] : contributions) {
+      if (!values->Has(tensor_)) continue;
+      ASSIGN_OR_RETURN(const BufferRef sent, values->Take(tensor_, chunk_));
+      if (!result) result = sent;
+      use(sent->as<T>(), weight);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status MeanGradient(std::span<const Contribution> contributions) {
+    double total = 0;
+    for (const Contribution& contribution : contributions) total += contribution.weight;
+    RETURN_IF_ERROR(ForEachSent<float>(contributions, [&](std::span<float> sent, double weight) {
+      const std::span<float> mean = result->as<float>();
+      const auto share = static_cast<float>(weight / total);
+      if (sent.data() != mean.data()) {
+        optim::AddScaled(mean, sent, share);
+      } else if (share != 1) {
+        optim::Scale(mean, share);
+      }
+    }));
+    // A lone push is its own mean, and staging has already measured it.
+    const std::optional<double> known = contributions.size() == 1
+                                            ? contributions[0].values->SumOfSquares(tensor_, chunk_)
+                                            : std::nullopt;
+    sum_of_squares = known ? *known : optim::SumOfSquares(result->as<float>());
+    return absl::OkStatus();
+  }
+
+  // In double, so that a value on which the workers agree comes out unchanged.
+  absl::Status MeanValue(std::span<const Contribution> contributions) {
+    std::vector<double> sums;
+    double total = 0;
+    RETURN_IF_ERROR(ForEachSent<float>(contributions, [&](std::span<float> sent, double weight) {
+      sums.resize(sent.size());
+      for (size_t i = 0; i < sent.size(); ++i) sums[i] += weight * sent[i];
+      total += weight;
+    }));
+    std::ranges::transform(sums, result->as<float>().begin(),
+                           [&](double sum) { return static_cast<float>(sum / total); });
+    return absl::OkStatus();
+  }
+
+  absl::Status Maximum(std::span<const Contribution> contributions) {
+    return ForEachSent<int64_t>(contributions, [&](std::span<int64_t> sent, double /*weight*/) {
+      const std::span<int64_t> most = result->as<int64_t>();
+      for (size_t i = 0; i < sent.size(); ++i) most[i] = std::max(most[i], sent[i]);
+    });
+  }
+
+  uint32_t tensor_;
+  size_t chunk_;
+};
+
+}  // namespace
+
+absl::StatusOr<FoldedRound> Fold(const TensorList& tensors,
+                                 std::span<const Contribution> contributions,
+                                 Workspace& workspace) {
+  FoldedRound round;
+  std::vector<ChunkFold> folds;
+  uint64_t elements = 0;
+  for (uint32_t tensor = 0; tensor < tensors.size(); ++tensor) {
+    const auto sent = [&](const Contribution& each) { return each.values->Has(tensor); };
+    if (std::ranges::none_of(contributions, sent)) continue;
+    round.tensors.push_back(tensor);
+    elements += tensors.elements(tensor);
+    for (size_t chunk = 0; chunk < ChunkCount(tensors.elements(tensor)); ++chunk) {
+      folds.emplace_back(tensor, chunk);
+    }
+  }
+
+  const uint64_t work = contributions.size() == 1 ? 0 : elements * contributions.size();
+  workspace.pool.ForEach(folds.size(), work, [&](size_t index) {
+    folds[index].Run(tensors[folds[index].tensor()], contributions);
+  });
+
+  round.chunks.reserve(folds.size());
+  auto fold = folds.begin();
+  for (const uint32_t tensor : round.tensors) {
+    double& sum = round.sums_of_squares.emplace_back(0);
+    for (; fold != folds.end() && fold->tensor() == tensor; ++fold) {
+      RETURN_IF_ERROR(fold->status);
+      round.chunks.push_back(std::move(fold->result));
+      sum += fold->sum_of_squares;
+    }
+  }
+  return round;
+}
+
+}  // namespace stepwell::server

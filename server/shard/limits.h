@@ -1,0 +1,36 @@
+// The limits on what a client may send. docs/protocol.md lists them for users.
+
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+#include "absl/status/status.h"
+#include "base/errors.h"
+#include "base/text.h"
+
+namespace stepwell::server {
+
+inline constexpr size_t kMaxNameBytes =
+    256;  // Of a model, worker, run, checkpoint, slot or scalar.
+inline constexpr size_t kMaxTensorNameBytes = 1024;
+inline constexpr size_t kMaxRank = 32;
+inline constexpr uint64_t kMaxTensorElements = uint64_t{1} << 40;
+inline constexpr size_t kMaxTensors = 65536;  // Parameters and buffers in one model.
+inline constexpr size_t kMaxSlots = 8;        // Of optimizer state, for one parameter.
+inline constexpr size_t kMaxTensorListBytes = size_t{4} << 20;  // Their names and shapes together.
+inline constexpr size_t kMaxWorkers = 1024;
+inline constexpr size_t kMaxCursorBytes = size_t{1} << 20;
+inline constexpr size_t kMaxScalars = 64;
+inline constexpr size_t kMaxCalls = 4096;  // Under way at once, on one server.
+
+// A name is printable UTF-8, and not empty. `what` is for the message: "model".
+inline absl::Status CheckName(const char* what, const std::string& name,
+                              size_t max_bytes = kMaxNameBytes) {
+  if (!name.empty() && name.size() <= max_bytes && IsPrintable(name)) return absl::OkStatus();
+  return InvalidArgument(Quoted(name), " cannot name a ", what, "; use 1 to ", max_bytes,
+                         " bytes of text without control characters");
+}
+
+}  // namespace stepwell::server

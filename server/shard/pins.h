@@ -1,0 +1,42 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "tensor/chunks.h"
+
+namespace stepwell::server {
+
+// Readers' holds on old steps. A pin is a list of shared chunks, each let go as it is read; a step
+// that finds a chunk shared copies it first. Not thread-safe, but the pins that it gives out may be
+// read on any thread, and may outlive it.
+class Pins {
+ public:
+  enum class Holder {
+    kClient,  // Has a lease, which can end: the reader then fails with Unavailable.
+    kServer,  // Is writing a snapshot or checkpoint, which a step will wait for if it must.
+  };
+
+  Pins() = default;
+  Pins(const Pins&) = delete;
+  Pins& operator=(const Pins&) = delete;
+  ~Pins() { RevokeIdleSince(absl::InfiniteFuture()); }
+
+  std::unique_ptr<ChunkSource> Add(std::vector<BufferRef> chunks, Holder holder);
+
+  // Ends the lease of each client that has read nothing since `cutoff`.
+  void RevokeIdleSince(absl::Time cutoff);
+
+  // Blocks until the server's own pins have been read or dropped.
+  void AwaitServer();
+
+ private:
+  class Pin;
+  class Reader;
+
+  std::vector<std::shared_ptr<Pin>> pins_;
+  size_t sweep_at_ = 0;
+};
+
+}  // namespace stepwell::server

@@ -1,0 +1,61 @@
+#include "server/shard/scratch_file.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdlib>
+#include <string>
+#include <system_error>
+
+#include "base/errors.h"
+
+namespace stepwell::server {
+namespace {
+
+absl::Status ScratchError(int error) {
+  if (error == ENOSPC || error == EDQUOT || error == EFBIG) {
+    return ResourceExhausted("the values fit neither in the server's memory nor on its disk; ",
+                             "raise --memory-limit or free some disk space");
+  }
+  return Unavailable("the server cannot use a scratch file: ",
+                     std::generic_category().message(error));
+}
+
+// Repeats pread or pwrite until all of `bytes` has moved.
+template <typename Byte, typename Transfer>
+absl::Status TransferAll(Transfer transfer, int descriptor, uint64_t offset,
+                         std::span<Byte> bytes) {
+  while (!bytes.empty()) {
+    const ssize_t moved =
+        transfer(descriptor, bytes.data(), bytes.size(), static_cast<off_t>(offset));
+    if (moved < 0 && errno == EINTR) continue;
+    if (moved <= 0) return ScratchError(moved == 0 ? EIO : errno);
+    offset += moved;
+    bytes = bytes.subspan(moved);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<ScratchFile>> ScratchFile::Create(
+    const std::filesystem::path& directory) {
+  std::string path = directory / "push-XXXXXX";
+  const int descriptor = mkostemp(path.data(), O_CLOEXEC);
+  if (descriptor < 0) return ScratchError(errno);
+  unlink(path.c_str());
+  return std::make_unique<ScratchFile>(descriptor);
+}
+
+ScratchFile::~ScratchFile() { close(descriptor_); }
+
+absl::Status ScratchFile::Write(uint64_t offset, std::span<const std::byte> bytes) const {
+  return TransferAll(pwrite, descriptor_, offset, bytes);
+}
+
+absl::Status ScratchFile::Read(uint64_t offset, std::span<std::byte> out) const {
+  return TransferAll(pread, descriptor_, offset, out);
+}
+
+}  // namespace stepwell::server

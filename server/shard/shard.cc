@@ -1,0 +1,173 @@
+// How a shard takes a step and lets it be read. shard_install.cc has how it grows.
+
+#include "server/shard/shard.h"
+
+#include <algorithm>
+#include <atomic>
+#include <numeric>
+#include <utility>
+
+#include "absl/time/clock.h"
+#include "base/check.h"
+#include "base/status_macros.h"
+#include "proto/tensors.h"
+#include "server/optim/gradient_kernels.h"
+
+namespace stepwell::server {
+namespace {
+
+// Whether anyone else holds `buffer`. If not, their reads of it are over: taking and dropping a
+// reference synchronizes with the last holder's release, which use_count() alone does not.
+bool IsShared(const BufferRef& buffer) { return BufferRef(buffer).use_count() > 2; }
+
+}  // namespace
+
+Shard::Shard(Workspace& workspace, absl::Duration pin_lease)
+    : workspace_(workspace), pin_lease_(pin_lease), memory_(workspace.budget) {}
+
+absl::Status Shard::PrepareStep(std::span<const uint32_t> tensors,
+                                const OptimizerAdaptor& adaptor) {
+  pins_.RevokeIdleSince(absl::Now() - pin_lease_);
+
+  // In a steady step nothing is pinned and no state is missing, so this finds nothing to do.
+  std::vector<std::pair<uint32_t, Chunk*>> unready;
+  uint64_t elements = 0;
+  for (const uint32_t index : tensors) {
+    const bool parameter = (*list_)[index].role() == v1::ROLE_PARAMETER;
+    if (parameter) RETURN_IF_ERROR(ReserveSlots(index, adaptor.slots(index)));
+    for (Chunk& chunk : tensors_[index].chunks) {
+      const auto shared = [](const optim::Slot& slot) { return IsShared(slot.values); };
+      if (IsShared(chunk.values) || std::ranges::any_of(chunk.state.slots, shared) ||
+          (parameter && !adaptor.IsEquipped(index, chunk))) {
+        unready.emplace_back(index, &chunk);
+        elements += chunk.values->as<float>().size();
+      }
+    }
+  }
+
+  const auto ready_all = [&](bool within_budget) {
+    std::atomic<bool> ready = true;
+    workspace_.pool.ForEach(unready.size(), elements, [&](size_t i) {
+      const auto [index, chunk] = unready[i];
+      if (!Unshare(*chunk, within_budget)) ready = false;
+      if ((*list_)[index].role() == v1::ROLE_PARAMETER) adaptor.Equip(index, *chunk);
+    });
+    return ready.load();
+  };
+  if (ready_all(/*within_budget=*/true)) return absl::OkStatus();
+  pins_.RevokeIdleSince(absl::InfiniteFuture());
+  if (ready_all(/*within_budget=*/true)) return absl::OkStatus();
+  pins_.AwaitServer();
+  // What is still shared is in the middle of a write: a frame or so for each reader.
+  ready_all(/*within_budget=*/false);
+  return absl::OkStatus();
+}
+
+absl::Status Shard::ReserveSlots(uint32_t index, const optim::SlotSpecs& needed) {
+  Tensor& tensor = tensors_[index];
+  if (tensor.chunks.empty()) return absl::OkStatus();
+  optim::State& state = tensor.chunks.front().state;
+  const size_t missing = std::ranges::count_if(
+      needed, [&](const optim::SlotSpec& spec) { return state.Find(spec.name) == nullptr; });
+  if (const size_t slots = state.slots.size() + missing; slots > tensor.reserved_slots) {
+    const uint64_t extra = (slots - tensor.reserved_slots) * ByteCount((*list_)[index]);
+    RETURN_IF_ERROR(ReserveAtLeast(footprint_ + extra));
+    footprint_ += extra;
+    tensor.reserved_slots = slots;
+  }
+  return absl::OkStatus();
+}
+
+bool Shard::Unshare(Chunk& chunk, bool within_budget) {
+  const auto unshare = [&](BufferRef& buffer) {
+    if (!IsShared(buffer)) return true;
+    if (auto cost = workspace_.budget.TryReserve(buffer->size())) {
+      buffer->Retire(*std::move(cost));
+    } else if (within_budget) {
+      return false;
+    }
+    buffer = buffer->device().Copy(*buffer);
+    return true;
+  };
+  return unshare(chunk.values) &&
+         std::ranges::all_of(chunk.state.slots, unshare, &optim::Slot::values);
+}
+
+bool Shard::ApplyStep(const stored::Stepped& step, std::vector<BufferRef> folded,
+                      const OptimizerAdaptor& adaptor) {
+  struct Task {
+    int position;  // In `step`.
+    Chunk* chunk;
+  };
+  std::vector<Task> tasks;
+  tasks.reserve(folded.size());
+  uint64_t elements = 0;
+  for (int position = 0; position < step.tensors().size(); ++position) {
+    Tensor& tensor = tensors_[step.tensors(position)];
+    ++tensor.steps;
+    tensor.changed_at = step.outcome().step();
+    elements += list_->elements(step.tensors(position));
+    for (Chunk& chunk : tensor.chunks) tasks.push_back({position, &chunk});
+  }
+  STEPWELL_CHECK(tasks.size() == folded.size());
+
+  const v1::Clip& clip = step.hyperparameters().clip();
+  std::atomic<bool> finite = true;
+  workspace_.pool.ForEach(tasks.size(), elements, [&](size_t i) {
+    const auto [position, chunk] = tasks[i];
+    const uint32_t index = step.tensors(position);
+    if ((*list_)[index].role() == v1::ROLE_BUFFER) {
+      chunk->values.swap(folded[i]);
+      return;
+    }
+    const std::span<float> gradient = folded[i]->as<float>();
+    if (clip.has_value()) optim::Clamp(gradient, static_cast<float>(clip.value()));
+    if (!step.clip_scales().empty() && step.clip_scales(position) != 1) {
+      optim::Scale(gradient, step.clip_scales(position));
+    }
+    if (!adaptor.Step(index, tensors_[index].steps, *chunk, gradient)) finite = false;
+  });
+  return finite;
+}
+
+PinnedTensors Shard::PinChanges(uint64_t step, size_t known_tensors) {
+  PinnedTensors pinned{.list = list_};
+  std::vector<BufferRef> chunks;
+  chunks.reserve(list_->first_chunk(list_->size()));
+  for (uint32_t index = 0; index < tensors_.size(); ++index) {
+    if (index < known_tensors && tensors_[index].changed_at <= step) continue;
+    pinned.included.push_back(index);
+    for (const Chunk& chunk : tensors_[index].chunks) chunks.push_back(chunk.values);
+  }
+  pinned.chunks = pins_.Add(std::move(chunks), Pins::Holder::kClient);
+  return pinned;
+}
+
+PinnedTensors Shard::PinWithState(Pins::Holder holder) {
+  std::vector<v1::Tensor> specs(list_->all().begin(), list_->all().end());
+  std::vector<BufferRef> chunks;
+  for (size_t index = 0; index < tensors_.size(); ++index) {
+    specs[index].set_steps(tensors_[index].steps);
+    for (const Chunk& chunk : tensors_[index].chunks) chunks.push_back(chunk.values);
+  }
+  for (size_t index = 0; index < tensors_.size(); ++index) {
+    const std::vector<Chunk>& own = tensors_[index].chunks;
+    for (size_t slot = 0; !own.empty() && slot < own.front().state.slots.size(); ++slot) {
+      if (own.front().state.slots[slot].fresh) continue;
+      v1::Tensor spec = specs[index];
+      spec.set_role(v1::ROLE_STATE);
+      spec.set_slot(own.front().state.slots[slot].name);
+      specs.push_back(std::move(spec));
+      for (const Chunk& chunk : own) chunks.push_back(chunk.state.slots[slot].values);
+    }
+  }
+
+  PinnedTensors pinned;
+  pinned.included.resize(specs.size());
+  std::iota(pinned.included.begin(), pinned.included.end(), 0);
+  pinned.list = TensorList::Create(std::move(specs)).value();
+  pinned.chunks = pins_.Add(std::move(chunks), holder);
+  return pinned;
+}
+
+}  // namespace stepwell::server

@@ -1,0 +1,95 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "server/shard/adaptor.h"
+#include "server/shard/pins.h"
+#include "server/shard/tensor_list.h"
+#include "server/shard/workspace.h"
+#include "stepwell/stored/records.pb.h"
+
+namespace stepwell::server {
+
+// Some tensors of one step, held still while they are read.
+struct PinnedTensors {
+  TensorListRef list;
+  std::vector<uint32_t> included;       // Positions in `list`, rising.
+  std::unique_ptr<ChunkSource> chunks;  // Of the included tensors.
+};
+
+// The tensors of one model on one server, with their optimizer state.
+//
+// Every change comes in two halves. The first can fail, and leaves nothing that a reader could see;
+// the second cannot fail. The caller commits in between, which is what makes a change atomic.
+// Not thread-safe.
+class Shard {
+ public:
+  Shard(Workspace& workspace, absl::Duration pin_lease);
+
+  // The memory that `tensors` are promised: their values, one gradient, and their optimizer state,
+  // of which each parameter is taken to need at least `slots`.
+  static uint64_t Footprint(const TensorList& tensors, size_t slots);
+
+  const TensorListRef& tensors() const { return list_; }
+  uint64_t reserved_bytes() const { return memory_.bytes(); }
+  // The size of the values, which is also the most that a step journals.
+  uint64_t value_bytes() const { return value_bytes_; }
+  // At least the size of the values and the optimizer state.
+  uint64_t state_bytes() const { return footprint_ - value_bytes_; }
+
+  // Makes the shard's share of the memory budget at least `bytes`, until ReleaseSurplus.
+  absl::Status ReserveAtLeast(uint64_t bytes);
+  // Gives back what was reserved for a change that is not coming.
+  void ReleaseSurplus() { memory_.ShrinkTo(footprint_); }
+
+  // Checks that `upload` can be installed, and reserves its footprint. It has only new tensors, and
+  // state for those or for parameters that are here.
+  absl::Status PrepareInstall(const TensorList& upload, size_t slots);
+  // Adds the tensors, and replaces the state of each parameter that `upload` has state for.
+  void Install(const TensorList& upload, std::vector<BufferRef> chunks, size_t slots,
+               uint64_t step);
+
+  // Gets `tensors` ready to be written to: creates missing state, and copies what readers have
+  // pinned. Short of memory for that, it ends clients' leases, and then blocks on the server's.
+  absl::Status PrepareStep(std::span<const uint32_t> tensors, const OptimizerAdaptor& adaptor);
+  // Applies a step right after PrepareStep. Returns false if a new value is not finite.
+  [[nodiscard]] bool ApplyStep(const stored::Stepped& step, std::vector<BufferRef> folded,
+                               const OptimizerAdaptor& adaptor);
+
+  // What a client lacks if it has the first `known_tensors` as they were at `step`.
+  PinnedTensors PinChanges(uint64_t step, size_t known_tensors);
+  // Everything, in a list that also has step counts and optimizer state.
+  PinnedTensors PinWithState(Pins::Holder holder);
+
+ private:
+  struct Tensor {
+    std::vector<Chunk> chunks;
+    uint64_t steps = 0;       // That updated it.
+    uint64_t changed_at = 0;  // The model's step.
+    size_t reserved_slots = 0;
+  };
+
+  absl::Status ReserveSlots(uint32_t index, const optim::SlotSpecs& needed);
+  absl::StatusOr<TensorListRef> Extended(const TensorList& upload) const;
+  bool Unshare(Chunk& chunk, bool within_budget);
+
+  Workspace& workspace_;
+  const absl::Duration pin_lease_;
+  MemoryBudget::Reservation memory_;  // At least `footprint_`.
+  uint64_t footprint_ = 0;
+  uint64_t value_bytes_ = 0;
+  TensorListRef list_ = std::make_shared<TensorList>();
+  std::vector<Tensor> tensors_;
+  Pins pins_;
+};
+
+// The refusal of a model that needs more memory than is `available`, out of `limit`.
+absl::Status NoMemoryForModel(uint64_t needed, uint64_t available, uint64_t limit);
+
+}  // namespace stepwell::server

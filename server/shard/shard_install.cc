@@ -1,0 +1,120 @@
+// How a shard grows, and the memory that it is promised for that.
+
+#include <algorithm>
+#include <optional>
+#include <utility>
+
+#include "absl/container/flat_hash_map.h"
+#include "base/errors.h"
+#include "base/status_macros.h"
+#include "base/text.h"
+#include "proto/tensors.h"
+#include "server/shard/shard.h"
+
+namespace stepwell::server {
+namespace {
+
+// Roughly what a tensor costs besides its elements: its description, its entries in lists and pins.
+constexpr uint64_t kTensorOverhead = 1024;
+
+using SlotCounts = absl::flat_hash_map<std::string, size_t>;
+
+SlotCounts CountSlots(const TensorList& tensors) {
+  SlotCounts counts;
+  for (const v1::Tensor& state : tensors.state()) ++counts[state.name()];
+  return counts;
+}
+
+size_t SlotsToReserve(const v1::Tensor& tensor, SlotCounts& uploaded, size_t least) {
+  return tensor.role() == v1::ROLE_PARAMETER ? std::max(least, uploaded[tensor.name()]) : 0;
+}
+
+uint64_t TensorFootprint(const v1::Tensor& tensor, size_t slots) {
+  return kTensorOverhead + ByteCount(tensor) * (2 + slots);
+}
+
+}  // namespace
+
+uint64_t Shard::Footprint(const TensorList& tensors, size_t slots) {
+  SlotCounts uploaded = CountSlots(tensors);
+  uint64_t bytes = 0;
+  for (const v1::Tensor& tensor : tensors.values()) {
+    bytes += TensorFootprint(tensor, SlotsToReserve(tensor, uploaded, slots));
+  }
+  return bytes;
+}
+
+absl::Status Shard::ReserveAtLeast(uint64_t bytes) {
+  if (bytes <= memory_.bytes() || memory_.TryGrow(bytes - memory_.bytes())) return absl::OkStatus();
+  const MemoryBudget& budget = workspace_.budget;
+  return NoMemoryForModel(bytes, budget.limit() - budget.reserved() + memory_.bytes(),
+                          budget.limit());
+}
+
+absl::Status NoMemoryForModel(uint64_t needed, uint64_t available, uint64_t limit) {
+  return ResourceExhausted("the model needs ", FormatBytes(needed),
+                           " for its parameters, optimizer state and one gradient, but only ",
+                           FormatBytes(available), " of the server's ", FormatBytes(limit),
+                           " for tensors is free; raise --memory-limit, or delete a model");
+}
+
+absl::StatusOr<TensorListRef> Shard::Extended(const TensorList& upload) const {
+  std::vector<v1::Tensor> specs(list_->all().begin(), list_->all().end());
+  for (const v1::Tensor& spec : upload.values()) specs.emplace_back(spec).clear_steps();
+  return TensorList::Create(std::move(specs));
+}
+
+absl::Status Shard::PrepareInstall(const TensorList& upload, size_t slots) {
+  ASSIGN_OR_RETURN(const TensorListRef extended, Extended(upload));
+  for (const v1::Tensor& state : upload.state()) {
+    const std::optional<uint32_t> owner = extended->Find(state.name());
+    if (!owner) return InvalidArgument(Describe(state), " has no parameter; add that first");
+    RETURN_IF_ERROR(extended->CheckMatches(*owner, state));
+  }
+  uint64_t extra = Footprint(upload, slots);
+  for (const auto& [name, count] : CountSlots(upload)) {
+    const std::optional<uint32_t> index = list_->Find(name);
+    if (index && count > tensors_[*index].reserved_slots) {
+      extra += (count - tensors_[*index].reserved_slots) * ByteCount((*list_)[*index]);
+    }
+  }
+  return ReserveAtLeast(footprint_ + extra);
+}
+
+void Shard::Install(const TensorList& upload, std::vector<BufferRef> chunks, size_t slots,
+                    uint64_t step) {
+  list_ = Extended(upload).value();
+  auto next = chunks.begin();
+  for (const v1::Tensor& spec : upload.values()) {
+    Tensor& tensor = tensors_.emplace_back(Tensor{.steps = spec.steps(), .changed_at = step});
+    value_bytes_ += ByteCount(spec);
+    tensor.chunks.resize(ChunkCount(ElementCount(spec)));
+    for (Chunk& chunk : tensor.chunks) chunk.values = std::move(*next++);
+  }
+
+  SlotCounts uploaded = CountSlots(upload);
+  const auto owner = [&](const v1::Tensor& state) -> Tensor& {
+    return tensors_[list_->Find(state.name()).value_or(0)];
+  };
+  for (const v1::Tensor& state : upload.state()) {
+    for (Chunk& chunk : owner(state).chunks) chunk.state = {};
+  }
+  for (const v1::Tensor& state : upload.state()) {
+    Tensor& tensor = owner(state);
+    tensor.steps = state.steps();
+    for (Chunk& chunk : tensor.chunks) {
+      chunk.state.slots.push_back({.name = state.slot(), .values = std::move(*next++)});
+    }
+  }
+
+  footprint_ = 0;
+  const size_t first_new = tensors_.size() - upload.values().size();
+  for (size_t index = 0; index < tensors_.size(); ++index) {
+    const v1::Tensor& spec = (*list_)[index];
+    size_t& reserved = tensors_[index].reserved_slots;
+    reserved = SlotsToReserve(spec, uploaded, index < first_new ? reserved : slots);
+    footprint_ += TensorFootprint(spec, reserved);
+  }
+}
+
+}  // namespace stepwell::server

@@ -1,0 +1,188 @@
+#include "server/shard/staged_values.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <utility>
+
+#include "base/errors.h"
+#include "base/status_macros.h"
+#include "base/text.h"
+#include "proto/read_elements.h"
+#include "proto/tensors.h"
+#include "server/optim/gradient_kernels.h"
+#include "tensor/chunks.h"
+
+namespace stepwell::server {
+namespace {
+
+template <typename T>
+Payload InlinePayload(const google::protobuf::RepeatedField<T>& values) {
+  return Payload(std::as_bytes(std::span(values.data(), values.size())));
+}
+
+}  // namespace
+
+StagedValues::StagedValues(TensorListRef tensors, Purpose purpose, Workspace& workspace)
+    : tensors_(std::move(tensors)),
+      purpose_(purpose),
+      workspace_(workspace),
+      memory_(workspace.budget),
+      sent_(tensors_->size()),
+      chunks_(tensors_->first_chunk(tensors_->size())) {}
+
+absl::Status StagedValues::Add(const Slices& slices, Payload& data) {
+  for (const v1::Slice& slice : slices) RETURN_IF_ERROR(AddSlice(slice, data));
+  if (data.size() > 0) {
+    return InvalidArgument("a frame has ", data.size(), " more bytes of data than its slices ",
+                           "describe; check their counts and dtypes");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status StagedValues::Finish() const {
+  for (uint32_t tensor = 0; tensor < sent_.size(); ++tensor) {
+    if (!sent_[tensor] && purpose_ == Purpose::kPush) continue;
+    const uint64_t sent = sent_[tensor].value_or(0);
+    if (sent != tensors_->elements(tensor)) {
+      const v1::Tensor& spec = (*tensors_)[tensor];
+      return InvalidArgument(Describe(spec), " has ", tensors_->elements(tensor),
+                             " elements (shape ", DescribeShape(spec), "), but ", sent,
+                             " were sent; send the whole tensor");
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<BufferRef> StagedValues::Take(uint32_t tensor, size_t chunk) {
+  Chunk& staged = chunks_[tensors_->first_chunk(tensor) + chunk];
+  if (staged.buffer) return std::move(staged.buffer);
+  BufferRef buffer = workspace_.device.Allocate(ChunkBytes(tensor, chunk));
+  RETURN_IF_ERROR(file_->Read(staged.file_offset, buffer->bytes()));
+  return buffer;
+}
+
+std::optional<double> StagedValues::SumOfSquares(uint32_t tensor, size_t chunk) const {
+  return chunks_[tensors_->first_chunk(tensor) + chunk].sum_of_squares;
+}
+
+absl::Status StagedValues::AddSlice(const v1::Slice& slice, Payload& data) {
+  ASSIGN_OR_RETURN(const uint32_t tensor, Resolve(slice));
+  if (!sent_[tensor]) sent_[tensor] = 0;
+  empty_ = false;
+  if (const uint64_t sent = sent_[tensor].value_or(0); slice.offset() != sent) {
+    return InvalidArgument("a slice of ", Describe((*tensors_)[tensor]), " starts at element ",
+                           slice.offset(), " and not at ", sent,
+                           "; send each tensor once, with its slices in order");
+  }
+  if (!slice.floats().empty()) {
+    Payload floats = InlinePayload(slice.floats());
+    return Append(tensor, slice.floats().size(), v1::DTYPE_F32, floats);
+  }
+  if (!slice.ints().empty()) {
+    Payload ints = InlinePayload(slice.ints());
+    return Append(tensor, slice.ints().size(), v1::DTYPE_I64, ints);
+  }
+  return Append(tensor, slice.count(), slice.dtype(), data);
+}
+
+absl::StatusOr<uint32_t> StagedValues::Resolve(const v1::Slice& slice) const {
+  if (slice.name().empty()) {
+    if (slice.index() < tensors_->size()) return slice.index();
+    return InvalidArgument("there is no tensor at index ", slice.index(), " of ", tensors_->size(),
+                           "; add a tensor to the model before sending it");
+  }
+  if (const std::optional<uint32_t> found = tensors_->Find(slice.name())) return *found;
+  return InvalidArgument("there is no tensor ", Quoted(slice.name()),
+                         "; check the name, or add it to the model first");
+}
+
+absl::Status StagedValues::Append(uint32_t tensor, uint64_t count, v1::DType dtype, Payload& data) {
+  const v1::Tensor& spec = (*tensors_)[tensor];
+  const bool integers = spec.dtype() == v1::DTYPE_I64;
+  if (!v1::DType_IsValid(dtype) || (count > 0 && (dtype == v1::DTYPE_I64) != integers)) {
+    return InvalidArgument(Describe(spec), " was sent with the wrong dtype; send it as ",
+                           integers ? "int64" : "float32, bfloat16, float16 or float64");
+  }
+  const uint64_t elements = tensors_->elements(tensor);
+  if (count > elements - sent_[tensor].value_or(0)) {
+    return InvalidArgument(Describe(spec), " has ", elements, " elements (shape ",
+                           DescribeShape(spec), "), but more were sent; send exactly that shape");
+  }
+  if (count * ElementBytes(FromProto(dtype)) > data.size()) {
+    return InvalidArgument("a frame's data ends inside its slice of ", Describe(spec),
+                           "; check the slice's count and dtype");
+  }
+  while (count > 0) {
+    const size_t room = kChunkElements - sent_[tensor].value_or(0) % kChunkElements;
+    const size_t piece = std::min<uint64_t>(count, room);
+    RETURN_IF_ERROR(AppendToChunk(tensor, piece, dtype, data));
+    count -= piece;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status StagedValues::AppendToChunk(uint32_t tensor, size_t count, v1::DType dtype,
+                                         Payload& data) {
+  const uint64_t first = sent_[tensor].value_or(0);
+  sent_[tensor] = first + count;
+  const size_t index = first / kChunkElements;
+  Chunk& chunk = chunks_[tensors_->first_chunk(tensor) + index];
+  const size_t width = ElementBytes(FromProto((*tensors_)[tensor].dtype()));
+  const size_t offset = first % kChunkElements * width;
+  const bool floats = dtype != v1::DTYPE_I64;
+  if (offset == 0) RETURN_IF_ERROR(Place(chunk, ChunkBytes(tensor, index)));
+
+  if (!chunk.buffer) {
+    const Buffer piece(workspace_.device, count * width);
+    ReadElements(data, FromProto(dtype), piece.bytes());
+    if (floats) RETURN_IF_ERROR(Check(tensor, first, piece.as<float>()).status());
+    return file_->Write(chunk.file_offset + offset, piece.bytes());
+  }
+  ReadElements(data, FromProto(dtype), chunk.buffer->bytes().subspan(offset, count * width));
+  if (floats && offset + count * width == chunk.buffer->size()) {
+    ASSIGN_OR_RETURN(chunk.sum_of_squares,
+                     Check(tensor, index * kChunkElements, chunk.buffer->as<float>()));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status StagedValues::Place(Chunk& chunk, size_t bytes) {
+  if (memory_.TryGrow(bytes)) {
+    chunk.buffer = workspace_.device.Allocate(bytes);
+    return absl::OkStatus();
+  }
+  if (!file_) {
+    ASSIGN_OR_RETURN(file_, ScratchFile::Create(workspace_.scratch_dir));
+  }
+  chunk.file_offset = std::exchange(file_bytes_, file_bytes_ + bytes);
+  return absl::OkStatus();
+}
+
+// One pass serves both the check and the gradient's norm: a small sum clears every value at once.
+absl::StatusOr<double> StagedValues::Check(uint32_t tensor, uint64_t first,
+                                           std::span<const float> values) const {
+  const double sum = optim::SumOfSquares(values);
+  if (sum <= std::numeric_limits<float>::max()) return sum;
+
+  const v1::Tensor& spec = (*tensors_)[tensor];
+  // A buffer may start out infinite, as a running minimum does.
+  if (purpose_ == Purpose::kUpload && spec.role() == v1::ROLE_BUFFER) return sum;
+  const bool gradient = purpose_ == Purpose::kPush && spec.role() == v1::ROLE_PARAMETER;
+  const auto bad = std::ranges::find_if(
+      values, [&](float value) { return !std::isfinite(gradient ? value * value : value); });
+  if (bad == values.end()) return sum;
+  return NonFinite(gradient ? "the gradient of " : "", Describe(spec), " is ", *bad, " at element ",
+                   first + (bad - values.begin()),
+                   std::isfinite(*bad) ? ", and its square overflows float32" : "",
+                   purpose_ == Purpose::kPush
+                       ? "; skip this batch, or lower the learning rate or the loss scale"
+                       : "; start from finite values");
+}
+
+size_t StagedValues::ChunkBytes(uint32_t tensor, size_t chunk) const {
+  return ChunkElements(tensors_->elements(tensor), chunk) *
+         ElementBytes(FromProto((*tensors_)[tensor].dtype()));
+}
+
+}  // namespace stepwell::server

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "proto/payload.h"
+#include "server/shard/scratch_file.h"
+#include "server/shard/tensor_list.h"
+#include "server/shard/workspace.h"
+
+namespace stepwell::server {
+
+using Slices = google::protobuf::RepeatedPtrField<v1::Slice>;
+
+// The values that one client is sending: copied out of its frames, widened to float32 and checked,
+// where they can do no harm until a commit takes them. What the memory budget has no room for goes
+// to a scratch file, so that no sender ever waits for another's memory.
+//
+// One thread fills it. After Finish, different chunks may be read or taken concurrently.
+class StagedValues {
+ public:
+  enum class Purpose {
+    kPush,    // Gradients and buffers, for any of the tensors.
+    kUpload,  // Initial values and optimizer state, for all of them.
+  };
+
+  StagedValues(TensorListRef tensors, Purpose purpose, Workspace& workspace);
+
+  // Takes in one frame. May block on the scratch file. An error names the tensor and the remedy,
+  // and leaves this object fit only to be destroyed.
+  absl::Status Add(const Slices& slices, Payload& data);
+
+  // Fails if a tensor is incomplete.
+  absl::Status Finish() const;
+
+  const TensorList& tensors() const { return *tensors_; }
+  bool empty() const { return empty_; }
+  bool Has(uint32_t tensor) const { return tensor < sent_.size() && sent_[tensor].has_value(); }
+
+  // A chunk of a tensor that it Has, once only.
+  absl::StatusOr<BufferRef> Take(uint32_t tensor, size_t chunk);
+
+  // A float chunk's sum of squares, if the check left it behind.
+  std::optional<double> SumOfSquares(uint32_t tensor, size_t chunk) const;
+
+ private:
+  struct Chunk {
+    BufferRef buffer;  // Null if it is in the scratch file.
+    uint64_t file_offset = 0;
+    std::optional<double> sum_of_squares;
+  };
+
+  absl::Status AddSlice(const v1::Slice& slice, Payload& data);
+  absl::StatusOr<uint32_t> Resolve(const v1::Slice& slice) const;
+  absl::Status Append(uint32_t tensor, uint64_t count, v1::DType dtype, Payload& data);
+  absl::Status AppendToChunk(uint32_t tensor, size_t count, v1::DType dtype, Payload& data);
+  absl::Status Place(Chunk& chunk, size_t bytes);
+  absl::StatusOr<double> Check(uint32_t tensor, uint64_t first,
+                               std::span<const float> values) const;
+  size_t ChunkBytes(uint32_t tensor, size_t chunk) const;
+
+  const TensorListRef tensors_;
+  const Purpose purpose_;
+  Workspace& workspace_;
+  MemoryBudget::Reservation memory_;
+  std::vector<std::optional<uint64_t>> sent_;  // Elements so far, for each tensor that has begun.
+  std::vector<Chunk> chunks_;
+  bool empty_ = true;
+  std::unique_ptr<ScratchFile> file_;
+  uint64_t file_bytes_ = 0;
+};
+
+}  // namespace stepwell::server

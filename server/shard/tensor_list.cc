@@ -1,0 +1,120 @@
+#include "server/shard/tensor_list.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/container/flat_hash_set.h"
+#include "base/errors.h"
+#include "base/status_macros.h"
+#include "proto/tensors.h"
+#include "server/shard/limits.h"
+#include "tensor/chunks.h"
+
+namespace stepwell::server {
+namespace {
+
+absl::Status CheckShape(const v1::Tensor& tensor) {
+  if (tensor.shape().size() > static_cast<int>(kMaxRank)) {
+    return InvalidArgument(Describe(tensor), " has more than ", kMaxRank, " dimensions");
+  }
+  uint64_t elements = 1;
+  for (const uint64_t dimension : tensor.shape()) {
+    if (dimension > kMaxTensorElements / elements) {
+      return InvalidArgument(Describe(tensor), " has shape ", DescribeShape(tensor),
+                             ", which is more than ", kMaxTensorElements, " elements");
+    }
+    elements *= std::max<uint64_t>(dimension, 1);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckTensor(const v1::Tensor& tensor) {
+  RETURN_IF_ERROR(CheckName("tensor", tensor.name(), kMaxTensorNameBytes));
+  if (!v1::Role_IsValid(tensor.role())) {
+    return InvalidArgument("tensor ", Quoted(tensor.name()), " has an unknown role");
+  }
+  if (tensor.role() == v1::ROLE_STATE) {
+    RETURN_IF_ERROR(CheckName("slot of optimizer state", tensor.slot()));
+  } else if (!tensor.slot().empty()) {
+    return InvalidArgument(Describe(tensor), " has a slot, which only optimizer state does");
+  }
+  const bool integer_buffer = tensor.role() == v1::ROLE_BUFFER && tensor.dtype() == v1::DTYPE_I64;
+  if (tensor.dtype() != v1::DTYPE_F32 && !integer_buffer) {
+    return InvalidArgument(Describe(tensor), " must be declared as DTYPE_F32 (or, for a buffer, ",
+                           "DTYPE_I64); its slices may still be of any float type");
+  }
+  return CheckShape(tensor);
+}
+
+}  // namespace
+
+absl::StatusOr<TensorListRef> TensorList::Create(std::vector<v1::Tensor> tensors) {
+  auto list = std::make_shared<TensorList>();
+  list->tensors_ = std::move(tensors);
+  RETURN_IF_ERROR(list->Index());
+  return list;
+}
+
+absl::StatusOr<TensorListRef> TensorList::Create(
+    const google::protobuf::RepeatedPtrField<v1::Tensor>& tensors) {
+  return Create(std::vector(tensors.begin(), tensors.end()));
+}
+
+absl::Status TensorList::Index() {
+  absl::flat_hash_map<std::string, absl::flat_hash_set<std::string>> slots;
+  size_t list_bytes = 0;
+  for (const v1::Tensor& tensor : tensors_) {
+    RETURN_IF_ERROR(CheckTensor(tensor));
+    if (tensor.role() == v1::ROLE_STATE) {
+      auto& seen = slots[tensor.name()];
+      if (!seen.insert(tensor.slot()).second) {
+        return InvalidArgument(Describe(tensor), " is listed twice");
+      }
+      if (seen.size() > kMaxSlots || slots.size() > kMaxTensors) {
+        return InvalidArgument(Describe(tensor), " is past the limit of ", kMaxSlots,
+                               " slots for each of ", kMaxTensors, " parameters");
+      }
+      if (const auto owner = Find(tensor.name())) RETURN_IF_ERROR(CheckMatches(*owner, tensor));
+    } else {
+      if (!slots.empty()) {
+        return InvalidArgument(Describe(tensor), " follows optimizer state; list the state last");
+      }
+      if (!by_name_.emplace(tensor.name(), by_name_.size()).second) {
+        return InvalidArgument("two tensors are called ", Quoted(tensor.name()));
+      }
+      list_bytes += tensor.name().size() + sizeof(uint64_t) * tensor.shape().size();
+      if (by_name_.size() > kMaxTensors || list_bytes > kMaxTensorListBytes) {
+        return InvalidArgument("a model holds at most ", kMaxTensors, " tensors, with ",
+                               FormatBytes(kMaxTensorListBytes),
+                               " of names and shapes; join small ones together");
+      }
+    }
+    elements_.push_back(ElementCount(tensor));
+    if (tensor.role() == v1::ROLE_PARAMETER) parameter_elements_ += elements_.back();
+    first_chunk_.push_back(first_chunk_.back() + ChunkCount(elements_.back()));
+  }
+  return absl::OkStatus();
+}
+
+std::optional<uint32_t> TensorList::Find(const std::string& name) const {
+  const auto found = by_name_.find(name);
+  if (found == by_name_.end()) return std::nullopt;
+  return found->second;
+}
+
+absl::Status TensorList::CheckMatches(uint32_t index, const v1::Tensor& tensor) const {
+  const v1::Tensor& own = tensors_[index];
+  const v1::Role role = tensor.role() == v1::ROLE_STATE ? v1::ROLE_PARAMETER : tensor.role();
+  if (own.role() == role && own.dtype() == tensor.dtype() &&
+      std::ranges::equal(own.shape(), tensor.shape())) {
+    return absl::OkStatus();
+  }
+  const auto describe = [](const v1::Tensor& t) {
+    return absl::StrCat(t.dtype() == v1::DTYPE_I64 ? "integer " : "", Describe(t), " of shape ",
+                        DescribeShape(t));
+  };
+  return InvalidArgument(describe(tensor), " does not match the model's ", describe(own),
+                         "; match it, or use a new model name");
+}
+
+}  // namespace stepwell::server

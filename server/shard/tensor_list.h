@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/statusor.h"
+#include "stepwell/v1/tensor.pb.h"
+
+namespace stepwell::server {
+
+class TensorList;
+using TensorListRef = std::shared_ptr<const TensorList>;
+
+// Descriptions of tensors, checked and indexed: parameters and buffers, then any optimizer state.
+// Immutable, so that a push can be staged against a model's list while the model moves on.
+class TensorList {
+ public:
+  // InvalidArgument, naming the tensor, if one is malformed, repeated or past a limit.
+  static absl::StatusOr<TensorListRef> Create(std::vector<v1::Tensor> tensors);
+  static absl::StatusOr<TensorListRef> Create(
+      const google::protobuf::RepeatedPtrField<v1::Tensor>& tensors);
+
+  size_t size() const { return tensors_.size(); }
+  const v1::Tensor& operator[](size_t index) const { return tensors_[index]; }
+  std::span<const v1::Tensor> all() const { return tensors_; }
+
+  // The parameters and buffers, which come first.
+  std::span<const v1::Tensor> values() const { return all().first(by_name_.size()); }
+  std::span<const v1::Tensor> state() const { return all().subspan(by_name_.size()); }
+
+  // The position of a parameter or buffer.
+  std::optional<uint32_t> Find(const std::string& name) const;
+
+  uint64_t elements(size_t index) const { return elements_[index]; }
+  uint64_t parameter_elements() const { return parameter_elements_; }
+
+  // The chunks of all the tensors are numbered in one run. `index` may be size(), for the total.
+  size_t first_chunk(size_t index) const { return first_chunk_[index]; }
+
+  // Success if `tensor` is the parameter or buffer at `index`, or optimizer state that fits it.
+  absl::Status CheckMatches(uint32_t index, const v1::Tensor& tensor) const;
+
+ private:
+  absl::Status Index();
+
+  std::vector<v1::Tensor> tensors_;
+  std::vector<uint64_t> elements_;
+  uint64_t parameter_elements_ = 0;
+  std::vector<size_t> first_chunk_ = {0};
+  absl::flat_hash_map<std::string, uint32_t> by_name_;
+};
+
+}  // namespace stepwell::server

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <utility>
+
+#include "server/shard/compute_pool.h"
+#include "tensor/cpu_device.h"
+#include "tensor/memory_budget.h"
+
+namespace stepwell::server {
+
+// The memory, threads and scratch space that all the shards of a server share. Thread-safe.
+struct Workspace {
+  Workspace(uint64_t memory, int threads, std::filesystem::path scratch_dir)
+      : budget(memory), device(memory), pool(threads), scratch_dir(std::move(scratch_dir)) {}
+
+  MemoryBudget budget;
+  CpuDevice device;
+  ComputePool pool;
+  const std::filesystem::path scratch_dir;
+};
+
+}  // namespace stepwell::server
