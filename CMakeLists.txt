@@ -7,6 +7,7 @@ project(
 
 option(STEPWELL_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(STEPWELL_BUILD_EXTRAS "Build the examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
+option(STEPWELL_UNITY_BUILD "Compile the files of a folder together" ON)
 option(STEPWELL_WERROR "Treat compiler warnings as errors" OFF)
 
 include(cmake/Toolchain.cmake)

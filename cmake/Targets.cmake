@@ -1,5 +1,23 @@
 # One folder is one target, made of the sources in it.
 
+# Most of the time that a file takes goes on the headers of protobuf, gRPC and GoogleTest, so a
+# target's files are compiled a batch at a time, which is about four times as quick. Names in
+# anonymous namespaces must therefore differ within a folder. A Highway kernel includes itself once
+# for each instruction set, and has to stand alone.
+function(stepwell_batch_sources target)
+  if(NOT STEPWELL_UNITY_BUILD)
+    return()
+  endif()
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source ${sources})
+    file(STRINGS ${source} dispatches REGEX "^#define HWY_TARGET_INCLUDE" LIMIT_COUNT 1)
+    if(dispatches)
+      set_source_files_properties(${source} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+    endif()
+  endforeach()
+endfunction()
+
 # stepwell_library(NAME [PUBLIC deps...] [PRIVATE deps...]) defines stepwell_NAME.
 function(stepwell_library name)
   cmake_parse_arguments(ARG "" "" "PUBLIC;PRIVATE" ${ARGN})
@@ -34,6 +52,7 @@ function(stepwell_test folder)
   target_compile_definitions(${name} PRIVATE STEPWELL_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
   # Test bodies gain nothing from the optimizer, and compile several times faster without it.
   target_compile_options(${name} PRIVATE -O0)
+  stepwell_batch_sources(${name})
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
                        PROPERTIES LABELS ${name} TIMEOUT 300)
 endfunction()
