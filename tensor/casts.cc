@@ -88,9 +88,10 @@ struct F64 {
 // the path that elsewhere only the last few do. The other targets convert in hardware.
 constexpr bool kUseVectors = (HWY_TARGET & STEPWELL_SCALAR_TARGETS) == 0;
 
-// Requests the element that a loop at index `i` will soon reach on each side.
+// Requests the element that a loop at index `i` will soon reach on each side. Always inlined,
+// or GCC concludes that it has no effect and drops the call.
 template <class Format>
-void PrefetchAhead(std::span<const float> floats, const std::byte* bytes, size_t i) {
+HWY_INLINE void PrefetchAhead(std::span<const float> floats, const std::byte* bytes, size_t i) {
   constexpr size_t kDistance = 512;
   const size_t ahead = std::min(i + kDistance, floats.size() - 1);
   hwy::Prefetch(&floats[ahead]);

@@ -66,8 +66,10 @@ class Position {
 
   HWY_INLINE Vector Splat(float value) const { return hn::Set(D(), value); }
 
+  HWY_INLINE void Prefetch(const float* array) const { hwy::Prefetch(array + ahead_); }
+
   HWY_INLINE Vector Load(const float* array) const {
-    hwy::Prefetch(array + ahead_);
+    Prefetch(array);
     return hn::LoadU(D(), array + index_);
   }
 

@@ -45,7 +45,8 @@ double SumOfSquaresKernel(std::span<const float> values) {
   constexpr size_t kVectors = kPartialSums / kLanes;
   constexpr size_t kCacheLine = 64 / sizeof(float);
 
-  std::array<hn::Vec<Doubles>, kVectors> vectors;
+  // The constructor of a std::array would not be compiled for this target.
+  hn::Vec<Doubles> vectors[kVectors];  // NOLINT(modernize-avoid-c-arrays)
   for (auto& vector : vectors) vector = hn::Zero(Doubles());
   size_t i = 0;
   for (; i + kPartialSums <= values.size(); i += kPartialSums) {
