@@ -1,0 +1,217 @@
+// The exact bits of a step. Recovery replays the journal through the same arithmetic, so a change
+// that fails these tests is a change of storage format.
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <bit>
+#include <cfloat>
+#include <cmath>
+#include <map>
+#include <string>
+
+#include "server/optim/gradient_kernels.h"
+#include "tests/server/optim/fixtures.h"
+#include "tests/support/simd_targets.h"
+
+namespace stepwell::optim {
+namespace {
+
+using testing::ForEachSimdTarget;
+using testing::Misaligned;
+using testing::SameBits;
+
+// One element of a parameter, stepped by plain float arithmetic in torch.optim's order.
+class ScalarReference {
+ public:
+  explicit ScalarReference(float param) : p_(param) {}
+
+  void Step(const v1::Optimizer& config, float g) {
+    ++steps_;
+    const double lr = config.lr();
+    if (config.has_sgd()) Sgd(config.sgd(), lr, Descended(config.sgd(), g));
+    if (config.has_adam()) Adam(config.adam(), lr, Descended(config.adam(), g));
+    if (config.has_adamw()) AdamW(config.adamw(), lr, g);
+    if (config.has_adagrad()) Adagrad(config.adagrad(), lr, Descended(config.adagrad(), g));
+    if (config.has_rmsprop()) RmsProp(config.rmsprop(), lr, Descended(config.rmsprop(), g));
+    for (auto& [name, value] : state_) {
+      if (std::abs(value) < FLT_MIN) value = 0;
+    }
+  }
+
+  float param() const { return p_; }
+  const std::map<std::string, float>& state() const { return state_; }
+
+ private:
+  static float F(double value) { return static_cast<float>(value); }
+
+  static float Lerp(float from, float to, double decay) {
+    return decay > 0.5 ? from + F(1 - decay) * (to - from) : to - F(decay) * (to - from);
+  }
+
+  template <class Options>
+  float Descended(const Options& o, float g) const {
+    if (o.maximize()) g = -g;
+    return o.weight_decay() == 0 ? g : g + F(o.weight_decay()) * p_;
+  }
+
+  void Sgd(const v1::Sgd& o, double lr, float g) {
+    if (o.momentum() != 0) {
+      float& b = state_["momentum_buffer"];
+      b = steps_ == 1 ? g : F(o.momentum()) * b + F(1 - o.dampening()) * g;
+      g = o.nesterov() ? g + F(o.momentum()) * b : b;
+    }
+    p_ -= F(lr) * g;
+  }
+
+  template <class Options>
+  void Adam(const Options& o, double lr, float g) {
+    const float m = state_["exp_avg"] = Lerp(state_["exp_avg"], g, o.beta1());
+    float v = state_["exp_avg_sq"] = F(o.beta2()) * state_["exp_avg_sq"] + F(1 - o.beta2()) * g * g;
+    if (o.amsgrad()) v = state_["max_exp_avg_sq"] = std::max(state_["max_exp_avg_sq"], v);
+    const float correction = F(std::sqrt(1 - std::pow(o.beta2(), steps_)));
+    p_ -= F(lr / (1 - std::pow(o.beta1(), steps_))) * m / (std::sqrt(v) / correction + F(o.eps()));
+  }
+
+  void AdamW(const v1::AdamW& o, double lr, float g) {
+    if (o.maximize()) g = -g;
+    const bool agrees = (p_ >= 0) == (Lerp(state_["exp_avg"], g, o.beta1()) >= 0);
+    if (agrees || !o.cautious()) p_ *= F(1 - lr * o.weight_decay());
+    Adam(o, lr, g);
+  }
+
+  void Adagrad(const v1::Adagrad& o, double lr, float g) {
+    if (steps_ == 1) state_["sum"] = F(o.initial_accumulator_value());
+    const float sum = state_["sum"] += g * g;
+    p_ -= F(lr / (1 + (steps_ - 1) * o.lr_decay())) * g / (std::sqrt(sum) + F(o.eps()));
+  }
+
+  void RmsProp(const v1::RmsProp& o, double lr, float g) {
+    float v = state_["square_avg"] = F(o.alpha()) * state_["square_avg"] + F(1 - o.alpha()) * g * g;
+    if (o.centered()) {
+      const float mean = state_["grad_avg"] = Lerp(state_["grad_avg"], g, o.alpha());
+      v = std::max(v - mean * mean, 0.0F);
+    }
+    const float deviation = std::sqrt(v) + F(o.eps());
+    if (o.momentum() == 0) {
+      p_ -= F(lr) * g / deviation;
+      return;
+    }
+    float& b = state_["momentum_buffer"];
+    b = F(o.momentum()) * b + g / deviation;
+    p_ -= F(lr) * b;
+  }
+
+  float p_;
+  int steps_ = 0;
+  std::map<std::string, float> state_;
+};
+
+// A few steps of the reference on random values. Any prefix of it is a run of its own.
+struct ReferenceRun {
+  ReferenceRun(const v1::Optimizer& config, size_t count, std::mt19937& random)
+      : initial(WideRangingFloats(count, random)) {
+    for (int step = 0; step < 3; ++step) grads.push_back(WideRangingFloats(count, random));
+    for (size_t i = 0; i < count; ++i) {
+      ScalarReference element(initial[i]);
+      for (const auto& grad : grads) element.Step(config, grad[i]);
+      param.push_back(element.param());
+      for (const auto& [name, value] : element.state()) slots[name].push_back(value);
+    }
+  }
+
+  std::vector<float> initial;
+  std::vector<std::vector<float>> grads;
+  std::vector<float> param;
+  std::map<std::string, std::vector<float>> slots;
+};
+
+void ExpectSameAsReference(const v1::Optimizer& config, const ReferenceRun& run, size_t count) {
+  const auto prefix = [count](const std::vector<float>& values) {
+    return std::vector(values.data(), values.data() + count);
+  };
+  Misaligned param(prefix(run.initial), count % 5);
+  Stepper stepper;
+  size_t offset = count;
+  for (const auto& grad : run.grads) {
+    ASSERT_TRUE(stepper.Step(config, param.span(), Misaligned(prefix(grad), ++offset % 16).span()));
+  }
+  ASSERT_TRUE(SameBits(param.span(), prefix(run.param)));
+  ASSERT_EQ(stepper.state().slots.size(), run.slots.size());
+  for (const auto& [name, values] : run.slots) {
+    ASSERT_TRUE(SameBits(stepper.slot(name), prefix(values))) << name;
+  }
+}
+
+TEST(Reproducible, EveryTargetMatchesTheScalarReferenceAtEveryLengthAndAlignment) {
+  constexpr size_t kLongest = 531;
+  std::mt19937 random(1);
+  for (const v1::Optimizer& config : EveryConfig()) {
+    SCOPED_TRACE(config.ShortDebugString());
+    const ReferenceRun run(config, kLongest, random);
+    ForEachSimdTarget([&] {
+      for (size_t count = 0; count <= 33; ++count) ExpectSameAsReference(config, run, count);
+      ExpectSameAsReference(config, run, kLongest);
+    });
+  }
+}
+
+// FNV-1a, a word at a time.
+class Hash {
+ public:
+  void Add(uint64_t word) { value_ = (value_ ^ word) * 0x100000001b3; }
+  void Add(std::span<const float> values) {
+    for (const float value : values) Add(std::bit_cast<uint32_t>(value));
+  }
+  uint64_t value() const { return value_; }
+
+ private:
+  uint64_t value_ = 0xcbf29ce484222325;
+};
+
+uint64_t HashOfRuns(v1::Optimizer::KindCase kind) {
+  constexpr size_t kCount = 75;
+  std::mt19937 random(2);
+  Hash hash;
+  for (const v1::Optimizer& config : EveryConfig()) {
+    if (config.kind_case() != kind) continue;
+    std::vector<float> param = WideRangingFloats(kCount, random);
+    Stepper stepper;
+    for (int step = 0; step < 10; ++step) {
+      if (step == 5) stepper.state().steps = 1000;
+      EXPECT_TRUE(stepper.Step(config, param, WideRangingFloats(kCount, random)));
+      hash.Add(param);
+      for (const Slot& slot : stepper.state().slots) hash.Add(slot.values->as<float>());
+    }
+  }
+  return hash.value();
+}
+
+TEST(Reproducible, OptimizersKeepTheirGoldenHashes) {
+  ForEachSimdTarget([] {
+    EXPECT_EQ(HashOfRuns(v1::Optimizer::kSgd), 0x8605f3407ccbd139U);
+    EXPECT_EQ(HashOfRuns(v1::Optimizer::kAdam), 0xd2ecea8a6a15e787U);
+    EXPECT_EQ(HashOfRuns(v1::Optimizer::kAdamw), 0x5ede56fd39e90489U);
+    EXPECT_EQ(HashOfRuns(v1::Optimizer::kAdagrad), 0xae70ad96cfdb48d5U);
+    EXPECT_EQ(HashOfRuns(v1::Optimizer::kRmsprop), 0xfa1c91d677bd7a98U);
+  });
+}
+
+TEST(Reproducible, GradientKernelsKeepTheirGoldenHash) {
+  ForEachSimdTarget([] {
+    std::mt19937 random(3);
+    Hash hash;
+    for (size_t count = 1; count < 100'000; count *= 3) {
+      std::vector<float> mean = RandomFloats(count, random);
+      Scale(mean, 0.3F);
+      AddScaled(mean, RandomFloats(count, random), 0.7F);
+      hash.Add(std::bit_cast<uint64_t>(SumOfSquares(mean)));
+      Clamp(mean, 0.6F);
+      hash.Add(mean);
+    }
+    EXPECT_EQ(hash.value(), 0x4658f9adff473d1bU);
+  });
+}
+
+}  // namespace
+}  // namespace stepwell::optim
