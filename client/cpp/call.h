@@ -9,7 +9,8 @@
 #include "google/protobuf/message_lite.h"
 #include "proto/payload.h"
 
-namespace stepwell::inline client {
+namespace stepwell {
+inline namespace client {
 
 // For an answer that the protocol does not allow.
 template <typename... Parts>
@@ -52,4 +53,5 @@ class Call {
   virtual void AwaitEnd(absl::Time deadline) = 0;
 };
 
-}  // namespace stepwell::inline client
+}  // namespace client
+}  // namespace stepwell

@@ -10,7 +10,8 @@
 #include "client/cpp/messages.h"
 #include "client/cpp/seat.h"
 
-namespace stepwell::inline client {
+namespace stepwell {
+inline namespace client {
 namespace {
 
 uint64_t NewRequestId() {
@@ -112,4 +113,5 @@ absl::Status Client::Delete(const std::string& model) const {
   return Remove<v1::DeleteResponse>(*connection_, "Delete", request);
 }
 
-}  // namespace stepwell::inline client
+}  // namespace client
+}  // namespace stepwell

@@ -16,7 +16,8 @@
 #include "base/text.h"
 #include "proto/frame_codec.h"
 
-namespace stepwell::inline client {
+namespace stepwell {
+inline namespace client {
 namespace {
 
 constexpr absl::Duration kShortestPause = absl::Milliseconds(10);
@@ -136,4 +137,5 @@ absl::Status Connection::Ask(const std::string& method, const Call::Message& req
   return Retry(wait, [&] { return TryAsk(method, request, response, wait); });
 }
 
-}  // namespace stepwell::inline client
+}  // namespace client
+}  // namespace stepwell

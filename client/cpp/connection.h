@@ -9,7 +9,8 @@
 #include "client/cpp/grpc_call.h"
 #include "stepwell/client.h"
 
-namespace stepwell::inline client {
+namespace stepwell {
+inline namespace client {
 
 // The time that one of the user's calls has, over all its RPCs and their retries.
 struct Wait {
@@ -54,4 +55,5 @@ class Connection {
   const std::shared_ptr<grpc::Channel> channel_;
 };
 
-}  // namespace stepwell::inline client
+}  // namespace client
+}  // namespace stepwell

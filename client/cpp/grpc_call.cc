@@ -15,7 +15,8 @@
 #include "proto/frame_codec.h"
 #include "proto/grpc_status.h"
 
-namespace stepwell::inline client {
+namespace stepwell {
+inline namespace client {
 namespace {
 
 // gRPC has several ways to say that the connection went away.
@@ -178,4 +179,5 @@ std::unique_ptr<Call> StartGrpcCall(const std::shared_ptr<grpc::Channel>& channe
   return std::make_unique<GrpcCall>(channel, method);
 }
 
-}  // namespace stepwell::inline client
+}  // namespace client
+}  // namespace stepwell

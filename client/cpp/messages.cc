@@ -8,7 +8,8 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 
-namespace stepwell::inline client {
+namespace stepwell {
+inline namespace client {
 namespace {
 
 constexpr uint64_t kMostElements = uint64_t{1} << 56;
@@ -209,4 +210,5 @@ ServerStatus FromMessage(const v1::GetStatusResponse& status) {
   return server;
 }
 
-}  // namespace stepwell::inline client
+}  // namespace client
+}  // namespace stepwell

@@ -12,7 +12,8 @@
 #include "stepwell/status.h"
 #include "stepwell/v1/service.pb.h"
 
-namespace stepwell::inline client {
+namespace stepwell {
+inline namespace client {
 
 // Refuses a name that protobuf could not carry. `what` is "model", "tensor" and so on. The server
 // has further rules.
@@ -35,4 +36,5 @@ Reply FromMessage(const v1::Outcome& outcome);
 CheckpointInfo FromMessage(const v1::Checkpoint& checkpoint);
 ServerStatus FromMessage(const v1::GetStatusResponse& status);
 
-}  // namespace stepwell::inline client
+}  // namespace client
+}  // namespace stepwell

@@ -15,7 +15,8 @@
 #include "proto/tensors.h"
 #include "stepwell/client.h"
 
-namespace stepwell::inline client {
+namespace stepwell {
+inline namespace client {
 
 class Model::Impl {
  public:
@@ -213,4 +214,5 @@ const std::optional<std::string>& Model::cursor() const { return impl_->cursor()
 bool Model::resumed() const { return impl_->seat().resumed(); }
 const std::string& Model::worker() const { return impl_->seat().session().worker(); }
 
-}  // namespace stepwell::inline client
+}  // namespace client
+}  // namespace stepwell

@@ -8,7 +8,8 @@
 #include "proto/tensors.h"
 #include "tensor/casts.h"
 
-namespace stepwell::inline client {
+namespace stepwell {
+inline namespace client {
 namespace {
 
 absl::Status DescribeNew(const Tensor& tensor, v1::Role role, v1::Tensor& out) {
@@ -87,4 +88,5 @@ void FrameFiller::Fill(Call& call, Repeated<v1::Slice>& slices) {
   }
 }
 
-}  // namespace stepwell::inline client
+}  // namespace client
+}  // namespace stepwell

@@ -14,7 +14,8 @@
 #include "stepwell/v1/tensor.pb.h"
 #include "tensor/dtype.h"
 
-namespace stepwell::inline client {
+namespace stepwell {
+inline namespace client {
 
 template <typename T>
 using Repeated = google::protobuf::RepeatedPtrField<T>;
@@ -80,4 +81,5 @@ absl::Status WriteLeadingFrames(std::span<const Outgoing> tensors, Frame& frame,
   }
 }
 
-}  // namespace stepwell::inline client
+}  // namespace client
+}  // namespace stepwell

@@ -8,7 +8,8 @@
 #include "client/cpp/messages.h"
 #include "proto/tensors.h"
 
-namespace stepwell::inline client {
+namespace stepwell {
+inline namespace client {
 namespace {
 
 // The position of the tensor that `sent` is for.
@@ -80,4 +81,5 @@ absl::StatusOr<Push> NewPush(const std::vector<NamedValues>& gradients, const St
   return push;
 }
 
-}  // namespace stepwell::inline client
+}  // namespace client
+}  // namespace stepwell

@@ -8,7 +8,8 @@
 #include "stepwell/model.h"
 #include "stepwell/v1/service.pb.h"
 
-namespace stepwell::inline client {
+namespace stepwell {
+inline namespace client {
 
 // A push with all that it takes to send it, and to send it again.
 struct Push {
@@ -26,4 +27,5 @@ absl::StatusOr<Push> NewPush(const std::vector<NamedValues>& gradients, const St
                              const Replica& replica, const v1::Hyperparameters& hyperparameters,
                              DType wire);
 
-}  // namespace stepwell::inline client
+}  // namespace client
+}  // namespace stepwell

@@ -8,7 +8,8 @@
 #include "client/cpp/replica.h"
 #include "stepwell/client.h"
 
-namespace stepwell::inline client {
+namespace stepwell {
+inline namespace client {
 
 struct Reader::Impl {
   std::shared_ptr<const Connection> connection;
@@ -51,4 +52,5 @@ uint64_t Reader::global_step() const { return impl_->replica.version().step(); }
 uint64_t Reader::generation() const { return impl_->replica.version().generation(); }
 bool Reader::finished() const { return impl_->replica.finished(); }
 
-}  // namespace stepwell::inline client
+}  // namespace client
+}  // namespace stepwell

@@ -14,7 +14,8 @@
 #include "proto/read_elements.h"
 #include "proto/tensors.h"
 
-namespace stepwell::inline client {
+namespace stepwell {
+inline namespace client {
 namespace {
 
 // Vectorized code may sum in an order that depends on alignment, so every process gets the same.
@@ -188,4 +189,5 @@ absl::Status Replica::Complete(const v1::Update::Header& header) {
   return absl::OkStatus();
 }
 
-}  // namespace stepwell::inline client
+}  // namespace client
+}  // namespace stepwell

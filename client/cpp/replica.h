@@ -14,7 +14,8 @@
 #include "stepwell/tensors.h"
 #include "stepwell/v1/service.pb.h"
 
-namespace stepwell::inline client {
+namespace stepwell {
+inline namespace client {
 
 // A client's copy of a model, which updates bring from one step to another. It trusts nothing that
 // the server sends. For one thread at a time.
@@ -76,4 +77,5 @@ class Replica {
   v1::Update frame_;  // Kept for its allocations.
 };
 
-}  // namespace stepwell::inline client
+}  // namespace client
+}  // namespace stepwell

@@ -11,7 +11,8 @@
 #include "client/cpp/messages.h"
 #include "client/cpp/outgoing.h"
 
-namespace stepwell::inline client {
+namespace stepwell {
+inline namespace client {
 namespace {
 
 absl::StatusOr<Mode> ChooseMode(const OpenOptions& options) {
@@ -85,4 +86,5 @@ absl::StatusOr<v1::OpenResponse::Opened> TakeSeat(const Connection& connection,
   return std::move(*response.mutable_opened());
 }
 
-}  // namespace stepwell::inline client
+}  // namespace client
+}  // namespace stepwell

@@ -8,7 +8,8 @@
 #include "stepwell/model.h"
 #include "stepwell/v1/service.pb.h"
 
-namespace stepwell::inline client {
+namespace stepwell {
+inline namespace client {
 
 // The variable's value, or `otherwise` if it is unset or empty.
 std::string EnvironmentOr(const char* variable, const char* otherwise);
@@ -19,4 +20,5 @@ absl::StatusOr<v1::OpenResponse::Opened> TakeSeat(const Connection& connection,
                                                   const std::vector<Tensor>& params,
                                                   const OpenOptions& options, Wait& wait);
 
-}  // namespace stepwell::inline client
+}  // namespace client
+}  // namespace stepwell

@@ -36,7 +36,8 @@
 #include "stepwell/status.h"
 #include "stepwell/tensors.h"
 
-namespace stepwell::inline client {
+namespace stepwell {
+inline namespace client {
 
 class Connection;
 
@@ -91,4 +92,5 @@ class Client {
   std::shared_ptr<const Connection> connection_;
 };
 
-}  // namespace stepwell::inline client
+}  // namespace client
+}  // namespace stepwell

@@ -13,7 +13,8 @@
 #include "stepwell/optimizers.h"
 #include "stepwell/tensors.h"
 
-namespace stepwell::inline client {
+namespace stepwell {
+inline namespace client {
 
 // A round closes once each of `workers` workers has pushed, skipped or finished.
 struct Sync {
@@ -127,4 +128,5 @@ class Model {
   std::unique_ptr<Impl> impl_;
 };
 
-}  // namespace stepwell::inline client
+}  // namespace client
+}  // namespace stepwell

@@ -7,7 +7,8 @@
 #include <variant>
 #include <vector>
 
-namespace stepwell::inline client {
+namespace stepwell {
+inline namespace client {
 
 struct SGD {
   double lr = 1e-3;
@@ -79,4 +80,5 @@ struct ClipValue {
 
 using Clip = std::variant<ClipNorm, ClipValue>;
 
-}  // namespace stepwell::inline client
+}  // namespace client
+}  // namespace stepwell

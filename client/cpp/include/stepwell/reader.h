@@ -8,7 +8,8 @@
 #include "absl/status/status.h"
 #include "stepwell/tensors.h"
 
-namespace stepwell::inline client {
+namespace stepwell {
+inline namespace client {
 
 struct ReadOptions {
   // Waits for the model to be created, where otherwise it would be NotFound.
@@ -53,4 +54,5 @@ class Reader {
   std::unique_ptr<Impl> impl_;
 };
 
-}  // namespace stepwell::inline client
+}  // namespace client
+}  // namespace stepwell

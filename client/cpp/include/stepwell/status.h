@@ -10,7 +10,8 @@
 #include "absl/time/time.h"
 #include "stepwell/model.h"
 
-namespace stepwell::inline client {
+namespace stepwell {
+inline namespace client {
 
 struct WorkerStatus {
   std::string name;
@@ -76,4 +77,5 @@ struct Restored {
   std::string saved_as;
 };
 
-}  // namespace stepwell::inline client
+}  // namespace client
+}  // namespace stepwell

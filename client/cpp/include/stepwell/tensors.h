@@ -11,7 +11,8 @@
 #include <vector>
 
 // The inline namespace keeps these short names from colliding with the server's in one program.
-namespace stepwell::inline client {
+namespace stepwell {
+inline namespace client {
 
 // Empty for a scalar.
 using Shape = std::vector<uint64_t>;
@@ -40,4 +41,5 @@ using Shapes = std::map<std::string, Shape, std::less<>>;
 // How gradients and parameters travel. Both sides hold float32, and round to nearest even.
 enum class Wire : uint8_t { kF32, kBF16, kF16 };
 
-}  // namespace stepwell::inline client
+}  // namespace client
+}  // namespace stepwell
