@@ -52,6 +52,7 @@ absl::StatusOr<v1::OpenResponse::Opened> Driver::Open(const v1::OpenRequest& req
   if (request.has_hyperparameters()) {
     RETURN_IF_ERROR(CheckHyperparameters(request.hyperparameters()));
     *entry.mutable_opened()->mutable_hyperparameters() = request.hyperparameters();
+    entry.DiscardUnknownFields();
   }
   RETURN_IF_ERROR(state_->Commit(entry));
   staged_.erase(request.worker());
@@ -98,14 +99,19 @@ absl::Status Driver::CheckHeld(const v1::Version& held) const {
 }
 
 absl::Status Driver::Push(const v1::Session& session, v1::Push push,
-                          std::unique_ptr<StagedValues> values) {
+                          std::unique_ptr<StagedValues> values, const absl::Status& room) {
   RETURN_IF_ERROR(CheckSession(session));
   RETURN_IF_ERROR(CheckHeld(push.held()));
   Coordinator& coordinator = state_->coordinator();
   ASSIGN_OR_RETURN(const PushState known, coordinator.Lookup(session, push.sequence()));
   if (known != PushState::kUnknown) return absl::OkStatus();
 
+  // This may be the retry of a commit that is in doubt, which must not be told that it was refused.
+  if (context_.journaling()) RETURN_IF_ERROR(context_.volume.health());
+  RETURN_IF_ERROR(room);
   if (push.has_hyperparameters()) {
+    // A later release might know them, and replay the step differently.
+    push.mutable_hyperparameters()->DiscardUnknownFields();
     RETURN_IF_ERROR(CheckHyperparameters(push.hyperparameters()));
   } else {
     *push.mutable_hyperparameters() = state_->header().hyperparameters();
@@ -155,6 +161,8 @@ absl::Status Driver::Step(stored::Stepped stepped) {
   }
   ASSIGN_OR_RETURN(FoldedRound folded, Fold(state_->tensors(), contributions, context_.workspace));
 
+  staged_.clear();  // The model's own reservation covers the one gradient that is left.
+
   StepReport report{.grad_norm = optim::GlobalNorm(folded.sums_of_squares)};
   const std::vector<float> scales =
       optim::ClipScales(stepped.hyperparameters().clip(), folded.sums_of_squares);
@@ -180,10 +188,9 @@ absl::Status Driver::CheckHyperparameters(const v1::Hyperparameters& hyperparame
   return OptimizerAdaptor::Create(hyperparameters, state_->tensors()).status();
 }
 
-// Only a snapshot frees the journal, so the journal must never take the room that one needs.
 absl::Status Driver::CheckJournalRoom(uint64_t bytes) const {
   if (!context_.journaling()) return absl::OkStatus();
-  return context_.CheckDiskRoom(bytes + state_->shard().state_bytes(), "this step and a snapshot");
+  return context_.CheckDiskRoom(bytes, "this step");
 }
 
 absl::StatusOr<std::vector<uint32_t>> Driver::SelectNew(const TensorList& upload) const {
@@ -211,6 +218,9 @@ absl::Status Driver::BeginUpload(const v1::Session& session, const TensorList& u
   specs.reserve(selected.size());
   for (const uint32_t index : selected) specs.push_back(upload[index]);
   ASSIGN_OR_RETURN(const TensorListRef fresh, TensorList::Create(std::move(specs)));
+  ASSIGN_OR_RETURN(const auto adaptor,
+                   OptimizerAdaptor::Create(state_->header().hyperparameters(), state_->tensors()));
+  RETURN_IF_ERROR(adaptor.CheckState(*fresh));
   return state_->shard().PrepareInstall(*fresh, state_->slots_per_parameter());
 }
 

@@ -54,7 +54,9 @@ absl::Status Registry::RecoverModels() {
   const bool steps_were_lost = context_.volume.label().unjournaled();
   ASSIGN_OR_RETURN(const std::vector<uint64_t> ids, ModelStore::ListAndSweep(context_.volume));
   for (const uint64_t id : ids) {
-    ASSIGN_OR_RETURN(std::unique_ptr<ModelState> state, ModelState::Recover(context_, id));
+    ASSIGN_OR_RETURN(
+        std::unique_ptr<ModelState> state,
+        ModelState::Recover(context_, id, MemoryBudget::Reservation(context_.workspace.budget)));
     if (steps_were_lost) {
       stored::JournalEntry entry;
       ASSIGN_OR_RETURN(const uint64_t generation, context_.NewGeneration());
@@ -107,7 +109,9 @@ absl::Status Registry::CheckCreation(const v1::OpenRequest& request,
   if (!request.hyperparameters().has_optimizer()) {
     return InvalidArgument("there is no such model yet; give an optimizer to create it");
   }
-  RETURN_IF_ERROR(OptimizerAdaptor::Create(request.hyperparameters(), tensors).status());
+  ASSIGN_OR_RETURN(const auto adaptor,
+                   OptimizerAdaptor::Create(request.hyperparameters(), tensors));
+  RETURN_IF_ERROR(adaptor.CheckState(tensors));
   const uint64_t needed =
       Shard::Footprint(tensors, ModelState::SlotsPerParameter(request.hyperparameters()));
   if (needed > context_.options.tensor_memory) {
@@ -128,6 +132,7 @@ absl::Status Registry::Create(const v1::OpenRequest& request, const TensorListRe
   header.set_run_id(request.run_id());
   *header.mutable_hyperparameters() = request.hyperparameters();
   header.mutable_rounds()->mutable_mode()->mutable_sync()->set_workers(ticket.workers());
+  header.DiscardUnknownFields();
   auto state = std::make_unique<ModelState>(context_, std::move(header));
 
   RETURN_IF_ERROR(state->shard().PrepareInstall(*tensors, state->slots_per_parameter()));
@@ -179,7 +184,8 @@ absl::StatusOr<std::shared_ptr<Model>> Registry::Await(const std::string& name, 
   RETURN_IF_ERROR(CheckName("model", name));
   const absl::MutexLock lock(&mu_);
   while (!models_.contains(name) || models_[name]->deleted()) {
-    RETURN_IF_ERROR(waiter.Wait(mu_, created_, [] { return "a worker to create the model"; }));
+    RETURN_IF_ERROR(
+        waiter.Wait(mu_, created_, [&] { return "a worker to create " + Quoted(name); }));
   }
   return models_[name];
 }

@@ -47,7 +47,7 @@ absl::Status CheckEncoding(const v1::Encoding& encoding) {
   if (wire == v1::DTYPE_F32 || wire == v1::DTYPE_BF16 || wire == v1::DTYPE_F16) {
     return absl::OkStatus();
   }
-  return InvalidArgument("parameters are sent as DTYPE_F32, DTYPE_BF16 or DTYPE_F16, not as type ",
+  return InvalidArgument("the wire type must be DTYPE_F32, DTYPE_BF16 or DTYPE_F16, not type ",
                          wire);
 }
 

@@ -8,6 +8,7 @@
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
+#include "proto/tensors.h"
 #include "server/optim/clipping.h"
 #include "server/optim/optimizers.h"
 
@@ -50,6 +51,20 @@ absl::Status OptimizerAdaptor::AddGroup(const v1::Group& group, const TensorList
     }
     if (std::exchange(rule_of_[*tensor], rules_.size() - 1) != 0) {
       return InvalidArgument("parameter ", Quoted(name), " is named twice in the groups");
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status OptimizerAdaptor::CheckState(const TensorList& upload) const {
+  for (const v1::Tensor& state : upload.state()) {
+    const auto uses_slot = [&](const Rule& rule) {
+      return std::ranges::any_of(
+          rule.slots, [&](const optim::SlotSpec& spec) { return spec.name == state.slot(); });
+    };
+    if (std::ranges::none_of(rules_, uses_slot)) {
+      return InvalidArgument("the optimizer has no use for ", Describe(state),
+                             "; check the slot's name and the optimizer's options");
     }
   }
   return absl::OkStatus();

@@ -28,6 +28,9 @@ class OptimizerAdaptor {
   static absl::StatusOr<OptimizerAdaptor> Create(const v1::Hyperparameters& hyperparameters,
                                                  const TensorList& tensors);
 
+  // InvalidArgument if `upload` has state in a slot that no group uses, which a step would ignore.
+  absl::Status CheckState(const TensorList& upload) const;
+
   // The state that a parameter needs. One added since Create is in no group.
   const optim::SlotSpecs& slots(uint32_t tensor) const { return RuleFor(tensor).slots; }
 
