@@ -52,10 +52,14 @@ ServerProcess::~ServerProcess() {
   if (::testing::Test::HasFailure()) std::cerr << "The server's log:\n" << log;
 }
 
+pid_t ServerProcess::pid() const {
+  STEPWELL_CHECK(process_ != nullptr);
+  return process_->pid();
+}
+
 std::filesystem::path ServerProcess::data_dir() const {
   if (options_.disk_bytes == 0) return dir_.path() / kData;
-  STEPWELL_CHECK(process_ != nullptr);
-  return absl::StrCat("/proc/", process_->pid(), "/root", (dir_.path() / kData).string());
+  return absl::StrCat("/proc/", pid(), "/root", (dir_.path() / kData).string());
 }
 
 void ServerProcess::Kill() {
@@ -105,8 +109,7 @@ absl::Status ServerProcess::TryRestart() {
 std::string ServerProcess::Log() const { return ReadFile(dir_.path() / kLog); }
 
 uint64_t ServerProcess::PeakRssBytes() const {
-  STEPWELL_CHECK(process_ != nullptr);
-  std::ifstream status(absl::StrCat("/proc/", process_->pid(), "/status"));
+  std::ifstream status(absl::StrCat("/proc/", pid(), "/status"));
   for (std::string word; status >> word && word != "VmHWM:";) {
   }
   uint64_t kibibytes = 0;

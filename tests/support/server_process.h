@@ -8,12 +8,20 @@
 #include <string>
 #include <vector>
 
+#include "absl/base/config.h"
 #include "absl/status/status.h"
 #include "tests/support/http.h"
 #include "tests/support/subprocess.h"
 #include "tests/support/temp_dir.h"
 
 namespace stepwell::testing {
+
+// Whether this build runs under a sanitizer that keeps shadow memory.
+#if defined(ABSL_HAVE_ADDRESS_SANITIZER) || defined(ABSL_HAVE_THREAD_SANITIZER)
+inline constexpr bool kSanitized = true;
+#else
+inline constexpr bool kSanitized = false;
+#endif
 
 // The path of one of this build's programs: "stepwell-server", "stepwell".
 std::string ProgramPath(const std::string& name);
@@ -40,6 +48,9 @@ class ServerProcess {
 
   const std::string& address() const { return address_; }
   const std::string& admin_address() const { return admin_address_; }
+
+  // Of the running server.
+  pid_t pid() const;
 
   // Where this process finds the server's files.
   std::filesystem::path data_dir() const;
