@@ -1,5 +1,6 @@
 #include "server/rpc/rpc_server.h"
 
+#include <grpc/grpc.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/security/server_credentials.h>
@@ -47,6 +48,9 @@ class GrpcServer final : public RpcServer {
   }
 
   bool Listen(const std::string& address) {
+    // Never undone. After a write that filled a socket, gRPC's own shutdown waits up to ten seconds
+    // for a poller, which would hold up the last snapshot for as long as `docker stop` allows.
+    grpc_init();
     grpc::EnableDefaultHealthCheckService(true);
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
