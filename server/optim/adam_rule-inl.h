@@ -30,7 +30,9 @@ bool StepAdamRule(const Options& options, AdamDecay decay, double lr, std::span<
   const MovingAverage first(options.beta1());
   const MovingAverage second(options.beta2());
   const auto step_size = static_cast<float>(lr / (1 - Power(options.beta1(), state.steps)));
-  const auto correction = static_cast<float>(std::sqrt(1 - Power(options.beta2(), state.steps)));
+  // A factor, where PyTorch divides: a second division would make the loop slower than memory.
+  const auto correction =
+      static_cast<float>(1 / std::sqrt(1 - Power(options.beta2(), state.steps)));
   const auto eps = static_cast<float>(options.eps());
   const auto shrink = static_cast<float>(1 - lr * decay.decoupled);
   float* exp_avg = SlotValues(state, "exp_avg", param.size());
@@ -52,7 +54,7 @@ bool StepAdamRule(const Options& options, AdamDecay decay, double lr, std::span<
     if (decay.cautious) {
       decayed = hn::IfThenElse(hn::Xor(p < slots.Zero(), m < slots.Zero()), p, decayed);
     }
-    return decayed - step_size * m / (hn::Sqrt(v) / correction + eps);
+    return decayed - step_size * m / (correction * hn::Sqrt(v) + eps);
   });
 }
 

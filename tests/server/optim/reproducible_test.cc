@@ -69,8 +69,8 @@ class ScalarReference {
     const float m = state_["exp_avg"] = Lerp(state_["exp_avg"], g, o.beta1());
     float v = state_["exp_avg_sq"] = F(o.beta2()) * state_["exp_avg_sq"] + F(1 - o.beta2()) * g * g;
     if (o.amsgrad()) v = state_["max_exp_avg_sq"] = std::max(state_["max_exp_avg_sq"], v);
-    const float correction = F(std::sqrt(1 - std::pow(o.beta2(), steps_)));
-    p_ -= F(lr / (1 - std::pow(o.beta1(), steps_))) * m / (std::sqrt(v) / correction + F(o.eps()));
+    const float correction = F(1 / std::sqrt(1 - std::pow(o.beta2(), steps_)));
+    p_ -= F(lr / (1 - std::pow(o.beta1(), steps_))) * m / (correction * std::sqrt(v) + F(o.eps()));
   }
 
   void AdamW(const v1::AdamW& o, double lr, float g) {
@@ -190,8 +190,8 @@ uint64_t HashOfRuns(v1::Optimizer::KindCase kind) {
 TEST(Reproducible, OptimizersKeepTheirGoldenHashes) {
   ForEachSimdTarget([] {
     EXPECT_EQ(HashOfRuns(v1::Optimizer::kSgd), 0x8605f3407ccbd139U);
-    EXPECT_EQ(HashOfRuns(v1::Optimizer::kAdam), 0xd2ecea8a6a15e787U);
-    EXPECT_EQ(HashOfRuns(v1::Optimizer::kAdamw), 0x5ede56fd39e90489U);
+    EXPECT_EQ(HashOfRuns(v1::Optimizer::kAdam), 0x9b66e60c4ad18912U);
+    EXPECT_EQ(HashOfRuns(v1::Optimizer::kAdamw), 0xace21318f5aa585bU);
     EXPECT_EQ(HashOfRuns(v1::Optimizer::kAdagrad), 0xae70ad96cfdb48d5U);
     EXPECT_EQ(HashOfRuns(v1::Optimizer::kRmsprop), 0xfa1c91d677bd7a98U);
   });
