@@ -28,6 +28,7 @@ function(stepwell_library name)
   target_include_directories(stepwell_${name} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
   target_compile_options(stepwell_${name} PRIVATE ${STEPWELL_WARNINGS})
   target_link_libraries(stepwell_${name} PUBLIC ${ARG_PUBLIC} PRIVATE ${ARG_PRIVATE})
+  stepwell_batch_sources(stepwell_${name})
 endfunction()
 
 # stepwell_program(NAME SOURCES files... DEPS deps...) defines bin/NAME.
@@ -37,6 +38,7 @@ function(stepwell_program name)
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR})
   target_compile_options(${name} PRIVATE ${STEPWELL_WARNINGS})
   target_link_libraries(${name} PRIVATE ${ARG_DEPS})
+  stepwell_batch_sources(${name})
 endfunction()
 
 # stepwell_test(FOLDER deps...) makes one GoogleTest program of tests/FOLDER/*.cc: "server/optim"
@@ -52,7 +54,6 @@ function(stepwell_test folder)
   target_compile_definitions(${name} PRIVATE STEPWELL_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
   # Test bodies gain nothing from the optimizer, and compile several times faster without it.
   target_compile_options(${name} PRIVATE -O0)
-  stepwell_batch_sources(${name})
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
                        PROPERTIES LABELS ${name} TIMEOUT 300)
 endfunction()

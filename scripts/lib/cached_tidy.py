@@ -6,6 +6,7 @@ Run it from the repository's root, with build/ configured.
 import argparse
 import hashlib
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -23,21 +24,26 @@ EXTRA_FLAGS = ["-Wthread-safety", "-Wno-unknown-warning-option"]
 
 @dataclass(frozen=True)
 class Unit:
-    """A source file, and how it is compiled."""
+    """A translation unit, and how it is compiled."""
 
     source: Path
     directory: Path
-    flags: list[str]  # Without the compiler, the input and the output.
+    flags: tuple[str, ...]  # Without the compiler, the input and the output.
 
 
 def read_units() -> dict[Path, Unit]:
+    """For each of the project's source files, the unit that it is compiled in."""
     units = {}
     for entry in json.loads((BUILD / "compile_commands.json").read_text("utf-8")):
         source = Path(entry["file"]).resolve()
         words = shlex.split(entry["command"])
-        if not source.is_relative_to(BUILD.resolve()):
-            flags = words[1 : words.index("-o")] + EXTRA_FLAGS
-            units[source] = Unit(source, Path(entry["directory"]), flags)
+        flags = (*words[1 : words.index("-o")], *EXTRA_FLAGS)
+        unit = Unit(source, Path(entry["directory"]), flags)
+        if source.parent.name == "Unity":  # A batch: CMake's list of files to compile together.
+            members = re.findall(r'#include "(.*)"', source.read_text("utf-8"))
+            units.update({Path(member).resolve(): unit for member in members})
+        elif not source.is_relative_to(BUILD.resolve()):
+            units[source] = unit
     return units
 
 
@@ -53,7 +59,7 @@ def choose_units(files: list[Path]) -> list[Unit]:
         sources.update(source for source in units if spelling in source.read_text("utf-8"))
     if not sources:
         sys.exit("no source file includes these headers directly; name one that uses them")
-    return [units[source] for source in sorted(sources)]
+    return list(dict.fromkeys(units[source] for source in sorted(sources)))
 
 
 def output_of(command: list[str], directory: Path = ROOT) -> bytes:
@@ -109,7 +115,7 @@ def main() -> int:
     CACHE.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(arguments.jobs) as pool:
         clean = sum(pool.map(lambda unit: check(unit, arguments.suffix), units))
-    print(f"clang-tidy: {clean} of {len(units)} source files are clean")
+    print(f"clang-tidy: {clean} of {len(units)} translation units are clean")
     return 0 if clean == len(units) else 1
 
 
