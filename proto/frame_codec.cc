@@ -9,6 +9,7 @@
 
 #include "base/errors.h"
 #include "google/protobuf/io/coded_stream.h"
+#include "proto/parsed_size.h"
 
 namespace stepwell {
 namespace {
@@ -18,6 +19,10 @@ using Owner = std::shared_ptr<const void>;
 
 enum WireType : uint8_t { kVarint = 0, kFixed64 = 1, kLengthDelimited = 2, kFixed32 = 5 };
 constexpr uint8_t kDataTag = 15 << 3 | kLengthDelimited;
+
+// Enough for the largest model's list of tensors, with their optimizer state.
+constexpr uint64_t kMaxParsedBytes = uint64_t{96} << 20;
+constexpr size_t kLongestUnmeasuredHeader = 64 << 10;
 
 // Below this, a copy is cheaper than keeping track of an owner.
 constexpr size_t kLeastBorrowed = 2048;
@@ -115,15 +120,19 @@ absl::Status FrameDecoder::Decode(const grpc::ByteBuffer& frame,
   header_bytes_.clear();
   rest_.Clear();
   payload_.Clear();
-  if (frame.Dump(&slices_).ok()) {
-    for (const grpc::Slice& slice : slices_) {
-      rest_.Append(std::as_bytes(std::span(slice.begin(), slice.size())));
-    }
-    if (Split(rest_, header_bytes_, payload_) && header.ParseFromString(header_bytes_)) {
-      return absl::OkStatus();
-    }
+  const auto invalid = [&] {
+    return InvalidArgument("a message is not a valid ", header.GetTypeName());
+  };
+  if (!frame.Dump(&slices_).ok()) return invalid();
+  for (const grpc::Slice& slice : slices_) {
+    rest_.Append(std::as_bytes(std::span(slice.begin(), slice.size())));
   }
-  return InvalidArgument("a message is not a valid ", header.GetTypeName());
+  if (!Split(rest_, header_bytes_, payload_)) return invalid();
+  if (header_bytes_.size() > kLongestUnmeasuredHeader &&
+      EstimateParsedSize(std::string(header.GetTypeName()), header_bytes_) > kMaxParsedBytes) {
+    return InvalidArgument("a ", header.GetTypeName(), " lists too many tensors, slices or groups");
+  }
+  return header.ParseFromString(header_bytes_) ? absl::OkStatus() : invalid();
 }
 
 }  // namespace stepwell

@@ -6,13 +6,9 @@
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
+#include "server/shard/limits.h"
 
 namespace stepwell::server {
-namespace {
-
-constexpr uint64_t kDiskMargin = uint64_t{32} << 20;
-
-}  // namespace
 
 Context::Context(storage::Volume& volume, const ModelOptions& options, Observer& observer)
     : options(options),
@@ -37,12 +33,22 @@ absl::Status Context::SetUnjournaled(bool unjournaled) {
   return volume.SaveLabel(label);
 }
 
+void Context::SetSnapshotBytes(uint64_t model, uint64_t bytes) {
+  const absl::MutexLock lock(&sizes_mu_);
+  snapshot_bytes_[model] = bytes;
+  if (bytes == 0) snapshot_bytes_.erase(model);
+  uint64_t largest = 0;
+  for (const auto& [id, size] : snapshot_bytes_) largest = std::max(largest, size);
+  largest_snapshot_ = largest;
+}
+
 absl::Status Context::CheckDiskRoom(uint64_t bytes, const char* purpose) const {
   const uint64_t free = volume.FreeBytes();
-  if (free >= bytes + kDiskMargin) return absl::OkStatus();
+  const uint64_t needed = bytes + largest_snapshot_ + kDiskMargin;
+  if (free >= needed) return absl::OkStatus();
   return ResourceExhausted("the server's disk has ", FormatBytes(free), " free, and needs ",
-                           FormatBytes(bytes + kDiskMargin), " for ", purpose,
-                           "; delete checkpoints or models, or enlarge the volume");
+                           FormatBytes(needed), " for ", purpose,
+                           " and a snapshot; delete checkpoints or models, or enlarge the volume");
 }
 
 }  // namespace stepwell::server

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
+#include <map>
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
@@ -25,8 +27,11 @@ class Context {
 
   bool journaling() const { return options.durability == Durability::kJournal; }
 
-  // ResourceExhausted, saying what the room was wanted for, unless the disk has room for `bytes`
-  // with a margin left for the small writes that delete things.
+  // Notes how large a model's next snapshot will be: 0 once the model is deleted.
+  void SetSnapshotBytes(uint64_t model, uint64_t bytes) ABSL_LOCKS_EXCLUDED(sizes_mu_);
+
+  // ResourceExhausted, saying what the room was wanted for, unless `bytes` would leave room on the
+  // disk for a snapshot of any model. Only a snapshot frees a journal, so nothing may take that.
   absl::Status CheckDiskRoom(uint64_t bytes, const char* purpose) const;
 
   const ModelOptions options;
@@ -36,6 +41,10 @@ class Context {
 
  private:
   absl::Mutex label_mu_;  // Held from reading the volume's label to saving it.
+
+  absl::Mutex sizes_mu_;
+  std::map<uint64_t, uint64_t> snapshot_bytes_ ABSL_GUARDED_BY(sizes_mu_);
+  std::atomic<uint64_t> largest_snapshot_ = 0;
 };
 
 }  // namespace stepwell::server

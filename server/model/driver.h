@@ -30,9 +30,10 @@ class Driver {
   absl::Status CheckHeld(const v1::Version& held) const;
 
   // Puts a push in the round, unless it is a retry, and takes the step if the round is now
-  // complete.
-  absl::Status Push(const v1::Session& session, v1::Push push,
-                    std::unique_ptr<StagedValues> values);
+  // complete. `room` is the refusal that a new push gets if there is no room for it; a retry needs
+  // none.
+  absl::Status Push(const v1::Session& session, v1::Push push, std::unique_ptr<StagedValues> values,
+                    const absl::Status& room);
 
   // Whether a push that Push accepted has been committed. Fails if it never will be.
   absl::StatusOr<bool> IsCommitted(const v1::Session& session, uint64_t sequence) const;

@@ -41,15 +41,13 @@ absl::StatusOr<Reading> Model::Push(const v1::Session& session, v1::Push push,
                                     std::unique_ptr<StagedValues> values, Waiter& waiter) {
   RETURN_IF_ERROR(values->Finish());
   RETURN_IF_ERROR(CheckPush(push, !values->empty()));
-  const absl::Status room = MakeJournalRoom();
+  const absl::Status room = values->kept().ok() ? MakeJournalRoom() : values->kept();
   const uint64_t sequence = push.sequence();
   const v1::Version held = push.held();
 
   const absl::MutexLock lock(&mu_);
   RETURN_IF_ERROR(CheckAlive());
-  // A retry gets its answer even when there is no room for anything new.
-  if (!room.ok() && !driver_->IsCommitted(session, sequence).ok()) return room;
-  RETURN_IF_ERROR(driver_->Push(session, std::move(push), std::move(values)));
+  RETURN_IF_ERROR(driver_->Push(session, std::move(push), std::move(values), room));
   if (driver_->state().coordinator().round().empty()) Publish();
 
   while (true) {
@@ -135,6 +133,9 @@ void Model::Publish() {
   changed_.SignalAll();
   const absl::MutexLock lock(&status_mu_);
   status_.Swap(&status);
+  if (progress.state_bytes != progress_.state_bytes) {
+    context_.SetSnapshotBytes(id_, progress.state_bytes);
+  }
   progress_ = progress;
 }
 
@@ -143,6 +144,7 @@ Model::Progress Model::CurrentProgress() const {
   return {.changes = state.changes(),
           .journaled_bytes = state.journaled_bytes(),
           .step = state.roster().step(),
+          .value_bytes = state.shard().value_bytes(),
           .state_bytes = state.shard().state_bytes()};
 }
 

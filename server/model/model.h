@@ -72,6 +72,7 @@ class Model {
     uint64_t changes = 0;
     uint64_t journaled_bytes = 0;
     uint64_t step = 0;
+    uint64_t value_bytes = 0;
     uint64_t state_bytes = 0;
   };
 

@@ -59,17 +59,17 @@ absl::Status Model::MakeJournalRoom() {
   if (!context_.journaling()) return absl::OkStatus();
   absl::ReleasableMutexLock lock(&status_mu_);
   const uint64_t journal_bytes = progress_.journaled_bytes - saved_.journaled_bytes;
-  const uint64_t state_bytes = progress_.state_bytes;
+  const Progress progress = progress_;
   lock.Release();
 
-  if (journal_bytes >= 2 * JournalTarget(state_bytes)) {
+  if (journal_bytes >= 2 * JournalTarget(progress.state_bytes)) {
     // The background snapshot is probably under way, and will have done the job.
     { const absl::MutexLock wait_for_it(&records_mu_); }
     return SnapshotIsDue() ? Annotate(Snapshot(), "the journal is full") : absl::OkStatus();
   }
-  // A step journals no more than the state's size. If this does not help, the push is refused.
-  if (journal_bytes > 0 && context_.CheckDiskRoom(state_bytes, "").ok() &&
-      !context_.CheckDiskRoom(2 * state_bytes, "").ok()) {
+  // If this does not help, the push is refused.
+  if (journal_bytes > 0 && !context_.CheckDiskRoom(progress.value_bytes, "").ok() &&
+      context_.volume.FreeBytes() > progress.state_bytes + kDiskMargin / 2) {
     WarnOnFailure(Snapshot(), name_, "snapshot");
   }
   return absl::OkStatus();
@@ -133,7 +133,7 @@ absl::StatusOr<v1::Checkpoint> Model::SaveCheckpoint(Image image, const std::str
   absl::ReleasableMutexLock lock(&status_mu_);
   const uint64_t state_bytes = progress_.state_bytes;
   lock.Release();
-  RETURN_IF_ERROR(context_.CheckDiskRoom(2 * state_bytes, "a checkpoint and a snapshot"));
+  RETURN_IF_ERROR(context_.CheckDiskRoom(state_bytes, "a checkpoint"));
   image.manifest.mutable_checkpoint()->set_name(name);
   image.manifest.mutable_checkpoint()->set_automatic(automatic);
   return store_.SaveCheckpoint(std::move(image.manifest), *image.chunks);
@@ -217,9 +217,10 @@ absl::StatusOr<v1::RestoreResponse> Model::Restore(const std::string& name, uint
   context_.volume.journal().Cut(id_);
   WarnOnFailure(context_.volume.journal().Truncate(id_, manifest->model().journal_position()),
                 name_, "empty the journal of");
+  MemoryBudget::Reservation memory = driver_->state().shard().TakeReservation();
   driver_.reset();
   changed_.SignalAll();
-  auto state = ModelState::Recover(context_, id_);
+  auto state = ModelState::Recover(context_, id_, std::move(memory));
   if (!state.ok()) {
     gone_ = Annotate(state.status(), "the model was restored, but needs a restart of the server");
     return gone_;
@@ -238,6 +239,7 @@ absl::Status Model::Delete() {
     RETURN_IF_ERROR(store_.RemoveSnapshot());
     gone_ = NotFound("the model was deleted");
     driver_.reset();
+    context_.SetSnapshotBytes(id_, 0);
     context_.observer.OnModelDeleted(name_);
     deleted_ = true;
     changed_.SignalAll();

@@ -45,11 +45,13 @@ ModelState::ModelState(Context& context, stored::ModelHeader header)
       coordinator_(header_.rounds()),
       shard_(context.workspace, context.options.pin_lease) {}
 
-absl::StatusOr<std::unique_ptr<ModelState>> ModelState::Recover(Context& context, uint64_t id) {
+absl::StatusOr<std::unique_ptr<ModelState>> ModelState::Recover(Context& context, uint64_t id,
+                                                                MemoryBudget::Reservation memory) {
   Device& device = context.workspace.device;
   ASSIGN_OR_RETURN(const storage::LoadedRecord snapshot,
                    ModelStore(context.volume, id).LoadSnapshot(device));
   auto state = std::make_unique<ModelState>(context, snapshot.manifest.model());
+  state->shard_.AdoptReservation(std::move(memory));
   absl::Status status = state->Install(snapshot.manifest.tensors(), *snapshot.chunks);
   if (status.ok()) {
     status = context.volume.journal().Replay(
@@ -59,6 +61,7 @@ absl::StatusOr<std::unique_ptr<ModelState>> ModelState::Recover(Context& context
         });
   }
   RETURN_IF_ERROR(Annotate(status, "cannot recover model ", Quoted(state->header_.name())));
+  state->shard_.ReleaseSurplus();
   return state;
 }
 
@@ -160,8 +163,15 @@ void ModelState::CountJournaled(const stored::JournalEntry& entry,
 }
 
 size_t ModelState::SlotsPerParameter(const v1::Hyperparameters& hyperparameters) {
-  const auto optimizer = optim::MakeOptimizer(hyperparameters.optimizer());
-  return optimizer.ok() ? (*optimizer)->slots().size() : 0;
+  const auto count = [](const v1::Optimizer& config) -> size_t {
+    const auto optimizer = optim::MakeOptimizer(config);
+    return optimizer.ok() ? (*optimizer)->slots().size() : 0;
+  };
+  size_t most = count(hyperparameters.optimizer());
+  for (const v1::Group& group : hyperparameters.groups()) {
+    most = std::max(most, count(group.optimizer()));
+  }
+  return most;
 }
 
 Image ModelState::Capture() {

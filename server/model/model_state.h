@@ -29,8 +29,10 @@ class ModelState {
   // A model with no tensors yet.
   ModelState(Context& context, stored::ModelHeader header);
 
-  // The model's snapshot, with its journal replayed. Blocks.
-  static absl::StatusOr<std::unique_ptr<ModelState>> Recover(Context& context, uint64_t id);
+  // The model's snapshot, with its journal replayed, in `memory` and whatever more it needs.
+  // Blocks.
+  static absl::StatusOr<std::unique_ptr<ModelState>> Recover(Context& context, uint64_t id,
+                                                             MemoryBudget::Reservation memory);
 
   // Makes a change: prepares it, journals it if the server does that, and applies it. After a
   // failure nothing has changed in memory. `report`, if given, gets the time that each stage took.

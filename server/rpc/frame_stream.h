@@ -68,6 +68,7 @@ absl::Status FrameStream::StageAll(const Request& first, StagedValues& values) {
   RETURN_IF_ERROR(Stage(first.slices(), values));
   for (Request next;;) {
     ASSIGN_OR_RETURN(const bool more, Read(next));
+    RETURN_IF_ERROR(values.kept());
     if (!more) return values.Finish();
     RETURN_IF_ERROR(Stage(next.slices(), values));
   }

@@ -72,10 +72,10 @@ const char* Service::Path(const char* method) {
 
 grpc::Status Service::Admit(absl::FunctionRef<absl::Status()> call) {
   if (draining_) return ToGrpc(Unavailable("the server is stopping"));
+  // Not ResourceExhausted, which would tell a client that is retrying a push that it was refused.
   const absl::Status status =
-      ++calls_ <= kMaxCalls
-          ? call()
-          : ResourceExhausted("the server already has ", kMaxCalls, " calls under way");
+      ++calls_ <= kMaxCalls ? call()
+                            : Unavailable("the server already has ", kMaxCalls, " calls under way");
   --calls_;
   return ToGrpc(status);
 }

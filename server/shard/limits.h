@@ -25,6 +25,9 @@ inline constexpr size_t kMaxCursorBytes = size_t{1} << 20;
 inline constexpr size_t kMaxScalars = 64;
 inline constexpr size_t kMaxCalls = 4096;  // Under way at once, on one server.
 
+// Disk space that is left alone, for the small writes that delete things.
+inline constexpr uint64_t kDiskMargin = uint64_t{32} << 20;
+
 // A name is printable UTF-8, and not empty. `what` is for the message: "model".
 inline absl::Status CheckName(const char* what, const std::string& name,
                               size_t max_bytes = kMaxNameBytes) {

@@ -1,6 +1,7 @@
 #include "server/shard/scratch_file.h"
 
 #include <fcntl.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -9,6 +10,7 @@
 #include <system_error>
 
 #include "base/errors.h"
+#include "server/shard/limits.h"
 
 namespace stepwell::server {
 namespace {
@@ -51,6 +53,10 @@ absl::StatusOr<std::unique_ptr<ScratchFile>> ScratchFile::Create(
 ScratchFile::~ScratchFile() { close(descriptor_); }
 
 absl::Status ScratchFile::Write(uint64_t offset, std::span<const std::byte> bytes) const {
+  // A disk that is filled to the last byte fails everyone's commits, and deletes with them.
+  struct statvfs disk = {};
+  if (fstatvfs(descriptor_, &disk) != 0) return ScratchError(errno);
+  if (disk.f_bavail * disk.f_frsize < bytes.size() + kDiskMargin) return ScratchError(ENOSPC);
   return TransferAll(pwrite, descriptor_, offset, bytes);
 }
 

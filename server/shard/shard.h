@@ -48,6 +48,11 @@ class Shard {
   // Gives back what was reserved for a change that is not coming.
   void ReleaseSurplus() { memory_.ShrinkTo(footprint_); }
 
+  // Passes a share from a shard that is about to be destroyed to the one that replaces it, so that
+  // nobody else can take it in between.
+  MemoryBudget::Reservation TakeReservation() { return std::move(memory_); }
+  void AdoptReservation(MemoryBudget::Reservation memory) { memory_ = std::move(memory); }
+
   // Checks that `upload` can be installed, and reserves its footprint. It has only new tensors, and
   // state for those or for parameters that are here.
   absl::Status PrepareInstall(const TensorList& upload, size_t slots);

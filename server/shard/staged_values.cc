@@ -131,13 +131,14 @@ absl::Status StagedValues::AppendToChunk(uint32_t tensor, size_t count, v1::DTyp
   const size_t width = ElementBytes(FromProto((*tensors_)[tensor].dtype()));
   const size_t offset = first % kChunkElements * width;
   const bool floats = dtype != v1::DTYPE_I64;
-  if (offset == 0) RETURN_IF_ERROR(Place(chunk, ChunkBytes(tensor, index)));
+  if (offset == 0) Place(chunk, ChunkBytes(tensor, index));
 
   if (!chunk.buffer) {
     const Buffer piece(workspace_.device, count * width);
     ReadElements(data, FromProto(dtype), piece.bytes());
     if (floats) RETURN_IF_ERROR(Check(tensor, first, piece.as<float>()).status());
-    return file_->Write(chunk.file_offset + offset, piece.bytes());
+    if (kept_.ok()) kept_ = file_->Write(chunk.file_offset + offset, piece.bytes());
+    return absl::OkStatus();
   }
   ReadElements(data, FromProto(dtype), chunk.buffer->bytes().subspan(offset, count * width));
   if (floats && offset + count * width == chunk.buffer->size()) {
@@ -147,16 +148,16 @@ absl::Status StagedValues::AppendToChunk(uint32_t tensor, size_t count, v1::DTyp
   return absl::OkStatus();
 }
 
-absl::Status StagedValues::Place(Chunk& chunk, size_t bytes) {
+void StagedValues::Place(Chunk& chunk, size_t bytes) {
   if (memory_.TryGrow(bytes)) {
     chunk.buffer = workspace_.device.Allocate(bytes);
-    return absl::OkStatus();
-  }
-  if (!file_) {
-    ASSIGN_OR_RETURN(file_, ScratchFile::Create(workspace_.scratch_dir));
+    return;
   }
   chunk.file_offset = std::exchange(file_bytes_, file_bytes_ + bytes);
-  return absl::OkStatus();
+  if (file_ || !kept_.ok()) return;
+  auto file = ScratchFile::Create(workspace_.scratch_dir);
+  kept_ = file.status();
+  if (file.ok()) file_ = *std::move(file);
 }
 
 // One pass serves both the check and the gradient's norm: a small sum clears every value at once.

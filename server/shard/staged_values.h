@@ -38,11 +38,15 @@ class StagedValues {
   // Fails if a tensor is incomplete.
   absl::Status Finish() const;
 
+  // Not OK if the scratch file failed, so that values were dropped. Add does not fail for that,
+  // because these may turn out to be a retry, which has to be answered and not refused.
+  const absl::Status& kept() const { return kept_; }
+
   const TensorList& tensors() const { return *tensors_; }
   bool empty() const { return empty_; }
   bool Has(uint32_t tensor) const { return tensor < sent_.size() && sent_[tensor].has_value(); }
 
-  // A chunk of a tensor that it Has, once only.
+  // A chunk of a tensor that it Has, once only, if all were kept.
   absl::StatusOr<BufferRef> Take(uint32_t tensor, size_t chunk);
 
   // A float chunk's sum of squares, if the check left it behind.
@@ -59,7 +63,7 @@ class StagedValues {
   absl::StatusOr<uint32_t> Resolve(const v1::Slice& slice) const;
   absl::Status Append(uint32_t tensor, uint64_t count, v1::DType dtype, Payload& data);
   absl::Status AppendToChunk(uint32_t tensor, size_t count, v1::DType dtype, Payload& data);
-  absl::Status Place(Chunk& chunk, size_t bytes);
+  void Place(Chunk& chunk, size_t bytes);
   absl::StatusOr<double> Check(uint32_t tensor, uint64_t first,
                                std::span<const float> values) const;
   size_t ChunkBytes(uint32_t tensor, size_t chunk) const;
@@ -73,6 +77,7 @@ class StagedValues {
   bool empty_ = true;
   std::unique_ptr<ScratchFile> file_;
   uint64_t file_bytes_ = 0;
+  absl::Status kept_;
 };
 
 }  // namespace stepwell::server

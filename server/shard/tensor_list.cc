@@ -57,7 +57,9 @@ absl::StatusOr<TensorListRef> TensorList::Create(std::vector<v1::Tensor> tensors
 
 absl::StatusOr<TensorListRef> TensorList::Create(
     const google::protobuf::RepeatedPtrField<v1::Tensor>& tensors) {
-  return Create(std::vector(tensors.begin(), tensors.end()));
+  std::vector copies(tensors.begin(), tensors.end());
+  for (v1::Tensor& copy : copies) copy.DiscardUnknownFields();  // They would be stored.
+  return Create(std::move(copies));
 }
 
 absl::Status TensorList::Index() {
