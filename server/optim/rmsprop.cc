@@ -31,17 +31,19 @@ bool StepRmsProp(const v1::RmsProp& options, double lr, std::span<float> param,
 
   return ApplyRule(param, grad, [=](auto slots, auto p, auto g) HWY_ATTR {
     g = objective.Gradient(p, g);
+    const auto old_mean = slots.LoadIfAny(grad_avg);
+    const auto old_velocity = slots.LoadIfAny(buffer);
     auto variance = average.OfSquare(slots.Load(square_avg), g);
     slots.Store(square_avg, variance);
     if (grad_avg != nullptr) {
-      const auto mean = average.Of(slots.Load(grad_avg), g);
+      const auto mean = average.Of(old_mean, g);
       slots.Store(grad_avg, mean);
       // Under a steady gradient, rounding takes the difference below zero.
       variance = AtLeast(variance - mean * mean, slots.Zero());
     }
     const auto deviation = hn::Sqrt(variance) + eps;
     if (buffer == nullptr) return p - step_size * g / deviation;
-    const auto velocity = momentum * slots.Load(buffer) + g / deviation;
+    const auto velocity = momentum * old_velocity + g / deviation;
     slots.Store(buffer, velocity);
     return p - step_size * velocity;
   });

@@ -38,6 +38,12 @@ class StateAccess {
   HWY_INLINE Vector Zero() const { return hn::Zero(D()); }
   HWY_INLINE Vector Load(const float* slot) const { return at_.Load(slot); }
 
+  // Zero for a slot that the options do not use. This lets a rule load everything before it stores
+  // anything: chunks are aligned alike, so the CPU makes a load wait for any earlier store.
+  HWY_INLINE Vector LoadIfAny(const float* slot) const {
+    return slot != nullptr ? Load(slot) : Zero();
+  }
+
   // Stores a denormal as zero. Otherwise a moment that decays under zero gradients would stay
   // denormal for good, and slow down every later step.
   HWY_INLINE void Store(float* slot, Vector v) const {
