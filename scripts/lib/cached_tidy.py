@@ -63,7 +63,7 @@ def choose_units(files: list[Path]) -> list[Unit]:
 
 
 def output_of(command: list[str], directory: Path = ROOT) -> bytes:
-    """Standard output and error together. A failure shows in them, and again in clang-tidy's run."""
+    """Standard output and error together. A failure shows in them, and in clang-tidy's run."""
     return subprocess.run(
         command, cwd=directory, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False
     ).stdout

@@ -1,0 +1,76 @@
+"""The client of Stepwell, a parameter and optimizer server that survives kill -9.
+
+    client = stepwell.connect("127.0.0.1:7450")
+    with client.open("mnist", {"w": w0}, optimizer=stepwell.AdamW(lr=1e-3)) as model:
+        while model.global_step < steps:
+            model.step({"w": gradient(model.params["w"])})
+
+For PyTorch, see `stepwell.torch`.
+"""
+
+from stepwell._client import Client, connect
+from stepwell._errors import (
+    AlreadyExists,
+    Error,
+    Fenced,
+    InvalidArgument,
+    NonFinite,
+    NotFound,
+    PermissionDenied,
+    ResourceExhausted,
+    RolledBack,
+    StateLost,
+    Timeout,
+    Unavailable,
+)
+from stepwell._model import Model
+from stepwell._optimizers import SGD, Adagrad, Adam, AdamW, ClipNorm, ClipValue, Optimizer, RMSprop
+from stepwell._reader import Reader
+from stepwell._results import (
+    Checkpoint,
+    ModelStatus,
+    Reply,
+    Restored,
+    ServerStatus,
+    Sync,
+    WorkerStatus,
+)
+from stepwell._serve import Server, serve
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "AlreadyExists",
+    "Checkpoint",
+    "Client",
+    "ClipNorm",
+    "ClipValue",
+    "Error",
+    "Fenced",
+    "InvalidArgument",
+    "Model",
+    "ModelStatus",
+    "NonFinite",
+    "NotFound",
+    "Optimizer",
+    "PermissionDenied",
+    "RMSprop",
+    "Reader",
+    "Reply",
+    "ResourceExhausted",
+    "Restored",
+    "RolledBack",
+    "Server",
+    "ServerStatus",
+    "StateLost",
+    "Sync",
+    "Timeout",
+    "Unavailable",
+    "WorkerStatus",
+    "connect",
+    "serve",
+]

@@ -1,0 +1,70 @@
+"""Turns what users hold into arrays that can be sent."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from stepwell._errors import InvalidArgument
+from stepwell.v1 import tensor_pb2
+
+Array = NDArray[Any]
+DType = np.dtype[Any]
+
+F32: DType = np.dtype("<f4")
+BF16: DType = np.dtype(ml_dtypes.bfloat16)
+F16: DType = np.dtype("<f2")
+I64: DType = np.dtype("<i8")
+
+#: The types that travel, and their numbers in the protocol.
+CODES = {
+    F32: tensor_pb2.DTYPE_F32,
+    BF16: tensor_pb2.DTYPE_BF16,
+    F16: tensor_pb2.DTYPE_F16,
+    I64: tensor_pb2.DTYPE_I64,
+}
+DTYPES = {code: dtype for dtype, code in CODES.items()}
+
+
+def wire_dtype(wire: str) -> DType:
+    try:
+        return {"f32": F32, "bf16": BF16, "f16": F16}[wire]
+    except KeyError:
+        raise InvalidArgument(f'wire must be "f32", "bf16" or "f16", not {wire!r}') from None
+
+
+def _is_float(dtype: DType) -> bool:
+    # NumPy does not know ml_dtypes' types for floats.
+    return dtype.kind == "f" or "float" in dtype.name
+
+
+def as_array(what: str, value: Any, integers: bool | None) -> Array:
+    """`value` as a C-contiguous array of a type that travels, copied only if it must be.
+
+    `integers` says whether the tensor holds integers; with None, `value` decides. `what` names the
+    tensor in errors.
+    """
+    try:
+        array = np.asarray(value)
+    except Exception as error:  # Each library has its own for a tensor that is not in host memory.
+        raise InvalidArgument(f"{what} cannot be read as an array: {error}") from error
+
+    if array.dtype.kind in "biu" and integers is not False:
+        if array.dtype.kind == "u" and array.size and int(array.max()) >= 2**63:
+            raise InvalidArgument(f"{what} has a value that does not fit in int64")
+        dtype = I64
+    elif _is_float(array.dtype) and not integers:
+        dtype = array.dtype if array.dtype in CODES else F32
+    elif array.dtype.kind in "iu" and not hasattr(value, "dtype"):
+        dtype = F32  # Plain Python numbers: [1, 2, 3].
+    else:
+        wanted = "integers" if integers else "floats"
+        raise InvalidArgument(f"{what} has dtype {array.dtype}; convert it to {wanted}")
+    return cast(array, dtype)
+
+
+def cast(array: Array, dtype: DType) -> Array:
+    """Rounds to nearest even. An overflow becomes an infinity, which the server refuses by name."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        return array.astype(dtype, order="C", copy=False)

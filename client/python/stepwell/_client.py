@@ -1,0 +1,220 @@
+"""The way in: `connect`, and the calls that need no seat."""
+
+import logging
+import os
+import secrets
+from collections.abc import Sequence
+from typing import Literal
+
+from google.protobuf.message import Message
+
+from stepwell._arrays import CODES, wire_dtype
+from stepwell._connection import Call, Connection, Wait, one_answer
+from stepwell._errors import Error, InvalidArgument, NotFound, Timeout, Unavailable
+from stepwell._model import Model
+from stepwell._optimizers import Clip, Group, Optimizer, hyperparameters
+from stepwell._reader import Reader
+from stepwell._results import (
+    Checkpoint,
+    Restored,
+    ServerStatus,
+    Sync,
+    to_checkpoint,
+    to_server_status,
+)
+from stepwell._upload import OptimizerState, Tensors, Upload
+from stepwell.v1 import service_pb2 as pb
+
+Wire = Literal["f32", "bf16", "f16"]
+
+_log = logging.getLogger("stepwell")
+
+
+def connect(
+    address: str | None = None, *, timeout: float = 600.0, connect_timeout: float | None = None
+) -> "Client":
+    """Connects to a server. Raises `Unavailable` if there is none.
+
+    Args:
+        address: HOST:PORT. Default: $STEPWELL_ADDRESS, or 127.0.0.1:7450.
+        timeout: The longest that any one call may take, in seconds, waiting for other workers and
+            for restarts included.
+        connect_timeout: How long to wait here for a server to appear. Default: 3 seconds; but the
+            whole of `timeout` in a worker that torchrun has restarted, since whatever killed it may
+            have killed the server too.
+    """
+    address = address or os.environ.get("STEPWELL_ADDRESS") or "127.0.0.1:7450"
+    if connect_timeout is None:
+        restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+        connect_timeout = timeout if restarted else min(timeout, 3.0)
+    connection = Connection(address, timeout)
+    wait = connection.start_wait(connect_timeout)
+    try:
+        connection.ask("GetStatus", pb.GetStatusRequest(), pb.GetStatusResponse, wait)
+    except Error as error:
+        if not isinstance(error, Timeout) and type(error) is not Error:
+            raise
+        raise Unavailable(
+            f"no Stepwell server at {address}; start stepwell-server, or set STEPWELL_ADDRESS"
+        ) from error
+    return Client(connection)
+
+
+class Client:
+    """A connection to a server, from `connect`. Thread-safe."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    @property
+    def address(self) -> str:
+        return self._connection.address
+
+    def open(
+        self,
+        name: str,
+        params: Tensors | None = None,
+        *,
+        optimizer: Optimizer | None = None,
+        mode: Sync | None = None,
+        worker: str | int | None = None,
+        groups: Sequence[Group] | None = None,
+        buffers: Tensors | None = None,
+        clip: Clip | None = None,
+        wire: Wire = "f32",
+        run_id: str | None = None,
+        optimizer_state: OptimizerState | None = None,
+    ) -> Model:
+        """Takes a seat in a model's job, and fences this worker's earlier handle.
+
+        If there is no such model, this waits for all its workers, and creates it with the values of
+        the first. Otherwise it resumes the model, and the values are ignored.
+
+        Args:
+            name: The model's.
+            params: Initial values by name. They may be left out to resume.
+            optimizer: Needed to create the model. On resuming, it replaces the model's options,
+                along with `groups` and `clip`; if it is left out, the model keeps all three.
+            mode: Default: `Sync` with $WORLD_SIZE workers, or with one.
+            worker: This worker's name. Default: $RANK, or "0".
+            groups: Parameters with options of their own: `[{"params": ["b"], "weight_decay": 0}]`.
+            buffers: Tensors that are merged and never optimized.
+            clip: A limit on each round's mean gradient.
+            wire: How gradients and parameters travel. The server holds float32 regardless.
+            run_id: If given, it must be the model's: a guard against resuming another run.
+            optimizer_state: State to start from, as `Model.optimizer_state` returns it.
+        """
+        wait = self._connection.start_wait()
+        dtype = wire_dtype(wire)
+        upload = Upload(params, buffers, optimizer_state)
+        request = pb.OpenRequest(
+            model=name,
+            worker=os.environ.get("RANK") or "0" if worker is None else str(worker),
+            run_id=run_id,
+            mode=_mode_message(mode),
+            tensors=upload.specs,
+        )
+        if optimizer is not None:
+            request.hyperparameters.CopyFrom(hyperparameters(optimizer, groups or (), clip))
+        elif groups or clip:
+            raise InvalidArgument("groups and clip are part of the optimizer; give that too")
+
+        seat = self._connection.exchange(
+            "Open", wait, lambda call: _take_seat(call, request, upload, wait)
+        )
+        model = Model(self._connection, seat, dtype, wait)
+        if seat.resumed:
+            # A warning, so that it shows by default: the values that were passed in were ignored.
+            _log.warning("resumed %s at step %d", name, model.global_step)
+        return model
+
+    def read(
+        self, name: str, *, wait: bool = False, checkpoint: str | None = None, wire: Wire = "f32"
+    ) -> Reader:
+        """Reads a model, or one of its checkpoints. With `wait`, waits for it to be created."""
+        encoding = pb.Encoding(wire=CODES[wire_dtype(wire)])
+        request = pb.PullRequest(model=name, checkpoint=checkpoint, wait=wait, encoding=encoding)
+        return Reader(self._connection, request)
+
+    def status(self, model: str | None = None) -> ServerStatus:
+        """Describes the server and one of its models, or all of them."""
+        request = pb.GetStatusRequest(model=model)
+        return to_server_status(self._connection.ask("GetStatus", request, pb.GetStatusResponse))
+
+    def checkpoint(self, model: str, name: str) -> Checkpoint:
+        """Keeps the current step under a name, with optimizer state and cursors."""
+        request = pb.CreateCheckpointRequest(model=model, name=name, request_id=_request_id())
+        return to_checkpoint(self._connection.ask("CreateCheckpoint", request, pb.Checkpoint))
+
+    def checkpoints(self, model: str) -> list[Checkpoint]:
+        """A model's checkpoints, oldest first."""
+        request = pb.ListCheckpointsRequest(model=model)
+        response = self._connection.ask("ListCheckpoints", request, pb.ListCheckpointsResponse)
+        return [to_checkpoint(checkpoint) for checkpoint in response.checkpoints]
+
+    def restore(self, model: str, name: str) -> Restored:
+        """Returns a model to a checkpoint, after checkpointing the state that this replaces.
+
+        Open handles get `RolledBack`.
+        """
+        request = pb.RestoreRequest(model=model, name=name, request_id=_request_id())
+        response = self._connection.ask("Restore", request, pb.RestoreResponse)
+        return Restored(response.generation, response.step, response.saved_as)
+
+    def delete_checkpoint(self, model: str, name: str) -> None:
+        """Removes one checkpoint."""
+        request = pb.DeleteCheckpointRequest(model=model, name=name)
+        self._remove("DeleteCheckpoint", request, pb.DeleteCheckpointResponse)
+
+    def delete(self, model: str) -> None:
+        """Removes a model and its checkpoints."""
+        self._remove("Delete", pb.DeleteRequest(model=model), pb.DeleteResponse)
+
+    def __repr__(self) -> str:
+        return f"<stepwell.Client {self.address}>"
+
+    def _remove(self, method: str, request: Message, response: type[Message]) -> None:
+        wait = self._connection.start_wait()
+        attempts = 0
+
+        def converse(call: Call) -> None:
+            nonlocal attempts
+            attempts += 1
+            try:
+                one_answer(call, request, response, wait)
+            except NotFound:
+                if attempts == 1:  # Otherwise an attempt whose answer was lost may have done it.
+                    raise
+
+        self._connection.exchange(method, wait, converse)
+
+
+def _request_id() -> int:
+    return secrets.randbits(63) + 1
+
+
+def _mode_message(mode: Sync | None) -> pb.Mode:
+    if mode is None:
+        size = os.environ.get("WORLD_SIZE") or "1"
+        if not size.isdecimal():
+            raise InvalidArgument(f"WORLD_SIZE must be a number of workers, not {size!r}")
+        mode = Sync(int(size))
+    if not isinstance(mode, Sync) or not 0 < mode.workers < 2**32:
+        raise InvalidArgument(f"mode must be stepwell.Sync with at least one worker, not {mode!r}")
+    return pb.Mode(sync=pb.Mode.Sync(workers=mode.workers))
+
+
+def _take_seat(
+    call: Call, request: pb.OpenRequest, upload: Upload, wait: Wait
+) -> pb.OpenResponse.Opened:
+    call.send([request.SerializeToString()])
+    while True:
+        response = pb.OpenResponse.FromString(call.read(wait))
+        if response.HasField("opened"):
+            return response.opened
+        if response.send_values:
+            wait.reason = "the server to store the initial values"
+            call.send(upload.frames())
+            call.end()
+        else:
+            wait.reason = response.waiting.reason

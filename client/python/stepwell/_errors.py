@@ -1,0 +1,76 @@
+"""The errors of every call. Each is one gRPC status code."""
+
+
+class Error(Exception):
+    """The base of all Stepwell's errors."""
+
+
+class InvalidArgument(Error, ValueError):
+    """The call cannot be carried out as it is. The message gives the remedy."""
+
+
+class NonFinite(Error, ArithmeticError):
+    """A push held a NaN, an infinity, or a gradient too large to square. Push again, or skip."""
+
+
+class NotFound(Error, LookupError):
+    """There is no such model or checkpoint."""
+
+
+class AlreadyExists(Error):
+    """The name belongs to another run or checkpoint."""
+
+
+class Unavailable(Error, ConnectionError):
+    """No server answers at the address."""
+
+
+class Timeout(Error, TimeoutError):
+    """The time ran out. The message says who was awaited."""
+
+
+class PermissionDenied(Error):
+    """The caller may not do this."""
+
+
+class ResourceExhausted(Error):
+    """The server is short of memory or disk, or a stated limit was reached."""
+
+
+class Fenced(Error):
+    """This worker has opened the model again elsewhere. The handle is of no further use."""
+
+
+class RolledBack(Error):
+    """The model was restored or rolled back. Open it again, and resume from its cursor."""
+
+
+class StateLost(Error):
+    """The server has less than it acknowledged: its volume is empty, older or damaged."""
+
+
+_BY_CODE: dict[str, type[Error]] = {
+    "INVALID_ARGUMENT": InvalidArgument,
+    "OUT_OF_RANGE": NonFinite,
+    "NOT_FOUND": NotFound,
+    "ALREADY_EXISTS": AlreadyExists,
+    "UNAVAILABLE": Unavailable,
+    "CANCELLED": Unavailable,  # A server that is stopping cancels its calls.
+    "DEADLINE_EXCEEDED": Timeout,
+    "PERMISSION_DENIED": PermissionDenied,
+    "UNAUTHENTICATED": PermissionDenied,
+    "RESOURCE_EXHAUSTED": ResourceExhausted,
+    "FAILED_PRECONDITION": Fenced,
+    "ABORTED": RolledBack,
+    "DATA_LOSS": StateLost,
+}
+
+
+def from_status(code: str, message: str) -> Error:
+    """The error for a gRPC status, whose code is given by name."""
+    if code in _BY_CODE:
+        return _BY_CODE[code](message)
+    # gRPC reports a connection that breaks in the middle of a message under these.
+    if code in ("INTERNAL", "UNKNOWN"):
+        return Unavailable(message)
+    return Error(f"the server answered {code}: {message}")

@@ -1,0 +1,122 @@
+"""Frames, as tensor.proto describes them, made and read without protobuf touching their data.
+
+A job sends the same tensors in every step, so whatever depends only on their sizes is worked out
+once, as a `Plan`.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from stepwell._arrays import BF16, CODES, Array, DType, cast
+from stepwell._errors import Error
+from stepwell.v1 import service_pb2, tensor_pb2
+
+FRAME_BYTES = 1 << 20
+
+_SLICES_FIELD = 14
+_DATA_FIELD = 15
+
+
+def _varint(number: int) -> bytes:
+    encoded = bytearray()
+    while number >= 0x80:
+        encoded.append(number & 0x7F | 0x80)
+        number >>= 7
+    encoded.append(number)
+    return bytes(encoded)
+
+
+def _read_varint(frame: bytes, at: int) -> tuple[int, int]:
+    """The number at `at`, and the position after it."""
+    number = shift = 0
+    while frame[at] >= 0x80:
+        number |= (frame[at] & 0x7F) << shift
+        shift += 7
+        at += 1
+    return number | frame[at] << shift, at + 1
+
+
+def _skip_fields(frame: bytes, at: int, until: int) -> int:
+    """The position of the first field from `at` on whose number is at least `until`."""
+    while at < len(frame):
+        tag, after = _read_varint(frame, at)
+        if tag >> 3 >= until:
+            break
+        if tag & 7 in (0, 2):
+            value, after = _read_varint(frame, after)
+            at = after + (value if tag & 7 == 2 else 0)
+        else:
+            at = after + (8 if tag & 7 == 1 else 4)
+    return at
+
+
+def find_slices(frame: bytes) -> int:
+    """Where a frame's slices begin. Before them is its header, and after them its data."""
+    return _skip_fields(frame, 0, _SLICES_FIELD)
+
+
+def parse_slices(frame: bytes, at: int) -> tuple[Sequence[tensor_pb2.Slice], int]:
+    """The slices that begin at `at`, and where the bytes of their data begin."""
+    end = _skip_fields(frame, at, _DATA_FIELD)
+    slices = service_pb2.Update.FromString(frame[at:end]).slices
+    size, start = _read_varint(frame, end + 1) if end < len(frame) else (0, end)
+    if start + size != len(frame):
+        raise Error("the server sent a frame whose data is not at its end")
+    return slices, start
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """Elements `start` to `stop` of the array at `position` in a list, sent as `dtype`."""
+
+    position: int
+    start: int
+    stop: int
+    dtype: DType
+    as_is: bool  # It is the whole array, which has that type and can lend its memory.
+
+    def of(self, arrays: Sequence[Array]) -> Array:
+        return cast(arrays[self.position].reshape(-1)[self.start : self.stop], self.dtype)
+
+
+class Plan:
+    """How to cut arrays of given sizes and types into frames."""
+
+    def __init__(
+        self, indices: Sequence[int], arrays: Sequence[Array], dtypes: Sequence[DType]
+    ) -> None:
+        """Each array is the tensor at that one of `indices`, to be sent as that one of `dtypes`."""
+        self._frames: list[tuple[bytes, list[Piece]]] = []
+        message = service_pb2.StepRequest()  # Every kind of frame numbers these fields alike.
+        pieces: list[Piece] = []
+        size = 0
+
+        def end_frame() -> None:
+            nonlocal pieces, size
+            data_header = bytes([_DATA_FIELD << 3 | 2]) + _varint(size)
+            self._frames.append((message.SerializeToString() + data_header, pieces))
+            message.Clear()
+            pieces, size = [], 0
+
+        for position, (index, array, dtype) in enumerate(zip(indices, arrays, dtypes, strict=True)):
+            start = 0
+            while True:
+                if size + dtype.itemsize > FRAME_BYTES:
+                    end_frame()
+                count = min(array.size - start, (FRAME_BYTES - size) // dtype.itemsize)
+                message.slices.add(index=index, offset=start, count=count, dtype=CODES[dtype])
+                as_is = count == array.size and array.dtype == dtype != BF16
+                pieces.append(Piece(position, start, start + count, dtype, as_is))
+                size += count * dtype.itemsize
+                start += count
+                if start == array.size:
+                    break
+        end_frame()
+
+    def frames(self, arrays: Sequence[Array], first: bytes, last: bytes) -> Iterator[bytes]:
+        """Makes the frames one at a time. `first` and `last` are serialized fields to add to those."""
+        for number, (slices, pieces) in enumerate(self._frames, 1):
+            parts = [arrays[p.position] if p.as_is else p.of(arrays).view("u1") for p in pieces]
+            ending = last if number == len(self._frames) else b""
+            yield b"".join([first, ending, slices, *parts])  # type: ignore[list-item]
+            first = b""

@@ -1,0 +1,242 @@
+"""One worker's seat in a job."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from types import TracebackType
+from typing import Any
+
+from stepwell._arrays import CODES, DType
+from stepwell._connection import Call, Connection, Wait
+from stepwell._errors import Error, Fenced, InvalidArgument, NotFound, RolledBack, Timeout
+from stepwell._optimizers import Group, for_one_step
+from stepwell._push import Packer, Push
+from stepwell._reader import View
+from stepwell._replica import Replica
+from stepwell._results import Reply, to_reply
+from stepwell._upload import OptimizerState, Tensors, Upload, optimizer_state_of
+from stepwell.v1 import service_pb2
+
+
+class Model(View):
+    """A worker's handle on a model, from `Client.open`. For one thread at a time.
+
+    Every call rides out a server restart, for up to the client's timeout. A push that ends in
+    `Timeout` or Ctrl-C is in doubt: the next call first carries it through, and then does its own
+    work. So do not repeat the push; call `pull` to settle it. After any other failure the round is
+    still open, and the worker may push again or skip.
+    """
+
+    def __init__(
+        self, connection: Connection, seat: service_pb2.OpenResponse.Opened, wire: DType, wait: Wait
+    ) -> None:
+        super().__init__(connection)
+        self._seat = seat
+        self._encoding = service_pb2.Encoding(wire=CODES[wire])
+        self._packer = Packer(self._replica, wire)
+        self._cursor = seat.cursor if seat.HasField("cursor") else None
+        self._sequence = 0
+        self._in_doubt: Push | None = None
+        self._stream: Call | None = None
+        self._closed = False
+        self._pull(wait)
+
+    @property
+    def name(self) -> str:
+        return self._seat.session.model
+
+    @property
+    def worker(self) -> str:
+        return self._seat.session.worker
+
+    @property
+    def resumed(self) -> bool:
+        """Whether the model was there before this worker opened it."""
+        return self._seat.resumed
+
+    @property
+    def cursor(self) -> bytes | None:
+        """From this worker's last committed push that had one, in this process or an earlier."""
+        return self._cursor
+
+    def step(
+        self,
+        grads: Tensors,
+        *,
+        lr: float | None = None,
+        groups: Sequence[Group] | None = None,
+        buffers: Tensors | None = None,
+        weight: float = 1.0,
+        cursor: bytes | None = None,
+        scalars: Mapping[str, float] | None = None,
+    ) -> Reply:
+        """Pushes gradients for any of the parameters, waits for the round, and refreshes `params`.
+
+        Args:
+            grads: Gradients by name. A parameter that no worker sends is left alone.
+            lr: The learning rate of every parameter, for this step only.
+            groups: Options for the parameters that they name, for this step only. They beat `lr`.
+            buffers: New values of buffers.
+            weight: This push's share of the round's mean, such as its batch size.
+            cursor: Bytes, such as a position in the data, that commit with the push.
+            scalars: Numbers to average over the round, such as the loss.
+        """
+        wait = self._begin()
+        try:
+            request = self._new_request(cursor)
+            push = request.push
+            push.hyperparameters.CopyFrom(for_one_step(self._seat.hyperparameters, lr, groups))
+            push.weight = float(weight)
+            for name, value in (scalars or {}).items():
+                push.scalars[name] = float(value)
+            packed = self._packer.pack(request, grads, buffers or {})
+        except (TypeError, ValueError) as error:
+            raise self._blame(InvalidArgument, error) from None
+        return self._carry_through(packed, wait)
+
+    def skip(self, *, cursor: bytes | None = None) -> Reply:
+        """Sits this round out, waits for it, and refreshes `params`."""
+        wait = self._begin()
+        request = self._new_request(cursor)
+        request.push.skip = True
+        return self._carry_through(self._packer.pack(request, {}, {}), wait)
+
+    def pull(self) -> None:
+        """Refreshes `params` without joining a round."""
+        self._pull(self._begin())
+
+    def add(self, params: Tensors | None = None, *, buffers: Tensors | None = None) -> None:
+        """Grows the model.
+
+        A tensor that it already has keeps its value, so every worker may add it. The first to do
+        so sets that value: for a reproducible job, give them all the same.
+        """
+        wait = self._begin()
+        self._upload(Upload(params, buffers, None), wait)
+        self._pull(wait)
+
+    def optimizer_state(self) -> dict[str, dict[str, Any]]:
+        """A copy of the optimizer's state: for each parameter that has any, its slots and "step"."""
+        wait = self._begin()
+        replica = Replica()
+        request = service_pb2.PullRequest(session=self._seat.session, optimizer_state=True)
+        self._pull_into(replica, request, wait)
+        return optimizer_state_of(replica)
+
+    def load_optimizer_state(self, state: OptimizerState) -> None:
+        """Replaces the state of the parameters in `state`. Only at step 0."""
+        self._upload(Upload(None, None, state), self._begin())
+
+    def close(self) -> None:
+        """Says that this worker has finished, so that rounds stop waiting for it.
+
+        `params` stays readable. Closing again does nothing.
+        """
+        if self._closed:
+            return
+        wait = self._begin()
+        self._drop_stream()
+        request = service_pb2.CloseRequest(session=self._seat.session)
+        self._connection.ask("Close", request, service_pb2.CloseResponse, wait)
+        self._closed = True
+
+    def __enter__(self) -> "Model":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        """A clean exit closes the model. After an exception the worker keeps its seat."""
+        if self._connection.inherited:
+            return
+        self._drop_stream()
+        if kind is None:
+            # A handle that has been superseded has no seat left to give up.
+            with contextlib.suppress(Fenced, RolledBack, NotFound):
+                self.close()
+
+    def __repr__(self) -> str:
+        return f"<stepwell.Model {self.name!r}, worker {self.worker!r}, step {self.global_step}>"
+
+    def _begin(self) -> Wait:
+        """Every call starts here, by settling any push in doubt."""
+        wait = self._connection.start_wait()
+        if self._closed:
+            raise self._blame(InvalidArgument, "the model is closed; open it again")
+        if self._in_doubt is not None:
+            self._carry_through(self._in_doubt, wait)
+        return wait
+
+    def _new_request(self, cursor: bytes | None) -> service_pb2.StepRequest:
+        request = service_pb2.StepRequest()
+        self._sequence += 1
+        request.push.sequence = self._sequence
+        request.push.encoding.wire = self._encoding.wire
+        if isinstance(cursor, bytes | bytearray | memoryview):
+            request.push.cursor = bytes(cursor)
+        elif cursor is not None:
+            raise InvalidArgument(f"a cursor is bytes, not {type(cursor).__name__}; encode it")
+        return request
+
+    def _carry_through(self, push: Push, wait: Wait) -> Reply:
+        """Sends `push` until its outcome is known, or else keeps it as in doubt."""
+        settling = self._in_doubt is push
+        self._in_doubt = push
+        try:
+            self._connection.retry(wait, lambda: self._try_push(push, wait))
+        except Error as error:
+            if not isinstance(error, Timeout):
+                self._in_doubt = None
+                raise
+            raise self._blame(
+                Timeout, f"{error}; the next call settles the push in doubt"
+            ) from None
+        else:
+            if push.request.push.HasField("cursor"):
+                self._cursor = push.request.push.cursor
+            self._in_doubt = None
+            return to_reply(self._replica.header.outcome)
+        finally:
+            if self._in_doubt is push and not settling:
+                push.own_values()
+
+    def _try_push(self, push: Push, wait: Wait) -> None:
+        if (held := self._replica.held) is not None:
+            push.request.push.held.CopyFrom(held)
+        first = b""
+        try:
+            if self._stream is None:
+                self._stream = self._connection.start("Step")
+                first = service_pb2.StepRequest(session=self._seat.session).SerializeToString()
+            self._stream.send(
+                push.plan.frames(push.arrays, first, push.request.SerializeToString())
+            )
+            self._replica.receive(self._stream, wait)
+        except BaseException:
+            self._drop_stream()
+            raise
+
+    def _pull(self, wait: Wait) -> None:
+        request = service_pb2.PullRequest(session=self._seat.session, encoding=self._encoding)
+        self._pull_into(self._replica, request, wait)
+
+    def _upload(self, upload: Upload, wait: Wait) -> None:
+        request = service_pb2.UploadRequest(session=self._seat.session, tensors=upload.specs)
+
+        def converse(call: Call) -> None:
+            call.send(upload.frames(request.SerializeToString()))
+            call.end()
+            call.read(wait)
+
+        self._connection.exchange("Upload", wait, converse)
+
+    def _drop_stream(self) -> None:
+        stream, self._stream = self._stream, None
+        if stream is not None:
+            stream.cancel()
+
+    def _blame(self, kind: type[Error], cause: object) -> Error:
+        """The server names the model and the worker in its errors, and the client does the same."""
+        return kind(f'model "{self.name}", worker "{self.worker}": {cause}')

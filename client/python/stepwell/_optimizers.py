@@ -1,0 +1,193 @@
+"""Optimizers, groups and clipping. Argument names, defaults and formulas are torch.optim's."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from stepwell._errors import InvalidArgument
+from stepwell.v1 import optimizer_pb2
+
+#: Like a group of torch.optim: `{"params": ["bias"], "weight_decay": 0}`.
+Group = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    """The base of the optimizers that the server has. A model keeps one kind for life."""
+
+    _kind: ClassVar[str]  # Its field in stepwell.v1.Optimizer.
+    lr: float = 1e-3
+
+
+@dataclass(frozen=True)
+class SGD(Optimizer):
+    """Stochastic gradient descent."""
+
+    _kind = "sgd"
+    momentum: float = 0
+    dampening: float = 0
+    weight_decay: float = 0
+    nesterov: bool = False
+    maximize: bool = False
+
+
+@dataclass(frozen=True)
+class Adam(Optimizer):
+    """Adam, with weight decay added to the gradient."""
+
+    _kind = "adam"
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0
+    amsgrad: bool = False
+    maximize: bool = False
+
+
+@dataclass(frozen=True)
+class AdamW(Optimizer):
+    """Adam with decoupled weight decay.
+
+    With `cautious`, an element decays only where it has the sign of its first moment.
+    """
+
+    _kind = "adamw"
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 1e-2
+    amsgrad: bool = False
+    maximize: bool = False
+    cautious: bool = False
+
+
+@dataclass(frozen=True)
+class Adagrad(Optimizer):
+    """AdaGrad."""
+
+    _kind = "adagrad"
+    lr: float = 1e-2
+    lr_decay: float = 0
+    weight_decay: float = 0
+    initial_accumulator_value: float = 0
+    eps: float = 1e-10
+    maximize: bool = False
+
+
+@dataclass(frozen=True)
+class RMSprop(Optimizer):
+    """RMSprop."""
+
+    _kind = "rmsprop"
+    lr: float = 1e-2
+    alpha: float = 0.99
+    eps: float = 1e-8
+    weight_decay: float = 0
+    momentum: float = 0
+    centered: bool = False
+    maximize: bool = False
+
+
+@dataclass(frozen=True)
+class ClipNorm:
+    """Limits the L2 norm of a round's mean gradient, over all tensors or for each alone."""
+
+    max_norm: float
+    per_tensor: bool = False
+
+
+@dataclass(frozen=True)
+class ClipValue:
+    """Limits the magnitude of each element of a round's mean gradient."""
+
+    limit: float
+
+
+Clip = ClipNorm | ClipValue
+
+
+def _number(name: str, value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        raise InvalidArgument(f"{name} must be a number, not {value!r}") from None
+
+
+def _set_options(message: optimizer_pb2.Optimizer, options: Mapping[str, Any]) -> None:
+    """Overrides options of `message`, whose kind is set. The key "params" is passed over."""
+    kind = message.WhichOneof("kind") or ""
+    rule = getattr(message, kind)
+    fields = rule.DESCRIPTOR.fields_by_name
+    for name, value in options.items():
+        if name == "lr":
+            message.lr = _number(name, value)
+        elif name == "betas" and "beta1" in fields:
+            if not isinstance(value, Sequence) or len(value) != 2:
+                raise InvalidArgument(f"betas must be two numbers, not {value!r}")
+            rule.beta1, rule.beta2 = (_number(name, beta) for beta in value)
+        elif name in fields:
+            is_flag = fields[name].type == fields[name].TYPE_BOOL
+            setattr(rule, name, bool(value) if is_flag else _number(name, value))
+        elif name != "params":
+            raise InvalidArgument(f"{kind} has no option {name!r}; it has lr, {', '.join(fields)}")
+
+
+def _names(group: Group) -> list[str]:
+    params = group.get("params") if isinstance(group, Mapping) else None
+    names = [params] if isinstance(params, str) else list(params or ())
+    if params is None or not all(isinstance(name, str) for name in names):
+        raise InvalidArgument('a group lists its parameters by name: {"params": ["b"], "lr": 0.1}')
+    return names
+
+
+def hyperparameters(
+    optimizer: Optimizer, groups: Sequence[Group], clip: Clip | None
+) -> optimizer_pb2.Hyperparameters:
+    """The message for a model's own hyperparameters."""
+    if not hasattr(optimizer, "_kind"):
+        raise InvalidArgument(
+            f"{type(optimizer).__name__} is not an optimizer of Stepwell's; use stepwell.SGD, Adam, "
+            "AdamW, Adagrad or RMSprop, or wrap PyTorch's in stepwell.torch.RemoteOptimizer"
+        )
+    message = optimizer_pb2.Hyperparameters()
+    getattr(message.optimizer, optimizer._kind).SetInParent()
+    _set_options(message.optimizer, dataclasses.asdict(optimizer))
+    for group in groups:
+        added = message.groups.add(params=_names(group), optimizer=message.optimizer)
+        _set_options(added.optimizer, group)
+
+    if isinstance(clip, ClipNorm):
+        kind = "tensor_norm" if clip.per_tensor else "norm"
+        setattr(message.clip, kind, _number("max_norm", clip.max_norm))
+    elif isinstance(clip, ClipValue):
+        message.clip.value = _number("limit", clip.limit)
+    elif clip is not None:
+        raise InvalidArgument(f"clip must be a stepwell.ClipNorm or ClipValue, not {clip!r}")
+    return message
+
+
+def for_one_step(
+    base: optimizer_pb2.Hyperparameters, lr: float | None, groups: Sequence[Group] | None
+) -> optimizer_pb2.Hyperparameters:
+    """`base` with `lr` for every parameter, and then the options in `groups` for those they name."""
+    if lr is None and not groups:
+        return base
+    message = optimizer_pb2.Hyperparameters()
+    message.CopyFrom(base)
+    if lr is not None:
+        for optimizer in (message.optimizer, *(group.optimizer for group in message.groups)):
+            optimizer.lr = _number("lr", lr)
+
+    for group in groups or ():
+        # Each parameter keeps the options that `group` leaves out, which may differ between them.
+        remaining = dict.fromkeys(_names(group))
+        for earlier in list(message.groups):
+            moved = [name for name in earlier.params if name in remaining]
+            if moved:
+                earlier.params[:] = [name for name in earlier.params if name not in remaining]
+                added = message.groups.add(params=moved, optimizer=earlier.optimizer)
+                _set_options(added.optimizer, group)
+                for name in moved:
+                    remaining.pop(name, None)
+        added = message.groups.add(params=remaining, optimizer=message.optimizer)
+        _set_options(added.optimizer, group)
+    return message

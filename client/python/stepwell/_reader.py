@@ -1,0 +1,66 @@
+"""Reading a model without taking part in its training."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+
+from stepwell._arrays import Array
+from stepwell._connection import Call, Connection, Wait
+from stepwell._replica import Replica
+from stepwell.v1 import service_pb2
+
+
+class View:
+    """A copy of a model at exactly one step, refreshed in place."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._replica = Replica()
+        #: Read-only float32 arrays. Copy one to keep its values past the next call.
+        self.params: Mapping[str, Array] = MappingProxyType(self._replica.params)
+        #: Read-only float32 or int64 arrays.
+        self.buffers: Mapping[str, Array] = MappingProxyType(self._replica.buffers)
+
+    @property
+    def global_step(self) -> int:
+        """The step that `params` shows."""
+        return self._replica.header.version.step
+
+    @property
+    def generation(self) -> int:
+        """A number that changes when the model is created, restored or rolled back."""
+        return self._replica.header.version.generation
+
+    def _pull_into(self, replica: Replica, request: service_pb2.PullRequest, wait: Wait) -> None:
+        def converse(call: Call) -> None:
+            attempt = service_pb2.PullRequest(held=replica.held)
+            attempt.MergeFrom(request)
+            call.send([attempt.SerializeToString()])
+            call.end()
+            replica.receive(call, wait)
+
+        self._connection.exchange("Pull", wait, converse)
+
+
+class Reader(View):
+    """Follows a model. No round waits for it. For one thread at a time. See `Client.read`."""
+
+    def __init__(self, connection: Connection, request: service_pb2.PullRequest) -> None:
+        super().__init__(connection)
+        self._request = request
+        self.pull()
+        self._request.wait = False  # From here on, a model that is missing has been deleted.
+
+    @property
+    def finished(self) -> bool:
+        """Whether every worker had finished, at the step that `params` shows."""
+        return self._replica.header.finished
+
+    def pull(self, after: int | None = None) -> None:
+        """Refreshes `params`.
+
+        With `after`, first waits for a later step than that, for a new generation, or for every
+        worker to finish. After a failure, `params` may mix two steps until a pull succeeds.
+        """
+        request = service_pb2.PullRequest(after=after if after is not None and after >= 0 else None)
+        request.MergeFrom(self._request)
+        self._pull_into(self._replica, request, self._connection.start_wait())

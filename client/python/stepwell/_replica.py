@@ -1,0 +1,156 @@
+"""A handle's own copy of a model, which updates refresh in place."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from stepwell._arrays import DTYPES, Array, DType
+from stepwell._connection import Call, Wait
+from stepwell._errors import Error
+from stepwell._frames import find_slices, parse_slices
+from stepwell.v1 import service_pb2, tensor_pb2
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """One tensor of a replica. Its elements lie in `block`, from `start` on."""
+
+    index: int
+    spec: tensor_pb2.Tensor
+    array: Array
+    block: Array
+    start: int
+
+    @property
+    def is_param(self) -> bool:
+        return self.spec.role == tensor_pb2.ROLE_PARAMETER
+
+
+@dataclass(slots=True)
+class _Run:
+    """Elements that are consecutive both in a frame and in a block, and so take one copy."""
+
+    block: Array
+    start: int
+    count: int
+    dtype: DType
+    offset: int  # In the frame's data.
+
+
+class Replica:
+    """For one thread at a time."""
+
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []  # In the server's order.
+        self.by_name: dict[str, Entry] = {}  # Without optimizer state.
+        self.params: dict[str, Array] = {}  # Read-only views.
+        self.buffers: dict[str, Array] = {}
+        self.header = service_pb2.Update.Header()  # Of the last complete update.
+        self._whole = False
+        # For each frame of the last update: the bytes of its slices, and the copies that they meant.
+        self._layouts: dict[int, tuple[bytes, list[_Run]]] = {}
+
+    @property
+    def held(self) -> service_pb2.Version | None:
+        """What to tell the server that this replica has."""
+        return self.header.version if self._whole else None
+
+    def receive(self, call: Call, wait: Wait) -> None:
+        """Reads one update. After a failure the arrays may mix two steps, until one succeeds."""
+        header = None
+        number = 0
+        while True:
+            frame = call.read(wait)
+            at = find_slices(frame)
+            message = service_pb2.Update.FromString(frame[:at])
+            if header is None:
+                if message.HasField("waiting"):
+                    wait.reason = message.waiting.reason
+                    continue
+                header = message.header
+                if header.tensors:
+                    self._learn(header)
+            self._copy(number, frame, at)
+            number += 1
+            if message.last:
+                self.header = header
+                self._whole = True
+                return
+
+    def _learn(self, header: service_pb2.Update.Header) -> None:
+        """Makes room for the tensors that `header` lists, keeping the arrays that still fit."""
+        if header.version.generation != self.header.version.generation:
+            self._whole = False
+        kept = header.first_tensor
+        for old, spec in zip(self.entries[kept:], header.tensors, strict=False):
+            if old.spec != spec:
+                break
+            kept += 1
+        del self.entries[kept:]
+        self._allocate(header.tensors[kept - header.first_tensor :])
+        self._layouts.clear()
+
+        self.by_name = {
+            e.spec.name: e for e in self.entries if e.spec.role != tensor_pb2.ROLE_STATE
+        }
+        for views, is_param in ((self.params, True), (self.buffers, False)):
+            older = {name: view for name, view in views.items() if name in self.by_name}
+            views.clear()
+            for name, entry in self.by_name.items():
+                if entry.is_param == is_param:
+                    views[name] = older[name] if entry.index < kept else _read_only(entry.array)
+
+    def _allocate(self, specs: Sequence[tensor_pb2.Tensor]) -> None:
+        """Lays tensors out back to back, as frames do, in one block for each type."""
+        totals = dict.fromkeys((spec.dtype for spec in specs), 0)
+        starts = []
+        for spec in specs:
+            starts.append(totals[spec.dtype])
+            totals[spec.dtype] += math.prod(spec.shape)
+        blocks = {code: np.zeros(total, DTYPES[code]) for code, total in totals.items()}
+        for spec, start in zip(specs, starts, strict=True):
+            block = blocks[spec.dtype]
+            array = block[start : start + math.prod(spec.shape)].reshape(spec.shape)
+            self.entries.append(Entry(len(self.entries), spec, array, block, start))
+
+    def _copy(self, number: int, frame: bytes, at: int) -> None:
+        layout = self._layouts.get(number)
+        if layout is None or not layout[0] or not frame.startswith(layout[0], at):
+            slices, data = parse_slices(frame, at)
+            layout = self._layouts[number] = frame[at:data], self._runs(slices, len(frame) - data)
+        data = at + len(layout[0])
+        for run in layout[1]:
+            values = np.frombuffer(frame, run.dtype, run.count, data + run.offset)
+            run.block[run.start : run.start + run.count] = values
+
+    def _runs(self, slices: Sequence[tensor_pb2.Slice], data_bytes: int) -> list[_Run]:
+        runs: list[_Run] = []
+        offset = 0
+        for part in slices:
+            if part.index >= len(self.entries) or part.dtype not in DTYPES:
+                raise Error("the server sent values of a tensor or type that it has not described")
+            entry, dtype = self.entries[part.index], DTYPES[part.dtype]
+            if part.offset + part.count > entry.array.size:
+                raise Error(f"the server sent too many values of {entry.spec.name!r}")
+            start = entry.start + part.offset
+            last = runs[-1] if runs else None
+            if (
+                last
+                and last.block is entry.block
+                and (last.start + last.count, last.dtype) == (start, dtype)
+            ):
+                last.count += part.count
+            else:
+                runs.append(_Run(entry.block, start, part.count, dtype, offset))
+            offset += part.count * dtype.itemsize
+        if offset != data_bytes:
+            raise Error("the server sent a frame whose slices do not match its data")
+        return runs
+
+
+def _read_only(array: Array) -> Array:
+    view = array.view()
+    view.flags.writeable = False
+    return view

@@ -1,0 +1,142 @@
+"""What the server says: replies, status and checkpoints."""
+
+from dataclasses import dataclass
+from datetime import datetime, timezone
+
+from stepwell.v1 import service_pb2
+
+
+@dataclass(frozen=True)
+class Sync:
+    """A round closes once each of `workers` workers has pushed, skipped or finished."""
+
+    workers: int
+
+
+@dataclass(slots=True)
+class Reply:
+    """What became of a push."""
+
+    global_step: int  #: The step that its round made.
+    applied: bool  #: Whether its values count in that step. False for a skip.
+    contributors: list[str]  #: The workers whose values count, in worker order.
+    staleness: int  #: How many steps old the parameters behind it were. Always 0 in `Sync`.
+    grad_norm: float  #: The L2 norm of the round's mean gradient, before clipping.
+    scalars: dict[str, float]  #: For each name, the weighted mean over the round.
+
+
+@dataclass(frozen=True)
+class WorkerStatus:
+    """Where one worker stands."""
+
+    name: str
+    pushed: bool  #: It has a push in the open round.
+    finished: bool
+    global_step: int  #: The step of its last committed push.
+
+
+@dataclass(frozen=True)
+class ModelStatus:
+    """Where one model stands."""
+
+    name: str
+    run_id: str
+    generation: int
+    global_step: int
+    mode: Sync
+    optimizer: str
+    tensors: int
+    parameters: int
+    memory_bytes: int
+    workers: list[WorkerStatus]
+    waiting_for: str  #: For people. Empty unless a push is waiting for its round.
+    finished: bool
+    diverged: bool  #: A step left a value that is not finite.
+    snapshot_step: int
+    journal_bytes: int
+    last_step: Reply | None
+
+
+@dataclass(frozen=True)
+class ServerStatus:
+    """The server and its models."""
+
+    version: str
+    durability: str
+    simd: str
+    memory_limit_bytes: int
+    memory_reserved_bytes: int
+    disk_free_bytes: int
+    storage_error: str  #: Why storage refuses writes. Empty if it is well.
+    models: dict[str, ModelStatus]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A kept step of a model."""
+
+    name: str
+    global_step: int
+    created: datetime
+    bytes: int
+    automatic: bool  #: Made by the server's timer, which also removes it in time.
+
+
+@dataclass(frozen=True)
+class Restored:
+    """Where a model stands after a restore."""
+
+    generation: int
+    global_step: int
+    saved_as: str  #: The checkpoint that holds the state that was replaced.
+
+
+def to_reply(outcome: service_pb2.Outcome) -> Reply:
+    scalars = outcome.scalars
+    return Reply(
+        outcome.step,
+        outcome.applied,
+        outcome.contributors[:],
+        outcome.staleness,
+        outcome.grad_norm,
+        dict(scalars) if scalars else {},
+    )
+
+
+def to_checkpoint(message: service_pb2.Checkpoint) -> Checkpoint:
+    created = datetime.fromtimestamp(message.created_unix_micros / 1e6, timezone.utc)
+    return Checkpoint(message.name, message.step, created, message.bytes, message.automatic)
+
+
+def _to_model_status(model: service_pb2.ModelStatus) -> ModelStatus:
+    return ModelStatus(
+        name=model.name,
+        run_id=model.run_id,
+        generation=model.generation,
+        global_step=model.step,
+        mode=Sync(model.mode.sync.workers),
+        optimizer=model.optimizer,
+        tensors=model.tensors,
+        parameters=model.parameters,
+        memory_bytes=model.memory_bytes,
+        workers=[WorkerStatus(w.name, w.pushed, w.finished, w.step) for w in model.workers],
+        waiting_for=model.waiting_for,
+        finished=model.finished,
+        diverged=model.diverged,
+        snapshot_step=model.snapshot_step,
+        journal_bytes=model.journal_bytes,
+        last_step=to_reply(model.last_outcome) if model.HasField("last_outcome") else None,
+    )
+
+
+def to_server_status(server: service_pb2.GetStatusResponse) -> ServerStatus:
+    return ServerStatus(
+        version=server.version,
+        durability=server.durability,
+        simd=server.simd,
+        memory_limit_bytes=server.memory_limit_bytes,
+        memory_reserved_bytes=server.memory_reserved_bytes,
+        disk_free_bytes=server.disk_free_bytes,
+        storage_error=server.storage_error,
+        models={model.name: _to_model_status(model) for model in server.models},
+    )

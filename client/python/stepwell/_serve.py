@@ -1,0 +1,94 @@
+"""A server of one's own, for notebooks, tests and single machines."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+import weakref
+from pathlib import Path
+
+from stepwell._errors import Unavailable
+
+
+def serve(data_dir: str | os.PathLike[str] | None = None, **flags: object) -> "Server":
+    """Runs stepwell-server on free loopback ports, and returns once it is ready.
+
+    The program is $STEPWELL_SERVER, or is found on PATH or beside Python.
+
+    Args:
+        data_dir: Where it keeps its models. Default: a temporary folder that goes with the server.
+        **flags: Its other flags, with underscores for dashes: `durability="snapshot"`.
+    """
+    return Server(data_dir, flags)
+
+
+def _find_program() -> str:
+    chosen = os.environ.get("STEPWELL_SERVER")
+    path = os.pathsep.join([os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)])
+    program = shutil.which(chosen or "stepwell-server", path=path)
+    if program is None:
+        raise Unavailable(
+            f"STEPWELL_SERVER is {chosen!r}, which is not a program"
+            if chosen
+            else "stepwell-server is not on PATH; put it there, or name it in STEPWELL_SERVER"
+        )
+    return program
+
+
+def _stop(process: subprocess.Popen[bytes], scratch: Path, owner: int) -> None:
+    if os.getpid() == owner:  # And not a forked child.
+        process.terminate()
+        process.wait()
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+class Server:
+    """A running stepwell-server, from `serve`. It stops on leaving `with`, or with Python."""
+
+    def __init__(self, data_dir: str | os.PathLike[str] | None, flags: dict[str, object]) -> None:
+        program = _find_program()
+        scratch = Path(tempfile.mkdtemp(prefix="stepwell-"))
+        self.data_dir = Path(data_dir) if data_dir is not None else scratch / "data"
+        self._log = scratch / "log"
+        ports = scratch / "ports"
+        flags = {"listen": "127.0.0.1:0", "admin": "127.0.0.1:0", **flags}
+        flags |= {"data_dir": self.data_dir, "port_file": ports}
+        command = [
+            program,
+            *(f"--{name.replace('_', '-')}={value}" for name, value in flags.items()),
+        ]
+        with self._log.open("wb") as log:
+            # In a session of its own, so that Ctrl-C interrupts the training and not the server.
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+            )
+        self._stop = weakref.finalize(self, _stop, self._process, scratch, os.getpid())
+
+        while not ports.exists():
+            if self._process.poll() is not None:
+                message = self.log().strip()
+                self.stop()
+                raise Unavailable(f"stepwell-server did not start: {message}")
+            time.sleep(0.01)
+        #: HOST:PORT for `connect`, and that of the metrics and probes.
+        self.address, self.admin_address = ports.read_text("utf-8").split()
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def log(self) -> str:
+        """What the server has logged. Not after `stop`."""
+        return self._log.read_text("utf-8", "replace")
+
+    def stop(self) -> None:
+        """Stops the server cleanly, and waits for it."""
+        self._stop()
+
+    def __enter__(self) -> "Server":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()

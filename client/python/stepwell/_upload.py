@@ -1,0 +1,66 @@
+"""Whole tensors on their way to the server: initial values and optimizer state."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from stepwell._arrays import I64, Array, as_array
+from stepwell._errors import InvalidArgument
+from stepwell._frames import Plan
+from stepwell._replica import Replica
+from stepwell.v1 import tensor_pb2
+
+#: Arrays, or anything that NumPy can read as one, by name.
+Tensors = Mapping[str, Any]
+
+#: For each parameter, its slots and its "step" count, named as torch.optim names them.
+OptimizerState = Mapping[str, Mapping[str, Any]]
+
+
+def named_items(what: str, tensors: Any) -> Iterator[tuple[str, Any]]:
+    if not isinstance(tensors, Mapping):
+        raise InvalidArgument(f"{what} must be a dict by name, not a {type(tensors).__name__}")
+    for name, value in tensors.items():
+        if not isinstance(name, str):
+            raise InvalidArgument(f"{what} must be named by strings, not by {name!r}")
+        yield name, value
+
+
+class Upload:
+    """Tensors that have been checked and described. It refers to the user's arrays."""
+
+    def __init__(
+        self, params: Tensors | None, buffers: Tensors | None, state: OptimizerState | None
+    ) -> None:
+        self.specs: list[tensor_pb2.Tensor] = []
+        self._arrays: list[Array] = []
+        for name, value in named_items("parameters", {} if params is None else params):
+            array = as_array(f"parameter {name!r}", value, integers=False)
+            self._add(array, name=name, role=tensor_pb2.ROLE_PARAMETER)
+        for name, value in named_items("buffers", {} if buffers is None else buffers):
+            array = as_array(f"buffer {name!r}", value, integers=None)
+            self._add(array, name=name, role=tensor_pb2.ROLE_BUFFER)
+        for name, slots in named_items("optimizer state", {} if state is None else state):
+            for slot, value in named_items(f"the state of {name!r}", slots):
+                if slot != "step":
+                    array = as_array(f"state {slot!r} of {name!r}", value, integers=False)
+                    steps = int(slots.get("step", 0))
+                    self._add(array, name=name, role=tensor_pb2.ROLE_STATE, slot=slot, steps=steps)
+
+    def _add(self, array: Array, **fields: Any) -> None:
+        dtype = tensor_pb2.DTYPE_I64 if array.dtype == I64 else tensor_pb2.DTYPE_F32
+        self.specs.append(tensor_pb2.Tensor(shape=array.shape, dtype=dtype, **fields))
+        self._arrays.append(array)
+
+    def frames(self, first: bytes = b"") -> Iterator[bytes]:
+        dtypes = [array.dtype for array in self._arrays]
+        return Plan(range(len(dtypes)), self._arrays, dtypes).frames(self._arrays, first, b"")
+
+
+def optimizer_state_of(replica: Replica) -> dict[str, dict[str, Any]]:
+    """The state in a replica that was pulled with it, for the parameters that have any."""
+    state: dict[str, dict[str, Any]] = {}
+    for entry in replica.entries:
+        if entry.spec.role == tensor_pb2.ROLE_STATE:
+            slots = state.setdefault(entry.spec.name, {"step": entry.spec.steps})
+            slots[entry.spec.slot] = entry.array
+    return state

@@ -1,0 +1,389 @@
+from stepwell.v1 import optimizer_pb2 as _optimizer_pb2
+from stepwell.v1 import tensor_pb2 as _tensor_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Checkpoint(_message.Message):
+    __slots__ = ["automatic", "bytes", "created_unix_micros", "name", "step"]
+    AUTOMATIC_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    CREATED_UNIX_MICROS_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    automatic: bool
+    bytes: int
+    created_unix_micros: int
+    name: str
+    step: int
+    def __init__(self, name: _Optional[str] = ..., step: _Optional[int] = ..., created_unix_micros: _Optional[int] = ..., bytes: _Optional[int] = ..., automatic: bool = ...) -> None: ...
+
+class CloseRequest(_message.Message):
+    __slots__ = ["session"]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    session: Session
+    def __init__(self, session: _Optional[_Union[Session, _Mapping]] = ...) -> None: ...
+
+class CloseResponse(_message.Message):
+    __slots__ = []
+    def __init__(self) -> None: ...
+
+class CreateCheckpointRequest(_message.Message):
+    __slots__ = ["model", "name", "request_id"]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    name: str
+    request_id: int
+    def __init__(self, model: _Optional[str] = ..., name: _Optional[str] = ..., request_id: _Optional[int] = ...) -> None: ...
+
+class DeleteCheckpointRequest(_message.Message):
+    __slots__ = ["model", "name"]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    name: str
+    def __init__(self, model: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
+
+class DeleteCheckpointResponse(_message.Message):
+    __slots__ = []
+    def __init__(self) -> None: ...
+
+class DeleteRequest(_message.Message):
+    __slots__ = ["model"]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    def __init__(self, model: _Optional[str] = ...) -> None: ...
+
+class DeleteResponse(_message.Message):
+    __slots__ = []
+    def __init__(self) -> None: ...
+
+class Encoding(_message.Message):
+    __slots__ = ["readable", "wire"]
+    READABLE_FIELD_NUMBER: _ClassVar[int]
+    WIRE_FIELD_NUMBER: _ClassVar[int]
+    readable: bool
+    wire: _tensor_pb2.DType
+    def __init__(self, wire: _Optional[_Union[_tensor_pb2.DType, str]] = ..., readable: bool = ...) -> None: ...
+
+class GetStatusRequest(_message.Message):
+    __slots__ = ["model"]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    def __init__(self, model: _Optional[str] = ...) -> None: ...
+
+class GetStatusResponse(_message.Message):
+    __slots__ = ["disk_free_bytes", "durability", "memory_limit_bytes", "memory_reserved_bytes", "models", "simd", "storage_error", "version"]
+    DISK_FREE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DURABILITY_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_LIMIT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_RESERVED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MODELS_FIELD_NUMBER: _ClassVar[int]
+    SIMD_FIELD_NUMBER: _ClassVar[int]
+    STORAGE_ERROR_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    disk_free_bytes: int
+    durability: str
+    memory_limit_bytes: int
+    memory_reserved_bytes: int
+    models: _containers.RepeatedCompositeFieldContainer[ModelStatus]
+    simd: str
+    storage_error: str
+    version: str
+    def __init__(self, version: _Optional[str] = ..., durability: _Optional[str] = ..., simd: _Optional[str] = ..., memory_limit_bytes: _Optional[int] = ..., memory_reserved_bytes: _Optional[int] = ..., disk_free_bytes: _Optional[int] = ..., storage_error: _Optional[str] = ..., models: _Optional[_Iterable[_Union[ModelStatus, _Mapping]]] = ...) -> None: ...
+
+class ListCheckpointsRequest(_message.Message):
+    __slots__ = ["model"]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    def __init__(self, model: _Optional[str] = ...) -> None: ...
+
+class ListCheckpointsResponse(_message.Message):
+    __slots__ = ["checkpoints"]
+    CHECKPOINTS_FIELD_NUMBER: _ClassVar[int]
+    checkpoints: _containers.RepeatedCompositeFieldContainer[Checkpoint]
+    def __init__(self, checkpoints: _Optional[_Iterable[_Union[Checkpoint, _Mapping]]] = ...) -> None: ...
+
+class Mode(_message.Message):
+    __slots__ = ["sync"]
+    class Sync(_message.Message):
+        __slots__ = ["workers"]
+        WORKERS_FIELD_NUMBER: _ClassVar[int]
+        workers: int
+        def __init__(self, workers: _Optional[int] = ...) -> None: ...
+    SYNC_FIELD_NUMBER: _ClassVar[int]
+    sync: Mode.Sync
+    def __init__(self, sync: _Optional[_Union[Mode.Sync, _Mapping]] = ...) -> None: ...
+
+class ModelStatus(_message.Message):
+    __slots__ = ["diverged", "finished", "generation", "journal_bytes", "last_outcome", "memory_bytes", "mode", "name", "optimizer", "parameters", "run_id", "snapshot_step", "step", "tensors", "waiting_for", "workers"]
+    DIVERGED_FIELD_NUMBER: _ClassVar[int]
+    FINISHED_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    JOURNAL_BYTES_FIELD_NUMBER: _ClassVar[int]
+    LAST_OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MODE_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    PARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_STEP_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FOR_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    diverged: bool
+    finished: bool
+    generation: int
+    journal_bytes: int
+    last_outcome: Outcome
+    memory_bytes: int
+    mode: Mode
+    name: str
+    optimizer: str
+    parameters: int
+    run_id: str
+    snapshot_step: int
+    step: int
+    tensors: int
+    waiting_for: str
+    workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
+    def __init__(self, name: _Optional[str] = ..., run_id: _Optional[str] = ..., generation: _Optional[int] = ..., step: _Optional[int] = ..., mode: _Optional[_Union[Mode, _Mapping]] = ..., optimizer: _Optional[str] = ..., tensors: _Optional[int] = ..., parameters: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., waiting_for: _Optional[str] = ..., finished: bool = ..., diverged: bool = ..., snapshot_step: _Optional[int] = ..., journal_bytes: _Optional[int] = ..., last_outcome: _Optional[_Union[Outcome, _Mapping]] = ...) -> None: ...
+
+class OpenRequest(_message.Message):
+    __slots__ = ["data", "hyperparameters", "mode", "model", "run_id", "slices", "tensors", "worker"]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    HYPERPARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    MODE_FIELD_NUMBER: _ClassVar[int]
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    SLICES_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    hyperparameters: _optimizer_pb2.Hyperparameters
+    mode: Mode
+    model: str
+    run_id: str
+    slices: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Slice]
+    tensors: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
+    worker: str
+    def __init__(self, model: _Optional[str] = ..., worker: _Optional[str] = ..., run_id: _Optional[str] = ..., mode: _Optional[_Union[Mode, _Mapping]] = ..., hyperparameters: _Optional[_Union[_optimizer_pb2.Hyperparameters, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class OpenResponse(_message.Message):
+    __slots__ = ["opened", "send_values", "waiting"]
+    class Opened(_message.Message):
+        __slots__ = ["cursor", "hyperparameters", "mode", "resumed", "session", "step"]
+        CURSOR_FIELD_NUMBER: _ClassVar[int]
+        HYPERPARAMETERS_FIELD_NUMBER: _ClassVar[int]
+        MODE_FIELD_NUMBER: _ClassVar[int]
+        RESUMED_FIELD_NUMBER: _ClassVar[int]
+        SESSION_FIELD_NUMBER: _ClassVar[int]
+        STEP_FIELD_NUMBER: _ClassVar[int]
+        cursor: bytes
+        hyperparameters: _optimizer_pb2.Hyperparameters
+        mode: Mode
+        resumed: bool
+        session: Session
+        step: int
+        def __init__(self, session: _Optional[_Union[Session, _Mapping]] = ..., step: _Optional[int] = ..., cursor: _Optional[bytes] = ..., resumed: bool = ..., hyperparameters: _Optional[_Union[_optimizer_pb2.Hyperparameters, _Mapping]] = ..., mode: _Optional[_Union[Mode, _Mapping]] = ...) -> None: ...
+    OPENED_FIELD_NUMBER: _ClassVar[int]
+    SEND_VALUES_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    opened: OpenResponse.Opened
+    send_values: bool
+    waiting: Waiting
+    def __init__(self, waiting: _Optional[_Union[Waiting, _Mapping]] = ..., send_values: bool = ..., opened: _Optional[_Union[OpenResponse.Opened, _Mapping]] = ...) -> None: ...
+
+class Outcome(_message.Message):
+    __slots__ = ["applied", "contributors", "grad_norm", "scalars", "staleness", "step"]
+    class ScalarsEntry(_message.Message):
+        __slots__ = ["key", "value"]
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    APPLIED_FIELD_NUMBER: _ClassVar[int]
+    CONTRIBUTORS_FIELD_NUMBER: _ClassVar[int]
+    GRAD_NORM_FIELD_NUMBER: _ClassVar[int]
+    SCALARS_FIELD_NUMBER: _ClassVar[int]
+    STALENESS_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    applied: bool
+    contributors: _containers.RepeatedScalarFieldContainer[str]
+    grad_norm: float
+    scalars: _containers.ScalarMap[str, float]
+    staleness: int
+    step: int
+    def __init__(self, step: _Optional[int] = ..., applied: bool = ..., contributors: _Optional[_Iterable[str]] = ..., staleness: _Optional[int] = ..., grad_norm: _Optional[float] = ..., scalars: _Optional[_Mapping[str, float]] = ...) -> None: ...
+
+class PullRequest(_message.Message):
+    __slots__ = ["after", "checkpoint", "encoding", "held", "model", "optimizer_state", "session", "wait"]
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    ENCODING_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    OPTIMIZER_STATE_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    WAIT_FIELD_NUMBER: _ClassVar[int]
+    after: int
+    checkpoint: str
+    encoding: Encoding
+    held: Version
+    model: str
+    optimizer_state: bool
+    session: Session
+    wait: bool
+    def __init__(self, model: _Optional[str] = ..., session: _Optional[_Union[Session, _Mapping]] = ..., checkpoint: _Optional[str] = ..., held: _Optional[_Union[Version, _Mapping]] = ..., encoding: _Optional[_Union[Encoding, _Mapping]] = ..., wait: bool = ..., after: _Optional[int] = ..., optimizer_state: bool = ...) -> None: ...
+
+class Push(_message.Message):
+    __slots__ = ["cursor", "encoding", "held", "hyperparameters", "scalars", "sequence", "skip", "weight"]
+    class ScalarsEntry(_message.Message):
+        __slots__ = ["key", "value"]
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    CURSOR_FIELD_NUMBER: _ClassVar[int]
+    ENCODING_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
+    HYPERPARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    SCALARS_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    SKIP_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    cursor: bytes
+    encoding: Encoding
+    held: Version
+    hyperparameters: _optimizer_pb2.Hyperparameters
+    scalars: _containers.ScalarMap[str, float]
+    sequence: int
+    skip: bool
+    weight: float
+    def __init__(self, sequence: _Optional[int] = ..., skip: bool = ..., weight: _Optional[float] = ..., hyperparameters: _Optional[_Union[_optimizer_pb2.Hyperparameters, _Mapping]] = ..., cursor: _Optional[bytes] = ..., scalars: _Optional[_Mapping[str, float]] = ..., held: _Optional[_Union[Version, _Mapping]] = ..., encoding: _Optional[_Union[Encoding, _Mapping]] = ...) -> None: ...
+
+class RestoreRequest(_message.Message):
+    __slots__ = ["model", "name", "request_id"]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    name: str
+    request_id: int
+    def __init__(self, model: _Optional[str] = ..., name: _Optional[str] = ..., request_id: _Optional[int] = ...) -> None: ...
+
+class RestoreResponse(_message.Message):
+    __slots__ = ["generation", "saved_as", "step"]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    SAVED_AS_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    generation: int
+    saved_as: str
+    step: int
+    def __init__(self, generation: _Optional[int] = ..., step: _Optional[int] = ..., saved_as: _Optional[str] = ...) -> None: ...
+
+class Session(_message.Message):
+    __slots__ = ["generation", "id", "model", "volume", "worker"]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    VOLUME_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    generation: int
+    id: int
+    model: str
+    volume: int
+    worker: str
+    def __init__(self, model: _Optional[str] = ..., worker: _Optional[str] = ..., volume: _Optional[int] = ..., generation: _Optional[int] = ..., id: _Optional[int] = ...) -> None: ...
+
+class StepRequest(_message.Message):
+    __slots__ = ["data", "push", "session", "slices"]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    PUSH_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    SLICES_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    push: Push
+    session: Session
+    slices: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Slice]
+    def __init__(self, session: _Optional[_Union[Session, _Mapping]] = ..., push: _Optional[_Union[Push, _Mapping]] = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class Update(_message.Message):
+    __slots__ = ["data", "header", "last", "slices", "waiting"]
+    class Header(_message.Message):
+        __slots__ = ["finished", "first_tensor", "outcome", "tensors", "version"]
+        FINISHED_FIELD_NUMBER: _ClassVar[int]
+        FIRST_TENSOR_FIELD_NUMBER: _ClassVar[int]
+        OUTCOME_FIELD_NUMBER: _ClassVar[int]
+        TENSORS_FIELD_NUMBER: _ClassVar[int]
+        VERSION_FIELD_NUMBER: _ClassVar[int]
+        finished: bool
+        first_tensor: int
+        outcome: Outcome
+        tensors: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
+        version: Version
+        def __init__(self, version: _Optional[_Union[Version, _Mapping]] = ..., first_tensor: _Optional[int] = ..., tensors: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., finished: bool = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ...) -> None: ...
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
+    SLICES_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    header: Update.Header
+    last: bool
+    slices: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Slice]
+    waiting: Waiting
+    def __init__(self, waiting: _Optional[_Union[Waiting, _Mapping]] = ..., header: _Optional[_Union[Update.Header, _Mapping]] = ..., last: bool = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class UploadRequest(_message.Message):
+    __slots__ = ["data", "session", "slices", "tensors"]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    SLICES_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    session: Session
+    slices: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Slice]
+    tensors: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
+    def __init__(self, session: _Optional[_Union[Session, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class UploadResponse(_message.Message):
+    __slots__ = []
+    def __init__(self) -> None: ...
+
+class Version(_message.Message):
+    __slots__ = ["generation", "step", "tensors"]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    generation: int
+    step: int
+    tensors: int
+    def __init__(self, generation: _Optional[int] = ..., step: _Optional[int] = ..., tensors: _Optional[int] = ...) -> None: ...
+
+class Waiting(_message.Message):
+    __slots__ = ["reason"]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    reason: str
+    def __init__(self, reason: _Optional[str] = ...) -> None: ...
+
+class WorkerStatus(_message.Message):
+    __slots__ = ["finished", "name", "pushed", "step"]
+    FINISHED_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    PUSHED_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    finished: bool
+    name: str
+    pushed: bool
+    step: int
+    def __init__(self, name: _Optional[str] = ..., pushed: bool = ..., finished: bool = ..., step: _Optional[int] = ...) -> None: ...

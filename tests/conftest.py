@@ -1,0 +1,79 @@
+"""Fixtures for every Python test. They run the real server."""
+
+import itertools
+import os
+import signal
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+import stepwell
+
+ROOT = Path(__file__).resolve().parent.parent
+os.environ.setdefault("STEPWELL_SERVER", str(ROOT / "build" / "bin" / "stepwell-server"))
+for variable in ("RANK", "WORLD_SIZE", "STEPWELL_ADDRESS"):
+    os.environ.pop(variable, None)
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=25
+)
+hypothesis.settings.load_profile("seeded")
+
+_numbers = itertools.count(1)
+
+
+class MortalServer:
+    """A server that a test may kill, and start again on the same address and data."""
+
+    def __init__(self, data_dir, **flags):
+        # An address of its own, so that nothing else can take its port while it is down.
+        host = f"127.{1 + os.getpid() % 250}.{os.getpid() // 250 % 250}.{1 + next(_numbers) % 250}"
+        self._data_dir = data_dir
+        self._flags = flags
+        self.process = stepwell.serve(data_dir, listen=f"{host}:0", **flags)
+        self.address = self.process.address
+
+    def kill(self):
+        os.kill(self.process.pid, signal.SIGKILL)
+        self.process.stop()
+
+    def start(self):
+        self.process = stepwell.serve(self._data_dir, listen=self.address, **self._flags)
+
+
+@pytest.fixture(scope="session")
+def server():
+    """Shared by all tests, each of which uses model names of its own."""
+    with stepwell.serve() as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def client(server):
+    return stepwell.connect(server.address, timeout=120)
+
+
+@pytest.fixture(scope="session")
+def new_name():
+    """Makes model names that no other test has."""
+    return lambda: f"model-{next(_numbers)}"
+
+
+@pytest.fixture
+def name(new_name):
+    return new_name()
+
+
+@pytest.fixture
+def mortal_server(tmp_path):
+    """Starts a MortalServer, given any flags for it."""
+    started = []
+
+    def start(**flags):
+        started.append(MortalServer(tmp_path / f"data-{len(started)}", **flags))
+        return started[-1]
+
+    yield start
+    for mortal in started:
+        mortal.process.stop()
