@@ -30,7 +30,7 @@ DTYPES = {code: dtype for dtype, code in CODES.items()}
 def wire_dtype(wire: str) -> DType:
     try:
         return {"f32": F32, "bf16": BF16, "f16": F16}[wire]
-    except KeyError:
+    except (KeyError, TypeError):
         raise InvalidArgument(f'wire must be "f32", "bf16" or "f16", not {wire!r}') from None
 
 
@@ -45,6 +45,8 @@ def as_array(what: str, value: Any, integers: bool | None) -> Array:
     `integers` says whether the tensor holds integers; with None, `value` decides. `what` names the
     tensor in errors.
     """
+    if value is None:
+        raise InvalidArgument(f"{what} is None; give it a value, or leave it out")
     try:
         array = np.asarray(value)
     except Exception as error:  # Each library has its own for a tensor that is not in host memory.

@@ -8,6 +8,7 @@ from typing import Literal
 
 from google.protobuf.message import Message
 
+from stepwell._arguments import optional_text, seconds, text, whole_number
 from stepwell._arrays import CODES, wire_dtype
 from stepwell._connection import Call, Connection, Wait, one_answer
 from stepwell._errors import Error, InvalidArgument, NotFound, Timeout, Unavailable
@@ -44,11 +45,12 @@ def connect(
             have killed the server too.
     """
     address = address or os.environ.get("STEPWELL_ADDRESS") or "127.0.0.1:7450"
+    timeout = seconds("timeout", timeout)
     if connect_timeout is None:
         restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
         connect_timeout = timeout if restarted else min(timeout, 3.0)
     connection = Connection(address, timeout)
-    wait = connection.start_wait(connect_timeout)
+    wait = connection.start_wait(seconds("connect_timeout", connect_timeout))
     try:
         connection.ask("GetStatus", pb.GetStatusRequest(), pb.GetStatusResponse, wait)
     except Error as error:
@@ -108,14 +110,14 @@ class Client:
         dtype = wire_dtype(wire)
         upload = Upload(params, buffers, optimizer_state)
         request = pb.OpenRequest(
-            model=name,
-            worker=os.environ.get("RANK") or "0" if worker is None else str(worker),
-            run_id=run_id,
+            model=_model_name(name),
+            worker=(os.environ.get("RANK") or "0") if worker is None else str(worker),
+            run_id=optional_text("run_id", run_id),
             mode=_mode_message(mode),
             tensors=upload.specs,
         )
         if optimizer is not None:
-            request.hyperparameters.CopyFrom(hyperparameters(optimizer, groups or (), clip))
+            request.hyperparameters.CopyFrom(hyperparameters(optimizer, groups, clip))
         elif groups or clip:
             raise InvalidArgument("groups and clip are part of the optimizer; give that too")
 
@@ -133,22 +135,31 @@ class Client:
     ) -> Reader:
         """Reads a model, or one of its checkpoints. With `wait`, waits for it to be created."""
         encoding = pb.Encoding(wire=CODES[wire_dtype(wire)])
-        request = pb.PullRequest(model=name, checkpoint=checkpoint, wait=wait, encoding=encoding)
+        request = pb.PullRequest(
+            model=_model_name(name),
+            checkpoint=optional_text("checkpoint", checkpoint),
+            wait=bool(wait),
+            encoding=encoding,
+        )
         return Reader(self._connection, request)
 
     def status(self, model: str | None = None) -> ServerStatus:
         """Describes the server and one of its models, or all of them."""
-        request = pb.GetStatusRequest(model=model)
+        request = pb.GetStatusRequest(model=optional_text("the model's name", model))
         return to_server_status(self._connection.ask("GetStatus", request, pb.GetStatusResponse))
 
     def checkpoint(self, model: str, name: str) -> Checkpoint:
         """Keeps the current step under a name, with optimizer state and cursors."""
-        request = pb.CreateCheckpointRequest(model=model, name=name, request_id=_request_id())
+        request = pb.CreateCheckpointRequest(
+            model=_model_name(model),
+            name=text("the checkpoint's name", name),
+            request_id=_request_id(),
+        )
         return to_checkpoint(self._connection.ask("CreateCheckpoint", request, pb.Checkpoint))
 
     def checkpoints(self, model: str) -> list[Checkpoint]:
         """A model's checkpoints, oldest first."""
-        request = pb.ListCheckpointsRequest(model=model)
+        request = pb.ListCheckpointsRequest(model=_model_name(model))
         response = self._connection.ask("ListCheckpoints", request, pb.ListCheckpointsResponse)
         return [to_checkpoint(checkpoint) for checkpoint in response.checkpoints]
 
@@ -157,18 +168,24 @@ class Client:
 
         Open handles get `RolledBack`.
         """
-        request = pb.RestoreRequest(model=model, name=name, request_id=_request_id())
+        request = pb.RestoreRequest(
+            model=_model_name(model),
+            name=text("the checkpoint's name", name),
+            request_id=_request_id(),
+        )
         response = self._connection.ask("Restore", request, pb.RestoreResponse)
         return Restored(response.generation, response.step, response.saved_as)
 
     def delete_checkpoint(self, model: str, name: str) -> None:
         """Removes one checkpoint."""
-        request = pb.DeleteCheckpointRequest(model=model, name=name)
+        request = pb.DeleteCheckpointRequest(
+            model=_model_name(model), name=text("the checkpoint's name", name)
+        )
         self._remove("DeleteCheckpoint", request, pb.DeleteCheckpointResponse)
 
     def delete(self, model: str) -> None:
         """Removes a model and its checkpoints."""
-        self._remove("Delete", pb.DeleteRequest(model=model), pb.DeleteResponse)
+        self._remove("Delete", pb.DeleteRequest(model=_model_name(model)), pb.DeleteResponse)
 
     def __repr__(self) -> str:
         return f"<stepwell.Client {self.address}>"
@@ -189,6 +206,10 @@ class Client:
         self._connection.exchange(method, wait, converse)
 
 
+def _model_name(name: str) -> str:
+    return text("the model's name", name)
+
+
 def _request_id() -> int:
     return secrets.randbits(63) + 1
 
@@ -199,9 +220,10 @@ def _mode_message(mode: Sync | None) -> pb.Mode:
         if not size.isdecimal():
             raise InvalidArgument(f"WORLD_SIZE must be a number of workers, not {size!r}")
         mode = Sync(int(size))
-    if not isinstance(mode, Sync) or not 0 < mode.workers < 2**32:
-        raise InvalidArgument(f"mode must be stepwell.Sync with at least one worker, not {mode!r}")
-    return pb.Mode(sync=pb.Mode.Sync(workers=mode.workers))
+    if not isinstance(mode, Sync):
+        raise InvalidArgument(f"mode must be like stepwell.Sync(workers=2), not {mode!r}")
+    workers = whole_number("workers", mode.workers, range(1, 2**32))
+    return pb.Mode(sync=pb.Mode.Sync(workers=workers))
 
 
 def _take_seat(

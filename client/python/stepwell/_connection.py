@@ -1,6 +1,6 @@
 """gRPC: the channel, calls with deadlines, and riding out a restart."""
 
-import itertools
+import functools
 import math
 import os
 import queue
@@ -8,7 +8,7 @@ import re
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from google.protobuf.message import Message
@@ -51,6 +51,12 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _inherited.extend(_grpc_objects))
 
 
+@functools.cache
+def _grpc_process() -> int:
+    """The process that started gRPC. Its threads outlive every channel, and no child has them."""
+    return os.getpid()
+
+
 class Wait:
     """The deadline of one call of the user's, and what that call was last waiting for."""
 
@@ -68,23 +74,40 @@ class Wait:
         return Timeout(f"gave up after {self.timeout:g} s of waiting for {self.reason}")
 
 
+class _Outbox:
+    """What a call has yet to send. gRPC iterates over it, on a thread of its own."""
+
+    def __init__(self) -> None:
+        self.queue: queue.SimpleQueue[Iterable[bytes] | None] = queue.SimpleQueue()
+        #: Why a message could not be made. gRPC reports that as it does a broken connection.
+        self.failure: Exception | None = None
+
+    def __iter__(self) -> Iterator[bytes]:
+        try:
+            for messages in iter(self.queue.get, None):
+                yield from messages
+        except Exception as error:
+            self.failure = error
+            raise
+
+
 class Call:
     """A stream of serialized messages each way. For one thread at a time; cancel it when done."""
 
     def __init__(self, method: Any) -> None:
-        self._outbox: queue.SimpleQueue[Iterable[bytes] | None] = queue.SimpleQueue()
-        self._rpc = method(itertools.chain.from_iterable(iter(self._outbox.get, None)))
+        self._outbox = _Outbox()
+        self._rpc = method(iter(self._outbox))
         _grpc_objects.add(self._rpc)
         self._watchdog = _Watchdog(self._rpc, self._outbox)
         self._finalizer = weakref.finalize(self, self._watchdog.stop, os.getpid())
 
     def send(self, messages: Iterable[bytes]) -> None:
         """Returns at once. Another thread runs through `messages`, as fast as they can be sent."""
-        self._outbox.put(messages)
+        self._outbox.queue.put(messages)
 
     def end(self) -> None:
         """Says that nothing more will be sent."""
-        self._outbox.put(None)
+        self._outbox.queue.put(None)
 
     def read(self, wait: Wait) -> bytes:
         """The next message. Ctrl-C interrupts it."""
@@ -92,7 +115,10 @@ class Call:
         try:
             message: bytes = next(self._rpc)
         except grpc.RpcError as error:
-            if self._watchdog.fired:
+            if self._outbox.failure is not None:
+                raise self._outbox.failure from None
+            # It may have fired just as an earlier read succeeded, which leaves a broken call.
+            if self._watchdog.fired and wait.remaining() <= 0:
                 raise wait.expired() from None
             raise from_status(error.code().name, error.details() or "") from None
         except StopIteration:
@@ -111,7 +137,7 @@ class _Watchdog:
     It polls, so that setting a deadline costs a step nothing.
     """
 
-    def __init__(self, rpc: Any, outbox: "queue.SimpleQueue[Iterable[bytes] | None]") -> None:
+    def __init__(self, rpc: Any, outbox: _Outbox) -> None:
         self.deadline = math.inf
         self.fired = False
         self._rpc = rpc
@@ -122,7 +148,7 @@ class _Watchdog:
     def stop(self, pid: int) -> None:
         if os.getpid() == pid:
             self._rpc.cancel()
-            self._outbox.put(None)
+            self._outbox.queue.put(None)
             self._stopped.set()
 
     def _watch(self) -> None:
@@ -137,14 +163,10 @@ class Connection:
     """A channel to one server. Thread-safe, and only for the process that made it."""
 
     def __init__(self, address: str, timeout: float) -> None:
-        match = re.fullmatch(r"[^/\s]+:(\d{1,5})", address)
+        match = isinstance(address, str) and re.fullmatch(r"[^/\s]+:(\d{1,5})", address)
         if not match or not 0 < int(match[1]) < 65536:
             raise InvalidArgument(f"the address must be HOST:PORT, not {address!r}")
-        if not timeout > 0:
-            raise InvalidArgument(
-                f"the timeout must be a positive number of seconds, not {timeout}"
-            )
-        if _inherited:
+        if os.getpid() != _grpc_process():
             raise Error(
                 "this process was forked from one that had connected, and gRPC does not survive "
                 'that; start it with multiprocessing\'s "spawn", or fork before connecting'

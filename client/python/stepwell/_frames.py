@@ -6,6 +6,7 @@ once, as a `Plan`.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from stepwell._arrays import BF16, CODES, Array, DType, cast
 from stepwell._errors import Error
@@ -114,9 +115,11 @@ class Plan:
         end_frame()
 
     def frames(self, arrays: Sequence[Array], first: bytes, last: bytes) -> Iterator[bytes]:
-        """Makes the frames one at a time. `first` and `last` are serialized fields to add to those."""
+        """Makes frames one at a time. `first` and `last` are serialized fields to add to those."""
         for number, (slices, pieces) in enumerate(self._frames, 1):
-            parts = [arrays[p.position] if p.as_is else p.of(arrays).view("u1") for p in pieces]
+            parts: list[Any] = [
+                arrays[p.position] if p.as_is else p.of(arrays).view("u1") for p in pieces
+            ]
             ending = last if number == len(self._frames) else b""
-            yield b"".join([first, ending, slices, *parts])  # type: ignore[list-item]
+            yield b"".join([first, ending, slices, *parts])
             first = b""

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from types import TracebackType
 from typing import Any
 
+from stepwell._arguments import named_items, number
 from stepwell._arrays import CODES, DType
 from stepwell._connection import Call, Connection, Wait
 from stepwell._errors import Error, Fenced, InvalidArgument, NotFound, RolledBack, Timeout
@@ -85,10 +86,11 @@ class Model(View):
             request = self._new_request(cursor)
             push = request.push
             push.hyperparameters.CopyFrom(for_one_step(self._seat.hyperparameters, lr, groups))
-            push.weight = float(weight)
-            for name, value in (scalars or {}).items():
-                push.scalars[name] = float(value)
-            packed = self._packer.pack(request, grads, buffers or {})
+            push.weight = number("weight", weight)
+            if scalars is not None:
+                for name, value in named_items("scalars", scalars):
+                    push.scalars[name] = number(name, value)
+            packed = self._packer.pack(request, grads, {} if buffers is None else buffers)
         except (TypeError, ValueError) as error:
             raise self._blame(InvalidArgument, error) from None
         return self._carry_through(packed, wait)
@@ -115,7 +117,7 @@ class Model(View):
         self._pull(wait)
 
     def optimizer_state(self) -> dict[str, dict[str, Any]]:
-        """A copy of the optimizer's state: for each parameter that has any, its slots and "step"."""
+        """A copy of the optimizer's state: the slots and "step" of each parameter that has any."""
         wait = self._begin()
         replica = Replica()
         request = service_pb2.PullRequest(session=self._seat.session, optimizer_state=True)
@@ -186,13 +188,20 @@ class Model(View):
         self._in_doubt = push
         try:
             self._connection.retry(wait, lambda: self._try_push(push, wait))
+        except Timeout as error:
+            doubt = (
+                "an earlier push is still in doubt, so this call did nothing of its own"
+                if settling
+                else "the next call settles the push in doubt"
+            )
+            raise self._blame(Timeout, f"{error}; {doubt}") from None
         except Error as error:
-            if not isinstance(error, Timeout):
-                self._in_doubt = None
-                raise
-            raise self._blame(
-                Timeout, f"{error}; the next call settles the push in doubt"
-            ) from None
+            self._in_doubt = None
+            if settling:
+                raise type(error)(
+                    f"{error} (that was the push in doubt; this call did nothing of its own)"
+                ) from None
+            raise
         else:
             if push.request.push.HasField("cursor"):
                 self._cursor = push.request.push.cursor

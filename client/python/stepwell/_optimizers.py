@@ -1,10 +1,11 @@
 """Optimizers, groups and clipping. Argument names, defaults and formulas are torch.optim's."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from stepwell._arguments import number
 from stepwell._errors import InvalidArgument
 from stepwell.v1 import optimizer_pb2
 
@@ -105,13 +106,6 @@ class ClipValue:
 Clip = ClipNorm | ClipValue
 
 
-def _number(name: str, value: Any) -> float:
-    try:
-        return float(value)
-    except (TypeError, ValueError):
-        raise InvalidArgument(f"{name} must be a number, not {value!r}") from None
-
-
 def _set_options(message: optimizer_pb2.Optimizer, options: Mapping[str, Any]) -> None:
     """Overrides options of `message`, whose kind is set. The key "params" is passed over."""
     kind = message.WhichOneof("kind") or ""
@@ -119,47 +113,55 @@ def _set_options(message: optimizer_pb2.Optimizer, options: Mapping[str, Any]) -
     fields = rule.DESCRIPTOR.fields_by_name
     for name, value in options.items():
         if name == "lr":
-            message.lr = _number(name, value)
+            message.lr = number(name, value)
         elif name == "betas" and "beta1" in fields:
             if not isinstance(value, Sequence) or len(value) != 2:
                 raise InvalidArgument(f"betas must be two numbers, not {value!r}")
-            rule.beta1, rule.beta2 = (_number(name, beta) for beta in value)
+            rule.beta1, rule.beta2 = (number(name, beta) for beta in value)
         elif name in fields:
             is_flag = fields[name].type == fields[name].TYPE_BOOL
-            setattr(rule, name, bool(value) if is_flag else _number(name, value))
+            setattr(rule, name, bool(value) if is_flag else number(name, value))
         elif name != "params":
             raise InvalidArgument(f"{kind} has no option {name!r}; it has lr, {', '.join(fields)}")
 
 
-def _names(group: Group) -> list[str]:
-    params = group.get("params") if isinstance(group, Mapping) else None
-    names = [params] if isinstance(params, str) else list(params or ())
-    if params is None or not all(isinstance(name, str) for name in names):
-        raise InvalidArgument('a group lists its parameters by name: {"params": ["b"], "lr": 0.1}')
-    return names
+def _with_names(groups: Sequence[Group] | None) -> Iterator[tuple[Group, list[str]]]:
+    remedy = 'groups is a list of dicts that name parameters: [{"params": ["b"], "lr": 0.1}]'
+    if not isinstance(groups, Iterable | None):
+        raise InvalidArgument(remedy)
+    for group in groups or ():
+        params = group.get("params") if isinstance(group, Mapping) else None
+        if not isinstance(params, Iterable):
+            raise InvalidArgument(remedy)
+        names = [params] if isinstance(params, str) else list(params)
+        if not all(isinstance(name, str) for name in names):
+            raise InvalidArgument(remedy)
+        yield group, names
 
 
 def hyperparameters(
-    optimizer: Optimizer, groups: Sequence[Group], clip: Clip | None
+    optimizer: Optimizer, groups: Sequence[Group] | None, clip: Clip | None
 ) -> optimizer_pb2.Hyperparameters:
     """The message for a model's own hyperparameters."""
+    if isinstance(optimizer, type):
+        raise InvalidArgument(f"the optimizer is a class; call it: {optimizer.__name__}(lr=...)")
     if not hasattr(optimizer, "_kind"):
         raise InvalidArgument(
-            f"{type(optimizer).__name__} is not an optimizer of Stepwell's; use stepwell.SGD, Adam, "
-            "AdamW, Adagrad or RMSprop, or wrap PyTorch's in stepwell.torch.RemoteOptimizer"
+            f"{type(optimizer).__name__} is not an optimizer of Stepwell's; use stepwell.SGD, "
+            "Adam, AdamW, Adagrad or RMSprop, or wrap PyTorch's in stepwell.torch.RemoteOptimizer"
         )
     message = optimizer_pb2.Hyperparameters()
     getattr(message.optimizer, optimizer._kind).SetInParent()
     _set_options(message.optimizer, dataclasses.asdict(optimizer))
-    for group in groups:
-        added = message.groups.add(params=_names(group), optimizer=message.optimizer)
+    for group, names in _with_names(groups):
+        added = message.groups.add(params=names, optimizer=message.optimizer)
         _set_options(added.optimizer, group)
 
     if isinstance(clip, ClipNorm):
         kind = "tensor_norm" if clip.per_tensor else "norm"
-        setattr(message.clip, kind, _number("max_norm", clip.max_norm))
+        setattr(message.clip, kind, number("max_norm", clip.max_norm))
     elif isinstance(clip, ClipValue):
-        message.clip.value = _number("limit", clip.limit)
+        message.clip.value = number("limit", clip.limit)
     elif clip is not None:
         raise InvalidArgument(f"clip must be a stepwell.ClipNorm or ClipValue, not {clip!r}")
     return message
@@ -168,18 +170,18 @@ def hyperparameters(
 def for_one_step(
     base: optimizer_pb2.Hyperparameters, lr: float | None, groups: Sequence[Group] | None
 ) -> optimizer_pb2.Hyperparameters:
-    """`base` with `lr` for every parameter, and then the options in `groups` for those they name."""
+    """`base` with `lr` for every parameter, and then each group's options for those it names."""
     if lr is None and not groups:
         return base
     message = optimizer_pb2.Hyperparameters()
     message.CopyFrom(base)
     if lr is not None:
         for optimizer in (message.optimizer, *(group.optimizer for group in message.groups)):
-            optimizer.lr = _number("lr", lr)
+            optimizer.lr = number("lr", lr)
 
-    for group in groups or ():
+    for group, names in _with_names(groups):
         # Each parameter keeps the options that `group` leaves out, which may differ between them.
-        remaining = dict.fromkeys(_names(group))
+        remaining = dict.fromkeys(names)
         for earlier in list(message.groups):
             moved = [name for name in earlier.params if name in remaining]
             if moved:

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from stepwell._arguments import named_items
 from stepwell._arrays import F32, I64, Array, DType, as_array
 from stepwell._errors import InvalidArgument
 from stepwell._frames import Plan
 from stepwell._replica import Entry, Replica
-from stepwell._upload import Tensors, named_items
+from stepwell._upload import Tensors
 from stepwell.v1 import service_pb2
 
 _MOST_PLANS = 16

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from types import MappingProxyType
 
+from stepwell._arguments import whole_number
 from stepwell._arrays import Array
 from stepwell._connection import Call, Connection, Wait
 from stepwell._replica import Replica
@@ -55,12 +56,17 @@ class Reader(View):
         """Whether every worker had finished, at the step that `params` shows."""
         return self._replica.header.finished
 
+    def __repr__(self) -> str:
+        return f"<stepwell.Reader {self._request.model!r}, step {self.global_step}>"
+
     def pull(self, after: int | None = None) -> None:
         """Refreshes `params`.
 
         With `after`, first waits for a later step than that, for a new generation, or for every
         worker to finish. After a failure, `params` may mix two steps until a pull succeeds.
         """
-        request = service_pb2.PullRequest(after=after if after is not None and after >= 0 else None)
+        request = service_pb2.PullRequest()
+        if after is not None and (step := whole_number("after", after, range(-1, 2**63))) >= 0:
+            request.after = step
         request.MergeFrom(self._request)
         self._pull_into(self._replica, request, self._connection.start_wait())

@@ -20,6 +20,7 @@ class Entry:
     index: int
     spec: tensor_pb2.Tensor
     array: Array
+    view: Array  # Of `array`, read-only.
     block: Array
     start: int
 
@@ -49,7 +50,7 @@ class Replica:
         self.buffers: dict[str, Array] = {}
         self.header = service_pb2.Update.Header()  # Of the last complete update.
         self._whole = False
-        # For each frame of the last update: the bytes of its slices, and the copies that they meant.
+        # For each frame of the last update: the bytes of its slices, and the copies they meant.
         self._layouts: dict[int, tuple[bytes, list[_Run]]] = {}
 
     @property
@@ -70,7 +71,7 @@ class Replica:
                     wait.reason = message.waiting.reason
                     continue
                 header = message.header
-                if header.tensors:
+                if header.tensors or header.version.tensors < len(self.entries):
                     self._learn(header)
             self._copy(number, frame, at)
             number += 1
@@ -88,19 +89,16 @@ class Replica:
             if old.spec != spec:
                 break
             kept += 1
+        self._layouts.clear()
         del self.entries[kept:]
         self._allocate(header.tensors[kept - header.first_tensor :])
-        self._layouts.clear()
 
         self.by_name = {
             e.spec.name: e for e in self.entries if e.spec.role != tensor_pb2.ROLE_STATE
         }
         for views, is_param in ((self.params, True), (self.buffers, False)):
-            older = {name: view for name, view in views.items() if name in self.by_name}
             views.clear()
-            for name, entry in self.by_name.items():
-                if entry.is_param == is_param:
-                    views[name] = older[name] if entry.index < kept else _read_only(entry.array)
+            views.update({n: e.view for n, e in self.by_name.items() if e.is_param == is_param})
 
     def _allocate(self, specs: Sequence[tensor_pb2.Tensor]) -> None:
         """Lays tensors out back to back, as frames do, in one block for each type."""
@@ -113,7 +111,9 @@ class Replica:
         for spec, start in zip(specs, starts, strict=True):
             block = blocks[spec.dtype]
             array = block[start : start + math.prod(spec.shape)].reshape(spec.shape)
-            self.entries.append(Entry(len(self.entries), spec, array, block, start))
+            self.entries.append(
+                Entry(len(self.entries), spec, array, _read_only(array), block, start)
+            )
 
     def _copy(self, number: int, frame: bytes, at: int) -> None:
         layout = self._layouts.get(number)

@@ -1,12 +1,12 @@
 """A server of one's own, for notebooks, tests and single machines."""
 
+import atexit
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
-import weakref
 from pathlib import Path
 
 from stepwell._errors import Unavailable
@@ -37,41 +37,33 @@ def _find_program() -> str:
     return program
 
 
-def _stop(process: subprocess.Popen[bytes], scratch: Path, owner: int) -> None:
-    if os.getpid() == owner:  # And not a forked child.
-        process.terminate()
-        process.wait()
-        shutil.rmtree(scratch, ignore_errors=True)
-
-
 class Server:
     """A running stepwell-server, from `serve`. It stops on leaving `with`, or with Python."""
 
     def __init__(self, data_dir: str | os.PathLike[str] | None, flags: dict[str, object]) -> None:
         program = _find_program()
-        scratch = Path(tempfile.mkdtemp(prefix="stepwell-"))
-        self.data_dir = Path(data_dir) if data_dir is not None else scratch / "data"
-        self._log = scratch / "log"
-        ports = scratch / "ports"
+        self._owner = os.getpid()
+        self._scratch = Path(tempfile.mkdtemp(prefix="stepwell-"))
+        self.data_dir = Path(data_dir) if data_dir is not None else self._scratch / "data"
+        self._log = self._scratch / "log"
+        ports = self._scratch / "ports"
         flags = {"listen": "127.0.0.1:0", "admin": "127.0.0.1:0", **flags}
         flags |= {"data_dir": self.data_dir, "port_file": ports}
-        command = [
-            program,
-            *(f"--{name.replace('_', '-')}={value}" for name, value in flags.items()),
-        ]
+        command = [program, *(f"--{k.replace('_', '-')}={value}" for k, value in flags.items())]
         with self._log.open("wb") as log:
             # In a session of its own, so that Ctrl-C interrupts the training and not the server.
             self._process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
             )
-        self._stop = weakref.finalize(self, _stop, self._process, scratch, os.getpid())
-
-        while not ports.exists():
-            if self._process.poll() is not None:
-                message = self.log().strip()
-                self.stop()
-                raise Unavailable(f"stepwell-server did not start: {message}")
-            time.sleep(0.01)
+        atexit.register(self.stop)
+        try:
+            while not ports.exists():
+                if self._process.poll() is not None:
+                    raise Unavailable(f"stepwell-server did not start: {self.log().strip()}")
+                time.sleep(0.01)
+        except BaseException:
+            self.stop()
+            raise
         #: HOST:PORT for `connect`, and that of the metrics and probes.
         self.address, self.admin_address = ports.read_text("utf-8").split()
 
@@ -85,7 +77,11 @@ class Server:
 
     def stop(self) -> None:
         """Stops the server cleanly, and waits for it."""
-        self._stop()
+        if os.getpid() == self._owner:  # And not a forked child.
+            self._process.terminate()
+            self._process.wait()
+            shutil.rmtree(self._scratch, ignore_errors=True)
+            atexit.unregister(self.stop)
 
     def __enter__(self) -> "Server":
         return self

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from stepwell._arguments import named_items, number
 from stepwell._arrays import I64, Array, as_array
 from stepwell._errors import InvalidArgument
 from stepwell._frames import Plan
@@ -16,15 +17,6 @@ Tensors = Mapping[str, Any]
 OptimizerState = Mapping[str, Mapping[str, Any]]
 
 
-def named_items(what: str, tensors: Any) -> Iterator[tuple[str, Any]]:
-    if not isinstance(tensors, Mapping):
-        raise InvalidArgument(f"{what} must be a dict by name, not a {type(tensors).__name__}")
-    for name, value in tensors.items():
-        if not isinstance(name, str):
-            raise InvalidArgument(f"{what} must be named by strings, not by {name!r}")
-        yield name, value
-
-
 class Upload:
     """Tensors that have been checked and described. It refers to the user's arrays."""
 
@@ -33,17 +25,17 @@ class Upload:
     ) -> None:
         self.specs: list[tensor_pb2.Tensor] = []
         self._arrays: list[Array] = []
-        for name, value in named_items("parameters", {} if params is None else params):
+        for name, value in named_items("parameters", params):
             array = as_array(f"parameter {name!r}", value, integers=False)
             self._add(array, name=name, role=tensor_pb2.ROLE_PARAMETER)
-        for name, value in named_items("buffers", {} if buffers is None else buffers):
+        for name, value in named_items("buffers", buffers):
             array = as_array(f"buffer {name!r}", value, integers=None)
             self._add(array, name=name, role=tensor_pb2.ROLE_BUFFER)
-        for name, slots in named_items("optimizer state", {} if state is None else state):
+        for name, slots in named_items("optimizer state", state):
             for slot, value in named_items(f"the state of {name!r}", slots):
                 if slot != "step":
                     array = as_array(f"state {slot!r} of {name!r}", value, integers=False)
-                    steps = int(slots.get("step", 0))
+                    steps = _step_count(name, slots.get("step", 0))
                     self._add(array, name=name, role=tensor_pb2.ROLE_STATE, slot=slot, steps=steps)
 
     def _add(self, array: Array, **fields: Any) -> None:
@@ -54,6 +46,14 @@ class Upload:
     def frames(self, first: bytes = b"") -> Iterator[bytes]:
         dtypes = [array.dtype for array in self._arrays]
         return Plan(range(len(dtypes)), self._arrays, dtypes).frames(self._arrays, first, b"")
+
+
+def _step_count(name: str, value: Any) -> int:
+    what = f'the "step" of {name!r}'
+    steps = number(what, value)  # torch.optim counts in floats.
+    if not (steps.is_integer() and 0 <= steps < 2**63):
+        raise InvalidArgument(f"{what} must be a number of steps, not {value!r}")
+    return int(steps)
 
 
 def optimizer_state_of(replica: Replica) -> dict[str, dict[str, Any]]:

@@ -1,0 +1,52 @@
+"""Checks of plain arguments, whose errors name them. protobuf's own do not."""
+
+import operator
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from stepwell._errors import InvalidArgument
+
+
+def text(what: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise InvalidArgument(f"{what} must be a string, not a {type(value).__name__}")
+    return value
+
+
+def optional_text(what: str, value: Any) -> str:
+    return "" if value is None else text(what, value)
+
+
+def number(what: str, value: Any) -> float:
+    """Takes whatever holds one number, such as a loss that is still a tensor."""
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        raise InvalidArgument(f"{what} must be a number, not {value!r}") from None
+
+
+def whole_number(what: str, value: Any, within: range) -> int:
+    try:
+        if (whole := operator.index(value)) in within:
+            return whole
+    except TypeError:
+        pass
+    raise InvalidArgument(f"{what} must be a whole number from {within.start} up, not {value!r}")
+
+
+def seconds(what: str, value: Any) -> float:
+    if not (duration := number(what, value)) > 0:
+        raise InvalidArgument(f"{what} must be a positive number of seconds, not {value!r}")
+    return duration
+
+
+def named_items(what: str, values: Any) -> Iterator[tuple[str, Any]]:
+    """The items of a dict by name. None has none."""
+    if values is None:
+        return
+    if not isinstance(values, Mapping):
+        raise InvalidArgument(f"{what} must be a dict by name, not a {type(values).__name__}")
+    for name, value in values.items():
+        if not isinstance(name, str):
+            raise InvalidArgument(f"{what} must be named by strings, not by {name!r}")
+        yield name, value

@@ -1,0 +1,73 @@
+"""Starting a server, and finding that there is none."""
+
+import socket
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+
+import stepwell
+
+
+def test_a_temporary_server_takes_flags_and_leaves_nothing_behind():
+    with stepwell.serve(durability="snapshot") as server:
+        status = stepwell.connect(server.address, connect_timeout=60).status()
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(f"http://{server.admin_address}/readyz") as response:
+            assert response.status == 200
+        assert status.durability == "snapshot"
+        assert server.data_dir.is_dir()
+    assert not server.data_dir.parent.exists()
+
+
+def test_a_data_dir_keeps_models_between_servers(tmp_path):
+    for step in (1, 2):
+        with stepwell.serve(tmp_path) as server:
+            client = stepwell.connect(server.address, connect_timeout=60)
+            with client.open("kept", {"w": 0}, optimizer=stepwell.SGD()) as model:
+                assert model.step({"w": 1}).global_step == step
+
+
+def test_a_server_that_cannot_start_says_why():
+    with pytest.raises(stepwell.Unavailable, match=r"did not start.*durability"):
+        stepwell.serve(durability="hope")
+
+
+def test_a_missing_program_is_named(monkeypatch, tmp_path):
+    monkeypatch.setenv("STEPWELL_SERVER", str(tmp_path / "missing"))
+    with pytest.raises(stepwell.Unavailable, match=r"STEPWELL_SERVER is .*missing"):
+        stepwell.serve()
+
+
+def assert_no_server(address, **timeouts):
+    with pytest.raises(stepwell.Unavailable, match=f"^no Stepwell server at {address}; start"):
+        stepwell.connect(address, **timeouts)
+
+
+def test_connect_gives_up_long_before_the_timeout_of_calls():
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        with pytest.raises(stepwell.Unavailable, match="no Stepwell server") as raised:
+            stepwell.connect(f"127.0.0.1:{reserved.getsockname()[1]}")
+    assert "gave up after 3 s" in str(raised.value.__cause__)
+
+
+def test_a_listener_that_never_answers_is_no_server():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        assert_no_server(f"127.0.0.1:{silent.getsockname()[1]}", connect_timeout=0.3)
+
+
+def test_the_admin_port_is_no_server(server):
+    assert_no_server(server.admin_address, connect_timeout=0.3)
+
+
+def test_another_grpc_service_is_no_server():
+    with ThreadPoolExecutor(1) as threads:
+        other = grpc.server(threads)
+        port = other.add_insecure_port("127.0.0.1:0")
+        other.start()
+        try:
+            assert_no_server(f"127.0.0.1:{port}")
+        finally:
+            other.stop(None).wait()
