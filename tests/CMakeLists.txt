@@ -17,3 +17,9 @@ stepwell_test(e2e stepwell_client stepwell_live_server stepwell_rocksdb stepwell
 stepwell_test(client stepwell_client stepwell_proto stepwell_live_server absl::cleanup
               nlohmann_json::nlohmann_json)
 add_dependencies(client_test stepwell)
+
+# pytest runs tests/conformance, which reaches the C++ client through this program.
+stepwell_program(conformance-driver-cpp
+                 SOURCES conformance/driver/arguments.cc conformance/driver/main.cc
+                 DEPS stepwell::client nlohmann_json::nlohmann_json)
+target_compile_options(conformance-driver-cpp PRIVATE -O0)

@@ -1,0 +1,146 @@
+#include "tests/conformance/driver/arguments.h"
+
+#include <bit>
+#include <optional>
+#include <span>
+#include <stdexcept>
+#include <string>
+
+namespace stepwell::conformance {
+namespace {
+
+template <typename T>
+void Take(const Json& from, const char* key, T& field) {
+  if (from.contains(key)) from.at(key).get_to(field);
+}
+
+template <typename T>
+void Take(const Json& from, const char* key, std::optional<T>& field) {
+  if (from.contains(key)) field = from.at(key).get<T>();
+}
+
+template <typename Rule>
+Rule ToRule(const Json& from) {
+  Rule rule;
+#define STEPWELL_OPTION(name) \
+  if constexpr (requires { rule.name; }) Take(from, #name, rule.name)
+  STEPWELL_OPTION(alpha);
+  STEPWELL_OPTION(amsgrad);
+  STEPWELL_OPTION(betas);
+  STEPWELL_OPTION(cautious);
+  STEPWELL_OPTION(centered);
+  STEPWELL_OPTION(dampening);
+  STEPWELL_OPTION(eps);
+  STEPWELL_OPTION(initial_accumulator_value);
+  STEPWELL_OPTION(lr);
+  STEPWELL_OPTION(lr_decay);
+  STEPWELL_OPTION(maximize);
+  STEPWELL_OPTION(momentum);
+  STEPWELL_OPTION(nesterov);
+  STEPWELL_OPTION(weight_decay);
+#undef STEPWELL_OPTION
+  return rule;
+}
+
+Optimizer ToOptimizer(const Json& from) {
+  const std::string kind = from.at("kind");
+  if (kind == "SGD") return ToRule<SGD>(from);
+  if (kind == "Adam") return ToRule<Adam>(from);
+  if (kind == "AdamW") return ToRule<AdamW>(from);
+  if (kind == "Adagrad") return ToRule<Adagrad>(from);
+  if (kind == "RMSprop") return ToRule<RMSprop>(from);
+  throw std::invalid_argument("no such optimizer: " + kind);
+}
+
+std::vector<Group> GroupsOf(const Json& request) {
+  std::vector<Group> groups;
+  for (const Json& group : request.value("groups", Json::array())) {
+    groups.push_back({group.at("params"), ToOptimizer(group.at("optimizer"))});
+  }
+  return groups;
+}
+
+Clip ToClip(const Json& from) {
+  if (from.contains("limit")) return ClipValue{from.at("limit")};
+  return ClipNorm{from.at("max_norm"), from.value("per_tensor", false)};
+}
+
+Wire WireOf(const Json& request) {
+  const std::string wire = request.value("wire", "f32");
+  if (wire == "bf16") return Wire::kBF16;
+  return wire == "f16" ? Wire::kF16 : Wire::kF32;
+}
+
+}  // namespace
+
+Values Arguments::Keep(const Json& tensor) {
+  if (tensor.contains("ints")) {
+    return std::span<const int64_t>(
+        ints_.emplace_back(tensor.at("ints").get<std::vector<int64_t>>()));
+  }
+  std::vector<float>& floats = floats_.emplace_back();
+  for (const Json& bits : tensor.at("bits")) {
+    floats.push_back(std::bit_cast<float>(bits.get<uint32_t>()));
+  }
+  return std::span<const float>(floats);
+}
+
+std::vector<Tensor> Arguments::Tensors(const char* key) {
+  std::vector<Tensor> tensors;
+  for (const Json& tensor : request_.value(key, Json::array())) {
+    tensors.push_back({tensor.at("name"), tensor.at("shape"), Keep(tensor)});
+  }
+  return tensors;
+}
+
+std::vector<NamedValues> Arguments::Flat(const char* key) {
+  std::vector<NamedValues> flat;
+  for (const Tensor& tensor : Tensors(key)) flat.push_back({tensor.name, tensor.values});
+  return flat;
+}
+
+ConnectOptions Arguments::ForConnect() const {
+  return {.timeout = absl::Seconds(request_.at("timeout").get<double>()),
+          .connect_timeout = absl::Seconds(request_.at("connect_timeout").get<double>())};
+}
+
+OpenOptions Arguments::ForOpen() {
+  OpenOptions options{
+      .groups = GroupsOf(request_), .buffers = Tensors("buffers"), .wire = WireOf(request_)};
+  if (request_.contains("optimizer")) options.optimizer = ToOptimizer(request_.at("optimizer"));
+  if (request_.contains("clip")) options.clip = ToClip(request_.at("clip"));
+  if (request_.contains("workers")) options.mode = Sync{request_.at("workers")};
+  Take(request_, "worker", options.worker);
+  Take(request_, "run_id", options.run_id);
+  return options;
+}
+
+StepOptions Arguments::ForStep() {
+  StepOptions options{.groups = GroupsOf(request_), .buffers = Flat("buffers")};
+  Take(request_, "lr", options.lr);
+  Take(request_, "weight", options.weight);
+  Take(request_, "cursor", options.cursor);
+  Take(request_, "scalars", options.scalars);
+  return options;
+}
+
+SkipOptions Arguments::ForSkip() const {
+  SkipOptions options;
+  Take(request_, "cursor", options.cursor);
+  return options;
+}
+
+ReadOptions Arguments::ForRead() const {
+  ReadOptions options{.wire = WireOf(request_)};
+  Take(request_, "wait", options.wait);
+  Take(request_, "checkpoint", options.checkpoint);
+  return options;
+}
+
+PullOptions Arguments::ForPull() const {
+  PullOptions options;
+  Take(request_, "after", options.after);
+  return options;
+}
+
+}  // namespace stepwell::conformance

@@ -1,0 +1,39 @@
+// Reads the client's arguments out of JSON. A missing key leaves the client's own default.
+
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <vector>
+
+#include "nlohmann/json.hpp"
+#include "stepwell/client.h"
+
+namespace stepwell::conformance {
+
+using Json = nlohmann::json;
+
+// One request. It owns the values that its tensors borrow.
+class Arguments {
+ public:
+  explicit Arguments(const Json& request) : request_(request) {}
+
+  std::vector<Tensor> Tensors(const char* key);
+  std::vector<NamedValues> Flat(const char* key);
+
+  ConnectOptions ForConnect() const;
+  OpenOptions ForOpen();
+  StepOptions ForStep();
+  SkipOptions ForSkip() const;
+  ReadOptions ForRead() const;
+  PullOptions ForPull() const;
+
+ private:
+  Values Keep(const Json& tensor);
+
+  const Json& request_;
+  std::deque<std::vector<float>> floats_;
+  std::deque<std::vector<int64_t>> ints_;
+};
+
+}  // namespace stepwell::conformance

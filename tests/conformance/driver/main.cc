@@ -1,0 +1,204 @@
+// Lets the conformance suite drive the C++ client. tests/conformance/drivers.py has the protocol.
+
+#include <bit>
+#include <cstdint>
+#include <iostream>
+#include <optional>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "stepwell/client.h"
+#include "tests/conformance/driver/arguments.h"
+
+namespace stepwell::conformance {
+namespace {
+
+std::string ErrorName(absl::StatusCode code) {
+  using enum absl::StatusCode;
+  switch (code) {
+    case kInvalidArgument:
+      return "InvalidArgument";
+    case kOutOfRange:
+      return "NonFinite";
+    case kNotFound:
+      return "NotFound";
+    case kAlreadyExists:
+      return "AlreadyExists";
+    case kResourceExhausted:
+      return "ResourceExhausted";
+    case kUnavailable:
+      return "Unavailable";
+    case kDeadlineExceeded:
+      return "Timeout";
+    case kFailedPrecondition:
+      return "Fenced";
+    case kAborted:
+      return "RolledBack";
+    case kDataLoss:
+      return "StateLost";
+    default:
+      return "Error";
+  }
+}
+
+Json ToJson(const Reply& reply) {
+  return {{"global_step", reply.global_step},   {"applied", reply.applied},
+          {"contributors", reply.contributors}, {"staleness", reply.staleness},
+          {"grad_norm", reply.grad_norm},       {"scalars", reply.scalars}};
+}
+
+Json ToJson(const CheckpointInfo& checkpoint) {
+  return {{"name", checkpoint.name}, {"global_step", checkpoint.global_step}};
+}
+
+Json ToJson(const std::vector<CheckpointInfo>& checkpoints) {
+  Json list = Json::array();
+  for (const CheckpointInfo& checkpoint : checkpoints) list.push_back(ToJson(checkpoint));
+  return list;
+}
+
+Json ToJson(const Restored& restored) {
+  return {{"generation", restored.generation},
+          {"global_step", restored.global_step},
+          {"saved_as", restored.saved_as}};
+}
+
+Json ToJson(const ServerStatus& server) {
+  const ModelStatus& model = server.models.at(0);
+  Json workers = Json::array();
+  for (const WorkerStatus& worker : model.workers) {
+    workers.push_back({{"name", worker.name},
+                       {"pushed", worker.pushed},
+                       {"finished", worker.finished},
+                       {"global_step", worker.global_step}});
+  }
+  return {{"global_step", model.global_step}, {"run_id", model.run_id},
+          {"optimizer", model.optimizer},     {"parameters", model.parameters},
+          {"waiting_for", model.waiting_for}, {"workers", workers}};
+}
+
+Json TensorToJson(const std::string& name, const Shape& shape, const Values& values) {
+  Json tensor = {{"name", name}, {"shape", shape}};
+  if (const auto* ints = std::get_if<std::span<const int64_t>>(&values)) {
+    tensor["ints"] = std::vector(ints->begin(), ints->end());
+    return tensor;
+  }
+  Json& bits = tensor["bits"] = Json::array();
+  for (const float value : std::get<std::span<const float>>(values)) {
+    bits.push_back(std::bit_cast<uint32_t>(value));
+  }
+  return tensor;
+}
+
+// What models and readers have in common.
+template <typename View>
+Json ViewToJson(const View& view) {
+  Json state = {{"global_step", view.global_step()}, {"generation", view.generation()}};
+  const auto list = [&](const char* key, const auto& tensors) {
+    state[key] = Json::array();
+    for (const auto& [name, values] : tensors) {
+      state[key].push_back(TensorToJson(name, view.shapes().at(name), values));
+    }
+  };
+  list("params", view.params());
+  list("buffers", view.buffers());
+  return state;
+}
+
+Json Answer(const absl::Status& status) {
+  if (status.ok()) return {{"result", nullptr}};
+  return {{"error", ErrorName(status.code())}, {"message", std::string(status.message())}};
+}
+
+template <typename T>
+Json Answer(const absl::StatusOr<T>& result) {
+  return result.ok() ? Json{{"result", ToJson(*result)}} : Answer(result.status());
+}
+
+template <typename T>
+Json Hold(absl::StatusOr<T> result, std::optional<T>& handle) {
+  if (!result.ok()) return Answer(result.status());
+  handle = *std::move(result);
+  return Answer(absl::OkStatus());
+}
+
+template <typename T>
+T& Held(std::optional<T>& handle) {
+  if (!handle.has_value()) throw std::logic_error("the call needs a handle that was never made");
+  return *handle;
+}
+
+class Driver {
+ public:
+  Json Obey(const Json& request) {
+    Arguments args(request);
+    const std::string call = request.at("call");
+    const std::string model = request.value("model", "");
+    const std::string name = request.value("name", "");
+    if (call == "connect") {
+      return Hold(Client::Connect(request.at("address"), args.ForConnect()), client_);
+    }
+
+    const Client& client = Held(client_);
+    if (call == "open") {
+      return Hold(client.Open(model, args.Tensors("params"), args.ForOpen()), model_);
+    }
+    if (call == "read") return Hold(client.Read(model, args.ForRead()), reader_);
+    if (call == "status") return Answer(client.Status(model));
+    if (call == "checkpoint") return Answer(client.Checkpoint(model, name));
+    if (call == "checkpoints") return Answer(client.Checkpoints(model));
+    if (call == "restore") return Answer(client.Restore(model, name));
+    if (call == "delete_checkpoint") return Answer(client.DeleteCheckpoint(model, name));
+    if (call == "delete") return Answer(client.Delete(model));
+    return reader_.has_value() ? ObeyReader(*reader_, call, args)
+                               : ObeyModel(Held(model_), call, args);
+  }
+
+ private:
+  static Json ObeyModel(Model& model, const std::string& call, Arguments& args) {
+    if (call == "step") return Answer(model.Step(args.Flat("grads"), args.ForStep()));
+    if (call == "skip") return Answer(model.Skip(args.ForSkip()));
+    if (call == "pull") return Answer(model.Pull());
+    if (call == "add") return Answer(model.Add(args.Tensors("params"), args.Tensors("buffers")));
+    if (call == "close") return Answer(model.Close());
+    if (call != "view") throw std::invalid_argument("a model cannot " + call);
+
+    Json state = ViewToJson(model);
+    const std::optional<std::string>& cursor = model.cursor();
+    state["cursor"] = cursor.has_value() ? Json(*cursor) : Json(nullptr);
+    state["resumed"] = model.resumed();
+    state["worker"] = model.worker();
+    return {{"result", state}};
+  }
+
+  static Json ObeyReader(Reader& reader, const std::string& call, const Arguments& args) {
+    if (call == "pull") return Answer(reader.Pull(args.ForPull()));
+    if (call != "view") throw std::invalid_argument("a reader cannot " + call);
+
+    Json state = ViewToJson(reader);
+    state["finished"] = reader.finished();
+    return {{"result", state}};
+  }
+
+  std::optional<Client> client_;
+  std::optional<Model> model_;
+  std::optional<Reader> reader_;
+};
+
+}  // namespace
+}  // namespace stepwell::conformance
+
+int main() try {
+  stepwell::conformance::Driver driver;
+  for (std::string line; std::getline(std::cin, line);) {
+    std::cout << driver.Obey(stepwell::conformance::Json::parse(line)) << '\n' << std::flush;
+  }
+  return 0;
+} catch (const std::exception& error) {
+  std::cerr << "bad request: " << error.what() << '\n';
+  return 2;
+}

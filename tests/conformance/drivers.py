@@ -1,0 +1,171 @@
+"""The clients under test. Each has a driver, which turns JSON into calls of that client.
+
+A driver holds one client, and then one model or one reader. It reads a request from a line of its
+input, and writes a line in answer:
+
+    {"call": "step", "grads": [{"name": "w", "shape": [1], "bits": [1065353216]}], "lr": 0.5}
+    {"result": {"global_step": 1, ...}}    or    {"error": "Timeout", "message": "..."}
+
+The calls and their keys are the methods of `PythonDriver` and their arguments; a key that is left
+out takes the client's default. Floats in tensors travel as their 32 `bits`, and integers as `ints`.
+
+To add a client, write such a program, and list it in `DRIVERS`.
+"""
+
+import dataclasses
+import json
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import stepwell
+
+BIN = Path(__file__).resolve().parents[2] / "build" / "bin"
+
+
+def encode_tensors(tensors):
+    """Plain Python numbers count as floats."""
+    encoded = []
+    for name, value in tensors.items():
+        if getattr(value, "dtype", None) == np.int64:
+            elements = {"ints": value.ravel().tolist()}
+        else:
+            elements = {"bits": np.asarray(value, np.float32).ravel().view(np.uint32).tolist()}
+        encoded.append({"name": name, "shape": list(np.shape(value)), **elements})
+    return encoded
+
+
+def decode_tensors(encoded):
+    def elements(tensor):
+        if "ints" in tensor:
+            return np.array(tensor["ints"], np.int64)
+        return np.array(tensor["bits"], np.uint32).view(np.float32)
+
+    return {tensor["name"]: elements(tensor).reshape(tensor["shape"]) for tensor in encoded}
+
+
+class ProgramDriver:
+    """A driver in a process of its own."""
+
+    def __init__(self, program):
+        pipe = subprocess.PIPE
+        self._process = subprocess.Popen([program], stdin=pipe, stdout=pipe, text=True)
+
+    def obey(self, request):
+        print(json.dumps(request), file=self._process.stdin, flush=True)
+        line = self._process.stdout.readline()
+        assert line, f"the driver exited with {self._process.wait()}"
+        return json.loads(line)
+
+    def stop(self):
+        with self._process:
+            self._process.kill()
+
+
+def _optimizer(options):
+    return getattr(stepwell, options["kind"])(**{k: v for k, v in options.items() if k != "kind"})
+
+
+def _group(group):
+    return {"params": group["params"], **dataclasses.asdict(_optimizer(group["optimizer"]))}
+
+
+_FROM_JSON = {
+    "params": decode_tensors,
+    "buffers": decode_tensors,
+    "grads": decode_tensors,
+    "cursor": str.encode,
+    "optimizer": _optimizer,
+    "groups": lambda groups: [_group(group) for group in groups],
+    "clip": lambda clip: (stepwell.ClipValue if "limit" in clip else stepwell.ClipNorm)(**clip),
+}
+
+
+def _pick(source, *names):
+    return {name: getattr(source, name) for name in names}
+
+
+class PythonDriver:
+    """The driver of the Python client, which needs no process."""
+
+    def obey(self, request):
+        arguments = {k: _FROM_JSON[k](v) if k in _FROM_JSON else v for k, v in request.items()}
+        try:
+            return {"result": getattr(self, arguments.pop("call"))(**arguments)}
+        except stepwell.Error as error:
+            return {"error": type(error).__name__, "message": str(error)}
+
+    def stop(self):
+        self._handle = None
+
+    def connect(self, address, timeout, connect_timeout):
+        self._client = stepwell.connect(address, timeout=timeout, connect_timeout=connect_timeout)
+
+    def open(self, model, workers=None, **options):
+        mode = None if workers is None else stepwell.Sync(workers)
+        self._handle = self._client.open(model, mode=mode, **options)
+
+    def read(self, model, **options):
+        self._handle = self._client.read(model, **options)
+
+    def status(self, model):
+        status = self._client.status(model).models[model]
+        fields = _pick(status, "global_step", "run_id", "optimizer", "parameters", "waiting_for")
+        return fields | {"workers": [dataclasses.asdict(worker) for worker in status.workers]}
+
+    def checkpoint(self, model, name):
+        return _pick(self._client.checkpoint(model, name), "name", "global_step")
+
+    def checkpoints(self, model):
+        return [_pick(kept, "name", "global_step") for kept in self._client.checkpoints(model)]
+
+    def restore(self, model, name):
+        return dataclasses.asdict(self._client.restore(model, name))
+
+    def delete_checkpoint(self, model, name):
+        self._client.delete_checkpoint(model, name)
+
+    def delete(self, model):
+        self._client.delete(model)
+
+    def step(self, grads, **options):
+        return dataclasses.asdict(self._handle.step(grads, **options))
+
+    def skip(self, **options):
+        return dataclasses.asdict(self._handle.skip(**options))
+
+    def pull(self, **options):
+        self._handle.pull(**options)
+
+    def add(self, **tensors):
+        self._handle.add(**tensors)
+
+    def close(self):
+        self._handle.close()
+
+    def view(self):
+        """What the model or reader shows, without asking the server."""
+        handle = self._handle
+        state = _pick(handle, "global_step", "generation")
+        state |= {
+            "params": encode_tensors(handle.params),
+            "buffers": encode_tensors(handle.buffers),
+        }
+        if isinstance(handle, stepwell.Reader):
+            return state | _pick(handle, "finished")
+        cursor = None if handle.cursor is None else handle.cursor.decode()
+        return state | _pick(handle, "resumed", "worker") | {"cursor": cursor}
+
+
+DRIVERS = {
+    "python": PythonDriver,
+    "cpp": lambda: ProgramDriver(BIN / "conformance-driver-cpp"),
+}
+
+
+def except_for(language, reason):
+    """All languages, for a test that one is known to fail. It is an error if that one passes."""
+    known = pytest.mark.xfail(reason=reason, strict=True)
+    return [pytest.param(each, marks=[known] if each == language else []) for each in DRIVERS]
