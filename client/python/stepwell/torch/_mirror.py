@@ -11,13 +11,13 @@ from stepwell._arrays import BF16, Array
 
 
 def _unwrap(module: nn.Module) -> nn.Module:
+    if any(isinstance(part, nn.parallel.DistributedDataParallel) for part in module.modules()):
+        warnings.warn(
+            "the module is still wrapped in DistributedDataParallel, which averages the "
+            "gradients a second time and stops when any worker does; RemoteOptimizer replaces it",
+            stacklevel=4,
+        )
     while True:
-        if isinstance(module, nn.parallel.DistributedDataParallel):
-            warnings.warn(
-                "the module is still wrapped in DistributedDataParallel, which averages the "
-                "gradients a second time and stops when any worker does; RemoteOptimizer replaces it",
-                stacklevel=4,
-            )
         children = list(module._modules)
         has_own = any(module._parameters) or any(module._buffers)
         if has_own or children not in (["module"], ["_orig_mod"]):
@@ -48,8 +48,10 @@ class Mirror:
         self.names: dict[torch.Tensor, str] = {}
         self._buffers: dict[str, tuple[nn.Module, str]] = {}
         self._server: Mapping[str, torch.Tensor] = {}  # Views of the model's arrays.
-        self._versions: list[int] = []
-        self._pinned: dict[str, torch.Tensor] = {}
+        # What the module holds, unless someone has changed it.
+        self._baseline: Mapping[str, torch.Tensor] = self._server
+        self._versions: list[int] | None = None  # The parameters', from the first check on.
+        self._staged: dict[tuple[str, torch.dtype], torch.Tensor] = {}
 
     def name(self, params: Iterable[torch.Tensor]) -> dict[str, torch.Tensor]:
         """Those of the module's parameters by name, in the module's order."""
@@ -90,70 +92,111 @@ class Mirror:
         """Pairs the module's tensors with the model's. Call it whenever the model has grown."""
         arrays = {name: entry.array for name, entry in model._replica.by_name.items()}
         self._server = {name: torch.from_numpy(array) for name, array in arrays.items()}
+        self._baseline = self._server
         named = ((_canonical(name), param) for name, param in self._module.named_parameters())
         self.params = {name: param for name, param in named if name in model.params}
         self.names = {param: name for name, param in self.params.items()}
+        self._versions = None
         self._buffers = {n: at for n, at in self.find_buffers().items() if n in model.buffers}
 
     def is_attached_to_all_of(self, model: stepwell.Model) -> bool:
         return len(self._server) == len(model.params) + len(model.buffers)
 
+    @property
+    def behind(self) -> bool:
+        """Whether the module has yet to see the result of an interrupted round."""
+        return self._baseline is not self._server
+
+    def fall_behind(self) -> None:
+        """Notes the module's values, since the model's may now move on without being loaded."""
+        tensors = self.params | self._current_buffers()
+        self._baseline = {name: t.detach().to("cpu", copy=True) for name, t in tensors.items()}
+
     def to_host(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, Array]:
-        """Arrays that share memory with `tensors`, or else with buffers that the next call reuses."""
-        staged = {}
+        """Arrays that share memory with `tensors`, or with buffers that the next call reuses."""
+        arrays = {}
         devices = set()
         for name, tensor in tensors.items():
-            staged[name] = tensor.detach().to_dense() if tensor.is_sparse else tensor.detach()
-            if not (tensor.is_cpu and staged[name].is_contiguous()):
-                staged[name] = self._staging(name, tensor).copy_(staged[name], tensor.is_cuda)
+            if tensor.requires_grad:
+                tensor = tensor.detach()
+            if tensor.is_sparse:
+                tensor = tensor.to_dense()
+            if not (tensor.is_cpu and tensor.is_contiguous()):
                 devices.add(tensor.device)
+                tensor = self._staging(name, tensor).copy_(tensor, non_blocking=tensor.is_cuda)
+            arrays[name] = _to_numpy(tensor)
         _synchronize(devices)
-        return {name: _to_numpy(tensor) for name, tensor in staged.items()}
+        return arrays
 
     def changed_buffers(self) -> dict[str, torch.Tensor]:
         """By value, because BatchNorm updates its statistics without raising their versions."""
-        buffers = ((name, getattr(*at)) for name, at in self._buffers.items())
-        return {name: buffer for name, buffer in buffers if self._differs(name, buffer)}
+        return {
+            n: buffer for n, buffer in self._current_buffers().items() if self._differs(n, buffer)
+        }
 
     def check_untouched(self) -> None:
-        """Raises if parameters were written to behind the server's back."""
-        if self._versions == [param._version for param in self.params.values()]:
+        """Raises if parameters were written to behind the server's back.
+
+        The first check reads every value, and so sees writes through `.data` too. Later ones read
+        only the parameters whose version has risen.
+        """
+        versions = self._current_versions()
+        if versions == self._versions:
             return
-        for (name, param), version in zip(self.params.items(), self._versions, strict=True):
-            if param._version != version and self._differs(name, param):
+        known = self._versions or [-1] * len(versions)
+        for (name, param), now, before in zip(self.params.items(), versions, known, strict=True):
+            if now != before and self._differs(name, param):
                 raise stepwell.InvalidArgument(
                     f"parameter {name!r} was changed in the module, but the server holds the "
                     "weights and would overwrite it; load weights before wrapping the optimizer, "
                     "use restore to go back to a checkpoint, or call pull() to drop the change"
                 )
+        self._versions = versions
+
+    def check_not_replaced(self) -> None:
+        """Raises if the module has swapped parameters for others, which no step would reach."""
+        current = set(self._module.parameters())
+        for name, param in self.params.items():
+            if param.requires_grad and param not in current:
+                raise stepwell.InvalidArgument(
+                    f"parameter {name!r} was replaced in the module, as load_state_dict("
+                    "assign=True) does; load weights before making the optimizer"
+                )
 
     @torch.no_grad()
     def load(self, keep: Container[str] = ()) -> None:
         """Copies the model's values into the module, except for the buffers in `keep`."""
-        targets = self.params | {
-            n: getattr(*at) for n, at in self._buffers.items() if n not in keep
-        }
+        buffers = {name: b for name, b in self._current_buffers().items() if name not in keep}
         devices = set()
-        for name, target in targets.items():
+        for name, target in (self.params | buffers).items():
             if target.is_cuda:
-                target.copy_(self._staging(name, target).copy_(self._server[name]), True)
+                staged = self._staging(name, target).copy_(self._server[name])
+                target.copy_(staged, non_blocking=True)
                 devices.add(target.device)
             else:
                 target.copy_(self._server[name])
         _synchronize(devices)
-        self._versions = [param._version for param in self.params.values()]
+        self._baseline = self._server
+        if self._versions is not None:
+            self._versions = self._current_versions()
+
+    def _current_buffers(self) -> dict[str, torch.Tensor]:
+        return {name: getattr(*at) for name, at in self._buffers.items()}
+
+    def _current_versions(self) -> list[int]:
+        return [param._version for param in self.params.values()]
 
     def _differs(self, name: str, tensor: torch.Tensor) -> bool:
-        return not torch.equal(tensor.detach().cpu(), self._server[name].to(tensor.dtype))
+        return not torch.equal(tensor.cpu(), self._baseline[name].to(tensor.dtype))
 
     def _staging(self, name: str, like: torch.Tensor) -> torch.Tensor:
         """A contiguous host buffer for one tensor, pinned if that is on a GPU."""
-        buffer = self._pinned.get(name)
-        if buffer is None or (buffer.shape, buffer.dtype) != (like.shape, like.dtype):
+        buffer = self._staged.get((name, like.dtype))
+        if buffer is None or buffer.shape != like.shape:
             buffer = torch.empty(
                 like.shape, dtype=like.dtype, device="cpu", pin_memory=like.is_cuda
             )
-            self._pinned[name] = buffer
+            self._staged[name, like.dtype] = buffer
         return buffer
 
 

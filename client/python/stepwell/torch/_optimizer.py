@@ -1,7 +1,9 @@
 """A torch.optim.Optimizer whose steps the server takes."""
 
+import contextlib
+import functools
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import TracebackType
 from typing import Any, NoReturn
 
@@ -9,6 +11,7 @@ import torch
 from torch import nn
 
 import stepwell
+from stepwell.torch import _state
 from stepwell.torch._mirror import Mirror
 from stepwell.torch._options import Translator
 from stepwell.torch._tracking import Stateful, Tracker
@@ -64,26 +67,25 @@ class RemoteOptimizer(torch.optim.Optimizer):
         client = stepwell.connect(
             address, **{key: options.pop(key) for key in _CONNECT_OPTIONS if key in options}
         )
-        self._model = client.open(
-            name,
+        state = _state.for_server(params, optimizer.state)
+        self._open: Callable[..., stepwell.Model] = functools.partial(client.open, name, **options)
+        self._opened_with = self._translator.accepting(self.defaults, state)
+        self._model = self._open(
             self._mirror.to_host(params),
-            optimizer=self._translator.kind(**self._translator.options(self.defaults)),
+            optimizer=self._opened_with,
             groups=groups,
             buffers=self._mirror.initial_buffers(),
-            optimizer_state=self._state_for_server(params, optimizer.state),
-            **options,
+            optimizer_state=state,
         )
+        self._translator.clear_options(self._model)
+        #: Whether the model was there before this worker opened it.
+        self.resumed = self._model.resumed
         self._load()
 
     @property
     def global_step(self) -> int:
         """The number of steps that the model has taken, over all restarts."""
         return self._model.global_step
-
-    @property
-    def resumed(self) -> bool:
-        """Whether the model was there before this worker opened it."""
-        return self._model.resumed
 
     def track(self, *, every_step: bool | None = None, **objects: Stateful) -> None:
         """Commits the objects' `state_dict()` and the random number generators with each step.
@@ -99,7 +101,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
         cursor = self._model.cursor if self.last_reply is None else None
         self._tracker.track(objects, every_step, cursor)
 
-    def step(  # type: ignore[override]
+    def step(
         self,
         closure: Callable[[], Any] | None = None,
         *,
@@ -115,48 +117,47 @@ class RemoteOptimizer(torch.optim.Optimizer):
         """
         loss = None
         if closure is not None:
-            with torch.enable_grad():  # type: ignore[no-untyped-call]
+            with torch.enable_grad():
                 loss = closure()
-        if getattr(self, "found_inf", 0):
-            self._skip(overflowed=True)
-            return loss
-
-        self._mirror.check_untouched()
-        self._add_new_params()
-        names = self._mirror.names
-        params = (param for group in self.param_groups for param in group["params"])
-        grads = {names[p]: grad for p in params if (grad := p.grad) is not None and p in names}
-        self.last_reply = self._model.step(
-            self._mirror.to_host(self._unscaled(grads)),
-            groups=self._groups(names),
-            buffers=self._mirror.to_host(self._mirror.changed_buffers()),
-            weight=weight,
-            cursor=self._cursor(overflowed=False),
-            scalars={name: _number(value) for name, value in (scalars or {}).items()},
-        )
-        self._after_round()
+        try:
+            found_inf = getattr(self, "found_inf", None)
+            overflowed = None if found_inf is None else bool(found_inf)
+            if overflowed:
+                self._skip(overflowed)
+            else:
+                self._push(weight, scalars or {}, overflowed)
+        except BaseException:
+            # GradScaler would leave these behind, and multiply its next scale by this one.
+            vars(self).pop("grad_scale", None)
+            vars(self).pop("found_inf", None)
+            raise
         return loss
 
     def skip(self) -> None:
         """Sits this round out, and takes its result."""
-        self._skip(overflowed=False)
+        self._skip(overflowed=None)
 
     def pull(self) -> None:
         """Loads the server's values into the module. After a `Timeout`, this settles the step."""
-        self._model.pull()
-        self._load()
+        with self._refreshing():
+            self._model.pull()
 
     def close(self) -> None:
         """Says that this worker has finished, so that rounds stop waiting for it."""
         self._model.close()
+        if self._mirror.behind:
+            self._load()
 
     def state_dict(self) -> dict[str, Any]:
         """Fetches the optimizer's state, in a form that the plain optimizer loads."""
+        if self._mirror.behind:  # So that the module's weights belong with this state.
+            self._mirror.check_untouched()
+            self.pull()
         fetched = self._model.optimizer_state()
         for group in self.param_groups:
             for param in group["params"]:
                 state = fetched.get(self._mirror.names.get(param, ""))
-                if converted := self._translator.state_for_torch(state, param, group):
+                if converted := _state.for_torch(self._translator.kind, state, param, group):
                     self.state[param] = converted
         try:
             return {**super().state_dict(), "stepwell": self._position()}
@@ -173,20 +174,21 @@ class RemoteOptimizer(torch.optim.Optimizer):
                 "its optimizer state; resuming needs no load_state_dict(), and to go back, restore "
                 "a checkpoint with client.restore() or `stepwell restore`"
             )
-        groups = self.param_groups
-        try:
-            super().load_state_dict(state_dict)
-            for group, loaded in zip(groups, self.param_groups, strict=True):
-                group.update(loaded)
-            # From the dict itself, as PyTorch has just cast the state to each parameter's dtype.
-            ids = (index for group in state_dict["param_groups"] for index in group["params"])
-            params = (param for group in groups for param in group["params"])
-            state = {p: state_dict["state"].get(i, {}) for p, i in zip(params, ids, strict=True)}
-        finally:
-            self.param_groups = groups
-            self.state.clear()
+        loaded = _state.load_groups(self, state_dict)
         self._add_new_params()
-        self._model.load_optimizer_state(self._state_for_server(self._mirror.params, state))
+        state = _state.for_server(self._mirror.params, loaded)
+        accepting = self._translator.accepting(self.defaults, state)
+        if state and accepting != self._opened_with:
+            # Only opening again can tell the server of slots that the first options did not use.
+            self._mirror.check_untouched()
+            unsent = self._mirror.changed_buffers()
+            self._model = self._open(optimizer=accepting, groups=self._groups(self._mirror.names))
+            self._opened_with = accepting
+            self._translator.clear_options(self._model)
+            self._mirror.attach(self._model)
+            self._mirror.load(keep=unsent)
+        if state:
+            self._model.load_optimizer_state(state)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds the group's parameters to the model. Every worker does so at the same step."""
@@ -209,17 +211,20 @@ class RemoteOptimizer(torch.optim.Optimizer):
     ) -> None:
         """A clean exit closes the model. After an exception the worker keeps its seat."""
         self._model.__exit__(kind, error, traceback)
+        if kind is None and self._mirror.behind:
+            self._load()
 
     def __getstate__(self) -> NoReturn:
         raise TypeError("a RemoteOptimizer holds a seat in a job; save its state_dict() instead")
 
     def _trainable(self) -> list[torch.Tensor]:
-        return [p for group in self.param_groups for p in group["params"] if p.requires_grad]
+        params = (param for group in self.param_groups for param in group["params"])
+        return [param for param in params if param.requires_grad or param.grad is not None]
 
     def _groups(self, names: Mapping[torch.Tensor, str]) -> list[dict[str, Any]]:
         return [
             self._translator.options(group)
-            | {"params": [names[param] for param in group["params"] if param in names]}
+            | {"params": [name for param in group["params"] if (name := names.get(param))]}
             for group in self.param_groups
         ]
 
@@ -245,31 +250,52 @@ class RemoteOptimizer(torch.optim.Optimizer):
             for name, grad in grads.items()
         }
 
-    def _skip(self, overflowed: bool) -> None:
+    def _push(self, weight: float, scalars: Mapping[str, float], overflowed: bool | None) -> None:
         self._mirror.check_untouched()
-        self.last_reply = self._model.skip(cursor=self._cursor(overflowed))
-        self._after_round()
+        self._add_new_params()
+        names = self._mirror.names
+        params = (param for group in self.param_groups for param in group["params"])
+        grads = {names[p]: grad for p in params if (grad := p.grad) is not None}
+        if not grads:
+            self._mirror.check_not_replaced()
+        push = functools.partial(
+            self._model.step,
+            self._mirror.to_host(self._unscaled(grads)),
+            groups=self._groups(names),
+            buffers=self._mirror.to_host(self._mirror.changed_buffers()),
+            weight=weight,
+            scalars={name: _number(value) for name, value in scalars.items()},
+        )
+        self._take_part(push, overflowed)
 
-    def _cursor(self, overflowed: bool) -> bytes | None:
-        return self._tracker.cursor(overflowed) if self._tracker.active else None
+    def _skip(self, overflowed: bool | None) -> None:
+        self._mirror.check_untouched()
+        self._take_part(self._model.skip, overflowed)
 
-    def _after_round(self) -> None:
-        self._load()
+    def _take_part(self, push: Callable[..., stepwell.Reply], overflowed: bool | None) -> None:
+        cursor = self._tracker.cursor(overflowed) if self._tracker.active else None
+        with self._refreshing():
+            self.last_reply = push(cursor=cursor)
         # Tells a scheduler of the wrapped optimizer that it is not stepping too early.
         for optimizer in (self, self._wrapped()):
             if optimizer is not None:
                 optimizer._opt_called = True  # type: ignore[attr-defined]
 
+    @contextlib.contextmanager
+    def _refreshing(self) -> Iterator[None]:
+        """Surrounds a call that brings new values, and loads them into the module."""
+        try:
+            yield
+            self._load()
+        except BaseException as error:
+            if isinstance(error, stepwell.Timeout) or not isinstance(error, stepwell.Error):
+                self._mirror.fall_behind()
+            raise
+
     def _load(self) -> None:
         if not self._mirror.is_attached_to_all_of(self._model):
             self._mirror.attach(self._model)
         self._mirror.load()
-
-    def _state_for_server(
-        self, params: Mapping[str, torch.Tensor], state: Mapping[torch.Tensor, Any]
-    ) -> dict[str, dict[str, Any]]:
-        convert = self._translator.state_for_server
-        return {name: convert(state[param]) for name, param in params.items() if param in state}
 
     def _position(self) -> dict[str, Any]:
         return {"model": self._model.name, "step": self.global_step}

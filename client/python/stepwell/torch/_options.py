@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 import stepwell
+from stepwell._optimizers import hyperparameters
 
 _KINDS: dict[type[torch.optim.Optimizer], type[stepwell.Optimizer]] = {
     torch.optim.SGD: stepwell.SGD,
@@ -14,6 +15,13 @@ _KINDS: dict[type[torch.optim.Optimizer], type[stepwell.Optimizer]] = {
     torch.optim.AdamW: stepwell.AdamW,
     torch.optim.Adagrad: stepwell.Adagrad,
     torch.optim.RMSprop: stepwell.RMSprop,
+}
+
+# The slots that an optimizer uses only with a certain option, and a value that turns it on.
+_OPTIONAL_SLOTS: dict[str, tuple[str, float | bool]] = {
+    "momentum_buffer": ("momentum", 0.9),
+    "max_exp_avg_sq": ("amsgrad", True),
+    "grad_avg": ("centered", True),
 }
 
 
@@ -40,30 +48,29 @@ class Translator:
             raise stepwell.InvalidArgument("decoupled_weight_decay must be the same in every group")
         return {name: _plain(group[name]) for name in self._names if name in group}
 
-    def state_for_server(self, state: Mapping[str, Any]) -> dict[str, Any]:
-        """One parameter's state, or nothing if no step has used it."""
-        if "step" in state and int(state["step"]) == 0:
-            return {}
-        return {
-            name: int(value) if name == "step" else value.detach().to_dense().float().cpu().numpy()
-            for name, value in state.items()
-            if value is not None
-        }
+    def accepting(
+        self, defaults: Mapping[str, Any], state: Mapping[str, Mapping[str, Any]]
+    ) -> stepwell.Optimizer:
+        """The optimizer to open a model with, so that the server accepts `state`.
 
-    def state_for_torch(
-        self, state: Mapping[str, Any] | None, param: torch.Tensor, group: Mapping[str, Any]
-    ) -> dict[str, torch.Tensor]:
-        """One parameter's state as the plain optimizer would hold it."""
-        if state is None:
-            if self.kind is not stepwell.Adagrad:
-                return {}
-            # Adagrad alone makes its state up front, and fails on a parameter that has none.
-            initial = torch.full_like(param, group["initial_accumulator_value"], device="cpu")
-            return {"step": torch.tensor(0.0), "sum": initial}
-        slots = {name: torch.tensor(value) for name, value in state.items() if name != "step"}
-        if self.kind is not stepwell.SGD:
-            slots["step"] = torch.tensor(float(state["step"]))
-        return slots
+        The server refuses a slot that no option uses, where PyTorch keeps it for the day that one
+        does. The options turned on here steer no step, as every step brings its own.
+        """
+        options = self.options(defaults)
+        for slot, (name, on) in _OPTIONAL_SLOTS.items():
+            if name in options and any(slot in slots for slots in state.values()):
+                options[name] = options[name] or on
+        return self.kind(**options)
+
+    def clear_options(self, model: stepwell.Model) -> None:
+        """Keeps the options that `model` was opened with out of its pushes. Clipping stays.
+
+        The pushes of a round must match to the letter, and a restarted worker may well open the
+        model with other groups than its peers did.
+        """
+        base = model._seat.hyperparameters
+        base.optimizer.CopyFrom(hyperparameters(self.kind(), (), None).optimizer)
+        del base.groups[:]
 
 
 def _plain(value: Any) -> Any:

@@ -45,17 +45,18 @@ class Tracker:
         saved = _decode(cursor) if cursor else None
         for name, value in objects.items():
             self._objects[name] = value
-            if isinstance(value, LRScheduler) and not isinstance(value, ReduceLROnPlateau):
-                self._paces[name] = _Pace(value, every_step)
+            scheduler = _scheduler_in(value)
+            if scheduler is not None and not isinstance(scheduler, ReduceLROnPlateau):
+                self._paces[name] = _Pace(scheduler, every_step)
         self.active = True
         if saved is not None:
             self._restore(objects, saved)
 
-    def cursor(self, overflowed: bool) -> bytes:
-        """The state to commit with a push, or with the skip that an overflow became."""
+    def cursor(self, overflowed: bool | None) -> bytes:
+        """The state to commit with a push or a skip. `overflowed` is None unless a scaler asked."""
         states = {name: value.state_dict() for name, value in self._objects.items()}
         for name, value in self._objects.items():
-            if isinstance(value, torch.amp.GradScaler) and states[name]:
+            if isinstance(value, torch.amp.GradScaler) and states[name] and overflowed is not None:
                 states[name] = _after_update(states[name], overflowed)
         return _encode(
             {
@@ -74,7 +75,7 @@ class Tracker:
             value.load_state_dict(saved["objects"][name])
 
         # Most schedulers work from the groups' current values, which are not in their state.
-        if any(isinstance(value, LRScheduler) for value in found.values()):
+        if any(_scheduler_in(value) for value in found.values()):
             for group, options in zip(self._groups, saved["groups"], strict=False):
                 group.update(options)
         for name in found.keys() & self._paces.keys() & saved["paces"].keys():
@@ -101,12 +102,18 @@ class _Pace:
         return self._moves, self._rests
 
     def resume(self, moves: int, rests: int) -> None:
-        """Takes the scheduler's step that followed the commit. One per epoch is the script's job."""
+        """Takes the scheduler's step that followed the commit, unless that ends an epoch."""
+        # Or PyTorch warns of a scheduler that steps ahead of its optimizer.
+        self._scheduler.optimizer._opt_called = True  # type: ignore[attr-defined]
         self._moves, self._rests = moves, rests
         self._position = self._read_position()
+        if self._every_step is None and moves == rests:
+            warnings.warn(
+                "too few steps were taken to tell how often the scheduler is stepped, so it is "
+                "taken to be after every batch; say which with track(every_step=...)",
+                stacklevel=5,
+            )
         if moves >= rests if self._every_step is None else self._every_step:
-            # What PyTorch looks at before it warns of a scheduler that steps ahead of its optimizer.
-            self._scheduler.optimizer._opt_called = True  # type: ignore[attr-defined]
             self._scheduler.step()
 
     def _read_position(self) -> int:
@@ -115,6 +122,12 @@ class _Pace:
         while not hasattr(counted, "last_epoch"):
             counted = counted._schedulers[0]  # type: ignore[attr-defined]
         return int(counted.last_epoch)
+
+
+def _scheduler_in(value: object) -> LRScheduler | None:
+    """`value` if it is a scheduler, or the one inside a wrapper such as Accelerate's."""
+    inner = value if isinstance(value, LRScheduler) else getattr(value, "scheduler", None)
+    return inner if isinstance(inner, LRScheduler) else None
 
 
 def _after_update(scaler: Mapping[str, Any], overflowed: bool) -> dict[str, Any]:

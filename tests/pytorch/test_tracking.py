@@ -1,0 +1,248 @@
+"""track(): a run that stops after any step resumes to the same bits."""
+
+import functools
+import io
+import os
+import pickle
+import random
+
+import numpy as np
+import pytest
+import torch
+from tests.pytorch.training import assert_same_bits, batch, loss_of, mlp, train
+from torch import nn, optim
+from torch.optim import lr_scheduler as schedulers
+
+import stepwell
+from stepwell.torch import RemoteOptimizer
+from stepwell.torch._tracking import _MAGIC
+
+STEPS = 9
+BATCHES = 3  # In an epoch.
+
+
+class Killed(Exception):
+    pass
+
+
+def start(wrap, stop_after):
+    """The top of a script. It dies just after committing step `stop_after`."""
+    for seed in (torch.manual_seed, np.random.seed, random.seed):
+        seed(0)
+    net = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.3), nn.Linear(8, 2))
+    optimizer = wrap(net, optim.AdamW(net.parameters(), lr=0.01))
+
+    def die(*_):
+        if optimizer.global_step == stop_after:
+            raise Killed
+
+    optimizer.register_step_post_hook(die)
+    return net, optimizer
+
+
+@pytest.fixture
+def assert_resumes(server, new_name):
+    """Checks `script(net, optimizer)` against an undisturbed run, killing it at each step."""
+
+    def check(script, stops=range(1, STEPS)):
+        def run(name, stop_after=None):
+            wrap = functools.partial(RemoteOptimizer, name=name, address=server.address)
+            net, optimizer = start(wrap, stop_after)
+            result = script(net, optimizer)
+            assert optimizer.global_step == STEPS
+            return net, result
+
+        reference, expected = run(new_name())
+        for stop in stops:
+            name = new_name()
+            with pytest.raises(Killed):
+                run(name, stop)
+            net, result = run(name)
+            assert_same_bits(net, reference)
+            assert result == expected
+
+    return check
+
+
+PER_STEP = {
+    "exponential": lambda o: schedulers.ExponentialLR(o, 0.8),
+    "multi-step": lambda o: schedulers.MultiStepLR(o, [2, 5], 0.5),
+    "cosine": lambda o: schedulers.CosineAnnealingLR(o, STEPS),
+    "one-cycle": lambda o: schedulers.OneCycleLR(o, 0.05, total_steps=STEPS),
+    "lambda": lambda o: schedulers.LambdaLR(o, lambda step: np.cos(step / 10)),
+    "sequential": lambda o: schedulers.SequentialLR(
+        o, [schedulers.LinearLR(o, 0.1, total_iters=3), schedulers.ExponentialLR(o, 0.8)], [4]
+    ),
+    "chained": lambda o: schedulers.ChainedScheduler(
+        [schedulers.ConstantLR(o, 0.5, 3), schedulers.ExponentialLR(o, 0.8)]
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:too few steps", "error:.*lr_scheduler.step")
+@pytest.mark.parametrize("kind", PER_STEP)
+def test_a_per_step_scheduler_resumes_without_an_off_by_one(assert_resumes, kind):
+    def script(net, optimizer):
+        scheduler = PER_STEP[kind](optimizer)
+        optimizer.track(scheduler=scheduler)
+        train(net, optimizer, range(optimizer.global_step, STEPS), scheduler=scheduler)
+        return scheduler.get_last_lr()
+
+    assert_resumes(script)
+
+
+def train_in_epochs(net, optimizer, end_epoch):
+    """Starts in the epoch of the last committed step, so as to run the end of that epoch."""
+    for epoch in range(max(optimizer.global_step - 1, 0) // BATCHES, STEPS // BATCHES):
+        train(net, optimizer, range(optimizer.global_step, (epoch + 1) * BATCHES))
+        end_epoch(epoch)
+    return optimizer.param_groups[0]["lr"]
+
+
+@pytest.mark.filterwarnings("error:.*lr_scheduler.step")
+@pytest.mark.parametrize(("every_step", "first_stop"), [(False, 1), (None, 2)])
+def test_a_per_epoch_scheduler_resumes(assert_resumes, every_step, first_stop):
+    def script(net, optimizer):
+        scheduler = schedulers.StepLR(optimizer, 1, 0.5)
+        optimizer.track(scheduler=scheduler, every_step=every_step)
+        return train_in_epochs(net, optimizer, lambda epoch: scheduler.step())
+
+    assert_resumes(script, range(first_stop, STEPS))
+
+
+def test_a_pace_that_has_to_be_guessed_gets_a_warning(wrap):
+    net = mlp()
+    optimizer = wrap(net, optim.SGD(net.parameters()))
+    optimizer.track(scheduler=schedulers.StepLR(optimizer, 1))
+    train(net, optimizer, [0])
+    optimizer = wrap(net, optim.SGD(net.parameters()))
+    with pytest.warns(UserWarning, match="every_step") as caught:
+        optimizer.track(scheduler=schedulers.StepLR(optimizer, 1))
+    assert caught[0].filename == __file__
+
+
+def test_reduce_on_plateau_resumes(assert_resumes):
+    def script(net, optimizer):
+        scheduler = schedulers.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
+        optimizer.track(scheduler=scheduler)
+        lr = train_in_epochs(net, optimizer, lambda epoch: scheduler.step(1.0 + epoch))
+        assert lr == 0.0025
+
+    assert_resumes(script)
+
+
+def test_a_scaler_resumes_through_growth_an_overflow_and_a_skip(assert_resumes):
+    def script(net, optimizer):
+        scaler = torch.amp.GradScaler("cpu", 1000.0, 1.7, 0.3, growth_interval=2)
+        optimizer.track(scaler=scaler)
+        while (step := optimizer.global_step) < STEPS:
+            if step == 5:
+                optimizer.skip()
+                for hook in optimizer._optimizer_step_post_hooks.values():
+                    hook()  # It may be killed after a skip too.
+                continue
+            optimizer.zero_grad()
+            scaler.scale(loss_of(net, step) * (torch.inf if step == 3 else 1)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        return scaler.state_dict()
+
+    assert_resumes(script)
+
+
+def test_the_generators_of_torch_numpy_and_python_resume(assert_resumes):
+    def noisy(net, step, worker):
+        return loss_of(net, step) * (np.random.normal() + random.gauss(0, 1))
+
+    def script(net, optimizer):
+        optimizer.track()
+        train(net, optimizer, range(optimizer.global_step, STEPS), loss=noisy)
+
+    assert_resumes(script)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_a_stateful_data_loader_resumes(assert_resumes, num_workers):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+    from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
+
+    def script(net, optimizer):
+        data = list(zip(*batch(0), strict=True))
+        sampler = StatefulDistributedSampler(data, num_replicas=1, rank=0)
+        loader = StatefulDataLoader(
+            data, 2, sampler=sampler, num_workers=num_workers, generator=torch.Generator()
+        )
+        scheduler = schedulers.StepLR(optimizer, 1, 0.5)
+        optimizer.track(loader=loader, scheduler=scheduler, every_step=False)
+        for epoch in range(scheduler.last_epoch, STEPS // BATCHES):
+            sampler.set_epoch(epoch)
+            for inputs, targets in loader:
+                optimizer.zero_grad()
+                nn.functional.mse_loss(net(inputs), targets).backward()
+                optimizer.step()
+            scheduler.step()
+
+    assert_resumes(script)
+
+
+class MakesDirectory:
+    """Leaves a trace if it is ever unpickled."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+def torch_saved(value):
+    file = io.BytesIO()
+    torch.save(value, file)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("prefix", [b"", _MAGIC], ids=["foreign", "disguised"])
+@pytest.mark.parametrize("dump", [functools.partial(pickle.dumps, protocol=2), torch_saved])
+def test_a_cursor_that_holds_code_is_refused_without_running(
+    wrap, client, name, tmp_path, prefix, dump
+):
+    net = mlp()
+    wrap(net, optim.SGD(net.parameters()))
+    client.open(name).skip(cursor=prefix + dump({"objects": MakesDirectory(tmp_path / "ran")}))
+    with pytest.raises(stepwell.InvalidArgument, match="cannot be loaded safely"):
+        wrap(net, optim.SGD(net.parameters())).track()
+    assert not (tmp_path / "ran").exists()
+
+
+class Holder:
+    def __init__(self, value):
+        self.value = value
+
+    def state_dict(self):
+        return {"value": self.value}
+
+    def load_state_dict(self, state):
+        self.value = state["value"]
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [(torch.utils.data.DataLoader([1]), "StatefulDataLoader"), (Holder(object()), "only tensors")],
+)
+def test_what_could_not_be_restored_is_refused_at_once(wrap, value, message):
+    net = mlp()
+    with pytest.raises(stepwell.InvalidArgument, match=message):
+        wrap(net, optim.SGD(net.parameters())).track(thing=value)
+
+
+def test_any_object_with_state_is_restored_and_a_new_one_gets_a_warning(wrap):
+    net = mlp()
+    optimizer = wrap(net, optim.SGD(net.parameters()))
+    optimizer.track(order=Holder(np.array([2, 0, 1])))
+    train(net, optimizer, [0])
+
+    order = Holder(None)
+    with pytest.warns(UserWarning, match="'extra' was not tracked before"):
+        wrap(net, optim.SGD(net.parameters())).track(order=order, extra=Holder(0))
+    np.testing.assert_array_equal(order.value, np.array([2, 0, 1]), strict=True)

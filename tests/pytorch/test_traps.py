@@ -1,0 +1,150 @@
+"""Mistakes that would otherwise be silent, and steps that are cut short."""
+
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from tests.pytorch.training import (
+    assert_follows,
+    assert_same_bits,
+    loss_of,
+    mlp,
+    run_workers,
+    train,
+)
+from torch import optim
+
+import stepwell
+
+
+def sgd(net):
+    return optim.SGD(net.parameters(), lr=0.1)
+
+
+@pytest.mark.parametrize("steps_before", [0, 2])
+def test_weights_loaded_after_wrapping_raise_until_they_are_dropped(wrap, steps_before):
+    net, reference = mlp(), mlp()
+    optimizer = wrap(net, sgd(net))
+    train(net, optimizer, range(steps_before))
+    net.load_state_dict(mlp(seed=1).state_dict())
+    with pytest.raises(stepwell.InvalidArgument, match=r"'0\.weight' was changed in the module"):
+        train(net, optimizer, [steps_before])
+
+    optimizer.pull()
+    train(net, optimizer, [steps_before])
+    train(reference, sgd(reference), range(steps_before + 1))
+    assert_follows(net, reference)
+
+
+def test_weights_written_through_data_before_the_first_step_raise(wrap):
+    net = mlp()
+    optimizer = wrap(net, sgd(net))
+    net[2].bias.data.zero_()
+    with pytest.raises(stepwell.InvalidArgument, match=r"'2\.bias' was changed"):
+        train(net, optimizer, [0])
+
+
+def test_weights_assigned_after_wrapping_raise(wrap):
+    net = mlp()
+    optimizer = wrap(net, sgd(net))
+    net.load_state_dict(mlp(seed=1).state_dict(), assign=True)
+    with pytest.raises(stepwell.InvalidArgument, match="was replaced"):
+        train(net, optimizer, [0])
+
+
+def test_stepping_the_wrapped_optimizer_raises(wrap):
+    net = mlp()
+    local = sgd(net)
+    optimizer = wrap(net, local)
+    train(net, local, [0])
+    with pytest.raises(stepwell.InvalidArgument, match="was changed"):
+        optimizer.step()
+
+
+def test_weights_that_are_swapped_out_and_back_are_no_mistake(wrap):
+    net = mlp()
+    optimizer = wrap(net, sgd(net))
+    train(net, optimizer, [0])
+    saved = {key: value.clone() for key, value in net.state_dict().items()}
+    net.load_state_dict(mlp(seed=1).state_dict())
+    net.load_state_dict(saved)
+    train(net, optimizer, [1])
+    assert optimizer.global_step == 2
+
+
+def test_a_step_that_raises_does_not_upset_the_scalers_next_one(wrap):
+    net, reference = mlp(), mlp()
+    optimizer = wrap(net, sgd(net))
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(loss_of(net, 0)).backward()
+    with pytest.raises(stepwell.InvalidArgument, match="weight"):
+        scaler.step(optimizer, weight=-1)
+
+    optimizer.zero_grad()
+    scaler.scale(loss_of(net, 1)).backward()
+    scaler.step(optimizer)
+    train(reference, sgd(reference), [1])
+    assert_follows(net, reference)
+
+
+@pytest.fixture(params=["timeout", "ctrl-c"])
+def in_doubt(request, wrap, client, name):
+    """A module and its optimizer, whose first step was cut short and has since been applied."""
+    nets = [mlp(), mlp()]
+    cut_short, peer = run_workers(2, lambda rank, seat: wrap(nets[rank], sgd(nets[rank]), **seat))
+
+    def wait_for_push():
+        while not any(worker.pushed for worker in client.status(name).models[name].workers):
+            time.sleep(0.005)
+
+    def interrupt():
+        wait_for_push()
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    if request.param == "timeout":
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(stepwell.Timeout):
+            connection = cut_short._model._connection
+            start_wait = connection.start_wait
+            patch.setattr(connection, "start_wait", lambda: start_wait(0.3))
+            train(nets[0], cut_short, [0])
+        wait_for_push()
+    else:
+        previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+        request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
+        with ThreadPoolExecutor(1) as pool, pytest.raises(KeyboardInterrupt):
+            pool.submit(interrupt)
+            train(nets[0], cut_short, [0])
+    peer.skip()
+    peer.close()
+    return nets[0], cut_short
+
+
+@pytest.mark.parametrize("call", ["pull", "state_dict", "close"])
+def test_settling_a_step_brings_the_module_up_to_date(in_doubt, call):
+    net, optimizer = in_doubt
+    assert_same_bits(net, mlp())
+    getattr(optimizer, call)()
+    reference = mlp()
+    train(reference, sgd(reference), [0])
+    assert_follows(net, reference)
+    assert optimizer.global_step == 1
+
+
+def test_a_settled_step_is_not_taken_for_a_change_in_the_module(in_doubt):
+    net, optimizer = in_doubt
+    loss_of(net, 1).backward()
+    with pytest.raises(stepwell.InvalidArgument, match="weight"):
+        optimizer.step(weight=-1)  # Settles the first step, and fails before loading anything.
+    net.load_state_dict(net.state_dict())
+    train(net, optimizer, [1])
+    assert optimizer.global_step == 2
+
+
+def test_a_change_in_the_module_is_noticed_while_a_step_is_in_doubt(in_doubt):
+    net, optimizer = in_doubt
+    net.load_state_dict(mlp(seed=1).state_dict())
+    with pytest.raises(stepwell.InvalidArgument, match="was changed"):
+        train(net, optimizer, [1])
