@@ -53,7 +53,7 @@ def make_net() -> nn.Module:
 @torch.no_grad()
 def accuracy(net: nn.Module, images: torch.Tensor, labels: torch.Tensor) -> float:
     net.eval()
-    guesses = torch.cat([net(batch / 255).argmax(dim=1) for batch in images.split(100)])
+    guesses = torch.cat([net(batch / 255).argmax(dim=1) for batch in torch.split(images, 100)])
     return (guesses == labels).float().mean().item()
 
 
