@@ -32,7 +32,8 @@ class Journal {
   virtual absl::Status Replay(uint64_t model, uint64_t after, Device& device, Visitor visit) = 0;
 
   // Says that a Truncate through the latest entry is to come, so that later entries are kept apart
-  // and all the space of the earlier ones can be freed. Does no I/O. Not beside an Append to `model`.
+  // and all the space of the earlier ones can be freed. Does no I/O. Not beside an Append to
+  // `model`.
   virtual void Cut(uint64_t model) = 0;
 
   // Drops the entries up to and including position `through`, and frees their space. May run beside

@@ -83,8 +83,7 @@ class Model::Impl {
     v1::CloseResponse response;
     RETURN_IF_ERROR(NoteFencing(connection_->Ask("Close", request, response, wait)));
     closed_ = true;
-    final_ = Blame(
-        InvalidArgument("model ", Quoted(seat_.session().model()), " is closed; open it again"));
+    final_ = Blame(InvalidArgument("the model is closed; open it again"));
     return absl::OkStatus();
   }
 
@@ -135,9 +134,10 @@ class Model::Impl {
     return status;
   }
 
-  // The server names the worker in its errors, and the client does the same in its own.
+  // The server names the model and worker in its errors, and the client does the same in its own.
   absl::Status Blame(const absl::Status& status) const {
-    return Annotate(status, "worker ", Quoted(seat_.session().worker()));
+    return Annotate(status, "model ", Quoted(seat_.session().model()), ", worker ",
+                    Quoted(seat_.session().worker()));
   }
 
   const std::shared_ptr<const Connection> connection_;

@@ -30,6 +30,7 @@ absl::StatusOr<Reader> Client::Read(const std::string& model, const ReadOptions&
 
   Reader reader(std::move(impl));
   RETURN_IF_ERROR(reader.Pull());
+  reader.impl_->request.set_wait(false);  // From here on, a missing model has been deleted.
   return reader;
 }
 

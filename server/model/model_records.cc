@@ -143,13 +143,14 @@ absl::StatusOr<v1::Checkpoint> Model::CreateCheckpoint(const std::string& name,
                                                        uint64_t request_id) {
   RETURN_IF_ERROR(CheckName("checkpoint", name));
   const absl::MutexLock records_lock(&records_mu_);
-  if (const auto existing = store_.DescribeCheckpoint(name); existing.ok()) {
+  const auto existing = store_.DescribeCheckpoint(name);
+  if (existing.ok()) {
     if (request_id != 0 && existing->request_id() == request_id) return existing->checkpoint();
     return AlreadyExists("there is already a checkpoint ", Quoted(name), ", of step ",
                          existing->checkpoint().step(), "; delete it, or choose another name");
-  } else if (!absl::IsNotFound(existing.status())) {
-    return existing.status();
   }
+  if (!absl::IsNotFound(existing.status())) return existing.status();
+
   absl::ReleasableMutexLock lock(&mu_);
   RETURN_IF_ERROR(CheckAlive());
   Image image = driver_->state().Capture();

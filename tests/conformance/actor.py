@@ -2,10 +2,9 @@
 
 from types import SimpleNamespace
 
+import stepwell
 from tests.conformance.drivers import decode_tensors, encode_tensors
 from tests.python.waiting import in_background
-
-import stepwell
 
 #: Subtracts the mean gradient, so that tests can state exact values.
 PLAIN = {"kind": "SGD", "lr": 1.0}

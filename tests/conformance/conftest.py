@@ -1,6 +1,7 @@
 """Runs every test once for each client."""
 
 import pytest
+
 from tests.conformance.actor import Actor
 from tests.conformance.drivers import DRIVERS
 

@@ -18,7 +18,6 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 import stepwell
 
@@ -163,9 +162,3 @@ DRIVERS = {
     "python": PythonDriver,
     "cpp": lambda: ProgramDriver(BIN / "conformance-driver-cpp"),
 }
-
-
-def except_for(language, reason):
-    """All languages, for a test that one is known to fail. It is an error if that one passes."""
-    known = pytest.mark.xfail(reason=reason, strict=True)
-    return [pytest.param(each, marks=[known] if each == language else []) for each in DRIVERS]

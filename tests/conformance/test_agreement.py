@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+
 from tests.conformance.actor import create_together
 from tests.conformance.drivers import DRIVERS
 from tests.python.waiting import in_background

@@ -5,11 +5,10 @@ import socket
 
 import numpy as np
 import pytest
-from tests.conformance.actor import create_together
-from tests.conformance.drivers import except_for
-from tests.python.waiting import await_push, in_background
 
 import stepwell
+from tests.conformance.actor import create_together
+from tests.python.waiting import await_push, in_background
 
 
 @pytest.mark.parametrize(
@@ -32,7 +31,6 @@ def test_a_refused_push_leaves_the_round_open(connect, name, grads, options, kin
     assert (worker.values(), worker.view().cursor) == ({"w": [-1]}, None)
 
 
-@pytest.mark.parametrize("language", except_for("cpp", "its own checks name only the worker"))
 def test_the_clients_own_refusals_name_the_model(connect, name):
     with pytest.raises(stepwell.InvalidArgument, match=f'model "{name}", worker "0"'):
         connect().create(name).step({"nope": [1]})

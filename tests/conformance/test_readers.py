@@ -1,11 +1,10 @@
 """Readers, checkpoints, restoring and deleting."""
 
 import pytest
-from tests.conformance.actor import PLAIN
-from tests.conformance.drivers import except_for
-from tests.python.waiting import despite_timeouts, in_background
 
 import stepwell
+from tests.conformance.actor import PLAIN
+from tests.python.waiting import despite_timeouts, in_background
 
 
 def test_a_reader_follows_a_job_from_before_it_exists_until_it_finishes(connect, name):
@@ -79,7 +78,6 @@ def test_deleting_frees_the_name(connect, name):
     assert reader.values() == {"w": [1, 2]}
 
 
-@pytest.mark.parametrize("language", except_for("cpp", "it waits on every pull"))
 def test_a_reader_waits_for_creation_only_once(connect, name):
     worker, reader = connect().create(name), connect(timeout=1)
     despite_timeouts(lambda: reader.read(model=name, wait=True))

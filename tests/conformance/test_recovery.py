@@ -3,10 +3,10 @@
 import shutil
 
 import pytest
-from tests.conformance.actor import create_together
-from tests.python.waiting import await_push, despite_timeouts, in_background
 
 import stepwell
+from tests.conformance.actor import create_together
+from tests.python.waiting import await_push, despite_timeouts, in_background
 
 SHORT = 1.0
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from tests.conformance.actor import PLAIN, create_together
-from tests.python.waiting import await_push, in_background
 
 import stepwell
+from tests.conformance.actor import PLAIN, create_together
+from tests.python.waiting import await_push, in_background
 
 
 def test_a_new_model_shows_its_initial_values(connect, name):

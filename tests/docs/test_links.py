@@ -1,6 +1,7 @@
 """The links between pages lead somewhere."""
 
 import pytest
+
 from tests.docs.markdown import PAGES, ROOT, anchors, page_id, relative_links
 
 

@@ -5,9 +5,9 @@ import subprocess
 import sys
 
 import pytest
-from tests.docs.markdown import PAGES, ROOT, page_id, python_source
 
 import stepwell
+from tests.docs.markdown import PAGES, ROOT, page_id, python_source
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if python_source(page)], ids=page_id)

@@ -91,23 +91,23 @@ TEST(Guarded, ABadModelIsRefusedBeforeItsValuesAreAskedFor) {
   const std::string sgd = "hyperparameters { optimizer { sgd {} } } ";
   const std::string w = "tensors { name: 'w' shape: 1 } ";
 
-  for (const BadCall& bad : std::vector<BadCall>{
-           {.text = "worker: '0' " + sgd + w, .mention = "model"},
-           {.text = "model: 'm' " + sgd + w, .mention = "worker"},
-           {.text = "model: 'line\\nbreak' worker: '0' " + sgd + w, .mention = "model"},
-           {.text = names + sgd + w + w, .mention = "\"w\""},
-           {.text = names + sgd + w + "mode { sync { workers: 0 } }", .mention = "worker"},
-           {.text = names + w, .mention = "optimizer"},
-           {.text = names + w + "hyperparameters { optimizer { adam { beta1: 1 } } }",
-           .mention = "beta1"},
-           {.text = names + sgd + "tensors { name: 'w' dtype: DTYPE_I64 }", .mention = "\"w\""},
-           {.text = names + sgd + "tensors { name: 'w' role: 99 }", .mention = "\"w\""},
-           {.text = names + sgd + "tensors { name: 'w' shape: [4294967296, 4294967296] }",
-           .mention = "\"w\""},
-           {.text =
-                names + sgd + w + "tensors { name: 'w' shape: 1 role: ROLE_STATE slot: 'nope' }",
-           .mention = "nope"},
-       }) {
+  const std::vector<BadCall> calls = {
+      {.text = "worker: '0' " + sgd + w, .mention = "model"},
+      {.text = "model: 'm' " + sgd + w, .mention = "worker"},
+      {.text = "model: 'line\\nbreak' worker: '0' " + sgd + w, .mention = "model"},
+      {.text = names + sgd + w + w, .mention = "\"w\""},
+      {.text = names + sgd + w + "mode { sync { workers: 0 } }", .mention = "worker"},
+      {.text = names + w, .mention = "optimizer"},
+      {.text = names + w + "hyperparameters { optimizer { adam { beta1: 1 } } }",
+       .mention = "beta1"},
+      {.text = names + sgd + "tensors { name: 'w' dtype: DTYPE_I64 }", .mention = "\"w\""},
+      {.text = names + sgd + "tensors { name: 'w' role: 99 }", .mention = "\"w\""},
+      {.text = names + sgd + "tensors { name: 'w' shape: [4294967296, 4294967296] }",
+       .mention = "\"w\""},
+      {.text = names + sgd + w + "tensors { name: 'w' shape: 1 role: ROLE_STATE slot: 'nope' }",
+       .mention = "nope"},
+  };
+  for (const BadCall& bad : calls) {
     EXPECT_THAT(RawCall(server.address(), "Open").Send(bad.text).Read(),
                 FailsWith(bad.code, bad.mention))
         << bad.text;

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from tests.python.waiting import despite_timeouts, in_background
 
 import stepwell
 from stepwell import _frames
+from tests.python.waiting import despite_timeouts, in_background
 
 PLAIN = stepwell.SGD(lr=1)
 

@@ -7,9 +7,9 @@ import sys
 import textwrap
 
 import pytest
-from tests.python.waiting import PATIENCE, await_push, in_background
 
 import stepwell
+from tests.python.waiting import PATIENCE, await_push, in_background
 
 PLAIN = stepwell.SGD(lr=1)
 PRELUDE = """

@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from tests.pytorch.training import assert_follows, assert_script_agrees, loss_of, mlp, train
 from torch import optim
+
+from tests.pytorch.training import assert_follows, assert_script_agrees, loss_of, mlp, train
 
 pytestmark = pytest.mark.slow
 

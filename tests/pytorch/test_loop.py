@@ -2,6 +2,11 @@
 
 import pytest
 import torch
+from torch import nn, optim
+from torch.optim import lr_scheduler
+from torch.utils.data import DataLoader
+
+import stepwell
 from tests.pytorch.training import (
     assert_follows,
     assert_script_agrees,
@@ -11,11 +16,6 @@ from tests.pytorch.training import (
     seeded,
     train,
 )
-from torch import nn, optim
-from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader
-
-import stepwell
 
 
 @pytest.mark.filterwarnings("error:.*lr_scheduler.step")

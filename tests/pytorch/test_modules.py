@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from torch import nn, optim
+
 from tests.pytorch.training import (
     assert_same_bits,
     assert_script_agrees,
@@ -11,7 +13,6 @@ from tests.pytorch.training import (
     seeded,
     train,
 )
-from torch import nn, optim
 
 
 def training(make, loss=loss_of):

@@ -4,11 +4,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from tests.pytorch.training import assert_follows, assert_script_agrees, mlp, train
 from torch import nn, optim
 
 import stepwell
 from stepwell.torch import RemoteOptimizer
+from tests.pytorch.training import assert_follows, assert_script_agrees, mlp, train
 
 
 def zero_or(low, high):

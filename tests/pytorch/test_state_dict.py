@@ -4,10 +4,10 @@ import copy
 
 import pytest
 import torch
-from tests.pytorch.training import assert_follows, assert_script_agrees, mlp, train
 from torch import optim
 
 import stepwell
+from tests.pytorch.training import assert_follows, assert_script_agrees, mlp, train
 
 
 @pytest.mark.parametrize(

@@ -9,13 +9,13 @@ import random
 import numpy as np
 import pytest
 import torch
-from tests.pytorch.training import assert_same_bits, batch, loss_of, mlp, train
 from torch import nn, optim
 from torch.optim import lr_scheduler as schedulers
 
 import stepwell
 from stepwell.torch import RemoteOptimizer
 from stepwell.torch._tracking import _MAGIC
+from tests.pytorch.training import assert_same_bits, batch, loss_of, mlp, train
 
 STEPS = 9
 BATCHES = 3  # In an epoch.

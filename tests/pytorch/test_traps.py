@@ -7,6 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch import optim
+
+import stepwell
 from tests.pytorch.training import (
     assert_follows,
     assert_same_bits,
@@ -15,9 +18,6 @@ from tests.pytorch.training import (
     run_workers,
     train,
 )
-from torch import optim
-
-import stepwell
 
 
 def sgd(net):

@@ -2,6 +2,9 @@
 
 import pytest
 import torch
+from torch import distributed, nn, optim
+
+import stepwell
 from tests.pytorch.training import (
     assert_follows,
     assert_same_bits,
@@ -11,9 +14,6 @@ from tests.pytorch.training import (
     seeded,
     train,
 )
-from torch import distributed, nn, optim
-
-import stepwell
 
 
 @pytest.fixture

@@ -38,7 +38,7 @@ std::string Exchange(tcp::socket socket, const std::string& request) {
 
 class HttpServerTest : public ::testing::Test {
  protected:
-  ~HttpServerTest() override {
+  void TearDown() override {
     io_.stop();
     if (thread_.joinable()) thread_.join();
   }

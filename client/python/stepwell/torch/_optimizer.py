@@ -68,7 +68,8 @@ class RemoteOptimizer(torch.optim.Optimizer):
             address, **{key: options.pop(key) for key in _CONNECT_OPTIONS if key in options}
         )
         state = _state.for_server(params, optimizer.state)
-        self._open: Callable[..., stepwell.Model] = functools.partial(client.open, name, **options)
+        open_model: Callable[..., stepwell.Model] = client.open
+        self._open = functools.partial(open_model, name, **options)
         self._opened_with = self._translator.accepting(self.defaults, state)
         self._model = self._open(
             self._mirror.to_host(params),
