@@ -79,7 +79,7 @@ absl::StatusOr<std::shared_ptr<const Connection>> Connection::Open(const std::st
   }
   KeepReadBuffersMapped();
 
-  auto connection = std::make_shared<const Connection>(address, options.timeout);
+  auto connection = std::make_shared<const Connection>(address, options);
   const absl::Time deadline = absl::Now() + std::min(options.timeout, options.connect_timeout);
   if (!connection->channel_->WaitForConnected(absl::ToChronoTime(deadline))) {
     return Unavailable("no Stepwell server at ", address,
@@ -88,8 +88,11 @@ absl::StatusOr<std::shared_ptr<const Connection>> Connection::Open(const std::st
   return connection;
 }
 
-Connection::Connection(std::string address, absl::Duration timeout)
-    : address_(std::move(address)), timeout_(timeout), channel_(NewChannel(address_)) {}
+Connection::Connection(std::string address, const ConnectOptions& options)
+    : address_(std::move(address)),
+      timeout_(options.timeout),
+      transport_(options.transport),
+      channel_(NewChannel(address_)) {}
 
 Wait Connection::StartWait() const { return {.deadline = absl::Now() + timeout_}; }
 

@@ -26,9 +26,11 @@ class Connection {
   static absl::StatusOr<std::shared_ptr<const Connection>> Open(const std::string& address,
                                                                 const ConnectOptions& options);
 
-  Connection(std::string address, absl::Duration timeout);
+  Connection(std::string address, const ConnectOptions& options);
 
   const std::string& address() const { return address_; }
+
+  Transport transport() const { return transport_; }
 
   Wait StartWait() const;
 
@@ -52,6 +54,7 @@ class Connection {
 
   const std::string address_;
   const absl::Duration timeout_;
+  const Transport transport_;
   const std::shared_ptr<grpc::Channel> channel_;
 };
 

@@ -12,6 +12,7 @@
 #include "client/cpp/push.h"
 #include "client/cpp/replica.h"
 #include "client/cpp/seat.h"
+#include "client/cpp/shared_call.h"
 #include "proto/tensors.h"
 #include "stepwell/client.h"
 
@@ -117,7 +118,12 @@ class Model::Impl {
     frame_.Clear();
     if (!stream_) {
       stream_ = connection_->Start("Step");
-      *frame_.mutable_session() = seat_.session();
+      if (connection_->transport() == Transport::kAuto) {
+        ASSIGN_OR_RETURN(stream_,
+                         TryToShareMemory(std::move(stream_), seat_.session(), wait.deadline));
+      } else {
+        *frame_.mutable_session() = seat_.session();
+      }
     }
     RETURN_IF_ERROR(WriteLeadingFrames(push.tensors, frame_, *stream_, wait.deadline));
     *frame_.mutable_push() = push.header;

@@ -48,6 +48,8 @@ class Registry {
   // Describes one model, if there is such, or all for an empty name. Never waits for a step.
   v1::GetStatusResponse Status(const std::string& model = "") const;
 
+  MemoryBudget& budget() { return context_.workspace.budget; }
+
  private:
   Registry(storage::Volume& volume, const ModelOptions& options, Observer& observer);
 

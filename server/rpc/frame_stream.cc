@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "base/errors.h"
-#include "server/rpc/update_writer.h"
+#include "server/rpc/frame_sinks.h"
 
 namespace stepwell::server {
 namespace {
@@ -48,11 +48,14 @@ absl::Status FrameStream::Write(const google::protobuf::MessageLite& message) {
 }
 
 absl::Status FrameStream::Send(Reading reading, const v1::Encoding& encoding) {
-  return WriteUpdate(std::move(reading), encoding,
-                     [&](const grpc::ByteBuffer& frame, size_t value_bytes) {
-                       observer_.OnSent(value_bytes);
-                       return WriteFrame(frame);
-                     });
+  InlineSink sink(*this);
+  return Send(std::move(reading), encoding, sink);
+}
+
+absl::Status FrameStream::Send(Reading reading, const v1::Encoding& encoding, FrameSink& sink) {
+  ASSIGN_OR_RETURN(const uint64_t bytes, WriteUpdate(std::move(reading), encoding, sink));
+  observer_.OnSent(bytes);
+  return absl::OkStatus();
 }
 
 absl::Status FrameStream::WriteFrame(const grpc::ByteBuffer& frame) {

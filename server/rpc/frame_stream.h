@@ -13,6 +13,7 @@
 #include "server/model/observer.h"
 #include "server/model/reading.h"
 #include "server/model/waiter.h"
+#include "server/rpc/update_writer.h"
 #include "server/shard/staged_values.h"
 
 namespace stepwell::server {
@@ -31,6 +32,9 @@ class FrameStream {
   // Reads the next message, leaving its data for Stage. False if the client has sent its last.
   absl::StatusOr<bool> Read(google::protobuf::MessageLite& message);
 
+  // The data of the frame just read.
+  Payload& payload() { return decoder_.payload(); }
+
   // Adds the frame just read, whose slices these are, to `values`.
   absl::Status Stage(const Slices& slices, StagedValues& values);
 
@@ -41,15 +45,17 @@ class FrameStream {
   // Writes a message that has no data.
   absl::Status Write(const google::protobuf::MessageLite& message);
 
-  // Writes a whole update.
+  absl::Status WriteFrame(const grpc::ByteBuffer& frame);
+
+  // Writes a whole update, with its data in the messages or wherever `sink` puts it.
   absl::Status Send(Reading reading, const v1::Encoding& encoding);
+  absl::Status Send(Reading reading, const v1::Encoding& encoding, FrameSink& sink);
 
   // A waiter that keeps the client told, with `Response`s that have `waiting` set.
   template <typename Response>
   Waiter MakeWaiter();
 
  private:
-  absl::Status WriteFrame(const grpc::ByteBuffer& frame);
   // Whether it is time to tell the client `reason`. Fails if the wait should end.
   absl::StatusOr<bool> NoticeIsDue(const std::string& reason);
 

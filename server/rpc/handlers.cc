@@ -6,6 +6,7 @@
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
+#include "server/rpc/step_stream.h"
 
 namespace stepwell::server {
 namespace {
@@ -58,35 +59,14 @@ absl::Status Handlers::Step(FrameStream& stream) {
   ASSIGN_OR_RETURN(const bool sent, stream.Read(frame));
   if (!sent) return absl::OkStatus();
   const v1::Session session = frame.session();
-  const absl::Status status = ServePushes(stream, session, frame);
+  const auto model = registry_.Find(session);
+  const absl::Status status =
+      model.ok() ? StepStream(stream, **model, session, registry_.budget()).Serve(frame)
+                 : model.status();
   if (!status.ok() && !absl::IsCancelled(status) && !absl::IsUnavailable(status)) {
     observer_.OnPushRefused(status.code());
   }
   return About(session, status);
-}
-
-absl::Status Handlers::ServePushes(FrameStream& stream, const v1::Session& session,
-                                   v1::StepRequest& frame) {
-  ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, registry_.Find(session));
-  std::unique_ptr<StagedValues> values;
-  for (bool more = true; more;) {
-    if (!values) {
-      ASSIGN_OR_RETURN(values, model->BeginPush(session));
-    }
-    RETURN_IF_ERROR(stream.Stage(frame.slices(), *values));
-    if (frame.has_push()) {
-      const v1::Encoding encoding = frame.push().encoding();
-      Waiter waiter = stream.MakeWaiter<v1::Update>();
-      ASSIGN_OR_RETURN(Reading reading, model->Push(session, std::move(*frame.mutable_push()),
-                                                    std::exchange(values, nullptr), waiter));
-      RETURN_IF_ERROR(stream.Send(std::move(reading), encoding));
-    }
-    ASSIGN_OR_RETURN(more, stream.Read(frame));
-  }
-  if (!values) return absl::OkStatus();
-  RETURN_IF_ERROR(values->Finish());
-  return InvalidArgument("the stream ended in the middle of a push, which was dropped; set `push` ",
-                         "on a push's last frame");
 }
 
 absl::Status Handlers::Pull(FrameStream& stream) {

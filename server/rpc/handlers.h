@@ -30,8 +30,6 @@ class Handlers {
   absl::StatusOr<v1::DeleteResponse> Delete(const v1::DeleteRequest& request);
 
  private:
-  // Serves pushes until the client has no more. `frame` is the stream's first.
-  absl::Status ServePushes(FrameStream& stream, const v1::Session& session, v1::StepRequest& frame);
   absl::Status ServePull(FrameStream& stream, const v1::PullRequest& request);
   absl::Status ServeUpload(FrameStream& stream, const v1::UploadRequest& request);
 

@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "base/status_macros.h"
-#include "proto/frame_codec.h"
 #include "proto/tensors.h"
 #include "tensor/casts.h"
 
@@ -12,9 +11,9 @@ namespace {
 
 class UpdateWriter {
  public:
-  UpdateWriter(const v1::Encoding& encoding, FrameSink sink) : encoding_(encoding), sink_(sink) {}
+  UpdateWriter(const v1::Encoding& encoding, FrameSink& sink) : encoding_(encoding), sink_(sink) {}
 
-  absl::Status Write(Reading reading) {
+  absl::StatusOr<uint64_t> Write(Reading reading) {
     const TensorList& list = *reading.tensors.list;
     v1::Update::Header& header = *frame_.mutable_header() = std::move(reading.header);
     for (const v1::Tensor& spec : list.all().subspan(header.first_tensor())) {
@@ -25,7 +24,8 @@ class UpdateWriter {
           WriteTensor(index, list[index], list.elements(index), *reading.tensors.chunks));
     }
     frame_.set_last(true);
-    return Flush();
+    RETURN_IF_ERROR(Flush());
+    return total_bytes_;
   }
 
  private:
@@ -36,7 +36,9 @@ class UpdateWriter {
     v1::Slice* slice = nullptr;
     uint64_t offset = 0;
     do {
-      if (frame_bytes_ >= kFrameBytes) {
+      const size_t count = ChunkElements(elements, offset / kChunkElements);
+      const size_t bytes = count * ElementBytes(FromProto(dtype));
+      if (frame_bytes_ + bytes > sink_.capacity()) {
         RETURN_IF_ERROR(Flush());
         slice = nullptr;
       }
@@ -47,46 +49,46 @@ class UpdateWriter {
         slice->set_dtype(dtype);
         if (encoding_.readable()) slice->set_name(spec.name());
       }
-      if (elements == 0) break;
+      if (count == 0) break;
       ASSIGN_OR_RETURN(const BufferRef chunk, chunks.Next());
-      const size_t count = ChunkElements(elements, offset / kChunkElements);
-      Append(chunk, count, spec.dtype(), *slice);
+      Append(chunk, bytes, spec.dtype(), *slice);
+      slice->set_count(slice->count() + count);
+      frame_bytes_ += bytes;
       offset += count;
     } while (offset < elements);
     return absl::OkStatus();
   }
 
-  void Append(const BufferRef& chunk, size_t count, v1::DType held_as, v1::Slice& slice) {
-    const size_t bytes = count * ElementBytes(FromProto(slice.dtype()));
-    frame_bytes_ += bytes;
-    slice.set_count(slice.count() + count);
+  void Append(const BufferRef& chunk, size_t bytes, v1::DType held_as, v1::Slice& slice) {
     if (encoding_.readable() && held_as == v1::DTYPE_I64) {
       slice.mutable_ints()->Add(chunk->as<int64_t>().begin(), chunk->as<int64_t>().end());
     } else if (encoding_.readable()) {
       slice.mutable_floats()->Add(chunk->as<float>().begin(), chunk->as<float>().end());
     } else if (slice.dtype() == held_as) {
-      encoder_.Borrow(chunk->bytes(), chunk);
+      sink_.Add(chunk);
     } else {
-      EncodeFloats(chunk->as<float>(), FromProto(slice.dtype()), encoder_.Extend(bytes));
+      EncodeFloats(chunk->as<float>(), FromProto(slice.dtype()), sink_.Extend(bytes));
     }
   }
 
   absl::Status Flush() {
-    const grpc::ByteBuffer encoded = encoder_.Finish(frame_);
+    RETURN_IF_ERROR(sink_.Send(frame_));
     frame_.Clear();
-    return sink_(encoded, std::exchange(frame_bytes_, 0));
+    total_bytes_ += std::exchange(frame_bytes_, 0);
+    return absl::OkStatus();
   }
 
   const v1::Encoding& encoding_;
-  const FrameSink sink_;
-  FrameEncoder encoder_;
+  FrameSink& sink_;
   v1::Update frame_;
   size_t frame_bytes_ = 0;
+  uint64_t total_bytes_ = 0;
 };
 
 }  // namespace
 
-absl::Status WriteUpdate(Reading reading, const v1::Encoding& encoding, FrameSink sink) {
+absl::StatusOr<uint64_t> WriteUpdate(Reading reading, const v1::Encoding& encoding,
+                                     FrameSink& sink) {
   return UpdateWriter(encoding, sink).Write(std::move(reading));
 }
 

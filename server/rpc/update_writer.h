@@ -1,20 +1,31 @@
 #pragma once
 
-#include <grpcpp/support/byte_buffer.h>
-
 #include <cstddef>
+#include <span>
 
-#include "absl/functional/function_ref.h"
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "server/model/reading.h"
 
 namespace stepwell::server {
 
-using FrameSink =
-    absl::FunctionRef<absl::Status(const grpc::ByteBuffer& frame, size_t value_bytes)>;
+// Where the frames of an update go.
+class FrameSink {
+ public:
+  virtual ~FrameSink() = default;
 
-// Cuts `reading` into the frames of an update. Values that need no conversion are lent to gRPC, and
-// stay pinned until it has sent them.
-absl::Status WriteUpdate(Reading reading, const v1::Encoding& encoding, FrameSink sink);
+  // The most data that one frame takes. It is enough for any chunk.
+  virtual size_t capacity() const = 0;
+
+  // Add to the next frame's data: a chunk as it is, or bytes for the caller to fill in.
+  virtual void Add(const BufferRef& chunk) = 0;
+  virtual std::span<std::byte> Extend(size_t size) = 0;
+
+  // Sends `frame` with that data, and blocks until there is room for another.
+  virtual absl::Status Send(v1::Update& frame) = 0;
+};
+
+// Cuts `reading` into the frames of an update. Returns the bytes of values in them.
+absl::StatusOr<uint64_t> WriteUpdate(Reading reading, const v1::Encoding& encoding,
+                                     FrameSink& sink);
 
 }  // namespace stepwell::server

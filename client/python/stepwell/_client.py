@@ -32,7 +32,11 @@ _log = logging.getLogger("stepwell")
 
 
 def connect(
-    address: str | None = None, *, timeout: float = 600.0, connect_timeout: float | None = None
+    address: str | None = None,
+    *,
+    timeout: float = 600.0,
+    connect_timeout: float | None = None,
+    transport: Literal["auto", "tcp"] = "auto",
 ) -> "Client":
     """Connects to a server. Raises `Unavailable` if there is none.
 
@@ -43,13 +47,15 @@ def connect(
         connect_timeout: How long to wait here for a server to appear. Default: 3 seconds; but the
             whole of `timeout` in a worker that torchrun has restarted, since whatever killed it may
             have killed the server too.
+        transport: With "auto", a step's values go through shared memory if the server is on this
+            host, and otherwise over TCP.
     """
     address = address or os.environ.get("STEPWELL_ADDRESS") or "127.0.0.1:7450"
     timeout = seconds("timeout", timeout)
     if connect_timeout is None:
         restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
         connect_timeout = timeout if restarted else min(timeout, 3.0)
-    connection = Connection(address, timeout)
+    connection = Connection(address, timeout, transport)
     wait = connection.start_wait(seconds("connect_timeout", connect_timeout))
     try:
         connection.ask("GetStatus", pb.GetStatusRequest(), pb.GetStatusResponse, wait)

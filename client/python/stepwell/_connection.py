@@ -162,7 +162,9 @@ class _Watchdog:
 class Connection:
     """A channel to one server. Thread-safe, and only for the process that made it."""
 
-    def __init__(self, address: str, timeout: float) -> None:
+    def __init__(self, address: str, timeout: float, transport: str = "auto") -> None:
+        if transport not in ("auto", "tcp"):
+            raise InvalidArgument(f'transport must be "auto" or "tcp", not {transport!r}')
         match = isinstance(address, str) and re.fullmatch(r"[^/\s]+:(\d{1,5})", address)
         if not match or not 0 < int(match[1]) < 65536:
             raise InvalidArgument(f"the address must be HOST:PORT, not {address!r}")
@@ -172,6 +174,7 @@ class Connection:
                 'that; start it with multiprocessing\'s "spawn", or fork before connecting'
             )
         self.address = address
+        self.transport = transport
         self._timeout = timeout
         self._pid = os.getpid()
         self._answer = f"the server at {address} to answer"

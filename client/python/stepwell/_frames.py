@@ -4,9 +4,12 @@ A job sends the same tensors in every step, so whatever depends only on their si
 once, as a `Plan`.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from stepwell._arrays import BF16, CODES, Array, DType, cast
 from stepwell._errors import Error
@@ -16,6 +19,7 @@ FRAME_BYTES = 1 << 20
 
 _SLICES_FIELD = 14
 _DATA_FIELD = 15
+_DATA_TAG = bytes([_DATA_FIELD << 3 | 2])
 
 
 def _varint(number: int) -> bytes:
@@ -80,6 +84,22 @@ class Piece:
         return cast(arrays[self.position].reshape(-1)[self.start : self.stop], self.dtype)
 
 
+@dataclass(frozen=True, slots=True)
+class Frame:
+    slices: bytes  # Serialized. Every kind of frame gives that field the same number.
+    pieces: list[Piece]
+    size: int  # Of its data.
+
+    def fill(self, data: Array, arrays: Sequence[Array]) -> None:
+        """Writes the frame's data at the start of the bytes `data`."""
+        start = 0
+        for dtype, pieces in itertools.groupby(self.pieces, lambda piece: piece.dtype):
+            parts = [arrays[p.position] if p.as_is else p.of(arrays) for p in pieces]
+            target = np.frombuffer(data, dtype, sum(part.size for part in parts), start)
+            np.concatenate([part.ravel() for part in parts], out=target)
+            start += target.nbytes
+
+
 class Plan:
     """How to cut arrays of given sizes and types into frames."""
 
@@ -87,39 +107,45 @@ class Plan:
         self, indices: Sequence[int], arrays: Sequence[Array], dtypes: Sequence[DType]
     ) -> None:
         """Each array is the tensor at that one of `indices`, to be sent as that one of `dtypes`."""
-        self._frames: list[tuple[bytes, list[Piece]]] = []
-        message = service_pb2.StepRequest()  # Every kind of frame numbers these fields alike.
+        self._tensors = [
+            (index, array.size, dtype, array.dtype == dtype != BF16)
+            for index, array, dtype in zip(indices, arrays, dtypes, strict=True)
+        ]
+        self._cuts: dict[int, list[Frame]] = {}
+
+    def cut(self, frame_bytes: int) -> list[Frame]:
+        """At least one frame."""
+        if frame_bytes not in self._cuts:
+            self._cuts[frame_bytes] = list(self._cut(frame_bytes))
+        return self._cuts[frame_bytes]
+
+    def frames(self, arrays: Sequence[Array], first: bytes, last: bytes) -> Iterator[bytes]:
+        """Makes messages one by one. `first` and `last` are serialized fields to add to those."""
+        frames = self.cut(FRAME_BYTES)
+        for frame in frames:
+            parts: list[Any] = [
+                arrays[p.position] if p.as_is else p.of(arrays).view("u1") for p in frame.pieces
+            ]
+            ending = last if frame is frames[-1] else b""
+            yield b"".join([first, ending, frame.slices, _DATA_TAG, _varint(frame.size), *parts])
+            first = b""
+
+    def _cut(self, frame_bytes: int) -> Iterator[Frame]:
+        message = service_pb2.StepRequest()
         pieces: list[Piece] = []
         size = 0
-
-        def end_frame() -> None:
-            nonlocal pieces, size
-            data_header = bytes([_DATA_FIELD << 3 | 2]) + _varint(size)
-            self._frames.append((message.SerializeToString() + data_header, pieces))
-            message.Clear()
-            pieces, size = [], 0
-
-        for position, (index, array, dtype) in enumerate(zip(indices, arrays, dtypes, strict=True)):
+        for position, (index, elements, dtype, lends) in enumerate(self._tensors):
             start = 0
             while True:
-                if size + dtype.itemsize > FRAME_BYTES:
-                    end_frame()
-                count = min(array.size - start, (FRAME_BYTES - size) // dtype.itemsize)
+                if size + dtype.itemsize > frame_bytes:
+                    yield Frame(message.SerializeToString(), pieces, size)
+                    message, pieces, size = service_pb2.StepRequest(), [], 0
+                count = min(elements - start, (frame_bytes - size) // dtype.itemsize)
                 message.slices.add(index=index, offset=start, count=count, dtype=CODES[dtype])
-                as_is = count == array.size and array.dtype == dtype != BF16
+                as_is = lends and count == elements
                 pieces.append(Piece(position, start, start + count, dtype, as_is))
                 size += count * dtype.itemsize
                 start += count
-                if start == array.size:
+                if start == elements:
                     break
-        end_frame()
-
-    def frames(self, arrays: Sequence[Array], first: bytes, last: bytes) -> Iterator[bytes]:
-        """Makes frames one at a time. `first` and `last` are serialized fields to add to those."""
-        for number, (slices, pieces) in enumerate(self._frames, 1):
-            parts: list[Any] = [
-                arrays[p.position] if p.as_is else p.of(arrays).view("u1") for p in pieces
-            ]
-            ending = last if number == len(self._frames) else b""
-            yield b"".join([first, ending, slices, *parts])
-            first = b""
+        yield Frame(message.SerializeToString(), pieces, size)

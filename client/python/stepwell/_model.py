@@ -14,6 +14,7 @@ from stepwell._push import Packer, Push
 from stepwell._reader import View
 from stepwell._replica import Replica
 from stepwell._results import Reply, to_reply
+from stepwell._step_stream import StepStream
 from stepwell._upload import OptimizerState, Tensors, Upload, optimizer_state_of
 from stepwell.v1 import service_pb2
 
@@ -37,7 +38,7 @@ class Model(View):
         self._cursor = seat.cursor if seat.HasField("cursor") else None
         self._sequence = 0
         self._in_doubt: Push | None = None
-        self._stream: Call | None = None
+        self._stream: StepStream | None = None
         self._closed = False
         self._pull(wait)
 
@@ -90,7 +91,11 @@ class Model(View):
             if scalars is not None:
                 for name, value in named_items("scalars", scalars):
                     push.scalars[name] = number(name, value)
-            packed = self._packer.pack(request, grads, {} if buffers is None else buffers)
+            buffers = {} if buffers is None else buffers
+            packed = self._packer.pack(request, grads, buffers)
+            if self._stream is not None and (ahead := self._stream.ahead):
+                rest = {name: grad for name, grad in grads.items() if name not in ahead}
+                packed.rest = self._packer.pack(request, rest, buffers)
         except (TypeError, ValueError) as error:
             raise self._blame(InvalidArgument, error) from None
         return self._carry_through(packed, wait)
@@ -162,6 +167,20 @@ class Model(View):
     def __repr__(self) -> str:
         return f"<stepwell.Model {self.name!r}, worker {self.worker!r}, step {self.global_step}>"
 
+    def _send_ahead(self, grads: Tensors) -> None:
+        """Starts to send some of the next step's gradients, if that would save time. Never blocks.
+
+        The step must then be given the same values, unless `_withdraw` comes first.
+        """
+        stream = self._stream
+        if stream is not None and not stream.shares_memory and not self._connection.inherited:
+            stream.send_ahead(set(grads), self._packer.pack(service_pb2.StepRequest(), grads, {}))
+
+    def _withdraw(self) -> None:
+        """Takes back what was sent ahead: a push that is cut short has no effect."""
+        if self._stream is not None and self._stream.ahead:
+            self._drop_stream()
+
     def _begin(self) -> Wait:
         """Every call starts here, by settling any push in doubt."""
         wait = self._connection.start_wait()
@@ -214,15 +233,15 @@ class Model(View):
     def _try_push(self, push: Push, wait: Wait) -> None:
         if (held := self._replica.held) is not None:
             push.request.push.held.CopyFrom(held)
-        first = b""
+        if push.rest is None:
+            self._withdraw()
         try:
             if self._stream is None:
-                self._stream = self._connection.start("Step")
-                first = service_pb2.StepRequest(session=self._seat.session).SerializeToString()
-            self._stream.send(
-                push.plan.frames(push.arrays, first, push.request.SerializeToString())
-            )
-            self._replica.receive(self._stream, wait)
+                self._stream = StepStream(self._connection.start("Step"), self._seat.session)
+                if self._connection.transport == "auto":
+                    self._stream.try_to_share_memory(wait)
+            remaining = push.rest if push.rest and self._stream.ahead else push
+            self._stream.exchange(remaining, self._replica, wait)
         except BaseException:
             self._drop_stream()
             raise
@@ -232,6 +251,7 @@ class Model(View):
         self._pull_into(self._replica, request, wait)
 
     def _upload(self, upload: Upload, wait: Wait) -> None:
+        self._withdraw()  # It was staged against the list of tensors that is about to grow.
         request = service_pb2.UploadRequest(session=self._seat.session, tensors=upload.specs)
 
         def converse(call: Call) -> None:

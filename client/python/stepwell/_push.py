@@ -15,7 +15,7 @@ from stepwell._replica import Entry, Replica
 from stepwell._upload import Tensors
 from stepwell.v1 import service_pb2
 
-_MOST_PLANS = 16
+_MOST_PLANS = 256
 
 
 @dataclass(slots=True)
@@ -25,9 +25,11 @@ class Push:
     request: service_pb2.StepRequest  # With `push` set.
     plan: Plan
     arrays: list[Array]
+    rest: "Push | None" = None  # All that is left to send, on a stream that has had the others.
 
     def own_values(self) -> None:
         self.arrays = [array.copy() for array in self.arrays]
+        self.rest = None
 
 
 class Packer:

@@ -12,6 +12,8 @@ from stepwell._errors import Error
 from stepwell._frames import find_slices, parse_slices
 from stepwell.v1 import service_pb2, tensor_pb2
 
+_RELEASED = service_pb2.StepRequest(released=True).SerializeToString()
+
 
 @dataclass(frozen=True, slots=True)
 class Entry:
@@ -52,14 +54,18 @@ class Replica:
         self._whole = False
         # For each frame of the last update: the bytes of its slices, and the copies they meant.
         self._layouts: dict[int, tuple[bytes, list[_Run]]] = {}
+        self._shared_layouts: dict[int, tuple[bytes, list[_Run]]] = {}
 
     @property
     def held(self) -> service_pb2.Version | None:
         """What to tell the server that this replica has."""
         return self.header.version if self._whole else None
 
-    def receive(self, call: Call, wait: Wait) -> None:
-        """Reads one update. After a failure the arrays may mix two steps, until one succeeds."""
+    def receive(self, call: Call, wait: Wait, slots: Sequence[Array] = ()) -> None:
+        """Reads one update. After a failure the arrays may mix two steps, until one succeeds.
+
+        `slots` are those of the call's shared memory, if it has any.
+        """
         header = None
         number = 0
         while True:
@@ -70,10 +76,18 @@ class Replica:
                 if message.HasField("waiting"):
                     wait.reason = message.waiting.reason
                     continue
+                if message.released:
+                    continue
                 header = message.header
                 if header.tensors or header.version.tensors < len(self.entries):
                     self._learn(header)
-            self._copy(number, frame, at)
+            if slots and message.HasField("shared"):
+                shared = message.shared
+                self._copy_shared(number, frame, at, slots[shared.slot][: shared.size])
+                if not message.last:
+                    call.send([_RELEASED])
+            else:
+                self._copy(number, frame, at)
             number += 1
             if message.last:
                 self.header = header
@@ -90,6 +104,7 @@ class Replica:
                 break
             kept += 1
         self._layouts.clear()
+        self._shared_layouts.clear()
         del self.entries[kept:]
         self._allocate(header.tensors[kept - header.first_tensor :])
 
@@ -120,10 +135,14 @@ class Replica:
         if layout is None or not layout[0] or not frame.startswith(layout[0], at):
             slices, data = parse_slices(frame, at)
             layout = self._layouts[number] = frame[at:data], self._runs(slices, len(frame) - data)
-        data = at + len(layout[0])
-        for run in layout[1]:
-            values = np.frombuffer(frame, run.dtype, run.count, data + run.offset)
-            run.block[run.start : run.start + run.count] = values
+        _copy_runs(layout[1], frame, at + len(layout[0]))
+
+    def _copy_shared(self, number: int, frame: bytes, at: int, data: Array) -> None:
+        layout = self._shared_layouts.get(number)
+        if layout is None or layout[0] != frame[at:]:
+            runs = self._runs(parse_slices(frame, at)[0], len(data))
+            layout = self._shared_layouts[number] = frame[at:], runs
+        _copy_runs(layout[1], data, 0)
 
     def _runs(self, slices: Sequence[tensor_pb2.Slice], data_bytes: int) -> list[_Run]:
         runs: list[_Run] = []
@@ -148,6 +167,12 @@ class Replica:
         if offset != data_bytes:
             raise Error("the server sent a frame whose slices do not match its data")
         return runs
+
+
+def _copy_runs(runs: Sequence[_Run], source: bytes | Array, start: int) -> None:
+    for run in runs:
+        values = np.frombuffer(source, run.dtype, run.count, start + run.offset)
+        run.block[run.start : run.start + run.count] = values
 
 
 def _read_only(array: Array) -> Array:

@@ -23,6 +23,7 @@
 
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <string>
 #include <vector>
@@ -41,11 +42,17 @@ inline namespace client {
 
 class Connection;
 
+enum class Transport : uint8_t {
+  kAuto,  // Shared memory for a step's values if the server is on this host, and otherwise TCP.
+  kTcp,
+};
+
 struct ConnectOptions {
   // The longest that any one call may take, waiting for other workers and for restarts included.
   absl::Duration timeout = absl::Minutes(10);
   // How long Connect waits for a server to appear, if that is less than `timeout`.
   absl::Duration connect_timeout = absl::Seconds(3);
+  Transport transport = Transport::kAuto;
 };
 
 // A connection to a server. Thread-safe and cheap to copy; models and readers may outlive it.

@@ -14,9 +14,10 @@ import stepwell
 from stepwell.torch import _state
 from stepwell.torch._mirror import Mirror
 from stepwell.torch._options import Translator
+from stepwell.torch._overlap import Overlap
 from stepwell.torch._tracking import Stateful, Tracker
 
-_CONNECT_OPTIONS = ("timeout", "connect_timeout")
+_CONNECT_OPTIONS = ("timeout", "connect_timeout", "transport")
 _HOOKS = ("step", "state_dict", "load_state_dict")
 
 
@@ -32,6 +33,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
             its state is uploaded if the model is new. Do not step it afterwards.
         name: The model's name on the server.
         address: As for `stepwell.connect`.
+        overlap: Sends gradients during the backward pass, which saves time on a slow link.
         **options: Those of `stepwell.connect` and `Client.open`, such as `timeout`, `mode`,
             `worker`, `clip`, `wire` and `run_id`.
     """
@@ -46,6 +48,8 @@ class RemoteOptimizer(torch.optim.Optimizer):
         optimizer: torch.optim.Optimizer,
         name: str,
         address: str | None = None,
+        *,
+        overlap: bool = False,
         **options: Any,
     ) -> None:
         self._mirror = Mirror(module)
@@ -59,6 +63,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
         ):
             getattr(self, hooks).update(getattr(optimizer, hooks))
         self._tracker = Tracker(self.param_groups)
+        self._overlap = Overlap(self._mirror) if overlap else None
         #: The answer to the latest step or skip.
         self.last_reply: stepwell.Reply | None = None
 
@@ -259,6 +264,8 @@ class RemoteOptimizer(torch.optim.Optimizer):
         grads = {names[p]: grad for p in params if (grad := p.grad) is not None}
         if not grads:
             self._mirror.check_not_replaced()
+        if self._overlap:
+            self._overlap.check({} if overflowed is not None else grads)
         push = functools.partial(
             self._model.step,
             self._mirror.to_host(self._unscaled(grads)),
@@ -275,8 +282,12 @@ class RemoteOptimizer(torch.optim.Optimizer):
 
     def _take_part(self, push: Callable[..., stepwell.Reply], overflowed: bool | None) -> None:
         cursor = self._tracker.cursor(overflowed) if self._tracker.active else None
-        with self._refreshing():
-            self.last_reply = push(cursor=cursor)
+        try:
+            with self._refreshing():
+                self.last_reply = push(cursor=cursor)
+        finally:
+            if self._overlap:
+                self._overlap.end_step(self._model, scaled=overflowed is not None)
         # Tells a scheduler of the wrapped optimizer that it is not stepping too early.
         for optimizer in (self, self._wrapped()):
             if optimizer is not None:

@@ -305,20 +305,48 @@ class Session(_message.Message):
     worker: str
     def __init__(self, model: _Optional[str] = ..., worker: _Optional[str] = ..., volume: _Optional[int] = ..., generation: _Optional[int] = ..., id: _Optional[int] = ...) -> None: ...
 
+class SharedData(_message.Message):
+    __slots__ = ["size", "slot"]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    size: int
+    slot: int
+    def __init__(self, slot: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
+
+class SharedMemory(_message.Message):
+    __slots__ = ["descriptor_number", "name", "pid", "slot_bytes", "slots"]
+    DESCRIPTOR_NUMBER_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    SLOT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    descriptor_number: int
+    name: str
+    pid: int
+    slot_bytes: int
+    slots: int
+    def __init__(self, pid: _Optional[int] = ..., descriptor_number: _Optional[int] = ..., name: _Optional[str] = ..., slots: _Optional[int] = ..., slot_bytes: _Optional[int] = ...) -> None: ...
+
 class StepRequest(_message.Message):
-    __slots__ = ["data", "push", "session", "slices"]
+    __slots__ = ["data", "push", "released", "session", "shared", "slices", "want_shared_memory"]
     DATA_FIELD_NUMBER: _ClassVar[int]
     PUSH_FIELD_NUMBER: _ClassVar[int]
+    RELEASED_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
     SLICES_FIELD_NUMBER: _ClassVar[int]
+    WANT_SHARED_MEMORY_FIELD_NUMBER: _ClassVar[int]
     data: bytes
     push: Push
+    released: bool
     session: Session
+    shared: SharedData
     slices: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Slice]
-    def __init__(self, session: _Optional[_Union[Session, _Mapping]] = ..., push: _Optional[_Union[Push, _Mapping]] = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    want_shared_memory: bool
+    def __init__(self, session: _Optional[_Union[Session, _Mapping]] = ..., push: _Optional[_Union[Push, _Mapping]] = ..., want_shared_memory: bool = ..., released: bool = ..., shared: _Optional[_Union[SharedData, _Mapping]] = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Update(_message.Message):
-    __slots__ = ["data", "header", "last", "slices", "waiting"]
+    __slots__ = ["data", "header", "last", "released", "shared", "shared_memory", "slices", "waiting"]
     class Header(_message.Message):
         __slots__ = ["finished", "first_tensor", "outcome", "tensors", "version"]
         FINISHED_FIELD_NUMBER: _ClassVar[int]
@@ -335,14 +363,20 @@ class Update(_message.Message):
     DATA_FIELD_NUMBER: _ClassVar[int]
     HEADER_FIELD_NUMBER: _ClassVar[int]
     LAST_FIELD_NUMBER: _ClassVar[int]
+    RELEASED_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
+    SHARED_MEMORY_FIELD_NUMBER: _ClassVar[int]
     SLICES_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     data: bytes
     header: Update.Header
     last: bool
+    released: bool
+    shared: SharedData
+    shared_memory: SharedMemory
     slices: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Slice]
     waiting: Waiting
-    def __init__(self, waiting: _Optional[_Union[Waiting, _Mapping]] = ..., header: _Optional[_Union[Update.Header, _Mapping]] = ..., last: bool = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, waiting: _Optional[_Union[Waiting, _Mapping]] = ..., header: _Optional[_Union[Update.Header, _Mapping]] = ..., last: bool = ..., shared_memory: _Optional[_Union[SharedMemory, _Mapping]] = ..., released: bool = ..., shared: _Optional[_Union[SharedData, _Mapping]] = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class UploadRequest(_message.Message):
     __slots__ = ["data", "session", "slices", "tensors"]

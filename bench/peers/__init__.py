@@ -1,0 +1,1 @@
+"""Other systems, each at its best. Each is a program that prints a result for each workload."""

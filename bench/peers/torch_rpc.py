@@ -1,0 +1,66 @@
+"""A parameter server on torch.distributed.rpc, with fused AdamW.
+
+Usage: python -m bench.peers.torch_rpc WORKLOAD...
+"""
+
+import os
+import sys
+from typing import Any
+
+import torch
+from torch.distributed import rpc
+
+from bench.workloads import WORKLOADS, Result, Workload, reset_peak
+
+_TRANSPORTS: dict[str, dict[str, Any]] = {
+    "torch-rpc/tcp": {"_transports": ["uv"], "_channels": ["basic"]},
+    "torch-rpc/local": {},  # It picks shared memory and cross-process copies by itself.
+}
+_hosted: list[torch.optim.Optimizer] = []
+
+
+def host(name: str) -> int:
+    _hosted.clear()
+    reset_peak(os.getpid())
+    params = [torch.nn.Parameter(torch.from_numpy(p)) for p in WORKLOADS[name].initial()]
+    _hosted.append(torch.optim.AdamW(params, fused=True))
+    return os.getpid()
+
+
+def apply(gradients: list[torch.Tensor]) -> list[torch.Tensor]:
+    params = _hosted[0].param_groups[0]["params"]
+    for param, gradient in zip(params, gradients, strict=True):
+        param.grad = gradient
+    _hosted[0].step()
+    return [param.detach() for param in params]
+
+
+def measure(system: str, workload: Workload) -> Result:
+    pid = rpc.rpc_sync("server", host, (workload.name,))
+    gradients = [torch.from_numpy(gradient) for gradient in workload.gradients()]
+    own = [torch.zeros(size) for size in workload.sizes]
+    seconds = workload.time(
+        lambda: torch._foreach_copy_(own, rpc.rpc_sync("server", apply, (gradients,)))
+    )
+    workload.check(param.numpy() for param in own)
+    return Result.of(system, workload, seconds, pid)
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    server = os.fork()
+    for port, (system, transport) in enumerate(_TRANSPORTS.items(), 29500):
+        options = rpc.TensorPipeRpcBackendOptions(
+            init_method=f"tcp://127.0.0.1:{port}", **transport
+        )
+        role = "worker" if server else "server"
+        rpc.init_rpc(role, rank=int(bool(server)), world_size=2, rpc_backend_options=options)
+        for name in sys.argv[1:] if server else ():
+            measure(system, WORKLOADS[name]).print()
+        rpc.shutdown()
+    if server:
+        os.waitpid(server, 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,136 @@
+"""The work that every contestant does, and how it is timed and checked.
+
+One step pushes every gradient, applies AdamW with PyTorch's defaults, and leaves every new
+parameter in the worker's own memory.
+"""
+
+import dataclasses
+import json
+import statistics
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+
+LR = 1e-3
+DECAY = 1e-2
+
+# Every tensor repeats these, so that the right answer is known for each of its elements.
+_POSITIONS = np.arange(35)
+INITIAL = ((_POSITIONS % 5 - 2) / 256).astype(np.float32)
+GRADIENT = ((_POSITIONS % 7 - 3.5) / 2).astype(np.float32)
+
+
+def _resnet50() -> list[int]:
+    def convolution(inputs: int, outputs: int, side: int) -> list[int]:
+        return [inputs * outputs * side * side, outputs, outputs]  # With its BatchNorm.
+
+    sizes, inputs = convolution(3, 64, 7), 64
+    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
+        sizes += convolution(inputs, 4 * width, 1)  # The shortcut.
+        for _ in range(blocks):
+            sizes += convolution(inputs, width, 1) + convolution(width, width, 3)
+            sizes += convolution(width, 4 * width, 1)
+            inputs = 4 * width
+    return [*sizes, inputs * 1000, 1000]
+
+
+def _gpt2_small() -> list[int]:
+    d = 768
+    block = [d, d, 3 * d * d, 3 * d, d * d, d, d, d, 4 * d * d, 4 * d, 4 * d * d, d]
+    return [50257 * d, 1024 * d, *block * 12, d, d]
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    sizes: list[int]  # Of each tensor, in elements.
+    warmups: int
+    repeats: int
+
+    @property
+    def steps(self) -> int:
+        return self.warmups + self.repeats
+
+    @property
+    def bytes(self) -> int:
+        return 4 * sum(self.sizes)
+
+    def initial(self) -> list[Floats]:
+        return self._repeating(INITIAL)
+
+    def gradients(self) -> list[Floats]:
+        return self._repeating(GRADIENT)
+
+    def _repeating(self, pattern: Floats) -> list[Floats]:
+        longest = np.tile(pattern, max(self.sizes) // len(pattern) + 1)
+        return [longest[:size].copy() for size in self.sizes]
+
+    def time(self, step: Callable[[], object]) -> list[float]:
+        """The seconds that each step takes, warm-ups included."""
+        seconds = []
+        for _ in range(self.steps):
+            start = time.perf_counter()
+            step()
+            seconds.append(time.perf_counter() - start)
+        return seconds
+
+    def check(self, params: Iterable[Floats], decay: float = DECAY) -> None:
+        """Raises unless every element is within half a step of where the steps should leave it."""
+        expected = INITIAL.astype(np.float64)
+        for _ in range(self.steps):  # Under a constant gradient, Adam moves by the learning rate.
+            expected = expected * (1 - LR * decay) - LR * np.sign(GRADIENT)
+        tile = np.tile(expected.astype(np.float32), 4096)
+        for param in params:
+            for start in range(0, param.size, tile.size):
+                piece = param[start : start + tile.size]
+                if not np.abs(piece - tile[: piece.size]).max() < LR / 2:
+                    raise RuntimeError(f"{self.name}: the parameters are wrong")
+
+
+WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        Workload("large", [1 << 20] * 32, 2, 7),
+        Workload("many", [4096] * 200, 20, 60),
+        Workload("tiny", [1024], 200, 400),
+        Workload("resnet50", _resnet50(), 2, 3),
+        Workload("gpt2", _gpt2_small(), 2, 3),
+    )
+}
+
+
+@dataclass(frozen=True)
+class Result:
+    system: str
+    workload: str
+    ms: float  # The median.
+    p99_ms: float
+    server_mib: float | None = None  # The peak of the server process's resident memory.
+
+    @staticmethod
+    def of(
+        system: str, workload: Workload, seconds: list[float], pid: int | None = None
+    ) -> "Result":
+        timed = [1e3 * elapsed for elapsed in seconds[workload.warmups :]]
+        p99 = float(np.percentile(timed, 99))
+        peak = None if pid is None else _peak_mib(pid)
+        return Result(system, workload.name, statistics.median(timed), p99, peak)
+
+    def print(self) -> None:
+        print(json.dumps(dataclasses.asdict(self)), flush=True)
+
+
+def reset_peak(pid: int) -> None:
+    """For a server that lives through several workloads."""
+    Path(f"/proc/{pid}/clear_refs").write_text("5")
+
+
+def _peak_mib(pid: int) -> float:
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.split("VmHWM:")[1].split()[0]) / 1024

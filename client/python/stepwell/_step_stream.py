@@ -1,0 +1,62 @@
+"""The Step call that a worker keeps from one push to the next."""
+
+from stepwell import _shared
+from stepwell._arrays import Array
+from stepwell._connection import Call, Wait
+from stepwell._push import Push
+from stepwell._replica import Replica
+from stepwell.v1 import service_pb2
+
+
+class StepStream:
+    """For one thread at a time. After any failure it is fit only to be cancelled."""
+
+    def __init__(self, call: Call, session: service_pb2.Session) -> None:
+        self._call = call
+        self._first = service_pb2.StepRequest(session=session).SerializeToString()
+        self._slots: list[Array] = []
+        #: The gradients of the next push that have been sent already.
+        self.ahead: set[str] = set()
+
+    @property
+    def shares_memory(self) -> bool:
+        return bool(self._slots)
+
+    def try_to_share_memory(self, wait: Wait) -> None:
+        request = service_pb2.StepRequest(want_shared_memory=True).SerializeToString()
+        self._call.send([self._take_first() + request])
+        answer = service_pb2.Update.FromString(self._call.read(wait))
+        self._slots = _shared.attach(answer.shared_memory)
+
+    def send_ahead(self, names: set[str], part: Push) -> None:
+        """Starts to send a part of the next push, and returns at once. Not with shared memory."""
+        self.ahead |= names
+        self._call.send(part.plan.frames(part.arrays, self._take_first(), b""))
+
+    def exchange(self, push: Push, replica: Replica, wait: Wait) -> None:
+        """Sends `push`, which is the rest of whatever went ahead, and reads the update."""
+        self.ahead.clear()
+        last = push.request.SerializeToString()
+        if self._slots:
+            self._send_shared(push, last, wait)
+        else:
+            self._call.send(push.plan.frames(push.arrays, self._take_first(), last))
+        replica.receive(self._call, wait, self._slots)
+
+    def cancel(self) -> None:
+        self._call.cancel()
+
+    def _take_first(self) -> bytes:
+        first, self._first = self._first, b""
+        return first
+
+    def _send_shared(self, push: Push, last: bytes, wait: Wait) -> None:
+        frames = push.plan.cut(len(self._slots[0]))
+        for number, frame in enumerate(frames):
+            if number >= len(self._slots):
+                self._call.read(wait)  # The release of the slot: nothing else comes in mid-push.
+            slot = number % len(self._slots)
+            frame.fill(self._slots[slot], push.arrays)
+            shared = service_pb2.SharedData(slot=slot, size=frame.size)
+            header = service_pb2.StepRequest(shared=shared).SerializeToString()
+            self._call.send([header + frame.slices + (last if frame is frames[-1] else b"")])

@@ -1,0 +1,92 @@
+#include "server/rpc/step_stream.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/errors.h"
+#include "base/status_macros.h"
+#include "proto/tensors.h"
+#include "server/rpc/frame_sinks.h"
+
+namespace stepwell::server {
+namespace {
+
+// A smaller model's values ride along in a message for less than a second copy would cost.
+constexpr uint64_t kLeastShared = uint64_t{64} << 10;
+
+// A slot is large enough to repay the two messages that it takes, and there are enough of them for
+// one side to fill while the other empties.
+constexpr uint64_t kLargestSlot = uint64_t{4} << 20;
+constexpr uint64_t kMostSlots = 4;
+
+}  // namespace
+
+absl::Status StepStream::Serve(v1::StepRequest& frame) {
+  for (bool more = true; more;) {
+    if (frame.want_shared_memory()) {
+      RETURN_IF_ERROR(OfferSharedMemory());
+    } else if (!frame.released()) {  // Those that the last update did not need to wait for.
+      RETURN_IF_ERROR(Stage(frame));
+      if (frame.has_push()) RETURN_IF_ERROR(Answer(frame));
+    }
+    ASSIGN_OR_RETURN(more, stream_.Read(frame));
+  }
+  if (!values_) return absl::OkStatus();
+  RETURN_IF_ERROR(values_->Finish());
+  return InvalidArgument("the stream ended in the middle of a push, which was dropped; set `push` ",
+                         "on a push's last frame");
+}
+
+absl::Status StepStream::OfferSharedMemory() {
+  ASSIGN_OR_RETURN(const auto empty_push, model_.BeginPush(session_));
+  uint64_t bytes = 0;
+  for (const v1::Tensor& tensor : empty_push->tensors().all()) bytes += ByteCount(tensor);
+  const uint64_t slot_bytes = std::min((bytes / kFrameBytes + 1) * kFrameBytes, kLargestSlot);
+  const uint64_t slots = std::min(bytes / slot_bytes + 1, kMostSlots);
+
+  // Rings last as long as their streams, so they leave half of the budget for everything else.
+  if (!ring_ && bytes >= kLeastShared &&
+      budget_.reserved() + slots * slot_bytes <= budget_.limit() / 2) {
+    auto memory = budget_.TryReserve(slots * slot_bytes);
+    auto ring = SharedRing::Create(slots, slot_bytes);
+    if (memory && ring.ok()) {
+      ring_memory_ = *std::move(memory);
+      ring_ = *std::move(ring);
+    }
+  }
+  v1::Update answer;
+  *answer.mutable_shared_memory() = ring_ ? ring_->offer() : v1::SharedMemory();
+  return stream_.Write(answer);
+}
+
+absl::Status StepStream::Stage(const v1::StepRequest& frame) {
+  if (!values_) {
+    ASSIGN_OR_RETURN(values_, model_.BeginPush(session_));
+  }
+  if (!frame.has_shared()) return stream_.Stage(frame.slices(), *values_);
+
+  if (!ring_) return InvalidArgument("a frame refers to shared memory, and this stream has none");
+  ASSIGN_OR_RETURN(const std::span<const std::byte> data, ring_->Find(frame.shared()));
+  stream_.payload() = Payload(data);
+  RETURN_IF_ERROR(stream_.Stage(frame.slices(), *values_));
+  if (frame.has_push()) return absl::OkStatus();
+  v1::Update release;
+  release.set_released(true);
+  return stream_.Write(release);
+}
+
+absl::Status StepStream::Answer(v1::StepRequest& last_frame) {
+  if (ring_ && !last_frame.has_shared()) {  // The client could not attach.
+    ring_.reset();
+    ring_memory_.ShrinkTo(0);
+  }
+  const v1::Encoding encoding = last_frame.push().encoding();
+  Waiter waiter = stream_.MakeWaiter<v1::Update>();
+  ASSIGN_OR_RETURN(Reading reading, model_.Push(session_, std::move(*last_frame.mutable_push()),
+                                                std::move(values_), waiter));
+  if (!ring_) return stream_.Send(std::move(reading), encoding);
+  SharedSink sink(stream_, *ring_);
+  return stream_.Send(std::move(reading), encoding, sink);
+}
+
+}  // namespace stepwell::server

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <memory>
+
+#include "absl/status/status.h"
+#include "proto/shared_ring.h"
+#include "server/model/model.h"
+#include "server/rpc/frame_stream.h"
+
+namespace stepwell::server {
+
+// One worker's Step call: pushes in, and updates out.
+class StepStream {
+ public:
+  // Any shared memory is charged to `budget`.
+  StepStream(FrameStream& stream, Model& model, const v1::Session& session, MemoryBudget& budget)
+      : stream_(stream), model_(model), session_(session), budget_(budget) {}
+
+  // Serves pushes until the client has no more. `frame` is the stream's first message.
+  absl::Status Serve(v1::StepRequest& frame);
+
+ private:
+  absl::Status OfferSharedMemory();
+  absl::Status Stage(const v1::StepRequest& frame);
+  absl::Status Answer(v1::StepRequest& last_frame);
+
+  FrameStream& stream_;
+  Model& model_;
+  const v1::Session& session_;
+  MemoryBudget& budget_;
+  std::unique_ptr<StagedValues> values_;  // Of the push under way.
+  MemoryBudget::Reservation ring_memory_;
+  std::unique_ptr<SharedRing> ring_;
+};
+
+}  // namespace stepwell::server

@@ -1,0 +1,88 @@
+"""Shared memory and TCP give the same steps."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import stepwell
+from stepwell import _shared
+from stepwell.v1 import service_pb2
+
+SIZES = {"several_rings": 9_000_001, "small": 3, "empty": 0}
+
+
+def rings_of(pid):
+    lines = Path(f"/proc/{pid}/maps").read_text().splitlines()
+    return {line.split()[5] for line in lines if "/memfd:stepwell-" in line}
+
+
+def train(server, name, transport, wire="f32", between_steps=lambda: None):
+    random = np.random.default_rng(0)
+    params = {key: random.random(size, np.float32) for key, size in SIZES.items()}
+    model = stepwell.connect(server.address, transport=transport).open(
+        name, params, buffers={"count": np.zeros(3, int)}, optimizer=stepwell.SGD(lr=1), wire=wire
+    )
+    for step in range(1, 3):
+        model.step(params, buffers={"count": np.full(3, step)})
+        between_steps()
+    return model, params
+
+
+@pytest.mark.parametrize("wire", ["f32", "bf16"])
+def test_shared_memory_gives_the_bits_that_tcp_does(mortal_server, wire):
+    server = mortal_server(durability="snapshot")
+    over_tcp, _ = train(server, "tcp", "tcp", wire)
+    assert not rings_of(server.process.pid)
+    shared, _ = train(server, "shared", "auto", wire)
+    assert rings_of(server.process.pid) & rings_of(os.getpid())
+    for key in SIZES:
+        np.testing.assert_array_equal(shared.params[key], over_tcp.params[key])
+    assert shared.buffers["count"].tolist() == [2, 2, 2]
+
+
+def test_a_restarted_server_shares_memory_again(mortal_server):
+    server = mortal_server()
+
+    def restart_once():
+        if not restarts:
+            restarts.append(server.kill())
+            server.start()
+
+    restarts = []
+    model, params = train(server, "model", "auto", between_steps=restart_once)
+    np.testing.assert_array_equal(model.params["several_rings"], -params["several_rings"])
+    assert rings_of(server.process.pid)
+
+
+def test_values_in_shared_memory_are_checked(mortal_server):
+    model, params = train(mortal_server(durability="snapshot"), "model", "auto")
+    params["several_rings"][5_000_000] = np.nan
+    with pytest.raises(stepwell.NonFinite, match="element 5000000"):
+        model.step(params)
+    assert model.skip().global_step == 3
+
+
+def test_a_client_that_cannot_attach_uses_tcp_and_the_memory_is_let_go(mortal_server, monkeypatch):
+    attach = _shared.attach
+
+    def from_another_host(offer):
+        assert offer.slots > 0
+        offer.pid = os.getpid()  # There, the numbers name some other file.
+        return attach(offer)
+
+    monkeypatch.setattr(_shared, "attach", from_another_host)
+    server = mortal_server(durability="snapshot")
+    model, params = train(server, "model", "auto")
+    np.testing.assert_array_equal(model.params["several_rings"], -params["several_rings"])
+    assert not rings_of(server.process.pid)
+
+
+def test_a_frame_outside_the_shared_memory_is_refused(mortal_server):
+    model, _ = train(mortal_server(durability="snapshot"), "model", "auto")
+    call = model._stream._call
+    frame = service_pb2.StepRequest(shared=service_pb2.SharedData(slot=99, size=4))
+    call.send([frame.SerializeToString()])
+    with pytest.raises(stepwell.InvalidArgument, match="slot 99"):
+        call.read(model._connection.start_wait())
