@@ -12,6 +12,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/time/clock.h"
+#include "base/locks.h"
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "proto/frame_codec.h"
@@ -78,6 +79,7 @@ absl::StatusOr<std::shared_ptr<const Connection>> Connection::Open(const std::st
     return InvalidArgument("timeouts must be positive");
   }
   KeepReadBuffersMapped();
+  TurnOffDeadlockDetection();
 
   auto connection = std::make_shared<const Connection>(address, options);
   const absl::Time deadline = absl::Now() + std::min(options.timeout, options.connect_timeout);

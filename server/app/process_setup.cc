@@ -1,5 +1,7 @@
 #include "server/app/process_setup.h"
 
+#include "base/locks.h"
+
 #include <malloc.h>
 #include <sys/resource.h>
 
@@ -26,7 +28,7 @@ void RaiseDescriptorLimit() {
 // again. Every arena may keep up to the trim threshold, so their number bounds what is kept.
 void KeepFramesOnTheHeap([[maybe_unused]] uint64_t spare_bytes) {
 #ifdef __GLIBC__
-  constexpr int kArenas = 4;
+  constexpr int kArenas = 2;
   constexpr int kLargestHeapBlock = 4 << 20;
   mallopt(M_ARENA_MAX, kArenas);
   mallopt(M_MMAP_THRESHOLD, kLargestHeapBlock);
@@ -37,6 +39,7 @@ void KeepFramesOnTheHeap([[maybe_unused]] uint64_t spare_bytes) {
 }  // namespace
 
 void SetUpProcess(const MemoryPlan& memory) {
+  TurnOffDeadlockDetection();
   IgnoreWriteSignals();
   RaiseDescriptorLimit();
   KeepFramesOnTheHeap(memory.spare_heap());

@@ -1,6 +1,7 @@
 #include "server/model/registry.h"
 
 #include <spdlog/spdlog.h>
+#include <sys/resource.h>
 
 #include <utility>
 
@@ -223,6 +224,9 @@ std::vector<std::shared_ptr<Model>> Registry::Models() const {
 }
 
 void Registry::MaintainUntilStopped() {
+  // A snapshot can wait for a core and a step cannot. On Linux this is for the calling thread
+  // alone.
+  setpriority(PRIO_PROCESS, 0, std::min(getpriority(PRIO_PROCESS, 0) + 10, 19));
   // Longer than the time between snapshots, so that the memory for their copies stays in the pool.
   const absl::Duration trim_every = 2 * std::min(context_.options.snapshot_every, absl::Minutes(5));
   absl::Time next_trim = absl::Now() + trim_every;

@@ -14,9 +14,10 @@ namespace {
 // A smaller model's values ride along in a message for less than a second copy would cost.
 constexpr uint64_t kLeastShared = uint64_t{64} << 10;
 
-// A slot is large enough to repay the two messages that it takes, and there are enough of them for
-// one side to fill while the other empties.
-constexpr uint64_t kLargestSlot = uint64_t{4} << 20;
+// Small slots stay in cache, and large ones take fewer messages, so the client chooses within
+// these. There are enough of them for one side to fill while the other empties.
+constexpr uint64_t kSmallestSlot = uint64_t{1} << 20;
+constexpr uint64_t kLargestSlot = uint64_t{8} << 20;
 constexpr uint64_t kMostSlots = 4;
 
 }  // namespace
@@ -24,7 +25,7 @@ constexpr uint64_t kMostSlots = 4;
 absl::Status StepStream::Serve(v1::StepRequest& frame) {
   for (bool more = true; more;) {
     if (frame.want_shared_memory()) {
-      RETURN_IF_ERROR(OfferSharedMemory());
+      RETURN_IF_ERROR(OfferSharedMemory(frame.preferred_slot_bytes()));
     } else if (!frame.released()) {  // Those that the last update did not need to wait for.
       RETURN_IF_ERROR(Stage(frame));
       if (frame.has_push()) RETURN_IF_ERROR(Answer(frame));
@@ -37,11 +38,13 @@ absl::Status StepStream::Serve(v1::StepRequest& frame) {
                          "on a push's last frame");
 }
 
-absl::Status StepStream::OfferSharedMemory() {
+absl::Status StepStream::OfferSharedMemory(uint64_t preferred_slot_bytes) {
   ASSIGN_OR_RETURN(const auto empty_push, model_.BeginPush(session_));
   uint64_t bytes = 0;
   for (const v1::Tensor& tensor : empty_push->tensors().all()) bytes += ByteCount(tensor);
-  const uint64_t slot_bytes = std::min((bytes / kFrameBytes + 1) * kFrameBytes, kLargestSlot);
+  const uint64_t slot_bytes = std::clamp(
+      std::min(preferred_slot_bytes, bytes + kSmallestSlot) / kSmallestSlot * kSmallestSlot,
+      kSmallestSlot, kLargestSlot);
   const uint64_t slots = std::min(bytes / slot_bytes + 1, kMostSlots);
 
   // Rings last as long as their streams, so they leave half of the budget for everything else.

@@ -20,7 +20,7 @@ class StepStream {
   absl::Status Serve(v1::StepRequest& frame);
 
  private:
-  absl::Status OfferSharedMemory();
+  absl::Status OfferSharedMemory(uint64_t preferred_slot_bytes);
   absl::Status Stage(const v1::StepRequest& frame);
   absl::Status Answer(v1::StepRequest& last_frame);
 

@@ -5,8 +5,11 @@
 #include <algorithm>
 #include <csignal>
 #include <cstdlib>
+#include <fstream>
+#include <functional>
 #include <future>
 #include <limits>
+#include <sstream>
 #include <utility>
 #include <vector>
 
@@ -59,6 +62,28 @@ TEST_F(ClientTest, ConnectingToNothingSaysSo) {
               FailsWith(Unavailable.code, "no Stepwell server at " + server_.address()));
   for (const char* address : {"127.0.0.1", ":7450", "127.0.0.1:99999", "http://127.0.0.1:7450"}) {
     EXPECT_THAT(Client::Connect(address), FailsWith(InvalidArgument.code, "HOST:PORT"));
+  }
+}
+
+TEST_F(ClientTest, SharedMemoryIsUsedOnlyIfAllowedAndGivesTheSameBits) {
+  std::vector<float> values(3'000'001);  // Several times round the ring.
+  for (size_t i = 0; i < values.size(); ++i) values[i] = static_cast<float>(i);
+
+  for (const Transport transport : {Transport::kTcp, Transport::kAuto}) {
+    const bool shared = transport == Transport::kAuto;
+    ASSERT_OK_AND_ASSIGN(
+        const Client client,
+        Client::Connect(server_.address(), {.connect_timeout = kPatience, .transport = transport}));
+    ASSERT_OK_AND_ASSIGN(Model model,
+                         client.Open(shared ? "shared" : "tcp", {{"w", {values.size()}, values}},
+                                     {.optimizer = SGD{.lr = 1}}));
+    ASSERT_OK(model.Step({{"w", values}}));
+    ASSERT_OK(model.Step({{"w", values}}));
+    EXPECT_TRUE(std::ranges::equal(model.params().at("w"), values, {}, std::negate<>()));
+
+    std::ostringstream maps;
+    maps << std::ifstream("/proc/self/maps").rdbuf();
+    EXPECT_EQ(maps.str().find("/memfd:stepwell-") != std::string::npos, shared);
   }
 }
 

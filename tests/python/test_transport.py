@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import stepwell
-from stepwell import _shared
+from stepwell import _arrays, _shared
 from stepwell.v1 import service_pb2
 
 SIZES = {"several_rings": 9_000_001, "small": 3, "empty": 0}
@@ -86,3 +86,10 @@ def test_a_frame_outside_the_shared_memory_is_refused(mortal_server):
     call.send([frame.SerializeToString()])
     with pytest.raises(stepwell.InvalidArgument, match="slot 99"):
         call.read(model._connection.start_wait())
+
+
+def test_every_bfloat16_is_widened_as_ml_dtypes_does_it():
+    everything = np.arange(1 << 16, dtype=np.uint16).view(_arrays.BF16)
+    widened = np.empty(len(everything), np.float32)
+    _arrays.assign(widened, everything)
+    np.testing.assert_array_equal(widened, _arrays.cast(everything, _arrays.F32))

@@ -70,3 +70,11 @@ def cast(array: Array, dtype: DType) -> Array:
     """Rounds to nearest even. An overflow becomes an infinity, which the server refuses by name."""
     with np.errstate(over="ignore", invalid="ignore"):
         return array.astype(dtype, order="C", copy=False)
+
+
+def assign(target: Array, values: Array) -> None:
+    """`target[:] = values`, for flat arrays."""
+    if values.dtype == BF16:  # A shift is three times as quick as ml_dtypes' conversion.
+        np.left_shift(values.view(np.uint16), 16, out=target.view(np.uint32), dtype=np.uint32)
+    else:
+        target[:] = values

@@ -57,6 +57,14 @@ def _grpc_process() -> int:
     return os.getpid()
 
 
+def _keep_frames_mapped() -> None:
+    """Keeps glibc from returning each frame's memory to the kernel, only to fault it in again.
+
+    Freeing one large block raises its thresholds, unless the application has set them itself.
+    """
+    bytes(30 << 20)
+
+
 class Wait:
     """The deadline of one call of the user's, and what that call was last waiting for."""
 
@@ -173,6 +181,7 @@ class Connection:
                 "this process was forked from one that had connected, and gRPC does not survive "
                 'that; start it with multiprocessing\'s "spawn", or fork before connecting'
             )
+        _keep_frames_mapped()
         self.address = address
         self.transport = transport
         self._timeout = timeout

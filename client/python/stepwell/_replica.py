@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stepwell._arrays import DTYPES, Array, DType
+from stepwell._arrays import DTYPES, Array, DType, assign
 from stepwell._connection import Call, Wait
 from stepwell._errors import Error
 from stepwell._frames import find_slices, parse_slices
@@ -172,7 +172,7 @@ class Replica:
 def _copy_runs(runs: Sequence[_Run], source: bytes | Array, start: int) -> None:
     for run in runs:
         values = np.frombuffer(source, run.dtype, run.count, start + run.offset)
-        run.block[run.start : run.start + run.count] = values
+        assign(run.block[run.start : run.start + run.count], values)
 
 
 def _read_only(array: Array) -> Array:

@@ -8,6 +8,10 @@ from stepwell._replica import Replica
 from stepwell.v1 import service_pb2
 
 
+# Each slot costs two messages, which are dear in Python.
+_SLOT_BYTES = 8 << 20
+
+
 class StepStream:
     """For one thread at a time. After any failure it is fit only to be cancelled."""
 
@@ -23,8 +27,8 @@ class StepStream:
         return bool(self._slots)
 
     def try_to_share_memory(self, wait: Wait) -> None:
-        request = service_pb2.StepRequest(want_shared_memory=True).SerializeToString()
-        self._call.send([self._take_first() + request])
+        request = service_pb2.StepRequest(want_shared_memory=True, preferred_slot_bytes=_SLOT_BYTES)
+        self._call.send([self._take_first() + request.SerializeToString()])
         answer = service_pb2.Update.FromString(self._call.read(wait))
         self._slots = _shared.attach(answer.shared_memory)
 

@@ -328,8 +328,9 @@ class SharedMemory(_message.Message):
     def __init__(self, pid: _Optional[int] = ..., descriptor_number: _Optional[int] = ..., name: _Optional[str] = ..., slots: _Optional[int] = ..., slot_bytes: _Optional[int] = ...) -> None: ...
 
 class StepRequest(_message.Message):
-    __slots__ = ["data", "push", "released", "session", "shared", "slices", "want_shared_memory"]
+    __slots__ = ["data", "preferred_slot_bytes", "push", "released", "session", "shared", "slices", "want_shared_memory"]
     DATA_FIELD_NUMBER: _ClassVar[int]
+    PREFERRED_SLOT_BYTES_FIELD_NUMBER: _ClassVar[int]
     PUSH_FIELD_NUMBER: _ClassVar[int]
     RELEASED_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
@@ -337,13 +338,14 @@ class StepRequest(_message.Message):
     SLICES_FIELD_NUMBER: _ClassVar[int]
     WANT_SHARED_MEMORY_FIELD_NUMBER: _ClassVar[int]
     data: bytes
+    preferred_slot_bytes: int
     push: Push
     released: bool
     session: Session
     shared: SharedData
     slices: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Slice]
     want_shared_memory: bool
-    def __init__(self, session: _Optional[_Union[Session, _Mapping]] = ..., push: _Optional[_Union[Push, _Mapping]] = ..., want_shared_memory: bool = ..., released: bool = ..., shared: _Optional[_Union[SharedData, _Mapping]] = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, session: _Optional[_Union[Session, _Mapping]] = ..., push: _Optional[_Union[Push, _Mapping]] = ..., want_shared_memory: bool = ..., released: bool = ..., preferred_slot_bytes: _Optional[int] = ..., shared: _Optional[_Union[SharedData, _Mapping]] = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Update(_message.Message):
     __slots__ = ["data", "header", "last", "released", "shared", "shared_memory", "slices", "waiting"]
