@@ -48,7 +48,7 @@ class Registry {
   // Describes one model, if there is such, or all for an empty name. Never waits for a step.
   v1::GetStatusResponse Status(const std::string& model = "") const;
 
-  MemoryBudget& budget() { return context_.workspace.budget; }
+  Workspace& workspace() { return context_.workspace; }
 
  private:
   Registry(storage::Volume& volume, const ModelOptions& options, Observer& observer);

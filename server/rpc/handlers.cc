@@ -61,7 +61,7 @@ absl::Status Handlers::Step(FrameStream& stream) {
   const v1::Session session = frame.session();
   const auto model = registry_.Find(session);
   const absl::Status status =
-      model.ok() ? StepStream(stream, **model, session, registry_.budget()).Serve(frame)
+      model.ok() ? StepStream(stream, **model, session, registry_.workspace()).Serve(frame)
                  : model.status();
   if (!status.ok() && !absl::IsCancelled(status) && !absl::IsUnavailable(status)) {
     observer_.OnPushRefused(status.code());

@@ -47,12 +47,12 @@ absl::Status StepStream::OfferSharedMemory(uint64_t preferred_slot_bytes) {
       kSmallestSlot, kLargestSlot);
   const uint64_t slots = std::min(bytes / slot_bytes + 1, kMostSlots);
 
-  // Rings last as long as their streams, so they leave half of the budget for everything else.
-  if (!ring_ && bytes >= kLeastShared &&
-      budget_.reserved() + slots * slot_bytes <= budget_.limit() / 2) {
-    auto memory = budget_.TryReserve(slots * slot_bytes);
+  if (!ring_ && bytes >= kLeastShared) {
+    auto share = workspace_.ring_share.TryReserve(slots * slot_bytes);
+    auto memory = share ? workspace_.budget.TryReserve(slots * slot_bytes) : std::nullopt;
     auto ring = SharedRing::Create(slots, slot_bytes);
     if (memory && ring.ok()) {
+      ring_share_ = *std::move(share);
       ring_memory_ = *std::move(memory);
       ring_ = *std::move(ring);
     }
@@ -82,6 +82,7 @@ absl::Status StepStream::Answer(v1::StepRequest& last_frame) {
   if (ring_ && !last_frame.has_shared()) {  // The client could not attach.
     ring_.reset();
     ring_memory_.ShrinkTo(0);
+    ring_share_.ShrinkTo(0);
   }
   const v1::Encoding encoding = last_frame.push().encoding();
   Waiter waiter = stream_.MakeWaiter<v1::Update>();

@@ -12,9 +12,9 @@ namespace stepwell::server {
 // One worker's Step call: pushes in, and updates out.
 class StepStream {
  public:
-  // Any shared memory is charged to `budget`.
-  StepStream(FrameStream& stream, Model& model, const v1::Session& session, MemoryBudget& budget)
-      : stream_(stream), model_(model), session_(session), budget_(budget) {}
+  // Any shared memory is charged to `workspace`.
+  StepStream(FrameStream& stream, Model& model, const v1::Session& session, Workspace& workspace)
+      : stream_(stream), model_(model), session_(session), workspace_(workspace) {}
 
   // Serves pushes until the client has no more. `frame` is the stream's first message.
   absl::Status Serve(v1::StepRequest& frame);
@@ -27,9 +27,10 @@ class StepStream {
   FrameStream& stream_;
   Model& model_;
   const v1::Session& session_;
-  MemoryBudget& budget_;
+  Workspace& workspace_;
   std::unique_ptr<StagedValues> values_;  // Of the push under way.
   MemoryBudget::Reservation ring_memory_;
+  MemoryBudget::Reservation ring_share_;
   std::unique_ptr<SharedRing> ring_;
 };
 

@@ -32,8 +32,10 @@ constexpr absl::Duration kShortTimeout = absl::Seconds(3);
 
 class ClientTest : public ::testing::Test {
  protected:
-  Client Connect(absl::Duration timeout = kPatience) const {
-    return Client::Connect(server_.address(), {.timeout = timeout, .connect_timeout = kPatience})
+  Client Connect(absl::Duration timeout = kPatience, Transport transport = Transport::kTcp) const {
+    return Client::Connect(
+               server_.address(),
+               {.timeout = timeout, .connect_timeout = kPatience, .transport = transport})
         .value();
   }
 
@@ -71,9 +73,7 @@ TEST_F(ClientTest, SharedMemoryIsUsedOnlyIfAllowedAndGivesTheSameBits) {
 
   for (const Transport transport : {Transport::kTcp, Transport::kAuto}) {
     const bool shared = transport == Transport::kAuto;
-    ASSERT_OK_AND_ASSIGN(
-        const Client client,
-        Client::Connect(server_.address(), {.connect_timeout = kPatience, .transport = transport}));
+    const Client client = Connect(kPatience, transport);
     ASSERT_OK_AND_ASSIGN(Model model,
                          client.Open(shared ? "shared" : "tcp", {{"w", {values.size()}, values}},
                                      {.optimizer = SGD{.lr = 1}}));
@@ -247,6 +247,22 @@ TEST_F(ClientTest, APushToAFrozenServerTimesOutAndLetsGoOfTheGradients) {
 
   ASSERT_TRUE(Eventually([&] { return model.Pull().ok(); }));
   EXPECT_EQ(model.global_step(), 1);
+  EXPECT_EQ(std::ranges::count(model.params().at("w"), 0), std::ssize(values));
+}
+
+TEST_F(ClientTest, APushThatFillsTheRingOfAFrozenServerCountsOnce) {
+  std::vector<float> values(size_t{2} << 20, 1);
+  ASSERT_OK_AND_ASSIGN(
+      Model model, Connect(kShortTimeout, Transport::kAuto)
+                       .Open("m", {{"w", {values.size()}, values}}, {.optimizer = SGD{.lr = 1}}));
+  ASSERT_OK(model.Skip());
+  kill(server_.pid(), SIGSTOP);
+  EXPECT_THAT(model.Step({{"w", values}}), FailsWith(Timeout.code, server_.address()));
+  std::ranges::fill(values, 100);
+  kill(server_.pid(), SIGCONT);
+
+  ASSERT_TRUE(Eventually([&] { return model.Pull().ok(); }));
+  EXPECT_EQ(model.global_step(), 2);
   EXPECT_EQ(std::ranges::count(model.params().at("w"), 0), std::ssize(values));
 }
 

@@ -91,12 +91,14 @@ SHAPES = st.one_of(
 )
 
 
+@pytest.mark.parametrize("transport", ["tcp", "auto"])
 @given(
     shapes=st.lists(SHAPES, min_size=1, max_size=4), wire=st.sampled_from(["f32", "bf16", "f16"])
 )
 @example(shapes=[(FRAME,), (0,), ()], wire="f32")
 @example(shapes=[(2 * FRAME - 1,), (3,)], wire="bf16")
-def test_tensors_of_any_shape_cross_frame_boundaries(client, new_name, shapes, wire):
+def test_tensors_of_any_shape_cross_frame_boundaries(server, new_name, transport, shapes, wire):
+    client = stepwell.connect(server.address, transport=transport)
     random = np.random.default_rng(0)
 
     def draw(dtype):

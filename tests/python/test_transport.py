@@ -79,6 +79,13 @@ def test_a_client_that_cannot_attach_uses_tcp_and_the_memory_is_let_go(mortal_se
     assert not rings_of(server.process.pid)
 
 
+def test_a_server_that_is_short_of_memory_offers_none(mortal_server):
+    server = mortal_server(durability="snapshot", memory_limit="256MiB")
+    model, params = train(server, "model", "auto")
+    np.testing.assert_array_equal(model.params["several_rings"], -params["several_rings"])
+    assert not rings_of(server.process.pid)
+
+
 def test_a_frame_outside_the_shared_memory_is_refused(mortal_server):
     model, _ = train(mortal_server(durability="snapshot"), "model", "auto")
     call = model._stream._call

@@ -247,6 +247,7 @@ class Model(View):
             raise
 
     def _pull(self, wait: Wait) -> None:
+        self._withdraw()  # The list of tensors may grow, and the caller may reuse what it lent.
         request = service_pb2.PullRequest(session=self._seat.session, encoding=self._encoding)
         self._pull_into(self._replica, request, wait)
 

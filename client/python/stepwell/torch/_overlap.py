@@ -1,5 +1,6 @@
 """Sends gradients while the backward pass is still computing others."""
 
+import threading
 import weakref
 from collections import Counter
 from collections.abc import Mapping
@@ -22,6 +23,7 @@ class Overlap:
     def __init__(self, mirror: Mirror) -> None:
         self._mirror = mirror
         self._model: stepwell.Model | None = None  # From the end of the first step.
+        self._lock = threading.Lock()
         self._hooked: set[torch.Tensor] = set()
         # With accumulation, only a step's last backward pass is worth sending.
         self._passes: Counter[str] = Counter()
@@ -56,6 +58,10 @@ class Overlap:
         self._hooked.add(param)
 
     def _on_ready(self, param: torch.Tensor) -> None:
+        with self._lock:  # Autograd has a thread for each device.
+            self._collect(param)
+
+    def _collect(self, param: torch.Tensor) -> None:
         name, model = self._mirror.names.get(param), self._model
         if name is None or model is None or param.grad is None:
             return
