@@ -90,7 +90,7 @@ def shaped() -> Iterator[Result]:
 
 
 def kernels() -> Iterator[Result]:
-    command = [PROGRAMS / "stepwell-bench-kernels", "--benchmark_format=json"]
+    command = [str(PROGRAMS / "stepwell-bench-kernels"), "--benchmark_format=json"]
     output = subprocess.check_output([*command, "--benchmark_filter=^(Sgd|Ada|Rms)"], text=True)
     for run in json.loads(output[output.index("{") :])["benchmarks"]:
         name, ms = run["name"].removesuffix("/manual_time"), run["real_time"]

@@ -17,7 +17,7 @@ def measure(workload: Workload) -> Result:
     params = [torch.nn.Parameter(torch.from_numpy(p)) for p in workload.initial()]
     optimizer = torch.optim.AdamW(params, fused=True)
     bucket = torch.from_numpy(np.concatenate(workload.gradients()))
-    for param, view in zip(params, bucket.split(workload.sizes), strict=True):
+    for param, view in zip(params, torch.split(bucket, workload.sizes), strict=True):
         param.grad = view
 
     def step() -> None:

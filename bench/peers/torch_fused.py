@@ -3,11 +3,13 @@
 Usage: python -m bench.peers.torch_fused
 """
 
+from collections.abc import Callable
+
 import torch
 
 from bench.workloads import Result, Workload
 
-_KERNELS = {
+_KERNELS: dict[str, Callable[[list[torch.Tensor]], torch.optim.Optimizer]] = {
     "Sgd": lambda params: torch.optim.SGD(params, fused=True),
     "Adam": lambda params: torch.optim.Adam(params, fused=True),
     "AdamW": lambda params: torch.optim.AdamW(params, fused=True),

@@ -54,7 +54,7 @@ def main() -> None:
             init_method=f"tcp://127.0.0.1:{port}", **transport
         )
         role = "worker" if server else "server"
-        rpc.init_rpc(role, rank=int(bool(server)), world_size=2, rpc_backend_options=options)
+        rpc.init_rpc(role, rank=int(bool(server)), world_size=2, rpc_backend_options=options)  # type: ignore[no-untyped-call]
         for name in sys.argv[1:] if server else ():
             measure(system, WORKLOADS[name]).print()
         rpc.shutdown()

@@ -7,7 +7,6 @@ from stepwell._push import Push
 from stepwell._replica import Replica
 from stepwell.v1 import service_pb2
 
-
 # Each slot costs two messages, which are dear in Python.
 _SLOT_BYTES = 8 << 20
 
