@@ -104,7 +104,7 @@ SECTIONS: dict[str, tuple[Callable[[], Iterator[Result]], bool]] = {
     "steps": (steps, True),
     "models": (models, False),
     "scaling": (scaling, False),
-    "latency": (latency, False),
+    "latency": (latency, True),
     "shaped": (shaped, False),
-    "kernels": (kernels, False),
+    "kernels": (kernels, True),
 }

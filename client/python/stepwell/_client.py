@@ -10,7 +10,8 @@ from google.protobuf.message import Message
 
 from stepwell._arguments import optional_text, seconds, text, whole_number
 from stepwell._arrays import CODES, wire_dtype
-from stepwell._connection import Call, Connection, Wait, one_answer
+from stepwell._call import Call, Wait
+from stepwell._connection import Connection, one_answer
 from stepwell._errors import Error, InvalidArgument, NotFound, Timeout, Unavailable
 from stepwell._model import Model
 from stepwell._optimizers import Clip, Group, Optimizer, hyperparameters

@@ -1,25 +1,18 @@
-"""gRPC: the channel, calls with deadlines, and riding out a restart."""
+"""The channel to one server, and riding out a restart."""
 
 import functools
-import math
 import os
-import queue
 import re
-import threading
 import time
-import weakref
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import TypeVar
 
 from google.protobuf.message import Message
 
-from stepwell._errors import Error, InvalidArgument, Timeout, Unavailable, from_status
-
-# gRPC's fork handlers tear down and rebuild its threads around every fork, which stalls or crashes
-# DataLoader's workers. Without them a child merely inherits a channel that it must leave alone.
-os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
-
-import grpc
+from stepwell._call import Call, ThreadedCall, Wait
+from stepwell._direct_call import start_direct_call
+from stepwell._errors import Error, InvalidArgument, Unavailable
+from stepwell._grpc import grpc, keep_in_children
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)
@@ -41,14 +34,6 @@ _CHANNEL_OPTIONS = [
     ("grpc.keepalive_timeout_ms", 20_000),
     ("grpc.http2.max_pings_without_data", 0),
 ]
-_WATCH_INTERVAL = 0.1
-
-# What a forked child has inherited. It keeps them alive, as finalizing one would write to a socket
-# that the parent is using.
-_grpc_objects: "weakref.WeakSet[Any]" = weakref.WeakSet()
-_inherited: list[Any] = []
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _inherited.extend(_grpc_objects))
 
 
 @functools.cache
@@ -63,108 +48,6 @@ def _keep_frames_mapped() -> None:
     Freeing one large block raises its thresholds, unless the application has set them itself.
     """
     bytes(30 << 20)
-
-
-class Wait:
-    """The deadline of one call of the user's, and what that call was last waiting for."""
-
-    __slots__ = ("deadline", "reason", "timeout")
-
-    def __init__(self, timeout: float, reason: str) -> None:
-        self.timeout = timeout
-        self.deadline = time.monotonic() + timeout
-        self.reason = reason
-
-    def remaining(self) -> float:
-        return self.deadline - time.monotonic()
-
-    def expired(self) -> Timeout:
-        return Timeout(f"gave up after {self.timeout:g} s of waiting for {self.reason}")
-
-
-class _Outbox:
-    """What a call has yet to send. gRPC iterates over it, on a thread of its own."""
-
-    def __init__(self) -> None:
-        self.queue: queue.SimpleQueue[Iterable[bytes] | None] = queue.SimpleQueue()
-        #: Why a message could not be made. gRPC reports that as it does a broken connection.
-        self.failure: Exception | None = None
-
-    def __iter__(self) -> Iterator[bytes]:
-        try:
-            for messages in iter(self.queue.get, None):
-                yield from messages
-        except Exception as error:
-            self.failure = error
-            raise
-
-
-class Call:
-    """A stream of serialized messages each way. For one thread at a time; cancel it when done."""
-
-    def __init__(self, method: Any) -> None:
-        self._outbox = _Outbox()
-        self._rpc = method(iter(self._outbox))
-        _grpc_objects.add(self._rpc)
-        self._watchdog = _Watchdog(self._rpc, self._outbox)
-        self._finalizer = weakref.finalize(self, self._watchdog.stop, os.getpid())
-
-    def send(self, messages: Iterable[bytes]) -> None:
-        """Returns at once. Another thread runs through `messages`, as fast as they can be sent."""
-        self._outbox.queue.put(messages)
-
-    def end(self) -> None:
-        """Says that nothing more will be sent."""
-        self._outbox.queue.put(None)
-
-    def read(self, wait: Wait) -> bytes:
-        """The next message. Ctrl-C interrupts it."""
-        self._watchdog.deadline = wait.deadline
-        try:
-            message: bytes = next(self._rpc)
-        except grpc.RpcError as error:
-            if self._outbox.failure is not None:
-                raise self._outbox.failure from None
-            # It may have fired just as an earlier read succeeded, which leaves a broken call.
-            if self._watchdog.fired and wait.remaining() <= 0:
-                raise wait.expired() from None
-            raise from_status(error.code().name, error.details() or "") from None
-        except StopIteration:
-            raise Unavailable("the server ended the call without an answer") from None
-        self._watchdog.deadline = math.inf
-        return message
-
-    def cancel(self) -> None:
-        """Ends the call. No message that has yet to be made from what was sent will reach it."""
-        self._finalizer()
-
-
-class _Watchdog:
-    """Cancels a call that passes its deadline. gRPC has deadlines only for whole streams.
-
-    It polls, so that setting a deadline costs a step nothing.
-    """
-
-    def __init__(self, rpc: Any, outbox: _Outbox) -> None:
-        self.deadline = math.inf
-        self.fired = False
-        self._rpc = rpc
-        self._outbox = outbox
-        self._stopped = threading.Event()
-        threading.Thread(target=self._watch, name="stepwell-deadline", daemon=True).start()
-
-    def stop(self, pid: int) -> None:
-        if os.getpid() == pid:
-            self._rpc.cancel()
-            self._outbox.queue.put(None)
-            self._stopped.set()
-
-    def _watch(self) -> None:
-        while (remaining := self.deadline - time.monotonic()) > 0:
-            if self._stopped.wait(min(remaining, _WATCH_INTERVAL)):
-                return
-        self.fired = True
-        self._rpc.cancel()
 
 
 class Connection:
@@ -190,7 +73,7 @@ class Connection:
         loopback = address.startswith(("127.", "localhost:", "[::1]:"))
         options = [*_CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(not loopback))]
         self._channel = grpc.insecure_channel(address, options)
-        _grpc_objects.add(self._channel)
+        keep_in_children(self._channel)
 
     @property
     def inherited(self) -> bool:
@@ -203,9 +86,10 @@ class Connection:
             raise Error("a forked child cannot use its parent's Stepwell connection")
         return Wait(self._timeout if timeout is None else timeout, self._answer)
 
-    def start(self, method: str) -> Call:
-        # On the wire, every kind of call is a two-way stream.
-        return Call(self._channel.stream_stream(f"/stepwell.v1.ParameterServer/{method}"))
+    def start(self, method: str, *, direct: bool = False, wait_for_ready: bool = False) -> Call:
+        """A `direct` call is quicker, but sends only while it is being read."""
+        arguments = self._channel, f"/stepwell.v1.ParameterServer/{method}", wait_for_ready
+        return (direct and start_direct_call(*arguments)) or ThreadedCall(*arguments)
 
     def retry(self, wait: Wait, attempt: Callable[[], T]) -> T:
         """Repeats `attempt` for as long as the server is unavailable and there is time."""

@@ -7,7 +7,8 @@ from typing import Any
 
 from stepwell._arguments import named_items, number
 from stepwell._arrays import CODES, DType
-from stepwell._connection import Call, Connection, Wait
+from stepwell._call import Call, Wait
+from stepwell._connection import Connection
 from stepwell._errors import Error, Fenced, InvalidArgument, NotFound, RolledBack, Timeout
 from stepwell._optimizers import Group, for_one_step
 from stepwell._push import Packer, Push
@@ -39,6 +40,7 @@ class Model(View):
         self._sequence = 0
         self._in_doubt: Push | None = None
         self._stream: StepStream | None = None
+        self._sends_ahead = False  # Set before the first step by whoever calls `_send_ahead`.
         self._closed = False
         self._pull(wait)
 
@@ -237,7 +239,8 @@ class Model(View):
             self._withdraw()
         try:
             if self._stream is None:
-                self._stream = StepStream(self._connection.start("Step"), self._seat.session)
+                call = self._connection.start("Step", direct=not self._sends_ahead)
+                self._stream = StepStream(call, self._seat.session)
                 if self._connection.transport == "auto":
                     self._stream.try_to_share_memory(wait)
             remaining = push.rest if push.rest and self._stream.ahead else push

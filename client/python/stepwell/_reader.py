@@ -5,7 +5,8 @@ from types import MappingProxyType
 
 from stepwell._arguments import whole_number
 from stepwell._arrays import Array
-from stepwell._connection import Call, Connection, Wait
+from stepwell._call import Call, Wait
+from stepwell._connection import Connection
 from stepwell._replica import Replica
 from stepwell.v1 import service_pb2
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stepwell._arrays import DTYPES, Array, DType, assign
-from stepwell._connection import Call, Wait
+from stepwell._call import Call, Wait
 from stepwell._errors import Error
 from stepwell._frames import find_slices, parse_slices
 from stepwell.v1 import service_pb2, tensor_pb2

@@ -1,8 +1,11 @@
 """The Step call that a worker keeps from one push to the next."""
 
+import itertools
+
 from stepwell import _shared
 from stepwell._arrays import Array
-from stepwell._connection import Call, Wait
+from stepwell._call import Call, Wait
+from stepwell._frames import Frame
 from stepwell._push import Push
 from stepwell._replica import Replica
 from stepwell.v1 import service_pb2
@@ -55,11 +58,17 @@ class StepStream:
 
     def _send_shared(self, push: Push, last: bytes, wait: Wait) -> None:
         frames = push.plan.cut(len(self._slots[0]))
-        for number, frame in enumerate(frames):
-            if number >= len(self._slots):
-                self._call.read(wait)  # The release of the slot: nothing else comes in mid-push.
-            slot = number % len(self._slots)
-            frame.fill(self._slots[slot], push.arrays)
-            shared = service_pb2.SharedData(slot=slot, size=frame.size)
-            header = service_pb2.StepRequest(shared=shared).SerializeToString()
-            self._call.send([header + frame.slices + (last if frame is frames[-1] else b"")])
+        messages = (
+            self._fill(n, frame, push, last if frame is frames[-1] else b"")
+            for n, frame in enumerate(frames)
+        )
+        self._call.send(itertools.islice(messages, len(self._slots)))
+        for _ in frames[len(self._slots) :]:
+            self._call.read(wait)  # The release of a slot: nothing else comes in mid-push.
+            self._call.send(itertools.islice(messages, 1))
+
+    def _fill(self, number: int, frame: Frame, push: Push, last: bytes) -> bytes:
+        slot = number % len(self._slots)
+        frame.fill(self._slots[slot], push.arrays)
+        shared = service_pb2.SharedData(slot=slot, size=frame.size)
+        return service_pb2.StepRequest(shared=shared).SerializeToString() + frame.slices + last

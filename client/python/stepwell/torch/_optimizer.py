@@ -265,7 +265,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
         if not grads:
             self._mirror.check_not_replaced()
         if self._overlap:
-            self._overlap.check({} if overflowed is not None else grads)
+            self._overlap.begin_step(self._model, {} if overflowed is not None else grads)
         push = functools.partial(
             self._model.step,
             self._mirror.to_host(self._unscaled(grads)),

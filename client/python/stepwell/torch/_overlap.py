@@ -32,11 +32,12 @@ class Overlap:
         self._bucket_bytes = 0
         self._sent: dict[str, tuple[torch.Tensor, int]] = {}
 
-    def check(self, grads: Mapping[str, torch.Tensor]) -> None:
+    def begin_step(self, model: stepwell.Model, grads: Mapping[str, torch.Tensor]) -> None:
         """Withdraws what went ahead, unless it is a part of `grads` as they are now."""
+        model._sends_ahead = True
         for name, (sent, version) in self._sent.items():
-            if self._model and (grads.get(name) is not sent or sent._version != version):
-                self._model._withdraw()
+            if grads.get(name) is not sent or sent._version != version:
+                model._withdraw()
                 return
 
     def end_step(self, model: stepwell.Model, scaled: bool) -> None:
