@@ -15,9 +15,12 @@ lint:
     # ParameterServer says what it is.
     - SERVICE_SUFFIX
   ignore_only:
-    # Stored records carry their format version in the volume's label.
+    # Stored records, and the servers that exchange them, carry their version in the volume's label.
     PACKAGE_VERSION_SUFFIX:
+      - proto/stepwell/peer
       - proto/stepwell/stored
+    RPC_REQUEST_STANDARD_NAME:
+      - proto/stepwell/peer
     # It would spell DType's prefix D_TYPE_.
     ENUM_VALUE_PREFIX:
       - proto/stepwell/v1/tensor.proto

@@ -22,7 +22,8 @@ function(stepwell_generate target)
 endfunction()
 
 stepwell_generate(stepwell_messages PROTOS stepwell/v1/tensor stepwell/v1/optimizer
-                                           stepwell/v1/service stepwell/stored/records)
+                                           stepwell/v1/service stepwell/stored/records
+                                           stepwell/peer/peer)
 target_link_libraries(stepwell_messages PUBLIC protobuf::libprotobuf)
 
 stepwell_generate(stepwell_service GRPC PROTOS stepwell/v1/service)

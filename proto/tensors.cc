@@ -1,8 +1,11 @@
 #include "proto/tensors.h"
 
+#include <algorithm>
+
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "base/text.h"
+#include "tensor/chunks.h"
 
 namespace stepwell {
 
@@ -12,8 +15,26 @@ uint64_t ElementCount(const v1::Tensor& tensor) {
   return count;
 }
 
+Part PartOf(const v1::Tensor& tensor, size_t shard) {
+  if (tensor.cuts().empty()) return {.count = ElementCount(tensor)};
+  const uint64_t* const cut = tensor.cuts().data() + shard;
+  return {.offset = cut[0], .count = cut[1] - cut[0]};
+}
+
+bool HasSoundCuts(const v1::Tensor& tensor) {
+  const auto& cuts = tensor.cuts();
+  if (cuts.empty()) return true;
+  const uint64_t elements = ElementCount(tensor);
+  const auto between_chunks = [&](uint64_t cut) {
+    return cut % kChunkElements == 0 || cut == elements;
+  };
+  return tensor.shard() < static_cast<uint32_t>(cuts.size() - 1) && cuts[0] == 0 &&
+         cuts[cuts.size() - 1] == elements && std::is_sorted(cuts.begin(), cuts.end()) &&
+         std::all_of(cuts.begin(), cuts.end(), between_chunks);
+}
+
 uint64_t ByteCount(const v1::Tensor& tensor) {
-  return ElementCount(tensor) * ElementBytes(FromProto(tensor.dtype()));
+  return OwnPart(tensor).count * ElementBytes(FromProto(tensor.dtype()));
 }
 
 std::string Describe(const v1::Tensor& tensor) {

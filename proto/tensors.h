@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <string>
 
@@ -16,7 +17,20 @@ inline v1::DType ToProto(DType dtype) { return static_cast<v1::DType>(dtype); }
 
 uint64_t ElementCount(const v1::Tensor& tensor);
 
-// The size of its values as the server holds them.
+// A run of a flattened tensor's elements.
+struct Part {
+  uint64_t offset = 0;
+  uint64_t count = 0;
+};
+
+// What `shard` holds of a tensor: all of it, unless it has cuts.
+Part PartOf(const v1::Tensor& tensor, size_t shard);
+inline Part OwnPart(const v1::Tensor& tensor) { return PartOf(tensor, tensor.shard()); }
+
+// Whether its cuts, if any, divide it between chunks and include its shard.
+bool HasSoundCuts(const v1::Tensor& tensor);
+
+// The size of its own part, as the server holds it.
 uint64_t ByteCount(const v1::Tensor& tensor);
 
 // For messages: `parameter "w"`, `buffer "mean"`, `state "exp_avg" of "w"`.

@@ -30,6 +30,7 @@ DType StoredType(const v1::Tensor& tensor, DType float_type) {
 // Whether a server could hold `tensor`.
 bool IsWellFormed(const v1::Tensor& tensor) {
   if (tensor.dtype() != v1::DTYPE_F32 && tensor.dtype() != v1::DTYPE_I64) return false;
+  if (!HasSoundCuts(tensor)) return false;
   if (std::ranges::count(tensor.shape(), uint64_t{0}) > 0) return true;
   uint64_t room = kMostElements;
   for (const uint64_t dimension : tensor.shape()) room /= dimension;
@@ -70,7 +71,7 @@ absl::StatusOr<std::span<const std::byte>> EncodeChunk(const v1::Tensor& tensor,
                                                        std::vector<std::byte>& scratch) {
   const DType held = FromProto(tensor.dtype());
   const DType stored = StoredType(tensor, float_type);
-  const size_t elements = ChunkElements(ElementCount(tensor), index);
+  const size_t elements = ChunkElements(OwnPart(tensor).count, index);
   if (chunk.size() != elements * ElementBytes(held)) {
     return InvalidArgument("chunk ", index, " of ", Describe(tensor), " has ", chunk.size(),
                            " bytes instead of ", elements * ElementBytes(held));
@@ -107,7 +108,7 @@ class DecodedChunks final : public ChunkSource {
     const stored::Manifest& manifest = items_->manifest();
     for (; tensor_ < manifest.tensors_size(); ++tensor_, chunk_ = 0) {
       const v1::Tensor& tensor = manifest.tensors(tensor_);
-      if (chunk_ < ChunkCount(ElementCount(tensor))) return Decode(tensor, chunk_++);
+      if (chunk_ < ChunkCount(OwnPart(tensor).count)) return Decode(tensor, chunk_++);
     }
     return absl::InternalError("read past its last chunk");
   }
@@ -115,7 +116,7 @@ class DecodedChunks final : public ChunkSource {
   absl::StatusOr<BufferRef> Decode(const v1::Tensor& tensor, size_t index) {
     const DType held = FromProto(tensor.dtype());
     const DType stored = StoredType(tensor, FromProto(items_->manifest().metadata().float_type()));
-    const size_t elements = ChunkElements(ElementCount(tensor), index);
+    const size_t elements = ChunkElements(OwnPart(tensor).count, index);
 
     const absl::StatusOr<std::span<const std::byte>> item = items_->Next();
     if (!item.ok()) return Annotate(item.status(), "chunk ", index, " of ", Describe(tensor));
@@ -155,7 +156,7 @@ absl::Status Recorder::Record(const std::string& key, stored::Manifest manifest,
     ASSIGN_OR_RETURN(const auto writer, SaveItems(key));
     std::vector<std::byte> scratch;
     for (const v1::Tensor& tensor : manifest.tensors()) {
-      for (size_t index = 0; index < ChunkCount(ElementCount(tensor)); ++index) {
+      for (size_t index = 0; index < ChunkCount(OwnPart(tensor).count); ++index) {
         ASSIGN_OR_RETURN(const BufferRef chunk, chunks.Next());
         ASSIGN_OR_RETURN(const auto item, EncodeChunk(tensor, index, *chunk, float_type, scratch));
         RETURN_IF_ERROR(writer->Append(item));

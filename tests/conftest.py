@@ -9,6 +9,7 @@ import hypothesis
 import pytest
 
 import stepwell
+from tests.cluster import Cluster, private_address
 
 ROOT = Path(__file__).resolve().parent.parent
 os.environ.setdefault("STEPWELL_SERVER", str(ROOT / "build" / "bin" / "stepwell-server"))
@@ -27,11 +28,9 @@ class MortalServer:
     """A server that a test may kill, and start again on the same address and data."""
 
     def __init__(self, data_dir, **flags):
-        # An address of its own, so that nothing else can take its port while it is down.
-        host = f"127.{1 + os.getpid() % 250}.{os.getpid() // 250 % 250}.{1 + next(_numbers) % 250}"
         self._data_dir = data_dir
         self._flags = flags
-        self.process = stepwell.serve(data_dir, listen=f"{host}:0", **flags)
+        self.process = stepwell.serve(data_dir, listen=private_address(), **flags)
         self.address = self.process.address
 
     def kill(self):
@@ -77,3 +76,17 @@ def mortal_server(tmp_path):
     yield start
     for mortal in started:
         mortal.process.stop()
+
+
+@pytest.fixture
+def new_cluster(tmp_path):
+    """Makes a Cluster, given its number of shards and any flags. It is not started."""
+    made = []
+
+    def make(shards, **flags):
+        made.append(Cluster(tmp_path / f"cluster-{len(made)}", shards, **flags))
+        return made[-1]
+
+    yield make
+    for cluster in made:
+        cluster.kill()

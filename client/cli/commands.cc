@@ -34,7 +34,9 @@ absl::Status ConfirmDeletion(const Client& client, const std::string& model) {
 Output ShowStatus(const Client& client, const Arguments& arguments) {
   ASSIGN_OR_RETURN(const ServerStatus server, client.Status(arguments.model));
   if (arguments.json) return ServerJson(server);
-  if (!arguments.model.empty() && !server.models.empty()) return ModelTable(server.models.front());
+  if (!arguments.model.empty() && !server.models.empty()) {
+    return ModelTable(server.models.front(), server.shards);
+  }
   return ServerTable(client.address(), server);
 }
 
@@ -53,6 +55,18 @@ Output Restore(const Client& client, const Arguments& arguments) {
   ASSIGN_OR_RETURN(const Restored now, client.Restore(arguments.model, arguments.checkpoint));
   return absl::StrCat("restored ", Quoted(arguments.model), " to step ", now.global_step,
                       "; the state it had is saved as ", Quoted(now.saved_as), "\n");
+}
+
+Output Copy(const Client& client, const Arguments& arguments) {
+  if (arguments.destination.empty()) return InvalidArgument("--to needs an address");
+  ASSIGN_OR_RETURN(const Client to, Client::Connect(arguments.destination, arguments.connect));
+  ASSIGN_OR_RETURN(const ModelStatus copy,
+                   client.Copy(arguments.model, to,
+                               {.name = arguments.new_name, .checkpoint = arguments.checkpoint}));
+  const size_t shards = copy.shard_bytes.size();
+  return absl::StrCat("copied step ", copy.global_step, " of ", Quoted(arguments.model), " to ",
+                      Quoted(copy.name), " at ", to.address(),
+                      shards > 0 ? absl::StrCat(", on ", shards, " shards") : "", "\n");
 }
 
 Output DeleteCheckpoint(const Client& client, const Arguments& arguments) {

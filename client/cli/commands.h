@@ -12,6 +12,9 @@ namespace stepwell::cli {
 struct Arguments {
   std::string model;
   std::string checkpoint;
+  std::string destination;
+  std::string new_name;
+  ConnectOptions connect;
   bool json = false;
   bool yes = false;
 };
@@ -23,6 +26,7 @@ Output ShowStatus(const Client& client, const Arguments& arguments);
 Output ListCheckpoints(const Client& client, const Arguments& arguments);
 Output CreateCheckpoint(const Client& client, const Arguments& arguments);
 Output Restore(const Client& client, const Arguments& arguments);
+Output Copy(const Client& client, const Arguments& arguments);
 Output DeleteCheckpoint(const Client& client, const Arguments& arguments);
 
 // Without `yes`, asks first on the terminal, and fails if there is none.

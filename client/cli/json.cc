@@ -35,6 +35,14 @@ Json ToJson(const CheckpointInfo& checkpoint) {
           {"automatic", checkpoint.automatic}};
 }
 
+Json ToJson(const ShardStatus& shard) {
+  return {{"address", shard.address},
+          {"problem", shard.problem},
+          {"memory_limit_bytes", shard.memory_limit_bytes},
+          {"memory_reserved_bytes", shard.memory_reserved_bytes},
+          {"disk_free_bytes", shard.disk_free_bytes}};
+}
+
 Json ToJson(const ModelStatus& model) {
   Json workers = Json::array();
   for (const WorkerStatus& worker : model.workers) workers.push_back(ToJson(worker));
@@ -52,6 +60,8 @@ Json ToJson(const ModelStatus& model) {
           {"diverged", model.diverged},
           {"snapshot_step", model.snapshot_step},
           {"journal_bytes", model.journal_bytes},
+          {"shard_bytes", model.shard_bytes},
+          {"problem", model.problem},
           {"last_step", model.last_step ? ToJson(*model.last_step) : Json()},
           {"workers", workers}};
 }
@@ -61,6 +71,8 @@ Json ToJson(const ModelStatus& model) {
 std::string ServerJson(const ServerStatus& server) {
   Json models = Json::array();
   for (const ModelStatus& model : server.models) models.push_back(ToJson(model));
+  Json shards = Json::array();
+  for (const ShardStatus& shard : server.shards) shards.push_back(ToJson(shard));
   return Dump({{"version", server.version},
                {"durability", server.durability},
                {"simd", server.simd},
@@ -68,6 +80,7 @@ std::string ServerJson(const ServerStatus& server) {
                {"memory_reserved_bytes", server.memory_reserved_bytes},
                {"disk_free_bytes", server.disk_free_bytes},
                {"storage_error", server.storage_error},
+               {"shards", shards},
                {"models", models}});
 }
 

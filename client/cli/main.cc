@@ -61,12 +61,20 @@ void Declare(CLI::App& app, Invocation& invocation) {
   add_name(add("delete-checkpoint", "Remove one checkpoint", DeleteCheckpoint));
   add("delete", "Remove a model and its checkpoints", DeleteModel)
       ->add_flag("-y,--yes", arguments.yes, "Do not ask first");
+
+  CLI::App* copy = add("copy", "Copy one step of a model to another server or cluster", Copy);
+  copy->add_option("--to", arguments.destination, "Any server of the destination")
+      ->type_name("HOST:PORT")
+      ->required();
+  copy->add_option("--as", arguments.new_name, "The name of the copy")->type_name("MODEL");
+  copy->add_option("--checkpoint", arguments.checkpoint, "Copy this, and not the live model")
+      ->type_name("NAME");
 }
 
-Output Execute(const Invocation& invocation) {
-  ASSIGN_OR_RETURN(
-      const Client client,
-      Client::Connect(invocation.address, {.timeout = absl::Seconds(invocation.timeout_seconds)}));
+Output Execute(Invocation& invocation) {
+  ConnectOptions& options = invocation.arguments.connect;
+  options.timeout = absl::Seconds(invocation.timeout_seconds);
+  ASSIGN_OR_RETURN(const Client client, Client::Connect(invocation.address, options));
   return invocation.command(client, invocation.arguments);
 }
 

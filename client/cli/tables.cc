@@ -44,11 +44,16 @@ std::string WithCommas(uint64_t number) {
   return digits;
 }
 
+std::string MemoryInUse(uint64_t reserved, uint64_t limit) {
+  return absl::StrCat(FormatBytes(reserved), " of ", FormatBytes(limit));
+}
+
 std::string ModeOf(const ModelStatus& model) {
   return absl::StrCat("sync(", std::get<Sync>(model.mode).workers, ")");
 }
 
 std::string StateOf(const ModelStatus& model) {
+  if (!model.problem.empty()) return model.problem;
   std::string state = model.finished ? "finished" : "running";
   if (!model.waiting_for.empty()) state = "waiting for " + model.waiting_for;
   return model.diverged ? state + " (diverged)" : state;
@@ -59,17 +64,42 @@ std::string StateOf(const WorkerStatus& worker) {
   return worker.pushed ? "pushed" : "not pushed";
 }
 
+// `held` is one model's bytes on each shard, or empty. Starts with a blank line, if there are any.
+std::string ShardTable(const std::vector<ShardStatus>& shards, const std::vector<uint64_t>& held) {
+  if (shards.empty()) return "";
+  std::vector<Row> rows = {{"SHARD", "ADDRESS", "MEMORY", "DISK FREE", "STATE"}};
+  if (!held.empty()) rows[0].insert(rows[0].begin() + 2, "HOLDS");
+  for (const ShardStatus& shard : shards) {
+    const size_t index = rows.size() - 1;
+    const bool answered = shard.memory_limit_bytes > 0;
+    Row& row = rows.emplace_back(
+        Row{std::to_string(index), shard.address,
+            answered ? MemoryInUse(shard.memory_reserved_bytes, shard.memory_limit_bytes) : "-",
+            answered ? FormatBytes(shard.disk_free_bytes) : "-",
+            shard.problem.empty() ? "up" : shard.problem});
+    if (!held.empty())
+      row.insert(row.begin() + 2, FormatBytes(index < held.size() ? held[index] : 0));
+  }
+  return "\n" + Align(rows);
+}
+
 }  // namespace
 
 std::string ServerTable(const std::string& address, const ServerStatus& server) {
   std::vector<Row> facts = {
       {"server", absl::StrCat(address, " (version ", server.version, ", ", server.simd, ")")},
-      {"durability", server.durability},
-      {"memory", absl::StrCat(FormatBytes(server.memory_reserved_bytes), " of ",
-                              FormatBytes(server.memory_limit_bytes))},
-      {"disk", FormatBytes(server.disk_free_bytes) + " free"}};
+      {"durability", server.durability}};
+  if (server.shards.empty()) {
+    facts.push_back(
+        {"memory", MemoryInUse(server.memory_reserved_bytes, server.memory_limit_bytes)});
+    facts.push_back({"disk", FormatBytes(server.disk_free_bytes) + " free"});
+  }
   if (!server.storage_error.empty()) facts.push_back({"storage error", server.storage_error});
-  if (server.models.empty()) return Align(facts) + "\nno models\n";
+  const std::string servers = Align(facts) + ShardTable(server.shards, {});
+  if (server.models.empty()) {
+    const bool known = server.shards.empty() || server.shards.front().problem.empty();
+    return servers + (known ? "\nno models\n" : "\nonly shard 0 knows the models\n");
+  }
 
   std::vector<Row> models = {
       {"MODEL", "STEP", "MODE", "OPTIMIZER", "PARAMETERS", "MEMORY", "STATE"}};
@@ -78,10 +108,10 @@ std::string ServerTable(const std::string& address, const ServerStatus& server) 
                       WithCommas(model.parameters), FormatBytes(model.memory_bytes),
                       StateOf(model)});
   }
-  return Align(facts) + "\n" + Align(models);
+  return servers + "\n" + Align(models);
 }
 
-std::string ModelTable(const ModelStatus& model) {
+std::string ModelTable(const ModelStatus& model, const std::vector<ShardStatus>& shards) {
   std::vector<Row> facts = {{"model", model.name},
                             {"state", StateOf(model)},
                             {"step", std::to_string(model.global_step)},
@@ -100,13 +130,14 @@ std::string ModelTable(const ModelStatus& model) {
       facts.push_back({name, absl::StrFormat("%g", value)});
     }
   }
-  if (model.workers.empty()) return Align(facts);
+  const std::string summary = Align(facts) + ShardTable(shards, model.shard_bytes);
+  if (model.workers.empty()) return summary;
 
   std::vector<Row> workers = {{"WORKER", "STEP", "STATE"}};
   for (const WorkerStatus& worker : model.workers) {
     workers.push_back({worker.name, std::to_string(worker.global_step), StateOf(worker)});
   }
-  return Align(facts) + "\n" + Align(workers);
+  return summary + "\n" + Align(workers);
 }
 
 std::string CheckpointTable(const std::vector<CheckpointInfo>& checkpoints) {

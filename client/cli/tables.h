@@ -13,7 +13,7 @@ namespace stepwell::cli {
 std::string ServerTable(const std::string& address, const ServerStatus& server);
 
 // One model, and a row for each worker.
-std::string ModelTable(const ModelStatus& model);
+std::string ModelTable(const ModelStatus& model, const std::vector<ShardStatus>& shards);
 
 std::string CheckpointTable(const std::vector<CheckpointInfo>& checkpoints);
 

@@ -1,8 +1,7 @@
-// Connecting, and the calls that manage models. Open is in model.cc, and Read in reader.cc.
+// Connecting, and the calls that manage models. Open, Read and Copy have files of their own.
 
 #include "stepwell/client.h"
 
-#include <random>
 #include <utility>
 
 #include "base/status_macros.h"
@@ -13,11 +12,6 @@
 namespace stepwell {
 inline namespace client {
 namespace {
-
-uint64_t NewRequestId() {
-  std::random_device entropy;
-  return std::uniform_int_distribution<uint64_t>(1)(entropy);
-}
 
 template <typename Request>
 absl::StatusOr<Request> About(const std::string& model) {
@@ -72,8 +66,9 @@ const std::string& Client::address() const { return connection_->address(); }
 
 absl::StatusOr<ServerStatus> Client::Status(const std::string& model) const {
   ASSIGN_OR_RETURN(const auto request, About<v1::GetStatusRequest>(model));
-  ASSIGN_OR_RETURN(const auto status,
-                   Ask<v1::GetStatusResponse>(*connection_, "GetStatus", request));
+  v1::GetStatusResponse status;
+  RETURN_IF_ERROR(
+      connection_->Ask("GetStatus", request, status, connection_->StartWait(), Connection::kEntry));
   return FromMessage(status);
 }
 

@@ -1,13 +1,13 @@
 #include "client/cpp/connection.h"
 
 #include <grpcpp/channel.h>
-#include <grpcpp/create_channel.h>
-#include <grpcpp/security/credentials.h>
-#include <grpcpp/support/channel_arguments.h>
 
 #include <algorithm>
 #include <cstdlib>
+#include <future>
+#include <optional>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
@@ -16,6 +16,7 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "proto/frame_codec.h"
+#include "stepwell/v1/service.pb.h"
 
 namespace stepwell {
 inline namespace client {
@@ -30,33 +31,6 @@ bool IsHostAndPort(const std::string& address) {
   if (!IsPrintable(address) || address.find_first_of("/ ") != std::string::npos) return false;
   uint32_t port = 0;
   return absl::SimpleAtoi(address.substr(colon + 1), &port) && port > 0 && port <= 65535;
-}
-
-bool IsLoopback(const std::string& address) {
-  return absl::StartsWith(address, "127.") || absl::StartsWith(address, "localhost:") ||
-         absl::StartsWith(address, "[::1]:");
-}
-
-std::shared_ptr<grpc::Channel> NewChannel(const std::string& address) {
-  grpc::ChannelArguments arguments;
-  arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
-  arguments.SetMaxSendMessageSize(kMaxMessageBytes);
-  // Workers in one process should not share a socket, nor each other's back-off.
-  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
-  // gRPC's own retries would hold on to every frame of a push.
-  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
-  if (IsLoopback(address)) arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-
-  // Find a restarted server at once, even if its name now stands for another machine.
-  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
-  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 500);
-  arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
-
-  // Notice a machine that vanishes without closing its sockets.
-  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 20'000);
-  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 20'000);
-  arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
-  return grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments);
 }
 
 // gRPC frees its read buffers after every frame, and glibc would hand them back to the kernel only
@@ -81,20 +55,55 @@ absl::StatusOr<std::shared_ptr<const Connection>> Connection::Open(const std::st
   KeepReadBuffersMapped();
   TurnOffDeadlockDetection();
 
-  auto connection = std::make_shared<const Connection>(address, options);
+  auto connection = std::make_shared<Connection>(address, options);
   const absl::Time deadline = absl::Now() + std::min(options.timeout, options.connect_timeout);
-  if (!connection->channel_->WaitForConnected(absl::ToChronoTime(deadline))) {
+  v1::GetClusterResponse layout;
+  const absl::Status asked = connection->Ask("GetCluster", v1::GetClusterRequest(), layout,
+                                             {.deadline = deadline}, kEntry);
+  if (absl::IsDeadlineExceeded(asked)) {
     return Unavailable("no Stepwell server at ", address,
                        "; start stepwell-server, or check the address");
+  }
+  RETURN_IF_ERROR(asked);
+  for (const std::string& shard : layout.addresses()) {
+    if (!IsHostAndPort(shard)) return BrokenProtocol("a shard's address is ", Quoted(shard));
+    connection->cluster_.emplace_back(shard);
   }
   return connection;
 }
 
-Connection::Connection(std::string address, const ConnectOptions& options)
-    : address_(std::move(address)),
-      timeout_(options.timeout),
-      transport_(options.transport),
-      channel_(NewChannel(address_)) {}
+Connection::Connection(const std::string& address, const ConnectOptions& options)
+    : timeout_(options.timeout), transport_(options.transport), entry_(address) {}
+
+const Channel& Connection::ChannelTo(size_t shard) const {
+  return cluster_.empty() || shard == kEntry ? entry_ : cluster_[shard];
+}
+
+std::unique_ptr<Call> Connection::Start(const std::string& method, size_t shard) const {
+  const bool addressed = !cluster_.empty() && shard != kEntry;
+  return StartGrpcCall(ChannelTo(shard).get(), method,
+                       addressed ? std::optional(shard) : std::nullopt);
+}
+
+absl::Status Connection::OnEachShard(Wait& wait,
+                                     absl::FunctionRef<absl::Status(size_t shard)> work) const {
+  std::vector<std::future<absl::Status>> results;
+  for (size_t shard = 0; shard < shards(); ++shard) {
+    results.push_back(std::async(shard == 0 ? std::launch::deferred : std::launch::async,
+                                 [work, shard] { return work(shard); }));
+  }
+  absl::Status failure;
+  for (size_t shard = 0; shard < shards(); ++shard) {
+    absl::Status status = results[shard].get();
+    const std::string name = absl::StrCat("shard ", shard, " at ", ChannelTo(shard).address());
+    if (status == Timeout()) wait.reason = name;
+    if (absl::IsUnavailable(status)) status = Annotate(status, name);
+    // A refusal is final, whatever else went wrong.
+    const bool passing = absl::IsUnavailable(failure) || failure == Timeout();
+    if (!status.ok() && (failure.ok() || passing)) failure = std::move(status);
+  }
+  return failure;
+}
 
 Wait Connection::StartWait() const { return {.deadline = absl::Now() + timeout_}; }
 
@@ -107,10 +116,13 @@ absl::Status Connection::Retry(Wait& wait, absl::FunctionRef<absl::Status()> att
     // A Timeout without a message is the call's own, and not the server's.
     if (status == Timeout()) break;
     if (absl::IsUnimplemented(status)) {
-      return Annotate(status, "the server at ", address_, " is not Stepwell, or is too old");
+      return Annotate(status, "the server at ", address(), " is not Stepwell, or is too old");
     }
     if (!absl::IsUnavailable(status)) return status;
 
+    if (absl::StrContains(status.message(), kWrongServer)) {
+      for (Channel& channel : cluster_) channel.LookUpAgain();
+    }
     last_failure = std::move(status);
     absl::SleepFor(std::min(pause, wait.deadline - absl::Now()));
     pause = std::clamp(2 * pause, kShortestPause, kLongestPause);
@@ -120,17 +132,18 @@ absl::Status Connection::Retry(Wait& wait, absl::FunctionRef<absl::Status()> att
 
 absl::Status Connection::DescribeTimeout(const Wait& wait, const absl::Status& last_failure) const {
   const std::string timed_out = "timed out after " + absl::FormatDuration(timeout_);
-  if (channel_->GetState(false) != GRPC_CHANNEL_READY) {
-    return Timeout(timed_out, ": the server at ", address_, " is unreachable");
+  const Channel& lead = ChannelTo(0);
+  if (lead.get()->GetState(false) != GRPC_CHANNEL_READY) {
+    return Timeout(timed_out, ": the server at ", lead.address(), " is unreachable");
   }
   if (!wait.reason.empty()) return Timeout(timed_out, " waiting for ", wait.reason);
-  return Timeout(timed_out, " waiting for the server at ", address_,
+  return Timeout(timed_out, " waiting for the server at ", lead.address(),
                  last_failure.ok() ? "" : ", which was unavailable: ", last_failure.message());
 }
 
 absl::Status Connection::TryAsk(const std::string& method, const Call::Message& request,
-                                Call::Message& response, const Wait& wait) const {
-  const std::unique_ptr<Call> call = Start(method);
+                                Call::Message& response, const Wait& wait, size_t shard) const {
+  const std::unique_ptr<Call> call = Start(method, shard);
   RETURN_IF_ERROR(call->WriteLast(request, wait.deadline));
   RETURN_IF_ERROR(call->Read(response, wait.deadline));
   call->AwaitEnd(wait.deadline);
@@ -138,8 +151,8 @@ absl::Status Connection::TryAsk(const std::string& method, const Call::Message& 
 }
 
 absl::Status Connection::Ask(const std::string& method, const Call::Message& request,
-                             Call::Message& response, Wait wait) const {
-  return Retry(wait, [&] { return TryAsk(method, request, response, wait); });
+                             Call::Message& response, Wait wait, size_t shard) const {
+  return Retry(wait, [&] { return TryAsk(method, request, response, wait, shard); });
 }
 
 }  // namespace client

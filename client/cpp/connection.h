@@ -1,5 +1,9 @@
 #pragma once
 
+#include <algorithm>
+#include <cstddef>
+#include <deque>
+#include <limits>
 #include <memory>
 #include <string>
 
@@ -7,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "client/cpp/grpc_call.h"
+#include "proto/channel.h"
 #include "stepwell/client.h"
 
 namespace stepwell {
@@ -19,43 +24,48 @@ struct Wait {
   std::string reason;
 };
 
-// A channel to one server, which reconnects by itself. Thread-safe.
+// Channels to every shard of a cluster, or to a server that is alone. They reconnect by themselves.
+// Thread-safe.
 class Connection {
  public:
-  // Unavailable if nothing at `address` answers in time.
+  // Asks the server at `address` for the others. Unavailable if it does not answer in time.
   static absl::StatusOr<std::shared_ptr<const Connection>> Open(const std::string& address,
                                                                 const ConnectOptions& options);
 
-  Connection(std::string address, const ConnectOptions& options);
+  Connection(const std::string& address, const ConnectOptions& options);
 
-  const std::string& address() const { return address_; }
-
+  const std::string& address() const { return entry_.address(); }
+  size_t shards() const { return std::max<size_t>(cluster_.size(), 1); }
   Transport transport() const { return transport_; }
 
   Wait StartWait() const;
 
-  std::unique_ptr<Call> Start(const std::string& method) const {
-    return StartGrpcCall(channel_, method);
-  }
+  // Shard 0 is the lead. kEntry is the server whose address the user gave.
+  static constexpr size_t kEntry = std::numeric_limits<size_t>::max();
+  std::unique_ptr<Call> Start(const std::string& method, size_t shard = 0) const;
+
+  // Runs `work` for every shard at once, and returns the failure that says the most, if any.
+  absl::Status OnEachShard(Wait& wait, absl::FunctionRef<absl::Status(size_t shard)> work) const;
 
   // Repeats `attempt` while it is Unavailable. At the deadline, the Timeout says who was awaited.
   absl::Status Retry(Wait& wait, absl::FunctionRef<absl::Status()> attempt) const;
 
   // One attempt at a unary RPC.
   absl::Status TryAsk(const std::string& method, const Call::Message& request,
-                      Call::Message& response, const Wait& wait) const;
+                      Call::Message& response, const Wait& wait, size_t shard = 0) const;
 
   // A unary RPC, with retries.
   absl::Status Ask(const std::string& method, const Call::Message& request, Call::Message& response,
-                   Wait wait) const;
+                   Wait wait, size_t shard = 0) const;
 
  private:
+  const Channel& ChannelTo(size_t shard) const;
   absl::Status DescribeTimeout(const Wait& wait, const absl::Status& last_failure) const;
 
-  const std::string address_;
   const absl::Duration timeout_;
   const Transport transport_;
-  const std::shared_ptr<grpc::Channel> channel_;
+  const Channel entry_;
+  mutable std::deque<Channel> cluster_;  // Empty for a server that is alone. Fixed after Open.
 };
 
 }  // namespace client

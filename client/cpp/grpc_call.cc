@@ -12,6 +12,7 @@
 #include "absl/strings/match.h"
 #include "absl/time/clock.h"
 #include "base/status_macros.h"
+#include "proto/channel.h"
 #include "proto/frame_codec.h"
 #include "proto/grpc_status.h"
 
@@ -29,8 +30,10 @@ bool IsBrokenStream(const absl::Status& status) {
 
 class GrpcCall final : public Call {
  public:
-  GrpcCall(const std::shared_ptr<grpc::Channel>& channel, const std::string& method) {
+  GrpcCall(const std::shared_ptr<grpc::Channel>& channel, const std::string& method,
+           std::optional<size_t> shard) {
     context_->set_wait_for_ready(true);
+    if (shard) context_->AddMetadata(kShardHeader, std::to_string(*shard));
     stream_ = grpc::GenericStub(channel).PrepareCall(
         &*context_, "/stepwell.v1.ParameterServer/" + method, &queue_);
     stream_->StartCall(write_.Begin());
@@ -175,8 +178,8 @@ class GrpcCall final : public Call {
 }  // namespace
 
 std::unique_ptr<Call> StartGrpcCall(const std::shared_ptr<grpc::Channel>& channel,
-                                    const std::string& method) {
-  return std::make_unique<GrpcCall>(channel, method);
+                                    const std::string& method, std::optional<size_t> shard) {
+  return std::make_unique<GrpcCall>(channel, method, shard);
 }
 
 }  // namespace client

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "client/cpp/call.h"
@@ -13,8 +14,9 @@ namespace stepwell {
 inline namespace client {
 
 // Starts `method` of the ParameterServer service. If the channel is down, the call waits for it.
+// With `shard`, any other server turns it away.
 std::unique_ptr<Call> StartGrpcCall(const std::shared_ptr<grpc::Channel>& channel,
-                                    const std::string& method);
+                                    const std::string& method, std::optional<size_t> shard);
 
 }  // namespace client
 }  // namespace stepwell

@@ -1,6 +1,7 @@
 #include "client/cpp/messages.h"
 
 #include <algorithm>
+#include <random>
 #include <set>
 #include <utility>
 
@@ -105,7 +106,9 @@ ModelStatus DescribeModel(const v1::ModelStatus& from) {
                        .finished = from.finished(),
                        .diverged = from.diverged(),
                        .snapshot_step = from.snapshot_step(),
-                       .journal_bytes = from.journal_bytes()};
+                       .journal_bytes = from.journal_bytes(),
+                       .shard_bytes = {from.shard_bytes().begin(), from.shard_bytes().end()},
+                       .problem = from.problem()};
   for (const v1::WorkerStatus& worker : from.workers()) {
     model.workers.push_back({.name = worker.name(),
                              .pushed = worker.pushed(),
@@ -122,6 +125,11 @@ absl::Status CheckName(const char* what, const std::string& name) {
   if (IsPrintable(name)) return absl::OkStatus();
   return InvalidArgument("the ", what, " name ", Quoted(name),
                          " is not text; use UTF-8 without control characters");
+}
+
+uint64_t NewRequestId() {
+  std::random_device entropy;
+  return std::uniform_int_distribution<uint64_t>(1)(entropy);
 }
 
 std::optional<uint64_t> CheckedElementCount(const v1::Tensor& tensor) {
@@ -205,8 +213,16 @@ ServerStatus FromMessage(const v1::GetStatusResponse& status) {
                          .memory_reserved_bytes = status.memory_reserved_bytes(),
                          .disk_free_bytes = status.disk_free_bytes(),
                          .storage_error = status.storage_error()};
-  for (const v1::ModelStatus& model : status.models())
+  for (const v1::ModelStatus& model : status.models()) {
     server.models.push_back(DescribeModel(model));
+  }
+  for (const v1::ShardStatus& shard : status.shards()) {
+    server.shards.push_back({.address = shard.address(),
+                             .problem = shard.problem(),
+                             .memory_limit_bytes = shard.memory_limit_bytes(),
+                             .memory_reserved_bytes = shard.memory_reserved_bytes(),
+                             .disk_free_bytes = shard.disk_free_bytes()});
+  }
   return server;
 }
 

@@ -12,7 +12,7 @@
 #include "client/cpp/push.h"
 #include "client/cpp/replica.h"
 #include "client/cpp/seat.h"
-#include "client/cpp/shared_call.h"
+#include "client/cpp/step_streams.h"
 #include "proto/tensors.h"
 #include "stepwell/client.h"
 
@@ -78,7 +78,7 @@ class Model::Impl {
   }
 
   absl::Status Close(const Wait& wait) {
-    stream_.reset();
+    streams_.Drop();
     v1::CloseRequest request;
     *request.mutable_session() = seat_.session();
     v1::CloseResponse response;
@@ -98,9 +98,7 @@ class Model::Impl {
   absl::StatusOr<Reply> CarryThrough(Push push, Wait& wait) {
     absl::StatusOr<v1::Outcome> outcome;
     const absl::Status status = connection_->Retry(wait, [&] {
-      outcome = TryPush(push, wait);
-      // Either way, gRPC has let go of the user's values afterwards.
-      if (!outcome.ok() || !stream_->GiveBack(wait.deadline)) stream_.reset();
+      outcome = streams_.Exchange(push, replica_, wait);
       return outcome.status();
     });
 
@@ -114,28 +112,10 @@ class Model::Impl {
     return FromMessage(*outcome);
   }
 
-  absl::StatusOr<v1::Outcome> TryPush(const Push& push, Wait& wait) {
-    frame_.Clear();
-    if (!stream_) {
-      stream_ = connection_->Start("Step");
-      if (connection_->transport() == Transport::kAuto) {
-        ASSIGN_OR_RETURN(stream_,
-                         TryToShareMemory(std::move(stream_), seat_.session(), wait.deadline));
-      } else {
-        *frame_.mutable_session() = seat_.session();
-      }
-    }
-    RETURN_IF_ERROR(WriteLeadingFrames(push.tensors, frame_, *stream_, wait.deadline));
-    *frame_.mutable_push() = push.header;
-    if (const auto& held = replica_.held()) *frame_.mutable_push()->mutable_held() = *held;
-    RETURN_IF_ERROR(stream_->Write(frame_, wait.deadline));
-    return replica_.Receive(*stream_, wait);
-  }
-
   absl::Status NoteFencing(absl::Status status) {
     if (status.code() == Fenced.code) {
       final_ = status;
-      stream_.reset();
+      streams_.Drop();
     }
     return status;
   }
@@ -157,10 +137,7 @@ class Model::Impl {
   // Once it is an error, every call returns it.
   absl::Status final_;
   bool closed_ = false;
-
-  // The Step stream, kept from one push to the next. It borrows nothing between them.
-  std::unique_ptr<Call> stream_;
-  v1::StepRequest frame_;  // Kept for its allocations.
+  StepStreams streams_{*connection_, seat_.session()};
 };
 
 absl::StatusOr<Model> Client::Open(const std::string& model, const std::vector<Tensor>& params,

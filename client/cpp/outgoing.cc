@@ -75,7 +75,7 @@ void FrameFiller::Fill(Call& call, Repeated<v1::Slice>& slices) {
 
     v1::Slice& slice = *slices.Add();
     slice.set_index(tensor.index);
-    slice.set_offset(offset_);
+    slice.set_offset(tensor.offset + offset_);
     slice.set_count(count);
     slice.set_dtype(ToProto(tensor.wire));
     AddToFrame(tensor, offset_, count, call);

@@ -34,6 +34,8 @@ struct Outgoing {
   uint32_t index = 0;
   Values values;
   DType wire = DType::kF32;
+  // Where in the tensor the values begin, if they are one shard's part of it.
+  uint64_t offset = 0;
 };
 
 // Appends tensors that are to be created to `list`, which starts empty, and returns their values.

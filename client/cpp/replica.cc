@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <iterator>
+#include <numeric>
 #include <span>
 #include <utility>
 
@@ -29,33 +30,75 @@ bool CanHold(const v1::Tensor& tensor) {
 
 }  // namespace
 
-absl::StatusOr<v1::Outcome> Replica::Receive(Call& call, Wait& wait) {
+absl::StatusOr<v1::Update::Header> ReadHeader(Call& call, v1::Update& frame, Wait& wait) {
   do {
-    RETURN_IF_ERROR(call.Read(frame_, wait.deadline));
-    wait.reason = frame_.waiting().reason();
-  } while (frame_.has_waiting());
-  if (!frame_.has_header()) return BrokenProtocol("an update has no header");
-  v1::Update::Header header = std::move(*frame_.mutable_header());
-  RETURN_IF_ERROR(Begin(header));
+    RETURN_IF_ERROR(call.Read(frame, wait.deadline));
+    wait.reason = frame.waiting().reason();
+  } while (frame.has_waiting());
+  if (!frame.has_header()) return BrokenProtocol("an update has no header");
+  return std::move(*frame.mutable_header());
+}
 
-  while (true) {
-    for (const v1::Slice& slice : frame_.slices()) RETURN_IF_ERROR(Store(slice, call.payload()));
-    if (call.payload().size() > 0) return BrokenProtocol("a frame has more data than slices");
-    if (frame_.last()) break;
-    RETURN_IF_ERROR(call.Read(frame_, wait.deadline));
-  }
+absl::StatusOr<std::unique_ptr<Call>> PullPart(const Connection& connection, size_t shard,
+                                               const v1::PullRequest& request,
+                                               const std::string& claim, absl::Time deadline) {
+  v1::PullRequest part;
+  part.set_model(request.has_session() ? request.session().model() : request.model());
+  part.set_claim(claim);
+  *part.mutable_encoding() = request.encoding();
+  std::unique_ptr<Call> call = connection.Start("Pull", shard);
+  RETURN_IF_ERROR(call->WriteLast(part, deadline));
+  return call;
+}
+
+absl::StatusOr<v1::Outcome> Replica::Receive(Call& call, Wait& wait) {
+  ASSIGN_OR_RETURN(v1::Update::Header header, ReadHeader(call, frame_, wait));
+  RETURN_IF_ERROR(Begin(header));
+  RETURN_IF_ERROR(StorePart(0, call, frame_, wait.deadline));
   RETURN_IF_ERROR(Complete(header));
   return std::move(*header.mutable_outcome());
+}
+
+absl::StatusOr<v1::Outcome> Replica::Receive(Call& lead, Wait& wait, const Connection& connection,
+                                             ClaimPart claim) {
+  if (connection.shards() == 1) return Receive(lead, wait);
+  ASSIGN_OR_RETURN(v1::Update::Header header, ReadHeader(lead, frame_, wait));
+  RETURN_IF_ERROR(Begin(header));
+  RETURN_IF_ERROR(connection.OnEachShard(wait, [&](size_t shard) {
+    if (shard == 0) return StorePart(0, lead, frame_, wait.deadline);
+    ASSIGN_OR_RETURN(Call* const call, claim(shard, header.claim()));
+    v1::Update frame;
+    RETURN_IF_ERROR(call->Read(frame, wait.deadline));
+    return StorePart(shard, *call, frame, wait.deadline);
+  }));
+  RETURN_IF_ERROR(Complete(header));
+  return std::move(*header.mutable_outcome());
+}
+
+absl::Status Replica::StorePart(size_t shard, Call& call, v1::Update& frame, absl::Time deadline) {
+  while (true) {
+    for (const v1::Slice& slice : frame.slices()) {
+      RETURN_IF_ERROR(Store(shard, slice, call.payload()));
+    }
+    if (call.payload().size() > 0) return BrokenProtocol("a frame has more data than slices");
+    if (frame.last()) return absl::OkStatus();
+    RETURN_IF_ERROR(call.Read(frame, deadline));
+  }
 }
 
 absl::Status Replica::Pull(const Connection& connection, v1::PullRequest request, Wait& wait) {
   return connection.Retry(wait, [&]() -> absl::Status {
     request.clear_held();
     if (held_) *request.mutable_held() = *held_;
-    const std::unique_ptr<Call> call = connection.Start("Pull");
-    RETURN_IF_ERROR(call->WriteLast(request, wait.deadline));
-    RETURN_IF_ERROR(Receive(*call, wait).status());
-    call->AwaitEnd(wait.deadline);
+    std::vector<std::unique_ptr<Call>> calls(connection.shards());
+    calls[0] = connection.Start("Pull");
+    RETURN_IF_ERROR(calls[0]->WriteLast(request, wait.deadline));
+    const auto claim = [&](size_t shard, const std::string& bytes) -> absl::StatusOr<Call*> {
+      ASSIGN_OR_RETURN(calls[shard], PullPart(connection, shard, request, bytes, wait.deadline));
+      return calls[shard].get();
+    };
+    RETURN_IF_ERROR(Receive(*calls[0], wait, connection, claim).status());
+    for (const std::unique_ptr<Call>& call : calls) call->AwaitEnd(wait.deadline);
     return absl::OkStatus();
   });
 }
@@ -76,7 +119,7 @@ absl::Status Replica::Begin(const v1::Update::Header& header) {
   if (!header.tensors().empty() || next.tensors() != entries_.size()) {
     RETURN_IF_ERROR(Relist(header));
   }
-  for (Entry& entry : entries_) entry.received = 0;
+  for (Entry& entry : entries_) std::ranges::fill(entry.received, 0);
   return absl::OkStatus();
 }
 
@@ -109,16 +152,18 @@ absl::Status Replica::Relist(const v1::Update::Header& header) {
 
 absl::StatusOr<Replica::Entry> Replica::NewEntry(const v1::Tensor& tensor) const {
   const std::optional<uint64_t> count = CheckedElementCount(tensor);
-  if (!count || !CanHold(tensor)) {
+  if (!count || !CanHold(tensor) || !HasSoundCuts(tensor)) {
     return BrokenProtocol(Describe(tensor), " has an impossible shape, type or role");
   }
   Entry entry = {.tensor = tensor, .count = *count};
+  entry.received.resize(std::max(tensor.cuts_size() - 1, 1));
   if (const std::optional<uint32_t> present = Find(tensor.name())) {
     const Entry& old = entries_[*present];
     if (old.count == entry.count && old.tensor.dtype() == tensor.dtype()) return entry;
   }
 
-  const size_t bytes = (ByteCount(tensor) / kAlignment + 1) * kAlignment;
+  const size_t bytes =
+      (*count * ElementBytes(FromProto(tensor.dtype())) / kAlignment + 1) * kAlignment;
   entry.memory.reset(static_cast<std::byte*>(std::aligned_alloc(kAlignment, bytes)));
   if (!entry.memory) {
     return ResourceExhausted("this process has no memory for the ", FormatBytes(bytes), " of ",
@@ -154,10 +199,13 @@ void Replica::RebuildViews() {
   std::erase_if(shapes_, [&](const auto& shape) { return !Find(shape.first); });
 }
 
-absl::Status Replica::Store(const v1::Slice& slice, Payload& data) {
+absl::Status Replica::Store(size_t shard, const v1::Slice& slice, Payload& data) {
   if (slice.index() >= entries_.size()) return BrokenProtocol("a slice is of no known tensor");
   Entry& entry = entries_[slice.index()];
-  if (slice.offset() != entry.received || slice.count() > entry.count - entry.received) {
+  if (shard >= entry.received.size()) return BrokenProtocol("a slice is from no known shard");
+  uint64_t& received = entry.received[shard];
+  const Part part = PartOf(entry.tensor, shard);
+  if (slice.offset() != part.offset + received || slice.count() > part.count - received) {
     return BrokenProtocol("a slice of ", Describe(entry.tensor), " is out of order or of range");
   }
   if (!v1::DType_IsValid(slice.dtype()) ||
@@ -171,7 +219,7 @@ absl::Status Replica::Store(const v1::Slice& slice, Payload& data) {
 
   const size_t width = ElementBytes(FromProto(entry.tensor.dtype()));
   ReadElements(data, dtype, {entry.memory.get() + slice.offset() * width, slice.count() * width});
-  entry.received += slice.count();
+  received += slice.count();
   return absl::OkStatus();
 }
 
@@ -179,8 +227,9 @@ absl::Status Replica::Complete(const v1::Update::Header& header) {
   const size_t known = held_ ? held_->tensors() : 0;
   for (size_t index = 0; index < entries_.size(); ++index) {
     const Entry& entry = entries_[index];
-    const bool unchanged = index < known && entry.received == 0;
-    if (!unchanged && entry.received != entry.count) {
+    const uint64_t received = std::reduce(entry.received.begin(), entry.received.end());
+    const bool unchanged = index < known && received == 0;
+    if (!unchanged && received != entry.count) {
       return BrokenProtocol("an update lacks values of ", Describe(entry.tensor));
     }
   }

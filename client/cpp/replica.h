@@ -17,6 +17,14 @@
 namespace stepwell {
 inline namespace client {
 
+// Reads the first frame of an update into `frame`, past any Waiting messages, and takes its header.
+absl::StatusOr<v1::Update::Header> ReadHeader(Call& call, v1::Update& frame, Wait& wait);
+
+// Asks a follower for its part of the update that answered `request` with `claim`.
+absl::StatusOr<std::unique_ptr<Call>> PullPart(const Connection& connection, size_t shard,
+                                               const v1::PullRequest& request,
+                                               const std::string& claim, absl::Time deadline);
+
 // A client's copy of a model, which updates bring from one step to another. It trusts nothing that
 // the server sends. For one thread at a time.
 class Replica {
@@ -24,6 +32,13 @@ class Replica {
   // Reads one update from `call`, and any Waiting messages before it. After a failure the values
   // may mix two steps, which the next update that is asked for with held() mends.
   absl::StatusOr<v1::Outcome> Receive(Call& call, Wait& wait);
+
+  // Shows a follower the claim in the lead's update, and returns the call on which its part comes.
+  using ClaimPart =
+      absl::FunctionRef<absl::StatusOr<Call*>(size_t shard, const std::string& claim)>;
+  // As above, from every shard at once. `lead` is the call to shard 0.
+  absl::StatusOr<v1::Outcome> Receive(Call& lead, Wait& wait, const Connection& connection,
+                                      ClaimPart claim);
 
   // Makes the Pull call, with retries. `request` need not say what is held.
   absl::Status Pull(const Connection& connection, v1::PullRequest request, Wait& wait);
@@ -52,13 +67,15 @@ class Replica {
     v1::Tensor tensor;
     uint64_t count = 0;
     std::unique_ptr<std::byte, Free> memory;
-    // How many elements the update under way has brought.
-    uint64_t received = 0;
+    // How many elements the update under way has brought, from each shard.
+    std::vector<uint64_t> received;
   };
 
   absl::Status Begin(const v1::Update::Header& header);
   absl::Status Relist(const v1::Update::Header& header);
-  absl::Status Store(const v1::Slice& slice, Payload& data);
+  // `frame` is the first, and has been read. Different shards may be stored at once.
+  absl::Status StorePart(size_t shard, Call& call, v1::Update& frame, absl::Time deadline);
+  absl::Status Store(size_t shard, const v1::Slice& slice, Payload& data);
   absl::Status Complete(const v1::Update::Header& header);
 
   // The entry for a listed tensor. It has no memory if a present entry's will do.

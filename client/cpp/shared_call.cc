@@ -29,6 +29,7 @@ class SharedCall final : public Call {
   absl::Status Write(const Message& header, absl::Time deadline) override {
     request_.Clear();
     request_.CheckTypeAndMergeFrom(header);
+    if (!request_.claim().empty()) return call_->Write(request_, deadline);  // Not a frame.
     *request_.mutable_shared() = ring_->Send(std::exchange(filled_, 0));
     RETURN_IF_ERROR(call_->Write(request_, deadline));
     if (request_.has_push()) ring_->Restart();

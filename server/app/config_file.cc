@@ -54,7 +54,11 @@ std::optional<std::string> AsText(const toml::node& node) {
   if (const auto* text = node.as_string()) return text->get();
   if (const auto* integer = node.as_integer()) return absl::StrCat(integer->get());
   if (const auto* real = node.as_floating_point()) return absl::StrFormat("%.15g", real->get());
-  return std::nullopt;
+  const toml::array* const list = node.as_array();
+  if (list == nullptr || !list->is_homogeneous(toml::node_type::string)) return std::nullopt;
+  return absl::StrJoin(*list, ",", [](std::string* out, const toml::node& item) {
+    *out += item.as_string()->get();
+  });
 }
 
 bool IsSetting(const std::string& name) {
@@ -82,7 +86,7 @@ absl::StatusOr<GivenValues> ReadConfigFile(const std::filesystem::path& path) {
     }
     const std::string origin = absl::StrCat(line, ": ", spelling);
     const std::optional<std::string> text = AsText(node);
-    if (!text) return InvalidArgument(origin, " must be a string or a number");
+    if (!text) return InvalidArgument(origin, " must be a string, a number, or a list of strings");
     const auto [entry, is_new] = values.try_emplace(name, GivenValue{*text, origin});
     if (!is_new) return InvalidArgument(origin, " repeats ", entry->second.origin);
   }

@@ -51,6 +51,13 @@ absl::StatusOr<ServerConfig> LoadConfig(GivenValues flags, Environment environme
     const auto& [text, origin] = entry->second;
     RETURN_IF_ERROR(Annotate(setting.apply(Trimmed(text), config), origin, " is ", Quoted(text)));
   }
+  if (given.contains("cluster") != given.contains("shard")) {
+    return InvalidArgument("--cluster and --shard go together; give both, or neither");
+  }
+  if (config.models.shard >= config.models.shards()) {
+    return InvalidArgument("--shard is ", config.models.shard, ", and --cluster lists only ",
+                           config.models.shards(), "; shards are numbered from 0");
+  }
   return config;
 }
 

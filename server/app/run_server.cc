@@ -16,8 +16,7 @@
 #include "server/app/memory_plan.h"
 #include "server/app/port_file.h"
 #include "server/app/process_setup.h"
-#include "server/model/registry.h"
-#include "server/rpc/rpc_server.h"
+#include "server/app/role.h"
 #include "server/telemetry/admin_pages.h"
 #include "server/telemetry/http_server.h"
 #include "server/telemetry/metrics.h"
@@ -66,7 +65,7 @@ class Server {
 
     // Stop even if serving failed, or the next start would take this one for a crash.
     absl::Status status = ServeUntilSignalled();
-    status.Update(Annotate(registry_->Stop(), "cannot stop cleanly"));
+    status.Update(Annotate(role_->Stop(), "cannot stop cleanly"));
     return status;
   }
 
@@ -84,28 +83,29 @@ class Server {
     ASSIGN_OR_RETURN(
         volume_, storage::OpenRocksVolume(config_.data_dir, {.memory_bytes = memory_.rocksdb()}));
     RETURN_IF_ERROR(CreateScratchDirectory(options_.scratch_dir));
-    ASSIGN_OR_RETURN(registry_, Registry::Recover(*volume_, options_, metrics_));
+    ASSIGN_OR_RETURN(role_, Role::Assume(*volume_, options_, metrics_));
     return absl::OkStatus();
   }
 
   absl::Status ServeUntilSignalled() {
     if (loop_.stop_requested().HasBeenNotified()) return absl::OkStatus();
     // Its destructor drains, after the cleanup below has turned /readyz to 503.
-    ASSIGN_OR_RETURN(const std::unique_ptr<RpcServer> rpc,
-                     RpcServer::Start(config_.listen.ToString(), *registry_, metrics_));
-    pages_.SetReady({.status = [this] { return registry_->Status(); },
+    ASSIGN_OR_RETURN(const std::unique_ptr<RpcServer> rpc, role_->Serve(config_.listen.ToString()));
+    pages_.SetReady({.status = [this] { return role_->Status(); },
                      .health = [this] { return volume_->health(); }});
     const absl::Cleanup withdraw = [this] { pages_.SetNotReady(); };
 
     RETURN_IF_ERROR(Announce({config_.listen.host, rpc->port()}));
     loop_.stop_requested().WaitForNotification();
     spdlog::info("stopping: draining calls, then taking snapshots");
+    role_->PrepareToStop();
     return absl::OkStatus();
   }
 
   absl::Status Announce(const HostPort& rpc_address) const {
     spdlog::info("stepwell-server {}: data in {}, {} durability", STEPWELL_VERSION,
-                 Quoted(config_.data_dir), registry_->Status().durability());
+                 Quoted(config_.data_dir), role_->Status().durability());
+    if (!options_.alone()) spdlog::info("shard {} of {}", options_.shard, options_.shards());
     spdlog::info("SIMD target {}, threads {}, memory limit {} ({} for tensors)", SimdTargetName(),
                  options_.threads, FormatBytes(memory_.tensors + memory_.allowance),
                  FormatBytes(memory_.tensors));
@@ -127,7 +127,7 @@ class Server {
   AdminPages pages_{metrics_};
   EventLoop loop_;
   std::unique_ptr<storage::Volume> volume_;
-  std::unique_ptr<Registry> registry_;
+  std::unique_ptr<Role> role_;
 };
 
 }  // namespace

@@ -9,8 +9,10 @@
 #include "absl/strings/str_join.h"
 #include "base/errors.h"
 #include "base/status_macros.h"
+#include "server/app/cluster_flags.h"
 #include "server/app/memory_plan.h"
 #include "server/app/quantities.h"
+#include "server/shard/limits.h"
 
 namespace stepwell::server {
 namespace {
@@ -101,6 +103,14 @@ constexpr std::array kSettings = {
               config.simd = absl::AsciiStrToLower(text);  // SelectSimdTarget judges it.
               return absl::OkStatus();
             }},
+    Setting{"cluster", "HOST:PORT,...", "Every shard, in order, as workers and servers reach it",
+            [](const std::string& text, ServerConfig& config) {
+              return Store(config.models.cluster, ParseCluster(text));
+            }},
+    Setting{"shard", "INDEX", "This server's place in --cluster, from 0",
+            [](const std::string& text, ServerConfig& config) {
+              return Store(config.models.shard, ParseCount(text, 0, kMaxShards - 1));
+            }},
     Setting{"log-format", "text|json", "The form of the log, on standard error (text)",
             [](const std::string& text, ServerConfig& config) {
               return Store(config.log_format,
@@ -110,6 +120,10 @@ constexpr std::array kSettings = {
     Setting{"port-file", "FILE", "Once ready, write the gRPC and admin addresses to this file",
             [](const std::string& text, ServerConfig& config) {
               return Store(config.port_file, ParsePath(text));
+            }},
+    Setting{"fail-at", "POINT:N", "To test recovery: die on passing a point for the Nth time",
+            [](const std::string& text, ServerConfig& config) {
+              return Store(config.models.at_point, ParseFailPoint(text));
             }},
 };
 

@@ -1,2 +1,2 @@
 stepwell_library(model PUBLIC stepwell_shard stepwell_rounds stepwell_storage
-                 PRIVATE Boost::headers spdlog::spdlog)
+                 PRIVATE absl::cleanup Boost::headers spdlog::spdlog)

@@ -7,6 +7,7 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "server/shard/limits.h"
+#include "tensor/simd.h"
 
 namespace stepwell::server {
 
@@ -16,21 +17,44 @@ Context::Context(storage::Volume& volume, const ModelOptions& options, Observer&
       observer(observer),
       workspace(options.tensor_memory, options.threads, options.scratch_dir) {}
 
-absl::StatusOr<uint64_t> Context::NewGeneration() {
+absl::Status Context::EditLabel(absl::FunctionRef<void(stored::VolumeLabel&)> edit) {
   const absl::MutexLock lock(&label_mu_);
   stored::VolumeLabel label = volume.label();
-  label.set_last_generation(
-      std::max<uint64_t>(label.last_generation() + 1, absl::ToUnixMicros(absl::Now())));
-  RETURN_IF_ERROR(volume.SaveLabel(label));
-  return label.last_generation();
+  edit(label);
+  return volume.SaveLabel(label);
+}
+
+absl::StatusOr<uint64_t> Context::NewGeneration() {
+  uint64_t generation = 0;
+  RETURN_IF_ERROR(EditLabel([&](stored::VolumeLabel& label) {
+    generation = std::max<uint64_t>(label.last_generation() + 1, absl::ToUnixMicros(absl::Now()));
+    label.set_last_generation(generation);
+  }));
+  return generation;
 }
 
 absl::Status Context::SetUnjournaled(bool unjournaled) {
-  const absl::MutexLock lock(&label_mu_);
-  stored::VolumeLabel label = volume.label();
-  if (label.unjournaled() == unjournaled) return absl::OkStatus();
-  label.set_unjournaled(unjournaled);
-  return volume.SaveLabel(label);
+  if (volume.label().unjournaled() == unjournaled) return absl::OkStatus();
+  return EditLabel([&](stored::VolumeLabel& label) { label.set_unjournaled(unjournaled); });
+}
+
+void Context::TrimIfDue() {
+  // Longer than the time between snapshots, so that the memory for their copies stays in the pool.
+  if (absl::Now() < last_trim_ + 2 * std::min(options.snapshot_every, absl::Minutes(5))) return;
+  workspace.device.Trim();
+  last_trim_ = absl::Now();
+}
+
+v1::GetStatusResponse Context::Status() const {
+  v1::GetStatusResponse status;
+  status.set_version(STEPWELL_VERSION);
+  status.set_durability(journaling() ? "journal" : "snapshot");
+  status.set_simd(SimdTargetName());
+  status.set_memory_limit_bytes(workspace.budget.limit());
+  status.set_memory_reserved_bytes(workspace.budget.reserved());
+  status.set_disk_free_bytes(volume.FreeBytes());
+  status.set_storage_error(std::string(volume.health().message()));
+  return status;
 }
 
 void Context::SetSnapshotBytes(uint64_t model, uint64_t bytes) {

@@ -4,8 +4,10 @@
 #include <cstdint>
 #include <map>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
+#include "absl/time/clock.h"
 #include "server/model/observer.h"
 #include "server/model/options.h"
 #include "server/shard/workspace.h"
@@ -25,6 +27,20 @@ class Context {
   // Records whether steps are being taken that the journal does not have. Blocks.
   absl::Status SetUnjournaled(bool unjournaled) ABSL_LOCKS_EXCLUDED(label_mu_);
 
+  // Changes the volume's label durably. Blocks.
+  absl::Status EditLabel(absl::FunctionRef<void(stored::VolumeLabel&)> edit)
+      ABSL_LOCKS_EXCLUDED(label_mu_);
+
+  void Pass(Point point) const {
+    if (options.at_point) options.at_point(point);
+  }
+
+  // Gives back pooled memory that has lain idle for long. For one thread at a time.
+  void TrimIfDue();
+
+  // The facts about this server, without models or shards.
+  v1::GetStatusResponse Status() const;
+
   bool journaling() const { return options.durability == Durability::kJournal; }
 
   // Notes how large a model's next snapshot will be: 0 once the model is deleted.
@@ -41,6 +57,8 @@ class Context {
 
  private:
   absl::Mutex label_mu_;  // Held from reading the volume's label to saving it.
+
+  absl::Time last_trim_ = absl::Now();
 
   absl::Mutex sizes_mu_;
   std::map<uint64_t, uint64_t> snapshot_bytes_ ABSL_GUARDED_BY(sizes_mu_);

@@ -3,6 +3,7 @@
 #include <spdlog/spdlog.h>
 
 #include <optional>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -13,6 +14,7 @@
 #include "proto/tensors.h"
 #include "server/optim/clipping.h"
 #include "server/shard/fold.h"
+#include "server/shard/placement.h"
 
 namespace stepwell::server {
 namespace {
@@ -98,13 +100,13 @@ absl::Status Driver::CheckHeld(const v1::Version& held) const {
   return absl::OkStatus();
 }
 
-absl::Status Driver::Push(const v1::Session& session, v1::Push push,
-                          std::unique_ptr<StagedValues> values, const absl::Status& room) {
+absl::StatusOr<bool> Driver::Push(const v1::Session& session, v1::Push push,
+                                  std::unique_ptr<StagedValues> values, const absl::Status& room) {
   RETURN_IF_ERROR(CheckSession(session));
   RETURN_IF_ERROR(CheckHeld(push.held()));
   Coordinator& coordinator = state_->coordinator();
   ASSIGN_OR_RETURN(const PushState known, coordinator.Lookup(session, push.sequence()));
-  if (known != PushState::kUnknown) return absl::OkStatus();
+  if (known != PushState::kUnknown) return true;
 
   // This may be the retry of a commit that is in doubt, which must not be told that it was refused.
   if (context_.journaling()) RETURN_IF_ERROR(context_.volume.health());
@@ -116,11 +118,14 @@ absl::Status Driver::Push(const v1::Session& session, v1::Push push,
   } else {
     *push.mutable_hyperparameters() = state_->header().hyperparameters();
   }
-  RETURN_IF_ERROR(CheckJournalRoom(state_->shard().value_bytes()));
+  if (context_.journaling()) {
+    RETURN_IF_ERROR(context_.CheckDiskRoom(state_->shard().value_bytes(), "this step"));
+  }
   RETURN_IF_ERROR(coordinator.Admit(session.worker(), std::move(push)));
   staged_[session.worker()] = std::move(values);
+  context_.Pass(Point::kStaged);
   StepIfReady();
-  return absl::OkStatus();
+  return false;
 }
 
 absl::StatusOr<bool> Driver::IsCommitted(const v1::Session& session, uint64_t sequence) const {
@@ -145,8 +150,10 @@ void Driver::StepIfReady() {
   std::optional<stored::Stepped> stepped = state_->coordinator().PlanStep();
   if (!stepped) return;
   if (const absl::Status status = Step(*std::move(stepped)); !status.ok()) {
-    spdlog::warn("model {} could not take a step: {}", Quoted(state_->header().name()),
-                 std::string(status.message()));
+    if (status != last_abort_) {  // Workers try again several times a second.
+      spdlog::warn("model {} could not take a step: {}", Quoted(state_->header().name()),
+                   std::string(status.message()));
+    }
     state_->coordinator().AbortRound();
     last_abort_ = status;
   }
@@ -159,22 +166,78 @@ absl::Status Driver::Step(stored::Stepped stepped) {
   for (const auto& [worker, push] : state_->coordinator().round()) {
     if (!push.skip()) contributions.push_back({staged_.at(worker).get(), WeightOf(push)});
   }
-  ASSIGN_OR_RETURN(FoldedRound folded, Fold(state_->tensors(), contributions, context_.workspace));
 
+  // Every shard folds and journals its own part, all at once.
+  absl::StatusOr<FoldedRound> folded;
+  const auto prepare_here = [&] {
+    folded = Fold(state_->tensors(), contributions, context_.workspace);
+    if (!folded.ok()) return;
+    if (absl::Status status = state_->JournalFolded(folded->chunks); !status.ok()) folded = status;
+    context_.Pass(Point::kPrepared);
+  };
+  Cluster::Reports votes;
+  if (state_->remote().empty()) {
+    prepare_here();
+  } else {
+    RETURN_IF_ERROR(state_->remote().health());  // Or each retry would be journaled in vain.
+    ASSIGN_OR_RETURN(votes, state_->remote().Give(Proposal(stepped), prepare_here));
+    RETURN_IF_ERROR(CheckSameTensors(votes));
+  }
+  RETURN_IF_ERROR(folded.status());
+  context_.Pass(Point::kVoted);
   staged_.clear();  // The model's own reservation covers the one gradient that is left.
 
-  StepReport report{.grad_norm = optim::GlobalNorm(folded.sums_of_squares)};
+  std::vector<std::span<const double>> by_shard = {folded->sums_of_squares};
+  for (const peer::Report& vote : votes.by_follower) {
+    by_shard.emplace_back(vote.sums_of_squares().data(), vote.sums_of_squares().size());
+  }
+  ASSIGN_OR_RETURN(const std::vector<double> sums_of_squares,
+                   SumByTensor(state_->tensors(), folded->tensors, std::move(by_shard)));
+
+  StepReport report{.grad_norm = optim::GlobalNorm(sums_of_squares)};
   const std::vector<float> scales =
-      optim::ClipScales(stepped.hyperparameters().clip(), folded.sums_of_squares);
+      optim::ClipScales(stepped.hyperparameters().clip(), sums_of_squares);
   stepped.mutable_outcome()->set_grad_norm(report.grad_norm);
-  stepped.mutable_tensors()->Add(folded.tensors.begin(), folded.tensors.end());
+  stepped.mutable_tensors()->Add(folded->tensors.begin(), folded->tensors.end());
   stepped.mutable_clip_scales()->Add(scales.begin(), scales.end());
   stored::JournalEntry entry;
+  entry.set_ticket(votes.ticket);
   *entry.mutable_stepped() = std::move(stepped);
   report.prepare = absl::Now() - start;
 
-  RETURN_IF_ERROR(state_->Commit(entry, std::move(folded.chunks), &report));
+  RETURN_IF_ERROR(state_->Commit(entry, std::move(folded->chunks), &report));
   context_.observer.OnStep(state_->header().name(), report);
+  return absl::OkStatus();
+}
+
+peer::Order Driver::Proposal(const stored::Stepped& stepped) const {
+  peer::Order order;
+  peer::Order::Step& step = *order.mutable_step();
+  step.mutable_stepped()->mutable_outcome()->set_step(stepped.outcome().step());
+  *step.mutable_stepped()->mutable_hyperparameters() = stepped.hyperparameters();
+  for (const auto& [worker, push] : state_->coordinator().round()) {
+    if (push.skip()) continue;
+    peer::Order::Step::Member& member = *step.add_members();
+    member.set_worker(worker);
+    member.set_session(state_->roster().seats().at(worker).stored.session());
+    member.set_sequence(push.sequence());
+    member.set_weight(WeightOf(push));
+  }
+  return order;
+}
+
+absl::Status Driver::CheckSameTensors(const Cluster::Reports& votes) const {
+  int member = 0;
+  for (const auto& [worker, push] : state_->coordinator().round()) {
+    if (push.skip()) continue;
+    const uint64_t digest = staged_.at(worker)->Digest();
+    for (const peer::Report& vote : votes.by_follower) {
+      if (member < vote.digests_size() && vote.digests(member) == digest) continue;
+      return InvalidArgument("worker ", Quoted(worker), " sent different tensors to different ",
+                             "shards, so the round was dropped; send each shard its part of each");
+    }
+    ++member;
+  }
   return absl::OkStatus();
 }
 
@@ -186,11 +249,6 @@ absl::Status Driver::CheckHyperparameters(const v1::Hyperparameters& hyperparame
                            "; keep to that kind, or use a new model name");
   }
   return OptimizerAdaptor::Create(hyperparameters, state_->tensors()).status();
-}
-
-absl::Status Driver::CheckJournalRoom(uint64_t bytes) const {
-  if (!context_.journaling()) return absl::OkStatus();
-  return context_.CheckDiskRoom(bytes, "this step");
 }
 
 absl::StatusOr<std::vector<uint32_t>> Driver::SelectNew(const TensorList& upload) const {
@@ -214,33 +272,18 @@ absl::StatusOr<std::vector<uint32_t>> Driver::SelectNew(const TensorList& upload
 absl::Status Driver::BeginUpload(const v1::Session& session, const TensorList& upload) {
   RETURN_IF_ERROR(CheckSession(session));
   ASSIGN_OR_RETURN(const std::vector<uint32_t> selected, SelectNew(upload));
-  std::vector<v1::Tensor> specs;
-  specs.reserve(selected.size());
-  for (const uint32_t index : selected) specs.push_back(upload[index]);
-  ASSIGN_OR_RETURN(const TensorListRef fresh, TensorList::Create(std::move(specs)));
+  ASSIGN_OR_RETURN(const TensorListRef fresh, state_->ReserveUpload(upload, selected));
   ASSIGN_OR_RETURN(const auto adaptor,
                    OptimizerAdaptor::Create(state_->header().hyperparameters(), state_->tensors()));
-  RETURN_IF_ERROR(adaptor.CheckState(*fresh));
-  return state_->shard().PrepareInstall(*fresh, state_->slots_per_parameter());
+  absl::Status status = adaptor.CheckState(*fresh);
+  if (!status.ok()) state_->shard().ReleaseSurplus();
+  return status;
 }
 
 absl::Status Driver::FinishUpload(const v1::Session& session, StagedValues& values) {
   RETURN_IF_ERROR(BeginUpload(session, values.tensors()));
   ASSIGN_OR_RETURN(const std::vector<uint32_t> selected, SelectNew(values.tensors()));
-  if (selected.empty()) return absl::OkStatus();
-
-  stored::JournalEntry entry;
-  std::vector<BufferRef> chunks;
-  uint64_t bytes = 0;
-  for (const uint32_t index : selected) {
-    *entry.mutable_uploaded()->add_tensors() = values.tensors()[index];
-    bytes += ByteCount(values.tensors()[index]);
-    for (size_t chunk = 0; chunk < ChunkCount(values.tensors().elements(index)); ++chunk) {
-      ASSIGN_OR_RETURN(chunks.emplace_back(), values.Take(index, chunk));
-    }
-  }
-  RETURN_IF_ERROR(CheckJournalRoom(2 * bytes));  // Once in the journal, and once in a snapshot.
-  return state_->Commit(entry, std::move(chunks));
+  return selected.empty() ? absl::OkStatus() : state_->CommitUpload(values, selected);
 }
 
 }  // namespace stepwell::server

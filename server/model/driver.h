@@ -11,9 +11,9 @@
 
 namespace stepwell::server {
 
-// Turns workers' requests into commits: it joins the coordinator's rounds to the shard's tensors.
-// It never waits for a worker, though it blocks on computing and on the journal. A call that fails
-// has changed nothing. Not thread-safe.
+// Turns workers' requests into commits: it joins the coordinator's rounds to the shards' tensors.
+// It never waits for a worker, though it blocks on computing, on the journal and on followers. A
+// call that fails has changed nothing. Not thread-safe.
 class Driver {
  public:
   Driver(Context& context, std::unique_ptr<ModelState> state);
@@ -31,9 +31,9 @@ class Driver {
 
   // Puts a push in the round, unless it is a retry, and takes the step if the round is now
   // complete. `room` is the refusal that a new push gets if there is no room for it; a retry needs
-  // none.
-  absl::Status Push(const v1::Session& session, v1::Push push, std::unique_ptr<StagedValues> values,
-                    const absl::Status& room);
+  // none. Returns whether it was a retry.
+  absl::StatusOr<bool> Push(const v1::Session& session, v1::Push push,
+                            std::unique_ptr<StagedValues> values, const absl::Status& room);
 
   // Whether a push that Push accepted has been committed. Fails if it never will be.
   absl::StatusOr<bool> IsCommitted(const v1::Session& session, uint64_t sequence) const;
@@ -46,11 +46,12 @@ class Driver {
 
  private:
   absl::Status CheckHyperparameters(const v1::Hyperparameters& hyperparameters) const;
-  absl::Status CheckJournalRoom(uint64_t bytes) const;
   // The positions in `upload` of what the model does not have yet.
   absl::StatusOr<std::vector<uint32_t>> SelectNew(const TensorList& upload) const;
   void StepIfReady();
   absl::Status Step(stored::Stepped stepped);
+  peer::Order Proposal(const stored::Stepped& stepped) const;
+  absl::Status CheckSameTensors(const Cluster::Reports& votes) const;
 
   Context& context_;
   const std::unique_ptr<ModelState> state_;

@@ -4,16 +4,21 @@
 
 #include "base/errors.h"
 #include "base/status_macros.h"
+#include "server/model/job.h"
 #include "server/model/requests.h"
 
 namespace stepwell::server {
 
-Model::Model(Context& context, std::unique_ptr<ModelState> state)
-    : context_(context),
+using Extent = ModelState::Extent;
+
+Model::Model(Cluster& cluster, std::unique_ptr<ModelState> state)
+    : cluster_(cluster),
+      context_(cluster.context()),
       name_(state->header().name()),
       id_(state->header().id()),
-      store_(context.volume, id_),
-      driver_(std::make_unique<Driver>(context, std::move(state))) {
+      import_request_id_(state->header().import_request_id()),
+      store_(cluster, id_),
+      driver_(std::make_unique<Driver>(context_, std::move(state))) {
   const absl::MutexLock lock(&mu_);
   ResetSaved();
 }
@@ -47,7 +52,8 @@ absl::StatusOr<Reading> Model::Push(const v1::Session& session, v1::Push push,
 
   const absl::MutexLock lock(&mu_);
   RETURN_IF_ERROR(CheckAlive());
-  RETURN_IF_ERROR(driver_->Push(session, std::move(push), std::move(values), room));
+  ASSIGN_OR_RETURN(const bool retry,
+                   driver_->Push(session, std::move(push), std::move(values), room));
   if (driver_->state().coordinator().round().empty()) Publish();
 
   while (true) {
@@ -58,17 +64,16 @@ absl::StatusOr<Reading> Model::Push(const v1::Session& session, v1::Push push,
     RETURN_IF_ERROR(CheckAlive());
   }
   ModelState& state = driver_->state();
-  Reading reading = state.Read(held, /*with_state=*/false);
+  // A retry may mean that a follower was not where the lead thought, and a pin puts that right.
+  ASSIGN_OR_RETURN(Reading reading,
+                   state.Read(held, retry ? Extent::kValues : Extent::kWhileStill));
   *reading.header.mutable_outcome() = state.coordinator().OutcomeFor(session.worker());
   return reading;
 }
 
 absl::StatusOr<Reading> Model::Pull(const v1::PullRequest& request, Waiter& waiter) {
   RETURN_IF_ERROR(CheckEncoding(request.encoding()));
-  if (!request.checkpoint().empty()) {
-    return store_.ReadCheckpoint(request.checkpoint(), request.optimizer_state(),
-                                 context_.workspace.device);
-  }
+  if (!request.checkpoint().empty()) return store_.ReadCheckpoint(request);
   const absl::MutexLock lock(&mu_);
   uint64_t generation = request.held().generation();
   while (true) {
@@ -79,7 +84,12 @@ absl::StatusOr<Reading> Model::Pull(const v1::PullRequest& request, Waiter& wait
     if (generation == 0) generation = state.header().generation();
     if (!request.has_after() || state.roster().step() > request.after() ||
         state.roster().finished() || state.header().generation() != generation) {
-      return state.Read(request.held(), request.optimizer_state());
+      auto reading = state.Read(request.held(),
+                                request.optimizer_state() ? Extent::kWithState : Extent::kValues);
+      if (reading.ok() && request.job()) {
+        *reading->header.mutable_job() = JobOf(state.CurrentHeader());
+      }
+      return reading;
     }
     RETURN_IF_ERROR(
         waiter.Wait(mu_, changed_, [&] { return state.coordinator().DescribeAwaited(); }));

@@ -27,9 +27,11 @@ using ReceiveValues = absl::FunctionRef<absl::Status(StagedValues& values)>;
 class Model {
  public:
   // `state` is the model's snapshot, or has been replayed from it.
-  Model(Context& context, std::unique_ptr<ModelState> state);
+  Model(Cluster& cluster, std::unique_ptr<ModelState> state);
 
   const std::string& name() const { return name_; }
+  uint64_t id() const { return id_; }
+  uint64_t import_request_id() const { return import_request_id_; }
   bool deleted() const { return deleted_; }
 
   // Training, in model.cc.
@@ -53,11 +55,12 @@ class Model {
   // While a step is under way, this is the status as of the one before.
   v1::ModelStatus Status();
 
-  // Records, in model_records.cc.
+  // Records, in model_records.cc and model_rewind.cc.
 
   // Replaces the snapshot and empties the journal, if anything has changed.
   absl::Status Snapshot();
-  // Takes a snapshot or an automatic checkpoint, if one is due. For one thread at a time.
+  // Brings back followers that have restarted, and takes a snapshot or an automatic checkpoint if
+  // one is due. For one thread at a time.
   void Maintain();
 
   absl::StatusOr<v1::Checkpoint> CreateCheckpoint(const std::string& name, uint64_t request_id);
@@ -82,18 +85,28 @@ class Model {
   Progress CurrentProgress() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void ResetSaved() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
+  void WarnOnFailure(const absl::Status& status, const char* action) const;
   absl::Status MakeJournalRoom();
   bool SnapshotIsDue() const;
   absl::Status CheckpointIfDue();
-  absl::StatusOr<v1::Checkpoint> SaveCheckpoint(Image image, const std::string& name,
-                                                bool automatic) const;
+  absl::StatusOr<Image> CaptureCheckpoint(const std::string& name)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  void PruneFollowers() ABSL_EXCLUSIVE_LOCKS_REQUIRED(records_mu_) ABSL_LOCKS_EXCLUDED(mu_);
+
+  // Going back, in model_rewind.cc.
+  absl::StatusOr<v1::RestoreResponse> RestoreHere(const std::string& name, uint64_t request_id)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(records_mu_);
+  void SettleFollowers();
+  absl::Status Reload(bool roll_back) ABSL_EXCLUSIVE_LOCKS_REQUIRED(records_mu_, mu_);
   absl::StatusOr<stored::Manifest> PlanRestore(const stored::Manifest& checkpoint,
                                                uint64_t request_id)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(records_mu_, mu_);
 
+  Cluster& cluster_;
   Context& context_;
   const std::string name_;
   const uint64_t id_;
+  const uint64_t import_request_id_;
   const ModelStore store_;
   std::atomic<bool> deleted_ = false;
 

@@ -1,4 +1,4 @@
-// The calls of Model that write records: snapshots, checkpoints, restore and delete.
+// The calls of Model that write records: snapshots, checkpoints and delete.
 
 #include <spdlog/spdlog.h>
 
@@ -24,12 +24,12 @@ uint64_t JournalTarget(uint64_t state_bytes) {
   return std::max(uint64_t{256} << 20, 8 * state_bytes);
 }
 
-void WarnOnFailure(const absl::Status& status, const std::string& model, const char* action) {
-  if (status.ok()) return;
-  spdlog::warn("could not {} model {}: {}", action, Quoted(model), std::string(status.message()));
-}
-
 }  // namespace
+
+void Model::WarnOnFailure(const absl::Status& status, const char* action) const {
+  if (status.ok()) return;
+  spdlog::warn("could not {} model {}: {}", action, Quoted(name_), std::string(status.message()));
+}
 
 absl::Status Model::Snapshot() {
   const absl::MutexLock records_lock(&records_mu_);
@@ -40,13 +40,19 @@ absl::Status Model::Snapshot() {
   if (const absl::MutexLock status_lock(&status_mu_); progress.changes == saved_.changes) {
     return absl::OkStatus();
   }
-  Image image = driver_->state().Capture();
+  ASSIGN_OR_RETURN(const Image image, driver_->state().Capture());
   context_.volume.journal().Cut(id_);
   lock.Release();
 
-  const uint64_t position = image.manifest.model().journal_position();
-  absl::Status status = store_.SaveSnapshot(std::move(image.manifest), *image.chunks);
-  if (status.ok()) status = context_.volume.journal().Truncate(id_, position);
+  absl::Status status = store_.SaveSnapshot(image);
+  if (status.ok()) {
+    {
+      const absl::MutexLock relock(&mu_);
+      driver_->state().NoteSnapshot(image.manifest.model());
+    }
+    PruneFollowers();
+    status = context_.volume.journal().Truncate(id_, image.manifest.model().journal_position());
+  }
   context_.observer.OnSnapshot(status, absl::Now() - start);
   RETURN_IF_ERROR(status);
   const absl::MutexLock status_lock(&status_mu_);
@@ -70,7 +76,7 @@ absl::Status Model::MakeJournalRoom() {
   // If this does not help, the push is refused.
   if (journal_bytes > 0 && !context_.CheckDiskRoom(progress.value_bytes, "").ok() &&
       context_.volume.FreeBytes() > progress.state_bytes + kDiskMargin / 2) {
-    WarnOnFailure(Snapshot(), name_, "snapshot");
+    WarnOnFailure(Snapshot(), "snapshot");
   }
   return absl::OkStatus();
 }
@@ -82,15 +88,17 @@ bool Model::SnapshotIsDue() const {
   return absl::Now() >= saved_at_ + context_.options.snapshot_every ||
          progress_.journaled_bytes - saved_.journaled_bytes >=
              JournalTarget(progress_.state_bytes) ||
-         (status_.finished() && !context_.journaling());
+         ((status_.finished() || cluster_.wants_snapshots()) && !context_.journaling());
 }
 
 void Model::Maintain() {
-  if (deleted() || absl::Now() < retry_at_) return;
+  if (deleted() || !cluster_.health().ok()) return;
+  if (cluster_.followers() > 0) SettleFollowers();
+  if (context_.options.manual || absl::Now() < retry_at_) return;
   const absl::Status snapshot = SnapshotIsDue() ? Snapshot() : absl::OkStatus();
-  WarnOnFailure(snapshot, name_, "snapshot");
+  WarnOnFailure(snapshot, "snapshot");
   const absl::Status checkpoint = CheckpointIfDue();
-  WarnOnFailure(checkpoint, name_, "checkpoint");
+  WarnOnFailure(checkpoint, "checkpoint");
   if (!snapshot.ok() || !checkpoint.ok()) retry_at_ = absl::Now() + kRetryAfterFailure;
 }
 
@@ -116,27 +124,42 @@ absl::Status Model::CheckpointIfDue() {
     next_checkpoint_ = now + every;
     return absl::OkStatus();
   }
-  Image image = driver_->state().Capture();
-  lock.Release();
-
   const std::string name = absl::StrCat(
       absl::FormatTime("auto-%Y%m%d-%H%M%S", now, absl::UTCTimeZone()), "-step-", step);
-  ASSIGN_OR_RETURN(kept.emplace_back(), SaveCheckpoint(std::move(image), name, /*automatic=*/true));
+  ASSIGN_OR_RETURN(Image image, CaptureCheckpoint(name));
+  lock.Release();
+
+  image.manifest.mutable_checkpoint()->set_automatic(true);
+  ASSIGN_OR_RETURN(kept.emplace_back(), store_.SaveCheckpoint(std::move(image)));
   for (size_t old = 0; old + context_.options.keep_checkpoints < kept.size(); ++old) {
     RETURN_IF_ERROR(store_.RemoveCheckpoint(kept[old].name()));
   }
+  PruneFollowers();
   return absl::OkStatus();
 }
 
-absl::StatusOr<v1::Checkpoint> Model::SaveCheckpoint(Image image, const std::string& name,
-                                                     bool automatic) const {
-  absl::ReleasableMutexLock lock(&status_mu_);
-  const uint64_t state_bytes = progress_.state_bytes;
-  lock.Release();
-  RETURN_IF_ERROR(context_.CheckDiskRoom(state_bytes, "a checkpoint"));
+absl::StatusOr<Image> Model::CaptureCheckpoint(const std::string& name) {
+  ModelState& state = driver_->state();
+  RETURN_IF_ERROR(context_.CheckDiskRoom(state.shard().state_bytes(), "a checkpoint"));
+  ASSIGN_OR_RETURN(Image image, state.Capture());
   image.manifest.mutable_checkpoint()->set_name(name);
-  image.manifest.mutable_checkpoint()->set_automatic(automatic);
-  return store_.SaveCheckpoint(std::move(image.manifest), *image.chunks);
+  return image;
+}
+
+// What this fails to free, the next one does.
+void Model::PruneFollowers() {
+  if (cluster_.followers() == 0) return;
+  absl::ReleasableMutexLock lock(&mu_);
+  if (!gone_.ok()) return;
+  peer::Order order;
+  *order.mutable_anchor() = driver_->state().remote().anchor();
+  const Roster& roster = driver_->state().roster();
+  order.mutable_prune()->set_last_session(roster.last_session());
+  for (const auto& [worker, seat] : roster.seats()) {
+    if (seat.working()) (*order.mutable_prune()->add_seats() = seat.stored).clear_cursor();
+  }
+  lock.Release();
+  WarnOnFailure(store_.PruneFollowers(std::move(order)), "free the followers' space of");
 }
 
 absl::StatusOr<v1::Checkpoint> Model::CreateCheckpoint(const std::string& name,
@@ -153,10 +176,10 @@ absl::StatusOr<v1::Checkpoint> Model::CreateCheckpoint(const std::string& name,
 
   absl::ReleasableMutexLock lock(&mu_);
   RETURN_IF_ERROR(CheckAlive());
-  Image image = driver_->state().Capture();
+  ASSIGN_OR_RETURN(Image image, CaptureCheckpoint(name));
   lock.Release();
   image.manifest.set_request_id(request_id);
-  return SaveCheckpoint(std::move(image), name, /*automatic=*/false);
+  return store_.SaveCheckpoint(std::move(image));
 }
 
 absl::StatusOr<std::vector<v1::Checkpoint>> Model::ListCheckpoints() const {
@@ -165,71 +188,9 @@ absl::StatusOr<std::vector<v1::Checkpoint>> Model::ListCheckpoints() const {
 
 absl::Status Model::DeleteCheckpoint(const std::string& name) {
   const absl::MutexLock records_lock(&records_mu_);
-  return store_.RemoveCheckpoint(name);
-}
-
-// Saves the state that is to be replaced, and returns the manifest of the snapshot that replaces
-// it.
-absl::StatusOr<stored::Manifest> Model::PlanRestore(const stored::Manifest& checkpoint,
-                                                    uint64_t request_id) {
-  ModelState& state = driver_->state();
-  ASSIGN_OR_RETURN(const TensorListRef tensors, TensorList::Create(checkpoint.tensors()));
-  RETURN_IF_ERROR(state.shard().ReserveAtLeast(Shard::Footprint(
-      *tensors, ModelState::SlotsPerParameter(checkpoint.model().hyperparameters()))));
-
-  ASSIGN_OR_RETURN(const uint64_t generation, context_.NewGeneration());
-  const std::string saved_as = absl::StrCat("before-restore-", generation);
-  RETURN_IF_ERROR(SaveCheckpoint(state.Capture(), saved_as, /*automatic=*/false).status());
-
-  stored::Manifest manifest;
-  *manifest.mutable_tensors() = checkpoint.tensors();
-  stored::ModelHeader& header = *manifest.mutable_model() = checkpoint.model();
-  Roster roster(header.rounds());
-  roster.EndSessions();
-  *header.mutable_rounds() = roster.Save();
-  header.set_generation(generation);
-  header.set_journal_position(state.header().journal_position());
-  header.set_restore_request_id(request_id);
-  header.mutable_restore_response()->set_generation(generation);
-  header.mutable_restore_response()->set_step(roster.step());
-  header.mutable_restore_response()->set_saved_as(saved_as);
-  return manifest;
-}
-
-absl::StatusOr<v1::RestoreResponse> Model::Restore(const std::string& name, uint64_t request_id) {
-  const absl::MutexLock records_lock(&records_mu_);
-  const absl::MutexLock lock(&mu_);
-  RETURN_IF_ERROR(CheckAlive());
-  if (const stored::ModelHeader& header = driver_->state().header();
-      request_id != 0 && header.restore_request_id() == request_id) {
-    return header.restore_response();
-  }
-  ASSIGN_OR_RETURN(const storage::LoadedRecord checkpoint,
-                   store_.LoadCheckpoint(name, context_.workspace.device));
-  const absl::StatusOr<stored::Manifest> manifest = PlanRestore(checkpoint.manifest, request_id);
-  // The commit. The checkpoint goes from disk to disk, so the model is never in memory twice.
-  if (absl::Status status =
-          manifest.ok() ? store_.SaveSnapshot(*manifest, *checkpoint.chunks) : manifest.status();
-      !status.ok()) {
-    driver_->state().shard().ReleaseSurplus();
-    return status;
-  }
-
-  context_.volume.journal().Cut(id_);
-  WarnOnFailure(context_.volume.journal().Truncate(id_, manifest->model().journal_position()),
-                name_, "empty the journal of");
-  MemoryBudget::Reservation memory = driver_->state().shard().TakeReservation();
-  driver_.reset();
-  changed_.SignalAll();
-  auto state = ModelState::Recover(context_, id_, std::move(memory));
-  if (!state.ok()) {
-    gone_ = Annotate(state.status(), "the model was restored, but needs a restart of the server");
-    return gone_;
-  }
-  driver_ = std::make_unique<Driver>(context_, *std::move(state));
-  ResetSaved();
-  spdlog::info("restored model {} to checkpoint {}", Quoted(name_), Quoted(name));
-  return manifest->model().restore_response();
+  RETURN_IF_ERROR(store_.RemoveCheckpoint(name));
+  PruneFollowers();
+  return absl::OkStatus();
 }
 
 absl::Status Model::Delete() {
@@ -246,7 +207,7 @@ absl::Status Model::Delete() {
     changed_.SignalAll();
   }
   spdlog::info("deleted model {}", Quoted(name_));
-  WarnOnFailure(store_.RemoveRemains(), name_, "free the disk space of");
+  WarnOnFailure(store_.RemoveRemains(), "free the disk space of");
   return absl::OkStatus();
 }
 

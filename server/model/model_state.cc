@@ -3,7 +3,6 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
-#include <numeric>
 #include <utility>
 
 #include "absl/time/clock.h"
@@ -11,84 +10,75 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "proto/tensors.h"
-#include "server/model/model_store.h"
 #include "server/optim/optimizers.h"
+#include "server/shard/placement.h"
 
 namespace stepwell::server {
-namespace {
 
-// A journal entry has passed its checksum, so this fails only on a fault in what wrote it. Even
-// then, the server must not write out of bounds.
-template <typename Indices>
-absl::Status CheckChunks(const TensorList& list, const Indices& indices,
-                         const std::vector<BufferRef>& chunks) {
-  const auto mismatch = [] {
-    return StateLost("a journal entry does not fit the model's tensors");
-  };
-  auto next = chunks.begin();
-  for (const uint32_t index : indices) {
-    if (index >= list.size()) return mismatch();
-    const size_t width = ElementBytes(FromProto(list[index].dtype()));
-    for (size_t chunk = 0; chunk < ChunkCount(list.elements(index)); ++chunk, ++next) {
-      if (next == chunks.end()) return mismatch();
-      if ((*next)->size() != ChunkElements(list.elements(index), chunk) * width) return mismatch();
-    }
-  }
-  return next == chunks.end() ? absl::OkStatus() : mismatch();
-}
-
-}  // namespace
-
-ModelState::ModelState(Context& context, stored::ModelHeader header)
-    : context_(context),
+ModelState::ModelState(Cluster& cluster, stored::ModelHeader header)
+    : cluster_(cluster),
+      context_(cluster.context()),
       header_(std::move(header)),
       coordinator_(header_.rounds()),
-      shard_(context.workspace, context.options.pin_lease) {}
+      shard_(context_.workspace, context_.options.pin_lease),
+      slots_(SlotsPerParameter(header_.hyperparameters())),
+      remote_(cluster, header_, slots_) {}
 
-absl::StatusOr<std::unique_ptr<ModelState>> ModelState::Recover(Context& context, uint64_t id,
+absl::StatusOr<std::unique_ptr<ModelState>> ModelState::Recover(Cluster& cluster, uint64_t id,
                                                                 MemoryBudget::Reservation memory) {
-  Device& device = context.workspace.device;
-  ASSIGN_OR_RETURN(const storage::LoadedRecord snapshot,
-                   ModelStore(context.volume, id).LoadSnapshot(device));
-  auto state = std::make_unique<ModelState>(context, snapshot.manifest.model());
+  Device& device = cluster.context().workspace.device;
+  ASSIGN_OR_RETURN(const storage::LoadedRecord snapshot, ModelStore(cluster, id).LoadSnapshot());
+  auto state = std::make_unique<ModelState>(cluster, snapshot.manifest.model());
+  state->recorded_ = true;
   state->shard_.AdoptReservation(std::move(memory));
-  absl::Status status = state->Install(snapshot.manifest.tensors(), *snapshot.chunks);
+  absl::Status status =
+      InstallRecord(state->shard_, snapshot.manifest, *snapshot.chunks, state->slots_);
+
+  std::vector<BufferRef> folded;
+  const auto replay = [&](uint64_t position, const stored::JournalEntry& entry,
+                          std::vector<BufferRef> chunks) {
+    state->CountJournaled(entry, chunks);
+    if (entry.has_folded() || FollowsFolded(entry)) std::swap(folded, chunks);
+    return entry.has_folded() ? absl::OkStatus()
+                              : state->Replay(position, entry, std::move(chunks));
+  };
   if (status.ok()) {
-    status = context.volume.journal().Replay(
-        id, state->header_.journal_position(), device,
-        [&](uint64_t position, const stored::JournalEntry& entry, std::vector<BufferRef> chunks) {
-          return state->Replay(position, entry, std::move(chunks));
-        });
+    status = cluster.context().volume.journal().Replay(id, state->header_.journal_position(),
+                                                       device, replay);
   }
   RETURN_IF_ERROR(Annotate(status, "cannot recover model ", Quoted(state->header_.name())));
   state->shard_.ReleaseSurplus();
+  state->Measure();
   return state;
 }
 
-absl::Status ModelState::Install(const google::protobuf::RepeatedPtrField<v1::Tensor>& tensors,
-                                 ChunkSource& chunks) {
-  ASSIGN_OR_RETURN(const TensorListRef list, TensorList::Create(tensors));
-  RETURN_IF_ERROR(shard_.PrepareInstall(*list, slots_per_parameter()));
-  std::vector<BufferRef> values(list->first_chunk(list->size()));
-  for (BufferRef& chunk : values) {
-    ASSIGN_OR_RETURN(chunk, chunks.Next());
-  }
-  shard_.Install(*list, std::move(values), slots_per_parameter(), roster().step());
-  return absl::OkStatus();
+absl::Status ModelState::JournalFolded(const std::vector<BufferRef>& chunks) {
+  if (remote_.empty() || !context_.journaling()) return absl::OkStatus();
+  stored::JournalEntry entry;
+  entry.mutable_folded();
+  return Journal(entry, chunks);
 }
 
 absl::Status ModelState::Commit(const stored::JournalEntry& entry, std::vector<BufferRef> chunks,
                                 StepReport* report) {
   const absl::Time start = absl::Now();
-  ASSIGN_OR_RETURN(const Plan plan, Prepare(entry, chunks));
+  ASSIGN_OR_RETURN(const Change change, Change::Prepare(shard_, entry, chunks, slots_));
   const absl::Time prepared = absl::Now();
-  if (context_.journaling() || entry.has_rolled_back()) {
-    RETURN_IF_ERROR(context_.volume.journal().Append(header_.id(), header_.journal_position() + 1,
-                                                     entry, chunks));
-    CountJournaled(entry, chunks);
+  if (recorded_ && (context_.journaling() || entry.has_rolled_back())) {
+    RETURN_IF_ERROR(Journal(entry, FollowsFolded(entry) ? std::span<const BufferRef>() : chunks));
   }
   const absl::Time committed = absl::Now();
-  Apply(entry, std::move(chunks), plan);
+  if (entry.has_stepped()) context_.Pass(Point::kCommitted);
+
+  if (entry.ticket() == 0) {
+    Apply(entry, std::move(chunks), change);
+  } else {
+    remote_.Decide(entry);
+    // A follower that misses this learns the same from the next order.
+    remote_.Settle([&] { Apply(entry, std::move(chunks), change); }).IgnoreError();
+    if (remote_.diverged()) MarkDiverged();
+  }
+  if (entry.has_stepped()) context_.Pass(Point::kApplied);
   if (report != nullptr) {
     report->prepare += prepared - start;
     report->commit += committed - prepared;
@@ -97,67 +87,105 @@ absl::Status ModelState::Commit(const stored::JournalEntry& entry, std::vector<B
   return absl::OkStatus();
 }
 
+absl::Status ModelState::CommitRollback() {
+  stored::JournalEntry entry;
+  ASSIGN_OR_RETURN(const uint64_t generation, context_.NewGeneration());
+  entry.mutable_rolled_back()->set_generation(generation);
+  return Commit(entry);
+}
+
+absl::StatusOr<TensorListRef> ModelState::ReserveUpload(const TensorList& upload,
+                                                        std::span<const uint32_t> selected) {
+  std::vector<v1::Tensor> specs;
+  specs.reserve(selected.size());
+  for (const uint32_t index : selected) specs.push_back(upload[index]);
+  Place(specs, tensors(), context_.options.shards());
+  ASSIGN_OR_RETURN(TensorListRef placed, TensorList::Create(std::move(specs)));
+  RETURN_IF_ERROR(shard_.PrepareInstall(*placed, slots_));
+  return placed;
+}
+
+absl::Status ModelState::CommitUpload(StagedValues& values, std::span<const uint32_t> selected) {
+  ASSIGN_OR_RETURN(const TensorListRef placed, ReserveUpload(values.tensors(), selected));
+  uint64_t bytes = 0;
+  for (const v1::Tensor& tensor : placed->all()) bytes += ByteCount(tensor);
+  if (recorded_ && context_.journaling()) {  // Once in the journal, and once in a snapshot.
+    RETURN_IF_ERROR(context_.CheckDiskRoom(2 * bytes, "the new tensors"));
+  }
+
+  const auto take = [&](size_t position, size_t chunk) {
+    return values.Take(selected[position], chunk);
+  };
+  ASSIGN_OR_RETURN(const uint64_t ticket, remote_.ProposeUpload(placed->all(), take));
+  stored::JournalEntry entry;
+  entry.set_ticket(ticket);
+  std::vector<BufferRef> chunks;
+  for (size_t position = 0; position < placed->size(); ++position) {
+    *entry.mutable_uploaded()->add_tensors() = (*placed)[position];
+    for (size_t chunk = 0; chunk < ChunkCount(placed->elements(position)); ++chunk) {
+      ASSIGN_OR_RETURN(chunks.emplace_back(), take(position, chunk));
+    }
+  }
+  return Commit(entry, std::move(chunks));
+}
+
 absl::Status ModelState::Replay(uint64_t position, const stored::JournalEntry& entry,
                                 std::vector<BufferRef> chunks) {
   if (entry.has_stepped() && entry.stepped().outcome().step() != roster().step() + 1) {
     return StateLost("journal entry ", position, " does not follow step ", roster().step());
   }
-  ASSIGN_OR_RETURN(const Plan plan, Prepare(entry, chunks));
-  CountJournaled(entry, chunks);
-  Apply(entry, std::move(chunks), plan);
+  ASSIGN_OR_RETURN(const Change change, Change::Prepare(shard_, entry, chunks, slots_));
+  if (entry.ticket() != 0) remote_.Decide(entry);
+  Apply(entry, std::move(chunks), change);
   return absl::OkStatus();
 }
 
-absl::StatusOr<ModelState::Plan> ModelState::Prepare(const stored::JournalEntry& entry,
-                                                     const std::vector<BufferRef>& chunks) {
-  Plan plan;
-  if (const stored::Stepped& step = entry.stepped(); !step.tensors().empty()) {
-    RETURN_IF_ERROR(CheckChunks(tensors(), step.tensors(), chunks));
-    ASSIGN_OR_RETURN(plan.adaptor, OptimizerAdaptor::Create(step.hyperparameters(), tensors()));
-    RETURN_IF_ERROR(shard_.PrepareStep(
-        {step.tensors().data(), static_cast<size_t>(step.tensors().size())}, *plan.adaptor));
-  } else if (entry.has_uploaded()) {
-    ASSIGN_OR_RETURN(plan.upload, TensorList::Create(entry.uploaded().tensors()));
-    std::vector<uint32_t> all(plan.upload->size());
-    std::iota(all.begin(), all.end(), 0);
-    RETURN_IF_ERROR(CheckChunks(*plan.upload, all, chunks));
-    RETURN_IF_ERROR(shard_.PrepareInstall(*plan.upload, slots_per_parameter()));
-  } else if (entry.kind_case() == stored::JournalEntry::KIND_NOT_SET) {
-    return StateLost("a journal entry is of a kind that this release does not know");
-  }
-  return plan;
-}
-
 void ModelState::Apply(const stored::JournalEntry& entry, std::vector<BufferRef> chunks,
-                       const Plan& plan) {
-  ++changes_;
+                       const Change& change) {
+  if (recorded_) ++changes_;
   if (entry.has_stepped()) {
     coordinator_.Apply(entry.stepped());
-    const bool finite =
-        !plan.adaptor || shard_.ApplyStep(entry.stepped(), std::move(chunks), *plan.adaptor);
-    if (!finite && !header_.diverged()) {
-      header_.set_diverged(true);
-      spdlog::error("model {} diverged at step {}: a value overflowed; restore a checkpoint",
-                    Quoted(header_.name()), roster().step());
-    }
   } else if (entry.has_opened()) {
     coordinator_.Apply(entry.opened());
     if (entry.opened().has_hyperparameters()) {
       *header_.mutable_hyperparameters() = entry.opened().hyperparameters();
+      slots_ = SlotsPerParameter(header_.hyperparameters());
+      remote_.SetSlots(slots_);
     }
   } else if (entry.has_finished()) {
     coordinator_.Apply(entry.finished());
-  } else if (entry.has_uploaded()) {
-    shard_.Install(*plan.upload, std::move(chunks), slots_per_parameter(), roster().step());
-  } else {
+  } else if (entry.has_rolled_back()) {
     header_.set_generation(entry.rolled_back().generation());
+    remote_.SetGeneration(header_.generation());
     coordinator_.EndSessions();
   }
+  if (!change.Apply(std::move(chunks), roster().step())) MarkDiverged();
+  if (entry.has_uploaded()) Measure();
+}
+
+void ModelState::MarkDiverged() {
+  if (header_.diverged()) return;
+  header_.set_diverged(true);
+  spdlog::error("model {} diverged at step {}: a value overflowed; restore a checkpoint",
+                Quoted(header_.name()), roster().step());
+}
+
+void ModelState::Measure() {
+  if (!remote_.empty()) shard_bytes_ = ShardBytes(tensors(), context_.options.shards());
+}
+
+absl::Status ModelState::Journal(const stored::JournalEntry& entry,
+                                 std::span<const BufferRef> chunks) {
+  RETURN_IF_ERROR(context_.volume.journal().Append(header_.id(), header_.journal_position() + 1,
+                                                   entry, chunks));
+  CountJournaled(entry, chunks);
+  return absl::OkStatus();
 }
 
 void ModelState::CountJournaled(const stored::JournalEntry& entry,
-                                const std::vector<BufferRef>& chunks) {
+                                std::span<const BufferRef> chunks) {
   header_.set_journal_position(header_.journal_position() + 1);
+  if (entry.has_folded()) ++changes_;  // Even if no step follows, a snapshot should free it.
   journaled_bytes_ += entry.ByteSizeLong();
   for (const BufferRef& chunk : chunks) journaled_bytes_ += chunk->size();
 }
@@ -174,28 +202,70 @@ size_t ModelState::SlotsPerParameter(const v1::Hyperparameters& hyperparameters)
   return most;
 }
 
-Image ModelState::Capture() {
+stored::ModelHeader ModelState::CurrentHeader() const {
+  stored::ModelHeader header = header_;
+  *header.mutable_rounds() = roster().Save();
+  header.set_ticket(remote_.ticket());
+  return header;
+}
+
+absl::StatusOr<Image> ModelState::Capture() {
+  Image image;
+  // If the tensors have not changed since the snapshot, the followers have this record already.
+  if (remote_.ticket() != remote_.anchor().snapshot()) {
+    peer::Order order;
+    order.mutable_capture();
+    cluster_.EndEpoch();
+    ASSIGN_OR_RETURN(const Cluster::Reports reports, remote_.Give(std::move(order)));
+    image.remote_capture = reports.ticket;
+    if (remote_.diverged()) MarkDiverged();
+  }
   PinnedTensors pinned = shard_.PinWithState(Pins::Holder::kServer);
-  Image image{.chunks = std::move(pinned.chunks)};
+  image.chunks = std::move(pinned.chunks);
   *image.manifest.mutable_tensors() = {pinned.list->all().begin(), pinned.list->all().end()};
-  *image.manifest.mutable_model() = header_;
-  *image.manifest.mutable_model()->mutable_rounds() = roster().Save();
+  *image.manifest.mutable_model() = CurrentHeader();
   return image;
 }
 
-Reading ModelState::Read(const v1::Version& held, bool with_state) {
-  Reading reading;
+void ModelState::NoteSnapshot(const stored::ModelHeader& saved) {
+  recorded_ = true;
+  remote_.SetSnapshot(saved.ticket());
+}
+
+absl::StatusOr<Reading> ModelState::Read(const v1::Version& held, Extent extent) {
+  const bool with_state = extent == Extent::kWithState;
   const bool current = held.generation() == header_.generation() && !with_state;
-  const size_t known = current ? held.tensors() : 0;
-  reading.tensors = with_state ? shard_.PinWithState(Pins::Holder::kClient)
-                               : shard_.PinChanges(held.step(), known);
-  reading.header.set_first_tensor(known);
+  peer::Claim claim;
+  claim.set_model(header_.id());
+  claim.set_state(remote_.ticket());
+  claim.set_held_step(held.step());
+  claim.set_held_tensors(current ? held.tensors() : 0);
+  claim.set_optimizer_state(with_state);
+
+  Reading reading;
+  if (!remote_.empty()) {
+    if (extent != Extent::kWhileStill || !remote_.settled()) RETURN_IF_ERROR(PinRemote(claim));
+    reading.header.set_claim(claim.SerializeAsString());
+  }
+  reading.tensors = shard_.Pin(claim);
+  reading.header.set_first_tensor(claim.held_tensors());
   reading.header.set_finished(roster().finished());
   v1::Version& version = *reading.header.mutable_version();
   version.set_generation(header_.generation());
   version.set_step(roster().step());
   version.set_tensors(tensors().size());
   return reading;
+}
+
+absl::Status ModelState::PinRemote(peer::Claim& claim) {
+  peer::Order order;
+  *order.mutable_pin()->mutable_claim() = claim;
+  const absl::StatusOr<Cluster::Reports> reports = remote_.Give(std::move(order));
+  if (reports.ok()) claim.set_pin(reports->ticket);
+  if (reports.ok() || reports.status().code() == StateLost.code) return reports.status();
+  // Any other code would tell a worker that its push was refused, and this may be the answer to
+  // one.
+  return Unavailable(reports.status().message());
 }
 
 v1::ModelStatus ModelState::Status() const {
@@ -221,6 +291,8 @@ v1::ModelStatus ModelState::Status() const {
   status.set_finished(roster().finished());
   status.set_diverged(header_.diverged());
   if (roster().last_outcome() != nullptr) *status.mutable_last_outcome() = *roster().last_outcome();
+  status.mutable_shard_bytes()->Add(shard_bytes_.begin(), shard_bytes_.end());
+  status.set_problem(std::string(remote_.loss().message()));
   return status;
 }
 

@@ -3,87 +3,108 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <optional>
+#include <span>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "server/model/context.h"
+#include "server/model/model_store.h"
 #include "server/model/reading.h"
+#include "server/model/remote_parts.h"
 #include "server/rounds/coordinator.h"
-#include "server/shard/shard.h"
-#include "stepwell/stored/records.pb.h"
+#include "server/shard/change.h"
+#include "server/shard/staged_values.h"
 
 namespace stepwell::server {
 
-// One step of a model, held still while it is written out.
-struct Image {
-  stored::Manifest manifest;
-  std::unique_ptr<ChunkSource> chunks;
-};
-
-// All that a model is, as a replicated state machine with one replica: it changes only by journal
-// entries, and a live commit and a replay run the very same code. That is why recovery ends on the
-// same bits. Not thread-safe.
+// All that a model is on its lead, as a state machine: it changes only by journal entries, and a
+// live commit and a replay run the very same code. That is why recovery ends on the same bits.
+// Not thread-safe.
 class ModelState {
  public:
-  // A model with no tensors yet.
-  ModelState(Context& context, stored::ModelHeader header);
+  // What a read covers, and how long it has to last.
+  enum class Extent : uint8_t {
+    kValues,
+    kWithState,
+    // Values, for a worker that the next round must wait for. The followers need not pin them.
+    kWhileStill,
+  };
+
+  // A model with no tensors yet. Nothing is journaled until it has a snapshot.
+  ModelState(Cluster& cluster, stored::ModelHeader header);
 
   // The model's snapshot, with its journal replayed, in `memory` and whatever more it needs.
   // Blocks.
-  static absl::StatusOr<std::unique_ptr<ModelState>> Recover(Context& context, uint64_t id,
+  static absl::StatusOr<std::unique_ptr<ModelState>> Recover(Cluster& cluster, uint64_t id,
                                                              MemoryBudget::Reservation memory);
 
-  // Makes a change: prepares it, journals it if the server does that, and applies it. After a
-  // failure nothing has changed in memory. `report`, if given, gets the time that each stage took.
-  // Blocks.
+  // Makes a change: prepares it, journals it if the server does that, and applies it. If the
+  // followers have voted for it, the entry has their ticket, and they apply it too. After a failure
+  // nothing has changed in memory. `report`, if given, gets the time that each stage took. Blocks.
   absl::Status Commit(const stored::JournalEntry& entry, std::vector<BufferRef> chunks = {},
                       StepReport* report = nullptr);
 
-  // Makes a change with no journal entry, for a model whose snapshot is being read or made.
-  absl::Status Install(const google::protobuf::RepeatedPtrField<v1::Tensor>& tensors,
-                       ChunkSource& chunks);
+  // Starts a new generation, for a state that was recovered without its latest steps. Blocks.
+  absl::Status CommitRollback();
 
-  // Its `rounds` are out of date: ask the coordinator.
+  // Comes before the Commit of a step, with its chunks. In a cluster it journals them. Blocks.
+  absl::Status JournalFolded(const std::vector<BufferRef>& chunks);
+
+  // Places the `selected` tensors of an upload on the shards, and reserves this one's memory.
+  absl::StatusOr<TensorListRef> ReserveUpload(const TensorList& upload,
+                                              std::span<const uint32_t> selected);
+  // Adds them to the model, on every shard. Blocks.
+  absl::Status CommitUpload(StagedValues& values, std::span<const uint32_t> selected);
+
+  // Its `rounds` and `ticket` are out of date: ask CurrentHeader.
   const stored::ModelHeader& header() const { return header_; }
+  stored::ModelHeader CurrentHeader() const;
   Coordinator& coordinator() { return coordinator_; }
   const Roster& roster() const { return coordinator_.roster(); }
   Shard& shard() { return shard_; }
+  RemoteParts& remote() { return remote_; }
   const TensorList& tensors() const { return *shard_.tensors(); }
 
   // The optimizer state to reserve for a new parameter, in slots.
-  size_t slots_per_parameter() const { return SlotsPerParameter(header_.hyperparameters()); }
   static size_t SlotsPerParameter(const v1::Hyperparameters& hyperparameters);
 
   // Counts from the snapshot that this object started from.
   uint64_t changes() const { return changes_; }
   uint64_t journaled_bytes() const { return journaled_bytes_; }
 
-  Image Capture();
+  // Holds this step still on every shard. Blocks.
+  absl::StatusOr<Image> Capture();
+  // Says that an image with this header has become the snapshot.
+  void NoteSnapshot(const stored::ModelHeader& saved);
 
-  // What a client lacks if it holds `held`, which is not ahead of the model.
-  Reading Read(const v1::Version& held, bool with_state);
+  // What a client lacks if it holds `held`, which is not ahead of the model. Blocks.
+  absl::StatusOr<Reading> Read(const v1::Version& held, Extent extent);
 
   v1::ModelStatus Status() const;
 
  private:
-  // What Prepare works out and Apply needs.
-  struct Plan {
-    std::optional<OptimizerAdaptor> adaptor;
-    TensorListRef upload;
-  };
+  static bool FollowsFolded(const stored::JournalEntry& entry) {
+    return entry.has_stepped() && entry.ticket() != 0;
+  }
 
   absl::Status Replay(uint64_t position, const stored::JournalEntry& entry,
                       std::vector<BufferRef> chunks);
-  absl::StatusOr<Plan> Prepare(const stored::JournalEntry& entry,
-                               const std::vector<BufferRef>& chunks);
-  void Apply(const stored::JournalEntry& entry, std::vector<BufferRef> chunks, const Plan& plan);
-  void CountJournaled(const stored::JournalEntry& entry, const std::vector<BufferRef>& chunks);
+  void Apply(const stored::JournalEntry& entry, std::vector<BufferRef> chunks,
+             const Change& change);
+  absl::Status Journal(const stored::JournalEntry& entry, std::span<const BufferRef> chunks);
+  void CountJournaled(const stored::JournalEntry& entry, std::span<const BufferRef> chunks);
+  void MarkDiverged();
+  void Measure();
+  absl::Status PinRemote(peer::Claim& claim);
 
+  Cluster& cluster_;
   Context& context_;
   stored::ModelHeader header_;
   Coordinator coordinator_;
   Shard shard_;
+  size_t slots_;
+  RemoteParts remote_;
+  std::vector<uint64_t> shard_bytes_;
+  bool recorded_ = false;
   uint64_t changes_ = 0;
   uint64_t journaled_bytes_ = 0;
 };

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 #include <limits>
-#include <numeric>
-#include <set>
 #include <utility>
 
 #include "absl/strings/numbers.h"
@@ -13,25 +11,14 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "proto/tensors.h"
+#include "server/model/job.h"
+#include "server/shard/change.h"
 
 namespace stepwell::server {
 namespace {
 
 constexpr const char* kSnapshots = "snapshot/";
 constexpr const char* kCheckpoints = "checkpoint/";
-
-// The model ids in the keys under `prefix`.
-absl::StatusOr<std::set<uint64_t>> ListIds(storage::Recorder& recorder, const char* prefix) {
-  ASSIGN_OR_RETURN(const std::vector<std::string> keys, recorder.List(prefix));
-  std::set<uint64_t> ids;
-  for (const std::string& key : keys) {
-    const std::vector<std::string> parts = absl::StrSplit(key, '/');
-    uint64_t id = 0;
-    if (!absl::SimpleAtoi(parts[1], &id)) return StateLost("a record has the key ", Quoted(key));
-    ids.insert(id);
-  }
-  return ids;
-}
 
 // The recorder's NotFound names a key, which users never see.
 template <typename T>
@@ -42,34 +29,70 @@ absl::StatusOr<T> NamingCheckpoint(absl::StatusOr<T> result, const std::string& 
 
 }  // namespace
 
-absl::StatusOr<std::vector<uint64_t>> ModelStore::ListAndSweep(storage::Volume& volume) {
+absl::StatusOr<std::set<uint64_t>> ListIds(storage::Recorder& recorder, const std::string& prefix) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> keys, recorder.List(prefix));
+  std::set<uint64_t> ids;
+  for (const std::string& key : keys) {
+    const std::vector<std::string> parts = absl::StrSplit(key.substr(prefix.size()), '/');
+    uint64_t id = 0;
+    if (!absl::SimpleAtoi(parts[0], &id)) return StateLost("a record has the key ", Quoted(key));
+    ids.insert(id);
+  }
+  return ids;
+}
+
+absl::StatusOr<std::vector<uint64_t>> ModelStore::ListAndSweep(Cluster& cluster) {
+  storage::Volume& volume = cluster.context().volume;
   ASSIGN_OR_RETURN(const std::set<uint64_t> models, ListIds(volume.recorder(), kSnapshots));
   ASSIGN_OR_RETURN(std::set<uint64_t> others, ListIds(volume.recorder(), kCheckpoints));
   ASSIGN_OR_RETURN(const std::vector<uint64_t> journaled, volume.journal().Models());
   others.insert(journaled.begin(), journaled.end());
   for (const uint64_t id : others) {
-    if (!models.contains(id)) RETURN_IF_ERROR(ModelStore(volume, id).RemoveRemains());
+    if (!models.contains(id)) RETURN_IF_ERROR(ModelStore(cluster, id).RemoveRemains());
   }
   return std::vector(models.begin(), models.end());
 }
 
-absl::StatusOr<storage::LoadedRecord> ModelStore::LoadSnapshot(Device& device) const {
-  return volume_.recorder().Load(SnapshotKey(), device);
+absl::Status ModelStore::Save(const std::string& key, const Image& image) const {
+  if (image.remote_capture != 0) {
+    peer::Order order;
+    order.mutable_anchor()->set_model(id_);
+    order.mutable_save()->set_capture(image.remote_capture);
+    order.mutable_save()->set_checkpoint(key != SnapshotKey());
+    RETURN_IF_ERROR(cluster_.SendToAll(order).status());
+  }
+  cluster_.context().Pass(Point::kSaved);
+  return volume_.recorder().Record(key, image.manifest, *image.chunks);
 }
 
-absl::Status ModelStore::SaveSnapshot(stored::Manifest manifest, ChunkSource& chunks) const {
-  return volume_.recorder().Record(SnapshotKey(), std::move(manifest), chunks);
+absl::StatusOr<storage::LoadedRecord> ModelStore::LoadSnapshot() const {
+  return volume_.recorder().Load(SnapshotKey(), cluster_.context().workspace.device);
+}
+
+absl::Status ModelStore::SaveSnapshot(const Image& image) const {
+  RETURN_IF_ERROR(Save(SnapshotKey(), image));
+  cluster_.context().Pass(Point::kRecorded);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<stored::Manifest>> ModelStore::DescribeCheckpoints() const {
+  ASSIGN_OR_RETURN(const auto keys, volume_.recorder().List(CheckpointKey("")));
+  std::vector<stored::Manifest> manifests;
+  for (const std::string& key : keys) {
+    absl::StatusOr<stored::Manifest> manifest = volume_.recorder().Describe(key);
+    if (absl::IsNotFound(manifest.status())) continue;  // Removed since it was listed.
+    RETURN_IF_ERROR(manifest.status());
+    manifest->clear_tensors();
+    manifests.push_back(*std::move(manifest));
+  }
+  return manifests;
 }
 
 absl::StatusOr<std::vector<v1::Checkpoint>> ModelStore::ListCheckpoints() const {
-  ASSIGN_OR_RETURN(const auto keys, volume_.recorder().List(CheckpointKey("")));
+  ASSIGN_OR_RETURN(const std::vector<stored::Manifest> manifests, DescribeCheckpoints());
   std::vector<v1::Checkpoint> checkpoints;
-  for (const std::string& key : keys) {
-    const absl::StatusOr<stored::Manifest> manifest = volume_.recorder().Describe(key);
-    if (absl::IsNotFound(manifest.status())) continue;  // Removed since it was listed.
-    RETURN_IF_ERROR(manifest.status());
-    checkpoints.push_back(manifest->checkpoint());
-  }
+  checkpoints.reserve(manifests.size());
+  for (const stored::Manifest& manifest : manifests) checkpoints.push_back(manifest.checkpoint());
   std::ranges::sort(checkpoints, {}, &v1::Checkpoint::created_unix_micros);
   return checkpoints;
 }
@@ -78,46 +101,57 @@ absl::StatusOr<stored::Manifest> ModelStore::DescribeCheckpoint(const std::strin
   return NamingCheckpoint(volume_.recorder().Describe(CheckpointKey(name)), name);
 }
 
-absl::StatusOr<storage::LoadedRecord> ModelStore::LoadCheckpoint(const std::string& name,
-                                                                 Device& device) const {
-  return NamingCheckpoint(volume_.recorder().Load(CheckpointKey(name), device), name);
+absl::StatusOr<storage::LoadedRecord> ModelStore::LoadCheckpoint(const std::string& name) const {
+  return NamingCheckpoint(
+      volume_.recorder().Load(CheckpointKey(name), cluster_.context().workspace.device), name);
 }
 
-absl::StatusOr<Reading> ModelStore::ReadCheckpoint(const std::string& name, bool with_state,
-                                                   Device& device) const {
-  ASSIGN_OR_RETURN(storage::LoadedRecord record, LoadCheckpoint(name, device));
-  auto& specs = *record.manifest.mutable_tensors();
-  if (!with_state) {
-    specs.erase(std::find_if(specs.begin(), specs.end(),
-                             [](const v1::Tensor& spec) { return spec.role() == v1::ROLE_STATE; }),
-                specs.end());
-  }
+absl::StatusOr<Reading> ModelStore::ReadCheckpoint(const v1::PullRequest& request) const {
+  ASSIGN_OR_RETURN(storage::LoadedRecord record, LoadCheckpoint(request.checkpoint()));
+  const stored::ModelHeader& header = record.manifest.model();
   Reading reading;
-  ASSIGN_OR_RETURN(reading.tensors.list, TensorList::Create(specs));
-  reading.tensors.included.resize(specs.size());
-  std::iota(reading.tensors.included.begin(), reading.tensors.included.end(), 0);
-  reading.tensors.chunks = std::move(record.chunks);
+  ASSIGN_OR_RETURN(reading.tensors,
+                   PinRecord(record.manifest, std::move(record.chunks), request.optimizer_state()));
+  if (cluster_.followers() > 0) {
+    peer::Order order;
+    order.mutable_anchor()->set_model(id_);
+    order.mutable_anchor()->set_name(header.name());
+    order.mutable_open()->set_record(header.ticket());
+    order.mutable_open()->set_optimizer_state(request.optimizer_state());
+    ASSIGN_OR_RETURN(const Cluster::Reports reports, cluster_.SendToAll(order));
+    peer::Claim claim;
+    claim.set_model(id_);
+    claim.set_pin(reports.ticket);
+    reading.header.set_claim(claim.SerializeAsString());
+  }
 
   v1::Version& version = *reading.header.mutable_version();
-  version.set_generation(record.manifest.model().generation());
-  version.set_step(record.manifest.model().rounds().step());
+  version.set_generation(header.generation());
+  version.set_step(header.rounds().step());
   version.set_tensors(reading.tensors.list->values().size());
   reading.header.set_finished(true);  // It will never have a later step.
+  if (request.job()) *reading.header.mutable_job() = JobOf(header);
   return reading;
 }
 
-absl::StatusOr<v1::Checkpoint> ModelStore::SaveCheckpoint(stored::Manifest manifest,
-                                                          ChunkSource& chunks) const {
-  v1::Checkpoint checkpoint = manifest.checkpoint();
-  checkpoint.set_step(manifest.model().rounds().step());
+absl::StatusOr<v1::Checkpoint> ModelStore::SaveCheckpoint(Image image) const {
+  v1::Checkpoint& checkpoint = *image.manifest.mutable_checkpoint();
+  checkpoint.set_step(image.manifest.model().rounds().step());
   checkpoint.set_created_unix_micros(absl::ToUnixMicros(absl::Now()));
-  for (const v1::Tensor& tensor : manifest.tensors()) {
-    checkpoint.set_bytes(checkpoint.bytes() + ByteCount(tensor));
+  for (const v1::Tensor& tensor : image.manifest.tensors()) {
+    checkpoint.set_bytes(checkpoint.bytes() +
+                         ElementCount(tensor) * ElementBytes(FromProto(tensor.dtype())));
   }
-  *manifest.mutable_checkpoint() = checkpoint;
-  RETURN_IF_ERROR(
-      volume_.recorder().Record(CheckpointKey(checkpoint.name()), std::move(manifest), chunks));
+  RETURN_IF_ERROR(Save(CheckpointKey(checkpoint.name()), image));
   return checkpoint;
+}
+
+absl::Status ModelStore::PruneFollowers(peer::Order order) const {
+  ASSIGN_OR_RETURN(const std::vector<stored::Manifest> manifests, DescribeCheckpoints());
+  for (const stored::Manifest& manifest : manifests) {
+    order.mutable_prune()->add_checkpoints(manifest.model().ticket());
+  }
+  return cluster_.SendToAll(order).status();
 }
 
 absl::Status ModelStore::RemoveCheckpoint(const std::string& name) const {

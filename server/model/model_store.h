@@ -1,41 +1,52 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "server/model/cluster.h"
 #include "server/model/reading.h"
 #include "stepwell/stored/records.pb.h"
-#include "storage/volume.h"
 
 namespace stepwell::server {
 
-// One model's records on a volume: its snapshot and its checkpoints. The model exists exactly while
-// its snapshot does. Thread-safe; every call blocks on I/O.
+// One step of a model, held still while it is written out.
+struct Image {
+  stored::Manifest manifest;
+  std::unique_ptr<ChunkSource> chunks;
+  uint64_t remote_capture = 0;  // Names what the followers hold, unless they have written it.
+};
+
+// One model's records: its snapshot and its checkpoints. The model exists exactly while its
+// snapshot does. In a cluster the followers write their parts first, so the lead's record commits
+// them all. Thread-safe; every call blocks on I/O.
 class ModelStore {
  public:
-  ModelStore(storage::Volume& volume, uint64_t id) : volume_(volume), id_(id) {}
+  ModelStore(Cluster& cluster, uint64_t id)
+      : cluster_(cluster), volume_(cluster.context().volume), id_(id) {}
 
-  // The ids of the models on `volume`. Removes what an interrupted delete left of any other.
-  static absl::StatusOr<std::vector<uint64_t>> ListAndSweep(storage::Volume& volume);
+  // The ids of the models. Removes what an interrupted delete left of any other on this server.
+  static absl::StatusOr<std::vector<uint64_t>> ListAndSweep(Cluster& cluster);
 
-  absl::StatusOr<storage::LoadedRecord> LoadSnapshot(Device& device) const;
+  absl::StatusOr<storage::LoadedRecord> LoadSnapshot() const;
   // Replaces the snapshot atomically. The journal entries that it includes can then be dropped.
-  absl::Status SaveSnapshot(stored::Manifest manifest, ChunkSource& chunks) const;
+  absl::Status SaveSnapshot(const Image& image) const;
 
   // Oldest first.
   absl::StatusOr<std::vector<v1::Checkpoint>> ListCheckpoints() const;
   absl::StatusOr<stored::Manifest> DescribeCheckpoint(const std::string& name) const;
-  absl::StatusOr<storage::LoadedRecord> LoadCheckpoint(const std::string& name,
-                                                       Device& device) const;
-  // A checkpoint as an update, streamed from the disk.
-  absl::StatusOr<Reading> ReadCheckpoint(const std::string& name, bool with_state,
-                                         Device& device) const;
-  // Saves under the name in `manifest.checkpoint()`, and returns that with the rest filled in.
-  absl::StatusOr<v1::Checkpoint> SaveCheckpoint(stored::Manifest manifest,
-                                                ChunkSource& chunks) const;
+  absl::StatusOr<storage::LoadedRecord> LoadCheckpoint(const std::string& name) const;
+  // The checkpoint that `request` names as an update, streamed from the disks.
+  absl::StatusOr<Reading> ReadCheckpoint(const v1::PullRequest& request) const;
+  // Saves under the name in the manifest's `checkpoint`, and returns that with the rest filled in.
+  absl::StatusOr<v1::Checkpoint> SaveCheckpoint(Image image) const;
   absl::Status RemoveCheckpoint(const std::string& name) const;
+
+  // Adds the checkpoints to a Prune order, and gives it. Not while a record is being saved.
+  absl::Status PruneFollowers(peer::Order order) const;
 
   // The commit of a delete.
   absl::Status RemoveSnapshot() const;
@@ -43,11 +54,17 @@ class ModelStore {
   absl::Status RemoveRemains() const;
 
  private:
+  absl::Status Save(const std::string& key, const Image& image) const;
+  absl::StatusOr<std::vector<stored::Manifest>> DescribeCheckpoints() const;
   std::string SnapshotKey() const;
   std::string CheckpointKey(const std::string& name) const;
 
+  Cluster& cluster_;
   storage::Volume& volume_;
   const uint64_t id_;
 };
+
+// The model ids in the keys under `prefix`, such as "snapshot/".
+absl::StatusOr<std::set<uint64_t>> ListIds(storage::Recorder& recorder, const std::string& prefix);
 
 }  // namespace stepwell::server

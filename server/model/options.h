@@ -1,9 +1,14 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
+#include <string>
+#include <vector>
 
 #include "absl/time/time.h"
+#include "server/model/point.h"
 
 namespace stepwell::server {
 
@@ -14,6 +19,13 @@ enum class Durability {
 
 // How a server keeps its models.
 struct ModelOptions {
+  size_t shards() const { return alone() ? 1 : cluster.size(); }
+  bool alone() const { return cluster.size() <= 1; }
+
+  // The address of every shard, and which of them this server is.
+  std::vector<std::string> cluster;
+  uint32_t shard = 0;
+
   Durability durability = Durability::kJournal;
   absl::Duration snapshot_every = absl::Seconds(60);
   absl::Duration checkpoint_every = absl::Minutes(30);  // Zero for never.
@@ -27,6 +39,11 @@ struct ModelOptions {
   std::filesystem::path scratch_dir;
   // How long a reader may hold an old step without reading any of it.
   absl::Duration pin_lease = absl::Seconds(30);
+
+  // For tests of recovery. If set, it is called at each Point, often under a model's lock.
+  std::function<void(Point)> at_point;
+  // For a simulation: no thread is started, and the owner calls Watch and Tend in their place.
+  bool manual = false;
 };
 
 }  // namespace stepwell::server

@@ -13,11 +13,20 @@ absl::StatusOr<TensorListRef> CheckOpen(const v1::OpenRequest& request) {
   RETURN_IF_ERROR(CheckName("model", request.model()));
   RETURN_IF_ERROR(CheckName("worker", request.worker()));
   if (!request.run_id().empty()) RETURN_IF_ERROR(CheckName("run", request.run_id()));
-  if (const uint32_t workers = request.mode().sync().workers();
-      request.mode().has_sync() && (workers == 0 || workers > kMaxWorkers)) {
-    return InvalidArgument("Sync takes 1 to ", kMaxWorkers, " workers, not ", workers);
-  }
-  return TensorList::Create(request.tensors());
+  RETURN_IF_ERROR(CheckMode(request.mode()));
+  return TensorList::FromClient(request.tensors());
+}
+
+absl::Status CheckMode(const v1::Mode& mode) {
+  const uint32_t workers = mode.sync().workers();
+  if (!mode.has_sync() || (workers > 0 && workers <= kMaxWorkers)) return absl::OkStatus();
+  return InvalidArgument("Sync takes 1 to ", kMaxWorkers, " workers, not ", workers);
+}
+
+absl::Status CheckCursor(const std::string& cursor) {
+  if (cursor.size() <= kMaxCursorBytes) return absl::OkStatus();
+  return InvalidArgument("the cursor has ", cursor.size(), " bytes, and the limit is ",
+                         FormatBytes(kMaxCursorBytes), "; keep a position in it, not the data");
 }
 
 absl::Status CheckPush(const v1::Push& push, bool has_values) {
@@ -30,10 +39,7 @@ absl::Status CheckPush(const v1::Push& push, bool has_values) {
     return InvalidArgument("a push's weight must be positive and finite, not ", push.weight(),
                            "; to count for nothing, skip the round");
   }
-  if (push.cursor().size() > kMaxCursorBytes) {
-    return InvalidArgument("the cursor has ", push.cursor().size(), " bytes, and the limit is ",
-                           FormatBytes(kMaxCursorBytes), "; keep a position in it, not the data");
-  }
+  RETURN_IF_ERROR(CheckCursor(push.cursor()));
   if (push.scalars().size() > kMaxScalars) {
     return InvalidArgument("a push has at most ", kMaxScalars, " scalars, not ",
                            push.scalars().size());

@@ -2,6 +2,8 @@
 
 #pragma once
 
+#include <string>
+
 #include "absl/status/statusor.h"
 #include "server/shard/tensor_list.h"
 #include "stepwell/v1/service.pb.h"
@@ -10,6 +12,10 @@ namespace stepwell::server {
 
 // Returns the request's tensors.
 absl::StatusOr<TensorListRef> CheckOpen(const v1::OpenRequest& request);
+
+absl::Status CheckMode(const v1::Mode& mode);
+
+absl::Status CheckCursor(const std::string& cursor);
 
 absl::Status CheckPush(const v1::Push& push, bool has_values);
 

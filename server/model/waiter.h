@@ -19,6 +19,9 @@ class Waiter {
   using Report = std::function<absl::Status(const std::string& reason)>;
 
   explicit Waiter(Report report) : report_(std::move(report)) {}
+  // One that makes its first report at `first_report`, and not after the usual pause.
+  Waiter(Report report, absl::Time first_report)
+      : report_(std::move(report)), next_report_(first_report) {}
 
   // Lets go of `mu` until `changed` is signalled or for a short while, so call it in a loop.
   absl::Status Wait(absl::Mutex& mu, absl::CondVar& changed,

@@ -36,6 +36,7 @@ class Roster {
   uint64_t step() const { return last_outcome_ ? last_outcome_->step() : 0; }
   const v1::Outcome* last_outcome() const { return last_outcome_.get(); }
   const v1::Mode& mode() const { return mode_; }
+  uint64_t last_session() const { return last_session_; }
   const Seats& seats() const { return seats_; }
 
   // The workers that this run expects, those that have joined it, and how many of them are working.

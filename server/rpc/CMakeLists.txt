@@ -1,2 +1,2 @@
-stepwell_library(rpc PUBLIC stepwell_model
+stepwell_library(rpc PUBLIC stepwell_follower
                  PRIVATE gRPC::grpc++ gRPC::grpc++_reflection spdlog::spdlog)

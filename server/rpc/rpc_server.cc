@@ -12,7 +12,7 @@
 #include "base/errors.h"
 #include "base/text.h"
 #include "proto/frame_codec.h"
-#include "server/rpc/service.h"
+#include "server/rpc/calls.h"
 
 namespace stepwell::server {
 namespace {
@@ -37,7 +37,9 @@ void Configure(grpc::ServerBuilder& builder) {
 
 class GrpcServer final : public RpcServer {
  public:
-  GrpcServer(Registry& registry, Observer& observer) : service_(registry, observer) {}
+  explicit GrpcServer(Context& context) : service_(context) {}
+
+  Service& service() { return service_; }
 
   ~GrpcServer() override {
     if (!server_) return;
@@ -71,18 +73,27 @@ class GrpcServer final : public RpcServer {
   std::unique_ptr<grpc::Server> server_;
 };
 
+absl::StatusOr<std::unique_ptr<RpcServer>> Listening(std::unique_ptr<GrpcServer> server,
+                                                     const std::string& address) {
+  if (server->Listen(address)) return server;
+  return Unavailable("cannot listen on ", Quoted(address), ": the port is in use, or the address ",
+                     "is not this machine's; choose another with --listen");
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const std::string& address,
-                                                            Registry& registry,
-                                                            Observer& observer) {
-  auto server = std::make_unique<GrpcServer>(registry, observer);
-  if (!server->Listen(address)) {
-    return Unavailable("cannot listen on ", Quoted(address),
-                       ": the port is in use, or the address ",
-                       "is not this machine's; choose another with --listen");
-  }
-  return server;
+                                                            Registry& registry, ShardLink* link) {
+  auto server = std::make_unique<GrpcServer>(registry.context());
+  AddLeadCalls(server->service(), registry, link);
+  return Listening(std::move(server), address);
+}
+
+absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const std::string& address,
+                                                            Follower& follower, ShardLink& link) {
+  auto server = std::make_unique<GrpcServer>(follower.context());
+  AddFollowerCalls(server->service(), follower, link);
+  return Listening(std::move(server), address);
 }
 
 }  // namespace stepwell::server

@@ -4,19 +4,23 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "server/model/observer.h"
 
 namespace stepwell::server {
 
+class Follower;
 class Registry;
+class ShardLink;
 
-// The gRPC listener: stepwell.v1.ParameterServer, health and reflection.
+// The gRPC listener: Stepwell's services, health and reflection.
 class RpcServer {
  public:
-  // Listens on `address` ("host:port"; port 0 picks a free one) and serves `registry`, which must
-  // outlive the server, as must `observer`. Fails if the address is taken or is not this machine's.
+  // Listens on `address` ("host:port"; port 0 picks a free one) and serves the other arguments,
+  // which must outlive the server. `link` is null for a server that is alone. Fails if the address
+  // is taken or is not this machine's.
   static absl::StatusOr<std::unique_ptr<RpcServer>> Start(const std::string& address,
-                                                          Registry& registry, Observer& observer);
+                                                          Registry& registry, ShardLink* link);
+  static absl::StatusOr<std::unique_ptr<RpcServer>> Start(const std::string& address,
+                                                          Follower& follower, ShardLink& link);
 
   // Drains: reports NOT_SERVING, ends every wait with Unavailable, gives calls that are under way a
   // moment to finish, and returns once no handler is running.

@@ -26,22 +26,27 @@ absl::Status StepStream::Serve(v1::StepRequest& frame) {
   for (bool more = true; more;) {
     if (frame.want_shared_memory()) {
       RETURN_IF_ERROR(OfferSharedMemory(frame.preferred_slot_bytes()));
+    } else if (!frame.claim().empty()) {
+      ASSIGN_OR_RETURN(Reading reading, target_.Fetch(frame.claim()));
+      RETURN_IF_ERROR(Send(std::move(reading)));
     } else if (!frame.released()) {  // Those that the last update did not need to wait for.
       RETURN_IF_ERROR(Stage(frame));
       if (frame.has_push()) RETURN_IF_ERROR(Answer(frame));
     }
     ASSIGN_OR_RETURN(more, stream_.Read(frame));
   }
-  if (!values_) return absl::OkStatus();
-  RETURN_IF_ERROR(values_->Finish());
+  if (!in_push_) return absl::OkStatus();
+  if (values_) RETURN_IF_ERROR(values_->Finish());
   return InvalidArgument("the stream ended in the middle of a push, which was dropped; set `push` ",
                          "on a push's last frame");
 }
 
 absl::Status StepStream::OfferSharedMemory(uint64_t preferred_slot_bytes) {
-  ASSIGN_OR_RETURN(const auto empty_push, model_.BeginPush(session_));
+  ASSIGN_OR_RETURN(const auto empty_push, target_.BeginPush());
   uint64_t bytes = 0;
-  for (const v1::Tensor& tensor : empty_push->tensors().all()) bytes += ByteCount(tensor);
+  if (empty_push) {
+    for (const v1::Tensor& tensor : empty_push->tensors().all()) bytes += ByteCount(tensor);
+  }
   const uint64_t slot_bytes = std::clamp(
       std::min(preferred_slot_bytes, bytes + kSmallestSlot) / kSmallestSlot * kSmallestSlot,
       kSmallestSlot, kLargestSlot);
@@ -63,16 +68,16 @@ absl::Status StepStream::OfferSharedMemory(uint64_t preferred_slot_bytes) {
 }
 
 absl::Status StepStream::Stage(const v1::StepRequest& frame) {
-  if (!values_) {
-    ASSIGN_OR_RETURN(values_, model_.BeginPush(session_));
+  if (!std::exchange(in_push_, true)) {
+    ASSIGN_OR_RETURN(values_, target_.BeginPush());
   }
-  if (!frame.has_shared()) return stream_.Stage(frame.slices(), *values_);
-
-  if (!ring_) return InvalidArgument("a frame refers to shared memory, and this stream has none");
-  ASSIGN_OR_RETURN(const std::span<const std::byte> data, ring_->Find(frame.shared()));
-  stream_.payload() = Payload(data);
-  RETURN_IF_ERROR(stream_.Stage(frame.slices(), *values_));
-  if (frame.has_push()) return absl::OkStatus();
+  if (frame.has_shared()) {
+    if (!ring_) return InvalidArgument("a frame refers to shared memory, and this stream has none");
+    ASSIGN_OR_RETURN(const std::span<const std::byte> data, ring_->Find(frame.shared()));
+    stream_.payload() = Payload(data);
+  }
+  if (values_) RETURN_IF_ERROR(stream_.Stage(frame.slices(), *values_));
+  if (!frame.has_shared() || frame.has_push()) return absl::OkStatus();
   v1::Update release;
   release.set_released(true);
   return stream_.Write(release);
@@ -84,13 +89,21 @@ absl::Status StepStream::Answer(v1::StepRequest& last_frame) {
     ring_memory_.ShrinkTo(0);
     ring_share_.ShrinkTo(0);
   }
-  const v1::Encoding encoding = last_frame.push().encoding();
+  in_push_ = false;
+  encoding_ = last_frame.push().encoding();
   Waiter waiter = stream_.MakeWaiter<v1::Update>();
-  ASSIGN_OR_RETURN(Reading reading, model_.Push(session_, std::move(*last_frame.mutable_push()),
-                                                std::move(values_), waiter));
-  if (!ring_) return stream_.Send(std::move(reading), encoding);
+  ASSIGN_OR_RETURN(std::optional<Reading> reading,
+                   target_.Push(std::move(*last_frame.mutable_push()), std::move(values_), waiter));
+  if (reading) return Send(*std::move(reading));
+  v1::Update staged;
+  staged.set_staged(true);
+  return stream_.Write(staged);
+}
+
+absl::Status StepStream::Send(Reading reading) {
+  if (!ring_) return stream_.Send(std::move(reading), encoding_);
   SharedSink sink(stream_, *ring_);
-  return stream_.Send(std::move(reading), encoding, sink);
+  return stream_.Send(std::move(reading), encoding_, sink);
 }
 
 }  // namespace stepwell::server

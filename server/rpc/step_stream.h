@@ -1,20 +1,37 @@
 #pragma once
 
 #include <memory>
+#include <optional>
+#include <string>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "proto/shared_ring.h"
-#include "server/model/model.h"
 #include "server/rpc/frame_stream.h"
 
 namespace stepwell::server {
+
+// Where one session's pushes go: to the model on a lead, and to its part on a follower.
+class StepTarget {
+ public:
+  virtual ~StepTarget() = default;
+
+  // An empty push to fill, or null if its values are to be thrown away.
+  virtual absl::StatusOr<std::unique_ptr<StagedValues>> BeginPush() = 0;
+
+  // Returns the update that answers the push, or none if it has only been staged.
+  virtual absl::StatusOr<std::optional<Reading>> Push(v1::Push push,
+                                                      std::unique_ptr<StagedValues> values,
+                                                      Waiter& waiter) = 0;
+
+  virtual absl::StatusOr<Reading> Fetch(const std::string& claim) = 0;
+};
 
 // One worker's Step call: pushes in, and updates out.
 class StepStream {
  public:
   // Any shared memory is charged to `workspace`.
-  StepStream(FrameStream& stream, Model& model, const v1::Session& session, Workspace& workspace)
-      : stream_(stream), model_(model), session_(session), workspace_(workspace) {}
+  StepStream(FrameStream& stream, StepTarget& target, Workspace& workspace)
+      : stream_(stream), target_(target), workspace_(workspace) {}
 
   // Serves pushes until the client has no more. `frame` is the stream's first message.
   absl::Status Serve(v1::StepRequest& frame);
@@ -23,12 +40,14 @@ class StepStream {
   absl::Status OfferSharedMemory(uint64_t preferred_slot_bytes);
   absl::Status Stage(const v1::StepRequest& frame);
   absl::Status Answer(v1::StepRequest& last_frame);
+  absl::Status Send(Reading reading);
 
   FrameStream& stream_;
-  Model& model_;
-  const v1::Session& session_;
+  StepTarget& target_;
   Workspace& workspace_;
+  bool in_push_ = false;
   std::unique_ptr<StagedValues> values_;  // Of the push under way.
+  v1::Encoding encoding_;                 // Of the last push.
   MemoryBudget::Reservation ring_memory_;
   MemoryBudget::Reservation ring_share_;
   std::unique_ptr<SharedRing> ring_;

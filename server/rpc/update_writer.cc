@@ -45,7 +45,7 @@ class UpdateWriter {
       if (slice == nullptr) {
         slice = frame_.add_slices();
         slice->set_index(index);
-        slice->set_offset(offset);
+        slice->set_offset(OwnPart(spec).offset + offset);
         slice->set_dtype(dtype);
         if (encoding_.readable()) slice->set_name(spec.name());
       }

@@ -112,14 +112,11 @@ absl::StatusOr<FoldedRound> Fold(const TensorList& tensors,
   });
 
   round.chunks.reserve(folds.size());
-  auto fold = folds.begin();
-  for (const uint32_t tensor : round.tensors) {
-    double& sum = round.sums_of_squares.emplace_back(0);
-    for (; fold != folds.end() && fold->tensor() == tensor; ++fold) {
-      RETURN_IF_ERROR(fold->status);
-      round.chunks.push_back(std::move(fold->result));
-      sum += fold->sum_of_squares;
-    }
+  round.sums_of_squares.reserve(folds.size());
+  for (ChunkFold& fold : folds) {
+    RETURN_IF_ERROR(fold.status);
+    round.chunks.push_back(std::move(fold.result));
+    round.sums_of_squares.push_back(fold.sum_of_squares);
   }
   return round;
 }

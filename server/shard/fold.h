@@ -20,7 +20,7 @@ struct Contribution {
 struct FoldedRound {
   std::vector<uint32_t> tensors;        // Those that anyone sent, rising.
   std::vector<BufferRef> chunks;        // Theirs, in order.
-  std::vector<double> sums_of_squares;  // For each of `tensors`; 0 for a buffer.
+  std::vector<double> sums_of_squares;  // For each of `chunks`; 0 for a buffer's.
 };
 
 // Folds `contributions`, in the order given, using up their values. A gradient is the mean over the

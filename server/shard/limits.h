@@ -23,6 +23,7 @@ inline constexpr size_t kMaxTensorListBytes = size_t{4} << 20;  // Their names a
 inline constexpr size_t kMaxWorkers = 1024;
 inline constexpr size_t kMaxCursorBytes = size_t{1} << 20;
 inline constexpr size_t kMaxScalars = 64;
+inline constexpr size_t kMaxShards = 64;
 inline constexpr size_t kMaxCalls = 4096;  // Under way at once, on one server.
 
 // Disk space that is left alone, for the small writes that delete things.

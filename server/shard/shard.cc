@@ -78,6 +78,13 @@ absl::Status Shard::ReserveSlots(uint32_t index, const optim::SlotSpecs& needed)
   return absl::OkStatus();
 }
 
+void Shard::NoteSlots(uint32_t index, const optim::SlotSpecs& used) {
+  std::vector<std::string>& slots = tensors_[index].slots;
+  for (const optim::SlotSpec& spec : used) {
+    if (std::ranges::find(slots, spec.name) == slots.end()) slots.emplace_back(spec.name);
+  }
+}
+
 bool Shard::Unshare(Chunk& chunk, bool within_budget) {
   const auto unshare = [&](BufferRef& buffer) {
     if (!IsShared(buffer)) return true;
@@ -106,6 +113,9 @@ bool Shard::ApplyStep(const stored::Stepped& step, std::vector<BufferRef> folded
     Tensor& tensor = tensors_[step.tensors(position)];
     ++tensor.steps;
     tensor.changed_at = step.outcome().step();
+    if ((*list_)[step.tensors(position)].role() == v1::ROLE_PARAMETER) {
+      NoteSlots(step.tensors(position), adaptor.slots(step.tensors(position)));
+    }
     elements += list_->elements(step.tensors(position));
     for (Chunk& chunk : tensor.chunks) tasks.push_back({position, &chunk});
   }
@@ -151,14 +161,12 @@ PinnedTensors Shard::PinWithState(Pins::Holder holder) {
     for (const Chunk& chunk : tensors_[index].chunks) chunks.push_back(chunk.values);
   }
   for (size_t index = 0; index < tensors_.size(); ++index) {
-    const std::vector<Chunk>& own = tensors_[index].chunks;
-    for (size_t slot = 0; !own.empty() && slot < own.front().state.slots.size(); ++slot) {
-      if (own.front().state.slots[slot].fresh) continue;
+    for (const std::string& slot : tensors_[index].slots) {
       v1::Tensor spec = specs[index];
       spec.set_role(v1::ROLE_STATE);
-      spec.set_slot(own.front().state.slots[slot].name);
+      spec.set_slot(slot);
       specs.push_back(std::move(spec));
-      for (const Chunk& chunk : own) chunks.push_back(chunk.state.slots[slot].values);
+      for (Chunk& chunk : tensors_[index].chunks) chunks.push_back(chunk.state.Find(slot)->values);
     }
   }
 

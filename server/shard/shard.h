@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -12,6 +13,7 @@
 #include "server/shard/pins.h"
 #include "server/shard/tensor_list.h"
 #include "server/shard/workspace.h"
+#include "stepwell/peer/peer.pb.h"
 #include "stepwell/stored/records.pb.h"
 
 namespace stepwell::server {
@@ -71,15 +73,23 @@ class Shard {
   PinnedTensors PinChanges(uint64_t step, size_t known_tensors);
   // Everything, in a list that also has step counts and optimizer state.
   PinnedTensors PinWithState(Pins::Holder holder);
+  // Whichever of those a client has a claim to.
+  PinnedTensors Pin(const peer::Claim& claim) {
+    return claim.optimizer_state() ? PinWithState(Pins::Holder::kClient)
+                                   : PinChanges(claim.held_step(), claim.held_tensors());
+  }
 
  private:
   struct Tensor {
     std::vector<Chunk> chunks;
     uint64_t steps = 0;       // That updated it.
     uint64_t changed_at = 0;  // The model's step.
+    // The slots that are part of the model. Every shard lists them alike, even with no chunks.
+    std::vector<std::string> slots;
     size_t reserved_slots = 0;
   };
 
+  void NoteSlots(uint32_t index, const optim::SlotSpecs& used);
   absl::Status ReserveSlots(uint32_t index, const optim::SlotSpecs& needed);
   absl::StatusOr<TensorListRef> Extended(const TensorList& upload) const;
   bool Unshare(Chunk& chunk, bool within_budget);

@@ -88,7 +88,7 @@ void Shard::Install(const TensorList& upload, std::vector<BufferRef> chunks, siz
   for (const v1::Tensor& spec : upload.values()) {
     Tensor& tensor = tensors_.emplace_back(Tensor{.steps = spec.steps(), .changed_at = step});
     value_bytes_ += ByteCount(spec);
-    tensor.chunks.resize(ChunkCount(ElementCount(spec)));
+    tensor.chunks.resize(ChunkCount(OwnPart(spec).count));
     for (Chunk& chunk : tensor.chunks) chunk.values = std::move(*next++);
   }
 
@@ -97,11 +97,13 @@ void Shard::Install(const TensorList& upload, std::vector<BufferRef> chunks, siz
     return tensors_[list_->Find(state.name()).value_or(0)];
   };
   for (const v1::Tensor& state : upload.state()) {
+    owner(state).slots.clear();
     for (Chunk& chunk : owner(state).chunks) chunk.state = {};
   }
   for (const v1::Tensor& state : upload.state()) {
     Tensor& tensor = owner(state);
     tensor.steps = state.steps();
+    tensor.slots.push_back(state.slot());
     for (Chunk& chunk : tensor.chunks) {
       chunk.state.slots.push_back({.name = state.slot(), .values = std::move(*next++)});
     }

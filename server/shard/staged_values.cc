@@ -21,6 +21,12 @@ Payload InlinePayload(const google::protobuf::RepeatedField<T>& values) {
   return Payload(std::as_bytes(std::span(values.data(), values.size())));
 }
 
+std::string DescribeSize(const v1::Tensor& spec) {
+  return absl::StrCat(Describe(spec), " has ", OwnPart(spec).count, " elements",
+                      spec.cuts().empty() ? "" : " on this shard", " (shape ", DescribeShape(spec),
+                      ")");
+}
+
 }  // namespace
 
 StagedValues::StagedValues(TensorListRef tensors, Purpose purpose, Workspace& workspace)
@@ -45,13 +51,19 @@ absl::Status StagedValues::Finish() const {
     if (!sent_[tensor] && purpose_ == Purpose::kPush) continue;
     const uint64_t sent = sent_[tensor].value_or(0);
     if (sent != tensors_->elements(tensor)) {
-      const v1::Tensor& spec = (*tensors_)[tensor];
-      return InvalidArgument(Describe(spec), " has ", tensors_->elements(tensor),
-                             " elements (shape ", DescribeShape(spec), "), but ", sent,
+      return InvalidArgument(DescribeSize((*tensors_)[tensor]), ", but ", sent,
                              " were sent; send the whole tensor");
     }
   }
   return absl::OkStatus();
+}
+
+uint64_t StagedValues::Digest() const {
+  uint64_t digest = 0xcbf29ce484222325;  // FNV-1a, a word at a time.
+  for (uint32_t tensor = 0; tensor < sent_.size(); ++tensor) {
+    if (sent_[tensor]) digest = (digest ^ tensor) * 0x100000001b3;
+  }
+  return digest;
 }
 
 absl::StatusOr<BufferRef> StagedValues::Take(uint32_t tensor, size_t chunk) {
@@ -70,9 +82,10 @@ absl::Status StagedValues::AddSlice(const v1::Slice& slice, Payload& data) {
   ASSIGN_OR_RETURN(const uint32_t tensor, Resolve(slice));
   if (!sent_[tensor]) sent_[tensor] = 0;
   empty_ = false;
-  if (const uint64_t sent = sent_[tensor].value_or(0); slice.offset() != sent) {
+  const uint64_t next = OwnPart((*tensors_)[tensor]).offset + sent_[tensor].value_or(0);
+  if (slice.offset() != next) {
     return InvalidArgument("a slice of ", Describe((*tensors_)[tensor]), " starts at element ",
-                           slice.offset(), " and not at ", sent,
+                           slice.offset(), " and not at ", next,
                            "; send each tensor once, with its slices in order");
   }
   if (!slice.floats().empty()) {
@@ -106,8 +119,7 @@ absl::Status StagedValues::Append(uint32_t tensor, uint64_t count, v1::DType dty
   }
   const uint64_t elements = tensors_->elements(tensor);
   if (count > elements - sent_[tensor].value_or(0)) {
-    return InvalidArgument(Describe(spec), " has ", elements, " elements (shape ",
-                           DescribeShape(spec), "), but more were sent; send exactly that shape");
+    return InvalidArgument(DescribeSize(spec), ", but more were sent; send exactly that shape");
   }
   if (count * ElementBytes(FromProto(dtype)) > data.size()) {
     return InvalidArgument("a frame's data ends inside its slice of ", Describe(spec),
@@ -174,7 +186,7 @@ absl::StatusOr<double> StagedValues::Check(uint32_t tensor, uint64_t first,
       values, [&](float value) { return !std::isfinite(gradient ? value * value : value); });
   if (bad == values.end()) return sum;
   return NonFinite(gradient ? "the gradient of " : "", Describe(spec), " is ", *bad, " at element ",
-                   first + (bad - values.begin()),
+                   OwnPart(spec).offset + first + (bad - values.begin()),
                    std::isfinite(*bad) ? ", and its square overflows float32" : "",
                    purpose_ == Purpose::kPush
                        ? "; skip this batch, or lower the learning rate or the loss scale"

@@ -46,6 +46,9 @@ class StagedValues {
   bool empty() const { return empty_; }
   bool Has(uint32_t tensor) const { return tensor < sent_.size() && sent_[tensor].has_value(); }
 
+  // Stands for the set of tensors that it Has, so that shards can check that they got the same.
+  uint64_t Digest() const;
+
   // A chunk of a tensor that it Has, once only, if all were kept.
   absl::StatusOr<BufferRef> Take(uint32_t tensor, size_t chunk);
 

@@ -43,7 +43,8 @@ absl::Status CheckTensor(const v1::Tensor& tensor) {
     return InvalidArgument(Describe(tensor), " must be declared as DTYPE_F32 (or, for a buffer, ",
                            "DTYPE_I64); its slices may still be of any float type");
   }
-  return CheckShape(tensor);
+  RETURN_IF_ERROR(CheckShape(tensor));
+  return HasSoundCuts(tensor) ? absl::OkStatus() : InvalidArgument(Describe(tensor), " is miscut");
 }
 
 }  // namespace
@@ -57,8 +58,17 @@ absl::StatusOr<TensorListRef> TensorList::Create(std::vector<v1::Tensor> tensors
 
 absl::StatusOr<TensorListRef> TensorList::Create(
     const google::protobuf::RepeatedPtrField<v1::Tensor>& tensors) {
+  return Create(std::vector(tensors.begin(), tensors.end()));
+}
+
+absl::StatusOr<TensorListRef> TensorList::FromClient(
+    const google::protobuf::RepeatedPtrField<v1::Tensor>& tensors) {
   std::vector copies(tensors.begin(), tensors.end());
-  for (v1::Tensor& copy : copies) copy.DiscardUnknownFields();  // They would be stored.
+  for (v1::Tensor& copy : copies) {
+    copy.DiscardUnknownFields();  // They would be stored.
+    copy.clear_cuts();
+    copy.clear_shard();
+  }
   return Create(std::move(copies));
 }
 
@@ -91,8 +101,8 @@ absl::Status TensorList::Index() {
                                " of names and shapes; join small ones together");
       }
     }
-    elements_.push_back(ElementCount(tensor));
-    if (tensor.role() == v1::ROLE_PARAMETER) parameter_elements_ += elements_.back();
+    elements_.push_back(OwnPart(tensor).count);
+    if (tensor.role() == v1::ROLE_PARAMETER) parameter_elements_ += ElementCount(tensor);
     first_chunk_.push_back(first_chunk_.back() + ChunkCount(elements_.back()));
   }
   return absl::OkStatus();

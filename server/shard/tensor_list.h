@@ -25,6 +25,9 @@ class TensorList {
   static absl::StatusOr<TensorListRef> Create(std::vector<v1::Tensor> tensors);
   static absl::StatusOr<TensorListRef> Create(
       const google::protobuf::RepeatedPtrField<v1::Tensor>& tensors);
+  // As Create, for whole tensors, without the fields that only a server may set.
+  static absl::StatusOr<TensorListRef> FromClient(
+      const google::protobuf::RepeatedPtrField<v1::Tensor>& tensors);
 
   size_t size() const { return tensors_.size(); }
   const v1::Tensor& operator[](size_t index) const { return tensors_[index]; }
@@ -37,7 +40,9 @@ class TensorList {
   // The position of a parameter or buffer.
   std::optional<uint32_t> Find(const std::string& name) const;
 
+  // In the part of a tensor that this server holds. Its chunks are numbered from that part's start.
   uint64_t elements(size_t index) const { return elements_[index]; }
+  // In all the parameters, wherever they are.
   uint64_t parameter_elements() const { return parameter_elements_; }
 
   // The chunks of all the tensors are numbered in one run. `index` may be size(), for the total.

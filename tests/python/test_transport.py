@@ -88,7 +88,7 @@ def test_a_server_that_is_short_of_memory_offers_none(mortal_server):
 
 def test_a_frame_outside_the_shared_memory_is_refused(mortal_server):
     model, _ = train(mortal_server(durability="snapshot"), "model", "auto")
-    call = model._stream._call
+    call = model._stream._streams[0].call
     frame = service_pb2.StepRequest(shared=service_pb2.SharedData(slot=99, size=4))
     call.send([frame.SerializeToString()])
     with pytest.raises(stepwell.InvalidArgument, match="slot 99"):
@@ -98,7 +98,7 @@ def test_a_frame_outside_the_shared_memory_is_refused(mortal_server):
 def test_steps_need_none_of_grpcios_threads(client, name):
     model = client.open(name, {"w": [0.0]}, optimizer=stepwell.SGD(lr=1))
     model.step({"w": [1.0]})
-    assert not isinstance(model._stream._call, _call.ThreadedCall)
+    assert not isinstance(model._stream._streams[0].call, _call.ThreadedCall)
 
 
 @pytest.mark.parametrize("transport", ["auto", "tcp"])
@@ -107,7 +107,7 @@ def test_a_grpcio_with_other_internals_is_used_through_its_public_interface(
 ):
     monkeypatch.setattr(_direct_call._Operations, "__init__", lambda _: None)  # A TypeError.
     model, params = train(mortal_server(durability="snapshot"), "model", transport)
-    assert isinstance(model._stream._call, _call.ThreadedCall)
+    assert isinstance(model._stream._streams[0].call, _call.ThreadedCall)
     np.testing.assert_array_equal(model.params["several_rings"], -params["several_rings"])
 
 

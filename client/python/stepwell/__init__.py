@@ -32,6 +32,7 @@ from stepwell._results import (
     Reply,
     Restored,
     ServerStatus,
+    ShardStatus,
     Sync,
     WorkerStatus,
 )
@@ -66,6 +67,7 @@ __all__ = [
     "RolledBack",
     "Server",
     "ServerStatus",
+    "ShardStatus",
     "StateLost",
     "Sync",
     "Timeout",

@@ -9,10 +9,13 @@ import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from stepwell._errors import Error, Timeout, Unavailable, from_status
 from stepwell._grpc import grpc, keep_in_children
+
+T = TypeVar("T")
 
 _WATCH_INTERVAL = 0.1
 
@@ -26,6 +29,12 @@ class Wait:
         self.timeout = timeout
         self.deadline = time.monotonic() + timeout
         self.reason = reason
+
+    def for_another(self, reason: str) -> "Wait":
+        """The same deadline, for a thread that waits for something else."""
+        other = Wait(self.timeout, reason)
+        other.deadline = self.deadline
+        return other
 
     def remaining(self) -> float:
         return self.deadline - time.monotonic()
@@ -53,16 +62,23 @@ class Call(ABC):
 
     def read(self, wait: Wait) -> bytes:
         """The next message. Ctrl-C interrupts it."""
+        return self._within(wait, self._next)
+
+    def flush(self, wait: Wait) -> None:
+        """Sees that what was sent goes out, with no read. The next read may report a failure."""
+        self._within(wait, self._push_out)
+
+    def _within(self, wait: Wait, work: Callable[[], T]) -> T:
         self._watchdog.deadline = wait.deadline
         try:
-            message = self._next()
+            result = work()
         except Error:
             # It may have fired just as an earlier read succeeded, which leaves a broken call.
             if self._watchdog.fired and wait.remaining() <= 0:
                 raise wait.expired() from None
             raise
         self._watchdog.deadline = math.inf
-        return message
+        return result
 
     def cancel(self) -> None:
         """Ends the call. No message that has yet to be made from what was sent will reach it."""
@@ -71,6 +87,19 @@ class Call(ABC):
     @abstractmethod
     def _next(self) -> bytes:
         """Blocks until there is a message, or raises why there will be none."""
+
+    @abstractmethod
+    def _push_out(self) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """Where a call goes, and how."""
+
+    channel: grpc.Channel
+    path: str
+    metadata: tuple[tuple[str, str], ...]
+    wait_for_ready: bool  # If the server is down, the call waits for it instead of failing.
 
 
 def why_it_ended(code: grpc.StatusCode, details: str | None) -> Error:
@@ -83,11 +112,13 @@ def why_it_ended(code: grpc.StatusCode, details: str | None) -> Error:
 class ThreadedCall(Call):
     """On grpcio's public interface, whose threads send while the caller does other work."""
 
-    def __init__(self, channel: grpc.Channel, path: str, wait_for_ready: bool) -> None:
+    def __init__(self, route: Route) -> None:
         self._outbox = _Outbox()
         # On the wire, every kind of call is a two-way stream.
-        method: Any = channel.stream_stream(path)
-        self._rpc = method(iter(self._outbox), wait_for_ready=wait_for_ready)
+        method: Any = route.channel.stream_stream(route.path)
+        self._rpc = method(
+            iter(self._outbox), metadata=route.metadata, wait_for_ready=route.wait_for_ready
+        )
         keep_in_children(self._rpc)
         super().__init__(self._rpc.cancel, functools.partial(self._outbox.queue.put, None))
 
@@ -96,6 +127,9 @@ class ThreadedCall(Call):
 
     def end(self) -> None:
         self._outbox.queue.put(None)
+
+    def _push_out(self) -> None:
+        """The threads do."""
 
     def _next(self) -> bytes:
         try:

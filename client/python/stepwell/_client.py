@@ -42,7 +42,8 @@ def connect(
     """Connects to a server. Raises `Unavailable` if there is none.
 
     Args:
-        address: HOST:PORT. Default: $STEPWELL_ADDRESS, or 127.0.0.1:7450.
+        address: HOST:PORT, of any one server of a cluster. Default: $STEPWELL_ADDRESS, or
+            127.0.0.1:7450.
         timeout: The longest that any one call may take, in seconds, waiting for other workers and
             for restarts included.
         connect_timeout: How long to wait here for a server to appear. Default: 3 seconds; but the
@@ -59,7 +60,7 @@ def connect(
     connection = Connection(address, timeout, transport)
     wait = connection.start_wait(seconds("connect_timeout", connect_timeout))
     try:
-        connection.ask("GetStatus", pb.GetStatusRequest(), pb.GetStatusResponse, wait)
+        connection.learn_layout(wait)
     except Error as error:
         if not isinstance(error, Timeout) and type(error) is not Error:
             raise
@@ -70,7 +71,7 @@ def connect(
 
 
 class Client:
-    """A connection to a server, from `connect`. Thread-safe."""
+    """A connection to a server or a cluster, from `connect`. Thread-safe."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -153,7 +154,8 @@ class Client:
     def status(self, model: str | None = None) -> ServerStatus:
         """Describes the server and one of its models, or all of them."""
         request = pb.GetStatusRequest(model=optional_text("the model's name", model))
-        return to_server_status(self._connection.ask("GetStatus", request, pb.GetStatusResponse))
+        status = self._connection.ask("GetStatus", request, pb.GetStatusResponse, shard=None)
+        return to_server_status(status)
 
     def checkpoint(self, model: str, name: str) -> Checkpoint:
         """Keeps the current step under a name, with optimizer state and cursors."""

@@ -1,4 +1,4 @@
-"""The channel to one server, and riding out a restart."""
+"""The channels to the servers, and riding out a restart."""
 
 import functools
 import os
@@ -9,10 +9,11 @@ from typing import TypeVar
 
 from google.protobuf.message import Message
 
-from stepwell._call import Call, ThreadedCall, Wait
+from stepwell._call import Call, Route, ThreadedCall, Wait
 from stepwell._direct_call import start_direct_call
 from stepwell._errors import Error, InvalidArgument, Unavailable
 from stepwell._grpc import grpc, keep_in_children
+from stepwell.v1 import service_pb2 as pb
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)
@@ -50,30 +51,65 @@ def _keep_frames_mapped() -> None:
     bytes(30 << 20)
 
 
+def _check_address(address: str) -> str:
+    match = isinstance(address, str) and re.fullmatch(r"[^/\s]+:(\d{1,5})", address)
+    if not match or not 0 < int(match[1]) < 65536:
+        raise InvalidArgument(f"the address must be HOST:PORT, not {address!r}")
+    return address
+
+
 class Connection:
-    """A channel to one server. Thread-safe, and only for the process that made it."""
+    """Channels to every shard of a cluster, or to a server that is alone.
+
+    Thread-safe, and only for the process that made it.
+    """
 
     def __init__(self, address: str, timeout: float, transport: str = "auto") -> None:
         if transport not in ("auto", "tcp"):
             raise InvalidArgument(f'transport must be "auto" or "tcp", not {transport!r}')
-        match = isinstance(address, str) and re.fullmatch(r"[^/\s]+:(\d{1,5})", address)
-        if not match or not 0 < int(match[1]) < 65536:
-            raise InvalidArgument(f"the address must be HOST:PORT, not {address!r}")
+        self.address = _check_address(address)
         if os.getpid() != _grpc_process():
             raise Error(
                 "this process was forked from one that had connected, and gRPC does not survive "
                 'that; start it with multiprocessing\'s "spawn", or fork before connecting'
             )
         _keep_frames_mapped()
-        self.address = address
         self.transport = transport
         self._timeout = timeout
         self._pid = os.getpid()
         self._answer = f"the server at {address} to answer"
+        self._entry = self._new_channel(address)
+        self._addresses = [address]
+        self._channels = [self._entry]
+        self._looked_up_at = time.monotonic()
+
+    @property
+    def shards(self) -> int:
+        return len(self._addresses)
+
+    def learn_layout(self, wait: Wait) -> None:
+        """Asks the server for the others. Before the connection is shared between threads."""
+        layout = self.ask("GetCluster", pb.GetClusterRequest(), pb.GetClusterResponse, wait)
+        if layout.addresses:
+            self._addresses = [_check_address(address) for address in layout.addresses]
+            self._channels = [self._new_channel(address) for address in self._addresses]
+            self._answer = f"{self.describe(0)} to answer"
+
+    def describe(self, shard: int) -> str:
+        return f"shard {shard} at {self._addresses[shard]}"
+
+    def _new_channel(self, address: str) -> grpc.Channel:
         loopback = address.startswith(("127.", "localhost:", "[::1]:"))
         options = [*_CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(not loopback))]
-        self._channel = grpc.insecure_channel(address, options)
-        keep_in_children(self._channel)
+        channel = grpc.insecure_channel(address, options)
+        keep_in_children(channel)
+        return channel
+
+    def _look_up_again(self) -> None:
+        """gRPC does so only if a connection breaks, and an old address may be another server's."""
+        if time.monotonic() > self._looked_up_at + 1:
+            self._looked_up_at = time.monotonic()
+            self._channels = [self._new_channel(address) for address in self._addresses]
 
     @property
     def inherited(self) -> bool:
@@ -86,10 +122,19 @@ class Connection:
             raise Error("a forked child cannot use its parent's Stepwell connection")
         return Wait(self._timeout if timeout is None else timeout, self._answer)
 
-    def start(self, method: str, *, direct: bool = False, wait_for_ready: bool = False) -> Call:
-        """A `direct` call is quicker, but sends only while it is being read."""
-        arguments = self._channel, f"/stepwell.v1.ParameterServer/{method}", wait_for_ready
-        return (direct and start_direct_call(*arguments)) or ThreadedCall(*arguments)
+    def start(self, method: str, shard: int | None = 0, *, direct: bool = False) -> Call:
+        """Shard 0 is the lead, and None the server whose address the user gave.
+
+        A `direct` call is quicker, but sends only while it is being read or flushed.
+        """
+        path = f"/stepwell.v1.ParameterServer/{method}"
+        if shard is None or self.shards == 1:
+            route = Route(self._entry, path, (), wait_for_ready=False)
+        else:
+            # Waiting for one shard is better than sending the others the same push over and over.
+            addressed = (("stepwell-shard", str(shard)),)
+            route = Route(self._channels[shard], path, addressed, wait_for_ready=method == "Step")
+        return (direct and start_direct_call(route)) or ThreadedCall(route)
 
     def retry(self, wait: Wait, attempt: Callable[[], T]) -> T:
         """Repeats `attempt` for as long as the server is unavailable and there is time."""
@@ -99,16 +144,20 @@ class Connection:
                 return attempt()
             except Unavailable as error:
                 wait.reason = f"{self._answer} ({error})"
+                if "wrong server" in str(error):
+                    self._look_up_again()
             time.sleep(max(0, min(pause, wait.remaining())))
             if wait.remaining() <= 0:
                 raise wait.expired()
             pause = min(2 * pause, 0.25)
 
-    def exchange(self, method: str, wait: Wait, converse: Callable[[Call], T]) -> T:
+    def exchange(
+        self, method: str, wait: Wait, converse: Callable[[Call], T], shard: int | None = 0
+    ) -> T:
         """Has a whole conversation on a new call, starting over if the server restarts."""
 
         def attempt() -> T:
-            call = self.start(method)
+            call = self.start(method, shard)
             try:
                 return converse(call)
             finally:
@@ -116,10 +165,19 @@ class Connection:
 
         return self.retry(wait, attempt)
 
-    def ask(self, method: str, request: Message, response: type[M], wait: Wait | None = None) -> M:
+    def ask(
+        self,
+        method: str,
+        request: Message,
+        response: type[M],
+        wait: Wait | None = None,
+        shard: int | None = 0,
+    ) -> M:
         """A call with one message each way."""
         wait = wait or self.start_wait()
-        return self.exchange(method, wait, lambda call: one_answer(call, request, response, wait))
+        return self.exchange(
+            method, wait, lambda call: one_answer(call, request, response, wait), shard
+        )
 
 
 def one_answer(call: Call, request: Message, response: type[M], wait: Wait) -> M:

@@ -13,16 +13,17 @@ import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from stepwell._call import Call, why_it_ended
+from stepwell._call import Call, Route, why_it_ended
+from stepwell._errors import Error
 from stepwell._grpc import grpc, keep_in_children
 
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 _START, _SEND, _RECEIVE, _STATUS = "start", "send", "receive", "status"
 
 
-def start_direct_call(channel: grpc.Channel, path: str, wait_for_ready: bool) -> Call | None:
+def start_direct_call(route: Route) -> Call | None:
     try:
-        return _DirectCall(_Operations(channel, path, wait_for_ready))
+        return _DirectCall(_Operations(route))
     except (ImportError, AttributeError, TypeError):
         return None
 
@@ -30,23 +31,25 @@ def start_direct_call(channel: grpc.Channel, path: str, wait_for_ready: bool) ->
 class _Operations:
     """The operations of one call. gRPC allows one of each kind at a time."""
 
-    def __init__(self, channel: Any, path: str, wait_for_ready: bool) -> None:
+    def __init__(self, route: Route) -> None:
         core = importlib.import_module("grpc._cython.cygrpc")
-        flags = core.InitialMetadataFlags.wait_for_ready if wait_for_ready else 0
+        flags = core.InitialMetadataFlags.wait_for_ready if route.wait_for_ready else 0
         self._send = core.SendMessageOperation
         self._end = core.SendCloseFromClientOperation
         self._receive = core.ReceiveMessageOperation
         first = (
-            ((core.SendInitialMetadataOperation((), flags),), _SEND),
+            ((core.SendInitialMetadataOperation(route.metadata, flags),), _SEND),
             ((core.ReceiveInitialMetadataOperation(0),), _START),
             ((core.ReceiveStatusOnClientOperation(0),), _STATUS),
         )
-        self._channel = channel  # Which closes when it is collected.
+        self._route = route  # Its channel must outlive the call.
+        channel: Any = route.channel
         self._call = channel._channel.segregated_call(
-            0, path.encode(), None, None, None, None, first
+            0, route.path.encode(), None, None, route.metadata, None, first
         )
         self.abort = functools.partial(self._call.cancel, core.StatusCode.cancelled, "cancelled")
         self.pending = {_SEND, _START, _STATUS}
+        self.sending = True  # Until a send fails, or the call ends.
         self.message: bytes | None = None
         self.status: Any = None
         self._polling = threading.Lock()
@@ -72,6 +75,8 @@ class _Operations:
                 self.message = event.batch_operations[0].message()
             elif event.tag == _STATUS:
                 self.status = event.batch_operations[0]
+            if event.tag == _STATUS or (event.tag == _SEND and not event.success):
+                self.sending = False
 
     def drain(self) -> None:
         """Lets gRPC free an aborted call. At exit, another thread may still be reading it."""
@@ -96,22 +101,38 @@ class _DirectCall(Call):
     def end(self) -> None:
         self._outbox.append(iter([None]))
 
+    def _push_out(self) -> None:
+        self._send_all()
+        self._operations.finish(_SEND)
+        if not self._operations.sending:
+            raise self._why_it_ended()
+
     def _next(self) -> bytes:
         operations = self._operations
-        # Posted first, so that a message that came before the status is not lost with the call.
         operations.receive()
+        self._send_all()
+        operations.finish(_RECEIVE)
+        message, operations.message = operations.message, None
+        if message is None:
+            raise self._why_it_ended()
+        return message
+
+    def _send_all(self) -> None:
+        operations = self._operations
         while self._outbox:
             for message in self._outbox.popleft():  # Made while the one before is on its way.
                 operations.finish(_SEND)
-                if operations.status is not None:
+                if not operations.sending:
                     break
                 operations.send(message)
-        operations.finish(_RECEIVE)
-        message, operations.message = operations.message, None
-        if message is not None:
-            return message
-        operations.finish(_STATUS)
-        status = operations.status
-        if status is None:
-            raise why_it_ended(grpc.StatusCode.CANCELLED, "the call was interrupted")
-        raise why_it_ended(_CODES.get(status.code(), grpc.StatusCode.UNKNOWN), status.details())
+
+    def _why_it_ended(self) -> Error:
+        operations = self._operations
+        while operations.status is None and operations.pending:  # It comes after every message.
+            operations.receive()
+            operations.finish(_RECEIVE)
+            if operations.message is None:
+                operations.finish(_STATUS)
+        if (status := operations.status) is None:
+            return why_it_ended(grpc.StatusCode.CANCELLED, "the call was interrupted")
+        return why_it_ended(_CODES.get(status.code(), grpc.StatusCode.UNKNOWN), status.details())

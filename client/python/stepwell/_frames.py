@@ -104,12 +104,20 @@ class Plan:
     """How to cut arrays of given sizes and types into frames."""
 
     def __init__(
-        self, indices: Sequence[int], arrays: Sequence[Array], dtypes: Sequence[DType]
+        self,
+        indices: Sequence[int],
+        arrays: Sequence[Array],
+        dtypes: Sequence[DType],
+        parts: Sequence[range] | None = None,
     ) -> None:
-        """Each array is the tensor at that one of `indices`, to be sent as that one of `dtypes`."""
+        """Each array is the tensor at that one of `indices`, to be sent as that one of `dtypes`.
+
+        `parts` are the elements to send, if not all.
+        """
+        parts = [range(array.size) for array in arrays] if parts is None else parts
         self._tensors = [
-            (index, array.size, dtype, array.dtype == dtype != BF16)
-            for index, array, dtype in zip(indices, arrays, dtypes, strict=True)
+            (index, part, dtype, array.dtype == dtype != BF16 and len(part) == array.size)
+            for index, array, dtype, part in zip(indices, arrays, dtypes, parts, strict=True)
         ]
         self._cuts: dict[int, list[Frame]] = {}
 
@@ -134,18 +142,19 @@ class Plan:
         message = service_pb2.StepRequest()
         pieces: list[Piece] = []
         size = 0
-        for position, (index, elements, dtype, lends) in enumerate(self._tensors):
-            start = 0
+        for position, (index, part, dtype, lends) in enumerate(self._tensors):
+            start = part.start
             while True:
                 if size + dtype.itemsize > frame_bytes:
                     yield Frame(message.SerializeToString(), pieces, size)
                     message, pieces, size = service_pb2.StepRequest(), [], 0
-                count = min(elements - start, (frame_bytes - size) // dtype.itemsize)
+                count = min(part.stop - start, (frame_bytes - size) // dtype.itemsize)
                 message.slices.add(index=index, offset=start, count=count, dtype=CODES[dtype])
-                as_is = lends and count == elements
-                pieces.append(Piece(position, start, start + count, dtype, as_is))
+                if count > 0:
+                    as_is = lends and count == len(part)
+                    pieces.append(Piece(position, start, start + count, dtype, as_is))
                 size += count * dtype.itemsize
                 start += count
-                if start == elements:
+                if start == part.stop:
                     break
         yield Frame(message.SerializeToString(), pieces, size)

@@ -15,7 +15,7 @@ from stepwell._push import Packer, Push
 from stepwell._reader import View
 from stepwell._replica import Replica
 from stepwell._results import Reply, to_reply
-from stepwell._step_stream import StepStream
+from stepwell._step_stream import StepStreams
 from stepwell._upload import OptimizerState, Tensors, Upload, optimizer_state_of
 from stepwell.v1 import service_pb2
 
@@ -35,11 +35,11 @@ class Model(View):
         super().__init__(connection)
         self._seat = seat
         self._encoding = service_pb2.Encoding(wire=CODES[wire])
-        self._packer = Packer(self._replica, wire)
+        self._packer = Packer(self._replica, wire, connection.shards)
         self._cursor = seat.cursor if seat.HasField("cursor") else None
         self._sequence = 0
         self._in_doubt: Push | None = None
-        self._stream: StepStream | None = None
+        self._stream: StepStreams | None = None
         self._sends_ahead = False  # Set before the first step by whoever calls `_send_ahead`.
         self._closed = False
         self._pull(wait)
@@ -239,10 +239,9 @@ class Model(View):
             self._withdraw()
         try:
             if self._stream is None:
-                call = self._connection.start("Step", direct=not self._sends_ahead)
-                self._stream = StepStream(call, self._seat.session)
-                if self._connection.transport == "auto":
-                    self._stream.try_to_share_memory(wait)
+                self._stream = StepStreams(
+                    self._connection, self._seat.session, direct=not self._sends_ahead
+                )
             remaining = push.rest if push.rest and self._stream.ahead else push
             self._stream.exchange(remaining, self._replica, wait)
         except BaseException:

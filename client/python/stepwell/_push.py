@@ -23,7 +23,7 @@ class Push:
     """It refers to the user's arrays, until `own_values`."""
 
     request: service_pb2.StepRequest  # With `push` set.
-    plan: Plan
+    plans: list[Plan]  # One for each shard.
     arrays: list[Array]
     rest: "Push | None" = None  # All that is left to send, on a stream that has had the others.
 
@@ -35,11 +35,12 @@ class Push:
 class Packer:
     """Checks a worker's values. The work that depends only on their names is done once."""
 
-    def __init__(self, replica: Replica, wire: DType) -> None:
+    def __init__(self, replica: Replica, wire: DType, shards: int) -> None:
+        self._shards = shards
         self._replica = replica
         self._wire = wire
         self._entries: dict[Hashable, list[Entry]] = {}
-        self._plans: dict[Hashable, Plan] = {}
+        self._plans: dict[Hashable, list[Plan]] = {}
 
     def pack(self, request: service_pb2.StepRequest, grads: Tensors, buffers: Tensors) -> Push:
         try:
@@ -66,15 +67,19 @@ class Packer:
                 unusual.append((position, arrays[position].dtype))
 
         key = (names, tuple(unusual))
-        plan = self._plans.get(key)
-        if plan is None:
+        plans = self._plans.get(key)
+        if plans is None:
             dtypes = [
                 self._wire if entry.is_param and self._wire != F32 else array.dtype
                 for entry, array in zip(entries, arrays, strict=True)
             ]
-            plan = Plan([entry.index for entry in entries], arrays, dtypes)
-            _remember(self._plans, key, plan)
-        return Push(request, plan, arrays)
+            indices = [entry.index for entry in entries]
+            plans = [
+                Plan(indices, arrays, dtypes, [entry.part(shard) for entry in entries])
+                for shard in range(self._shards)
+            ]
+            _remember(self._plans, key, plans)
+        return Push(request, plans, arrays)
 
     def _find(self, name: str, is_param: bool) -> Entry:
         entry = self._replica.by_name.get(name)

@@ -1,5 +1,6 @@
 """Reading a model without taking part in its training."""
 
+import contextlib
 from collections.abc import Mapping
 from types import MappingProxyType
 
@@ -7,7 +8,7 @@ from stepwell._arguments import whole_number
 from stepwell._arrays import Array
 from stepwell._call import Call, Wait
 from stepwell._connection import Connection
-from stepwell._replica import Replica
+from stepwell._replica import Followers, Replica, Source
 from stepwell.v1 import service_pb2
 
 
@@ -33,14 +34,30 @@ class View:
         return self._replica.header.version.generation
 
     def _pull_into(self, replica: Replica, request: service_pb2.PullRequest, wait: Wait) -> None:
+        connection = self._connection
+
         def converse(call: Call) -> None:
             attempt = service_pb2.PullRequest(held=replica.held)
             attempt.MergeFrom(request)
             call.send([attempt.SerializeToString()])
             call.end()
-            replica.receive(call, wait)
+            with contextlib.ExitStack() as calls:
+                followers = Followers(connection, lambda claim: claim_parts(claim, calls))
+                replica.receive(Source(call), wait, followers if connection.shards > 1 else None)
 
-        self._connection.exchange("Pull", wait, converse)
+        def claim_parts(claim: bytes, calls: contextlib.ExitStack) -> list[Source]:
+            model = request.model or request.session.model
+            part = service_pb2.PullRequest(model=model, claim=claim, encoding=request.encoding)
+            sources = []
+            for shard in range(1, connection.shards):
+                call = connection.start("Pull", shard)
+                calls.callback(call.cancel)
+                call.send([part.SerializeToString()])
+                call.end()
+                sources.append(Source(call))
+            return sources
+
+        connection.exchange("Pull", wait, converse)
 
 
 class Reader(View):

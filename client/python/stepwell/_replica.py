@@ -1,18 +1,40 @@
 """A handle's own copy of a model, which updates refresh in place."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from stepwell._arrays import DTYPES, Array, DType, assign
 from stepwell._call import Call, Wait
+from stepwell._connection import Connection
 from stepwell._errors import Error
+from stepwell._fan import on_each_shard
 from stepwell._frames import find_slices, parse_slices
 from stepwell.v1 import service_pb2, tensor_pb2
 
 _RELEASED = service_pb2.StepRequest(released=True).SerializeToString()
+
+_Key = tuple[int, int]  # A shard, and the number of a frame in its part of an update.
+_Received = tuple[bytes, int, service_pb2.Update]  # A frame, where its slices begin, and the rest.
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """A call on which an update comes, and the slots of its shared memory if it has any."""
+
+    call: Call
+    slots: Sequence[Array] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Followers:
+    """How to get the other shards' parts of an update, given the claim in the lead's."""
+
+    connection: Connection
+    claim: Callable[[bytes], Sequence[Source]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +51,10 @@ class Entry:
     @property
     def is_param(self) -> bool:
         return self.spec.role == tensor_pb2.ROLE_PARAMETER
+
+    def part(self, shard: int) -> range:
+        """The elements that a shard holds."""
+        return range(*self.spec.cuts[shard : shard + 2] or [self.array.size])
 
 
 @dataclass(slots=True)
@@ -53,46 +79,53 @@ class Replica:
         self.header = service_pb2.Update.Header()  # Of the last complete update.
         self._whole = False
         # For each frame of the last update: the bytes of its slices, and the copies they meant.
-        self._layouts: dict[int, tuple[bytes, list[_Run]]] = {}
-        self._shared_layouts: dict[int, tuple[bytes, list[_Run]]] = {}
+        self._layouts: dict[_Key, tuple[bytes, list[_Run]]] = {}
+        self._shared_layouts: dict[_Key, tuple[bytes, list[_Run]]] = {}
 
     @property
     def held(self) -> service_pb2.Version | None:
         """What to tell the server that this replica has."""
         return self.header.version if self._whole else None
 
-    def receive(self, call: Call, wait: Wait, slots: Sequence[Array] = ()) -> None:
-        """Reads one update. After a failure the arrays may mix two steps, until one succeeds.
-
-        `slots` are those of the call's shared memory, if it has any.
-        """
-        header = None
-        number = 0
+    def receive(self, lead: Source, wait: Wait, followers: Followers | None = None) -> None:
+        """Reads one update. After a failure the arrays may mix two steps, until one succeeds."""
         while True:
-            frame = call.read(wait)
-            at = find_slices(frame)
-            message = service_pb2.Update.FromString(frame[:at])
-            if header is None:
-                if message.HasField("waiting"):
-                    wait.reason = message.waiting.reason
-                    continue
-                if message.released:
-                    continue
-                header = message.header
-                if header.tensors or header.version.tensors < len(self.entries):
-                    self._learn(header)
-            if slots and message.HasField("shared"):
-                shared = message.shared
-                self._copy_shared(number, frame, at, slots[shared.slot][: shared.size])
+            first = _read_frame(lead.call, wait)
+            message = first[2]
+            if message.HasField("waiting"):
+                wait.reason = message.waiting.reason
+            elif not message.released:
+                break
+        header = message.header
+        if header.tensors or header.version.tensors < len(self.entries):
+            self._learn(header)
+        if followers is None:
+            self._read_part(0, lead, first, wait)
+        else:
+            sources = [lead, *followers.claim(header.claim)]
+
+            def read(shard: int, wait: Wait) -> None:
+                source = sources[shard]
+                start = first if shard == 0 else _read_frame(source.call, wait)
+                self._read_part(shard, source, start, wait)
+
+            on_each_shard(followers.connection, [source.call for source in sources], wait, read)
+        self.header = header
+        self._whole = True
+
+    def _read_part(self, shard: int, source: Source, first: _Received, wait: Wait) -> None:
+        frame, at, message = first
+        for number in itertools.count():
+            if source.slots and message.HasField("shared"):
+                data = source.slots[message.shared.slot][: message.shared.size]
+                self._copy_shared((shard, number), frame, at, data)
                 if not message.last:
-                    call.send([_RELEASED])
+                    source.call.send([_RELEASED])
             else:
-                self._copy(number, frame, at)
-            number += 1
+                self._copy((shard, number), frame, at)
             if message.last:
-                self.header = header
-                self._whole = True
                 return
+            frame, at, message = _read_frame(source.call, wait)
 
     def _learn(self, header: service_pb2.Update.Header) -> None:
         """Makes room for the tensors that `header` lists, keeping the arrays that still fit."""
@@ -130,18 +163,18 @@ class Replica:
                 Entry(len(self.entries), spec, array, _read_only(array), block, start)
             )
 
-    def _copy(self, number: int, frame: bytes, at: int) -> None:
-        layout = self._layouts.get(number)
+    def _copy(self, key: _Key, frame: bytes, at: int) -> None:
+        layout = self._layouts.get(key)
         if layout is None or not layout[0] or not frame.startswith(layout[0], at):
             slices, data = parse_slices(frame, at)
-            layout = self._layouts[number] = frame[at:data], self._runs(slices, len(frame) - data)
+            layout = self._layouts[key] = frame[at:data], self._runs(slices, len(frame) - data)
         _copy_runs(layout[1], frame, at + len(layout[0]))
 
-    def _copy_shared(self, number: int, frame: bytes, at: int, data: Array) -> None:
-        layout = self._shared_layouts.get(number)
+    def _copy_shared(self, key: _Key, frame: bytes, at: int, data: Array) -> None:
+        layout = self._shared_layouts.get(key)
         if layout is None or layout[0] != frame[at:]:
             runs = self._runs(parse_slices(frame, at)[0], len(data))
-            layout = self._shared_layouts[number] = frame[at:], runs
+            layout = self._shared_layouts[key] = frame[at:], runs
         _copy_runs(layout[1], data, 0)
 
     def _runs(self, slices: Sequence[tensor_pb2.Slice], data_bytes: int) -> list[_Run]:
@@ -167,6 +200,12 @@ class Replica:
         if offset != data_bytes:
             raise Error("the server sent a frame whose slices do not match its data")
         return runs
+
+
+def _read_frame(call: Call, wait: Wait) -> _Received:
+    frame = call.read(wait)
+    at = find_slices(frame)
+    return frame, at, service_pb2.Update.FromString(frame[:at])
 
 
 def _copy_runs(runs: Sequence[_Run], source: bytes | Array, start: int) -> None:

@@ -49,17 +49,30 @@ class ModelStatus:
     parameters: int
     memory_bytes: int
     workers: list[WorkerStatus]
-    waiting_for: str  #: For people. Empty unless a push is waiting for its round.
+    waiting_for: str  #: For people. Empty unless the model waits for a worker or a shard.
     finished: bool
     diverged: bool  #: A step left a value that is not finite.
     snapshot_step: int
     journal_bytes: int
     last_step: Reply | None
+    shard_bytes: list[int]  #: In a cluster, the bytes of parameters and buffers on each shard.
+    problem: str  #: Why the model cannot go on, if a shard has lost its part.
+
+
+@dataclass(frozen=True)
+class ShardStatus:
+    """One server of a cluster. Its figures are 0 if it did not answer."""
+
+    address: str
+    problem: str  #: Why models cannot use it. Empty if it is well.
+    memory_limit_bytes: int
+    memory_reserved_bytes: int
+    disk_free_bytes: int
 
 
 @dataclass(frozen=True)
 class ServerStatus:
-    """The server and its models."""
+    """A server that is alone, or the lead of a cluster. Without its lead, there are no models."""
 
     version: str
     durability: str
@@ -69,6 +82,7 @@ class ServerStatus:
     disk_free_bytes: int
     storage_error: str  #: Why storage refuses writes. Empty if it is well.
     models: dict[str, ModelStatus]
+    shards: list[ShardStatus]  #: In order. Empty for a server that is alone.
 
 
 @dataclass(frozen=True)
@@ -126,6 +140,8 @@ def _to_model_status(model: service_pb2.ModelStatus) -> ModelStatus:
         snapshot_step=model.snapshot_step,
         journal_bytes=model.journal_bytes,
         last_step=to_reply(model.last_outcome) if model.HasField("last_outcome") else None,
+        shard_bytes=model.shard_bytes[:],
+        problem=model.problem,
     )
 
 
@@ -139,4 +155,14 @@ def to_server_status(server: service_pb2.GetStatusResponse) -> ServerStatus:
         disk_free_bytes=server.disk_free_bytes,
         storage_error=server.storage_error,
         models={model.name: _to_model_status(model) for model in server.models},
+        shards=[
+            ShardStatus(
+                s.address,
+                s.problem,
+                s.memory_limit_bytes,
+                s.memory_reserved_bytes,
+                s.disk_free_bytes,
+            )
+            for s in server.shards
+        ],
     )

@@ -1,74 +1,129 @@
-"""The Step call that a worker keeps from one push to the next."""
+"""The Step calls that a worker keeps from one push to the next, one to each shard."""
 
 import itertools
+from collections.abc import Sequence
 
 from stepwell import _shared
 from stepwell._arrays import Array
 from stepwell._call import Call, Wait
-from stepwell._frames import Frame
+from stepwell._connection import Connection
+from stepwell._fan import on_each_shard
+from stepwell._frames import Frame, Plan
 from stepwell._push import Push
-from stepwell._replica import Replica
+from stepwell._replica import Followers, Replica, Source
 from stepwell.v1 import service_pb2
 
 # Each slot costs two messages, which are dear in Python.
 _SLOT_BYTES = 8 << 20
 
 
-class StepStream:
+class StepStreams:
     """For one thread at a time. After any failure it is fit only to be cancelled."""
 
-    def __init__(self, call: Call, session: service_pb2.Session) -> None:
-        self._call = call
-        self._first = service_pb2.StepRequest(session=session).SerializeToString()
-        self._slots: list[Array] = []
+    def __init__(self, connection: Connection, session: service_pb2.Session, direct: bool) -> None:
+        self._connection = connection
+        self._streams = [
+            _Stream(connection.start("Step", shard, direct=direct), session, connection.transport)
+            for shard in range(connection.shards)
+        ]
         #: The gradients of the next push that have been sent already.
         self.ahead: set[str] = set()
 
     @property
     def shares_memory(self) -> bool:
-        return bool(self._slots)
-
-    def try_to_share_memory(self, wait: Wait) -> None:
-        request = service_pb2.StepRequest(want_shared_memory=True, preferred_slot_bytes=_SLOT_BYTES)
-        self._call.send([self._take_first() + request.SerializeToString()])
-        answer = service_pb2.Update.FromString(self._call.read(wait))
-        self._slots = _shared.attach(answer.shared_memory)
+        return any(stream.slots for stream in self._streams)
 
     def send_ahead(self, names: set[str], part: Push) -> None:
         """Starts to send a part of the next push, and returns at once. Not with shared memory."""
         self.ahead |= names
-        self._call.send(part.plan.frames(part.arrays, self._take_first(), b""))
+        for stream, plan in zip(self._streams, part.plans, strict=True):
+            stream.send_inline(plan, part.arrays, b"")
 
     def exchange(self, push: Push, replica: Replica, wait: Wait) -> None:
         """Sends `push`, which is the rest of whatever went ahead, and reads the update."""
         self.ahead.clear()
-        last = push.request.SerializeToString()
-        if self._slots:
-            self._send_shared(push, last, wait)
-        else:
-            self._call.send(push.plan.frames(push.arrays, self._take_first(), last))
-        replica.receive(self._call, wait, self._slots)
+        lead = self._streams[0]
+        if len(self._streams) == 1:
+            lead.send(push.plans[0], push.arrays, push.request.SerializeToString(), wait)
+            replica.receive(Source(lead.call, lead.slots), wait)
+            return
+        self._stage(push, wait)
+        # This is what puts the push in its round, so it comes after every shard has its part.
+        lead.send_empty_frame(push.request)
+        followers = Followers(self._connection, self._claim)
+        replica.receive(Source(lead.call, lead.slots), wait, followers)
 
     def cancel(self) -> None:
-        self._call.cancel()
+        for stream in self._streams:
+            stream.call.cancel()
+
+    def _stage(self, push: Push, wait: Wait) -> None:
+        whole = push.request.push
+        brief = service_pb2.Push(sequence=whole.sequence, skip=whole.skip, encoding=whole.encoding)
+        ending = service_pb2.StepRequest(push=brief).SerializeToString()
+
+        def stage(shard: int, wait: Wait) -> None:
+            stream = self._streams[shard]
+            stream.send(push.plans[shard], push.arrays, ending if shard > 0 else b"", wait)
+            if shard == 0:
+                stream.call.flush(wait)
+            while shard > 0 and not service_pb2.Update.FromString(stream.call.read(wait)).staged:
+                pass  # The release of a slot.
+
+        on_each_shard(self._connection, [stream.call for stream in self._streams], wait, stage)
+
+    def _claim(self, claim: bytes) -> list[Source]:
+        for stream in self._streams[1:]:
+            stream.call.send([service_pb2.StepRequest(claim=claim).SerializeToString()])
+        return [Source(stream.call, stream.slots) for stream in self._streams[1:]]
+
+
+class _Stream:
+    """The call to one shard, with its shared memory if it gets any."""
+
+    def __init__(self, call: Call, session: service_pb2.Session, transport: str) -> None:
+        self.call = call
+        self.slots: list[Array] = []
+        self._first = service_pb2.StepRequest(session=session).SerializeToString()
+        self._wants_memory = transport == "auto"
+
+    def send(self, plan: Plan, arrays: Sequence[Array], last: bytes, wait: Wait) -> None:
+        """`last` is serialized fields to add to the last frame."""
+        if self._wants_memory:
+            self._ask_for_memory(wait)
+        if not self.slots:
+            self.send_inline(plan, arrays, last)
+            return
+        frames = plan.cut(len(self.slots[0]))
+        messages = (
+            self._fill(number, frame, arrays) + (last if frame is frames[-1] else b"")
+            for number, frame in enumerate(frames)
+        )
+        self.call.send(itertools.islice(messages, len(self.slots)))
+        for _ in frames[len(self.slots) :]:
+            self.call.read(wait)  # The release of a slot: nothing else comes in mid-push.
+            self.call.send(itertools.islice(messages, 1))
+
+    def send_inline(self, plan: Plan, arrays: Sequence[Array], last: bytes) -> None:
+        self.call.send(plan.frames(arrays, self._take_first(), last))
+
+    def send_empty_frame(self, request: service_pb2.StepRequest) -> None:
+        shared = service_pb2.StepRequest(shared=service_pb2.SharedData() if self.slots else None)
+        self.call.send([request.SerializeToString() + shared.SerializeToString()])
+
+    def _ask_for_memory(self, wait: Wait) -> None:
+        self._wants_memory = False
+        request = service_pb2.StepRequest(want_shared_memory=True, preferred_slot_bytes=_SLOT_BYTES)
+        self.call.send([self._take_first() + request.SerializeToString()])
+        answer = service_pb2.Update.FromString(self.call.read(wait))
+        self.slots = _shared.attach(answer.shared_memory)
 
     def _take_first(self) -> bytes:
         first, self._first = self._first, b""
         return first
 
-    def _send_shared(self, push: Push, last: bytes, wait: Wait) -> None:
-        frames = push.plan.cut(len(self._slots[0]))
-        messages = (
-            self._fill(n, frame, push, last if frame is frames[-1] else b"")
-            for n, frame in enumerate(frames)
-        )
-        self._call.send(itertools.islice(messages, len(self._slots)))
-        for _ in frames[len(self._slots) :]:
-            self._call.read(wait)  # The release of a slot: nothing else comes in mid-push.
-            self._call.send(itertools.islice(messages, 1))
-
-    def _fill(self, number: int, frame: Frame, push: Push, last: bytes) -> bytes:
-        slot = number % len(self._slots)
-        frame.fill(self._slots[slot], push.arrays)
+    def _fill(self, number: int, frame: Frame, arrays: Sequence[Array]) -> bytes:
+        slot = number % len(self.slots)
+        frame.fill(self.slots[slot], arrays)
         shared = service_pb2.SharedData(slot=slot, size=frame.size)
-        return service_pb2.StepRequest(shared=shared).SerializeToString() + frame.slices + last
+        return service_pb2.StepRequest(shared=shared).SerializeToString() + frame.slices

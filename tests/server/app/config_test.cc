@@ -122,7 +122,7 @@ TEST_F(ConfigTest, AMistakeInAFileIsReportedWithItsLine) {
   EXPECT_THAT(LoadFile("[server]\nthreads = 1"), IsRefused(R"(line 1: unknown key "server")"));
   EXPECT_THAT(LoadFile("config = 'other.toml'"), IsRefused(R"(unknown key "config")"));
   EXPECT_THAT(LoadFile("\nsnapshot-every = 60s"), IsRefused("line 2: "));
-  EXPECT_THAT(LoadFile("threads = [1]"), IsRefused("line 1: threads must be a string or a number"));
+  EXPECT_THAT(LoadFile("threads = [1]"), IsRefused("line 1: threads must be a string, a number"));
   EXPECT_THAT(LoadFile("data-dir = 'a'\ndata_dir = 'b'"), IsRefused("line 2: data_dir repeats"));
 }
 

@@ -55,11 +55,20 @@ struct ConnectOptions {
   Transport transport = Transport::kAuto;
 };
 
-// A connection to a server. Thread-safe and cheap to copy; models and readers may outlive it.
+struct CopyOptions {
+  // The name of the copy, if it is to differ.
+  std::string name;
+  // Copies this checkpoint, and not the live model.
+  std::string checkpoint;
+};
+
+// A connection to a server, or to all of a cluster.
+// Thread-safe and cheap to copy; models and readers may outlive it.
 // Every call blocks, and rides out a server restart, for up to the timeout.
 class Client {
  public:
-  // `address` is HOST:PORT. Default: $STEPWELL_ADDRESS, or 127.0.0.1:7450.
+  // `address` is HOST:PORT of any one server.
+  // Default: $STEPWELL_ADDRESS, or 127.0.0.1:7450.
   static absl::StatusOr<Client> Connect(const std::string& address = "",
                                         const ConnectOptions& options = {});
 
@@ -85,6 +94,12 @@ class Client {
   // Returns a model to a checkpoint, after checkpointing the state that this replaces. Open
   // handles get RolledBack.
   absl::StatusOr<Restored> Restore(const std::string& model, const std::string& name) const;
+
+  // Streams one step of a model, with optimizer state and cursors, to another server or cluster of
+  // any size, and describes the copy. Training goes on meanwhile. The copy appears whole or not at
+  // all, and has no checkpoints.
+  absl::StatusOr<ModelStatus> Copy(const std::string& model, const Client& to,
+                                   const CopyOptions& options = {}) const;
 
   absl::Status DeleteCheckpoint(const std::string& model, const std::string& name) const;
 

@@ -35,16 +35,32 @@ struct ModelStatus {
   uint64_t parameters = 0;
   uint64_t memory_bytes = 0;
   std::vector<WorkerStatus> workers;
-  // For people: `worker "1" to push`. Empty unless a push is waiting for its round.
+  // For people: `worker "1" to push`. Empty unless a push is waiting for its round, or the
+  // model for a shard.
   std::string waiting_for;
   bool finished = false;
   // A step has left a parameter that is not finite. Automatic checkpoints have stopped.
   bool diverged = false;
   uint64_t snapshot_step = 0;
   uint64_t journal_bytes = 0;
+  // In a cluster, the bytes of parameters and buffers on each shard.
+  std::vector<uint64_t> shard_bytes;
+  // Why the model cannot go on, if a shard has lost its part.
+  std::string problem;
   std::optional<Reply> last_step;
 };
 
+// One server of a cluster. Its figures are 0 if it did not answer.
+struct ShardStatus {
+  std::string address;
+  // Why models cannot use it. Empty if it is well.
+  std::string problem;
+  uint64_t memory_limit_bytes = 0;
+  uint64_t memory_reserved_bytes = 0;
+  uint64_t disk_free_bytes = 0;
+};
+
+// A server that is alone, or the lead of a cluster. Without its lead, a cluster lists no models.
 struct ServerStatus {
   std::string version;
   // "journal" or "snapshot".
@@ -58,6 +74,8 @@ struct ServerStatus {
   std::string storage_error;
   // By name.
   std::vector<ModelStatus> models;
+  // In order. Empty for a server that is alone.
+  std::vector<ShardStatus> shards;
 };
 
 struct CheckpointInfo {

@@ -71,6 +71,16 @@ class Encoding(_message.Message):
     wire: _tensor_pb2.DType
     def __init__(self, wire: _Optional[_Union[_tensor_pb2.DType, str]] = ..., readable: bool = ...) -> None: ...
 
+class GetClusterRequest(_message.Message):
+    __slots__ = []
+    def __init__(self) -> None: ...
+
+class GetClusterResponse(_message.Message):
+    __slots__ = ["addresses"]
+    ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    addresses: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, addresses: _Optional[_Iterable[str]] = ...) -> None: ...
+
 class GetStatusRequest(_message.Message):
     __slots__ = ["model"]
     MODEL_FIELD_NUMBER: _ClassVar[int]
@@ -78,12 +88,13 @@ class GetStatusRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ...) -> None: ...
 
 class GetStatusResponse(_message.Message):
-    __slots__ = ["disk_free_bytes", "durability", "memory_limit_bytes", "memory_reserved_bytes", "models", "simd", "storage_error", "version"]
+    __slots__ = ["disk_free_bytes", "durability", "memory_limit_bytes", "memory_reserved_bytes", "models", "shards", "simd", "storage_error", "version"]
     DISK_FREE_BYTES_FIELD_NUMBER: _ClassVar[int]
     DURABILITY_FIELD_NUMBER: _ClassVar[int]
     MEMORY_LIMIT_BYTES_FIELD_NUMBER: _ClassVar[int]
     MEMORY_RESERVED_BYTES_FIELD_NUMBER: _ClassVar[int]
     MODELS_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
     SIMD_FIELD_NUMBER: _ClassVar[int]
     STORAGE_ERROR_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -92,10 +103,56 @@ class GetStatusResponse(_message.Message):
     memory_limit_bytes: int
     memory_reserved_bytes: int
     models: _containers.RepeatedCompositeFieldContainer[ModelStatus]
+    shards: _containers.RepeatedCompositeFieldContainer[ShardStatus]
     simd: str
     storage_error: str
     version: str
-    def __init__(self, version: _Optional[str] = ..., durability: _Optional[str] = ..., simd: _Optional[str] = ..., memory_limit_bytes: _Optional[int] = ..., memory_reserved_bytes: _Optional[int] = ..., disk_free_bytes: _Optional[int] = ..., storage_error: _Optional[str] = ..., models: _Optional[_Iterable[_Union[ModelStatus, _Mapping]]] = ...) -> None: ...
+    def __init__(self, version: _Optional[str] = ..., durability: _Optional[str] = ..., simd: _Optional[str] = ..., memory_limit_bytes: _Optional[int] = ..., memory_reserved_bytes: _Optional[int] = ..., disk_free_bytes: _Optional[int] = ..., storage_error: _Optional[str] = ..., models: _Optional[_Iterable[_Union[ModelStatus, _Mapping]]] = ..., shards: _Optional[_Iterable[_Union[ShardStatus, _Mapping]]] = ...) -> None: ...
+
+class ImportRequest(_message.Message):
+    __slots__ = ["data", "job", "model", "request_id", "slices", "tensors"]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    SLICES_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    job: Job
+    model: str
+    request_id: int
+    slices: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Slice]
+    tensors: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
+    def __init__(self, model: _Optional[str] = ..., job: _Optional[_Union[Job, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., request_id: _Optional[int] = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class ImportResponse(_message.Message):
+    __slots__ = []
+    def __init__(self) -> None: ...
+
+class Job(_message.Message):
+    __slots__ = ["hyperparameters", "mode", "run_id", "step", "workers"]
+    class Worker(_message.Message):
+        __slots__ = ["absent", "cursor", "finished", "name"]
+        ABSENT_FIELD_NUMBER: _ClassVar[int]
+        CURSOR_FIELD_NUMBER: _ClassVar[int]
+        FINISHED_FIELD_NUMBER: _ClassVar[int]
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        absent: bool
+        cursor: bytes
+        finished: bool
+        name: str
+        def __init__(self, name: _Optional[str] = ..., finished: bool = ..., cursor: _Optional[bytes] = ..., absent: bool = ...) -> None: ...
+    HYPERPARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    MODE_FIELD_NUMBER: _ClassVar[int]
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    hyperparameters: _optimizer_pb2.Hyperparameters
+    mode: Mode
+    run_id: str
+    step: int
+    workers: _containers.RepeatedCompositeFieldContainer[Job.Worker]
+    def __init__(self, run_id: _Optional[str] = ..., hyperparameters: _Optional[_Union[_optimizer_pb2.Hyperparameters, _Mapping]] = ..., mode: _Optional[_Union[Mode, _Mapping]] = ..., step: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[Job.Worker, _Mapping]]] = ...) -> None: ...
 
 class ListCheckpointsRequest(_message.Message):
     __slots__ = ["model"]
@@ -121,7 +178,7 @@ class Mode(_message.Message):
     def __init__(self, sync: _Optional[_Union[Mode.Sync, _Mapping]] = ...) -> None: ...
 
 class ModelStatus(_message.Message):
-    __slots__ = ["diverged", "finished", "generation", "journal_bytes", "last_outcome", "memory_bytes", "mode", "name", "optimizer", "parameters", "run_id", "snapshot_step", "step", "tensors", "waiting_for", "workers"]
+    __slots__ = ["diverged", "finished", "generation", "journal_bytes", "last_outcome", "memory_bytes", "mode", "name", "optimizer", "parameters", "problem", "run_id", "shard_bytes", "snapshot_step", "step", "tensors", "waiting_for", "workers"]
     DIVERGED_FIELD_NUMBER: _ClassVar[int]
     FINISHED_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
@@ -132,7 +189,9 @@ class ModelStatus(_message.Message):
     NAME_FIELD_NUMBER: _ClassVar[int]
     OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
     PARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    SHARD_BYTES_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_STEP_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
@@ -148,13 +207,15 @@ class ModelStatus(_message.Message):
     name: str
     optimizer: str
     parameters: int
+    problem: str
     run_id: str
+    shard_bytes: _containers.RepeatedScalarFieldContainer[int]
     snapshot_step: int
     step: int
     tensors: int
     waiting_for: str
     workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
-    def __init__(self, name: _Optional[str] = ..., run_id: _Optional[str] = ..., generation: _Optional[int] = ..., step: _Optional[int] = ..., mode: _Optional[_Union[Mode, _Mapping]] = ..., optimizer: _Optional[str] = ..., tensors: _Optional[int] = ..., parameters: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., waiting_for: _Optional[str] = ..., finished: bool = ..., diverged: bool = ..., snapshot_step: _Optional[int] = ..., journal_bytes: _Optional[int] = ..., last_outcome: _Optional[_Union[Outcome, _Mapping]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., run_id: _Optional[str] = ..., generation: _Optional[int] = ..., step: _Optional[int] = ..., mode: _Optional[_Union[Mode, _Mapping]] = ..., optimizer: _Optional[str] = ..., tensors: _Optional[int] = ..., parameters: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., waiting_for: _Optional[str] = ..., finished: bool = ..., diverged: bool = ..., snapshot_step: _Optional[int] = ..., journal_bytes: _Optional[int] = ..., last_outcome: _Optional[_Union[Outcome, _Mapping]] = ..., shard_bytes: _Optional[_Iterable[int]] = ..., problem: _Optional[str] = ...) -> None: ...
 
 class OpenRequest(_message.Message):
     __slots__ = ["data", "hyperparameters", "mode", "model", "run_id", "slices", "tensors", "worker"]
@@ -225,24 +286,28 @@ class Outcome(_message.Message):
     def __init__(self, step: _Optional[int] = ..., applied: bool = ..., contributors: _Optional[_Iterable[str]] = ..., staleness: _Optional[int] = ..., grad_norm: _Optional[float] = ..., scalars: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class PullRequest(_message.Message):
-    __slots__ = ["after", "checkpoint", "encoding", "held", "model", "optimizer_state", "session", "wait"]
+    __slots__ = ["after", "checkpoint", "claim", "encoding", "held", "job", "model", "optimizer_state", "session", "wait"]
     AFTER_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    CLAIM_FIELD_NUMBER: _ClassVar[int]
     ENCODING_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     OPTIMIZER_STATE_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     WAIT_FIELD_NUMBER: _ClassVar[int]
     after: int
     checkpoint: str
+    claim: bytes
     encoding: Encoding
     held: Version
+    job: bool
     model: str
     optimizer_state: bool
     session: Session
     wait: bool
-    def __init__(self, model: _Optional[str] = ..., session: _Optional[_Union[Session, _Mapping]] = ..., checkpoint: _Optional[str] = ..., held: _Optional[_Union[Version, _Mapping]] = ..., encoding: _Optional[_Union[Encoding, _Mapping]] = ..., wait: bool = ..., after: _Optional[int] = ..., optimizer_state: bool = ...) -> None: ...
+    def __init__(self, model: _Optional[str] = ..., session: _Optional[_Union[Session, _Mapping]] = ..., checkpoint: _Optional[str] = ..., held: _Optional[_Union[Version, _Mapping]] = ..., encoding: _Optional[_Union[Encoding, _Mapping]] = ..., wait: bool = ..., after: _Optional[int] = ..., optimizer_state: bool = ..., job: bool = ..., claim: _Optional[bytes] = ...) -> None: ...
 
 class Push(_message.Message):
     __slots__ = ["cursor", "encoding", "held", "hyperparameters", "scalars", "sequence", "skip", "weight"]
@@ -305,6 +370,20 @@ class Session(_message.Message):
     worker: str
     def __init__(self, model: _Optional[str] = ..., worker: _Optional[str] = ..., volume: _Optional[int] = ..., generation: _Optional[int] = ..., id: _Optional[int] = ...) -> None: ...
 
+class ShardStatus(_message.Message):
+    __slots__ = ["address", "disk_free_bytes", "memory_limit_bytes", "memory_reserved_bytes", "problem"]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    DISK_FREE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_LIMIT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_RESERVED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    disk_free_bytes: int
+    memory_limit_bytes: int
+    memory_reserved_bytes: int
+    problem: str
+    def __init__(self, address: _Optional[str] = ..., problem: _Optional[str] = ..., memory_limit_bytes: _Optional[int] = ..., memory_reserved_bytes: _Optional[int] = ..., disk_free_bytes: _Optional[int] = ...) -> None: ...
+
 class SharedData(_message.Message):
     __slots__ = ["size", "slot"]
     SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -328,7 +407,8 @@ class SharedMemory(_message.Message):
     def __init__(self, pid: _Optional[int] = ..., descriptor_number: _Optional[int] = ..., name: _Optional[str] = ..., slots: _Optional[int] = ..., slot_bytes: _Optional[int] = ...) -> None: ...
 
 class StepRequest(_message.Message):
-    __slots__ = ["data", "preferred_slot_bytes", "push", "released", "session", "shared", "slices", "want_shared_memory"]
+    __slots__ = ["claim", "data", "preferred_slot_bytes", "push", "released", "session", "shared", "slices", "want_shared_memory"]
+    CLAIM_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     PREFERRED_SLOT_BYTES_FIELD_NUMBER: _ClassVar[int]
     PUSH_FIELD_NUMBER: _ClassVar[int]
@@ -337,6 +417,7 @@ class StepRequest(_message.Message):
     SHARED_FIELD_NUMBER: _ClassVar[int]
     SLICES_FIELD_NUMBER: _ClassVar[int]
     WANT_SHARED_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    claim: bytes
     data: bytes
     preferred_slot_bytes: int
     push: Push
@@ -345,23 +426,27 @@ class StepRequest(_message.Message):
     shared: SharedData
     slices: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Slice]
     want_shared_memory: bool
-    def __init__(self, session: _Optional[_Union[Session, _Mapping]] = ..., push: _Optional[_Union[Push, _Mapping]] = ..., want_shared_memory: bool = ..., released: bool = ..., preferred_slot_bytes: _Optional[int] = ..., shared: _Optional[_Union[SharedData, _Mapping]] = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, session: _Optional[_Union[Session, _Mapping]] = ..., push: _Optional[_Union[Push, _Mapping]] = ..., want_shared_memory: bool = ..., released: bool = ..., preferred_slot_bytes: _Optional[int] = ..., claim: _Optional[bytes] = ..., shared: _Optional[_Union[SharedData, _Mapping]] = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Update(_message.Message):
-    __slots__ = ["data", "header", "last", "released", "shared", "shared_memory", "slices", "waiting"]
+    __slots__ = ["data", "header", "last", "released", "shared", "shared_memory", "slices", "staged", "waiting"]
     class Header(_message.Message):
-        __slots__ = ["finished", "first_tensor", "outcome", "tensors", "version"]
+        __slots__ = ["claim", "finished", "first_tensor", "job", "outcome", "tensors", "version"]
+        CLAIM_FIELD_NUMBER: _ClassVar[int]
         FINISHED_FIELD_NUMBER: _ClassVar[int]
         FIRST_TENSOR_FIELD_NUMBER: _ClassVar[int]
+        JOB_FIELD_NUMBER: _ClassVar[int]
         OUTCOME_FIELD_NUMBER: _ClassVar[int]
         TENSORS_FIELD_NUMBER: _ClassVar[int]
         VERSION_FIELD_NUMBER: _ClassVar[int]
+        claim: bytes
         finished: bool
         first_tensor: int
+        job: Job
         outcome: Outcome
         tensors: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
         version: Version
-        def __init__(self, version: _Optional[_Union[Version, _Mapping]] = ..., first_tensor: _Optional[int] = ..., tensors: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., finished: bool = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ...) -> None: ...
+        def __init__(self, version: _Optional[_Union[Version, _Mapping]] = ..., first_tensor: _Optional[int] = ..., tensors: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., finished: bool = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., claim: _Optional[bytes] = ..., job: _Optional[_Union[Job, _Mapping]] = ...) -> None: ...
     DATA_FIELD_NUMBER: _ClassVar[int]
     HEADER_FIELD_NUMBER: _ClassVar[int]
     LAST_FIELD_NUMBER: _ClassVar[int]
@@ -369,6 +454,7 @@ class Update(_message.Message):
     SHARED_FIELD_NUMBER: _ClassVar[int]
     SHARED_MEMORY_FIELD_NUMBER: _ClassVar[int]
     SLICES_FIELD_NUMBER: _ClassVar[int]
+    STAGED_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     data: bytes
     header: Update.Header
@@ -377,8 +463,9 @@ class Update(_message.Message):
     shared: SharedData
     shared_memory: SharedMemory
     slices: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Slice]
+    staged: bool
     waiting: Waiting
-    def __init__(self, waiting: _Optional[_Union[Waiting, _Mapping]] = ..., header: _Optional[_Union[Update.Header, _Mapping]] = ..., last: bool = ..., shared_memory: _Optional[_Union[SharedMemory, _Mapping]] = ..., released: bool = ..., shared: _Optional[_Union[SharedData, _Mapping]] = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, waiting: _Optional[_Union[Waiting, _Mapping]] = ..., header: _Optional[_Union[Update.Header, _Mapping]] = ..., last: bool = ..., shared_memory: _Optional[_Union[SharedMemory, _Mapping]] = ..., released: bool = ..., staged: bool = ..., shared: _Optional[_Union[SharedData, _Mapping]] = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class UploadRequest(_message.Message):
     __slots__ = ["data", "session", "slices", "tensors"]

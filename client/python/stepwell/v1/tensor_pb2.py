@@ -13,19 +13,19 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18stepwell/v1/tensor.proto\x12\x0bstepwell.v1\"\x86\x01\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x04\x12!\n\x05\x64type\x18\x03 \x01(\x0e\x32\x12.stepwell.v1.DType\x12\x1f\n\x04role\x18\x04 \x01(\x0e\x32\x11.stepwell.v1.Role\x12\x0c\n\x04slot\x18\x05 \x01(\t\x12\r\n\x05steps\x18\x06 \x01(\x04\"\x84\x01\n\x05Slice\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\r\n\x05\x63ount\x18\x03 \x01(\x04\x12!\n\x05\x64type\x18\x04 \x01(\x0e\x32\x12.stepwell.v1.DType\x12\x0c\n\x04name\x18\x05 \x01(\t\x12\x0e\n\x06\x66loats\x18\x06 \x03(\x02\x12\x0c\n\x04ints\x18\x07 \x03(\x03*S\n\x05\x44Type\x12\r\n\tDTYPE_F32\x10\x00\x12\x0e\n\nDTYPE_BF16\x10\x01\x12\r\n\tDTYPE_F16\x10\x02\x12\r\n\tDTYPE_F64\x10\x03\x12\r\n\tDTYPE_I64\x10\x04*;\n\x04Role\x12\x12\n\x0eROLE_PARAMETER\x10\x00\x12\x0f\n\x0bROLE_BUFFER\x10\x01\x12\x0e\n\nROLE_STATE\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18stepwell/v1/tensor.proto\x12\x0bstepwell.v1\"\xa3\x01\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x04\x12!\n\x05\x64type\x18\x03 \x01(\x0e\x32\x12.stepwell.v1.DType\x12\x1f\n\x04role\x18\x04 \x01(\x0e\x32\x11.stepwell.v1.Role\x12\x0c\n\x04slot\x18\x05 \x01(\t\x12\r\n\x05steps\x18\x06 \x01(\x04\x12\x0c\n\x04\x63uts\x18\x07 \x03(\x04\x12\r\n\x05shard\x18\x08 \x01(\r\"\x84\x01\n\x05Slice\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\r\n\x05\x63ount\x18\x03 \x01(\x04\x12!\n\x05\x64type\x18\x04 \x01(\x0e\x32\x12.stepwell.v1.DType\x12\x0c\n\x04name\x18\x05 \x01(\t\x12\x0e\n\x06\x66loats\x18\x06 \x03(\x02\x12\x0c\n\x04ints\x18\x07 \x03(\x03*S\n\x05\x44Type\x12\r\n\tDTYPE_F32\x10\x00\x12\x0e\n\nDTYPE_BF16\x10\x01\x12\r\n\tDTYPE_F16\x10\x02\x12\r\n\tDTYPE_F64\x10\x03\x12\r\n\tDTYPE_I64\x10\x04*;\n\x04Role\x12\x12\n\x0eROLE_PARAMETER\x10\x00\x12\x0f\n\x0bROLE_BUFFER\x10\x01\x12\x0e\n\nROLE_STATE\x10\x02\x62\x06proto3')
 
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'stepwell.v1.tensor_pb2', globals())
 if _descriptor._USE_C_DESCRIPTORS == False:
 
   DESCRIPTOR._options = None
-  _DTYPE._serialized_start=313
-  _DTYPE._serialized_end=396
-  _ROLE._serialized_start=398
-  _ROLE._serialized_end=457
+  _DTYPE._serialized_start=342
+  _DTYPE._serialized_end=425
+  _ROLE._serialized_start=427
+  _ROLE._serialized_end=486
   _TENSOR._serialized_start=42
-  _TENSOR._serialized_end=176
-  _SLICE._serialized_start=179
-  _SLICE._serialized_end=311
+  _TENSOR._serialized_end=205
+  _SLICE._serialized_start=208
+  _SLICE._serialized_end=340
 # @@protoc_insertion_point(module_scope)

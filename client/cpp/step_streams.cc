@@ -1,0 +1,98 @@
+#include "client/cpp/step_streams.h"
+
+#include <utility>
+
+#include "base/status_macros.h"
+#include "client/cpp/shared_call.h"
+#include "proto/tensors.h"
+
+namespace stepwell {
+inline namespace client {
+
+absl::StatusOr<v1::Outcome> StepStreams::Exchange(const Push& push, Replica& replica, Wait& wait) {
+  absl::StatusOr<v1::Outcome> outcome = Converse(push, replica, wait);
+  // Either way, gRPC has let go of the user's values afterwards.
+  for (Stream& stream : streams_) {
+    if (!outcome.ok() || !stream.call->GiveBack(wait.deadline)) stream.call.reset();
+  }
+  return outcome;
+}
+
+void StepStreams::Drop() {
+  for (Stream& stream : streams_) stream.call.reset();
+}
+
+absl::StatusOr<v1::Outcome> StepStreams::Converse(const Push& push, Replica& replica, Wait& wait) {
+  if (streams_.size() == 1) {
+    RETURN_IF_ERROR(WriteValues(0, push.tensors, wait.deadline));
+  } else {
+    RETURN_IF_ERROR(connection_.OnEachShard(
+        wait, [&](size_t shard) { return StagePart(shard, push, replica, wait.deadline); }));
+  }
+
+  // This is what puts the push in its round, so it comes after every shard has its part.
+  Stream& lead = streams_.front();
+  *lead.frame.mutable_push() = push.header;
+  if (const auto& held = replica.held()) *lead.frame.mutable_push()->mutable_held() = *held;
+  RETURN_IF_ERROR(lead.call->Write(lead.frame, wait.deadline));
+
+  return replica.Receive(*lead.call, wait, connection_,
+                         [&](size_t shard, const std::string& claim) -> absl::StatusOr<Call*> {
+                           Stream& stream = streams_[shard];
+                           stream.frame.Clear();
+                           stream.frame.set_claim(claim);
+                           RETURN_IF_ERROR(stream.call->Write(stream.frame, wait.deadline));
+                           return stream.call.get();
+                         });
+}
+
+// Leaves the last frame for the caller to complete and write.
+absl::Status StepStreams::WriteValues(size_t shard, std::span<const Outgoing> values,
+                                      absl::Time deadline) {
+  auto& [call, frame] = streams_[shard];
+  frame.Clear();
+  if (!call) {
+    call = connection_.Start("Step", shard);
+    if (connection_.transport() == Transport::kAuto) {
+      ASSIGN_OR_RETURN(call, TryToShareMemory(std::move(call), session_, deadline));
+    } else {
+      *frame.mutable_session() = session_;
+    }
+  }
+  return WriteLeadingFrames(values, frame, *call, deadline);
+}
+
+absl::Status StepStreams::StagePart(size_t shard, const Push& push, const Replica& replica,
+                                    absl::Time deadline) {
+  std::vector<Outgoing> parts = push.tensors;
+  for (Outgoing& each : parts) {
+    const v1::Tensor& tensor = replica.tensor(each.index);
+    if (std::cmp_not_equal(tensor.cuts_size(), streams_.size() + 1)) {
+      return BrokenProtocol(Describe(tensor), " is not cut for ", streams_.size(), " shards");
+    }
+    const Part part = PartOf(tensor, shard);
+    each.offset = part.offset;
+    std::visit([&](auto& values) { values = values.subspan(part.offset, part.count); },
+               each.values);
+  }
+  RETURN_IF_ERROR(WriteValues(shard, parts, deadline));
+
+  auto& [call, frame] = streams_[shard];
+  if (shard > 0) {
+    frame.mutable_push()->set_sequence(push.header.sequence());
+    frame.mutable_push()->set_skip(push.header.skip());
+    *frame.mutable_push()->mutable_encoding() = push.header.encoding();
+  }
+  RETURN_IF_ERROR(call->Write(frame, deadline));
+  frame.Clear();
+  if (shard == 0) {
+    static_cast<void>(call->GiveBack(deadline));  // Drives the write. The next reports a failure.
+    return absl::OkStatus();
+  }
+  v1::Update answer;
+  RETURN_IF_ERROR(call->Read(answer, deadline));
+  return answer.staged() ? absl::OkStatus() : BrokenProtocol("a follower answered with an update");
+}
+
+}  // namespace client
+}  // namespace stepwell

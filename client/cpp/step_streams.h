@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "client/cpp/connection.h"
+#include "client/cpp/push.h"
+#include "client/cpp/replica.h"
+
+namespace stepwell {
+inline namespace client {
+
+// A worker's Step calls, one to each shard, kept from one push to the next. They borrow nothing
+// between pushes. For one thread at a time.
+class StepStreams {
+ public:
+  // The arguments must outlive it.
+  StepStreams(const Connection& connection, const v1::Session& session)
+      : connection_(connection), session_(session), streams_(connection.shards()) {}
+
+  // One attempt to send `push` and bring `replica` to the step that answers it.
+  absl::StatusOr<v1::Outcome> Exchange(const Push& push, Replica& replica, Wait& wait);
+
+  void Drop();
+
+ private:
+  struct Stream {
+    std::unique_ptr<Call> call;
+    v1::StepRequest frame;  // Kept for its allocations.
+  };
+
+  absl::StatusOr<v1::Outcome> Converse(const Push& push, Replica& replica, Wait& wait);
+  absl::Status WriteValues(size_t shard, std::span<const Outgoing> values, absl::Time deadline);
+  absl::Status StagePart(size_t shard, const Push& push, const Replica& replica,
+                         absl::Time deadline);
+
+  const Connection& connection_;
+  const v1::Session& session_;
+  std::vector<Stream> streams_;
+};
+
+}  // namespace client
+}  // namespace stepwell

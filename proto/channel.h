@@ -1,0 +1,40 @@
+// The connection to a server, as clients and other servers make it.
+
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "absl/synchronization/mutex.h"
+#include "absl/time/time.h"
+
+namespace grpc {
+class Channel;
+}  // namespace grpc
+
+namespace stepwell {
+
+// A call may say which shard it is for. Any other answers Unavailable, starting with kWrongServer.
+inline constexpr const char* kShardHeader = "stepwell-shard";
+inline constexpr const char* kWrongServer = "wrong server";
+
+// A channel that reconnects by itself, and follows its name to another machine. Thread-safe.
+class Channel {
+ public:
+  explicit Channel(std::string address);
+
+  const std::string& address() const { return address_; }
+  std::shared_ptr<grpc::Channel> get() const;
+
+  // For when the wrong server answers. gRPC looks a name up again only if a connection breaks, and
+  // the old address may by now be another server's. Does nothing more than once a second.
+  void LookUpAgain();
+
+ private:
+  const std::string address_;
+  mutable absl::Mutex mu_;
+  std::shared_ptr<grpc::Channel> channel_ ABSL_GUARDED_BY(mu_);
+  absl::Time made_at_ ABSL_GUARDED_BY(mu_);
+};
+
+}  // namespace stepwell

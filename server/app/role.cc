@@ -1,0 +1,65 @@
+#include "server/app/role.h"
+
+#include <spdlog/spdlog.h>
+
+#include <utility>
+
+#include "base/status_macros.h"
+#include "server/follower/follower.h"
+#include "server/model/registry.h"
+#include "server/rpc/grpc_link.h"
+
+namespace stepwell::server {
+namespace {
+
+class LeadRole final : public Role {
+ public:
+  LeadRole(std::unique_ptr<ShardLink> link, std::unique_ptr<Registry> registry)
+      : link_(std::move(link)), registry_(std::move(registry)) {}
+
+  absl::StatusOr<std::unique_ptr<RpcServer>> Serve(const std::string& address) override {
+    return RpcServer::Start(address, *registry_, link_.get());
+  }
+  v1::GetStatusResponse Status() override { return registry_->Status(); }
+  absl::Status Stop() override { return registry_->Stop(); }
+
+ private:
+  const std::unique_ptr<ShardLink> link_;
+  const std::unique_ptr<Registry> registry_;
+};
+
+class FollowerRole final : public Role {
+ public:
+  FollowerRole(std::unique_ptr<ShardLink> link, std::unique_ptr<Follower> follower)
+      : link_(std::move(link)), follower_(std::move(follower)) {}
+
+  absl::StatusOr<std::unique_ptr<RpcServer>> Serve(const std::string& address) override {
+    return RpcServer::Start(address, *follower_, *link_);
+  }
+  v1::GetStatusResponse Status() override { return follower_->context().Status(); }
+
+  void PrepareToStop() override {
+    if (follower_->PrepareToStop()) return;
+    spdlog::warn("the lead took no last snapshot, so the models will go back to the one before");
+  }
+
+ private:
+  const std::unique_ptr<ShardLink> link_;
+  const std::unique_ptr<Follower> follower_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Role>> Role::Assume(storage::Volume& volume,
+                                                   const ModelOptions& options,
+                                                   Observer& observer) {
+  std::unique_ptr<ShardLink> link = options.alone() ? nullptr : NewGrpcLink(options);
+  if (options.shard > 0) {
+    ASSIGN_OR_RETURN(auto follower, Follower::Start(volume, options, observer));
+    return std::make_unique<FollowerRole>(std::move(link), std::move(follower));
+  }
+  ASSIGN_OR_RETURN(auto registry, Registry::Recover(volume, options, observer, link.get()));
+  return std::make_unique<LeadRole>(std::move(link), std::move(registry));
+}
+
+}  // namespace stepwell::server

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "server/model/observer.h"
+#include "server/model/options.h"
+#include "server/rpc/rpc_server.h"
+#include "storage/volume.h"
+
+namespace stepwell::server {
+
+// What a server is to its models: their lead, as is a server that is alone, or a follower.
+class Role {
+ public:
+  // Recovers what there is to recover. `volume` and `observer` must outlive the role. Blocks.
+  static absl::StatusOr<std::unique_ptr<Role>> Assume(storage::Volume& volume,
+                                                      const ModelOptions& options,
+                                                      Observer& observer);
+
+  virtual ~Role() = default;
+
+  // The server must be destroyed before the role is.
+  virtual absl::StatusOr<std::unique_ptr<RpcServer>> Serve(const std::string& address) = 0;
+
+  // This server and the models that it leads. Never waits for a step or for another server.
+  virtual v1::GetStatusResponse Status() = 0;
+
+  // The two halves of a clean stop, before and after the calls have drained. They block.
+  virtual void PrepareToStop() {}
+  virtual absl::Status Stop() { return absl::OkStatus(); }
+};
+
+}  // namespace stepwell::server

@@ -1,0 +1,1 @@
+stepwell_library(follower PUBLIC stepwell_model PRIVATE spdlog::spdlog)

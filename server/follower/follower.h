@@ -1,0 +1,65 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "server/follower/model_part.h"
+#include "server/model/ticker.h"
+
+namespace stepwell::server {
+
+// A server of a cluster other than its lead: it holds a part of every model, and does as it is
+// told. Thread-safe. A part that it gives out must be dropped before it is.
+class Follower {
+ public:
+  // `volume` and `observer` must outlive the follower. Fails if the volume is another shard's.
+  static absl::StatusOr<std::unique_ptr<Follower>> Start(storage::Volume& volume,
+                                                         const ModelOptions& options,
+                                                         Observer& observer);
+
+  Context& context() { return context_; }
+
+  // Never blocks for long.
+  peer::Greeting Greet(const peer::GreetRequest& request);
+
+  // Blocks until the order has been carried out.
+  absl::StatusOr<peer::Report> Obey(const peer::Order& order);
+
+  // The part that is in a session's generation, or null. Only the lead can say why there is none.
+  std::shared_ptr<ModelPart> Find(const v1::Session& session) const;
+
+  // This shard's part of the update that `claim` stands for. `model` is the name that it is for.
+  absl::StatusOr<Reading> Fetch(const std::string& model, const std::string& claim) const;
+
+  // Refuses new changes, and without a journal waits for the lead to snapshot those that were made,
+  // unless it cannot. Orders must still be served meanwhile. False if steps will be lost.
+  bool PrepareToStop();
+
+ private:
+  Follower(storage::Volume& volume, const ModelOptions& options, Observer& observer);
+
+  absl::Status Admit(const peer::Order& order);
+  absl::Status Sweep(const peer::Order::Sweep& sweep);
+  std::vector<std::shared_ptr<ModelPart>> Parts() const;
+  void Tend();
+
+  Context context_;
+  const uint64_t boot_;
+  const uint64_t first_epoch_;  // Any earlier order is from before this server started.
+  std::atomic<bool> stopping_ = false;
+
+  mutable absl::Mutex mu_;
+  std::map<uint64_t, std::shared_ptr<ModelPart>> parts_ ABSL_GUARDED_BY(mu_);  // By model id.
+  absl::Time all_present_at_ ABSL_GUARDED_BY(mu_) = absl::InfinitePast();
+
+  std::optional<Ticker> tending_;
+};
+
+}  // namespace stepwell::server

@@ -1,0 +1,119 @@
+// What each of the lead's orders does to a part. peer.proto has their contracts.
+
+#include <cstring>
+#include <set>
+#include <utility>
+
+#include "base/errors.h"
+#include "base/status_macros.h"
+#include "proto/tensors.h"
+#include "server/follower/model_part.h"
+#include "server/shard/change.h"
+#include "server/shard/fold.h"
+
+namespace stepwell::server {
+
+absl::Status ModelPart::Step(const peer::Order& order, peer::Report& vote) {
+  state_->DropProposal();
+  std::vector<std::unique_ptr<StagedValues>> pushes;
+  std::vector<Contribution> contributions;
+  for (const peer::Order::Step::Member& member : order.step().members()) {
+    ASSIGN_OR_RETURN(pushes.emplace_back(), inbox_.Take(member));
+    contributions.push_back({pushes.back().get(), member.weight()});
+    vote.add_digests(pushes.back()->Digest());
+  }
+  ASSIGN_OR_RETURN(FoldedRound folded,
+                   Fold(*state_->shard().tensors(), contributions, context_.workspace));
+  pushes.clear();  // The part's own reservation covers the one gradient that is left.
+  vote.mutable_sums_of_squares()->Add(folded.sums_of_squares.begin(), folded.sums_of_squares.end());
+
+  stored::JournalEntry entry;
+  entry.set_ticket(order.ticket());
+  *entry.mutable_stepped() = order.step().stepped();
+  entry.mutable_stepped()->mutable_tensors()->Add(folded.tensors.begin(), folded.tensors.end());
+  RETURN_IF_ERROR(state_->Hold(std::move(entry), std::move(folded.chunks), order.anchor()));
+  context_.Pass(Point::kPrepared);
+  return absl::OkStatus();
+}
+
+absl::Status ModelPart::Upload(const peer::Order& order) {
+  const peer::Order::Upload& upload = order.upload();
+  if (upload.first_ticket() == 0) {
+    state_->DropProposal();
+    ASSIGN_OR_RETURN(const TensorListRef tensors, TensorList::Create(upload.tensors()));
+    RETURN_IF_ERROR(state_->shard().PrepareInstall(*tensors, order.anchor().slots()));
+    delivery_ = {.first_ticket = order.ticket()};
+    *delivery_->entry.mutable_uploaded()->mutable_tensors() = upload.tensors();
+  }
+  if (!delivery_) return Unavailable("it restarted in the middle of an upload");
+  for (const std::string& bytes : upload.chunks()) {
+    if (bytes.empty()) return InvalidArgument("an upload has an empty chunk");
+    const BufferRef& chunk =
+        delivery_->chunks.emplace_back(context_.workspace.device.Allocate(bytes.size()));
+    std::memcpy(chunk->bytes().data(), bytes.data(), bytes.size());
+  }
+  if (!upload.last()) return absl::OkStatus();
+
+  Delivery whole = std::move(*delivery_);
+  delivery_.reset();
+  whole.entry.set_ticket(order.ticket());
+  absl::Status held = state_->Hold(std::move(whole.entry), std::move(whole.chunks), order.anchor());
+  if (!held.ok()) state_->DropProposal();
+  return held;
+}
+
+void ModelPart::Capture(uint64_t ticket) {
+  images_.ExpireBefore(absl::InfiniteFuture());  // The lead writes one record at a time.
+  PinnedTensors pinned = state_->shard().PinWithState(Pins::Holder::kServer);
+  Image image{.chunks = std::move(pinned.chunks)};
+  *image.manifest.mutable_tensors() = {pinned.list->all().begin(), pinned.list->all().end()};
+  *image.manifest.mutable_model() = state_->RecordHeader();
+  context_.volume.journal().Cut(id_);
+  images_.Park(ticket, std::move(image));
+}
+
+absl::Status ModelPart::Restore(const peer::Order& order) {
+  state_->DropProposal();
+  ASSIGN_OR_RETURN(storage::LoadedRecord record, store_.Load(order.restore().record()));
+  ASSIGN_OR_RETURN(const TensorListRef tensors, TensorList::Create(record.manifest.tensors()));
+  RETURN_IF_ERROR(
+      state_->shard().ReserveAtLeast(Shard::Footprint(*tensors, order.anchor().slots())));
+  stored::ModelHeader& header = *record.manifest.mutable_model();
+  header.set_ticket(order.ticket());
+  header.set_journal_position(state_->RecordHeader().journal_position());
+  context_.volume.journal().Cut(id_);
+  return store_.Save(record.manifest, *record.chunks);
+}
+
+absl::Status ModelPart::Save(const peer::Order::Save& save) {
+  ASSIGN_OR_RETURN(const Image image, images_.Collect(save.capture()));
+  if (save.checkpoint()) {
+    uint64_t bytes = 0;
+    for (const v1::Tensor& tensor : image.manifest.tensors()) bytes += ByteCount(tensor);
+    RETURN_IF_ERROR(context_.CheckDiskRoom(bytes, "a checkpoint"));
+  }
+  return store_.Save(image.manifest, *image.chunks);
+}
+
+absl::Status ModelPart::Open(const peer::Order& order) {
+  ASSIGN_OR_RETURN(storage::LoadedRecord record, store_.Load(order.open().record()));
+  ASSIGN_OR_RETURN(PinnedTensors pinned, PinRecord(record.manifest, std::move(record.chunks),
+                                                   order.open().optimizer_state()));
+  readings_.Park(order.ticket(), std::move(pinned));
+  return absl::OkStatus();
+}
+
+absl::Status ModelPart::Prune(const peer::Order& order) {
+  const peer::Anchor& anchor = order.anchor();
+  {
+    const absl::MutexLock lock(&mu_);
+    if (generation_ == anchor.generation()) inbox_.Prune(order.prune());
+    snapshot_ = std::max<uint64_t>(snapshot_, anchor.snapshot());
+  }
+  // A record that the lead has made since it sent this cannot be from before that decision.
+  const auto& checkpoints = order.prune().checkpoints();
+  return store_.Prune(anchor.snapshot(), std::set(checkpoints.begin(), checkpoints.end()),
+                      anchor.decision().ticket());
+}
+
+}  // namespace stepwell::server

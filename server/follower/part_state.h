@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "server/model/context.h"
+#include "server/shard/shard.h"
+
+namespace stepwell::server {
+
+// A follower's part of a model, as a state machine: it holds one proposal at a time, and applies it
+// if a decision names it.
+//
+// A decision is not journaled when it comes, but with the next proposal, which saves a sync in
+// every step. Nothing is lost by that, because the lead repeats it until that proposal is durable.
+// Not thread-safe; calls block.
+class PartState {
+ public:
+  // The anchor's snapshot with the journal replayed, in `memory` and whatever more it needs. For a
+  // model that is being created, an empty part.
+  static absl::StatusOr<std::unique_ptr<PartState>> Recover(Context& context,
+                                                            const peer::Anchor& anchor,
+                                                            MemoryBudget::Reservation memory);
+
+  PartState(Context& context, uint64_t model);
+
+  // The last change that was applied, and the latest that this part has heard of.
+  uint64_t ticket() const { return header_.ticket(); }
+  uint64_t latest_ticket() const { return held_ ? held_->entry.ticket() : ticket(); }
+
+  bool diverged() const { return header_.diverged(); }
+  Shard& shard() { return shard_; }
+
+  // Applies the proposal that is held, if `decision` names it, and otherwise does nothing.
+  absl::Status Learn(const stored::Decision& decision, size_t slots);
+
+  // Forgets the proposal that is held, once a later one shows that the lead has given it up.
+  void DropProposal();
+
+  // Holds a proposal that follows `anchor`, where this part is. On success it can be applied, even
+  // after a crash if the server journals.
+  absl::Status Hold(stored::JournalEntry entry, std::vector<BufferRef> chunks,
+                    const peer::Anchor& anchor);
+
+  // For a record of the part as it is. Replay from there still finds a proposal that is held.
+  stored::ModelHeader RecordHeader() const;
+
+ private:
+  struct Proposal {
+    stored::JournalEntry entry;
+    std::vector<BufferRef> chunks;
+    bool journaled = false;
+  };
+
+  Context& context_;
+  stored::ModelHeader header_;
+  Shard shard_;
+  std::optional<Proposal> held_;
+};
+
+}  // namespace stepwell::server

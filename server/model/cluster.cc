@@ -1,0 +1,148 @@
+#include "server/model/cluster.h"
+
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <string>
+#include <utility>
+
+#include "base/errors.h"
+#include "base/status_macros.h"
+#include "server/model/membership.h"
+
+namespace stepwell::server {
+namespace {
+
+// Of several failures, one that waiting will not mend says the most.
+void KeepGravest(absl::Status& gravest, absl::Status next) {
+  if (!next.ok() &&
+      (gravest.ok() || (absl::IsUnavailable(gravest) && !absl::IsUnavailable(next)))) {
+    gravest = std::move(next);
+  }
+}
+
+}  // namespace
+
+Cluster::Cluster(Context& context, ShardLink* link)
+    : context_(context),
+      link_(link),
+      boots_(followers()),
+      problems_(followers(), Unavailable("it has not been greeted yet")) {}
+
+void Cluster::Watch() {
+  peer::GreetRequest request;
+  request.set_all_present(health().ok());
+  const std::vector<absl::StatusOr<peer::Greeting>> greetings = link_->Greet(request);
+  const stored::VolumeLabel label = context_.volume.label();
+
+  std::vector<absl::Status> found;
+  bool stopping = false;
+  for (size_t shard = 1; shard < greetings.size(); ++shard) {
+    const absl::StatusOr<peer::Greeting>& greeting = greetings[shard];
+    absl::Status& problem =
+        found.emplace_back(greeting.ok() ? CheckFollower(*greeting, shard, label, context_.options)
+                                         : greeting.status());
+    // A name may point to the wrong server for a while, and a running job should outlast that.
+    if (absl::IsInvalidArgument(problem) && label.has_membership()) {
+      problem = Unavailable(problem.message());
+    }
+    if (!problem.ok()) continue;
+    stopping |= greeting->stopping();
+    if (std::exchange(boots_[shard - 1], greeting->boot()) != greeting->boot()) ++starts_;
+  }
+  if (!label.has_membership() && std::ranges::all_of(found, &absl::Status::ok)) {
+    std::ranges::fill(found, Enrol(greetings));
+  }
+  wants_snapshots_ = stopping;
+
+  const absl::MutexLock lock(&problems_mu_);
+  for (size_t index = 0; index < found.size(); ++index) {
+    if (found[index] == problems_[index]) continue;
+    spdlog::log(found[index].ok() ? spdlog::level::info : spdlog::level::warn, "{}: {}",
+                DescribeShard(context_.options, index + 1),
+                found[index].ok() ? "it is up" : std::string(found[index].message()));
+  }
+  problems_ = std::move(found);
+}
+
+absl::Status Cluster::Enrol(const std::vector<absl::StatusOr<peer::Greeting>>& greetings) {
+  return context_.EditLabel([&](stored::VolumeLabel& label) {
+    stored::Membership& membership = *label.mutable_membership();
+    membership.set_cluster(label.id());
+    membership.set_shards(greetings.size());
+    for (size_t shard = 1; shard < greetings.size(); ++shard) {
+      membership.add_volumes(greetings[shard]->label().id());
+    }
+  });
+}
+
+absl::Status Cluster::health() const {
+  const absl::MutexLock lock(&problems_mu_);
+  absl::Status gravest;
+  for (size_t index = 0; index < problems_.size(); ++index) {
+    if (problems_[index].ok()) continue;
+    KeepGravest(gravest, Annotate(problems_[index], DescribeShard(context_.options, index + 1)));
+  }
+  return gravest;
+}
+
+std::vector<absl::Status> Cluster::problems() const {
+  const absl::MutexLock lock(&problems_mu_);
+  return problems_;
+}
+
+void Cluster::EndEpoch() {
+  const absl::MutexLock lock(&tickets_mu_);
+  next_ticket_ = 0;
+}
+
+absl::StatusOr<uint64_t> Cluster::NewTicket() {
+  const absl::MutexLock lock(&tickets_mu_);
+  if (next_ticket_ % (uint64_t{1} << kTicketBits) == 0) {
+    RETURN_IF_ERROR(
+        context_.EditLabel([](stored::VolumeLabel& label) { label.set_epoch(label.epoch() + 1); }));
+    next_ticket_ = (context_.volume.label().epoch() << kTicketBits) + 1;
+  }
+  return next_ticket_++;
+}
+
+absl::StatusOr<Cluster::Reports> Cluster::Send(std::vector<peer::Order> orders,
+                                               absl::FunctionRef<void()> meanwhile) {
+  // With a commit of its own in doubt, the lead does not know where a model is, and must not say.
+  absl::Status status = health();
+  if (!orders.empty()) status.Update(context_.volume.health());
+  const absl::StatusOr<uint64_t> ticket = orders.empty() ? 0 : (status.ok() ? NewTicket() : status);
+  if (orders.empty() || !ticket.ok()) {
+    meanwhile();
+    RETURN_IF_ERROR(ticket.status());
+    return Reports();
+  }
+
+  const stored::Membership membership = context_.volume.label().membership();
+  for (size_t index = 0; index < orders.size(); ++index) {
+    orders[index].set_cluster(membership.cluster());
+    orders[index].set_volume(membership.volumes(static_cast<int>(index)));
+    orders[index].set_ticket(*ticket);
+  }
+  std::vector<absl::StatusOr<peer::Report>> answers =
+      link_->Send(orders, meanwhile, [this] { return health().ok(); });
+
+  Reports reports{.ticket = *ticket};
+  for (size_t index = 0; index < answers.size(); ++index) {
+    if (answers[index].ok()) {
+      reports.by_follower.push_back(*std::move(answers[index]));
+    } else {
+      KeepGravest(status,
+                  Annotate(answers[index].status(), DescribeShard(context_.options, index + 1)));
+    }
+  }
+  RETURN_IF_ERROR(status);
+  return reports;
+}
+
+absl::StatusOr<Cluster::Reports> Cluster::SendToAll(const peer::Order& order,
+                                                    absl::FunctionRef<void()> meanwhile) {
+  return Send(std::vector(followers(), order), meanwhile);
+}
+
+}  // namespace stepwell::server

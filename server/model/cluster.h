@@ -1,0 +1,74 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "server/model/context.h"
+#include "server/model/shard_link.h"
+
+namespace stepwell::server {
+
+// The lead's followers, as a whole: who is there, and the tickets that put its orders in sequence.
+// It gives no order until it has checked all of them. A server that is alone has none. Thread-safe.
+class Cluster {
+ public:
+  struct Reports {
+    uint64_t ticket = 0;
+    std::vector<peer::Report> by_follower;
+  };
+
+  // `link` may be null for a server that is alone, and must otherwise outlive the cluster.
+  Cluster(Context& context, ShardLink* link);
+
+  Context& context() const { return context_; }
+  size_t followers() const { return context_.options.shards() - 1; }
+
+  // Greets the followers, and notes what it finds. The first time that all are there, their volumes
+  // become this cluster's for good. Blocks briefly. For one thread at a time.
+  void Watch();
+
+  // Why orders cannot be given, naming the shard. Unavailable unless waiting cannot mend it.
+  absl::Status health() const;
+  // For each follower, what is wrong with it.
+  std::vector<absl::Status> problems() const;
+
+  // Rises whenever a follower is seen to have started, and so to have forgotten its memory.
+  uint64_t starts() const { return starts_; }
+  // Whether a follower is waiting for snapshots, in order to stop.
+  bool wants_snapshots() const { return wants_snapshots_; }
+
+  // Makes the next order begin an epoch.
+  void EndEpoch();
+
+  // Addresses `orders`, one for each follower, gives them one new ticket, and has them all obeyed.
+  // `meanwhile` is run once, whatever happens. After a failure any of them may have been obeyed, or
+  // may be yet. Blocks.
+  absl::StatusOr<Reports> Send(
+      std::vector<peer::Order> orders, absl::FunctionRef<void()> meanwhile = [] {});
+  // As above, with the same order for all.
+  absl::StatusOr<Reports> SendToAll(
+      const peer::Order& order, absl::FunctionRef<void()> meanwhile = [] {});
+
+ private:
+  absl::Status Enrol(const std::vector<absl::StatusOr<peer::Greeting>>& greetings);
+  absl::StatusOr<uint64_t> NewTicket();
+
+  Context& context_;
+  ShardLink* const link_;
+  std::atomic<uint64_t> starts_ = 0;
+  std::atomic<bool> wants_snapshots_ = false;
+  std::vector<uint64_t> boots_;  // For Watch alone.
+
+  mutable absl::Mutex problems_mu_;
+  std::vector<absl::Status> problems_ ABSL_GUARDED_BY(problems_mu_);
+
+  absl::Mutex tickets_mu_;
+  uint64_t next_ticket_ ABSL_GUARDED_BY(tickets_mu_) = 0;  // The first of an epoch is never given.
+};
+
+}  // namespace stepwell::server

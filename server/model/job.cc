@@ -1,0 +1,65 @@
+#include "server/model/job.h"
+
+#include <set>
+#include <string>
+
+#include "base/errors.h"
+#include "base/status_macros.h"
+#include "server/model/requests.h"
+#include "server/shard/limits.h"
+
+namespace stepwell::server {
+
+v1::Job JobOf(const stored::ModelHeader& header) {
+  v1::Job job;
+  job.set_run_id(header.run_id());
+  *job.mutable_hyperparameters() = header.hyperparameters();
+  *job.mutable_mode() = header.rounds().mode();
+  job.set_step(header.rounds().step());
+  for (const stored::Seat& seat : header.rounds().seats()) {
+    v1::Job::Worker& worker = *job.add_workers();
+    worker.set_name(seat.worker());
+    worker.set_finished(seat.standing() == stored::Seat::STANDING_FINISHED);
+    worker.set_absent(seat.standing() == stored::Seat::STANDING_ABSENT);
+    if (seat.has_cursor()) worker.set_cursor(seat.cursor());
+  }
+  return job;
+}
+
+absl::StatusOr<stored::ModelHeader> HeaderOf(const v1::Job& job) {
+  if (!job.run_id().empty()) RETURN_IF_ERROR(CheckName("run", job.run_id()));
+  RETURN_IF_ERROR(CheckMode(job.mode()));
+  if (job.step() >> 63 != 0) return InvalidArgument("a job cannot be at step ", job.step());
+
+  stored::ModelHeader header;
+  header.set_run_id(job.run_id());
+  *header.mutable_hyperparameters() = job.hyperparameters();
+  stored::Rounds& rounds = *header.mutable_rounds();
+  *rounds.mutable_mode() = job.mode();
+  if (!job.mode().has_sync()) rounds.mutable_mode()->mutable_sync()->set_workers(1);
+  rounds.set_step(job.step());
+  if (job.step() > 0) rounds.add_outcomes()->set_step(job.step());
+
+  std::set<std::string> names;
+  size_t present = 0;
+  for (const v1::Job::Worker& worker : job.workers()) {
+    RETURN_IF_ERROR(CheckName("worker", worker.name()));
+    RETURN_IF_ERROR(CheckCursor(worker.cursor()));
+    present += worker.absent() ? 0 : 1;
+    if (!names.insert(worker.name()).second || names.size() > 2 * kMaxWorkers ||
+        present > rounds.mode().sync().workers()) {
+      return InvalidArgument("the job lists a worker twice, or more of them than its mode has");
+    }
+    stored::Seat& seat = *rounds.add_seats();
+    seat.set_worker(worker.name());
+    if (!worker.absent()) {
+      seat.set_standing(worker.finished() ? stored::Seat::STANDING_FINISHED
+                                          : stored::Seat::STANDING_ACTIVE);
+    }
+    if (worker.has_cursor()) seat.set_cursor(worker.cursor());
+  }
+  header.DiscardUnknownFields();
+  return header;
+}
+
+}  // namespace stepwell::server

@@ -1,0 +1,16 @@
+// Between a stored model and the Job that carries it to another cluster.
+
+#pragma once
+
+#include "absl/status/statusor.h"
+#include "stepwell/stored/records.pb.h"
+
+namespace stepwell::server {
+
+v1::Job JobOf(const stored::ModelHeader& header);
+
+// A header with no name or id yet, in which no worker has a session. InvalidArgument if `job` is
+// past a limit or contradicts itself.
+absl::StatusOr<stored::ModelHeader> HeaderOf(const v1::Job& job);
+
+}  // namespace stepwell::server

@@ -1,0 +1,135 @@
+// The calls of Registry that may create a model.
+
+#include <spdlog/spdlog.h>
+
+#include <numeric>
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "base/errors.h"
+#include "base/status_macros.h"
+#include "base/text.h"
+#include "proto/tensors.h"
+#include "server/model/job.h"
+#include "server/model/registry.h"
+#include "server/model/requests.h"
+#include "server/shard/limits.h"
+#include "server/shard/placement.h"
+
+namespace stepwell::server {
+
+absl::StatusOr<v1::OpenResponse::Opened> Registry::Open(const v1::OpenRequest& request,
+                                                        Waiter& waiter, ReceiveValues receive) {
+  ASSIGN_OR_RETURN(const TensorListRef tensors, CheckOpen(request));
+  for (bool resumed = true;; resumed = false) {
+    if (const auto model = Find(request.model()); model.ok()) {
+      absl::StatusOr<v1::OpenResponse::Opened> opened = (*model)->Open(request, *tensors);
+      if (opened.ok()) opened->set_resumed(resumed);
+      if (opened.ok() || !(*model)->deleted()) return opened;
+    }
+    // The model may be missing only because this server has the wrong volume.
+    RETURN_IF_ERROR(cluster_.health());
+    const bool has_values = tensors->size() > 0;
+    if (has_values) RETURN_IF_ERROR(CheckCreation(request.hyperparameters(), *tensors));
+    ASSIGN_OR_RETURN(const std::unique_ptr<Lobby::Ticket> ticket,
+                     lobby_.Enter(request.model(), request.worker(),
+                                  request.mode().sync().workers(), has_values));
+    // The model may have appeared between the look and the entry, its room having been dismissed.
+    if (Find(request.model()).ok()) continue;
+    ASSIGN_OR_RETURN(const bool my_turn, ticket->AwaitTurn(waiter));
+    if (!my_turn) continue;
+
+    stored::ModelHeader header;
+    header.set_name(request.model());
+    header.set_run_id(request.run_id());
+    *header.mutable_hyperparameters() = request.hyperparameters();
+    header.mutable_rounds()->mutable_mode()->mutable_sync()->set_workers(ticket->workers());
+    header.DiscardUnknownFields();
+    const absl::Status status = Create(std::move(header), tensors, [&](StagedValues& values) {
+      RETURN_IF_ERROR(receive(values));
+      return ticket->Confirm();
+    });
+    if (!absl::IsAlreadyExists(status)) RETURN_IF_ERROR(status);  // It was imported meanwhile.
+    ticket->Created();
+  }
+}
+
+absl::Status Registry::Import(const v1::ImportRequest& request, ReceiveValues receive) {
+  RETURN_IF_ERROR(CheckName("model", request.model()));
+  if (const auto model = Find(request.model());
+      model.ok() && request.request_id() != 0 &&
+      (*model)->import_request_id() == request.request_id()) {
+    return absl::OkStatus();
+  }
+  ASSIGN_OR_RETURN(const TensorListRef tensors, TensorList::FromClient(request.tensors()));
+  if (tensors->values().empty()) return InvalidArgument("there are no tensors to import");
+  ASSIGN_OR_RETURN(stored::ModelHeader header, HeaderOf(request.job()));
+  header.set_name(request.model());
+  header.set_import_request_id(request.request_id());
+  RETURN_IF_ERROR(cluster_.health());
+  RETURN_IF_ERROR(CheckCreation(header.hyperparameters(), *tensors));
+  return Create(std::move(header), tensors, receive);
+}
+
+// Every worker hears at once of what would make the creation fail, and not only the first in order.
+absl::Status Registry::CheckCreation(const v1::Hyperparameters& hyperparameters,
+                                     const TensorList& tensors) const {
+  if (!hyperparameters.has_optimizer()) {
+    return InvalidArgument("there is no such model yet; give an optimizer to create it");
+  }
+  ASSIGN_OR_RETURN(const auto adaptor, OptimizerAdaptor::Create(hyperparameters, tensors));
+  RETURN_IF_ERROR(adaptor.CheckState(tensors));
+
+  std::vector specs(tensors.all().begin(), tensors.all().end());
+  Place(specs, TensorList(), context_.options.shards());
+  ASSIGN_OR_RETURN(const TensorListRef own, TensorList::Create(std::move(specs)));
+  const uint64_t needed = Shard::Footprint(*own, ModelState::SlotsPerParameter(hyperparameters));
+  if (needed > context_.options.tensor_memory) {
+    return NoMemoryForModel(needed, context_.options.tensor_memory, context_.options.tensor_memory);
+  }
+  uint64_t bytes = 0;
+  for (const v1::Tensor& tensor : own->all()) bytes += ByteCount(tensor);
+  return context_.CheckDiskRoom(bytes, "the new model");
+}
+
+absl::StatusOr<uint64_t> Registry::ClaimName(const std::string& name) {
+  const absl::MutexLock ids_lock(&ids_mu_);
+  ASSIGN_OR_RETURN(const uint64_t id, context_.NewGeneration());
+  const absl::MutexLock lock(&mu_);
+  if (const auto model = models_.find(name); model != models_.end() && !model->second->deleted()) {
+    return AlreadyExists("there is already such a model; delete it, or choose another name");
+  }
+  if (!creating_.emplace(name, id).second) return Unavailable("the model is being created");
+  return id;
+}
+
+absl::Status Registry::Create(stored::ModelHeader header, const TensorListRef& tensors,
+                              ReceiveValues receive) {
+  const std::string name = header.name();
+  ASSIGN_OR_RETURN(const uint64_t id, ClaimName(name));
+  const absl::Cleanup give_up_name = [&] {
+    const absl::MutexLock lock(&mu_);
+    creating_.erase(name);
+    sweep_due_ = true;
+  };
+  header.set_id(id);
+  header.set_generation(id);
+  auto state = std::make_unique<ModelState>(cluster_, std::move(header));
+
+  std::vector<uint32_t> all(tensors->size());
+  std::iota(all.begin(), all.end(), 0);
+  RETURN_IF_ERROR(state->ReserveUpload(*tensors, all).status());
+  {
+    StagedValues values(tensors, StagedValues::Purpose::kUpload, context_.workspace);
+    RETURN_IF_ERROR(receive(values));
+    RETURN_IF_ERROR(state->CommitUpload(values, all));
+  }
+  ASSIGN_OR_RETURN(const Image image, state->Capture());
+  RETURN_IF_ERROR(ModelStore(cluster_, id).SaveSnapshot(image));
+  state->NoteSnapshot(image.manifest.model());
+  spdlog::info("created model {} with {} parameters", Quoted(name), tensors->parameter_elements());
+  Insert(std::move(state));
+  return absl::OkStatus();
+}
+
+}  // namespace stepwell::server

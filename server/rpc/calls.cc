@@ -1,0 +1,62 @@
+#include "server/rpc/calls.h"
+
+#include <utility>
+
+#include "base/errors.h"
+#include "base/status_macros.h"
+#include "base/text.h"
+#include "server/model/membership.h"
+
+namespace stepwell::server {
+
+void AddStatusCalls(Service& service, const ModelOptions& options, ShardLink* link,
+                    std::function<v1::GetStatusResponse(const std::string& model)> own_status) {
+  service.AddUnary<v1::GetClusterRequest>(kClientCalls, "GetCluster", [&options](const auto&) {
+    absl::StatusOr<v1::GetClusterResponse> response = v1::GetClusterResponse();
+    if (!options.alone()) {
+      *response->mutable_addresses() = {options.cluster.begin(), options.cluster.end()};
+    }
+    return response;
+  });
+  service.AddUnary<v1::GetStatusRequest>(
+      kClientCalls, "GetStatus",
+      [&options, link, own_status = std::move(own_status)](
+          const v1::GetStatusRequest& request) -> absl::StatusOr<v1::GetStatusResponse> {
+        v1::GetStatusResponse status = own_status(request.model());
+        if (link != nullptr) status = GatherStatus(std::move(status), request, options, *link);
+        // Without the lead nobody knows, and the shards are what there is to show.
+        const bool known = status.shards().empty() || status.shards(0).problem().empty();
+        if (request.model().empty() || !status.models().empty() || !known) return status;
+        return About(request.model(), "", NotFound("there is no such model"));
+      });
+}
+
+absl::Status About(const std::string& model, const std::string& worker,
+                   const absl::Status& status) {
+  if (status.ok()) return status;
+  return Annotate(status, "model ", Quoted(model),
+                  worker.empty() ? "" : ", worker " + Quoted(worker));
+}
+
+absl::Status ReadFirst(FrameStream& stream, google::protobuf::MessageLite& request) {
+  ASSIGN_OR_RETURN(const bool sent, stream.Read(request));
+  return sent ? absl::OkStatus() : InvalidArgument("the call has no ", request.GetTypeName());
+}
+
+absl::Status ServeSteps(
+    FrameStream& stream, Context& context,
+    absl::FunctionRef<absl::StatusOr<std::unique_ptr<StepTarget>>(const v1::Session&)> find) {
+  v1::StepRequest frame;
+  ASSIGN_OR_RETURN(const bool sent, stream.Read(frame));
+  if (!sent) return absl::OkStatus();
+  const v1::Session session = frame.session();
+  const auto target = find(session);
+  const absl::Status status =
+      target.ok() ? StepStream(stream, **target, context.workspace).Serve(frame) : target.status();
+  if (!status.ok() && !absl::IsCancelled(status) && !absl::IsUnavailable(status)) {
+    context.observer.OnPushRefused(status.code());
+  }
+  return About(session.model(), session.worker(), status);
+}
+
+}  // namespace stepwell::server

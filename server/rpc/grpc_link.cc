@@ -1,0 +1,146 @@
+#include "server/rpc/grpc_link.h"
+
+#include <grpcpp/client_context.h>
+#include <grpcpp/completion_queue.h>
+#include <grpcpp/generic/generic_stub.h>
+
+#include <chrono>
+#include <deque>
+#include <string>
+#include <vector>
+
+#include "absl/strings/match.h"
+#include "base/errors.h"
+#include "proto/channel.h"
+#include "proto/grpc_status.h"
+#include "server/rpc/service.h"
+
+namespace stepwell::server {
+namespace {
+
+using Clock = std::chrono::system_clock;
+
+constexpr std::chrono::seconds kGreetingTime(2);
+constexpr std::chrono::milliseconds kPollTime(100);
+
+// Unary calls to several servers at once, driven by the calling thread.
+template <typename Request, typename Response>
+class Fan {
+ public:
+  explicit Fan(const char* method) : path_(absl::StrCat(kPeerCalls, method)) {}
+  Fan(const Fan&) = delete;
+  Fan& operator=(const Fan&) = delete;
+
+  ~Fan() {
+    queue_.Shutdown();
+    void* tag = nullptr;
+    for (bool ok = false; queue_.Next(&tag, &ok);) {
+    }
+  }
+
+  void Start(const Channel& channel, const Request& request, Clock::time_point deadline) {
+    Call& call = calls_.emplace_back();
+    call.context.set_deadline(deadline);
+    call.reader = grpc::TemplatedGenericStub<Request, Response>(channel.get())
+                      .PrepareUnaryCall(&call.context, path_, request, &queue_);
+    call.reader->StartCall();
+    call.reader->Finish(&call.response, &call.status, &call);
+  }
+
+  // In the order that the calls were started.
+  std::vector<absl::StatusOr<Response>> Finish(absl::FunctionRef<bool()> worth_waiting) {
+    for (size_t pending = calls_.size(); pending > 0;) {
+      void* tag = nullptr;
+      bool ok = false;
+      if (queue_.AsyncNext(&tag, &ok, Clock::now() + kPollTime) == queue_.GOT_EVENT) {
+        --pending;
+      } else if (!worth_waiting()) {
+        for (Call& call : calls_) call.context.TryCancel();
+      }
+    }
+    std::vector<absl::StatusOr<Response>> answers;
+    for (Call& call : calls_) {
+      if (call.status.ok()) {
+        answers.emplace_back(std::move(call.response));
+      } else {
+        answers.emplace_back(Explain(FromGrpc(call.status)));
+      }
+    }
+    return answers;
+  }
+
+ private:
+  struct Call {
+    grpc::ClientContext context;
+    std::unique_ptr<grpc::ClientAsyncResponseReader<Response>> reader;
+    Response response;
+    grpc::Status status;
+  };
+
+  // Whatever gRPC itself reports means that the outcome is unknown.
+  static absl::Status Explain(const absl::Status& status) {
+    if (absl::IsDeadlineExceeded(status) || absl::IsCancelled(status)) {
+      return Unavailable("it does not answer");
+    }
+    if (absl::IsUnimplemented(status)) return Unavailable("the server there is not of a cluster");
+    if (absl::IsUnavailable(status) && absl::StrContains(status.message(), "failed to connect")) {
+      return Unavailable("it is down");
+    }
+    if (absl::IsUnknown(status) || absl::IsInternal(status)) return Unavailable(status.message());
+    return status;
+  }
+
+  const std::string path_;
+  grpc::CompletionQueue queue_;
+  std::deque<Call> calls_;
+};
+
+class GrpcLink final : public ShardLink {
+ public:
+  explicit GrpcLink(const ModelOptions& options) : own_(options.shard) {
+    for (const std::string& address : options.cluster) channels_.emplace_back(address);
+  }
+
+  std::vector<absl::StatusOr<peer::Greeting>> Greet(const peer::GreetRequest& request) override {
+    Fan<peer::GreetRequest, peer::Greeting> fan("Greet");
+    for (size_t shard = 0; shard < channels_.size(); ++shard) {
+      if (shard != own_) fan.Start(channels_[shard], request, Clock::now() + kGreetingTime);
+    }
+    std::vector<absl::StatusOr<peer::Greeting>> greetings = fan.Finish([] { return true; });
+    greetings.emplace(greetings.begin() + own_, Unavailable("it is this server"));
+    for (size_t shard = 0; shard < channels_.size(); ++shard) {
+      if (shard != own_ && !LeadsTo(shard, greetings[shard])) channels_[shard].LookUpAgain();
+    }
+    return greetings;
+  }
+
+  std::vector<absl::StatusOr<peer::Report>> Send(std::span<const peer::Order> orders,
+                                                 absl::FunctionRef<void()> meanwhile,
+                                                 absl::FunctionRef<bool()> worth_waiting) override {
+    Fan<peer::Order, peer::Report> fan("Obey");
+    for (size_t index = 0; index < orders.size(); ++index) {
+      fan.Start(channels_[index + 1], orders[index], Clock::time_point::max());
+    }
+    meanwhile();
+    return fan.Finish(worth_waiting);
+  }
+
+ private:
+  // Silence counts against an address too: gRPC would take far longer to give it up.
+  bool LeadsTo(size_t shard, const absl::StatusOr<peer::Greeting>& greeting) const {
+    return greeting.ok() && greeting->shard() == shard &&
+           std::cmp_less(shard, greeting->addresses_size()) &&
+           greeting->addresses(static_cast<int>(shard)) == channels_[shard].address();
+  }
+
+  const uint32_t own_;
+  std::deque<Channel> channels_;  // By shard.
+};
+
+}  // namespace
+
+std::unique_ptr<ShardLink> NewGrpcLink(const ModelOptions& options) {
+  return std::make_unique<GrpcLink>(options);
+}
+
+}  // namespace stepwell::server

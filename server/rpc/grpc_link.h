@@ -1,0 +1,13 @@
+#pragma once
+
+#include <memory>
+
+#include "server/model/options.h"
+#include "server/model/shard_link.h"
+
+namespace stepwell::server {
+
+// The link from the shard in `options` to the others, over gRPC. It connects in the background.
+std::unique_ptr<ShardLink> NewGrpcLink(const ModelOptions& options);
+
+}  // namespace stepwell::server
