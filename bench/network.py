@@ -46,25 +46,52 @@ class Link:
 LOOPBACK = Link("127.0.0.1")
 
 
+def _shape(device: str, rate: str | None) -> None:
+    if rate is not None:
+        _run(f"tc qdisc add dev {device} root tbf rate {rate} burst 512kb latency 20ms")
+
+
 @contextlib.contextmanager
-def shaped_link(rate: str) -> Iterator[Link]:
-    """A veth pair to a new namespace, limited to `rate` each way. It goes with the namespace."""
+def _link(near: str, host: str, rate: str | None) -> Iterator[Link]:
+    """A veth pair from the device `near` to one called "far" in a new namespace."""
     with _coming_back():
         _check(_libc.unshare(_CLONE_NEWNET))
         namespace = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
-    link = Link("192.0.2.2", namespace)
-
-    def bring_up(device: str, address: str) -> None:
-        _run(f"ip address add {address}/30 dev {device}")
-        _run(f"ip link set {device} up")
-        _run(f"tc qdisc add dev {device} root tbf rate {rate} burst 512kb latency 20ms")
-
     try:
-        _run(f"ip link add near type veth peer name far netns /proc/{os.getpid()}/fd/{namespace}")
-        bring_up("near", "192.0.2.1")
+        link = Link(host, namespace)
+        _run(f"ip link add {near} type veth peer name far netns /proc/{os.getpid()}/fd/{namespace}")
+        _run(f"ip link set {near} up")
+        _shape(near, rate)
         with link.far_end():
             _run("ip link set lo up")
-            bring_up("far", link.host)
+            _run(f"ip address add {host}/24 dev far")
+            _run("ip link set far up")
+            _shape("far", rate)
         yield link
+        _run(f"ip link delete {near}")  # The kernel would, but in its own time.
     finally:
         os.close(namespace)
+
+
+@contextlib.contextmanager
+def shaped_link(rate: str) -> Iterator[Link]:
+    """A link to a new namespace, limited to `rate` each way."""
+    with _link("near", "192.0.2.2", rate) as link:
+        _run("ip address add 192.0.2.1/24 dev near")
+        yield link
+
+
+@contextlib.contextmanager
+def bridged_links(count: int, rate: str | None = None) -> Iterator[list[Link]]:
+    """Links from a bridge in this namespace to new ones, each limited to `rate` each way."""
+    with contextlib.ExitStack() as stack:
+        # With no address of its own, a bridge takes one from a port, and changes it as they come.
+        _run("ip link add name switch address 02:00:00:00:00:01 type bridge")
+        stack.callback(_run, "ip link delete switch")
+        _run("ip address add 198.51.100.1/24 dev switch")
+        _run("ip link set switch up")
+        links = []
+        for port in range(count):
+            links.append(stack.enter_context(_link(f"port{port}", f"198.51.100.{10 + port}", rate)))
+            _run(f"ip link set port{port} master switch")
+        yield links
