@@ -27,7 +27,7 @@ uint64_t NewBoot() {
 }  // namespace
 
 Follower::Follower(storage::Volume& volume, const ModelOptions& options, Observer& observer)
-    : context_(volume, options, observer), boot_(NewBoot()), first_epoch_(volume.label().epoch()) {}
+    : context_(volume, options, observer), boot_(NewBoot()) {}
 
 absl::StatusOr<std::unique_ptr<Follower>> Follower::Start(storage::Volume& volume,
                                                           const ModelOptions& options,
@@ -52,15 +52,10 @@ peer::Greeting Follower::Greet(const peer::GreetRequest& request) {
 }
 
 absl::Status Follower::Admit(const peer::Order& order) {
-  const stored::VolumeLabel label = context_.volume.label();
-  if (order.volume() != label.id() ||
-      (label.has_membership() && label.membership().cluster() != order.cluster())) {
-    return Unavailable("the order is for another server or volume");
-  }
-  const uint64_t epoch = EpochOf(order.ticket());
-  if (epoch < first_epoch_) return Unavailable("the order is from before a restart");
+  if (order.boot() != boot_) return Unavailable("it has restarted");
   if (stopping_ && (order.has_step() || order.has_upload())) return Unavailable("it is stopping");
-  if (epoch <= label.epoch()) return absl::OkStatus();
+  const uint64_t epoch = EpochOf(order.ticket());
+  if (epoch <= context_.volume.label().epoch()) return absl::OkStatus();
   return context_.EditLabel([&](stored::VolumeLabel& next) {
     next.set_epoch(std::max(next.epoch(), epoch));
     next.mutable_membership()->set_cluster(order.cluster());

@@ -52,7 +52,6 @@ class Follower {
 
   Context context_;
   const uint64_t boot_;
-  const uint64_t first_epoch_;  // Any earlier order is from before this server started.
   std::atomic<bool> stopping_ = false;
 
   mutable absl::Mutex mu_;

@@ -31,11 +31,11 @@ absl::StatusOr<peer::Report> ModelPart::Obey(const peer::Order& order) {
 
 absl::StatusOr<peer::Report> ModelPart::ObeyInTurn(const peer::Order& order) {
   const absl::MutexLock lock(&mu_);
-  RETURN_IF_ERROR(CheckTurn(order.ticket()));
+  if (removed_) return Unavailable("the model was deleted");
+  // A proposal that the lead gave up on could otherwise displace the one that it goes on to commit.
+  if (order.ticket() <= last_order_) return Unavailable("an order came after a later one");
   last_order_ = order.ticket();
   RETURN_IF_ERROR(Reach(order.anchor()));
-  // The journal, if it has only now been read, may show a later order than this.
-  if (order.ticket() <= state_->latest_ticket()) return CheckTurn(0);
   if (delivery_ && delivery_->first_ticket != order.upload().first_ticket()) {
     delivery_.reset();
     state_->DropProposal();
@@ -60,17 +60,9 @@ absl::StatusOr<peer::Report> ModelPart::ObeyInTurn(const peer::Order& order) {
   return report;
 }
 
-// A proposal that the lead gave up on could otherwise displace the one that it goes on to commit.
-absl::Status ModelPart::CheckTurn(uint64_t ticket) {
-  if (removed_) return Unavailable("the model was deleted");
-  if (ticket > last_order_ && (!state_ || ticket > state_->latest_ticket()))
-    return absl::OkStatus();
-  return Unavailable("an order came after a later one");
-}
-
 absl::Status ModelPart::Reach(const peer::Anchor& anchor) {
   const uint64_t ticket = anchor.decision().ticket();
-  if (state_ && state_->ticket() != ticket && state_->latest_ticket() == ticket) {
+  if (state_ && state_->Holds(ticket)) {
     const bool step = anchor.snapshot() != 0;
     if (step) context_.Pass(Point::kCommitted);
     RETURN_IF_ERROR(state_->Learn(anchor.decision(), anchor.slots()));

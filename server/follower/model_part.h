@@ -52,7 +52,6 @@ class ModelPart {
   };
 
   absl::StatusOr<peer::Report> ObeyInTurn(const peer::Order& order);
-  absl::Status CheckTurn(uint64_t ticket) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   absl::Status Reach(const peer::Anchor& anchor) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   absl::Status Reload(const peer::Anchor& anchor) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 

@@ -45,7 +45,7 @@ absl::StatusOr<std::unique_ptr<PartState>> PartState::Recover(Context& context,
 }
 
 absl::Status PartState::Learn(const stored::Decision& decision, size_t slots) {
-  if (!held_ || held_->entry.ticket() != decision.ticket()) return absl::OkStatus();
+  if (!held_ || !Holds(decision.ticket())) return absl::OkStatus();
   stored::JournalEntry& entry = held_->entry;
   if (entry.has_stepped()) {
     stored::Stepped& step = *entry.mutable_stepped();

@@ -28,9 +28,9 @@ class PartState {
 
   PartState(Context& context, uint64_t model);
 
-  // The last change that was applied, and the latest that this part has heard of.
+  // The last change that was applied.
   uint64_t ticket() const { return header_.ticket(); }
-  uint64_t latest_ticket() const { return held_ ? held_->entry.ticket() : ticket(); }
+  bool Holds(uint64_t proposal) const { return held_ && held_->entry.ticket() == proposal; }
 
   bool diverged() const { return header_.diverged(); }
   Shard& shard() { return shard_; }

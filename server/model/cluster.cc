@@ -48,7 +48,7 @@ void Cluster::Watch() {
     }
     if (!problem.ok()) continue;
     stopping |= greeting->stopping();
-    if (std::exchange(boots_[shard - 1], greeting->boot()) != greeting->boot()) ++starts_;
+    if (boots_[shard - 1].exchange(greeting->boot()) != greeting->boot()) ++starts_;
   }
   if (!label.has_membership() && std::ranges::all_of(found, &absl::Status::ok)) {
     std::ranges::fill(found, Enrol(greetings));
@@ -118,10 +118,10 @@ absl::StatusOr<Cluster::Reports> Cluster::Send(std::vector<peer::Order> orders,
     return Reports();
   }
 
-  const stored::Membership membership = context_.volume.label().membership();
+  const uint64_t cluster = context_.volume.label().id();
   for (size_t index = 0; index < orders.size(); ++index) {
-    orders[index].set_cluster(membership.cluster());
-    orders[index].set_volume(membership.volumes(static_cast<int>(index)));
+    orders[index].set_cluster(cluster);
+    orders[index].set_boot(boots_[index]);
     orders[index].set_ticket(*ticket);
   }
   std::vector<absl::StatusOr<peer::Report>> answers =

@@ -62,7 +62,7 @@ class Cluster {
   ShardLink* const link_;
   std::atomic<uint64_t> starts_ = 0;
   std::atomic<bool> wants_snapshots_ = false;
-  std::vector<uint64_t> boots_;  // For Watch alone.
+  std::vector<std::atomic<uint64_t>> boots_;
 
   mutable absl::Mutex problems_mu_;
   std::vector<absl::Status> problems_ ABSL_GUARDED_BY(problems_mu_);

@@ -57,6 +57,7 @@ absl::Status ModelStore::Save(const std::string& key, const Image& image) const 
   if (image.remote_capture != 0) {
     peer::Order order;
     order.mutable_anchor()->set_model(id_);
+    order.mutable_anchor()->set_name(image.manifest.model().name());
     order.mutable_save()->set_capture(image.remote_capture);
     order.mutable_save()->set_checkpoint(key != SnapshotKey());
     RETURN_IF_ERROR(cluster_.SendToAll(order).status());

@@ -1,0 +1,51 @@
+// The job that every schedule trains, and how its values are put in and taken out.
+
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "server/model/reading.h"
+#include "server/shard/staged_values.h"
+#include "tests/simulation/world.h"
+
+namespace stepwell::simulation {
+
+inline constexpr const char* kModel = "m";
+inline constexpr uint64_t kLastStep = 6;
+// Every worker adds a tensor when the model is at this step.
+inline constexpr uint64_t kGrowthStep = 2;
+
+using Values = std::map<std::string, std::vector<float>>;
+
+// The model at each step, as an undisturbed job on one server has it.
+using History = std::map<uint64_t, Values>;
+
+// AdamW with clipping, so that a step depends on state and on every shard's norm.
+v1::ImportRequest NewModel(const std::string& name, uint32_t workers);
+server::TensorListRef LateTensor();
+
+// Fills in this server's part of every tensor, with numbers that depend on `salt`.
+absl::Status Fill(server::StagedValues& values, uint64_t salt);
+
+// An update on its way from the shards, one at a time.
+class Incoming {
+ public:
+  // Takes the lead's part.
+  absl::Status Begin(server::Reading reading);
+  bool complete(const World& world) const { return next_shard_ == world.shards(); }
+  absl::Status FetchNext(World& world, Fate& fate);
+
+  v1::Update::Header header;
+  Values values;
+
+ private:
+  absl::Status Take(const server::PinnedTensors& part);
+
+  size_t next_shard_ = 0;
+};
+
+}  // namespace stepwell::simulation

@@ -1,0 +1,158 @@
+// Seeded schedules of loss, duplication, delay and restart, through the real coordinator, driver
+// and followers. A failure names its seed, and the same seed always gives the same schedule.
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <deque>
+#include <iostream>
+
+#include "base/locks.h"
+#include "server/follower/part_store.h"
+#include "tests/simulation/actors.h"
+
+namespace stepwell::simulation {
+namespace {
+
+using server::Durability;
+
+constexpr uint64_t kBatches = 10;
+constexpr uint64_t kSchedulesPerBatch = 1000;
+constexpr int kStormyTurns = 400;
+constexpr int kCalmRounds = 400;
+
+// The last of the schedule: with no more faults, the job must end, and leave nothing behind.
+void Finish(Scene& scene, std::deque<Worker>& workers) {
+  scene.fate.Calm();
+  World& world = scene.world;
+  for (int round = 0; round < kCalmRounds; ++round) {
+    world.Mend();
+    if (!world.lead().Find(kModel).ok()) CreateModel(scene, kModel);
+    for (Worker& worker : workers) worker.Act();
+    if (round % 4 == 0) world.Stir();
+
+    const v1::GetStatusResponse status = world.lead().Status();
+    const auto done = [&](const Worker& worker) {
+      return worker.IsAt(status.models(0).generation(), kLastStep);
+    };
+    if (status.models().empty() || !std::ranges::all_of(workers, done)) continue;
+    world.Mend();
+    for (size_t shard = 1; shard < world.shards(); ++shard) {
+      const size_t held = server::PartStore::ListModels(world.volume(shard))->size();
+      if (std::cmp_not_equal(held, status.models_size()))
+        throw Violation("Bounded: a part is left");
+    }
+    return;
+  }
+  throw Violation("Progress: stuck on " + scene.last_setback.ToString());
+}
+
+void Play(Fate& fate, size_t shards, Durability durability, uint32_t worker_count, Judge judge) {
+  World world(fate, shards, durability);
+  Scene scene{.fate = fate, .world = world, .judge = judge, .workers = worker_count};
+  std::deque<Worker> workers;
+  for (uint32_t rank = 0; rank < worker_count; ++rank) workers.emplace_back(scene, rank);
+  Reader reader(scene);
+
+  for (int turn = 0; turn < kStormyTurns && !fate.calm(); ++turn) {
+    const size_t choice = fate.Below(40);
+    if (choice < 8) {
+      world.Stir();
+    } else if (choice < 11) {
+      reader.Act();
+    } else if (choice < 12) {
+      Administer(scene);
+    } else if (choice < 14) {
+      CreateModel(scene, kModel);
+    } else {
+      workers[fate.Below(worker_count)].Act();
+    }
+  }
+  Finish(scene, workers);
+}
+
+class Simulation : public ::testing::TestWithParam<uint64_t> {
+ protected:
+  Simulation() {
+    spdlog::set_level(spdlog::level::off);
+    TurnOffDeadlockDetection();
+    for (uint32_t workers = 1; workers <= 3; ++workers) {
+      Tally ignored;
+      Fate fate(0, Removed::kNothing, ignored);
+      fate.Calm();
+      Play(fate, 1, Durability::kJournal, workers, Judge(histories_[workers], /*learning=*/true));
+    }
+  }
+
+  // Returns the schedule's fingerprint.
+  uint64_t RunSchedule(uint64_t seed, Removed removed = Removed::kNothing) {
+    Fate fate(seed, removed, tally_);
+    const size_t shards = seed % 16 == 0 ? 1 : 2 + fate.Below(2);
+    const Durability durability = fate.Below(3) == 0 ? Durability::kSnapshot : Durability::kJournal;
+    const uint32_t workers = 1 + fate.Below(3);
+    Play(fate, shards, durability, workers, Judge(histories_[workers], /*learning=*/false));
+    return fate.Fingerprint();
+  }
+
+  // What the first schedule to fail without this rule says.
+  std::string FirstViolation(Removed removed) {
+    for (uint64_t seed = 0; seed < kBatches * kSchedulesPerBatch; ++seed) {
+      try {
+        RunSchedule(seed, removed);
+      } catch (const Violation& violation) {
+        std::cout << "seed " << seed << ": " << violation.what() << '\n';
+        return violation.what();
+      }
+    }
+    return "none";
+  }
+
+  std::map<uint32_t, History> histories_;  // By the number of workers.
+  Tally tally_;
+};
+
+TEST_P(Simulation, KeepsAtomicDurableOnceAndProgress) {
+  for (uint64_t index = 0; index < kSchedulesPerBatch; ++index) {
+    const uint64_t seed = GetParam() * kSchedulesPerBatch + index;
+    try {
+      RunSchedule(seed);
+    } catch (const Violation& violation) {
+      FAIL() << "seed " << seed << ": " << violation.what();
+    }
+  }
+  for (const auto& [event, count] : tally_) std::cout << event << ": " << count << '\n';
+  for (const char* event :
+       {"message lost", "answer lost", "message duplicated", "message delayed", "write in doubt",
+        "lead killed in mid-change", "follower killed in mid-change", "worker restarted",
+        "worker rolled back", "push answered", "read checked", "snapshot"}) {
+    EXPECT_GT(tally_[event], kSchedulesPerBatch / 4) << event;
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Schedules, Simulation, ::testing::Range(uint64_t{0}, kBatches));
+
+TEST_F(Simulation, ASeedAlwaysGivesTheSameSchedule) {
+  for (uint64_t seed = 0; seed < 50; ++seed)
+    EXPECT_EQ(RunSchedule(seed), RunSchedule(seed)) << seed;
+}
+
+TEST_F(Simulation, CatchesALateProposalThatIsNotRefused) {
+  EXPECT_THAT(FirstViolation(Removed::kLateOrdersAreRefused), ::testing::StartsWith("Durable"));
+}
+
+TEST_F(Simulation, CatchesAVoteThatIsNotDurable) {
+  EXPECT_THAT(FirstViolation(Removed::kVotesAreDurable), ::testing::StartsWith("Durable"));
+}
+
+TEST_F(Simulation, CatchesARetryThatIsTakenForANewPush) {
+  EXPECT_THAT(FirstViolation(Removed::kRetriesKeepTheirNumber), ::testing::StartsWith("Once"));
+}
+
+TEST_F(Simulation, CatchesAReadThatPinsOnlyTheLead) {
+  EXPECT_THAT(FirstViolation(Removed::kReadsPinEveryShard), ::testing::StartsWith("Atomic"));
+}
+
+}  // namespace
+}  // namespace stepwell::simulation
