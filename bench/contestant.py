@@ -1,12 +1,12 @@
-"""Stepwell as a contestant: a fresh server, and a worker in Python or C++."""
+"""Stepwell as a contestant: fresh servers, and a worker in Python or C++."""
 
 import json
 import os
 import signal
 import subprocess
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -23,12 +23,26 @@ PROGRAMS = Path(__file__).resolve().parent.parent / "build" / "bin"
 @contextmanager
 def running_server(link: Link, **flags: object) -> Iterator[stepwell.Server]:
     with link.far_end():
-        server = stepwell.serve(None, listen=f"{link.host}:0", **flags)
+        server = stepwell.serve(None, **{"listen": f"{link.host}:0", **flags})
     with server:
         try:
             yield server
         finally:
             os.kill(server.pid, signal.SIGKILL)  # Nothing needs its last snapshot.
+
+
+@contextmanager
+def running_cluster(links: Sequence[Link], **flags: object) -> Iterator[stepwell.Server]:
+    """Runs a shard at the end of each link, and yields the lead."""
+    # Shards need each other's ports in advance. Nothing else on this network can have taken them.
+    addresses = [f"{link.host}:{7450 + shard}" for shard, link in enumerate(links)]
+    flags["cluster"] = ",".join(addresses)
+    with ExitStack() as stack:
+        servers = [
+            stack.enter_context(running_server(link, listen=addresses[shard], shard=shard, **flags))
+            for shard, link in enumerate(links)
+        ]
+        yield servers[0]
 
 
 @dataclass(frozen=True)
@@ -41,10 +55,15 @@ class Stepwell:
     pause: float = 0  # Seconds before each timed step. Python only.
     snapshot_every: str = "60s"
     link: Link = LOOPBACK
+    followers: Sequence[Link] = ()  # Where the other shards are, if there are any.
 
     def measure(self, system: str, workload: Workload) -> Result:
         flags = {"durability": self.durability, "snapshot_every": self.snapshot_every}
-        with running_server(self.link, **flags) as server:
+        with (
+            running_cluster([self.link, *self.followers], **flags)
+            if self.followers
+            else running_server(self.link, **flags)
+        ) as server:
             run = self._run_python if self.client == "python" else self._run_cpp
             return Result.of(system, workload, run(server.address, workload), server.pid)
 

@@ -69,7 +69,7 @@ class Report:
         others = [
             [system, workload, _figure(self.ms(system, workload))]
             for system, workload in self._runs
-            if system.startswith(("workers/", "shaped/"))
+            if system.startswith(("workers/", "shaped/", "shards/"))
         ]
         return "\n".join(
             [
@@ -112,6 +112,9 @@ class Report:
         for client in ("python", "cpp"):
             share = ms("shaped/plain-tcp", "large") / ms(f"shaped/{client}", "large")
             yield f"At 1 Gbit/s, plain TCP ÷ {SYSTEMS[f'{client}/tcp']}", share, "≥", 0.9
+        for system in ("python/tcp", "python/tcp+journal", "cpp/tcp", "cpp/tcp+journal"):
+            speedup = ms(f"shards/1/{system}", "large") / ms(f"shards/3/{system}", "large")
+            yield f"At 1 Gbit/s each, one server ÷ three: {SYSTEMS[system]}", speedup, "≥", 2.5
 
         for name in ("large", "many"):
             tail = self._median("p99_ms", "snapshotting", name) / ms("quiet", name)

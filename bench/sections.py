@@ -4,11 +4,11 @@ import dataclasses
 import json
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from bench import floors, overlap
 from bench.contestant import PROGRAMS, Stepwell
-from bench.network import shaped_link
+from bench.network import LOOPBACK, Link, bridged_links, shaped_link
 from bench.workloads import WORKLOADS, Result, Workload
 
 STEPWELL = {
@@ -89,6 +89,22 @@ def shaped() -> Iterator[Result]:
         yield from overlap.measure(link)
 
 
+def _sharded(links: Sequence[Link], workload: Workload) -> Iterator[Result]:
+    for system, contestant in STEPWELL.items():
+        if contestant.transport == "tcp":
+            sharded = dataclasses.replace(contestant, link=links[0], followers=links[1:])
+            yield sharded.measure(f"shards/{len(links)}/{system}", workload)
+
+
+def shards() -> Iterator[Result]:
+    large = dataclasses.replace(WORKLOADS["large"], warmups=1, repeats=3)
+    with bridged_links(3, "1gbit") as links:
+        for count in (1, 3):
+            yield from _sharded(links[:count], large)
+    for count in (1, 2, 3):
+        yield from _sharded([LOOPBACK] * count, WORKLOADS["tiny"])
+
+
 def kernels() -> Iterator[Result]:
     command = [str(PROGRAMS / "stepwell-bench-kernels"), "--benchmark_format=json"]
     output = subprocess.check_output([*command, "--benchmark_filter=^(Sgd|Ada|Rms)"], text=True)
@@ -106,5 +122,6 @@ SECTIONS: dict[str, tuple[Callable[[], Iterator[Result]], bool]] = {
     "scaling": (scaling, False),
     "latency": (latency, True),
     "shaped": (shaped, False),
+    "shards": (shards, False),
     "kernels": (kernels, True),
 }
