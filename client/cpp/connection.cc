@@ -79,6 +79,11 @@ const Channel& Connection::ChannelTo(size_t shard) const {
   return cluster_.empty() || shard == kEntry ? entry_ : cluster_[shard];
 }
 
+std::string Connection::Describe(size_t shard) const {
+  if (cluster_.empty()) return "the server at " + address();
+  return absl::StrCat("shard ", shard, " at ", cluster_[shard].address());
+}
+
 std::unique_ptr<Call> Connection::Start(const std::string& method, size_t shard) const {
   const bool addressed = !cluster_.empty() && shard != kEntry;
   return StartGrpcCall(ChannelTo(shard).get(), method,
@@ -95,9 +100,8 @@ absl::Status Connection::OnEachShard(Wait& wait,
   absl::Status failure;
   for (size_t shard = 0; shard < shards(); ++shard) {
     absl::Status status = results[shard].get();
-    const std::string name = absl::StrCat("shard ", shard, " at ", ChannelTo(shard).address());
-    if (status == Timeout()) wait.reason = name;
-    if (absl::IsUnavailable(status)) status = Annotate(status, name);
+    if (status == Timeout()) wait.reason = Describe(shard);
+    if (absl::IsUnavailable(status)) status = Annotate(status, Describe(shard));
     // A refusal is final, whatever else went wrong.
     const bool passing = absl::IsUnavailable(failure) || failure == Timeout();
     if (!status.ok() && (failure.ok() || passing)) failure = std::move(status);
@@ -132,12 +136,11 @@ absl::Status Connection::Retry(Wait& wait, absl::FunctionRef<absl::Status()> att
 
 absl::Status Connection::DescribeTimeout(const Wait& wait, const absl::Status& last_failure) const {
   const std::string timed_out = "timed out after " + absl::FormatDuration(timeout_);
-  const Channel& lead = ChannelTo(0);
-  if (lead.get()->GetState(false) != GRPC_CHANNEL_READY) {
-    return Timeout(timed_out, ": the server at ", lead.address(), " is unreachable");
+  if (ChannelTo(0).get()->GetState(false) != GRPC_CHANNEL_READY) {
+    return Timeout(timed_out, ": ", Describe(0), " is unreachable");
   }
   if (!wait.reason.empty()) return Timeout(timed_out, " waiting for ", wait.reason);
-  return Timeout(timed_out, " waiting for the server at ", lead.address(),
+  return Timeout(timed_out, " waiting for ", Describe(0),
                  last_failure.ok() ? "" : ", which was unavailable: ", last_failure.message());
 }
 

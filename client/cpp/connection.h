@@ -60,6 +60,7 @@ class Connection {
 
  private:
   const Channel& ChannelTo(size_t shard) const;
+  std::string Describe(size_t shard) const;
   absl::Status DescribeTimeout(const Wait& wait, const absl::Status& last_failure) const;
 
   const absl::Duration timeout_;
