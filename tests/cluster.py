@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import shutil
 import signal
 import socket
 
@@ -54,3 +55,8 @@ class Cluster:
 
     def kill(self, *shards):
         self.stop(*shards, how=signal.SIGKILL)
+
+    def wipe(self, *shards):
+        """Empties the data directories of those shards, or of all. They must be down."""
+        for shard in shards or range(len(self.servers)):
+            shutil.rmtree(self.data_dirs[shard])

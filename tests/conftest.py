@@ -10,6 +10,8 @@ import pytest
 
 import stepwell
 from tests.cluster import Cluster, private_address
+from tests.conformance.actor import Actor
+from tests.conformance.drivers import DRIVERS
 
 ROOT = Path(__file__).resolve().parent.parent
 os.environ.setdefault("STEPWELL_SERVER", str(ROOT / "build" / "bin" / "stepwell-server"))
@@ -46,6 +48,14 @@ def server():
     """Shared by all tests, each of which uses model names of its own."""
     with stepwell.serve() as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def three_shards(tmp_path_factory):
+    """A running Cluster, shared in the same way. No test may stop any of it."""
+    cluster = Cluster(tmp_path_factory.mktemp("three-shards"), 3).start()
+    yield cluster
+    cluster.kill()
 
 
 @pytest.fixture(scope="session")
@@ -90,3 +100,20 @@ def new_cluster(tmp_path):
     yield make
     for cluster in made:
         cluster.kill()
+
+
+@pytest.fixture
+def new_actor():
+    """Connects a client of any language, given that, an address and any options."""
+    drivers = []
+
+    def connect(language, address, **options):
+        drivers.append(DRIVERS[language]())
+        actor = Actor(drivers[-1])
+        usual = {"timeout": 60, "connect_timeout": 60, "transport": "auto"}
+        actor.connect(address=address, **usual | options)
+        return actor
+
+    yield connect
+    for driver in drivers:
+        driver.stop()

@@ -1,8 +1,8 @@
-"""Runs every test once for each client."""
+"""Runs every test once for each client, on one server and on three shards."""
 
 import pytest
 
-from tests.conformance.actor import Actor
+import stepwell
 from tests.conformance.drivers import DRIVERS
 
 
@@ -11,23 +11,35 @@ def language(request):
     return request.param
 
 
+@pytest.fixture(params=[1, 3], ids=["alone", "sharded"])
+def shards(request):
+    return request.param
+
+
 @pytest.fixture
-def connect_in(server):
-    """Makes actors in a given language, by default on the shared server."""
-    drivers = []
+def address(request, shards):
+    """That of the shared server, or of a follower in the shared cluster."""
+    return request.getfixturevalue("server" if shards == 1 else "three_shards").address
 
-    def connect(language, address=server.address, *, timeout=60, connect_timeout=60):
-        drivers.append(DRIVERS[language]())
-        actor = Actor(drivers[-1])
-        actor.connect(address=address, timeout=timeout, connect_timeout=connect_timeout)
-        return actor
 
-    yield connect
-    for driver in drivers:
-        driver.stop()
+@pytest.fixture
+def client(address):
+    return stepwell.connect(address, timeout=120)
+
+
+@pytest.fixture
+def new_servers(new_cluster, shards):
+    """Starts servers that the test may kill, given any flags for them."""
+    return lambda **flags: new_cluster(shards, **flags).start()
+
+
+@pytest.fixture
+def connect_in(new_actor, address):
+    """Makes actors in a given language, by default on the shared servers."""
+    return lambda language, address=address, **options: new_actor(language, address, **options)
 
 
 @pytest.fixture
 def connect(connect_in, language):
     """Makes actors of the client under test."""
-    return lambda *address, **timeouts: connect_in(language, *address, **timeouts)
+    return lambda *address, **options: connect_in(language, *address, **options)

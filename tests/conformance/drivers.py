@@ -3,15 +3,16 @@
 A driver holds one client, and then one model or one reader. It reads a request from a line of its
 input, and writes a line in answer:
 
-    {"call": "step", "grads": [{"name": "w", "shape": [1], "bits": [1065353216]}], "lr": 0.5}
+    {"call": "step", "grads": [{"name": "w", "shape": [1], "f32": "AACAPw=="}], "lr": 0.5}
     {"result": {"global_step": 1, ...}}    or    {"error": "Timeout", "message": "..."}
 
 The calls and their keys are the methods of `PythonDriver` and their arguments; a key that is left
-out takes the client's default. Floats in tensors travel as their 32 `bits`, and integers as `ints`.
+out takes the client's default. A tensor travels as its bytes in base64, under `f32` or `i64`.
 
 To add a client, write such a program, and list it in `DRIVERS`.
 """
 
+import base64
 import dataclasses
 import json
 import subprocess
@@ -22,25 +23,23 @@ import numpy as np
 import stepwell
 
 BIN = Path(__file__).resolve().parents[2] / "build" / "bin"
+_TYPES = {"f32": np.float32, "i64": np.int64}
 
 
 def encode_tensors(tensors):
     """Plain Python numbers count as floats."""
     encoded = []
     for name, value in tensors.items():
-        if getattr(value, "dtype", None) == np.int64:
-            elements = {"ints": value.ravel().tolist()}
-        else:
-            elements = {"bits": np.asarray(value, np.float32).ravel().view(np.uint32).tolist()}
-        encoded.append({"name": name, "shape": list(np.shape(value)), **elements})
+        kind = "i64" if getattr(value, "dtype", None) == np.int64 else "f32"
+        text = base64.b64encode(np.asarray(value, _TYPES[kind]).tobytes()).decode()
+        encoded.append({"name": name, "shape": list(np.shape(value)), kind: text})
     return encoded
 
 
 def decode_tensors(encoded):
     def elements(tensor):
-        if "ints" in tensor:
-            return np.array(tensor["ints"], np.int64)
-        return np.array(tensor["bits"], np.uint32).view(np.float32)
+        kind = "i64" if "i64" in tensor else "f32"
+        return np.frombuffer(base64.b64decode(tensor[kind]), _TYPES[kind])
 
     return {tensor["name"]: elements(tensor).reshape(tensor["shape"]) for tensor in encoded}
 
@@ -99,8 +98,8 @@ class PythonDriver:
     def stop(self):
         self._handle = None
 
-    def connect(self, address, timeout, connect_timeout):
-        self._client = stepwell.connect(address, timeout=timeout, connect_timeout=connect_timeout)
+    def connect(self, address, **options):
+        self._client = stepwell.connect(address, **options)
 
     def open(self, model, workers=None, **options):
         mode = None if workers is None else stepwell.Sync(workers)

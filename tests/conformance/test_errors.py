@@ -87,16 +87,16 @@ def test_a_cursor_may_have_one_mebibyte(connect, name):
     assert worker.step({"w": [1]}, cursor="x" * 2**20)["global_step"] == 1
 
 
-def test_a_model_beyond_the_memory_limit_is_resource_exhausted(connect, mortal_server, name):
-    address = mortal_server(memory_limit="64MiB").address
+def test_a_model_beyond_the_memory_limit_is_resource_exhausted(connect, new_servers, shards, name):
+    address = new_servers(memory_limit="64MiB").address
     other = stepwell.connect(address, connect_timeout=60)
-    # Plain SGD takes 8 bytes for an element and its gradient. This leaves less than 2 MiB.
-    elements = (other.status().memory_limit_bytes - 2**21) // 8
+    # Plain SGD takes 8 bytes for an element and its gradient. This leaves less than 2 MiB each.
+    elements = (other.status().memory_limit_bytes - 2**21) // 8 * shards
     other.open("ballast", {"w": np.zeros(elements, np.float32)}, optimizer=stepwell.SGD())
 
     worker = connect(address)
     with pytest.raises(stepwell.ResourceExhausted, match="--memory-limit"):
-        worker.create(name, {"w": np.zeros(2**18 + 1)})
+        worker.create(name, {"w": np.zeros(2**18 * shards + 1)})
     worker.create(name)
 
 

@@ -1,7 +1,5 @@
 """Timeouts, and servers that die."""
 
-import shutil
-
 import pytest
 
 import stepwell
@@ -29,8 +27,8 @@ def test_a_timeout_names_who_was_awaited_and_the_next_call_settles_the_push(conn
     assert (view.global_step, view.cursor, hasty.values()) == (1, "in doubt", {"w": [-3]})
 
 
-def test_a_round_in_progress_rides_out_a_kill(connect, mortal_server, name):
-    server = mortal_server()
+def test_a_round_in_progress_rides_out_a_kill(connect, new_servers, name):
+    server = new_servers()
     a, b = create_together([connect(server.address), connect(server.address)], name)
     reader = connect(server.address)
     reader.read(model=name)
@@ -50,12 +48,12 @@ def test_a_round_in_progress_rides_out_a_kill(connect, mortal_server, name):
     assert a.values() == b.values() == reader.values() == {"w": [-4]}
 
 
-def test_a_push_that_timed_out_on_a_dead_server_is_applied_once(connect, mortal_server, name):
-    server = mortal_server()
+def test_a_push_that_timed_out_on_a_dead_server_is_applied_once(connect, new_servers, name):
+    server = new_servers()
     worker = connect(server.address, timeout=SHORT)
     despite_timeouts(lambda: worker.create(name))
     server.kill()
-    with pytest.raises(stepwell.Timeout, match=server.address):
+    with pytest.raises(stepwell.Timeout, match="|".join(server.addresses)):
         worker.step({"w": [1]})
 
     server.start()
@@ -64,8 +62,8 @@ def test_a_push_that_timed_out_on_a_dead_server_is_applied_once(connect, mortal_
     assert (worker.view().global_step, worker.values()) == (1, {"w": [-1]})
 
 
-def test_steps_lost_under_snapshot_durability_are_a_rollback(connect, mortal_server, name):
-    server = mortal_server(durability="snapshot", snapshot_every="1h")
+def test_steps_lost_under_snapshot_durability_are_a_rollback(connect, new_servers, name):
+    server = new_servers(durability="snapshot", snapshot_every="1h")
     worker = connect(server.address).create(name)
     worker.step({"w": [1]})
     server.kill()
@@ -77,12 +75,12 @@ def test_steps_lost_under_snapshot_durability_are_a_rollback(connect, mortal_ser
     assert (worker.view().global_step, worker.values()) == (0, {"w": [0]})
 
 
-def test_a_server_that_comes_back_empty_has_lost_state(connect, mortal_server, name):
-    server = mortal_server()
+def test_a_server_that_comes_back_empty_has_lost_state(connect, new_servers, name):
+    server = new_servers()
     worker = connect(server.address).create(name)
     worker.step({"w": [1]})
     server.kill()
-    shutil.rmtree(server.process.data_dir)
+    server.wipe()
     server.start()
 
     with pytest.raises(stepwell.StateLost):

@@ -1,10 +1,11 @@
 #include "tests/conformance/driver/arguments.h"
 
-#include <bit>
 #include <optional>
 #include <span>
 #include <stdexcept>
 #include <string>
+
+#include "absl/strings/escaping.h"
 
 namespace stepwell::conformance {
 namespace {
@@ -71,18 +72,22 @@ Wire WireOf(const Json& request) {
   return wire == "f16" ? Wire::kF16 : Wire::kF32;
 }
 
+template <typename T>
+std::vector<T> Decode(const std::string& base64) {
+  std::string bytes;
+  if (!absl::Base64Unescape(base64, &bytes)) throw std::invalid_argument("bad base64");
+  std::vector<T> values(bytes.size() / sizeof(T));
+  bytes.copy(reinterpret_cast<char*>(values.data()), values.size() * sizeof(T));
+  return values;
+}
+
 }  // namespace
 
 Values Arguments::Keep(const Json& tensor) {
-  if (tensor.contains("ints")) {
-    return std::span<const int64_t>(
-        ints_.emplace_back(tensor.at("ints").get<std::vector<int64_t>>()));
+  if (tensor.contains("i64")) {
+    return std::span<const int64_t>(ints_.emplace_back(Decode<int64_t>(tensor.at("i64"))));
   }
-  std::vector<float>& floats = floats_.emplace_back();
-  for (const Json& bits : tensor.at("bits")) {
-    floats.push_back(std::bit_cast<float>(bits.get<uint32_t>()));
-  }
-  return std::span<const float>(floats);
+  return std::span<const float>(floats_.emplace_back(Decode<float>(tensor.at("f32"))));
 }
 
 std::vector<Tensor> Arguments::Tensors(const char* key) {
@@ -101,7 +106,8 @@ std::vector<NamedValues> Arguments::Flat(const char* key) {
 
 ConnectOptions Arguments::ForConnect() const {
   return {.timeout = absl::Seconds(request_.at("timeout").get<double>()),
-          .connect_timeout = absl::Seconds(request_.at("connect_timeout").get<double>())};
+          .connect_timeout = absl::Seconds(request_.at("connect_timeout").get<double>()),
+          .transport = request_.at("transport") == "tcp" ? Transport::kTcp : Transport::kAuto};
 }
 
 OpenOptions Arguments::ForOpen() {

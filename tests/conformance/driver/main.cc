@@ -1,6 +1,5 @@
 // Lets the conformance suite drive the C++ client. tests/conformance/drivers.py has the protocol.
 
-#include <bit>
 #include <cstdint>
 #include <iostream>
 #include <optional>
@@ -11,6 +10,7 @@
 #include <variant>
 #include <vector>
 
+#include "absl/strings/escaping.h"
 #include "stepwell/client.h"
 #include "tests/conformance/driver/arguments.h"
 
@@ -81,17 +81,15 @@ Json ToJson(const ServerStatus& server) {
           {"waiting_for", model.waiting_for}, {"workers", workers}};
 }
 
+template <typename T>
+std::string Encode(std::span<const T> values) {
+  return absl::Base64Escape({reinterpret_cast<const char*>(values.data()), values.size_bytes()});
+}
+
 Json TensorToJson(const std::string& name, const Shape& shape, const Values& values) {
-  Json tensor = {{"name", name}, {"shape", shape}};
-  if (const auto* ints = std::get_if<std::span<const int64_t>>(&values)) {
-    tensor["ints"] = std::vector(ints->begin(), ints->end());
-    return tensor;
-  }
-  Json& bits = tensor["bits"] = Json::array();
-  for (const float value : std::get<std::span<const float>>(values)) {
-    bits.push_back(std::bit_cast<uint32_t>(value));
-  }
-  return tensor;
+  const char* type = std::holds_alternative<std::span<const int64_t>>(values) ? "i64" : "f32";
+  const std::string base64 = std::visit([](auto span) { return Encode(span); }, values);
+  return {{"name", name}, {"shape", shape}, {type, base64}};
 }
 
 // What models and readers have in common.
@@ -193,6 +191,7 @@ class Driver {
 }  // namespace stepwell::conformance
 
 int main() try {
+  std::ios::sync_with_stdio(false);
   stepwell::conformance::Driver driver;
   for (std::string line; std::getline(std::cin, line);) {
     std::cout << driver.Obey(stepwell::conformance::Json::parse(line)) << '\n' << std::flush;
