@@ -1,5 +1,6 @@
 #include <gtest/gtest.h>
 
+#include <csignal>
 #include <fstream>
 #include <map>
 #include <string>
@@ -8,12 +9,14 @@
 #include "base/errors.h"
 #include "server/app/command_line.h"
 #include "server/app/load_config.h"
+#include "server/shard/limits.h"
 #include "tests/support/status_matchers.h"
 #include "tests/support/temp_dir.h"
 
 namespace stepwell::server {
 namespace {
 
+using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 
 auto IsRefused(const std::string& text) { return testing::FailsWith(InvalidArgument.code, text); }
@@ -153,6 +156,64 @@ TEST_F(ConfigTest, UnknownAndIncompleteArgumentsAreRefused) {
   EXPECT_THAT(Load({"--data-dri", "x"}), IsRefused(R"(unknown argument "--data-dri")"));
   EXPECT_THAT(Load({"serve"}), IsRefused(R"(unknown argument "serve")"));
   EXPECT_THAT(Load({"--threads"}), IsRefused("--threads"));
+}
+
+TEST_F(ConfigTest, AServerIsAloneUnlessItsClusterListsOthers) {
+  ASSERT_OK_AND_ASSIGN(const ServerConfig plain, Load());
+  EXPECT_TRUE(plain.models.alone());
+  ASSERT_OK_AND_ASSIGN(const ServerConfig listed, Load({"--cluster=a:1", "--shard=0"}));
+  EXPECT_TRUE(listed.models.alone());
+}
+
+TEST_F(ConfigTest, AClusterKeepsItsOrderButNotItsSpacesOrCase) {
+  ASSERT_OK_AND_ASSIGN(const ServerConfig config,
+                       Load({"--cluster", "PS-1.Local:7450, [::1]:2,\n a:3,", "--shard", "2"}));
+  EXPECT_THAT(config.models.cluster, ElementsAre("ps-1.local:7450", "[::1]:2", "a:3"));
+  EXPECT_EQ(config.models.shard, 2U);
+}
+
+TEST_F(ConfigTest, AClusterMayComeFromAFileAndTheShardFromAVariable) {
+  variables_ = {{"STEPWELL_SHARD", "1"}};
+  ASSERT_OK_AND_ASSIGN(const ServerConfig config, LoadFile("cluster = 'a:1,b:1'"));
+  EXPECT_EQ(config.models.shards(), 2U);
+  EXPECT_EQ(config.models.shard, 1U);
+}
+
+TEST_F(ConfigTest, AShardNeedsItsPlaceInACluster) {
+  EXPECT_THAT(Load({"--cluster=a:1,b:1"}), IsRefused("give both, or neither"));
+  EXPECT_THAT(Load({"--shard=0"}), IsRefused("give both, or neither"));
+  EXPECT_THAT(Load({"--cluster=a:1,b:1", "--shard=2"}), IsRefused("numbered from 0"));
+  EXPECT_THAT(Load({"--cluster=a:1,b:1", "--shard=-1"}), IsRefused(R"(--shard is "-1")"));
+}
+
+TEST_F(ConfigTest, AClusterThatCouldNotWorkIsRefused) {
+  const auto load = [this](const std::string& list) {
+    return Load({"--shard=0", "--cluster", list.c_str()});
+  };
+  EXPECT_THAT(load("a:1,A:1"), IsRefused(R"("A:1" is listed twice)"));
+  EXPECT_THAT(load("a:1,b"), IsRefused(R"("b": expected HOST:PORT)"));
+  EXPECT_THAT(load(" , "), IsRefused("expected HOST:PORT of each shard"));
+  for (const char* unreachable : {"a:0", "0.0.0.0:1", "[::]:1"}) {
+    EXPECT_THAT(load(unreachable), IsRefused("cannot connect to"));
+  }
+  std::string most;
+  for (size_t port = 1; port <= kMaxShards; ++port) absl::StrAppend(&most, "a:", port, ",");
+  EXPECT_OK(load(most));
+  EXPECT_THAT(load(most + "b:1"), IsRefused("the limit is"));
+}
+
+TEST_F(ConfigTest, AFailPointKillsOnlyOnItsNthPass) {
+  ASSERT_OK_AND_ASSIGN(const ServerConfig config, Load({"--fail-at=voted:2"}));
+  config.models.at_point(Point::kStaged);
+  config.models.at_point(Point::kVoted);
+  config.models.at_point(Point::kApplied);
+  EXPECT_EXIT(config.models.at_point(Point::kVoted), ::testing::KilledBySignal(SIGKILL), "");
+}
+
+TEST_F(ConfigTest, AFailPointNeedsAKnownNameAndACount) {
+  for (const char* mistake : {"voted", "voted:0", "voted:x", "voted:1:2", "elected:1"}) {
+    EXPECT_THAT(Load({"--fail-at", mistake}), IsRefused("expected POINT:N, with one of staged"));
+  }
 }
 
 TEST(CommandLineTest, VersionIsAnsweredInPlaceOfServing) {
