@@ -124,14 +124,17 @@ absl::Status Connection::Retry(Wait& wait, absl::FunctionRef<absl::Status()> att
     }
     if (!absl::IsUnavailable(status)) return status;
 
-    if (absl::StrContains(status.message(), kWrongServer)) {
-      for (Channel& channel : cluster_) channel.LookUpAgain();
-    }
+    NoteFailure(status);
     last_failure = std::move(status);
     absl::SleepFor(std::min(pause, wait.deadline - absl::Now()));
     pause = std::clamp(2 * pause, kShortestPause, kLongestPause);
   } while (absl::Now() < wait.deadline);
   return DescribeTimeout(wait, last_failure);
+}
+
+void Connection::NoteFailure(const absl::Status& status) const {
+  if (!absl::StrContains(status.message(), kWrongServer)) return;
+  for (Channel& channel : cluster_) channel.LookUpAgain();
 }
 
 absl::Status Connection::DescribeTimeout(const Wait& wait, const absl::Status& last_failure) const {

@@ -50,6 +50,9 @@ class Connection {
   // Repeats `attempt` while it is Unavailable. At the deadline, the Timeout says who was awaited.
   absl::Status Retry(Wait& wait, absl::FunctionRef<absl::Status()> attempt) const;
 
+  // Looks the shards' names up again if the wrong server answered. Retry does this itself.
+  void NoteFailure(const absl::Status& status) const;
+
   // One attempt at a unary RPC.
   absl::Status TryAsk(const std::string& method, const Call::Message& request,
                       Call::Message& response, const Wait& wait, size_t shard = 0) const;

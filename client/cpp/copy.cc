@@ -58,6 +58,7 @@ absl::StatusOr<ModelStatus> Client::Copy(const std::string& model, const Client&
     wait.reason = "the copy to " + to.address();
     const absl::Status status =
         Relay(download, import, *to.connection_->Start("Import"), wait.deadline);
+    to.connection_->NoteFailure(status);
     return status == Timeout() ? status : Annotate(status, "copying to ", to.address());
   }));
 

@@ -38,6 +38,8 @@ class FollowerRole final : public Role {
   }
   v1::GetStatusResponse Status() override { return follower_->context().Status(); }
 
+  absl::Status Stop() override { return follower_->Stop(); }
+
   void PrepareToStop() override {
     if (follower_->PrepareToStop()) return;
     spdlog::warn("the lead took no last snapshot, so the models will go back to the one before");

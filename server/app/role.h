@@ -29,7 +29,7 @@ class Role {
 
   // The two halves of a clean stop, before and after the calls have drained. They block.
   virtual void PrepareToStop() {}
-  virtual absl::Status Stop() { return absl::OkStatus(); }
+  virtual absl::Status Stop() = 0;
 };
 
 }  // namespace stepwell::server

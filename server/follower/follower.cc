@@ -17,6 +17,7 @@ namespace {
 // A follower that is stopping waits this long for snapshots, if the lead keeps saying that all are
 // present.
 constexpr absl::Duration kLongestFarewell = absl::Minutes(5);
+constexpr absl::Duration kLongestDecision = absl::Seconds(10);
 constexpr absl::Duration kLongestSilence = absl::Seconds(3);
 
 uint64_t NewBoot() {
@@ -44,18 +45,23 @@ absl::StatusOr<std::unique_ptr<Follower>> Follower::Start(storage::Volume& volum
 peer::Greeting Follower::Greet(const peer::GreetRequest& request) {
   peer::Greeting greeting = Introduce(context_.volume.label(), context_.options);
   greeting.set_boot(boot_);
-  greeting.set_stopping(stopping_);
+  greeting.set_wants_snapshots(context_.journaling()
+                                   ? !context_.CheckDiskRoom(context_.largest_snapshot(), "").ok()
+                                   : stopping_.load());
+  greeting.set_storage_error(std::string(context_.volume.health().message()));
   if (request.has_status()) *greeting.mutable_status() = context_.Status();
   const absl::MutexLock lock(&mu_);
+  greeting.set_heard_epoch(heard_epoch_);
   if (request.all_present()) all_present_at_ = absl::Now();
   return greeting;
 }
 
-absl::Status Follower::Admit(const peer::Order& order) {
-  if (order.boot() != boot_) return Unavailable("it has restarted");
-  if (stopping_ && (order.has_step() || order.has_upload())) return Unavailable("it is stopping");
-  const uint64_t epoch = EpochOf(order.ticket());
-  if (epoch <= context_.volume.label().epoch()) return absl::OkStatus();
+// An epoch is stored only once it has changed something. A lead on an older volume may give orders
+// before it is found out, and they must not make the right volume look older in its turn.
+absl::Status Follower::Witness(const peer::Order& order, bool changed) {
+  const stored::VolumeLabel label = context_.volume.label();
+  const uint64_t epoch = changed ? EpochOf(order.ticket()) : 0;
+  if (label.has_membership() && epoch <= label.epoch()) return absl::OkStatus();
   return context_.EditLabel([&](stored::VolumeLabel& next) {
     next.set_epoch(std::max(next.epoch(), epoch));
     next.mutable_membership()->set_cluster(order.cluster());
@@ -65,20 +71,31 @@ absl::Status Follower::Admit(const peer::Order& order) {
 }
 
 absl::StatusOr<peer::Report> Follower::Obey(const peer::Order& order) {
-  RETURN_IF_ERROR(Admit(order));
+  if (order.boot() != boot_) return Unavailable("it has restarted");
+  RETURN_IF_ERROR(Witness(order, /*changed=*/false));
+  absl::ReleasableMutexLock lock(&mu_);
+  all_present_at_ = absl::Now();  // Or the lead would give no order.
+  heard_epoch_ = std::max(heard_epoch_, EpochOf(order.ticket()));
   if (order.has_sweep()) {
-    RETURN_IF_ERROR(Sweep(order.sweep()));
+    lock.Release();
+    RETURN_IF_ERROR(Sweep(order));
     return peer::Report();
   }
-  absl::ReleasableMutexLock lock(&mu_);
   std::shared_ptr<ModelPart>& known = parts_[order.anchor().model()];
   if (!known) known = std::make_shared<ModelPart>(context_, order.anchor());
   const std::shared_ptr<ModelPart> part = known;
+  const bool proposal = order.has_step() || order.has_upload();
+  if (proposal && stopping_) return Unavailable("it is stopping");
+  if (proposal) part->NoteProposal(order.ticket());  // Under the lock, which PrepareToStop takes.
   lock.Release();
-  return part->Obey(order);
+
+  ASSIGN_OR_RETURN(peer::Report report, part->Obey(order));
+  RETURN_IF_ERROR(Witness(order, proposal || order.has_capture() || order.has_restore()));
+  return report;
 }
 
-absl::Status Follower::Sweep(const peer::Order::Sweep& sweep) {
+absl::Status Follower::Sweep(const peer::Order& order) {
+  const peer::Order::Sweep& sweep = order.sweep();
   ASSIGN_OR_RETURN(std::set<uint64_t> doomed, PartStore::ListModels(context_.volume));
   absl::ReleasableMutexLock lock(&mu_);
   for (const auto& [id, part] : parts_) doomed.insert(id);
@@ -88,7 +105,7 @@ absl::Status Follower::Sweep(const peer::Order::Sweep& sweep) {
   for (const uint64_t id : doomed) loaded.insert(parts_.extract(id));
   lock.Release();
 
-  absl::Status status;
+  absl::Status status = Witness(order, !doomed.empty());
   for (const uint64_t id : doomed) {
     status.Update(loaded.contains(id) ? loaded[id]->Remove() : PartStore(context_, id).RemoveAll());
   }
@@ -126,12 +143,23 @@ bool Follower::PrepareToStop() {
   stopping_ = true;
   if (context_.journaling()) return true;
   for (const absl::Time start = absl::Now();; absl::SleepFor(absl::Milliseconds(10))) {
-    if (std::ranges::none_of(Parts(), &ModelPart::unsaved)) return true;
+    // A proposal that the lead gives up is never decided.
+    const bool deciding = absl::Now() < start + kLongestDecision;
+    const auto at_risk = [&](const auto& part) {
+      return (deciding && part->undecided()) || part->unsaved();
+    };
+    if (std::ranges::none_of(Parts(), at_risk)) return true;
     const absl::MutexLock lock(&mu_);
     if (absl::Now() > std::min(start + kLongestFarewell, all_present_at_ + kLongestSilence)) {
       return false;
     }
   }
+}
+
+absl::Status Follower::Stop() {
+  absl::Status status;
+  for (const auto& part : Parts()) status.Update(part->JournalDecision());
+  return status;
 }
 
 std::vector<std::shared_ptr<ModelPart>> Follower::Parts() const {

@@ -42,11 +42,14 @@ class Follower {
   // unless it cannot. Orders must still be served meanwhile. False if steps will be lost.
   bool PrepareToStop();
 
+  // After the last order: writes down the latest decisions, which would show up an older lead.
+  absl::Status Stop();
+
  private:
   Follower(storage::Volume& volume, const ModelOptions& options, Observer& observer);
 
-  absl::Status Admit(const peer::Order& order);
-  absl::Status Sweep(const peer::Order::Sweep& sweep);
+  absl::Status Witness(const peer::Order& order, bool changed);
+  absl::Status Sweep(const peer::Order& order);
   std::vector<std::shared_ptr<ModelPart>> Parts() const;
   void Tend();
 
@@ -56,6 +59,7 @@ class Follower {
 
   mutable absl::Mutex mu_;
   std::map<uint64_t, std::shared_ptr<ModelPart>> parts_ ABSL_GUARDED_BY(mu_);  // By model id.
+  uint64_t heard_epoch_ ABSL_GUARDED_BY(mu_) = 0;
   absl::Time all_present_at_ ABSL_GUARDED_BY(mu_) = absl::InfinitePast();
 
   std::optional<Ticker> tending_;

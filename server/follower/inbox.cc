@@ -20,6 +20,8 @@ void Inbox::Put(const v1::Session& session, uint64_t sequence,
 absl::StatusOr<std::unique_ptr<StagedValues>> Inbox::Take(const peer::Order::Step::Member& member) {
   const auto found = pushes_.find({member.worker(), member.session()});
   if (found == pushes_.end() || found->second.sequence != member.sequence()) {
+    if (found != pushes_.end())
+      pushes_.erase(found);  // Or a later number would keep the retry out.
     return Unavailable("it lacks its part of the push of worker ", Quoted(member.worker()));
   }
   std::unique_ptr<StagedValues> values = std::move(found->second.values);

@@ -12,6 +12,14 @@
 #include "base/text.h"
 
 namespace stepwell::server {
+namespace {
+
+absl::Status LeadIsOlder() {
+  return StateLost("it has steps that the lead lacks, so the data directory of shard 0 is older ",
+                   "than the cluster; put back the right one");
+}
+
+}  // namespace
 
 ModelPart::ModelPart(Context& context, const peer::Anchor& anchor)
     : context_(context), id_(anchor.model()), name_(anchor.name()), store_(context, id_) {}
@@ -68,6 +76,8 @@ absl::Status ModelPart::Reach(const peer::Anchor& anchor) {
     RETURN_IF_ERROR(state_->Learn(anchor.decision(), anchor.slots()));
     if (step) context_.Pass(Point::kApplied);
   }
+  // Its journal may not say so yet, so this is the only time that it can be noticed.
+  if (state_ && state_->ticket() > ticket && context_.journaling()) return LeadIsOlder();
   if (!state_ || state_->ticket() != ticket) {
     std::string wanted = anchor.SerializeAsString();
     if (wanted == unreachable_) return why_unreachable_;
@@ -101,10 +111,7 @@ absl::Status ModelPart::Reload(const peer::Anchor& anchor) {
     if (anchor.snapshot() != 0) spdlog::info("loaded this shard of model {}", Quoted(name_));
     return absl::OkStatus();
   }
-  if (state_->ticket() > ticket) {
-    return StateLost("it has steps that the lead lacks, so the data directory of shard 0 is older ",
-                     "than the cluster; put back the right one");
-  }
+  if (state_->ticket() > ticket) return LeadIsOlder();
   if (anchor.snapshot() == 0) return Unavailable("it restarted while the model was being created");
   if (!context_.journaling()) return RolledBack("it restarted, and lost the latest steps");
   return StateLost("it lacks steps that it voted for, so its data directory is older than the ",
@@ -139,6 +146,11 @@ void ModelPart::ExpirePins() {
   const absl::Time cutoff = absl::Now() - context_.options.pin_lease;
   readings_.ExpireBefore(cutoff);
   images_.ExpireBefore(cutoff);
+}
+
+absl::Status ModelPart::JournalDecision() {
+  const absl::MutexLock lock(&mu_);
+  return state_ ? state_->JournalDecision() : absl::OkStatus();
 }
 
 absl::Status ModelPart::Remove() {

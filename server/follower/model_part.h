@@ -27,6 +27,8 @@ class ModelPart {
   // As of the latest order. These do not block.
   uint64_t generation() const { return generation_; }
   bool unsaved() const { return ticket_ > snapshot_; }
+  bool undecided() const { return proposed_ > ticket_; }
+  void NoteProposal(uint64_t ticket) { proposed_ = ticket; }
 
   // Any order but a sweep. peer.proto has their contracts.
   absl::StatusOr<peer::Report> Obey(const peer::Order& order);
@@ -39,6 +41,7 @@ class ModelPart {
   absl::StatusOr<PinnedTensors> Fetch(const peer::Claim& claim);
 
   void ExpirePins();
+  absl::Status JournalDecision();
 
   // Frees the part's memory and disk, and refuses every later order.
   absl::Status Remove();
@@ -72,6 +75,7 @@ class ModelPart {
   std::atomic<uint64_t> generation_ = 0;
   std::atomic<uint64_t> ticket_ = 0;
   std::atomic<uint64_t> snapshot_ = 0;
+  std::atomic<uint64_t> proposed_ = 0;
 
   absl::Mutex mu_;
   bool removed_ ABSL_GUARDED_BY(mu_) = false;

@@ -32,8 +32,9 @@ absl::StatusOr<std::unique_ptr<PartState>> PartState::Recover(Context& context,
     state->header_.set_journal_position(position);
     RETURN_IF_ERROR(state->Learn(entry.previous(), anchor.slots()));
     state->held_.reset();
+    state->unjournaled_.reset();
     // A proposal is good only on the state that it was made for.
-    if (entry.previous().ticket() == state->ticket()) {
+    if (entry.ticket() != 0 && entry.previous().ticket() == state->ticket()) {
       state->held_ = {.entry = entry, .chunks = std::move(chunks), .journaled = true};
     }
     return absl::OkStatus();
@@ -59,6 +60,7 @@ absl::Status PartState::Learn(const stored::Decision& decision, size_t slots) {
   if (entry.has_stepped()) header_.mutable_rounds()->set_step(entry.stepped().outcome().step());
   if (!change.Apply(std::move(held_->chunks), header_.rounds().step())) header_.set_diverged(true);
   header_.set_ticket(decision.ticket());
+  if (held_->journaled) unjournaled_ = decision;
   held_.reset();
   return absl::OkStatus();
 }
@@ -77,11 +79,25 @@ absl::Status PartState::Hold(stored::JournalEntry entry, std::vector<BufferRef> 
     uint64_t bytes = 0;
     for (const BufferRef& chunk : chunks) bytes += chunk->size();
     RETURN_IF_ERROR(context_.CheckDiskRoom(bytes, "this step"));
-    RETURN_IF_ERROR(context_.volume.journal().Append(header_.id(), header_.journal_position() + 1,
-                                                     entry, chunks));
-    header_.set_journal_position(header_.journal_position() + 1);
+    RETURN_IF_ERROR(Journal(entry, chunks));
   }
   held_ = {.entry = std::move(entry), .chunks = std::move(chunks), .journaled = journaled};
+  return absl::OkStatus();
+}
+
+absl::Status PartState::JournalDecision() {
+  if (!unjournaled_ || held_) return absl::OkStatus();
+  stored::JournalEntry entry;
+  *entry.mutable_previous() = *unjournaled_;
+  return Journal(entry, {});
+}
+
+absl::Status PartState::Journal(const stored::JournalEntry& entry,
+                                const std::vector<BufferRef>& chunks) {
+  const uint64_t position = header_.journal_position() + 1;
+  RETURN_IF_ERROR(context_.volume.journal().Append(header_.id(), position, entry, chunks));
+  header_.set_journal_position(position);
+  unjournaled_.reset();
   return absl::OkStatus();
 }
 

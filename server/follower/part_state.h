@@ -46,6 +46,9 @@ class PartState {
   absl::Status Hold(stored::JournalEntry entry, std::vector<BufferRef> chunks,
                     const peer::Anchor& anchor);
 
+  // Journals the latest decision now, if no proposal has yet.
+  absl::Status JournalDecision();
+
   // For a record of the part as it is. Replay from there still finds a proposal that is held.
   stored::ModelHeader RecordHeader() const;
 
@@ -56,10 +59,13 @@ class PartState {
     bool journaled = false;
   };
 
+  absl::Status Journal(const stored::JournalEntry& entry, const std::vector<BufferRef>& chunks);
+
   Context& context_;
   stored::ModelHeader header_;
   Shard shard_;
   std::optional<Proposal> held_;
+  std::optional<stored::Decision> unjournaled_;
 };
 
 }  // namespace stepwell::server

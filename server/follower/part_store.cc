@@ -31,7 +31,10 @@ absl::StatusOr<storage::LoadedRecord> PartStore::Load(uint64_t record) const {
 absl::Status PartStore::Save(const stored::Manifest& manifest, ChunkSource& chunks) const {
   const std::string key = Key(manifest.model().ticket());
   storage::Recorder& recorder = context_.volume.recorder();
-  if (!recorder.Describe(key).ok()) RETURN_IF_ERROR(recorder.Record(key, manifest, chunks));
+  const absl::StatusOr<stored::Manifest> present = recorder.Describe(key);
+  if (!present.ok() || present->model().journal_position() < manifest.model().journal_position()) {
+    RETURN_IF_ERROR(recorder.Record(key, manifest, chunks));
+  }
   context_.Pass(Point::kSaved);
   return absl::OkStatus();
 }

@@ -9,9 +9,9 @@
 
 namespace stepwell::server {
 
-// A follower's records of one model. Each is named by the ticket of the state that it holds, and
-// never changes. Only the lead knows which are the snapshot and the checkpoints. Thread-safe; every
-// call blocks on I/O.
+// A follower's records of one model. Each is named by the ticket of the state that it holds, so
+// its values never change. Only the lead knows which are the snapshot and the checkpoints.
+// Thread-safe; every call blocks on I/O.
 class PartStore {
  public:
   PartStore(Context& context, uint64_t model) : context_(context), model_(model) {}
@@ -22,7 +22,8 @@ class PartStore {
   // StateLost if there is no such record, since the lead names only those that were written.
   absl::StatusOr<storage::LoadedRecord> Load(uint64_t record) const;
 
-  // Writes the record that the manifest's ticket names, unless it is there already.
+  // Writes the record that the manifest's ticket names, unless it is there already and would free
+  // as much of the journal.
   absl::Status Save(const stored::Manifest& manifest, ChunkSource& chunks) const;
 
   // Frees the journal that `snapshot` includes, and the records before `bound` that are not `kept`.

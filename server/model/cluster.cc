@@ -30,13 +30,14 @@ Cluster::Cluster(Context& context, ShardLink* link)
       problems_(followers(), Unavailable("it has not been greeted yet")) {}
 
 void Cluster::Watch() {
+  const absl::MutexLock watch_lock(&watch_mu_);
   peer::GreetRequest request;
   request.set_all_present(health().ok());
   const std::vector<absl::StatusOr<peer::Greeting>> greetings = link_->Greet(request);
   const stored::VolumeLabel label = context_.volume.label();
 
   std::vector<absl::Status> found;
-  bool stopping = false;
+  bool wanted = false;
   for (size_t shard = 1; shard < greetings.size(); ++shard) {
     const absl::StatusOr<peer::Greeting>& greeting = greetings[shard];
     absl::Status& problem =
@@ -47,13 +48,15 @@ void Cluster::Watch() {
       problem = Unavailable(problem.message());
     }
     if (!problem.ok()) continue;
-    stopping |= greeting->stopping();
+    if (!greeting->storage_error().empty()) problem = Unavailable(greeting->storage_error());
+    wanted |= greeting->wants_snapshots();
+    heard_epoch_ = std::max<uint64_t>(heard_epoch_, greeting->heard_epoch());
     if (boots_[shard - 1].exchange(greeting->boot()) != greeting->boot()) ++starts_;
   }
   if (!label.has_membership() && std::ranges::all_of(found, &absl::Status::ok)) {
     std::ranges::fill(found, Enrol(greetings));
   }
-  wants_snapshots_ = stopping;
+  wants_snapshots_ = wanted;
 
   const absl::MutexLock lock(&problems_mu_);
   for (size_t index = 0; index < found.size(); ++index) {
@@ -86,6 +89,12 @@ absl::Status Cluster::health() const {
   return gravest;
 }
 
+absl::Status Cluster::Verdict() {
+  if (absl::Status known = health(); known.ok() || absl::IsUnavailable(known)) return known;
+  Watch();
+  return health();
+}
+
 std::vector<absl::Status> Cluster::problems() const {
   const absl::MutexLock lock(&problems_mu_);
   return problems_;
@@ -99,8 +108,9 @@ void Cluster::EndEpoch() {
 absl::StatusOr<uint64_t> Cluster::NewTicket() {
   const absl::MutexLock lock(&tickets_mu_);
   if (next_ticket_ % (uint64_t{1} << kTicketBits) == 0) {
-    RETURN_IF_ERROR(
-        context_.EditLabel([](stored::VolumeLabel& label) { label.set_epoch(label.epoch() + 1); }));
+    RETURN_IF_ERROR(context_.EditLabel([&](stored::VolumeLabel& label) {
+      label.set_epoch(std::max<uint64_t>(label.epoch(), heard_epoch_) + 1);
+    }));
     next_ticket_ = (context_.volume.label().epoch() << kTicketBits) + 1;
   }
   return next_ticket_++;
@@ -109,7 +119,7 @@ absl::StatusOr<uint64_t> Cluster::NewTicket() {
 absl::StatusOr<Cluster::Reports> Cluster::Send(std::vector<peer::Order> orders,
                                                absl::FunctionRef<void()> meanwhile) {
   // With a commit of its own in doubt, the lead does not know where a model is, and must not say.
-  absl::Status status = health();
+  absl::Status status = Verdict();
   if (!orders.empty()) status.Update(context_.volume.health());
   const absl::StatusOr<uint64_t> ticket = orders.empty() ? 0 : (status.ok() ? NewTicket() : status);
   if (orders.empty() || !ticket.ok()) {

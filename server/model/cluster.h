@@ -29,17 +29,19 @@ class Cluster {
   size_t followers() const { return context_.options.shards() - 1; }
 
   // Greets the followers, and notes what it finds. The first time that all are there, their volumes
-  // become this cluster's for good. Blocks briefly. For one thread at a time.
+  // become this cluster's for good. Blocks briefly.
   void Watch();
 
   // Why orders cannot be given, naming the shard. Unavailable unless waiting cannot mend it.
   absl::Status health() const;
+  // As above, for a client. It takes any other code as final, so that is checked again first.
+  absl::Status Verdict();
   // For each follower, what is wrong with it.
   std::vector<absl::Status> problems() const;
 
   // Rises whenever a follower is seen to have started, and so to have forgotten its memory.
   uint64_t starts() const { return starts_; }
-  // Whether a follower is waiting for snapshots, in order to stop.
+  // Whether a follower needs snapshots before their time.
   bool wants_snapshots() const { return wants_snapshots_; }
 
   // Makes the next order begin an epoch.
@@ -62,8 +64,10 @@ class Cluster {
   ShardLink* const link_;
   std::atomic<uint64_t> starts_ = 0;
   std::atomic<bool> wants_snapshots_ = false;
+  std::atomic<uint64_t> heard_epoch_ = 0;
   std::vector<std::atomic<uint64_t>> boots_;
 
+  absl::Mutex watch_mu_ ABSL_ACQUIRED_BEFORE(problems_mu_);  // Held through a Watch.
   mutable absl::Mutex problems_mu_;
   std::vector<absl::Status> problems_ ABSL_GUARDED_BY(problems_mu_);
 

@@ -50,6 +50,8 @@ class Context {
   // disk for a snapshot of any model. Only a snapshot frees a journal, so nothing may take that.
   absl::Status CheckDiskRoom(uint64_t bytes, const char* purpose) const;
 
+  uint64_t largest_snapshot() const { return largest_snapshot_; }
+
   const ModelOptions options;
   storage::Volume& volume;
   Observer& observer;

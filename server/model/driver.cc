@@ -179,7 +179,7 @@ absl::Status Driver::Step(stored::Stepped stepped) {
   if (state_->remote().empty()) {
     prepare_here();
   } else {
-    RETURN_IF_ERROR(state_->remote().health());  // Or each retry would be journaled in vain.
+    RETURN_IF_ERROR(state_->remote().Verdict());  // Or each retry would be journaled in vain.
     ASSIGN_OR_RETURN(votes, state_->remote().Give(Proposal(stepped), prepare_here));
     RETURN_IF_ERROR(CheckSameTensors(votes));
   }

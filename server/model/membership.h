@@ -14,7 +14,7 @@
 namespace stepwell::server {
 
 // A ticket is an epoch and a count within it. The lead begins an epoch, durably, when it starts and
-// before its followers write a record, and they store the latest that they have seen. So tickets
+// before its followers write a record, and they store the latest that changed them. So tickets
 // never repeat, and a lead on an older volume gives itself away.
 inline constexpr int kTicketBits = 24;
 constexpr uint64_t EpochOf(uint64_t ticket) { return ticket >> kTicketBits; }

@@ -88,7 +88,7 @@ bool Model::SnapshotIsDue() const {
   return absl::Now() >= saved_at_ + context_.options.snapshot_every ||
          progress_.journaled_bytes - saved_.journaled_bytes >=
              JournalTarget(progress_.state_bytes) ||
-         ((status_.finished() || cluster_.wants_snapshots()) && !context_.journaling());
+         (status_.finished() && !context_.journaling()) || cluster_.wants_snapshots();
 }
 
 void Model::Maintain() {

@@ -212,8 +212,7 @@ stored::ModelHeader ModelState::CurrentHeader() const {
 absl::StatusOr<Image> ModelState::Capture() {
   RETURN_IF_ERROR(context_.volume.health());  // The journal may have more than this state does.
   Image image;
-  // If the tensors have not changed since the snapshot, the followers have this record already.
-  if (remote_.ticket() != remote_.anchor().snapshot()) {
+  if (remote_.unsaved()) {
     peer::Order order;
     order.mutable_capture();
     cluster_.EndEpoch();

@@ -154,7 +154,8 @@ void Registry::SweepFollowers() {
 
 void Registry::Tend() {
   const uint64_t starts = cluster_.starts();
-  if (std::exchange(swept_starts_, starts) != starts || sweep_due_) SweepFollowers();
+  if (std::exchange(swept_starts_, starts) != starts) sweep_due_ = true;
+  if (sweep_due_ && cluster_.health().ok()) SweepFollowers();
   for (const auto& model : Models()) model->Maintain();
   context_.TrimIfDue();
 }

@@ -28,7 +28,7 @@ absl::StatusOr<v1::OpenResponse::Opened> Registry::Open(const v1::OpenRequest& r
       if (opened.ok() || !(*model)->deleted()) return opened;
     }
     // The model may be missing only because this server has the wrong volume.
-    RETURN_IF_ERROR(cluster_.health());
+    RETURN_IF_ERROR(cluster_.Verdict());
     const bool has_values = tensors->size() > 0;
     if (has_values) RETURN_IF_ERROR(CheckCreation(request.hyperparameters(), *tensors));
     ASSIGN_OR_RETURN(const std::unique_ptr<Lobby::Ticket> ticket,
@@ -66,7 +66,7 @@ absl::Status Registry::Import(const v1::ImportRequest& request, ReceiveValues re
   ASSIGN_OR_RETURN(stored::ModelHeader header, HeaderOf(request.job()));
   header.set_name(request.model());
   header.set_import_request_id(request.request_id());
-  RETURN_IF_ERROR(cluster_.health());
+  RETURN_IF_ERROR(cluster_.Verdict());
   RETURN_IF_ERROR(CheckCreation(header.hyperparameters(), *tensors));
   return Create(std::move(header), tensors, receive);
 }

@@ -62,6 +62,11 @@ void RemoteParts::Decide(const stored::JournalEntry& entry) {
   settled_ = false;
 }
 
+void RemoteParts::SetSnapshot(uint64_t record) {
+  if (record != anchor_.snapshot()) settled_ = false;
+  anchor_.set_snapshot(record);
+}
+
 absl::StatusOr<Cluster::Reports> RemoteParts::Give(peer::Order order,
                                                    absl::FunctionRef<void()> meanwhile) {
   return GiveEach(std::vector(cluster_.followers(), std::move(order)), meanwhile);
@@ -100,6 +105,10 @@ absl::StatusOr<uint64_t> RemoteParts::ProposeUpload(std::span<const v1::Tensor> 
 absl::StatusOr<Cluster::Reports> RemoteParts::GiveEach(std::vector<peer::Order> orders,
                                                        absl::FunctionRef<void()> meanwhile) {
   for (peer::Order& order : orders) *order.mutable_anchor() = anchor_;
+  if (!orders.empty() && cluster_.context().journaling()) {
+    const peer::Order& order = orders.front();
+    proposed_ = order.has_step() || order.has_upload() || (proposed_ && !order.has_capture());
+  }
   starts_ = cluster_.starts();
   absl::StatusOr<Cluster::Reports> reports = cluster_.Send(std::move(orders), meanwhile);
   settled_ = reports.ok();

@@ -28,14 +28,14 @@ class RemoteParts {
   RemoteParts(Cluster& cluster, const stored::ModelHeader& header, size_t slots);
 
   bool empty() const { return cluster_.followers() == 0; }
-  absl::Status health() const { return cluster_.health(); }
+  absl::Status Verdict() { return cluster_.Verdict(); }
   const peer::Anchor& anchor() const { return anchor_; }
   uint64_t ticket() const { return anchor_.decision().ticket(); }
 
   // These follow what the lead has committed.
   void Decide(const stored::JournalEntry& entry);
   void SetGeneration(uint64_t generation) { anchor_.set_generation(generation); }
-  void SetSnapshot(uint64_t record) { anchor_.set_snapshot(record); }
+  void SetSnapshot(uint64_t record);
   void SetSlots(size_t slots) { anchor_.set_slots(slots); }
 
   // Whether every follower is at the anchor, as far as the lead knows.
@@ -44,6 +44,8 @@ class RemoteParts {
   bool lost_steps() const { return lost_steps_; }
   // The latest StateLost, until an order succeeds.
   const absl::Status& loss() const { return loss_; }
+  // Whether a snapshot needs anything of the followers: a new record, or the freeing of proposals.
+  bool unsaved() const { return ticket() != anchor_.snapshot() || proposed_; }
   bool diverged() const { return diverged_; }
 
   // Gives every follower `order`, at the anchor. `meanwhile` is run once, whatever happens.
@@ -64,6 +66,7 @@ class RemoteParts {
   peer::Anchor anchor_;
   bool settled_ = false;
   uint64_t starts_ = 0;
+  bool proposed_ = false;  // Into their journals, since the last capture.
   bool lost_steps_ = false;
   absl::Status loss_;
   bool diverged_ = false;
