@@ -5,8 +5,16 @@ project(
   DESCRIPTION "A parameter and optimizer server that survives kill -9"
   LANGUAGES C CXX)
 
-option(STEPWELL_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
-option(STEPWELL_BUILD_EXTRAS "Build the examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
+include(CMakeDependentOption)
+option(STEPWELL_BUILD_SERVER "Build the server and the stepwell command, besides the C++ client"
+       ${PROJECT_IS_TOP_LEVEL})
+cmake_dependent_option(STEPWELL_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL}
+                       STEPWELL_BUILD_SERVER OFF)
+cmake_dependent_option(STEPWELL_BUILD_BENCH "Build the benchmarks" ${PROJECT_IS_TOP_LEVEL}
+                       STEPWELL_BUILD_SERVER OFF)
+option(STEPWELL_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
+option(STEPWELL_NATIVE_EXAMPLES "Build the examples for this machine's CPU only" ON)
+option(STEPWELL_INSTALL "Make install rules" ${PROJECT_IS_TOP_LEVEL})
 option(STEPWELL_UNITY_BUILD "Compile the files of a folder together" ON)
 option(STEPWELL_WERROR "Treat compiler warnings as errors" OFF)
 
@@ -17,15 +25,26 @@ include(cmake/Targets.cmake)
 add_subdirectory(base)
 add_subdirectory(tensor)
 add_subdirectory(proto)
-add_subdirectory(storage)
-add_subdirectory(server)
+if(STEPWELL_BUILD_SERVER)
+  add_subdirectory(storage)
+  add_subdirectory(server)
+endif()
 add_subdirectory(client)
 
 if(STEPWELL_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)
 endif()
-if(STEPWELL_BUILD_EXTRAS)
+if(STEPWELL_BUILD_EXAMPLES)
   add_subdirectory(examples)
+endif()
+if(STEPWELL_BUILD_BENCH)
   add_subdirectory(bench)
+endif()
+
+if(STEPWELL_INSTALL)
+  include(cmake/Install.cmake)
+  if(STEPWELL_BUILD_SERVER AND PROJECT_IS_TOP_LEVEL)
+    include(cmake/Package.cmake)
+  endif()
 endif()

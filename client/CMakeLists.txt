@@ -1,2 +1,4 @@
 add_subdirectory(cpp)
-add_subdirectory(cli)
+if(STEPWELL_BUILD_SERVER)
+  add_subdirectory(cli)
+endif()

@@ -9,9 +9,12 @@ if(NOT Protobuf_FOUND)
   find_package(Protobuf MODULE REQUIRED)
 endif()
 find_package(gRPC CONFIG REQUIRED)
-
-find_package(Boost 1.74 CONFIG REQUIRED)
 find_package(hwy CONFIG REQUIRED)
-find_package(spdlog CONFIG REQUIRED)
-find_package(CLI11 CONFIG REQUIRED)
-find_package(nlohmann_json CONFIG REQUIRED)
+
+# The C++ client needs only those above, which stepwellConfig.cmake finds too.
+if(STEPWELL_BUILD_SERVER)
+  find_package(Boost 1.74 CONFIG REQUIRED)
+  find_package(spdlog CONFIG REQUIRED)
+  find_package(CLI11 CONFIG REQUIRED)
+  find_package(nlohmann_json CONFIG REQUIRED)
+endif()

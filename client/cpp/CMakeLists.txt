@@ -3,4 +3,5 @@ stepwell_library(client PUBLIC absl::status absl::statusor absl::time
                                 absl::function_ref)
 target_include_directories(stepwell_client
                            PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
+target_compile_features(stepwell_client PUBLIC cxx_std_20)
 add_library(stepwell::client ALIAS stepwell_client)
