@@ -1,0 +1,60 @@
+# Fixed once installed: a volume belongs to a cluster of one size. See docs/sharding.md.
+shards: 1
+
+image:
+  repository: stepwell
+  tag: "" # The chart's appVersion.
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# More flags for the server, without their dashes: {snapshot-every: 2m}. Quote large numbers.
+flags:
+  log-format: json
+
+# The server takes its memory limit and its number of threads from these.
+resources:
+  requests: {cpu: "2", memory: 4Gi}
+  limits: {cpu: "2", memory: 4Gi}
+
+# For each shard.
+storage:
+  size: 50Gi
+  className: "" # The cluster's default.
+
+secrets:
+  # With false, make the three Secrets yourself. Tools that only render the chart need that.
+  generate: true
+  # More names for the certificate. They count only when it is generated.
+  extraHosts: []
+
+clusterDomain: cluster.local
+# How long a server may take to recover its models, and to snapshot them when it stops.
+startupSeconds: 1800
+terminationGracePeriodSeconds: 300
+
+# Jobs wait while any shard is down. With 0, no node drain can evict one.
+disruptionBudget:
+  maxUnavailable: 1
+
+# It needs the Prometheus Operator.
+serviceMonitor:
+  enabled: false
+  interval: 15s
+  labels: {}
+
+podAnnotations: {}
+nodeSelector: {}
+tolerations: []
+affinity: {}
+
+# A Job that trains on Fashion-MNIST, with the Dockerfile's worker stage.
+example:
+  enabled: false
+  workers: 2
+  image:
+    repository: stepwell-worker
+    tag: ""
+    pullPolicy: IfNotPresent
+  resources:
+    requests: {cpu: 500m, memory: 256Mi}
+    limits: {memory: 256Mi}
