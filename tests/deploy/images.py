@@ -1,0 +1,93 @@
+"""Builds the Dockerfile with buildah, on a base that debootstrap makes. It needs root.
+
+Images are kept in .cache/deploy, for one commit: HEAD, or $STEPWELL_TEST_COMMIT.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.deploy.programs import ROOT, run
+
+STORE = ROOT / ".cache" / "deploy"
+BASE = "localhost/base"
+
+
+def buildah(*args, **options):
+    store = ["--root", STORE / "images", "--runroot", STORE / "run", "--storage-driver", "vfs"]
+    return run("buildah", *store, *args, **options).strip()
+
+
+@dataclass(frozen=True)
+class Image:
+    """Its files, unpacked, and its `Config` in Docker's format."""
+
+    root: Path
+    config: dict
+
+
+def mount(container):
+    root = Path(buildah("mount", container))
+    (root / "etc/hosts").touch()  # To be mounted over.
+    return root
+
+
+def unpack(name):
+    config = json.loads(buildah("inspect", "--type", "image", name))["Docker"]["config"]
+    return Image(mount(buildah("from", "--pull-never", name)), config)
+
+
+def names():
+    return buildah("images", "--format", "{{.Name}}:{{.Tag}}").split()
+
+
+def own_release():
+    """This machine's release and mirror. A .deb from its build/ installs on no other release."""
+    release = run("sh", "-c", '. /etc/os-release; echo "$VERSION_CODENAME"').strip()
+    mirrors = run("apt-get", "indextargets", "--format", "$(REPO_URI)", f"Release: {release}")
+    return release, mirrors.split()[0]
+
+
+def make_base():
+    if f"{BASE}:latest" in names():
+        return
+    release, mirror = own_release()
+    proxy = run("apt-config", "dump", "--format", "%v", "Acquire::http::Proxy").strip()
+    container = buildah("from", "scratch")
+    root = Path(buildah("mount", container))
+    env = {"http_proxy": proxy} if proxy else {}
+    # In a mount namespace, so that an interrupted run leaves nothing mounted.
+    run("unshare", "--mount", "debootstrap", "--variant=minbase", release, root, mirror, env=env)
+    shutil.rmtree(root / "var/cache/apt/archives")
+    (root / "etc/dpkg/dpkg.cfg.d/unsafe-io").write_text("force-unsafe-io\n")
+    if proxy:
+        (root / "etc/apt/apt.conf.d/proxy").write_text(f'Acquire::http::Proxy "{proxy}";\n')
+    buildah("commit", "--quiet", "--rm", container, BASE)
+
+
+def build():
+    """Returns the server's image and the worker's, of committed files only."""
+    revision = os.environ.get("STEPWELL_TEST_COMMIT", "HEAD")
+    commit = run("git", "-C", ROOT, "rev-parse", revision).strip()
+    tags = {stage: f"localhost/{stage}:{commit}" for stage in ("build", "server", "worker")}
+    for stale in set(names()) - {f"{BASE}:latest", *tags.values()}:
+        buildah("rmi", "--force", stale)
+
+    with tempfile.TemporaryDirectory() as context:
+        archive = subprocess.check_output(["git", "-C", ROOT, "archive", commit])
+        subprocess.run(["tar", "-xC", context], input=archive, check=True)
+        ccache = run("ccache", "--get-config", "cache_dir").strip()
+        usual = ["--isolation", "chroot", "--format", "docker", "--pull-never"]
+        usual += ["--build-arg", f"BASE={BASE}"]
+        # Without layers, which vfs would copy whole, each target would run the build stage again.
+        built = ["--build-context", f"build=container-image://{tags['build']}"]
+        cached = ["--build-arg", f"SOURCE_DIR={ROOT}", "--volume", f"{ccache}:/root/.cache/ccache"]
+        for stage, options in ("build", cached), ("server", built), ("worker", built):
+            if tags[stage] not in names():
+                options = [*usual, *options, "--target", stage, "--tag", tags[stage]]
+                buildah("bud", *options, context, timeout=2400)
+    return unpack(tags["server"]), unpack(tags["worker"])

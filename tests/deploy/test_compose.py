@@ -1,0 +1,94 @@
+"""deploy/compose, as Compose itself reads it. Its services run in containers.py, not in Docker."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.deploy.containers import assert_example_trained
+from tests.deploy.programs import ROOT, TOOLS, run
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def services():
+    compose = [TOOLS / "docker-compose", "--file", ROOT / "deploy/compose/compose.yaml"]
+    return json.loads(run(*compose, "--profile", "cli", "config", "--format", "json"))["services"]
+
+
+@pytest.fixture
+def create(services, network, server_image, worker_image):
+    """Makes the container of a service, given its name."""
+
+    def make(name):
+        service = services[name]
+        assert service["build"]["context"] == str(ROOT)
+        image = {"server": server_image, "worker": worker_image}[service["build"]["target"]]
+        volumes = {
+            v["target"]: (network.volume(v["source"], image, v["target"]), v.get("read_only"))
+            for v in service["volumes"]
+        }
+        return network.container(name, image, env=service.get("environment"), volumes=volumes)
+
+    return make
+
+
+def start(container, service):
+    return container.start(*service.get("command") or [], entrypoint=service.get("entrypoint"))
+
+
+def mounted(service):
+    return {v["target"]: Path(v["source"]) for v in service["volumes"] if v["type"] == "bind"}
+
+
+def test_ports_are_published_on_loopback_only(services):
+    ports = [port for service in services.values() for port in service.get("ports", [])]
+    assert {port["host_ip"] for port in ports} == {"127.0.0.1"}
+
+
+def test_prometheus_accepts_its_files(services, tmp_path):
+    for target, source in mounted(services["prometheus"]).items():
+        (tmp_path / Path(target).name).symlink_to(source)
+
+    assert "rules found" in run("promtool", "check", "config", tmp_path / "prometheus.yml")
+
+
+def test_grafana_is_given_the_dashboard(services):
+    files = mounted(services["grafana"])
+    home = services["grafana"]["environment"]["GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH"]
+
+    assert all(source.is_file() for source in files.values())
+    assert json.loads(files[home].read_text())["panels"]
+    provider = files["/etc/grafana/provisioning/dashboards/stepwell.yml"].read_text()
+    assert f"path: {Path(home).parent}\n" in provider
+
+
+def test_secrets_are_private_and_made_once(services, create, tmp_path):
+    def generate():
+        secrets = start(create("secrets"), services["secrets"])
+        assert secrets.wait() == 0, secrets.log()
+        return {path: path.read_text() for path in tmp_path.glob("*-secrets/*")}
+
+    first = generate()
+
+    assert len(first) == 8
+    assert all(path.stat().st_mode & 0o077 == 0 for path in first)
+    assert generate() == first
+
+
+def test_the_workers_train_through_a_restart_of_the_server(services, create):
+    assert start(create("secrets"), services["secrets"]).wait() == 0
+    server, cli = start(create("server"), services["server"]), create("cli")
+    server.wait_until(server.is_healthy, "the health check")
+    assert cli.exec("env", "-u", "STEPWELL_TOKEN_FILE", "stepwell", "status").returncode == 1
+
+    workers = [start(create(name), services[name]) for name in ("worker-0", "worker-1")]
+    workers[0].wait_until(lambda: cli.step() >= 100, "100 steps")
+    assert server.stop() == 0
+    start(server, services["server"])
+
+    assert_example_trained(workers)
+    assert cli.exec("stepwell", "checkpoint", "fashion-mnist", "done").returncode == 0
+    assert workers[0].exec("stepwell", "delete", "fashion-mnist", "--yes").returncode == 1
+    assert cli.step() == 1872
