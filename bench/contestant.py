@@ -23,7 +23,7 @@ PROGRAMS = Path(__file__).resolve().parent.parent / "build" / "bin"
 @contextmanager
 def running_server(link: Link, **flags: object) -> Iterator[stepwell.Server]:
     with link.far_end():
-        server = stepwell.serve(None, **{"listen": f"{link.host}:0", **flags})
+        server = stepwell.serve(None, **{"listen": f"{link.host}:0", "insecure": True, **flags})
     with server:
         try:
             yield server

@@ -1,6 +1,7 @@
 #include "proto/channel.h"
 
 #include <grpcpp/channel.h>
+#include <grpcpp/client_context.h>
 #include <grpcpp/create_channel.h>
 #include <grpcpp/security/credentials.h>
 #include <grpcpp/support/channel_arguments.h>
@@ -9,6 +10,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/time/clock.h"
+#include "base/text_file.h"
 #include "proto/frame_codec.h"
 
 namespace stepwell {
@@ -19,7 +21,18 @@ bool IsLoopback(const std::string& address) {
          absl::StartsWith(address, "[::1]:");
 }
 
-std::shared_ptr<grpc::Channel> NewChannel(const std::string& address) {
+// A file that has become unreadable leaves a channel that fails to connect.
+std::shared_ptr<grpc::ChannelCredentials> ForChannel(const Credentials& credentials) {
+  if (!credentials.tls()) return grpc::InsecureChannelCredentials();
+  const auto read = [](const std::filesystem::path& path) {
+    return path.empty() || path == kSystemRoots ? "" : ReadTextFile(path).value_or("unreadable");
+  };
+  return grpc::SslCredentials(
+      {read(credentials.ca), read(credentials.key), read(credentials.cert)});
+}
+
+std::shared_ptr<grpc::Channel> NewChannel(const std::string& address,
+                                          const Credentials& credentials) {
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
   arguments.SetMaxSendMessageSize(kMaxMessageBytes);
@@ -38,23 +51,31 @@ std::shared_ptr<grpc::Channel> NewChannel(const std::string& address) {
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 20'000);
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 20'000);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
-  return grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments);
+  return grpc::CreateCustomChannel(address, ForChannel(credentials), arguments);
 }
 
 }  // namespace
 
-Channel::Channel(std::string address)
-    : address_(std::move(address)), channel_(NewChannel(address_)), made_at_(absl::Now()) {}
+Channel::Channel(std::string address, Credentials credentials)
+    : address_(std::move(address)),
+      credentials_(std::move(credentials)),
+      channel_(NewChannel(address_, credentials_)),
+      made_at_(absl::Now()) {}
 
 std::shared_ptr<grpc::Channel> Channel::get() const {
   const absl::MutexLock lock(&mu_);
   return channel_;
 }
 
+void Channel::Sign(grpc::ClientContext& call) const {
+  const std::string token = credentials_.token ? credentials_.token() : "";
+  if (!token.empty()) call.AddMetadata("authorization", "Bearer " + token);
+}
+
 void Channel::LookUpAgain() {
   const absl::MutexLock lock(&mu_);
   if (absl::Now() < made_at_ + absl::Seconds(1)) return;
-  channel_ = NewChannel(address_);
+  channel_ = NewChannel(address_, credentials_);
   made_at_ = absl::Now();
 }
 

@@ -7,9 +7,11 @@
 
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
+#include "proto/credentials.h"
 
 namespace grpc {
 class Channel;
+class ClientContext;
 }  // namespace grpc
 
 namespace stepwell {
@@ -21,17 +23,22 @@ inline constexpr const char* kWrongServer = "wrong server";
 // A channel that reconnects by itself, and follows its name to another machine. Thread-safe.
 class Channel {
  public:
-  explicit Channel(std::string address);
+  Channel(std::string address, Credentials credentials);
 
   const std::string& address() const { return address_; }
   std::shared_ptr<grpc::Channel> get() const;
 
+  // Puts the token, if there is one, on a call.
+  void Sign(grpc::ClientContext& call) const;
+
   // For when the wrong server answers. gRPC looks a name up again only if a connection breaks, and
-  // the old address may by now be another server's. Does nothing more than once a second.
+  // the old address may by now be another server's. It reads the certificates again too, and does
+  // nothing more than once a second.
   void LookUpAgain();
 
  private:
   const std::string address_;
+  const Credentials credentials_;
   mutable absl::Mutex mu_;
   std::shared_ptr<grpc::Channel> channel_ ABSL_GUARDED_BY(mu_);
   absl::Time made_at_ ABSL_GUARDED_BY(mu_);

@@ -15,7 +15,8 @@ from tests.conformance.drivers import DRIVERS
 
 ROOT = Path(__file__).resolve().parent.parent
 os.environ.setdefault("STEPWELL_SERVER", str(ROOT / "build" / "bin" / "stepwell-server"))
-for variable in ("RANK", "WORLD_SIZE", "STEPWELL_ADDRESS"):
+_CLIENT_SETTINGS = ("ADDRESS", "TOKEN", "TOKEN_FILE", "CA", "CERT", "KEY")
+for variable in ("RANK", "WORLD_SIZE", *(f"STEPWELL_{name}" for name in _CLIENT_SETTINGS)):
     os.environ.pop(variable, None)
 
 hypothesis.settings.register_profile(

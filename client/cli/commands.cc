@@ -59,7 +59,13 @@ Output Restore(const Client& client, const Arguments& arguments) {
 
 Output Copy(const Client& client, const Arguments& arguments) {
   if (arguments.destination.empty()) return InvalidArgument("--to needs an address");
-  ASSIGN_OR_RETURN(const Client to, Client::Connect(arguments.destination, arguments.connect));
+  ConnectOptions options = arguments.connect;
+  for (const auto file : {&ConnectOptions::token_file, &ConnectOptions::ca, &ConnectOptions::cert,
+                          &ConnectOptions::key}) {
+    const std::string& own = arguments.destination_connect.*file;
+    if (!own.empty()) options.*file = own;
+  }
+  ASSIGN_OR_RETURN(const Client to, Client::Connect(arguments.destination, options));
   ASSIGN_OR_RETURN(const ModelStatus copy,
                    client.Copy(arguments.model, to,
                                {.name = arguments.new_name, .checkpoint = arguments.checkpoint}));

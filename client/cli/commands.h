@@ -15,6 +15,7 @@ struct Arguments {
   std::string destination;
   std::string new_name;
   ConnectOptions connect;
+  ConnectOptions destination_connect;  // Its files, where they differ.
   bool json = false;
   bool yes = false;
 };

@@ -36,6 +36,19 @@ void Declare(CLI::App& app, Invocation& invocation) {
   app.add_option("--timeout", invocation.timeout_seconds, "How long a command may take")
       ->type_name("SECONDS")
       ->capture_default_str();
+  // There is no --token, which would show in the list of processes.
+  const auto add_files = [](CLI::App& owner, const std::string& start, ConnectOptions& options,
+                            const std::string& whose) {
+    owner.add_option(start + "token-file", options.token_file, "A file with the token" + whose)
+        ->type_name("FILE");
+    owner.add_option(start + "ca", options.ca, "Use TLS, and trust this CA" + whose)
+        ->type_name("FILE");
+    owner.add_option(start + "cert", options.cert, "A client certificate" + whose)
+        ->type_name("FILE");
+    owner.add_option(start + "key", options.key, "Its key")->type_name("FILE");
+  };
+  add_files(app, "--", invocation.arguments.connect, "");
+  app.footer("The defaults are $STEPWELL_TOKEN or _TOKEN_FILE, $STEPWELL_CA, _CERT and _KEY.");
   app.require_subcommand(0, 1);
   app.fallthrough();
 
@@ -66,6 +79,7 @@ void Declare(CLI::App& app, Invocation& invocation) {
   copy->add_option("--to", arguments.destination, "Any server of the destination")
       ->type_name("HOST:PORT")
       ->required();
+  add_files(*copy, "--to-", arguments.destination_connect, ", if the destination's differs");
   copy->add_option("--as", arguments.new_name, "The name of the copy")->type_name("MODEL");
   copy->add_option("--checkpoint", arguments.checkpoint, "Copy this, and not the live model")
       ->type_name("NAME");

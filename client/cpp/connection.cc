@@ -15,6 +15,7 @@
 #include "base/locks.h"
 #include "base/status_macros.h"
 #include "base/text.h"
+#include "client/cpp/client_credentials.h"
 #include "proto/frame_codec.h"
 #include "stepwell/v1/service.pb.h"
 
@@ -55,25 +56,28 @@ absl::StatusOr<std::shared_ptr<const Connection>> Connection::Open(const std::st
   KeepReadBuffersMapped();
   TurnOffDeadlockDetection();
 
-  auto connection = std::make_shared<Connection>(address, options);
+  ASSIGN_OR_RETURN(const Credentials credentials, CredentialsFor(options));
+  auto connection = std::make_shared<Connection>(address, options, credentials);
   const absl::Time deadline = absl::Now() + std::min(options.timeout, options.connect_timeout);
   v1::GetClusterResponse layout;
   const absl::Status asked = connection->Ask("GetCluster", v1::GetClusterRequest(), layout,
                                              {.deadline = deadline}, kEntry);
   if (absl::IsDeadlineExceeded(asked)) {
     return Unavailable("no Stepwell server at ", address,
-                       "; start stepwell-server, or check the address");
+                       "; start stepwell-server, or check the address",
+                       credentials.tls() ? " and the certificates" : " and whether it needs TLS");
   }
   RETURN_IF_ERROR(asked);
   for (const std::string& shard : layout.addresses()) {
     if (!IsHostAndPort(shard)) return BrokenProtocol("a shard's address is ", Quoted(shard));
-    connection->cluster_.emplace_back(shard);
+    connection->cluster_.emplace_back(shard, credentials);
   }
   return connection;
 }
 
-Connection::Connection(const std::string& address, const ConnectOptions& options)
-    : timeout_(options.timeout), transport_(options.transport), entry_(address) {}
+Connection::Connection(const std::string& address, const ConnectOptions& options,
+                       const Credentials& credentials)
+    : timeout_(options.timeout), transport_(options.transport), entry_(address, credentials) {}
 
 const Channel& Connection::ChannelTo(size_t shard) const {
   return cluster_.empty() || shard == kEntry ? entry_ : cluster_[shard];
@@ -86,8 +90,7 @@ std::string Connection::Describe(size_t shard) const {
 
 std::unique_ptr<Call> Connection::Start(const std::string& method, size_t shard) const {
   const bool addressed = !cluster_.empty() && shard != kEntry;
-  return StartGrpcCall(ChannelTo(shard).get(), method,
-                       addressed ? std::optional(shard) : std::nullopt);
+  return StartGrpcCall(ChannelTo(shard), method, addressed ? std::optional(shard) : std::nullopt);
 }
 
 absl::Status Connection::OnEachShard(Wait& wait,

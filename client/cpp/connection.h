@@ -32,7 +32,8 @@ class Connection {
   static absl::StatusOr<std::shared_ptr<const Connection>> Open(const std::string& address,
                                                                 const ConnectOptions& options);
 
-  Connection(const std::string& address, const ConnectOptions& options);
+  Connection(const std::string& address, const ConnectOptions& options,
+             const Credentials& credentials);
 
   const std::string& address() const { return entry_.address(); }
   size_t shards() const { return std::max<size_t>(cluster_.size(), 1); }

@@ -30,12 +30,12 @@ bool IsBrokenStream(const absl::Status& status) {
 
 class GrpcCall final : public Call {
  public:
-  GrpcCall(const std::shared_ptr<grpc::Channel>& channel, const std::string& method,
-           std::optional<size_t> shard) {
+  GrpcCall(const Channel& channel, const std::string& method, std::optional<size_t> shard) {
     context_->set_wait_for_ready(true);
+    channel.Sign(*context_);
     if (shard) context_->AddMetadata(kShardHeader, std::to_string(*shard));
-    stream_ = grpc::GenericStub(channel).PrepareCall(
-        &*context_, "/stepwell.v1.ParameterServer/" + method, &queue_);
+    stream_ = grpc::GenericStub(channel.get())
+                  .PrepareCall(&*context_, "/stepwell.v1.ParameterServer/" + method, &queue_);
     stream_->StartCall(write_.Begin());
   }
 
@@ -128,6 +128,7 @@ class GrpcCall final : public Call {
 
     absl::Status status = FromGrpc(status_);
     if (status.ok()) return Unavailable("the call ended without an answer");
+    if (absl::IsUnauthenticated(status)) return absl::PermissionDeniedError(status.message());
     return IsBrokenStream(status) ? Unavailable(status.message()) : status;
   }
 
@@ -177,8 +178,8 @@ class GrpcCall final : public Call {
 
 }  // namespace
 
-std::unique_ptr<Call> StartGrpcCall(const std::shared_ptr<grpc::Channel>& channel,
-                                    const std::string& method, std::optional<size_t> shard) {
+std::unique_ptr<Call> StartGrpcCall(const Channel& channel, const std::string& method,
+                                    std::optional<size_t> shard) {
   return std::make_unique<GrpcCall>(channel, method, shard);
 }
 

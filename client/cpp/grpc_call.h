@@ -5,18 +5,15 @@
 #include <string>
 
 #include "client/cpp/call.h"
-
-namespace grpc {
-class Channel;
-}  // namespace grpc
+#include "proto/channel.h"
 
 namespace stepwell {
 inline namespace client {
 
 // Starts `method` of the ParameterServer service. If the channel is down, the call waits for it.
 // With `shard`, any other server turns it away.
-std::unique_ptr<Call> StartGrpcCall(const std::shared_ptr<grpc::Channel>& channel,
-                                    const std::string& method, std::optional<size_t> shard);
+std::unique_ptr<Call> StartGrpcCall(const Channel& channel, const std::string& method,
+                                    std::optional<size_t> shard);
 
 }  // namespace client
 }  // namespace stepwell

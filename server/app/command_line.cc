@@ -22,6 +22,12 @@ absl::StatusOr<CommandLine> ParseCommandLine(std::span<const char* const> argume
   CommandLine line;
   const auto add_flag = [&](const char* name, const char* placeholder, const char* help) {
     const std::string flag = absl::StrCat("--", name);
+    if (placeholder == nullptr) {
+      app.add_flag(flag)->description(help)->each([&line, name, flag](const std::string& value) {
+        line.flags[name] = {value, flag};
+      });
+      return;
+    }
     const auto record = [&line, name, flag](const CLI::results_t& values) {
       line.flags[name] = {values.back(), flag};
       return true;

@@ -3,43 +3,26 @@
 #include <toml++/toml.h>
 
 #include <algorithm>
-#include <cerrno>
-#include <fstream>
 #include <optional>
 #include <string>
-#include <system_error>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
+#include "base/text_file.h"
 
 namespace stepwell::server {
 namespace {
-
-constexpr size_t kLargestFile = 1 << 20;
-
-// Reads without seeking, so that the file may be a pipe.
-absl::StatusOr<std::string> ReadText(const std::filesystem::path& path) {
-  std::string text(kLargestFile, '\0');
-  std::ifstream file(path, std::ios::binary);
-  file.read(text.data(), static_cast<std::streamsize>(text.size()));
-  if (file.good()) return InvalidArgument("it is over ", FormatBytes(kLargestFile));
-  if (!file.eof()) return InvalidArgument(std::generic_category().message(errno));
-  text.resize(static_cast<size_t>(file.gcount()));
-  if (absl::StrContains(text, '\0')) return InvalidArgument("it is not UTF-8; save it as UTF-8");
-  return text;
-}
 
 std::string LineOf(const std::filesystem::path& path, const toml::source_region& source) {
   return absl::StrCat(Quoted(path), " line ", source.begin.line);
 }
 
 absl::StatusOr<toml::table> ParseToml(const std::filesystem::path& path) {
-  const absl::StatusOr<std::string> text = ReadText(path);
+  const absl::StatusOr<std::string> text = ReadTextFile(path);
   RETURN_IF_ERROR(Annotate(text.status(), "cannot read the config file ", Quoted(path)));
   try {
     return toml::parse(*text);
@@ -52,6 +35,7 @@ absl::StatusOr<toml::table> ParseToml(const std::filesystem::path& path) {
 // A value as it would be typed after a flag.
 std::optional<std::string> AsText(const toml::node& node) {
   if (const auto* text = node.as_string()) return text->get();
+  if (const auto* truth = node.as_boolean()) return truth->get() ? "true" : "false";
   if (const auto* integer = node.as_integer()) return absl::StrCat(integer->get());
   if (const auto* real = node.as_floating_point()) return absl::StrFormat("%.15g", real->get());
   const toml::array* const list = node.as_array();

@@ -17,10 +17,14 @@ class LeadRole final : public Role {
   LeadRole(std::unique_ptr<ShardLink> link, std::unique_ptr<Registry> registry)
       : link_(std::move(link)), registry_(std::move(registry)) {}
 
-  absl::StatusOr<std::unique_ptr<RpcServer>> Serve(const std::string& address) override {
-    return RpcServer::Start(address, *registry_, link_.get());
+  absl::StatusOr<std::unique_ptr<RpcServer>> Serve(const std::string& address,
+                                                   const Security& security) override {
+    return RpcServer::Start(address, security, *registry_, link_.get());
   }
-  v1::GetStatusResponse Status() override { return registry_->Status(); }
+  AdminPages::Probes Probes() override {
+    return {.status = [this] { return registry_->Status(); },
+            .health = [this] { return registry_->context().volume.health(); }};
+  }
   absl::Status Stop() override { return registry_->Stop(); }
 
  private:
@@ -33,10 +37,14 @@ class FollowerRole final : public Role {
   FollowerRole(std::unique_ptr<ShardLink> link, std::unique_ptr<Follower> follower)
       : link_(std::move(link)), follower_(std::move(follower)) {}
 
-  absl::StatusOr<std::unique_ptr<RpcServer>> Serve(const std::string& address) override {
-    return RpcServer::Start(address, *follower_, *link_);
+  absl::StatusOr<std::unique_ptr<RpcServer>> Serve(const std::string& address,
+                                                   const Security& security) override {
+    return RpcServer::Start(address, security, *follower_, *link_);
   }
-  v1::GetStatusResponse Status() override { return follower_->context().Status(); }
+  AdminPages::Probes Probes() override {
+    return {.status = [this] { return follower_->context().Status(); },
+            .health = [this] { return follower_->context().volume.health(); }};
+  }
 
   absl::Status Stop() override { return follower_->Stop(); }
 
@@ -54,8 +62,9 @@ class FollowerRole final : public Role {
 
 absl::StatusOr<std::unique_ptr<Role>> Role::Assume(storage::Volume& volume,
                                                    const ModelOptions& options,
-                                                   Observer& observer) {
-  std::unique_ptr<ShardLink> link = options.alone() ? nullptr : NewGrpcLink(options);
+                                                   const Security& security, Observer& observer) {
+  std::unique_ptr<ShardLink> link =
+      options.alone() ? nullptr : NewGrpcLink(options, security.PeerCredentials());
   if (options.shard > 0) {
     ASSIGN_OR_RETURN(auto follower, Follower::Start(volume, options, observer));
     return std::make_unique<FollowerRole>(std::move(link), std::move(follower));

@@ -7,6 +7,8 @@
 #include "server/model/observer.h"
 #include "server/model/options.h"
 #include "server/rpc/rpc_server.h"
+#include "server/rpc/security.h"
+#include "server/telemetry/admin_pages.h"
 #include "storage/volume.h"
 
 namespace stepwell::server {
@@ -14,18 +16,20 @@ namespace stepwell::server {
 // What a server is to its models: their lead, as is a server that is alone, or a follower.
 class Role {
  public:
-  // Recovers what there is to recover. `volume` and `observer` must outlive the role. Blocks.
+  // Recovers what there is to recover. The arguments, but for `options`, must outlive the role.
+  // Blocks.
   static absl::StatusOr<std::unique_ptr<Role>> Assume(storage::Volume& volume,
                                                       const ModelOptions& options,
-                                                      Observer& observer);
+                                                      const Security& security, Observer& observer);
 
   virtual ~Role() = default;
 
   // The server must be destroyed before the role is.
-  virtual absl::StatusOr<std::unique_ptr<RpcServer>> Serve(const std::string& address) = 0;
+  virtual absl::StatusOr<std::unique_ptr<RpcServer>> Serve(const std::string& address,
+                                                           const Security& security) = 0;
 
-  // This server and the models that it leads. Never waits for a step or for another server.
-  virtual v1::GetStatusResponse Status() = 0;
+  // For the admin port. They never wait for a step or for another server.
+  virtual AdminPages::Probes Probes() = 0;
 
   // The two halves of a clean stop, before and after the calls have drained. They block.
   virtual void PrepareToStop() {}

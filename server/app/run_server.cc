@@ -6,11 +6,13 @@
 #include <memory>
 #include <string>
 #include <system_error>
+#include <utility>
 
 #include "absl/cleanup/cleanup.h"
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
+#include "server/app/admin_gate.h"
 #include "server/app/event_loop.h"
 #include "server/app/machine_limits.h"
 #include "server/app/memory_plan.h"
@@ -33,10 +35,19 @@ absl::Status ExplainListenFailure(const absl::Status& status, const HostPort& ad
                      "; choose another address with ", flag);
 }
 
-void WarnIfExposed(const HostPort& address, const char* risk) {
-  if (address.IsLoopback()) return;
-  spdlog::warn("{} is not a loopback address and has no authentication: whoever reaches it can {}",
-               address.ToString(), risk);
+absl::Status CheckExposure(const ServerConfig& config) {
+  if (config.security.tls() && config.security.authenticated()) return absl::OkStatus();
+  for (const HostPort& address : {config.listen, config.admin}) {
+    if (address.IsLoopback()) continue;
+    if (!config.insecure) {
+      return InvalidArgument(address.ToString(), " is not a loopback address, so it needs TLS ",
+                             "(--tls-cert, --tls-key) and authentication (--tokens or ",
+                             "--tls-client-ca); on a network that you trust, give --insecure");
+    }
+    spdlog::warn("{} is not a loopback address, and lacks TLS or authentication",
+                 address.ToString());
+  }
+  return absl::OkStatus();
 }
 
 absl::Status CreateScratchDirectory(const std::filesystem::path& path) {
@@ -49,8 +60,8 @@ absl::Status CreateScratchDirectory(const std::filesystem::path& path) {
 // The life of one server, in the order that its parts start.
 class Server {
  public:
-  Server(const ServerConfig& config, const MemoryPlan& memory, int threads)
-      : config_(config), memory_(memory), options_(config.models) {
+  Server(const ServerConfig& config, Security security, const MemoryPlan& memory, int threads)
+      : config_(config), security_(std::move(security)), memory_(memory), options_(config.models) {
     options_.tensor_memory = memory.tensors;
     options_.threads = threads;
     options_.scratch_dir = config.data_dir / "scratch";
@@ -71,9 +82,13 @@ class Server {
 
  private:
   absl::Status StartAdmin() {
+    const bool exposed = !config_.admin.IsLoopback() && !config_.insecure;
     const absl::StatusOr<int> port =
         ServeHttp(loop_.context(), config_.admin.host, config_.admin.port,
-                  [this](const std::string& path) { return pages_.Get(path); });
+                  [this, exposed](const HttpRequest& request) {
+                    return AnswerAdmin(request, pages_, security_, exposed);
+                  },
+                  {.cert = config_.security.cert, .key = config_.security.key});
     if (!port.ok()) return ExplainListenFailure(port.status(), config_.admin, "--admin");
     admin_address_ = {config_.admin.host, *port};
     return absl::OkStatus();
@@ -83,16 +98,16 @@ class Server {
     ASSIGN_OR_RETURN(
         volume_, storage::OpenRocksVolume(config_.data_dir, {.memory_bytes = memory_.rocksdb()}));
     RETURN_IF_ERROR(CreateScratchDirectory(options_.scratch_dir));
-    ASSIGN_OR_RETURN(role_, Role::Assume(*volume_, options_, metrics_));
+    ASSIGN_OR_RETURN(role_, Role::Assume(*volume_, options_, security_, metrics_));
     return absl::OkStatus();
   }
 
   absl::Status ServeUntilSignalled() {
     if (loop_.stop_requested().HasBeenNotified()) return absl::OkStatus();
     // Its destructor drains, after the cleanup below has turned /readyz to 503.
-    ASSIGN_OR_RETURN(const std::unique_ptr<RpcServer> rpc, role_->Serve(config_.listen.ToString()));
-    pages_.SetReady({.status = [this] { return role_->Status(); },
-                     .health = [this] { return volume_->health(); }});
+    ASSIGN_OR_RETURN(const std::unique_ptr<RpcServer> rpc,
+                     role_->Serve(config_.listen.ToString(), security_));
+    pages_.SetReady(role_->Probes());
     const absl::Cleanup withdraw = [this] { pages_.SetNotReady(); };
 
     RETURN_IF_ERROR(Announce({config_.listen.host, rpc->port()}));
@@ -104,13 +119,12 @@ class Server {
 
   absl::Status Announce(const HostPort& rpc_address) const {
     spdlog::info("stepwell-server {}: data in {}, {} durability", STEPWELL_VERSION,
-                 Quoted(config_.data_dir), role_->Status().durability());
+                 Quoted(config_.data_dir),
+                 options_.durability == Durability::kJournal ? "journal" : "snapshot");
     if (!options_.alone()) spdlog::info("shard {} of {}", options_.shard, options_.shards());
     spdlog::info("SIMD target {}, threads {}, memory limit {} ({} for tensors)", SimdTargetName(),
                  options_.threads, FormatBytes(memory_.tensors + memory_.allowance),
                  FormatBytes(memory_.tensors));
-    WarnIfExposed(rpc_address, "read, change and delete every model");
-    WarnIfExposed(admin_address_, "read the metrics");
     spdlog::info("ready: listening on {}, admin on http://{}", rpc_address.ToString(),
                  admin_address_.ToString());
     if (config_.port_file.empty()) return absl::OkStatus();
@@ -118,6 +132,7 @@ class Server {
   }
 
   const ServerConfig config_;
+  const Security security_;
   const MemoryPlan memory_;
   ModelOptions options_;
   HostPort admin_address_;
@@ -134,11 +149,14 @@ class Server {
 
 absl::Status RunServer(const ServerConfig& config) {
   RETURN_IF_ERROR(Annotate(SelectSimdTarget(config.simd), "--simd"));
+  RETURN_IF_ERROR(CheckExposure(config));
+  ASSIGN_OR_RETURN(Security security, Security::Load(config.security, !config.models.alone()));
   const MachineLimits machine = WithinCgroups(HardwareLimits());
   ASSIGN_OR_RETURN(const MemoryPlan memory,
                    PlanMemory(config.memory_limit.value_or(machine.memory_bytes)));
   SetUpProcess(memory);
-  RETURN_IF_ERROR(Server(config, memory, config.threads.value_or(machine.cpus)).Run());
+  RETURN_IF_ERROR(
+      Server(config, std::move(security), memory, config.threads.value_or(machine.cpus)).Run());
   spdlog::info("stopped");
   return absl::OkStatus();
 }

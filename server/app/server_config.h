@@ -8,6 +8,7 @@
 #include "server/app/host_port.h"
 #include "server/app/logging.h"
 #include "server/model/options.h"
+#include "server/rpc/security.h"
 
 namespace stepwell::server {
 
@@ -17,6 +18,10 @@ struct ServerConfig {
   HostPort admin = {"127.0.0.1", 7451};
   std::filesystem::path data_dir = "stepwell-data";
   std::filesystem::path port_file;  // Empty for none.
+
+  SecurityOptions security;
+  // Allows an address off loopback without TLS and authentication.
+  bool insecure = false;
 
   // Its memory, threads and scratch directory are filled in at start-up, from the other fields.
   ModelOptions models;

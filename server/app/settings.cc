@@ -6,6 +6,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "base/errors.h"
 #include "base/status_macros.h"
@@ -110,6 +111,32 @@ constexpr std::array kSettings = {
     Setting{"shard", "INDEX", "This server's place in --cluster, from 0",
             [](const std::string& text, ServerConfig& config) {
               return Store(config.models.shard, ParseCount(text, 0, kMaxShards - 1));
+            }},
+    Setting{"tls-cert", "FILE",
+            "Serve TLS with this PEM certificate chain; reloaded when it changes",
+            [](const std::string& text, ServerConfig& config) {
+              return Store(config.security.cert, ParsePath(text));
+            }},
+    Setting{"tls-key", "FILE", "Its private key",
+            [](const std::string& text, ServerConfig& config) {
+              return Store(config.security.key, ParsePath(text));
+            }},
+    Setting{"tls-client-ca", "FILE", "Require clients to have a certificate from this CA",
+            [](const std::string& text, ServerConfig& config) {
+              return Store(config.security.client_ca, ParsePath(text));
+            }},
+    Setting{"tls-peer-ca", "FILE", "The CA of the other shards (the client CA, or else --tls-cert)",
+            [](const std::string& text, ServerConfig& config) {
+              return Store(config.security.peer_ca, ParsePath(text));
+            }},
+    Setting{"tokens", "FILE", "Require a token from this file, of lines TOKEN ROLE [MODEL-PREFIX]",
+            [](const std::string& text, ServerConfig& config) {
+              return Store(config.security.tokens, ParsePath(text));
+            }},
+    Setting{"insecure", nullptr, "Allow addresses off loopback without TLS and authentication",
+            [](const std::string& text, ServerConfig& config) {
+              if (absl::SimpleAtob(text, &config.insecure)) return absl::OkStatus();
+              return InvalidArgument("expected true or false");
             }},
     Setting{"log-format", "text|json", "The form of the log, on standard error (text)",
             [](const std::string& text, ServerConfig& config) {

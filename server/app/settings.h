@@ -13,7 +13,7 @@ namespace stepwell::server {
 
 struct Setting {
   const char* name;         // "data-dir", for --data-dir, STEPWELL_DATA_DIR and the key data-dir.
-  const char* placeholder;  // "DIR".
+  const char* placeholder;  // "DIR". Null for a flag that needs no value.
   const char* help;
   // Parses `text` into its field. An error says what was expected.
   absl::Status (*apply)(const std::string& text, ServerConfig& config);

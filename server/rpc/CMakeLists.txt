@@ -1,2 +1,3 @@
+find_package(OpenSSL REQUIRED)
 stepwell_library(rpc PUBLIC stepwell_follower
-                 PRIVATE gRPC::grpc++ gRPC::grpc++_reflection spdlog::spdlog)
+                 PRIVATE gRPC::grpc++ gRPC::grpc++_reflection OpenSSL::Crypto spdlog::spdlog)

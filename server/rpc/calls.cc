@@ -1,5 +1,6 @@
 #include "server/rpc/calls.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/errors.h"
@@ -11,19 +12,27 @@ namespace stepwell::server {
 
 void AddStatusCalls(Service& service, const ModelOptions& options, ShardLink* link,
                     std::function<v1::GetStatusResponse(const std::string& model)> own_status) {
-  service.AddUnary<v1::GetClusterRequest>(kClientCalls, "GetCluster", [&options](const auto&) {
-    absl::StatusOr<v1::GetClusterResponse> response = v1::GetClusterResponse();
-    if (!options.alone()) {
-      *response->mutable_addresses() = {options.cluster.begin(), options.cluster.end()};
-    }
-    return response;
-  });
+  service.AddUnary<v1::GetClusterRequest>(
+      {kClientCalls, "GetCluster", Access::kRead},
+      [&options](const auto& /*request*/, Caller& /*caller*/) {
+        absl::StatusOr<v1::GetClusterResponse> response = v1::GetClusterResponse();
+        if (!options.alone()) {
+          *response->mutable_addresses() = {options.cluster.begin(), options.cluster.end()};
+        }
+        return response;
+      });
   service.AddUnary<v1::GetStatusRequest>(
-      kClientCalls, "GetStatus",
+      {kClientCalls, "GetStatus", Access::kRead},
       [&options, link, own_status = std::move(own_status)](
-          const v1::GetStatusRequest& request) -> absl::StatusOr<v1::GetStatusResponse> {
+          const v1::GetStatusRequest& request,
+          Caller& caller) -> absl::StatusOr<v1::GetStatusResponse> {
+        if (!request.model().empty()) RETURN_IF_ERROR(ClaimModel(caller, request.model()));
+        ASSIGN_OR_RETURN(const Grant grant, caller.Check());
         v1::GetStatusResponse status = own_status(request.model());
         if (link != nullptr) status = GatherStatus(std::move(status), request, options, *link);
+        auto& models = *status.mutable_models();
+        const auto hidden = [&](const auto& model) { return !grant.Covers(model.name()); };
+        models.erase(std::remove_if(models.begin(), models.end(), hidden), models.end());
         // Without the lead nobody knows, and the shards are what there is to show.
         const bool known = status.shards().empty() || status.shards(0).problem().empty();
         if (request.model().empty() || !status.models().empty() || !known) return status;
@@ -38,9 +47,8 @@ absl::Status About(const std::string& model, const std::string& worker,
                   worker.empty() ? "" : ", worker " + Quoted(worker));
 }
 
-absl::Status ReadFirst(FrameStream& stream, google::protobuf::MessageLite& request) {
-  ASSIGN_OR_RETURN(const bool sent, stream.Read(request));
-  return sent ? absl::OkStatus() : InvalidArgument("the call has no ", request.GetTypeName());
+absl::Status ClaimModel(Caller& caller, const std::string& model) {
+  return About(model, "", caller.Claim(model));
 }
 
 absl::Status ServeSteps(
@@ -50,6 +58,7 @@ absl::Status ServeSteps(
   ASSIGN_OR_RETURN(const bool sent, stream.Read(frame));
   if (!sent) return absl::OkStatus();
   const v1::Session session = frame.session();
+  RETURN_IF_ERROR(ClaimModel(stream.caller(), session.model()));
   const auto target = find(session);
   const absl::Status status =
       target.ok() ? StepStream(stream, **target, context.workspace).Serve(frame) : target.status();

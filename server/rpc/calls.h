@@ -5,6 +5,7 @@
 
 #include <string>
 
+#include "base/errors.h"
 #include "server/follower/follower.h"
 #include "server/model/registry.h"
 #include "server/rpc/service.h"
@@ -24,7 +25,28 @@ void AddStatusCalls(Service& service, const ModelOptions& options, ShardLink* li
 
 absl::Status About(const std::string& model, const std::string& worker, const absl::Status& status);
 
-absl::Status ReadFirst(FrameStream& stream, google::protobuf::MessageLite& request);
+// Lets a call go on if its caller's token covers `model`.
+absl::Status ClaimModel(Caller& caller, const std::string& model);
+
+// The model that a request is about. A session, if it has one, decides.
+template <typename Request>
+const std::string& ModelOf(const Request& request) {
+  if constexpr (!requires { request.session(); }) {
+    return request.model();
+  } else if constexpr (!requires { request.model(); }) {
+    return request.session().model();
+  } else {
+    return request.has_session() ? request.session().model() : request.model();
+  }
+}
+
+// Reads a call's first message, and claims the model that it is about.
+template <typename Request>
+absl::Status ReadFirst(FrameStream& stream, Request& request) {
+  ASSIGN_OR_RETURN(const bool sent, stream.Read(request));
+  if (!sent) return InvalidArgument("the call has no ", request.GetTypeName());
+  return ClaimModel(stream.caller(), ModelOf(request));
+}
 
 // Serves a Step call, to the target that `find` gives for its session.
 absl::Status ServeSteps(

@@ -52,9 +52,9 @@ absl::Status ServeClaim(Follower& follower, FrameStream& stream) {
   v1::PullRequest request;
   RETURN_IF_ERROR(ReadFirst(stream, request));
   if (request.claim().empty()) return CallTheLead(follower.context().options);
-  return About(request.model(), "", [&] {
+  return About(ModelOf(request), "", [&] {
     RETURN_IF_ERROR(CheckEncoding(request.encoding()));
-    ASSIGN_OR_RETURN(Reading reading, follower.Fetch(request.model(), request.claim()));
+    ASSIGN_OR_RETURN(Reading reading, follower.Fetch(ModelOf(request), request.claim()));
     return stream.Send(std::move(reading), request.encoding());
   }());
 }
@@ -63,25 +63,29 @@ absl::Status ServeClaim(Follower& follower, FrameStream& stream) {
 
 void AddFollowerCalls(Service& service, Follower& follower, ShardLink& link) {
   Context& context = follower.context();
-  service.AddStream(kClientCalls, "Step", [&](FrameStream& stream) {
+  service.AddStream({kClientCalls, "Step", Access::kWrite}, [&](FrameStream& stream) {
     return ServeSteps(stream, context, [&](const v1::Session& session) {
       return std::make_unique<PartTarget>(follower, session);
     });
   });
-  service.AddStream(kClientCalls, "Pull", std::bind_front(ServeClaim, std::ref(follower)));
+  service.AddStream({kClientCalls, "Pull", Access::kRead},
+                    std::bind_front(ServeClaim, std::ref(follower)));
   for (const char* method : {"Open", "Upload", "Import", "Close", "CreateCheckpoint",
                              "ListCheckpoints", "DeleteCheckpoint", "Restore", "Delete"}) {
-    service.AddStream(kClientCalls, method,
+    service.AddStream({kClientCalls, method, Access::kRead},
                       [&](FrameStream& /*stream*/) { return CallTheLead(context.options); });
   }
   AddStatusCalls(service, context.options, &link,
                  [&](const std::string& /*model*/) { return context.Status(); });
 
-  service.AddUnary<peer::GreetRequest>(kPeerCalls, "Greet", [&](const peer::GreetRequest& request) {
-    return absl::StatusOr<peer::Greeting>(follower.Greet(request));
-  });
-  service.AddUnary<peer::Order>(kPeerCalls, "Obey",
-                                [&](const peer::Order& order) { return follower.Obey(order); });
+  service.AddUnary<peer::GreetRequest>(
+      {kPeerCalls, "Greet", Access::kPeer},
+      [&](const peer::GreetRequest& request, Caller& /*caller*/) {
+        return absl::StatusOr<peer::Greeting>(follower.Greet(request));
+      });
+  service.AddUnary<peer::Order>(
+      {kPeerCalls, "Obey", Access::kPeer},
+      [&](const peer::Order& order, Caller& /*caller*/) { return follower.Obey(order); });
 }
 
 }  // namespace stepwell::server

@@ -15,9 +15,10 @@ absl::Status ClientGone() { return absl::CancelledError("the client has gone"); 
 
 }  // namespace
 
-FrameStream::FrameStream(grpc::ServerContext& context, RawRead read, RawWrite write,
+FrameStream::FrameStream(grpc::ServerContext& context, Caller& caller, RawRead read, RawWrite write,
                          const std::atomic<bool>& draining, Observer& observer)
     : context_(context),
+      caller_(caller),
       read_(std::move(read)),
       write_(std::move(write)),
       draining_(draining),
@@ -31,6 +32,7 @@ absl::StatusOr<bool> FrameStream::Read(google::protobuf::MessageLite& message) {
     if (context_.IsCancelled()) return ClientGone();
     return false;
   }
+  RETURN_IF_ERROR(caller_.Check().status());
   RETURN_IF_ERROR(decoder_.Decode(frame, message));
   return true;
 }
@@ -65,6 +67,7 @@ absl::Status FrameStream::WriteFrame(const grpc::ByteBuffer& frame) {
 absl::StatusOr<bool> FrameStream::NoticeIsDue(const std::string& reason) {
   if (draining_) return Stopping();
   if (context_.IsCancelled()) return ClientGone();
+  RETURN_IF_ERROR(caller_.Check().status());
   const absl::Time now = absl::Now();
   if (reason == last_reason_ && now < last_notice_ + kNoticeInterval) return false;
   last_reason_ = reason;

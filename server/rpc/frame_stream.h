@@ -13,6 +13,7 @@
 #include "server/model/observer.h"
 #include "server/model/reading.h"
 #include "server/model/waiter.h"
+#include "server/rpc/security.h"
 #include "server/rpc/update_writer.h"
 #include "server/shard/staged_values.h"
 
@@ -26,8 +27,10 @@ class FrameStream {
   using RawWrite = std::function<bool(const grpc::ByteBuffer&)>;
 
   // `draining` is the server's: once it is set, every wait ends with Unavailable.
-  FrameStream(grpc::ServerContext& context, RawRead read, RawWrite write,
+  FrameStream(grpc::ServerContext& context, Caller& caller, RawRead read, RawWrite write,
               const std::atomic<bool>& draining, Observer& observer);
+
+  Caller& caller() { return caller_; }
 
   // Reads the next message, leaving its data for Stage. False if the client has sent its last.
   absl::StatusOr<bool> Read(google::protobuf::MessageLite& message);
@@ -60,6 +63,7 @@ class FrameStream {
   absl::StatusOr<bool> NoticeIsDue(const std::string& reason);
 
   grpc::ServerContext& context_;
+  Caller& caller_;
   const RawRead read_;
   const RawWrite write_;
   const std::atomic<bool>& draining_;

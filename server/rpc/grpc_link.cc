@@ -3,6 +3,7 @@
 #include <grpcpp/client_context.h>
 #include <grpcpp/completion_queue.h>
 #include <grpcpp/generic/generic_stub.h>
+#include <grpcpp/impl/codegen/proto_utils.h>
 
 #include <chrono>
 #include <deque>
@@ -41,6 +42,7 @@ class Fan {
   void Start(const Channel& channel, const Request& request, Clock::time_point deadline) {
     Call& call = calls_.emplace_back();
     call.context.set_deadline(deadline);
+    channel.Sign(call.context);
     call.reader = grpc::TemplatedGenericStub<Request, Response>(channel.get())
                       .PrepareUnaryCall(&call.context, path_, request, &queue_);
     call.reader->StartCall();
@@ -84,7 +86,13 @@ class Fan {
     }
     if (absl::IsUnimplemented(status)) return Unavailable("the server there is not of a cluster");
     if (absl::IsUnavailable(status) && absl::StrContains(status.message(), "failed to connect")) {
-      return Unavailable("it is down");
+      const bool handshake = absl::StrContains(status.message(), "andshake") ||
+                             absl::StrContains(status.message(), "certificate");
+      return Unavailable(handshake ? "TLS with it failed; check the certificates and --tls-peer-ca"
+                                   : "it is down");
+    }
+    if (absl::IsUnauthenticated(status) || absl::IsPermissionDenied(status)) {
+      return Unavailable("it refuses this server's token; give every server the same peer token");
     }
     if (absl::IsUnknown(status) || absl::IsInternal(status)) return Unavailable(status.message());
     return status;
@@ -97,8 +105,8 @@ class Fan {
 
 class GrpcLink final : public ShardLink {
  public:
-  explicit GrpcLink(const ModelOptions& options) : own_(options.shard) {
-    for (const std::string& address : options.cluster) channels_.emplace_back(address);
+  GrpcLink(const ModelOptions& options, const Credentials& credentials) : own_(options.shard) {
+    for (const std::string& address : options.cluster) channels_.emplace_back(address, credentials);
   }
 
   std::vector<absl::StatusOr<peer::Greeting>> Greet(const peer::GreetRequest& request) override {
@@ -139,8 +147,9 @@ class GrpcLink final : public ShardLink {
 
 }  // namespace
 
-std::unique_ptr<ShardLink> NewGrpcLink(const ModelOptions& options) {
-  return std::make_unique<GrpcLink>(options);
+std::unique_ptr<ShardLink> NewGrpcLink(const ModelOptions& options,
+                                       const Credentials& credentials) {
+  return std::make_unique<GrpcLink>(options, credentials);
 }
 
 }  // namespace stepwell::server

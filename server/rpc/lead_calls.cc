@@ -108,13 +108,16 @@ absl::Status ServeImport(Registry& registry, FrameStream& stream) {
 
 // Adds a call that `act` answers, given the model that its request names.
 template <typename Request, typename Act>
-void AddModelCall(Service& service, Registry& registry, const char* method, Act act) {
-  service.AddUnary<Request>(kClientCalls, method, [&registry, act](const Request& request) {
-    const auto model = registry.Find(request.model());
-    auto response = model.ok() ? act(**model, request) : model.status();
-    if (!response.ok()) response = server::About(request.model(), "", response.status());
-    return response;
-  });
+void AddModelCall(Service& service, Registry& registry, const char* method, Access access,
+                  Act act) {
+  service.AddUnary<Request>(
+      {kClientCalls, method, access}, [&registry, act](const Request& request, Caller& caller) {
+        const absl::Status allowed = caller.Claim(request.model());
+        const auto model = allowed.ok() ? registry.Find(request.model()) : allowed;
+        auto response = model.ok() ? act(**model, request) : model.status();
+        if (!response.ok()) response = server::About(request.model(), "", response.status());
+        return response;
+      });
 }
 
 template <typename Response>
@@ -125,11 +128,11 @@ absl::StatusOr<Response> EmptyUnless(absl::Status status) {
 
 void AddRecordCalls(Service& service, Registry& registry) {
   AddModelCall<v1::CreateCheckpointRequest>(
-      service, registry, "CreateCheckpoint", [](Model& model, const auto& request) {
+      service, registry, "CreateCheckpoint", Access::kWrite, [](Model& model, const auto& request) {
         return model.CreateCheckpoint(request.name(), request.request_id());
       });
   AddModelCall<v1::ListCheckpointsRequest>(
-      service, registry, "ListCheckpoints",
+      service, registry, "ListCheckpoints", Access::kRead,
       [](Model& model, const auto& /*request*/) -> absl::StatusOr<v1::ListCheckpointsResponse> {
         ASSIGN_OR_RETURN(const std::vector<v1::Checkpoint> checkpoints, model.ListCheckpoints());
         v1::ListCheckpointsResponse response;
@@ -137,15 +140,16 @@ void AddRecordCalls(Service& service, Registry& registry) {
         return response;
       });
   AddModelCall<v1::DeleteCheckpointRequest>(
-      service, registry, "DeleteCheckpoint", [](Model& model, const auto& request) {
+      service, registry, "DeleteCheckpoint", Access::kAdmin, [](Model& model, const auto& request) {
         return EmptyUnless<v1::DeleteCheckpointResponse>(model.DeleteCheckpoint(request.name()));
       });
-  AddModelCall<v1::RestoreRequest>(service, registry, "Restore",
+  AddModelCall<v1::RestoreRequest>(service, registry, "Restore", Access::kAdmin,
                                    [](Model& model, const auto& request) {
                                      return model.Restore(request.name(), request.request_id());
                                    });
   AddModelCall<v1::DeleteRequest>(
-      service, registry, "Delete", [&registry](Model& /*model*/, const auto& request) {
+      service, registry, "Delete", Access::kAdmin,
+      [&registry](Model& /*model*/, const auto& request) {
         return EmptyUnless<v1::DeleteResponse>(registry.Delete(request.model()));
       });
 }
@@ -153,28 +157,37 @@ void AddRecordCalls(Service& service, Registry& registry) {
 }  // namespace
 
 void AddLeadCalls(Service& service, Registry& registry, ShardLink* link) {
-  for (const auto& [method, serve] :
-       {std::pair("Open", &ServeOpen), std::pair("Step", &ServeStep), std::pair("Pull", &ServePull),
-        std::pair("Upload", &ServeUpload), std::pair("Import", &ServeImport)}) {
-    service.AddStream(kClientCalls, method, std::bind_front(serve, std::ref(registry)));
-  }
-  service.AddUnary<v1::CloseRequest>(kClientCalls, "Close", [&](const v1::CloseRequest& request) {
-    const auto model = registry.Find(request.session());
-    return EmptyUnless<v1::CloseResponse>(
-        About(request.session(), model.ok() ? (*model)->Close(request.session()) : model.status()));
-  });
+  const auto add_stream = [&](const char* method, Access access, auto serve) {
+    service.AddStream({kClientCalls, method, access}, std::bind_front(serve, std::ref(registry)));
+  };
+  add_stream("Open", Access::kWrite, ServeOpen);
+  add_stream("Step", Access::kWrite, ServeStep);
+  add_stream("Pull", Access::kRead, ServePull);
+  add_stream("Upload", Access::kWrite, ServeUpload);
+  add_stream("Import", Access::kWrite, ServeImport);
+  service.AddUnary<v1::CloseRequest>(
+      {kClientCalls, "Close", Access::kWrite},
+      [&](const v1::CloseRequest& request, Caller& caller) {
+        const absl::Status allowed = caller.Claim(ModelOf(request));
+        const auto model = allowed.ok() ? registry.Find(request.session()) : allowed;
+        return EmptyUnless<v1::CloseResponse>(About(
+            request.session(), model.ok() ? (*model)->Close(request.session()) : model.status()));
+      });
   AddRecordCalls(service, registry);
 
   const Context& context = registry.context();
   AddStatusCalls(service, context.options, link,
                  [&](const std::string& model) { return registry.Status(model); });
   if (link == nullptr) return;
-  service.AddUnary<peer::GreetRequest>(kPeerCalls, "Greet", [&](const peer::GreetRequest& request) {
-    absl::StatusOr<peer::Greeting> greeting = Introduce(context.volume.label(), context.options);
-    if (request.has_status())
-      *greeting->mutable_status() = registry.Status(request.status().model());
-    return greeting;
-  });
+  service.AddUnary<peer::GreetRequest>({kPeerCalls, "Greet", Access::kPeer},
+                                       [&](const peer::GreetRequest& request, Caller& /*caller*/) {
+                                         absl::StatusOr<peer::Greeting> greeting =
+                                             Introduce(context.volume.label(), context.options);
+                                         if (request.has_status())
+                                           *greeting->mutable_status() =
+                                               registry.Status(request.status().model());
+                                         return greeting;
+                                       });
 }
 
 }  // namespace stepwell::server

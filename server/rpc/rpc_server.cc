@@ -4,6 +4,7 @@
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/security/server_credentials.h>
+#include <grpcpp/security/tls_credentials_options.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 
@@ -35,9 +36,24 @@ void Configure(grpc::ServerBuilder& builder) {
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 60'000);
 }
 
+// New connections get whatever the files hold, within a second of a change.
+std::shared_ptr<grpc::ServerCredentials> ServerCredentials(const SecurityOptions& files) {
+  namespace tls = grpc::experimental;
+  if (!files.tls()) return grpc::InsecureServerCredentials();
+  tls::TlsServerCredentialsOptions options(std::make_shared<tls::FileWatcherCertificateProvider>(
+      files.key, files.cert, files.client_ca, /*refresh_interval_sec=*/1));
+  options.watch_identity_key_cert_pairs();
+  if (!files.client_ca.empty()) {
+    options.watch_root_certs();
+    options.set_cert_request_type(GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
+  }
+  return tls::TlsServerCredentials(options);
+}
+
 class GrpcServer final : public RpcServer {
  public:
-  explicit GrpcServer(Context& context) : service_(context) {}
+  GrpcServer(Context& context, const Security& security)
+      : security_(security.options()), service_(context, security.tokens()) {}
 
   Service& service() { return service_; }
 
@@ -57,7 +73,7 @@ class GrpcServer final : public RpcServer {
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
     Configure(builder);
-    builder.AddListeningPort(address, grpc::InsecureServerCredentials(), &port_);
+    builder.AddListeningPort(address, ServerCredentials(security_), &port_);
     builder.RegisterService(&service_);
     server_ = builder.BuildAndStart();
     if (!server_) return false;
@@ -68,6 +84,7 @@ class GrpcServer final : public RpcServer {
   int port() const override { return port_; }
 
  private:
+  const SecurityOptions security_;
   Service service_;
   int port_ = 0;
   std::unique_ptr<grpc::Server> server_;
@@ -83,15 +100,17 @@ absl::StatusOr<std::unique_ptr<RpcServer>> Listening(std::unique_ptr<GrpcServer>
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const std::string& address,
+                                                            const Security& security,
                                                             Registry& registry, ShardLink* link) {
-  auto server = std::make_unique<GrpcServer>(registry.context());
+  auto server = std::make_unique<GrpcServer>(registry.context(), security);
   AddLeadCalls(server->service(), registry, link);
   return Listening(std::move(server), address);
 }
 
 absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const std::string& address,
+                                                            const Security& security,
                                                             Follower& follower, ShardLink& link) {
-  auto server = std::make_unique<GrpcServer>(follower.context());
+  auto server = std::make_unique<GrpcServer>(follower.context(), security);
   AddFollowerCalls(server->service(), follower, link);
   return Listening(std::move(server), address);
 }

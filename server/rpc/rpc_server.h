@@ -9,6 +9,7 @@ namespace stepwell::server {
 
 class Follower;
 class Registry;
+class Security;
 class ShardLink;
 
 // The gRPC listener: Stepwell's services, health and reflection.
@@ -18,8 +19,10 @@ class RpcServer {
   // which must outlive the server. `link` is null for a server that is alone. Fails if the address
   // is taken or is not this machine's.
   static absl::StatusOr<std::unique_ptr<RpcServer>> Start(const std::string& address,
+                                                          const Security& security,
                                                           Registry& registry, ShardLink* link);
   static absl::StatusOr<std::unique_ptr<RpcServer>> Start(const std::string& address,
+                                                          const Security& security,
                                                           Follower& follower, ShardLink& link);
 
   // Drains: reports NOT_SERVING, ends every wait with Unavailable, gives calls that are under way a

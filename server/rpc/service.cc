@@ -1,5 +1,7 @@
 #include "server/rpc/service.h"
 
+#include <grpcpp/impl/rpc_service_method.h>
+#include <grpcpp/support/method_handler.h>
 #include <grpcpp/support/sync_stream.h>
 
 #include "base/errors.h"
@@ -8,47 +10,73 @@
 #include "server/shard/limits.h"
 
 namespace stepwell::server {
+namespace {
+
+std::string HeaderOf(const grpc::ServerContext& call, const char* name) {
+  const auto found = call.client_metadata().find(name);
+  if (found == call.client_metadata().end()) return "";
+  return {found->second.data(), found->second.size()};
+}
+
+}  // namespace
+
+using grpc::ByteBuffer;
+using grpc::internal::RpcMethod;
+using grpc::internal::RpcServiceMethod;
 
 // On the wire, a call that streams one way is a two-way stream with one message the other way.
-void Service::AddStream(const char* service, const char* method,
-                        std::function<absl::Status(FrameStream&)> handler) {
-  using grpc::ByteBuffer;
-  const auto serve = [handler = std::move(handler)](
+void Service::AddStream(const Method& method, Handler handler) {
+  const auto serve = [access = method.access, handler = std::move(handler)](
                          Service* self, grpc::ServerContext* call,
                          grpc::ServerReaderWriter<ByteBuffer, ByteBuffer>* raw) {
-    FrameStream stream(
-        *call, [raw](ByteBuffer& frame) { return raw->Read(&frame); },
-        [raw](const ByteBuffer& frame) { return raw->Write(frame); }, self->draining_,
-        self->context_.observer);
-    return self->Admit(*call, [&] { return handler(stream); });
+    return ToGrpc(self->Serve(
+        *call, access, handler, [raw](ByteBuffer& frame) { return raw->Read(&frame); },
+        [raw](const ByteBuffer& frame) { return raw->Write(frame); }));
   };
   // gRPC takes ownership of both.
-  AddMethod(new grpc::internal::RpcServiceMethod(
-      Path(service, method), grpc::internal::RpcMethod::BIDI_STREAMING,
+  AddMethod(new RpcServiceMethod(
+      Path(method), RpcMethod::BIDI_STREAMING,
       new grpc::internal::BidiStreamingHandler<Service, ByteBuffer, ByteBuffer>(serve, this)));
 }
 
-const char* Service::Path(const char* service, const char* method) {
-  return paths_.emplace_back(absl::StrCat(service, method)).c_str();
+void Service::AddRawUnary(const Method& method, Handler handler) {
+  const auto serve = [access = method.access, handler = std::move(handler)](
+                         Service* self, grpc::ServerContext* call, const ByteBuffer* request,
+                         ByteBuffer* response) {
+    const auto read = [request](ByteBuffer& frame) { return (frame = *request).Valid(); };
+    const auto write = [response](const ByteBuffer& frame) { return (*response = frame).Valid(); };
+    return ToGrpc(self->Serve(*call, access, handler, read, write));
+  };
+  AddMethod(new RpcServiceMethod(
+      Path(method), RpcMethod::NORMAL_RPC,
+      new grpc::internal::RpcMethodHandler<Service, ByteBuffer, ByteBuffer>(serve, this)));
+}
+
+const char* Service::Path(const Method& method) {
+  return paths_.emplace_back(absl::StrCat(method.service, method.name)).c_str();
 }
 
 absl::Status Service::CheckAddressee(const grpc::ServerContext& call) const {
-  const auto wanted = call.client_metadata().find(kShardHeader);
+  const std::string wanted = HeaderOf(call, kShardHeader);
   const std::string own = std::to_string(context_.options.shard);
-  if (wanted == call.client_metadata().end() || wanted->second == own) return absl::OkStatus();
+  if (wanted.empty() || wanted == own) return absl::OkStatus();
   return Unavailable(kWrongServer, ": this address leads to shard ", own);
 }
 
-grpc::Status Service::Admit(const grpc::ServerContext& call,
-                            absl::FunctionRef<absl::Status()> serve) {
-  if (draining_) return ToGrpc(Unavailable("the server is stopping"));
-  if (const absl::Status status = CheckAddressee(call); !status.ok()) return ToGrpc(status);
+absl::Status Service::Serve(grpc::ServerContext& call, Access access, const Handler& handler,
+                            FrameStream::RawRead read, FrameStream::RawWrite write) {
+  if (draining_) return Unavailable("the server is stopping");
+  Caller caller(tokens_, HeaderOf(call, "authorization"), access);
+  RETURN_IF_ERROR(caller.Check().status());
+  RETURN_IF_ERROR(CheckAddressee(call));
+
+  FrameStream stream(call, caller, std::move(read), std::move(write), draining_, context_.observer);
   // Not ResourceExhausted, which would tell a client that is retrying a push that it was refused.
-  const absl::Status status =
-      ++calls_ <= kMaxCalls ? serve()
+  absl::Status status = ++calls_ <= kMaxCalls
+                            ? handler(stream)
                             : Unavailable("the server already has ", kMaxCalls, " calls under way");
   --calls_;
-  return ToGrpc(status);
+  return status;
 }
 
 }  // namespace stepwell::server

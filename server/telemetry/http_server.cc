@@ -5,6 +5,8 @@
 #include <array>
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/ip/tcp.hpp>
+#include <boost/asio/ssl/context.hpp>
+#include <boost/asio/ssl/stream.hpp>
 #include <boost/asio/steady_timer.hpp>
 #include <boost/beast/core/flat_buffer.hpp>
 #include <boost/beast/http/empty_body.hpp>
@@ -14,6 +16,7 @@
 #include <boost/beast/http/write.hpp>
 #include <chrono>
 #include <memory>
+#include <optional>
 #include <utility>
 
 #include "base/errors.h"
@@ -29,10 +32,12 @@ using boost::system::error_code;
 // An accept fails when descriptors have run out, and would fail again if it were retried at once.
 constexpr std::chrono::milliseconds kAcceptRetryDelay{100};
 
+constexpr char kTlsHandshake = 0x16;  // The first byte of one.
+
 // What the listener shares with its connections.
 struct Site {
   HttpHandler handler;
-  HttpLimits limits;
+  HttpOptions options;
   int connections = 0;
 };
 
@@ -48,17 +53,48 @@ class Connection : public std::enable_shared_from_this<Connection> {
   ~Connection() { --site_->connections; }
 
   void Start() {
-    deadline_.expires_after(absl::ToChronoNanoseconds(site_->limits.timeout));
+    deadline_.expires_after(absl::ToChronoNanoseconds(site_->options.timeout));
     deadline_.async_wait([weak = weak_from_this()](error_code error) {
       if (const auto self = weak.lock()) self->socket_.close(error);
     });
-    parser_.header_limit(site_->limits.request_bytes);
-    http::async_read_header(
-        socket_, buffer_, parser_,
-        [self = shared_from_this()](error_code error, size_t) { self->Send(self->Answer(error)); });
+    parser_.header_limit(site_->options.request_bytes);
+    socket_.async_receive(asio::buffer(discarded_, 1), tcp::socket::message_peek,
+                          [self = shared_from_this()](error_code error, size_t) {
+                            if (error) return;
+                            const bool tls = self->discarded_[0] == kTlsHandshake;
+                            tls ? self->ShakeHands() : self->Serve(self->socket_);
+                          });
   }
 
  private:
+  void ShakeHands() {
+    error_code error;
+    asio::ssl::context context(asio::ssl::context::tls_server);
+    SSL_CTX_set_min_proto_version(context.native_handle(), TLS1_2_VERSION);
+    context.set_password_callback([](size_t, auto) { return std::string(); });
+    context.use_certificate_chain_file(site_->options.cert, error);
+    if (!error) context.use_private_key_file(site_->options.key, asio::ssl::context::pem, error);
+    if (error) return;
+    auto& stream = tls_.emplace(socket_, context);  // It keeps a reference of its own.
+    stream.async_handshake(asio::ssl::stream_base::server,
+                           [self = shared_from_this(), &stream](error_code failure) {
+                             if (!failure) self->Serve(stream);
+                           });
+  }
+
+  template <typename Stream>
+  void Serve(Stream& stream) {
+    http::async_read_header(
+        stream, buffer_, parser_, [self = shared_from_this(), &stream](error_code error, size_t) {
+          self->Prepare(self->Answer(error));
+          http::async_write(stream, self->response_, [self](error_code failure, size_t) {
+            if (failure) return;
+            self->socket_.shutdown(tcp::socket::shutdown_send, failure);
+            self->DiscardInput();
+          });
+        });
+  }
+
   HttpResponse Answer(error_code read_error) const {
     if (read_error == http::error::header_limit) return {431, "The request is too large.\n"};
     if (read_error && read_error != http::error::body_limit)
@@ -69,21 +105,19 @@ class Connection : public std::enable_shared_from_this<Connection> {
     }
     if (read_error || !parser_.is_done()) return {413, "A request may have no body.\n"};
     const auto path = request.target().substr(0, request.target().find('?'));
-    return site_->handler(std::string(path.data(), path.size()));
+    const auto authorization = request[http::field::authorization];
+    return site_->handler(
+        {{path.data(), path.size()}, {authorization.data(), authorization.size()}});
   }
 
-  void Send(HttpResponse answer) {
+  void Prepare(HttpResponse answer) {
     response_.result(answer.code);
     response_.keep_alive(false);
     response_.set(http::field::allow, "GET, HEAD");
     response_.set(http::field::content_type, answer.content_type);
+    for (const auto& [name, value] : answer.headers) response_.set(name, value);
     response_.content_length(answer.body.size());
     if (parser_.get().method() != http::verb::head) response_.body() = std::move(answer.body);
-    http::async_write(socket_, response_, [self = shared_from_this()](error_code error, size_t) {
-      if (error) return;
-      self->socket_.shutdown(tcp::socket::shutdown_send, error);
-      self->DiscardInput();
-    });
   }
 
   // Closing with input unread resets the connection, and the client could lose the response.
@@ -96,6 +130,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   const std::shared_ptr<Site> site_;
   tcp::socket socket_;
+  std::optional<asio::ssl::stream<tcp::socket&>> tls_;
   asio::steady_timer deadline_;
   boost::beast::flat_buffer buffer_;
   http::request_parser<http::empty_body> parser_;
@@ -119,7 +154,7 @@ class Listener : public std::enable_shared_from_this<Listener> {
 
  private:
   void Admit(tcp::socket socket) {
-    if (site_->connections < site_->limits.connections) {
+    if (site_->connections < site_->options.connections) {
       std::make_shared<Connection>(std::move(socket), site_)->Start();
     }
     Accept();
@@ -138,13 +173,13 @@ class Listener : public std::enable_shared_from_this<Listener> {
 }  // namespace
 
 absl::StatusOr<int> ServeHttp(asio::io_context& io, const std::string& host, int port,
-                              HttpHandler handler, const HttpLimits& limits) {
+                              HttpHandler handler, const HttpOptions& options) {
   try {
     const auto found =
         tcp::resolver(io).resolve(host, std::to_string(port), tcp::resolver::numeric_service);
     tcp::acceptor acceptor(io, found.begin()->endpoint(), /*reuse_addr=*/true);
     const int bound_port = acceptor.local_endpoint().port();
-    std::make_shared<Listener>(std::move(acceptor), Site{std::move(handler), limits})->Accept();
+    std::make_shared<Listener>(std::move(acceptor), Site{std::move(handler), options})->Accept();
     return bound_port;
   } catch (const boost::system::system_error& failure) {
     return Unavailable(failure.code().message());

@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <functional>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
@@ -19,12 +21,23 @@ struct HttpResponse {
   unsigned code = 200;
   std::string body;
   std::string content_type = "text/plain; charset=utf-8";
+  std::vector<std::pair<std::string, std::string>> headers;
 };
 
-// Answers a request for a path, which comes without its query. Must not block.
-using HttpHandler = std::function<HttpResponse(const std::string& path)>;
+struct HttpRequest {
+  std::string path;           // Without its query.
+  std::string authorization;  // The header of that name.
+};
 
-struct HttpLimits {
+// Must not block.
+using HttpHandler = std::function<HttpResponse(const HttpRequest& request)>;
+
+struct HttpOptions {
+  // PEM files, read for each connection. With them the port speaks HTTPS as well as plain HTTP,
+  // which is all that some probes can.
+  std::string cert;
+  std::string key;
+
   // For the request line and headers. A request may have no body.
   uint32_t request_bytes = 16 << 10;
   // For a whole connection, from its accept to its close.
@@ -36,6 +49,6 @@ struct HttpLimits {
 // Listens on `host` and `port` (0 picks a free one), and returns the port. Serves on `io`, which
 // one thread must run, until `io` is destroyed. A failure's message is only the system's reason.
 absl::StatusOr<int> ServeHttp(boost::asio::io_context& io, const std::string& host, int port,
-                              HttpHandler handler, const HttpLimits& limits = {});
+                              HttpHandler handler, const HttpOptions& options = {});
 
 }  // namespace stepwell::server

@@ -84,7 +84,7 @@ class SpreadCluster(Cluster):
     def start(self, *shards):
         for shard in shards or [s for s, server in enumerate(self.servers) if server is None]:
             with self.links[shard].far_end():
-                super().start(shard, listen=f"{self.links[shard].host}:{_PORT}")
+                super().start(shard, listen=f"{self.links[shard].host}:{_PORT}", insecure=True)
         return self
 
     def move(self, destinations):

@@ -12,6 +12,7 @@ from stepwell._arguments import optional_text, seconds, text, whole_number
 from stepwell._arrays import CODES, wire_dtype
 from stepwell._call import Call, Wait
 from stepwell._connection import Connection, one_answer
+from stepwell._credentials import Credentials, File
 from stepwell._errors import Error, InvalidArgument, NotFound, Timeout, Unavailable
 from stepwell._model import Model
 from stepwell._optimizers import Clip, Group, Optimizer, hyperparameters
@@ -38,6 +39,11 @@ def connect(
     timeout: float = 600.0,
     connect_timeout: float | None = None,
     transport: Literal["auto", "tcp"] = "auto",
+    token: str | None = None,
+    token_file: File | None = None,
+    ca: File | None = None,
+    cert: File | None = None,
+    key: File | None = None,
 ) -> "Client":
     """Connects to a server. Raises `Unavailable` if there is none.
 
@@ -51,21 +57,30 @@ def connect(
             have killed the server too.
         transport: With "auto", a step's values go through shared memory if the server is on this
             host, and otherwise over TCP.
+        token: For a server with tokens. Default: $STEPWELL_TOKEN.
+        token_file: Has the token, and is read again for each call. Default: $STEPWELL_TOKEN_FILE.
+        ca: Turns TLS on: the PEM file of the CA that signed the servers' certificates, or "system".
+            Default: $STEPWELL_CA.
+        cert: A PEM file, for a server that asks for a certificate. Default: $STEPWELL_CERT.
+        key: That of `cert`. Default: $STEPWELL_KEY.
     """
     address = address or os.environ.get("STEPWELL_ADDRESS") or "127.0.0.1:7450"
     timeout = seconds("timeout", timeout)
     if connect_timeout is None:
         restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
         connect_timeout = timeout if restarted else min(timeout, 3.0)
-    connection = Connection(address, timeout, transport)
+    credentials = Credentials(token, token_file, ca, cert, key)
+    connection = Connection(address, timeout, transport, credentials)
     wait = connection.start_wait(seconds("connect_timeout", connect_timeout))
     try:
         connection.learn_layout(wait)
     except Error as error:
         if not isinstance(error, Timeout) and type(error) is not Error:
             raise
+        hint = "check the certificates" if credentials.tls else "give ca= if it needs TLS"
         raise Unavailable(
-            f"no Stepwell server at {address}; start stepwell-server, or set STEPWELL_ADDRESS"
+            f"no Stepwell server at {address}; start stepwell-server, or set STEPWELL_ADDRESS, "
+            f"or {hint}"
         ) from error
     return Client(connection)
 

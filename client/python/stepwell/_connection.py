@@ -10,6 +10,7 @@ from typing import TypeVar
 from google.protobuf.message import Message
 
 from stepwell._call import Call, Route, ThreadedCall, Wait
+from stepwell._credentials import Credentials
 from stepwell._direct_call import start_direct_call
 from stepwell._errors import Error, InvalidArgument, Unavailable
 from stepwell._grpc import grpc, keep_in_children
@@ -64,7 +65,9 @@ class Connection:
     Thread-safe, and only for the process that made it.
     """
 
-    def __init__(self, address: str, timeout: float, transport: str = "auto") -> None:
+    def __init__(
+        self, address: str, timeout: float, transport: str, credentials: Credentials
+    ) -> None:
         if transport not in ("auto", "tcp"):
             raise InvalidArgument(f'transport must be "auto" or "tcp", not {transport!r}')
         self.address = _check_address(address)
@@ -75,6 +78,7 @@ class Connection:
             )
         _keep_frames_mapped()
         self.transport = transport
+        self._credentials = credentials
         self._timeout = timeout
         self._pid = os.getpid()
         self._answer = f"the server at {address} to answer"
@@ -101,7 +105,10 @@ class Connection:
     def _new_channel(self, address: str) -> grpc.Channel:
         loopback = address.startswith(("127.", "localhost:", "[::1]:"))
         options = [*_CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(not loopback))]
-        channel = grpc.insecure_channel(address, options)
+        if self._credentials.tls:
+            channel = grpc.secure_channel(address, self._credentials.for_channel(), options)
+        else:
+            channel = grpc.insecure_channel(address, options)
         keep_in_children(channel)
         return channel
 
@@ -128,11 +135,12 @@ class Connection:
         A `direct` call is quicker, but sends only while it is being read or flushed.
         """
         path = f"/stepwell.v1.ParameterServer/{method}"
+        signed = self._credentials.metadata()
         if shard is None or self.shards == 1:
-            route = Route(self._entry, path, (), wait_for_ready=False)
+            route = Route(self._entry, path, signed, wait_for_ready=False)
         else:
             # Waiting for one shard is better than sending the others the same push over and over.
-            addressed = (("stepwell-shard", str(shard)),)
+            addressed = (*signed, ("stepwell-shard", str(shard)))
             route = Route(self._channels[shard], path, addressed, wait_for_ready=method == "Step")
         return (direct and start_direct_call(route)) or ThreadedCall(route)
 

@@ -25,7 +25,7 @@ using ::testing::StartsWith;
 
 constexpr const char* kRequest = "GET /page HTTP/1.1\r\n\r\n";
 
-HttpResponse EchoPath(const std::string& path) { return {200, path, "text/x-path"}; }
+HttpResponse EchoPath(const HttpRequest& request) { return {200, request.path, "text/x-path"}; }
 
 // Sends `request`, and returns all that arrives before the server closes its side.
 std::string Exchange(tcp::socket socket, const std::string& request) {
@@ -43,7 +43,7 @@ class HttpServerTest : public ::testing::Test {
     if (thread_.joinable()) thread_.join();
   }
 
-  void Serve(const HttpLimits& limits = {.timeout = testing::kPatience}) {
+  void Serve(const HttpOptions& limits = {.timeout = testing::kPatience}) {
     ASSERT_OK_AND_ASSIGN(port_, ServeHttp(io_, "127.0.0.1", 0, EchoPath, limits));
     thread_ = std::thread([this] { io_.run(); });
   }

@@ -15,6 +15,7 @@
 //   kNotFound            NotFound           No such model or checkpoint.
 //   kAlreadyExists       AlreadyExists      The name belongs to another run or checkpoint.
 //   kResourceExhausted   ResourceExhausted  Memory, disk or a stated limit.
+//   kPermissionDenied    PermissionDenied   The token is missing, unknown, or not for this call.
 //   kUnavailable         Unavailable        Connect found no server.
 //   kDeadlineExceeded    Timeout            The message says who was awaited.
 //   kFailedPrecondition  Fenced             The worker has opened the model again elsewhere.
@@ -53,6 +54,17 @@ struct ConnectOptions {
   // How long Connect waits for a server to appear, if that is less than `timeout`.
   absl::Duration connect_timeout = absl::Seconds(3);
   Transport transport = Transport::kAuto;
+
+  // Each of these that is empty is taken from its variable, such as $STEPWELL_TOKEN_FILE.
+
+  std::string token;
+  // Has the token, and is read again for each call.
+  std::string token_file;
+  // Turns TLS on: the PEM file of the CA that signed the servers' certificates, or "system".
+  std::string ca;
+  // PEM files, for a server that asks clients for a certificate.
+  std::string cert;
+  std::string key;
 };
 
 struct CopyOptions {

@@ -17,7 +17,16 @@ from stepwell.torch._options import Translator
 from stepwell.torch._overlap import Overlap
 from stepwell.torch._tracking import Stateful, Tracker
 
-_CONNECT_OPTIONS = ("timeout", "connect_timeout", "transport")
+_CONNECT_OPTIONS = (
+    "timeout",
+    "connect_timeout",
+    "transport",
+    "token",
+    "token_file",
+    "ca",
+    "cert",
+    "key",
+)
 _HOOKS = ("step", "state_dict", "load_state_dict")
 
 

@@ -1,0 +1,53 @@
+#include "client/cpp/client_credentials.h"
+
+#include <string>
+
+#include "absl/strings/ascii.h"
+#include "base/errors.h"
+#include "base/status_macros.h"
+#include "base/text.h"
+#include "base/text_file.h"
+#include "client/cpp/seat.h"
+
+namespace stepwell {
+inline namespace client {
+namespace {
+
+std::string Chosen(const std::string& given, const char* variable) {
+  return std::string(
+      absl::StripAsciiWhitespace(given.empty() ? EnvironmentOr(variable, "") : given));
+}
+
+absl::StatusOr<std::string> CheckedToken(const std::string& text) {
+  std::string token(absl::StripAsciiWhitespace(text));
+  if (IsWellFormedToken(token)) return token;
+  return InvalidArgument("a token is one word of visible ASCII; give it without its role");
+}
+
+absl::StatusOr<std::string> ReadToken(const std::string& path) {
+  const absl::StatusOr<std::string> text = ReadTextFile(path);
+  RETURN_IF_ERROR(Annotate(text.status(), "cannot read the token from ", Quoted(path)));
+  return CheckedToken(*text);
+}
+
+}  // namespace
+
+absl::StatusOr<Credentials> CredentialsFor(const ConnectOptions& options) {
+  Credentials credentials{.ca = Chosen(options.ca, "STEPWELL_CA"),
+                          .cert = Chosen(options.cert, "STEPWELL_CERT"),
+                          .key = Chosen(options.key, "STEPWELL_KEY")};
+  RETURN_IF_ERROR(credentials.Check());
+
+  // What the caller gives beats the environment, and a token beats a file.
+  const std::string token =
+      options.token_file.empty() ? Chosen(options.token, "STEPWELL_TOKEN") : options.token;
+  const std::string file = token.empty() ? Chosen(options.token_file, "STEPWELL_TOKEN_FILE") : "";
+  ASSIGN_OR_RETURN(const std::string first, file.empty() ? CheckedToken(token) : ReadToken(file));
+  credentials.token = [first, file] {
+    return file.empty() ? first : ReadToken(file).value_or(first);
+  };
+  return credentials;
+}
+
+}  // namespace client
+}  // namespace stepwell

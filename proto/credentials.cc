@@ -1,0 +1,62 @@
+#include "proto/credentials.h"
+
+#include <openssl/err.h>
+#include <openssl/pem.h>
+#include <openssl/x509.h>
+
+#include <algorithm>
+#include <memory>
+
+#include "absl/strings/ascii.h"
+#include "base/errors.h"
+#include "base/status_macros.h"
+#include "base/text.h"
+#include "base/text_file.h"
+
+namespace stepwell {
+namespace {
+
+template <typename T>
+using Owned = std::unique_ptr<T, void (*)(T*)>;
+
+// OpenSSL would otherwise ask for a pass phrase on the terminal.
+int NoPassPhrase(char* /*buffer*/, int /*size*/, int /*writing*/, void* /*data*/) { return -1; }
+
+template <typename T>
+absl::StatusOr<Owned<T>> ReadPem(const std::filesystem::path& path, const char* what,
+                                 T* (*parse)(BIO*, T**, pem_password_cb*, void*),
+                                 void (*release)(T*)) {
+  const absl::StatusOr<std::string> text = ReadTextFile(path);
+  RETURN_IF_ERROR(Annotate(text.status(), "cannot read ", what, " from ", Quoted(path)));
+  const Owned<BIO> source(BIO_new_mem_buf(text->data(), static_cast<int>(text->size())),
+                          BIO_free_all);
+  Owned<T> parsed(parse(source.get(), nullptr, NoPassPhrase, nullptr), release);
+  ERR_clear_error();
+  if (!parsed) return InvalidArgument(Quoted(path), " is not ", what, " in PEM form");
+  return parsed;
+}
+
+}  // namespace
+
+absl::Status Credentials::Check() const {
+  if (!ca.empty() && ca != kSystemRoots) {
+    RETURN_IF_ERROR(ReadPem(ca, "a CA's certificate", PEM_read_bio_X509, X509_free).status());
+  }
+  if (cert.empty() != key.empty()) return InvalidArgument("a certificate and its key go together");
+  if (cert.empty()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const auto leaf, ReadPem(cert, "a certificate", PEM_read_bio_X509, X509_free));
+  ASSIGN_OR_RETURN(const auto secret, ReadPem(key, "an unencrypted private key",
+                                              PEM_read_bio_PrivateKey, EVP_PKEY_free));
+  const bool paired = X509_check_private_key(leaf.get(), secret.get()) == 1;
+  ERR_clear_error();
+  if (!paired) return InvalidArgument(Quoted(key), " is not the key of ", Quoted(cert));
+  return absl::OkStatus();
+}
+
+bool IsWellFormedToken(const std::string& token) {
+  constexpr size_t kLongestToken = 1024;
+  return token.size() <= kLongestToken &&
+         std::ranges::all_of(token, [](unsigned char c) { return absl::ascii_isgraph(c); });
+}
+
+}  // namespace stepwell
