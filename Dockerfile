@@ -10,8 +10,9 @@ RUN apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-
       libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc libabsl-dev \
       librocksdb-dev libhwy-dev prometheus-cpp-dev libcli11-dev libtomlplusplus-dev libspdlog-dev \
       nlohmann-json3-dev libxxhash-dev libssl-dev zlib1g-dev libboost-dev libeigen3-dev
-# With the checkout's own path here, and its ccache mounted, the build reuses the checkout's objects.
+# Given a checkout's path and locale, and its ccache as a volume, the build reuses its objects.
 ARG SOURCE_DIR=/src
+ARG LANG
 WORKDIR $SOURCE_DIR
 COPY . .
 RUN cmake --preset release \

@@ -86,6 +86,7 @@ def build():
         # Without layers, which vfs would copy whole, each target would run the build stage again.
         built = ["--build-context", f"build=container-image://{tags['build']}"]
         cached = ["--build-arg", f"SOURCE_DIR={ROOT}", "--volume", f"{ccache}:/root/.cache/ccache"]
+        cached += ["--build-arg", "LANG"]  # From the environment.
         for stage, options in ("build", cached), ("server", built), ("worker", built):
             if tags[stage] not in names():
                 options = [*usual, *options, "--target", stage, "--tag", tags[stage]]
