@@ -14,6 +14,9 @@ lint:
     - ENUM_ZERO_VALUE_SUFFIX
     # ParameterServer says what it is.
     - SERVICE_SUFFIX
+  # These keep TensorFlow's names.
+  ignore:
+    - proto/tensorflow
   ignore_only:
     # Stored records, and the servers that exchange them, carry their version in the volume's label.
     PACKAGE_VERSION_SUFFIX:

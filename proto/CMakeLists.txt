@@ -1,7 +1,7 @@
 # Generated code lands in the build tree and is included as "stepwell/v1/service.pb.h".
 function(stepwell_generate target)
   cmake_parse_arguments(ARG "GRPC" "" "PROTOS" ${ARGN})
-  file(GLOB_RECURSE all_protos CONFIGURE_DEPENDS *.proto)
+  list(TRANSFORM ARG_PROTOS APPEND .proto OUTPUT_VARIABLE all_protos)
   set(out ${CMAKE_CURRENT_BINARY_DIR})
   set(suffix pb)
   set(generator --cpp_out=${out})
@@ -29,4 +29,14 @@ target_link_libraries(stepwell_messages PUBLIC protobuf::libprotobuf)
 stepwell_generate(stepwell_service GRPC PROTOS stepwell/v1/service)
 target_link_libraries(stepwell_service PUBLIC stepwell_messages gRPC::grpc++)
 
-stepwell_library(proto PUBLIC stepwell_tensor stepwell_messages PRIVATE gRPC::grpc++)
+find_package(OpenSSL REQUIRED)
+# Apart from the rest, so that a program can link the client beside TensorFlow's own copies of these.
+set(framework tensorflow/core/framework)
+stepwell_generate(
+  stepwell_memlog_messages
+  PROTOS ${framework}/allocation_description ${framework}/log_memory
+         ${framework}/tensor_description ${framework}/tensor_shape ${framework}/types
+         stepwell/memlog/v1/event stepwell/memlog/v1/service)
+target_link_libraries(stepwell_memlog_messages PUBLIC protobuf::libprotobuf)
+
+stepwell_library(proto PUBLIC stepwell_tensor stepwell_messages PRIVATE gRPC::grpc++ OpenSSL::Crypto)

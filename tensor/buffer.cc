@@ -4,10 +4,12 @@
 
 namespace stepwell {
 
-BufferRef Device::Allocate(size_t bytes) { return std::make_shared<Buffer>(*this, bytes); }
+BufferRef Device::Allocate(size_t bytes, const Origin& origin) {
+  return std::make_shared<Buffer>(*this, bytes, origin);
+}
 
-BufferRef Device::Copy(const Buffer& source) {
-  BufferRef copy = Allocate(source.size());
+BufferRef Device::Copy(const Buffer& source, const Origin& origin) {
+  BufferRef copy = Allocate(source.size(), origin);
   std::copy_n(source.bytes().data(), source.size(), copy->bytes().data());
   return copy;
 }

@@ -19,7 +19,8 @@ USES: dict[str, list[str]] = {
     "server/rounds": ["proto"],
     "server/model": ["server/shard", "server/tables", "server/rounds"],
     "server/follower": ["server/model"],
-    "server/rpc": ["server/follower"],
+    "server/memlog": ["storage/formats"],
+    "server/rpc": ["server/follower", "server/memlog"],
     "server/telemetry": ["server/model", "storage/formats"],
     "server/app": ["server/rpc", "server/telemetry", "storage/rocksdb"],
     "client/cpp": ["proto"],
@@ -41,7 +42,7 @@ def folder_of(path: str) -> str | None:
 
 def provider_of(header: str) -> str | None:
     """The folder that an included header comes from, or None if it is a library's."""
-    if header.startswith("stepwell/"):  # Generated code, or the client's public headers.
+    if header.startswith(("stepwell/", "tensorflow/")):  # Generated, or the client's public ones.
         return "proto" if header.endswith(".pb.h") else "client/cpp"
     return folder_of(header)
 

@@ -10,7 +10,8 @@
 namespace stepwell::server {
 
 PartState::PartState(Context& context, uint64_t model)
-    : context_(context), shard_(context.workspace, context.options.pin_lease) {
+    : context_(context),
+      shard_(context.workspace, context.options.pin_lease, absl::StrCat("model #", model)) {
   header_.set_id(model);
 }
 

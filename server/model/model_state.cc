@@ -20,7 +20,7 @@ ModelState::ModelState(Cluster& cluster, stored::ModelHeader header)
       context_(cluster.context()),
       header_(std::move(header)),
       coordinator_(header_.rounds()),
-      shard_(context_.workspace, context_.options.pin_lease),
+      shard_(context_.workspace, context_.options.pin_lease, header_.name()),
       slots_(SlotsPerParameter(header_.hyperparameters())),
       remote_(cluster, header_, slots_) {}
 

@@ -77,7 +77,7 @@ bool OptimizerAdaptor::IsEquipped(uint32_t tensor, Chunk& chunk) const {
   });
 }
 
-void OptimizerAdaptor::Equip(uint32_t tensor, Chunk& chunk) const {
+void OptimizerAdaptor::Equip(uint32_t tensor, Chunk& chunk, const Origin& origin) const {
   const Rule& rule = RuleFor(tensor);
   Device& device = chunk.values->device();
   chunk.state = rule.optimizer->ToDevice(std::move(chunk.state), device);
@@ -85,7 +85,7 @@ void OptimizerAdaptor::Equip(uint32_t tensor, Chunk& chunk) const {
     optim::Slot* slot = chunk.state.Find(spec.name);
     if (slot == nullptr) {
       chunk.state.slots.push_back({.name = std::string(spec.name),
-                                   .values = device.Allocate(chunk.values->size()),
+                                   .values = device.Allocate(chunk.values->size(), origin),
                                    .fresh = true});
       slot = &chunk.state.slots.back();
     }

@@ -39,7 +39,7 @@ class OptimizerAdaptor {
 
   // Gives `chunk` the state that it lacks, and brings all of it to the chunk's device. A slot made
   // here is not part of the model until a step has used it.
-  void Equip(uint32_t tensor, Chunk& chunk) const;
+  void Equip(uint32_t tensor, Chunk& chunk, const Origin& origin = {}) const;
 
   // Takes step number `count` of this parameter on an equipped chunk that nobody else holds.
   // Returns false if a new value is not finite.

@@ -45,6 +45,7 @@ absl::StatusOr<Change> Change::Prepare(Shard& shard, const stored::JournalEntry&
     const TensorList& tensors = *shard.tensors();
     RETURN_IF_ERROR(CheckChunks(tensors, step.tensors(), chunks));
     ASSIGN_OR_RETURN(change.adaptor_, OptimizerAdaptor::Create(step.hyperparameters(), tensors));
+    shard.BeginStep(step.outcome().step(), step.tensors().size());
     RETURN_IF_ERROR(shard.PrepareStep(
         {step.tensors().data(), static_cast<size_t>(step.tensors().size())}, *change.adaptor_));
   } else if (entry.has_uploaded()) {

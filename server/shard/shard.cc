@@ -7,6 +7,7 @@
 #include <numeric>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "base/check.h"
 #include "base/status_macros.h"
@@ -22,8 +23,54 @@ bool IsShared(const BufferRef& buffer) { return BufferRef(buffer).use_count() > 
 
 }  // namespace
 
-Shard::Shard(Workspace& workspace, absl::Duration pin_lease)
-    : workspace_(workspace), pin_lease_(pin_lease), memory_(workspace.budget) {}
+Shard::Shard(Workspace& workspace, absl::Duration pin_lease, std::string name)
+    : workspace_(workspace),
+      pin_lease_(pin_lease),
+      name_(std::move(name)),
+      memory_(workspace.budget) {}
+
+Shard::~Shard() {
+  pins_.RevokeIdleSince(absl::InfiniteFuture());
+  for (size_t index = 0; index < tensors_.size(); ++index) {
+    const Origin origin{.operation = "unload", .tensor = (*list_)[index].name()};
+    for (const Chunk& chunk : tensors_[index].chunks) {
+      RetireIfPinned(chunk.values, origin);
+      for (const optim::Slot& slot : chunk.state.slots) RetireIfPinned(slot.values, origin);
+    }
+  }
+}
+
+void Shard::BeginStep(uint64_t number, size_t tensors) {
+  MemoryObserver* observer = workspace_.device.observer();
+  if (observer == nullptr) {
+    step_id_ = kUnknownStep;
+  } else if (step_id_ == kUnknownStep || open_step_ != number) {
+    step_id_ =
+        observer->BeginStep(absl::StrCat(name_, ": step ", number, ", ", tensors, " tensors"));
+    open_step_ = number;
+  }
+}
+
+void Shard::LogOutputs(uint32_t index, std::string_view operation) const {
+  MemoryObserver* observer = workspace_.device.observer();
+  if (observer == nullptr) return;
+  const v1::Tensor& spec = (*list_)[index];
+  const Origin origin{step_id_, operation, spec.name(), FromProto(spec.dtype())};
+  // The values come first, and then each slot, so that every buffer has an index of its own.
+  int output = 0;
+  for (const Chunk& chunk : tensors_[index].chunks)
+    observer->Output(*chunk.values, origin, output++);
+  for (const std::string& name : tensors_[index].slots) {
+    for (const Chunk& chunk : tensors_[index].chunks) {
+      const auto slot = std::ranges::find(chunk.state.slots, name, &optim::Slot::name);
+      observer->Output(*slot->values, origin, output++);
+    }
+  }
+}
+
+void Shard::RetireIfPinned(const BufferRef& buffer, const Origin& origin) {
+  if (buffer->allocation_id() != 0 && IsShared(buffer)) buffer->Retire({}, origin);
+}
 
 absl::Status Shard::PrepareStep(std::span<const uint32_t> tensors,
                                 const OptimizerAdaptor& adaptor) {
@@ -49,8 +96,10 @@ absl::Status Shard::PrepareStep(std::span<const uint32_t> tensors,
     std::atomic<bool> ready = true;
     workspace_.pool.ForEach(unready.size(), elements, [&](size_t i) {
       const auto [index, chunk] = unready[i];
-      if (!Unshare(*chunk, within_budget)) ready = false;
-      if ((*list_)[index].role() == v1::ROLE_PARAMETER) adaptor.Equip(index, *chunk);
+      if (!Unshare(index, *chunk, within_budget)) ready = false;
+      if ((*list_)[index].role() == v1::ROLE_PARAMETER) {
+        adaptor.Equip(index, *chunk, {step_id_, "optimizer-state", (*list_)[index].name()});
+      }
     });
     return ready.load();
   };
@@ -85,15 +134,14 @@ void Shard::NoteSlots(uint32_t index, const optim::SlotSpecs& used) {
   }
 }
 
-bool Shard::Unshare(Chunk& chunk, bool within_budget) {
+bool Shard::Unshare(uint32_t index, Chunk& chunk, bool within_budget) {
+  const Origin origin{step_id_, "copy-on-write", (*list_)[index].name()};
   const auto unshare = [&](BufferRef& buffer) {
     if (!IsShared(buffer)) return true;
-    if (auto cost = workspace_.budget.TryReserve(buffer->size())) {
-      buffer->Retire(*std::move(cost));
-    } else if (within_budget) {
-      return false;
-    }
-    buffer = buffer->device().Copy(*buffer);
+    auto cost = workspace_.budget.TryReserve(buffer->size());
+    if (!cost && within_budget) return false;
+    const BufferRef pinned = std::exchange(buffer, buffer->device().Copy(*buffer, origin));
+    pinned->Retire(std::move(cost).value_or(MemoryBudget::Reservation()), origin);
     return true;
   };
   return unshare(chunk.values) &&
@@ -137,6 +185,10 @@ bool Shard::ApplyStep(const stored::Stepped& step, std::vector<BufferRef> folded
     }
     if (!adaptor.Step(index, tensors_[index].steps, *chunk, gradient)) finite = false;
   });
+  if (step_id_ != kUnknownStep) {
+    for (const uint32_t index : step.tensors()) LogOutputs(index, "apply");
+    step_id_ = kUnknownStep;
+  }
   return finite;
 }
 

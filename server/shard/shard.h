@@ -5,6 +5,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -32,7 +33,9 @@ struct PinnedTensors {
 // Not thread-safe.
 class Shard {
  public:
-  Shard(Workspace& workspace, absl::Duration pin_lease);
+  // `name` stands for the model in the memory log.
+  Shard(Workspace& workspace, absl::Duration pin_lease, std::string name = "model");
+  ~Shard();
 
   // The memory that `tensors` are promised: their values, one gradient, and their optimizer state,
   // of which each parameter is taken to need at least `slots`.
@@ -62,6 +65,9 @@ class Shard {
   void Install(const TensorList& upload, std::vector<BufferRef> chunks, size_t slots,
                uint64_t step);
 
+  // Comes before PrepareStep, and opens the model's step `number` in the memory log, unless that is
+  // open already.
+  void BeginStep(uint64_t number, size_t tensors);
   // Gets `tensors` ready to be written to: creates missing state, and copies what readers have
   // pinned. Short of memory for that, it ends clients' leases, and then blocks on the server's.
   absl::Status PrepareStep(std::span<const uint32_t> tensors, const OptimizerAdaptor& adaptor);
@@ -92,10 +98,17 @@ class Shard {
   void NoteSlots(uint32_t index, const optim::SlotSpecs& used);
   absl::Status ReserveSlots(uint32_t index, const optim::SlotSpecs& needed);
   absl::StatusOr<TensorListRef> Extended(const TensorList& upload) const;
-  bool Unshare(Chunk& chunk, bool within_budget);
+  bool Unshare(uint32_t index, Chunk& chunk, bool within_budget);
+
+  // These tell the memory log, if it is listening.
+  void LogOutputs(uint32_t index, std::string_view operation) const;
+  static void RetireIfPinned(const BufferRef& buffer, const Origin& origin);
 
   Workspace& workspace_;
   const absl::Duration pin_lease_;
+  const std::string name_;
+  uint64_t open_step_ = 0;            // The model's number for it.
+  int64_t step_id_ = kUnknownStep;    // The memory log's.
   MemoryBudget::Reservation memory_;  // At least `footprint_`.
   uint64_t footprint_ = 0;
   uint64_t value_bytes_ = 0;

@@ -83,6 +83,7 @@ absl::Status Shard::PrepareInstall(const TensorList& upload, size_t slots) {
 
 void Shard::Install(const TensorList& upload, std::vector<BufferRef> chunks, size_t slots,
                     uint64_t step) {
+  step_id_ = kUnknownStep;  // A step that is still open was refused.
   list_ = Extended(upload).value();
   auto next = chunks.begin();
   for (const v1::Tensor& spec : upload.values()) {
@@ -98,7 +99,12 @@ void Shard::Install(const TensorList& upload, std::vector<BufferRef> chunks, siz
   };
   for (const v1::Tensor& state : upload.state()) {
     owner(state).slots.clear();
-    for (Chunk& chunk : owner(state).chunks) chunk.state = {};
+    for (Chunk& chunk : owner(state).chunks) {
+      for (const optim::Slot& slot : chunk.state.slots) {
+        RetireIfPinned(slot.values, {.operation = "install", .tensor = state.name()});
+      }
+      chunk.state = {};
+    }
   }
   for (const v1::Tensor& state : upload.state()) {
     Tensor& tensor = owner(state);
@@ -116,6 +122,7 @@ void Shard::Install(const TensorList& upload, std::vector<BufferRef> chunks, siz
     size_t& reserved = tensors_[index].reserved_slots;
     reserved = SlotsToReserve(spec, uploaded, index < first_new ? reserved : slots);
     footprint_ += TensorFootprint(spec, reserved);
+    if (index >= first_new) LogOutputs(index, "install");
   }
 }
 

@@ -69,7 +69,7 @@ uint64_t StagedValues::Digest() const {
 absl::StatusOr<BufferRef> StagedValues::Take(uint32_t tensor, size_t chunk) {
   Chunk& staged = chunks_[tensors_->first_chunk(tensor) + chunk];
   if (staged.buffer) return std::move(staged.buffer);
-  BufferRef buffer = workspace_.device.Allocate(ChunkBytes(tensor, chunk));
+  BufferRef buffer = workspace_.device.Allocate(ChunkBytes(tensor, chunk), OriginOf(tensor));
   RETURN_IF_ERROR(file_->Read(staged.file_offset, buffer->bytes()));
   return buffer;
 }
@@ -143,10 +143,11 @@ absl::Status StagedValues::AppendToChunk(uint32_t tensor, size_t count, v1::DTyp
   const size_t width = ElementBytes(FromProto((*tensors_)[tensor].dtype()));
   const size_t offset = first % kChunkElements * width;
   const bool floats = dtype != v1::DTYPE_I64;
-  if (offset == 0) Place(chunk, ChunkBytes(tensor, index));
+  if (offset == 0) Place(tensor, chunk, ChunkBytes(tensor, index));
 
   if (!chunk.buffer) {
-    const Buffer piece(workspace_.device, count * width);
+    const Buffer piece(workspace_.device, count * width,
+                       {kNetworkStep, "spill", (*tensors_)[tensor].name()});
     ReadElements(data, FromProto(dtype), piece.bytes());
     if (floats) RETURN_IF_ERROR(Check(tensor, first, piece.as<float>()).status());
     if (kept_.ok()) kept_ = file_->Write(chunk.file_offset + offset, piece.bytes());
@@ -160,9 +161,18 @@ absl::Status StagedValues::AppendToChunk(uint32_t tensor, size_t count, v1::DTyp
   return absl::OkStatus();
 }
 
-void StagedValues::Place(Chunk& chunk, size_t bytes) {
+// A gradient is a tensor that lasts for one step. The rest may become the model's own memory, which
+// a step can retire, and so has to be raw.
+Origin StagedValues::OriginOf(uint32_t tensor) const {
+  const v1::Tensor& spec = (*tensors_)[tensor];
+  if (purpose_ == Purpose::kUpload) return {kNetworkStep, "upload", spec.name()};
+  if (spec.role() != v1::ROLE_PARAMETER) return {kNetworkStep, "push", spec.name()};
+  return {kNetworkStep, "gradient", spec.name(), DType::kF32};
+}
+
+void StagedValues::Place(uint32_t tensor, Chunk& chunk, size_t bytes) {
   if (memory_.TryGrow(bytes)) {
-    chunk.buffer = workspace_.device.Allocate(bytes);
+    chunk.buffer = workspace_.device.Allocate(bytes, OriginOf(tensor));
     return;
   }
   chunk.file_offset = std::exchange(file_bytes_, file_bytes_ + bytes);

@@ -66,7 +66,8 @@ class StagedValues {
   absl::StatusOr<uint32_t> Resolve(const v1::Slice& slice) const;
   absl::Status Append(uint32_t tensor, uint64_t count, v1::DType dtype, Payload& data);
   absl::Status AppendToChunk(uint32_t tensor, size_t count, v1::DType dtype, Payload& data);
-  void Place(Chunk& chunk, size_t bytes);
+  void Place(uint32_t tensor, Chunk& chunk, size_t bytes);
+  Origin OriginOf(uint32_t tensor) const;
   absl::StatusOr<double> Check(uint32_t tensor, uint64_t first,
                                std::span<const float> values) const;
   size_t ChunkBytes(uint32_t tensor, size_t chunk) const;

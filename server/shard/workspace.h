@@ -12,12 +12,15 @@ namespace stepwell::server {
 
 // The memory, threads and scratch space that all the shards of a server share. Thread-safe.
 struct Workspace {
-  Workspace(uint64_t memory, int threads, std::filesystem::path scratch_dir)
+  Workspace(uint64_t memory, int threads, std::filesystem::path scratch_dir,
+            MemoryObserver* observer = nullptr)
       : budget(memory),
         ring_share(memory / 16),
         device(memory),
         pool(threads),
-        scratch_dir(std::move(scratch_dir)) {}
+        scratch_dir(std::move(scratch_dir)) {
+    device.SetObserver(observer);
+  }
 
   MemoryBudget budget;
   // A cap on the part of `budget` that is shared with clients, which only they can give back.
