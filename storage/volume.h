@@ -6,6 +6,7 @@
 #include "stepwell/stored/records.pb.h"
 #include "storage/journal.h"
 #include "storage/recorder.h"
+#include "storage/volume_stats.h"
 
 namespace stepwell::storage {
 
@@ -27,6 +28,9 @@ class Volume {
 
   // The room left on the disk. Cheap enough to ask at every step.
   virtual uint64_t FreeBytes() const = 0;
+
+  // For monitoring. Does not wait for a write.
+  virtual VolumeStats Stats() const { return {}; }
 
   // Not OK once a write has failed in a way that leaves its outcome in doubt. From then on reads
   // work and writes fail with Unavailable, until the volume is reopened. Does not block.

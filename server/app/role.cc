@@ -22,7 +22,7 @@ class LeadRole final : public Role {
     return RpcServer::Start(address, security, *registry_, link_.get());
   }
   AdminPages::Probes Probes() override {
-    return {.status = [this] { return registry_->Status(); },
+    return {.overview = [this] { return registry_->Survey(); },
             .health = [this] { return registry_->context().volume.health(); }};
   }
   absl::Status Stop() override { return registry_->Stop(); }
@@ -42,7 +42,7 @@ class FollowerRole final : public Role {
     return RpcServer::Start(address, security, *follower_, *link_);
   }
   AdminPages::Probes Probes() override {
-    return {.status = [this] { return follower_->context().Status(); },
+    return {.overview = [this] { return follower_->Survey(); },
             .health = [this] { return follower_->context().volume.health(); }};
   }
 

@@ -42,6 +42,12 @@ absl::StatusOr<std::unique_ptr<Follower>> Follower::Start(storage::Volume& volum
   return follower;
 }
 
+Overview Follower::Survey() const {
+  Overview overview = context_.Survey();
+  for (const auto& part : Parts()) overview.parts.push_back(part->Survey());
+  return overview;
+}
+
 peer::Greeting Follower::Greet(const peer::GreetRequest& request) {
   peer::Greeting greeting = Introduce(context_.volume.label(), context_.options);
   greeting.set_boot(boot_);

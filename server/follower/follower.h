@@ -26,6 +26,9 @@ class Follower {
 
   Context& context() { return context_; }
 
+  // All that an operator is shown. Never waits for an order.
+  Overview Survey() const;
+
   // Never blocks for long.
   peer::Greeting Greet(const peer::GreetRequest& request);
 

@@ -24,6 +24,13 @@ absl::Status LeadIsOlder() {
 ModelPart::ModelPart(Context& context, const peer::Anchor& anchor)
     : context_(context), id_(anchor.model()), name_(anchor.name()), store_(context, id_) {}
 
+PartOverview ModelPart::Survey() const {
+  const absl::MutexLock lock(&overview_mu_);
+  PartOverview overview = overview_;
+  overview.model = name_;
+  return overview;
+}
+
 absl::StatusOr<peer::Report> ModelPart::Obey(const peer::Order& order) {
   if (order.has_save()) {
     RETURN_IF_ERROR(Save(order.save()));
@@ -91,6 +98,10 @@ absl::Status ModelPart::Reach(const peer::Anchor& anchor) {
   if (generation_.exchange(anchor.generation()) != anchor.generation()) inbox_.Clear();
   ticket_ = ticket;
   snapshot_ = anchor.snapshot();
+  const Shard& shard = state_->shard();
+  const absl::MutexLock lock(&overview_mu_);
+  overview_.memory =
+      ModelMemory::Of(shard.value_bytes(), shard.state_bytes(), shard.reserved_bytes());
   return absl::OkStatus();
 }
 

@@ -29,6 +29,7 @@ class ModelPart {
   bool unsaved() const { return ticket_ > snapshot_; }
   bool undecided() const { return proposed_ > ticket_; }
   void NoteProposal(uint64_t ticket) { proposed_ = ticket; }
+  PartOverview Survey() const ABSL_LOCKS_EXCLUDED(overview_mu_);
 
   // Any order but a sweep. peer.proto has their contracts.
   absl::StatusOr<peer::Report> Obey(const peer::Order& order);
@@ -86,6 +87,10 @@ class ModelPart {
   // The last anchor that proved out of reach, and why. Trying again would read the whole part.
   std::string unreachable_ ABSL_GUARDED_BY(mu_);
   absl::Status why_unreachable_ ABSL_GUARDED_BY(mu_);
+
+  // Never held for long.
+  mutable absl::Mutex overview_mu_ ABSL_ACQUIRED_AFTER(mu_);
+  PartOverview overview_ ABSL_GUARDED_BY(overview_mu_);
 
   Parking<PinnedTensors> readings_;
   Parking<Image> images_;

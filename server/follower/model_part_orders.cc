@@ -4,6 +4,7 @@
 #include <set>
 #include <utility>
 
+#include "absl/time/clock.h"
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "proto/tensors.h"
@@ -14,6 +15,7 @@
 namespace stepwell::server {
 
 absl::Status ModelPart::Step(const peer::Order& order, peer::Report& vote) {
+  const absl::Time start = absl::Now();
   state_->DropProposal();
   std::vector<std::unique_ptr<StagedValues>> pushes;
   std::vector<Contribution> contributions;
@@ -33,6 +35,11 @@ absl::Status ModelPart::Step(const peer::Order& order, peer::Report& vote) {
   entry.mutable_stepped()->mutable_tensors()->Add(folded.tensors.begin(), folded.tensors.end());
   RETURN_IF_ERROR(state_->Hold(std::move(entry), std::move(folded.chunks), order.anchor()));
   context_.Pass(Point::kPrepared);
+
+  const absl::MutexLock lock(&overview_mu_);
+  overview_.step = order.step().stepped().outcome().step();
+  ++overview_.votes;
+  overview_.preparing += absl::Now() - start;
   return absl::OkStatus();
 }
 

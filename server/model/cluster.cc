@@ -13,6 +13,8 @@
 namespace stepwell::server {
 namespace {
 
+constexpr uint64_t kWatchesPerStatus = 10;
+
 // Of several failures, one that waiting will not mend says the most.
 void KeepGravest(absl::Status& gravest, absl::Status next) {
   if (!next.ok() &&
@@ -27,12 +29,14 @@ Cluster::Cluster(Context& context, ShardLink* link)
     : context_(context),
       link_(link),
       boots_(followers()),
+      statuses_(followers()),
       problems_(followers(), Unavailable("it has not been greeted yet")) {}
 
 void Cluster::Watch() {
   const absl::MutexLock watch_lock(&watch_mu_);
   peer::GreetRequest request;
   request.set_all_present(health().ok());
+  if (!context_.options.manual && watches_++ % kWatchesPerStatus == 0) request.mutable_status();
   const std::vector<absl::StatusOr<peer::Greeting>> greetings = link_->Greet(request);
   const stored::VolumeLabel label = context_.volume.label();
 
@@ -60,6 +64,11 @@ void Cluster::Watch() {
 
   const absl::MutexLock lock(&problems_mu_);
   for (size_t index = 0; index < found.size(); ++index) {
+    if (const auto& greeting = greetings[index + 1]; !greeting.ok()) {
+      statuses_[index].Clear();
+    } else if (greeting->has_status()) {
+      statuses_[index] = greeting->status();
+    }
     if (found[index] == problems_[index]) continue;
     spdlog::log(found[index].ok() ? spdlog::level::info : spdlog::level::warn, "{}: {}",
                 DescribeShard(context_.options, index + 1),
@@ -98,6 +107,23 @@ absl::Status Cluster::Verdict() {
 std::vector<absl::Status> Cluster::problems() const {
   const absl::MutexLock lock(&problems_mu_);
   return problems_;
+}
+
+std::vector<v1::ShardStatus> Cluster::Survey(const v1::GetStatusResponse& own) const {
+  if (followers() == 0) return {};
+  std::vector<v1::ShardStatus> shards(followers() + 1);
+  const absl::MutexLock lock(&problems_mu_);
+  for (size_t index = 0; index < shards.size(); ++index) {
+    const v1::GetStatusResponse& status = index == 0 ? own : statuses_[index - 1];
+    v1::ShardStatus& shard = shards[index];
+    shard.set_address(context_.options.cluster[index]);
+    shard.set_problem(index == 0 ? own.storage_error()
+                                 : std::string(problems_[index - 1].message()));
+    shard.set_memory_limit_bytes(status.memory_limit_bytes());
+    shard.set_memory_reserved_bytes(status.memory_reserved_bytes());
+    shard.set_disk_free_bytes(status.disk_free_bytes());
+  }
+  return shards;
 }
 
 void Cluster::EndEpoch() {

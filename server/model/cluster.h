@@ -38,6 +38,9 @@ class Cluster {
   absl::Status Verdict();
   // For each follower, what is wrong with it.
   std::vector<absl::Status> problems() const;
+  // Every shard of a cluster, given the lead's `own` status. The followers' figures are about a
+  // second old.
+  std::vector<v1::ShardStatus> Survey(const v1::GetStatusResponse& own) const;
 
   // Rises whenever a follower is seen to have started, and so to have forgotten its memory.
   uint64_t starts() const { return starts_; }
@@ -68,7 +71,9 @@ class Cluster {
   std::vector<std::atomic<uint64_t>> boots_;
 
   absl::Mutex watch_mu_ ABSL_ACQUIRED_BEFORE(problems_mu_);  // Held through a Watch.
+  uint64_t watches_ ABSL_GUARDED_BY(watch_mu_) = 0;
   mutable absl::Mutex problems_mu_;
+  std::vector<v1::GetStatusResponse> statuses_ ABSL_GUARDED_BY(problems_mu_);
   std::vector<absl::Status> problems_ ABSL_GUARDED_BY(problems_mu_);
 
   absl::Mutex tickets_mu_;

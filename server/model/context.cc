@@ -15,7 +15,8 @@ Context::Context(storage::Volume& volume, const ModelOptions& options, Observer&
     : options(options),
       volume(volume),
       observer(observer),
-      workspace(options.tensor_memory, options.threads, options.scratch_dir) {}
+      workspace(options.tensor_memory, options.threads, options.scratch_dir,
+                options.memory_observer) {}
 
 absl::Status Context::EditLabel(absl::FunctionRef<void(stored::VolumeLabel&)> edit) {
   const absl::MutexLock lock(&label_mu_);
@@ -55,6 +56,17 @@ v1::GetStatusResponse Context::Status() const {
   status.set_disk_free_bytes(volume.FreeBytes());
   status.set_storage_error(std::string(volume.health().message()));
   return status;
+}
+
+Overview Context::Survey() const {
+  return {.server = Status(),
+          .shard = options.shard,
+          .shards = static_cast<uint32_t>(options.shards()),
+          .lead = options.alone() ? "" : options.cluster.front(),
+          .shared_memory_bytes = workspace.ring_share.reserved(),
+          .held_bytes = workspace.device.held_bytes(),
+          .disk_needed_bytes = largest_snapshot_ + kDiskMargin,
+          .volume = volume.Stats()};
 }
 
 void Context::SetSnapshotBytes(uint64_t model, uint64_t bytes) {

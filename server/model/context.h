@@ -10,6 +10,7 @@
 #include "absl/time/clock.h"
 #include "server/model/observer.h"
 #include "server/model/options.h"
+#include "server/model/overview.h"
 #include "server/shard/workspace.h"
 #include "storage/volume.h"
 
@@ -40,6 +41,7 @@ class Context {
 
   // The facts about this server, without models or shards.
   v1::GetStatusResponse Status() const;
+  Overview Survey() const;
 
   bool journaling() const { return options.durability == Durability::kJournal; }
 

@@ -58,6 +58,7 @@ absl::StatusOr<v1::OpenResponse::Opened> Driver::Open(const v1::OpenRequest& req
   }
   RETURN_IF_ERROR(state_->Commit(entry));
   staged_.erase(request.worker());
+  if (staged_.empty()) idle_since_ = absl::Now();
 
   v1::OpenResponse::Opened opened;
   v1::Session& session = *opened.mutable_session();
@@ -123,8 +124,11 @@ absl::StatusOr<bool> Driver::Push(const v1::Session& session, v1::Push push,
   }
   RETURN_IF_ERROR(coordinator.Admit(session.worker(), std::move(push)));
   staged_[session.worker()] = std::move(values);
+  const absl::Time now = absl::Now();
+  if (staged_.size() == 1) round_since_ = pushed_at_ = now;
+  push_gap_ = now - std::exchange(pushed_at_, now);
   context_.Pass(Point::kStaged);
-  StepIfReady();
+  StepIfReady(session.worker());
   return false;
 }
 
@@ -146,21 +150,24 @@ absl::Status Driver::Close(const v1::Session& session) {
   return absl::OkStatus();
 }
 
-void Driver::StepIfReady() {
+void Driver::StepIfReady(std::string_view last_worker) {
   std::optional<stored::Stepped> stepped = state_->coordinator().PlanStep();
   if (!stepped) return;
-  if (const absl::Status status = Step(*std::move(stepped)); !status.ok()) {
+  const absl::Status status = Step(*std::move(stepped), last_worker);
+  dropping_ = !status.ok();
+  if (dropping_) {
     if (status != last_abort_) {  // Workers try again several times a second.
       spdlog::warn("model {} could not take a step: {}", Quoted(state_->header().name()),
                    std::string(status.message()));
     }
     state_->coordinator().AbortRound();
     last_abort_ = status;
+    context_.observer.OnRoundDropped(state_->header().name());
   }
   staged_.clear();
 }
 
-absl::Status Driver::Step(stored::Stepped stepped) {
+absl::Status Driver::Step(stored::Stepped stepped, std::string_view last_worker) {
   const absl::Time start = absl::Now();
   std::vector<Contribution> contributions;
   for (const auto& [worker, push] : state_->coordinator().round()) {
@@ -194,18 +201,24 @@ absl::Status Driver::Step(stored::Stepped stepped) {
   ASSIGN_OR_RETURN(const std::vector<double> sums_of_squares,
                    SumByTensor(state_->tensors(), folded->tensors, std::move(by_shard)));
 
-  StepReport report{.grad_norm = optim::GlobalNorm(sums_of_squares)};
   const std::vector<float> scales =
       optim::ClipScales(stepped.hyperparameters().clip(), sums_of_squares);
-  stepped.mutable_outcome()->set_grad_norm(report.grad_norm);
+  stepped.mutable_outcome()->set_grad_norm(optim::GlobalNorm(sums_of_squares));
   stepped.mutable_tensors()->Add(folded->tensors.begin(), folded->tensors.end());
   stepped.mutable_clip_scales()->Add(scales.begin(), scales.end());
   stored::JournalEntry entry;
   entry.set_ticket(votes.ticket);
   *entry.mutable_stepped() = std::move(stepped);
-  report.prepare = absl::Now() - start;
+  StepReport report{.compute = round_since_ - idle_since_,
+                    .wait = start - round_since_,
+                    .prepare = absl::Now() - start,
+                    .last_worker = last_worker,
+                    .last_worker_delay = push_gap_,
+                    .outcome = &entry.stepped().outcome(),
+                    .hyperparameters = &entry.stepped().hyperparameters()};
 
   RETURN_IF_ERROR(state_->Commit(entry, std::move(folded->chunks), &report));
+  idle_since_ = start + report.prepare + report.commit + report.apply;
   context_.observer.OnStep(state_->header().name(), report);
   return absl::OkStatus();
 }

@@ -4,8 +4,10 @@
 #include <map>
 #include <memory>
 #include <string>
+#include <string_view>
 
 #include "absl/status/statusor.h"
+#include "absl/time/clock.h"
 #include "server/model/model_state.h"
 #include "server/shard/staged_values.h"
 
@@ -19,6 +21,13 @@ class Driver {
   Driver(Context& context, std::unique_ptr<ModelState> state);
 
   ModelState& state() { return *state_; }
+
+  // When the latest step ended, or a worker opened the model with no round under way.
+  absl::Time idle_since() const { return idle_since_; }
+  // When the open round got its first push. Meaningless if it has none.
+  absl::Time round_since() const { return round_since_; }
+  // Why a round was dropped, if one has been since the latest step.
+  absl::Status dropped() const { return dropping_ ? last_abort_ : absl::OkStatus(); }
 
   // `declared` are the request's tensors.
   absl::StatusOr<v1::OpenResponse::Opened> Open(const v1::OpenRequest& request,
@@ -48,8 +57,9 @@ class Driver {
   absl::Status CheckHyperparameters(const v1::Hyperparameters& hyperparameters) const;
   // The positions in `upload` of what the model does not have yet.
   absl::StatusOr<std::vector<uint32_t>> SelectNew(const TensorList& upload) const;
-  void StepIfReady();
-  absl::Status Step(stored::Stepped stepped);
+  // `last_worker` is the one whose push has just been admitted, if that is what has changed.
+  void StepIfReady(std::string_view last_worker = {});
+  absl::Status Step(stored::Stepped stepped, std::string_view last_worker);
   peer::Order Proposal(const stored::Stepped& stepped) const;
   absl::Status CheckSameTensors(const Cluster::Reports& votes) const;
 
@@ -57,6 +67,12 @@ class Driver {
   const std::unique_ptr<ModelState> state_;
   std::map<std::string, std::unique_ptr<StagedValues>> staged_;  // For the pushes in the round.
   absl::Status last_abort_;  // Why the last round that failed did.
+  bool dropping_ = false;
+
+  absl::Time idle_since_ = absl::Now();
+  absl::Time round_since_ = idle_since_;
+  absl::Time pushed_at_ = idle_since_;  // The round's latest push.
+  absl::Duration push_gap_;             // Between that and the one before it in the round.
 };
 
 }  // namespace stepwell::server

@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/time/clock.h"
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "server/rounds/awaited.h"
@@ -35,6 +36,7 @@ struct Lobby::Room {
   uint64_t founder = 0;  // The ticket whose turn it is.
   bool confirmed = false;
   std::optional<absl::Status> outcome;  // Set when the room is dismissed.
+  absl::Time since = absl::Now();
 };
 
 absl::StatusOr<std::unique_ptr<Lobby::Ticket>> Lobby::Enter(const std::string& model,
@@ -57,6 +59,21 @@ absl::StatusOr<std::unique_ptr<Lobby::Ticket>> Lobby::Enter(const std::string& m
   room->guests[worker] = {++last_ticket_, has_values};
   changed_.SignalAll();
   return std::make_unique<Ticket>(*this, room, worker, last_ticket_);
+}
+
+std::vector<ModelOverview> Lobby::Survey() const {
+  std::vector<ModelOverview> models;
+  const absl::MutexLock lock(&mu_);
+  for (const auto& [name, room] : rooms_) {
+    ModelOverview& model = models.emplace_back();
+    model.forming = true;
+    model.waiting = absl::Now() - room->since;
+    model.status.set_name(name);
+    model.status.mutable_mode()->mutable_sync()->set_workers(room->workers);
+    model.status.set_waiting_for(room->DescribeAwaited());
+    for (const auto& [worker, guest] : room->guests) model.status.add_workers()->set_name(worker);
+  }
+  return models;
 }
 
 Lobby::Ticket::Ticket(Lobby& lobby, std::shared_ptr<Room> room, std::string worker, uint64_t number)

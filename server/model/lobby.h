@@ -4,9 +4,11 @@
 #include <map>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
+#include "server/model/overview.h"
 #include "server/model/waiter.h"
 #include "server/rounds/worker_order.h"
 
@@ -56,8 +58,11 @@ class Lobby {
   absl::StatusOr<std::unique_ptr<Ticket>> Enter(const std::string& model, const std::string& worker,
                                                 uint32_t workers, bool has_values);
 
+  // The models that workers are waiting to create.
+  std::vector<ModelOverview> Survey() const;
+
  private:
-  absl::Mutex mu_;  // Guards the rooms' contents too.
+  mutable absl::Mutex mu_;  // Guards the rooms' contents too.
   absl::CondVar changed_;
   std::map<std::string, std::shared_ptr<Room>> rooms_ ABSL_GUARDED_BY(mu_);
   uint64_t last_ticket_ ABSL_GUARDED_BY(mu_) = 0;

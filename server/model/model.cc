@@ -137,6 +137,20 @@ v1::ModelStatus Model::Status() {
   return status;
 }
 
+ModelOverview Model::Survey() {
+  ModelOverview overview{.status = Status()};
+  const absl::MutexLock lock(&status_mu_);
+  const absl::Time now = absl::Now();
+  if (!overview.status.waiting_for().empty()) overview.waiting = now - pace_.round_since;
+  overview.idle = now - pace_.idle_since;
+  overview.snapshot_age = now - saved_at_;
+  overview.dropped = std::string(pace_.dropped.message());
+  overview.memory =
+      ModelMemory::Of(progress_.value_bytes, progress_.state_bytes, status_.memory_bytes());
+  overview.checkpoints = checkpoints_;
+  return overview;
+}
+
 void Model::Publish() {
   v1::ModelStatus status = driver_->state().Status();
   const Progress progress = CurrentProgress();
@@ -147,6 +161,7 @@ void Model::Publish() {
     context_.SetSnapshotBytes(id_, progress.state_bytes);
   }
   progress_ = progress;
+  pace_ = {driver_->idle_since(), driver_->round_since(), driver_->dropped()};
 }
 
 Model::Progress Model::CurrentProgress() const {

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "absl/functional/function_ref.h"
@@ -11,6 +12,7 @@
 #include "absl/time/time.h"
 #include "server/model/driver.h"
 #include "server/model/model_store.h"
+#include "server/model/overview.h"
 #include "server/model/reading.h"
 #include "server/model/waiter.h"
 
@@ -23,7 +25,7 @@ using ReceiveValues = absl::FunctionRef<absl::Status(StagedValues& values)>;
 // takes the step itself, so a small step changes threads nowhere. Values are received and sent, and
 // records written, outside the lock.
 //
-// Every call but Status may block. All fail with NotFound once the model is deleted.
+// Every call but Status and Survey may block. All fail with NotFound once the model is deleted.
 class Model {
  public:
   // `state` is the model's snapshot, or has been replayed from it.
@@ -54,6 +56,7 @@ class Model {
 
   // While a step is under way, this is the status as of the one before.
   v1::ModelStatus Status();
+  ModelOverview Survey();
 
   // Records, in model_records.cc and model_rewind.cc.
 
@@ -79,6 +82,13 @@ class Model {
     uint64_t state_bytes = 0;
   };
 
+  // As in Driver.
+  struct Pace {
+    absl::Time idle_since;
+    absl::Time round_since;
+    absl::Status dropped;
+  };
+
   absl::Status CheckAlive() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) { return gone_; }
   // After any change: refreshes what Status shows, and wakes whoever waits.
   void Publish() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
@@ -89,6 +99,7 @@ class Model {
   absl::Status MakeJournalRoom();
   bool SnapshotIsDue() const;
   absl::Status CheckpointIfDue();
+  void SummarizeCheckpoints();
   absl::StatusOr<Image> CaptureCheckpoint(const std::string& name)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void PruneFollowers() ABSL_EXCLUSIVE_LOCKS_REQUIRED(records_mu_) ABSL_LOCKS_EXCLUDED(mu_);
@@ -124,8 +135,11 @@ class Model {
   Progress progress_ ABSL_GUARDED_BY(status_mu_);
   Progress saved_ ABSL_GUARDED_BY(status_mu_);  // At the snapshot.
   absl::Time saved_at_ ABSL_GUARDED_BY(status_mu_);
+  Pace pace_ ABSL_GUARDED_BY(status_mu_);
+  CheckpointSummary checkpoints_ ABSL_GUARDED_BY(status_mu_);
 
   // For Maintain alone.
+  std::optional<uint64_t> summarized_edits_;
   absl::Time next_checkpoint_ = absl::InfinitePast();
   absl::Time retry_at_ = absl::InfinitePast();
 };

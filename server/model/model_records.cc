@@ -3,6 +3,7 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
+#include <iterator>
 #include <utility>
 #include <vector>
 
@@ -17,6 +18,7 @@ namespace stepwell::server {
 namespace {
 
 constexpr absl::Duration kRetryAfterFailure = absl::Seconds(5);
+constexpr size_t kCheckpointsSummarized = 5;
 
 // A journal this long brings the next snapshot forward, which bounds disk use and recovery time
 // while adding an eighth to what is written. At twice this length, pushes wait for the snapshot.
@@ -91,7 +93,24 @@ bool Model::SnapshotIsDue() const {
          (status_.finished() && !context_.journaling()) || cluster_.wants_snapshots();
 }
 
+// Listing reads the disk, which Survey may not.
+void Model::SummarizeCheckpoints() {
+  const uint64_t edits = store_.checkpoint_edits();
+  if (summarized_edits_ == edits) return;
+  summarized_edits_ = edits;
+  const absl::StatusOr<std::vector<v1::Checkpoint>> all = store_.ListCheckpoints();
+  WarnOnFailure(all.status(), "list the checkpoints of");
+  if (!all.ok()) return;
+  CheckpointSummary summary{.count = all->size()};
+  for (const v1::Checkpoint& checkpoint : *all) summary.bytes += checkpoint.bytes();
+  std::copy_n(all->rbegin(), std::min(all->size(), kCheckpointsSummarized),
+              std::back_inserter(summary.latest));
+  const absl::MutexLock lock(&status_mu_);
+  checkpoints_ = std::move(summary);
+}
+
 void Model::Maintain() {
+  if (!deleted() && !context_.options.manual) SummarizeCheckpoints();
   if (deleted() || !cluster_.health().ok()) return;
   if (cluster_.followers() > 0) SettleFollowers();
   if (context_.options.manual || absl::Now() < retry_at_) return;

@@ -4,6 +4,7 @@
 #include <limits>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
@@ -136,6 +137,7 @@ absl::StatusOr<Reading> ModelStore::ReadCheckpoint(const v1::PullRequest& reques
 }
 
 absl::StatusOr<v1::Checkpoint> ModelStore::SaveCheckpoint(Image image) const {
+  const absl::Cleanup count = [this] { ++checkpoint_edits_; };
   v1::Checkpoint& checkpoint = *image.manifest.mutable_checkpoint();
   checkpoint.set_step(image.manifest.model().rounds().step());
   checkpoint.set_created_unix_micros(absl::ToUnixMicros(absl::Now()));
@@ -156,6 +158,7 @@ absl::Status ModelStore::PruneFollowers(peer::Order order) const {
 }
 
 absl::Status ModelStore::RemoveCheckpoint(const std::string& name) const {
+  const absl::Cleanup count = [this] { ++checkpoint_edits_; };
   RETURN_IF_ERROR(DescribeCheckpoint(name).status());
   return volume_.recorder().Remove(CheckpointKey(name));
 }

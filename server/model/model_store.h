@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <set>
@@ -44,6 +45,8 @@ class ModelStore {
   // Saves under the name in the manifest's `checkpoint`, and returns that with the rest filled in.
   absl::StatusOr<v1::Checkpoint> SaveCheckpoint(Image image) const;
   absl::Status RemoveCheckpoint(const std::string& name) const;
+  // Rises after each of those two. Does not block.
+  uint64_t checkpoint_edits() const { return checkpoint_edits_; }
 
   // Adds the checkpoints to a Prune order, and gives it. Not while a record is being saved.
   absl::Status PruneFollowers(peer::Order order) const;
@@ -62,6 +65,7 @@ class ModelStore {
   Cluster& cluster_;
   storage::Volume& volume_;
   const uint64_t id_;
+  mutable std::atomic<uint64_t> checkpoint_edits_ = 0;
 };
 
 // The model ids in the keys under `prefix`, such as "snapshot/".

@@ -2,17 +2,32 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 
+namespace stepwell::v1 {
+class Hyperparameters;
+class Outcome;
+}  // namespace stepwell::v1
+
 namespace stepwell::server {
 
+// Its stages add up to the time since the step before. What it points to lasts only for the call.
 struct StepReport {
+  absl::Duration compute;  // Until the round's first push had arrived.
+  absl::Duration wait;     // From then until its last.
   absl::Duration prepare;
   absl::Duration commit;
   absl::Duration apply;
-  double grad_norm = 0;
+
+  // The worker whose push closed the round, if one did, and how long it alone was awaited.
+  std::string_view last_worker;
+  absl::Duration last_worker_delay;
+
+  const v1::Outcome* outcome = nullptr;
+  const v1::Hyperparameters* hyperparameters = nullptr;
 };
 
 // Hears what the server does. Called on the threads that do it, often under a model's lock, so an
@@ -22,6 +37,7 @@ class Observer {
   virtual ~Observer() = default;
 
   virtual void OnStep(const std::string& /*model*/, const StepReport& /*report*/) {}
+  virtual void OnRoundDropped(const std::string& /*model*/) {}
   virtual void OnSnapshot(const absl::Status& /*result*/, absl::Duration /*elapsed*/) {}
   virtual void OnModelDeleted(const std::string& /*model*/) {}
 

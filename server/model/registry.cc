@@ -127,6 +127,20 @@ v1::GetStatusResponse Registry::Status(const std::string& model) const {
   return status;
 }
 
+Overview Registry::Survey() const {
+  Overview overview = context_.Survey();
+  for (v1::ShardStatus& shard : cluster_.Survey(overview.server)) {
+    *overview.server.add_shards() = std::move(shard);
+  }
+  for (const auto& model : Models()) overview.models.push_back(model->Survey());
+  // A new model is listed a moment before its workers leave the lobby.
+  for (ModelOverview& forming : lobby_.Survey()) {
+    const auto same = [&](const auto& each) { return each.status.name() == forming.status.name(); };
+    if (std::ranges::none_of(overview.models, same)) overview.models.push_back(std::move(forming));
+  }
+  return overview;
+}
+
 std::vector<std::shared_ptr<Model>> Registry::Models() const {
   const absl::MutexLock lock(&mu_);
   std::vector<std::shared_ptr<Model>> models;

@@ -54,6 +54,8 @@ class Registry {
 
   // Describes one model, if there is such, or all for an empty name. Never waits for a step.
   v1::GetStatusResponse Status(const std::string& model = "") const;
+  // All that an operator is shown. Never waits for a step or for another server.
+  Overview Survey() const;
 
   Context& context() { return context_; }
 

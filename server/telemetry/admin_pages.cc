@@ -1,14 +1,42 @@
 #include "server/telemetry/admin_pages.h"
 
-#include <prometheus/text_serializer.h>
-
-#include <sstream>
+#include <string_view>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "server/telemetry/status_gauges.h"
+#include "server/telemetry/page_data.h"
+#include "server/telemetry/page_files.h"
+#include "server/telemetry/scrape.h"
 
 namespace stepwell::server {
+namespace {
+
+// Nothing inline and nothing from elsewhere. With Trusted Types, a script that took a user's name
+// for markup would throw.
+constexpr const char* kPagePolicy =
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'";
+
+const char* PageTypeOf(std::string_view name) {
+  if (name.ends_with(".html")) return "text/html; charset=utf-8";
+  if (name.ends_with(".css")) return "text/css; charset=utf-8";
+  if (name.ends_with(".js")) return "text/javascript; charset=utf-8";
+  if (name.ends_with(".svg")) return "image/svg+xml";
+  return "application/json";
+}
+
+HttpResponse PageResponse(std::string_view name, std::string body) {
+  return {200,
+          std::move(body),
+          PageTypeOf(name),
+          {{"Content-Security-Policy", kPagePolicy},
+           {"X-Content-Type-Options", "nosniff"},
+           {"Referrer-Policy", "no-referrer"},
+           {"Cache-Control", "no-store"}}};
+}
+
+}  // namespace
 
 void AdminPages::SetReady(Probes probes) {
   const absl::MutexLock lock(&mutex_);
@@ -20,21 +48,28 @@ void AdminPages::SetNotReady() {
   probes_.reset();
 }
 
-HttpResponse AdminPages::Get(const std::string& path) const {
+HttpResponse AdminPages::Get(const std::string& path, const std::string& model_prefix) const {
   const absl::MutexLock lock(&mutex_);
   if (path == "/metrics") return MetricsPage();
   if (path == "/healthz") return HealthPage();
   if (path == "/readyz") return ReadinessPage();
-  return {404, "Not found. This port serves /metrics, /healthz and /readyz.\n"};
+  if (path == "/status.json") return DataPage(model_prefix);
+  if (path.starts_with('/')) {
+    const std::string name = path == "/" ? "index.html" : path.substr(1);
+    if (const auto text = PageFile(name)) return PageResponse(name, std::string(*text));
+  }
+  return {404, "Not found. This port serves /, /metrics, /healthz and /readyz.\n"};
 }
 
 HttpResponse AdminPages::MetricsPage() const {
-  const prometheus::TextSerializer serializer;
-  std::ostringstream text;
-  serializer.Serialize(text, metrics_.Collect());
-  if (probes_) serializer.Serialize(text, StatusGauges(probes_->status()));
   // Prometheus 3 refuses a scrape that does not name its format.
-  return {200, std::move(text).str(), "text/plain; version=0.0.4; charset=utf-8"};
+  return {200, Scrape(metrics_, probes_ ? std::optional(probes_->overview()) : std::nullopt),
+          "text/plain; version=0.0.4; charset=utf-8"};
+}
+
+HttpResponse AdminPages::DataPage(const std::string& model_prefix) const {
+  if (!probes_) return ReadinessPage();
+  return PageResponse("status.json", PageData(metrics_, probes_->overview(), model_prefix));
 }
 
 // A server that is recovering or draining is healthy: a restart would only undo that work.

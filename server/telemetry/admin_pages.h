@@ -7,19 +7,19 @@
 #include "absl/base/thread_annotations.h"
 #include "absl/status/status.h"
 #include "absl/synchronization/mutex.h"
+#include "server/model/overview.h"
 #include "server/telemetry/http_server.h"
 #include "server/telemetry/metrics.h"
-#include "stepwell/v1/service.pb.h"
 
 namespace stepwell::server {
 
-// What the admin port serves: /metrics, /healthz and /readyz. It answers for the whole life of the
-// process, before there are models to ask about and after. Thread-safe.
+// What the admin port serves: the status page, /metrics, /healthz and /readyz. It answers for the
+// whole life of the process, before there are models to ask about and after. Thread-safe.
 class AdminPages {
  public:
   // How to ask a running server about itself. Neither may block.
   struct Probes {
-    std::function<v1::GetStatusResponse()> status;
+    std::function<Overview()> overview;
     std::function<absl::Status()> health;
   };
 
@@ -30,10 +30,13 @@ class AdminPages {
   // Once this returns, no probe is running, and none will run again.
   void SetNotReady();
 
-  HttpResponse Get(const std::string& path) const;
+  // The status page shows only the models whose names start with `model_prefix`.
+  HttpResponse Get(const std::string& path, const std::string& model_prefix = "") const;
 
  private:
   HttpResponse MetricsPage() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  HttpResponse DataPage(const std::string& model_prefix) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   HttpResponse HealthPage() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   HttpResponse ReadinessPage() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 

@@ -63,6 +63,28 @@ class RocksVolume final : public Volume {
                                                       : std::numeric_limits<uint64_t>::max();
   }
 
+  VolumeStats Stats() const override {
+    using Properties = rocksdb::DB::Properties;
+    rocksdb::DB& db = database_->db();
+    const auto of_database = [&](const std::string& property) {
+      uint64_t value = 0;
+      return db.GetIntProperty(property, &value) ? value : 0;
+    };
+    const auto of_families = [&](const std::string& property) {
+      uint64_t value = 0;
+      return db.GetAggregatedIntProperty(property, &value) ? value : 0;
+    };
+    std::error_code error;
+    const fs::space_info space = fs::space(directory_, error);
+    return {.disk_bytes = error ? 0 : space.capacity,
+            .table_bytes = of_families(Properties::kLiveSstFilesSize),
+            .memtable_bytes = of_families(Properties::kCurSizeAllMemTables),
+            .pending_compaction_bytes = of_families(Properties::kEstimatePendingCompactionBytes),
+            .background_errors = of_database(Properties::kBackgroundErrors),
+            .writes_stalled = of_database(Properties::kIsWriteStopped) != 0 ||
+                              of_database(Properties::kActualDelayedWriteRate) != 0};
+  }
+
   absl::Status health() const override { return database_->health(); }
 
  private:

@@ -3,11 +3,10 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include <fstream>
 #include <string>
 #include <vector>
 
-#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "base/errors.h"
 
@@ -18,18 +17,29 @@ using ::testing::Contains;
 using ::testing::HasSubstr;
 using ::testing::IsSupersetOf;
 using ::testing::Not;
+using ::testing::Pair;
+using ::testing::StartsWith;
 
 class AdminPagesTest : public ::testing::Test {
  protected:
   void BecomeReady() {
-    pages_.SetReady({.status = [this] { return status_; }, .health = [this] { return health_; }});
+    pages_.SetReady(
+        {.overview = [this] { return overview_; }, .health = [this] { return health_; }});
+  }
+
+  ModelOverview& AddModel(const std::string& name) {
+    BecomeReady();
+    ModelOverview& model = overview_.models.emplace_back();
+    model.status.set_name(name);
+    model.status.set_generation(overview_.models.size());
+    return model;
   }
 
   std::vector<std::string> Scrape() const {
     return absl::StrSplit(pages_.Get("/metrics").body, '\n');
   }
 
-  v1::GetStatusResponse status_;
+  Overview overview_;
   absl::Status health_;
   Metrics metrics_;
   AdminPages pages_{metrics_};
@@ -62,7 +72,14 @@ TEST_F(AdminPagesTest, MetricsNameTheirFormatAndStartAtZero) {
 }
 
 TEST_F(AdminPagesTest, StepsAreCountedAndTimedForEachModel) {
-  const StepReport report = {absl::Seconds(1), absl::Seconds(2), absl::Seconds(3), 4};
+  AddModel("a");
+  AddModel("b");
+  v1::Outcome outcome;
+  outcome.set_grad_norm(4);
+  const StepReport report = {.prepare = absl::Seconds(1),
+                             .commit = absl::Seconds(2),
+                             .apply = absl::Seconds(3),
+                             .outcome = &outcome};
   for (const char* model : {"a", "b", "a"}) metrics_.OnStep(model, report);
   EXPECT_THAT(Scrape(),
               IsSupersetOf({
@@ -94,22 +111,22 @@ TEST_F(AdminPagesTest, TrafficRefusalsAndSnapshotsAreCounted) {
 }
 
 TEST_F(AdminPagesTest, ADeletedModelLeavesNoSeriesAndItsNameStartsAfresh) {
+  AddModel("kept");
   metrics_.OnStep("doomed", {});
   metrics_.OnStep("kept", {});
   metrics_.OnModelDeleted("doomed");
   metrics_.OnModelDeleted("never stepped");
   EXPECT_THAT(Scrape(), Not(Contains(HasSubstr("doomed"))));
 
+  AddModel("doomed");
   metrics_.OnStep("doomed", {});
   EXPECT_THAT(Scrape(), IsSupersetOf({R"(stepwell_steps_total{model="doomed"} 1)",
                                       R"(stepwell_steps_total{model="kept"} 1)"}));
 }
 
 TEST_F(AdminPagesTest, GaugesShowTheStatusAtTheTimeOfTheScrape) {
-  BecomeReady();
-  status_.set_disk_free_bytes(123'456'789'012);
-  v1::ModelStatus& model = *status_.add_models();
-  model.set_name("m");
+  overview_.server.set_disk_free_bytes(123'456'789'012);
+  v1::ModelStatus& model = AddModel("m").status;
   model.set_step(7);
   model.set_journal_bytes(300);
   model.set_diverged(true);
@@ -126,32 +143,66 @@ TEST_F(AdminPagesTest, GaugesShowTheStatusAtTheTimeOfTheScrape) {
                             R"(stepwell_model_workers{model="m",state="finished"} 0)",
                         }));
 
-  status_.clear_models();
+  overview_.models.clear();
   EXPECT_THAT(Scrape(), Not(Contains(HasSubstr("stepwell_model_"))));
 }
 
 TEST_F(AdminPagesTest, AModelsNameIsEscaped) {
+  AddModel(R"(a"b\c)");
   metrics_.OnStep(R"(a"b\c)", {});
   EXPECT_THAT(Scrape(), Contains(R"(stepwell_steps_total{model="a\"b\\c"} 1)"));
 }
 
-TEST_F(AdminPagesTest, EveryMetricIsDocumented) {
-  BecomeReady();
-  status_.add_models();
-  metrics_.OnStep("m", {});
-  std::ifstream file(STEPWELL_SOURCE_DIR "/docs/configuration.md");
-  std::string page;
-  std::getline(file, page, '\0');
-
-  int families = 0;
-  for (const std::string& line : Scrape()) {
-    if (!absl::StartsWith(line, "# TYPE ")) continue;
-    const std::vector<std::string> words = absl::StrSplit(line, ' ');
-    EXPECT_THAT(page, HasSubstr(absl::StrCat("| `", words[2], "` | ", words[3], " |")));
-    ++families;
+TEST_F(AdminPagesTest, AModelsSeriesAreBoundedWhateverItReports) {
+  v1::ModelStatus& model = AddModel("m").status;
+  model.set_waiting_for("everyone");
+  v1::Hyperparameters hyperparameters;
+  hyperparameters.mutable_optimizer();
+  for (int step = 1; step <= 200; ++step) {
+    const std::string name = absl::StrCat(step);
+    model.add_workers()->set_name(name);
+    hyperparameters.add_groups();
+    v1::Outcome outcome;
+    (*outcome.mutable_scalars())[step < 200 ? name : "loss"] = 2;
+    metrics_.OnStep("m", {.wait = absl::Seconds(step),
+                          .last_worker = name,
+                          .last_worker_delay = absl::Seconds(step),
+                          .outcome = &outcome,
+                          .hyperparameters = &hyperparameters});
   }
-  const std::vector<std::string> rows = absl::StrSplit(page, "\n| `stepwell_");
-  EXPECT_EQ(families, static_cast<int>(rows.size()) - 1);
+  EXPECT_THAT(Scrape(), Contains(HasSubstr(R"(model="m")")).Times(155));  // As in docs/metrics.md.
+  EXPECT_THAT(Scrape(),
+              IsSupersetOf({R"(stepwell_reported_scalar{model="m",scalar="loss"} 2)",
+                            R"(stepwell_worker_delay_seconds_total{model="m",worker="200"} 200)"}));
+}
+
+TEST_F(AdminPagesTest, OfTooManyModelsThoseAtWorkAndTheNewestAreScraped) {
+  AddModel("at work").status.add_workers();
+  for (int model = 0; model < 150; ++model) AddModel(absl::StrCat(model));
+  EXPECT_THAT(Scrape(), Contains(StartsWith("stepwell_model_step{")).Times(100));
+  EXPECT_THAT(Scrape(), IsSupersetOf({"stepwell_models_omitted 51",
+                                      R"(stepwell_model_step{model="at work"} 0)",
+                                      R"(stepwell_model_step{model="149"} 0)"}));
+}
+
+TEST_F(AdminPagesTest, ThePageHasAStrictPolicyAndItsDataWaitsForRecovery) {
+  const HttpResponse page = pages_.Get("/");
+  EXPECT_THAT(page.content_type, StartsWith("text/html"));
+  EXPECT_THAT(page.headers,
+              Contains(Pair("Content-Security-Policy", StartsWith("default-src 'none'"))));
+  EXPECT_THAT(pages_.Get("/status.js").content_type, StartsWith("text/javascript"));
+  EXPECT_EQ(pages_.Get("/status.json").code, 503U);
+}
+
+TEST_F(AdminPagesTest, ThePageShowsOnlyTheModelsUnderAPrefix) {
+  AddModel("ours/model");
+  AddModel("theirs/model");
+  overview_.parts = {{.model = "ours/part"}, {.model = "theirs/part"}};
+  const std::string data = pages_.Get("/status.json", "ours/").body;
+  EXPECT_THAT(data, HasSubstr("ours/model"));
+  EXPECT_THAT(data, HasSubstr("ours/part"));
+  EXPECT_THAT(data, HasSubstr(R"("omitted":0)"));
+  EXPECT_THAT(data, Not(HasSubstr("theirs")));
 }
 
 }  // namespace

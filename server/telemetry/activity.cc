@@ -1,0 +1,115 @@
+#include "server/telemetry/activity.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "stepwell/v1/service.pb.h"
+
+namespace stepwell::server {
+namespace {
+
+constexpr const char* kLoss = "loss";
+constexpr double kFadePerStep = 0.98;
+
+double TotalOf(const StageSeconds& seconds) {
+  return std::accumulate(seconds.begin(), seconds.end(), 0.0);
+}
+
+// The clock may be set back, and a counter may not fall.
+double ElapsedSeconds(absl::Duration duration) {
+  return std::max(0.0, absl::ToDoubleSeconds(duration));
+}
+
+}  // namespace
+
+void Timings::Add(double seconds) {
+  ++counts[std::ranges::lower_bound(kBounds, seconds) - kBounds.begin()];
+  sum += seconds;
+}
+
+void Activity::AddStep(const StepReport& report) {
+  const StageSeconds seconds = {ElapsedSeconds(report.compute), ElapsedSeconds(report.wait),
+                                ElapsedSeconds(report.prepare), ElapsedSeconds(report.commit),
+                                ElapsedSeconds(report.apply)};
+  ++steps_;
+  for (size_t stage = 0; stage < seconds.size(); ++stage) stages_[stage].Add(seconds[stage]);
+  step_times_.Add(TotalOf(seconds));
+  recent_seconds_ = recent_seconds_ * kFadePerStep + TotalOf(seconds);
+  if (!report.last_worker.empty()) {
+    AddDelay(report.last_worker, ElapsedSeconds(report.last_worker_delay));
+  }
+  if (report.outcome != nullptr) {
+    gradient_norm_ = report.outcome->grad_norm();
+    AddScalars(*report.outcome);
+    AddToHistory(*report.outcome, seconds);
+  }
+  // A round of skips has none.
+  if (report.hyperparameters != nullptr && report.hyperparameters->has_optimizer()) {
+    learning_rates_.assign(1, report.hyperparameters->optimizer().lr());
+    for (const v1::Group& group : report.hyperparameters->groups()) {
+      if (learning_rates_.size() > kMostGroups) break;
+      learning_rates_.push_back(group.optimizer().lr());
+    }
+  }
+}
+
+void Activity::AddScalars(const v1::Outcome& outcome) {
+  const auto has_room = [&] { return scalars_.size() - scalars_.count(kLoss) < kMostScalars; };
+  std::map<std::string, double> fresh;  // Sorted, so that which of them fit is not up to a hash.
+  for (const auto& [name, value] : outcome.scalars()) {
+    if (name == kLoss || scalars_.contains(name)) {
+      scalars_[name] = value;
+    } else if (has_room()) {
+      fresh[name] = value;
+    }
+  }
+  while (!fresh.empty() && has_room()) scalars_.insert(fresh.extract(fresh.begin()));
+}
+
+double Activity::Recent(const Delay& delay) const {
+  return delay.recent * std::pow(kFadePerStep, static_cast<double>(steps_ - delay.as_of));
+}
+
+void Activity::AddDelay(std::string_view worker, double seconds) {
+  auto entry = delays_.find(worker);
+  if (entry == delays_.end()) {
+    // Only if workers take new names from run to run.
+    if (delays_.size() == kMostWorkers) {
+      delays_.erase(
+          std::ranges::min_element(delays_, {}, [](const auto& old) { return old.second.as_of; }));
+    }
+    entry = delays_.emplace(worker, Delay()).first;
+  }
+  Delay& delay = entry->second;
+  delay = {.seconds = delay.seconds + seconds, .recent = Recent(delay) + seconds, .as_of = steps_};
+}
+
+std::vector<Activity::Straggler> Activity::Stragglers() const {
+  std::vector<Straggler> stragglers;
+  stragglers.reserve(delays_.size());
+  for (const auto& [name, delay] : delays_) {
+    const double share = recent_seconds_ > 0 ? Recent(delay) / recent_seconds_ : 0;
+    stragglers.push_back({name, delay.seconds, share});
+  }
+  return stragglers;
+}
+
+void Activity::AddToHistory(const v1::Outcome& outcome, const StageSeconds& seconds) {
+  // Steps that a restore or a rollback has undone are no longer the model's history.
+  while (!history_.empty() && history_.back().last_step >= outcome.step()) history_.pop_back();
+  if (history_.empty() || TotalOf(history_.back().seconds) >= kPointSeconds) {
+    if (history_.size() == kMostPoints) history_.pop_front();
+    history_.emplace_back();
+  }
+  Point& point = history_.back();
+  point.last_step = outcome.step();
+  ++point.steps;
+  for (size_t stage = 0; stage < seconds.size(); ++stage) point.seconds[stage] += seconds[stage];
+  if (const auto loss = outcome.scalars().find(kLoss); loss != outcome.scalars().end()) {
+    ++point.losses;
+    point.loss += loss->second;
+  }
+}
+
+}  // namespace stepwell::server

@@ -1,0 +1,98 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "server/model/observer.h"
+
+namespace stepwell::server {
+
+inline constexpr std::array kStageNames = {"compute", "wait", "prepare", "commit", "apply"};
+using StageSeconds = std::array<double, kStageNames.size()>;
+
+// A histogram of durations.
+struct Timings {
+  static constexpr std::array kBounds = {0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03,  0.1,
+                                         0.3,    1.0,    3.0,   10.0,  30.0, 100.0, 300.0};
+  void Add(double seconds);
+
+  std::array<uint64_t, kBounds.size() + 1> counts{};  // Not cumulative. The last has no bound.
+  double sum = 0;
+};
+
+// What one model's steps have been like since the server started, in bounded memory.
+// Not thread-safe.
+class Activity {
+ public:
+  static constexpr size_t kMostScalars = 8;  // Besides the loss.
+  static constexpr size_t kMostGroups = 8;
+  static constexpr size_t kMostWorkers = 1024;
+  static constexpr size_t kMostPoints = 300;
+  static constexpr double kPointSeconds = 1;
+
+  // Sums over consecutive steps, which take kPointSeconds between them unless it is the last point.
+  struct Point {
+    uint64_t last_step = 0;
+    uint32_t steps = 0;
+    uint32_t losses = 0;  // How many of them reported one.
+    double loss = 0;
+    StageSeconds seconds{};
+  };
+
+  // A worker that rounds have waited for after all the others had pushed.
+  struct Straggler {
+    std::string name;
+    double seconds = 0;
+    double recent_share = 0;  // Of the time that about the last 50 steps took.
+  };
+
+  void AddStep(const StepReport& report);
+  void AddDroppedRound() { ++dropped_rounds_; }
+
+  uint64_t steps() const { return steps_; }
+  uint64_t dropped_rounds() const { return dropped_rounds_; }
+  const std::array<Timings, kStageNames.size()>& stages() const { return stages_; }
+  const Timings& step_times() const { return step_times_; }
+  const std::deque<Point>& history() const { return history_; }
+  // By name.
+  std::vector<Straggler> Stragglers() const;
+
+  // These are as last reported.
+  double gradient_norm() const { return gradient_norm_; }
+  // Of the parameters in no group, and then of each of the first groups.
+  const std::vector<double>& learning_rates() const { return learning_rates_; }
+  // The loss, and the first others that were seen.
+  const std::map<std::string, double>& scalars() const { return scalars_; }
+
+ private:
+  struct Delay {
+    double seconds = 0;
+    double recent = 0;  // A sum that fades with every step, as it was at `as_of`.
+    uint64_t as_of = 0;
+  };
+
+  void AddScalars(const v1::Outcome& outcome);
+  void AddDelay(std::string_view worker, double seconds);
+  void AddToHistory(const v1::Outcome& outcome, const StageSeconds& seconds);
+  double Recent(const Delay& delay) const;
+
+  uint64_t steps_ = 0;
+  uint64_t dropped_rounds_ = 0;
+  std::array<Timings, kStageNames.size()> stages_;
+  Timings step_times_;
+  double recent_seconds_ = 0;
+  std::map<std::string, Delay, std::less<>> delays_;
+  std::deque<Point> history_;
+  double gradient_norm_ = 0;
+  std::vector<double> learning_rates_;
+  std::map<std::string, double> scalars_;
+};
+
+}  // namespace stepwell::server

@@ -1,0 +1,67 @@
+#include "server/telemetry/digest.h"
+
+#include <algorithm>
+#include <functional>
+#include <tuple>
+#include <vector>
+
+namespace stepwell::server {
+
+std::array<std::pair<const char*, uint64_t>, 5> MemoryByPurpose(const Overview& overview) {
+  ModelMemory sum;
+  const auto add = [&](const ModelMemory& memory) {
+    sum.parameters += memory.parameters;
+    sum.optimizer_state += memory.optimizer_state;
+    sum.gradient += memory.gradient;
+  };
+  for (const ModelOverview& model : overview.models) add(model.memory);
+  for (const PartOverview& part : overview.parts) add(part.memory);
+  // The figures were read one after another, so they may not quite add up.
+  const uint64_t known = sum.total() + overview.shared_memory_bytes;
+  const uint64_t reserved = std::max(overview.server.memory_reserved_bytes(), known);
+  return {{{"parameters", sum.parameters},
+           {"optimizer_state", sum.optimizer_state},
+           {"gradients", sum.gradient},
+           {"shared_memory", overview.shared_memory_bytes},
+           {"in_flight", reserved - known}}};
+}
+
+size_t KeepModels(Overview& overview, const std::string& prefix, size_t most) {
+  auto& models = overview.models;
+  std::erase_if(models, [&](const auto& each) { return !each.status.name().starts_with(prefix); });
+  std::ranges::stable_sort(models, std::greater(), [](const ModelOverview& model) {
+    const bool working = !model.status.finished() && model.status.workers_size() > 0;
+    return std::tuple(working, model.status.generation());
+  });
+
+  // Parts come oldest first. A name has two for a moment, if its model is deleted and made again.
+  std::vector<PartOverview> parts;
+  size_t dropped = 0;
+  for (auto part = overview.parts.rbegin(); part != overview.parts.rend(); ++part) {
+    if (!part->model.starts_with(prefix)) continue;
+    if (std::ranges::find(parts, part->model, &PartOverview::model) != parts.end()) continue;
+    if (parts.size() < most) {
+      parts.push_back(std::move(*part));
+    } else {
+      ++dropped;
+    }
+  }
+  overview.parts = std::move(parts);
+
+  if (models.size() <= most) return dropped;
+  dropped += models.size() - most;
+  models.resize(most);
+  return dropped;
+}
+
+bool IsAwaited(const ModelOverview& model, const v1::WorkerStatus& worker) {
+  return !model.forming && !model.status.waiting_for().empty() && !worker.pushed() &&
+         !worker.finished();
+}
+
+uint64_t AbsentWorkers(const v1::ModelStatus& model) {
+  const uint64_t present = model.workers_size();
+  return std::max<uint64_t>(model.mode().sync().workers(), present) - present;
+}
+
+}  // namespace stepwell::server

@@ -1,0 +1,29 @@
+// What both the scrape and the status page work out from an Overview.
+
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <utility>
+
+#include "server/model/overview.h"
+
+namespace stepwell::server {
+
+// The reserved memory, under the name of each purpose.
+std::array<std::pair<const char*, uint64_t>, 5> MemoryByPurpose(const Overview& overview);
+
+// Drops the models and parts whose names do not start with `prefix`, and all but `most` of the
+// rest. Those that have workers at work are kept first, and then the newest, so that the choice
+// does not change from step to step. Returns how many it dropped for want of room.
+size_t KeepModels(Overview& overview, const std::string& prefix, size_t most);
+
+// Whether a round is open, and needs a push from `worker`.
+bool IsAwaited(const ModelOverview& model, const v1::WorkerStatus& worker);
+
+// How many of the model's workers have not joined.
+uint64_t AbsentWorkers(const v1::ModelStatus& model);
+
+}  // namespace stepwell::server

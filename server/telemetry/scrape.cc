@@ -1,0 +1,192 @@
+#include "server/telemetry/scrape.h"
+
+#include <algorithm>
+#include <functional>
+#include <numeric>
+#include <utility>
+#include <vector>
+
+#include "server/telemetry/digest.h"
+#include "server/telemetry/exposition.h"
+
+namespace stepwell::server {
+namespace {
+
+using Labels = Exposition::Labels;
+
+void ExposeTotals(const Metrics::Totals& totals, Exposition& out) {
+  for (const auto& [reason, count] : totals.refusals) {
+    out.Counter("pushes_refused_total", "Pushes refused, by the error that the worker got.",
+                {{"reason", reason}}, count);
+  }
+  const auto snapshots = [&](const char* result, uint64_t count) {
+    out.Counter("snapshots_total", "Snapshots attempted, by result.", {{"result", result}}, count);
+  };
+  snapshots("ok", std::reduce(totals.snapshots.counts.begin(), totals.snapshots.counts.end()));
+  snapshots("failed", totals.failed_snapshots);
+  out.Histogram("snapshot_duration_seconds", "Time that a successful snapshot took.", {},
+                totals.snapshots);
+  out.Counter("received_bytes_total", "Tensor values received.", {}, totals.received_bytes);
+  out.Counter("sent_bytes_total", "Tensor values sent.", {}, totals.sent_bytes);
+}
+
+void ExposeServer(const Overview& overview, Exposition& out) {
+  const v1::GetStatusResponse& server = overview.server;
+  out.Gauge("server_info", "Always 1. The labels describe the server.",
+            {{"version", server.version()},
+             {"durability", server.durability()},
+             {"simd", server.simd()},
+             {"shard", std::to_string(overview.shard)}},
+            1);
+  for (int shard = 0; shard < server.shards_size(); ++shard) {
+    out.Gauge("shard_up", "1 if the lead can use the shard.", {{"shard", std::to_string(shard)}},
+              server.shards(shard).problem().empty());
+  }
+  out.Gauge("memory_limit_bytes", "The part of the memory limit that is for tensors.", {},
+            server.memory_limit_bytes());
+  out.Gauge("memory_reserved_bytes", "Tensor memory that is spoken for.", {},
+            server.memory_reserved_bytes());
+  for (const auto& [purpose, bytes] : MemoryByPurpose(overview)) {
+    out.Gauge("memory_purpose_bytes", "Reserved tensor memory, by purpose.", {{"purpose", purpose}},
+              bytes);
+  }
+  out.Gauge("memory_held_bytes", "Memory that the tensor allocator has in use or pooled.", {},
+            overview.held_bytes);
+}
+
+void ExposeStorage(const Overview& overview, Exposition& out) {
+  const storage::VolumeStats& volume = overview.volume;
+  out.Gauge("disk_size_bytes", "Size of the data directory's disk.", {}, volume.disk_bytes);
+  out.Gauge("disk_free_bytes", "Room left on the data directory's disk.", {},
+            overview.server.disk_free_bytes());
+  out.Gauge("disk_needed_bytes", "Room that is kept for a snapshot, and that no push may take.", {},
+            overview.disk_needed_bytes);
+  out.Gauge("storage_failed", "1 if storage refuses writes until the server restarts.", {},
+            !overview.server.storage_error().empty());
+  out.Gauge("rocksdb_table_bytes", "RocksDB's live table files.", {}, volume.table_bytes);
+  out.Gauge("rocksdb_memtable_bytes", "RocksDB's unflushed memtables.", {}, volume.memtable_bytes);
+  out.Gauge("rocksdb_pending_compaction_bytes", "What RocksDB estimates it has yet to compact.", {},
+            volume.pending_compaction_bytes);
+  out.Gauge("rocksdb_writes_stalled", "1 if RocksDB is slowing or stopping writes.", {},
+            volume.writes_stalled);
+  out.Counter("rocksdb_background_errors_total", "Flushes and compactions that failed.", {},
+              volume.background_errors);
+}
+
+void ExposeWorkers(const ModelOverview& model, Exposition& out) {
+  const std::string& name = model.status.name();
+  uint64_t pushed = 0;
+  uint64_t finished = 0;
+  size_t named = 0;
+  for (const v1::WorkerStatus& worker : model.status.workers()) {
+    finished += worker.finished() ? 1 : 0;
+    pushed += worker.pushed() && !worker.finished() ? 1 : 0;
+    if (IsAwaited(model, worker) && named++ < kMostWorkersScraped) {
+      out.Gauge("worker_awaited_seconds", "How long the open round has waited for the worker.",
+                {{"model", name}, {"worker", worker.name()}}, absl::ToDoubleSeconds(model.waiting));
+    }
+  }
+  const auto count = [&](const char* state, uint64_t workers) {
+    out.Gauge("model_workers", "The model's workers, by state.",
+              {{"model", name}, {"state", state}}, workers);
+  };
+  count("working", model.status.workers_size() - pushed - finished);
+  count("pushed", pushed);
+  count("finished", finished);
+  count("absent", AbsentWorkers(model.status));
+  out.Gauge("model_waiting_seconds", "How long a worker has been waiting for the others.",
+            {{"model", name}}, absl::ToDoubleSeconds(model.waiting));
+}
+
+void ExposeModel(const ModelOverview& model, Exposition& out) {
+  const v1::ModelStatus& status = model.status;
+  const Labels labels = {{"model", status.name()}};
+  out.Gauge("model_step", "The model's step.", labels, status.step());
+  out.Gauge("model_idle_seconds", "Time since the model last stepped, or was opened or loaded.",
+            labels, absl::ToDoubleSeconds(model.idle));
+  out.Gauge("model_diverged", "1 if a step has left a parameter that is not finite.", labels,
+            status.diverged());
+  out.Gauge("model_state_lost", "1 if a shard has lost its part of the model.", labels,
+            !status.problem().empty());
+  out.Gauge("model_parameters", "Elements in all the model's parameters.", labels,
+            status.parameters());
+  out.Gauge("model_memory_bytes", "Memory that the model holds on this server.", labels,
+            status.memory_bytes());
+  out.Gauge("model_journal_bytes", "Journal that a recovery would replay.", labels,
+            status.journal_bytes());
+  out.Gauge("model_snapshot_step", "The step of the model's latest snapshot.", labels,
+            status.snapshot_step());
+  out.Gauge("model_snapshot_age_seconds", "Time since the model was last snapshotted or loaded.",
+            labels, absl::ToDoubleSeconds(model.snapshot_age));
+  out.Gauge("model_checkpoints", "Checkpoints that the model has.", labels,
+            model.checkpoints.count);
+  out.Gauge("model_checkpoint_bytes", "Size of all the model's checkpoints.", labels,
+            model.checkpoints.bytes);
+}
+
+void ExposeActivity(const std::string& model, const Activity& activity, Exposition& out) {
+  const Labels labels = {{"model", model}};
+  out.Counter("steps_total", "Steps applied.", labels, activity.steps());
+  out.Counter("rounds_dropped_total", "Complete rounds whose step could not be taken.", labels,
+              activity.dropped_rounds());
+  if (activity.steps() == 0) return;
+
+  out.Histogram("step_duration_seconds", "Time from one step to the next.", labels,
+                activity.step_times());
+  for (size_t stage = 0; stage < kStageNames.size(); ++stage) {
+    out.Histogram("step_stage_duration_seconds", "Time that a step spent in each stage.",
+                  {{"model", model}, {"stage", kStageNames[stage]}}, activity.stages()[stage]);
+  }
+  out.Gauge("gradient_norm", "L2 norm of the latest step's mean gradient, before clipping.", labels,
+            activity.gradient_norm());
+  for (size_t index = 0; index < activity.learning_rates().size(); ++index) {
+    out.Gauge("learning_rate", "The latest step's learning rate, by parameter group.",
+              {{"model", model}, {"group", index == 0 ? "default" : std::to_string(index - 1)}},
+              activity.learning_rates()[index]);
+  }
+  for (const auto& [name, value] : activity.scalars()) {
+    out.Gauge("reported_scalar", "A number that workers report, such as the loss.",
+              {{"model", model}, {"scalar", name}}, value);
+  }
+
+  std::vector<Activity::Straggler> stragglers = activity.Stragglers();
+  std::ranges::stable_sort(stragglers, std::greater(), &Activity::Straggler::recent_share);
+  stragglers.resize(std::min(stragglers.size(), kMostWorkersScraped));
+  for (const Activity::Straggler& straggler : stragglers) {
+    out.Counter("worker_delay_seconds_total", "Time that rounds waited for this worker alone.",
+                {{"model", model}, {"worker", straggler.name}}, straggler.seconds);
+  }
+}
+
+void ExposePart(const PartOverview& part, Exposition& out) {
+  const Labels labels = {{"model", part.model}};
+  out.Gauge("part_memory_bytes", "Memory that this follower holds for the model.", labels,
+            part.memory.total());
+  out.Counter("part_votes_total", "Steps that this follower has prepared.", labels, part.votes);
+  out.Counter("part_prepare_seconds_total", "Time that it took to fold and journal them.", labels,
+              absl::ToDoubleSeconds(part.preparing));
+}
+
+}  // namespace
+
+std::string Scrape(const Metrics& metrics, std::optional<Overview> overview) {
+  Exposition out;
+  ExposeTotals(metrics.totals(), out);
+  out.Gauge("ready", "1 if the server has recovered and accepts calls.", {}, overview.has_value());
+  if (!overview) return std::move(out).Finish();
+
+  ExposeServer(*overview, out);
+  ExposeStorage(*overview, out);
+  out.Gauge("models_omitted", "Models that have no series, because there are too many.", {},
+            KeepModels(*overview, "", kMostModelsScraped));
+  for (const ModelOverview& model : overview->models) {
+    ExposeWorkers(model, out);
+    if (model.forming) continue;
+    ExposeModel(model, out);
+    ExposeActivity(model.status.name(), metrics.ActivityOf(model.status.name()), out);
+  }
+  for (const PartOverview& part : overview->parts) ExposePart(part, out);
+  return std::move(out).Finish();
+}
+
+}  // namespace stepwell::server

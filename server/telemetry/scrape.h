@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <string>
+
+#include "server/model/overview.h"
+#include "server/telemetry/metrics.h"
+
+namespace stepwell::server {
+
+// With those of Activity, these bound a scrape whatever users name or report.
+inline constexpr size_t kMostModelsScraped = 100;
+inline constexpr size_t kMostWorkersScraped = 8;  // For each model, in each metric.
+
+// Every metric, in Prometheus's text format. `overview` is absent unless the server is ready. The
+// series are made afresh each time, so none can outlive its model. docs/metrics.md lists them.
+std::string Scrape(const Metrics& metrics, std::optional<Overview> overview);
+
+}  // namespace stepwell::server
