@@ -8,6 +8,7 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "client/cli/commands.h"
+#include "client/cli/memlog.h"
 
 namespace stepwell::cli {
 namespace {
@@ -20,11 +21,33 @@ struct Invocation {
   double timeout_seconds = absl::ToDoubleSeconds(ConnectOptions().timeout);
   Command command = nullptr;
   Arguments arguments;
+  bool memlog = false;  // In place of `command`.
+  MemlogArguments memlog_arguments;
 };
 
 int Fail(int exit_code, const std::string& message) {
   std::cerr << "stepwell: " << (IsPrintable(message) ? message : Quoted(message)) << '\n';
   return exit_code;
+}
+
+void DeclareMemlog(CLI::App& app, Invocation& invocation) {
+  MemlogArguments& arguments = invocation.memlog_arguments;
+  CLI::App* memlog = app.add_subcommand("memlog", "Report on a memory log, or follow a server's");
+  memlog->callback([&invocation] { invocation.memlog = true; });
+  CLI::Option* follow =
+      memlog->add_flag("--follow", arguments.follow, "Print the server's events as they come");
+  memlog->add_option("--seconds", arguments.seconds, "Follow for this long")
+      ->check(CLI::PositiveNumber)
+      ->needs(follow);
+  memlog
+      ->add_option("FILE", arguments.file, "From --memory-log or TensorFlow; - for standard input")
+      ->excludes(follow);
+  memlog->add_option("--timeline", arguments.timeline, "Also write a trace that Perfetto opens")
+      ->type_name("FILE")
+      ->excludes(follow);
+  memlog->add_flag("--json", arguments.json, "Print JSON")->excludes(follow);
+  memlog->add_flag("--skip-damage", arguments.skip_damage, "Report on what can be read")
+      ->excludes(follow);
 }
 
 // Makes parsing with `app` fill in `invocation`.
@@ -83,12 +106,16 @@ void Declare(CLI::App& app, Invocation& invocation) {
   copy->add_option("--as", arguments.new_name, "The name of the copy")->type_name("MODEL");
   copy->add_option("--checkpoint", arguments.checkpoint, "Copy this, and not the live model")
       ->type_name("NAME");
+  DeclareMemlog(app, invocation);
 }
 
 Output Execute(Invocation& invocation) {
+  const MemlogArguments& memlog = invocation.memlog_arguments;
+  if (invocation.memlog && !memlog.follow) return ReportMemoryLog(memlog);
   ConnectOptions& options = invocation.arguments.connect;
   options.timeout = absl::Seconds(invocation.timeout_seconds);
   ASSIGN_OR_RETURN(const Client client, Client::Connect(invocation.address, options));
+  if (invocation.memlog) return FollowMemoryLog(client.address(), options, memlog);
   return invocation.command(client, invocation.arguments);
 }
 
@@ -103,7 +130,9 @@ int Main(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return Fail(kBadUsage, std::string(error.what()) + "; see stepwell --help");
   }
-  if (invocation.command == nullptr) return Fail(kBadUsage, "name a command; see stepwell --help");
+  if (invocation.command == nullptr && !invocation.memlog) {
+    return Fail(kBadUsage, "name a command; see stepwell --help");
+  }
 
   const Output output = Execute(invocation);
   if (!output.ok()) return Fail(kFailed, std::string(output.status().message()));

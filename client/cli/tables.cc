@@ -10,8 +10,6 @@
 namespace stepwell::cli {
 namespace {
 
-using Row = std::vector<std::string>;
-
 // In characters, which UTF-8's continuation bytes are not.
 size_t Width(const std::string& text) {
   return std::ranges::count_if(text, [](char byte) { return (byte & 0xc0) != 0x80; });
@@ -19,30 +17,6 @@ size_t Width(const std::string& text) {
 
 // Text that came from users must not be able to steer the terminal.
 std::string Shown(const std::string& text) { return IsPrintable(text) ? text : Quoted(text); }
-
-// The rows, which are all of one length, with their columns aligned.
-std::string Align(const std::vector<Row>& rows) {
-  std::vector<size_t> widths(rows.front().size());
-  for (const Row& row : rows) {
-    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], Width(Shown(row[i])));
-  }
-  std::string text;
-  for (const Row& row : rows) {
-    for (size_t i = 0; i < row.size(); ++i) {
-      const std::string cell = Shown(row[i]);
-      text += cell;
-      text += i + 1 < row.size() ? std::string(widths[i] - Width(cell) + 2, ' ') : "\n";
-    }
-  }
-  return text;
-}
-
-// "203,530".
-std::string WithCommas(uint64_t number) {
-  std::string digits = std::to_string(number);
-  for (size_t end = digits.size(); end > 3; end -= 3) digits.insert(end - 3, 1, ',');
-  return digits;
-}
 
 std::string MemoryInUse(uint64_t reserved, uint64_t limit) {
   return absl::StrCat(FormatBytes(reserved), " of ", FormatBytes(limit));
@@ -84,6 +58,28 @@ std::string ShardTable(const std::vector<ShardStatus>& shards, const std::vector
 }
 
 }  // namespace
+
+std::string Align(const std::vector<Row>& rows) {
+  std::vector<size_t> widths(rows.front().size());
+  for (const Row& row : rows) {
+    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], Width(Shown(row[i])));
+  }
+  std::string text;
+  for (const Row& row : rows) {
+    for (size_t i = 0; i < row.size(); ++i) {
+      const std::string cell = Shown(row[i]);
+      text += cell;
+      text += i + 1 < row.size() ? std::string(widths[i] - Width(cell) + 2, ' ') : "\n";
+    }
+  }
+  return text;
+}
+
+std::string WithCommas(uint64_t number) {
+  std::string digits = std::to_string(number);
+  for (size_t end = digits.size(); end > 3; end -= 3) digits.insert(end - 3, 1, ',');
+  return digits;
+}
 
 std::string ServerTable(const std::string& address, const ServerStatus& server) {
   std::vector<Row> facts = {

@@ -2,12 +2,21 @@
 
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <vector>
 
 #include "stepwell/status.h"
 
 namespace stepwell::cli {
+
+using Row = std::vector<std::string>;
+
+// The rows, which are all of one length, with their columns aligned.
+std::string Align(const std::vector<Row>& rows);
+
+// "203,530".
+std::string WithCommas(uint64_t number);
 
 // The server, and a row for each model.
 std::string ServerTable(const std::string& address, const ServerStatus& server);

@@ -28,14 +28,17 @@ bool IsBrokenStream(const absl::Status& status) {
          absl::StrContains(status.message(), "RST_STREAM");
 }
 
+std::string PathOf(const std::string& method) {
+  return method.starts_with('/') ? method : "/stepwell.v1.ParameterServer/" + method;
+}
+
 class GrpcCall final : public Call {
  public:
   GrpcCall(const Channel& channel, const std::string& method, std::optional<size_t> shard) {
     context_->set_wait_for_ready(true);
     channel.Sign(*context_);
     if (shard) context_->AddMetadata(kShardHeader, std::to_string(*shard));
-    stream_ = grpc::GenericStub(channel.get())
-                  .PrepareCall(&*context_, "/stepwell.v1.ParameterServer/" + method, &queue_);
+    stream_ = grpc::GenericStub(channel.get()).PrepareCall(&*context_, PathOf(method), &queue_);
     stream_->StartCall(write_.Begin());
   }
 

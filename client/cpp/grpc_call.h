@@ -10,8 +10,8 @@
 namespace stepwell {
 inline namespace client {
 
-// Starts `method` of the ParameterServer service. If the channel is down, the call waits for it.
-// With `shard`, any other server turns it away.
+// Starts `method` of the ParameterServer service, or any other by its "/service/method". If the
+// channel is down, the call waits for it. With `shard`, any other server turns it away.
 std::unique_ptr<Call> StartGrpcCall(const Channel& channel, const std::string& method,
                                     std::optional<size_t> shard);
 

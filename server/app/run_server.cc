@@ -19,6 +19,7 @@
 #include "server/app/port_file.h"
 #include "server/app/process_setup.h"
 #include "server/app/role.h"
+#include "server/memlog/memory_log.h"
 #include "server/telemetry/admin_pages.h"
 #include "server/telemetry/http_server.h"
 #include "server/telemetry/metrics.h"
@@ -64,6 +65,7 @@ class Server {
       : config_(config), security_(std::move(security)), memory_(memory), options_(config.models) {
     options_.tensor_memory = memory.tensors;
     options_.threads = threads;
+    options_.memory_observer = &memory_log_;
     options_.scratch_dir = config.data_dir / "scratch";
   }
 
@@ -98,6 +100,12 @@ class Server {
     ASSIGN_OR_RETURN(
         volume_, storage::OpenRocksVolume(config_.data_dir, {.memory_bytes = memory_.rocksdb()}));
     RETURN_IF_ERROR(CreateScratchDirectory(options_.scratch_dir));
+    // Once the volume is locked, so that a second server cannot take the first one's log.
+    if (!config_.memory_log.empty()) {
+      auto file = MemoryLogFile::Create(config_.memory_log, config_.memory_log_limit);
+      RETURN_IF_ERROR(Annotate(file.status(), "--memory-log"));
+      memory_log_.WriteTo(*std::move(file));
+    }
     ASSIGN_OR_RETURN(role_, Role::Assume(*volume_, options_, security_, metrics_));
     return absl::OkStatus();
   }
@@ -138,6 +146,7 @@ class Server {
   HostPort admin_address_;
 
   // Each of these uses those above it.
+  MemoryLog memory_log_;
   Metrics metrics_;
   AdminPages pages_{metrics_};
   EventLoop loop_;

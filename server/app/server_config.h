@@ -29,6 +29,9 @@ struct ServerConfig {
   std::optional<uint64_t> memory_limit;
   std::optional<int> threads;
 
+  std::filesystem::path memory_log;  // Empty for none.
+  uint64_t memory_log_limit = uint64_t{256} << 20;
+
   std::string simd = "auto";
   LogFormat log_format = LogFormat::kText;
 };

@@ -13,6 +13,7 @@
 #include "server/app/cluster_flags.h"
 #include "server/app/memory_plan.h"
 #include "server/app/quantities.h"
+#include "server/memlog/log_file.h"
 #include "server/shard/limits.h"
 
 namespace stepwell::server {
@@ -55,6 +56,12 @@ absl::StatusOr<absl::Duration> ParseSnapshotInterval(const std::string& text) {
 absl::StatusOr<uint64_t> ParseMemoryLimit(const std::string& text) {
   ASSIGN_OR_RETURN(const uint64_t bytes, ParseByteSize(text));
   RETURN_IF_ERROR(PlanMemory(bytes).status());
+  return bytes;
+}
+
+absl::StatusOr<uint64_t> ParseMemoryLogLimit(const std::string& text) {
+  ASSIGN_OR_RETURN(const uint64_t bytes, ParseByteSize(text));
+  if (bytes < MemoryLogFile::kSmallestLimit) return InvalidArgument("expected at least 4KiB");
   return bytes;
 }
 
@@ -137,6 +144,15 @@ constexpr std::array kSettings = {
             [](const std::string& text, ServerConfig& config) {
               if (absl::SimpleAtob(text, &config.insecure)) return absl::OkStatus();
               return InvalidArgument("expected true or false");
+            }},
+    Setting{"memory-log", "FILE",
+            "Write memory events here: TFRecords, or lines if it ends in .log",
+            [](const std::string& text, ServerConfig& config) {
+              return Store(config.memory_log, ParsePath(text));
+            }},
+    Setting{"memory-log-limit", "SIZE", "Past this size, that file only counts events (256MiB)",
+            [](const std::string& text, ServerConfig& config) {
+              return Store(config.memory_log_limit, ParseMemoryLogLimit(text));
             }},
     Setting{"log-format", "text|json", "The form of the log, on standard error (text)",
             [](const std::string& text, ServerConfig& config) {

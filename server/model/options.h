@@ -9,6 +9,7 @@
 
 #include "absl/time/time.h"
 #include "server/model/point.h"
+#include "tensor/memory_observer.h"
 
 namespace stepwell::server {
 
@@ -39,6 +40,8 @@ struct ModelOptions {
   std::filesystem::path scratch_dir;
   // How long a reader may hold an old step without reading any of it.
   absl::Duration pin_lease = absl::Seconds(30);
+
+  MemoryObserver* memory_observer = nullptr;  // If set, it outlives the models.
 
   // For tests of recovery. If set, it is called at each Point, often under a model's lock.
   std::function<void(Point)> at_point;

@@ -1,3 +1,4 @@
 find_package(OpenSSL REQUIRED)
 stepwell_library(rpc PUBLIC stepwell_follower
-                 PRIVATE gRPC::grpc++ gRPC::grpc++_reflection OpenSSL::Crypto spdlog::spdlog)
+                 PRIVATE stepwell_memlog gRPC::grpc++ gRPC::grpc++_reflection
+                         OpenSSL::Crypto spdlog::spdlog)

@@ -23,6 +23,9 @@ void AddFollowerCalls(Service& service, Follower& follower, ShardLink& link);
 void AddStatusCalls(Service& service, const ModelOptions& options, ShardLink* link,
                     std::function<v1::GetStatusResponse(const std::string& model)> own_status);
 
+// The MemoryLog service, if `options` has a memory log.
+void AddMemoryLogCalls(Service& service, const ModelOptions& options);
+
 absl::Status About(const std::string& model, const std::string& worker, const absl::Status& status);
 
 // Lets a call go on if its caller's token covers `model`.

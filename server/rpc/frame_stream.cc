@@ -64,10 +64,14 @@ absl::Status FrameStream::WriteFrame(const grpc::ByteBuffer& frame) {
   return write_(frame) ? absl::OkStatus() : ClientGone();
 }
 
-absl::StatusOr<bool> FrameStream::NoticeIsDue(const std::string& reason) {
+absl::Status FrameStream::CheckOpen() const {
   if (draining_) return Stopping();
   if (context_.IsCancelled()) return ClientGone();
-  RETURN_IF_ERROR(caller_.Check().status());
+  return caller_.Check().status();
+}
+
+absl::StatusOr<bool> FrameStream::NoticeIsDue(const std::string& reason) {
+  RETURN_IF_ERROR(CheckOpen());
   const absl::Time now = absl::Now();
   if (reason == last_reason_ && now < last_notice_ + kNoticeInterval) return false;
   last_reason_ = reason;

@@ -32,6 +32,9 @@ class FrameStream {
 
   Caller& caller() { return caller_; }
 
+  // Fails if the server is stopping, the client has gone, or its token no longer allows the call.
+  absl::Status CheckOpen() const;
+
   // Reads the next message, leaving its data for Stage. False if the client has sent its last.
   absl::StatusOr<bool> Read(google::protobuf::MessageLite& message);
 

@@ -53,7 +53,9 @@ std::shared_ptr<grpc::ServerCredentials> ServerCredentials(const SecurityOptions
 class GrpcServer final : public RpcServer {
  public:
   GrpcServer(Context& context, const Security& security)
-      : security_(security.options()), service_(context, security.tokens()) {}
+      : security_(security.options()), service_(context, security.tokens()) {
+    AddMemoryLogCalls(service_, context.options);
+  }
 
   Service& service() { return service_; }
 
