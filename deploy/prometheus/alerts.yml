@@ -1,0 +1,123 @@
+# Alerts for Stepwell. docs/metrics.md describes them, and alerts_test.yml tests them.
+groups:
+  - name: stepwell
+    rules:
+      - alert: StepwellServerDown
+        expr: up == 0 and on (job, instance) last_over_time(stepwell_ready[1d])
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot be scraped."
+          description: Its models wait until it is back.
+
+      - alert: StepwellNotReady
+        expr: stepwell_ready == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is still recovering or stopping."
+          description: Its log says which.
+
+      - alert: StepwellShardDown
+        expr: stepwell_shard_up == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The lead cannot use shard {{ $labels.shard }}."
+          description: Every model waits. The status page says why.
+
+      - alert: StepwellStorageFailed
+        expr: stepwell_storage_failed == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "Storage has failed on {{ $labels.instance }}."
+          description: Writes are refused. Mend the disk, and restart the server.
+
+      - alert: StepwellStateLost
+        expr: stepwell_model_state_lost == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "Model {{ $labels.model }} has lost a part."
+          description: Put back the shard's data directory, or a backup of them all.
+
+      - alert: StepwellModelDiverged
+        expr: stepwell_model_diverged == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "Model {{ $labels.model }} has diverged."
+          description: A parameter is not finite. Restore a checkpoint.
+
+      - alert: StepwellRoundStuck
+        expr: stepwell_model_waiting_seconds > 600
+        labels: {severity: warning}
+        annotations:
+          summary: "Model {{ $labels.model }} has waited over 10 minutes for a worker."
+          description: The status page names the worker.
+
+      - alert: StepwellJobStalled
+        expr: |
+          stepwell_model_idle_seconds > 1800
+          and on (job, instance, model) stepwell_model_workers{state="working"} > 0
+          and on (job, instance, model) stepwell_model_waiting_seconds == 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Model {{ $labels.model }} has taken no step for 30 minutes."
+          description: Its workers have not finished. They may have died, or be refused.
+
+      - alert: StepwellSlowWorker
+        expr: rate(stepwell_worker_delay_seconds_total[10m]) > 0.5
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: "Worker {{ $labels.worker }} is holding up model {{ $labels.model }}."
+          description: Over half of the time goes on waiting for it alone.
+
+      - alert: StepwellPushesRefused
+        expr: rate(stepwell_pushes_refused_total[5m]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} keeps refusing pushes as {{ $labels.reason }}."
+          description: The workers' errors say why.
+
+      - alert: StepwellSnapshotsFailing
+        expr: increase(stepwell_snapshots_total{result="failed"}[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Snapshots keep failing on {{ $labels.instance }}."
+          description: The log says why.
+
+      - alert: StepwellSnapshotOld
+        expr: |
+          stepwell_model_snapshot_age_seconds > 3600
+          and stepwell_model_step > stepwell_model_snapshot_step
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Model {{ $labels.model }} has had no snapshot for an hour."
+          description: A crash would replay the steps since, or without a journal lose them.
+
+      - alert: StepwellDiskLow
+        expr: stepwell_disk_free_bytes - stepwell_disk_needed_bytes < 0.1 * stepwell_disk_size_bytes
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has under 10% of its disk to spare."
+          description: Delete checkpoints or models, or enlarge the volume, before pushes are refused.
+
+      - alert: StepwellMemoryFull
+        expr: stepwell_memory_reserved_bytes / stepwell_memory_limit_bytes > 0.95
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has reserved over 95% of its tensor memory."
+          description: Pushes may spill to disk. Raise --memory-limit, or delete models.
+
+      - alert: StepwellWritesStalled
+        expr: stepwell_rocksdb_writes_stalled == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "RocksDB is holding writes back on {{ $labels.instance }}."
+          description: The disk cannot keep up with its flushes and compactions.

@@ -1,0 +1,274 @@
+# Run with `promtool test rules alerts_test.yml`. In each test ps-0 has the fault, and ps-1 comes
+# close or looks alike without having it.
+rule_files: [alerts.yml]
+evaluation_interval: 1m
+tests:
+  - name: ServerDown
+    interval: 1m
+    input_series:
+      - series: 'up{job="stepwell", instance="ps-0"}'
+        values: 1 0x60
+      - series: 'stepwell_ready{job="stepwell", instance="ps-0"}'
+        values: 1 stale
+      - series: 'up{job="stepwell", instance="ps-1"}'
+        values: 0x60
+    alert_rule_test:
+      - alertname: StepwellServerDown
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: stepwell, instance: ps-0}
+            exp_annotations:
+              summary: ps-0 cannot be scraped.
+              description: Its models wait until it is back.
+
+  - name: NotReady
+    interval: 1m
+    input_series:
+      - series: 'stepwell_ready{job="stepwell", instance="ps-0"}'
+        values: 0x60
+      - series: 'stepwell_ready{job="stepwell", instance="ps-1"}'
+        values: 0x10 1x50
+    alert_rule_test:
+      - alertname: StepwellNotReady
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: stepwell, instance: ps-0}
+            exp_annotations:
+              summary: ps-0 is still recovering or stopping.
+              description: Its log says which.
+
+  - name: ShardDown
+    interval: 1m
+    input_series:
+      - series: 'stepwell_shard_up{job="stepwell", instance="ps-0", shard="1"}'
+        values: 0x60
+      - series: 'stepwell_shard_up{job="stepwell", instance="ps-1", shard="1"}'
+        values: 1x29 0x30
+    alert_rule_test:
+      - alertname: StepwellShardDown
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: stepwell, instance: ps-0, shard: "1"}
+            exp_annotations:
+              summary: The lead cannot use shard 1.
+              description: Every model waits. The status page says why.
+
+  - name: StorageFailed
+    interval: 1m
+    input_series:
+      - series: 'stepwell_storage_failed{job="stepwell", instance="ps-0"}'
+        values: 1x60
+      - series: 'stepwell_storage_failed{job="stepwell", instance="ps-1"}'
+        values: 0x60
+    alert_rule_test:
+      - alertname: StepwellStorageFailed
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: stepwell, instance: ps-0}
+            exp_annotations:
+              summary: Storage has failed on ps-0.
+              description: Writes are refused. Mend the disk, and restart the server.
+
+  - name: StateLost
+    interval: 1m
+    input_series:
+      - series: 'stepwell_model_state_lost{job="stepwell", instance="ps-0", model="m"}'
+        values: 1x60
+      - series: 'stepwell_model_state_lost{job="stepwell", instance="ps-1", model="m"}'
+        values: 0x60
+    alert_rule_test:
+      - alertname: StepwellStateLost
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: stepwell, instance: ps-0, model: m}
+            exp_annotations:
+              summary: Model m has lost a part.
+              description: Put back the shard's data directory, or a backup of them all.
+
+  - name: ModelDiverged
+    interval: 1m
+    input_series:
+      - series: 'stepwell_model_diverged{job="stepwell", instance="ps-0", model="m"}'
+        values: 1x60
+      - series: 'stepwell_model_diverged{job="stepwell", instance="ps-1", model="m"}'
+        values: 0x60
+    alert_rule_test:
+      - alertname: StepwellModelDiverged
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: stepwell, instance: ps-0, model: m}
+            exp_annotations:
+              summary: Model m has diverged.
+              description: A parameter is not finite. Restore a checkpoint.
+
+  - name: RoundStuck
+    interval: 1m
+    input_series:
+      - series: 'stepwell_model_waiting_seconds{job="stepwell", instance="ps-0", model="m"}'
+        values: 0+60x60
+      - series: 'stepwell_model_waiting_seconds{job="stepwell", instance="ps-1", model="m"}'
+        values: 30x60
+    alert_rule_test:
+      - alertname: StepwellRoundStuck
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: stepwell, instance: ps-0, model: m}
+            exp_annotations:
+              summary: Model m has waited over 10 minutes for a worker.
+              description: The status page names the worker.
+
+  - name: JobStalled
+    interval: 1m
+    input_series:
+      - series: 'stepwell_model_idle_seconds{job="stepwell", instance="ps-0", model="m"}'
+        values: 60+60x60
+      - series: 'stepwell_model_workers{job="stepwell", instance="ps-0", model="m", state="working"}'
+        values: 2x60
+      - series: 'stepwell_model_waiting_seconds{job="stepwell", instance="ps-0", model="m"}'
+        values: 0x60
+      - series: 'stepwell_model_idle_seconds{job="stepwell", instance="ps-1", model="m"}'
+        values: 60+60x60
+      - series: 'stepwell_model_workers{job="stepwell", instance="ps-1", model="m", state="working"}'
+        values: 0x60
+      - series: 'stepwell_model_waiting_seconds{job="stepwell", instance="ps-1", model="m"}'
+        values: 0x60
+    alert_rule_test:
+      - alertname: StepwellJobStalled
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: stepwell, instance: ps-0, model: m}
+            exp_annotations:
+              summary: Model m has taken no step for 30 minutes.
+              description: Its workers have not finished. They may have died, or be refused.
+
+  - name: SlowWorker
+    interval: 1m
+    input_series:
+      - series: 'stepwell_worker_delay_seconds_total{job="stepwell", instance="ps-0", model="m", worker="3"}'
+        values: 0+45x60
+      - series: 'stepwell_worker_delay_seconds_total{job="stepwell", instance="ps-1", model="m", worker="3"}'
+        values: 0+6x60
+    alert_rule_test:
+      - alertname: StepwellSlowWorker
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: info, job: stepwell, instance: ps-0, model: m, worker: "3"}
+            exp_annotations:
+              summary: Worker 3 is holding up model m.
+              description: Over half of the time goes on waiting for it alone.
+
+  - name: PushesRefused
+    interval: 1m
+    input_series:
+      - series: 'stepwell_pushes_refused_total{job="stepwell", instance="ps-0", reason="non_finite"}'
+        values: 0+5x60
+      - series: 'stepwell_pushes_refused_total{job="stepwell", instance="ps-1", reason="non_finite"}'
+        values: 0x25 1x35
+    alert_rule_test:
+      - alertname: StepwellPushesRefused
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: stepwell, instance: ps-0, reason: non_finite}
+            exp_annotations:
+              summary: ps-0 keeps refusing pushes as non_finite.
+              description: The workers' errors say why.
+
+  - name: SnapshotsFailing
+    interval: 1m
+    input_series:
+      - series: 'stepwell_snapshots_total{job="stepwell", instance="ps-0", result="failed"}'
+        values: 0+1x60
+      - series: 'stepwell_snapshots_total{job="stepwell", instance="ps-1", result="failed"}'
+        values: 1x60
+    alert_rule_test:
+      - alertname: StepwellSnapshotsFailing
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: stepwell, instance: ps-0, result: failed}
+            exp_annotations:
+              summary: Snapshots keep failing on ps-0.
+              description: The log says why.
+
+  - name: SnapshotOld
+    interval: 1m
+    input_series:
+      - series: 'stepwell_model_snapshot_age_seconds{job="stepwell", instance="ps-0", model="m"}'
+        values: 4000x60
+      - series: 'stepwell_model_step{job="stepwell", instance="ps-0", model="m"}'
+        values: 9x60
+      - series: 'stepwell_model_snapshot_step{job="stepwell", instance="ps-0", model="m"}'
+        values: 5x60
+      - series: 'stepwell_model_snapshot_age_seconds{job="stepwell", instance="ps-1", model="m"}'
+        values: 4000x60
+      - series: 'stepwell_model_step{job="stepwell", instance="ps-1", model="m"}'
+        values: 9x60
+      - series: 'stepwell_model_snapshot_step{job="stepwell", instance="ps-1", model="m"}'
+        values: 9x60
+    alert_rule_test:
+      - alertname: StepwellSnapshotOld
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: stepwell, instance: ps-0, model: m}
+            exp_annotations:
+              summary: Model m has had no snapshot for an hour.
+              description: A crash would replay the steps since, or without a journal lose them.
+
+  - name: DiskLow
+    interval: 1m
+    input_series:
+      - series: 'stepwell_disk_free_bytes{job="stepwell", instance="ps-0"}'
+        values: 15x60
+      - series: 'stepwell_disk_needed_bytes{job="stepwell", instance="ps-0"}'
+        values: 10x60
+      - series: 'stepwell_disk_size_bytes{job="stepwell", instance="ps-0"}'
+        values: 100x60
+      - series: 'stepwell_disk_free_bytes{job="stepwell", instance="ps-1"}'
+        values: 25x60
+      - series: 'stepwell_disk_needed_bytes{job="stepwell", instance="ps-1"}'
+        values: 10x60
+      - series: 'stepwell_disk_size_bytes{job="stepwell", instance="ps-1"}'
+        values: 100x60
+    alert_rule_test:
+      - alertname: StepwellDiskLow
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: stepwell, instance: ps-0}
+            exp_annotations:
+              summary: ps-0 has under 10% of its disk to spare.
+              description: Delete checkpoints or models, or enlarge the volume, before pushes are refused.
+
+  - name: MemoryFull
+    interval: 1m
+    input_series:
+      - series: 'stepwell_memory_reserved_bytes{job="stepwell", instance="ps-0"}'
+        values: 99x60
+      - series: 'stepwell_memory_limit_bytes{job="stepwell", instance="ps-0"}'
+        values: 100x60
+      - series: 'stepwell_memory_reserved_bytes{job="stepwell", instance="ps-1"}'
+        values: 80x60
+      - series: 'stepwell_memory_limit_bytes{job="stepwell", instance="ps-1"}'
+        values: 100x60
+    alert_rule_test:
+      - alertname: StepwellMemoryFull
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: stepwell, instance: ps-0}
+            exp_annotations:
+              summary: ps-0 has reserved over 95% of its tensor memory.
+              description: Pushes may spill to disk. Raise --memory-limit, or delete models.
+
+  - name: WritesStalled
+    interval: 1m
+    input_series:
+      - series: 'stepwell_rocksdb_writes_stalled{job="stepwell", instance="ps-0"}'
+        values: 1x60
+      - series: 'stepwell_rocksdb_writes_stalled{job="stepwell", instance="ps-1"}'
+        values: 0x60
+    alert_rule_test:
+      - alertname: StepwellWritesStalled
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: stepwell, instance: ps-0}
+            exp_annotations:
+              summary: RocksDB is holding writes back on ps-0.
+              description: The disk cannot keep up with its flushes and compactions.

@@ -1,0 +1,137 @@
+"""What real servers' scrapes say, and what Prometheus makes of them."""
+
+import json
+import math
+import re
+import subprocess
+
+import numpy as np
+import pytest
+
+import stepwell
+from tests.telemetry import jobs
+from tests.telemetry.tools import ROOT, get, prometheus, tool, until
+
+DASHBOARD = json.loads((ROOT / "deploy/grafana/stepwell.json").read_text())
+PANELS = [panel for panel in DASHBOARD["panels"] if panel["type"] != "row"]
+ALERTS = (ROOT / "deploy/prometheus/alerts.yml").read_text()
+DOCS = (ROOT / "docs/metrics.md").read_text()
+
+
+def samples(address):
+    lines = [line for line in get(address, "/metrics").splitlines() if not line.startswith("#")]
+    pairs = [line.removeprefix("stepwell_").rsplit(" ", 1) for line in lines]
+    return {series: float(value) for series, value in pairs}
+
+
+def families(addresses):
+    text = "".join(get(address, "/metrics") for address in addresses)
+    return dict(re.findall(r"^# TYPE (\w+) (\w+)$", text, re.MULTILINE))
+
+
+def promtool(*arguments, text=None):
+    result = subprocess.run(
+        [tool("promtool"), *arguments], input=text, capture_output=True, text=True, check=False
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_the_docs_list_exactly_the_metrics(busy_cluster):
+    documented = dict(re.findall(r"^\| `(stepwell_\w+)` \| (\w+) \|", DOCS, re.MULTILINE))
+    assert families(busy_cluster) == documented
+
+
+def test_every_alert_reads_real_metrics_and_is_tested_and_documented(busy_cluster):
+    assert set(re.findall(r"stepwell_\w+", ALERTS)) <= set(families(busy_cluster))
+    alerts = set(re.findall(r"alert: (\w+)", ALERTS))
+    tests = (ROOT / "deploy/prometheus/alerts_test.yml").read_text()
+    assert alerts == set(re.findall(r"alertname: (\w+)", tests))
+    assert alerts == set(re.findall(r"^\| `(Stepwell\w+)`", DOCS, re.MULTILINE))
+
+
+def test_the_lead_says_who_is_slow_and_who_is_awaited(busy_cluster):
+    found = samples(busy_cluster[0])
+    delay = found['worker_delay_seconds_total{model="training",worker="slow"}']
+    assert delay > found.get('worker_delay_seconds_total{model="training",worker="quick"}', 0)
+    stages = [v for k, v in found.items() if k.startswith("step_stage_duration_seconds_sum")]
+    assert sum(stages) == pytest.approx(found['step_duration_seconds_sum{model="training"}'])
+    assert delay <= found['step_stage_duration_seconds_sum{model="training",stage="wait"}']
+
+    labels = f"model={json.dumps(jobs.MARKUP_MODEL)},worker={json.dumps(jobs.MARKUP_WORKER)}"
+    assert found[f"worker_awaited_seconds{{{labels}}}"] > 0
+    assert found['model_workers{model="forming",state="absent"}'] == 1
+    assert found['model_waiting_seconds{model="forming"}'] > 0
+
+
+def test_every_shard_accounts_for_its_part(busy_cluster):
+    shards = [samples(address) for address in busy_cluster]
+    held = sum(found['memory_purpose_bytes{purpose="parameters"}'] for found in shards)
+    assert held == 4 * (200_000 + 4)
+    for found in shards:
+        assert 0 < found["disk_free_bytes"] <= found["disk_size_bytes"]
+        assert found["rocksdb_table_bytes"] > 0
+    assert all(found['part_votes_total{model="training"}'] >= 10 for found in shards[1:])
+
+
+def test_a_model_reports_its_latest_step_and_its_checkpoints():
+    with stepwell.serve() as server:
+        client = stepwell.connect(server.address)
+        with client.open("m", {"w": np.zeros(2)}, optimizer=stepwell.Adam()) as model:
+            model.step({"w": [3, 4]}, lr=0.25, scalars={"loss": 1.5})
+        expected = {
+            'gradient_norm{model="m"}': 5,
+            'learning_rate{model="m",group="default"}': 0.25,
+            'reported_scalar{model="m",scalar="loss"}': 1.5,
+            'memory_purpose_bytes{purpose="parameters"}': 8,
+        }
+        assert expected.items() <= samples(server.admin_address).items()
+
+        client.checkpoint("m", "kept")
+        until(lambda: samples(server.admin_address)['model_checkpoints{model="m"}'] == 1)
+        client.delete_checkpoint("m", "kept")
+        until(lambda: samples(server.admin_address)['model_checkpoints{model="m"}'] == 0)
+        client.delete("m")
+        assert 'model="m"' not in get(server.admin_address, "/metrics")
+
+
+@pytest.mark.slow
+def test_promtool_finds_nothing_wrong_with_a_scrape(busy_cluster):
+    for address in busy_cluster:
+        promtool("check", "metrics", text=get(address, "/metrics"))
+
+
+@pytest.mark.slow
+def test_the_alerts_pass_their_tests():
+    promtool("check", "rules", "--lint-fatal", ROOT / "deploy/prometheus/alerts.yml")
+    promtool("test", "rules", ROOT / "deploy/prometheus/alerts_test.yml")
+
+
+def test_every_panel_has_a_unit_and_obeys_the_variables():
+    for panel in PANELS:
+        assert panel["fieldConfig"]["defaults"]["unit"] and panel["description"]
+        assert panel["datasource"]["uid"] == "${datasource}"
+        for target in panel["targets"]:
+            query = target["expr"]
+            assert query.count('{job=~"$job", instance=~"$instance"') == query.count("{") > 0
+            assert query.count("[$__rate_interval]") == query.count("[")
+
+
+@pytest.mark.slow
+def test_every_query_of_the_dashboard_returns_data(busy_cluster, tmp_path):
+    values = {"$job": "stepwell", "$instance": ".+", "$model": ".+", "$__rate_interval": "1m"}
+    queries = [target["expr"] for panel in PANELS for target in panel["targets"]]
+    for variable in DASHBOARD["templating"]["list"][1:]:
+        series, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
+        queries.append(f'{series} and on ({label}) {{__name__=~"stepwell_.+", {label}!=""}}')
+
+    with prometheus(tmp_path, busy_cluster) as ask:
+
+        def unanswered():
+            filled = [re.sub(r"\$\w+", lambda found: values[found[0]], each) for each in queries]
+            return [q for q in filled if all(math.isnan(float(s["value"][1])) for s in ask(q))]
+
+        def check():
+            assert unanswered() == []
+            return True
+
+        until(check)
