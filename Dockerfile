@@ -21,9 +21,12 @@ RUN cmake --preset release \
     && cpack --config build/CPackConfig.cmake -B build \
     && mkdir /out && cp build/stepwell_*.deb build/bin/fashion-mnist deploy/bin/stepwell-healthcheck /out
 
+FROM scratch AS programs
+COPY --from=build /out /
+
 FROM $BASE AS runtime
 # A new named volume takes its owner from the folder that it covers.
-RUN --mount=type=bind,from=build,source=/out,target=/mnt \
+RUN --mount=type=bind,from=programs,target=/mnt \
     useradd --uid 10001 --user-group --home-dir /var/lib/stepwell --shell /usr/sbin/nologin stepwell \
     && apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends /mnt/stepwell_*.deb \
@@ -34,7 +37,7 @@ RUN --mount=type=bind,from=build,source=/out,target=/mnt \
 FROM runtime AS worker
 RUN apt-get update && apt-get install --yes --no-install-recommends dataset-fashion-mnist \
     && apt-get clean && rm -rf /var/lib/apt/lists/*
-COPY --from=build /out/fashion-mnist /usr/bin/
+COPY --from=programs /fashion-mnist /usr/bin/
 USER 10001:10001
 ENTRYPOINT ["fashion-mnist"]
 

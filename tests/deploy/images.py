@@ -73,7 +73,7 @@ def build():
     """Returns the server's image and the worker's, of committed files only."""
     revision = os.environ.get("STEPWELL_TEST_COMMIT", "HEAD")
     commit = run("git", "-C", ROOT, "rev-parse", revision).strip()
-    tags = {stage: f"localhost/{stage}:{commit}" for stage in ("build", "server", "worker")}
+    tags = {stage: f"localhost/{stage}:{commit}" for stage in ("programs", "server", "worker")}
     for stale in set(names()) - {f"{BASE}:latest", *tags.values()}:
         buildah("rmi", "--force", stale)
 
@@ -84,10 +84,10 @@ def build():
         usual = ["--isolation", "chroot", "--format", "docker", "--pull-never"]
         usual += ["--build-arg", f"BASE={BASE}"]
         # Without layers, which vfs would copy whole, each target would run the build stage again.
-        built = ["--build-context", f"build=container-image://{tags['build']}"]
+        built = ["--build-context", f"programs=container-image://{tags['programs']}"]
         cached = ["--build-arg", f"SOURCE_DIR={ROOT}", "--volume", f"{ccache}:/root/.cache/ccache"]
         cached += ["--build-arg", "LANG"]  # From the environment.
-        for stage, options in ("build", cached), ("server", built), ("worker", built):
+        for stage, options in ("programs", cached), ("server", built), ("worker", built):
             if tags[stage] not in names():
                 options = [*usual, *options, "--target", stage, "--tag", tags[stage]]
                 buildah("bud", *options, context, timeout=2400)
