@@ -45,11 +45,7 @@ MemoryLedger::Effect MemoryLedger::Add(const MemoryEvent& event) {
     handles_[latest_step_] = event.step().handle();
   } else if (event.has_tensor_allocation()) {
     const auto& made = event.tensor_allocation();
-    const auto& buffer = made.tensor().allocation_description();
-    effect = Allocate(
-        buffer.allocator_name(), buffer.allocation_id(), made.step_id(),
-        {made.kernel_name(),
-         AtLeastZero(std::max(buffer.allocated_bytes(), buffer.requested_bytes())), buffer.ptr()});
+    effect = AllocateTensor(made.tensor(), made.step_id(), made.kernel_name());
   } else if (event.has_raw_allocation()) {
     const auto& made = event.raw_allocation();
     effect = Allocate(made.allocator_name(), made.allocation_id(), made.step_id(),
@@ -61,8 +57,7 @@ MemoryLedger::Effect MemoryLedger::Add(const MemoryEvent& event) {
     const auto& freed = event.raw_deallocation();
     effect = Free(freed.allocator_name(), freed.allocation_id(), freed.deferred());
   } else if (event.has_tensor_output()) {
-    const auto& output = event.tensor_output();
-    Name(output.tensor().allocation_description(), output.kernel_name());
+    effect = NoteOutput(event.tensor_output());
   }
   totals_.dropped += event.dropped();
   effect.micros = totals_.micros;
@@ -140,15 +135,30 @@ MemoryLedger::Effect MemoryLedger::Free(const std::string& allocator, int64_t id
   return effect;
 }
 
-// A buffer whose maker is unknown goes by the first kernel that outputs it.
-void MemoryLedger::Name(const tensorflow::AllocationDescription& buffer, const std::string& maker) {
-  const auto entry = accounts_.find(buffer.allocator_name());
-  if (entry == accounts_.end()) return;
-  Account& account = entry->second;
+MemoryLedger::Effect MemoryLedger::AllocateTensor(const tensorflow::TensorDescription& tensor,
+                                                  int64_t step, const std::string& maker) {
+  const tensorflow::AllocationDescription& buffer = tensor.allocation_description();
+  const uint64_t bytes = AtLeastZero(std::max(buffer.allocated_bytes(), buffer.requested_bytes()));
+  return Allocate(buffer.allocator_name(), buffer.allocation_id(), step,
+                  {maker, bytes, buffer.ptr()});
+}
+
+// A buffer whose maker is unknown goes by the first kernel that outputs it. TensorFlow logs no
+// allocation at all for some results of eager operations, which then count from here.
+MemoryLedger::Effect MemoryLedger::NoteOutput(const tensorflow::MemoryLogTensorOutput& output) {
+  const tensorflow::AllocationDescription& buffer = output.tensor().allocation_description();
+  if (buffer.allocation_id() == 0) return {};
+  Account& account = accounts_[buffer.allocator_name()];
   const auto known = account.live.find(buffer.allocation_id());
-  if (known == account.live.end() || !known->second.maker.starts_with("Unknown")) return;
-  known->second.maker = maker;
-  if (known->second.serial == account.peak_serial) account.totals.peak_maker = maker;
+  if (known == account.live.end()) {
+    return AllocateTensor(output.tensor(), output.step_id(), output.kernel_name());
+  }
+  if (known->second.maker.starts_with("Unknown")) {
+    known->second.maker = output.kernel_name();
+    if (known->second.serial == account.peak_serial)
+      account.totals.peak_maker = output.kernel_name();
+  }
+  return {};
 }
 
 MemorySummary MemoryLedger::Summarize() const {

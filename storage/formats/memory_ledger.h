@@ -93,7 +93,9 @@ class MemoryLedger {
 
   Effect Allocate(const std::string& allocator, int64_t id, int64_t step, Allocation allocation);
   Effect Free(const std::string& allocator, int64_t id, bool deferred);
-  void Name(const tensorflow::AllocationDescription& buffer, const std::string& maker);
+  Effect AllocateTensor(const tensorflow::TensorDescription& tensor, int64_t step,
+                        const std::string& maker);
+  Effect NoteOutput(const tensorflow::MemoryLogTensorOutput& output);
 
   MemorySummary totals_;
   int64_t start_micros_ = 0;

@@ -141,5 +141,19 @@ TEST(MemoryLedger, CountsADeferredBufferUntilItsSecondEvent) {
   EXPECT_EQ(cpu.deferred_pending, 0);
 }
 
+TEST(MemoryLedger, LearnsOfBuffersAndTheirMakersFromOutputs) {
+  const auto output = [](const char* kernel, int id) {
+    return absl::StrCat(
+        "__LOG_MEMORY__ MemoryLogTensorOutput { kernel_name: '", kernel, "' tensor { ",
+        "allocation_description { allocated_bytes: 64 allocation_id: ", id, " } } }\n");
+  };
+  MemoryLedger ledger;
+  ASSERT_OK(ReadInto(ledger, Made(1, "Unknown", 1, 64) + output("a", 1) + output("b", 2) +
+                                 output("c", 2) + output("d", 0)));
+  const std::vector<MemoryShare> live = ledger.Summarize().allocators.at(0).live;
+  ASSERT_EQ(live.size(), 2);
+  EXPECT_EQ(live[0].maker + live[1].maker, "ab");
+}
+
 }  // namespace
 }  // namespace stepwell::formats
