@@ -2,6 +2,7 @@
 
 #include <spdlog/spdlog.h>
 
+#include <algorithm>
 #include <optional>
 #include <span>
 #include <utility>
@@ -24,6 +25,14 @@ using PushState = Coordinator::PushState;
 constexpr const char* kOlderVolume =
     ", so its data directory is older than the job; put back the right one, or open the model "
     "again";
+
+// Whether every parameter is in a group, as with PyTorch. `hyperparameters` have been checked.
+bool GroupsCoverAll(const v1::Hyperparameters& hyperparameters, const TensorList& tensors) {
+  int64_t grouped = 0;
+  for (const v1::Group& group : hyperparameters.groups()) grouped += group.params_size();
+  return grouped > 0 &&
+         grouped == std::ranges::count(tensors.values(), v1::ROLE_PARAMETER, &v1::Tensor::role);
+}
 
 }  // namespace
 
@@ -214,11 +223,14 @@ absl::Status Driver::Step(stored::Stepped stepped, std::string_view last_worker)
                     .prepare = absl::Now() - start,
                     .last_worker = last_worker,
                     .last_worker_delay = push_gap_,
-                    .outcome = &entry.stepped().outcome(),
-                    .hyperparameters = &entry.stepped().hyperparameters()};
+                    .outcome = &entry.stepped().outcome()};
 
   RETURN_IF_ERROR(state_->Commit(entry, std::move(folded->chunks), &report));
   idle_since_ = start + report.prepare + report.commit + report.apply;
+  // Options that applied to no parameter would only mislead whoever is shown them.
+  v1::Hyperparameters& used = *entry.mutable_stepped()->mutable_hyperparameters();
+  if (GroupsCoverAll(used, state_->tensors())) used.clear_optimizer();
+  report.hyperparameters = &used;
   context_.observer.OnStep(state_->header().name(), report);
   return absl::OkStatus();
 }

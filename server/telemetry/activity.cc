@@ -44,13 +44,17 @@ void Activity::AddStep(const StepReport& report) {
     AddScalars(*report.outcome);
     AddToHistory(*report.outcome, seconds);
   }
-  // A round of skips has none.
-  if (report.hyperparameters != nullptr && report.hyperparameters->has_optimizer()) {
-    learning_rates_.assign(1, report.hyperparameters->optimizer().lr());
-    for (const v1::Group& group : report.hyperparameters->groups()) {
-      if (learning_rates_.size() > kMostGroups) break;
-      learning_rates_.push_back(group.optimizer().lr());
-    }
+  if (report.hyperparameters != nullptr) AddRates(*report.hyperparameters);
+}
+
+void Activity::AddRates(const v1::Hyperparameters& hyperparameters) {
+  if (!hyperparameters.has_optimizer() && hyperparameters.groups().empty()) return;  // All skips.
+  default_rate_.reset();
+  if (hyperparameters.has_optimizer()) default_rate_ = hyperparameters.optimizer().lr();
+  group_rates_.clear();
+  for (const v1::Group& group : hyperparameters.groups()) {
+    if (group_rates_.size() == kMostGroups) break;
+    group_rates_.push_back(group.optimizer().lr());
   }
 }
 

@@ -6,7 +6,9 @@
 #include <deque>
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/time/time.h"
@@ -66,8 +68,9 @@ class Activity {
 
   // These are as last reported.
   double gradient_norm() const { return gradient_norm_; }
-  // Of the parameters in no group, and then of each of the first groups.
-  const std::vector<double>& learning_rates() const { return learning_rates_; }
+  // The learning rate of the parameters in no group, if there are any, and of the first groups.
+  std::optional<double> default_rate() const { return default_rate_; }
+  const std::vector<double>& group_rates() const { return group_rates_; }
   // The loss, and the first others that were seen.
   const std::map<std::string, double>& scalars() const { return scalars_; }
 
@@ -79,6 +82,7 @@ class Activity {
   };
 
   void AddScalars(const v1::Outcome& outcome);
+  void AddRates(const v1::Hyperparameters& hyperparameters);
   void AddDelay(std::string_view worker, double seconds);
   void AddToHistory(const v1::Outcome& outcome, const StageSeconds& seconds);
   double Recent(const Delay& delay) const;
@@ -91,7 +95,8 @@ class Activity {
   std::map<std::string, Delay, std::less<>> delays_;
   std::deque<Point> history_;
   double gradient_norm_ = 0;
-  std::vector<double> learning_rates_;
+  std::optional<double> default_rate_;
+  std::vector<double> group_rates_;
   std::map<std::string, double> scalars_;
 };
 

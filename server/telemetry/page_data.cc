@@ -84,6 +84,8 @@ Json CheckpointsData(const CheckpointSummary& summary) {
 
 Json ModelData(const ModelOverview& model, const Activity& activity) {
   const v1::ModelStatus& status = model.status;
+  std::vector<double> rates = activity.group_rates();
+  if (const auto rate = activity.default_rate()) rates.insert(rates.begin(), *rate);
   Json scalars = Json::array();
   for (const auto& [name, value] : activity.scalars()) {
     scalars.push_back({{"name", name}, {"value", AnyNumber(value)}});
@@ -105,7 +107,7 @@ Json ModelData(const ModelOverview& model, const Activity& activity) {
       {"snapshot_age", absl::ToDoubleSeconds(model.snapshot_age)},
       {"journal_bytes", status.journal_bytes()},
       {"gradient_norm", activity.steps() > 0 ? AnyNumber(activity.gradient_norm()) : Json()},
-      {"learning_rates", activity.learning_rates()},
+      {"learning_rates", rates},
       {"scalars", scalars},
       {"joined", status.workers_size()},
       {"absent", AbsentWorkers(status)},

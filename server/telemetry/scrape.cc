@@ -139,10 +139,13 @@ void ExposeActivity(const std::string& model, const Activity& activity, Expositi
   }
   out.Gauge("gradient_norm", "L2 norm of the latest step's mean gradient, before clipping.", labels,
             activity.gradient_norm());
-  for (size_t index = 0; index < activity.learning_rates().size(); ++index) {
+  const auto rate = [&](const std::string& group, double value) {
     out.Gauge("learning_rate", "The latest step's learning rate, by parameter group.",
-              {{"model", model}, {"group", index == 0 ? "default" : std::to_string(index - 1)}},
-              activity.learning_rates()[index]);
+              {{"model", model}, {"group", group}}, value);
+  };
+  if (const std::optional<double> value = activity.default_rate()) rate("default", *value);
+  for (size_t group = 0; group < activity.group_rates().size(); ++group) {
+    rate(std::to_string(group), activity.group_rates()[group]);
   }
   for (const auto& [name, value] : activity.scalars()) {
     out.Gauge("reported_scalar", "A number that workers report, such as the loss.",

@@ -94,6 +94,15 @@ def test_a_model_reports_its_latest_step_and_its_checkpoints():
         assert 'model="m"' not in get(server.admin_address, "/metrics")
 
 
+def test_a_learning_rate_that_no_parameter_has_is_left_out(server, client, name):
+    groups = [{"params": ["w"], "lr": 0.5}]
+    with client.open(name, {"w": np.zeros(1)}, optimizer=stepwell.Adam(), groups=groups) as model:
+        model.step({"w": [1]})
+        found = samples(server.admin_address)
+    assert found[f'learning_rate{{model="{name}",group="0"}}'] == 0.5
+    assert f'learning_rate{{model="{name}",group="default"}}' not in found
+
+
 @pytest.mark.slow
 def test_promtool_finds_nothing_wrong_with_a_scrape(busy_cluster):
     for address in busy_cluster:

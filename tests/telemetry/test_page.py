@@ -83,6 +83,17 @@ def test_a_follower_shows_its_parts(browser, busy_cluster):
     assert browser.complaints() == []
 
 
+def test_a_token_shows_only_the_models_under_its_prefix(browser, tmp_path):
+    writer, reader = "writer-0123456789abcdef", "reader-0123456789abcdef"
+    (tmp_path / "tokens").write_text(f"{writer} write\n{reader} read ours/\n")
+    with stepwell.serve(tokens=tmp_path / "tokens") as server:
+        client = stepwell.connect(server.address, token=writer)
+        for name in ("ours/m", "theirs/m"):
+            jobs.open_all(client, name, ["0"])
+        show(browser, f"anyone:{reader}@{server.admin_address}")
+        assert browser.texts("h2") == ["ours/m"]
+
+
 def test_it_follows_a_cluster_through_trouble(browser, new_cluster):
     cluster = new_cluster(2).start()
     client = stepwell.connect(cluster.address)

@@ -5,11 +5,11 @@ export const count = (value) => value.toLocaleString("en-US");
 export const percent = (share) => `${Math.round(100 * (share || 0))}%`;
 
 /** The server sends what is not finite as a string, and what it does not know as null. */
-export function number(value) {
+export function number(value, digits = 4) {
   if (typeof value !== "number") return value ?? "–";
   const size = Math.abs(value);
   if (size !== 0 && (size < 1e-3 || size >= 1e6)) return value.toExponential(2);
-  return String(Number(value.toPrecision(4)));
+  return String(Number(value.toPrecision(digits)));
 }
 
 export function bytes(value) {
@@ -22,7 +22,7 @@ export function bytes(value) {
 export function duration(seconds) {
   if (!(seconds > 0)) return "0";
   if (seconds < 1e-3) return `${short(seconds * 1e6)} µs`;
-  if (seconds < 1) return `${short(seconds * 1e3)} ms`;
+  if (seconds < 1) return `${Number((seconds * 1e3).toFixed(seconds < 0.01 ? 1 : 0))} ms`;
   if (seconds < 10) return `${Number(seconds.toFixed(1))} s`;
   if (seconds < 120) return `${Math.round(seconds)} s`;
   if (seconds < 7200) return `${Math.round(seconds / 60)} min`;

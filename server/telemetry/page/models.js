@@ -8,22 +8,22 @@ import { bytes, count, duration, number, percent, sum } from "./format.js";
 const figure = (label, value) => el("div", el("dt", label), el("dd", value));
 
 function figures(model, stepTime, moving) {
-  const rates = [...new Set(model.learning_rates.map(number))];
+  const rates = [...new Set(model.learning_rates.map((rate) => number(rate, 3)))];
   return el(
     "dl.figures",
     figure("Step", count(model.step)),
-    figure("Steps a second", moving && stepTime > 0 ? number(1 / stepTime) : "0"),
+    figure("Steps a second", moving && stepTime > 0 ? number(1 / stepTime, 3) : "0"),
     model.scalars.map((scalar) => figure(name(scalar.name), number(scalar.value))),
     figure("Gradient norm", number(model.gradient_norm)),
     figure("Learning rate", rates.join(", ") || "–"),
     figure("Snapshot", `${duration(Math.ceil(model.snapshot_age))} old`),
-    figure("Since then", `${count(model.step - model.snapshot_step)} steps`),
+    figure("Steps since", count(model.step - model.snapshot_step)),
     figure("Journal", bytes(model.journal_bytes)),
   );
 }
 
 function workers(model, stuck) {
-  const tones = { awaited: stuck ? "bad" : "plain", pushed: "good", joined: "good" };
+  const tones = { awaited: stuck ? "bad" : "plain", pushed: "good" };
   const rows = model.workers.map((worker) => [
     name(worker.name),
     badge(tones[worker.state] ?? "plain", worker.state),
@@ -38,7 +38,7 @@ function workers(model, stuck) {
   return el(
     "div",
     el("h3", "Workers ", el("span.muted", `${model.joined} of ${model.joined + model.absent}`)),
-    rows.length > 0 && table(["Name", "State", "Step", "Sole cause of waiting"], rows),
+    rows.length > 0 && table(["Name", "State", "Step", "Time lost to it alone"], rows),
     unlisted > 0 && el("p.muted", `And ${unlisted} more.`),
   );
 }
@@ -59,6 +59,9 @@ function checkpoints({ count: total, bytes: size, latest }) {
 
 export function modelCard(model, server) {
   const { tone, label, why } = diagnose(model, server);
+  const about = model.forming
+    ? `${model.joined} of ${model.joined + model.absent} workers`
+    : `${model.optimizer} · ${count(model.parameters)} parameters`;
   const card = el(
     `section.card.model.${tone}`,
     el(
@@ -66,14 +69,10 @@ export function modelCard(model, server) {
       el("h2", name(model.name)),
       badge(tone, label),
       el("p.why", why),
-      !model.forming &&
-        el("span.muted", `${model.optimizer} · ${count(model.parameters)} parameters`),
+      el("span.muted", about),
     ),
   );
-  if (model.forming) {
-    card.append(el("div.columns", workers(model, false)));
-    return card;
-  }
+  if (model.forming) return card;
   const stages = recentStages(model, server);
   const stageNames = server.stages.map((stage, index) => `${stage} ${duration(stages[index])}`);
   const moving = label === "Training" || label === "Slow worker" || model.idle < sum(stages) + 1;
