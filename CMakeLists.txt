@@ -24,7 +24,7 @@ include(cmake/Targets.cmake)
 
 add_subdirectory(base)
 add_subdirectory(tensor)
-add_subdirectory(proto)
+add_subdirectory(proto EXCLUDE_FROM_ALL) # Only the messages that something links.
 if(STEPWELL_BUILD_SERVER)
   add_subdirectory(storage)
   add_subdirectory(server)
