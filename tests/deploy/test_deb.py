@@ -71,7 +71,7 @@ def test_the_wheel_trains_against_the_secured_service(machine, network, tmp_path
     unit = dict(re.findall(r"^(\w+)=(.*)$", machine.shell(f"cat {UNIT}"), re.MULTILINE))
     image = images.Image(machine.root, {"Env": ["PATH=/usr/bin"], "User": "root"})
     state = f"/var/lib/{unit['StateDirectory']}"
-    volumes = {state: (f"{machine.root}{state}", False)}
+    volumes = {state: (network.volume("state", image, state), False)}
     server = network.container("ps", image, user=unit["User"], volumes=volumes)
     env = {
         "PYTHONPATH": "/opt/site",
