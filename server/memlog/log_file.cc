@@ -33,8 +33,9 @@ absl::StatusOr<std::unique_ptr<MemoryLogFile>> MemoryLogFile::Create(
       fs::exists(there) && !fs::is_regular_file(there)) {
     return InvalidArgument(Quoted(path), " is not a regular file");
   }
-  if (fs::is_regular_file(fs::symlink_status(path, error)) && !fs::is_empty(path, error)) {
-    fs::rename(path, path.native() + ".previous", error);
+  // A link stays where it is, and what it points to is set aside.
+  if (const fs::path target = fs::canonical(path, error); !error && !fs::is_empty(target, error)) {
+    fs::rename(target, target.native() + ".previous", error);
     if (error) return Unavailable("cannot set aside ", Quoted(path), ": ", error.message());
   }
   const int descriptor = open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0640);

@@ -35,6 +35,15 @@ def test_a_clean_run_balances_to_zero_and_so_does_its_recovery(tmp_path, file):
     assert logs.report(f"{path}.previous") == first
 
 
+def test_a_log_behind_a_link_is_set_aside_too(tmp_path):
+    link, target = tmp_path / "link.log", tmp_path / "target.log"
+    target.write_text("an earlier run")
+    link.symlink_to(target)
+    stepwell.serve(tmp_path / "data", memory_log=link).stop()
+    assert link.is_symlink()
+    assert (tmp_path / "target.log.previous").read_text() == "an earlier run"
+
+
 def test_a_lead_and_a_follower_balance_and_open_each_step_once(new_cluster, tmp_path):
     cluster = new_cluster(2)
     paths = [tmp_path / f"{shard}.log" for shard in range(2)]
