@@ -27,7 +27,10 @@ absl::StatusOr<Owned<T>> ReadPem(const std::filesystem::path& path, const char* 
                                  T* (*parse)(BIO*, T**, pem_password_cb*, void*),
                                  void (*release)(T*)) {
   const absl::StatusOr<std::string> text = ReadTextFile(path);
-  RETURN_IF_ERROR(Annotate(text.status(), "cannot read ", what, " from ", Quoted(path)));
+  // A secret may have been given in place of its file.
+  const bool is_path = path.native().find("-----BEGIN") == std::string::npos;
+  RETURN_IF_ERROR(Annotate(text.status(), "cannot read ", what, " from ",
+                           is_path ? Quoted(path) : "a file; give its path, not its contents"));
   const Owned<BIO> source(BIO_new_mem_buf(text->data(), static_cast<int>(text->size())),
                           BIO_free_all);
   Owned<T> parsed(parse(source.get(), nullptr, NoPassPhrase, nullptr), release);

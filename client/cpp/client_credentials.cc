@@ -5,7 +5,6 @@
 #include "absl/strings/ascii.h"
 #include "base/errors.h"
 #include "base/status_macros.h"
-#include "base/text.h"
 #include "base/text_file.h"
 #include "client/cpp/seat.h"
 
@@ -26,7 +25,8 @@ absl::StatusOr<std::string> CheckedToken(const std::string& text) {
 
 absl::StatusOr<std::string> ReadToken(const std::string& path) {
   const absl::StatusOr<std::string> text = ReadTextFile(path);
-  RETURN_IF_ERROR(Annotate(text.status(), "cannot read the token from ", Quoted(path)));
+  // Not naming the file, which may be a token that was given in its place.
+  RETURN_IF_ERROR(Annotate(text.status(), "cannot read the token's file"));
   return CheckedToken(*text);
 }
 

@@ -67,7 +67,10 @@ absl::Status Service::Serve(grpc::ServerContext& call, Access access, const Hand
                             FrameStream::RawRead read, FrameStream::RawWrite write) {
   if (draining_) return Unavailable("the server is stopping");
   Caller caller(tokens_, HeaderOf(call, "authorization"), access);
-  RETURN_IF_ERROR(caller.Check().status());
+  if (absl::Status refusal = caller.Check().status(); !refusal.ok()) {
+    if (access == Access::kWrite) context_.observer.OnPushRefused(refusal.code());
+    return refusal;
+  }
   RETURN_IF_ERROR(CheckAddressee(call));
 
   FrameStream stream(call, caller, std::move(read), std::move(write), draining_, context_.observer);

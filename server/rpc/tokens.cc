@@ -13,7 +13,6 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
-#include "absl/time/clock.h"
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
@@ -64,8 +63,11 @@ absl::StatusOr<Grant> ParseGrant(const std::string& token, absl::string_view res
 
 absl::StatusOr<std::unique_ptr<Tokens>> Tokens::Load(const std::filesystem::path& path) {
   auto tokens = absl::WrapUnique(new Tokens(path));
-  const absl::MutexLock lock(&tokens->mu_);
   RETURN_IF_ERROR(tokens->Read());
+  if (std::error_code ignored; std::filesystem::is_regular_file(path, ignored)) {  // Not a pipe.
+    tokens->refreshing_.emplace(absl::Seconds(1), Ticker::kPrompt,
+                                [self = tokens.get()] { self->Refresh(); });
+  }
   return tokens;
 }
 
@@ -76,8 +78,14 @@ absl::StatusOr<Tokens::Contents> Tokens::Parse(const std::string& text) {
       absl::StrReplaceAll(text, {{"\r\n", "\n"}, {"\r", "\n"}, {"\t#", " #"}});
   for (absl::string_view line : absl::StrSplit(lines, '\n')) {
     ++number;
-    line = absl::StripAsciiWhitespace(line.substr(0, line.find(" #")));
+    line = absl::StripAsciiWhitespace(line);
     if (line.empty() || line.front() == '#') continue;
+    // Taken for a comment, a prefix such as #team/ would leave the token with no limit.
+    const size_t comment = line.find(" #");
+    if (comment < line.size() - 2 && line[comment + 2] != ' ') {
+      return InvalidArgument("line ", number, ": put a space after the # of a comment");
+    }
+    line = absl::StripAsciiWhitespace(line.substr(0, comment));
     const std::string token = TakeWord(line);
     const absl::StatusOr<Grant> grant = ParseGrant(token, line);
     RETURN_IF_ERROR(Annotate(grant.status(), "line ", number));
@@ -92,16 +100,16 @@ absl::StatusOr<Tokens::Contents> Tokens::Parse(const std::string& text) {
 }
 
 absl::Status Tokens::Read() {
-  read_at_ = absl::Now();
   const absl::StatusOr<std::string> text = ReadTextFile(path_);
   absl::StatusOr<Contents> contents = text.ok() ? Parse(*text) : text.status();
-  RETURN_IF_ERROR(Annotate(contents.status(), "cannot use the tokens file ", Quoted(path_)));
+  // Not naming the file, which may be tokens that were given in its place.
+  RETURN_IF_ERROR(Annotate(contents.status(), "cannot use the --tokens file"));
+  const absl::MutexLock lock(&mu_);
   contents_ = *std::move(contents);
   return absl::OkStatus();
 }
 
 void Tokens::Refresh() {
-  if (absl::AbsDuration(absl::Now() - read_at_) < absl::Seconds(1)) return;
   const absl::Status status = Read();
   if (std::exchange(last_failure_, status) == status || status.ok()) return;
   spdlog::error("{}; the earlier tokens stay in force", std::string(status.message()));
@@ -119,7 +127,6 @@ std::optional<Tokens::Digest> Tokens::DigestOf(const std::string& authorization)
 absl::StatusOr<Grant> Tokens::Authorize(const std::optional<Digest>& token, Access needed) {
   if (!token) return absl::UnauthenticatedError("this server needs a token; set STEPWELL_TOKEN");
   const absl::MutexLock lock(&mu_);
-  Refresh();
   const Grant* found = nullptr;
   for (const Entry& entry : contents_.entries) {
     if (CRYPTO_memcmp(entry.digest.data(), token->data(), token->size()) == 0) found = &entry.grant;
@@ -134,7 +141,6 @@ absl::StatusOr<Grant> Tokens::Authorize(const std::optional<Digest>& token, Acce
 
 std::string Tokens::peer_token() {
   const absl::MutexLock lock(&mu_);
-  Refresh();
   return contents_.peer_token;
 }
 

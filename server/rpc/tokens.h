@@ -10,7 +10,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
-#include "absl/time/time.h"
+#include "server/model/ticker.h"
 
 namespace stepwell::server {
 
@@ -57,14 +57,14 @@ class Tokens {
   explicit Tokens(std::filesystem::path path) : path_(std::move(path)) {}
 
   static absl::StatusOr<Contents> Parse(const std::string& text);
-  absl::Status Read() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
-  void Refresh() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  absl::Status Read() ABSL_LOCKS_EXCLUDED(mu_);
+  void Refresh();
 
   const std::filesystem::path path_;
   absl::Mutex mu_;
   Contents contents_ ABSL_GUARDED_BY(mu_);
-  absl::Time read_at_ ABSL_GUARDED_BY(mu_);
-  absl::Status last_failure_ ABSL_GUARDED_BY(mu_);
+  absl::Status last_failure_;         // For Refresh alone.
+  std::optional<Ticker> refreshing_;  // So that no call waits for a slow disk.
 };
 
 }  // namespace stepwell::server

@@ -20,11 +20,12 @@ constexpr std::array kRefusals = {
     Refusal{Fenced.code, "fenced"},
     Refusal{RolledBack.code, "rolled_back"},
     Refusal{StateLost.code, "state_lost"},
-    Refusal{Unavailable.code, "unavailable"},
+    Refusal{absl::StatusCode::kPermissionDenied, "permission_denied"},
     Refusal{absl::StatusCode::kUnknown, "other"},
 };
 
 const char* RefusalLabel(absl::StatusCode code) {
+  if (code == absl::StatusCode::kUnauthenticated) code = absl::StatusCode::kPermissionDenied;
   for (const Refusal& refusal : kRefusals) {
     if (refusal.code == code) return refusal.label;
   }

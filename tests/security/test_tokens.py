@@ -120,6 +120,7 @@ def test_a_token_that_is_removed_ends_its_stream(guarded, tokens_file):
     with pytest.raises(stepwell.PermissionDenied):
         model.skip()
     assert connect(guarded, "admin").status().models["m"].global_step == 1
+    assert 'refused_total{reason="permission_denied"} 1' in get(guarded, "/metrics")[1]
 
 
 def test_a_file_that_turns_bad_leaves_the_earlier_tokens(guarded, tokens_file):
@@ -144,6 +145,7 @@ def test_a_file_as_people_write_it_is_read(tmp_path):
         ("short read", "line 1: a token has 16"),
         ("\nTOKEN", "line 2: expected a token, then"),
         ("admin TOKEN", "line 1: expected a token, then"),
+        ("TOKEN admin #team/", "line 1: put a space after"),
         ("TOKEN read team-*", "not a pattern"),
         ("TOKEN read\nTOKEN admin", "line 2: its token is on an earlier line"),
     ],
@@ -153,6 +155,27 @@ def test_a_bad_file_is_refused_without_showing_its_tokens(tmp_path, text, compla
     with pytest.raises(stepwell.Unavailable, match=complaint) as refusal:
         stepwell.serve(tokens=tmp_path / "tokens")
     assert TOKENS["read"] not in str(refusal.value)
+
+
+def test_a_secret_that_is_given_for_its_file_is_not_shown(cli, authority):
+    token, (cert, key) = TOKENS["admin"], authority.issue()
+    pem = key.read_text()
+    for flags, secret in (
+        ({"tokens": token}, token),
+        ({"tls_cert": cert, "tls_key": pem}, pem[30:60]),
+    ):
+        with pytest.raises(stepwell.Unavailable, match="cannot") as refusal:
+            stepwell.serve(**flags)
+        assert secret not in str(refusal.value)
+    with pytest.raises(stepwell.InvalidArgument, match=r"^cannot read the token's file: [\w ]+$"):
+        stepwell.connect("127.0.0.1:1", token_file=token)
+    for run in (
+        cli("127.0.0.1:1", "status", token_file=token),
+        cli("127.0.0.1:1", "--token", token, "status"),
+        cli("127.0.0.1:1", "status", cert=cert, key=pem),
+    ):
+        assert run.returncode != 0
+        assert token not in run.stderr and pem[30:60] not in run.stderr
 
 
 def test_followers_check_tokens_and_obey_only_peers(new_cluster, tokens_file):

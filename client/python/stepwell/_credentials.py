@@ -28,7 +28,7 @@ class Credentials:
         if not token and not token_file:
             token = os.environ.get("STEPWELL_TOKEN")
         self._token_file = None if token else _chosen("token_file", token_file)
-        self._token = _checked(_read(self._token_file).decode("latin-1") or token or "")
+        self._token = _checked(_read_token(self._token_file) or token or "")
         self._ca, self._cert, self._key = map(_chosen, ("ca", "cert", "key"), (ca, cert, key))
         if bool(self._cert) != bool(self._key):
             raise InvalidArgument("cert and key go together; give both, or neither")
@@ -47,7 +47,7 @@ class Credentials:
     def metadata(self) -> tuple[tuple[str, str], ...]:
         if self._token_file:
             with contextlib.suppress(InvalidArgument):  # It may be in the middle of a change.
-                self._token = _checked(_read(self._token_file).decode("latin-1")) or self._token
+                self._token = _checked(_read_token(self._token_file)) or self._token
         return (("authorization", f"Bearer {self._token}"),) if self._token else ()
 
     def _check_files(self) -> None:
@@ -73,11 +73,15 @@ def _chosen(name: str, given: File | None) -> str | None:
     return path or None
 
 
-def _read(file: str | None) -> bytes:
+def _read_token(file: str | None) -> str:
+    return _read(file, "the token's file").decode("latin-1")  # Its name may be a token, by mistake.
+
+
+def _read(file: str | None, called: str = "") -> bytes:
     try:
         data = Path(file).read_bytes() if file else b""
     except OSError as error:
-        raise InvalidArgument(f"cannot read {file!r}: {error.strerror}") from None
+        raise InvalidArgument(f"cannot read {called or repr(file)}: {error.strerror}") from None
     if b"\0" in data:
         raise InvalidArgument(f"{file!r} is not UTF-8; save it as UTF-8")
     return data.removeprefix(b"\xef\xbb\xbf")
