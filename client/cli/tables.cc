@@ -126,7 +126,7 @@ std::string ModelTable(const ModelStatus& model, const std::vector<ShardStatus>&
       facts.push_back({name, absl::StrFormat("%g", value)});
     }
   }
-  const std::string summary = Align(facts) + ShardTable(shards, model.shard_bytes);
+  std::string summary = Align(facts) + ShardTable(shards, model.shard_bytes);
   if (model.workers.empty()) return summary;
 
   std::vector<Row> workers = {{"WORKER", "STEP", "STATE"}};

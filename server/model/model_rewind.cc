@@ -62,7 +62,7 @@ absl::StatusOr<stored::Manifest> Model::PlanRestore(const stored::Manifest& chec
   peer::Order order;
   order.mutable_restore()->set_record(checkpoint.model().ticket());
   cluster_.EndEpoch();
-  ASSIGN_OR_RETURN(const Cluster::Reports copied, state.remote().Give(std::move(order)));
+  ASSIGN_OR_RETURN(const Cluster::Reports copied, state.remote().Give(order));
 
   stored::Manifest manifest;
   *manifest.mutable_tensors() = checkpoint.tensors();

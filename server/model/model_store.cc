@@ -149,7 +149,7 @@ absl::StatusOr<v1::Checkpoint> ModelStore::SaveCheckpoint(Image image) const {
   return checkpoint;
 }
 
-absl::Status ModelStore::PruneFollowers(peer::Order order) const {
+absl::Status ModelStore::PruneFollowers(peer::Order&& order) const {
   ASSIGN_OR_RETURN(const std::vector<stored::Manifest> manifests, DescribeCheckpoints());
   for (const stored::Manifest& manifest : manifests) {
     order.mutable_prune()->add_checkpoints(manifest.model().ticket());

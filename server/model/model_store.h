@@ -49,7 +49,7 @@ class ModelStore {
   uint64_t checkpoint_edits() const { return checkpoint_edits_; }
 
   // Adds the checkpoints to a Prune order, and gives it. Not while a record is being saved.
-  absl::Status PruneFollowers(peer::Order order) const;
+  absl::Status PruneFollowers(peer::Order&& order) const;
 
   // The commit of a delete.
   absl::Status RemoveSnapshot() const;

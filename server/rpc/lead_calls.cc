@@ -121,7 +121,7 @@ void AddModelCall(Service& service, Registry& registry, const char* method, Acce
 }
 
 template <typename Response>
-absl::StatusOr<Response> EmptyUnless(absl::Status status) {
+absl::StatusOr<Response> EmptyUnless(const absl::Status& status) {
   RETURN_IF_ERROR(status);
   return Response();
 }

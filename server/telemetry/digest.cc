@@ -37,11 +37,12 @@ size_t KeepModels(Overview& overview, const std::string& prefix, size_t most) {
   // Parts come oldest first. A name has two for a moment, if its model is deleted and made again.
   std::vector<PartOverview> parts;
   size_t dropped = 0;
-  for (auto part = overview.parts.rbegin(); part != overview.parts.rend(); ++part) {
-    if (!part->model.starts_with(prefix)) continue;
-    if (std::ranges::find(parts, part->model, &PartOverview::model) != parts.end()) continue;
+  std::ranges::reverse(overview.parts);
+  for (PartOverview& part : overview.parts) {
+    if (!part.model.starts_with(prefix)) continue;
+    if (std::ranges::find(parts, part.model, &PartOverview::model) != parts.end()) continue;
     if (parts.size() < most) {
-      parts.push_back(std::move(*part));
+      parts.push_back(std::move(part));
     } else {
       ++dropped;
     }
