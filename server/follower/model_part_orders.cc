@@ -51,6 +51,7 @@ absl::Status ModelPart::Upload(const peer::Order& order) {
     RETURN_IF_ERROR(state_->shard().PrepareInstall(*tensors, order.anchor().slots()));
     delivery_ = {.first_ticket = order.ticket()};
     *delivery_->entry.mutable_uploaded()->mutable_tensors() = upload.tensors();
+    *delivery_->entry.mutable_uploaded()->mutable_amended() = upload.amended();
   }
   if (!delivery_) return Unavailable("it restarted in the middle of an upload");
   for (const std::string& bytes : upload.chunks()) {

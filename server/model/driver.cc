@@ -42,7 +42,8 @@ Driver::Driver(Context& context, std::unique_ptr<ModelState> state)
 absl::StatusOr<v1::OpenResponse::Opened> Driver::Open(const v1::OpenRequest& request,
                                                       const TensorList& declared) {
   const stored::ModelHeader& header = state_->header();
-  if (!request.run_id().empty() && request.run_id() != header.run_id()) {
+  const bool adopting = !header.hyperparameters().has_optimizer();
+  if (!adopting && !request.run_id().empty() && request.run_id() != header.run_id()) {
     return AlreadyExists("the model belongs to run ", Quoted(header.run_id()), ", not ",
                          Quoted(request.run_id()), "; use another name, or delete it first");
   }
@@ -52,8 +53,9 @@ absl::StatusOr<v1::OpenResponse::Opened> Driver::Open(const v1::OpenRequest& req
       return InvalidArgument("the model has no ", Describe(tensor),
                              "; open it without that and then add it, or use a new model name");
     }
-    RETURN_IF_ERROR(state_->tensors().CheckMatches(*index, tensor));
+    if (!adopting) RETURN_IF_ERROR(state_->tensors().CheckMatches(*index, tensor));
   }
+  if (adopting) RETURN_IF_ERROR(Adopt(request, declared));
 
   const Roster& roster = state_->roster();
   stored::JournalEntry entry;
@@ -61,7 +63,8 @@ absl::StatusOr<v1::OpenResponse::Opened> Driver::Open(const v1::OpenRequest& req
                    roster.PlanOpen(request.worker(),
                                    request.mode().has_sync() ? request.mode() : roster.mode()));
   if (request.has_hyperparameters()) {
-    RETURN_IF_ERROR(CheckHyperparameters(request.hyperparameters()));
+    if (!adopting) RETURN_IF_ERROR(CheckHyperparameters(request.hyperparameters()));
+    if (adopting) entry.mutable_opened()->set_run_id(request.run_id());
     *entry.mutable_opened()->mutable_hyperparameters() = request.hyperparameters();
     entry.DiscardUnknownFields();
   }
@@ -82,6 +85,31 @@ absl::StatusOr<v1::OpenResponse::Opened> Driver::Open(const v1::OpenRequest& req
   *opened.mutable_hyperparameters() = header.hyperparameters();
   *opened.mutable_mode() = roster.mode();
   return opened;
+}
+
+// An imported model has no optimizer, and knows only the names and shapes of its tensors. The first
+// worker to open it says the rest.
+absl::Status Driver::Adopt(const v1::OpenRequest& request, const TensorList& declared) {
+  if (!request.hyperparameters().has_optimizer()) {
+    return InvalidArgument("the model was imported without an optimizer; open it with one");
+  }
+  stored::JournalEntry entry;
+  *entry.mutable_uploaded()->mutable_amended() = {declared.values().begin(),
+                                                  declared.values().end()};
+  // With the state, which a tensor that becomes a buffer must not have.
+  const TensorListRef held = state_->shard().PinWithState(Pins::Holder::kClient).list;
+  ASSIGN_OR_RETURN(const TensorListRef amended, held->Amended(entry.uploaded().amended()));
+  for (const v1::Tensor& tensor : declared.values()) {
+    RETURN_IF_ERROR(amended->CheckMatches(amended->Find(tensor.name()).value_or(0), tensor));
+  }
+  ASSIGN_OR_RETURN(const auto adaptor,
+                   OptimizerAdaptor::Create(request.hyperparameters(), *amended));
+  RETURN_IF_ERROR(Annotate(adaptor.CheckState(*amended), "the model was imported with state"));
+  if (declared.values().empty()) return absl::OkStatus();
+
+  ASSIGN_OR_RETURN(const uint64_t ticket, state_->remote().ProposeAmendments(entry.uploaded()));
+  entry.set_ticket(ticket);
+  return state_->Commit(entry);
 }
 
 absl::Status Driver::CheckSession(const v1::Session& session) const {

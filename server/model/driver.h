@@ -54,6 +54,7 @@ class Driver {
   absl::Status FinishUpload(const v1::Session& session, StagedValues& values);
 
  private:
+  absl::Status Adopt(const v1::OpenRequest& request, const TensorList& declared);
   absl::Status CheckHyperparameters(const v1::Hyperparameters& hyperparameters) const;
   // The positions in `upload` of what the model does not have yet.
   absl::StatusOr<std::vector<uint32_t>> SelectNew(const TensorList& upload) const;

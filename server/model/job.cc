@@ -13,6 +13,7 @@ namespace stepwell::server {
 v1::Job JobOf(const stored::ModelHeader& header) {
   v1::Job job;
   job.set_run_id(header.run_id());
+  job.set_structure(header.structure());
   *job.mutable_hyperparameters() = header.hyperparameters();
   *job.mutable_mode() = header.rounds().mode();
   job.set_step(header.rounds().step());
@@ -31,7 +32,12 @@ absl::StatusOr<stored::ModelHeader> HeaderOf(const v1::Job& job) {
   RETURN_IF_ERROR(CheckMode(job.mode()));
   if (job.step() >> 63 != 0) return InvalidArgument("a job cannot be at step ", job.step());
 
+  if (job.structure().size() > kMaxStructureBytes) {
+    return InvalidArgument("the module's tree is over ", FormatBytes(kMaxStructureBytes));
+  }
+
   stored::ModelHeader header;
+  header.set_structure(job.structure());
   header.set_run_id(job.run_id());
   *header.mutable_hyperparameters() = job.hyperparameters();
   stored::Rounds& rounds = *header.mutable_rounds();

@@ -147,6 +147,7 @@ void ModelState::Apply(const stored::JournalEntry& entry, std::vector<BufferRef>
     coordinator_.Apply(entry.stepped());
   } else if (entry.has_opened()) {
     coordinator_.Apply(entry.opened());
+    if (!entry.opened().run_id().empty()) header_.set_run_id(entry.opened().run_id());
     if (entry.opened().has_hyperparameters()) {
       *header_.mutable_hyperparameters() = entry.opened().hyperparameters();
       slots_ = SlotsPerParameter(header_.hyperparameters());
@@ -216,7 +217,7 @@ absl::StatusOr<Image> ModelState::Capture() {
     peer::Order order;
     order.mutable_capture();
     cluster_.EndEpoch();
-    ASSIGN_OR_RETURN(const Cluster::Reports reports, remote_.Give(std::move(order)));
+    ASSIGN_OR_RETURN(const Cluster::Reports reports, remote_.Give(order));
     image.remote_capture = reports.ticket;
     if (remote_.diverged()) MarkDiverged();
   }
@@ -260,7 +261,7 @@ absl::StatusOr<Reading> ModelState::Read(const v1::Version& held, Extent extent)
 absl::Status ModelState::PinRemote(peer::Claim& claim) {
   peer::Order order;
   *order.mutable_pin()->mutable_claim() = claim;
-  const absl::StatusOr<Cluster::Reports> reports = remote_.Give(std::move(order));
+  const absl::StatusOr<Cluster::Reports> reports = remote_.Give(order);
   if (reports.ok()) claim.set_pin(reports->ticket);
   if (reports.ok() || reports.status().code() == StateLost.code) return reports.status();
   // Any other code would tell a worker that its push was refused, and this may be the answer to

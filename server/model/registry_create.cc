@@ -30,6 +30,9 @@ absl::StatusOr<v1::OpenResponse::Opened> Registry::Open(const v1::OpenRequest& r
     // The model may be missing only because this server has the wrong volume.
     RETURN_IF_ERROR(cluster_.Verdict());
     const bool has_values = tensors->size() > 0;
+    if (has_values && !request.hyperparameters().has_optimizer()) {
+      return InvalidArgument("there is no such model yet; give an optimizer to create it");
+    }
     if (has_values) RETURN_IF_ERROR(CheckCreation(request.hyperparameters(), *tensors));
     ASSIGN_OR_RETURN(const std::unique_ptr<Lobby::Ticket> ticket,
                      lobby_.Enter(request.model(), request.worker(),
@@ -74,11 +77,10 @@ absl::Status Registry::Import(const v1::ImportRequest& request, ReceiveValues re
 // Every worker hears at once of what would make the creation fail, and not only the first in order.
 absl::Status Registry::CheckCreation(const v1::Hyperparameters& hyperparameters,
                                      const TensorList& tensors) const {
-  if (!hyperparameters.has_optimizer()) {
-    return InvalidArgument("there is no such model yet; give an optimizer to create it");
+  if (hyperparameters.has_optimizer()) {
+    ASSIGN_OR_RETURN(const auto adaptor, OptimizerAdaptor::Create(hyperparameters, tensors));
+    RETURN_IF_ERROR(adaptor.CheckState(tensors));
   }
-  ASSIGN_OR_RETURN(const auto adaptor, OptimizerAdaptor::Create(hyperparameters, tensors));
-  RETURN_IF_ERROR(adaptor.CheckState(tensors));
 
   std::vector specs(tensors.all().begin(), tensors.all().end());
   Place(specs, TensorList(), context_.options.shards());

@@ -67,15 +67,23 @@ void RemoteParts::SetSnapshot(uint64_t record) {
   anchor_.set_snapshot(record);
 }
 
-absl::StatusOr<Cluster::Reports> RemoteParts::Give(peer::Order order,
+absl::StatusOr<Cluster::Reports> RemoteParts::Give(const peer::Order& order,
                                                    absl::FunctionRef<void()> meanwhile) {
-  return GiveEach(std::vector(cluster_.followers(), std::move(order)), meanwhile);
+  return GiveEach(std::vector(cluster_.followers(), order), meanwhile);
 }
 
 absl::Status RemoteParts::Settle(absl::FunctionRef<void()> meanwhile) {
   peer::Order order;
   order.mutable_settle();
-  return Give(std::move(order), meanwhile).status();
+  return Give(order, meanwhile).status();
+}
+
+absl::StatusOr<uint64_t> RemoteParts::ProposeAmendments(const stored::Uploaded& uploaded) {
+  peer::Order order;
+  *order.mutable_upload()->mutable_amended() = uploaded.amended();
+  order.mutable_upload()->set_last(true);
+  ASSIGN_OR_RETURN(const Cluster::Reports votes, Give(order));
+  return votes.ticket;
 }
 
 absl::StatusOr<uint64_t> RemoteParts::ProposeUpload(std::span<const v1::Tensor> tensors,

@@ -50,10 +50,13 @@ class RemoteParts {
 
   // Gives every follower `order`, at the anchor. `meanwhile` is run once, whatever happens.
   absl::StatusOr<Cluster::Reports> Give(
-      peer::Order order, absl::FunctionRef<void()> meanwhile = [] {});
+      const peer::Order& order, absl::FunctionRef<void()> meanwhile = [] {});
 
   // Brings every follower to the anchor.
   absl::Status Settle(absl::FunctionRef<void()> meanwhile = [] {});
+
+  // Returns the ticket to commit them under.
+  absl::StatusOr<uint64_t> ProposeAmendments(const stored::Uploaded& uploaded);
 
   // Proposes `tensors`, which have been placed, and returns the ticket to commit them under.
   absl::StatusOr<uint64_t> ProposeUpload(std::span<const v1::Tensor> tensors, TakeChunk take);

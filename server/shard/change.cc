@@ -48,6 +48,8 @@ absl::StatusOr<Change> Change::Prepare(Shard& shard, const stored::JournalEntry&
     shard.BeginStep(step.outcome().step(), step.tensors().size());
     RETURN_IF_ERROR(shard.PrepareStep(
         {step.tensors().data(), static_cast<size_t>(step.tensors().size())}, *change.adaptor_));
+  } else if (!entry.uploaded().amended().empty()) {
+    ASSIGN_OR_RETURN(change.amended_, shard.tensors()->Amended(entry.uploaded().amended()));
   } else if (entry.has_uploaded()) {
     ASSIGN_OR_RETURN(change.upload_, TensorList::Create(entry.uploaded().tensors()));
     RETURN_IF_ERROR(CheckChunks(*change.upload_, Positions(change.upload_->size()), chunks));
@@ -60,6 +62,7 @@ absl::StatusOr<Change> Change::Prepare(Shard& shard, const stored::JournalEntry&
 
 bool Change::Apply(std::vector<BufferRef> chunks, uint64_t step) const {
   if (adaptor_) return shard_->ApplyStep(entry_->stepped(), std::move(chunks), *adaptor_);
+  if (amended_) shard_->Amend(amended_);
   if (upload_) shard_->Install(*upload_, std::move(chunks), slots_, step);
   return true;
 }

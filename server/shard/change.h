@@ -33,6 +33,7 @@ class Change {
   size_t slots_;
   std::optional<OptimizerAdaptor> adaptor_;
   TensorListRef upload_;
+  TensorListRef amended_;
 };
 
 // Gives an empty shard the tensors of a record.

@@ -22,6 +22,7 @@ inline constexpr size_t kMaxSlots = 8;        // Of optimizer state, for one par
 inline constexpr size_t kMaxTensorListBytes = size_t{4} << 20;  // Their names and shapes together.
 inline constexpr size_t kMaxWorkers = 1024;
 inline constexpr size_t kMaxCursorBytes = size_t{1} << 20;
+inline constexpr size_t kMaxStructureBytes = size_t{8} << 20;
 inline constexpr size_t kMaxScalars = 64;
 inline constexpr size_t kMaxShards = 64;
 inline constexpr size_t kMaxCalls = 4096;  // Under way at once, on one server.

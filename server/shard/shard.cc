@@ -217,6 +217,7 @@ PinnedTensors Shard::PinWithState(Pins::Holder holder) {
       v1::Tensor spec = specs[index];
       spec.set_role(v1::ROLE_STATE);
       spec.set_slot(slot);
+      spec.clear_aliases();
       specs.push_back(std::move(spec));
       for (Chunk& chunk : tensors_[index].chunks) chunks.push_back(chunk.state.Find(slot)->values);
     }

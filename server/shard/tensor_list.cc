@@ -30,6 +30,12 @@ absl::Status CheckShape(const v1::Tensor& tensor) {
 
 absl::Status CheckTensor(const v1::Tensor& tensor) {
   RETURN_IF_ERROR(CheckName("tensor", tensor.name(), kMaxTensorNameBytes));
+  for (const std::string& alias : tensor.aliases()) {
+    RETURN_IF_ERROR(CheckName("tensor", alias, kMaxTensorNameBytes));
+    if (alias == tensor.name()) return InvalidArgument(Describe(tensor), " is its own alias");
+  }
+  if (!tensor.id().empty()) RETURN_IF_ERROR(CheckName("parameter's id", tensor.id()));
+  if (!tensor.file_dtype().empty()) RETURN_IF_ERROR(CheckName("type", tensor.file_dtype(), 8));
   if (!v1::Role_IsValid(tensor.role())) {
     return InvalidArgument("tensor ", Quoted(tensor.name()), " has an unknown role");
   }
@@ -72,6 +78,19 @@ absl::StatusOr<TensorListRef> TensorList::FromClient(
   return Create(std::move(copies));
 }
 
+absl::StatusOr<TensorListRef> TensorList::Amended(
+    const google::protobuf::RepeatedPtrField<v1::Tensor>& amendments) const {
+  std::vector<v1::Tensor> specs = tensors_;
+  for (const v1::Tensor& amendment : amendments) {
+    const std::optional<uint32_t> index = Find(amendment.name());
+    if (!index) return InvalidArgument("the model has no ", Describe(amendment));
+    specs[*index].set_role(amendment.role());
+    *specs[*index].mutable_aliases() = amendment.aliases();
+    if (!amendment.id().empty()) specs[*index].set_id(amendment.id());
+  }
+  return Create(std::move(specs));
+}
+
 absl::Status TensorList::Index() {
   absl::flat_hash_map<std::string, absl::flat_hash_set<std::string>> slots;
   size_t list_bytes = 0;
@@ -95,6 +114,7 @@ absl::Status TensorList::Index() {
         return InvalidArgument("two tensors are called ", Quoted(tensor.name()));
       }
       list_bytes += tensor.name().size() + sizeof(uint64_t) * tensor.shape().size();
+      for (const std::string& alias : tensor.aliases()) list_bytes += alias.size();
       if (by_name_.size() > kMaxTensors || list_bytes > kMaxTensorListBytes) {
         return InvalidArgument("a model holds at most ", kMaxTensors, " tensors, with ",
                                FormatBytes(kMaxTensorListBytes),

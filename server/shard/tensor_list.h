@@ -29,6 +29,11 @@ class TensorList {
   static absl::StatusOr<TensorListRef> FromClient(
       const google::protobuf::RepeatedPtrField<v1::Tensor>& tensors);
 
+  // This list, in which each of `amendments` has given the tensor of its name its role, its aliases
+  // and any id.
+  absl::StatusOr<TensorListRef> Amended(
+      const google::protobuf::RepeatedPtrField<v1::Tensor>& amendments) const;
+
   size_t size() const { return tensors_.size(); }
   const v1::Tensor& operator[](size_t index) const { return tensors_[index]; }
   std::span<const v1::Tensor> all() const { return tensors_; }

@@ -25,7 +25,7 @@ from stepwell._results import (
     to_checkpoint,
     to_server_status,
 )
-from stepwell._upload import OptimizerState, Tensors, Upload
+from stepwell._upload import Aliases, OptimizerState, Tensors, Upload
 from stepwell.v1 import service_pb2 as pb
 
 Wire = Literal["f32", "bf16", "f16"]
@@ -109,6 +109,7 @@ class Client:
         wire: Wire = "f32",
         run_id: str | None = None,
         optimizer_state: OptimizerState | None = None,
+        aliases: Aliases | None = None,
     ) -> Model:
         """Takes a seat in a model's job, and fences this worker's earlier handle.
 
@@ -128,10 +129,11 @@ class Client:
             wire: How gradients and parameters travel. The server holds float32 regardless.
             run_id: If given, it must be the model's: a guard against resuming another run.
             optimizer_state: State to start from, as `Model.optimizer_state` returns it.
+            aliases: Further names for tied tensors in exported files: `{"head.w": "embed.w"}`.
         """
         wait = self._connection.start_wait()
         dtype = wire_dtype(wire)
-        upload = Upload(params, buffers, optimizer_state)
+        upload = Upload(params, buffers, optimizer_state, aliases)
         request = pb.OpenRequest(
             model=_model_name(name),
             worker=(os.environ.get("RANK") or "0") if worker is None else str(worker),

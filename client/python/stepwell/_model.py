@@ -16,7 +16,7 @@ from stepwell._reader import View
 from stepwell._replica import Replica
 from stepwell._results import Reply, to_reply
 from stepwell._step_stream import StepStreams
-from stepwell._upload import OptimizerState, Tensors, Upload, optimizer_state_of
+from stepwell._upload import Aliases, OptimizerState, Tensors, Upload, optimizer_state_of
 from stepwell.v1 import service_pb2
 
 
@@ -113,14 +113,20 @@ class Model(View):
         """Refreshes `params` without joining a round."""
         self._pull(self._begin())
 
-    def add(self, params: Tensors | None = None, *, buffers: Tensors | None = None) -> None:
+    def add(
+        self,
+        params: Tensors | None = None,
+        *,
+        buffers: Tensors | None = None,
+        aliases: Aliases | None = None,
+    ) -> None:
         """Grows the model.
 
         A tensor that it already has keeps its value, so every worker may add it. The first to do
         so sets that value: for a reproducible job, give them all the same.
         """
         wait = self._begin()
-        self._upload(Upload(params, buffers, None), wait)
+        self._upload(Upload(params, buffers, None, aliases), wait)
         self._pull(wait)
 
     def optimizer_state(self) -> dict[str, dict[str, Any]]:

@@ -16,12 +16,19 @@ Tensors = Mapping[str, Any]
 #: For each parameter, its slots and its "step" count, named as torch.optim names them.
 OptimizerState = Mapping[str, Mapping[str, Any]]
 
+#: For each further name of a tied tensor, the name that it is listed under.
+Aliases = Mapping[str, str]
+
 
 class Upload:
     """Tensors that have been checked and described. It refers to the user's arrays."""
 
     def __init__(
-        self, params: Tensors | None, buffers: Tensors | None, state: OptimizerState | None
+        self,
+        params: Tensors | None,
+        buffers: Tensors | None,
+        state: OptimizerState | None,
+        aliases: Aliases | None = None,
     ) -> None:
         self.specs: list[tensor_pb2.Tensor] = []
         self._arrays: list[Array] = []
@@ -31,6 +38,11 @@ class Upload:
         for name, value in named_items("buffers", buffers):
             array = as_array(f"buffer {name!r}", value, integers=None)
             self._add(array, name=name, role=tensor_pb2.ROLE_BUFFER)
+        own = {spec.name: spec for spec in self.specs}
+        for alias, name in named_items("aliases", aliases):
+            if not isinstance(name, str) or name not in own:
+                raise InvalidArgument(f"alias {alias!r} is for {name!r}, which is not listed")
+            own[name].aliases.append(alias)
         for name, slots in named_items("optimizer state", state):
             for slot, value in named_items(f"the state of {name!r}", slots):
                 if slot != "step":

@@ -1,5 +1,6 @@
 """Keeps a module and a worker's copy of the model in step with each other."""
 
+import itertools
 import warnings
 from collections.abc import Container, Iterable, Mapping
 
@@ -87,6 +88,17 @@ class Mirror:
 
     def initial_buffers(self) -> dict[str, Array]:
         return self.to_host({name: getattr(*at) for name, at in self.find_buffers().items()})
+
+    def aliases(self, params: Mapping[str, torch.Tensor]) -> dict[str, str]:
+        """The other names in a state_dict of `params` and of the buffers."""
+        buffers = {name: getattr(*at) for name, at in self.find_buffers().items()}
+        names = {tensor: name for name, tensor in {**params, **buffers}.items()}
+        everything = itertools.chain(
+            self._module.named_parameters(remove_duplicate=False),
+            self._module.named_buffers(remove_duplicate=False),
+        )
+        found = ((_canonical(path), names.get(tensor)) for path, tensor in everything)
+        return {alias: name for alias, name in found if name is not None and name != alias}
 
     def attach(self, model: stepwell.Model) -> None:
         """Pairs the module's tensors with the model's. Call it whenever the model has grown."""

@@ -91,6 +91,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
             groups=groups,
             buffers=self._mirror.initial_buffers(),
             optimizer_state=state,
+            aliases=self._mirror.aliases(params),
         )
         self._translator.clear_options(self._model)
         #: Whether the model was there before this worker opened it.
@@ -248,8 +249,11 @@ class RemoteOptimizer(torch.optim.Optimizer):
         if new := [param for param in self._trainable() if param not in self._mirror.names]:
             self._mirror.check_untouched()
             unsent = self._mirror.changed_buffers()
+            named = self._mirror.name(new)
             self._model.add(
-                self._mirror.to_host(self._mirror.name(new)), buffers=self._mirror.initial_buffers()
+                self._mirror.to_host(named),
+                buffers=self._mirror.initial_buffers(),
+                aliases=self._mirror.aliases(named),
             )
             self._mirror.attach(self._model)
             self._mirror.load(keep=unsent)

@@ -130,7 +130,7 @@ class ImportResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ["hyperparameters", "mode", "run_id", "step", "workers"]
+    __slots__ = ["hyperparameters", "mode", "run_id", "step", "structure", "workers"]
     class Worker(_message.Message):
         __slots__ = ["absent", "cursor", "finished", "name"]
         ABSENT_FIELD_NUMBER: _ClassVar[int]
@@ -146,13 +146,15 @@ class Job(_message.Message):
     MODE_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
+    STRUCTURE_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     hyperparameters: _optimizer_pb2.Hyperparameters
     mode: Mode
     run_id: str
     step: int
+    structure: str
     workers: _containers.RepeatedCompositeFieldContainer[Job.Worker]
-    def __init__(self, run_id: _Optional[str] = ..., hyperparameters: _Optional[_Union[_optimizer_pb2.Hyperparameters, _Mapping]] = ..., mode: _Optional[_Union[Mode, _Mapping]] = ..., step: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[Job.Worker, _Mapping]]] = ...) -> None: ...
+    def __init__(self, run_id: _Optional[str] = ..., hyperparameters: _Optional[_Union[_optimizer_pb2.Hyperparameters, _Mapping]] = ..., mode: _Optional[_Union[Mode, _Mapping]] = ..., step: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[Job.Worker, _Mapping]]] = ..., structure: _Optional[str] = ...) -> None: ...
 
 class ListCheckpointsRequest(_message.Message):
     __slots__ = ["model"]
