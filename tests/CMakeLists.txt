@@ -7,7 +7,7 @@ stepwell_test(base stepwell_base)
 stepwell_test(tensor stepwell_tensor hwy::hwy)
 stepwell_test(proto stepwell_proto gRPC::grpc++)
 find_package(RocksDB CONFIG REQUIRED)
-stepwell_test(storage stepwell_rocksdb stepwell_support RocksDB::rocksdb-shared)
+stepwell_test(storage stepwell_model_files stepwell_rocksdb stepwell_support RocksDB::rocksdb-shared)
 stepwell_test(storage/formats stepwell_formats)
 stepwell_test(server/memlog stepwell_memlog stepwell_shard)
 stepwell_test(server/optim stepwell_optim hwy::hwy nlohmann_json::nlohmann_json)
@@ -26,3 +26,11 @@ stepwell_program(conformance-driver-cpp
                  SOURCES conformance/driver/arguments.cc conformance/driver/main.cc
                  DEPS stepwell::client nlohmann_json::nlohmann_json)
 target_compile_options(conformance-driver-cpp PRIVATE -O0)
+
+# Without libFuzzer it is only compiled, so that it cannot fall behind the code.
+add_library(model_file_fuzzer OBJECT fuzz/model_file_fuzzer.cc)
+target_link_libraries(model_file_fuzzer PUBLIC stepwell_model_files)
+if(STEPWELL_FUZZ)
+  add_executable(model-file-fuzzer $<TARGET_OBJECTS:model_file_fuzzer>)
+  target_link_libraries(model-file-fuzzer PRIVATE stepwell_model_files -fsanitize=fuzzer)
+endif()

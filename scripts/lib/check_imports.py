@@ -13,6 +13,7 @@ USES: dict[str, list[str]] = {
     "storage": ["proto"],
     "storage/rocksdb": ["storage"],
     "storage/formats": ["storage"],
+    "storage/formats/models": ["storage"],
     "server/optim": ["proto"],
     "server/shard": ["server/optim", "storage"],
     "server/tables": ["server/optim", "storage"],
@@ -24,7 +25,7 @@ USES: dict[str, list[str]] = {
     "server/telemetry": ["server/model", "storage/formats"],
     "server/app": ["server/rpc", "server/telemetry", "storage/rocksdb"],
     "client/cpp": ["proto"],
-    "client/cli": ["client/cpp", "storage/formats"],
+    "client/cli": ["client/cpp", "storage/formats", "storage/formats/models"],
 }
 # These may include anything, and no folder above may include them.
 OUTSIDERS = ["tests", "bench", "examples"]

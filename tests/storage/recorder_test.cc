@@ -7,6 +7,8 @@
 #include <limits>
 #include <thread>
 
+#include "absl/strings/str_replace.h"
+#include "storage/formats/models/file_recorder.h"
 #include "storage/memory_recorder.h"
 #include "storage/rocksdb/rocks_volume.h"
 #include "tensor/cpu_device.h"
@@ -18,6 +20,7 @@ namespace stepwell::testing {
 namespace {
 
 using absl::StatusCode;
+using storage::FileFormat;
 using storage::Precision;
 using storage::Recorder;
 using ::testing::ElementsAre;
@@ -39,6 +42,15 @@ std::shared_ptr<Recorder> OpenRocks(const std::filesystem::path& directory) {
   return {volume, &volume->recorder()};
 }
 
+template <storage::FileFormat kFormat>
+std::shared_ptr<Recorder> OpenFiles(const std::filesystem::path& directory) {
+  return std::make_shared<storage::FileRecorder>(directory, kFormat);
+}
+
+std::string NameOf(const ::testing::TestParamInfo<Adapter>& info) {
+  return absl::StrReplaceAll(info.param.format, {{".", "_"}});
+}
+
 class AnyRecorder : public ::testing::TestWithParam<Adapter> {
  protected:
   Recorder& recorder() { return *recorder_; }
@@ -48,10 +60,16 @@ class AnyRecorder : public ::testing::TestWithParam<Adapter> {
   std::shared_ptr<Recorder> recorder_ = GetParam().open(directory_.path());
 };
 
-INSTANTIATE_TEST_SUITE_P(Adapters, AnyRecorder,
-                         ::testing::Values(Adapter{"memory", OpenMemory},
-                                           Adapter{"rocksdb", OpenRocks}),
-                         ::testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(
+    Adapters, AnyRecorder,
+    ::testing::Values(Adapter{"memory", OpenMemory}, Adapter{"rocksdb", OpenRocks},
+                      Adapter{"safetensors", OpenFiles<FileFormat::kSafetensors>},
+                      Adapter{"bpk", OpenFiles<FileFormat::kBurnpack>},
+                      Adapter{"mpk", OpenFiles<FileFormat::kMessagePack>},
+                      Adapter{"mpk.gz", OpenFiles<FileFormat::kMessagePackGz>},
+                      Adapter{"json", OpenFiles<FileFormat::kJson>},
+                      Adapter{"json.gz", OpenFiles<FileFormat::kJsonGz>}),
+    NameOf);
 
 SampleRecord Floats(const std::vector<float>& values) {
   SampleRecord record = Sample(1, values.size() * sizeof(float));

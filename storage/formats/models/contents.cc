@@ -1,0 +1,144 @@
+#include "storage/formats/models/contents.h"
+
+#include <algorithm>
+#include <array>
+#include <set>
+#include <string_view>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
+#include "base/errors.h"
+#include "base/status_macros.h"
+#include "base/text.h"
+#include "storage/formats/models/formats.h"
+#include "tensor/chunks.h"
+
+namespace stepwell::storage {
+namespace {
+
+using namespace std::string_view_literals;
+
+// In the order of FileFormat.
+constexpr std::array kFormatNames = {"safetensors", "bpk", "mpk", "mpk.gz", "json", "json.gz"};
+
+// Its length, which is under 4 GiB, and then a JSON object. No text starts so, not even in UTF-16.
+bool StartsAsSafetensors(std::string_view start) {
+  return start.size() > 8 && start.substr(4, 4) == "\0\0\0\0"sv && start[8] == '{';
+}
+
+absl::Status ExplainForeign(std::string_view start) {
+  const bool pickle = start.size() > 1 && start[0] == '\x80' && start[1] >= 2 && start[1] <= 5;
+  if (pickle || start.starts_with("PK\3\4")) {
+    return InvalidArgument("it is a pickle or a zip archive, as torch.save writes, and loading a ",
+                           "pickle can run code; convert it with safetensors.torch.save_file(",
+                           "torch.load(PATH, weights_only=True), \"model.safetensors\")");
+  }
+  if (start.starts_with("\3f32") || start.starts_with("\3f64") || start.substr(1, 6) == "half::") {
+    return InvalidArgument("it is a record from Burn's BinFileRecorder, which has no names and ",
+                           "cannot be read without the model's code; load it in Burn, and save it ",
+                           "with NamedMpkFileRecorder or as a burnpack");
+  }
+  if (start.starts_with("version https://git-lfs")) {
+    return InvalidArgument("it is a Git LFS pointer, and not the file itself; run `git lfs pull`");
+  }
+  return InvalidArgument(
+      "it is not safetensors, a burnpack, or a Burn record in MessagePack or JSON");
+}
+
+absl::StatusOr<Contents> ReadAnyFormat(const std::filesystem::path& path) {
+  ASSIGN_OR_RETURN(const std::shared_ptr<const File> file, File::Open(path));
+  ByteStream stream(file);
+  const std::string_view start = stream.Peek();
+  if (start.empty()) return stream.status().ok() ? StateLost("the file is empty") : stream.status();
+
+  if (StartsAsSafetensors(start) || start.starts_with("NRUB")) {
+    if (stream.compressed()) return InvalidArgument("it is compressed; unpack it with gunzip");
+    return StartsAsSafetensors(start) ? ReadSafetensors(file) : ReadBurnpack(file);
+  }
+  if (const auto first = static_cast<uint8_t>(start[0]); first > 0x80 && first <= 0x8f) {
+    ASSIGN_OR_RETURN(Document document, ParseMessagePack(stream));
+    return ReadBurnRecord(
+        document, stream.compressed() ? FileFormat::kMessagePackGz : FileFormat::kMessagePack);
+  }
+  const size_t text = start.find_first_not_of(" \t\r\n\0\xef\xbb\xbf\xfe\xff"sv);
+  if (text != std::string_view::npos && start[text] != '{') return ExplainForeign(start);
+  ASSIGN_OR_RETURN(Document document, ParseJson(stream));
+  if (document.root.contains("weight_map")) return ReadIndex(document.root, path.parent_path());
+  return ReadBurnRecord(document, stream.compressed() ? FileFormat::kJsonGz : FileFormat::kJson);
+}
+
+}  // namespace
+
+const char* FormatName(FileFormat format) { return kFormatNames.at(static_cast<size_t>(format)); }
+
+absl::StatusOr<FileFormat> FormatForName(const std::filesystem::path& path) {
+  for (size_t index = 0; index < kFormatNames.size(); ++index) {
+    if (absl::EndsWithIgnoreCase(path.string(), absl::StrCat(".", kFormatNames.at(index)))) {
+      return static_cast<FileFormat>(index);
+    }
+  }
+  return InvalidArgument("the name of ", Quoted(path), " must say its format; end it with .",
+                         absl::StrJoin(kFormatNames, ", ."));
+}
+
+uint64_t FileTensor::elements() const {
+  uint64_t count = 1;
+  for (const uint64_t dimension : shape) count *= dimension;
+  return count;
+}
+
+absl::Status FileTensor::Read(uint64_t first, std::span<std::byte> out,
+                              const ElementType& as) const {
+  const uint64_t start = offset + first * source_type.bytes;
+  if (as == source_type) return source->Read(start, out);
+  std::vector<std::byte> raw(out.size() / as.bytes * source_type.bytes);
+  RETURN_IF_ERROR(source->Read(start, raw));
+  return Annotate(ConvertElements(raw, source_type, out, as), "tensor ", Quoted(name));
+}
+
+absl::Status FileTensor::WriteTo(
+    absl::FunctionRef<absl::Status(std::span<const std::byte>)> write) const {
+  std::vector<std::byte> piece;
+  for (size_t chunk = 0; chunk < ChunkCount(elements()); ++chunk) {
+    piece.resize(ChunkElements(elements(), chunk) * type.bytes);
+    RETURN_IF_ERROR(Read(chunk * kChunkElements, piece, type));
+    RETURN_IF_ERROR(write(piece));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Contents> ReadContents(const std::filesystem::path& path) {
+  try {
+    ASSIGN_OR_RETURN(Contents contents, ReadAnyFormat(path));
+    std::set<std::string_view> names;
+    for (const FileTensor& tensor : contents.tensors) {
+      if (!names.insert(tensor.name).second) {
+        return StateLost("two tensors are called ", Quoted(tensor.name));
+      }
+    }
+    return contents;
+  } catch (const Json::exception& error) {  // A field is missing, or is of the wrong type.
+    const std::string what = error.what();
+    return StateLost("its layout is wrong: ", Quoted(what.substr(what.find(' ') + 1)));
+  }
+}
+
+absl::Status WriteContents(const Contents& contents, const std::filesystem::path& path) {
+  ASSIGN_OR_RETURN(const std::shared_ptr<File> file, File::Unnamed(path.parent_path()));
+  const FileFormat format = contents.format;
+  ByteSink sink(*file, format == FileFormat::kMessagePackGz || format == FileFormat::kJsonGz);
+  try {
+    if (format == FileFormat::kSafetensors) {
+      RETURN_IF_ERROR(WriteSafetensors(contents, sink));
+    } else {
+      RETURN_IF_ERROR(format == FileFormat::kBurnpack ? WriteBurnpack(contents, sink)
+                                                      : WriteBurnRecord(contents, sink));
+    }
+  } catch (const Json::exception& error) {
+    return InvalidArgument("the model does not fit this format: ", Quoted(error.what()));
+  }
+  RETURN_IF_ERROR(sink.Finish());
+  return file->Publish(path);
+}
+
+}  // namespace stepwell::storage

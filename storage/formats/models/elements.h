@@ -1,0 +1,33 @@
+// The types of the elements in files, which are more than a server holds.
+
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <span>
+#include <string_view>
+
+#include "absl/status/status.h"
+#include "tensor/dtype.h"
+
+namespace stepwell::storage {
+
+struct ElementType {
+  bool operator==(const ElementType& other) const { return name == other.name; }
+
+  std::string_view name;  // As safetensors spells it: "F32", "BOOL".
+  size_t bytes = 0;
+  std::optional<DType> floating;  // Empty for integers.
+  bool is_signed = false;
+};
+
+// By its name in safetensors or in Burn.
+std::optional<ElementType> FindElementType(std::string_view name);
+
+ElementType ElementTypeOf(DType dtype);
+
+// Converts floats to floats, or integers to integers. OutOfRange for an integer that does not fit.
+absl::Status ConvertElements(std::span<const std::byte> in, const ElementType& from,
+                             std::span<std::byte> out, const ElementType& to);
+
+}  // namespace stepwell::storage

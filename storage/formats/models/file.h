@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <span>
+
+#include "absl/status/statusor.h"
+
+namespace stepwell::storage {
+
+// An open file. It stays readable if its name is replaced or removed. Any thread may read it, and
+// one at a time append to it. Calls block, and their errors are typed as Recorder's are.
+class File {
+ public:
+  // For reading. It must be a regular file, since its parts are read in any order.
+  static absl::StatusOr<std::shared_ptr<File>> Open(const std::filesystem::path& path);
+
+  // An empty file in `folder` that has no name, and so goes with this object or the process.
+  static absl::StatusOr<std::shared_ptr<File>> Unnamed(const std::filesystem::path& folder);
+
+  File(int descriptor, uint64_t size) : descriptor_(descriptor), size_(size) {}
+  File(const File&) = delete;
+  File& operator=(const File&) = delete;
+  ~File();
+
+  int descriptor() const { return descriptor_; }
+  uint64_t size() const { return size_; }
+
+  // DataLoss if the file ends first.
+  absl::Status Read(uint64_t offset, std::span<std::byte> out) const;
+  absl::Status Append(std::span<const std::byte> bytes);
+
+  // Gives an unnamed file the name `path`, in its folder, atomically and durably.
+  absl::Status Publish(const std::filesystem::path& path);
+
+ private:
+  const int descriptor_;
+  uint64_t size_;
+  std::filesystem::path interim_name_;  // Where the file system cannot do without one.
+};
+
+// The start of the names that files have for a moment before they are published.
+inline constexpr const char* kInterimPrefix = ".stepwell-tmp-";
+
+absl::Status SyncFolder(const std::filesystem::path& path);
+
+// For the errno of a call that failed.
+absl::Status FileError(int error);
+
+}  // namespace stepwell::storage

@@ -1,0 +1,27 @@
+// Between the tensors of a record and those of a file: what optimizer state and tied weights are
+// called there, and the manifest that Stepwell's own files carry in their metadata.
+
+#pragma once
+
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "stepwell/stored/records.pb.h"
+#include "storage/formats/models/contents.h"
+
+namespace stepwell::storage {
+
+// A record whose values are in files.
+struct FileRecord {
+  stored::Manifest manifest;
+  std::vector<FileTensor> values;  // One for each of the manifest's tensors.
+};
+
+// A Burn format holds either a module or optimizer state, and refuses a record with both.
+absl::StatusOr<Contents> ToContents(const FileRecord& record, FileFormat format);
+
+// In a file from elsewhere, floats are parameters and integers buffers. State from a Burn optimizer
+// is named by its parameter's id, since the file has nothing else.
+absl::StatusOr<FileRecord> ToRecord(const Contents& contents);
+
+}  // namespace stepwell::storage

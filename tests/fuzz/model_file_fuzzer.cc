@@ -1,0 +1,36 @@
+// Reads any bytes as a model file, and then all of its values. The first bytes choose the parser,
+// so a corpus of one format fuzzes that format's.
+
+#include <unistd.h>
+
+#include <filesystem>
+#include <fstream>
+#include <string>
+
+#include "storage/formats/models/naming.h"
+
+namespace stepwell::storage {
+namespace {
+
+void ReadAll(const std::filesystem::path& path) {
+  const absl::StatusOr<Contents> contents = ReadContents(path);
+  if (!contents.ok()) return;
+  ToRecord(*contents).IgnoreError();
+  for (const FileTensor& tensor : contents->tensors) {
+    tensor.WriteTo([](std::span<const std::byte>) { return absl::OkStatus(); }).IgnoreError();
+  }
+}
+
+}  // namespace
+}  // namespace stepwell::storage
+
+extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
+  // A folder of its own, since an index names the files beside it.
+  const auto folder =
+      std::filesystem::temp_directory_path() / ("stepwell-fuzz-" + std::to_string(getpid()));
+  std::filesystem::create_directory(folder);
+  std::ofstream(folder / "input", std::ios::binary).write(data, static_cast<std::streamsize>(size));
+  stepwell::storage::ReadAll(folder / "input");
+  std::filesystem::remove_all(folder);
+  return 0;
+}
