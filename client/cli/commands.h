@@ -6,6 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "stepwell/client.h"
+#include "storage/recorder.h"
 
 namespace stepwell::cli {
 
@@ -16,6 +17,10 @@ struct Arguments {
   std::string new_name;
   ConnectOptions connect;
   ConnectOptions destination_connect;  // Its files, where they differ.
+  std::string file;
+  std::string state_file;
+  storage::Precision precision = storage::Precision::kFull;
+  bool weights_only = false;
   bool json = false;
   bool yes = false;
 };

@@ -3,11 +3,13 @@
 #include <CLI/CLI.hpp>
 #include <exception>
 #include <iostream>
+#include <map>
 #include <string>
 
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "client/cli/commands.h"
+#include "client/cli/files.h"
 #include "client/cli/memlog.h"
 
 namespace stepwell::cli {
@@ -21,13 +23,50 @@ struct Invocation {
   double timeout_seconds = absl::ToDoubleSeconds(ConnectOptions().timeout);
   Command command = nullptr;
   Arguments arguments;
-  bool memlog = false;  // In place of `command`.
+  bool inspect = false;  // In place of `command`, as is `memlog`.
+  bool memlog = false;
   MemlogArguments memlog_arguments;
 };
 
 int Fail(int exit_code, const std::string& message) {
   std::cerr << "stepwell: " << (IsPrintable(message) ? message : Quoted(message)) << '\n';
   return exit_code;
+}
+
+void DeclareFiles(CLI::App& exporting, CLI::App& importing, CLI::App& inspecting,
+                  Arguments& arguments) {
+  exporting
+      .add_option("FILE", arguments.file, "Ends in .safetensors, .bpk, .mpk[.gz] or .json[.gz]")
+      ->required();
+  const std::map<std::string, storage::Precision> precisions = {
+      {"full", storage::Precision::kFull},
+      {"half", storage::Precision::kHalf},
+      {"double", storage::Precision::kDouble}};
+  exporting
+      .add_option_function<std::string>(
+          "--precision",
+          [&arguments, precisions](const std::string& name) {
+            arguments.precision = precisions.at(name);
+          },
+          "Of floats (default: full)")
+      ->check(CLI::IsMember(precisions));
+  CLI::Option* weights_only =
+      exporting.add_flag("--weights-only", arguments.weights_only,
+                         "Leave out the optimizer, the step and the cursors");
+  exporting.add_option("--optimizer-state", arguments.state_file, "Put the optimizer's state here")
+      ->type_name("FILE")
+      ->excludes(weights_only);
+  exporting.add_option("--checkpoint", arguments.checkpoint, "Export this, and not the live model")
+      ->type_name("NAME");
+
+  importing.add_option("FILE", arguments.file, "In any of those formats, or a checkpoint's index")
+      ->required();
+  importing
+      .add_option("--optimizer-state", arguments.state_file, "A file with the optimizer's state")
+      ->type_name("FILE");
+
+  inspecting.add_option("FILE", arguments.file, "Any file that import reads")->required();
+  inspecting.add_flag("--json", arguments.json, "Print JSON");
 }
 
 void DeclareMemlog(CLI::App& app, Invocation& invocation) {
@@ -108,10 +147,17 @@ void Declare(CLI::App& app, Invocation& invocation) {
   copy->add_option("--as", arguments.new_name, "The name of the copy")->type_name("MODEL");
   copy->add_option("--checkpoint", arguments.checkpoint, "Copy this, and not the live model")
       ->type_name("NAME");
+
+  CLI::App* exporting = add("export", "Write one step of a model to a file", Export);
+  CLI::App* importing = add("import", "Create a model from a file", Import);
+  CLI::App* inspecting = app.add_subcommand("inspect", "List the tensors in a file");
+  inspecting->callback([&invocation] { invocation.inspect = true; });
+  DeclareFiles(*exporting, *importing, *inspecting, arguments);
   DeclareMemlog(app, invocation);
 }
 
 Output Execute(Invocation& invocation) {
+  if (invocation.inspect) return Inspect(invocation.arguments);
   const MemlogArguments& memlog = invocation.memlog_arguments;
   if (invocation.memlog && !memlog.follow) return ReportMemoryLog(memlog);
   ConnectOptions& options = invocation.arguments.connect;
@@ -132,7 +178,7 @@ int Main(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return Fail(kBadUsage, std::string(error.what()) + "; see stepwell --help");
   }
-  if (invocation.command == nullptr && !invocation.memlog) {
+  if (invocation.command == nullptr && !invocation.memlog && !invocation.inspect) {
     return Fail(kBadUsage, "name a command; see stepwell --help");
   }
 

@@ -1,5 +1,8 @@
 // Copying a model from one cluster to another, through this process.
 
+#include "client/cpp/copy.h"
+
+#include <cstring>
 #include <utility>
 
 #include "base/status_macros.h"
@@ -7,35 +10,38 @@
 #include "client/cpp/messages.h"
 #include "proto/tensors.h"
 #include "stepwell/client.h"
+#include "tensor/cpu_device.h"
 
 namespace stepwell {
 inline namespace client {
-namespace {
 
-absl::Status Relay(Download& download, v1::ImportRequest frame, Call& call, absl::Time deadline) {
-  *frame.mutable_job() = download.header().job();
-  *frame.mutable_tensors() = download.header().tensors();
-  const auto forward = [&](const v1::Slice& slice, Payload& data) {
-    const size_t bytes = slice.count() * ElementBytes(FromProto(slice.dtype()));
-    if (bytes > call.room()) {
-      RETURN_IF_ERROR(call.Write(frame, deadline));
-      frame.Clear();
+absl::Status SendImport(const Connection& connection, const v1::ImportRequest& request,
+                        ChunkSource& chunks, absl::Time deadline) {
+  const std::unique_ptr<Call> call = connection.Start("Import");
+  RETURN_IF_ERROR(call->Write(request, deadline));
+  v1::ImportRequest frame;
+  for (int index = 0; index < request.tensors_size(); ++index) {
+    const v1::Tensor& tensor = request.tensors(index);
+    for (size_t number = 0; number < ChunkCount(ElementCount(tensor)); ++number) {
+      ASSIGN_OR_RETURN(const BufferRef chunk, chunks.Next());
+      if (chunk->size() > call->room()) {
+        RETURN_IF_ERROR(call->Write(frame, deadline));
+        frame.Clear();
+      }
+      v1::Slice& slice = *frame.add_slices();
+      slice.set_index(index);
+      slice.set_offset(number * kChunkElements);
+      slice.set_count(ChunkElements(ElementCount(tensor), number));
+      slice.set_dtype(tensor.dtype());
+      std::memcpy(call->Extend(chunk->size()).data(), chunk->bytes().data(), chunk->size());
     }
-    *frame.add_slices() = slice;
-    data.Read(call.Extend(bytes));
-    return absl::OkStatus();
-  };
-  for (int tensor = 0; tensor < download.header().tensors_size(); ++tensor) {
-    RETURN_IF_ERROR(download.ReadTensor(forward));
   }
-  RETURN_IF_ERROR(call.WriteLast(frame, deadline));
+  RETURN_IF_ERROR(call->WriteLast(frame, deadline));
   v1::ImportResponse response;
-  RETURN_IF_ERROR(call.Read(response, deadline));
-  call.AwaitEnd(deadline);
+  RETURN_IF_ERROR(call->Read(response, deadline));
+  call->AwaitEnd(deadline);
   return absl::OkStatus();
 }
-
-}  // namespace
 
 absl::StatusOr<ModelStatus> Client::Copy(const std::string& model, const Client& to,
                                          const CopyOptions& options) const {
@@ -52,12 +58,14 @@ absl::StatusOr<ModelStatus> Client::Copy(const std::string& model, const Client&
   import.set_model(name);
   import.set_request_id(NewRequestId());
 
+  CpuDevice device;
   Wait wait = connection_->StartWait();
   RETURN_IF_ERROR(connection_->Retry(wait, [&]() -> absl::Status {
-    ASSIGN_OR_RETURN(Download download, Download::Start(*connection_, pull, wait));
+    ASSIGN_OR_RETURN(const auto download, Download::Start(*connection_, pull, device, wait));
+    *import.mutable_job() = download->header().job();
+    *import.mutable_tensors() = download->header().tensors();
     wait.reason = "the copy to " + to.address();
-    const absl::Status status =
-        Relay(download, import, *to.connection_->Start("Import"), wait.deadline);
+    const absl::Status status = SendImport(*to.connection_, import, *download, wait.deadline);
     to.connection_->NoteFailure(status);
     return status == Timeout() ? status : Annotate(status, "copying to ", to.address());
   }));

@@ -1,5 +1,6 @@
 #include "client/cpp/download.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/status_macros.h"
@@ -10,16 +11,17 @@
 namespace stepwell {
 inline namespace client {
 
-absl::StatusOr<Download> Download::Start(const Connection& connection,
-                                         const v1::PullRequest& request, Wait& wait) {
-  Download download(wait);
-  download.sources_.resize(connection.shards());
-  Source& lead = download.sources_.front();
+absl::StatusOr<std::unique_ptr<Download>> Download::Start(const Connection& connection,
+                                                          const v1::PullRequest& request,
+                                                          Device& device, Wait& wait) {
+  auto download = std::make_unique<Download>(device, wait);
+  download->sources_.resize(connection.shards());
+  Source& lead = download->sources_.front();
   lead.call = connection.Start("Pull");
   RETURN_IF_ERROR(lead.call->WriteLast(request, wait.deadline));
-  ASSIGN_OR_RETURN(download.header_, ReadHeader(*lead.call, lead.frame, wait));
+  ASSIGN_OR_RETURN(download->header_, ReadHeader(*lead.call, lead.frame, wait));
 
-  for (const v1::Tensor& tensor : download.header_.tensors()) {
+  for (const v1::Tensor& tensor : download->header_.tensors()) {
     const size_t cuts = connection.shards() == 1 ? 0 : connection.shards() + 1;
     if (!CheckedElementCount(tensor) || !HasSoundCuts(tensor) ||
         std::cmp_not_equal(tensor.cuts_size(), cuts) || !v1::DType_IsValid(tensor.dtype())) {
@@ -27,40 +29,56 @@ absl::StatusOr<Download> Download::Start(const Connection& connection,
     }
   }
   for (size_t shard = 1; shard < connection.shards(); ++shard) {
-    ASSIGN_OR_RETURN(download.sources_[shard].call,
-                     PullPart(connection, shard, request, download.header_.claim(), wait.deadline));
+    ASSIGN_OR_RETURN(
+        download->sources_[shard].call,
+        PullPart(connection, shard, request, download->header_.claim(), wait.deadline));
   }
   return download;
 }
 
-absl::Status Download::ReadTensor(Visitor visit) {
-  const uint32_t index = next_tensor_;
-  const v1::Tensor& tensor = header_.tensors(next_tensor_++);
-  for (size_t shard = 0; shard < sources_.size(); ++shard) {
-    Source& source = sources_[shard];
-    Part rest = PartOf(tensor, shard);
-    do {  // An empty part is one slice too.
-      ASSIGN_OR_RETURN(const v1::Slice* slice, NextSlice(source));
-      if (slice->index() != index || slice->offset() != rest.offset ||
-          slice->count() > rest.count || slice->dtype() != tensor.dtype() ||
-          slice->count() * ElementBytes(FromProto(tensor.dtype())) >
-              source.call->payload().size()) {
-        return BrokenProtocol("a slice of ", Describe(tensor), " is out of order or of range");
-      }
-      RETURN_IF_ERROR(visit(*slice, source.call->payload()));
-      rest = {.offset = rest.offset + slice->count(), .count = rest.count - slice->count()};
-    } while (rest.count > 0);
+absl::StatusOr<BufferRef> Download::Next() {
+  while (tensor_ < header_.tensors_size() && element_ == ElementCount(header_.tensors(tensor_))) {
+    ++tensor_;
+    element_ = 0;
   }
-  return absl::OkStatus();
+  if (tensor_ == header_.tensors_size()) return absl::InternalError("read past the last chunk");
+  const v1::Tensor& tensor = header_.tensors(tensor_);
+  const auto& cuts = tensor.cuts();
+  Source& source = sources_[cuts.empty() ? 0
+                                         : std::upper_bound(cuts.begin(), cuts.end(), element_) -
+                                               cuts.begin() - 1];
+
+  const size_t width = ElementBytes(FromProto(tensor.dtype()));
+  BufferRef chunk =
+      device_.Allocate(ChunkElements(ElementCount(tensor), element_ / kChunkElements) * width);
+  for (std::span<std::byte> rest = chunk->bytes(); !rest.empty();) {
+    if (source.unread == 0) RETURN_IF_ERROR(NextSlice(source));
+    const size_t count = std::min<uint64_t>(source.unread, rest.size() / width);
+    if (count * width > source.call->payload().size()) return BrokenProtocol("a frame lacks data");
+    source.call->payload().Read(rest.first(count * width));
+    rest = rest.subspan(count * width);
+    source.unread -= count;
+    element_ += count;
+  }
+  return chunk;
 }
 
-absl::StatusOr<const v1::Slice*> Download::NextSlice(Source& source) const {
-  while (source.next_slice == source.frame.slices_size()) {
-    if (source.frame.last()) return BrokenProtocol("an update lacks values");
-    RETURN_IF_ERROR(source.call->Read(source.frame, wait_->deadline));
-    source.next_slice = 0;
+absl::Status Download::NextSlice(Source& source) const {
+  while (source.unread == 0) {
+    while (source.next_slice == source.frame.slices_size()) {
+      if (source.frame.last()) return BrokenProtocol("an update lacks values");
+      RETURN_IF_ERROR(source.call->Read(source.frame, wait_.deadline));
+      source.next_slice = 0;
+    }
+    source.unread = source.frame.slices(source.next_slice++).count();
   }
-  return &source.frame.slices(source.next_slice++);
+  const v1::Slice& slice = source.frame.slices(source.next_slice - 1);
+  const v1::Tensor& tensor = header_.tensors(tensor_);
+  if (std::cmp_equal(slice.index(), tensor_) && slice.offset() == element_ &&
+      slice.count() <= ElementCount(tensor) - element_ && slice.dtype() == tensor.dtype()) {
+    return absl::OkStatus();
+  }
+  return BrokenProtocol("a slice of ", Describe(tensor), " is out of order or of range");
 }
 
 }  // namespace client

@@ -1,0 +1,127 @@
+#include <algorithm>
+#include <utility>
+
+#include "base/errors.h"
+#include "base/status_macros.h"
+#include "base/text.h"
+#include "client/cli/files.h"
+#include "client/cli/progress.h"
+#include "client/cpp/download.h"
+#include "client/cpp/messages.h"
+#include "proto/tensors.h"
+#include "storage/formats/models/file_recorder.h"
+#include "tensor/cpu_device.h"
+
+namespace stepwell::cli {
+namespace {
+
+struct Target {
+  std::filesystem::path path;
+  stored::Manifest manifest;
+};
+
+absl::Status Write(const Target& target, ChunkSource& chunks, storage::Precision precision) {
+  ASSIGN_OR_RETURN(const storage::FileFormat format, storage::FormatForName(target.path));
+  return storage::FileRecorder(target.path.parent_path(), format)
+      .Record(target.path.filename(), target.manifest, chunks, precision);
+}
+
+// Runs `then` once it has the last of `count` chunks, and before it hands that one over.
+class ThenSource final : public ChunkSource {
+ public:
+  ThenSource(ChunkSource& source, size_t count, absl::FunctionRef<absl::Status()> then)
+      : source_(source), left_(count), then_(then) {}
+
+  absl::StatusOr<BufferRef> Next() override {
+    ASSIGN_OR_RETURN(BufferRef chunk, source_.Next());
+    if (--left_ == 0) RETURN_IF_ERROR(then_());
+    return chunk;
+  }
+
+ private:
+  ChunkSource& source_;
+  size_t left_;
+  absl::FunctionRef<absl::Status()> then_;
+};
+
+// The state follows the values in the stream, and the server will not hold its step for as long as
+// a file can take to write. So the state is written first, while the values wait in their spool.
+absl::Status WriteAll(const Target& main, const Target& state, ChunkSource& chunks,
+                      storage::Precision precision) {
+  if (state.path.empty()) return Write(main, chunks, precision);
+  const auto write_state = [&] { return Write(state, chunks, precision); };
+  size_t count = 0;
+  for (const v1::Tensor& tensor : main.manifest.tensors())
+    count += ChunkCount(ElementCount(tensor));
+  if (count == 0) RETURN_IF_ERROR(write_state());
+  ThenSource values(chunks, count, write_state);
+  return Write(main, values, precision);
+}
+
+// Divides what the server sends between the files. The state's has no path if it is not needed.
+std::pair<Target, Target> PlanFiles(const v1::Update::Header& header, const Arguments& arguments,
+                                    bool burn) {
+  Target main{.path = arguments.file};
+  Target state{.path = arguments.state_file};
+  if (state.path.empty() && burn && std::ranges::any_of(header.tensors(), IsState)) {
+    state.path = CompanionOf(main.path);
+  }
+  for (v1::Tensor tensor : header.tensors()) {
+    tensor.clear_cuts();
+    // A count is right only beside its state.
+    if (!IsState(tensor) && (arguments.weights_only || !state.path.empty())) tensor.clear_steps();
+    Target& home = IsState(tensor) && !state.path.empty() ? state : main;
+    *home.manifest.add_tensors() = std::move(tensor);
+  }
+  if (arguments.weights_only) {
+    main.manifest.mutable_job()->set_structure(header.job().structure());
+  } else {
+    *main.manifest.mutable_job() = header.job();
+  }
+  state.manifest.mutable_job()->set_step(header.version().step());
+  return {std::move(main), std::move(state)};
+}
+
+}  // namespace
+
+Output Export(const Client& client, const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const storage::FileFormat format, storage::FormatForName(arguments.file));
+  if (!arguments.state_file.empty()) {
+    RETURN_IF_ERROR(storage::FormatForName(arguments.state_file).status());
+    if (std::filesystem::weakly_canonical(std::filesystem::absolute(arguments.state_file)) ==
+        std::filesystem::weakly_canonical(std::filesystem::absolute(arguments.file))) {
+      return InvalidArgument("--optimizer-state needs a file of its own");
+    }
+  }
+  RETURN_IF_ERROR(CheckName("model", arguments.model));
+  RETURN_IF_ERROR(CheckName("checkpoint", arguments.checkpoint));
+  ASSIGN_OR_RETURN(const auto connection, Connection::Open(client.address(), arguments.connect));
+  v1::PullRequest request;
+  request.set_model(arguments.model);
+  request.set_checkpoint(arguments.checkpoint);
+  request.set_optimizer_state(!arguments.weights_only);
+  request.set_job(true);
+
+  CpuDevice device;
+  Wait wait = connection->StartWait();
+  std::pair<Target, Target> files;
+  absl::Status written;  // Only the server's failures are worth another try.
+  RETURN_IF_ERROR(connection->Retry(wait, [&]() -> absl::Status {
+    ASSIGN_OR_RETURN(const auto download, Download::Start(*connection, request, device, wait));
+    files = PlanFiles(download->header(), arguments, format != storage::FileFormat::kSafetensors);
+    Progress chunks(*download, "exporting", ValueBytes(download->header().tensors()));
+    written = WriteAll(files.first, files.second, chunks, arguments.precision);
+    return chunks.failure();
+  }));
+  RETURN_IF_ERROR(written);
+
+  const auto& [main, state] = files;
+  WarnIfHalfState((state.path.empty() ? main : state).manifest,
+                  arguments.precision == storage::Precision::kHalf);
+  return absl::StrCat(
+      "exported step ", state.manifest.job().step(), " of ", Quoted(arguments.model), " to ",
+      Quoted(main.path),
+      state.path.empty() ? "" : ", and its optimizer's state to " + Quoted(state.path), "\n");
+}
+
+}  // namespace stepwell::cli

@@ -1,0 +1,31 @@
+// The subcommands that move models between a server and files. Warnings go to standard error.
+
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+#include "client/cli/commands.h"
+#include "stepwell/stored/records.pb.h"
+#include "storage/recorder.h"
+
+namespace stepwell::cli {
+
+Output Export(const Client& client, const Arguments& arguments);
+Output Import(const Client& client, const Arguments& arguments);
+
+// Needs no server.
+Output Inspect(const Arguments& arguments);
+
+// What they share.
+
+inline bool IsState(const v1::Tensor& tensor) { return tensor.role() == v1::ROLE_STATE; }
+uint64_t ValueBytes(const google::protobuf::RepeatedPtrField<v1::Tensor>& tensors);
+
+// Where the optimizer's state goes beside a Burn module: "m-optim.mpk" for "m.mpk".
+std::filesystem::path CompanionOf(const std::filesystem::path& module);
+
+void Warn(const std::string& message);
+void WarnIfHalfState(const stored::Manifest& manifest, bool half);
+
+}  // namespace stepwell::cli

@@ -1,0 +1,148 @@
+#include <algorithm>
+#include <map>
+#include <set>
+#include <utility>
+
+#include "base/errors.h"
+#include "base/status_macros.h"
+#include "base/text.h"
+#include "client/cli/files.h"
+#include "client/cli/progress.h"
+#include "client/cpp/copy.h"
+#include "client/cpp/messages.h"
+#include "proto/tensors.h"
+#include "storage/formats/models/burn_ids.h"
+#include "storage/formats/models/file_recorder.h"
+#include "tensor/cpu_device.h"
+
+namespace stepwell::cli {
+namespace {
+
+absl::StatusOr<storage::LoadedRecord> LoadFile(const std::filesystem::path& path, Device& device) {
+  if (std::error_code ignored; std::filesystem::is_directory(path, ignored)) {
+    return InvalidArgument(Quoted(path), " is a folder; name the file in it, such as ",
+                           "model.safetensors or model.safetensors.index.json");
+  }
+  // A recorder reads every format, whichever it writes.
+  return storage::FileRecorder(path.parent_path(), storage::FileFormat::kSafetensors)
+      .Load(path.filename(), device);
+}
+
+// Names each slot of `state` for its parameter in `module`, and adds it there.
+absl::Status JoinState(const stored::Manifest& state, stored::Manifest& module) {
+  if (std::ranges::any_of(module.tensors(), IsState)) {
+    return InvalidArgument("the model's file has optimizer state of its own");
+  }
+  if (state.job().step() != 0 && module.job().step() != 0 &&
+      state.job().step() != module.job().step()) {
+    return InvalidArgument("it is of step ", state.job().step(), ", and the model of step ",
+                           module.job().step());
+  }
+  std::set<std::string> names;
+  std::map<uint64_t, std::string> by_id;
+  for (const v1::Tensor& tensor : module.tensors()) {
+    names.insert(tensor.name());
+    by_id.emplace(storage::BurnIdOf(tensor.id(), tensor.name()), tensor.name());
+  }
+  for (v1::Tensor slot : state.tensors()) {
+    if (!IsState(slot)) return InvalidArgument("it holds a model, and not an optimizer's state");
+    if (const auto owner = by_id.find(storage::BurnIdOf(slot.id(), slot.name()));
+        owner != by_id.end()) {
+      slot.set_name(owner->second);
+    } else if (!names.contains(slot.name())) {
+      return InvalidArgument("it has state for ", Quoted(slot.name()),
+                             ", which is no parameter of ",
+                             "the model; the two files must be of one run");
+    }
+    *module.add_tensors() = std::move(slot);
+  }
+  return absl::OkStatus();
+}
+
+// The model's file, and then that of its optimizer's state if there is one, as a single record.
+class Files final : public ChunkSource {
+ public:
+  absl::Status Load(const Arguments& arguments, Device& device) {
+    ASSIGN_OR_RETURN(main_, LoadFile(arguments.file, device));
+    const auto& tensors = main_.manifest.tensors();
+    if (!tensors.empty() && std::ranges::all_of(tensors, IsState)) {
+      return InvalidArgument(Quoted(arguments.file), " holds only an optimizer's state; import ",
+                             "the model's file, and give this one as --optimizer-state");
+    }
+    main_chunks_ = 0;
+    for (const v1::Tensor& tensor : tensors) main_chunks_ += ChunkCount(ElementCount(tensor));
+    if (arguments.state_file.empty()) return absl::OkStatus();
+    ASSIGN_OR_RETURN(state_, LoadFile(arguments.state_file, device));
+    return Annotate(JoinState(state_.manifest, main_.manifest), "cannot use ",
+                    Quoted(arguments.state_file));
+  }
+
+  const stored::Manifest& manifest() const { return main_.manifest; }
+
+  absl::StatusOr<BufferRef> Next() override {
+    if (main_chunks_ == 0 && state_.chunks) return state_.chunks->Next();
+    --main_chunks_;
+    return main_.chunks->Next();
+  }
+
+  void WarnOfLosses(const Arguments& arguments) const {
+    const stored::Manifest& with_state = (state_.chunks ? state_ : main_).manifest;
+    WarnIfHalfState(with_state, with_state.metadata().float_type() == v1::DTYPE_F16);
+    const stored::RecordMetadata& metadata = manifest().metadata();
+    if (metadata.float_type() == v1::DTYPE_F64 && metadata.version().empty()) {
+      Warn("the file has float64 values, and the server holds them as float32");
+    }
+    const std::filesystem::path companion = CompanionOf(arguments.file);
+    std::error_code ignored;
+    if (std::ranges::none_of(manifest().tensors(), IsState) &&
+        std::filesystem::exists(companion, ignored)) {
+      Warn("the optimizer starts afresh; to bring its state, give --optimizer-state " +
+           Quoted(companion));
+    }
+  }
+
+ private:
+  storage::LoadedRecord main_;
+  storage::LoadedRecord state_;
+  size_t main_chunks_ = 0;  // That are left.
+};
+
+}  // namespace
+
+Output Import(const Client& client, const Arguments& arguments) {
+  RETURN_IF_ERROR(CheckName("model", arguments.model));
+  ASSIGN_OR_RETURN(const auto connection, Connection::Open(client.address(), arguments.connect));
+  v1::ImportRequest request;
+  request.set_model(arguments.model);
+  request.set_request_id(NewRequestId());
+
+  CpuDevice device;
+  Files files;
+  RETURN_IF_ERROR(files.Load(arguments, device));
+  for (const v1::Tensor& tensor : files.manifest().tensors()) {
+    RETURN_IF_ERROR(CheckName("tensor", tensor.name()));
+    RETURN_IF_ERROR(CheckName("id", tensor.id()));
+  }
+  Wait wait = connection->StartWait();
+  bool fresh = true;
+  absl::Status read;  // Only the server's failures are worth another try.
+  RETURN_IF_ERROR(connection->Retry(wait, [&] {
+    if (!std::exchange(fresh, false)) read = files.Load(arguments, device);
+    if (!read.ok()) return absl::OkStatus();
+    *request.mutable_job() = files.manifest().job();
+    *request.mutable_tensors() = files.manifest().tensors();
+    Progress chunks(files, "importing", ValueBytes(request.tensors()));
+    const absl::Status sent = SendImport(*connection, request, chunks, wait.deadline);
+    read = chunks.failure();
+    return read.ok() ? sent : absl::OkStatus();
+  }));
+  RETURN_IF_ERROR(read);
+
+  files.WarnOfLosses(arguments);
+  const size_t slots = std::ranges::count_if(request.tensors(), IsState);
+  return absl::StrCat("imported ", request.tensors_size() - slots, " tensors",
+                      slots > 0 ? " with optimizer state" : "", " as ", Quoted(arguments.model),
+                      ", at step ", request.job().step(), "\n");
+}
+
+}  // namespace stepwell::cli

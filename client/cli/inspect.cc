@@ -1,0 +1,77 @@
+// Inspect, and what it shares with the other commands on files.
+
+#include <algorithm>
+#include <iostream>
+#include <nlohmann/json.hpp>
+
+#include "absl/strings/str_join.h"
+#include "base/errors.h"
+#include "base/status_macros.h"
+#include "base/text.h"
+#include "client/cli/files.h"
+#include "client/cli/tables.h"
+#include "proto/tensors.h"
+#include "storage/formats/models/naming.h"
+
+namespace stepwell::cli {
+
+uint64_t ValueBytes(const google::protobuf::RepeatedPtrField<v1::Tensor>& tensors) {
+  uint64_t bytes = 0;
+  for (const v1::Tensor& tensor : tensors) {
+    bytes += ElementCount(tensor) * ElementBytes(FromProto(tensor.dtype()));
+  }
+  return bytes;
+}
+
+std::filesystem::path CompanionOf(const std::filesystem::path& module) {
+  const auto format = storage::FormatForName(module);
+  std::string path = module;
+  const size_t ending = format.ok() ? std::string(FormatName(*format)).size() + 1 : 0;
+  return path.insert(path.size() - ending, "-optim");
+}
+
+void Warn(const std::string& message) { std::cerr << "stepwell: warning: " << message << '\n'; }
+
+void WarnIfHalfState(const stored::Manifest& manifest, bool half) {
+  if (!half || std::ranges::none_of(manifest.tensors(), IsState)) return;
+  Warn(
+      "half precision damages optimizer state: small values of Adam's second moment become 0, and "
+      "the next steps too large; use full precision, or only the weights");
+}
+
+Output Inspect(const Arguments& arguments) {
+  const absl::StatusOr<storage::Contents> contents = storage::ReadContents(arguments.file);
+  const auto record = contents.ok() ? storage::ToRecord(*contents) : contents.status();
+  RETURN_IF_ERROR(Annotate(record.status(), "cannot read ", Quoted(arguments.file)));
+
+  nlohmann::ordered_json tensors = nlohmann::json::array();
+  std::vector<Row> rows = {{"NAME", "DTYPE", "SHAPE"}};
+  uint64_t bytes = 0;
+  for (const storage::FileTensor& tensor : contents->tensors) {
+    tensors.push_back(
+        {{"name", tensor.name}, {"dtype", tensor.type.name}, {"shape", tensor.shape}});
+    if (!tensor.id.empty()) tensors.back()["id"] = tensor.id;
+    rows.push_back({tensor.name, std::string(tensor.type.name),
+                    absl::StrCat("[", absl::StrJoin(tensor.shape, ", "), "]")});
+    bytes += tensor.bytes();
+  }
+  const char* const format = FormatName(contents->format);
+  const bool has_state = std::ranges::any_of(record->manifest.tensors(), IsState);
+  const uint64_t step = record->manifest.job().step();
+  if (arguments.json) {
+    const nlohmann::ordered_json all = {{"format", format},
+                                        {"bytes", bytes},
+                                        {"global_step", step},
+                                        {"optimizer_state", has_state},
+                                        {"tensors", tensors}};
+    return all.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";
+  }
+  std::vector<Row> facts = {
+      {"format", format},
+      {"tensors", absl::StrCat(tensors.size(), " (", FormatBytes(bytes), ")")},
+      {"optimizer state", has_state ? "yes" : "no"}};
+  if (step > 0) facts.push_back({"step", std::to_string(step)});
+  return Align(facts) + (tensors.empty() ? "" : "\n" + Align(rows));
+}
+
+}  // namespace stepwell::cli

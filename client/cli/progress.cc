@@ -1,0 +1,45 @@
+#include "client/cli/progress.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <iostream>
+
+#include "absl/time/clock.h"
+#include "base/text.h"
+
+namespace stepwell::cli {
+namespace {
+
+constexpr uint64_t kBarWidth = 30;
+constexpr const char* kClearLine = "\r\x1b[K";
+
+}  // namespace
+
+Progress::Progress(ChunkSource& source, const char* verb, uint64_t total_bytes)
+    : source_(source), verb_(verb), total_bytes_(total_bytes), shown_(isatty(STDERR_FILENO) != 0) {}
+
+Progress::~Progress() {
+  if (shown_) std::cerr << kClearLine << std::flush;
+}
+
+absl::StatusOr<BufferRef> Progress::Next() {
+  absl::StatusOr<BufferRef> chunk = source_.Next();
+  failure_ = chunk.status();
+  if (chunk.ok()) bytes_ += (*chunk)->size();
+  if (shown_ && (bytes_ >= total_bytes_ || absl::Now() > drawn_at_ + absl::Milliseconds(100)))
+    Draw();
+  return chunk;
+}
+
+void Progress::Draw() {
+  drawn_at_ = absl::Now();
+  const uint64_t filled =
+      std::min(kBarWidth, kBarWidth * bytes_ / std::max<uint64_t>(total_bytes_, 1));
+  std::cerr << kClearLine << verb_ << " [" << std::string(filled, '#')
+            << std::string(kBarWidth - filled, '-') << "] " << FormatBytes(bytes_) << " of "
+            << FormatBytes(total_bytes_) << (bytes_ >= total_bytes_ ? ", finishing" : "")
+            << std::flush;
+}
+
+}  // namespace stepwell::cli

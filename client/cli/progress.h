@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "absl/time/time.h"
+#include "tensor/chunks.h"
+
+namespace stepwell::cli {
+
+// Passes chunks on, and draws a bar on standard error if that is a terminal, until it is destroyed.
+class Progress final : public ChunkSource {
+ public:
+  Progress(ChunkSource& source, const char* verb, uint64_t total_bytes);
+  Progress(const Progress&) = delete;
+  Progress& operator=(const Progress&) = delete;
+  ~Progress() override;
+
+  absl::StatusOr<BufferRef> Next() override;
+
+  // Of the source, as against whoever takes its chunks.
+  const absl::Status& failure() const { return failure_; }
+
+ private:
+  void Draw();
+
+  ChunkSource& source_;
+  const char* const verb_;
+  const uint64_t total_bytes_;
+  const bool shown_;
+  uint64_t bytes_ = 0;
+  absl::Time drawn_at_ = absl::InfinitePast();
+  absl::Status failure_;
+};
+
+}  // namespace stepwell::cli

@@ -1,0 +1,37 @@
+"""Small files, built from the formats' descriptions and not by Stepwell."""
+
+import json
+import struct
+
+import numpy as np
+
+ENDINGS = ["safetensors", "bpk", "mpk", "mpk.gz", "json", "json.gz"]
+WEIGHT_ID, BIAS_ID = "0400000000000", "tv6qn2b78khg2"
+WEIGHT = np.arange(6, dtype=np.float32).reshape(2, 3) / 7
+BIAS = np.array([0.5, -1.5, 3], np.float32)
+
+
+def safetensors_bytes(header, values=b""):
+    text = header if isinstance(header, bytes) else json.dumps(header).encode()
+    return struct.pack("<Q", len(text)) + text + values
+
+
+def entry(shape, start, end, dtype="F32"):
+    return {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+
+
+def burn_tensor(values):
+    return {"bytes": list(values.tobytes()), "shape": list(values.shape), "dtype": "F32"}
+
+
+def burn_record(item):
+    metadata = {"float": "f32", "int": "i32", "format": "", "version": "0.16.1", "settings": ""}
+    return {"metadata": metadata, "item": item, "_b": None}
+
+
+def burn_module():
+    layer = {
+        "weight": {"id": WEIGHT_ID, "param": burn_tensor(WEIGHT)},
+        "bias": {"id": BIAS_ID, "param": burn_tensor(BIAS)},
+    }
+    return burn_record({"layers": [layer], "activation": None, "stride": [None, None]})

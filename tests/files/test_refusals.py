@@ -1,0 +1,80 @@
+"""A bad file is refused with its cause, and leaves nothing behind."""
+
+import json
+import pickle
+import struct
+
+import numpy as np
+import pytest
+
+import stepwell
+from tests.files.samples import ENDINGS, WEIGHT, burn_module, burn_record, entry
+from tests.files.samples import safetensors_bytes as safetensors
+
+BAD = {
+    "empty": (b"", "empty"),
+    "pickle": (pickle.dumps({"w": 1}), "safetensors.torch.save_file"),
+    "bincode": (b"\x03f32\x03i32", "BinFileRecorder"),
+    "pointer": (b"version https://git-lfs.example/spec/v1\n", "git lfs pull"),
+    "other json": (b'{"hidden_size": 768}', "neither a Burn record"),
+    "deep json": (b'{"item":' + b"[" * 100_000, "nests over 64 deep"),
+    "deep mpk": (b"\x81\xa4item" + b"\x91" * 100_000, "nests over 64 deep"),
+    "deep bpk": (
+        b"NRUB\1\0" + struct.pack("<I", 100_000) + b"\x81" * 100_000,
+        "nests over 64 deep",
+    ),
+    "newer bpk": (b"NRUB\2\0\0\0\0\0", "version 2"),
+    "huge header": (struct.pack("<Q", 2**31) + b"{}", "header"),
+    "wrong size": (safetensors({"w": entry([3], 0, 8)}, bytes(8)), '"w"'),
+    "huge shape": (safetensors({"w": entry([2**32, 2**32], 0, 0)}), '"w"'),
+    "overlap": (safetensors({"a": entry([2], 0, 8), "b": entry([2], 4, 12)}, bytes(12)), '"b"'),
+    "unknown type": (safetensors({"w": entry([1], 0, 8, "C64")}, bytes(8)), "C64"),
+    "not finite": (safetensors({"w": entry([1], 0, 4)}, np.float32("nan").tobytes()), '"w"'),
+    "escaping index": (b'{"weight_map": {"w": "../other"}}', "beside the index"),
+    "missing part": (b'{"weight_map": {"w": "gone.safetensors"}}', "gone.safetensors"),
+}
+
+
+@pytest.mark.parametrize("kind", BAD)
+def test_a_bad_file_is_refused_with_its_cause(cli, client, name, tmp_path, kind):
+    contents, cause = BAD[kind]
+    (tmp_path / "file").write_bytes(contents)
+    error = cli("import", name, tmp_path / "file", succeeds=False)
+    assert cause in error.replace(str(tmp_path), "")
+    assert name not in client.status().models
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_file_that_is_cut_short_is_refused(cli, client, name, tmp_path, ending):
+    client.open(name, {"w": WEIGHT + 1}, optimizer=stepwell.SGD(lr=1))
+    path = tmp_path / f"model.{ending}"
+    cli("export", name, path)
+    whole = path.read_bytes()
+    for length in (1, 9, len(whole) // 2, len(whole) - 5):
+        path.write_bytes(whole[:length])
+        assert path.name in cli("import", f"{name}-cut", path, succeeds=False)
+    assert f"{name}-cut" not in client.status().models
+
+
+def test_an_import_never_replaces_a_model(cli, client, name, tmp_path):
+    client.open(name, {"w": WEIGHT}, optimizer=stepwell.SGD(lr=1))
+    (tmp_path / "model.json").write_text(json.dumps(burn_module()))
+    assert name in cli("import", name, tmp_path / "model.json", succeeds=False)
+    assert client.status().models[name].tensors == 1
+
+
+def test_state_of_another_model_is_refused(cli, name, tmp_path):
+    velocity = {"bytes": [0] * 4, "shape": [1], "dtype": "F32"}
+    state = {"0800000000000": {"V1": {"Rank1": {"momentum": {"velocity": velocity}}}}}
+    module, other = tmp_path / "model.json", tmp_path / "other.json"
+    module.write_text(json.dumps(burn_module()))
+    other.write_text(json.dumps(burn_record(state)))
+    assert "of one run" in cli("import", name, module, "--optimizer-state", other, succeeds=False)
+
+
+def test_a_failed_export_leaves_the_old_file_and_no_other(cli, client, name, tmp_path):
+    client.open(name, {"a": WEIGHT, "a.b": WEIGHT}, optimizer=stepwell.SGD(lr=1))
+    path = tmp_path / "model.mpk"
+    path.write_text("old")
+    assert "no place in a Burn module" in cli("export", name, path, succeeds=False)
+    assert [(each, each.read_text()) for each in tmp_path.iterdir()] == [(path, "old")]
