@@ -11,7 +11,7 @@ import pytest
 import stepwell
 from tests.cluster import Cluster, private_address
 from tests.conformance.actor import Actor
-from tests.conformance.drivers import DRIVERS
+from tests.conformance.drivers import ALL_DRIVERS
 
 ROOT = Path(__file__).resolve().parent.parent
 os.environ.setdefault("STEPWELL_SERVER", str(ROOT / "build" / "bin" / "stepwell-server"))
@@ -109,7 +109,7 @@ def new_actor():
     drivers = []
 
     def connect(language, address, **options):
-        drivers.append(DRIVERS[language]())
+        drivers.append(ALL_DRIVERS[language]())
         actor = Actor(drivers[-1])
         usual = {"timeout": 60, "connect_timeout": 60, "transport": "auto"}
         actor.connect(address=address, **usual | options)

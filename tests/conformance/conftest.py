@@ -6,9 +6,11 @@ import stepwell
 from tests.conformance.drivers import DRIVERS
 
 
-@pytest.fixture(params=DRIVERS)
-def language(request):
-    return request.param
+def pytest_generate_tests(metafunc):
+    if "language" in metafunc.fixturenames:
+        beyond = metafunc.definition.get_closest_marker("beyond_burn")
+        burn = [] if beyond else [pytest.param("burn", marks=pytest.mark.slow)]
+        metafunc.parametrize("language", [*DRIVERS, *burn])
 
 
 @pytest.fixture(params=[1, 3], ids=["alone", "sharded"])

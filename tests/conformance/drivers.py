@@ -21,6 +21,7 @@ from pathlib import Path
 import numpy as np
 
 import stepwell
+from tests.burn import cargo
 
 BIN = Path(__file__).resolve().parents[2] / "build" / "bin"
 _TYPES = {"f32": np.float32, "i64": np.int64}
@@ -157,7 +158,31 @@ class PythonDriver:
         return state | _pick(handle, "resumed", "worker") | {"cursor": cursor}
 
 
+class BurnDriver(PythonDriver):
+    """The Rust crate has only workers. Python's client stands by to read and to manage models."""
+
+    def __init__(self):
+        self._worker = ProgramDriver(cargo.program("conformance-driver"))
+        self._reading = False
+
+    def obey(self, request):
+        call = request["call"]
+        self._reading = {"read": True, "open": False}.get(call, self._reading)
+        if call == "connect":
+            answer = self._worker.obey(request)
+            return answer if "error" in answer else super().obey(request)
+        if self._reading or call not in ("open", "step", "skip", "pull", "close", "view"):
+            return super().obey(request)
+        return self._worker.obey(request)
+
+    def stop(self):
+        super().stop()
+        self._worker.stop()
+
+
+#: Those that need no more than `scripts/setup`.
 DRIVERS = {
     "python": PythonDriver,
     "cpp": lambda: ProgramDriver(BIN / "conformance-driver-cpp"),
 }
+ALL_DRIVERS = DRIVERS | {"burn": BurnDriver}

@@ -1,0 +1,158 @@
+//! The channels to the servers, and riding out a restart.
+
+use std::cell::RefCell;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use tokio::runtime::{Builder, Runtime};
+use tonic::Request;
+use tonic::transport::{Channel, Endpoint};
+
+use crate::credentials::{self, variable};
+use crate::v1::GetClusterRequest;
+use crate::v1::parameter_server_client::ParameterServerClient;
+use crate::{Error, ErrorKind, Result};
+
+const MAX_MESSAGE_BYTES: usize = 32 << 20;
+const KEEPALIVE: Duration = Duration::from_secs(20);
+const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Debug)]
+pub struct ConnectOptions {
+    /// HOST:PORT of the server, or of any server of a cluster. By default `STEPWELL_ADDRESS`.
+    pub address: String,
+    /// How long a call may wait for other workers, or for a server to come back.
+    pub timeout: Duration,
+    pub connect_timeout: Duration,
+}
+
+impl Default for ConnectOptions {
+    fn default() -> Self {
+        Self {
+            address: variable("STEPWELL_ADDRESS").unwrap_or_else(|| "127.0.0.1:7450".into()),
+            timeout: Duration::from_secs(600),
+            connect_timeout: Duration::from_secs(10),
+        }
+    }
+}
+
+/// What a call is waiting for, to say so if it times out.
+pub(crate) type Awaited = RefCell<String>;
+
+/// A connection to every shard. Clones share it, and any thread may use one.
+#[derive(Clone)]
+pub struct Client {
+    runtime: Arc<Runtime>,
+    addresses: Vec<String>,
+    channels: Arc<Mutex<Vec<Channel>>>,
+    timeout: Duration,
+}
+
+impl Client {
+    /// `Unavailable` if no server answers in time.
+    pub fn connect(options: ConnectOptions) -> Result<Self> {
+        let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build();
+        let mut client = Self {
+            runtime: Arc::new(
+                runtime.map_err(|error| Error::new(ErrorKind::Internal, error.to_string()))?,
+            ),
+            addresses: vec![options.address],
+            channels: Arc::default(),
+            timeout: options.connect_timeout,
+        };
+        client.open_channels()?;
+        let layout = client.retry(async |_| {
+            Ok(client
+                .stub(0)
+                .get_cluster(client.request(0, GetClusterRequest {})?)
+                .await?
+                .into_inner())
+        });
+        let layout = layout.map_err(|error| match error.kind {
+            ErrorKind::Timeout => Error::new(ErrorKind::Unavailable, error.message),
+            _ => error,
+        })?;
+        if !layout.addresses.is_empty() {
+            client.addresses = layout.addresses;
+            client.open_channels()?;
+        }
+        client.timeout = options.timeout;
+        Ok(client)
+    }
+
+    pub(crate) fn shards(&self) -> usize {
+        self.addresses.len()
+    }
+
+    pub(crate) fn stub(&self, shard: usize) -> ParameterServerClient<Channel> {
+        let channel = self.channels.lock().unwrap_or_else(PoisonError::into_inner)[shard].clone();
+        ParameterServerClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES)
+    }
+
+    pub(crate) fn request<T>(&self, shard: usize, message: T) -> Result<Request<T>> {
+        let mut request = Request::new(message);
+        if let Some(token) = credentials::authorization()? {
+            request.metadata_mut().insert("authorization", token);
+        }
+        if self.shards() > 1 {
+            request.metadata_mut().insert("stepwell-shard", shard.into());
+        }
+        Ok(request)
+    }
+
+    /// Repeats `attempt` for as long as a server is unavailable and there is time. An attempt that
+    /// runs out of time is dropped wherever it stands.
+    pub(crate) fn retry<T>(
+        &self,
+        mut attempt: impl AsyncFnMut(&Awaited) -> Result<T>,
+    ) -> Result<T> {
+        let answer = format!("the server at {} to answer", self.addresses.join(", "));
+        let awaited = Awaited::new(answer.clone());
+        let attempts = async {
+            let mut pause = Duration::from_millis(10);
+            loop {
+                let error = match attempt(&awaited).await {
+                    Err(error) if error.kind == ErrorKind::Unavailable => error,
+                    settled => return settled,
+                };
+                awaited.replace(format!("{answer} ({error})"));
+                if error.message.starts_with("wrong server") {
+                    self.open_channels()?; // Which looks the names up again.
+                }
+                tokio::time::sleep(pause).await;
+                pause = LONGEST_PAUSE.min(2 * pause);
+            }
+        };
+        let outcome =
+            self.runtime.block_on(async { tokio::time::timeout(self.timeout, attempts).await });
+        outcome.unwrap_or_else(|_| {
+            let message = format!("waited {:?} for {}", self.timeout, awaited.borrow());
+            Err(Error::new(ErrorKind::Timeout, message))
+        })
+    }
+
+    fn open_channels(&self) -> Result<()> {
+        let _context = self.runtime.enter();
+        let channels =
+            self.addresses.iter().map(|address| new_channel(address)).collect::<Result<_>>()?;
+        *self.channels.lock().unwrap_or_else(PoisonError::into_inner) = channels;
+        Ok(())
+    }
+}
+
+fn new_channel(address: &str) -> Result<Channel> {
+    let tls = credentials::tls()?;
+    let scheme = if tls.is_some() { "https" } else { "http" };
+    let mut endpoint = Endpoint::from_shared(format!("{scheme}://{address}"))
+        .ok()
+        .filter(|endpoint| endpoint.uri().port().is_some())
+        .ok_or_else(|| Error::invalid(format!("the address must be HOST:PORT, not {address:?}")))?
+        .connect_timeout(KEEPALIVE)
+        .http2_keep_alive_interval(KEEPALIVE)
+        .keep_alive_timeout(KEEPALIVE);
+    if let Some(tls) = tls {
+        let unusable = |error| Error::invalid(format!("cannot use the certificates: {error:?}"));
+        endpoint = endpoint.tls_config(tls).map_err(unusable)?;
+    }
+    Ok(endpoint.connect_lazy())
+}

@@ -1,0 +1,160 @@
+//! Values, and the frames that they travel in.
+
+use std::ops::Range;
+
+use burn::tensor::{bf16, f16};
+
+use crate::v1::{DType, Role, Slice, Tensor};
+use crate::{Error, ErrorKind, Result};
+
+const FRAME_BYTES: usize = 1 << 20;
+const SLICE_ELEMENTS: usize = 1 << 16;
+
+/// A tensor's elements, in row-major order.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Values {
+    F32(Vec<f32>),
+    I64(Vec<i64>),
+}
+
+/// A named tensor in the worker's memory.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Array {
+    pub name: String,
+    pub shape: Vec<u64>,
+    /// `Parameter` or `Buffer`. In a push, a parameter's values are its gradient.
+    pub role: Role,
+    pub values: Values,
+}
+
+impl Array {
+    pub(crate) fn zeros(spec: &Tensor) -> Self {
+        let count = spec.shape.iter().product::<u64>() as usize;
+        let values = match spec.dtype() {
+            DType::DtypeI64 => Values::I64(vec![0; count]),
+            _ => Values::F32(vec![0.0; count]),
+        };
+        Self { name: spec.name.clone(), shape: spec.shape.clone(), role: spec.role(), values }
+    }
+
+    pub(crate) fn spec(&self) -> Result<Tensor> {
+        if self.shape.iter().product::<u64>() != self.len() as u64 {
+            return Err(Error::invalid(format!(
+                "the values of {:?} do not fill its shape",
+                self.name
+            )));
+        }
+        Ok(Tensor {
+            name: self.name.clone(),
+            shape: self.shape.clone(),
+            role: self.role.into(),
+            dtype: self.dtype_on(DType::DtypeF32).into(),
+            ..Default::default()
+        })
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        match &self.values {
+            Values::F32(values) => values.len(),
+            Values::I64(values) => values.len(),
+        }
+    }
+
+    /// Only parameters and gradients take the wire's type.
+    fn dtype_on(&self, wire: DType) -> DType {
+        match (&self.values, self.role) {
+            (Values::I64(_), _) => DType::DtypeI64,
+            (_, Role::Parameter) => wire,
+            _ => DType::DtypeF32,
+        }
+    }
+
+    fn encode(&self, range: Range<usize>, dtype: DType, out: &mut Vec<u8>) {
+        match (&self.values, dtype) {
+            (Values::I64(all), _) => out.extend(all[range].iter().flat_map(|x| x.to_le_bytes())),
+            (Values::F32(all), DType::DtypeBf16) => {
+                out.extend(all[range].iter().flat_map(|x| bf16::from_f32(*x).to_le_bytes()))
+            }
+            (Values::F32(all), DType::DtypeF16) => {
+                out.extend(all[range].iter().flat_map(|x| f16::from_f32(*x).to_le_bytes()))
+            }
+            (Values::F32(all), _) => out.extend(all[range].iter().flat_map(|x| x.to_le_bytes())),
+        }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Frame {
+    pub slices: Vec<Slice>,
+    pub data: Vec<u8>,
+}
+
+/// Packs a range of each array, under its index. There is always at least one frame.
+pub(crate) fn pack<'a>(
+    parts: impl IntoIterator<Item = (usize, &'a Array, Range<usize>)>,
+    wire: DType,
+) -> Vec<Frame> {
+    let (mut frames, mut frame) = (Vec::new(), Frame::default());
+    for (index, array, part) in parts {
+        let dtype = array.dtype_on(wire);
+        // An empty part is still one slice.
+        for start in (part.start..part.end.max(part.start + 1)).step_by(SLICE_ELEMENTS) {
+            if frame.data.len() >= FRAME_BYTES {
+                frames.push(std::mem::take(&mut frame));
+            }
+            let end = part.end.min(start + SLICE_ELEMENTS);
+            array.encode(start..end, dtype, &mut frame.data);
+            frame.slices.push(Slice {
+                index: index as u32,
+                offset: start as u64,
+                count: (end - start) as u64,
+                dtype: dtype.into(),
+                ..Default::default()
+            });
+        }
+    }
+    frames.push(frame);
+    frames
+}
+
+/// Copies one frame into the arrays that its slices index.
+pub(crate) fn unpack(slices: &[Slice], mut data: &[u8], arrays: &mut [Array]) -> Result<()> {
+    for slice in slices {
+        let values = arrays.get_mut(slice.index as usize).map(|array| &mut array.values);
+        let data = &mut data;
+        let copied = match (values, slice.dtype()) {
+            (Some(Values::I64(all)), DType::DtypeI64) => {
+                decode(slice, data, all, i64::from_le_bytes)
+            }
+            (Some(Values::F32(all)), DType::DtypeF32) => {
+                decode(slice, data, all, f32::from_le_bytes)
+            }
+            (Some(Values::F32(all)), DType::DtypeBf16) => {
+                decode(slice, data, all, |x| bf16::from_le_bytes(x).to_f32())
+            }
+            (Some(Values::F32(all)), DType::DtypeF16) => {
+                decode(slice, data, all, |x| f16::from_le_bytes(x).to_f32())
+            }
+            _ => None,
+        };
+        copied.ok_or_else(|| {
+            Error::new(ErrorKind::Internal, "the server sent values that fit no tensor")
+        })?;
+    }
+    Ok(())
+}
+
+/// Takes the slice's bytes off the front of `data`. None if it overruns that or `all`.
+fn decode<T, const N: usize>(
+    slice: &Slice,
+    data: &mut &[u8],
+    all: &mut [T],
+    element: impl Fn([u8; N]) -> T,
+) -> Option<()> {
+    let out = all.get_mut(slice.offset as usize..)?.get_mut(..slice.count as usize)?;
+    let (elements, _) = data.split_off(..out.len() * N)?.as_chunks();
+    for (place, bytes) in out.iter_mut().zip(elements) {
+        *place = element(*bytes);
+    }
+    Some(())
+}

@@ -1,0 +1,29 @@
+//! Trains a Burn module through a Stepwell server.
+//!
+//! [`RemoteOptimizer`] takes the place of what a Burn optimizer's `init()` returns. Below it,
+//! [`Model`] is a worker that knows nothing of Burn. Every call blocks, rides out a restart of the
+//! servers, and must not be made from inside a Tokio runtime.
+
+mod client;
+mod config;
+mod credentials;
+mod error;
+mod frames;
+mod model;
+mod module;
+mod optimizer;
+mod replica;
+mod streams;
+
+pub use client::{Client, ConnectOptions};
+pub use config::OptimizerConfig;
+pub use error::{Error, ErrorKind, Result};
+pub use frames::{Array, Values};
+pub use model::{Model, OpenOptions};
+pub use optimizer::RemoteOptimizer;
+
+/// The protocol's messages. The `.proto` files describe them.
+#[allow(clippy::large_enum_variant)]
+pub mod v1 {
+    tonic::include_proto!("stepwell.v1");
+}

@@ -1,0 +1,209 @@
+//! A worker's seat in a job.
+
+use crate::credentials::variable;
+use crate::frames::{Array, pack};
+use crate::replica::Replica;
+use crate::streams::{self, PackedPush, StepStreams};
+use crate::v1::open_response::Opened;
+use crate::v1::{self, DType, Encoding, Hyperparameters, Outcome, Push, StepRequest, mode};
+use crate::{Client, Error, ErrorKind, Result};
+
+#[derive(Clone, Debug)]
+pub struct OpenOptions {
+    /// By default `RANK`, or "0".
+    pub worker: String,
+    /// How many workers make a round. By default `WORLD_SIZE`, or else what the model has.
+    pub workers: Option<u32>,
+    /// If not empty, it must be the model's.
+    pub run_id: String,
+    /// How gradients and parameters travel: as float32, bfloat16 or float16.
+    pub wire: DType,
+}
+
+impl Default for OpenOptions {
+    fn default() -> Self {
+        Self {
+            worker: variable("RANK").unwrap_or_else(|| "0".into()),
+            // What is not a number becomes 0, which the server refuses.
+            workers: variable("WORLD_SIZE").map(|count| count.parse().unwrap_or(0)),
+            run_id: String::new(),
+            wire: DType::DtypeF32,
+        }
+    }
+}
+
+/// One worker of one model. Dropping it keeps the worker's seat, as a crash does.
+pub struct Model {
+    // Before `client`, whose runtime they need to the end.
+    streams: Option<StepStreams>,
+    client: Client,
+    seat: Opened,
+    encoding: Encoding,
+    replica: Replica,
+    sequence: u64,
+    in_doubt: Option<PackedPush>,
+    closed: bool,
+}
+
+impl Model {
+    /// Resumes the model, or creates it from `arrays`, which waits for all the workers.
+    pub fn open(
+        client: &Client,
+        name: &str,
+        arrays: &[Array],
+        hyperparameters: Option<Hyperparameters>,
+        options: OpenOptions,
+    ) -> Result<Self> {
+        let sync = |workers| v1::Mode { kind: Some(mode::Kind::Sync(mode::Sync { workers })) };
+        let request = v1::OpenRequest {
+            model: name.into(),
+            worker: options.worker,
+            run_id: options.run_id,
+            mode: options.workers.map(sync),
+            hyperparameters,
+            tensors: arrays.iter().map(Array::spec).collect::<Result<_>>()?,
+            ..Default::default()
+        };
+        let mut model = Self {
+            streams: None,
+            client: client.clone(),
+            seat: client
+                .retry(async |awaited| streams::open(client, &request, arrays, awaited).await)?,
+            encoding: Encoding { wire: options.wire.into(), readable: false },
+            replica: Replica::default(),
+            sequence: 0,
+            in_doubt: None,
+            closed: false,
+        };
+        model.pull()?;
+        Ok(model)
+    }
+
+    /// The parameters and buffers, all of one step.
+    pub fn arrays(&self) -> &[Array] {
+        &self.replica.arrays
+    }
+
+    pub fn get(&self, name: &str) -> Option<&Array> {
+        self.replica.get(name)
+    }
+
+    pub fn global_step(&self) -> u64 {
+        self.replica.held.unwrap_or_default().step
+    }
+
+    pub fn session(&self) -> v1::Session {
+        self.seat.session.clone().unwrap_or_default()
+    }
+
+    pub fn resumed(&self) -> bool {
+        self.seat.resumed
+    }
+
+    /// From this worker's last committed push that had one.
+    pub fn cursor(&self) -> Option<&[u8]> {
+        self.seat.cursor.as_deref()
+    }
+
+    /// Those of a push that has none of its own.
+    pub fn hyperparameters(&self) -> Hyperparameters {
+        self.seat.hyperparameters.clone().unwrap_or_default()
+    }
+
+    /// Pushes gradients and buffers, and waits for the round. This fills in the `sequence`, `held`
+    /// and `encoding` of `push`. After `Timeout` the push is in doubt, and the next call settles it
+    /// before it does anything else.
+    pub fn step(&mut self, arrays: &[Array], mut push: Push) -> Result<Outcome> {
+        self.begin()?;
+        let indexes: Result<Vec<_>> =
+            arrays.iter().map(|array| self.replica.index_of(array)).collect();
+        let indexes = indexes.map_err(|error| self.blame(error))?;
+        let frames_for = |shard| {
+            let parts = indexes
+                .iter()
+                .zip(arrays)
+                .map(|(&index, array)| (index, array, self.replica.part(index, shard)));
+            let frames = pack(parts, self.encoding.wire()).into_iter().map(|frame| StepRequest {
+                session: self.seat.session.clone(),
+                slices: frame.slices,
+                data: frame.data.into(),
+                ..Default::default()
+            });
+            frames.collect()
+        };
+        let frames = (0..self.client.shards()).map(frames_for).collect();
+        self.sequence += 1;
+        (push.sequence, push.held, push.encoding) =
+            (self.sequence, self.replica.held, Some(self.encoding));
+        self.carry_through(PackedPush {
+            frames,
+            end: StepRequest { push: Some(push), ..Default::default() },
+        })
+    }
+
+    /// Catches up with the server.
+    pub fn pull(&mut self) -> Result<()> {
+        self.begin()?;
+        let request = v1::PullRequest {
+            session: self.seat.session.clone(),
+            held: self.replica.held,
+            encoding: Some(self.encoding),
+            ..Default::default()
+        };
+        let update = self
+            .client
+            .retry(async |awaited| streams::pull(&self.client, &request, awaited).await)?;
+        self.replica.apply(&update)
+    }
+
+    /// Says that this worker has finished, so that rounds stop waiting for it.
+    pub fn close(&mut self) -> Result<()> {
+        if self.closed {
+            return Ok(());
+        }
+        self.begin()?;
+        self.streams = None;
+        let (client, request) =
+            (&self.client, v1::CloseRequest { session: self.seat.session.clone() });
+        client.retry(async |_| {
+            Ok(client.stub(0).close(client.request(0, request.clone())?).await?)
+        })?;
+        self.closed = true;
+        Ok(())
+    }
+
+    fn begin(&mut self) -> Result<()> {
+        if self.closed {
+            return Err(self.blame(Error::invalid("the model is closed; open it again")));
+        }
+        self.in_doubt.take().map_or(Ok(()), |push| self.carry_through(push).map(drop))
+    }
+
+    fn carry_through(&mut self, push: PackedPush) -> Result<Outcome> {
+        let exchanged = self.client.retry(async |awaited| {
+            let mut streams =
+                self.streams.take().map_or_else(|| StepStreams::new(&self.client), Ok)?;
+            let update = streams.exchange(&push, awaited).await?;
+            self.streams = Some(streams);
+            Ok(update)
+        });
+        let update = match exchanged {
+            Err(error) if error.kind == ErrorKind::Timeout => {
+                self.in_doubt = Some(push);
+                return Err(self.blame(error));
+            }
+            settled => settled?,
+        };
+        self.replica.apply(&update)?;
+        if let Some(cursor) = push.end.push.and_then(|push| push.cursor) {
+            self.seat.cursor = Some(cursor);
+        }
+        Ok(update.header.outcome.unwrap_or_default())
+    }
+
+    /// The server names the model and the worker in its errors, and the client does the same.
+    fn blame(&self, error: Error) -> Error {
+        let v1::Session { model, worker, .. } = self.session();
+        Error::new(error.kind, format!("model {model:?}, worker {worker:?}: {error}"))
+    }
+}
