@@ -229,7 +229,7 @@ TEST(CommandLineTest, EverySettingIsInTheHelpAndTheDocumentation) {
   std::getline(file, page, '\0');
   for (const Setting& setting : AllSettings()) {
     EXPECT_THAT(line.reply, HasSubstr(absl::StrCat("--", setting.name, " ")));
-    EXPECT_THAT(page, HasSubstr(absl::StrCat("| `--", setting.name, " ")));
+    EXPECT_THAT(page, ::testing::ContainsRegex(absl::StrCat("\\| `--", setting.name, "[ `]")));
   }
 }
 
