@@ -20,10 +20,26 @@ struct Target {
   stored::Manifest manifest;
 };
 
-absl::Status Write(const Target& target, ChunkSource& chunks, storage::Precision precision) {
+// Where a file is really written: through any link, and under a name that a recorder takes as it
+// is.
+absl::StatusOr<std::filesystem::path> Resolve(const std::filesystem::path& given) {
+  std::error_code error;
+  std::filesystem::path path =
+      std::filesystem::weakly_canonical(std::filesystem::absolute(given, error), error);
+  if (error) return InvalidArgument("cannot write ", Quoted(given), ": ", error.message());
+  if (path.filename().native().starts_with(".stepwell-")) {
+    return InvalidArgument("cannot write ", Quoted(given), ": such names are reserved");
+  }
+  return path;
+}
+
+// Writes `target` to `path`, in the format of its own name.
+absl::Status Write(const Target& target, const std::filesystem::path& path, ChunkSource& chunks,
+                   storage::Precision precision) {
   ASSIGN_OR_RETURN(const storage::FileFormat format, storage::FormatForName(target.path));
-  return storage::FileRecorder(target.path.parent_path(), format)
-      .Record(target.path.filename(), target.manifest, chunks, precision);
+  return Annotate(storage::FileRecorder(path.parent_path(), format)
+                      .Record(path.filename(), target.manifest, chunks, precision),
+                  "in ", Quoted(path.parent_path()));
 }
 
 // Runs `then` once it has the last of `count` chunks, and before it hands that one over.
@@ -46,16 +62,32 @@ class ThenSource final : public ChunkSource {
 
 // The state follows the values in the stream, and the server will not hold its step for as long as
 // a file can take to write. So the state is written first, while the values wait in their spool.
+// It takes its name last, so that a failure leaves an earlier pair of files as it was.
 absl::Status WriteAll(const Target& main, const Target& state, ChunkSource& chunks,
                       storage::Precision precision) {
-  if (state.path.empty()) return Write(main, chunks, precision);
-  const auto write_state = [&] { return Write(state, chunks, precision); };
+  ASSIGN_OR_RETURN(const std::filesystem::path main_path, Resolve(main.path));
+  if (state.path.empty()) return Write(main, main_path, chunks, precision);
+  ASSIGN_OR_RETURN(const std::filesystem::path state_path, Resolve(state.path));
+  if (state_path == main_path) return InvalidArgument("--optimizer-state needs a file of its own");
+  ASSIGN_OR_RETURN(const std::filesystem::path partial, Resolve(state_path.native() + ".partial"));
+
+  const auto write_state = [&] { return Write(state, partial, chunks, precision); };
   size_t count = 0;
-  for (const v1::Tensor& tensor : main.manifest.tensors())
+  for (const v1::Tensor& tensor : main.manifest.tensors()) {
     count += ChunkCount(ElementCount(tensor));
+  }
   if (count == 0) RETURN_IF_ERROR(write_state());
   ThenSource values(chunks, count, write_state);
-  return Write(main, values, precision);
+  std::error_code error;
+  if (absl::Status written = Write(main, main_path, values, precision); !written.ok()) {
+    std::filesystem::remove(partial, error);
+    return written;
+  }
+  std::filesystem::permissions(partial, std::filesystem::status(main_path, error).permissions(),
+                               error);
+  std::filesystem::rename(partial, state_path, error);
+  if (error) return Unavailable("cannot rename ", Quoted(partial), ": ", error.message());
+  return storage::SyncFolder(state_path.parent_path());
 }
 
 // Divides what the server sends between the files. The state's has no path if it is not needed.
@@ -88,10 +120,6 @@ Output Export(const Client& client, const Arguments& arguments) {
   ASSIGN_OR_RETURN(const storage::FileFormat format, storage::FormatForName(arguments.file));
   if (!arguments.state_file.empty()) {
     RETURN_IF_ERROR(storage::FormatForName(arguments.state_file).status());
-    if (std::filesystem::weakly_canonical(std::filesystem::absolute(arguments.state_file)) ==
-        std::filesystem::weakly_canonical(std::filesystem::absolute(arguments.file))) {
-      return InvalidArgument("--optimizer-state needs a file of its own");
-    }
   }
   RETURN_IF_ERROR(CheckName("model", arguments.model));
   RETURN_IF_ERROR(CheckName("checkpoint", arguments.checkpoint));

@@ -19,7 +19,9 @@ namespace stepwell::cli {
 namespace {
 
 absl::StatusOr<storage::LoadedRecord> LoadFile(const std::filesystem::path& path, Device& device) {
-  if (std::error_code ignored; std::filesystem::is_directory(path, ignored)) {
+  std::error_code ignored;
+  if (!std::filesystem::exists(path, ignored)) return NotFound("there is no file ", Quoted(path));
+  if (std::filesystem::is_directory(path, ignored)) {
     return InvalidArgument(Quoted(path), " is a folder; name the file in it, such as ",
                            "model.safetensors or model.safetensors.index.json");
   }
@@ -28,13 +30,15 @@ absl::StatusOr<storage::LoadedRecord> LoadFile(const std::filesystem::path& path
       .Load(path.filename(), device);
 }
 
+// Only a file that Stepwell wrote says which step it is of.
+bool IsExport(const stored::Manifest& manifest) { return !manifest.metadata().version().empty(); }
+
 // Names each slot of `state` for its parameter in `module`, and adds it there.
 absl::Status JoinState(const stored::Manifest& state, stored::Manifest& module) {
   if (std::ranges::any_of(module.tensors(), IsState)) {
     return InvalidArgument("the model's file has optimizer state of its own");
   }
-  if (state.job().step() != 0 && module.job().step() != 0 &&
-      state.job().step() != module.job().step()) {
+  if (IsExport(state) && IsExport(module) && state.job().step() != module.job().step()) {
     return InvalidArgument("it is of step ", state.job().step(), ", and the model of step ",
                            module.job().step());
   }
@@ -88,13 +92,13 @@ class Files final : public ChunkSource {
   void WarnOfLosses(const Arguments& arguments) const {
     const stored::Manifest& with_state = (state_.chunks ? state_ : main_).manifest;
     WarnIfHalfState(with_state, with_state.metadata().float_type() == v1::DTYPE_F16);
-    const stored::RecordMetadata& metadata = manifest().metadata();
-    if (metadata.float_type() == v1::DTYPE_F64 && metadata.version().empty()) {
+    if (manifest().metadata().float_type() == v1::DTYPE_F64 && !IsExport(manifest())) {
       Warn("the file has float64 values, and the server holds them as float32");
     }
     const std::filesystem::path companion = CompanionOf(arguments.file);
     std::error_code ignored;
-    if (std::ranges::none_of(manifest().tensors(), IsState) &&
+    const bool weights_only = IsExport(manifest()) && manifest().job().step() == 0;
+    if (!weights_only && std::ranges::none_of(manifest().tensors(), IsState) &&
         std::filesystem::exists(companion, ignored)) {
       Warn("the optimizer starts afresh; to bring its state, give --optimizer-state " +
            Quoted(companion));

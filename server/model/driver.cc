@@ -47,15 +47,15 @@ absl::StatusOr<v1::OpenResponse::Opened> Driver::Open(const v1::OpenRequest& req
     return AlreadyExists("the model belongs to run ", Quoted(header.run_id()), ", not ",
                          Quoted(request.run_id()), "; use another name, or delete it first");
   }
+  if (adopting) RETURN_IF_ERROR(Adopt(request, declared));
   for (const v1::Tensor& tensor : declared.values()) {
     const std::optional<uint32_t> index = state_->tensors().Find(tensor.name());
     if (!index) {
       return InvalidArgument("the model has no ", Describe(tensor),
                              "; open it without that and then add it, or use a new model name");
     }
-    if (!adopting) RETURN_IF_ERROR(state_->tensors().CheckMatches(*index, tensor));
+    RETURN_IF_ERROR(state_->tensors().CheckMatches(*index, tensor));
   }
-  if (adopting) RETURN_IF_ERROR(Adopt(request, declared));
 
   const Roster& roster = state_->roster();
   stored::JournalEntry entry;
@@ -100,7 +100,9 @@ absl::Status Driver::Adopt(const v1::OpenRequest& request, const TensorList& dec
   const TensorListRef held = state_->shard().PinWithState(Pins::Holder::kClient).list;
   ASSIGN_OR_RETURN(const TensorListRef amended, held->Amended(entry.uploaded().amended()));
   for (const v1::Tensor& tensor : declared.values()) {
-    RETURN_IF_ERROR(amended->CheckMatches(amended->Find(tensor.name()).value_or(0), tensor));
+    const std::optional<uint32_t> index = amended->Find(tensor.name());
+    if (!index) return InvalidArgument("the model has no ", Describe(tensor));
+    RETURN_IF_ERROR(amended->CheckMatches(*index, tensor));
   }
   ASSIGN_OR_RETURN(const auto adaptor,
                    OptimizerAdaptor::Create(request.hyperparameters(), *amended));

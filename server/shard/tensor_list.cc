@@ -82,8 +82,16 @@ absl::StatusOr<TensorListRef> TensorList::Amended(
     const google::protobuf::RepeatedPtrField<v1::Tensor>& amendments) const {
   std::vector<v1::Tensor> specs = tensors_;
   for (const v1::Tensor& amendment : amendments) {
-    const std::optional<uint32_t> index = Find(amendment.name());
+    std::optional<uint32_t> index = Find(amendment.name());
+    for (const std::string& alias : amendment.aliases()) {
+      if (!index) index = Find(alias);
+    }
     if (!index) return InvalidArgument("the model has no ", Describe(amendment));
+    if (const std::string& old = tensors_[*index].name(); old != amendment.name()) {
+      for (v1::Tensor& spec : specs) {  // Its state has its name too.
+        if (spec.name() == old) spec.set_name(amendment.name());
+      }
+    }
     specs[*index].set_role(amendment.role());
     *specs[*index].mutable_aliases() = amendment.aliases();
     if (!amendment.id().empty()) specs[*index].set_id(amendment.id());

@@ -30,7 +30,7 @@ class TensorList {
       const google::protobuf::RepeatedPtrField<v1::Tensor>& tensors);
 
   // This list, in which each of `amendments` has given the tensor of its name its role, its aliases
-  // and any id.
+  // and any id. A tensor that is here only under one of those aliases is renamed.
   absl::StatusOr<TensorListRef> Amended(
       const google::protobuf::RepeatedPtrField<v1::Tensor>& amendments) const;
 

@@ -78,3 +78,28 @@ def test_a_failed_export_leaves_the_old_file_and_no_other(cli, client, name, tmp
     path.write_text("old")
     assert "no place in a Burn module" in cli("export", name, path, succeeds=False)
     assert [(each, each.read_text()) for each in tmp_path.iterdir()] == [(path, "old")]
+
+
+def test_a_failed_export_leaves_the_earlier_pair_of_files(cli, client, name, tmp_path):
+    model = client.open(name, {"w": WEIGHT + 1e6}, optimizer=stepwell.Adam())
+    model.step({"w": WEIGHT})
+    cli("export", name, tmp_path / "model.bpk")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    model.step({"w": WEIGHT})
+    cli("export", name, tmp_path / "model.bpk", "--precision=half", succeeds=False)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_state_left_by_an_earlier_export_is_refused(cli, client, name, tmp_path):
+    client.open(name, {"w": WEIGHT}, optimizer=stepwell.Adam()).step({"w": WEIGHT})
+    cli("export", name, tmp_path / "model.bpk")
+    cli("export", name, tmp_path / "model.bpk", "--weights-only")
+    files = [tmp_path / "model.bpk", "--optimizer-state", tmp_path / "model-optim.bpk"]
+    assert "of step 1" in cli("import", f"{name}-again", *files, succeeds=False)
+
+
+@pytest.mark.parametrize("file", ["x" * 300 + ".bpk", ".stepwell-x.bpk", "gone/model.bpk"])
+def test_an_export_to_an_impossible_name_fails(cli, client, name, tmp_path, file):
+    client.open(name, {"w": WEIGHT}, optimizer=stepwell.SGD(lr=1))
+    assert str(tmp_path) in cli("export", name, tmp_path / file, succeeds=False)
+    assert not list(tmp_path.iterdir())

@@ -104,6 +104,29 @@ def test_load_state_dict_takes_an_export_with_tied_weights(server, cli, name, tm
     torch.testing.assert_close(other.state_dict(), net.state_dict(), rtol=0, atol=0)
 
 
+def test_a_tied_weight_may_be_imported_under_its_second_name_alone(three_shards, name, tmp_path):
+    path, saved, net = tmp_path / "net.safetensors", tied_net(), tied_net()
+    safetensors.torch.save_file(
+        {k: v for k, v in saved.state_dict().items() if k != "0.weight"}, path
+    )
+    job.cli(three_shards.address, "import", name, path)
+    stepwell.torch.RemoteOptimizer(
+        net, torch.optim.Adam(net.parameters()), name=name, address=three_shards.address
+    )
+    job.cli(three_shards.address, "export", name, path)
+    for found in (dict(net.state_dict()), safetensors.torch.load_file(path)):
+        torch.testing.assert_close(found, dict(saved.state_dict()), rtol=0, atol=0)
+
+
+def test_an_export_goes_through_a_link_and_keeps_the_files_mode(cli, client, name, tmp_path):
+    client.open(name, {"w": WEIGHT}, optimizer=stepwell.SGD(lr=1))
+    (tmp_path / "private").touch(0o600)
+    (tmp_path / "link.safetensors").symlink_to("private")
+    cli("export", name, tmp_path / "link.safetensors")
+    assert_holds(tmp_path / "private", {"w": WEIGHT})
+    assert (tmp_path / "private").stat().st_mode & 0o777 == 0o600
+
+
 @pytest.mark.slow
 def test_distilgpt2_goes_in_and_comes_out(cli, client, name, tmp_path):
     from huggingface_hub import hf_hub_download

@@ -21,6 +21,8 @@ pub enum Values {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Array {
     pub name: String,
+    /// Its other names in exported files, if it is tied.
+    pub aliases: Vec<String>,
     pub shape: Vec<u64>,
     /// `Parameter` or `Buffer`. In a push, a parameter's values are its gradient.
     pub role: Role,
@@ -34,7 +36,13 @@ impl Array {
             DType::DtypeI64 => Values::I64(vec![0; count]),
             _ => Values::F32(vec![0.0; count]),
         };
-        Self { name: spec.name.clone(), shape: spec.shape.clone(), role: spec.role(), values }
+        Self {
+            name: spec.name.clone(),
+            aliases: spec.aliases.clone(),
+            shape: spec.shape.clone(),
+            role: spec.role(),
+            values,
+        }
     }
 
     pub(crate) fn spec(&self) -> Result<Tensor> {
@@ -46,6 +54,7 @@ impl Array {
         }
         Ok(Tensor {
             name: self.name.clone(),
+            aliases: self.aliases.clone(),
             shape: self.shape.clone(),
             role: self.role.into(),
             dtype: self.dtype_on(DType::DtypeF32).into(),

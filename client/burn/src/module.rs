@@ -42,7 +42,10 @@ impl ModuleVisitor for Reader {
     }
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        if self.names.contains_key(&param.id) {
+        if let Some(first) = self.names.get(&param.id) {
+            if let Some(array) = self.arrays.iter_mut().find(|array| array.name == *first) {
+                array.aliases.push(self.path.join("."));
+            }
             return;
         }
         let (name, value) = (self.path.join("."), param.base());
@@ -54,6 +57,7 @@ impl ModuleVisitor for Reader {
         };
         self.arrays.extend(tensor.map(|tensor| Array {
             name,
+            aliases: Vec::new(),
             shape: tensor.dims().map(|size| size as u64).into(),
             role,
             values: Values::F32(tensor.into_data().iter().collect()),

@@ -120,3 +120,15 @@ fn a_restarted_worker_gets_the_values_and_the_cursor() {
     assert_eq!(restarted.model().cursor(), Some(&b"batch 1"[..]));
     assert_eq!(optimizer.close().unwrap_err().kind, ErrorKind::Fenced);
 }
+
+#[test]
+fn a_tied_weight_is_one_tensor_with_an_alias() {
+    let mut net = Net::new(0.0);
+    net.layers[1] = net.layers[0].clone();
+    let mut optimizer = RemoteOptimizer::new("tied", &AdamConfig::new(), &mut net).unwrap();
+    let grads = net.grads(1.0);
+    optimizer.try_step(0.1, &mut net, grads, Push::default()).unwrap();
+
+    assert_eq!(optimizer.model().get("layers.0.weight").unwrap().aliases, ["layers.1.weight"]);
+    assert_eq!(net.layers[0].weight.val().into_data(), net.layers[1].weight.val().into_data());
+}

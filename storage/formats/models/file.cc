@@ -77,6 +77,8 @@ absl::Status File::Append(std::span<const std::byte> bytes) {
 }
 
 absl::Status File::Publish(const std::filesystem::path& path) {
+  // What was private stays so. Not every file system has modes.
+  if (struct stat old = {}; stat(path.c_str(), &old) == 0) fchmod(descriptor_, old.st_mode & 0777);
   if (fsync(descriptor_) != 0) return FileError(errno);
   if (interim_name_.empty()) {  // A link cannot replace a name, and a rename can.
     const std::filesystem::path name = InterimName(path.parent_path());

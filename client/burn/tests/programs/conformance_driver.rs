@@ -27,7 +27,7 @@ fn decode(tensor: &Value, role: Role) -> Array {
         }
     };
     let shape = list(&tensor["shape"]).filter_map(Value::as_u64).collect();
-    Array { name: text(&tensor["name"]), shape, role, values }
+    Array { name: text(&tensor["name"]), aliases: Vec::new(), shape, role, values }
 }
 
 fn encode(array: &Array) -> Value {
