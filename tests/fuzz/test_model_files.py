@@ -20,7 +20,7 @@ def fuzzer():
     subprocess.run(["cmake", "--preset", "fuzz"], cwd=ROOT, check=True)
     build = ROOT / "build" / "fuzz"
     subprocess.run(["cmake", "--build", build, "-j2", "--target", "model-file-fuzzer"], check=True)
-    return build / "tests" / "model-file-fuzzer"
+    return build / "bin" / "model-file-fuzzer"
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
