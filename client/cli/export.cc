@@ -72,10 +72,7 @@ absl::Status WriteAll(const Target& main, const Target& state, ChunkSource& chun
   ASSIGN_OR_RETURN(const std::filesystem::path partial, Resolve(state_path.native() + ".partial"));
 
   const auto write_state = [&] { return Write(state, partial, chunks, precision); };
-  size_t count = 0;
-  for (const v1::Tensor& tensor : main.manifest.tensors()) {
-    count += ChunkCount(ElementCount(tensor));
-  }
+  const size_t count = TotalChunks(main.manifest);
   if (count == 0) RETURN_IF_ERROR(write_state());
   ThenSource values(chunks, count, write_state);
   std::error_code error;

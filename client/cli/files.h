@@ -7,6 +7,7 @@
 
 #include "client/cli/commands.h"
 #include "stepwell/stored/records.pb.h"
+#include "storage/formats/models/naming.h"
 #include "storage/recorder.h"
 
 namespace stepwell::cli {
@@ -19,7 +20,8 @@ Output Inspect(const Arguments& arguments);
 
 // What they share.
 
-inline bool IsState(const v1::Tensor& tensor) { return tensor.role() == v1::ROLE_STATE; }
+using storage::IsState;
+size_t TotalChunks(const stored::Manifest& manifest);
 uint64_t ValueBytes(const google::protobuf::RepeatedPtrField<v1::Tensor>& tensors);
 
 // Where the optimizer's state goes beside a Burn module: "m-optim.mpk" for "m.mpk".

@@ -73,8 +73,7 @@ class Files final : public ChunkSource {
       return InvalidArgument(Quoted(arguments.file), " holds only an optimizer's state; import ",
                              "the model's file, and give this one as --optimizer-state");
     }
-    main_chunks_ = 0;
-    for (const v1::Tensor& tensor : tensors) main_chunks_ += ChunkCount(ElementCount(tensor));
+    main_chunks_ = TotalChunks(main_.manifest);
     if (arguments.state_file.empty()) return absl::OkStatus();
     ASSIGN_OR_RETURN(state_, LoadFile(arguments.state_file, device));
     return Annotate(JoinState(state_.manifest, main_.manifest), "cannot use ",

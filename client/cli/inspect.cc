@@ -15,6 +15,12 @@
 
 namespace stepwell::cli {
 
+size_t TotalChunks(const stored::Manifest& manifest) {
+  size_t count = 0;
+  for (const v1::Tensor& tensor : manifest.tensors()) count += ChunkCount(ElementCount(tensor));
+  return count;
+}
+
 uint64_t ValueBytes(const google::protobuf::RepeatedPtrField<v1::Tensor>& tensors) {
   uint64_t bytes = 0;
   for (const v1::Tensor& tensor : tensors) {

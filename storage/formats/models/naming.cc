@@ -40,8 +40,6 @@ constexpr std::array kBurnSlots = {
 // RMSprop's record must have this, though no step reads it.
 constexpr const char* kUnusedBurnPath = "centered.avg";
 
-bool IsState(const v1::Tensor& tensor) { return tensor.role() == v1::ROLE_STATE; }
-
 // Burn panics on an id that is neither of its own kinds.
 std::string SpelledIdOf(const v1::Tensor& tensor) {
   constexpr size_t kUuidLength = 36;

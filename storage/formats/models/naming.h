@@ -11,6 +11,8 @@
 
 namespace stepwell::storage {
 
+inline bool IsState(const v1::Tensor& tensor) { return tensor.role() == v1::ROLE_STATE; }
+
 // A record whose values are in files.
 struct FileRecord {
   stored::Manifest manifest;
