@@ -72,14 +72,16 @@ class Group(_message.Message):
     def __init__(self, params: _Optional[_Iterable[str]] = ..., optimizer: _Optional[_Union[Optimizer, _Mapping]] = ...) -> None: ...
 
 class Hyperparameters(_message.Message):
-    __slots__ = ["clip", "groups", "optimizer"]
+    __slots__ = ["clip", "groups", "optimizer", "schedule"]
     CLIP_FIELD_NUMBER: _ClassVar[int]
     GROUPS_FIELD_NUMBER: _ClassVar[int]
     OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    SCHEDULE_FIELD_NUMBER: _ClassVar[int]
     clip: Clip
     groups: _containers.RepeatedCompositeFieldContainer[Group]
     optimizer: Optimizer
-    def __init__(self, optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ..., clip: _Optional[_Union[Clip, _Mapping]] = ...) -> None: ...
+    schedule: Schedule
+    def __init__(self, optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ..., clip: _Optional[_Union[Clip, _Mapping]] = ..., schedule: _Optional[_Union[Schedule, _Mapping]] = ...) -> None: ...
 
 class Optimizer(_message.Message):
     __slots__ = ["adagrad", "adam", "adamw", "lr", "rmsprop", "sgd"]
@@ -112,6 +114,73 @@ class RmsProp(_message.Message):
     momentum: float
     weight_decay: float
     def __init__(self, alpha: _Optional[float] = ..., eps: _Optional[float] = ..., weight_decay: _Optional[float] = ..., momentum: _Optional[float] = ..., centered: bool = ..., maximize: bool = ...) -> None: ...
+
+class Schedule(_message.Message):
+    __slots__ = ["constant", "cosine", "exponential", "linear", "noam", "sequential", "step", "warmup"]
+    class Constant(_message.Message):
+        __slots__ = ["factor"]
+        FACTOR_FIELD_NUMBER: _ClassVar[int]
+        factor: float
+        def __init__(self, factor: _Optional[float] = ...) -> None: ...
+    class Cosine(_message.Message):
+        __slots__ = ["end_factor", "steps"]
+        END_FACTOR_FIELD_NUMBER: _ClassVar[int]
+        STEPS_FIELD_NUMBER: _ClassVar[int]
+        end_factor: float
+        steps: int
+        def __init__(self, steps: _Optional[int] = ..., end_factor: _Optional[float] = ...) -> None: ...
+    class Exponential(_message.Message):
+        __slots__ = ["gamma"]
+        GAMMA_FIELD_NUMBER: _ClassVar[int]
+        gamma: float
+        def __init__(self, gamma: _Optional[float] = ...) -> None: ...
+    class Linear(_message.Message):
+        __slots__ = ["end_factor", "start_factor", "steps"]
+        END_FACTOR_FIELD_NUMBER: _ClassVar[int]
+        START_FACTOR_FIELD_NUMBER: _ClassVar[int]
+        STEPS_FIELD_NUMBER: _ClassVar[int]
+        end_factor: float
+        start_factor: float
+        steps: int
+        def __init__(self, steps: _Optional[int] = ..., start_factor: _Optional[float] = ..., end_factor: _Optional[float] = ...) -> None: ...
+    class Noam(_message.Message):
+        __slots__ = ["model_size", "warmup_steps"]
+        MODEL_SIZE_FIELD_NUMBER: _ClassVar[int]
+        WARMUP_STEPS_FIELD_NUMBER: _ClassVar[int]
+        model_size: int
+        warmup_steps: int
+        def __init__(self, model_size: _Optional[int] = ..., warmup_steps: _Optional[int] = ...) -> None: ...
+    class Sequential(_message.Message):
+        __slots__ = ["milestones", "schedules"]
+        MILESTONES_FIELD_NUMBER: _ClassVar[int]
+        SCHEDULES_FIELD_NUMBER: _ClassVar[int]
+        milestones: _containers.RepeatedScalarFieldContainer[int]
+        schedules: _containers.RepeatedCompositeFieldContainer[Schedule]
+        def __init__(self, schedules: _Optional[_Iterable[_Union[Schedule, _Mapping]]] = ..., milestones: _Optional[_Iterable[int]] = ...) -> None: ...
+    class Step(_message.Message):
+        __slots__ = ["gamma", "step_size"]
+        GAMMA_FIELD_NUMBER: _ClassVar[int]
+        STEP_SIZE_FIELD_NUMBER: _ClassVar[int]
+        gamma: float
+        step_size: int
+        def __init__(self, step_size: _Optional[int] = ..., gamma: _Optional[float] = ...) -> None: ...
+    CONSTANT_FIELD_NUMBER: _ClassVar[int]
+    COSINE_FIELD_NUMBER: _ClassVar[int]
+    EXPONENTIAL_FIELD_NUMBER: _ClassVar[int]
+    LINEAR_FIELD_NUMBER: _ClassVar[int]
+    NOAM_FIELD_NUMBER: _ClassVar[int]
+    SEQUENTIAL_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    WARMUP_FIELD_NUMBER: _ClassVar[int]
+    constant: Schedule.Constant
+    cosine: Schedule.Cosine
+    exponential: Schedule.Exponential
+    linear: Schedule.Linear
+    noam: Schedule.Noam
+    sequential: Schedule.Sequential
+    step: Schedule.Step
+    warmup: int
+    def __init__(self, constant: _Optional[_Union[Schedule.Constant, _Mapping]] = ..., linear: _Optional[_Union[Schedule.Linear, _Mapping]] = ..., cosine: _Optional[_Union[Schedule.Cosine, _Mapping]] = ..., exponential: _Optional[_Union[Schedule.Exponential, _Mapping]] = ..., step: _Optional[_Union[Schedule.Step, _Mapping]] = ..., noam: _Optional[_Union[Schedule.Noam, _Mapping]] = ..., sequential: _Optional[_Union[Schedule.Sequential, _Mapping]] = ..., warmup: _Optional[int] = ...) -> None: ...
 
 class Sgd(_message.Message):
     __slots__ = ["dampening", "maximize", "momentum", "nesterov", "weight_decay"]

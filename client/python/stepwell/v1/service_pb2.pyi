@@ -109,6 +109,16 @@ class GetStatusResponse(_message.Message):
     version: str
     def __init__(self, version: _Optional[str] = ..., durability: _Optional[str] = ..., simd: _Optional[str] = ..., memory_limit_bytes: _Optional[int] = ..., memory_reserved_bytes: _Optional[int] = ..., disk_free_bytes: _Optional[int] = ..., storage_error: _Optional[str] = ..., models: _Optional[_Iterable[_Union[ModelStatus, _Mapping]]] = ..., shards: _Optional[_Iterable[_Union[ShardStatus, _Mapping]]] = ...) -> None: ...
 
+class HeartbeatRequest(_message.Message):
+    __slots__ = ["session"]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    session: Session
+    def __init__(self, session: _Optional[_Union[Session, _Mapping]] = ...) -> None: ...
+
+class HeartbeatResponse(_message.Message):
+    __slots__ = []
+    def __init__(self) -> None: ...
+
 class ImportRequest(_message.Message):
     __slots__ = ["data", "job", "model", "request_id", "slices", "tensors"]
     DATA_FIELD_NUMBER: _ClassVar[int]
@@ -169,15 +179,41 @@ class ListCheckpointsResponse(_message.Message):
     def __init__(self, checkpoints: _Optional[_Iterable[_Union[Checkpoint, _Mapping]]] = ...) -> None: ...
 
 class Mode(_message.Message):
-    __slots__ = ["sync"]
+    __slots__ = ["asynchronous", "elastic", "sync"]
+    class Async(_message.Message):
+        __slots__ = ["lease", "max_ahead", "max_staleness", "pushes_per_step", "staleness_exponent"]
+        LEASE_FIELD_NUMBER: _ClassVar[int]
+        MAX_AHEAD_FIELD_NUMBER: _ClassVar[int]
+        MAX_STALENESS_FIELD_NUMBER: _ClassVar[int]
+        PUSHES_PER_STEP_FIELD_NUMBER: _ClassVar[int]
+        STALENESS_EXPONENT_FIELD_NUMBER: _ClassVar[int]
+        lease: float
+        max_ahead: int
+        max_staleness: int
+        pushes_per_step: int
+        staleness_exponent: float
+        def __init__(self, max_staleness: _Optional[int] = ..., max_ahead: _Optional[int] = ..., pushes_per_step: _Optional[int] = ..., staleness_exponent: _Optional[float] = ..., lease: _Optional[float] = ...) -> None: ...
+    class Elastic(_message.Message):
+        __slots__ = ["grace", "lease", "min_workers"]
+        GRACE_FIELD_NUMBER: _ClassVar[int]
+        LEASE_FIELD_NUMBER: _ClassVar[int]
+        MIN_WORKERS_FIELD_NUMBER: _ClassVar[int]
+        grace: float
+        lease: float
+        min_workers: int
+        def __init__(self, min_workers: _Optional[int] = ..., grace: _Optional[float] = ..., lease: _Optional[float] = ...) -> None: ...
     class Sync(_message.Message):
         __slots__ = ["workers"]
         WORKERS_FIELD_NUMBER: _ClassVar[int]
         workers: int
         def __init__(self, workers: _Optional[int] = ...) -> None: ...
+    ASYNCHRONOUS_FIELD_NUMBER: _ClassVar[int]
+    ELASTIC_FIELD_NUMBER: _ClassVar[int]
     SYNC_FIELD_NUMBER: _ClassVar[int]
+    asynchronous: Mode.Async
+    elastic: Mode.Elastic
     sync: Mode.Sync
-    def __init__(self, sync: _Optional[_Union[Mode.Sync, _Mapping]] = ...) -> None: ...
+    def __init__(self, sync: _Optional[_Union[Mode.Sync, _Mapping]] = ..., elastic: _Optional[_Union[Mode.Elastic, _Mapping]] = ..., asynchronous: _Optional[_Union[Mode.Async, _Mapping]] = ...) -> None: ...
 
 class ModelStatus(_message.Message):
     __slots__ = ["diverged", "finished", "generation", "journal_bytes", "last_outcome", "memory_bytes", "mode", "name", "optimizer", "parameters", "problem", "run_id", "shard_bytes", "snapshot_step", "step", "tensors", "waiting_for", "workers"]
@@ -265,7 +301,7 @@ class OpenResponse(_message.Message):
     def __init__(self, waiting: _Optional[_Union[Waiting, _Mapping]] = ..., send_values: bool = ..., opened: _Optional[_Union[OpenResponse.Opened, _Mapping]] = ...) -> None: ...
 
 class Outcome(_message.Message):
-    __slots__ = ["applied", "contributors", "grad_norm", "scalars", "staleness", "step"]
+    __slots__ = ["applied", "contributors", "grad_norm", "lr_scale", "scalars", "staleness", "step"]
     class ScalarsEntry(_message.Message):
         __slots__ = ["key", "value"]
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -276,16 +312,18 @@ class Outcome(_message.Message):
     APPLIED_FIELD_NUMBER: _ClassVar[int]
     CONTRIBUTORS_FIELD_NUMBER: _ClassVar[int]
     GRAD_NORM_FIELD_NUMBER: _ClassVar[int]
+    LR_SCALE_FIELD_NUMBER: _ClassVar[int]
     SCALARS_FIELD_NUMBER: _ClassVar[int]
     STALENESS_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     applied: bool
     contributors: _containers.RepeatedScalarFieldContainer[str]
     grad_norm: float
+    lr_scale: float
     scalars: _containers.ScalarMap[str, float]
     staleness: int
     step: int
-    def __init__(self, step: _Optional[int] = ..., applied: bool = ..., contributors: _Optional[_Iterable[str]] = ..., staleness: _Optional[int] = ..., grad_norm: _Optional[float] = ..., scalars: _Optional[_Mapping[str, float]] = ...) -> None: ...
+    def __init__(self, step: _Optional[int] = ..., applied: bool = ..., contributors: _Optional[_Iterable[str]] = ..., staleness: _Optional[int] = ..., grad_norm: _Optional[float] = ..., scalars: _Optional[_Mapping[str, float]] = ..., lr_scale: _Optional[float] = ...) -> None: ...
 
 class PullRequest(_message.Message):
     __slots__ = ["after", "checkpoint", "claim", "encoding", "held", "job", "model", "optimizer_state", "session", "wait"]
@@ -502,13 +540,15 @@ class Waiting(_message.Message):
     def __init__(self, reason: _Optional[str] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ["finished", "name", "pushed", "step"]
+    __slots__ = ["finished", "lapsed", "name", "pushed", "step"]
     FINISHED_FIELD_NUMBER: _ClassVar[int]
+    LAPSED_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     PUSHED_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     finished: bool
+    lapsed: bool
     name: str
     pushed: bool
     step: int
-    def __init__(self, name: _Optional[str] = ..., pushed: bool = ..., finished: bool = ..., step: _Optional[int] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., pushed: bool = ..., finished: bool = ..., step: _Optional[int] = ..., lapsed: bool = ...) -> None: ...
