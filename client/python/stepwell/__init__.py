@@ -24,6 +24,7 @@ from stepwell._errors import (
     Unavailable,
 )
 from stepwell._model import Model
+from stepwell._modes import Async, Elastic, Sync
 from stepwell._optimizers import SGD, Adagrad, Adam, AdamW, ClipNorm, ClipValue, Optimizer, RMSprop
 from stepwell._reader import Reader
 from stepwell._results import (
@@ -33,8 +34,17 @@ from stepwell._results import (
     Restored,
     ServerStatus,
     ShardStatus,
-    Sync,
     WorkerStatus,
+)
+from stepwell._schedules import (
+    ConstantLR,
+    CosineLR,
+    ExponentialLR,
+    LinearLR,
+    NoamLR,
+    Schedule,
+    SequentialLR,
+    StepLR,
 )
 from stepwell._serve import Server, serve
 
@@ -46,15 +56,22 @@ __all__ = [
     "Adam",
     "AdamW",
     "AlreadyExists",
+    "Async",
     "Checkpoint",
     "Client",
     "ClipNorm",
     "ClipValue",
+    "ConstantLR",
+    "CosineLR",
+    "Elastic",
     "Error",
+    "ExponentialLR",
     "Fenced",
     "InvalidArgument",
+    "LinearLR",
     "Model",
     "ModelStatus",
+    "NoamLR",
     "NonFinite",
     "NotFound",
     "Optimizer",
@@ -65,10 +82,13 @@ __all__ = [
     "ResourceExhausted",
     "Restored",
     "RolledBack",
+    "Schedule",
+    "SequentialLR",
     "Server",
     "ServerStatus",
     "ShardStatus",
     "StateLost",
+    "StepLR",
     "Sync",
     "Timeout",
     "Unavailable",

@@ -16,6 +16,8 @@ F32: DType = np.dtype("<f4")
 BF16: DType = np.dtype(ml_dtypes.bfloat16)
 F16: DType = np.dtype("<f2")
 I64: DType = np.dtype("<i8")
+#: Stands for blocks of int8 with their scales, which only a push has. See _quantize.py.
+Q8: DType = np.dtype("i1")
 
 #: The types that travel, and their numbers in the protocol.
 CODES = {
@@ -29,9 +31,16 @@ DTYPES = {code: dtype for dtype, code in CODES.items()}
 
 def wire_dtype(wire: str) -> DType:
     try:
-        return {"f32": F32, "bf16": BF16, "f16": F16}[wire]
+        return {"f32": F32, "bf16": BF16, "f16": F16, "int8": Q8}[wire]
     except (KeyError, TypeError):
-        raise InvalidArgument(f'wire must be "f32", "bf16" or "f16", not {wire!r}') from None
+        raise InvalidArgument(
+            f'wire must be "f32", "bf16", "f16" or "int8", not {wire!r}'
+        ) from None
+
+
+def reply_code(wire: DType) -> "tensor_pb2.DType":
+    """How parameters come back, when gradients go as `wire`."""
+    return CODES[BF16 if wire == Q8 else wire]
 
 
 def _is_float(dtype: DType) -> bool:

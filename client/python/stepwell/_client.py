@@ -8,27 +8,28 @@ from typing import Literal
 
 from google.protobuf.message import Message
 
-from stepwell._arguments import optional_text, seconds, text, whole_number
-from stepwell._arrays import CODES, wire_dtype
+from stepwell._arguments import optional_text, seconds, text
+from stepwell._arrays import reply_code, wire_dtype
 from stepwell._call import Call, Wait
 from stepwell._connection import Connection, one_answer
 from stepwell._credentials import Credentials, File
 from stepwell._errors import Error, InvalidArgument, NotFound, Timeout, Unavailable
 from stepwell._model import Model
+from stepwell._modes import Mode, mode_message, worker_name
 from stepwell._optimizers import Clip, Group, Optimizer, hyperparameters
 from stepwell._reader import Reader
 from stepwell._results import (
     Checkpoint,
     Restored,
     ServerStatus,
-    Sync,
     to_checkpoint,
     to_server_status,
 )
+from stepwell._schedules import Schedule
 from stepwell._upload import Aliases, OptimizerState, Tensors, Upload
 from stepwell.v1 import service_pb2 as pb
 
-Wire = Literal["f32", "bf16", "f16"]
+Wire = Literal["f32", "bf16", "f16", "int8"]
 
 _log = logging.getLogger("stepwell")
 
@@ -101,11 +102,12 @@ class Client:
         params: Tensors | None = None,
         *,
         optimizer: Optimizer | None = None,
-        mode: Sync | None = None,
+        mode: Mode | None = None,
         worker: str | int | None = None,
         groups: Sequence[Group] | None = None,
         buffers: Tensors | None = None,
         clip: Clip | None = None,
+        schedule: Schedule | None = None,
         wire: Wire = "f32",
         run_id: str | None = None,
         optimizer_state: OptimizerState | None = None,
@@ -113,19 +115,21 @@ class Client:
     ) -> Model:
         """Takes a seat in a model's job, and fences this worker's earlier handle.
 
-        If there is no such model, this waits for all its workers, and creates it with the values of
-        the first. Otherwise it resumes the model, and the values are ignored.
+        If there is no such model, it is created with the values of the first worker: in `Sync` the
+        first by name, once all are here, and in the other modes the first to come. Otherwise this
+        resumes the model, and the values are ignored.
 
         Args:
             name: The model's.
             params: Initial values by name. They may be left out to resume.
             optimizer: Needed to create the model. On resuming, it replaces the model's options,
-                along with `groups` and `clip`; if it is left out, the model keeps all three.
-            mode: Default: `Sync` with $WORLD_SIZE workers, or with one.
-            worker: This worker's name. Default: $RANK, or "0".
+                along with `groups`, `clip` and `schedule`; if it is left out, the model keeps them.
+            mode: `Sync`, `Elastic` or `Async`. Default: `Sync` with $WORLD_SIZE workers, or one.
+            worker: This worker's name. Default, in `Sync` only: $RANK, or "0".
             groups: Parameters with options of their own: `[{"params": ["b"], "weight_decay": 0}]`.
             buffers: Tensors that are merged and never optimized.
             clip: A limit on each round's mean gradient.
+            schedule: A factor on every learning rate, by the global step.
             wire: How gradients and parameters travel. The server holds float32 regardless.
             run_id: If given, it must be the model's: a guard against resuming another run.
             optimizer_state: State to start from, as `Model.optimizer_state` returns it.
@@ -136,15 +140,15 @@ class Client:
         upload = Upload(params, buffers, optimizer_state, aliases)
         request = pb.OpenRequest(
             model=_model_name(name),
-            worker=(os.environ.get("RANK") or "0") if worker is None else str(worker),
+            worker=worker_name(worker, mode),
             run_id=optional_text("run_id", run_id),
-            mode=_mode_message(mode),
+            mode=mode_message(mode),
             tensors=upload.specs,
         )
         if optimizer is not None:
-            request.hyperparameters.CopyFrom(hyperparameters(optimizer, groups, clip))
-        elif groups or clip:
-            raise InvalidArgument("groups and clip are part of the optimizer; give that too")
+            request.hyperparameters.CopyFrom(hyperparameters(optimizer, groups, clip, schedule))
+        elif groups or clip or schedule:
+            raise InvalidArgument("groups, clip and schedule go with the optimizer; give that too")
 
         seat = self._connection.exchange(
             "Open", wait, lambda call: _take_seat(call, request, upload, wait)
@@ -159,7 +163,7 @@ class Client:
         self, name: str, *, wait: bool = False, checkpoint: str | None = None, wire: Wire = "f32"
     ) -> Reader:
         """Reads a model, or one of its checkpoints. With `wait`, waits for it to be created."""
-        encoding = pb.Encoding(wire=CODES[wire_dtype(wire)])
+        encoding = pb.Encoding(wire=reply_code(wire_dtype(wire)))
         request = pb.PullRequest(
             model=_model_name(name),
             checkpoint=optional_text("checkpoint", checkpoint),
@@ -238,18 +242,6 @@ def _model_name(name: str) -> str:
 
 def _request_id() -> int:
     return secrets.randbits(63) + 1
-
-
-def _mode_message(mode: Sync | None) -> pb.Mode:
-    if mode is None:
-        size = os.environ.get("WORLD_SIZE") or "1"
-        if not size.isdecimal():
-            raise InvalidArgument(f"WORLD_SIZE must be a number of workers, not {size!r}")
-        mode = Sync(int(size))
-    if not isinstance(mode, Sync):
-        raise InvalidArgument(f"mode must be like stepwell.Sync(workers=2), not {mode!r}")
-    workers = whole_number("workers", mode.workers, range(1, 2**32))
-    return pb.Mode(sync=pb.Mode.Sync(workers=workers))
 
 
 def _take_seat(

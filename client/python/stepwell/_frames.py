@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from stepwell._arrays import BF16, CODES, Array, DType, cast
+from stepwell._arrays import BF16, CODES, Q8, Array, DType, cast
 from stepwell._errors import Error
+from stepwell._quantize import elements_in_whole_blocks, quantize, quantized_bytes
 from stepwell.v1 import service_pb2, tensor_pb2
 
 FRAME_BYTES = 1 << 20
@@ -70,6 +71,10 @@ def parse_slices(frame: bytes, at: int) -> tuple[Sequence[tensor_pb2.Slice], int
     return slices, start
 
 
+def _elements_in(room: int, dtype: DType) -> int:
+    return elements_in_whole_blocks(room) if dtype is Q8 else room // dtype.itemsize
+
+
 @dataclass(frozen=True, slots=True)
 class Piece:
     """Elements `start` to `stop` of the array at `position` in a list, sent as `dtype`."""
@@ -81,7 +86,8 @@ class Piece:
     as_is: bool  # It is the whole array, which has that type and can lend its memory.
 
     def of(self, arrays: Sequence[Array]) -> Array:
-        return cast(arrays[self.position].reshape(-1)[self.start : self.stop], self.dtype)
+        values = arrays[self.position].reshape(-1)[self.start : self.stop]
+        return quantize(values) if self.dtype is Q8 else cast(values, self.dtype)
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,17 +149,18 @@ class Plan:
         pieces: list[Piece] = []
         size = 0
         for position, (index, part, dtype, lends) in enumerate(self._tensors):
+            code = tensor_pb2.DTYPE_Q8 if dtype is Q8 else CODES[dtype]
             start = part.start
             while True:
-                if size + dtype.itemsize > frame_bytes:
+                if _elements_in(frame_bytes - size, dtype) == 0:
                     yield Frame(message.SerializeToString(), pieces, size)
                     message, pieces, size = service_pb2.StepRequest(), [], 0
-                count = min(part.stop - start, (frame_bytes - size) // dtype.itemsize)
-                message.slices.add(index=index, offset=start, count=count, dtype=CODES[dtype])
+                count = min(part.stop - start, _elements_in(frame_bytes - size, dtype))
+                message.slices.add(index=index, offset=start, count=count, dtype=code)
                 if count > 0:
                     as_is = lends and count == len(part)
                     pieces.append(Piece(position, start, start + count, dtype, as_is))
-                size += count * dtype.itemsize
+                size += quantized_bytes(count) if dtype is Q8 else count * dtype.itemsize
                 start += count
                 if start == part.stop:
                     break

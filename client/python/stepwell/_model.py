@@ -6,10 +6,12 @@ from types import TracebackType
 from typing import Any
 
 from stepwell._arguments import named_items, number
-from stepwell._arrays import CODES, DType
+from stepwell._arrays import DType, reply_code
 from stepwell._call import Call, Wait
 from stepwell._connection import Connection
 from stepwell._errors import Error, Fenced, InvalidArgument, NotFound, RolledBack, Timeout
+from stepwell._heartbeat import Heartbeat
+from stepwell._modes import Mode, Sync, to_mode
 from stepwell._optimizers import Group, for_one_step
 from stepwell._push import Packer, Push
 from stepwell._reader import View
@@ -27,6 +29,8 @@ class Model(View):
     `Timeout` or Ctrl-C is in doubt: the next call first carries it through, and then does its own
     work. So do not repeat the push; call `pull` to settle it. After any other failure the round is
     still open, and the worker may push again or skip.
+
+    Outside `Sync`, a thread keeps the worker's lease until the handle is closed, left or dropped.
     """
 
     def __init__(
@@ -34,7 +38,7 @@ class Model(View):
     ) -> None:
         super().__init__(connection)
         self._seat = seat
-        self._encoding = service_pb2.Encoding(wire=CODES[wire])
+        self._encoding = service_pb2.Encoding(wire=reply_code(wire))
         self._packer = Packer(self._replica, wire, connection.shards)
         self._cursor = seat.cursor if seat.HasField("cursor") else None
         self._sequence = 0
@@ -42,7 +46,16 @@ class Model(View):
         self._stream: StepStreams | None = None
         self._sends_ahead = False  # Set before the first step by whoever calls `_send_ahead`.
         self._closed = False
-        self._pull(wait)
+        #: When rounds close, as it stood when this worker opened the model.
+        self.mode: Mode = to_mode(seat.mode)
+        self._heartbeat = None
+        if not isinstance(self.mode, Sync):
+            self._heartbeat = Heartbeat(connection, seat.session, self.mode.lease)
+        try:
+            self._pull(wait)
+        except BaseException:
+            self._stop_heartbeat()
+            raise
 
     @property
     def name(self) -> str:
@@ -75,9 +88,12 @@ class Model(View):
     ) -> Reply:
         """Pushes gradients for any of the parameters, waits for the round, and refreshes `params`.
 
+        Outside `Sync` a push may be turned away as too stale. Then the reply's `applied` is false,
+        `cursor` stays as it was, and `params` is current.
+
         Args:
             grads: Gradients by name. A parameter that no worker sends is left alone.
-            lr: The learning rate of every parameter, for this step only.
+            lr: The learning rate of every parameter, for this step only. Not under a schedule.
             groups: Options for the parameters that they name, for this step only. They beat `lr`.
             buffers: New values of buffers.
             weight: This push's share of the round's mean, such as its batch size.
@@ -88,7 +104,10 @@ class Model(View):
         try:
             request = self._new_request(cursor)
             push = request.push
-            push.hyperparameters.CopyFrom(for_one_step(self._seat.hyperparameters, lr, groups))
+            # Sync compares the workers' options. Elsewhere the latest to open the model sets them.
+            if lr is not None or groups or isinstance(self.mode, Sync):
+                push.hyperparameters.CopyFrom(for_one_step(self._seat.hyperparameters, lr, groups))
+                push.hyperparameters.ClearField("schedule")
             push.weight = number("weight", weight)
             if scalars is not None:
                 for name, value in named_items("scalars", scalars):
@@ -153,6 +172,7 @@ class Model(View):
         request = service_pb2.CloseRequest(session=self._seat.session)
         self._connection.ask("Close", request, service_pb2.CloseResponse, wait)
         self._closed = True
+        self._stop_heartbeat()
 
     def __enter__(self) -> "Model":
         return self
@@ -167,10 +187,13 @@ class Model(View):
         if self._connection.inherited:
             return
         self._drop_stream()
-        if kind is None:
-            # A handle that has been superseded has no seat left to give up.
-            with contextlib.suppress(Fenced, RolledBack, NotFound):
-                self.close()
+        try:
+            if kind is None:
+                # A handle that has been superseded has no seat left to give up.
+                with contextlib.suppress(Fenced, RolledBack, NotFound):
+                    self.close()
+        finally:
+            self._stop_heartbeat()
 
     def __repr__(self) -> str:
         return f"<stepwell.Model {self.name!r}, worker {self.worker!r}, step {self.global_step}>"
@@ -197,6 +220,11 @@ class Model(View):
         if self._in_doubt is not None:
             self._carry_through(self._in_doubt, wait)
         return wait
+
+    def _settle(self) -> Reply | None:
+        """The outcome of the push in doubt, if there is one."""
+        push = self._in_doubt
+        return None if push is None else self._carry_through(push, self._connection.start_wait())
 
     def _new_request(self, cursor: bytes | None) -> service_pb2.StepRequest:
         request = service_pb2.StepRequest()
@@ -230,10 +258,11 @@ class Model(View):
                 ) from None
             raise
         else:
-            if push.request.push.HasField("cursor"):
-                self._cursor = push.request.push.cursor
+            sent, reply = push.request.push, to_reply(self._replica.header.outcome)
+            if sent.HasField("cursor") and (reply.applied or sent.skip):
+                self._cursor = sent.cursor
             self._in_doubt = None
-            return to_reply(self._replica.header.outcome)
+            return reply
         finally:
             if self._in_doubt is push and not settling:
                 push.own_values()
@@ -274,6 +303,10 @@ class Model(View):
         stream, self._stream = self._stream, None
         if stream is not None:
             stream.cancel()
+
+    def _stop_heartbeat(self) -> None:
+        if self._heartbeat is not None:
+            self._heartbeat.stop()
 
     def _blame(self, kind: type[Error], cause: object) -> Error:
         """The server names the model and the worker in its errors, and the client does the same."""

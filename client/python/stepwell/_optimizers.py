@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from stepwell._arguments import number
 from stepwell._errors import InvalidArgument
+from stepwell._schedules import Schedule, schedule_message
 from stepwell.v1 import optimizer_pb2
 
 #: Like a group of torch.optim: `{"params": ["bias"], "weight_decay": 0}`.
@@ -140,7 +141,10 @@ def _with_names(groups: Sequence[Group] | None) -> Iterator[tuple[Group, list[st
 
 
 def hyperparameters(
-    optimizer: Optimizer, groups: Sequence[Group] | None, clip: Clip | None
+    optimizer: Optimizer,
+    groups: Sequence[Group] | None,
+    clip: Clip | None,
+    schedule: Schedule | None = None,
 ) -> optimizer_pb2.Hyperparameters:
     """The message for a model's own hyperparameters."""
     if isinstance(optimizer, type):
@@ -164,6 +168,8 @@ def hyperparameters(
         message.clip.value = number("limit", clip.limit)
     elif clip is not None:
         raise InvalidArgument(f"clip must be a stepwell.ClipNorm or ClipValue, not {clip!r}")
+    if schedule is not None:
+        message.schedule.CopyFrom(schedule_message(schedule))
     return message
 
 
@@ -173,6 +179,8 @@ def for_one_step(
     """`base` with `lr` for every parameter, and then each group's options for those it names."""
     if lr is None and not groups:
         return base
+    if lr is not None and base.HasField("schedule"):
+        raise InvalidArgument("the model has a schedule, which sets the rates; leave out lr=")
     message = optimizer_pb2.Hyperparameters()
     message.CopyFrom(base)
     if lr is not None:

@@ -3,26 +3,21 @@
 from dataclasses import dataclass
 from datetime import datetime, timezone
 
+from stepwell._modes import Mode, to_mode
 from stepwell.v1 import service_pb2
-
-
-@dataclass(frozen=True)
-class Sync:
-    """A round closes once each of `workers` workers has pushed, skipped or finished."""
-
-    workers: int
 
 
 @dataclass(slots=True)
 class Reply:
     """What became of a push."""
 
-    global_step: int  #: The step that its round made.
-    applied: bool  #: Whether its values count in that step. False for a skip.
+    global_step: int  #: The step that its round made or, if it was turned away, the model's.
+    applied: bool  #: Whether its values count in that step. False if skipped or turned away.
     contributors: list[str]  #: The workers whose values count, in worker order.
     staleness: int  #: How many steps old the parameters behind it were. Always 0 in `Sync`.
     grad_norm: float  #: The L2 norm of the round's mean gradient, before clipping.
     scalars: dict[str, float]  #: For each name, the weighted mean over the round.
+    lr_scale: float | None = None  #: The schedule's factor on the rates, if the model has one.
 
 
 @dataclass(frozen=True)
@@ -33,6 +28,7 @@ class WorkerStatus:
     pushed: bool  #: It has a push in the open round.
     finished: bool
     global_step: int  #: The step of its last committed push.
+    lapsed: bool = False  #: Its lease has run out, so nothing waits for it. Never in `Sync`.
 
 
 @dataclass(frozen=True)
@@ -43,7 +39,7 @@ class ModelStatus:
     run_id: str
     generation: int
     global_step: int
-    mode: Sync
+    mode: Mode
     optimizer: str
     tensors: int
     parameters: int
@@ -114,6 +110,7 @@ def to_reply(outcome: service_pb2.Outcome) -> Reply:
         outcome.staleness,
         outcome.grad_norm,
         dict(scalars) if scalars else {},
+        outcome.lr_scale if outcome.HasField("lr_scale") else None,
     )
 
 
@@ -128,12 +125,14 @@ def _to_model_status(model: service_pb2.ModelStatus) -> ModelStatus:
         run_id=model.run_id,
         generation=model.generation,
         global_step=model.step,
-        mode=Sync(model.mode.sync.workers),
+        mode=to_mode(model.mode),
         optimizer=model.optimizer,
         tensors=model.tensors,
         parameters=model.parameters,
         memory_bytes=model.memory_bytes,
-        workers=[WorkerStatus(w.name, w.pushed, w.finished, w.step) for w in model.workers],
+        workers=[
+            WorkerStatus(w.name, w.pushed, w.finished, w.step, w.lapsed) for w in model.workers
+        ],
         waiting_for=model.waiting_for,
         finished=model.finished,
         diverged=model.diverged,

@@ -36,6 +36,9 @@ class RemoteOptimizer(torch.optim.Optimizer):
     `step()` pushes the module's gradients and buffers, waits for the other workers, and copies the
     new values into the module. Call `close()`, or use `with`, at the end of this worker's data.
 
+    Outside `Sync` a push may be turned away. The module then gets the current values all the same,
+    `last_reply.applied` is false, and the tracked objects are committed with the next push instead.
+
     Args:
         module: Holds the parameters, and names them. If the model exists, its weights are loaded.
         optimizer: torch.optim's SGD, Adam, AdamW, Adagrad or RMSprop. Its groups are shared, and
@@ -44,7 +47,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
         address: As for `stepwell.connect`.
         overlap: Sends gradients during the backward pass, which saves time on a slow link.
         **options: Those of `stepwell.connect` and `Client.open`, such as `timeout`, `mode`,
-            `worker`, `clip`, `wire` and `run_id`.
+            `worker`, `clip`, `schedule`, `wire` and `run_id`.
     """
 
     # GradScaler leaves out step() after an overflow, which would put this worker a round behind.
@@ -81,6 +84,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
         client = stepwell.connect(
             address, **{key: options.pop(key) for key in _CONNECT_OPTIONS if key in options}
         )
+        self._scheduled = options.get("schedule") is not None
         state = _state.for_server(params, optimizer.state)
         open_model: Callable[..., stepwell.Model] = client.open
         self._open = functools.partial(open_model, name, **options)
@@ -194,15 +198,8 @@ class RemoteOptimizer(torch.optim.Optimizer):
         self._add_new_params()
         state = _state.for_server(self._mirror.params, loaded)
         accepting = self._translator.accepting(self.defaults, state)
-        if state and accepting != self._opened_with:
-            # Only opening again can tell the server of slots that the first options did not use.
-            self._mirror.check_untouched()
-            unsent = self._mirror.changed_buffers()
-            self._model = self._open(optimizer=accepting, groups=self._groups(self._mirror.names))
-            self._opened_with = accepting
-            self._translator.clear_options(self._model)
-            self._mirror.attach(self._model)
-            self._mirror.load(keep=unsent)
+        if self._scheduled or (state and accepting != self._opened_with):
+            self._open_again(accepting)
         if state:
             self._model.load_optimizer_state(state)
 
@@ -257,6 +254,18 @@ class RemoteOptimizer(torch.optim.Optimizer):
             )
             self._mirror.attach(self._model)
             self._mirror.load(keep=unsent)
+            if self._scheduled:
+                self._open_again(self._opened_with)
+
+    def _open_again(self, optimizer: stepwell.Optimizer) -> None:
+        """The only way to tell the server of more slots, or of the rates that a schedule scales."""
+        self._mirror.check_untouched()
+        unsent = self._mirror.changed_buffers()
+        self._model = self._open(optimizer=optimizer, groups=self._groups(self._mirror.names))
+        self._opened_with = optimizer
+        self._translator.clear_options(self._model)
+        self._mirror.attach(self._model)
+        self._mirror.load(keep=unsent)
 
     def _unscaled(self, grads: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         scale = getattr(self, "grad_scale", None)

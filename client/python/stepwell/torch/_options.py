@@ -69,7 +69,9 @@ class Translator:
         model with other groups than its peers did.
         """
         base = model._seat.hyperparameters
-        base.optimizer.CopyFrom(hyperparameters(self.kind(), (), None).optimizer)
+        # Under a schedule, every rate in a push must be the model's.
+        plain = self.kind(lr=base.optimizer.lr) if base.HasField("schedule") else self.kind()
+        base.optimizer.CopyFrom(hyperparameters(plain, (), None).optimizer)
         del base.groups[:]
 
 
