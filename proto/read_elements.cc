@@ -4,6 +4,7 @@
 #include <array>
 
 #include "tensor/casts.h"
+#include "tensor/quantize.h"
 
 namespace stepwell {
 
@@ -22,6 +23,18 @@ void ReadElements(Payload& data, DType dtype, std::span<std::byte> out) {
     data.Read(encoded);
     DecodeFloats(encoded, dtype, floats.first(count));
     floats = floats.subspan(count);
+  }
+}
+
+void ReadQuantized(Payload& data, std::span<float> out) {
+  constexpr size_t kTileElements = 32 * kQuantBlock;
+  std::array<std::byte, QuantizedBytes(kTileElements)> tile;
+  while (!out.empty()) {
+    const size_t count = std::min(out.size(), kTileElements);
+    const std::span encoded(tile.data(), QuantizedBytes(count));
+    data.Read(encoded);
+    Dequantize(encoded, out.first(count));
+    out = out.subspan(count);
   }
 }
 

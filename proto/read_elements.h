@@ -12,4 +12,7 @@ namespace stepwell {
 // other. `data` must have enough, and `out` must be aligned for its elements.
 void ReadElements(Payload& data, DType dtype, std::span<std::byte> out);
 
+// Fills `out` with floats that `data` has as DTYPE_Q8, from the start of a block.
+void ReadQuantized(Payload& data, std::span<float> out);
+
 }  // namespace stepwell

@@ -11,7 +11,12 @@
 
 namespace stepwell {
 
-// `dtype` must be a known value.
+// Whether `dtype` is known, and is the type of single elements and not of blocks.
+inline bool IsElementType(v1::DType dtype) {
+  return v1::DType_IsValid(dtype) && dtype != v1::DTYPE_Q8;
+}
+
+// `dtype` must be an element type.
 inline DType FromProto(v1::DType dtype) { return static_cast<DType>(dtype); }
 inline v1::DType ToProto(DType dtype) { return static_cast<v1::DType>(dtype); }
 

@@ -52,7 +52,7 @@ absl::Status CheckReadable(const stored::Manifest& manifest) {
                                                  ", and this release reads up to format ",
                                                  kFormatVersion, "; upgrade Stepwell"));
   }
-  if (metadata.format_version() == 0 || !v1::DType_IsValid(metadata.float_type()) ||
+  if (metadata.format_version() == 0 || !IsElementType(metadata.float_type()) ||
       metadata.float_type() == v1::DTYPE_I64) {
     return StateLost("its metadata is damaged");
   }

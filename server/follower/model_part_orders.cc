@@ -21,7 +21,7 @@ absl::Status ModelPart::Step(const peer::Order& order, peer::Report& vote) {
   std::vector<Contribution> contributions;
   for (const peer::Order::Step::Member& member : order.step().members()) {
     ASSIGN_OR_RETURN(pushes.emplace_back(), inbox_.Take(member));
-    contributions.push_back({pushes.back().get(), member.weight()});
+    contributions.push_back({pushes.back().get(), member.weight(), member.scale()});
     vote.add_digests(pushes.back()->Digest());
   }
   ASSIGN_OR_RETURN(FoldedRound folded,

@@ -13,8 +13,11 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "proto/tensors.h"
+#include "server/model/hyperparameters.h"
 #include "server/optim/clipping.h"
+#include "server/rounds/mode.h"
 #include "server/shard/fold.h"
+#include "server/shard/limits.h"
 #include "server/shard/placement.h"
 
 namespace stepwell::server {
@@ -25,14 +28,6 @@ using PushState = Coordinator::PushState;
 constexpr const char* kOlderVolume =
     ", so its data directory is older than the job; put back the right one, or open the model "
     "again";
-
-// Whether every parameter is in a group, as with PyTorch. `hyperparameters` have been checked.
-bool GroupsCoverAll(const v1::Hyperparameters& hyperparameters, const TensorList& tensors) {
-  int64_t grouped = 0;
-  for (const v1::Group& group : hyperparameters.groups()) grouped += group.params_size();
-  return grouped > 0 &&
-         grouped == std::ranges::count(tensors.values(), v1::ROLE_PARAMETER, &v1::Tensor::role);
-}
 
 }  // namespace
 
@@ -59,12 +54,16 @@ absl::StatusOr<v1::OpenResponse::Opened> Driver::Open(const v1::OpenRequest& req
 
   const Roster& roster = state_->roster();
   stored::JournalEntry entry;
+  const v1::Mode mode = IsSet(request.mode()) ? WithDefaults(request.mode()) : roster.mode();
   ASSIGN_OR_RETURN(*entry.mutable_opened(),
-                   roster.PlanOpen(request.worker(),
-                                   request.mode().has_sync() ? request.mode() : roster.mode()));
+                   state_->coordinator().PlanOpen(request.worker(), mode, kMaxWorkers));
   if (request.has_hyperparameters()) {
-    if (!adopting) RETURN_IF_ERROR(CheckHyperparameters(request.hyperparameters()));
-    if (adopting) entry.mutable_opened()->set_run_id(request.run_id());
+    if (adopting) {
+      entry.mutable_opened()->set_run_id(request.run_id());
+    } else {
+      RETURN_IF_ERROR(CheckHyperparameters(request.hyperparameters(), header.hyperparameters(),
+                                           state_->tensors()));
+    }
     *entry.mutable_opened()->mutable_hyperparameters() = request.hyperparameters();
     entry.DiscardUnknownFields();
   }
@@ -140,24 +139,29 @@ absl::Status Driver::CheckHeld(const v1::Version& held) const {
   return absl::OkStatus();
 }
 
-absl::StatusOr<bool> Driver::Push(const v1::Session& session, v1::Push push,
-                                  std::unique_ptr<StagedValues> values, const absl::Status& room) {
+bool Driver::AdvanceTo(absl::Time now, const absl::flat_hash_set<uint64_t>& heard) {
+  state_->coordinator().AdvanceTo(now, heard);
+  return StepIfReady();
+}
+
+absl::StatusOr<Driver::Admission> Driver::Push(const v1::Session& session, v1::Push push,
+                                               std::unique_ptr<StagedValues> values,
+                                               const absl::Status& room) {
   RETURN_IF_ERROR(CheckSession(session));
   RETURN_IF_ERROR(CheckHeld(push.held()));
   Coordinator& coordinator = state_->coordinator();
   ASSIGN_OR_RETURN(const PushState known, coordinator.Lookup(session, push.sequence()));
-  if (known != PushState::kUnknown) return true;
+  if (known != PushState::kUnknown) return Admission{.retry = true};
 
   // This may be the retry of a commit that is in doubt, which must not be told that it was refused.
   if (context_.journaling()) RETURN_IF_ERROR(context_.volume.health());
-  RETURN_IF_ERROR(room);
-  if (push.has_hyperparameters()) {
-    // A later release might know them, and replay the step differently.
-    push.mutable_hyperparameters()->DiscardUnknownFields();
-    RETURN_IF_ERROR(CheckHyperparameters(push.hyperparameters()));
-  } else {
-    *push.mutable_hyperparameters() = state_->header().hyperparameters();
+  if (std::optional<v1::Outcome> late = coordinator.TurnAway(session, push)) {
+    context_.observer.OnPushTurnedAway(state_->header().name());
+    return Admission{.turned_away = std::move(late)};
   }
+  RETURN_IF_ERROR(room);
+  RETURN_IF_ERROR(
+      SettleHyperparameters(push, state_->header().hyperparameters(), state_->tensors()));
   if (context_.journaling()) {
     RETURN_IF_ERROR(context_.CheckDiskRoom(state_->shard().value_bytes(), "this step"));
   }
@@ -168,7 +172,7 @@ absl::StatusOr<bool> Driver::Push(const v1::Session& session, v1::Push push,
   push_gap_ = now - std::exchange(pushed_at_, now);
   context_.Pass(Point::kStaged);
   StepIfReady(session.worker());
-  return false;
+  return Admission();
 }
 
 absl::StatusOr<bool> Driver::IsCommitted(const v1::Session& session, uint64_t sequence) const {
@@ -189,9 +193,10 @@ absl::Status Driver::Close(const v1::Session& session) {
   return absl::OkStatus();
 }
 
-void Driver::StepIfReady(std::string_view last_worker) {
+bool Driver::StepIfReady(std::string_view last_worker) {
   std::optional<stored::Stepped> stepped = state_->coordinator().PlanStep();
-  if (!stepped) return;
+  if (!stepped) return false;
+  ResolveSchedule(*stepped);
   const absl::Status status = Step(*std::move(stepped), last_worker);
   dropping_ = !status.ok();
   if (dropping_) {
@@ -204,13 +209,17 @@ void Driver::StepIfReady(std::string_view last_worker) {
     context_.observer.OnRoundDropped(state_->header().name());
   }
   staged_.clear();
+  return true;
 }
 
 absl::Status Driver::Step(stored::Stepped stepped, std::string_view last_worker) {
   const absl::Time start = absl::Now();
   std::vector<Contribution> contributions;
-  for (const auto& [worker, push] : state_->coordinator().round()) {
-    if (!push.skip()) contributions.push_back({staged_.at(worker).get(), WeightOf(push)});
+  std::vector<uint64_t> staleness;
+  for (const auto& [worker, pending] : state_->coordinator().round()) {
+    if (pending.push.skip()) continue;
+    contributions.push_back({staged_.at(worker).get(), pending.weight(), pending.scale});
+    staleness.push_back(pending.staleness);
   }
 
   // Every shard folds and journals its own part, all at once.
@@ -253,6 +262,7 @@ absl::Status Driver::Step(stored::Stepped stepped, std::string_view last_worker)
                     .prepare = absl::Now() - start,
                     .last_worker = last_worker,
                     .last_worker_delay = push_gap_,
+                    .staleness = staleness,
                     .outcome = &entry.stepped().outcome()};
 
   RETURN_IF_ERROR(state_->Commit(entry, std::move(folded->chunks), &report));
@@ -270,21 +280,22 @@ peer::Order Driver::Proposal(const stored::Stepped& stepped) const {
   peer::Order::Step& step = *order.mutable_step();
   step.mutable_stepped()->mutable_outcome()->set_step(stepped.outcome().step());
   *step.mutable_stepped()->mutable_hyperparameters() = stepped.hyperparameters();
-  for (const auto& [worker, push] : state_->coordinator().round()) {
-    if (push.skip()) continue;
+  for (const auto& [worker, pending] : state_->coordinator().round()) {
+    if (pending.push.skip()) continue;
     peer::Order::Step::Member& member = *step.add_members();
     member.set_worker(worker);
     member.set_session(state_->roster().seats().at(worker).stored.session());
-    member.set_sequence(push.sequence());
-    member.set_weight(WeightOf(push));
+    member.set_sequence(pending.push.sequence());
+    member.set_weight(pending.weight());
+    member.set_scale(pending.scale);
   }
   return order;
 }
 
 absl::Status Driver::CheckSameTensors(const Cluster::Reports& votes) const {
   int member = 0;
-  for (const auto& [worker, push] : state_->coordinator().round()) {
-    if (push.skip()) continue;
+  for (const auto& [worker, pending] : state_->coordinator().round()) {
+    if (pending.push.skip()) continue;
     const uint64_t digest = staged_.at(worker)->Digest();
     for (const peer::Report& vote : votes.by_follower) {
       if (member < vote.digests_size() && vote.digests(member) == digest) continue;
@@ -294,16 +305,6 @@ absl::Status Driver::CheckSameTensors(const Cluster::Reports& votes) const {
     ++member;
   }
   return absl::OkStatus();
-}
-
-absl::Status Driver::CheckHyperparameters(const v1::Hyperparameters& hyperparameters) const {
-  const v1::Optimizer& own = state_->header().hyperparameters().optimizer();
-  if (hyperparameters.optimizer().kind_case() != own.kind_case()) {
-    return InvalidArgument("the model's optimizer is ", OptimizerName(own), ", not ",
-                           OptimizerName(hyperparameters.optimizer()),
-                           "; keep to that kind, or use a new model name");
-  }
-  return OptimizerAdaptor::Create(hyperparameters, state_->tensors()).status();
 }
 
 absl::StatusOr<std::vector<uint32_t>> Driver::SelectNew(const TensorList& upload) const {

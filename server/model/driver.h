@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -18,6 +19,12 @@ namespace stepwell::server {
 // call that fails has changed nothing. Not thread-safe.
 class Driver {
  public:
+  // What became of a push when it was handed in. If neither is set, it joined the round.
+  struct Admission {
+    bool retry = false;
+    std::optional<v1::Outcome> turned_away;
+  };
+
   Driver(Context& context, std::unique_ptr<ModelState> state);
 
   ModelState& state() { return *state_; }
@@ -38,11 +45,13 @@ class Driver {
   // StateLost if a client holds more than the model does.
   absl::Status CheckHeld(const v1::Version& held) const;
 
-  // Puts a push in the round, unless it is a retry, and takes the step if the round is now
-  // complete. `room` is the refusal that a new push gets if there is no room for it; a retry needs
-  // none. Returns whether it was a retry.
-  absl::StatusOr<bool> Push(const v1::Session& session, v1::Push push,
-                            std::unique_ptr<StagedValues> values, const absl::Status& room);
+  // As in Coordinator. Returns whether that has closed the round.
+  bool AdvanceTo(absl::Time now, const absl::flat_hash_set<uint64_t>& heard);
+
+  // Puts a push in the round, unless it is a retry or too stale, and takes the step if the round is
+  // now complete. `room` is the refusal that a push gets if it needs room and there is none.
+  absl::StatusOr<Admission> Push(const v1::Session& session, v1::Push push,
+                                 std::unique_ptr<StagedValues> values, const absl::Status& room);
 
   // Whether a push that Push accepted has been committed. Fails if it never will be.
   absl::StatusOr<bool> IsCommitted(const v1::Session& session, uint64_t sequence) const;
@@ -55,11 +64,11 @@ class Driver {
 
  private:
   absl::Status Adopt(const v1::OpenRequest& request, const TensorList& declared);
-  absl::Status CheckHyperparameters(const v1::Hyperparameters& hyperparameters) const;
   // The positions in `upload` of what the model does not have yet.
   absl::StatusOr<std::vector<uint32_t>> SelectNew(const TensorList& upload) const;
   // `last_worker` is the one whose push has just been admitted, if that is what has changed.
-  void StepIfReady(std::string_view last_worker = {});
+  // Returns whether the round has closed, for better or worse.
+  bool StepIfReady(std::string_view last_worker = {});
   absl::Status Step(stored::Stepped stepped, std::string_view last_worker);
   peer::Order Proposal(const stored::Stepped& stepped) const;
   absl::Status CheckSameTensors(const Cluster::Reports& votes) const;

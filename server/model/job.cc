@@ -6,6 +6,7 @@
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "server/model/requests.h"
+#include "server/rounds/mode.h"
 #include "server/shard/limits.h"
 
 namespace stepwell::server {
@@ -41,8 +42,7 @@ absl::StatusOr<stored::ModelHeader> HeaderOf(const v1::Job& job) {
   header.set_run_id(job.run_id());
   *header.mutable_hyperparameters() = job.hyperparameters();
   stored::Rounds& rounds = *header.mutable_rounds();
-  *rounds.mutable_mode() = job.mode();
-  if (!job.mode().has_sync()) rounds.mutable_mode()->mutable_sync()->set_workers(1);
+  *rounds.mutable_mode() = WithDefaults(job.mode());
   rounds.set_step(job.step());
   if (job.step() > 0) rounds.add_outcomes()->set_step(job.step());
 
@@ -53,7 +53,7 @@ absl::StatusOr<stored::ModelHeader> HeaderOf(const v1::Job& job) {
     RETURN_IF_ERROR(CheckCursor(worker.cursor()));
     present += worker.absent() ? 0 : 1;
     if (!names.insert(worker.name()).second || names.size() > 2 * kMaxWorkers ||
-        present > rounds.mode().sync().workers()) {
+        present > (HasLeases(job.mode()) ? kMaxWorkers : rounds.mode().sync().workers())) {
       return InvalidArgument("the job lists a worker twice, or more of them than its mode has");
     }
     stored::Seat& seat = *rounds.add_seats();

@@ -9,6 +9,7 @@
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "server/rounds/awaited.h"
+#include "server/rounds/mode.h"
 
 namespace stepwell::server {
 
@@ -25,13 +26,15 @@ struct Lobby::Room {
     return names;
   }
 
+  bool complete() const { return guests.size() >= mode.sync().workers(); }
+
   std::string DescribeAwaited() const {
-    if (guests.size() < workers) return server::DescribeAwaited(Names(), {}, workers);
+    if (!complete()) return server::DescribeAwaited(Names(), {}, mode.sync().workers());
     return "the first worker to send the initial values";
   }
 
   std::string model;
-  uint32_t workers = 0;
+  v1::Mode mode;
   std::map<std::string, Guest, WorkerOrder> guests;
   uint64_t founder = 0;  // The ticket whose turn it is.
   bool confirmed = false;
@@ -41,14 +44,14 @@ struct Lobby::Room {
 
 absl::StatusOr<std::unique_ptr<Lobby::Ticket>> Lobby::Enter(const std::string& model,
                                                             const std::string& worker,
-                                                            uint32_t workers, bool has_values) {
+                                                            const v1::Mode& mode, bool has_values) {
   const absl::MutexLock lock(&mu_);
   std::shared_ptr<Room>& room = rooms_[model];
-  if (!room) room = std::make_shared<Room>(Room{.model = model, .workers = std::max(workers, 1U)});
+  if (!room) room = std::make_shared<Room>(Room{.model = model, .mode = WithDefaults(mode)});
   const auto earlier = room->guests.find(worker);
-  const bool no_seat = earlier == room->guests.end() && room->guests.size() == room->workers;
-  if (no_seat || (workers != 0 && workers != room->workers)) {
-    return InvalidArgument("the model is being created for Sync(", room->workers, ") by ",
+  const bool no_seat = earlier == room->guests.end() && room->mode.has_sync() && room->complete();
+  if (no_seat || (IsSet(mode) && DescribeMode(mode) != DescribeMode(room->mode))) {
+    return InvalidArgument("the model is being created for ", DescribeMode(room->mode), " by ",
                            DescribeWorkers(room->Names()),
                            "; give every worker the same mode, and start only that many");
   }
@@ -69,7 +72,7 @@ std::vector<ModelOverview> Lobby::Survey() const {
     model.forming = true;
     model.waiting = absl::Now() - room->since;
     model.status.set_name(name);
-    model.status.mutable_mode()->mutable_sync()->set_workers(room->workers);
+    *model.status.mutable_mode() = room->mode;
     model.status.set_waiting_for(room->DescribeAwaited());
     for (const auto& [worker, guest] : room->guests) model.status.add_workers()->set_name(worker);
   }
@@ -91,7 +94,7 @@ Lobby::Ticket::~Ticket() {
   lobby_.changed_.SignalAll();
 }
 
-uint32_t Lobby::Ticket::workers() const { return room_->workers; }
+const v1::Mode& Lobby::Ticket::mode() const { return room_->mode; }
 
 absl::StatusOr<bool> Lobby::Ticket::AwaitTurn(Waiter& waiter) {
   const absl::MutexLock lock(&lobby_.mu_);
@@ -101,7 +104,7 @@ absl::StatusOr<bool> Lobby::Ticket::AwaitTurn(Waiter& waiter) {
       RETURN_IF_ERROR(*outcome);
       return false;
     }
-    if (room_->guests.size() == room_->workers && room_->founder == 0) {
+    if (room_->complete() && room_->founder == 0) {
       const auto first = std::ranges::find_if(
           room_->guests, [](const auto& guest) { return guest.second.has_values; });
       if (first == room_->guests.end()) {

@@ -14,9 +14,9 @@
 
 namespace stepwell::server {
 
-// Where workers wait for a model that does not exist yet. Its initial values must not depend on who
-// was quickest, so they are those of the first worker in order, chosen once all have come.
-// Thread-safe.
+// Where workers wait for a model that does not exist yet. In Sync its initial values must not
+// depend on who was quickest, so they are those of the first worker in order, chosen once all have
+// come. In the other modes the first to come need wait for nobody. Thread-safe.
 class Lobby {
  private:
   struct Room;
@@ -30,8 +30,8 @@ class Lobby {
     Ticket& operator=(const Ticket&) = delete;
     ~Ticket();
 
-    // How many workers the model is for.
-    uint32_t workers() const;
+    // With its defaults filled in.
+    const v1::Mode& mode() const;
 
     // Blocks. Returns true when this worker is to send its values, and false when another has
     // created the model. NotFound if no worker has values; Fenced if this one has come in again.
@@ -53,10 +53,10 @@ class Lobby {
     const uint64_t number_;
   };
 
-  // `workers` is 0 to go along with the others. InvalidArgument if they expect another number, or
+  // `mode` is unset to go along with the others. InvalidArgument if they expect another, or
   // if there are enough of them already.
   absl::StatusOr<std::unique_ptr<Ticket>> Enter(const std::string& model, const std::string& worker,
-                                                uint32_t workers, bool has_values);
+                                                const v1::Mode& mode, bool has_values);
 
   // The models that workers are waiting to create.
   std::vector<ModelOverview> Survey() const;

@@ -6,6 +6,7 @@
 #include "base/status_macros.h"
 #include "server/model/job.h"
 #include "server/model/requests.h"
+#include "server/rounds/mode.h"
 
 namespace stepwell::server {
 
@@ -27,12 +28,15 @@ absl::StatusOr<v1::OpenResponse::Opened> Model::Open(const v1::OpenRequest& requ
                                                      const TensorList& declared) {
   const absl::MutexLock lock(&mu_);
   RETURN_IF_ERROR(CheckAlive());
+  Tick();
   auto opened = driver_->Open(request, declared);
+  if (opened.ok()) Tick(&opened->session());
   Publish();
   return opened;
 }
 
 absl::StatusOr<std::unique_ptr<StagedValues>> Model::BeginPush(const v1::Session& session) {
+  Heartbeat(session);
   absl::ReleasableMutexLock lock(&mu_);
   RETURN_IF_ERROR(CheckAlive());
   RETURN_IF_ERROR(driver_->CheckSession(session));
@@ -51,29 +55,62 @@ absl::StatusOr<Reading> Model::Push(const v1::Session& session, v1::Push push,
   const v1::Version held = push.held();
 
   const absl::MutexLock lock(&mu_);
-  RETURN_IF_ERROR(CheckAlive());
-  ASSIGN_OR_RETURN(const bool retry,
+  RETURN_IF_ERROR(AwaitLaggards(session, waiter));
+  ASSIGN_OR_RETURN(Driver::Admission admission,
                    driver_->Push(session, std::move(push), std::move(values), room));
-  if (driver_->state().coordinator().round().empty()) Publish();
-
-  while (true) {
-    ASSIGN_OR_RETURN(const bool committed, driver_->IsCommitted(session, sequence));
-    if (committed) break;
-    const Coordinator& coordinator = driver_->state().coordinator();
-    RETURN_IF_ERROR(waiter.Wait(mu_, changed_, [&] { return coordinator.DescribeAwaited(); }));
-    RETURN_IF_ERROR(CheckAlive());
+  if (!admission.turned_away) {
+    if (driver_->state().coordinator().round().empty()) Publish();
+    RETURN_IF_ERROR(AwaitCommit(session, sequence, waiter));
+    RETURN_IF_ERROR(AwaitLaggards(session, waiter));
   }
+
   ModelState& state = driver_->state();
   // A retry may mean that a follower was not where the lead thought, and a pin puts that right.
+  const bool still = !admission.retry && !HasLeases(state.roster().mode());
   ASSIGN_OR_RETURN(Reading reading,
-                   state.Read(held, retry ? Extent::kValues : Extent::kWhileStill));
-  *reading.header.mutable_outcome() = state.coordinator().OutcomeFor(session.worker());
+                   state.Read(held, still ? Extent::kWhileStill : Extent::kValues));
+  *reading.header.mutable_outcome() = admission.turned_away
+                                          ? *std::move(admission.turned_away)
+                                          : state.coordinator().OutcomeFor(session.worker());
   return reading;
+}
+
+absl::Status Model::AwaitLaggards(const v1::Session& session, Waiter& waiter) {
+  while (true) {
+    RETURN_IF_ERROR(CheckAlive());
+    Tick(&session);
+    RETURN_IF_ERROR(driver_->CheckSession(session));
+    const Coordinator& coordinator = driver_->state().coordinator();
+    if (!coordinator.IsHeldBack(session.worker())) return absl::OkStatus();
+    RETURN_IF_ERROR(waiter.Wait(mu_, changed_, [&] { return coordinator.DescribeLaggards(); }));
+  }
+}
+
+absl::Status Model::AwaitCommit(const v1::Session& session, uint64_t sequence, Waiter& waiter) {
+  while (true) {
+    ASSIGN_OR_RETURN(const bool committed, driver_->IsCommitted(session, sequence));
+    if (committed) return absl::OkStatus();
+    const Coordinator& coordinator = driver_->state().coordinator();
+    RETURN_IF_ERROR(waiter.Wait(
+        mu_, changed_, [&] { return coordinator.DescribeAwaited(); }, coordinator.GraceLeft()));
+    RETURN_IF_ERROR(CheckAlive());
+    Tick(&session);
+  }
+}
+
+void Model::Tick(const v1::Session* caller) {
+  const ModelState& state = driver_->state();
+  if (!HasLeases(state.roster().mode())) return;
+  if (caller != nullptr) heartbeats_.Add(*caller);
+  if (driver_->AdvanceTo(context_.options.clock(), heartbeats_.Take(state.header().generation()))) {
+    Publish();
+  }
 }
 
 absl::StatusOr<Reading> Model::Pull(const v1::PullRequest& request, Waiter& waiter) {
   RETURN_IF_ERROR(CheckEncoding(request.encoding()));
   if (!request.checkpoint().empty()) return store_.ReadCheckpoint(request);
+  if (request.has_session()) Heartbeat(request.session());
   const absl::MutexLock lock(&mu_);
   uint64_t generation = request.held().generation();
   while (true) {
@@ -83,7 +120,7 @@ absl::StatusOr<Reading> Model::Pull(const v1::PullRequest& request, Waiter& wait
     ModelState& state = driver_->state();
     if (generation == 0) generation = state.header().generation();
     if (!request.has_after() || state.roster().step() > request.after() ||
-        state.roster().finished() || state.header().generation() != generation) {
+        state.coordinator().finished() || state.header().generation() != generation) {
       auto reading = state.Read(request.held(),
                                 request.optimizer_state() ? Extent::kWithState : Extent::kValues);
       if (reading.ok() && request.job()) {
@@ -118,6 +155,7 @@ absl::Status Model::Upload(const v1::Session& session, const TensorListRef& uplo
 absl::Status Model::Close(const v1::Session& session) {
   const absl::MutexLock lock(&mu_);
   RETURN_IF_ERROR(CheckAlive());
+  Tick();
   absl::Status status = driver_->Close(session);
   Publish();
   return status;
@@ -154,6 +192,7 @@ ModelOverview Model::Survey() {
 void Model::Publish() {
   v1::ModelStatus status = driver_->state().Status();
   const Progress progress = CurrentProgress();
+  leased_ = HasLeases(status.mode());
   changed_.SignalAll();
   const absl::MutexLock lock(&status_mu_);
   status_.Swap(&status);

@@ -11,6 +11,7 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
 #include "server/model/driver.h"
+#include "server/model/heartbeats.h"
 #include "server/model/model_store.h"
 #include "server/model/overview.h"
 #include "server/model/reading.h"
@@ -25,7 +26,8 @@ using ReceiveValues = absl::FunctionRef<absl::Status(StagedValues& values)>;
 // takes the step itself, so a small step changes threads nowhere. Values are received and sent, and
 // records written, outside the lock.
 //
-// Every call but Status and Survey may block. All fail with NotFound once the model is deleted.
+// Every call but Heartbeat, Status and Survey may block. All fail with NotFound once the model is
+// deleted.
 class Model {
  public:
   // `state` is the model's snapshot, or has been replayed from it.
@@ -53,6 +55,9 @@ class Model {
   absl::Status Upload(const v1::Session& session, const TensorListRef& upload,
                       ReceiveValues receive);
   absl::Status Close(const v1::Session& session);
+  void Heartbeat(const v1::Session& session) {
+    if (leased_) heartbeats_.Add(session);
+  }
 
   // While a step is under way, this is the status as of the one before.
   v1::ModelStatus Status();
@@ -62,8 +67,8 @@ class Model {
 
   // Replaces the snapshot and empties the journal, if anything has changed.
   absl::Status Snapshot();
-  // Brings back followers that have restarted, and takes a snapshot or an automatic checkpoint if
-  // one is due. For one thread at a time.
+  // Lets leases and grace run out, brings back followers that have restarted, and takes a snapshot
+  // or an automatic checkpoint if one is due. For one thread at a time.
   void Maintain();
 
   absl::StatusOr<v1::Checkpoint> CreateCheckpoint(const std::string& name, uint64_t request_id);
@@ -90,6 +95,12 @@ class Model {
   };
 
   absl::Status CheckAlive() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) { return gone_; }
+  // Outside Sync: brings the rounds up to the present, which may take a step. `caller` is heard.
+  void Tick(const v1::Session* caller = nullptr) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  absl::Status AwaitLaggards(const v1::Session& session, Waiter& waiter)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  absl::Status AwaitCommit(const v1::Session& session, uint64_t sequence, Waiter& waiter)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   // After any change: refreshes what Status shows, and wakes whoever waits.
   void Publish() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   Progress CurrentProgress() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
@@ -120,6 +131,8 @@ class Model {
   const uint64_t import_request_id_;
   const ModelStore store_;
   std::atomic<bool> deleted_ = false;
+  std::atomic<bool> leased_ = false;  // Whether its mode has leases, as last published.
+  Heartbeats heartbeats_;
 
   // Held while a record is written or removed.
   absl::Mutex records_mu_ ABSL_ACQUIRED_BEFORE(mu_);

@@ -110,6 +110,10 @@ void Model::SummarizeCheckpoints() {
 }
 
 void Model::Maintain() {
+  if (leased_) {
+    const absl::MutexLock lock(&mu_);
+    if (gone_.ok()) Tick();
+  }
   if (!deleted() && !context_.options.manual) SummarizeCheckpoints();
   if (deleted() || !cluster_.health().ok()) return;
   if (cluster_.followers() > 0) SettleFollowers();
@@ -172,10 +176,12 @@ void Model::PruneFollowers() {
   if (!gone_.ok()) return;
   peer::Order order;
   *order.mutable_anchor() = driver_->state().remote().anchor();
-  const Roster& roster = driver_->state().roster();
+  const Coordinator& coordinator = driver_->state().coordinator();
+  const Roster& roster = coordinator.roster();
   order.mutable_prune()->set_last_session(roster.last_session());
   for (const auto& [worker, seat] : roster.seats()) {
-    if (seat.working()) (*order.mutable_prune()->add_seats() = seat.stored).clear_cursor();
+    if (!coordinator.IsLive(seat)) continue;
+    (*order.mutable_prune()->add_seats() = seat.stored).clear_cursor();
   }
   lock.Release();
   WarnOnFailure(store_.PruneFollowers(std::move(order)), "free the followers' space of");

@@ -250,7 +250,7 @@ absl::StatusOr<Reading> ModelState::Read(const v1::Version& held, Extent extent)
   }
   reading.tensors = shard_.Pin(claim);
   reading.header.set_first_tensor(claim.held_tensors());
-  reading.header.set_finished(roster().finished());
+  reading.header.set_finished(coordinator_.finished());
   v1::Version& version = *reading.header.mutable_version();
   version.set_generation(header_.generation());
   version.set_step(roster().step());
@@ -286,10 +286,11 @@ v1::ModelStatus ModelState::Status() const {
     worker.set_name(name);
     worker.set_pushed(coordinator_.round().contains(name));
     worker.set_finished(!seat.working());
+    worker.set_lapsed(HasLeases(roster().mode()) && seat.working() && !coordinator_.IsLive(seat));
     worker.set_step(seat.stored.step());
   }
   if (!coordinator_.round().empty()) status.set_waiting_for(coordinator_.DescribeAwaited());
-  status.set_finished(roster().finished());
+  status.set_finished(coordinator_.finished());
   status.set_diverged(header_.diverged());
   if (roster().last_outcome() != nullptr) *status.mutable_last_outcome() = *roster().last_outcome();
   status.mutable_shard_bytes()->Add(shard_bytes_.begin(), shard_bytes_.end());

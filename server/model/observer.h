@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -26,6 +27,7 @@ struct StepReport {
   std::string_view last_worker;
   absl::Duration last_worker_delay;
 
+  std::span<const uint64_t> staleness;  // Of each contributor.
   const v1::Outcome* outcome = nullptr;
   const v1::Hyperparameters* hyperparameters = nullptr;
 };
@@ -38,6 +40,7 @@ class Observer {
 
   virtual void OnStep(const std::string& /*model*/, const StepReport& /*report*/) {}
   virtual void OnRoundDropped(const std::string& /*model*/) {}
+  virtual void OnPushTurnedAway(const std::string& /*model*/) {}
   virtual void OnSnapshot(const absl::Status& /*result*/, absl::Duration /*elapsed*/) {}
   virtual void OnModelDeleted(const std::string& /*model*/) {}
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
@@ -42,6 +43,12 @@ struct ModelOptions {
   absl::Duration pin_lease = absl::Seconds(30);
 
   MemoryObserver* memory_observer = nullptr;  // If set, it outlives the models.
+
+  // What leases and grace are measured by. It never goes back, and only differences mean anything.
+  std::function<absl::Time()> clock = [] {
+    return absl::UnixEpoch() +
+           absl::FromChrono(std::chrono::steady_clock::now().time_since_epoch());
+  };
 
   // For tests of recovery. If set, it is called at each Point, often under a model's lock.
   std::function<void(Point)> at_point;

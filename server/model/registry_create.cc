@@ -35,8 +35,7 @@ absl::StatusOr<v1::OpenResponse::Opened> Registry::Open(const v1::OpenRequest& r
     }
     if (has_values) RETURN_IF_ERROR(CheckCreation(request.hyperparameters(), *tensors));
     ASSIGN_OR_RETURN(const std::unique_ptr<Lobby::Ticket> ticket,
-                     lobby_.Enter(request.model(), request.worker(),
-                                  request.mode().sync().workers(), has_values));
+                     lobby_.Enter(request.model(), request.worker(), request.mode(), has_values));
     // The model may have appeared between the look and the entry, its room having been dismissed.
     if (Find(request.model()).ok()) continue;
     ASSIGN_OR_RETURN(const bool my_turn, ticket->AwaitTurn(waiter));
@@ -46,7 +45,7 @@ absl::StatusOr<v1::OpenResponse::Opened> Registry::Open(const v1::OpenRequest& r
     header.set_name(request.model());
     header.set_run_id(request.run_id());
     *header.mutable_hyperparameters() = request.hyperparameters();
-    header.mutable_rounds()->mutable_mode()->mutable_sync()->set_workers(ticket->workers());
+    *header.mutable_rounds()->mutable_mode() = ticket->mode();
     header.DiscardUnknownFields();
     const absl::Status status = Create(std::move(header), tensors, [&](StagedValues& values) {
       RETURN_IF_ERROR(receive(values));

@@ -5,6 +5,7 @@
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
+#include "server/rounds/mode.h"
 #include "server/shard/limits.h"
 
 namespace stepwell::server {
@@ -18,8 +19,27 @@ absl::StatusOr<TensorListRef> CheckOpen(const v1::OpenRequest& request) {
 }
 
 absl::Status CheckMode(const v1::Mode& mode) {
-  const uint32_t workers = mode.sync().workers();
-  if (!mode.has_sync() || (workers > 0 && workers <= kMaxWorkers)) return absl::OkStatus();
+  constexpr double kShortestLease = 0.1;
+  constexpr double kLongestWait = 7 * 24 * 3600;
+  constexpr double kLargestExponent = 16;
+  const auto within = [](const char* option, double value, double least, double most) {
+    if (value >= least && value <= most) return absl::OkStatus();
+    return InvalidArgument(option, " must be from ", least, " to ", most, ", not ", value);
+  };
+  const v1::Mode filled = WithDefaults(mode);
+  if (const v1::Mode::Elastic& elastic = filled.elastic(); filled.has_elastic()) {
+    RETURN_IF_ERROR(within("Elastic's min_workers", elastic.min_workers(), 1, kMaxWorkers));
+    RETURN_IF_ERROR(within("Elastic's grace", elastic.grace(), 0, kLongestWait));
+    return within("Elastic's lease", elastic.lease(), kShortestLease, kLongestWait);
+  }
+  if (const v1::Mode::Async& async = filled.asynchronous(); filled.has_asynchronous()) {
+    RETURN_IF_ERROR(within("Async's pushes_per_step", async.pushes_per_step(), 1, kMaxWorkers));
+    RETURN_IF_ERROR(
+        within("Async's staleness_exponent", async.staleness_exponent(), 0, kLargestExponent));
+    return within("Async's lease", async.lease(), kShortestLease, kLongestWait);
+  }
+  const uint32_t workers = filled.sync().workers();
+  if (workers > 0 && workers <= kMaxWorkers) return absl::OkStatus();
   return InvalidArgument("Sync takes 1 to ", kMaxWorkers, " workers, not ", workers);
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <string>
 #include <utility>
@@ -23,14 +24,17 @@ class Waiter {
   Waiter(Report report, absl::Time first_report)
       : report_(std::move(report)), next_report_(first_report) {}
 
-  // Lets go of `mu` until `changed` is signalled or for a short while, so call it in a loop.
+  // Lets go of `mu` until `changed` is signalled or for a short while, and `at_most` that long, so
+  // call it in a loop.
   absl::Status Wait(absl::Mutex& mu, absl::CondVar& changed,
-                    absl::FunctionRef<std::string()> reason) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu) {
+                    absl::FunctionRef<std::string()> reason,
+                    absl::Duration at_most = absl::InfiniteDuration())
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu) {
     constexpr absl::Duration kInterval = absl::Milliseconds(50);
     const absl::Time now = absl::Now();
     if (next_report_ == absl::InfiniteFuture()) next_report_ = now + kInterval;
     if (now < next_report_) {
-      changed.WaitWithDeadline(&mu, next_report_);
+      changed.WaitWithDeadline(&mu, std::min(next_report_, now + at_most));
       return absl::OkStatus();
     }
     next_report_ = now + kInterval;

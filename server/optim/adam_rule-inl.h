@@ -11,6 +11,7 @@
 
 #include "absl/status/status.h"
 #include "server/optim/options.h"
+#include "server/optim/power.h"
 #include "server/optim/update_rule-inl.h"
 
 HWY_BEFORE_NAMESPACE();

@@ -34,6 +34,15 @@ std::string DescribeAwaited(const std::vector<std::string>& present,
   return absl::StrJoin(parts, " and ");
 }
 
+std::string DescribeAwaitedQuorum(const std::vector<std::string>& silent, size_t missing) {
+  std::vector<std::string> parts;
+  if (!silent.empty()) parts.push_back(DescribeWorkers(silent) + " to push");
+  if (missing > 0) {
+    parts.push_back(absl::StrCat(missing, " more worker", missing == 1 ? "" : "s", " to join"));
+  }
+  return absl::StrJoin(parts, " and ");
+}
+
 std::string DescribeWorkers(const std::vector<std::string>& workers) {
   std::string text = workers.size() == 1 ? "worker " : "workers ";
   const size_t named = std::min(workers.size(), kMostNamed);

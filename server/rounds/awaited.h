@@ -11,6 +11,9 @@ namespace stepwell::server {
 std::string DescribeAwaited(const std::vector<std::string>& present,
                             const std::vector<std::string>& silent, size_t expected);
 
+// As above, for a round that takes any workers, and is `missing` some for its quorum.
+std::string DescribeAwaitedQuorum(const std::vector<std::string>& silent, size_t missing);
+
 // `worker "a"`, or `workers "a", "b"`, shortened if there are many.
 std::string DescribeWorkers(const std::vector<std::string>& workers);
 

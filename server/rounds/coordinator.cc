@@ -1,15 +1,15 @@
 #include "server/rounds/coordinator.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
-#include <vector>
 
 #include "absl/strings/strip.h"
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "google/protobuf/util/message_differencer.h"
-#include "server/rounds/awaited.h"
+#include "server/rounds/mode.h"
 
 namespace stepwell::server {
 namespace {
@@ -36,12 +36,12 @@ std::optional<std::string> Difference(const v1::Hyperparameters& a, const v1::Hy
 void AverageScalars(const Coordinator::Round& round, v1::Outcome& outcome) {
   std::map<std::string, double> weights;
   auto& scalars = *outcome.mutable_scalars();
-  for (const auto& [worker, push] : round) {
-    for (const auto& [name, value] : push.scalars()) weights[name] += WeightOf(push);
+  for (const auto& [worker, pending] : round) {
+    for (const auto& [name, value] : pending.push.scalars()) weights[name] += pending.weight();
   }
-  for (const auto& [worker, push] : round) {
-    for (const auto& [name, value] : push.scalars()) {
-      scalars[name] += WeightOf(push) / weights[name] * value;
+  for (const auto& [worker, pending] : round) {
+    for (const auto& [name, value] : pending.push.scalars()) {
+      scalars[name] += pending.weight() / weights[name] * value;
     }
   }
 }
@@ -62,61 +62,92 @@ absl::StatusOr<Coordinator::PushState> Coordinator::Lookup(const v1::Session& se
   }
   const auto pending = round_.find(session.worker());
   if (pending == round_.end()) return PushState::kUnknown;
-  if (pending->second.sequence() == sequence) return PushState::kInRound;
-  return InvalidArgument("push ", pending->second.sequence(), " is still in its round, so push ",
-                         sequence, " cannot join; repeat the first to learn its outcome");
+  if (pending->second.push.sequence() == sequence) return PushState::kInRound;
+  return InvalidArgument("push ", pending->second.push.sequence(),
+                         " is still in its round, so push ", sequence,
+                         " cannot join; repeat the first to learn its outcome");
 }
 
 v1::Outcome Coordinator::OutcomeFor(const std::string& worker) const {
-  v1::Outcome outcome = *roster_.seats().at(worker).outcome;
+  const Roster::Seat& seat = roster_.seats().at(worker);
+  v1::Outcome outcome = *seat.outcome;
+  outcome.set_staleness(seat.stored.staleness());
   outcome.set_applied(std::binary_search(outcome.contributors().begin(),
                                          outcome.contributors().end(), worker, WorkerOrder()));
   return outcome;
 }
 
+uint64_t Coordinator::StalenessOf(const v1::Push& push) const {
+  if (!HasLeases(roster_.mode()) || push.skip() || push.held().generation() == 0) return 0;
+  return roster_.step() - std::min(roster_.step(), push.held().step());
+}
+
+std::optional<v1::Outcome> Coordinator::TurnAway(const v1::Session& session, const v1::Push& push) {
+  const v1::Mode& mode = roster_.mode();
+  if (!HasLeases(mode)) return std::nullopt;
+  const uint64_t staleness = StalenessOf(push);
+  const bool bounded = mode.has_elastic() || mode.asynchronous().has_max_staleness();
+  const uint64_t bound = mode.has_elastic() ? 0 : mode.asynchronous().max_staleness();
+  uint64_t& last = turned_away_[session.worker()];
+  if (push.sequence() > last && !(bounded && staleness > bound)) return std::nullopt;
+  last = std::max(last, push.sequence());
+  v1::Outcome outcome;
+  outcome.set_step(roster_.step());
+  outcome.set_staleness(staleness);
+  return outcome;
+}
+
 absl::Status Coordinator::Admit(const std::string& worker, v1::Push push) {
   const auto other =
-      std::ranges::find_if(round_, [](const auto& entry) { return !entry.second.skip(); });
-  if (!push.skip() && other != round_.end()) {
+      std::ranges::find_if(round_, [](const auto& entry) { return !entry.second.push.skip(); });
+  if (!HasLeases(roster_.mode()) && !push.skip() && other != round_.end()) {
     if (const auto difference =
-            Difference(other->second.hyperparameters(), push.hyperparameters())) {
+            Difference(other->second.push.hyperparameters(), push.hyperparameters())) {
       return InvalidArgument("its hyperparameters disagree with those of worker ",
                              Quoted(other->first), " in this round (", *difference,
                              "); give every worker the same optimizer and schedule");
     }
   }
-  round_.emplace(worker, std::move(push));
+  const uint64_t staleness = StalenessOf(push);
+  // Only the lead works this out, and what it scales is journaled, so libm can do no harm here.
+  const double scale = std::pow(1 + static_cast<double>(staleness),
+                                -roster_.mode().asynchronous().staleness_exponent());
+  round_.emplace(worker, Pending{std::move(push), staleness, scale, leases_.now()});
   return absl::OkStatus();
 }
 
 std::optional<stored::Stepped> Coordinator::PlanStep() const {
-  if (round_.empty() || !roster_.full() || round_.size() < roster_.working()) return std::nullopt;
+  if (!CanClose()) return std::nullopt;
+  const Field field = SurveyField();
   stored::Stepped stepped;
   v1::Outcome& outcome = *stepped.mutable_outcome();
   outcome.set_step(roster_.step() + 1);
-  for (const auto& [worker, push] : round_) {
+  for (const auto& [worker, pending] : round_) {
+    const v1::Push& push = pending.push;
     stored::Stepped::Member& member = *stepped.add_members();
     member.set_worker(worker);
     member.set_sequence(push.sequence());
+    member.set_staleness(pending.staleness);
+    if (roster_.mode().has_asynchronous()) {
+      member.set_clock(field.ClockOf(roster_.seats().at(worker)) + 1);
+    }
     if (push.has_cursor()) member.set_cursor(push.cursor());
     if (push.skip()) continue;
     if (outcome.contributors().empty()) *stepped.mutable_hyperparameters() = push.hyperparameters();
     outcome.add_contributors(worker);
+    outcome.set_staleness(std::max(outcome.staleness(), pending.staleness));
   }
   AverageScalars(round_, outcome);
   return stepped;
 }
 
-std::string Coordinator::DescribeAwaited() const {
-  std::vector<std::string> silent;
-  for (const auto& [worker, seat] : roster_.seats()) {
-    if (seat.working() && !round_.contains(worker)) silent.push_back(worker);
-  }
-  return server::DescribeAwaited(roster_.Joined(), silent, roster_.expected());
-}
-
 void Coordinator::Apply(const stored::Opened& opened) {
-  round_.erase(opened.worker());
+  for (const std::string& worker : {opened.worker(), opened.evicted()}) {
+    const auto seat = roster_.seats().find(worker);
+    if (seat != roster_.seats().end()) leases_.End(seat->second.stored.session());
+    round_.erase(worker);
+    turned_away_.erase(worker);
+  }
   roster_.Apply(opened);
 }
 
@@ -132,6 +163,8 @@ void Coordinator::Apply(const stored::Stepped& stepped) {
 
 void Coordinator::EndSessions() {
   round_.clear();
+  leases_.EndAll();
+  turned_away_.clear();
   roster_.EndSessions();
 }
 

@@ -1,30 +1,46 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <map>
 #include <optional>
 #include <string>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "server/rounds/leases.h"
 #include "server/rounds/roster.h"
 #include "server/rounds/worker_order.h"
 #include "stepwell/stored/records.pb.h"
 
 namespace stepwell::server {
 
-// Decides which pushes make a step. It is a state machine: it does no I/O and sees no tensors. What
-// must last it only proposes, as a journal entry, and takes in once its owner has committed that.
-// The open round is not stored, because after a crash the workers send their pushes again.
-// Not thread-safe.
+// Decides which pushes make a step. It is a state machine: it does no I/O, sees no tensors and
+// reads no clock. What must last it only proposes, as a journal entry, and takes in once its owner
+// has committed that. The open round is not stored, because after a crash the workers send their
+// pushes again. Not thread-safe.
 class Coordinator {
  public:
   enum class PushState { kUnknown, kInRound, kCommitted };
-  using Round = std::map<std::string, v1::Push, WorkerOrder>;
+
+  // A push that waits for its round to close.
+  struct Pending {
+    v1::Push push;
+    uint64_t staleness = 0;
+    double scale = 1;  // On its gradients.
+    absl::Time arrived;
+
+    double weight() const { return push.has_weight() ? push.weight() : 1; }
+  };
+  using Round = std::map<std::string, Pending, WorkerOrder>;
 
   explicit Coordinator(const stored::Rounds& saved) : roster_(saved) {}
 
   const Roster& roster() const { return roster_; }
   const Round& round() const { return round_; }
+
+  // Pushes and steps, in coordinator.cc.
 
   // What has become of a session's push. Fails if no such push can be accepted.
   absl::StatusOr<PushState> Lookup(const v1::Session& session, uint64_t sequence) const;
@@ -32,8 +48,11 @@ class Coordinator {
   // The outcome of a worker's last committed push, as that worker sees it.
   v1::Outcome OutcomeFor(const std::string& worker) const;
 
+  // The outcome of an unknown push, if it is too stale to be admitted.
+  std::optional<v1::Outcome> TurnAway(const v1::Session& session, const v1::Push& push);
+
   // Puts an unknown push in the round. Unless it is a skip, it has its hyperparameters filled in.
-  // InvalidArgument if they are not those of the others.
+  // In Sync, InvalidArgument if they are not those of the others.
   absl::Status Admit(const std::string& worker, v1::Push push);
 
   // The step that the round makes, if it can close, short of what depends on tensors.
@@ -42,20 +61,64 @@ class Coordinator {
   // Forgets the round's pushes, when its step could not be committed.
   void AbortRound() { round_.clear(); }
 
-  // For a Waiting message.
-  std::string DescribeAwaited() const;
-
   void Apply(const stored::Opened& opened);
   void Apply(const stored::Finished& finished);
   void Apply(const stored::Stepped& stepped);
   void EndSessions();
 
+  // Who counts, and who waits for whom, in coordinator_attendance.cc.
+
+  // Moves the clock on, and renews the leases of the sessions that have been `heard` meanwhile.
+  void AdvanceTo(absl::Time now, const absl::flat_hash_set<uint64_t>& heard);
+
+  // The entry that would seat `worker` under `mode`, which has its defaults, or why it gets no
+  // seat.
+  absl::StatusOr<stored::Opened> PlanOpen(const std::string& worker, const v1::Mode& mode,
+                                          size_t most_seats) const;
+
+  // Whether the worker is at work in this generation and, if it needs a lease, has one.
+  bool IsLive(const Roster::Seat& seat) const;
+  // Whether the run is over, though a worker that has lapsed may yet come back to it.
+  bool finished() const;
+
+  // Whether the worker is too far ahead to be answered, or to push again.
+  bool IsHeldBack(const std::string& worker) const;
+  // How long until grace closes the round. Infinite if it is not running.
+  absl::Duration GraceLeft() const;
+
+  // For Waiting messages: what the round waits for, and what a worker that is held back does.
+  std::string DescribeAwaited() const;
+  std::string DescribeLaggards() const;
+
  private:
+  // How far the workers of an Async run have come, counted in pushes.
+  struct Field {
+    uint64_t floor = 0;    // One that joins or comes back is not held to owe more than this.
+    uint64_t slowest = 0;  // Of the live ones.
+    uint64_t limit = UINT64_MAX;
+
+    uint64_t ClockOf(const Roster::Seat& seat) const {
+      return std::max(floor, seat.stored.clock());
+    }
+    bool HoldsBack(const Roster::Seat& seat) const { return ClockOf(seat) > limit; }
+  };
+
+  // How many workers may push to the open round or have done so, and how many it needs.
+  struct Turnout {
+    size_t able = 0;
+    size_t quorum = 0;
+  };
+
+  uint64_t StalenessOf(const v1::Push& push) const;
+  Field SurveyField() const;
+  Turnout CountTurnout() const;
+  bool CanClose() const;
+
   Roster roster_;
   Round round_;
+  Leases leases_;
+  // By worker, its last push to be turned away: a stray copy must not count if the bound is raised.
+  std::map<std::string, uint64_t> turned_away_;
 };
-
-// A push's share of the mean.
-inline double WeightOf(const v1::Push& push) { return push.has_weight() ? push.weight() : 1; }
 
 }  // namespace stepwell::server

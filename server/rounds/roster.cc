@@ -57,13 +57,15 @@ std::vector<std::string> Roster::Joined() const {
 }
 
 bool Roster::NeedsNewRun(const std::string& worker, const v1::Mode& mode) const {
+  if (mode.kind_case() != mode_.kind_case()) return true;
+  if (HasLeases(mode)) return false;
   const auto seat = seats_.find(worker);
   const bool stranger = seat == seats_.end() || seat->second.stored.standing() == kAbsent;
   return finished() || mode.sync().workers() != expected() || (stranger && full());
 }
 
-absl::StatusOr<stored::Opened> Roster::PlanOpen(const std::string& worker,
-                                                const v1::Mode& mode) const {
+absl::StatusOr<stored::Opened> Roster::PlanSyncOpen(const std::string& worker,
+                                                    const v1::Mode& mode) const {
   const bool under_way = std::ranges::any_of(seats_, [](const auto& entry) {
     return entry.second.working() && entry.second.stored.session() != 0;
   });
@@ -75,6 +77,10 @@ absl::StatusOr<stored::Opened> Roster::PlanOpen(const std::string& worker,
             : absl::StrCat(", and cannot change to Sync(", mode.sync().workers(), ")"),
         "; open it as they did, or checkpoint and restore it to start a new run");
   }
+  return NextSession(worker, mode);
+}
+
+stored::Opened Roster::NextSession(const std::string& worker, const v1::Mode& mode) const {
   stored::Opened opened;
   opened.set_worker(worker);
   opened.set_session(last_session_ + 1);
@@ -97,13 +103,18 @@ absl::StatusOr<const Roster::Seat*> Roster::Find(const std::string& worker,
 }
 
 void Roster::Apply(const stored::Opened& opened) {
-  if (NeedsNewRun(opened.worker(), opened.mode())) {
-    for (auto& [worker, seat] : seats_) seat.stored.set_standing(kAbsent);
-    mode_ = opened.mode();
+  if (const bool afresh = NeedsNewRun(opened.worker(), opened.mode()); afresh || opened.new_run()) {
+    for (auto& [worker, seat] : seats_) {
+      // One that has only lapsed may come back, and is welcome in any run of its mode.
+      if (afresh || !seat.working()) seat.stored.set_standing(kAbsent);
+      seat.stored.clear_clock();
+    }
   }
+  mode_ = opened.mode();
+  seats_.erase(opened.evicted());
   Seat& seat = seats_[opened.worker()];
   seat.stored.set_worker(opened.worker());
-  if (seat.stored.standing() == kAbsent) seat.stored.set_standing(kActive);
+  if (seat.stored.standing() == kAbsent || HasLeases(mode_)) seat.stored.set_standing(kActive);
   if (seat.stored.standing() == kFinished) seat.stored.set_standing(kReturning);
   last_session_ = opened.session();
   StartSession(seat, opened.session());
@@ -133,6 +144,8 @@ void Roster::Apply(const stored::Stepped& stepped) {
     seat.stored.set_standing(kActive);
     seat.stored.set_sequence(member.sequence());
     seat.stored.set_step(step());
+    seat.stored.set_staleness(member.staleness());
+    seat.stored.set_clock(member.clock());
     if (member.has_cursor()) seat.stored.set_cursor(member.cursor());
   }
 }

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "server/rounds/mode.h"
 #include "server/rounds/worker_order.h"
 #include "stepwell/stored/records.pb.h"
 
@@ -22,7 +23,7 @@ class Roster {
     stored::Seat stored;
     std::shared_ptr<const v1::Outcome> outcome;  // Of its last committed push, if any.
 
-    // Whether rounds wait for it.
+    // Whether it is in this run, and has not finished.
     bool working() const {
       return stored.standing() == stored::Seat::STANDING_ACTIVE ||
              stored.standing() == stored::Seat::STANDING_RETURNING;
@@ -39,15 +40,21 @@ class Roster {
   uint64_t last_session() const { return last_session_; }
   const Seats& seats() const { return seats_; }
 
-  // The workers that this run expects, those that have joined it, and how many of them are working.
-  size_t expected() const { return mode_.sync().workers(); }
+  // The workers that have joined this run, and how many of them are working.
   std::vector<std::string> Joined() const;
+  size_t joined() const { return joined_; }
   size_t working() const { return working_; }
-  bool full() const { return joined_ == expected(); }
-  bool finished() const { return full() && working_ == 0; }
 
+  // These are for Sync alone.
+  size_t expected() const { return mode_.sync().workers(); }
+  bool full() const { return !HasLeases(mode_) && joined_ == expected(); }
+  bool finished() const { return full() && working_ == 0; }
   // The entry that would seat `worker` under `mode`, or why there is no seat for it.
-  absl::StatusOr<stored::Opened> PlanOpen(const std::string& worker, const v1::Mode& mode) const;
+  absl::StatusOr<stored::Opened> PlanSyncOpen(const std::string& worker,
+                                              const v1::Mode& mode) const;
+
+  // That entry, with no questions asked.
+  stored::Opened NextSession(const std::string& worker, const v1::Mode& mode) const;
 
   // The seat of a current session. Fenced if there is a newer one, and StateLost if it was never
   // given out.

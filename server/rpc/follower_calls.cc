@@ -70,7 +70,7 @@ void AddFollowerCalls(Service& service, Follower& follower, ShardLink& link) {
   });
   service.AddStream({kClientCalls, "Pull", Access::kRead},
                     std::bind_front(ServeClaim, std::ref(follower)));
-  for (const char* method : {"Open", "Upload", "Import", "Close", "CreateCheckpoint",
+  for (const char* method : {"Open", "Upload", "Import", "Close", "Heartbeat", "CreateCheckpoint",
                              "ListCheckpoints", "DeleteCheckpoint", "Restore", "Delete"}) {
     service.AddStream({kClientCalls, method, Access::kRead},
                       [&](FrameStream& /*stream*/) { return CallTheLead(context.options); });

@@ -1,5 +1,6 @@
 // The calls that a lead serves, as does a server that is alone.
 
+#include <functional>
 #include <memory>
 #include <utility>
 
@@ -126,6 +127,20 @@ absl::StatusOr<Response> EmptyUnless(const absl::Status& status) {
   return Response();
 }
 
+// Adds a call that has only a session, and whose answer is only the status that `act` returns.
+template <typename Request, typename Response, typename Act>
+void AddSessionCall(Service& service, Registry& registry, const char* method, Act act) {
+  service.AddUnary<Request>(
+      {kClientCalls, method, Access::kWrite},
+      [&registry, act](const Request& request, Caller& caller) {
+        const v1::Session& session = request.session();
+        const absl::Status allowed = caller.Claim(session.model());
+        const auto model = allowed.ok() ? registry.Find(session) : allowed;
+        return EmptyUnless<Response>(
+            About(session, model.ok() ? std::invoke(act, **model, session) : model.status()));
+      });
+}
+
 void AddRecordCalls(Service& service, Registry& registry) {
   AddModelCall<v1::CreateCheckpointRequest>(
       service, registry, "CreateCheckpoint", Access::kWrite, [](Model& model, const auto& request) {
@@ -165,13 +180,11 @@ void AddLeadCalls(Service& service, Registry& registry, ShardLink* link) {
   add_stream("Pull", Access::kRead, ServePull);
   add_stream("Upload", Access::kWrite, ServeUpload);
   add_stream("Import", Access::kWrite, ServeImport);
-  service.AddUnary<v1::CloseRequest>(
-      {kClientCalls, "Close", Access::kWrite},
-      [&](const v1::CloseRequest& request, Caller& caller) {
-        const absl::Status allowed = caller.Claim(ModelOf(request));
-        const auto model = allowed.ok() ? registry.Find(request.session()) : allowed;
-        return EmptyUnless<v1::CloseResponse>(About(
-            request.session(), model.ok() ? (*model)->Close(request.session()) : model.status()));
+  AddSessionCall<v1::CloseRequest, v1::CloseResponse>(service, registry, "Close", &Model::Close);
+  AddSessionCall<v1::HeartbeatRequest, v1::HeartbeatResponse>(
+      service, registry, "Heartbeat", [](Model& model, const v1::Session& session) {
+        model.Heartbeat(session);
+        return absl::OkStatus();
       });
   AddRecordCalls(service, registry);
 

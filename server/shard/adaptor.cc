@@ -11,12 +11,16 @@
 #include "proto/tensors.h"
 #include "server/optim/clipping.h"
 #include "server/optim/optimizers.h"
+#include "server/optim/schedule.h"
 
 namespace stepwell::server {
 
 absl::StatusOr<OptimizerAdaptor> OptimizerAdaptor::Create(
     const v1::Hyperparameters& hyperparameters, const TensorList& tensors) {
   RETURN_IF_ERROR(optim::ValidateClip(hyperparameters.clip()));
+  if (hyperparameters.has_schedule()) {
+    RETURN_IF_ERROR(optim::ValidateSchedule(hyperparameters.schedule()));
+  }
   OptimizerAdaptor adaptor;
   RETURN_IF_ERROR(adaptor.AddRule(hyperparameters.optimizer()));
   for (const v1::Group& group : hyperparameters.groups()) {

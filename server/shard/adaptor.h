@@ -33,6 +33,7 @@ class OptimizerAdaptor {
 
   // The state that a parameter needs. One added since Create is in no group.
   const optim::SlotSpecs& slots(uint32_t tensor) const { return RuleFor(tensor).slots; }
+  double lr(uint32_t tensor) const { return RuleFor(tensor).lr; }
 
   // Whether Equip would have nothing to do.
   bool IsEquipped(uint32_t tensor, Chunk& chunk) const;

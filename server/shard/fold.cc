@@ -31,14 +31,14 @@ class ChunkFold {
   double sum_of_squares = 0;
 
  private:
-  // Calls `use(values, weight)` for each contribution that has this tensor.
+  // Calls `use(values, contribution)` for each contribution that has this tensor.
   template <typename T, typename Use>
   absl::Status ForEachSent(std::span<const Contribution> contributions, Use use) {
-    for (const auto& [values, weight] : contributions) {
-      if (!values->Has(tensor_)) continue;
-      ASSIGN_OR_RETURN(const BufferRef sent, values->Take(tensor_, chunk_));
+    for (const Contribution& each : contributions) {
+      if (!each.values->Has(tensor_)) continue;
+      ASSIGN_OR_RETURN(const BufferRef sent, each.values->Take(tensor_, chunk_));
       if (!result) result = sent;
-      use(sent->as<T>(), weight);
+      use(sent->as<T>(), each);
     }
     return absl::OkStatus();
   }
@@ -46,19 +46,20 @@ class ChunkFold {
   absl::Status MeanGradient(std::span<const Contribution> contributions) {
     double total = 0;
     for (const Contribution& contribution : contributions) total += contribution.weight;
-    RETURN_IF_ERROR(ForEachSent<float>(contributions, [&](std::span<float> sent, double weight) {
-      const std::span<float> mean = result->as<float>();
-      const auto share = static_cast<float>(weight / total);
-      if (sent.data() != mean.data()) {
-        optim::AddScaled(mean, sent, share);
-      } else if (share != 1) {
-        optim::Scale(mean, share);
-      }
-    }));
+    RETURN_IF_ERROR(
+        ForEachSent<float>(contributions, [&](std::span<float> sent, const Contribution& by) {
+          const std::span<float> mean = result->as<float>();
+          const auto share = static_cast<float>(by.weight / total * by.scale);
+          if (sent.data() != mean.data()) {
+            optim::AddScaled(mean, sent, share);
+          } else if (share != 1) {
+            optim::Scale(mean, share);
+          }
+        }));
     // A lone push is its own mean, and staging has already measured it.
-    const std::optional<double> known = contributions.size() == 1
-                                            ? contributions[0].values->SumOfSquares(tensor_, chunk_)
-                                            : std::nullopt;
+    const bool lone = contributions.size() == 1 && contributions[0].scale == 1;
+    const std::optional<double> known =
+        lone ? contributions[0].values->SumOfSquares(tensor_, chunk_) : std::nullopt;
     sum_of_squares = known ? *known : optim::SumOfSquares(result->as<float>());
     return absl::OkStatus();
   }
@@ -67,21 +68,24 @@ class ChunkFold {
   absl::Status MeanValue(std::span<const Contribution> contributions) {
     std::vector<double> sums;
     double total = 0;
-    RETURN_IF_ERROR(ForEachSent<float>(contributions, [&](std::span<float> sent, double weight) {
-      sums.resize(sent.size());
-      for (size_t i = 0; i < sent.size(); ++i) sums[i] += weight * sent[i];
-      total += weight;
-    }));
+    RETURN_IF_ERROR(
+        ForEachSent<float>(contributions, [&](std::span<float> sent, const Contribution& by) {
+          sums.resize(sent.size());
+          for (size_t i = 0; i < sent.size(); ++i) sums[i] += by.weight * sent[i];
+          total += by.weight;
+        }));
     std::ranges::transform(sums, result->as<float>().begin(),
                            [&](double sum) { return static_cast<float>(sum / total); });
     return absl::OkStatus();
   }
 
   absl::Status Maximum(std::span<const Contribution> contributions) {
-    return ForEachSent<int64_t>(contributions, [&](std::span<int64_t> sent, double /*weight*/) {
-      const std::span<int64_t> most = result->as<int64_t>();
-      for (size_t i = 0; i < sent.size(); ++i) most[i] = std::max(most[i], sent[i]);
-    });
+    return ForEachSent<int64_t>(contributions,
+                                [&](std::span<int64_t> sent, const Contribution& /*by*/) {
+                                  const std::span<int64_t> most = result->as<int64_t>();
+                                  for (size_t i = 0; i < sent.size(); ++i)
+                                    most[i] = std::max(most[i], sent[i]);
+                                });
   }
 
   uint32_t tensor_;

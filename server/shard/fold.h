@@ -14,6 +14,7 @@ namespace stepwell::server {
 struct Contribution {
   StagedValues* values;
   double weight;
+  double scale = 1;  // On its gradients, and not on its buffers.
 };
 
 // The pushes of one round, made into one.

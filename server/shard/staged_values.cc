@@ -12,6 +12,7 @@
 #include "proto/tensors.h"
 #include "server/optim/gradient_kernels.h"
 #include "tensor/chunks.h"
+#include "tensor/quantize.h"
 
 namespace stepwell::server {
 namespace {
@@ -19,6 +20,14 @@ namespace {
 template <typename T>
 Payload InlinePayload(const google::protobuf::RepeatedField<T>& values) {
   return Payload(std::as_bytes(std::span(values.data(), values.size())));
+}
+
+void ReadSlice(Payload& data, v1::DType dtype, std::span<std::byte> out) {
+  if (dtype == v1::DTYPE_Q8) {
+    ReadQuantized(data, {reinterpret_cast<float*>(out.data()), out.size() / sizeof(float)});
+  } else {
+    ReadElements(data, FromProto(dtype), out);
+  }
 }
 
 std::string DescribeSize(const v1::Tensor& spec) {
@@ -121,7 +130,14 @@ absl::Status StagedValues::Append(uint32_t tensor, uint64_t count, v1::DType dty
   if (count > elements - sent_[tensor].value_or(0)) {
     return InvalidArgument(DescribeSize(spec), ", but more were sent; send exactly that shape");
   }
-  if (count * ElementBytes(FromProto(dtype)) > data.size()) {
+  const bool blocks = dtype == v1::DTYPE_Q8;
+  if (const uint64_t first = sent_[tensor].value_or(0);
+      blocks && (purpose_ != Purpose::kPush || first % kQuantBlock != 0 ||
+                 (count % kQuantBlock != 0 && first + count != elements))) {
+    return InvalidArgument("a slice of ", Describe(spec), " is DTYPE_Q8, which is only for whole ",
+                           "blocks of ", kQuantBlock, " elements in a push");
+  }
+  if ((blocks ? QuantizedBytes(count) : count * ElementBytes(FromProto(dtype))) > data.size()) {
     return InvalidArgument("a frame's data ends inside its slice of ", Describe(spec),
                            "; check the slice's count and dtype");
   }
@@ -148,12 +164,12 @@ absl::Status StagedValues::AppendToChunk(uint32_t tensor, size_t count, v1::DTyp
   if (!chunk.buffer) {
     const Buffer piece(workspace_.device, count * width,
                        {kNetworkStep, "spill", (*tensors_)[tensor].name()});
-    ReadElements(data, FromProto(dtype), piece.bytes());
+    ReadSlice(data, dtype, piece.bytes());
     if (floats) RETURN_IF_ERROR(Check(tensor, first, piece.as<float>()).status());
     if (kept_.ok()) kept_ = file_->Write(chunk.file_offset + offset, piece.bytes());
     return absl::OkStatus();
   }
-  ReadElements(data, FromProto(dtype), chunk.buffer->bytes().subspan(offset, count * width));
+  ReadSlice(data, dtype, chunk.buffer->bytes().subspan(offset, count * width));
   if (floats && offset + count * width == chunk.buffer->size()) {
     ASSIGN_OR_RETURN(chunk.sum_of_squares,
                      Check(tensor, index * kChunkElements, chunk.buffer->as<float>()));

@@ -23,11 +23,6 @@ double ElapsedSeconds(absl::Duration duration) {
 
 }  // namespace
 
-void Timings::Add(double seconds) {
-  ++counts[std::ranges::lower_bound(kBounds, seconds) - kBounds.begin()];
-  sum += seconds;
-}
-
 void Activity::AddStep(const StepReport& report) {
   const StageSeconds seconds = {ElapsedSeconds(report.compute), ElapsedSeconds(report.wait),
                                 ElapsedSeconds(report.prepare), ElapsedSeconds(report.commit),
@@ -39,6 +34,7 @@ void Activity::AddStep(const StepReport& report) {
   if (!report.last_worker.empty()) {
     AddDelay(report.last_worker, ElapsedSeconds(report.last_worker_delay));
   }
+  for (const uint64_t staleness : report.staleness) staleness_.Add(static_cast<double>(staleness));
   if (report.outcome != nullptr) {
     gradient_norm_ = report.outcome->grad_norm();
     AddScalars(*report.outcome);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -19,15 +20,26 @@ namespace stepwell::server {
 inline constexpr std::array kStageNames = {"compute", "wait", "prepare", "commit", "apply"};
 using StageSeconds = std::array<double, kStageNames.size()>;
 
-// A histogram of durations.
-struct Timings {
-  static constexpr std::array kBounds = {0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03,  0.1,
-                                         0.3,    1.0,    3.0,   10.0,  30.0, 100.0, 300.0};
-  void Add(double seconds);
+// How many values fell up to each of `kEdges`, which rise.
+template <const auto& kEdges>
+struct Distribution {
+  static constexpr auto kBounds = kEdges;
+
+  void Add(double value) {
+    ++counts[std::ranges::lower_bound(kBounds, value) - kBounds.begin()];
+    sum += value;
+  }
 
   std::array<uint64_t, kBounds.size() + 1> counts{};  // Not cumulative. The last has no bound.
   double sum = 0;
 };
+
+inline constexpr std::array kSecondsEdges = {0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03,  0.1,
+                                             0.3,    1.0,    3.0,   10.0,  30.0, 100.0, 300.0};
+inline constexpr std::array kStepsEdges = {0.0,  1.0,  2.0,  4.0,   8.0,
+                                           16.0, 32.0, 64.0, 256.0, 1024.0};
+using Timings = Distribution<kSecondsEdges>;
+using StepCounts = Distribution<kStepsEdges>;
 
 // What one model's steps have been like since the server started, in bounded memory.
 // Not thread-safe.
@@ -57,9 +69,12 @@ class Activity {
 
   void AddStep(const StepReport& report);
   void AddDroppedRound() { ++dropped_rounds_; }
+  void AddTurnedAway() { ++turned_away_; }
 
   uint64_t steps() const { return steps_; }
   uint64_t dropped_rounds() const { return dropped_rounds_; }
+  uint64_t turned_away() const { return turned_away_; }
+  const StepCounts& staleness() const { return staleness_; }
   const std::array<Timings, kStageNames.size()>& stages() const { return stages_; }
   const Timings& step_times() const { return step_times_; }
   const std::deque<Point>& history() const { return history_; }
@@ -89,6 +104,8 @@ class Activity {
 
   uint64_t steps_ = 0;
   uint64_t dropped_rounds_ = 0;
+  uint64_t turned_away_ = 0;
+  StepCounts staleness_;
   std::array<Timings, kStageNames.size()> stages_;
   Timings step_times_;
   double recent_seconds_ = 0;

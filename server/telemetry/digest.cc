@@ -57,12 +57,15 @@ size_t KeepModels(Overview& overview, const std::string& prefix, size_t most) {
 
 bool IsAwaited(const ModelOverview& model, const v1::WorkerStatus& worker) {
   return !model.forming && !model.status.waiting_for().empty() && !worker.pushed() &&
-         !worker.finished();
+         !worker.finished() && !worker.lapsed();
 }
 
 uint64_t AbsentWorkers(const v1::ModelStatus& model) {
+  const v1::Mode& mode = model.mode();
   const uint64_t present = model.workers_size();
-  return std::max<uint64_t>(model.mode().sync().workers(), present) - present;
+  const uint64_t wanted = std::max(
+      {mode.sync().workers(), mode.elastic().min_workers(), mode.asynchronous().pushes_per_step()});
+  return std::max(wanted, present) - present;
 }
 
 }  // namespace stepwell::server

@@ -23,7 +23,7 @@ size_t KeepModels(Overview& overview, const std::string& prefix, size_t most);
 // Whether a round is open, and needs a push from `worker`.
 bool IsAwaited(const ModelOverview& model, const v1::WorkerStatus& worker);
 
-// How many of the model's workers have not joined.
+// How many more workers must join before the model can step.
 uint64_t AbsentWorkers(const v1::ModelStatus& model);
 
 }  // namespace stepwell::server

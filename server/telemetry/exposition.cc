@@ -18,16 +18,16 @@ prometheus::ClientMetric& Exposition::Add(prometheus::MetricType type, const cha
   return metric;
 }
 
-void Exposition::Histogram(const char* name, const char* help, const Labels& labels,
-                           const Timings& timings) {
-  auto& histogram = Add(prometheus::MetricType::Histogram, name, help, labels).histogram;
-  histogram.sample_sum = timings.sum;
-  for (size_t bucket = 0; bucket < timings.counts.size(); ++bucket) {
-    histogram.sample_count += timings.counts[bucket];
-    const bool bounded = bucket < Timings::kBounds.size();
+void Exposition::Fill(prometheus::ClientMetric::Histogram& histogram,
+                      std::span<const double> bounds, std::span<const uint64_t> counts,
+                      double sum) {
+  histogram.sample_sum = sum;
+  for (size_t bucket = 0; bucket < counts.size(); ++bucket) {
+    histogram.sample_count += counts[bucket];
+    const bool bounded = bucket < bounds.size();
     histogram.bucket.push_back(
         {histogram.sample_count,
-         bounded ? Timings::kBounds[bucket] : std::numeric_limits<double>::infinity()});
+         bounded ? bounds[bucket] : std::numeric_limits<double>::infinity()});
   }
 }
 

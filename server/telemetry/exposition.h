@@ -3,6 +3,7 @@
 #include <prometheus/metric_family.h>
 
 #include <map>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -26,12 +27,19 @@ class Exposition {
         static_cast<double>(value);
   }
 
-  void Histogram(const char* name, const char* help, const Labels& labels, const Timings& timings);
+  template <const auto& kEdges>
+  void Histogram(const char* name, const char* help, const Labels& labels,
+                 const Distribution<kEdges>& values) {
+    Fill(Add(prometheus::MetricType::Histogram, name, help, labels).histogram, kEdges,
+         values.counts, values.sum);
+  }
 
   // In the text format.
   std::string Finish() &&;
 
  private:
+  static void Fill(prometheus::ClientMetric::Histogram& histogram, std::span<const double> bounds,
+                   std::span<const uint64_t> counts, double sum);
   prometheus::ClientMetric& Add(prometheus::MetricType type, const char* name, const char* help,
                                 const Labels& labels);
 

@@ -49,6 +49,11 @@ void Metrics::OnRoundDropped(const std::string& model) {
   models_[model].AddDroppedRound();
 }
 
+void Metrics::OnPushTurnedAway(const std::string& model) {
+  const absl::MutexLock lock(&mutex_);
+  models_[model].AddTurnedAway();
+}
+
 void Metrics::OnModelDeleted(const std::string& model) {
   const absl::MutexLock lock(&mutex_);
   models_.erase(model);

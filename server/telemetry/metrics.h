@@ -30,6 +30,7 @@ class Metrics final : public Observer {
 
   void OnStep(const std::string& model, const StepReport& report) override;
   void OnRoundDropped(const std::string& model) override;
+  void OnPushTurnedAway(const std::string& model) override;
   void OnSnapshot(const absl::Status& result, absl::Duration elapsed) override;
   void OnModelDeleted(const std::string& model) override;
   void OnPushRefused(absl::StatusCode reason) override;

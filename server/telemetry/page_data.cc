@@ -26,6 +26,7 @@ Json AnyNumber(double value) {
 const char* WorkerState(const ModelOverview& model, const v1::WorkerStatus& worker) {
   if (model.forming) return "joined";
   if (worker.finished()) return "finished";
+  if (worker.lapsed()) return "lapsed";
   if (worker.pushed()) return "pushed";
   return IsAwaited(model, worker) ? "awaited" : "working";
 }

@@ -77,9 +77,11 @@ void ExposeWorkers(const ModelOverview& model, Exposition& out) {
   const std::string& name = model.status.name();
   uint64_t pushed = 0;
   uint64_t finished = 0;
+  uint64_t lapsed = 0;
   size_t named = 0;
   for (const v1::WorkerStatus& worker : model.status.workers()) {
     finished += worker.finished() ? 1 : 0;
+    lapsed += worker.lapsed() ? 1 : 0;
     pushed += worker.pushed() && !worker.finished() ? 1 : 0;
     if (IsAwaited(model, worker) && named++ < kMostWorkersScraped) {
       out.Gauge("worker_awaited_seconds", "How long the open round has waited for the worker.",
@@ -90,9 +92,10 @@ void ExposeWorkers(const ModelOverview& model, Exposition& out) {
     out.Gauge("model_workers", "The model's workers, by state.",
               {{"model", name}, {"state", state}}, workers);
   };
-  count("working", model.status.workers_size() - pushed - finished);
+  count("working", model.status.workers_size() - pushed - finished - lapsed);
   count("pushed", pushed);
   count("finished", finished);
+  count("lapsed", lapsed);
   count("absent", AbsentWorkers(model.status));
   out.Gauge("model_waiting_seconds", "How long a worker has been waiting for the others.",
             {{"model", name}}, absl::ToDoubleSeconds(model.waiting));
@@ -129,8 +132,12 @@ void ExposeActivity(const std::string& model, const Activity& activity, Expositi
   out.Counter("steps_total", "Steps applied.", labels, activity.steps());
   out.Counter("rounds_dropped_total", "Complete rounds whose step could not be taken.", labels,
               activity.dropped_rounds());
+  out.Counter("pushes_turned_away_total", "Pushes that were too stale to count.", labels,
+              activity.turned_away());
   if (activity.steps() == 0) return;
 
+  out.Histogram("push_staleness", "How many steps old the pushes that counted were.", labels,
+                activity.staleness());
   out.Histogram("step_duration_seconds", "Time from one step to the next.", labels,
                 activity.step_times());
   for (size_t stage = 0; stage < kStageNames.size(); ++stage) {

@@ -23,7 +23,7 @@ function figures(model, stepTime, moving) {
 }
 
 function workers(model, stuck) {
-  const tones = { awaited: stuck ? "bad" : "plain", pushed: "good" };
+  const tones = { awaited: stuck ? "bad" : "plain", pushed: "good", lapsed: "bad" };
   const rows = model.workers.map((worker) => [
     name(worker.name),
     badge(tones[worker.state] ?? "plain", worker.state),

@@ -1,0 +1,73 @@
+#include "server/model/hyperparameters.h"
+
+#include <algorithm>
+#include <cstdint>
+
+#include "base/errors.h"
+#include "base/status_macros.h"
+#include "proto/tensors.h"
+#include "server/optim/schedule.h"
+#include "server/shard/adaptor.h"
+
+namespace stepwell::server {
+namespace {
+
+absl::Status CheckSameRates(const v1::Hyperparameters& pushed, const v1::Hyperparameters& own,
+                            const TensorList& tensors) {
+  ASSIGN_OR_RETURN(const auto theirs, OptimizerAdaptor::Create(pushed, tensors));
+  ASSIGN_OR_RETURN(const auto ours, OptimizerAdaptor::Create(own, tensors));
+  for (uint32_t index = 0; index < tensors.size(); ++index) {
+    if (tensors[index].role() != v1::ROLE_PARAMETER || theirs.lr(index) == ours.lr(index)) continue;
+    return InvalidArgument("the push gives ", Describe(tensors[index]), " the rate ",
+                           theirs.lr(index), ", but the model's schedule sets it, from ",
+                           ours.lr(index), "; leave the rate out, or open it without a schedule");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status CheckHyperparameters(const v1::Hyperparameters& proposed,
+                                  const v1::Hyperparameters& own, const TensorList& tensors) {
+  if (proposed.optimizer().kind_case() != own.optimizer().kind_case()) {
+    return InvalidArgument("the model's optimizer is ", OptimizerName(own.optimizer()), ", not ",
+                           OptimizerName(proposed.optimizer()),
+                           "; keep to that kind, or use a new model name");
+  }
+  return OptimizerAdaptor::Create(proposed, tensors).status();
+}
+
+absl::Status SettleHyperparameters(v1::Push& push, const v1::Hyperparameters& own,
+                                   const TensorList& tensors) {
+  if (!push.has_hyperparameters()) {
+    *push.mutable_hyperparameters() = own;
+    return absl::OkStatus();
+  }
+  v1::Hyperparameters& pushed = *push.mutable_hyperparameters();
+  pushed.DiscardUnknownFields();  // A later release might know them, and replay differently.
+  pushed.clear_schedule();
+  RETURN_IF_ERROR(CheckHyperparameters(pushed, own, tensors));
+  if (!own.has_schedule()) return absl::OkStatus();
+  *pushed.mutable_schedule() = own.schedule();
+  return CheckSameRates(pushed, own, tensors);
+}
+
+void ResolveSchedule(stored::Stepped& stepped) {
+  if (!stepped.hyperparameters().has_schedule()) return;
+  v1::Hyperparameters& used = *stepped.mutable_hyperparameters();
+  const double factor = optim::ScheduleFactor(used.schedule(), stepped.outcome().step() - 1);
+  const auto scale = [&](v1::Optimizer& optimizer) { optimizer.set_lr(factor * optimizer.lr()); };
+  scale(*used.mutable_optimizer());
+  for (v1::Group& group : *used.mutable_groups()) scale(*group.mutable_optimizer());
+  used.clear_schedule();
+  stepped.mutable_outcome()->set_lr_scale(factor);
+}
+
+bool GroupsCoverAll(const v1::Hyperparameters& hyperparameters, const TensorList& tensors) {
+  int64_t grouped = 0;
+  for (const v1::Group& group : hyperparameters.groups()) grouped += group.params_size();
+  return grouped > 0 &&
+         grouped == std::ranges::count(tensors.values(), v1::ROLE_PARAMETER, &v1::Tensor::role);
+}
+
+}  // namespace stepwell::server
