@@ -2,8 +2,11 @@
 
 optimizer = torch.optim.AdamW(net.parameters(), lr=1e-3)
 optimizer = stepwell.torch.RemoteOptimizer(net, optimizer, name="mnist")
+
+Over slow links, `DiLoCo` takes many local steps for each of the server's.
 """
 
+from stepwell.torch._diloco import DiLoCo
 from stepwell.torch._optimizer import RemoteOptimizer
 
-__all__ = ["RemoteOptimizer"]
+__all__ = ["DiLoCo", "RemoteOptimizer"]

@@ -177,10 +177,11 @@ class Mirror:
 
     @torch.no_grad()
     def load(self, keep: Container[str] = ()) -> None:
-        """Copies the model's values into the module, except for the buffers in `keep`."""
-        buffers = {name: b for name, b in self._current_buffers().items() if name not in keep}
+        """Copies the model's values into the module, except for the tensors in `keep`."""
         devices = set()
-        for name, target in (self.params | buffers).items():
+        for name, target in (self.params | self._current_buffers()).items():
+            if name in keep:
+                continue
             if target.is_cuda:
                 staged = self._staging(name, target).copy_(self._server[name])
                 target.copy_(staged, non_blocking=True)

@@ -12,21 +12,12 @@ from torch import nn
 
 import stepwell
 from stepwell.torch import _state
+from stepwell.torch._connect import connect
 from stepwell.torch._mirror import Mirror
 from stepwell.torch._options import Translator
 from stepwell.torch._overlap import Overlap
 from stepwell.torch._tracking import Stateful, Tracker
 
-_CONNECT_OPTIONS = (
-    "timeout",
-    "connect_timeout",
-    "transport",
-    "token",
-    "token_file",
-    "ca",
-    "cert",
-    "key",
-)
 _HOOKS = ("step", "state_dict", "load_state_dict")
 
 
@@ -81,9 +72,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
 
         params = self._mirror.name(self._trainable())
         groups = self._groups({param: name for name, param in params.items()})
-        client = stepwell.connect(
-            address, **{key: options.pop(key) for key in _CONNECT_OPTIONS if key in options}
-        )
+        client = connect(address, options)
         self._scheduled = options.get("schedule") is not None
         state = _state.for_server(params, optimizer.state)
         open_model: Callable[..., stepwell.Model] = client.open

@@ -60,3 +60,18 @@ def load_groups(
     ids = (index for group in hooked[0]["param_groups"] for index in group["params"])
     params = (param for group in groups for param in group["params"])
     return {p: hooked[0]["state"].get(i, {}) for p, i in zip(params, ids, strict=True)}
+
+
+def load_in_place(optimizer: torch.optim.Optimizer) -> None:
+    """Makes `load_state_dict` refill the optimizer's groups and state, which others share."""
+    groups, state = optimizer.param_groups, optimizer.state
+
+    def refill(loaded: torch.optim.Optimizer) -> None:
+        if loaded.param_groups is not groups:
+            for group, options in zip(groups, loaded.param_groups, strict=True):
+                group.update(options)
+            state.clear()
+            state.update(loaded.state)
+            loaded.param_groups, loaded.state = groups, state
+
+    optimizer.register_load_state_dict_post_hook(refill)

@@ -58,10 +58,21 @@ class Tracker:
         for name, value in self._objects.items():
             if isinstance(value, torch.amp.GradScaler) and states[name] and overflowed is not None:
                 states[name] = _after_update(states[name], overflowed)
+        return self._cursor(states, self.note_step())
+
+    def cursor_at_rest(self) -> bytes:
+        """The state to commit from outside `step()`, when there is nothing to make up for."""
+        return self._cursor({name: value.state_dict() for name, value in self._objects.items()}, {})
+
+    def note_step(self) -> dict[str, tuple[int, int]]:
+        """Learns the schedulers' pace. For each optimizer step that makes no cursor."""
+        return {name: pace.observe() for name, pace in self._paces.items()}
+
+    def _cursor(self, states: Mapping[str, Any], paces: Mapping[str, tuple[int, int]]) -> bytes:
         return _encode(
             {
                 "objects": states,
-                "paces": {name: pace.observe() for name, pace in self._paces.items()},
+                "paces": paces,
                 "groups": [_scheduled_options(group) for group in self._groups],
                 "rng": _rng_state(),
             }

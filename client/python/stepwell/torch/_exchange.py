@@ -1,0 +1,55 @@
+"""One push of a DiLoCo site, from its start until its result has been merged."""
+
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+
+import torch
+
+import stepwell
+
+
+class Exchange:
+    """While it is open, it has the use of the model's handle."""
+
+    def __init__(
+        self,
+        model: stepwell.Model,
+        sent: Mapping[str, torch.Tensor],
+        push: Callable[[], stepwell.Reply],
+        is_skip: bool,
+    ) -> None:
+        #: The local values, on the host, that the push was made from.
+        self.sent = sent
+        self.is_skip = is_skip
+        self._model = model
+        self._push = push
+        self._background: Future[stepwell.Reply] | None = None
+        self._reply: stepwell.Reply | None = None
+
+    def start_in_background(self) -> None:
+        future = self._background = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(self._carry_on())
+            except BaseException as error:
+                future.set_exception(error)
+
+        # Not in an executor, whose threads hold up the exit of a script that has failed.
+        threading.Thread(target=run, name="stepwell-exchange", daemon=True).start()
+
+    def finish(self) -> stepwell.Reply:
+        """Waits for the outcome. After `Timeout` or Ctrl-C, call it again."""
+        if (future := self._background) is None:
+            return self._carry_on()
+        future.exception()  # Waits. Ctrl-C here leaves the thread to carry on.
+        self._background = None
+        return future.result()
+
+    def _carry_on(self) -> stepwell.Reply:
+        if self._reply is None:
+            self._reply = self._model._settle()
+        if self._reply is None:
+            self._reply = self._push()
+        return self._reply

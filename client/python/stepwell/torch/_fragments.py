@@ -1,0 +1,74 @@
+"""A DiLoCo site's parameters, in fragments, and how far each has moved from the global model."""
+
+from collections.abc import Collection, Iterable, Mapping
+
+import torch
+
+import stepwell
+from stepwell.torch._mirror import Mirror
+
+
+class Fragments:
+    """Sites that have the same parameters cut them in the same way."""
+
+    def __init__(self, mirror: Mirror, params: Mapping[str, torch.Tensor], count: int) -> None:
+        if count > len(params):
+            raise stepwell.InvalidArgument(
+                f"fragments is {count}, but the optimizer trains only {len(params)} tensors, "
+                "and a tensor is never cut"
+            )
+        self._mirror = mirror
+        self._params = params
+        self._names = _balance(params, count)
+        self._weights = [0.0] * count  # Of the local steps that each fragment has yet to send.
+        # The global values as the module took them, so that rounding is not taken for progress.
+        self._anchors: dict[str, torch.Tensor] = {}
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def note_step(self, weight: float) -> None:
+        self._weights = [before + weight for before in self._weights]
+
+    def unsent(self) -> list[int]:
+        """The fragments that have seen data since they were last sent."""
+        return [fragment for fragment, weight in enumerate(self._weights) if weight > 0]
+
+    def take(self, fragments: Collection[int]) -> tuple[dict[str, torch.Tensor], float]:
+        """A copy of their local values, and its weight, which then starts again from 0."""
+        weight = max(self._weights[fragment] for fragment in fragments)
+        for fragment in fragments:
+            self._weights[fragment] = 0
+        return self._on_host(name for f in fragments for name in self._names[f]), weight
+
+    def global_minus(self, local: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        return {name: self._anchors[name].float() - value.float() for name, value in local.items()}
+
+    @torch.no_grad()
+    def merge(self, sent: Mapping[str, torch.Tensor]) -> None:
+        """Moves what was `sent` to its new global value, plus whatever it has learned since."""
+        since = {name: self._params[name] - v.to(self._params[name]) for name, v in sent.items()}
+        self._mirror.load(keep=self._params.keys() - sent.keys())
+        self._anchors |= self._on_host(sent)
+        for name, progress in since.items():
+            self._params[name].add_(progress)
+
+    def resynchronise(self) -> None:
+        """Drops all local progress for the global values."""
+        self._mirror.load()
+        self._anchors = self._on_host(self._params)
+        self._weights = [0.0] * len(self)
+
+    def _on_host(self, names: Iterable[str]) -> dict[str, torch.Tensor]:
+        return {name: self._params[name].detach().to("cpu", copy=True) for name in names}
+
+
+def _balance(params: Mapping[str, torch.Tensor], count: int) -> list[list[str]]:
+    """Gives each tensor, from the largest down, to the fragment that is smallest so far."""
+    names: list[list[str]] = [[] for _ in range(count)]
+    sizes = [0] * count
+    for name in sorted(params, key=lambda name: (-params[name].numel(), name)):
+        smallest = sizes.index(min(sizes))
+        names[smallest].append(name)
+        sizes[smallest] += max(params[name].numel(), 1)
+    return names
