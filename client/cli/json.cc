@@ -1,6 +1,8 @@
 #include "client/cli/json.h"
 
 #include <nlohmann/json.hpp>
+#include <optional>
+#include <variant>
 
 #include "absl/time/time.h"
 
@@ -13,18 +15,41 @@ std::string Dump(const Json& json) {
   return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 
+template <typename T>
+Json OrNull(const std::optional<T>& value) {
+  return value ? Json(*value) : Json();
+}
+
+Json ToJson(const Sync& mode) { return {{"kind", "sync"}, {"workers", mode.workers}}; }
+
+Json ToJson(const Elastic& mode) {
+  return {{"kind", "elastic"},
+          {"min_workers", mode.min_workers},
+          {"grace", absl::ToDoubleSeconds(mode.grace)},
+          {"lease", absl::ToDoubleSeconds(mode.lease)}};
+}
+
+Json ToJson(const Async& mode) {
+  return {{"kind", "async"},
+          {"max_staleness", OrNull(mode.max_staleness)},
+          {"max_ahead", OrNull(mode.max_ahead)},
+          {"pushes_per_step", mode.pushes_per_step},
+          {"staleness_exponent", mode.staleness_exponent},
+          {"lease", absl::ToDoubleSeconds(mode.lease)}};
+}
+
 Json ToJson(const Reply& step) {
-  return {{"global_step", step.global_step},
-          {"contributors", step.contributors},
-          {"grad_norm", step.grad_norm},
-          {"scalars", step.scalars}};
+  return {{"global_step", step.global_step}, {"contributors", step.contributors},
+          {"staleness", step.staleness},     {"lr_scale", OrNull(step.lr_scale)},
+          {"grad_norm", step.grad_norm},     {"scalars", step.scalars}};
 }
 
 Json ToJson(const WorkerStatus& worker) {
   return {{"name", worker.name},
           {"global_step", worker.global_step},
           {"pushed", worker.pushed},
-          {"finished", worker.finished}};
+          {"finished", worker.finished},
+          {"lapsed", worker.lapsed}};
 }
 
 Json ToJson(const CheckpointInfo& checkpoint) {
@@ -50,7 +75,7 @@ Json ToJson(const ModelStatus& model) {
           {"run_id", model.run_id},
           {"generation", model.generation},
           {"global_step", model.global_step},
-          {"mode", {{"kind", "sync"}, {"workers", std::get<Sync>(model.mode).workers}}},
+          {"mode", std::visit([](const auto& mode) { return ToJson(mode); }, model.mode)},
           {"optimizer", model.optimizer},
           {"tensors", model.tensors},
           {"parameters", model.parameters},

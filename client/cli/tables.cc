@@ -1,6 +1,7 @@
 #include "client/cli/tables.h"
 
 #include <algorithm>
+#include <variant>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
@@ -22,8 +23,33 @@ std::string MemoryInUse(uint64_t reserved, uint64_t limit) {
   return absl::StrCat(FormatBytes(reserved), " of ", FormatBytes(limit));
 }
 
+// The kind, and how many pushes a step needs.
 std::string ModeOf(const ModelStatus& model) {
+  if (const auto* mode = std::get_if<Elastic>(&model.mode)) {
+    return absl::StrCat("elastic(", mode->min_workers, ")");
+  }
+  if (const auto* mode = std::get_if<Async>(&model.mode)) {
+    return absl::StrCat("async(", mode->pushes_per_step, ")");
+  }
   return absl::StrCat("sync(", std::get<Sync>(model.mode).workers, ")");
+}
+
+// What ModeOf leaves out, with a comma before each.
+std::string OptionsOf(const Sync& /*mode*/) { return ""; }
+
+std::string OptionsOf(const Elastic& mode) {
+  return absl::StrCat(", grace ", absl::FormatDuration(mode.grace), ", lease ",
+                      absl::FormatDuration(mode.lease));
+}
+
+std::string OptionsOf(const Async& mode) {
+  std::string text;
+  if (mode.max_staleness) absl::StrAppend(&text, ", max_staleness ", *mode.max_staleness);
+  if (mode.max_ahead) absl::StrAppend(&text, ", max_ahead ", *mode.max_ahead);
+  if (mode.staleness_exponent != 0) {
+    absl::StrAppend(&text, ", staleness_exponent ", mode.staleness_exponent);
+  }
+  return absl::StrCat(text, ", lease ", absl::FormatDuration(mode.lease));
 }
 
 std::string StateOf(const ModelStatus& model) {
@@ -35,6 +61,7 @@ std::string StateOf(const ModelStatus& model) {
 
 std::string StateOf(const WorkerStatus& worker) {
   if (worker.finished) return "finished";
+  if (worker.lapsed) return "lapsed";
   return worker.pushed ? "pushed" : "not pushed";
 }
 
@@ -108,11 +135,13 @@ std::string ServerTable(const std::string& address, const ServerStatus& server) 
 }
 
 std::string ModelTable(const ModelStatus& model, const std::vector<ShardStatus>& shards) {
+  const std::string options =
+      std::visit([](const auto& mode) { return OptionsOf(mode); }, model.mode);
   std::vector<Row> facts = {{"model", model.name},
                             {"state", StateOf(model)},
                             {"step", std::to_string(model.global_step)},
                             {"generation", std::to_string(model.generation)},
-                            {"mode", ModeOf(model)},
+                            {"mode", ModeOf(model) + options},
                             {"optimizer", model.optimizer},
                             {"tensors", WithCommas(model.tensors)},
                             {"parameters", WithCommas(model.parameters)},
@@ -121,6 +150,12 @@ std::string ModelTable(const ModelStatus& model, const std::vector<ShardStatus>&
                             {"journal", FormatBytes(model.journal_bytes)}};
   if (!model.run_id.empty()) facts.insert(facts.begin() + 1, Row{"run", model.run_id});
   if (model.last_step) {
+    if (std::holds_alternative<Async>(model.mode)) {
+      facts.push_back({"staleness", std::to_string(model.last_step->staleness)});
+    }
+    if (const auto& scale = model.last_step->lr_scale) {
+      facts.push_back({"lr scale", absl::StrFormat("%g", *scale)});
+    }
     facts.push_back({"gradient norm", absl::StrFormat("%g", model.last_step->grad_norm)});
     for (const auto& [name, value] : model.last_step->scalars) {
       facts.push_back({name, absl::StrFormat("%g", value)});

@@ -51,6 +51,9 @@ class Call {
 
   // Lets the server end a call whose answer is complete, so that it does not see a cancellation.
   virtual void AwaitEnd(absl::Time deadline) = 0;
+
+  // Makes every wait fail, now or later. This alone may be called from another thread.
+  virtual void Cancel() = 0;
 };
 
 }  // namespace client

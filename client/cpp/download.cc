@@ -24,7 +24,7 @@ absl::StatusOr<std::unique_ptr<Download>> Download::Start(const Connection& conn
   for (const v1::Tensor& tensor : download->header_.tensors()) {
     const size_t cuts = connection.shards() == 1 ? 0 : connection.shards() + 1;
     if (!CheckedElementCount(tensor) || !HasSoundCuts(tensor) ||
-        std::cmp_not_equal(tensor.cuts_size(), cuts) || !v1::DType_IsValid(tensor.dtype())) {
+        std::cmp_not_equal(tensor.cuts_size(), cuts) || !IsElementType(tensor.dtype())) {
       return BrokenProtocol(Describe(tensor), " has an impossible shape, type or layout");
     }
   }

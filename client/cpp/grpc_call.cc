@@ -94,6 +94,8 @@ class GrpcCall final : public Call {
 
   void AwaitEnd(absl::Time deadline) override { WhyItEnded(deadline).IgnoreError(); }
 
+  void Cancel() override { context_->TryCancel(); }
+
  private:
   // gRPC allows one operation of each kind at a time. Its address is its tag in the queue.
   struct Operation {

@@ -8,6 +8,7 @@
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
+#include "client/cpp/pacing_messages.h"
 
 namespace stepwell {
 inline namespace client {
@@ -97,7 +98,7 @@ ModelStatus DescribeModel(const v1::ModelStatus& from) {
                        .run_id = from.run_id(),
                        .generation = from.generation(),
                        .global_step = from.step(),
-                       .mode = Sync{std::max(from.mode().sync().workers(), 1U)},
+                       .mode = FromMessage(from.mode()),
                        .optimizer = from.optimizer(),
                        .tensors = from.tensors(),
                        .parameters = from.parameters(),
@@ -113,7 +114,8 @@ ModelStatus DescribeModel(const v1::ModelStatus& from) {
     model.workers.push_back({.name = worker.name(),
                              .pushed = worker.pushed(),
                              .finished = worker.finished(),
-                             .global_step = worker.step()});
+                             .global_step = worker.step(),
+                             .lapsed = worker.lapsed()});
   }
   if (from.has_last_outcome()) model.last_step = FromMessage(from.last_outcome());
   return model;
@@ -142,15 +144,13 @@ std::optional<uint64_t> CheckedElementCount(const v1::Tensor& tensor) {
   return count;
 }
 
-v1::DType ToMessage(Wire wire) {
-  if (wire == Wire::kF32) return v1::DTYPE_F32;
-  return wire == Wire::kBF16 ? v1::DTYPE_BF16 : v1::DTYPE_F16;
+v1::DType GradientType(Wire wire) {
+  return wire == Wire::kInt8 ? v1::DTYPE_Q8 : ParameterType(wire);
 }
 
-v1::Mode ToMessage(const Mode& mode) {
-  v1::Mode message;
-  message.mutable_sync()->set_workers(std::get<Sync>(mode).workers);
-  return message;
+v1::DType ParameterType(Wire wire) {
+  if (wire == Wire::kF32) return v1::DTYPE_F32;
+  return wire == Wire::kF16 ? v1::DTYPE_F16 : v1::DTYPE_BF16;
 }
 
 absl::StatusOr<v1::Hyperparameters> ToMessage(const Optimizer& optimizer,
@@ -165,6 +165,9 @@ absl::StatusOr<v1::Hyperparameters> ToMessage(const Optimizer& optimizer,
 
 absl::StatusOr<v1::Hyperparameters> Override(const v1::Hyperparameters& model,
                                              const StepOptions& options) {
+  if (options.lr && model.has_schedule()) {
+    return InvalidArgument("lr cannot be given, as the model's schedule sets it; drop one of them");
+  }
   std::set<std::string> overridden;
   for (const Group& group : options.groups) {
     overridden.insert(group.params.begin(), group.params.end());
@@ -172,6 +175,7 @@ absl::StatusOr<v1::Hyperparameters> Override(const v1::Hyperparameters& model,
 
   v1::Hyperparameters step = model;
   step.clear_groups();
+  step.clear_schedule();
   if (options.lr) step.mutable_optimizer()->set_lr(*options.lr);
   for (const v1::Group& group : model.groups()) {
     v1::Group rest;
@@ -194,6 +198,7 @@ Reply FromMessage(const v1::Outcome& outcome) {
                  .staleness = outcome.staleness(),
                  .grad_norm = outcome.grad_norm()};
   for (const auto& scalar : outcome.scalars()) reply.scalars.emplace(scalar.first, scalar.second);
+  if (outcome.has_lr_scale()) reply.lr_scale = outcome.lr_scale();
   return reply;
 }
 

@@ -25,13 +25,16 @@ uint64_t NewRequestId();
 // Empty if the shape has more elements than any memory could hold.
 std::optional<uint64_t> CheckedElementCount(const v1::Tensor& tensor);
 
-v1::DType ToMessage(Wire wire);
-v1::Mode ToMessage(const Mode& mode);
+// How gradients travel to the server, and how parameters travel back.
+v1::DType GradientType(Wire wire);
+v1::DType ParameterType(Wire wire);
+
 absl::StatusOr<v1::Hyperparameters> ToMessage(const Optimizer& optimizer,
                                               const std::vector<Group>& groups,
                                               const std::optional<Clip>& clip);
 
-// The model's hyperparameters, with one step's overrides.
+// The model's hyperparameters, with one step's overrides. InvalidArgument if the step gives
+// a rate and the model has a schedule.
 absl::StatusOr<v1::Hyperparameters> Override(const v1::Hyperparameters& model,
                                              const StepOptions& options);
 

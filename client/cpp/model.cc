@@ -8,12 +8,12 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "client/cpp/connection.h"
+#include "client/cpp/heartbeat.h"
 #include "client/cpp/messages.h"
 #include "client/cpp/push.h"
 #include "client/cpp/replica.h"
 #include "client/cpp/seat.h"
 #include "client/cpp/step_streams.h"
-#include "proto/tensors.h"
 #include "stepwell/client.h"
 
 namespace stepwell {
@@ -22,8 +22,11 @@ inline namespace client {
 class Model::Impl {
  public:
   Impl(std::shared_ptr<const Connection> connection, v1::OpenResponse::Opened seat, Wire wire)
-      : connection_(std::move(connection)), seat_(std::move(seat)), wire_(ToMessage(wire)) {
+      : connection_(std::move(connection)), seat_(std::move(seat)), wire_(wire) {
     if (seat_.has_cursor()) cursor_ = seat_.cursor();
+    const v1::Mode& mode = seat_.mode();
+    const double lease = mode.has_elastic() ? mode.elastic().lease() : mode.asynchronous().lease();
+    if (lease > 0) heartbeat_.emplace(*connection_, seat_.session(), absl::Seconds(lease));
   }
 
   // Every call of the user's starts here, by settling any push in doubt.
@@ -40,21 +43,21 @@ class Model::Impl {
 
   absl::StatusOr<Reply> Step(const std::vector<NamedValues>& gradients, const StepOptions& options,
                              Wait& wait) {
-    auto push = NewPush(gradients, options, replica_, seat_.hyperparameters(), FromProto(wire_));
+    auto push = NewPush(gradients, options, replica_, seat_.hyperparameters(), wire_);
     if (!push.ok()) return Blame(push.status());
     return Submit(*std::move(push), wait);
   }
 
   absl::StatusOr<Reply> Submit(Push push, Wait& wait) {
     push.header.set_sequence(++sequence_);
-    push.header.mutable_encoding()->set_wire(wire_);
+    push.header.mutable_encoding()->set_wire(ParameterType(wire_));
     return CarryThrough(std::move(push), wait);
   }
 
   absl::Status Pull(Wait& wait) {
     v1::PullRequest request;
     *request.mutable_session() = seat_.session();
-    request.mutable_encoding()->set_wire(wire_);
+    request.mutable_encoding()->set_wire(ParameterType(wire_));
     return NoteFencing(replica_.Pull(*connection_, std::move(request), wait));
   }
 
@@ -83,6 +86,7 @@ class Model::Impl {
     *request.mutable_session() = seat_.session();
     v1::CloseResponse response;
     RETURN_IF_ERROR(NoteFencing(connection_->Ask("Close", request, response, wait)));
+    heartbeat_.reset();
     closed_ = true;
     final_ = Blame(InvalidArgument("the model is closed; open it again"));
     return absl::OkStatus();
@@ -108,13 +112,16 @@ class Model::Impl {
       return Blame(Timeout(status.message(), "; the next call will settle the push in doubt"));
     }
     RETURN_IF_ERROR(NoteFencing(status));
-    if (push.header.has_cursor()) cursor_ = std::move(*push.header.mutable_cursor());
+    if (push.header.has_cursor() && (outcome->applied() || push.header.skip())) {
+      cursor_ = std::move(*push.header.mutable_cursor());
+    }
     return FromMessage(*outcome);
   }
 
   absl::Status NoteFencing(absl::Status status) {
     if (status.code() == Fenced.code) {
       final_ = status;
+      heartbeat_.reset();
       streams_.Drop();
     }
     return status;
@@ -128,7 +135,7 @@ class Model::Impl {
 
   const std::shared_ptr<const Connection> connection_;
   const v1::OpenResponse::Opened seat_;
-  const v1::DType wire_;
+  const Wire wire_;
 
   Replica replica_;
   std::optional<std::string> cursor_;
@@ -138,6 +145,7 @@ class Model::Impl {
   absl::Status final_;
   bool closed_ = false;
   StepStreams streams_{*connection_, seat_.session()};
+  std::optional<Heartbeat> heartbeat_;  // Outside Sync.
 };
 
 absl::StatusOr<Model> Client::Open(const std::string& model, const std::vector<Tensor>& params,

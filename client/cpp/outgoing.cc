@@ -7,6 +7,7 @@
 #include "client/cpp/messages.h"
 #include "proto/tensors.h"
 #include "tensor/casts.h"
+#include "tensor/quantize.h"
 
 namespace stepwell {
 inline namespace client {
@@ -29,13 +30,24 @@ absl::Status DescribeNew(const Tensor& tensor, v1::Role role, v1::Tensor& out) {
   return absl::OkStatus();
 }
 
+// Never part of a block, so that a tensor is cut only between them.
+size_t ElementsFitting(v1::DType wire, size_t bytes) {
+  if (wire == v1::DTYPE_Q8) return bytes / QuantizedBytes(kQuantBlock) * kQuantBlock;
+  return bytes / ElementBytes(FromProto(wire));
+}
+
 void AddToFrame(const Outgoing& tensor, size_t offset, size_t count, Call& call) {
-  if (tensor.wire == DTypeOf(tensor.values)) {
+  if (tensor.wire == ToProto(DTypeOf(tensor.values))) {
     std::visit([&](auto all) { call.Borrow(std::as_bytes(all.subspan(offset, count))); },
                tensor.values);
+    return;
+  }
+  const auto floats = std::get<std::span<const float>>(tensor.values).subspan(offset, count);
+  if (tensor.wire == v1::DTYPE_Q8) {
+    Quantize(floats, call.Extend(QuantizedBytes(count)));
   } else {
-    EncodeFloats(std::get<std::span<const float>>(tensor.values).subspan(offset, count),
-                 tensor.wire, call.Extend(count * ElementBytes(tensor.wire)));
+    const DType dtype = FromProto(tensor.wire);
+    EncodeFloats(floats, dtype, call.Extend(count * ElementBytes(dtype)));
   }
 }
 
@@ -51,7 +63,7 @@ absl::StatusOr<std::vector<Outgoing>> ListNewTensors(const std::vector<Tensor>& 
       RETURN_IF_ERROR(DescribeNew(tensor, role, *list.Add()));
       outgoing.push_back({.index = static_cast<uint32_t>(outgoing.size()),
                           .values = tensor.values,
-                          .wire = DTypeOf(tensor.values)});
+                          .wire = ToProto(DTypeOf(tensor.values))});
     }
   }
   return outgoing;
@@ -69,7 +81,7 @@ ValuesCopy::ValuesCopy(Values& values) {
 void FrameFiller::Fill(Call& call, Repeated<v1::Slice>& slices) {
   while (!done()) {
     const Outgoing& tensor = rest_.front();
-    const size_t fitting = call.room() / ElementBytes(tensor.wire);
+    const size_t fitting = ElementsFitting(tensor.wire, call.room());
     if (fitting == 0) return;
     const size_t count = std::min(fitting, CountOf(tensor.values) - offset_);
 
@@ -77,7 +89,7 @@ void FrameFiller::Fill(Call& call, Repeated<v1::Slice>& slices) {
     slice.set_index(tensor.index);
     slice.set_offset(tensor.offset + offset_);
     slice.set_count(count);
-    slice.set_dtype(ToProto(tensor.wire));
+    slice.set_dtype(tensor.wire);
     AddToFrame(tensor, offset_, count, call);
 
     offset_ += count;

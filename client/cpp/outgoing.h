@@ -33,8 +33,9 @@ struct Outgoing {
   // Its position in the list that the call refers to.
   uint32_t index = 0;
   Values values;
-  DType wire = DType::kF32;
-  // Where in the tensor the values begin, if they are one shard's part of it.
+  v1::DType wire = v1::DTYPE_F32;
+  // Where in the tensor the values begin, if they are one shard's part of it. That is always at
+  // the start of a block of DTYPE_Q8.
   uint64_t offset = 0;
 };
 

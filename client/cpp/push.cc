@@ -60,7 +60,7 @@ void Push::OwnValues() {
 
 absl::StatusOr<Push> NewPush(const std::vector<NamedValues>& gradients, const StepOptions& options,
                              const Replica& replica, const v1::Hyperparameters& hyperparameters,
-                             DType wire) {
+                             Wire wire) {
   Push push;
   ASSIGN_OR_RETURN(push.header, NewHeader(options, hyperparameters));
   push.tensors.reserve(gradients.size() + options.buffers.size());
@@ -75,7 +75,8 @@ absl::StatusOr<Push> NewPush(const std::vector<NamedValues>& gradients, const St
       seen[index] = true;
       push.tensors.push_back({.index = index,
                               .values = sent.values,
-                              .wire = role == v1::ROLE_PARAMETER ? wire : DTypeOf(sent.values)});
+                              .wire = role == v1::ROLE_PARAMETER ? GradientType(wire)
+                                                                 : replica.tensor(index).dtype()});
     }
   }
   return push;

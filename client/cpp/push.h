@@ -25,7 +25,7 @@ struct Push {
 // InvalidArgument if the values do not match the model that `replica` shows.
 absl::StatusOr<Push> NewPush(const std::vector<NamedValues>& gradients, const StepOptions& options,
                              const Replica& replica, const v1::Hyperparameters& hyperparameters,
-                             DType wire);
+                             Wire wire);
 
 }  // namespace client
 }  // namespace stepwell

@@ -26,7 +26,7 @@ absl::StatusOr<Reader> Client::Read(const std::string& model, const ReadOptions&
   impl->request.set_model(model);
   impl->request.set_checkpoint(options.checkpoint);
   impl->request.set_wait(options.wait);
-  impl->request.mutable_encoding()->set_wire(ToMessage(options.wire));
+  impl->request.mutable_encoding()->set_wire(ParameterType(options.wire));
 
   Reader reader(std::move(impl));
   RETURN_IF_ERROR(reader.Pull());

@@ -208,7 +208,7 @@ absl::Status Replica::Store(size_t shard, const v1::Slice& slice, Payload& data)
   if (slice.offset() != part.offset + received || slice.count() > part.count - received) {
     return BrokenProtocol("a slice of ", Describe(entry.tensor), " is out of order or of range");
   }
-  if (!v1::DType_IsValid(slice.dtype()) ||
+  if (!IsElementType(slice.dtype()) ||
       (slice.dtype() == v1::DTYPE_I64) != (entry.tensor.dtype() == v1::DTYPE_I64)) {
     return BrokenProtocol("a slice of ", Describe(entry.tensor), " has the wrong type");
   }

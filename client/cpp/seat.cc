@@ -10,6 +10,7 @@
 #include "base/text.h"
 #include "client/cpp/messages.h"
 #include "client/cpp/outgoing.h"
+#include "client/cpp/pacing_messages.h"
 
 namespace stepwell {
 inline namespace client {
@@ -28,20 +29,28 @@ absl::StatusOr<Mode> ChooseMode(const OpenOptions& options) {
 
 // All of the request but its tensors.
 absl::StatusOr<v1::OpenRequest> NewRequest(const std::string& model, const OpenOptions& options) {
+  ASSIGN_OR_RETURN(const Mode mode, ChooseMode(options));
+  if (options.worker.empty() && !std::holds_alternative<Sync>(mode)) {
+    return InvalidArgument("Elastic and Async need a worker name; give each worker its own");
+  }
   const std::string worker = options.worker.empty() ? EnvironmentOr("RANK", "0") : options.worker;
   RETURN_IF_ERROR(CheckName("model", model));
   RETURN_IF_ERROR(CheckName("worker", worker));
   RETURN_IF_ERROR(CheckName("run", options.run_id));
-  ASSIGN_OR_RETURN(const Mode mode, ChooseMode(options));
 
   v1::OpenRequest request;
   request.set_model(model);
   request.set_worker(worker);
   request.set_run_id(options.run_id);
-  *request.mutable_mode() = ToMessage(mode);
+  ASSIGN_OR_RETURN(*request.mutable_mode(), ToMessage(mode));
   if (options.optimizer) {
     ASSIGN_OR_RETURN(*request.mutable_hyperparameters(),
                      ToMessage(*options.optimizer, options.groups, options.clip));
+    if (options.schedule) {
+      *request.mutable_hyperparameters()->mutable_schedule() = ToMessage(*options.schedule);
+    }
+  } else if (options.schedule) {
+    return InvalidArgument("a schedule is set along with the optimizer; give it too");
   } else if (!options.groups.empty() || options.clip) {
     return InvalidArgument("groups and clipping are set along with the optimizer; give it too");
   }

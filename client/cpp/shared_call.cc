@@ -68,6 +68,7 @@ class SharedCall final : public Call {
   Payload& payload() override { return call_->payload(); }
   bool GiveBack(absl::Time deadline) override { return call_->GiveBack(deadline); }
   void AwaitEnd(absl::Time deadline) override { call_->AwaitEnd(deadline); }
+  void Cancel() override { call_->Cancel(); }
 
  private:
   const std::unique_ptr<Call> call_;

@@ -13,6 +13,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "base/errors.h"
 #include "stepwell/client.h"
+#include "tests/support/eventually.h"
 #include "tests/support/server_process.h"
 #include "tests/support/status_matchers.h"
 
@@ -93,6 +94,44 @@ TEST_F(CliTest, JsonHasNumbersAsNumbersAndNamesAsText) {
   const auto checkpoint = nlohmann::json::parse(Output({"checkpoints", "007", "--json"})).at(0);
   EXPECT_EQ(checkpoint.at("name").dump(), R"("1e3")");
   EXPECT_EQ(checkpoint.at("global_step").dump(), "1");
+}
+
+TEST_F(CliTest, StatusShowsAnElasticModelsOptionsAndWhoHasLapsed) {
+  const std::vector<float> one = {1};
+  const Elastic mode = {
+      .min_workers = 2, .grace = absl::Seconds(30), .lease = absl::Milliseconds(200)};
+  ASSERT_OK(
+      client_.Open("m", {{"w", {1}, one}}, {.optimizer = SGD{}, .mode = mode, .worker = "gone"}));
+  ASSERT_TRUE(Eventually([&] { return client_.Status("m").value().models[0].workers[0].lapsed; }));
+
+  EXPECT_THAT(Output({"status"}), HasSubstr(" elastic(2) "));
+  EXPECT_THAT(Output({"status", "m"}), AllOf(HasSubstr("elastic(2), grace 30s, lease 200ms\n"),
+                                             ContainsRegex("\ngone +0 +lapsed\n")));
+  const auto model = nlohmann::json::parse(Output({"status", "m", "--json"})).at("models").at(0);
+  EXPECT_EQ(model.at("mode").dump(),
+            R"({"grace":30.0,"kind":"elastic","lease":0.2,"min_workers":2})");
+  EXPECT_EQ(model.at("workers").at(0).at("lapsed").dump(), "true");
+}
+
+TEST_F(CliTest, StatusShowsAnAsyncModelsStalenessAndItsSchedulesFactor) {
+  const std::vector<float> one = {1};
+  OpenOptions options = {.optimizer = SGD{},
+                         .mode = Async{.max_staleness = 4},
+                         .worker = "a",
+                         .schedule = ConstantLR{0.5}};
+  ASSERT_OK_AND_ASSIGN(Model first, client_.Open("m", {{"w", {1}, one}}, options));
+  options.worker = "b";
+  ASSERT_OK_AND_ASSIGN(Model second, client_.Open("m", {}, options));
+  ASSERT_OK(first.Step({{"w", one}}));
+  ASSERT_OK(second.Step({{"w", one}}));
+
+  EXPECT_THAT(Output({"status", "m"}), AllOf(HasSubstr("async(1), max_staleness 4, lease 10s\n"),
+                                             ContainsRegex("\nstaleness +1\nlr scale +0.5\n")));
+  const auto model = nlohmann::json::parse(Output({"status", "m", "--json"})).at("models").at(0);
+  EXPECT_EQ(model.at("mode").at("max_staleness").dump(), "4");
+  EXPECT_EQ(model.at("mode").at("max_ahead").dump(), "null");
+  EXPECT_EQ(model.at("last_step").at("staleness").dump(), "1");
+  EXPECT_EQ(model.at("last_step").at("lr_scale").dump(), "0.5");
 }
 
 TEST_F(CliTest, AModelMayHaveTheNameOfACommand) {

@@ -266,6 +266,30 @@ TEST_F(ClientTest, APushThatFillsTheRingOfAFrozenServerCountsOnce) {
   EXPECT_EQ(std::ranges::count(model.params().at("w"), 0), std::ssize(values));
 }
 
+TEST_F(ClientTest, AnInt8PushOfManyFramesIsCutBetweenBlocks) {
+  // Each block's scale is exactly 1, 2 or 4, and a cut anywhere else would give it another.
+  std::vector<float> gradient((size_t{3} << 20) + 5);
+  for (size_t i = 0; i < gradient.size(); ++i) {
+    gradient[i] = static_cast<float>((i % 256 == 0 ? 127 : i % 100) << (i / 256 % 3));
+  }
+  for (const Transport transport : {Transport::kTcp, Transport::kAuto}) {
+    const Client client = Connect(kPatience, transport);
+    ASSERT_OK_AND_ASSIGN(Model model,
+                         client.Open("m", {{"b", {2}, zeros_}, {"w", {gradient.size()}, gradient}},
+                                     {.optimizer = SGD{.lr = 1}, .wire = Wire::kInt8}));
+    ASSERT_OK(model.Step({{"b", ones_}, {"w", gradient}}));
+    EXPECT_EQ(std::ranges::count(model.params().at("w"), 0), std::ssize(gradient));
+    ASSERT_OK(client.Delete("m"));
+  }
+}
+
+TEST_F(ClientTest, AZeroThatTheServerWouldTakeForTheDefaultIsRefused) {
+  EXPECT_THAT(Open(Connect(), {.mode = Async{.pushes_per_step = 0}, .worker = "a"}),
+              FailsWith(InvalidArgument.code, "pushes_per_step"));
+  EXPECT_THAT(Open(Connect(), {.mode = Elastic{.lease = absl::ZeroDuration()}, .worker = "a"}),
+              FailsWith(InvalidArgument.code, "lease"));
+}
+
 TEST_F(ClientTest, OnlyCloseFinishesAWorker) {
   const Client client = Connect();
   ASSERT_OK(Open(client));

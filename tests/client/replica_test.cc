@@ -45,6 +45,7 @@ class ScriptedCall final : public Call {
   absl::Status WriteLast(const Message& /*header*/, absl::Time /*deadline*/) override { return {}; }
   bool GiveBack(absl::Time /*deadline*/) override { return true; }
   void AwaitEnd(absl::Time /*deadline*/) override {}
+  void Cancel() override {}
 
  private:
   std::deque<Frame> frames_;

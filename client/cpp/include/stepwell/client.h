@@ -33,8 +33,10 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "stepwell/model.h"
+#include "stepwell/modes.h"
 #include "stepwell/optimizers.h"
 #include "stepwell/reader.h"
+#include "stepwell/schedules.h"
 #include "stepwell/status.h"
 #include "stepwell/tensors.h"
 
@@ -85,8 +87,8 @@ class Client {
                                         const ConnectOptions& options = {});
 
   // Takes a seat in the model's job, and fences this worker's earlier handle. If there is no such
-  // model, waits for all its workers and creates it with the values of the first. Otherwise resumes
-  // it: the values are ignored, and `params` may be empty.
+  // model, creates it with the values of the first worker, which in Sync waits for them all.
+  // Otherwise resumes it: the values are ignored, and `params` may be empty.
   absl::StatusOr<Model> Open(const std::string& model, const std::vector<Tensor>& params = {},
                              const OpenOptions& options = {}) const;
 

@@ -5,27 +5,21 @@
 #include <memory>
 #include <optional>
 #include <string>
-#include <variant>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "stepwell/modes.h"
 #include "stepwell/optimizers.h"
+#include "stepwell/schedules.h"
 #include "stepwell/tensors.h"
 
 namespace stepwell {
 inline namespace client {
 
-// A round closes once each of `workers` workers has pushed, skipped or finished.
-struct Sync {
-  uint32_t workers = 1;
-};
-
-using Mode = std::variant<Sync>;
-
 struct OpenOptions {
-  // Needed to create the model. On resuming, it replaces the model's, along with `groups` and
-  // `clip`; if it is unset, the model keeps all three.
+  // Needed to create the model. On resuming, it replaces the model's, along with `groups`, `clip`
+  // and `schedule`; if it is unset, the model keeps them all.
   std::optional<Optimizer> optimizer;
   std::vector<Group> groups;
   std::optional<Clip> clip;
@@ -33,11 +27,13 @@ struct OpenOptions {
   std::vector<Tensor> buffers;
   // Default: Sync with $WORLD_SIZE workers, or with one.
   std::optional<Mode> mode;
-  // Default: $RANK, or "0".
+  // Default in Sync: $RANK, or "0". The other modes need it.
   std::string worker;
   Wire wire = Wire::kF32;
   // If set, it must be the model's: a guard against resuming another run by accident.
   std::string run_id;
+  // Multiplies every learning rate, by the global step. A step may then give no `lr`.
+  std::optional<Schedule> schedule;
 };
 
 // All of these are for one step only.
@@ -61,16 +57,20 @@ struct SkipOptions {
 
 // What became of a push.
 struct Reply {
-  // The step that its round made.
+  // The step that its round made. If it was turned away, the step that the model was at.
   uint64_t global_step = 0;
-  // Whether its values count in that step. False for a skip.
+  // Whether its values count in that step. False for a skip, and for a push that was turned away
+  // as late or too stale, whose cursor is not kept. The views are refreshed all the same.
   bool applied = false;
   // The workers whose values count, in worker order.
   std::vector<std::string> contributors;
+  // How many steps old the parameters behind the push were.
   uint64_t staleness = 0;
   // The L2 norm of the round's mean gradient, before clipping.
   double grad_norm = 0;
   std::map<std::string, double> scalars;
+  // What the model's schedule multiplied the learning rates by, if it has one.
+  std::optional<double> lr_scale;
 };
 
 // One worker's seat in a job, and its copy of the model. For one thread at a time.
@@ -84,7 +84,8 @@ class Model {
  public:
   Model(Model&&) noexcept;
   Model& operator=(Model&&) noexcept;
-  // Keeps the worker's seat, as a crash does: rounds go on waiting for it. See Close.
+  // Keeps the worker's seat, as a crash does: rounds go on waiting for it, though outside Sync only
+  // until its lease runs out. See Close.
   ~Model();
 
   // Pushes gradients for any of the parameters, waits for the round, and refreshes the views. The

@@ -43,7 +43,7 @@ class Reader {
   // The step that the views show.
   uint64_t global_step() const;
   uint64_t generation() const;
-  // Whether every worker had finished by then.
+  // Whether every worker had finished by then or, outside Sync, some had and the rest had lapsed.
   bool finished() const;
 
  private:

@@ -20,6 +20,8 @@ struct WorkerStatus {
   bool finished = false;
   // The step of its last committed push.
   uint64_t global_step = 0;
+  // It has not finished, but its lease has run out, so nothing waits for it. Never in Sync.
+  bool lapsed = false;
 };
 
 struct ModelStatus {
@@ -47,6 +49,7 @@ struct ModelStatus {
   std::vector<uint64_t> shard_bytes;
   // Why the model cannot go on, if a shard has lost its part.
   std::string problem;
+  // Its staleness is the most of any contributor.
   std::optional<Reply> last_step;
 };
 

@@ -39,7 +39,12 @@ using BufferViews = std::map<std::string, Values, std::less<>>;
 using Shapes = std::map<std::string, Shape, std::less<>>;
 
 // How gradients and parameters travel. Both sides hold float32, and round to nearest even.
-enum class Wire : uint8_t { kF32, kBF16, kF16 };
+enum class Wire : uint8_t {
+  kF32,
+  kBF16,
+  kF16,
+  kInt8,  // Gradients in blocks of 256 with a scale each, and parameters as kBF16.
+};
 
 }  // namespace client
 }  // namespace stepwell
