@@ -1,20 +1,19 @@
-//! The channels to the servers, and riding out a restart.
+//! Connecting, and riding out a restart.
 
 use std::cell::RefCell;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::runtime::{Builder, Runtime};
 use tonic::Request;
-use tonic::transport::{Channel, Endpoint};
+use tonic::transport::Channel;
 
-use crate::credentials::{self, variable};
+use crate::channels::Channels;
+use crate::credentials::variable;
 use crate::v1::GetClusterRequest;
 use crate::v1::parameter_server_client::ParameterServerClient;
 use crate::{Error, ErrorKind, Result};
 
-const MAX_MESSAGE_BYTES: usize = 32 << 20;
-const KEEPALIVE: Duration = Duration::from_secs(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Debug)]
@@ -42,9 +41,9 @@ pub(crate) type Awaited = RefCell<String>;
 /// A connection to every shard. Clones share it, and any thread may use one.
 #[derive(Clone)]
 pub struct Client {
-    runtime: Arc<Runtime>,
+    pub(crate) runtime: Arc<Runtime>,
     addresses: Vec<String>,
-    channels: Arc<Mutex<Vec<Channel>>>,
+    pub(crate) channels: Channels,
     timeout: Duration,
 }
 
@@ -57,7 +56,7 @@ impl Client {
                 runtime.map_err(|error| Error::new(ErrorKind::Internal, error.to_string()))?,
             ),
             addresses: vec![options.address],
-            channels: Arc::default(),
+            channels: Channels::default(),
             timeout: options.connect_timeout,
         };
         client.open_channels()?;
@@ -85,19 +84,11 @@ impl Client {
     }
 
     pub(crate) fn stub(&self, shard: usize) -> ParameterServerClient<Channel> {
-        let channel = self.channels.lock().unwrap_or_else(PoisonError::into_inner)[shard].clone();
-        ParameterServerClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES)
+        self.channels.stub(shard)
     }
 
     pub(crate) fn request<T>(&self, shard: usize, message: T) -> Result<Request<T>> {
-        let mut request = Request::new(message);
-        if let Some(token) = credentials::authorization()? {
-            request.metadata_mut().insert("authorization", token);
-        }
-        if self.shards() > 1 {
-            request.metadata_mut().insert("stepwell-shard", shard.into());
-        }
-        Ok(request)
+        self.channels.request(shard, message)
     }
 
     /// Repeats `attempt` for as long as a server is unavailable and there is time. An attempt that
@@ -133,26 +124,6 @@ impl Client {
 
     fn open_channels(&self) -> Result<()> {
         let _context = self.runtime.enter();
-        let channels =
-            self.addresses.iter().map(|address| new_channel(address)).collect::<Result<_>>()?;
-        *self.channels.lock().unwrap_or_else(PoisonError::into_inner) = channels;
-        Ok(())
+        self.channels.open(&self.addresses)
     }
-}
-
-fn new_channel(address: &str) -> Result<Channel> {
-    let tls = credentials::tls()?;
-    let scheme = if tls.is_some() { "https" } else { "http" };
-    let mut endpoint = Endpoint::from_shared(format!("{scheme}://{address}"))
-        .ok()
-        .filter(|endpoint| endpoint.uri().port().is_some())
-        .ok_or_else(|| Error::invalid(format!("the address must be HOST:PORT, not {address:?}")))?
-        .connect_timeout(KEEPALIVE)
-        .http2_keep_alive_interval(KEEPALIVE)
-        .keep_alive_timeout(KEEPALIVE);
-    if let Some(tls) = tls {
-        let unusable = |error| Error::invalid(format!("cannot use the certificates: {error:?}"));
-        endpoint = endpoint.tls_config(tls).map_err(unusable)?;
-    }
-    Ok(endpoint.connect_lazy())
 }

@@ -94,5 +94,6 @@ fn assemble(kind: Kind, clipping: &Value) -> Hyperparameters {
         optimizer: Some(v1::Optimizer { lr: None, kind: Some(kind) }),
         groups: Vec::new(),
         clip: clip.map(|kind| v1::Clip { kind: Some(kind) }),
+        schedule: None,
     }
 }

@@ -9,6 +9,9 @@ use crate::{Error, ErrorKind, Result};
 
 const FRAME_BYTES: usize = 1 << 20;
 const SLICE_ELEMENTS: usize = 1 << 16;
+/// Slices and shards both start at a multiple of it.
+const QUANT_BLOCK: usize = 256;
+const LARGEST_CODE: f32 = 127.0;
 
 /// A tensor's elements, in row-major order.
 #[derive(Clone, Debug, PartialEq)]
@@ -87,9 +90,24 @@ impl Array {
             (Values::F32(all), DType::DtypeF16) => {
                 out.extend(all[range].iter().flat_map(|x| f16::from_f32(*x).to_le_bytes()))
             }
+            (Values::F32(all), DType::DtypeQ8) => {
+                all[range].chunks(QUANT_BLOCK).for_each(|block| quantize(block, out))
+            }
             (Values::F32(all), _) => out.extend(all[range].iter().flat_map(|x| x.to_le_bytes())),
         }
     }
+}
+
+/// Appends a block of `DTYPE_Q8`, in the very arithmetic that tensor.proto gives.
+fn quantize(block: &[f32], out: &mut Vec<u8>) {
+    let scale = if block.iter().all(|x| x.is_finite()) {
+        block.iter().fold(0.0, |most, x| x.abs().max(most)) / LARGEST_CODE
+    } else {
+        f32::NAN
+    };
+    let code = |x: f32| (x / scale).round_ties_even().clamp(-LARGEST_CODE, LARGEST_CODE) as i8;
+    out.extend(scale.to_le_bytes());
+    out.extend(block.iter().map(|&x| if scale > 0.0 { code(x) as u8 } else { 0 }));
 }
 
 #[derive(Default)]

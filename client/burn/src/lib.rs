@@ -4,23 +4,32 @@
 //! [`Model`] is a worker that knows nothing of Burn. Every call blocks, rides out a restart of the
 //! servers, and must not be made from inside a Tokio runtime.
 
+mod channels;
 mod client;
 mod config;
 mod credentials;
 mod error;
 mod frames;
+mod heartbeat;
 mod model;
+mod modes;
 mod module;
 mod optimizer;
+mod options;
 mod replica;
+mod schedules;
 mod streams;
 
 pub use client::{Client, ConnectOptions};
 pub use config::OptimizerConfig;
 pub use error::{Error, ErrorKind, Result};
 pub use frames::{Array, Values};
-pub use model::{Model, OpenOptions};
+pub use model::Model;
+pub use modes::{Async, Elastic, Mode};
 pub use optimizer::RemoteOptimizer;
+pub use options::OpenOptions;
+pub use schedules::{ConstantLR, CosineLR, ExponentialLR, LinearLR, NoamLR, SequentialLR, StepLR};
+pub use v1::Schedule;
 
 /// The protocol's messages. The `.proto` files describe them.
 #[allow(clippy::large_enum_variant)]

@@ -1,43 +1,22 @@
 //! A worker's seat in a job.
 
-use crate::credentials::variable;
 use crate::frames::{Array, pack};
+use crate::heartbeat::Heartbeat;
 use crate::replica::Replica;
 use crate::streams::{self, PackedPush, StepStreams};
 use crate::v1::open_response::Opened;
-use crate::v1::{self, DType, Encoding, Hyperparameters, Outcome, Push, StepRequest, mode};
-use crate::{Client, Error, ErrorKind, Result};
+use crate::v1::{self, DType, Encoding, Hyperparameters, Outcome, Push, StepRequest};
+use crate::{Client, Error, ErrorKind, OpenOptions, Result};
 
-#[derive(Clone, Debug)]
-pub struct OpenOptions {
-    /// By default `RANK`, or "0".
-    pub worker: String,
-    /// How many workers make a round. By default `WORLD_SIZE`, or else what the model has.
-    pub workers: Option<u32>,
-    /// If not empty, it must be the model's.
-    pub run_id: String,
-    /// How gradients and parameters travel: as float32, bfloat16 or float16.
-    pub wire: DType,
-}
-
-impl Default for OpenOptions {
-    fn default() -> Self {
-        Self {
-            worker: variable("RANK").unwrap_or_else(|| "0".into()),
-            // What is not a number becomes 0, which the server refuses.
-            workers: variable("WORLD_SIZE").map(|count| count.parse().unwrap_or(0)),
-            run_id: String::new(),
-            wire: DType::DtypeF32,
-        }
-    }
-}
-
-/// One worker of one model. Dropping it keeps the worker's seat, as a crash does.
+/// One worker of one model. Dropping it keeps the worker's seat, as a crash does: outside
+/// Sync, until its lease runs out.
 pub struct Model {
     // Before `client`, whose runtime they need to the end.
     streams: Option<StepStreams>,
+    heartbeat: Option<Heartbeat>,
     client: Client,
     seat: Opened,
+    gradient_wire: DType,
     encoding: Encoding,
     replica: Replica,
     sequence: u64,
@@ -46,7 +25,7 @@ pub struct Model {
 }
 
 impl Model {
-    /// Resumes the model, or creates it from `arrays`, which waits for all the workers.
+    /// Resumes the model, or creates it from `arrays`, which in Sync waits for all the workers.
     pub fn open(
         client: &Client,
         name: &str,
@@ -54,22 +33,22 @@ impl Model {
         hyperparameters: Option<Hyperparameters>,
         options: OpenOptions,
     ) -> Result<Self> {
-        let sync = |workers| v1::Mode { kind: Some(mode::Kind::Sync(mode::Sync { workers })) };
+        let wire = options.wire;
         let request = v1::OpenRequest {
             model: name.into(),
-            worker: options.worker,
-            run_id: options.run_id,
-            mode: options.workers.map(sync),
-            hyperparameters,
             tensors: arrays.iter().map(Array::spec).collect::<Result<_>>()?,
-            ..Default::default()
+            ..options.request(hyperparameters)?
         };
+        let seat =
+            client.retry(async |awaited| streams::open(client, &request, arrays, awaited).await)?;
+        let parameter_wire = if wire == DType::DtypeQ8 { DType::DtypeBf16 } else { wire };
         let mut model = Self {
             streams: None,
+            heartbeat: Heartbeat::start(client, &seat),
             client: client.clone(),
-            seat: client
-                .retry(async |awaited| streams::open(client, &request, arrays, awaited).await)?,
-            encoding: Encoding { wire: options.wire.into(), readable: false },
+            seat,
+            gradient_wire: wire,
+            encoding: Encoding { wire: parameter_wire.into(), readable: false },
             replica: Replica::default(),
             sequence: 0,
             in_doubt: None,
@@ -112,7 +91,8 @@ impl Model {
 
     /// Pushes gradients and buffers, and waits for the round. This fills in the `sequence`, `held`
     /// and `encoding` of `push`. After `Timeout` the push is in doubt, and the next call settles it
-    /// before it does anything else.
+    /// before it does anything else. A push that is turned away is not `applied`: its cursor is not
+    /// kept, and the arrays are brought up to date all the same.
     pub fn step(&mut self, arrays: &[Array], mut push: Push) -> Result<Outcome> {
         self.begin()?;
         let indexes: Result<Vec<_>> =
@@ -123,7 +103,7 @@ impl Model {
                 .iter()
                 .zip(arrays)
                 .map(|(&index, array)| (index, array, self.replica.part(index, shard)));
-            let frames = pack(parts, self.encoding.wire()).into_iter().map(|frame| StepRequest {
+            let frames = pack(parts, self.gradient_wire).into_iter().map(|frame| StepRequest {
                 session: self.seat.session.clone(),
                 slices: frame.slices,
                 data: frame.data.into(),
@@ -168,6 +148,7 @@ impl Model {
         client.retry(async |_| {
             Ok(client.stub(0).close(client.request(0, request.clone())?).await?)
         })?;
+        self.heartbeat = None;
         self.closed = true;
         Ok(())
     }
@@ -195,14 +176,16 @@ impl Model {
             settled => settled?,
         };
         self.replica.apply(&update)?;
-        if let Some(cursor) = push.end.push.and_then(|push| push.cursor) {
+        let outcome = update.header.outcome.unwrap_or_default();
+        let committed = push.end.push.filter(|push| outcome.applied || push.skip);
+        if let Some(cursor) = committed.and_then(|push| push.cursor) {
             self.seat.cursor = Some(cursor);
         }
-        Ok(update.header.outcome.unwrap_or_default())
+        Ok(outcome)
     }
 
     /// The server names the model and the worker in its errors, and the client does the same.
-    fn blame(&self, error: Error) -> Error {
+    pub(crate) fn blame(&self, error: Error) -> Error {
         let v1::Session { model, worker, .. } = self.session();
         Error::new(error.kind, format!("model {model:?}, worker {worker:?}: {error}"))
     }

@@ -10,6 +10,8 @@ use crate::{Client, ConnectOptions, Error, Model, OpenOptions, OptimizerConfig, 
 /// frozen weights, are buffers, which a round averages.
 pub struct RemoteOptimizer {
     model: Model,
+    has_rate: bool,
+    has_schedule: bool,
 }
 
 impl RemoteOptimizer {
@@ -36,17 +38,26 @@ impl RemoteOptimizer {
                 "the module has nothing to train; make it on an autodiff device",
             ));
         }
+        let (has_rate, has_schedule) = (options.lr.is_some(), options.schedule.is_some());
+        if has_schedule && !has_rate {
+            return Err(Error::invalid("a schedule needs a rate to multiply; set OpenOptions::lr"));
+        }
         let model = Model::open(client, name, &arrays, Some(config.hyperparameters()), options)?;
         module::write(module, &names, &model);
-        Ok(Self { model })
+        Ok(Self { model, has_rate, has_schedule })
     }
 
-    /// As Burn's own.
+    /// As Burn's own. With `None` for the rate, it is [`OpenOptions::lr`], times any schedule.
     ///
     /// # Panics
     ///
     /// On any error of [`Self::try_step`].
-    pub fn step<M: Module>(&mut self, lr: f64, mut module: M, grads: GradientsParams) -> M {
+    pub fn step<M: Module>(
+        &mut self,
+        lr: impl Into<Option<f64>>,
+        mut module: M,
+        grads: GradientsParams,
+    ) -> M {
         if let Err(error) = self.try_step(lr, &mut module, grads, Push::default()) {
             panic!("stepwell: {error}");
         }
@@ -56,18 +67,16 @@ impl RemoteOptimizer {
     /// `push` may have a weight, a cursor and scalars. After an error the module is as it was.
     pub fn try_step<M: Module>(
         &mut self,
-        lr: f64,
+        lr: impl Into<Option<f64>>,
         module: &mut M,
         grads: GradientsParams,
         mut push: Push,
     ) -> Result<Outcome> {
+        self.set_rate(lr.into(), &mut push).map_err(|error| self.model.blame(error))?;
         let (mut arrays, names) = module::read(module, Some(grads));
         arrays.retain(|array| {
             array.role == Role::Parameter || self.model.get(&array.name) != Some(array)
         });
-        let hyperparameters =
-            push.hyperparameters.get_or_insert_with(|| self.model.hyperparameters());
-        hyperparameters.optimizer.get_or_insert_default().lr = Some(lr);
         let outcome = self.model.step(&arrays, push)?;
         module::write(module, &names, &self.model);
         Ok(outcome)
@@ -81,5 +90,20 @@ impl RemoteOptimizer {
     /// Says that this worker has finished, so that rounds stop waiting for it.
     pub fn close(&mut self) -> Result<()> {
         self.model.close()
+    }
+
+    fn set_rate(&self, lr: Option<f64>, push: &mut Push) -> Result<()> {
+        match lr {
+            Some(_) if self.has_schedule => Err(Error::invalid(
+                "lr cannot be given, as the model's schedule sets it; give None",
+            )),
+            Some(_) => {
+                let own = push.hyperparameters.get_or_insert_with(|| self.model.hyperparameters());
+                own.optimizer.get_or_insert_default().lr = lr;
+                Ok(())
+            }
+            None if self.has_rate => Ok(()),
+            None => Err(Error::invalid("the step has no lr; give one, or set OpenOptions::lr")),
+        }
     }
 }

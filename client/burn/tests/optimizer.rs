@@ -1,6 +1,13 @@
 //! Against the fresh servers at STEPWELL_ADDRESS. tests/burn starts them, and runs this.
 
 use burn::grad_clipping::GradientClippingConfig as Clipping;
+use burn::lr_scheduler::cosine::CosineAnnealingLrSchedulerConfig;
+use burn::lr_scheduler::exponential::ExponentialLrSchedulerConfig;
+use burn::lr_scheduler::linear::LinearLrSchedulerConfig;
+use burn::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
+use burn::lr_scheduler::noam::NoamLrSchedulerConfig;
+use burn::lr_scheduler::sequential::SequentialLrSchedulerConfig;
+use burn::lr_scheduler::step::StepLrSchedulerConfig;
 use burn::nn::{BatchNorm, BatchNormConfig, Linear, LinearConfig};
 use burn::optim::decay::WeightDecayConfig;
 use burn::optim::momentum::MomentumConfig;
@@ -10,7 +17,10 @@ use burn::optim::{
 };
 use burn::prelude::*;
 use stepwell_burn::v1::Push;
-use stepwell_burn::{ErrorKind, OptimizerConfig, RemoteOptimizer};
+use stepwell_burn::{
+    Async, Client, ConnectOptions, CosineLR, ErrorKind, ExponentialLR, LinearLR, NoamLR,
+    OpenOptions, OptimizerConfig, RemoteOptimizer, Result, Schedule, SequentialLR, StepLR,
+};
 
 #[derive(Module, Debug)]
 struct Net {
@@ -60,6 +70,10 @@ fn assert_follows_burn(name: &str, config: &impl OptimizerConfig, mut local: Mod
         ours = remote.step(lr, ours, our_grads);
         theirs = local.step(lr, theirs, their_grads);
     }
+    assert_close(&ours, &theirs);
+}
+
+fn assert_close(ours: &Net, theirs: &Net) {
     assert_ne!(ours.values(), Net::new(0.0).values());
     for (our, their) in ours.values().into_iter().zip(theirs.values()) {
         assert!((our - their).abs() < 1e-5, "{our} is not {their}");
@@ -131,4 +145,106 @@ fn a_tied_weight_is_one_tensor_with_an_alias() {
 
     assert_eq!(optimizer.model().get("layers.0.weight").unwrap().aliases, ["layers.1.weight"]);
     assert_eq!(net.layers[0].weight.val().into_data(), net.layers[1].weight.val().into_data());
+}
+
+fn open(name: &str, net: &mut Net, options: OpenOptions) -> Result<RemoteOptimizer> {
+    let client = Client::connect(ConnectOptions::default())?;
+    RemoteOptimizer::open(&client, name, &SgdConfig::new(), net, options)
+}
+
+/// The rate that the schedules below multiply.
+const LR: f64 = 0.05;
+
+fn scheduled(schedule: impl Into<Schedule>) -> OpenOptions {
+    OpenOptions { lr: Some(LR), schedule: Some(schedule.into()), ..Default::default() }
+}
+
+fn assert_paced_as_burn(name: &str, schedule: impl Into<Schedule>, mut rates: ModuleLrScheduler) {
+    let (mut ours, mut theirs) = (Net::new(0.0), Net::new(0.0));
+    let mut remote = open(name, &mut ours, scheduled(schedule)).unwrap();
+    let mut local = SgdConfig::new().init();
+    for step in 0..10u8 {
+        let (our_grads, their_grads) = (ours.grads(step.into()), theirs.grads(step.into()));
+        let outcome = remote.try_step(None, &mut ours, our_grads, Push::default()).unwrap();
+        let (our_lr, their_lr) = (LR * outcome.lr_scale.unwrap(), rates.step().base());
+        assert!((our_lr - their_lr).abs() < 1e-14, "at {step}, {our_lr} is not {their_lr}");
+        theirs = local.step(their_lr, theirs, their_grads);
+    }
+    assert_close(&ours, &theirs);
+}
+
+#[test]
+fn a_linear_schedule_follows_burn() {
+    let burn = LinearLrSchedulerConfig::new(LR / 2.0, LR / 4.0, 6).init().unwrap();
+    let ours = LinearLR { start_factor: 0.5, end_factor: 0.25, ..LinearLR::new(6) };
+    assert_paced_as_burn("linear", ours, burn);
+}
+
+/// Past its last step, Burn's climbs again.
+#[test]
+fn a_cosine_schedule_follows_burn_to_its_end() {
+    let burn = CosineAnnealingLrSchedulerConfig::new(LR, 9).with_min_lr(LR / 4.0).init().unwrap();
+    assert_paced_as_burn("cosine", CosineLR { end_factor: 0.25, ..CosineLR::new(9) }, burn);
+}
+
+#[test]
+fn an_exponential_schedule_follows_burn() {
+    let burn = ExponentialLrSchedulerConfig::new(LR, 0.8).init().unwrap();
+    assert_paced_as_burn("exponential", ExponentialLR::new(0.8), burn);
+}
+
+#[test]
+fn a_step_schedule_follows_burn() {
+    let burn = StepLrSchedulerConfig::new(LR, 3).init().unwrap();
+    assert_paced_as_burn("step", StepLR::new(3), burn);
+}
+
+#[test]
+fn a_noam_schedule_follows_burn() {
+    let burn = NoamLrSchedulerConfig::new(LR).with_model_size(3).with_warmup_steps(4);
+    assert_paced_as_burn("noam", NoamLR::new(3, 4), burn.init().unwrap());
+}
+
+#[test]
+fn a_sequence_of_schedules_follows_burn() {
+    let parts = vec![
+        LinearLrSchedulerConfig::new(LR, 0.0, 8).into(),
+        ExponentialLrSchedulerConfig::new(LR, 0.5).into(),
+    ];
+    let burn = SequentialLrSchedulerConfig::new(parts, vec![4]).init().unwrap();
+    let parts = vec![LinearLR::new(8).into(), ExponentialLR::new(0.5).into()];
+    assert_paced_as_burn("sequential", SequentialLR::new(parts, vec![4]), burn);
+}
+
+#[test]
+fn the_rate_comes_from_the_step_or_the_schedule_and_never_both_or_neither() {
+    let mut net = Net::new(0.0);
+    let rateless = OpenOptions { lr: None, ..scheduled(StepLR::new(1)) };
+    assert_eq!(
+        open("rateless", &mut net, rateless).err().unwrap().kind,
+        ErrorKind::InvalidArgument
+    );
+
+    for (name, options, lr) in
+        [("both", scheduled(StepLR::new(1)), Some(LR)), ("neither", OpenOptions::default(), None)]
+    {
+        let mut optimizer = open(name, &mut net, options).unwrap();
+        let grads = net.grads(1.0);
+        let error = optimizer.try_step(lr, &mut net, grads, Push::default()).unwrap_err();
+        assert_eq!((error.kind, optimizer.model().global_step()), (ErrorKind::InvalidArgument, 0));
+    }
+}
+
+#[test]
+fn a_push_that_is_turned_away_brings_the_module_up_to_date() {
+    let mode = Some(Async { max_staleness: Some(0), ..Default::default() }.into());
+    let named = |worker: &str| OpenOptions { mode, worker: worker.into(), ..Default::default() };
+    let (mut fast, mut slow) = (Net::new(0.0), Net::new(0.0));
+    let mut first = open("stale", &mut fast, named("fast")).unwrap();
+    let mut second = open("stale", &mut slow, named("slow")).unwrap();
+    let (fresh, stale) = (fast.grads(1.0), slow.grads(2.0));
+    fast = first.step(0.1, fast, fresh);
+
+    assert!(!second.try_step(0.1, &mut slow, stale, Push::default()).unwrap().applied);
+    assert_eq!(slow.values(), fast.values());
 }

@@ -6,7 +6,10 @@ use base64::prelude::*;
 use serde_json::{Value, json};
 use stepwell_burn::v1::optimizer::Kind;
 use stepwell_burn::v1::{self, DType, Hyperparameters, Push, Role, clip};
-use stepwell_burn::{Array, Client, ConnectOptions, Model, OpenOptions, Result, Values};
+use stepwell_burn::{
+    Array, Async, Client, ConnectOptions, ConstantLR, CosineLR, Elastic, ExponentialLR, LinearLR,
+    Mode, Model, NoamLR, OpenOptions, Result, Schedule, SequentialLR, StepLR, Values,
+};
 
 fn list(value: &Value) -> impl Iterator<Item = &Value> {
     value.as_array().into_iter().flatten()
@@ -65,6 +68,58 @@ fn groups(request: &Value) -> impl Iterator<Item = v1::Group> {
     })
 }
 
+/// `$start`, with those of the fields that `$json` has.
+macro_rules! with {
+    ($start:expr, $json:expr, $($field:ident),+) => {{
+        let mut options = $start;
+        $(if let Some(value) = $json.get(stringify!($field)) {
+            options.$field = serde_json::from_value(value.clone()).unwrap();
+        })+
+        options
+    }};
+}
+
+fn mode(json: &Value) -> Mode {
+    let seconds = |key| json[key].as_f64().map(Duration::from_secs_f64);
+    if json["kind"] == "Elastic" {
+        let mode = with!(Elastic::new(1, seconds("grace").unwrap()), json, min_workers);
+        return Elastic { lease: seconds("lease").unwrap_or(mode.lease), ..mode }.into();
+    }
+    let mode = with!(
+        Async::default(),
+        json,
+        max_staleness,
+        max_ahead,
+        pushes_per_step,
+        staleness_exponent
+    );
+    Async { lease: seconds("lease").unwrap_or(mode.lease), ..mode }.into()
+}
+
+fn schedule(json: &Value) -> Schedule {
+    let count = |key| json[key].as_u64().unwrap();
+    match text(&json["kind"]).as_str() {
+        "ConstantLR" => with!(ConstantLR::default(), json, factor, warmup).into(),
+        "LinearLR" => {
+            with!(LinearLR::new(count("steps")), json, start_factor, end_factor, warmup).into()
+        }
+        "CosineLR" => with!(CosineLR::new(count("steps")), json, end_factor, warmup).into(),
+        "ExponentialLR" => {
+            with!(ExponentialLR::new(json["gamma"].as_f64().unwrap()), json, warmup).into()
+        }
+        "StepLR" => with!(StepLR::new(count("step_size")), json, gamma, warmup).into(),
+        "NoamLR" => {
+            with!(NoamLR::new(count("model_size"), count("warmup_steps")), json, warmup).into()
+        }
+        "SequentialLR" => {
+            let schedules = list(&json["schedules"]).map(schedule).collect();
+            let milestones = list(&json["milestones"]).filter_map(Value::as_u64).collect();
+            with!(SequentialLR::new(schedules, milestones), json, warmup).into()
+        }
+        other => panic!("the driver lacks {other}"),
+    }
+}
+
 fn connect(request: &Value) -> Result<Client> {
     let seconds = |key| request[key].as_f64().map(Duration::from_secs_f64);
     let default = ConnectOptions::default();
@@ -87,13 +142,21 @@ fn open(client: &Client, request: &Value) -> Result<Model> {
         optimizer: Some(optimizer(options)),
         groups: groups(request).collect(),
         clip: kind.map(|kind| v1::Clip { kind: Some(kind) }),
+        schedule: None,
     });
     let options = OpenOptions {
-        worker: request.get("worker").map_or(OpenOptions::default().worker, text),
+        worker: text(&request["worker"]),
         workers: request["workers"].as_u64().map(|count| count as u32),
         run_id: text(&request["run_id"]),
-        wire: DType::from_str_name(&format!("DTYPE_{}", text(&request["wire"]).to_uppercase()))
-            .unwrap_or_default(),
+        wire: match request["wire"].as_str() {
+            Some("bf16") => DType::DtypeBf16,
+            Some("f16") => DType::DtypeF16,
+            Some("int8") => DType::DtypeQ8,
+            _ => DType::DtypeF32,
+        },
+        mode: request.get("mode").map(mode),
+        lr: None,
+        schedule: request.get("schedule").map(schedule),
     };
     Model::open(
         client,
@@ -127,6 +190,7 @@ fn step(model: &mut Model, request: &Value) -> Result<Value> {
         "staleness": outcome.staleness,
         "grad_norm": outcome.grad_norm,
         "scalars": outcome.scalars,
+        "lr_scale": outcome.lr_scale,
     }))
 }
 
@@ -148,6 +212,7 @@ fn obey(client: &mut Option<Client>, model: &mut Option<Model>, request: &Value)
     match (text(&request["call"]).as_str(), model.as_mut()) {
         ("connect", _) => *client = Some(connect(request)?),
         ("open", _) => *model = Some(open(client.as_ref().unwrap(), request)?),
+        ("drop", _) => *model = None,
         ("step" | "skip", Some(model)) => return step(model, request),
         ("view", Some(model)) => return Ok(view(model)),
         ("pull", Some(model)) => model.pull()?,
