@@ -54,3 +54,8 @@ def create_together(actors, model, params=None, **options):
         for rank, actor in enumerate(actors)
     ]
     return [opened.result() for opened in opening]
+
+
+def create_in_turn(connect, model, workers, **options):
+    """Seats a new actor under each name, in a mode whose workers need not come together."""
+    return [connect().create(model, worker=worker, **options) for worker in workers]

@@ -63,12 +63,19 @@ class ProgramDriver:
             self._process.kill()
 
 
-def _optimizer(options):
-    return getattr(stepwell, options["kind"])(**{k: v for k, v in options.items() if k != "kind"})
+def _build(options):
+    """An optimizer, a mode or a schedule, whose class is named by "kind"."""
+    return getattr(stepwell, options["kind"])(**_convert(options, leaving="kind"))
+
+
+def _convert(arguments, leaving):
+    return {
+        k: _FROM_JSON[k](v) if k in _FROM_JSON else v for k, v in arguments.items() if k != leaving
+    }
 
 
 def _group(group):
-    return {"params": group["params"], **dataclasses.asdict(_optimizer(group["optimizer"]))}
+    return {"params": group["params"], **dataclasses.asdict(_build(group["optimizer"]))}
 
 
 _FROM_JSON = {
@@ -76,7 +83,10 @@ _FROM_JSON = {
     "buffers": decode_tensors,
     "grads": decode_tensors,
     "cursor": str.encode,
-    "optimizer": _optimizer,
+    "optimizer": _build,
+    "mode": _build,
+    "schedule": _build,
+    "schedules": lambda schedules: [_build(schedule) for schedule in schedules],
     "groups": lambda groups: [_group(group) for group in groups],
     "clip": lambda clip: (stepwell.ClipValue if "limit" in clip else stepwell.ClipNorm)(**clip),
 }
@@ -90,9 +100,8 @@ class PythonDriver:
     """The driver of the Python client, which needs no process."""
 
     def obey(self, request):
-        arguments = {k: _FROM_JSON[k](v) if k in _FROM_JSON else v for k, v in request.items()}
         try:
-            return {"result": getattr(self, arguments.pop("call"))(**arguments)}
+            return {"result": getattr(self, request["call"])(**_convert(request, leaving="call"))}
         except stepwell.Error as error:
             return {"error": type(error).__name__, "message": str(error)}
 
@@ -102,8 +111,8 @@ class PythonDriver:
     def connect(self, address, **options):
         self._client = stepwell.connect(address, **options)
 
-    def open(self, model, workers=None, **options):
-        mode = None if workers is None else stepwell.Sync(workers)
+    def open(self, model, workers=None, mode=None, **options):
+        mode = mode if workers is None else stepwell.Sync(workers)
         self._handle = self._client.open(model, mode=mode, **options)
 
     def read(self, model, **options):
@@ -112,6 +121,7 @@ class PythonDriver:
     def status(self, model):
         status = self._client.status(model).models[model]
         fields = _pick(status, "global_step", "run_id", "optimizer", "parameters", "waiting_for")
+        fields["mode"] = {"kind": type(status.mode).__name__, **dataclasses.asdict(status.mode)}
         return fields | {"workers": [dataclasses.asdict(worker) for worker in status.workers]}
 
     def checkpoint(self, model, name):
@@ -144,6 +154,10 @@ class PythonDriver:
     def close(self):
         self._handle.close()
 
+    def drop(self):
+        """Lets go of the model without closing it."""
+        self._handle = None
+
     def view(self):
         """What the model or reader shows, without asking the server."""
         handle = self._handle
@@ -171,7 +185,7 @@ class BurnDriver(PythonDriver):
         if call == "connect":
             answer = self._worker.obey(request)
             return answer if "error" in answer else super().obey(request)
-        if self._reading or call not in ("open", "step", "skip", "pull", "close", "view"):
+        if self._reading or call not in ("open", "step", "skip", "pull", "close", "drop", "view"):
             return super().obey(request)
         return self._worker.obey(request)
 

@@ -55,6 +55,7 @@ def test_a_round_takes_the_weighted_mean(connect, name):
         "staleness": 0,
         "grad_norm": 5,
         "scalars": {"loss": 5},
+        "lr_scale": None,
     }
     assert a.values() == b.values() == {"w": [-5], "mean": [5], "count": 8}
 

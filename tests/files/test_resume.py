@@ -65,6 +65,26 @@ def test_each_optimizers_state_survives_each_format(server, client, name, tmp_pa
     assert advance(join(f"{name}-copy")) == advance(original)
 
 
+@pytest.mark.parametrize("way", ["safetensors", "bpk", "copy"])
+@pytest.mark.parametrize(
+    "mode",
+    [stepwell.Elastic(1, grace=2.5, lease=20), stepwell.Async(0, 3, staleness_exponent=0.5)],
+    ids=["elastic", "async"],
+)
+def test_the_mode_and_the_schedule_go_along(server, client, cli, name, tmp_path, mode, way):
+    one, twin = {"w": np.ones(1, np.float32)}, f"{name}-twin"
+    paced = {"optimizer": stepwell.SGD(lr=1), "schedule": stepwell.ExponentialLR(0.5)}
+    client.open(name, one, mode=mode, worker="a", **paced).step(one)
+    if way == "copy":
+        cli("copy", name, "--to", server.address, "--as", twin)
+    else:
+        cli("export", name, tmp_path / f"model.{way}")
+        cli("import", twin, tmp_path / f"model.{way}")
+
+    assert client.status(twin).models[twin].mode == mode
+    assert client.open(twin, mode=mode, worker="a").step(one).lr_scale == 0.5
+
+
 def test_an_export_during_training_is_of_one_step(cli, client, name, tmp_path):
     path = tmp_path / "model.safetensors"
     with job.counting(client, name):

@@ -20,6 +20,11 @@ void Take(const Json& from, const char* key, std::optional<T>& field) {
   if (from.contains(key)) field = from.at(key).get<T>();
 }
 
+void Take(const Json& from, const char* key, absl::Duration& field) {
+  if (from.contains(key)) field = absl::Seconds(from.at(key).get<double>());
+}
+
+// An optimizer, a mode or a schedule.
 template <typename Rule>
 Rule ToRule(const Json& from) {
   Rule rule;
@@ -31,13 +36,30 @@ Rule ToRule(const Json& from) {
   STEPWELL_OPTION(cautious);
   STEPWELL_OPTION(centered);
   STEPWELL_OPTION(dampening);
+  STEPWELL_OPTION(end_factor);
   STEPWELL_OPTION(eps);
+  STEPWELL_OPTION(factor);
+  STEPWELL_OPTION(gamma);
+  STEPWELL_OPTION(grace);
   STEPWELL_OPTION(initial_accumulator_value);
+  STEPWELL_OPTION(lease);
   STEPWELL_OPTION(lr);
   STEPWELL_OPTION(lr_decay);
+  STEPWELL_OPTION(max_ahead);
+  STEPWELL_OPTION(max_staleness);
   STEPWELL_OPTION(maximize);
+  STEPWELL_OPTION(milestones);
+  STEPWELL_OPTION(min_workers);
+  STEPWELL_OPTION(model_size);
   STEPWELL_OPTION(momentum);
   STEPWELL_OPTION(nesterov);
+  STEPWELL_OPTION(pushes_per_step);
+  STEPWELL_OPTION(staleness_exponent);
+  STEPWELL_OPTION(start_factor);
+  STEPWELL_OPTION(step_size);
+  STEPWELL_OPTION(steps);
+  STEPWELL_OPTION(warmup);
+  STEPWELL_OPTION(warmup_steps);
   STEPWELL_OPTION(weight_decay);
 #undef STEPWELL_OPTION
   return rule;
@@ -51,6 +73,27 @@ Optimizer ToOptimizer(const Json& from) {
   if (kind == "Adagrad") return ToRule<Adagrad>(from);
   if (kind == "RMSprop") return ToRule<RMSprop>(from);
   throw std::invalid_argument("no such optimizer: " + kind);
+}
+
+Mode ToMode(const Json& from) {
+  const std::string kind = from.at("kind");
+  if (kind == "Elastic") return ToRule<Elastic>(from);
+  if (kind == "Async") return ToRule<Async>(from);
+  throw std::invalid_argument("no such mode: " + kind);
+}
+
+Schedule ToSchedule(const Json& from) {
+  const std::string kind = from.at("kind");
+  if (kind == "ConstantLR") return ToRule<ConstantLR>(from);
+  if (kind == "LinearLR") return ToRule<LinearLR>(from);
+  if (kind == "CosineLR") return ToRule<CosineLR>(from);
+  if (kind == "ExponentialLR") return ToRule<ExponentialLR>(from);
+  if (kind == "StepLR") return ToRule<StepLR>(from);
+  if (kind == "NoamLR") return ToRule<NoamLR>(from);
+  if (kind != "SequentialLR") throw std::invalid_argument("no such schedule: " + kind);
+  auto sequence = ToRule<SequentialLR>(from);
+  for (const Json& each : from.at("schedules")) sequence.schedules.push_back(ToSchedule(each));
+  return sequence;
 }
 
 std::vector<Group> GroupsOf(const Json& request) {
@@ -69,6 +112,7 @@ Clip ToClip(const Json& from) {
 Wire WireOf(const Json& request) {
   const std::string wire = request.value("wire", "f32");
   if (wire == "bf16") return Wire::kBF16;
+  if (wire == "int8") return Wire::kInt8;
   return wire == "f16" ? Wire::kF16 : Wire::kF32;
 }
 
@@ -116,6 +160,8 @@ OpenOptions Arguments::ForOpen() {
   if (request_.contains("optimizer")) options.optimizer = ToOptimizer(request_.at("optimizer"));
   if (request_.contains("clip")) options.clip = ToClip(request_.at("clip"));
   if (request_.contains("workers")) options.mode = Sync{request_.at("workers")};
+  if (request_.contains("mode")) options.mode = ToMode(request_.at("mode"));
+  if (request_.contains("schedule")) options.schedule = ToSchedule(request_.at("schedule"));
   Take(request_, "worker", options.worker);
   Take(request_, "run_id", options.run_id);
   return options;

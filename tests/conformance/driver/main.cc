@@ -45,10 +45,34 @@ std::string ErrorName(absl::StatusCode code) {
   }
 }
 
+template <typename T>
+Json OrNull(const std::optional<T>& value) {
+  return value.has_value() ? Json(*value) : Json(nullptr);
+}
+
+Json ToJson(const Sync& mode) { return {{"kind", "Sync"}, {"workers", mode.workers}}; }
+
+Json ToJson(const Elastic& mode) {
+  return {{"kind", "Elastic"},
+          {"min_workers", mode.min_workers},
+          {"grace", absl::ToDoubleSeconds(mode.grace)},
+          {"lease", absl::ToDoubleSeconds(mode.lease)}};
+}
+
+Json ToJson(const Async& mode) {
+  return {{"kind", "Async"},
+          {"max_staleness", OrNull(mode.max_staleness)},
+          {"max_ahead", OrNull(mode.max_ahead)},
+          {"pushes_per_step", mode.pushes_per_step},
+          {"staleness_exponent", mode.staleness_exponent},
+          {"lease", absl::ToDoubleSeconds(mode.lease)}};
+}
+
 Json ToJson(const Reply& reply) {
   return {{"global_step", reply.global_step},   {"applied", reply.applied},
           {"contributors", reply.contributors}, {"staleness", reply.staleness},
-          {"grad_norm", reply.grad_norm},       {"scalars", reply.scalars}};
+          {"grad_norm", reply.grad_norm},       {"scalars", reply.scalars},
+          {"lr_scale", OrNull(reply.lr_scale)}};
 }
 
 Json ToJson(const CheckpointInfo& checkpoint) {
@@ -74,11 +98,17 @@ Json ToJson(const ServerStatus& server) {
     workers.push_back({{"name", worker.name},
                        {"pushed", worker.pushed},
                        {"finished", worker.finished},
+                       {"lapsed", worker.lapsed},
                        {"global_step", worker.global_step}});
   }
-  return {{"global_step", model.global_step}, {"run_id", model.run_id},
-          {"optimizer", model.optimizer},     {"parameters", model.parameters},
-          {"waiting_for", model.waiting_for}, {"workers", workers}};
+  const Json mode = std::visit([](const auto& kind) { return ToJson(kind); }, model.mode);
+  return {{"global_step", model.global_step},
+          {"run_id", model.run_id},
+          {"optimizer", model.optimizer},
+          {"parameters", model.parameters},
+          {"waiting_for", model.waiting_for},
+          {"workers", workers},
+          {"mode", mode}};
 }
 
 template <typename T>
@@ -152,6 +182,10 @@ class Driver {
     if (call == "restore") return Answer(client.Restore(model, name));
     if (call == "delete_checkpoint") return Answer(client.DeleteCheckpoint(model, name));
     if (call == "delete") return Answer(client.Delete(model));
+    if (call == "drop") {
+      model_.reset();
+      return Answer(absl::OkStatus());
+    }
     return reader_.has_value() ? ObeyReader(*reader_, call, args)
                                : ObeyModel(Held(model_), call, args);
   }
@@ -166,8 +200,7 @@ class Driver {
     if (call != "view") throw std::invalid_argument("a model cannot " + call);
 
     Json state = ViewToJson(model);
-    const std::optional<std::string>& cursor = model.cursor();
-    state["cursor"] = cursor.has_value() ? Json(*cursor) : Json(nullptr);
+    state["cursor"] = OrNull(model.cursor());
     state["resumed"] = model.resumed();
     state["worker"] = model.worker();
     return {{"result", state}};
