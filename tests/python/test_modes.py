@@ -87,7 +87,7 @@ def test_heartbeats_keep_an_idle_worker_live_until_it_fails_or_is_dropped(join, 
     idle, dropped = join("idle", mode), join("dropped", mode)
     with pytest.raises(ZeroDivisionError), join("failed", mode) as failed:
         raise ZeroDivisionError
-    # The first to fall silent were the first to open, so only heartbeats can bring this about.
+    # Without heartbeats, the two that opened earlier would have lapsed first.
     eventually(lambda: lapsed() == {"failed"})
     del dropped
     gc.collect()

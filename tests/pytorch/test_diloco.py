@@ -211,6 +211,8 @@ def test_pull_recovers_a_site_that_has_diverged(site):
     net[0].weight.data.fill_(torch.nan)
     with pytest.raises(stepwell.NonFinite):
         train(net, optimizer, range(EVERY))
+    with pytest.raises(stepwell.NonFinite):  # What was refused is not dropped in silence.
+        optimizer.close()
     optimizer.pull()
     assert_same_bits(net, mlp())
     train(net, optimizer, range(EVERY))

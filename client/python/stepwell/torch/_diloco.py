@@ -194,18 +194,18 @@ class DiLoCo(torch.optim.Optimizer):
         cursor = None
         if self._tracker.active:  # A GradScaler lets step() run only if nothing has overflowed.
             cursor = self._tracker.cursor(False) if in_step else self._tracker.cursor_at_rest()
-        sent, weight = self._fragments.take(fragments)
+        sent = self._fragments.take(fragments)
         push = functools.partial(self._model.skip, cursor=cursor)
-        if weight > 0:
+        if sent.weight > 0:
             buffers = {name: b.clone() for name, b in self._mirror.changed_buffers().items()}
             push = functools.partial(
                 self._model.step,
-                self._mirror.to_host(self._fragments.global_minus(sent)),
+                self._mirror.to_host(self._fragments.global_minus(sent.values)),
                 buffers=self._mirror.to_host(buffers),
-                weight=weight,
+                weight=sent.weight,
                 cursor=cursor,
             )
-        self._exchange = Exchange(self._model, sent, push, is_skip=weight == 0)
+        self._exchange = Exchange(self._model, sent, push)
         self._steps_since_push = 0
         self._pushes += 1
         return self._exchange
@@ -219,10 +219,11 @@ class DiLoCo(torch.optim.Optimizer):
         except stepwell.Error as error:
             if not isinstance(error, stepwell.Timeout):
                 self._exchange = None
+                self._fragments.put_back(exchange.sent)
             raise
         self._exchange = None
-        if self.last_reply.applied or exchange.is_skip:
-            self._fragments.merge(exchange.sent)
+        if self.last_reply.applied or exchange.sent.weight == 0:
+            self._fragments.merge(exchange.sent.values)
             self._global_step = self._model.global_step
         else:
             self._resynchronise()

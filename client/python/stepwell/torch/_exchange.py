@@ -1,12 +1,11 @@
 """One push of a DiLoCo site, from its start until its result has been merged."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future
 
-import torch
-
 import stepwell
+from stepwell.torch._fragments import Sent
 
 
 class Exchange:
@@ -15,13 +14,10 @@ class Exchange:
     def __init__(
         self,
         model: stepwell.Model,
-        sent: Mapping[str, torch.Tensor],
+        sent: Sent,
         push: Callable[[], stepwell.Reply],
-        is_skip: bool,
     ) -> None:
-        #: The local values, on the host, that the push was made from.
         self.sent = sent
-        self.is_skip = is_skip
         self._model = model
         self._push = push
         self._background: Future[stepwell.Reply] | None = None

@@ -1,11 +1,21 @@
 """A DiLoCo site's parameters, in fragments, and how far each has moved from the global model."""
 
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
 
 import torch
 
 import stepwell
 from stepwell.torch._mirror import Mirror
+
+
+@dataclass(frozen=True)
+class Sent:
+    """What a push was made from."""
+
+    fragments: Collection[int]
+    values: Mapping[str, torch.Tensor]  # Copies, on the host.
+    weight: float  # With none, the push is a skip.
 
 
 class Fragments:
@@ -34,12 +44,18 @@ class Fragments:
         """The fragments that have seen data since they were last sent."""
         return [fragment for fragment, weight in enumerate(self._weights) if weight > 0]
 
-    def take(self, fragments: Collection[int]) -> tuple[dict[str, torch.Tensor], float]:
-        """A copy of their local values, and its weight, which then starts again from 0."""
+    def take(self, fragments: Collection[int]) -> Sent:
+        """Their weights then start again from 0."""
         weight = max(self._weights[fragment] for fragment in fragments)
         for fragment in fragments:
             self._weights[fragment] = 0
-        return self._on_host(name for f in fragments for name in self._names[f]), weight
+        values = self._on_host(name for fragment in fragments for name in self._names[fragment])
+        return Sent(fragments, values, weight)
+
+    def put_back(self, sent: Sent) -> None:
+        """After a refusal, the progress is still there to be sent."""
+        for fragment in sent.fragments:
+            self._weights[fragment] += sent.weight
 
     def global_minus(self, local: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         return {name: self._anchors[name].float() - value.float() for name, value in local.items()}
