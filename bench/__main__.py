@@ -31,7 +31,7 @@ def main() -> None:
             for _ in range(arguments.rounds if repeated else 1):
                 for result in section():
                     print(
-                        f"{result.system:30}{result.workload:18}{result.ms:9.3f} ms",
+                        f"{result.system:35}{result.workload:18}{result.ms:9.3f} ms",
                         file=sys.stderr,
                     )
                     print(json.dumps(dataclasses.asdict(result)), file=raw, flush=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from matplotlib import pyplot
 
+from bench import stragglers
 from bench.workloads import WORKLOADS, Result
 
 SYSTEMS = {
@@ -69,7 +70,7 @@ class Report:
         others = [
             [system, workload, _figure(self.ms(system, workload))]
             for system, workload in self._runs
-            if system.startswith(("workers/", "shaped/", "shards/"))
+            if system.startswith(("workers/", "shaped/", "shards/", "pace/"))
         ]
         return "\n".join(
             [
@@ -115,6 +116,12 @@ class Report:
         for system in ("python/tcp", "python/tcp+journal", "cpp/tcp", "cpp/tcp+journal"):
             speedup = ms(f"shards/1/{system}", "large") / ms(f"shards/3/{system}", "large")
             yield f"At 1 Gbit/s each, one server ÷ three: {SYSTEMS[system]}", speedup, "≥", 2.5
+
+        for mode in ("async", "elastic"):
+            alone = ms(f"pace/{mode}/alone", stragglers.WORKLOAD)
+            for company in ("straggler", "reader"):
+                pace = alone / ms(f"pace/{mode}/{company}", stragglers.WORKLOAD)
+                yield f"Pace with a {company} ÷ pace alone: {mode.title()}", pace, "≥", 0.9
 
         for name in ("large", "many"):
             tail = self._median("p99_ms", "snapshotting", name) / ms("quiet", name)

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
 
-from bench import floors, overlap
+from bench import floors, overlap, stragglers
 from bench.contestant import PROGRAMS, Stepwell
 from bench.network import LOOPBACK, Link, bridged_links, shaped_link
 from bench.workloads import WORKLOADS, Result, Workload
@@ -123,5 +123,6 @@ SECTIONS: dict[str, tuple[Callable[[], Iterator[Result]], bool]] = {
     "latency": (latency, True),
     "shaped": (shaped, False),
     "shards": (shards, False),
+    "stragglers": (stragglers.measure, False),
     "kernels": (kernels, True),
 }
