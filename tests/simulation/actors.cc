@@ -7,23 +7,8 @@ namespace stepwell::simulation {
 namespace {
 
 constexpr const char* kCheckpoint = "kept";
-constexpr absl::StatusCode kStillWaiting = absl::StatusCode::kCancelled;
-
-// Nothing else runs while a call waits, so it gives up at once, as a client that has timed out.
-server::Waiter Impatient() {
-  return {[](const std::string& reason) { return absl::CancelledError(reason); },
-          absl::InfinitePast()};
-}
 
 absl::Status FillInitial(server::StagedValues& values) { return Fill(values, 0); }
-
-// Runs `act` on a model, if the lead gets the message.
-absl::Status OnModel(World& world, const std::function<absl::Status(server::Model&)>& act) {
-  return world.Call(0, [&] {
-    ASSIGN_OR_RETURN(const auto model, world.lead().Find(kModel));
-    return act(*model);
-  });
-}
 
 absl::Status BeginPull(Scene& scene, const v1::PullRequest& request, Incoming& update) {
   return OnModel(scene.world, [&](server::Model& model) {
@@ -120,15 +105,11 @@ absl::Status Worker::Grow() {
 }
 
 absl::Status Worker::Stage(size_t shard) const {
-  return scene_.world.Deliver(shard, [&world = scene_.world, shard, session = session_,
-                                      sequence = sequence_, salt = Salt()] {
-    const auto part = world.follower(shard).Find(session);
-    std::unique_ptr<server::StagedValues> values = part ? part->BeginPush(session) : nullptr;
-    if (!values) return absl::OkStatus();
-    RETURN_IF_ERROR(Fill(*values, salt));
-    part->Stage(session, sequence, std::move(values));
-    return absl::OkStatus();
-  });
+  return StageOn(scene_.world, shard, session_, sequence_, Gradients());
+}
+
+Filler Worker::Gradients() const {
+  return [salt = held_.step() * 5 + rank_](auto& values) { return Fill(values, salt); };
 }
 
 absl::Status Worker::Push() {
@@ -137,18 +118,7 @@ absl::Status Worker::Push() {
   push.set_weight(1 + rank_);
   push.set_cursor(std::to_string(held_.step() + 1));
   *push.mutable_held() = held_;
-  const auto update = std::make_shared<Incoming>();
-  RETURN_IF_ERROR(scene_.world.Deliver(
-      0, [&world = scene_.world, session = session_, push, salt = Salt(), update] {
-        ASSIGN_OR_RETURN(const auto model, world.lead().Find(session));
-        ASSIGN_OR_RETURN(std::unique_ptr<server::StagedValues> values, model->BeginPush(session));
-        RETURN_IF_ERROR(Fill(*values, salt));
-        server::Waiter waiter = Impatient();
-        ASSIGN_OR_RETURN(server::Reading reading,
-                         model->Push(session, push, std::move(values), waiter));
-        return update->Begin(std::move(reading));
-      }));
-  update_ = *update;
+  ASSIGN_OR_RETURN(update_, PushToLead(scene_.world, session_, push, Gradients()));
   Judge::CheckOutcome(update_.header.outcome(), held_.step());
   scene_.judge.CheckVersion(update_.header.version().generation(), update_.header.version().step());
   phase_ = Phase::kFetching;

@@ -42,7 +42,7 @@ class Worker {
   absl::Status Wait();
   void TakeUpdate();
   void BeginAttempt();
-  uint64_t Salt() const { return held_.step() * 5 + rank_; }
+  Filler Gradients() const;
 
   Scene& scene_;
   const uint32_t rank_;

@@ -48,6 +48,45 @@ absl::Status Fill(server::StagedValues& values, uint64_t salt) {
   return values.Add(slices, none);
 }
 
+server::Waiter Impatient() {
+  return {[](const std::string& reason) { return absl::CancelledError(reason); },
+          absl::InfinitePast()};
+}
+
+absl::Status OnModel(World& world, const std::function<absl::Status(server::Model&)>& act) {
+  return world.Call(0, [&] {
+    ASSIGN_OR_RETURN(const auto model, world.lead().Find(kModel));
+    return act(*model);
+  });
+}
+
+absl::Status StageOn(World& world, size_t shard, const v1::Session& session, uint64_t sequence,
+                     const Filler& fill) {
+  return world.Deliver(shard, [&world, shard, session, sequence, fill] {
+    const auto part = world.follower(shard).Find(session);
+    std::unique_ptr<server::StagedValues> values = part ? part->BeginPush(session) : nullptr;
+    if (!values) return absl::OkStatus();
+    RETURN_IF_ERROR(fill(*values));
+    part->Stage(session, sequence, std::move(values));
+    return absl::OkStatus();
+  });
+}
+
+absl::StatusOr<Incoming> PushToLead(World& world, const v1::Session& session, const v1::Push& push,
+                                    const Filler& fill) {
+  const auto update = std::make_shared<Incoming>();
+  RETURN_IF_ERROR(world.Deliver(0, [&world, session, push, fill, update] {
+    ASSIGN_OR_RETURN(const auto model, world.lead().Find(session));
+    ASSIGN_OR_RETURN(std::unique_ptr<server::StagedValues> values, model->BeginPush(session));
+    RETURN_IF_ERROR(fill(*values));
+    server::Waiter waiter = Impatient();
+    ASSIGN_OR_RETURN(server::Reading reading,
+                     model->Push(session, push, std::move(values), waiter));
+    return update->Begin(std::move(reading));
+  }));
+  return *update;
+}
+
 absl::Status Incoming::Begin(server::Reading reading) {
   header = std::move(reading.header);
   values.clear();

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <string>
 #include <vector>
@@ -30,6 +31,23 @@ server::TensorListRef LateTensor();
 
 // Fills in this server's part of every tensor, with numbers that depend on `salt`.
 absl::Status Fill(server::StagedValues& values, uint64_t salt);
+
+inline constexpr absl::StatusCode kStillWaiting = absl::StatusCode::kCancelled;
+
+// Nothing else runs while a call waits, so it gives up at once, as a client that has timed out.
+server::Waiter Impatient();
+
+// Runs `act` on the model, if the lead gets the message.
+absl::Status OnModel(World& world, const std::function<absl::Status(server::Model&)>& act);
+
+// The two kinds of message in a push, whose values `fill` gives. Copies may arrive at any later
+// time.
+using Filler = std::function<absl::Status(server::StagedValues&)>;
+absl::Status StageOn(World& world, size_t shard, const v1::Session& session, uint64_t sequence,
+                     const Filler& fill);
+class Incoming;
+absl::StatusOr<Incoming> PushToLead(World& world, const v1::Session& session, const v1::Push& push,
+                                    const Filler& fill);
 
 // An update on its way from the shards, one at a time.
 class Incoming {

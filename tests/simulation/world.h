@@ -36,6 +36,8 @@ class World final : private server::ShardLink {
   // Restarts whatever is down or has a failed disk, and gives the background threads a turn.
   void Mend();
 
+  void Pass(absl::Duration time) { now_ += time; }
+
   // The ticket of the latest decision that a follower has been sent.
   uint64_t last_decision() const { return last_decision_; }
 
@@ -66,6 +68,7 @@ class World final : private server::ShardLink {
   std::unique_ptr<server::Registry> lead_;
   std::vector<std::unique_ptr<server::Follower>> followers_;  // By shard.
   std::vector<Late> late_;
+  absl::Time now_;
   uint64_t last_ticket_ = 0;
   uint64_t last_decision_ = 0;
 };

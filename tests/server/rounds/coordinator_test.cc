@@ -2,11 +2,8 @@
 
 #include <gtest/gtest.h>
 
-#include <map>
-#include <optional>
-#include <string>
-
 #include "base/errors.h"
+#include "tests/server/rounds/fixture.h"
 #include "tests/support/status_matchers.h"
 
 namespace stepwell::server {
@@ -15,51 +12,6 @@ namespace {
 using ::testing::ElementsAre;
 using testing::FailsWith;
 using PushState = Coordinator::PushState;
-
-// Plays the driver's part: whatever the coordinator proposes is committed at once.
-class Rounds : public ::testing::Test {
- protected:
-  absl::Status Open(const std::string& worker, uint32_t workers = 2) {
-    v1::Mode mode;
-    mode.mutable_sync()->set_workers(workers);
-    ASSIGN_OR_RETURN(const stored::Opened opened, coordinator_.roster().PlanOpen(worker, mode));
-    coordinator_.Apply(opened);
-    sessions_[worker].set_worker(worker);
-    sessions_[worker].set_id(opened.session());
-    return absl::OkStatus();
-  }
-
-  void OpenBoth() {
-    ASSERT_OK(Open("0"));
-    ASSERT_OK(Open("1"));
-  }
-
-  absl::Status Push(const std::string& worker, v1::Push push = {}) {
-    push.set_sequence(++sequence_);
-    RETURN_IF_ERROR(coordinator_.Lookup(sessions_[worker], sequence_).status());
-    RETURN_IF_ERROR(coordinator_.Admit(worker, push));
-    StepIfReady();
-    return absl::OkStatus();
-  }
-
-  void Close(const std::string& worker) {
-    stored::Finished finished;
-    finished.set_worker(worker);
-    coordinator_.Apply(finished);
-    StepIfReady();
-  }
-
-  void StepIfReady() {
-    if (const auto stepped = coordinator_.PlanStep()) coordinator_.Apply(*stepped);
-  }
-
-  void Restart() { coordinator_ = Coordinator(coordinator_.roster().Save()); }
-  uint64_t step() const { return coordinator_.roster().step(); }
-
-  Coordinator coordinator_{stored::Rounds()};
-  std::map<std::string, v1::Session> sessions_;
-  uint64_t sequence_ = 0;
-};
 
 TEST_F(Rounds, AWorkerThatHasNotJoinedIsAwaited) {
   ASSERT_OK(Open("0", 3));
