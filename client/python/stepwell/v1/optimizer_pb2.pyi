@@ -63,6 +63,18 @@ class Clip(_message.Message):
     value: float
     def __init__(self, norm: _Optional[float] = ..., tensor_norm: _Optional[float] = ..., value: _Optional[float] = ...) -> None: ...
 
+class Ftrl(_message.Message):
+    __slots__ = ["beta", "initial_accumulator_value", "l1", "l2"]
+    BETA_FIELD_NUMBER: _ClassVar[int]
+    INITIAL_ACCUMULATOR_VALUE_FIELD_NUMBER: _ClassVar[int]
+    L1_FIELD_NUMBER: _ClassVar[int]
+    L2_FIELD_NUMBER: _ClassVar[int]
+    beta: float
+    initial_accumulator_value: float
+    l1: float
+    l2: float
+    def __init__(self, l1: _Optional[float] = ..., l2: _Optional[float] = ..., beta: _Optional[float] = ..., initial_accumulator_value: _Optional[float] = ...) -> None: ...
+
 class Group(_message.Message):
     __slots__ = ["optimizer", "params"]
     OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
@@ -84,20 +96,24 @@ class Hyperparameters(_message.Message):
     def __init__(self, optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ..., clip: _Optional[_Union[Clip, _Mapping]] = ..., schedule: _Optional[_Union[Schedule, _Mapping]] = ...) -> None: ...
 
 class Optimizer(_message.Message):
-    __slots__ = ["adagrad", "adam", "adamw", "lr", "rmsprop", "sgd"]
+    __slots__ = ["adagrad", "adam", "adamw", "ftrl", "lr", "rmsprop", "rowwise_adagrad", "sgd"]
     ADAGRAD_FIELD_NUMBER: _ClassVar[int]
     ADAMW_FIELD_NUMBER: _ClassVar[int]
     ADAM_FIELD_NUMBER: _ClassVar[int]
+    FTRL_FIELD_NUMBER: _ClassVar[int]
     LR_FIELD_NUMBER: _ClassVar[int]
     RMSPROP_FIELD_NUMBER: _ClassVar[int]
+    ROWWISE_ADAGRAD_FIELD_NUMBER: _ClassVar[int]
     SGD_FIELD_NUMBER: _ClassVar[int]
     adagrad: Adagrad
     adam: Adam
     adamw: AdamW
+    ftrl: Ftrl
     lr: float
     rmsprop: RmsProp
+    rowwise_adagrad: RowwiseAdagrad
     sgd: Sgd
-    def __init__(self, lr: _Optional[float] = ..., sgd: _Optional[_Union[Sgd, _Mapping]] = ..., adam: _Optional[_Union[Adam, _Mapping]] = ..., adamw: _Optional[_Union[AdamW, _Mapping]] = ..., adagrad: _Optional[_Union[Adagrad, _Mapping]] = ..., rmsprop: _Optional[_Union[RmsProp, _Mapping]] = ...) -> None: ...
+    def __init__(self, lr: _Optional[float] = ..., sgd: _Optional[_Union[Sgd, _Mapping]] = ..., adam: _Optional[_Union[Adam, _Mapping]] = ..., adamw: _Optional[_Union[AdamW, _Mapping]] = ..., adagrad: _Optional[_Union[Adagrad, _Mapping]] = ..., rmsprop: _Optional[_Union[RmsProp, _Mapping]] = ..., rowwise_adagrad: _Optional[_Union[RowwiseAdagrad, _Mapping]] = ..., ftrl: _Optional[_Union[Ftrl, _Mapping]] = ...) -> None: ...
 
 class RmsProp(_message.Message):
     __slots__ = ["alpha", "centered", "eps", "maximize", "momentum", "weight_decay"]
@@ -114,6 +130,14 @@ class RmsProp(_message.Message):
     momentum: float
     weight_decay: float
     def __init__(self, alpha: _Optional[float] = ..., eps: _Optional[float] = ..., weight_decay: _Optional[float] = ..., momentum: _Optional[float] = ..., centered: bool = ..., maximize: bool = ...) -> None: ...
+
+class RowwiseAdagrad(_message.Message):
+    __slots__ = ["eps", "initial_accumulator_value"]
+    EPS_FIELD_NUMBER: _ClassVar[int]
+    INITIAL_ACCUMULATOR_VALUE_FIELD_NUMBER: _ClassVar[int]
+    eps: float
+    initial_accumulator_value: float
+    def __init__(self, eps: _Optional[float] = ..., initial_accumulator_value: _Optional[float] = ...) -> None: ...
 
 class Schedule(_message.Message):
     __slots__ = ["constant", "cosine", "exponential", "linear", "noam", "sequential", "step", "warmup"]

@@ -178,6 +178,26 @@ class ListCheckpointsResponse(_message.Message):
     checkpoints: _containers.RepeatedCompositeFieldContainer[Checkpoint]
     def __init__(self, checkpoints: _Optional[_Iterable[_Union[Checkpoint, _Mapping]]] = ...) -> None: ...
 
+class LookupRequest(_message.Message):
+    __slots__ = ["checkpoint", "data", "encoding", "last", "model", "records", "session", "slices"]
+    CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    ENCODING_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    SLICES_FIELD_NUMBER: _ClassVar[int]
+    checkpoint: str
+    data: bytes
+    encoding: Encoding
+    last: bool
+    model: str
+    records: bool
+    session: Session
+    slices: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Slice]
+    def __init__(self, model: _Optional[str] = ..., session: _Optional[_Union[Session, _Mapping]] = ..., checkpoint: _Optional[str] = ..., last: bool = ..., records: bool = ..., encoding: _Optional[_Union[Encoding, _Mapping]] = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
+
 class Mode(_message.Message):
     __slots__ = ["asynchronous", "elastic", "sync"]
     class Async(_message.Message):
@@ -216,7 +236,7 @@ class Mode(_message.Message):
     def __init__(self, sync: _Optional[_Union[Mode.Sync, _Mapping]] = ..., elastic: _Optional[_Union[Mode.Elastic, _Mapping]] = ..., asynchronous: _Optional[_Union[Mode.Async, _Mapping]] = ...) -> None: ...
 
 class ModelStatus(_message.Message):
-    __slots__ = ["diverged", "finished", "generation", "journal_bytes", "last_outcome", "memory_bytes", "mode", "name", "optimizer", "parameters", "problem", "run_id", "shard_bytes", "snapshot_step", "step", "tensors", "waiting_for", "workers"]
+    __slots__ = ["diverged", "finished", "generation", "journal_bytes", "last_outcome", "memory_bytes", "mode", "name", "optimizer", "parameters", "problem", "run_id", "shard_bytes", "snapshot_step", "step", "tables", "tensors", "unloaded", "waiting_for", "workers"]
     DIVERGED_FIELD_NUMBER: _ClassVar[int]
     FINISHED_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
@@ -232,7 +252,9 @@ class ModelStatus(_message.Message):
     SHARD_BYTES_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_STEP_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
+    TABLES_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
+    UNLOADED_FIELD_NUMBER: _ClassVar[int]
     WAITING_FOR_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     diverged: bool
@@ -250,10 +272,12 @@ class ModelStatus(_message.Message):
     shard_bytes: _containers.RepeatedScalarFieldContainer[int]
     snapshot_step: int
     step: int
+    tables: _containers.RepeatedCompositeFieldContainer[TableStatus]
     tensors: int
+    unloaded: bool
     waiting_for: str
     workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
-    def __init__(self, name: _Optional[str] = ..., run_id: _Optional[str] = ..., generation: _Optional[int] = ..., step: _Optional[int] = ..., mode: _Optional[_Union[Mode, _Mapping]] = ..., optimizer: _Optional[str] = ..., tensors: _Optional[int] = ..., parameters: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., waiting_for: _Optional[str] = ..., finished: bool = ..., diverged: bool = ..., snapshot_step: _Optional[int] = ..., journal_bytes: _Optional[int] = ..., last_outcome: _Optional[_Union[Outcome, _Mapping]] = ..., shard_bytes: _Optional[_Iterable[int]] = ..., problem: _Optional[str] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., run_id: _Optional[str] = ..., generation: _Optional[int] = ..., step: _Optional[int] = ..., mode: _Optional[_Union[Mode, _Mapping]] = ..., optimizer: _Optional[str] = ..., tensors: _Optional[int] = ..., parameters: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., waiting_for: _Optional[str] = ..., finished: bool = ..., diverged: bool = ..., snapshot_step: _Optional[int] = ..., journal_bytes: _Optional[int] = ..., last_outcome: _Optional[_Union[Outcome, _Mapping]] = ..., shard_bytes: _Optional[_Iterable[int]] = ..., problem: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[TableStatus, _Mapping]]] = ..., unloaded: bool = ...) -> None: ...
 
 class OpenRequest(_message.Message):
     __slots__ = ["data", "hyperparameters", "mode", "model", "run_id", "slices", "tensors", "worker"]
@@ -326,7 +350,7 @@ class Outcome(_message.Message):
     def __init__(self, step: _Optional[int] = ..., applied: bool = ..., contributors: _Optional[_Iterable[str]] = ..., staleness: _Optional[int] = ..., grad_norm: _Optional[float] = ..., scalars: _Optional[_Mapping[str, float]] = ..., lr_scale: _Optional[float] = ...) -> None: ...
 
 class PullRequest(_message.Message):
-    __slots__ = ["after", "checkpoint", "claim", "encoding", "held", "job", "model", "optimizer_state", "session", "wait"]
+    __slots__ = ["after", "checkpoint", "claim", "encoding", "held", "job", "model", "optimizer_state", "rows", "session", "wait"]
     AFTER_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     CLAIM_FIELD_NUMBER: _ClassVar[int]
@@ -335,6 +359,7 @@ class PullRequest(_message.Message):
     JOB_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     OPTIMIZER_STATE_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     WAIT_FIELD_NUMBER: _ClassVar[int]
     after: int
@@ -345,9 +370,10 @@ class PullRequest(_message.Message):
     job: bool
     model: str
     optimizer_state: bool
+    rows: bool
     session: Session
     wait: bool
-    def __init__(self, model: _Optional[str] = ..., session: _Optional[_Union[Session, _Mapping]] = ..., checkpoint: _Optional[str] = ..., held: _Optional[_Union[Version, _Mapping]] = ..., encoding: _Optional[_Union[Encoding, _Mapping]] = ..., wait: bool = ..., after: _Optional[int] = ..., optimizer_state: bool = ..., job: bool = ..., claim: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, model: _Optional[str] = ..., session: _Optional[_Union[Session, _Mapping]] = ..., checkpoint: _Optional[str] = ..., held: _Optional[_Union[Version, _Mapping]] = ..., encoding: _Optional[_Union[Encoding, _Mapping]] = ..., wait: bool = ..., after: _Optional[int] = ..., optimizer_state: bool = ..., job: bool = ..., claim: _Optional[bytes] = ..., rows: bool = ...) -> None: ...
 
 class Push(_message.Message):
     __slots__ = ["cursor", "encoding", "held", "hyperparameters", "scalars", "sequence", "skip", "weight"]
@@ -468,6 +494,28 @@ class StepRequest(_message.Message):
     want_shared_memory: bool
     def __init__(self, session: _Optional[_Union[Session, _Mapping]] = ..., push: _Optional[_Union[Push, _Mapping]] = ..., want_shared_memory: bool = ..., released: bool = ..., preferred_slot_bytes: _Optional[int] = ..., claim: _Optional[bytes] = ..., shared: _Optional[_Union[SharedData, _Mapping]] = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
+class TableStatus(_message.Message):
+    __slots__ = ["bytes", "cache_hits", "cache_misses", "device", "dim", "memory_bytes", "name", "rows", "shard_rows"]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    CACHE_HITS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_MISSES_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    DIM_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    SHARD_ROWS_FIELD_NUMBER: _ClassVar[int]
+    bytes: int
+    cache_hits: int
+    cache_misses: int
+    device: _tensor_pb2.Device
+    dim: int
+    memory_bytes: int
+    name: str
+    rows: int
+    shard_rows: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., dim: _Optional[int] = ..., device: _Optional[_Union[_tensor_pb2.Device, str]] = ..., rows: _Optional[int] = ..., bytes: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., cache_hits: _Optional[int] = ..., cache_misses: _Optional[int] = ..., shard_rows: _Optional[_Iterable[int]] = ...) -> None: ...
+
 class Update(_message.Message):
     __slots__ = ["data", "header", "last", "released", "shared", "shared_memory", "slices", "staged", "waiting"]
     class Header(_message.Message):
@@ -552,3 +600,17 @@ class WorkerStatus(_message.Message):
     pushed: bool
     step: int
     def __init__(self, name: _Optional[str] = ..., pushed: bool = ..., finished: bool = ..., step: _Optional[int] = ..., lapsed: bool = ...) -> None: ...
+
+class WriteRowsRequest(_message.Message):
+    __slots__ = ["data", "session", "slices"]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    SLICES_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    session: Session
+    slices: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Slice]
+    def __init__(self, session: _Optional[_Union[Session, _Mapping]] = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class WriteRowsResponse(_message.Message):
+    __slots__ = []
+    def __init__(self) -> None: ...

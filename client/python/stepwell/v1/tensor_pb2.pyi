@@ -2,9 +2,11 @@ from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from typing import ClassVar as _ClassVar, Iterable as _Iterable, Optional as _Optional, Union as _Union
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
+DEVICE_CPU: Device
+DEVICE_DISK: Device
 DTYPE_BF16: DType
 DTYPE_F16: DType
 DTYPE_F32: DType
@@ -14,9 +16,24 @@ DTYPE_Q8: DType
 ROLE_BUFFER: Role
 ROLE_PARAMETER: Role
 ROLE_STATE: Role
+ROLE_TABLE: Role
+
+class Rows(_message.Message):
+    __slots__ = ["form", "width"]
+    class Form(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = []
+    FORM_FIELD_NUMBER: _ClassVar[int]
+    FORM_IDS: Rows.Form
+    FORM_RECORDS: Rows.Form
+    FORM_SIGHTINGS: Rows.Form
+    FORM_VALUES: Rows.Form
+    WIDTH_FIELD_NUMBER: _ClassVar[int]
+    form: Rows.Form
+    width: int
+    def __init__(self, form: _Optional[_Union[Rows.Form, str]] = ..., width: _Optional[int] = ...) -> None: ...
 
 class Slice(_message.Message):
-    __slots__ = ["count", "dtype", "floats", "index", "ints", "name", "offset"]
+    __slots__ = ["count", "dtype", "floats", "index", "ints", "name", "offset", "rows"]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     FLOATS_FIELD_NUMBER: _ClassVar[int]
@@ -24,6 +41,7 @@ class Slice(_message.Message):
     INTS_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
     count: int
     dtype: DType
     floats: _containers.RepeatedScalarFieldContainer[float]
@@ -31,12 +49,46 @@ class Slice(_message.Message):
     ints: _containers.RepeatedScalarFieldContainer[int]
     name: str
     offset: int
-    def __init__(self, index: _Optional[int] = ..., offset: _Optional[int] = ..., count: _Optional[int] = ..., dtype: _Optional[_Union[DType, str]] = ..., name: _Optional[str] = ..., floats: _Optional[_Iterable[float]] = ..., ints: _Optional[_Iterable[int]] = ...) -> None: ...
+    rows: Rows
+    def __init__(self, index: _Optional[int] = ..., offset: _Optional[int] = ..., count: _Optional[int] = ..., dtype: _Optional[_Union[DType, str]] = ..., rows: _Optional[_Union[Rows, _Mapping]] = ..., name: _Optional[str] = ..., floats: _Optional[_Iterable[float]] = ..., ints: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Table(_message.Message):
+    __slots__ = ["admit_after", "cache_bytes", "expire_after", "init", "optimizer", "slots"]
+    class Normal(_message.Message):
+        __slots__ = ["seed", "std"]
+        SEED_FIELD_NUMBER: _ClassVar[int]
+        STD_FIELD_NUMBER: _ClassVar[int]
+        seed: int
+        std: float
+        def __init__(self, std: _Optional[float] = ..., seed: _Optional[int] = ...) -> None: ...
+    class Slot(_message.Message):
+        __slots__ = ["initial_value", "name", "width"]
+        INITIAL_VALUE_FIELD_NUMBER: _ClassVar[int]
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        WIDTH_FIELD_NUMBER: _ClassVar[int]
+        initial_value: float
+        name: str
+        width: int
+        def __init__(self, name: _Optional[str] = ..., width: _Optional[int] = ..., initial_value: _Optional[float] = ...) -> None: ...
+    ADMIT_AFTER_FIELD_NUMBER: _ClassVar[int]
+    CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    EXPIRE_AFTER_FIELD_NUMBER: _ClassVar[int]
+    INIT_FIELD_NUMBER: _ClassVar[int]
+    OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    admit_after: int
+    cache_bytes: int
+    expire_after: int
+    init: Table.Normal
+    optimizer: str
+    slots: _containers.RepeatedCompositeFieldContainer[Table.Slot]
+    def __init__(self, init: _Optional[_Union[Table.Normal, _Mapping]] = ..., admit_after: _Optional[int] = ..., expire_after: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., optimizer: _Optional[str] = ..., slots: _Optional[_Iterable[_Union[Table.Slot, _Mapping]]] = ...) -> None: ...
 
 class Tensor(_message.Message):
-    __slots__ = ["aliases", "cuts", "dtype", "file_dtype", "id", "name", "role", "shape", "shard", "slot", "steps"]
+    __slots__ = ["aliases", "cuts", "device", "dtype", "file_dtype", "id", "name", "role", "shape", "shard", "slot", "steps", "table"]
     ALIASES_FIELD_NUMBER: _ClassVar[int]
     CUTS_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     FILE_DTYPE_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
@@ -46,8 +98,10 @@ class Tensor(_message.Message):
     SHARD_FIELD_NUMBER: _ClassVar[int]
     SLOT_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
+    TABLE_FIELD_NUMBER: _ClassVar[int]
     aliases: _containers.RepeatedScalarFieldContainer[str]
     cuts: _containers.RepeatedScalarFieldContainer[int]
+    device: Device
     dtype: DType
     file_dtype: str
     id: str
@@ -57,10 +111,14 @@ class Tensor(_message.Message):
     shard: int
     slot: str
     steps: int
-    def __init__(self, name: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[_Union[DType, str]] = ..., role: _Optional[_Union[Role, str]] = ..., slot: _Optional[str] = ..., steps: _Optional[int] = ..., cuts: _Optional[_Iterable[int]] = ..., shard: _Optional[int] = ..., aliases: _Optional[_Iterable[str]] = ..., id: _Optional[str] = ..., file_dtype: _Optional[str] = ...) -> None: ...
+    table: Table
+    def __init__(self, name: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[_Union[DType, str]] = ..., role: _Optional[_Union[Role, str]] = ..., slot: _Optional[str] = ..., steps: _Optional[int] = ..., cuts: _Optional[_Iterable[int]] = ..., shard: _Optional[int] = ..., aliases: _Optional[_Iterable[str]] = ..., id: _Optional[str] = ..., file_dtype: _Optional[str] = ..., table: _Optional[_Union[Table, _Mapping]] = ..., device: _Optional[_Union[Device, str]] = ...) -> None: ...
 
 class DType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = []
 
 class Role(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = []
+
+class Device(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = []
