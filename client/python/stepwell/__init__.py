@@ -25,7 +25,18 @@ from stepwell._errors import (
 )
 from stepwell._model import Model
 from stepwell._modes import Async, Elastic, Sync
-from stepwell._optimizers import SGD, Adagrad, Adam, AdamW, ClipNorm, ClipValue, Optimizer, RMSprop
+from stepwell._optimizers import (
+    FTRL,
+    SGD,
+    Adagrad,
+    Adam,
+    AdamW,
+    ClipNorm,
+    ClipValue,
+    Optimizer,
+    RMSprop,
+    RowwiseAdagrad,
+)
 from stepwell._reader import Reader
 from stepwell._results import (
     Checkpoint,
@@ -34,6 +45,7 @@ from stepwell._results import (
     Restored,
     ServerStatus,
     ShardStatus,
+    TableStatus,
     WorkerStatus,
 )
 from stepwell._schedules import (
@@ -47,10 +59,12 @@ from stepwell._schedules import (
     StepLR,
 )
 from stepwell._serve import Server, serve
+from stepwell._tables import Normal, RowRecords, Rows, Table
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "FTRL",
     "SGD",
     "Adagrad",
     "Adam",
@@ -73,6 +87,7 @@ __all__ = [
     "ModelStatus",
     "NoamLR",
     "NonFinite",
+    "Normal",
     "NotFound",
     "Optimizer",
     "PermissionDenied",
@@ -82,6 +97,9 @@ __all__ = [
     "ResourceExhausted",
     "Restored",
     "RolledBack",
+    "RowRecords",
+    "Rows",
+    "RowwiseAdagrad",
     "Schedule",
     "SequentialLR",
     "Server",
@@ -90,6 +108,8 @@ __all__ = [
     "StateLost",
     "StepLR",
     "Sync",
+    "Table",
+    "TableStatus",
     "Timeout",
     "Unavailable",
     "WorkerStatus",

@@ -10,13 +10,14 @@ from google.protobuf.message import Message
 
 from stepwell._arguments import optional_text, seconds, text
 from stepwell._arrays import reply_code, wire_dtype
-from stepwell._call import Call, Wait
+from stepwell._call import Call
 from stepwell._connection import Connection, one_answer
 from stepwell._credentials import Credentials, File
-from stepwell._errors import Error, InvalidArgument, NotFound, Timeout, Unavailable
+from stepwell._errors import Error, NotFound, Timeout, Unavailable
 from stepwell._model import Model
 from stepwell._modes import Mode, mode_message, worker_name
-from stepwell._optimizers import Clip, Group, Optimizer, hyperparameters
+from stepwell._opening import Opening
+from stepwell._optimizers import Clip, Group, Optimizer
 from stepwell._reader import Reader
 from stepwell._results import (
     Checkpoint,
@@ -26,7 +27,8 @@ from stepwell._results import (
     to_server_status,
 )
 from stepwell._schedules import Schedule
-from stepwell._upload import Aliases, OptimizerState, Tensors, Upload
+from stepwell._tables import Device, Tables
+from stepwell._upload import Aliases, InitialRows, OptimizerState, Tensors, Upload
 from stepwell.v1 import service_pb2 as pb
 
 Wire = Literal["f32", "bf16", "f16", "int8"]
@@ -106,6 +108,9 @@ class Client:
         worker: str | int | None = None,
         groups: Sequence[Group] | None = None,
         buffers: Tensors | None = None,
+        tables: Tables | None = None,
+        rows: InitialRows | None = None,
+        device: Device | None = None,
         clip: Clip | None = None,
         schedule: Schedule | None = None,
         wire: Wire = "f32",
@@ -122,12 +127,16 @@ class Client:
         Args:
             name: The model's.
             params: Initial values by name. They may be left out to resume.
-            optimizer: Needed to create the model. On resuming, it replaces the model's options,
-                along with `groups`, `clip` and `schedule`; if it is left out, the model keeps them.
+            optimizer: Needed to create the model, unless it has only tables with their own. On
+                resuming, it replaces the model's options, along with `groups`, `clip` and
+                `schedule`; if it is left out, the model keeps them.
             mode: `Sync`, `Elastic` or `Async`. Default: `Sync` with $WORLD_SIZE workers, or one.
             worker: This worker's name. Default, in `Sync` only: $RANK, or "0".
             groups: Parameters with options of their own: `[{"params": ["b"], "weight_decay": 0}]`.
             buffers: Tensors that are merged and never optimized.
+            tables: Embedding tables by name. They too may be left out to resume.
+            rows: Initial values for some rows of `tables`: `{"users": (ids, values)}`.
+            device: Where the server keeps the tensors, and tables that do not say: "cpu" or "disk".
             clip: A limit on each round's mean gradient.
             schedule: A factor on every learning rate, by the global step.
             wire: How gradients and parameters travel. The server holds float32 regardless.
@@ -137,7 +146,7 @@ class Client:
         """
         wait = self._connection.start_wait()
         dtype = wire_dtype(wire)
-        upload = Upload(params, buffers, optimizer_state, aliases)
+        upload = Upload(params, buffers, optimizer_state, aliases, device, tables, rows)
         request = pb.OpenRequest(
             model=_model_name(name),
             worker=worker_name(worker, mode),
@@ -145,15 +154,9 @@ class Client:
             mode=mode_message(mode),
             tensors=upload.specs,
         )
-        if optimizer is not None:
-            request.hyperparameters.CopyFrom(hyperparameters(optimizer, groups, clip, schedule))
-        elif groups or clip or schedule:
-            raise InvalidArgument("groups, clip and schedule go with the optimizer; give that too")
-
-        seat = self._connection.exchange(
-            "Open", wait, lambda call: _take_seat(call, request, upload, wait)
-        )
-        model = Model(self._connection, seat, dtype, wait)
+        opening = Opening(self._connection, request, upload, wait)
+        seat = opening.take_seat(optimizer, groups, clip, schedule, tables)
+        model = Model(self._connection, seat, dtype, device, wait)
         if seat.resumed:
             # A warning, so that it shows by default: the values that were passed in were ignored.
             _log.warning("resumed %s at step %d", name, model.global_step)
@@ -242,19 +245,3 @@ def _model_name(name: str) -> str:
 
 def _request_id() -> int:
     return secrets.randbits(63) + 1
-
-
-def _take_seat(
-    call: Call, request: pb.OpenRequest, upload: Upload, wait: Wait
-) -> pb.OpenResponse.Opened:
-    call.send([request.SerializeToString()])
-    while True:
-        response = pb.OpenResponse.FromString(call.read(wait))
-        if response.HasField("opened"):
-            return response.opened
-        if response.send_values:
-            wait.reason = "the server to store the initial values"
-            call.send(upload.frames())
-            call.end()
-        else:
-            wait.reason = response.waiting.reason

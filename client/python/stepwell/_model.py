@@ -11,13 +11,18 @@ from stepwell._call import Call, Wait
 from stepwell._connection import Connection
 from stepwell._errors import Error, Fenced, InvalidArgument, NotFound, RolledBack, Timeout
 from stepwell._heartbeat import Heartbeat
+from stepwell._lookup import Lookups
 from stepwell._modes import Mode, Sync, to_mode
 from stepwell._optimizers import Group, for_one_step
 from stepwell._push import Packer, Push
 from stepwell._reader import View
 from stepwell._replica import Replica
 from stepwell._results import Reply, to_reply
+from stepwell._row_frames import IDS, RECORDS, VALUES
+from stepwell._row_writes import write_rows
+from stepwell._rows import as_ids, as_rows, join_records
 from stepwell._step_stream import StepStreams
+from stepwell._tables import Device, RowRecords
 from stepwell._upload import Aliases, OptimizerState, Tensors, Upload, optimizer_state_of
 from stepwell.v1 import service_pb2
 
@@ -34,11 +39,18 @@ class Model(View):
     """
 
     def __init__(
-        self, connection: Connection, seat: service_pb2.OpenResponse.Opened, wire: DType, wait: Wait
+        self,
+        connection: Connection,
+        seat: service_pb2.OpenResponse.Opened,
+        wire: DType,
+        device: Device | None,
+        wait: Wait,
     ) -> None:
-        super().__init__(connection)
-        self._seat = seat
         self._encoding = service_pb2.Encoding(wire=reply_code(wire))
+        subject = service_pb2.LookupRequest(session=seat.session)
+        super().__init__(connection, Lookups(connection, subject, self._encoding))
+        self._seat = seat
+        self._device = device
         self._packer = Packer(self._replica, wire, connection.shards)
         self._cursor = seat.cursor if seat.HasField("cursor") else None
         self._sequence = 0
@@ -92,8 +104,9 @@ class Model(View):
         `cursor` stays as it was, and `params` is current.
 
         Args:
-            grads: Gradients by name. A parameter that no worker sends is left alone.
-            lr: The learning rate of every parameter, for this step only. Not under a schedule.
+            grads: Gradients by name, as `Rows` for a table. What no worker sends is left alone.
+            lr: The learning rate of every parameter and table, for this step only. Not under a
+                schedule.
             groups: Options for the parameters that they name, for this step only. They beat `lr`.
             buffers: New values of buffers.
             weight: This push's share of the round's mean, such as its batch size.
@@ -145,8 +158,32 @@ class Model(View):
         so sets that value: for a reproducible job, give them all the same.
         """
         wait = self._begin()
-        self._upload(Upload(params, buffers, None, aliases), wait)
+        self._upload(Upload(params, buffers, None, aliases, self._device), wait)
         self._pull(wait)
+
+    def load_rows(self, table: str, ids: Any, values: Any) -> None:
+        """Sets rows, admits them, and gives them new optimizer state. It takes no step.
+
+        As with `put_rows` and `delete_rows`, each part of about 8 MiB is atomic and as durable as a
+        step. After a failure, make the whole call again.
+        """
+        self._begin()
+        entry, flat = self._replica.table(table), as_ids(table, ids)
+        columns = [flat.reshape(-1), as_rows(table, "values", values, flat, entry.spec.shape[1])]
+        write_rows(self._connection, self._seat.session, entry.index, VALUES, columns)
+
+    def put_rows(self, table: str, records: RowRecords) -> None:
+        """Sets rows with their optimizer state, as `get_rows` returns them."""
+        self._begin()
+        entry = self._replica.table(table)
+        columns = join_records(entry.spec, records)
+        write_rows(self._connection, self._seat.session, entry.index, RECORDS, columns)
+
+    def delete_rows(self, table: str, ids: Any) -> None:
+        """Returns rows to their initial values and state, in which they take no room."""
+        self._begin()
+        entry, flat = self._replica.table(table), as_ids(table, ids).reshape(-1)
+        write_rows(self._connection, self._seat.session, entry.index, IDS, [flat])
 
     def optimizer_state(self) -> dict[str, dict[str, Any]]:
         """A copy of the optimizer's state: the slots and "step" of each parameter that has any."""
@@ -169,6 +206,7 @@ class Model(View):
             return
         wait = self._begin()
         self._drop_stream()
+        self._lookups.cancel()
         request = service_pb2.CloseRequest(session=self._seat.session)
         self._connection.ask("Close", request, service_pb2.CloseResponse, wait)
         self._closed = True
@@ -187,6 +225,7 @@ class Model(View):
         if self._connection.inherited:
             return
         self._drop_stream()
+        self._lookups.cancel()
         try:
             if kind is None:
                 # A handle that has been superseded has no seat left to give up.

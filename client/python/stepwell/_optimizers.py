@@ -90,6 +90,27 @@ class RMSprop(Optimizer):
 
 
 @dataclass(frozen=True)
+class RowwiseAdagrad(Optimizer):
+    """AdaGrad for tables alone, with one accumulator for each row. It is not in torch.optim."""
+
+    _kind = "rowwise_adagrad"
+    lr: float = 1e-2
+    initial_accumulator_value: float = 0
+    eps: float = 1e-10
+
+
+@dataclass(frozen=True)
+class FTRL(Optimizer):
+    """FTRL-Proximal, whose `l1` penalty makes values exactly zero. It is not in torch.optim."""
+
+    _kind = "ftrl"
+    l1: float = 0
+    l2: float = 0
+    beta: float = 0
+    initial_accumulator_value: float = 0.1
+
+
+@dataclass(frozen=True)
 class ClipNorm:
     """Limits the L2 norm of a round's mean gradient, over all tensors or for each alone."""
 
@@ -140,6 +161,21 @@ def _with_names(groups: Sequence[Group] | None) -> Iterator[tuple[Group, list[st
         yield group, names
 
 
+def optimizer_message(optimizer: Optimizer) -> optimizer_pb2.Optimizer:
+    if isinstance(optimizer, type):
+        raise InvalidArgument(f"the optimizer is a class; call it: {optimizer.__name__}(lr=...)")
+    if not hasattr(optimizer, "_kind"):
+        raise InvalidArgument(
+            f"{type(optimizer).__name__} is not an optimizer of Stepwell's; use stepwell.SGD, "
+            "Adam, AdamW, Adagrad, RMSprop, RowwiseAdagrad or FTRL, or wrap PyTorch's in "
+            "stepwell.torch.RemoteOptimizer"
+        )
+    message = optimizer_pb2.Optimizer()
+    getattr(message, optimizer._kind).SetInParent()
+    _set_options(message, dataclasses.asdict(optimizer))
+    return message
+
+
 def hyperparameters(
     optimizer: Optimizer,
     groups: Sequence[Group] | None,
@@ -147,16 +183,7 @@ def hyperparameters(
     schedule: Schedule | None = None,
 ) -> optimizer_pb2.Hyperparameters:
     """The message for a model's own hyperparameters."""
-    if isinstance(optimizer, type):
-        raise InvalidArgument(f"the optimizer is a class; call it: {optimizer.__name__}(lr=...)")
-    if not hasattr(optimizer, "_kind"):
-        raise InvalidArgument(
-            f"{type(optimizer).__name__} is not an optimizer of Stepwell's; use stepwell.SGD, "
-            "Adam, AdamW, Adagrad or RMSprop, or wrap PyTorch's in stepwell.torch.RemoteOptimizer"
-        )
-    message = optimizer_pb2.Hyperparameters()
-    getattr(message.optimizer, optimizer._kind).SetInParent()
-    _set_options(message.optimizer, dataclasses.asdict(optimizer))
+    message = optimizer_pb2.Hyperparameters(optimizer=optimizer_message(optimizer))
     for group, names in _with_names(groups):
         added = message.groups.add(params=names, optimizer=message.optimizer)
         _set_options(added.optimizer, group)
@@ -187,17 +214,25 @@ def for_one_step(
         for optimizer in (message.optimizer, *(group.optimizer for group in message.groups)):
             optimizer.lr = number("lr", lr)
 
+    kind = message.optimizer.WhichOneof("kind")
     for group, names in _with_names(groups):
         # Each parameter keeps the options that `group` leaves out, which may differ between them.
         remaining = dict.fromkeys(names)
+        moved_from_other_kind = False
         for earlier in list(message.groups):
             moved = [name for name in earlier.params if name in remaining]
             if moved:
+                moved_from_other_kind |= earlier.optimizer.WhichOneof("kind") != kind
                 earlier.params[:] = [name for name in earlier.params if name not in remaining]
                 added = message.groups.add(params=moved, optimizer=earlier.optimizer)
                 _set_options(added.optimizer, group)
                 for name in moved:
                     remaining.pop(name, None)
-        added = message.groups.add(params=remaining, optimizer=message.optimizer)
-        _set_options(added.optimizer, group)
+        # A table's optimizer may have options that the model's lacks.
+        if remaining or not moved_from_other_kind:
+            added = message.groups.add(params=remaining, optimizer=message.optimizer)
+            _set_options(added.optimizer, group)
+    for at, kept in reversed(list(enumerate(message.groups))):
+        if not kept.params and kept.optimizer.WhichOneof("kind") != kind:
+            del message.groups[at]
     return message

@@ -1,17 +1,20 @@
 """One push: the user's values, checked against the model and ready to be cut into frames."""
 
 import difflib
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from stepwell._arguments import named_items
-from stepwell._arrays import F32, I64, Array, DType, as_array
+from stepwell._arrays import BF16, F32, I64, Q8, Array, DType, as_array
 from stepwell._errors import InvalidArgument
 from stepwell._frames import Plan
 from stepwell._replica import Entry, Replica
+from stepwell._row_frames import VALUES, RowRun, RowsPlan
+from stepwell._rows import as_ids, as_rows
+from stepwell._tables import Rows
 from stepwell._upload import Tensors
 from stepwell.v1 import service_pb2
 
@@ -43,6 +46,32 @@ class Packer:
         self._plans: dict[Hashable, list[Plan]] = {}
 
     def pack(self, request: service_pb2.StepRequest, grads: Tensors, buffers: Tensors) -> Push:
+        tables = self._replica.tables
+        if not tables or not isinstance(grads, Mapping):
+            return self._pack_dense(request, grads, buffers)
+        dense = {name: grad for name, grad in grads.items() if name not in tables}
+        push = self._pack_dense(request, dense, buffers)
+        runs = [
+            self._add_rows(push.arrays, tables[name], grads[name])
+            for name in grads
+            if name in tables
+        ]
+        push.plans = [RowsPlan(runs, push.plans[0]), *push.plans[1:]]  # Rows go to the lead alone.
+        return push
+
+    def _add_rows(self, arrays: list[Array], table: Entry, rows: Any) -> RowRun:
+        name, dim = table.spec.name, table.spec.shape[1]
+        if not isinstance(rows, Rows):
+            raise InvalidArgument(f"{name!r} is a table; send stepwell.Rows(ids, grads)")
+        ids = as_ids(name, rows.ids)
+        grads = as_rows(name, "gradients", rows.grads, ids, dim)
+        dtype = {F32: grads.dtype, Q8: BF16}.get(self._wire, self._wire)
+        arrays += [ids, grads]
+        return RowRun(table.index, VALUES, len(arrays) - 2, ids.size, dim, dtype)
+
+    def _pack_dense(
+        self, request: service_pb2.StepRequest, grads: Tensors, buffers: Tensors
+    ) -> Push:
         try:
             names = (tuple(grads.keys()), tuple(buffers.keys()))
         except AttributeError:
@@ -83,8 +112,10 @@ class Packer:
 
     def _find(self, name: str, is_param: bool) -> Entry:
         entry = self._replica.by_name.get(name)
+        if name in self._replica.tables:
+            raise InvalidArgument(f"{name!r} is a table; send its gradients, not a buffer")
         if entry is None:
-            close = difflib.get_close_matches(name, self._replica.by_name, 1)
+            close = difflib.get_close_matches(name, self._replica.by_name | self._replica.tables, 1)
             hint = f"did you mean {close[0]!r}?" if close else "add it to the model first"
             raise InvalidArgument(f"the model has no tensor {name!r}; {hint}")
         if entry.is_param and not is_param:
@@ -96,6 +127,8 @@ class Packer:
 
 def _convert(value: Any, entry: Entry) -> Array:
     what = f"{'the gradient of' if entry.is_param else 'buffer'} {entry.spec.name!r}"
+    if isinstance(value, Rows):
+        raise InvalidArgument(f"{entry.spec.name!r} is not a table; send an array, not Rows")
     array = as_array(what, value, integers=entry.array.dtype == I64)
     if array.shape != entry.array.shape:
         raise InvalidArgument(f"{what} has shape {array.shape}; it must be {entry.array.shape}")

@@ -3,20 +3,26 @@
 import contextlib
 from collections.abc import Mapping
 from types import MappingProxyType
+from typing import Any, overload
 
-from stepwell._arguments import whole_number
+from stepwell._arguments import named_items, whole_number
 from stepwell._arrays import Array
 from stepwell._call import Call, Wait
 from stepwell._connection import Connection
+from stepwell._errors import InvalidArgument
+from stepwell._lookup import Lookups
 from stepwell._replica import Followers, Replica, Source
+from stepwell._rows import as_ids, record_width, split_records
+from stepwell._tables import RowRecords
 from stepwell.v1 import service_pb2
 
 
 class View:
     """A copy of a model at exactly one step, refreshed in place."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, lookups: Lookups) -> None:
         self._connection = connection
+        self._lookups = lookups
         self._replica = Replica()
         #: Read-only float32 arrays. Copy one to keep its values past the next call.
         self.params: Mapping[str, Array] = MappingProxyType(self._replica.params)
@@ -32,6 +38,37 @@ class View:
     def generation(self) -> int:
         """A number that changes when the model is created, restored or rolled back."""
         return self._replica.header.version.generation
+
+    @overload
+    def lookup(self, table: str, ids: Any) -> Array: ...
+    @overload
+    def lookup(self, table: Mapping[str, Any]) -> dict[str, Array]: ...
+    def lookup(self, table: str | Mapping[str, Any], ids: Any = None) -> Array | dict[str, Array]:
+        """The rows of `ids`, as a new float32 array of shape `ids.shape + (dim,)`.
+
+        Given a dict of ids by table, it returns a dict of rows, all of one step. That step is the
+        server's latest, which may be later than `global_step`. A lookup creates no rows.
+        """
+        if isinstance(table, str) == (ids is None):
+            raise InvalidArgument('call lookup("table", ids), or lookup({"table": ids, ...})')
+        wait = self._begin()
+        given = named_items("ids", {table: ids} if isinstance(table, str) else table)
+        wanted = {name: as_ids(name, value) for name, value in given}
+        dims = {name: self._replica.table(name).spec.shape[1] for name in wanted}
+        found = self._lookups.find(wanted, dims, wait).floats
+        rows = {name: found[name].reshape(*wanted[name].shape, dims[name]) for name in wanted}
+        return rows[table] if isinstance(table, str) else rows
+
+    def get_rows(self, table: str, ids: Any) -> RowRecords:
+        """The rows of `ids` with their optimizer state, in float32 whatever the wire."""
+        wait = self._begin()
+        spec = self._replica.table(table).spec
+        wanted = as_ids(table, ids)
+        found = self._lookups.find({table: wanted}, {table: record_width(spec)}, wait, records=True)
+        return split_records(spec, wanted, found.steps[table], found.floats[table])
+
+    def _begin(self) -> Wait:
+        return self._connection.start_wait()
 
     def _pull_into(self, replica: Replica, request: service_pb2.PullRequest, wait: Wait) -> None:
         connection = self._connection
@@ -64,7 +101,8 @@ class Reader(View):
     """Follows a model. No round waits for it. For one thread at a time. See `Client.read`."""
 
     def __init__(self, connection: Connection, request: service_pb2.PullRequest) -> None:
-        super().__init__(connection)
+        subject = service_pb2.LookupRequest(model=request.model, checkpoint=request.checkpoint)
+        super().__init__(connection, Lookups(connection, subject, request.encoding))
         self._request = request
         self.pull()
         self._request.wait = False  # From here on, a model that is missing has been deleted.

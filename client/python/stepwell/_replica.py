@@ -1,5 +1,6 @@
 """A handle's own copy of a model, which updates refresh in place."""
 
+import difflib
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ import numpy as np
 from stepwell._arrays import DTYPES, Array, DType, assign
 from stepwell._call import Call, Wait
 from stepwell._connection import Connection
-from stepwell._errors import Error
+from stepwell._errors import Error, InvalidArgument
 from stepwell._fan import on_each_shard
 from stepwell._frames import find_slices, parse_slices
 from stepwell.v1 import service_pb2, tensor_pb2
@@ -73,7 +74,8 @@ class Replica:
 
     def __init__(self) -> None:
         self.entries: list[Entry] = []  # In the server's order.
-        self.by_name: dict[str, Entry] = {}  # Without optimizer state.
+        self.by_name: dict[str, Entry] = {}  # Parameters and buffers.
+        self.tables: dict[str, Entry] = {}
         self.params: dict[str, Array] = {}  # Read-only views.
         self.buffers: dict[str, Array] = {}
         self.header = service_pb2.Update.Header()  # Of the last complete update.
@@ -86,6 +88,14 @@ class Replica:
     def held(self) -> service_pb2.Version | None:
         """What to tell the server that this replica has."""
         return self.header.version if self._whole else None
+
+    def table(self, name: str) -> Entry:
+        entry = self.tables.get(name) if isinstance(name, str) else None
+        if entry is None:
+            close = difflib.get_close_matches(str(name), self.tables, 1)
+            hint = f"did you mean {close[0]!r}?" if close else f"it has {list(self.tables)}"
+            raise InvalidArgument(f"the model has no table {name!r}; {hint}")
+        return entry
 
     def receive(self, lead: Source, wait: Wait, followers: Followers | None = None) -> None:
         """Reads one update. After a failure the arrays may mix two steps, until one succeeds."""
@@ -141,9 +151,9 @@ class Replica:
         del self.entries[kept:]
         self._allocate(header.tensors[kept - header.first_tensor :])
 
-        self.by_name = {
-            e.spec.name: e for e in self.entries if e.spec.role != tensor_pb2.ROLE_STATE
-        }
+        dense = (tensor_pb2.ROLE_PARAMETER, tensor_pb2.ROLE_BUFFER)
+        self.by_name = {e.spec.name: e for e in self.entries if e.spec.role in dense}
+        self.tables = {e.spec.name: e for e in self.entries if e.spec.role == tensor_pb2.ROLE_TABLE}
         for views, is_param in ((self.params, True), (self.buffers, False)):
             views.clear()
             views.update({n: e.view for n, e in self.by_name.items() if e.is_param == is_param})

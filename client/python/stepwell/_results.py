@@ -1,10 +1,10 @@
 """What the server says: replies, status and checkpoints."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timezone
 
 from stepwell._modes import Mode, to_mode
-from stepwell.v1 import service_pb2
+from stepwell.v1 import service_pb2, tensor_pb2
 
 
 @dataclass(slots=True)
@@ -32,6 +32,21 @@ class WorkerStatus:
 
 
 @dataclass(frozen=True)
+class TableStatus:
+    """Where one table stands, over all shards."""
+
+    name: str
+    dim: int
+    device: str
+    rows: int  #: Those that take room, which for a while includes some that have expired.
+    bytes: int  #: Their size, with their optimizer state.
+    memory_bytes: int
+    cache_hits: int  #: On "disk", since the model was loaded: rows that were found in the cache,
+    cache_misses: int  #: and that were not.
+    shard_rows: list[int]  #: In a cluster, `rows` for each shard.
+
+
+@dataclass(frozen=True)
 class ModelStatus:
     """Where one model stands."""
 
@@ -53,6 +68,8 @@ class ModelStatus:
     last_step: Reply | None
     shard_bytes: list[int]  #: In a cluster, the bytes of parameters and buffers on each shard.
     problem: str  #: Why the model cannot go on, if a shard has lost its part.
+    tables: dict[str, TableStatus] = field(default_factory=dict)
+    unloaded: bool = False  #: It was idle and has left memory. Its next call brings it back.
 
 
 @dataclass(frozen=True)
@@ -119,6 +136,20 @@ def to_checkpoint(message: service_pb2.Checkpoint) -> Checkpoint:
     return Checkpoint(message.name, message.step, created, message.bytes, message.automatic)
 
 
+def _to_table_status(table: service_pb2.TableStatus) -> TableStatus:
+    return TableStatus(
+        name=table.name,
+        dim=table.dim,
+        device="disk" if table.device == tensor_pb2.DEVICE_DISK else "cpu",
+        rows=table.rows,
+        bytes=table.bytes,
+        memory_bytes=table.memory_bytes,
+        cache_hits=table.cache_hits,
+        cache_misses=table.cache_misses,
+        shard_rows=table.shard_rows[:],
+    )
+
+
 def _to_model_status(model: service_pb2.ModelStatus) -> ModelStatus:
     return ModelStatus(
         name=model.name,
@@ -141,6 +172,8 @@ def _to_model_status(model: service_pb2.ModelStatus) -> ModelStatus:
         last_step=to_reply(model.last_outcome) if model.HasField("last_outcome") else None,
         shard_bytes=model.shard_bytes[:],
         problem=model.problem,
+        tables={table.name: _to_table_status(table) for table in model.tables},
+        unloaded=model.unloaded,
     )
 
 

@@ -8,6 +8,9 @@ from stepwell._arrays import I64, Array, as_array
 from stepwell._errors import InvalidArgument
 from stepwell._frames import Plan
 from stepwell._replica import Replica
+from stepwell._row_frames import VALUES, RowRun, RowsPlan
+from stepwell._rows import as_ids, as_rows
+from stepwell._tables import Device, Tables, device_code, table_specs
 from stepwell.v1 import tensor_pb2
 
 #: Arrays, or anything that NumPy can read as one, by name.
@@ -19,6 +22,9 @@ OptimizerState = Mapping[str, Mapping[str, Any]]
 #: For each further name of a tied tensor, the name that it is listed under.
 Aliases = Mapping[str, str]
 
+#: For each table, some ids and their values.
+InitialRows = Mapping[str, tuple[Any, Any]]
+
 
 class Upload:
     """Tensors that have been checked and described. It refers to the user's arrays."""
@@ -29,15 +35,23 @@ class Upload:
         buffers: Tensors | None,
         state: OptimizerState | None,
         aliases: Aliases | None = None,
+        device: Device | None = None,
+        tables: Tables | None = None,
+        rows: InitialRows | None = None,
     ) -> None:
+        self._device = device_code(device)
         self.specs: list[tensor_pb2.Tensor] = []
-        self._arrays: list[Array] = []
+        self._indices: list[int] = []  # Of the dense tensors.
+        self._arrays: list[Array] = []  # Theirs.
+        self._runs: list[RowRun] = []
+        self._row_arrays: list[Array] = []
         for name, value in named_items("parameters", params):
             array = as_array(f"parameter {name!r}", value, integers=False)
             self._add(array, name=name, role=tensor_pb2.ROLE_PARAMETER)
         for name, value in named_items("buffers", buffers):
             array = as_array(f"buffer {name!r}", value, integers=None)
             self._add(array, name=name, role=tensor_pb2.ROLE_BUFFER)
+        self.specs += table_specs(tables, device)
         own = {spec.name: spec for spec in self.specs}
         for alias, name in named_items("aliases", aliases):
             if not isinstance(name, str) or name not in own:
@@ -49,15 +63,33 @@ class Upload:
                     array = as_array(f"state {slot!r} of {name!r}", value, integers=False)
                     steps = _step_count(name, slots.get("step", 0))
                     self._add(array, name=name, role=tensor_pb2.ROLE_STATE, slot=slot, steps=steps)
+        for name, pair in named_items("rows", rows):
+            self._add_rows(name, pair)
 
     def _add(self, array: Array, **fields: Any) -> None:
         dtype = tensor_pb2.DTYPE_I64 if array.dtype == I64 else tensor_pb2.DTYPE_F32
-        self.specs.append(tensor_pb2.Tensor(shape=array.shape, dtype=dtype, **fields))
+        self._indices.append(len(self.specs))
+        self.specs.append(
+            tensor_pb2.Tensor(shape=array.shape, dtype=dtype, device=self._device, **fields)
+        )
         self._arrays.append(array)
+
+    def _add_rows(self, name: str, pair: Any) -> None:
+        tables = {s.name: at for at, s in enumerate(self.specs) if s.role == tensor_pb2.ROLE_TABLE}
+        if name not in tables:
+            raise InvalidArgument(f"there are rows for {name!r}, which is not in tables=")
+        if not isinstance(pair, tuple) or len(pair) != 2:
+            raise InvalidArgument(f"the rows of table {name!r} must be a pair: (ids, values)")
+        ids, dim = as_ids(name, pair[0]), self.specs[tables[name]].shape[1]
+        values = as_rows(name, "values", pair[1], ids, dim)
+        position = len(self._arrays) + len(self._row_arrays)
+        self._runs.append(RowRun(tables[name], VALUES, position, ids.size, dim, values.dtype))
+        self._row_arrays += [ids, values]
 
     def frames(self, first: bytes = b"") -> Iterator[bytes]:
         dtypes = [array.dtype for array in self._arrays]
-        return Plan(range(len(dtypes)), self._arrays, dtypes).frames(self._arrays, first, b"")
+        plan = RowsPlan(self._runs, Plan(self._indices, self._arrays, dtypes))
+        return plan.frames(self._arrays + self._row_arrays, first, b"")
 
 
 def _step_count(name: str, value: Any) -> int:
