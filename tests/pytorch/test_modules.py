@@ -89,7 +89,7 @@ def test_masks_and_buffers_outside_the_state_dict_survive(wrap, client, name):
     assert "cache" not in client.read(name).buffers
 
 
-def test_sparse_gradients_are_sent_as_dense_ones(wrap):
+def test_sparse_gradients_are_sent_as_dense_ones_if_momentum_moves_every_row(wrap):
     def loss(net, step, worker):
         return net(torch.tensor([step, 1, 1])).square().mean()
 

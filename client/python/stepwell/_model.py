@@ -1,6 +1,7 @@
 """One worker's seat in a job."""
 
 import contextlib
+import copy
 from collections.abc import Mapping, Sequence
 from types import TracebackType
 from typing import Any
@@ -187,11 +188,7 @@ class Model(View):
 
     def optimizer_state(self) -> dict[str, dict[str, Any]]:
         """A copy of the optimizer's state: the slots and "step" of each parameter that has any."""
-        wait = self._begin()
-        replica = Replica()
-        request = service_pb2.PullRequest(session=self._seat.session, optimizer_state=True)
-        self._pull_into(replica, request, wait)
-        return optimizer_state_of(replica)
+        return optimizer_state_of(self._pull_state())
 
     def load_optimizer_state(self, state: OptimizerState) -> None:
         """Replaces the state of the parameters in `state`. Only at step 0."""
@@ -326,6 +323,20 @@ class Model(View):
         self._withdraw()  # The list of tensors may grow, and the caller may reuse what it lent.
         request = service_pb2.PullRequest(session=self._seat.session, encoding=self._encoding)
         self._pull_into(self._replica, request, wait)
+
+    def _set_step_count(self, table: str, steps: int) -> None:
+        """The rest of a table's optimizer state, beside its rows'. Only at step 0."""
+        upload = Upload(None, None, None)
+        upload.specs.append(copy.copy(self._replica.table(table).spec))
+        upload.specs[0].steps = steps
+        self._upload(upload, self._begin())
+
+    def _pull_state(self) -> Replica:
+        wait = self._begin()
+        replica = Replica()
+        request = service_pb2.PullRequest(session=self._seat.session, optimizer_state=True)
+        self._pull_into(replica, request, wait)
+        return replica
 
     def _upload(self, upload: Upload, wait: Wait) -> None:
         self._withdraw()  # It was staged against the list of tensors that is about to grow.

@@ -3,10 +3,12 @@
 optimizer = torch.optim.AdamW(net.parameters(), lr=1e-3)
 optimizer = stepwell.torch.RemoteOptimizer(net, optimizer, name="mnist")
 
-Over slow links, `DiLoCo` takes many local steps for each of the server's.
+Over slow links, `DiLoCo` takes many local steps for each of the server's. `Embedding` and
+`EmbeddingBag` keep their rows on the server.
 """
 
 from stepwell.torch._diloco import DiLoCo
+from stepwell.torch._embedding import Embedding, EmbeddingBag
 from stepwell.torch._optimizer import RemoteOptimizer
 
-__all__ = ["DiLoCo", "RemoteOptimizer"]
+__all__ = ["DiLoCo", "Embedding", "EmbeddingBag", "RemoteOptimizer"]

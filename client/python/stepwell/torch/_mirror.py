@@ -73,6 +73,14 @@ class Mirror:
                 warnings.warn("the server holds float64 parameters as float32", stacklevel=3)
         return dict(named)
 
+    def users(self) -> dict[torch.Tensor, tuple[str, list[nn.Module]]]:
+        """Each parameter's name, and the modules that hold it."""
+        found: dict[torch.Tensor, tuple[str, list[nn.Module]]] = {}
+        for path, module in self._module.named_modules():
+            for name, param in module.named_parameters(path, recurse=False):
+                found.setdefault(param, (_canonical(name), []))[1].append(module)
+        return found
+
     def find_buffers(self) -> dict[str, tuple[nn.Module, str]]:
         """The buffers that belong in a state_dict, as their modules and attributes.
 

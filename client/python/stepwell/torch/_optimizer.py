@@ -16,6 +16,7 @@ from stepwell.torch._connect import connect
 from stepwell.torch._mirror import Mirror
 from stepwell.torch._options import Translator
 from stepwell.torch._overlap import Overlap
+from stepwell.torch._tables import Tables, check_dense
 from stepwell.torch._tracking import Stateful, Tracker
 
 _HOOKS = ("step", "state_dict", "load_state_dict")
@@ -32,8 +33,8 @@ class RemoteOptimizer(torch.optim.Optimizer):
 
     Args:
         module: Holds the parameters, and names them. If the model exists, its weights are loaded.
-        optimizer: torch.optim's SGD, Adam, AdamW, Adagrad or RMSprop. Its groups are shared, and
-            its state is uploaded if the model is new. Do not step it afterwards.
+        optimizer: torch.optim's SGD, Adam, AdamW, Adagrad, RMSprop or SparseAdam. Its groups are
+            shared, and its state is uploaded if the model is new. Do not step it afterwards.
         name: The model's name on the server.
         address: As for `stepwell.connect`.
         overlap: Sends gradients during the backward pass, which saves time on a slow link.
@@ -57,6 +58,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
     ) -> None:
         self._mirror = Mirror(module)
         self._translator = Translator(optimizer)
+        self._tables = Tables(self._mirror, optimizer)
         self._wrapped = weakref.ref(optimizer)
         super().__init__(optimizer.param_groups, optimizer.defaults)
         # One list for both, so that a scheduler made for either steers the server.
@@ -70,7 +72,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
         #: The answer to the latest step or skip.
         self.last_reply: stepwell.Reply | None = None
 
-        params = self._mirror.name(self._trainable())
+        params = self._name_dense(self._trainable())
         groups = self._groups({param: name for name, param in params.items()})
         client = connect(address, options)
         self._scheduled = options.get("schedule") is not None
@@ -85,8 +87,13 @@ class RemoteOptimizer(torch.optim.Optimizer):
             buffers=self._mirror.initial_buffers(),
             optimizer_state=state,
             aliases=self._mirror.aliases(params),
+            tables=self._tables.declared(),
+            rows=self._tables.initial_rows(),
         )
-        self._translator.clear_options(self._model)
+        self._translator.clear_options(self._model, self._tables.own_optimizers())
+        self._tables.attach(self._model)
+        if not self._model.resumed:
+            self._tables.load_state(self._model, optimizer.state)
         #: Whether the model was there before this worker opened it.
         self.resumed = self._model.resumed
         self._load()
@@ -150,22 +157,24 @@ class RemoteOptimizer(torch.optim.Optimizer):
         """Loads the server's values into the module. After a `Timeout`, this settles the step."""
         with self._refreshing():
             self._model.pull()
+        for weight in self._tables.sparse.values():
+            weight.reload()
 
     def close(self) -> None:
         """Says that this worker has finished, so that rounds stop waiting for it."""
-        self._model.close()
-        if self._mirror.behind:
-            self._load()
+        with self._leaving():
+            self._model.close()
 
     def state_dict(self) -> dict[str, Any]:
         """Fetches the optimizer's state, in a form that the plain optimizer loads."""
         if self._mirror.behind:  # So that the module's weights belong with this state.
             self._mirror.check_untouched()
             self.pull()
-        fetched = self._model.optimizer_state()
+        fetched = self._model.optimizer_state() | self._tables.fetch_state(self._model)
+        names = self._mirror.names | self._tables.names
         for group in self.param_groups:
             for param in group["params"]:
-                state = fetched.get(self._mirror.names.get(param, ""))
+                state = fetched.get(names.get(param, ""))
                 if converted := _state.for_torch(self._translator.kind, state, param, group):
                     self.state[param] = converted
         try:
@@ -191,6 +200,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
             self._open_again(accepting)
         if state:
             self._model.load_optimizer_state(state)
+        self._tables.load_state(self._model, loaded)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds the group's parameters to the model. Every worker does so at the same step."""
@@ -212,18 +222,29 @@ class RemoteOptimizer(torch.optim.Optimizer):
         traceback: TracebackType | None,
     ) -> None:
         """A clean exit closes the model. After an exception the worker keeps its seat."""
-        self._model.__exit__(kind, error, traceback)
-        if kind is None and self._mirror.behind:
-            self._load()
+        with self._leaving() if kind is None else contextlib.nullcontext():
+            self._model.__exit__(kind, error, traceback)
 
     def __getstate__(self) -> NoReturn:
         raise TypeError("a RemoteOptimizer holds a seat in a job; save its state_dict() instead")
 
-    def _trainable(self) -> list[torch.Tensor]:
+    def _dense(self) -> Iterator[torch.Tensor]:
         params = (param for group in self.param_groups for param in group["params"])
-        return [param for param in params if param.requires_grad or param.grad is not None]
+        return (param for param in params if param not in self._tables.names)
+
+    def _trainable(self) -> list[torch.Tensor]:
+        return [param for param in self._dense() if param.requires_grad or param.grad is not None]
+
+    def _name_dense(self, params: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+        named = self._mirror.name(params)
+        check_dense(self._mirror, named, self._translator.sparse_only)
+        return named
 
     def _groups(self, names: Mapping[torch.Tensor, str]) -> list[dict[str, Any]]:
+        """For those parameters, and the tables that have no optimizer of their own."""
+        if self._tables.names:
+            own = self._tables.own_optimizers()
+            names = {**names, **{p: n for p, n in self._tables.names.items() if n not in own}}
         return [
             self._translator.options(group)
             | {"params": [name for param in group["params"] if (name := names.get(param))]}
@@ -235,7 +256,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
         if new := [param for param in self._trainable() if param not in self._mirror.names]:
             self._mirror.check_untouched()
             unsent = self._mirror.changed_buffers()
-            named = self._mirror.name(new)
+            named = self._name_dense(new)
             self._model.add(
                 self._mirror.to_host(named),
                 buffers=self._mirror.initial_buffers(),
@@ -250,9 +271,13 @@ class RemoteOptimizer(torch.optim.Optimizer):
         """The only way to tell the server of more slots, or of the rates that a schedule scales."""
         self._mirror.check_untouched()
         unsent = self._mirror.changed_buffers()
-        self._model = self._open(optimizer=optimizer, groups=self._groups(self._mirror.names))
+        self._model = self._open(
+            optimizer=optimizer,
+            groups=self._groups(self._mirror.names),
+            tables=self._tables.declared(),
+        )
         self._opened_with = optimizer
-        self._translator.clear_options(self._model)
+        self._translator.clear_options(self._model, self._tables.own_optimizers())
         self._mirror.attach(self._model)
         self._mirror.load(keep=unsent)
 
@@ -271,16 +296,17 @@ class RemoteOptimizer(torch.optim.Optimizer):
         self._mirror.check_untouched()
         self._add_new_params()
         names = self._mirror.names
-        params = (param for group in self.param_groups for param in group["params"])
-        grads = {names[p]: grad for p in params if (grad := p.grad) is not None}
+        grads = {names[p]: grad for p in self._dense() if (grad := p.grad) is not None}
+        rows = self._tables.gradients(getattr(self, "grad_scale", None))
+        own_rates = [{"params": [n], "lr": o.lr} for n, o in self._tables.own_optimizers().items()]
         if not grads:
             self._mirror.check_not_replaced()
         if self._overlap:
             self._overlap.begin_step(self._model, {} if overflowed is not None else grads)
         push = functools.partial(
             self._model.step,
-            self._mirror.to_host(self._unscaled(grads)),
-            groups=self._groups(names),
+            {**self._mirror.to_host(self._unscaled(grads)), **rows},
+            groups=self._groups(names) + own_rates,
             buffers=self._mirror.to_host(self._mirror.changed_buffers()),
             weight=weight,
             scalars={name: _number(value) for name, value in scalars.items()},
@@ -315,10 +341,27 @@ class RemoteOptimizer(torch.optim.Optimizer):
                 self._mirror.fall_behind()
             raise
 
+    @contextlib.contextmanager
+    def _leaving(self) -> Iterator[None]:
+        """Surrounds giving up the seat, and leaves the module whole."""
+        weights = self._tables.sparse.values()
+        if not self._mirror.behind:  # Now, while a Sync round still waits for this worker.
+            with contextlib.suppress(stepwell.NotFound):
+                for weight in weights:
+                    weight.complete()
+        yield
+        if self._mirror.behind:
+            self._load()
+            for weight in weights:
+                weight.complete()
+        for weight in weights:
+            weight.detach()
+
     def _load(self) -> None:
         if not self._mirror.is_attached_to_all_of(self._model):
             self._mirror.attach(self._model)
         self._mirror.load()
+        self._tables.follow(self._model)
 
     def _position(self) -> dict[str, Any]:
         return {"model": self._model.name, "step": self.global_step}

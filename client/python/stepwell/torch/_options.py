@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 import stepwell
-from stepwell._optimizers import hyperparameters
+from stepwell._optimizers import optimizer_message
 
 _KINDS: dict[type[torch.optim.Optimizer], type[stepwell.Optimizer]] = {
     torch.optim.SGD: stepwell.SGD,
@@ -15,6 +15,7 @@ _KINDS: dict[type[torch.optim.Optimizer], type[stepwell.Optimizer]] = {
     torch.optim.AdamW: stepwell.AdamW,
     torch.optim.Adagrad: stepwell.Adagrad,
     torch.optim.RMSprop: stepwell.RMSprop,
+    torch.optim.SparseAdam: stepwell.Adam,
 }
 
 # The slots that an optimizer uses only with a certain option, and a value that turns it on.
@@ -38,6 +39,8 @@ class Translator:
             )
         self._decoupled = bool(optimizer.defaults.get("decoupled_weight_decay"))
         self.kind = stepwell.AdamW if self._decoupled else _KINDS[type(optimizer)]
+        #: Whether it can step tables alone.
+        self.sparse_only = isinstance(optimizer, torch.optim.SparseAdam)
         self._names = [field.name for field in dataclasses.fields(self.kind)]
 
     def options(self, group: Mapping[str, Any]) -> dict[str, Any]:
@@ -62,17 +65,19 @@ class Translator:
                 options[name] = options[name] or on
         return self.kind(**options)
 
-    def clear_options(self, model: stepwell.Model) -> None:
+    def clear_options(self, model: stepwell.Model, own: Mapping[str, stepwell.Optimizer]) -> None:
         """Keeps the options that `model` was opened with out of its pushes. Clipping stays.
 
         The pushes of a round must match to the letter, and a restarted worker may well open the
-        model with other groups than its peers did.
+        model with other groups than its peers did. `own` has the tables' optimizers.
         """
         base = model._seat.hyperparameters
         # Under a schedule, every rate in a push must be the model's.
         plain = self.kind(lr=base.optimizer.lr) if base.HasField("schedule") else self.kind()
-        base.optimizer.CopyFrom(hyperparameters(plain, (), None).optimizer)
+        base.optimizer.CopyFrom(optimizer_message(plain))
         del base.groups[:]
+        for name, optimizer in own.items():
+            base.groups.add(params=[name], optimizer=optimizer_message(optimizer))
 
 
 def _plain(value: Any) -> Any:
