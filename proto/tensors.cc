@@ -15,6 +15,18 @@ uint64_t ElementCount(const v1::Tensor& tensor) {
   return count;
 }
 
+uint32_t RecordWidth(const v1::Tensor& table) {
+  uint32_t width = DimOf(table);
+  for (const v1::Table::Slot& slot : table.table().slots()) width += slot.width();
+  return width;
+}
+
+uint32_t WidthOf(const v1::Tensor& table, v1::Rows::Form form) {
+  if (form == v1::Rows::FORM_VALUES) return DimOf(table);
+  if (form == v1::Rows::FORM_RECORDS) return RecordWidth(table);
+  return form == v1::Rows::FORM_SIGHTINGS ? 1 : 0;
+}
+
 Part PartOf(const v1::Tensor& tensor, size_t shard) {
   if (tensor.cuts().empty()) return {.count = ElementCount(tensor)};
   const uint64_t* const cut = tensor.cuts().data() + shard;
@@ -41,6 +53,7 @@ std::string Describe(const v1::Tensor& tensor) {
   if (tensor.role() == v1::ROLE_STATE) {
     return absl::StrCat("state ", Quoted(tensor.slot()), " of ", Quoted(tensor.name()));
   }
+  if (tensor.role() == v1::ROLE_TABLE) return "table " + Quoted(tensor.name());
   return (tensor.role() == v1::ROLE_BUFFER ? "buffer " : "parameter ") + Quoted(tensor.name());
 }
 

@@ -22,6 +22,18 @@ inline v1::DType ToProto(DType dtype) { return static_cast<v1::DType>(dtype); }
 
 uint64_t ElementCount(const v1::Tensor& tensor);
 
+// For a table: the floats in a row's values, and in those with its optimizer state.
+inline uint32_t DimOf(const v1::Tensor& table) { return table.shape(1); }
+uint32_t RecordWidth(const v1::Tensor& table);
+
+// Whether rows in this form have the step that last touched each.
+inline bool HasSteps(v1::Rows::Form form) {
+  return form == v1::Rows::FORM_RECORDS || form == v1::Rows::FORM_SIGHTINGS;
+}
+
+// The floats in each of a table's rows, in a known form.
+uint32_t WidthOf(const v1::Tensor& table, v1::Rows::Form form);
+
 // A run of a flattened tensor's elements.
 struct Part {
   uint64_t offset = 0;
@@ -38,7 +50,7 @@ bool HasSoundCuts(const v1::Tensor& tensor);
 // The size of its own part, as the server holds it.
 uint64_t ByteCount(const v1::Tensor& tensor);
 
-// For messages: `parameter "w"`, `buffer "mean"`, `state "exp_avg" of "w"`.
+// For messages: `parameter "w"`, `buffer "mean"`, `table "users"`, `state "exp_avg" of "w"`.
 std::string Describe(const v1::Tensor& tensor);
 
 // For messages: "[784, 256]".

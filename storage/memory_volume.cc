@@ -6,6 +6,7 @@
 #include "storage/label.h"
 #include "storage/memory_journal.h"
 #include "storage/memory_recorder.h"
+#include "storage/memory_row_store.h"
 
 namespace stepwell::storage {
 namespace {
@@ -14,6 +15,10 @@ class MemoryVolume final : public Volume {
  public:
   Recorder& recorder() override { return recorder_; }
   Journal& journal() override { return journal_; }
+
+  absl::StatusOr<std::unique_ptr<RowStore>> NewRowStore(uint64_t /*memory_bytes*/) override {
+    return NewMemoryRowStore();
+  }
 
   stored::VolumeLabel label() const override {
     const absl::MutexLock lock(&mu_);

@@ -99,18 +99,39 @@ class DecodedChunks final : public ChunkSource {
 
   absl::StatusOr<BufferRef> Next() override {
     absl::StatusOr<BufferRef> chunk = Decode();
-    if (!chunk.ok()) return Annotate(chunk.status(), "record ", Quoted(key_));
-    return chunk;
+    if (chunk.ok() && !*chunk) chunk = absl::InternalError("read past its last chunk");
+    return NamingRecord(std::move(chunk));
   }
 
+  absl::StatusOr<BufferRef> NextRows() override { return NamingRecord(CopyRows()); }
+
  private:
+  absl::StatusOr<BufferRef> NamingRecord(absl::StatusOr<BufferRef> result) const {
+    if (!result.ok()) return Annotate(result.status(), "record ", Quoted(key_));
+    return result;
+  }
+
+  absl::StatusOr<BufferRef> CopyRows() {
+    if (row_batches_ == items_->manifest().row_batches()) return BufferRef();
+    for (bool unread = true; unread;) {
+      ASSIGN_OR_RETURN(const BufferRef skipped, Decode());
+      unread = skipped != nullptr;
+    }
+    ASSIGN_OR_RETURN(const std::span<const std::byte> item, items_->Next());
+    ++row_batches_;
+    BufferRef rows = device_.Allocate(item.size());
+    std::ranges::copy(item, rows->bytes().begin());
+    return rows;
+  }
+
+  // Null past the last chunk.
   absl::StatusOr<BufferRef> Decode() {
     const stored::Manifest& manifest = items_->manifest();
     for (; tensor_ < manifest.tensors_size(); ++tensor_, chunk_ = 0) {
       const v1::Tensor& tensor = manifest.tensors(tensor_);
       if (chunk_ < ChunkCount(OwnPart(tensor).count)) return Decode(tensor, chunk_++);
     }
-    return absl::InternalError("read past its last chunk");
+    return BufferRef();
   }
 
   absl::StatusOr<BufferRef> Decode(const v1::Tensor& tensor, size_t index) {
@@ -138,6 +159,7 @@ class DecodedChunks final : public ChunkSource {
   Device& device_;
   int tensor_ = 0;
   size_t chunk_ = 0;
+  uint64_t row_batches_ = 0;
 };
 
 }  // namespace
@@ -162,7 +184,11 @@ absl::Status Recorder::Record(const std::string& key, stored::Manifest manifest,
         RETURN_IF_ERROR(writer->Append(item));
       }
     }
-    return writer->Commit(manifest);
+    for (manifest.clear_row_batches();; manifest.set_row_batches(manifest.row_batches() + 1)) {
+      ASSIGN_OR_RETURN(const BufferRef rows, chunks.NextRows());
+      if (!rows) return writer->Commit(manifest);
+      RETURN_IF_ERROR(writer->Append(rows->bytes()));
+    }
   };
   return Annotate(save(), "record ", Quoted(key));
 }

@@ -25,8 +25,9 @@ struct LoadedRecord {
 };
 
 // Saves and loads records, after Burn's trait of the same name. A record is a manifest and a run of
-// items, one for each chunk of its tensors. An adapter saves and loads items; on top of that every
-// adapter gets Record and Load, with metadata, precision and devices.
+// items, one for each chunk of its tensors and then for each batch of rows. An adapter saves and
+// loads items; on top of that every adapter gets Record and Load, with metadata, precision and
+// devices.
 //
 // Thread-safe. Every call may block on I/O. Errors are typed by their code:
 //   NotFound           there is no such record
@@ -38,10 +39,10 @@ class Recorder {
  public:
   virtual ~Recorder() = default;
 
-  // Stores `manifest`, whose metadata it fills in, with the chunks of its tensors, holding one at a
-  // time. The record replaces any other under `key` atomically, and is durable on return. After a
-  // failure or a crash, `key` holds the old record or the new one, whole. A finite value that
-  // `precision` cannot hold is refused as OutOfRange.
+  // Stores `manifest`, whose metadata it fills in, with the chunks of its tensors and any rows,
+  // holding one at a time. The record replaces any other under `key` atomically, and is durable on
+  // return. After a failure or a crash, `key` holds the old record or the new one, whole. A finite
+  // value that `precision` cannot hold is refused as OutOfRange. Rows are always kept whole.
   absl::Status Record(const std::string& key, stored::Manifest manifest, ChunkSource& chunks,
                       Precision precision = Precision::kFull);
 

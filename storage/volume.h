@@ -1,11 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 
 #include "absl/status/status.h"
 #include "stepwell/stored/records.pb.h"
 #include "storage/journal.h"
 #include "storage/recorder.h"
+#include "storage/row_store.h"
 #include "storage/volume_stats.h"
 
 namespace stepwell::storage {
@@ -20,6 +22,10 @@ class Volume {
 
   virtual Recorder& recorder() = 0;
   virtual Journal& journal() = 0;
+
+  // An empty store, which must not outlive the volume. All the stores together keep to
+  // `memory_bytes`, which is the same in every call. Blocks.
+  virtual absl::StatusOr<std::unique_ptr<RowStore>> NewRowStore(uint64_t memory_bytes) = 0;
 
   // The label as last saved. A new volume has a random id and the current format version.
   virtual stored::VolumeLabel label() const = 0;

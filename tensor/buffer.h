@@ -25,8 +25,12 @@ class Device {
   // here is as fatal as it is for `new`.
   BufferRef Allocate(size_t bytes, const Origin& origin = {});
 
-  // A new buffer on this device with the contents of `source`.
+  // A new buffer on this device with the contents of `source`. Both are left at rest.
   BufferRef Copy(const Buffer& source, const Origin& origin = {});
+
+  // Says that `buffer`, which is this device's, will not be touched for a while. A device that is
+  // not main memory then takes it out of the process's.
+  virtual void Rest(const Buffer& /*buffer*/) {}
 
   // Before the first allocation. `observer` may be null, and must outlive the device.
   void SetObserver(MemoryObserver* observer) { observer_ = observer; }

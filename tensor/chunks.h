@@ -34,6 +34,10 @@ class ChunkSource {
   // The next chunk, which must not be written to while anyone else holds it. May block on I/O.
   // Fails past the last chunk, and is of no further use after a failure.
   virtual absl::StatusOr<BufferRef> Next() = 0;
+
+  // After the chunks come the rows of any tables, in batches that describe themselves. Null once
+  // there are no more. Chunks that are still unread are given up.
+  virtual absl::StatusOr<BufferRef> NextRows() { return BufferRef(); }
 };
 
 }  // namespace stepwell

@@ -102,6 +102,10 @@ constexpr std::array kSettings = {
             [](const std::string& text, ServerConfig& config) {
               return Store(config.memory_limit, ParseMemoryLimit(text));
             }},
+    Setting{"idle-after", "DURATION", "Until an unused model may have to leave memory (30s)",
+            [](const std::string& text, ServerConfig& config) {
+              return Store(config.models.idle_after, ParseInterval(text));
+            }},
     Setting{"threads", "N", "Threads that work on a step (what the cgroup or machine allows)",
             [](const std::string& text, ServerConfig& config) {
               return Store(config.threads, ParseCount(text, 1, kMostThreads));

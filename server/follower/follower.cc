@@ -90,7 +90,7 @@ absl::StatusOr<peer::Report> Follower::Obey(const peer::Order& order) {
   std::shared_ptr<ModelPart>& known = parts_[order.anchor().model()];
   if (!known) known = std::make_shared<ModelPart>(context_, order.anchor());
   const std::shared_ptr<ModelPart> part = known;
-  const bool proposal = order.has_step() || order.has_upload();
+  const bool proposal = order.has_step() || order.has_upload() || order.has_write_rows();
   if (proposal && stopping_) return Unavailable("it is stopping");
   if (proposal) part->NoteProposal(order.ticket());  // Under the lock, which PrepareToStop takes.
   lock.Release();

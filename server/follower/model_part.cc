@@ -32,7 +32,10 @@ PartOverview ModelPart::Survey() const {
 }
 
 absl::StatusOr<peer::Report> ModelPart::Obey(const peer::Order& order) {
-  if (order.has_save()) {
+  peer::Report report;
+  if (order.look_up().record() != 0) {
+    RETURN_IF_ERROR(LookUp(order.look_up(), nullptr, report));
+  } else if (order.has_save()) {
     RETURN_IF_ERROR(Save(order.save()));
   } else if (order.has_open()) {
     RETURN_IF_ERROR(Open(order));
@@ -41,7 +44,7 @@ absl::StatusOr<peer::Report> ModelPart::Obey(const peer::Order& order) {
   } else {
     return ObeyInTurn(order);
   }
-  return peer::Report();
+  return report;
 }
 
 absl::StatusOr<peer::Report> ModelPart::ObeyInTurn(const peer::Order& order) {
@@ -50,7 +53,12 @@ absl::StatusOr<peer::Report> ModelPart::ObeyInTurn(const peer::Order& order) {
   // A proposal that the lead gave up on could otherwise displace the one that it goes on to commit.
   if (order.ticket() <= last_order_) return Unavailable("an order came after a later one");
   last_order_ = order.ticket();
+  if (order.has_unload()) {
+    Unload(order.anchor());
+    return peer::Report();
+  }
   RETURN_IF_ERROR(Reach(order.anchor()));
+  RETURN_IF_ERROR(Receive(order.parcel()));
   if (delivery_ && delivery_->first_ticket != order.upload().first_ticket()) {
     delivery_.reset();
     state_->DropProposal();
@@ -61,6 +69,10 @@ absl::StatusOr<peer::Report> ModelPart::ObeyInTurn(const peer::Order& order) {
     RETURN_IF_ERROR(Step(order, report));
   } else if (order.has_upload()) {
     RETURN_IF_ERROR(Upload(order));
+  } else if (order.has_write_rows()) {
+    RETURN_IF_ERROR(WriteRows(order));
+  } else if (order.has_look_up()) {
+    RETURN_IF_ERROR(LookUp(order.look_up(), &state_->shard().tables(), report));
   } else if (order.has_pin()) {
     readings_.Park(order.ticket(), state_->shard().Pin(order.pin().claim()));
   } else if (order.has_capture()) {
@@ -70,7 +82,9 @@ absl::StatusOr<peer::Report> ModelPart::ObeyInTurn(const peer::Order& order) {
   } else if (!order.has_settle()) {
     return Unavailable("it does not know this order; run the same release on every server");
   }
-  context_.SetSnapshotBytes(id_, state_->shard().state_bytes());
+  const Shard& shard = state_->shard();
+  context_.SetSnapshotBytes(id_, shard.state_bytes() + shard.row_bytes());
+  for (v1::TableStatus& table : shard.tables().Status()) *report.add_tables() = std::move(table);
   report.set_diverged(state_->diverged());
   return report;
 }
@@ -98,10 +112,8 @@ absl::Status ModelPart::Reach(const peer::Anchor& anchor) {
   if (generation_.exchange(anchor.generation()) != anchor.generation()) inbox_.Clear();
   ticket_ = ticket;
   snapshot_ = anchor.snapshot();
-  const Shard& shard = state_->shard();
   const absl::MutexLock lock(&overview_mu_);
-  overview_.memory =
-      ModelMemory::Of(shard.value_bytes(), shard.state_bytes(), shard.reserved_bytes());
+  overview_.memory = state_->shard().memory();
   return absl::OkStatus();
 }
 

@@ -62,11 +62,17 @@ class ModelPart {
   absl::Status Step(const peer::Order& order, peer::Report& vote)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   absl::Status Upload(const peer::Order& order) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  absl::Status Receive(const peer::Order::Parcel& parcel) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  absl::Status WriteRows(const peer::Order& order) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  void Unload(const peer::Anchor& anchor) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void Capture(uint64_t ticket) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   absl::Status Restore(const peer::Order& order) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
   absl::Status Save(const peer::Order::Save& save);
   absl::Status Open(const peer::Order& order);
+  // In the record that the order names, or else in `tables`.
+  absl::Status LookUp(const peer::Order::LookUp& order, TableSet* tables,
+                      peer::Report& report) const;
   absl::Status Prune(const peer::Order& order);
 
   Context& context_;
@@ -84,6 +90,8 @@ class ModelPart {
   std::unique_ptr<PartState> state_ ABSL_GUARDED_BY(mu_);  // Null until the first order.
   Inbox inbox_ ABSL_GUARDED_BY(mu_);
   std::optional<Delivery> delivery_ ABSL_GUARDED_BY(mu_);
+  std::vector<BufferRef> rows_ ABSL_GUARDED_BY(mu_);  // From the parcels so far.
+  uint32_t parcels_ ABSL_GUARDED_BY(mu_) = 0;
   // The last anchor that proved out of reach, and why. Trying again would read the whole part.
   std::string unreachable_ ABSL_GUARDED_BY(mu_);
   absl::Status why_unreachable_ ABSL_GUARDED_BY(mu_);

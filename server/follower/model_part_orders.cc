@@ -11,6 +11,7 @@
 #include "server/follower/model_part.h"
 #include "server/shard/change.h"
 #include "server/shard/fold.h"
+#include "server/shard/row_query.h"
 
 namespace stepwell::server {
 
@@ -33,6 +34,7 @@ absl::Status ModelPart::Step(const peer::Order& order, peer::Report& vote) {
   entry.set_ticket(order.ticket());
   *entry.mutable_stepped() = order.step().stepped();
   entry.mutable_stepped()->mutable_tensors()->Add(folded.tensors.begin(), folded.tensors.end());
+  for (BufferRef& rows : std::exchange(rows_, {})) folded.chunks.push_back(std::move(rows));
   RETURN_IF_ERROR(state_->Hold(std::move(entry), std::move(folded.chunks), order.anchor()));
   context_.Pass(Point::kPrepared);
 
@@ -70,12 +72,58 @@ absl::Status ModelPart::Upload(const peer::Order& order) {
   return held;
 }
 
+absl::Status ModelPart::Receive(const peer::Order::Parcel& parcel) {
+  if (parcel.earlier() == 0) {
+    rows_.clear();
+  } else if (parcel.earlier() != parcels_) {
+    return Unavailable("it has missed some of the rows");
+  }
+  parcels_ = parcel.earlier() + 1;
+  ASSIGN_OR_RETURN(const auto batches, RowBatch::Copy(context_.workspace.device, parcel.batches()));
+  for (const RowBatch& batch : batches) rows_.push_back(batch.buffer());
+  return absl::OkStatus();
+}
+
+absl::Status ModelPart::WriteRows(const peer::Order& order) {
+  state_->DropProposal();
+  stored::JournalEntry entry;
+  entry.set_ticket(order.ticket());
+  *entry.mutable_rows_written() = order.write_rows();
+  return state_->Hold(std::move(entry), std::exchange(rows_, {}), order.anchor());
+}
+
+absl::Status ModelPart::LookUp(const peer::Order::LookUp& order, TableSet* tables,
+                               peer::Report& report) const {
+  ASSIGN_OR_RETURN(const auto ids, RowBatch::Copy(context_.workspace.device, order.ids()));
+  const v1::Rows::Form form = order.records() ? v1::Rows::FORM_RECORDS : v1::Rows::FORM_VALUES;
+  const auto in_record = [&]() -> RowsOr {
+    ASSIGN_OR_RETURN(storage::LoadedRecord record, store_.Load(order.record()));
+    return LookUpInRecord(std::move(record), ids, form, context_.workspace.rows);
+  };
+  ASSIGN_OR_RETURN(const auto found, tables != nullptr ? tables->LookUp(ids, form) : in_record());
+  for (const RowBatch& rows : found) {
+    report.add_rows(rows.buffer()->bytes().data(), rows.buffer()->size());
+  }
+  return absl::OkStatus();
+}
+
+void ModelPart::Unload(const peer::Anchor& anchor) {
+  if (!context_.journaling() && anchor.snapshot() != anchor.decision().ticket()) return;
+  generation_ = 0;
+  inbox_.Clear();
+  delivery_.reset();
+  state_.reset();
+  const absl::MutexLock lock(&overview_mu_);
+  overview_.memory = {};
+}
+
 void ModelPart::Capture(uint64_t ticket) {
   images_.ExpireBefore(absl::InfiniteFuture());  // The lead writes one record at a time.
-  PinnedTensors pinned = state_->shard().PinWithState(Pins::Holder::kServer);
+  PinnedTensors pinned = state_->shard().PinWithState(Holder::kServer, /*with_rows=*/true);
   Image image{.chunks = std::move(pinned.chunks)};
   *image.manifest.mutable_tensors() = {pinned.list->all().begin(), pinned.list->all().end()};
   *image.manifest.mutable_model() = state_->RecordHeader();
+  image.row_bytes = state_->shard().row_bytes();
   context_.volume.journal().Cut(id_);
   images_.Park(ticket, std::move(image));
 }
@@ -96,7 +144,7 @@ absl::Status ModelPart::Restore(const peer::Order& order) {
 absl::Status ModelPart::Save(const peer::Order::Save& save) {
   ASSIGN_OR_RETURN(const Image image, images_.Collect(save.capture()));
   if (save.checkpoint()) {
-    uint64_t bytes = 0;
+    uint64_t bytes = image.row_bytes;
     for (const v1::Tensor& tensor : image.manifest.tensors()) bytes += ByteCount(tensor);
     RETURN_IF_ERROR(context_.CheckDiskRoom(bytes, "a checkpoint"));
   }
@@ -105,8 +153,9 @@ absl::Status ModelPart::Save(const peer::Order::Save& save) {
 
 absl::Status ModelPart::Open(const peer::Order& order) {
   ASSIGN_OR_RETURN(storage::LoadedRecord record, store_.Load(order.open().record()));
-  ASSIGN_OR_RETURN(PinnedTensors pinned, PinRecord(record.manifest, std::move(record.chunks),
-                                                   order.open().optimizer_state()));
+  ASSIGN_OR_RETURN(PinnedTensors pinned,
+                   PinRecord(record.manifest, std::move(record.chunks),
+                             order.open().optimizer_state(), order.open().rows()));
   readings_.Park(order.ticket(), std::move(pinned));
   return absl::OkStatus();
 }

@@ -51,14 +51,16 @@ absl::Status PartState::Learn(const stored::Decision& decision, size_t slots) {
   stored::JournalEntry& entry = held_->entry;
   if (entry.has_stepped()) {
     stored::Stepped& step = *entry.mutable_stepped();
-    if (!decision.clip_scales().empty() && decision.clip_scales_size() != step.tensors_size()) {
+    if (!decision.clip_scales().empty() &&
+        decision.clip_scales_size() != step.tensors_size() + step.tables_size()) {
       return StateLost("a decision does not fit the step that it names");
     }
     *step.mutable_clip_scales() = decision.clip_scales();
   }
   // Again, for a reader may have pinned some chunks since the vote. The memory is still reserved.
-  ASSIGN_OR_RETURN(const Change change, Change::Prepare(shard_, entry, held_->chunks, slots));
+  ASSIGN_OR_RETURN(Change change, Change::Prepare(shard_, entry, held_->chunks, slots));
   if (entry.has_stepped()) header_.mutable_rounds()->set_step(entry.stepped().outcome().step());
+  if (entry.has_rows_written()) header_.mutable_rounds()->set_step(entry.rows_written().step());
   if (!change.Apply(std::move(held_->chunks), header_.rounds().step())) header_.set_diverged(true);
   header_.set_ticket(decision.ticket());
   if (held_->journaled) unjournaled_ = decision;

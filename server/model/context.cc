@@ -16,7 +16,7 @@ Context::Context(storage::Volume& volume, const ModelOptions& options, Observer&
       volume(volume),
       observer(observer),
       workspace(options.tensor_memory, options.threads, options.scratch_dir,
-                options.memory_observer) {}
+                options.memory_observer, &volume) {}
 
 absl::Status Context::EditLabel(absl::FunctionRef<void(stored::VolumeLabel&)> edit) {
   const absl::MutexLock lock(&label_mu_);

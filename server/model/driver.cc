@@ -1,10 +1,6 @@
 #include "server/model/driver.h"
 
-#include <spdlog/spdlog.h>
-
-#include <algorithm>
 #include <optional>
-#include <span>
 #include <utility>
 #include <vector>
 
@@ -14,11 +10,9 @@
 #include "base/text.h"
 #include "proto/tensors.h"
 #include "server/model/hyperparameters.h"
-#include "server/optim/clipping.h"
 #include "server/rounds/mode.h"
-#include "server/shard/fold.h"
 #include "server/shard/limits.h"
-#include "server/shard/placement.h"
+#include "server/shard/table_spec.h"
 
 namespace stepwell::server {
 namespace {
@@ -58,14 +52,15 @@ absl::StatusOr<v1::OpenResponse::Opened> Driver::Open(const v1::OpenRequest& req
   ASSIGN_OR_RETURN(*entry.mutable_opened(),
                    state_->coordinator().PlanOpen(request.worker(), mode, kMaxWorkers));
   if (request.has_hyperparameters()) {
+    v1::Hyperparameters& proposed = *entry.mutable_opened()->mutable_hyperparameters();
+    proposed = request.hyperparameters();
+    proposed.DiscardUnknownFields();
+    InheritTableGroups(proposed, header.hyperparameters(), state_->tensors());
     if (adopting) {
       entry.mutable_opened()->set_run_id(request.run_id());
     } else {
-      RETURN_IF_ERROR(CheckHyperparameters(request.hyperparameters(), header.hyperparameters(),
-                                           state_->tensors()));
+      RETURN_IF_ERROR(CheckHyperparameters(proposed, header.hyperparameters(), state_->tensors()));
     }
-    *entry.mutable_opened()->mutable_hyperparameters() = request.hyperparameters();
-    entry.DiscardUnknownFields();
   }
   RETURN_IF_ERROR(state_->Commit(entry));
   staged_.erase(request.worker());
@@ -96,7 +91,7 @@ absl::Status Driver::Adopt(const v1::OpenRequest& request, const TensorList& dec
   *entry.mutable_uploaded()->mutable_amended() = {declared.values().begin(),
                                                   declared.values().end()};
   // With the state, which a tensor that becomes a buffer must not have.
-  const TensorListRef held = state_->shard().PinWithState(Pins::Holder::kClient).list;
+  const TensorListRef held = state_->shard().PinWithState(Holder::kClient).list;
   ASSIGN_OR_RETURN(const TensorListRef amended, held->Amended(entry.uploaded().amended()));
   for (const v1::Tensor& tensor : declared.values()) {
     const std::optional<uint32_t> index = amended->Find(tensor.name());
@@ -163,7 +158,8 @@ absl::StatusOr<Driver::Admission> Driver::Push(const v1::Session& session, v1::P
   RETURN_IF_ERROR(
       SettleHyperparameters(push, state_->header().hyperparameters(), state_->tensors()));
   if (context_.journaling()) {
-    RETURN_IF_ERROR(context_.CheckDiskRoom(state_->shard().value_bytes(), "this step"));
+    RETURN_IF_ERROR(context_.CheckDiskRoom(state_->shard().value_bytes() + values->rows().bytes(),
+                                           "this step"));
   }
   RETURN_IF_ERROR(coordinator.Admit(session.worker(), std::move(push)));
   staged_[session.worker()] = std::move(values);
@@ -193,120 +189,6 @@ absl::Status Driver::Close(const v1::Session& session) {
   return absl::OkStatus();
 }
 
-bool Driver::StepIfReady(std::string_view last_worker) {
-  std::optional<stored::Stepped> stepped = state_->coordinator().PlanStep();
-  if (!stepped) return false;
-  ResolveSchedule(*stepped);
-  const absl::Status status = Step(*std::move(stepped), last_worker);
-  dropping_ = !status.ok();
-  if (dropping_) {
-    if (status != last_abort_) {  // Workers try again several times a second.
-      spdlog::warn("model {} could not take a step: {}", Quoted(state_->header().name()),
-                   std::string(status.message()));
-    }
-    state_->coordinator().AbortRound();
-    last_abort_ = status;
-    context_.observer.OnRoundDropped(state_->header().name());
-  }
-  staged_.clear();
-  return true;
-}
-
-absl::Status Driver::Step(stored::Stepped stepped, std::string_view last_worker) {
-  const absl::Time start = absl::Now();
-  std::vector<Contribution> contributions;
-  std::vector<uint64_t> staleness;
-  for (const auto& [worker, pending] : state_->coordinator().round()) {
-    if (pending.push.skip()) continue;
-    contributions.push_back({staged_.at(worker).get(), pending.weight(), pending.scale});
-    staleness.push_back(pending.staleness);
-  }
-
-  // Every shard folds and journals its own part, all at once.
-  absl::StatusOr<FoldedRound> folded;
-  const auto prepare_here = [&] {
-    folded = Fold(state_->tensors(), contributions, context_.workspace);
-    if (!folded.ok()) return;
-    if (absl::Status status = state_->JournalFolded(folded->chunks); !status.ok()) folded = status;
-    context_.Pass(Point::kPrepared);
-  };
-  Cluster::Reports votes;
-  if (state_->remote().empty()) {
-    prepare_here();
-  } else {
-    RETURN_IF_ERROR(state_->remote().Verdict());  // Or each retry would be journaled in vain.
-    ASSIGN_OR_RETURN(votes, state_->remote().Give(Proposal(stepped), prepare_here));
-    RETURN_IF_ERROR(CheckSameTensors(votes));
-  }
-  RETURN_IF_ERROR(folded.status());
-  context_.Pass(Point::kVoted);
-  staged_.clear();  // The model's own reservation covers the one gradient that is left.
-
-  std::vector<std::span<const double>> by_shard = {folded->sums_of_squares};
-  for (const peer::Report& vote : votes.by_follower) {
-    by_shard.emplace_back(vote.sums_of_squares().data(), vote.sums_of_squares().size());
-  }
-  ASSIGN_OR_RETURN(const std::vector<double> sums_of_squares,
-                   SumByTensor(state_->tensors(), folded->tensors, std::move(by_shard)));
-
-  const std::vector<float> scales =
-      optim::ClipScales(stepped.hyperparameters().clip(), sums_of_squares);
-  stepped.mutable_outcome()->set_grad_norm(optim::GlobalNorm(sums_of_squares));
-  stepped.mutable_tensors()->Add(folded->tensors.begin(), folded->tensors.end());
-  stepped.mutable_clip_scales()->Add(scales.begin(), scales.end());
-  stored::JournalEntry entry;
-  entry.set_ticket(votes.ticket);
-  *entry.mutable_stepped() = std::move(stepped);
-  StepReport report{.compute = round_since_ - idle_since_,
-                    .wait = start - round_since_,
-                    .prepare = absl::Now() - start,
-                    .last_worker = last_worker,
-                    .last_worker_delay = push_gap_,
-                    .staleness = staleness,
-                    .outcome = &entry.stepped().outcome()};
-
-  RETURN_IF_ERROR(state_->Commit(entry, std::move(folded->chunks), &report));
-  idle_since_ = start + report.prepare + report.commit + report.apply;
-  // Options that applied to no parameter would only mislead whoever is shown them.
-  v1::Hyperparameters& used = *entry.mutable_stepped()->mutable_hyperparameters();
-  if (GroupsCoverAll(used, state_->tensors())) used.clear_optimizer();
-  report.hyperparameters = &used;
-  context_.observer.OnStep(state_->header().name(), report);
-  return absl::OkStatus();
-}
-
-peer::Order Driver::Proposal(const stored::Stepped& stepped) const {
-  peer::Order order;
-  peer::Order::Step& step = *order.mutable_step();
-  step.mutable_stepped()->mutable_outcome()->set_step(stepped.outcome().step());
-  *step.mutable_stepped()->mutable_hyperparameters() = stepped.hyperparameters();
-  for (const auto& [worker, pending] : state_->coordinator().round()) {
-    if (pending.push.skip()) continue;
-    peer::Order::Step::Member& member = *step.add_members();
-    member.set_worker(worker);
-    member.set_session(state_->roster().seats().at(worker).stored.session());
-    member.set_sequence(pending.push.sequence());
-    member.set_weight(pending.weight());
-    member.set_scale(pending.scale);
-  }
-  return order;
-}
-
-absl::Status Driver::CheckSameTensors(const Cluster::Reports& votes) const {
-  int member = 0;
-  for (const auto& [worker, pending] : state_->coordinator().round()) {
-    if (pending.push.skip()) continue;
-    const uint64_t digest = staged_.at(worker)->Digest();
-    for (const peer::Report& vote : votes.by_follower) {
-      if (member < vote.digests_size() && vote.digests(member) == digest) continue;
-      return InvalidArgument("worker ", Quoted(worker), " sent different tensors to different ",
-                             "shards, so the round was dropped; send each shard its part of each");
-    }
-    ++member;
-  }
-  return absl::OkStatus();
-}
-
 absl::StatusOr<std::vector<uint32_t>> Driver::SelectNew(const TensorList& upload) const {
   const TensorList& own = state_->tensors();
   std::vector<uint32_t> selected;
@@ -332,11 +214,24 @@ absl::Status Driver::BeginUpload(const v1::Session& session, const TensorList& u
   ASSIGN_OR_RETURN(const auto adaptor,
                    OptimizerAdaptor::Create(state_->header().hyperparameters(), state_->tensors()));
   absl::Status status = adaptor.CheckState(*fresh);
+  for (const uint32_t table : fresh->tables()) {  // It may have come with a layout of its own.
+    status.Update(CheckLayout((*fresh)[table], state_->header().hyperparameters().optimizer(),
+                              adaptor.slots(state_->tensors().size())));
+  }
   if (!status.ok()) state_->shard().ReleaseSurplus();
   return status;
 }
 
+absl::Status Driver::WriteRows(const v1::Session& session, StagedRows& rows) {
+  RETURN_IF_ERROR(CheckSession(session));
+  if (context_.journaling()) RETURN_IF_ERROR(context_.CheckDiskRoom(2 * rows.bytes(), "the rows"));
+  return state_->CommitRows(rows, /*bytes_at_once=*/rows.bytes());
+}
+
 absl::Status Driver::FinishUpload(const v1::Session& session, StagedValues& values) {
+  if (values.rows().size() > 0) {
+    return InvalidArgument("a table is added empty; write its rows afterwards");
+  }
   RETURN_IF_ERROR(BeginUpload(session, values.tensors()));
   ASSIGN_OR_RETURN(const std::vector<uint32_t> selected, SelectNew(values.tensors()));
   return selected.empty() ? absl::OkStatus() : state_->CommitUpload(values, selected);

@@ -62,10 +62,14 @@ class Driver {
   absl::Status BeginUpload(const v1::Session& session, const TensorList& upload);
   absl::Status FinishUpload(const v1::Session& session, StagedValues& values);
 
+  absl::Status WriteRows(const v1::Session& session, StagedRows& rows);
+
  private:
   absl::Status Adopt(const v1::OpenRequest& request, const TensorList& declared);
   // The positions in `upload` of what the model does not have yet.
   absl::StatusOr<std::vector<uint32_t>> SelectNew(const TensorList& upload) const;
+
+  // In driver_step.cc.
   // `last_worker` is the one whose push has just been admitted, if that is what has changed.
   // Returns whether the round has closed, for better or worse.
   bool StepIfReady(std::string_view last_worker = {});

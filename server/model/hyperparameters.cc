@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <string_view>
 
+#include "absl/container/flat_hash_set.h"
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "proto/tensors.h"
@@ -17,7 +19,7 @@ absl::Status CheckSameRates(const v1::Hyperparameters& pushed, const v1::Hyperpa
   ASSIGN_OR_RETURN(const auto theirs, OptimizerAdaptor::Create(pushed, tensors));
   ASSIGN_OR_RETURN(const auto ours, OptimizerAdaptor::Create(own, tensors));
   for (uint32_t index = 0; index < tensors.size(); ++index) {
-    if (tensors[index].role() != v1::ROLE_PARAMETER || theirs.lr(index) == ours.lr(index)) continue;
+    if (tensors[index].role() == v1::ROLE_BUFFER || theirs.lr(index) == ours.lr(index)) continue;
     return InvalidArgument("the push gives ", Describe(tensors[index]), " the rate ",
                            theirs.lr(index), ", but the model's schedule sets it, from ",
                            ours.lr(index), "; leave the rate out, or open it without a schedule");
@@ -26,6 +28,25 @@ absl::Status CheckSameRates(const v1::Hyperparameters& pushed, const v1::Hyperpa
 }
 
 }  // namespace
+
+void InheritTableGroups(v1::Hyperparameters& proposed, const v1::Hyperparameters& own,
+                        const TensorList& tensors) {
+  if (tensors.tables().empty()) return;
+  absl::flat_hash_set<std::string_view> unnamed;
+  for (const uint32_t table : tensors.tables()) unnamed.insert(tensors[table].name());
+  for (const v1::Group& group : proposed.groups()) {
+    for (const std::string& name : group.params()) unnamed.erase(name);
+  }
+  for (const v1::Group& group : own.groups()) {
+    v1::Group inherited;
+    for (const std::string& name : group.params()) {
+      if (unnamed.contains(name)) inherited.add_params(name);
+    }
+    if (inherited.params().empty()) continue;
+    *inherited.mutable_optimizer() = group.optimizer();
+    *proposed.add_groups() = std::move(inherited);
+  }
+}
 
 absl::Status CheckHyperparameters(const v1::Hyperparameters& proposed,
                                   const v1::Hyperparameters& own, const TensorList& tensors) {
@@ -46,6 +67,7 @@ absl::Status SettleHyperparameters(v1::Push& push, const v1::Hyperparameters& ow
   v1::Hyperparameters& pushed = *push.mutable_hyperparameters();
   pushed.DiscardUnknownFields();  // A later release might know them, and replay differently.
   pushed.clear_schedule();
+  InheritTableGroups(pushed, own, tensors);
   RETURN_IF_ERROR(CheckHyperparameters(pushed, own, tensors));
   if (!own.has_schedule()) return absl::OkStatus();
   *pushed.mutable_schedule() = own.schedule();
@@ -66,8 +88,8 @@ void ResolveSchedule(stored::Stepped& stepped) {
 bool GroupsCoverAll(const v1::Hyperparameters& hyperparameters, const TensorList& tensors) {
   int64_t grouped = 0;
   for (const v1::Group& group : hyperparameters.groups()) grouped += group.params_size();
-  return grouped > 0 &&
-         grouped == std::ranges::count(tensors.values(), v1::ROLE_PARAMETER, &v1::Tensor::role);
+  const auto stepped = [](const v1::Tensor& tensor) { return tensor.role() != v1::ROLE_BUFFER; };
+  return grouped > 0 && grouped == std::ranges::count_if(tensors.values(), stepped);
 }
 
 }  // namespace stepwell::server

@@ -8,6 +8,10 @@
 
 namespace stepwell::server {
 
+// Adds to `proposed` the groups in `own` of the tables that it does not name.
+void InheritTableGroups(v1::Hyperparameters& proposed, const v1::Hyperparameters& own,
+                        const TensorList& tensors);
+
 // InvalidArgument unless `proposed` are sound, and may replace the `own` of a model with `tensors`.
 absl::Status CheckHyperparameters(const v1::Hyperparameters& proposed,
                                   const v1::Hyperparameters& own, const TensorList& tensors);
@@ -19,7 +23,8 @@ absl::Status SettleHyperparameters(v1::Push& push, const v1::Hyperparameters& ow
 // Puts the rates that the step's schedule gives, if it has one, in the schedule's place.
 void ResolveSchedule(stored::Stepped& stepped);
 
-// Whether every parameter is in a group, as with PyTorch. `hyperparameters` have been checked.
+// Whether every parameter and table is in a group, as with PyTorch. `hyperparameters` have been
+// checked.
 bool GroupsCoverAll(const v1::Hyperparameters& hyperparameters, const TensorList& tensors);
 
 }  // namespace stepwell::server

@@ -11,6 +11,7 @@
 namespace stepwell::server {
 
 using Extent = ModelState::Extent;
+using PushState = Coordinator::PushState;
 
 Model::Model(Cluster& cluster, std::unique_ptr<ModelState> state)
     : cluster_(cluster),
@@ -27,7 +28,7 @@ Model::Model(Cluster& cluster, std::unique_ptr<ModelState> state)
 absl::StatusOr<v1::OpenResponse::Opened> Model::Open(const v1::OpenRequest& request,
                                                      const TensorList& declared) {
   const absl::MutexLock lock(&mu_);
-  RETURN_IF_ERROR(CheckAlive());
+  RETURN_IF_ERROR(Wake());
   Tick();
   auto opened = driver_->Open(request, declared);
   if (opened.ok()) Tick(&opened->session());
@@ -35,15 +36,15 @@ absl::StatusOr<v1::OpenResponse::Opened> Model::Open(const v1::OpenRequest& requ
   return opened;
 }
 
-absl::StatusOr<std::unique_ptr<StagedValues>> Model::BeginPush(const v1::Session& session) {
+absl::StatusOr<std::unique_ptr<StagedValues>> Model::Begin(const v1::Session& session,
+                                                           StagedValues::Purpose purpose) {
   Heartbeat(session);
   absl::ReleasableMutexLock lock(&mu_);
-  RETURN_IF_ERROR(CheckAlive());
+  RETURN_IF_ERROR(Wake());
   RETURN_IF_ERROR(driver_->CheckSession(session));
   TensorListRef tensors = driver_->state().shard().tensors();
   lock.Release();
-  return std::make_unique<StagedValues>(std::move(tensors), StagedValues::Purpose::kPush,
-                                        context_.workspace);
+  return std::make_unique<StagedValues>(std::move(tensors), purpose, context_.workspace);
 }
 
 absl::StatusOr<Reading> Model::Push(const v1::Session& session, v1::Push push,
@@ -55,13 +56,15 @@ absl::StatusOr<Reading> Model::Push(const v1::Session& session, v1::Push push,
   const v1::Version held = push.held();
 
   const absl::MutexLock lock(&mu_);
-  RETURN_IF_ERROR(AwaitLaggards(session, waiter));
+  RETURN_IF_ERROR(AwaitLaggards(session, sequence, waiter));
   ASSIGN_OR_RETURN(Driver::Admission admission,
                    driver_->Push(session, std::move(push), std::move(values), room));
   if (!admission.turned_away) {
     if (driver_->state().coordinator().round().empty()) Publish();
     RETURN_IF_ERROR(AwaitCommit(session, sequence, waiter));
-    RETURN_IF_ERROR(AwaitLaggards(session, waiter));
+    // A retry is answered, so that a worker who has given up waiting can learn the outcome and
+    // close.
+    if (!admission.retry) RETURN_IF_ERROR(AwaitLaggards(session, std::nullopt, waiter));
   }
 
   ModelState& state = driver_->state();
@@ -75,13 +78,18 @@ absl::StatusOr<Reading> Model::Push(const v1::Session& session, v1::Push push,
   return reading;
 }
 
-absl::Status Model::AwaitLaggards(const v1::Session& session, Waiter& waiter) {
+absl::Status Model::AwaitLaggards(const v1::Session& session, std::optional<uint64_t> sequence,
+                                  Waiter& waiter) {
   while (true) {
-    RETURN_IF_ERROR(CheckAlive());
+    RETURN_IF_ERROR(Wake());
     Tick(&session);
     RETURN_IF_ERROR(driver_->CheckSession(session));
     const Coordinator& coordinator = driver_->state().coordinator();
     if (!coordinator.IsHeldBack(session.worker())) return absl::OkStatus();
+    if (sequence && coordinator.Lookup(session, *sequence).value_or(PushState::kCommitted) !=
+                        PushState::kUnknown) {
+      return absl::OkStatus();
+    }
     RETURN_IF_ERROR(waiter.Wait(mu_, changed_, [&] { return coordinator.DescribeLaggards(); }));
   }
 }
@@ -93,7 +101,7 @@ absl::Status Model::AwaitCommit(const v1::Session& session, uint64_t sequence, W
     const Coordinator& coordinator = driver_->state().coordinator();
     RETURN_IF_ERROR(waiter.Wait(
         mu_, changed_, [&] { return coordinator.DescribeAwaited(); }, coordinator.GraceLeft()));
-    RETURN_IF_ERROR(CheckAlive());
+    RETURN_IF_ERROR(Wake());
     Tick(&session);
   }
 }
@@ -114,15 +122,15 @@ absl::StatusOr<Reading> Model::Pull(const v1::PullRequest& request, Waiter& wait
   const absl::MutexLock lock(&mu_);
   uint64_t generation = request.held().generation();
   while (true) {
-    RETURN_IF_ERROR(CheckAlive());
+    RETURN_IF_ERROR(Wake());
     if (request.has_session()) RETURN_IF_ERROR(driver_->CheckSession(request.session()));
     RETURN_IF_ERROR(driver_->CheckHeld(request.held()));
     ModelState& state = driver_->state();
     if (generation == 0) generation = state.header().generation();
     if (!request.has_after() || state.roster().step() > request.after() ||
         state.coordinator().finished() || state.header().generation() != generation) {
-      auto reading = state.Read(request.held(),
-                                request.optimizer_state() ? Extent::kWithState : Extent::kValues);
+      const Extent extent = request.optimizer_state() ? Extent::kWithState : Extent::kValues;
+      auto reading = state.Read(request.held(), request.rows() ? Extent::kWithRows : extent);
       if (reading.ok() && request.job()) {
         *reading->header.mutable_job() = JobOf(state.CurrentHeader());
       }
@@ -138,23 +146,46 @@ absl::Status Model::Upload(const v1::Session& session, const TensorListRef& uplo
   RETURN_IF_ERROR(MakeJournalRoom());
   {
     const absl::MutexLock lock(&mu_);
-    RETURN_IF_ERROR(CheckAlive());
+    RETURN_IF_ERROR(Wake());
     RETURN_IF_ERROR(driver_->BeginUpload(session, *upload));
   }
   StagedValues values(upload, StagedValues::Purpose::kUpload, context_.workspace);
   absl::Status status = receive(values);
 
   const absl::MutexLock lock(&mu_);
-  RETURN_IF_ERROR(CheckAlive());
+  RETURN_IF_ERROR(Wake());
   if (status.ok()) status = driver_->FinishUpload(session, values);
   driver_->state().shard().ReleaseSurplus();
   Publish();
   return status;
 }
 
+absl::StatusOr<Reading> Model::LookUp(const v1::LookupRequest& request, const RowQuery& query) {
+  RETURN_IF_ERROR(CheckEncoding(request.encoding()));
+  if (!request.checkpoint().empty()) {
+    return store_.LookUpInCheckpoint(request.checkpoint(), query, request.records());
+  }
+  if (request.has_session()) Heartbeat(request.session());
+  const absl::MutexLock lock(&mu_);
+  RETURN_IF_ERROR(Wake());
+  if (request.has_session()) RETURN_IF_ERROR(driver_->CheckSession(request.session()));
+  return driver_->state().LookUp(query, request.records());
+}
+
+absl::Status Model::WriteRows(const v1::Session& session, ReceiveValues receive) {
+  RETURN_IF_ERROR(MakeJournalRoom());
+  ASSIGN_OR_RETURN(const auto values, Begin(session, StagedValues::Purpose::kRows));
+  RETURN_IF_ERROR(receive(*values));
+  const absl::MutexLock lock(&mu_);
+  RETURN_IF_ERROR(Wake());
+  absl::Status status = driver_->WriteRows(session, values->rows());
+  Publish();
+  return status;
+}
+
 absl::Status Model::Close(const v1::Session& session) {
   const absl::MutexLock lock(&mu_);
-  RETURN_IF_ERROR(CheckAlive());
+  RETURN_IF_ERROR(Wake());
   Tick();
   absl::Status status = driver_->Close(session);
   Publish();
@@ -165,7 +196,7 @@ v1::ModelStatus Model::Status() {
   // A push that leaves its round open is not published, since that would cost every push as much as
   // the whole round. It shows here, whenever the model is not busy.
   if (mu_.TryLock()) {
-    if (gone_.ok()) Publish();
+    if (driver_) Publish();
     mu_.Unlock();
   }
   const absl::MutexLock lock(&status_mu_);
@@ -183,8 +214,7 @@ ModelOverview Model::Survey() {
   overview.idle = now - pace_.idle_since;
   overview.snapshot_age = now - saved_at_;
   overview.dropped = std::string(pace_.dropped.message());
-  overview.memory =
-      ModelMemory::Of(progress_.value_bytes, progress_.state_bytes, status_.memory_bytes());
+  overview.memory = progress_.memory;
   overview.checkpoints = checkpoints_;
   return overview;
 }
@@ -196,8 +226,8 @@ void Model::Publish() {
   changed_.SignalAll();
   const absl::MutexLock lock(&status_mu_);
   status_.Swap(&status);
-  if (progress.state_bytes != progress_.state_bytes) {
-    context_.SetSnapshotBytes(id_, progress.state_bytes);
+  if (progress.state_bytes != progress_.state_bytes || progress.row_bytes != progress_.row_bytes) {
+    context_.SetSnapshotBytes(id_, progress.state_bytes + progress.row_bytes);
   }
   progress_ = progress;
   pace_ = {driver_->idle_since(), driver_->round_since(), driver_->dropped()};
@@ -209,7 +239,9 @@ Model::Progress Model::CurrentProgress() const {
           .journaled_bytes = state.journaled_bytes(),
           .step = state.roster().step(),
           .value_bytes = state.shard().value_bytes(),
-          .state_bytes = state.shard().state_bytes()};
+          .state_bytes = state.shard().state_bytes(),
+          .row_bytes = state.shard().row_bytes(),
+          .memory = state.shard().memory()};
 }
 
 void Model::ResetSaved() {

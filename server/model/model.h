@@ -9,7 +9,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
-#include "absl/time/time.h"
+#include "absl/time/clock.h"
 #include "server/model/driver.h"
 #include "server/model/heartbeats.h"
 #include "server/model/model_store.h"
@@ -44,7 +44,9 @@ class Model {
                                                 const TensorList& declared);
 
   // An empty push, for the caller to fill.
-  absl::StatusOr<std::unique_ptr<StagedValues>> BeginPush(const v1::Session& session);
+  absl::StatusOr<std::unique_ptr<StagedValues>> BeginPush(const v1::Session& session) {
+    return Begin(session, StagedValues::Purpose::kPush);
+  }
 
   // Hands in a push, waits for its round, and returns the answer to it. If the wait is given up,
   // the push stays in the round.
@@ -55,6 +57,8 @@ class Model {
   absl::Status Upload(const v1::Session& session, const TensorListRef& upload,
                       ReceiveValues receive);
   absl::Status Close(const v1::Session& session);
+  absl::StatusOr<Reading> LookUp(const v1::LookupRequest& request, const RowQuery& query);
+  absl::Status WriteRows(const v1::Session& session, ReceiveValues receive);
   void Heartbeat(const v1::Session& session) {
     if (leased_) heartbeats_.Add(session);
   }
@@ -77,6 +81,15 @@ class Model {
   absl::StatusOr<v1::RestoreResponse> Restore(const std::string& name, uint64_t request_id);
   absl::Status Delete();
 
+  // Leaving memory, in model_rewind.cc. The next call that needs the model brings it back.
+
+  // When it was last used, if it is in memory and may leave. Does not block.
+  std::optional<absl::Time> IdleSince() const;
+  // Frees its memory on every shard if it is still idle, and returns whether it has.
+  bool UnloadIfIdle();
+  // For a model that has just been recovered, and so has nothing to save. Returns as above.
+  bool UnloadUnused();
+
  private:
   // How far the model has come, in the counts of ModelState.
   struct Progress {
@@ -85,6 +98,8 @@ class Model {
     uint64_t step = 0;
     uint64_t value_bytes = 0;
     uint64_t state_bytes = 0;
+    uint64_t row_bytes = 0;
+    ModelMemory memory;
   };
 
   // As in Driver.
@@ -94,11 +109,16 @@ class Model {
     absl::Status dropped;
   };
 
-  absl::Status CheckAlive() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) { return gone_; }
+  // Comes before a call uses `driver_`, and again whenever it has let go of the lock.
+  absl::Status Wake() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  void Unload() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   // Outside Sync: brings the rounds up to the present, which may take a step. `caller` is heard.
   void Tick(const v1::Session* caller = nullptr) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
-  absl::Status AwaitLaggards(const v1::Session& session, Waiter& waiter)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  absl::StatusOr<std::unique_ptr<StagedValues>> Begin(const v1::Session& session,
+                                                      StagedValues::Purpose purpose);
+  // While the worker is held back, unless `sequence` is that of a push that it has made already.
+  absl::Status AwaitLaggards(const v1::Session& session, std::optional<uint64_t> sequence,
+                             Waiter& waiter) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   absl::Status AwaitCommit(const v1::Session& session, uint64_t sequence, Waiter& waiter)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   // After any change: refreshes what Status shows, and wakes whoever waits.
@@ -108,6 +128,7 @@ class Model {
 
   void WarnOnFailure(const absl::Status& status, const char* action) const;
   absl::Status MakeJournalRoom();
+  static uint64_t JournalTarget(const Progress& progress);
   bool SnapshotIsDue() const;
   absl::Status CheckpointIfDue();
   void SummarizeCheckpoints();
@@ -133,14 +154,15 @@ class Model {
   std::atomic<bool> deleted_ = false;
   std::atomic<bool> leased_ = false;  // Whether its mode has leases, as last published.
   Heartbeats heartbeats_;
+  std::atomic<int64_t> used_at_ = absl::GetCurrentTimeNanos();
 
   // Held while a record is written or removed.
   absl::Mutex records_mu_ ABSL_ACQUIRED_BEFORE(mu_);
 
   absl::Mutex mu_ ABSL_ACQUIRED_BEFORE(status_mu_);
   absl::CondVar changed_;
-  std::unique_ptr<Driver> driver_ ABSL_GUARDED_BY(mu_);
-  absl::Status gone_ ABSL_GUARDED_BY(mu_);  // Why `driver_` is null, if it is.
+  std::unique_ptr<Driver> driver_ ABSL_GUARDED_BY(mu_);  // Null if it is gone or unloaded.
+  absl::Status gone_ ABSL_GUARDED_BY(mu_);
 
   // Never held for long.
   mutable absl::Mutex status_mu_;

@@ -20,13 +20,14 @@ namespace {
 constexpr absl::Duration kRetryAfterFailure = absl::Seconds(5);
 constexpr size_t kCheckpointsSummarized = 5;
 
-// A journal this long brings the next snapshot forward, which bounds disk use and recovery time
-// while adding an eighth to what is written. At twice this length, pushes wait for the snapshot.
-uint64_t JournalTarget(uint64_t state_bytes) {
-  return std::max(uint64_t{256} << 20, 8 * state_bytes);
-}
-
 }  // namespace
+
+// A journal this long brings the next snapshot forward, which bounds disk use and recovery time
+// while adding an eighth to what is written, or for tables as much again. At twice this length,
+// pushes wait for the snapshot.
+uint64_t Model::JournalTarget(const Progress& progress) {
+  return std::max(uint64_t{256} << 20, 8 * progress.state_bytes + progress.row_bytes);
+}
 
 void Model::WarnOnFailure(const absl::Status& status, const char* action) const {
   if (status.ok()) return;
@@ -37,7 +38,7 @@ absl::Status Model::Snapshot() {
   const absl::MutexLock records_lock(&records_mu_);
   const absl::Time start = absl::Now();
   absl::ReleasableMutexLock lock(&mu_);
-  if (!gone_.ok()) return absl::OkStatus();
+  if (!driver_) return absl::OkStatus();
   const Progress progress = CurrentProgress();
   if (const absl::MutexLock status_lock(&status_mu_); progress.changes == saved_.changes) {
     return absl::OkStatus();
@@ -70,14 +71,14 @@ absl::Status Model::MakeJournalRoom() {
   const Progress progress = progress_;
   lock.Release();
 
-  if (journal_bytes >= 2 * JournalTarget(progress.state_bytes)) {
+  if (journal_bytes >= 2 * JournalTarget(progress)) {
     // The background snapshot is probably under way, and will have done the job.
     { const absl::MutexLock wait_for_it(&records_mu_); }
     return SnapshotIsDue() ? Annotate(Snapshot(), "the journal is full") : absl::OkStatus();
   }
   // If this does not help, the push is refused.
   if (journal_bytes > 0 && !context_.CheckDiskRoom(progress.value_bytes, "").ok() &&
-      context_.volume.FreeBytes() > progress.state_bytes + kDiskMargin / 2) {
+      context_.volume.FreeBytes() > progress.state_bytes + progress.row_bytes + kDiskMargin / 2) {
     WarnOnFailure(Snapshot(), "snapshot");
   }
   return absl::OkStatus();
@@ -85,11 +86,14 @@ absl::Status Model::MakeJournalRoom() {
 
 bool Model::SnapshotIsDue() const {
   const absl::MutexLock lock(&status_mu_);
-  if (progress_.changes == saved_.changes) return false;
+  if (progress_.changes == saved_.changes || status_.unloaded()) return false;
+  const uint64_t journal_bytes = progress_.journaled_bytes - saved_.journaled_bytes;
+  // The timer is no reason to copy large tables of which the journal has changed little.
+  const bool worthwhile =
+      !context_.journaling() || journal_bytes + (uint64_t{64} << 20) >= progress_.row_bytes / 2;
   // Without a journal, a job's result should not have to wait for the timer.
-  return absl::Now() >= saved_at_ + context_.options.snapshot_every ||
-         progress_.journaled_bytes - saved_.journaled_bytes >=
-             JournalTarget(progress_.state_bytes) ||
+  return (worthwhile && absl::Now() >= saved_at_ + context_.options.snapshot_every) ||
+         journal_bytes >= JournalTarget(progress_) ||
          (status_.finished() && !context_.journaling()) || cluster_.wants_snapshots();
 }
 
@@ -112,7 +116,7 @@ void Model::SummarizeCheckpoints() {
 void Model::Maintain() {
   if (leased_) {
     const absl::MutexLock lock(&mu_);
-    if (gone_.ok()) Tick();
+    if (driver_) Tick();
   }
   if (!deleted() && !context_.options.manual) SummarizeCheckpoints();
   if (deleted() || !cluster_.health().ok()) return;
@@ -141,7 +145,7 @@ absl::Status Model::CheckpointIfDue() {
   }
 
   absl::ReleasableMutexLock lock(&mu_);
-  const uint64_t step = gone_.ok() ? driver_->state().roster().step() : 0;
+  const uint64_t step = driver_ ? driver_->state().roster().step() : 0;
   if (step == 0 || driver_->state().header().diverged() ||
       (!kept.empty() && kept.back().step() == step)) {
     next_checkpoint_ = now + every;
@@ -163,7 +167,8 @@ absl::Status Model::CheckpointIfDue() {
 
 absl::StatusOr<Image> Model::CaptureCheckpoint(const std::string& name) {
   ModelState& state = driver_->state();
-  RETURN_IF_ERROR(context_.CheckDiskRoom(state.shard().state_bytes(), "a checkpoint"));
+  RETURN_IF_ERROR(context_.CheckDiskRoom(state.shard().state_bytes() + state.shard().row_bytes(),
+                                         "a checkpoint"));
   ASSIGN_OR_RETURN(Image image, state.Capture());
   image.manifest.mutable_checkpoint()->set_name(name);
   return image;
@@ -173,7 +178,7 @@ absl::StatusOr<Image> Model::CaptureCheckpoint(const std::string& name) {
 void Model::PruneFollowers() {
   if (cluster_.followers() == 0) return;
   absl::ReleasableMutexLock lock(&mu_);
-  if (!gone_.ok()) return;
+  if (!driver_) return;
   peer::Order order;
   *order.mutable_anchor() = driver_->state().remote().anchor();
   const Coordinator& coordinator = driver_->state().coordinator();
@@ -200,7 +205,7 @@ absl::StatusOr<v1::Checkpoint> Model::CreateCheckpoint(const std::string& name,
   if (!absl::IsNotFound(existing.status())) return existing.status();
 
   absl::ReleasableMutexLock lock(&mu_);
-  RETURN_IF_ERROR(CheckAlive());
+  RETURN_IF_ERROR(Wake());
   ASSIGN_OR_RETURN(Image image, CaptureCheckpoint(name));
   lock.Release();
   image.manifest.set_request_id(request_id);

@@ -1,4 +1,5 @@
-// The calls of Model that take it back in time, to a checkpoint or to its snapshot.
+// The calls of Model that take it back in time, to a checkpoint or to its snapshot, and those
+// that take it out of memory and back.
 
 #include <spdlog/spdlog.h>
 
@@ -8,6 +9,7 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "server/model/model.h"
+#include "server/shard/limits.h"
 
 namespace stepwell::server {
 
@@ -21,7 +23,7 @@ absl::StatusOr<v1::RestoreResponse> Model::Restore(const std::string& name, uint
 absl::StatusOr<v1::RestoreResponse> Model::RestoreHere(const std::string& name,
                                                        uint64_t request_id) {
   const absl::MutexLock lock(&mu_);
-  RETURN_IF_ERROR(CheckAlive());
+  RETURN_IF_ERROR(Wake());
   if (const stored::ModelHeader& header = driver_->state().header();
       request_id != 0 && header.restore_request_id() == request_id) {
     return header.restore_response();
@@ -85,7 +87,7 @@ absl::StatusOr<stored::Manifest> Model::PlanRestore(const stored::Manifest& chec
 void Model::SettleFollowers() {
   {
     const absl::MutexLock lock(&mu_);
-    if (!gone_.ok()) return;
+    if (!driver_) return;
     RemoteParts& remote = driver_->state().remote();
     if (!remote.settled() && !remote.lost_steps()) {
       const absl::Status known = remote.loss();
@@ -96,7 +98,7 @@ void Model::SettleFollowers() {
   }
   const absl::MutexLock records_lock(&records_mu_);
   const absl::MutexLock lock(&mu_);
-  if (!gone_.ok() || !driver_->state().remote().lost_steps()) return;
+  if (!driver_ || !driver_->state().remote().lost_steps()) return;
   const absl::Status status = Reload(/*roll_back=*/true);
   WarnOnFailure(status, "roll back");
   if (!status.ok()) return;
@@ -110,6 +112,10 @@ absl::Status Model::Reload(bool roll_back) {
   changed_.SignalAll();
   auto state = ModelState::Recover(cluster_, id_, std::move(memory));
   const absl::Status status = state.ok() && roll_back ? (*state)->CommitRollback() : state.status();
+  if (!roll_back && IsShortOfMemory(status)) {  // Its tables are larger than they were.
+    Unload();
+    return absl::OkStatus();
+  }
   if (!status.ok()) {
     gone_ = Annotate(status, "the model went back to a record, and needs a restart of the server");
     return gone_;
@@ -117,6 +123,63 @@ absl::Status Model::Reload(bool roll_back) {
   driver_ = std::make_unique<Driver>(context_, *std::move(state));
   ResetSaved();
   return absl::OkStatus();
+}
+
+absl::Status Model::Wake() {
+  used_at_ = absl::GetCurrentTimeNanos();
+  if (driver_ || !gone_.ok()) return gone_;
+  // With a commit in doubt the journal may have what followers and workers must not hear of yet.
+  RETURN_IF_ERROR(context_.volume.health());
+  ASSIGN_OR_RETURN(
+      auto state,
+      ModelState::Recover(cluster_, id_, MemoryBudget::Reservation(context_.workspace.budget)));
+  driver_ = std::make_unique<Driver>(context_, std::move(state));
+  ResetSaved();
+  spdlog::info("brought model {} back into memory", Quoted(name_));
+  return absl::OkStatus();
+}
+
+std::optional<absl::Time> Model::IdleSince() const {
+  const absl::Time used_at = absl::FromUnixNanos(used_at_);
+  const absl::MutexLock lock(&status_mu_);
+  const bool idle = status_.finished() || absl::Now() >= used_at + context_.options.idle_after;
+  return idle && !status_.unloaded() ? std::optional(used_at) : std::nullopt;
+}
+
+bool Model::UnloadIfIdle() {
+  if (!context_.journaling() && !Snapshot().ok()) return false;
+  const absl::MutexLock records_lock(&records_mu_);
+  const absl::MutexLock lock(&mu_);
+  if (!driver_ || !IdleSince() || !driver_->state().coordinator().round().empty() ||
+      !context_.volume.health().ok()) {
+    return false;
+  }
+  if (const absl::MutexLock status_lock(&status_mu_);
+      !context_.journaling() && driver_->state().changes() != saved_.changes) {
+    return false;
+  }
+  peer::Order order;
+  order.mutable_unload();
+  driver_->state().remote().Give(order).IgnoreError();  // One that misses it only keeps its part.
+  Unload();
+  return true;
+}
+
+bool Model::UnloadUnused() {
+  const absl::MutexLock lock(&mu_);
+  if (!driver_) return false;
+  Unload();
+  return true;
+}
+
+void Model::Unload() {
+  driver_.reset();
+  spdlog::info("model {} has left memory, to make room", Quoted(name_));
+  const absl::MutexLock lock(&status_mu_);
+  status_.set_unloaded(true);
+  status_.clear_memory_bytes();
+  for (v1::TableStatus& table : *status_.mutable_tables()) table.clear_memory_bytes();
+  progress_.memory = {};
 }
 
 }  // namespace stepwell::server

@@ -12,6 +12,7 @@
 #include "proto/tensors.h"
 #include "server/optim/optimizers.h"
 #include "server/shard/placement.h"
+#include "server/shard/table_spec.h"
 
 namespace stepwell::server {
 
@@ -62,7 +63,7 @@ absl::Status ModelState::JournalFolded(const std::vector<BufferRef>& chunks) {
 absl::Status ModelState::Commit(const stored::JournalEntry& entry, std::vector<BufferRef> chunks,
                                 StepReport* report) {
   const absl::Time start = absl::Now();
-  ASSIGN_OR_RETURN(const Change change, Change::Prepare(shard_, entry, chunks, slots_));
+  ASSIGN_OR_RETURN(Change change, Change::Prepare(shard_, entry, chunks, slots_));
   const absl::Time prepared = absl::Now();
   if (recorded_ && (context_.journaling() || entry.has_rolled_back())) {
     RETURN_IF_ERROR(Journal(entry, FollowsFolded(entry) ? std::span<const BufferRef>() : chunks));
@@ -99,6 +100,7 @@ absl::StatusOr<TensorListRef> ModelState::ReserveUpload(const TensorList& upload
   std::vector<v1::Tensor> specs;
   specs.reserve(selected.size());
   for (const uint32_t index : selected) specs.push_back(upload[index]);
+  RETURN_IF_ERROR(LayOutTables(specs, header_.hyperparameters()));
   Place(specs, tensors(), context_.options.shards());
   ASSIGN_OR_RETURN(TensorListRef placed, TensorList::Create(std::move(specs)));
   RETURN_IF_ERROR(shard_.PrepareInstall(*placed, slots_));
@@ -123,7 +125,8 @@ absl::Status ModelState::CommitUpload(StagedValues& values, std::span<const uint
   for (size_t position = 0; position < placed->size(); ++position) {
     *entry.mutable_uploaded()->add_tensors() = (*placed)[position];
     for (size_t chunk = 0; chunk < ChunkCount(placed->elements(position)); ++chunk) {
-      ASSIGN_OR_RETURN(chunks.emplace_back(), take(position, chunk));
+      ASSIGN_OR_RETURN(const BufferRef taken, take(position, chunk));
+      chunks.push_back(recorded_ ? taken : shard_.ToHome((*placed)[position], taken));
     }
   }
   return Commit(entry, std::move(chunks));
@@ -134,14 +137,14 @@ absl::Status ModelState::Replay(uint64_t position, const stored::JournalEntry& e
   if (entry.has_stepped() && entry.stepped().outcome().step() != roster().step() + 1) {
     return StateLost("journal entry ", position, " does not follow step ", roster().step());
   }
-  ASSIGN_OR_RETURN(const Change change, Change::Prepare(shard_, entry, chunks, slots_));
+  ASSIGN_OR_RETURN(Change change, Change::Prepare(shard_, entry, chunks, slots_));
   if (entry.ticket() != 0) remote_.Decide(entry);
   Apply(entry, std::move(chunks), change);
   return absl::OkStatus();
 }
 
 void ModelState::Apply(const stored::JournalEntry& entry, std::vector<BufferRef> chunks,
-                       const Change& change) {
+                       Change& change) {
   if (recorded_) ++changes_;
   if (entry.has_stepped()) {
     coordinator_.Apply(entry.stepped());
@@ -198,6 +201,8 @@ size_t ModelState::SlotsPerParameter(const v1::Hyperparameters& hyperparameters)
   };
   size_t most = count(hyperparameters.optimizer());
   for (const v1::Group& group : hyperparameters.groups()) {
+    if (group.optimizer().kind_case() != hyperparameters.optimizer().kind_case())
+      continue;  // Tables.
     most = std::max(most, count(group.optimizer()));
   }
   return most;
@@ -221,10 +226,11 @@ absl::StatusOr<Image> ModelState::Capture() {
     image.remote_capture = reports.ticket;
     if (remote_.diverged()) MarkDiverged();
   }
-  PinnedTensors pinned = shard_.PinWithState(Pins::Holder::kServer);
+  PinnedTensors pinned = shard_.PinWithState(Holder::kServer, /*with_rows=*/true);
   image.chunks = std::move(pinned.chunks);
   *image.manifest.mutable_tensors() = {pinned.list->all().begin(), pinned.list->all().end()};
   *image.manifest.mutable_model() = CurrentHeader();
+  for (const v1::TableStatus& table : TableStatuses()) image.row_bytes += table.bytes();
   return image;
 }
 
@@ -234,7 +240,7 @@ void ModelState::NoteSnapshot(const stored::ModelHeader& saved) {
 }
 
 absl::StatusOr<Reading> ModelState::Read(const v1::Version& held, Extent extent) {
-  const bool with_state = extent == Extent::kWithState;
+  const bool with_state = extent == Extent::kWithState || extent == Extent::kWithRows;
   const bool current = held.generation() == header_.generation() && !with_state;
   peer::Claim claim;
   claim.set_model(header_.id());
@@ -242,6 +248,7 @@ absl::StatusOr<Reading> ModelState::Read(const v1::Version& held, Extent extent)
   claim.set_held_step(held.step());
   claim.set_held_tensors(current ? held.tensors() : 0);
   claim.set_optimizer_state(with_state);
+  claim.set_rows(extent == Extent::kWithRows);
 
   Reading reading;
   if (!remote_.empty()) {
@@ -251,11 +258,16 @@ absl::StatusOr<Reading> ModelState::Read(const v1::Version& held, Extent extent)
   reading.tensors = shard_.Pin(claim);
   reading.header.set_first_tensor(claim.held_tensors());
   reading.header.set_finished(coordinator_.finished());
-  v1::Version& version = *reading.header.mutable_version();
+  *reading.header.mutable_version() = version();
+  return reading;
+}
+
+v1::Version ModelState::version() const {
+  v1::Version version;
   version.set_generation(header_.generation());
   version.set_step(roster().step());
   version.set_tensors(tensors().size());
-  return reading;
+  return version;
 }
 
 absl::Status ModelState::PinRemote(peer::Claim& claim) {
@@ -279,7 +291,8 @@ v1::ModelStatus ModelState::Status() const {
   status.set_optimizer(OptimizerName(header_.hyperparameters().optimizer()));
   status.set_tensors(tensors().size());
   status.set_parameters(tensors().parameter_elements());
-  status.set_memory_bytes(shard_.reserved_bytes());
+  status.set_memory_bytes(shard_.memory().total());
+  for (v1::TableStatus& table : TableStatuses()) *status.add_tables() = std::move(table);
   for (const auto& [name, seat] : roster().seats()) {
     if (seat.stored.standing() == stored::Seat::STANDING_ABSENT) continue;
     v1::WorkerStatus& worker = *status.add_workers();

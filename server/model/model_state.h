@@ -12,6 +12,7 @@
 #include "server/model/remote_parts.h"
 #include "server/rounds/coordinator.h"
 #include "server/shard/change.h"
+#include "server/shard/row_query.h"
 #include "server/shard/staged_values.h"
 
 namespace stepwell::server {
@@ -25,6 +26,7 @@ class ModelState {
   enum class Extent : uint8_t {
     kValues,
     kWithState,
+    kWithRows,  // And state.
     // Values, for a worker that the next round must wait for. The followers need not pin them.
     kWhileStill,
   };
@@ -55,6 +57,9 @@ class ModelState {
   // Adds them to the model, on every shard. Blocks.
   absl::Status CommitUpload(StagedValues& values, std::span<const uint32_t> selected);
 
+  // Writes the rows, in commits of about that many bytes. Blocks.
+  absl::Status CommitRows(StagedRows& rows, uint64_t bytes_at_once);
+
   // Its `rounds` and `ticket` are out of date: ask CurrentHeader.
   const stored::ModelHeader& header() const { return header_; }
   stored::ModelHeader CurrentHeader() const;
@@ -79,6 +84,8 @@ class ModelState {
   // What a client lacks if it holds `held`, which is not ahead of the model. Blocks.
   absl::StatusOr<Reading> Read(const v1::Version& held, Extent extent);
 
+  absl::StatusOr<Reading> LookUp(const RowQuery& query, bool records);
+
   v1::ModelStatus Status() const;
 
  private:
@@ -88,10 +95,11 @@ class ModelState {
 
   absl::Status Replay(uint64_t position, const stored::JournalEntry& entry,
                       std::vector<BufferRef> chunks);
-  void Apply(const stored::JournalEntry& entry, std::vector<BufferRef> chunks,
-             const Change& change);
+  void Apply(const stored::JournalEntry& entry, std::vector<BufferRef> chunks, Change& change);
   absl::Status Journal(const stored::JournalEntry& entry, std::span<const BufferRef> chunks);
   void CountJournaled(const stored::JournalEntry& entry, std::span<const BufferRef> chunks);
+  v1::Version version() const;
+  std::vector<v1::TableStatus> TableStatuses() const;
   void MarkDiverged();
   void Measure();
   absl::Status PinRemote(peer::Claim& claim);

@@ -13,6 +13,7 @@
 #include "base/text.h"
 #include "proto/tensors.h"
 #include "server/model/job.h"
+#include "server/model/row_lookup.h"
 #include "server/shard/change.h"
 
 namespace stepwell::server {
@@ -26,6 +27,14 @@ template <typename T>
 absl::StatusOr<T> NamingCheckpoint(absl::StatusOr<T> result, const std::string& name) {
   if (!absl::IsNotFound(result.status())) return result;
   return NotFound("there is no checkpoint ", Quoted(name));
+}
+
+v1::Version VersionOf(const stored::ModelHeader& header, const TensorList& tensors) {
+  v1::Version version;
+  version.set_generation(header.generation());
+  version.set_step(header.rounds().step());
+  version.set_tensors(tensors.values().size());
+  return version;
 }
 
 }  // namespace
@@ -112,14 +121,15 @@ absl::StatusOr<Reading> ModelStore::ReadCheckpoint(const v1::PullRequest& reques
   ASSIGN_OR_RETURN(storage::LoadedRecord record, LoadCheckpoint(request.checkpoint()));
   const stored::ModelHeader& header = record.manifest.model();
   Reading reading;
-  ASSIGN_OR_RETURN(reading.tensors,
-                   PinRecord(record.manifest, std::move(record.chunks), request.optimizer_state()));
+  ASSIGN_OR_RETURN(reading.tensors, PinRecord(record.manifest, std::move(record.chunks),
+                                              request.optimizer_state(), request.rows()));
   if (cluster_.followers() > 0) {
     peer::Order order;
     order.mutable_anchor()->set_model(id_);
     order.mutable_anchor()->set_name(header.name());
     order.mutable_open()->set_record(header.ticket());
     order.mutable_open()->set_optimizer_state(request.optimizer_state());
+    order.mutable_open()->set_rows(request.rows());
     ASSIGN_OR_RETURN(const Cluster::Reports reports, cluster_.SendToAll(order));
     peer::Claim claim;
     claim.set_model(id_);
@@ -127,13 +137,36 @@ absl::StatusOr<Reading> ModelStore::ReadCheckpoint(const v1::PullRequest& reques
     reading.header.set_claim(claim.SerializeAsString());
   }
 
-  v1::Version& version = *reading.header.mutable_version();
-  version.set_generation(header.generation());
-  version.set_step(header.rounds().step());
-  version.set_tensors(reading.tensors.list->values().size());
+  *reading.header.mutable_version() = VersionOf(header, *reading.tensors.list);
   reading.header.set_finished(true);  // It will never have a later step.
   if (request.job()) *reading.header.mutable_job() = JobOf(header);
   return reading;
+}
+
+absl::StatusOr<Reading> ModelStore::LookUpInCheckpoint(const std::string& name,
+                                                       const RowQuery& query, bool records) const {
+  ASSIGN_OR_RETURN(const stored::Manifest manifest, DescribeCheckpoint(name));
+  ASSIGN_OR_RETURN(const TensorListRef tensors, TensorList::Create(manifest.tensors()));
+  const auto look_here = [&](std::span<const RowBatch> ids, v1::Rows::Form form) -> RowsOr {
+    ASSIGN_OR_RETURN(storage::LoadedRecord record, LoadCheckpoint(name));
+    if (record.manifest.checkpoint().created_unix_micros() !=
+        manifest.checkpoint().created_unix_micros()) {
+      return Unavailable("the checkpoint was replaced while it was read");
+    }
+    return LookUpInRecord(std::move(record), ids, form, cluster_.context().workspace.rows);
+  };
+  const auto ask_followers = [&](std::vector<peer::Order> orders,
+                                 absl::FunctionRef<void()> meanwhile) {
+    for (peer::Order& order : orders) {
+      order.mutable_anchor()->set_model(id_);
+      order.mutable_anchor()->set_name(manifest.model().name());
+      order.mutable_look_up()->set_record(manifest.model().ticket());
+    }
+    return cluster_.Send(std::move(orders), meanwhile);
+  };
+  return LookUpRows(query, records,
+                    {tensors, VersionOf(manifest.model(), *tensors), look_here, ask_followers},
+                    cluster_.context());
 }
 
 absl::StatusOr<v1::Checkpoint> ModelStore::SaveCheckpoint(Image image) const {
@@ -141,6 +174,7 @@ absl::StatusOr<v1::Checkpoint> ModelStore::SaveCheckpoint(Image image) const {
   v1::Checkpoint& checkpoint = *image.manifest.mutable_checkpoint();
   checkpoint.set_step(image.manifest.model().rounds().step());
   checkpoint.set_created_unix_micros(absl::ToUnixMicros(absl::Now()));
+  checkpoint.set_bytes(image.row_bytes);
   for (const v1::Tensor& tensor : image.manifest.tensors()) {
     checkpoint.set_bytes(checkpoint.bytes() +
                          ElementCount(tensor) * ElementBytes(FromProto(tensor.dtype())));

@@ -10,6 +10,7 @@
 #include "absl/status/statusor.h"
 #include "server/model/cluster.h"
 #include "server/model/reading.h"
+#include "server/shard/row_query.h"
 #include "stepwell/stored/records.pb.h"
 
 namespace stepwell::server {
@@ -19,6 +20,7 @@ struct Image {
   stored::Manifest manifest;
   std::unique_ptr<ChunkSource> chunks;
   uint64_t remote_capture = 0;  // Names what the followers hold, unless they have written it.
+  uint64_t row_bytes = 0;       // On the lead, those of all the shards.
 };
 
 // One model's records: its snapshot and its checkpoints. The model exists exactly while its
@@ -42,6 +44,8 @@ class ModelStore {
   absl::StatusOr<storage::LoadedRecord> LoadCheckpoint(const std::string& name) const;
   // The checkpoint that `request` names as an update, streamed from the disks.
   absl::StatusOr<Reading> ReadCheckpoint(const v1::PullRequest& request) const;
+  absl::StatusOr<Reading> LookUpInCheckpoint(const std::string& name, const RowQuery& query,
+                                             bool records) const;
   // Saves under the name in the manifest's `checkpoint`, and returns that with the rest filled in.
   absl::StatusOr<v1::Checkpoint> SaveCheckpoint(Image image) const;
   absl::Status RemoveCheckpoint(const std::string& name) const;

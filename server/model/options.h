@@ -42,6 +42,9 @@ struct ModelOptions {
   // How long a reader may hold an old step without reading any of it.
   absl::Duration pin_lease = absl::Seconds(30);
 
+  // How long an unfinished model must go without a call before it may have to leave memory.
+  absl::Duration idle_after = absl::Seconds(30);
+
   MemoryObserver* memory_observer = nullptr;  // If set, it outlives the models.
 
   // What leases and grace are measured by. It never goes back, and only differences mean anything.

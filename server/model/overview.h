@@ -7,24 +7,11 @@
 #include <vector>
 
 #include "absl/time/time.h"
+#include "server/shard/model_memory.h"
 #include "stepwell/v1/service.pb.h"
 #include "storage/volume_stats.h"
 
 namespace stepwell::server {
-
-// What one model has reserved on this server.
-struct ModelMemory {
-  // From the sizes of its values, of those and their optimizer state, and of all that it reserved.
-  static ModelMemory Of(uint64_t values, uint64_t with_state, uint64_t reserved) {
-    return {values, with_state - values, reserved > with_state ? reserved - with_state : 0};
-  }
-
-  uint64_t total() const { return parameters + optimizer_state + gradient; }
-
-  uint64_t parameters = 0;  // And buffers.
-  uint64_t optimizer_state = 0;
-  uint64_t gradient = 0;
-};
 
 struct CheckpointSummary {
   uint64_t count = 0;

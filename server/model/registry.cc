@@ -40,9 +40,17 @@ absl::Status Registry::RecoverModels() {
   const bool steps_were_lost = context_.volume.label().unjournaled();
   ASSIGN_OR_RETURN(const std::vector<uint64_t> ids, ModelStore::ListAndSweep(cluster_));
   for (const uint64_t id : ids) {
-    ASSIGN_OR_RETURN(
-        std::unique_ptr<ModelState> state,
-        ModelState::Recover(cluster_, id, MemoryBudget::Reservation(context_.workspace.budget)));
+    const auto recover = [&] {
+      return ModelState::Recover(cluster_, id,
+                                 MemoryBudget::Reservation(context_.workspace.budget));
+    };
+    // The models need not all fit at once.
+    absl::StatusOr<std::unique_ptr<ModelState>> recovered = recover();
+    while (IsShortOfMemory(recovered.status()) &&
+           std::ranges::any_of(Models(), &Model::UnloadUnused)) {
+      recovered = recover();
+    }
+    ASSIGN_OR_RETURN(std::unique_ptr<ModelState> state, std::move(recovered));
     if (steps_were_lost) RETURN_IF_ERROR(state->CommitRollback());
     spdlog::info("{} model {} at step {}", steps_were_lost ? "rolled back" : "recovered",
                  Quoted(state->header().name()), state->roster().step());
@@ -113,6 +121,22 @@ absl::Status Registry::Delete(const std::string& name) {
   cluster_.EndEpoch();
   SweepFollowers();
   return absl::OkStatus();
+}
+
+absl::Status Registry::MakeRoom(const absl::Status& failure, const std::string& model) {
+  if (!IsShortOfMemory(failure)) return failure;
+  const absl::MutexLock lock(&room_mu_);
+  std::multimap<absl::Time, std::shared_ptr<Model>> idle;
+  for (const auto& each : Models()) {
+    const std::optional<absl::Time> since = each->IdleSince();
+    if (since && each->name() != model) idle.emplace(*since, each);
+  }
+  if (std::ranges::any_of(idle, [](const auto& entry) { return entry.second->UnloadIfIdle(); })) {
+    made_room_at_ = absl::Now();
+  }
+  // All the workers of a round fail together, and only the first of them finds room to make.
+  if (absl::Now() > made_room_at_ + absl::Milliseconds(500)) return failure;
+  return Unavailable("an idle model has left memory, to make room");
 }
 
 v1::GetStatusResponse Registry::Status(const std::string& model) const {

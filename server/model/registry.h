@@ -52,6 +52,10 @@ class Registry {
 
   absl::Status Delete(const std::string& name);
 
+  // For a call about `model` that has failed. If that was for want of memory and an idle model can
+  // leave it, one does, and the call is to be repeated: the result is then Unavailable. Blocks.
+  absl::Status MakeRoom(const absl::Status& failure, const std::string& model);
+
   // Describes one model, if there is such, or all for an empty name. Never waits for a step.
   v1::GetStatusResponse Status(const std::string& model = "") const;
   // All that an operator is shown. Never waits for a step or for another server.
@@ -76,7 +80,7 @@ class Registry {
   absl::Status CheckCreation(const v1::Hyperparameters& hyperparameters,
                              const TensorList& tensors) const;
   // `receive` is the last thing that can call it off. AlreadyExists if the name is taken.
-  absl::Status Create(stored::ModelHeader header, const TensorListRef& tensors,
+  absl::Status Create(stored::ModelHeader header, const TensorList& declared,
                       ReceiveValues receive);
   absl::StatusOr<uint64_t> ClaimName(const std::string& name);
 
@@ -90,6 +94,9 @@ class Registry {
   absl::CondVar created_;
   std::map<std::string, std::shared_ptr<Model>> models_ ABSL_GUARDED_BY(mu_);
   std::map<std::string, uint64_t> creating_ ABSL_GUARDED_BY(mu_);  // Their ids.
+
+  absl::Mutex room_mu_ ABSL_ACQUIRED_BEFORE(mu_);
+  absl::Time made_room_at_ ABSL_GUARDED_BY(room_mu_) = absl::InfinitePast();
 
   std::atomic<bool> sweep_due_ = false;
   uint64_t swept_starts_ = 0;  // For Tend alone.

@@ -15,6 +15,7 @@
 #include "server/model/requests.h"
 #include "server/shard/limits.h"
 #include "server/shard/placement.h"
+#include "server/shard/table_spec.h"
 
 namespace stepwell::server {
 
@@ -47,7 +48,7 @@ absl::StatusOr<v1::OpenResponse::Opened> Registry::Open(const v1::OpenRequest& r
     *header.mutable_hyperparameters() = request.hyperparameters();
     *header.mutable_rounds()->mutable_mode() = ticket->mode();
     header.DiscardUnknownFields();
-    const absl::Status status = Create(std::move(header), tensors, [&](StagedValues& values) {
+    const absl::Status status = Create(std::move(header), *tensors, [&](StagedValues& values) {
       RETURN_IF_ERROR(receive(values));
       return ticket->Confirm();
     });
@@ -70,7 +71,7 @@ absl::Status Registry::Import(const v1::ImportRequest& request, ReceiveValues re
   header.set_import_request_id(request.request_id());
   RETURN_IF_ERROR(cluster_.Verdict());
   RETURN_IF_ERROR(CheckCreation(header.hyperparameters(), *tensors));
-  return Create(std::move(header), tensors, receive);
+  return Create(std::move(header), *tensors, receive);
 }
 
 // Every worker hears at once of what would make the creation fail, and not only the first in order.
@@ -84,12 +85,16 @@ absl::Status Registry::CheckCreation(const v1::Hyperparameters& hyperparameters,
   std::vector specs(tensors.all().begin(), tensors.all().end());
   Place(specs, TensorList(), context_.options.shards());
   ASSIGN_OR_RETURN(const TensorListRef own, TensorList::Create(std::move(specs)));
-  const uint64_t needed = Shard::Footprint(*own, ModelState::SlotsPerParameter(hyperparameters));
+  const size_t slots = ModelState::SlotsPerParameter(hyperparameters);
+  const uint64_t needed = Shard::Footprint(*own, slots);
   if (needed > context_.options.tensor_memory) {
     return NoMemoryForModel(needed, context_.options.tensor_memory, context_.options.tensor_memory);
   }
   uint64_t bytes = 0;
-  for (const v1::Tensor& tensor : own->all()) bytes += ByteCount(tensor);
+  for (const v1::Tensor& tensor : own->all()) {
+    const bool working_copy = IsOnDisk(tensor) && tensor.role() != v1::ROLE_STATE;
+    bytes += ByteCount(tensor) * (working_copy ? 2 + slots : 1);
+  }
   return context_.CheckDiskRoom(bytes, "the new model");
 }
 
@@ -104,8 +109,11 @@ absl::StatusOr<uint64_t> Registry::ClaimName(const std::string& name) {
   return id;
 }
 
-absl::Status Registry::Create(stored::ModelHeader header, const TensorListRef& tensors,
+absl::Status Registry::Create(stored::ModelHeader header, const TensorList& declared,
                               ReceiveValues receive) {
+  std::vector specs(declared.all().begin(), declared.all().end());
+  RETURN_IF_ERROR(LayOutTables(specs, header.hyperparameters()));
+  ASSIGN_OR_RETURN(const TensorListRef tensors, TensorList::Create(std::move(specs)));
   const std::string name = header.name();
   ASSIGN_OR_RETURN(const uint64_t id, ClaimName(name));
   const absl::Cleanup give_up_name = [&] {
@@ -124,6 +132,7 @@ absl::Status Registry::Create(stored::ModelHeader header, const TensorListRef& t
     StagedValues values(tensors, StagedValues::Purpose::kUpload, context_.workspace);
     RETURN_IF_ERROR(receive(values));
     RETURN_IF_ERROR(state->CommitUpload(values, all));
+    RETURN_IF_ERROR(state->CommitRows(values.rows(), kMaxRowSliceBytes));
   }
   ASSIGN_OR_RETURN(const Image image, state->Capture());
   RETURN_IF_ERROR(ModelStore(cluster_, id).SaveSnapshot(image));

@@ -1,5 +1,6 @@
 #include "server/model/remote_parts.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/errors.h"
@@ -12,6 +13,7 @@ namespace {
 
 // For each follower, in one order.
 constexpr size_t kUploadBatchBytes = size_t{2} << 20;
+constexpr size_t kParcelBytes = size_t{4} << 20;
 
 // One follower's share of an upload, handed over a batch at a time.
 class UploadFeed {
@@ -72,6 +74,35 @@ absl::StatusOr<Cluster::Reports> RemoteParts::Give(const peer::Order& order,
   return GiveEach(std::vector(cluster_.followers(), order), meanwhile);
 }
 
+absl::StatusOr<Cluster::Reports> RemoteParts::GiveWithRows(
+    const peer::Order& order, const std::vector<std::vector<RowBatch>>& by_shard,
+    absl::FunctionRef<void()> meanwhile) {
+  const size_t batches = by_shard.front().size();  // As many for every shard.
+  for (size_t next = 0, earlier = 0;; ++earlier) {
+    std::vector<peer::Order> orders(cluster_.followers());
+    for (size_t bytes = 0; next < batches && bytes < kParcelBytes; ++next) {
+      size_t largest = 0;
+      for (size_t index = 0; index < orders.size(); ++index) {
+        const Buffer& rows = *by_shard[index + 1][next].buffer();
+        orders[index].mutable_parcel()->add_batches(rows.bytes().data(), rows.size());
+        largest = std::max(largest, rows.size());
+      }
+      bytes += largest;
+    }
+    const bool last = next == batches;
+    for (peer::Order& each : orders) {
+      each.mutable_parcel()->set_earlier(earlier);
+      each.mutable_settle();
+      if (last) each.MergeFrom(order);
+    }
+    if (last) return GiveEach(std::move(orders), meanwhile);
+    if (auto reports = GiveEach(std::move(orders), [] {}); !reports.ok()) {
+      meanwhile();
+      return reports;
+    }
+  }
+}
+
 absl::Status RemoteParts::Settle(absl::FunctionRef<void()> meanwhile) {
   peer::Order order;
   order.mutable_settle();
@@ -115,14 +146,19 @@ absl::StatusOr<Cluster::Reports> RemoteParts::GiveEach(std::vector<peer::Order> 
   for (peer::Order& order : orders) *order.mutable_anchor() = anchor_;
   if (!orders.empty() && cluster_.context().journaling()) {
     const peer::Order& order = orders.front();
-    proposed_ = order.has_step() || order.has_upload() || (proposed_ && !order.has_capture());
+    proposed_ = order.has_step() || order.has_upload() || order.has_write_rows() ||
+                (proposed_ && !order.has_capture());
   }
   starts_ = cluster_.starts();
   absl::StatusOr<Cluster::Reports> reports = cluster_.Send(std::move(orders), meanwhile);
   settled_ = reports.ok();
   if (reports.ok()) {
     loss_ = absl::OkStatus();
-    for (const peer::Report& report : reports->by_follower) diverged_ |= report.diverged();
+    tables_.clear();
+    for (const peer::Report& report : reports->by_follower) {
+      diverged_ |= report.diverged();
+      tables_.emplace_back(report.tables().begin(), report.tables().end());
+    }
   } else if (reports.status().code() == StateLost.code) {
     loss_ = reports.status();
   } else if (reports.status().code() == RolledBack.code) {

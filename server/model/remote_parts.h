@@ -8,6 +8,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "server/model/cluster.h"
+#include "server/tables/row_batch.h"
 
 namespace stepwell::server {
 
@@ -47,10 +48,17 @@ class RemoteParts {
   // Whether a snapshot needs anything of the followers: a new record, or the freeing of proposals.
   bool unsaved() const { return ticket() != anchor_.snapshot() || proposed_; }
   bool diverged() const { return diverged_; }
+  // What each follower last said of its tables.
+  const std::vector<std::vector<v1::TableStatus>>& tables() const { return tables_; }
 
   // Gives every follower `order`, at the anchor. `meanwhile` is run once, whatever happens.
   absl::StatusOr<Cluster::Reports> Give(
       const peer::Order& order, absl::FunctionRef<void()> meanwhile = [] {});
+
+  // As above, with its share of the rows. Those of shard 0 are not sent.
+  absl::StatusOr<Cluster::Reports> GiveWithRows(
+      const peer::Order& order, const std::vector<std::vector<RowBatch>>& by_shard,
+      absl::FunctionRef<void()> meanwhile = [] {});
 
   // Brings every follower to the anchor.
   absl::Status Settle(absl::FunctionRef<void()> meanwhile = [] {});
@@ -61,10 +69,11 @@ class RemoteParts {
   // Proposes `tensors`, which have been placed, and returns the ticket to commit them under.
   absl::StatusOr<uint64_t> ProposeUpload(std::span<const v1::Tensor> tensors, TakeChunk take);
 
- private:
+  // As Give, with an order for each.
   absl::StatusOr<Cluster::Reports> GiveEach(std::vector<peer::Order> orders,
                                             absl::FunctionRef<void()> meanwhile);
 
+ private:
   Cluster& cluster_;
   peer::Anchor anchor_;
   bool settled_ = false;
@@ -73,6 +82,7 @@ class RemoteParts {
   bool lost_steps_ = false;
   absl::Status loss_;
   bool diverged_ = false;
+  std::vector<std::vector<v1::TableStatus>> tables_;
 };
 
 }  // namespace stepwell::server

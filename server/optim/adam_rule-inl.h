@@ -34,7 +34,8 @@ bool StepAdamRule(const Options& options, AdamDecay decay, double lr, std::span<
   // A factor, where PyTorch divides: a second division would make the loop slower than memory.
   const auto correction =
       static_cast<float>(1 / std::sqrt(1 - Power(options.beta2(), state.steps)));
-  const auto eps = static_cast<float>(options.eps());
+  // SparseAdam adds eps before that correction, and Adam after it.
+  const auto eps = static_cast<float>(options.eps()) * (state.row_width > 0 ? correction : 1);
   const auto shrink = static_cast<float>(1 - lr * decay.decoupled);
   float* exp_avg = SlotValues(state, "exp_avg", param.size());
   float* exp_avg_sq = SlotValues(state, "exp_avg_sq", param.size());

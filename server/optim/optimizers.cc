@@ -13,6 +13,8 @@ absl::StatusOr<std::unique_ptr<const SimpleOptimizer>> MakeOptimizer(const v1::O
   if (config.has_adamw()) return FromOptions(config.adamw());
   if (config.has_adagrad()) return FromOptions(config.adagrad());
   if (config.has_rmsprop()) return FromOptions(config.rmsprop());
+  if (config.has_rowwise_adagrad()) return FromOptions(config.rowwise_adagrad());
+  if (config.has_ftrl()) return FromOptions(config.ftrl());
   return InvalidArgument(
       "the optimizer has no kind that this server knows; set one, such as adamw");
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <span>
 #include <string>
@@ -10,7 +11,7 @@
 
 namespace stepwell::optim {
 
-// One tensor of optimizer state, with a float for each element of the parameter.
+// One tensor of optimizer state, with a float for each element of the parameter, or for each row.
 struct Slot {
   std::string name;  // As torch.optim calls it: "exp_avg".
   BufferRef values;
@@ -22,14 +23,22 @@ struct Slot {
 struct State {
   uint64_t steps = 0;
   absl::InlinedVector<Slot, 2> slots;
+  size_t row_width = 0;  // If the chunk is rows of a table, and otherwise 0.
 
   // Null if there is no such slot.
   Slot* Find(std::string_view name);
 };
 
+// A chunk of a parameter, or some rows of a table.
+struct Chunk {
+  BufferRef values;
+  State state;
+};
+
 struct SlotSpec {
   std::string_view name;
   float initial_value = 0;
+  bool per_row = false;  // It has one float for each row, and so suits only a table.
 };
 using SlotSpecs = absl::InlinedVector<SlotSpec, 3>;
 

@@ -93,7 +93,7 @@ class Coordinator {
  private:
   // How far the workers of an Async run have come, counted in pushes.
   struct Field {
-    uint64_t floor = 0;    // One that joins or comes back is not held to owe more than this.
+    uint64_t floor = 0;    // One that lapses and comes back is not held to owe more than this.
     uint64_t slowest = 0;  // Of the live ones.
     uint64_t limit = UINT64_MAX;
 
@@ -109,6 +109,7 @@ class Coordinator {
     size_t quorum = 0;
   };
 
+  bool HoldsLease(const Roster::Seat& seat) const;
   uint64_t StalenessOf(const v1::Push& push) const;
   Field SurveyField() const;
   Turnout CountTurnout() const;

@@ -23,18 +23,25 @@ void Coordinator::AdvanceTo(absl::Time now, const absl::flat_hash_set<uint64_t>&
   }
 }
 
-bool Coordinator::IsLive(const Roster::Seat& seat) const {
-  if (!seat.working() || seat.stored.session() == 0) return false;
+bool Coordinator::HoldsLease(const Roster::Seat& seat) const {
   const v1::Mode& mode = roster_.mode();
   const double lease = mode.has_elastic() ? mode.elastic().lease() : mode.asynchronous().lease();
-  return !HasLeases(mode) || leases_.Holds(seat.stored.session(), absl::Seconds(lease)) ||
-         round_.contains(seat.stored.worker());
+  return !HasLeases(mode) || leases_.Holds(seat.stored.session(), absl::Seconds(lease));
+}
+
+bool Coordinator::IsLive(const Roster::Seat& seat) const {
+  return seat.working() && seat.stored.session() != 0 &&
+         (HoldsLease(seat) || round_.contains(seat.stored.worker()));
 }
 
 bool Coordinator::finished() const {
   if (!HasLeases(roster_.mode())) return roster_.finished();
-  const auto live = [&](const auto& entry) { return IsLive(entry.second); };
-  return roster_.joined() > roster_.working() && std::ranges::none_of(roster_.seats(), live);
+  // A restore ends every session, and their workers have one lease in which to open again.
+  const auto expected = [&](const auto& entry) {
+    const Roster::Seat& seat = entry.second;
+    return IsLive(seat) || (seat.working() && HoldsLease(seat));
+  };
+  return roster_.joined() > roster_.working() && std::ranges::none_of(roster_.seats(), expected);
 }
 
 absl::StatusOr<stored::Opened> Coordinator::PlanOpen(const std::string& worker,
@@ -64,6 +71,7 @@ absl::StatusOr<stored::Opened> Coordinator::PlanOpen(const std::string& worker,
   const auto own = roster_.seats().find(worker);
   const bool seated = own != roster_.seats().end();
   opened.set_new_run(finished() && !(seated && own->second.working()));
+  if (!opened.new_run() && mode.has_asynchronous()) opened.set_clock(SurveyField().slowest);
   if (!seated && roster_.seats().size() >= most_seats) {
     if (oldest == nullptr) return ResourceExhausted("the model has ", most_seats, " live workers");
     opened.set_evicted(oldest->worker());

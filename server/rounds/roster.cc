@@ -116,6 +116,7 @@ void Roster::Apply(const stored::Opened& opened) {
   seat.stored.set_worker(opened.worker());
   if (seat.stored.standing() == kAbsent || HasLeases(mode_)) seat.stored.set_standing(kActive);
   if (seat.stored.standing() == kFinished) seat.stored.set_standing(kReturning);
+  seat.stored.set_clock(std::max(seat.stored.clock(), opened.clock()));
   last_session_ = opened.session();
   StartSession(seat, opened.session());
   Recount();

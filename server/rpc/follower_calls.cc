@@ -27,6 +27,7 @@ class PartTarget final : public StepTarget {
   absl::StatusOr<std::optional<Reading>> Push(v1::Push push, std::unique_ptr<StagedValues> values,
                                               Waiter& /*waiter*/) override {
     if (values) RETURN_IF_ERROR(values->Finish());
+    if (values && values->rows().size() > 0) return InvalidArgument("send rows to shard 0 alone");
     RETURN_IF_ERROR(CheckPush(push, values && !values->empty()));
     if (const auto part = follower_.Find(session_); part && values && !push.skip()) {
       part->Stage(session_, push.sequence(), std::move(values));
@@ -70,8 +71,9 @@ void AddFollowerCalls(Service& service, Follower& follower, ShardLink& link) {
   });
   service.AddStream({kClientCalls, "Pull", Access::kRead},
                     std::bind_front(ServeClaim, std::ref(follower)));
-  for (const char* method : {"Open", "Upload", "Import", "Close", "Heartbeat", "CreateCheckpoint",
-                             "ListCheckpoints", "DeleteCheckpoint", "Restore", "Delete"}) {
+  for (const char* method :
+       {"Open", "Upload", "Import", "Close", "Heartbeat", "Lookup", "WriteRows", "CreateCheckpoint",
+        "ListCheckpoints", "DeleteCheckpoint", "Restore", "Delete"}) {
     service.AddStream({kClientCalls, method, Access::kRead},
                       [&](FrameStream& /*stream*/) { return CallTheLead(context.options); });
   }

@@ -20,7 +20,9 @@ class InlineSink final : public FrameSink {
   explicit InlineSink(FrameStream& stream) : stream_(stream) {}
 
   size_t capacity() const override { return kFrameBytes; }
-  void Add(const BufferRef& chunk) override { encoder_.Borrow(chunk->bytes(), chunk); }
+  void Add(std::span<const std::byte> bytes, const BufferRef& owner) override {
+    encoder_.Borrow(bytes, owner);
+  }
   std::span<std::byte> Extend(size_t size) override { return encoder_.Extend(size); }
   absl::Status Send(v1::Update& frame) override {
     return stream_.WriteFrame(encoder_.Finish(frame));
@@ -40,8 +42,8 @@ class SharedSink final : public FrameSink {
 
   size_t capacity() const override { return ring_.next_slot().size(); }
 
-  void Add(const BufferRef& chunk) override {
-    std::copy_n(chunk->bytes().data(), chunk->size(), Extend(chunk->size()).data());
+  void Add(std::span<const std::byte> bytes, const BufferRef& /*owner*/) override {
+    std::ranges::copy(bytes, Extend(bytes.size()).begin());
   }
 
   std::span<std::byte> Extend(size_t size) override {

@@ -82,6 +82,43 @@ absl::Status ServePull(Registry& registry, FrameStream& stream) {
                                : server::About(request.model(), "", status);
 }
 
+absl::Status ServeLookups(Registry& registry, FrameStream& stream) {
+  v1::LookupRequest frame;
+  RETURN_IF_ERROR(ReadFirst(stream, frame));
+  v1::LookupRequest request = frame;
+  request.clear_slices();
+  const auto serve = [&]() -> absl::Status {
+    RowQuery query;
+    for (bool more = true; more;) {
+      RETURN_IF_ERROR(query.Add(frame.slices(), stream.payload()));
+      if (frame.last()) {
+        request.set_records(frame.records());
+        *request.mutable_encoding() = frame.encoding();
+        ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, request.has_session()
+                                                                 ? registry.Find(request.session())
+                                                                 : registry.Find(request.model()));
+        ASSIGN_OR_RETURN(Reading reading, model->LookUp(request, std::exchange(query, {})));
+        RETURN_IF_ERROR(stream.Send(std::move(reading), request.encoding()));
+      }
+      ASSIGN_OR_RETURN(more, stream.Read(frame));
+    }
+    return absl::OkStatus();
+  };
+  return server::About(ModelOf(request), request.session().worker(), serve());
+}
+
+absl::Status ServeWriteRows(Registry& registry, FrameStream& stream) {
+  v1::WriteRowsRequest request;
+  RETURN_IF_ERROR(ReadFirst(stream, request));
+  const absl::Status status = [&] {
+    ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, registry.Find(request.session()));
+    return model->WriteRows(request.session(),
+                            [&](StagedValues& values) { return stream.StageAll(request, values); });
+  }();
+  RETURN_IF_ERROR(About(request.session(), status));
+  return stream.Write(v1::WriteRowsResponse());
+}
+
 absl::Status ServeUpload(Registry& registry, FrameStream& stream) {
   v1::UploadRequest request;
   RETURN_IF_ERROR(ReadFirst(stream, request));
@@ -178,6 +215,8 @@ void AddLeadCalls(Service& service, Registry& registry, ShardLink* link) {
   add_stream("Open", Access::kWrite, ServeOpen);
   add_stream("Step", Access::kWrite, ServeStep);
   add_stream("Pull", Access::kRead, ServePull);
+  add_stream("Lookup", Access::kRead, ServeLookups);
+  add_stream("WriteRows", Access::kWrite, ServeWriteRows);
   add_stream("Upload", Access::kWrite, ServeUpload);
   add_stream("Import", Access::kWrite, ServeImport);
   AddSessionCall<v1::CloseRequest, v1::CloseResponse>(service, registry, "Close", &Model::Close);
@@ -187,6 +226,7 @@ void AddLeadCalls(Service& service, Registry& registry, ShardLink* link) {
         return absl::OkStatus();
       });
   AddRecordCalls(service, registry);
+  service.SetRemedy(std::bind_front(&Registry::MakeRoom, std::ref(registry)));
 
   const Context& context = registry.context();
   AddStatusCalls(service, context.options, link,

@@ -55,6 +55,7 @@ class Caller {
   // Says what the call is about, for this and every later check. Empty stands for no one model,
   // which only a token without a prefix covers.
   absl::Status Claim(const std::string& model);
+  std::string model() const { return model_.value_or(""); }
 
  private:
   Tokens* tokens_;

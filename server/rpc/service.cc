@@ -79,7 +79,7 @@ absl::Status Service::Serve(grpc::ServerContext& call, Access access, const Hand
                             ? handler(stream)
                             : Unavailable("the server already has ", kMaxCalls, " calls under way");
   --calls_;
-  return status;
+  return status.ok() || !remedy_ ? status : remedy_(status, caller.model());
 }
 
 }  // namespace stepwell::server

@@ -44,6 +44,11 @@ class Service final : public grpc::Service {
   template <typename Request, typename Answer>
   void AddUnary(const Method& method, Answer answer);
 
+  // `remedy(failure, model)` gives the status for a call about a model that has failed. It may
+  // block.
+  using Remedy = std::function<absl::Status(const absl::Status&, const std::string&)>;
+  void SetRemedy(Remedy remedy) { remedy_ = std::move(remedy); }
+
   // Refuses new calls and ends all waits.
   void Drain() { draining_ = true; }
 
@@ -57,6 +62,7 @@ class Service final : public grpc::Service {
   Context& context_;
   Tokens* const tokens_;
   std::deque<std::string> paths_;  // gRPC keeps pointers into these.
+  Remedy remedy_;
   std::atomic<bool> draining_ = false;
   std::atomic<size_t> calls_ = 0;
 };

@@ -20,8 +20,15 @@ class UpdateWriter {
       *header.add_tensors() = spec;
     }
     for (const uint32_t index : reading.tensors.included) {
+      if (list[index].role() == v1::ROLE_TABLE) continue;
       RETURN_IF_ERROR(
           WriteTensor(index, list[index], list.elements(index), *reading.tensors.chunks));
+    }
+    while (reading.tensors.with_rows) {
+      ASSIGN_OR_RETURN(BufferRef rows, reading.tensors.chunks->NextRows());
+      if (!rows) break;
+      ASSIGN_OR_RETURN(const RowBatch batch, RowBatch::Parse(std::move(rows)));
+      RETURN_IF_ERROR(WriteRows(batch));
     }
     frame_.set_last(true);
     RETURN_IF_ERROR(Flush());
@@ -59,13 +66,35 @@ class UpdateWriter {
     return absl::OkStatus();
   }
 
+  absl::Status WriteRows(const RowBatch& batch) {
+    const v1::Rows::Form form = batch.shape().form;
+    const v1::DType dtype = form == v1::Rows::FORM_VALUES ? encoding_.wire() : v1::DTYPE_F32;
+    const size_t float_bytes = batch.floats().size() * ElementBytes(FromProto(dtype));
+    const size_t bytes = batch.numbers().size_bytes() + float_bytes;
+    if (frame_bytes_ + bytes > sink_.capacity()) RETURN_IF_ERROR(Flush());
+    v1::Slice& slice = *frame_.add_slices();
+    slice.set_index(batch.shape().table);
+    slice.set_count(batch.size());
+    slice.set_dtype(dtype);
+    slice.mutable_rows()->set_form(form);
+    slice.mutable_rows()->set_width(batch.shape().width);
+    sink_.Add(std::as_bytes(batch.numbers()), batch.buffer());
+    if (dtype == v1::DTYPE_F32) {
+      sink_.Add(std::as_bytes(batch.floats()), batch.buffer());
+    } else {
+      EncodeFloats(batch.floats(), FromProto(dtype), sink_.Extend(float_bytes));
+    }
+    frame_bytes_ += bytes;
+    return absl::OkStatus();
+  }
+
   void Append(const BufferRef& chunk, size_t bytes, v1::DType held_as, v1::Slice& slice) {
     if (encoding_.readable() && held_as == v1::DTYPE_I64) {
       slice.mutable_ints()->Add(chunk->as<int64_t>().begin(), chunk->as<int64_t>().end());
     } else if (encoding_.readable()) {
       slice.mutable_floats()->Add(chunk->as<float>().begin(), chunk->as<float>().end());
     } else if (slice.dtype() == held_as) {
-      sink_.Add(chunk);
+      sink_.Add(chunk->bytes(), chunk);
     } else {
       EncodeFloats(chunk->as<float>(), FromProto(slice.dtype()), sink_.Extend(bytes));
     }

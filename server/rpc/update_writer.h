@@ -16,8 +16,9 @@ class FrameSink {
   // The most data that one frame takes. It is enough for any chunk.
   virtual size_t capacity() const = 0;
 
-  // Add to the next frame's data: a chunk as it is, or bytes for the caller to fill in.
-  virtual void Add(const BufferRef& chunk) = 0;
+  // Add to the next frame's data: bytes of a buffer as they are, or bytes for the caller to fill
+  // in.
+  virtual void Add(std::span<const std::byte> bytes, const BufferRef& owner) = 0;
   virtual std::span<std::byte> Extend(size_t size) = 0;
 
   // Sends `frame` with that data, and blocks until there is room for another.

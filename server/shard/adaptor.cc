@@ -12,6 +12,7 @@
 #include "server/optim/clipping.h"
 #include "server/optim/optimizers.h"
 #include "server/optim/schedule.h"
+#include "server/shard/table_spec.h"
 
 namespace stepwell::server {
 
@@ -24,12 +25,11 @@ absl::StatusOr<OptimizerAdaptor> OptimizerAdaptor::Create(
   OptimizerAdaptor adaptor;
   RETURN_IF_ERROR(adaptor.AddRule(hyperparameters.optimizer()));
   for (const v1::Group& group : hyperparameters.groups()) {
-    if (group.optimizer().kind_case() != hyperparameters.optimizer().kind_case()) {
-      return InvalidArgument("a group has the optimizer ", OptimizerName(group.optimizer()),
-                             "; every group must use the model's, which is ",
-                             OptimizerName(hyperparameters.optimizer()));
-    }
     RETURN_IF_ERROR(adaptor.AddGroup(group, tensors));
+  }
+  for (const uint32_t table : tensors.tables()) {
+    const Rule& rule = adaptor.RuleFor(table);
+    RETURN_IF_ERROR(CheckLayout(tensors[table], rule.config, rule.slots));
   }
   return adaptor;
 }
@@ -37,7 +37,7 @@ absl::StatusOr<OptimizerAdaptor> OptimizerAdaptor::Create(
 absl::Status OptimizerAdaptor::AddRule(const v1::Optimizer& config) {
   ASSIGN_OR_RETURN(auto optimizer, optim::MakeOptimizer(config));
   optim::SlotSpecs slots = optimizer->slots();
-  rules_.push_back({std::move(optimizer), std::move(slots), config.lr()});
+  rules_.push_back({std::move(optimizer), std::move(slots), config});
   return absl::OkStatus();
 }
 
@@ -49,18 +49,31 @@ absl::Status OptimizerAdaptor::AddGroup(const v1::Group& group, const TensorList
   rule_of_.resize(tensors.size());
   for (const std::string& name : group.params()) {
     const std::optional<uint32_t> tensor = tensors.Find(name);
-    if (!tensor || tensors[*tensor].role() != v1::ROLE_PARAMETER) {
+    if (!tensor || tensors[*tensor].role() == v1::ROLE_BUFFER) {
       return InvalidArgument("a group names ", Quoted(name), ", which is not a parameter of the ",
                              "model; check the name, or add it to the model first");
     }
+    const v1::Optimizer& own = rules_.front().config;
+    if (tensors[*tensor].role() != v1::ROLE_TABLE &&
+        group.optimizer().kind_case() != own.kind_case()) {
+      return InvalidArgument("a group has the optimizer ", OptimizerName(group.optimizer()),
+                             "; every group with a parameter must use the model's, which is ",
+                             OptimizerName(own));
+    }
     if (std::exchange(rule_of_[*tensor], rules_.size() - 1) != 0) {
-      return InvalidArgument("parameter ", Quoted(name), " is named twice in the groups");
+      return InvalidArgument(Describe(tensors[*tensor]), " is named twice in the groups");
     }
   }
   return absl::OkStatus();
 }
 
 absl::Status OptimizerAdaptor::CheckState(const TensorList& upload) const {
+  const auto parameter = std::ranges::find(upload.values(), v1::ROLE_PARAMETER, &v1::Tensor::role);
+  if (parameter != upload.values().end() &&
+      std::ranges::any_of(rules_.front().slots, &optim::SlotSpec::per_row)) {
+    return InvalidArgument(OptimizerName(rules_.front().config), " steps only tables, and not ",
+                           Describe(*parameter), "; give it to the tables, and the model another");
+  }
   for (const v1::Tensor& state : upload.state()) {
     const auto uses_slot = [&](const Rule& rule) {
       return std::ranges::any_of(
@@ -95,6 +108,7 @@ void OptimizerAdaptor::Equip(uint32_t tensor, Chunk& chunk, const Origin& origin
     }
     // Also for a slot left over from a step that was refused, whose options may have been others.
     if (slot->fresh) std::ranges::fill(slot->values->as<float>(), spec.initial_value);
+    device.Rest(*slot->values);
   }
 }
 
@@ -103,8 +117,11 @@ bool OptimizerAdaptor::Step(uint32_t tensor, uint64_t count, Chunk& chunk,
   const Rule& rule = RuleFor(tensor);
   chunk.state.steps = count;
   const bool finite =
-      rule.optimizer->Step(rule.lr, chunk.values->as<float>(), gradient, chunk.state);
+      rule.optimizer->Step(rule.config.lr(), chunk.values->as<float>(), gradient, chunk.state);
   for (const optim::SlotSpec& spec : rule.slots) chunk.state.Find(spec.name)->fresh = false;
+  Device& device = chunk.values->device();
+  device.Rest(*chunk.values);
+  for (const optim::Slot& slot : chunk.state.slots) slot.values->device().Rest(*slot.values);
   return finite;
 }
 

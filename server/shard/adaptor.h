@@ -14,11 +14,7 @@
 
 namespace stepwell::server {
 
-// One chunk of a parameter or buffer, as a shard holds it.
-struct Chunk {
-  BufferRef values;
-  optim::State state;
-};
+using optim::Chunk;
 
 // Applies one step's hyperparameters to a model: it does for every SimpleOptimizer what they all
 // leave out, which is groups, the life of their state, and devices. Immutable.
@@ -28,12 +24,13 @@ class OptimizerAdaptor {
   static absl::StatusOr<OptimizerAdaptor> Create(const v1::Hyperparameters& hyperparameters,
                                                  const TensorList& tensors);
 
-  // InvalidArgument if `upload` has state in a slot that no group uses, which a step would ignore.
+  // InvalidArgument if `upload` has state in a slot that no group uses, which a step would ignore,
+  // or a parameter that the optimizer cannot step.
   absl::Status CheckState(const TensorList& upload) const;
 
   // The state that a parameter needs. One added since Create is in no group.
   const optim::SlotSpecs& slots(uint32_t tensor) const { return RuleFor(tensor).slots; }
-  double lr(uint32_t tensor) const { return RuleFor(tensor).lr; }
+  double lr(uint32_t tensor) const { return RuleFor(tensor).config.lr(); }
 
   // Whether Equip would have nothing to do.
   bool IsEquipped(uint32_t tensor, Chunk& chunk) const;
@@ -42,8 +39,8 @@ class OptimizerAdaptor {
   // here is not part of the model until a step has used it.
   void Equip(uint32_t tensor, Chunk& chunk, const Origin& origin = {}) const;
 
-  // Takes step number `count` of this parameter on an equipped chunk that nobody else holds.
-  // Returns false if a new value is not finite.
+  // Takes step number `count` of this parameter or table on an equipped chunk that nobody else
+  // holds. Returns false if a new value is not finite.
   [[nodiscard]] bool Step(uint32_t tensor, uint64_t count, Chunk& chunk,
                           std::span<const float> gradient) const;
 
@@ -51,7 +48,7 @@ class OptimizerAdaptor {
   struct Rule {
     std::unique_ptr<const optim::SimpleOptimizer> optimizer;
     optim::SlotSpecs slots;
-    double lr;
+    v1::Optimizer config;
   };
 
   absl::Status AddRule(const v1::Optimizer& config);

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -22,26 +23,31 @@ class Change {
 
   // Before anything else touches the shard. The model is at `step`. Returns false if a new value is
   // not finite.
-  [[nodiscard]] bool Apply(std::vector<BufferRef> chunks, uint64_t step) const;
+  [[nodiscard]] bool Apply(std::vector<BufferRef> chunks, uint64_t step);
 
  private:
   Change(Shard& shard, const stored::JournalEntry& entry, size_t slots)
       : shard_(&shard), entry_(&entry), slots_(slots) {}
 
+  absl::Status PrepareStep(std::span<const BufferRef> chunks);
+
   Shard* shard_;
   const stored::JournalEntry* entry_;
   size_t slots_;
   std::optional<OptimizerAdaptor> adaptor_;
+  size_t tensor_chunks_ = 0;  // The rest are rows.
+  TableSet::Plan rows_;
   TensorListRef upload_;
   TensorListRef amended_;
 };
 
-// Gives an empty shard the tensors of a record.
+// Gives an empty shard the tensors and rows of a record.
 absl::Status InstallRecord(Shard& shard, const stored::Manifest& manifest, ChunkSource& chunks,
                            size_t slots);
 
 // A record as a reader is sent it.
 absl::StatusOr<PinnedTensors> PinRecord(const stored::Manifest& manifest,
-                                        std::unique_ptr<ChunkSource> chunks, bool with_state);
+                                        std::unique_ptr<ChunkSource> chunks, bool with_state,
+                                        bool with_rows);
 
 }  // namespace stepwell::server

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "absl/status/status.h"
+#include "absl/strings/match.h"
 #include "base/errors.h"
 #include "base/text.h"
 
@@ -20,6 +21,13 @@ inline constexpr uint64_t kMaxTensorElements = uint64_t{1} << 40;
 inline constexpr size_t kMaxTensors = 65536;  // Parameters and buffers in one model.
 inline constexpr size_t kMaxSlots = 8;        // Of optimizer state, for one parameter.
 inline constexpr size_t kMaxTensorListBytes = size_t{4} << 20;  // Their names and shapes together.
+inline constexpr size_t kMaxTables = 1024;
+inline constexpr size_t kMaxDim = 16384;
+inline constexpr size_t kMaxRecordWidth = 65000;  // A row's floats, with its optimizer state.
+inline constexpr uint32_t kMaxAdmitAfter = 1'000'000;
+inline constexpr size_t kMaxRowSliceBytes = size_t{4} << 20;
+inline constexpr size_t kMaxRowWriteBytes = size_t{32} << 20;
+inline constexpr size_t kMaxLookupIds = size_t{1} << 22;
 inline constexpr size_t kMaxWorkers = 1024;
 inline constexpr size_t kMaxCursorBytes = size_t{1} << 20;
 inline constexpr size_t kMaxStructureBytes = size_t{8} << 20;
@@ -29,6 +37,16 @@ inline constexpr size_t kMaxCalls = 4096;  // Under way at once, on one server.
 
 // Disk space that is left alone, for the small writes that delete things.
 inline constexpr uint64_t kDiskMargin = uint64_t{32} << 20;
+
+// A round's or a lookup's rows may take this much with no share of the budget, as a frame does.
+inline constexpr uint64_t kUncountedRowBytes = uint64_t{5} << 20;
+
+// Whether a call was refused for want of memory. It goes by the remedy that the message names,
+// since nothing else comes through from a follower.
+inline bool IsShortOfMemory(const absl::Status& status) {
+  return absl::IsResourceExhausted(status) &&
+         absl::StrContains(status.message(), "raise --memory-limit");
+}
 
 // A name is printable UTF-8, and not empty. `what` is for the message: "model".
 inline absl::Status CheckName(const char* what, const std::string& name,

@@ -6,6 +6,7 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
 #include "base/errors.h"
+#include "base/status_macros.h"
 
 namespace stepwell::server {
 
@@ -54,13 +55,17 @@ class Pins::Pin {
 
 class Pins::Reader final : public ChunkSource {
  public:
-  explicit Reader(std::shared_ptr<Pin> pin) : pin_(std::move(pin)) {}
+  Reader(std::shared_ptr<Pin> pin, Device& memory) : pin_(std::move(pin)), memory_(memory) {}
   ~Reader() override { pin_->ReleaseIfIdleSince(absl::InfiniteFuture()); }
 
-  absl::StatusOr<BufferRef> Next() override { return pin_->Take(); }
+  absl::StatusOr<BufferRef> Next() override {
+    ASSIGN_OR_RETURN(const BufferRef chunk, pin_->Take());
+    return &chunk->device() == &memory_ ? chunk : memory_.Copy(*chunk);
+  }
 
  private:
   const std::shared_ptr<Pin> pin_;
+  Device& memory_;
 };
 
 std::unique_ptr<ChunkSource> Pins::Add(std::vector<BufferRef> chunks, Holder holder) {
@@ -69,7 +74,7 @@ std::unique_ptr<ChunkSource> Pins::Add(std::vector<BufferRef> chunks, Holder hol
     sweep_at_ = 2 * pins_.size();
   }
   pins_.push_back(std::make_shared<Pin>(std::move(chunks), holder));
-  return std::make_unique<Reader>(pins_.back());
+  return std::make_unique<Reader>(pins_.back(), memory_);
 }
 
 void Pins::RevokeIdleSince(absl::Time cutoff) {

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "absl/time/time.h"
+#include "server/tables/row_pin.h"
 #include "tensor/chunks.h"
 
 namespace stepwell::server {
@@ -13,12 +14,8 @@ namespace stepwell::server {
 // read on any thread, and may outlive it.
 class Pins {
  public:
-  enum class Holder {
-    kClient,  // Has a lease, which can end: the reader then fails with Unavailable.
-    kServer,  // Is writing a snapshot or checkpoint, which a step will wait for if it must.
-  };
-
-  Pins() = default;
+  // Readers get their chunks on `memory`, wherever the shard keeps them.
+  explicit Pins(Device& memory) : memory_(memory) {}
   Pins(const Pins&) = delete;
   Pins& operator=(const Pins&) = delete;
   ~Pins() { RevokeIdleSince(absl::InfiniteFuture()); }
@@ -35,6 +32,7 @@ class Pins {
   class Pin;
   class Reader;
 
+  Device& memory_;
   std::vector<std::shared_ptr<Pin>> pins_;
   size_t sweep_at_ = 0;
 };

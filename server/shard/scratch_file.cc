@@ -1,6 +1,7 @@
 #include "server/shard/scratch_file.h"
 
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
 
@@ -10,6 +11,7 @@
 #include <system_error>
 
 #include "base/errors.h"
+#include "base/status_macros.h"
 #include "server/shard/limits.h"
 
 namespace stepwell::server {
@@ -52,11 +54,27 @@ absl::StatusOr<std::unique_ptr<ScratchFile>> ScratchFile::Create(
 
 ScratchFile::~ScratchFile() { close(descriptor_); }
 
-absl::Status ScratchFile::Write(uint64_t offset, std::span<const std::byte> bytes) const {
+absl::Status ScratchFile::CheckRoom(size_t size) const {
   // A disk that is filled to the last byte fails everyone's commits, and deletes with them.
   struct statvfs disk = {};
   if (fstatvfs(descriptor_, &disk) != 0) return ScratchError(errno);
-  if (disk.f_bavail * disk.f_frsize < bytes.size() + kDiskMargin) return ScratchError(ENOSPC);
+  if (disk.f_bavail * disk.f_frsize < size + kDiskMargin) return ScratchError(ENOSPC);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::byte*> ScratchFile::Map(size_t size) const {
+  RETURN_IF_ERROR(CheckRoom(size));
+  // Or a full disk would be found by a store to memory, which could only end the process.
+  if (const int error = posix_fallocate(descriptor_, 0, static_cast<off_t>(size)); error != 0) {
+    return ScratchError(error);
+  }
+  void* const start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor_, 0);
+  if (start == MAP_FAILED) return ScratchError(errno);
+  return static_cast<std::byte*>(start);
+}
+
+absl::Status ScratchFile::Write(uint64_t offset, std::span<const std::byte> bytes) const {
+  RETURN_IF_ERROR(CheckRoom(bytes.size()));
   return TransferAll(pwrite, descriptor_, offset, bytes);
 }
 

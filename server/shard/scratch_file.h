@@ -25,7 +25,13 @@ class ScratchFile {
   absl::Status Write(uint64_t offset, std::span<const std::byte> bytes) const;
   absl::Status Read(uint64_t offset, std::span<std::byte> out) const;
 
+  // Gives an empty file `size` bytes of the disk, and maps them. The caller unmaps them, and may do
+  // so after this object has gone.
+  absl::StatusOr<std::byte*> Map(size_t size) const;
+
  private:
+  absl::Status CheckRoom(size_t size) const;
+
   const int descriptor_;
 };
 

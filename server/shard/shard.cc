@@ -21,13 +21,24 @@ namespace {
 // reference synchronizes with the last holder's release, which use_count() alone does not.
 bool IsShared(const BufferRef& buffer) { return BufferRef(buffer).use_count() > 2; }
 
+// `position` is that of the gradient's tensor or table among the step's.
+void Clip(std::span<float> gradient, const stored::Stepped& step, int position) {
+  const v1::Clip& clip = step.hyperparameters().clip();
+  if (clip.has_value()) optim::Clamp(gradient, static_cast<float>(clip.value()));
+  if (!step.clip_scales().empty() && step.clip_scales(position) != 1) {
+    optim::Scale(gradient, step.clip_scales(position));
+  }
+}
+
 }  // namespace
 
 Shard::Shard(Workspace& workspace, absl::Duration pin_lease, std::string name)
     : workspace_(workspace),
       pin_lease_(pin_lease),
       name_(std::move(name)),
-      memory_(workspace.budget) {}
+      memory_(workspace.budget),
+      tables_(workspace.rows),
+      pins_(workspace.device) {}
 
 Shard::~Shard() {
   pins_.RevokeIdleSince(absl::InfiniteFuture());
@@ -74,7 +85,9 @@ void Shard::RetireIfPinned(const BufferRef& buffer, const Origin& origin) {
 
 absl::Status Shard::PrepareStep(std::span<const uint32_t> tensors,
                                 const OptimizerAdaptor& adaptor) {
-  pins_.RevokeIdleSince(absl::Now() - pin_lease_);
+  const absl::Time cutoff = absl::Now() - pin_lease_;
+  pins_.RevokeIdleSince(cutoff);
+  tables_.RevokePinsIdleSince(cutoff);
 
   // In a steady step nothing is pinned and no state is missing, so this finds nothing to do.
   std::vector<std::pair<uint32_t, Chunk*>> unready;
@@ -120,8 +133,9 @@ absl::Status Shard::ReserveSlots(uint32_t index, const optim::SlotSpecs& needed)
       needed, [&](const optim::SlotSpec& spec) { return state.Find(spec.name) == nullptr; });
   if (const size_t slots = state.slots.size() + missing; slots > tensor.reserved_slots) {
     const uint64_t extra = (slots - tensor.reserved_slots) * ByteCount((*list_)[index]);
-    RETURN_IF_ERROR(ReserveAtLeast(footprint_ + extra));
-    footprint_ += extra;
+    const bool on_disk = IsOnDisk((*list_)[index]);
+    if (!on_disk) RETURN_IF_ERROR(ReserveAtLeast(footprint_ + extra));
+    (on_disk ? disk_bytes_ : footprint_) += extra;
     tensor.reserved_slots = slots;
   }
   return absl::OkStatus();
@@ -138,7 +152,8 @@ bool Shard::Unshare(uint32_t index, Chunk& chunk, bool within_budget) {
   const Origin origin{step_id_, "copy-on-write", (*list_)[index].name()};
   const auto unshare = [&](BufferRef& buffer) {
     if (!IsShared(buffer)) return true;
-    auto cost = workspace_.budget.TryReserve(buffer->size());
+    auto cost =
+        workspace_.budget.TryReserve(&buffer->device() == &workspace_.disk ? 0 : buffer->size());
     if (!cost && within_budget) return false;
     const BufferRef pinned = std::exchange(buffer, buffer->device().Copy(*buffer, origin));
     pinned->Retire(std::move(cost).value_or(MemoryBudget::Reservation()), origin);
@@ -169,26 +184,42 @@ bool Shard::ApplyStep(const stored::Stepped& step, std::vector<BufferRef> folded
   }
   STEPWELL_CHECK(tasks.size() == folded.size());
 
-  const v1::Clip& clip = step.hyperparameters().clip();
   std::atomic<bool> finite = true;
   workspace_.pool.ForEach(tasks.size(), elements, [&](size_t i) {
     const auto [position, chunk] = tasks[i];
     const uint32_t index = step.tensors(position);
     if ((*list_)[index].role() == v1::ROLE_BUFFER) {
-      chunk->values.swap(folded[i]);
+      chunk->values = ToHome((*list_)[index], std::move(folded[i]));
       return;
     }
     const std::span<float> gradient = folded[i]->as<float>();
-    if (clip.has_value()) optim::Clamp(gradient, static_cast<float>(clip.value()));
-    if (!step.clip_scales().empty() && step.clip_scales(position) != 1) {
-      optim::Scale(gradient, step.clip_scales(position));
-    }
+    Clip(gradient, step, position);
     if (!adaptor.Step(index, tensors_[index].steps, *chunk, gradient)) finite = false;
   });
   if (step_id_ != kUnknownStep) {
     for (const uint32_t index : step.tensors()) LogOutputs(index, "apply");
     step_id_ = kUnknownStep;
   }
+  return finite;
+}
+
+bool Shard::ApplyRows(const stored::Stepped& step, TableSet::Plan& plan,
+                      const OptimizerAdaptor& adaptor) {
+  for (const uint32_t table : step.tables()) ++tensors_[table].steps;
+  tables_.Admit(plan);
+  uint64_t elements = 0;
+  for (const Table::Held& held : plan) elements += held.batch.floats().size();
+  std::atomic<bool> finite = true;
+  workspace_.pool.ForEach(plan.size(), elements, [&](size_t i) {
+    const uint32_t table = plan[i].batch.shape().table;
+    const auto position = std::ranges::lower_bound(step.tables(), table) - step.tables().begin();
+    const auto stepper = [&](Chunk& rows, std::span<float> gradients) {
+      Clip(gradients, step, step.tensors_size() + static_cast<int>(position));
+      return adaptor.Step(table, tensors_[table].steps, rows, gradients);
+    };
+    if (!tables_.Step(plan[i], stepper)) finite = false;
+  });
+  tables_.Finish(plan);
   return finite;
 }
 
@@ -201,11 +232,11 @@ PinnedTensors Shard::PinChanges(uint64_t step, size_t known_tensors) {
     pinned.included.push_back(index);
     for (const Chunk& chunk : tensors_[index].chunks) chunks.push_back(chunk.values);
   }
-  pinned.chunks = pins_.Add(std::move(chunks), Pins::Holder::kClient);
+  pinned.chunks = pins_.Add(std::move(chunks), Holder::kClient);
   return pinned;
 }
 
-PinnedTensors Shard::PinWithState(Pins::Holder holder) {
+PinnedTensors Shard::PinWithState(Holder holder, bool with_rows) {
   std::vector<v1::Tensor> specs(list_->all().begin(), list_->all().end());
   std::vector<BufferRef> chunks;
   for (size_t index = 0; index < tensors_.size(); ++index) {
@@ -228,6 +259,8 @@ PinnedTensors Shard::PinWithState(Pins::Holder holder) {
   std::iota(pinned.included.begin(), pinned.included.end(), 0);
   pinned.list = TensorList::Create(std::move(specs)).value();
   pinned.chunks = pins_.Add(std::move(chunks), holder);
+  pinned.with_rows = with_rows;
+  if (with_rows) pinned.chunks = tables_.PinAfter(std::move(pinned.chunks), holder);
   return pinned;
 }
 

@@ -11,9 +11,11 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "server/shard/adaptor.h"
+#include "server/shard/model_memory.h"
 #include "server/shard/pins.h"
 #include "server/shard/tensor_list.h"
 #include "server/shard/workspace.h"
+#include "server/tables/table_set.h"
 #include "stepwell/peer/peer.pb.h"
 #include "stepwell/stored/records.pb.h"
 
@@ -24,9 +26,10 @@ struct PinnedTensors {
   TensorListRef list;
   std::vector<uint32_t> included;       // Positions in `list`, rising.
   std::unique_ptr<ChunkSource> chunks;  // Of the included tensors.
+  bool with_rows = false;               // Whether the reader wants the rows that follow them.
 };
 
-// The tensors of one model on one server, with their optimizer state.
+// The tensors and tables of one model on one server, with their optimizer state.
 //
 // Every change comes in two halves. The first can fail, and leaves nothing that a reader could see;
 // the second cannot fail. The caller commits in between, which is what makes a change atomic.
@@ -38,15 +41,24 @@ class Shard {
   ~Shard();
 
   // The memory that `tensors` are promised: their values, one gradient, and their optimizer state,
-  // of which each parameter is taken to need at least `slots`.
+  // of which each parameter is taken to need at least `slots`. On disk it is the gradient alone,
+  // and tables take theirs as they grow.
   static uint64_t Footprint(const TensorList& tensors, size_t slots);
 
   const TensorListRef& tensors() const { return list_; }
-  uint64_t reserved_bytes() const { return memory_.bytes(); }
+  TableSet& tables() { return tables_; }
+  const TableSet& tables() const { return tables_; }
+  uint64_t reserved_bytes() const { return memory_.bytes(); }  // Without the tables'.
+  ModelMemory memory() const;
   // The size of the values, which is also the most that a step journals.
   uint64_t value_bytes() const { return value_bytes_; }
   // At least the size of the values and the optimizer state.
-  uint64_t state_bytes() const { return footprint_ - value_bytes_; }
+  uint64_t state_bytes() const { return footprint_ + disk_bytes_ - value_bytes_; }
+  // About what the tables add to a record.
+  uint64_t row_bytes() const;
+
+  // `chunk` of `tensor`, on the device where it is to stay.
+  BufferRef ToHome(const v1::Tensor& tensor, BufferRef chunk) const;
 
   // Makes the shard's share of the memory budget at least `bytes`, until ReleaseSurplus.
   absl::Status ReserveAtLeast(uint64_t bytes);
@@ -77,14 +89,17 @@ class Shard {
   // Applies a step right after PrepareStep. Returns false if a new value is not finite.
   [[nodiscard]] bool ApplyStep(const stored::Stepped& step, std::vector<BufferRef> folded,
                                const OptimizerAdaptor& adaptor);
+  // The same for its tables, whose rows `plan` holds.
+  [[nodiscard]] bool ApplyRows(const stored::Stepped& step, TableSet::Plan& plan,
+                               const OptimizerAdaptor& adaptor);
 
   // What a client lacks if it has the first `known_tensors` as they were at `step`.
   PinnedTensors PinChanges(uint64_t step, size_t known_tensors);
   // Everything, in a list that also has step counts and optimizer state.
-  PinnedTensors PinWithState(Pins::Holder holder);
+  PinnedTensors PinWithState(Holder holder, bool with_rows = false);
   // Whichever of those a client has a claim to.
   PinnedTensors Pin(const peer::Claim& claim) {
-    return claim.optimizer_state() ? PinWithState(Pins::Holder::kClient)
+    return claim.optimizer_state() ? PinWithState(Holder::kClient, claim.rows())
                                    : PinChanges(claim.held_step(), claim.held_tensors());
   }
 
@@ -115,10 +130,16 @@ class Shard {
   MemoryBudget::Reservation memory_;  // At least `footprint_`.
   uint64_t footprint_ = 0;
   uint64_t value_bytes_ = 0;
+  uint64_t disk_bytes_ = 0;  // Of values and state, which `footprint_` leaves out.
+  uint64_t disk_value_bytes_ = 0;
   TensorListRef list_ = std::make_shared<TensorList>();
   std::vector<Tensor> tensors_;
+  TableSet tables_;
   Pins pins_;
 };
+
+// Whether a tensor's values and state are on the disk device. Small ones are not worth it.
+bool IsOnDisk(const v1::Tensor& tensor);
 
 // The refusal of a model that needs more memory than is `available`, out of `limit`.
 absl::Status NoMemoryForModel(uint64_t needed, uint64_t available, uint64_t limit);

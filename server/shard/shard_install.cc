@@ -30,10 +30,35 @@ size_t SlotsToReserve(const v1::Tensor& tensor, SlotCounts& uploaded, size_t lea
 }
 
 uint64_t TensorFootprint(const v1::Tensor& tensor, size_t slots) {
-  return kTensorOverhead + ByteCount(tensor) * (2 + slots);
+  return kTensorOverhead + ByteCount(tensor) * (IsOnDisk(tensor) ? 1 : 2 + slots);
 }
 
 }  // namespace
+
+bool IsOnDisk(const v1::Tensor& tensor) {
+  return tensor.device() == v1::DEVICE_DISK && tensor.dtype() == v1::DTYPE_F32 &&
+         OwnPart(tensor).count >= kChunkElements;
+}
+
+BufferRef Shard::ToHome(const v1::Tensor& tensor, BufferRef chunk) const {
+  if (!IsOnDisk(tensor) || &chunk->device() == &workspace_.disk) return chunk;
+  return workspace_.disk.Copy(*chunk);
+}
+
+ModelMemory Shard::memory() const {
+  const uint64_t with_state = state_bytes() - disk_bytes_;
+  ModelMemory memory{.parameters = value_bytes_ - disk_value_bytes_};
+  memory.optimizer_state = with_state - memory.parameters;
+  memory.gradient = memory_.bytes() - std::min(memory_.bytes(), with_state);
+  for (const v1::TableStatus& table : tables_.Status()) memory.tables += table.memory_bytes();
+  return memory;
+}
+
+uint64_t Shard::row_bytes() const {
+  uint64_t bytes = 0;
+  for (const v1::TableStatus& table : tables_.Status()) bytes += table.bytes();
+  return bytes;
+}
 
 uint64_t Shard::Footprint(const TensorList& tensors, size_t slots) {
   SlotCounts uploaded = CountSlots(tensors);
@@ -74,7 +99,7 @@ absl::Status Shard::PrepareInstall(const TensorList& upload, size_t slots) {
   uint64_t extra = Footprint(upload, slots);
   for (const auto& [name, count] : CountSlots(upload)) {
     const std::optional<uint32_t> index = list_->Find(name);
-    if (index && count > tensors_[*index].reserved_slots) {
+    if (index && !IsOnDisk((*list_)[*index]) && count > tensors_[*index].reserved_slots) {
       extra += (count - tensors_[*index].reserved_slots) * ByteCount((*list_)[*index]);
     }
   }
@@ -87,10 +112,11 @@ void Shard::Install(const TensorList& upload, std::vector<BufferRef> chunks, siz
   list_ = Extended(upload).value();
   auto next = chunks.begin();
   for (const v1::Tensor& spec : upload.values()) {
+    if (spec.role() == v1::ROLE_TABLE) tables_.Add(tensors_.size(), spec);
     Tensor& tensor = tensors_.emplace_back(Tensor{.steps = spec.steps(), .changed_at = step});
     value_bytes_ += ByteCount(spec);
     tensor.chunks.resize(ChunkCount(OwnPart(spec).count));
-    for (Chunk& chunk : tensor.chunks) chunk.values = std::move(*next++);
+    for (Chunk& chunk : tensor.chunks) chunk.values = ToHome(spec, std::move(*next++));
   }
 
   SlotCounts uploaded = CountSlots(upload);
@@ -110,18 +136,24 @@ void Shard::Install(const TensorList& upload, std::vector<BufferRef> chunks, siz
     Tensor& tensor = owner(state);
     tensor.steps = state.steps();
     tensor.slots.push_back(state.slot());
+    const v1::Tensor& spec = (*list_)[list_->Find(state.name()).value_or(0)];
     for (Chunk& chunk : tensor.chunks) {
-      chunk.state.slots.push_back({.name = state.slot(), .values = std::move(*next++)});
+      chunk.state.slots.push_back(
+          {.name = state.slot(), .values = ToHome(spec, std::move(*next++))});
     }
   }
 
-  footprint_ = 0;
+  footprint_ = disk_bytes_ = disk_value_bytes_ = 0;
   const size_t first_new = tensors_.size() - upload.values().size();
   for (size_t index = 0; index < tensors_.size(); ++index) {
     const v1::Tensor& spec = (*list_)[index];
     size_t& reserved = tensors_[index].reserved_slots;
     reserved = SlotsToReserve(spec, uploaded, index < first_new ? reserved : slots);
     footprint_ += TensorFootprint(spec, reserved);
+    if (IsOnDisk(spec)) {
+      disk_value_bytes_ += ByteCount(spec);
+      disk_bytes_ += ByteCount(spec) * (1 + reserved);
+    }
     if (index >= first_new) LogOutputs(index, "install");
   }
 }

@@ -11,6 +11,7 @@
 #include "proto/read_elements.h"
 #include "proto/tensors.h"
 #include "server/optim/gradient_kernels.h"
+#include "server/shard/limits.h"
 #include "tensor/chunks.h"
 #include "tensor/quantize.h"
 
@@ -44,7 +45,8 @@ StagedValues::StagedValues(TensorListRef tensors, Purpose purpose, Workspace& wo
       workspace_(workspace),
       memory_(workspace.budget),
       sent_(tensors_->size()),
-      chunks_(tensors_->first_chunk(tensors_->size())) {}
+      chunks_(tensors_->first_chunk(tensors_->size())),
+      rows_(workspace, /*gradients=*/purpose == Purpose::kPush) {}
 
 absl::Status StagedValues::Add(const Slices& slices, Payload& data) {
   for (const v1::Slice& slice : slices) RETURN_IF_ERROR(AddSlice(slice, data));
@@ -57,7 +59,7 @@ absl::Status StagedValues::Add(const Slices& slices, Payload& data) {
 
 absl::Status StagedValues::Finish() const {
   for (uint32_t tensor = 0; tensor < sent_.size(); ++tensor) {
-    if (!sent_[tensor] && purpose_ == Purpose::kPush) continue;
+    if (!sent_[tensor] && purpose_ != Purpose::kUpload) continue;
     const uint64_t sent = sent_[tensor].value_or(0);
     if (sent != tensors_->elements(tensor)) {
       return InvalidArgument(DescribeSize((*tensors_)[tensor]), ", but ", sent,
@@ -89,8 +91,20 @@ std::optional<double> StagedValues::SumOfSquares(uint32_t tensor, size_t chunk) 
 
 absl::Status StagedValues::AddSlice(const v1::Slice& slice, Payload& data) {
   ASSIGN_OR_RETURN(const uint32_t tensor, Resolve(slice));
-  if (!sent_[tensor]) sent_[tensor] = 0;
   empty_ = false;
+  if (const v1::Tensor& spec = (*tensors_)[tensor]; spec.role() == v1::ROLE_TABLE) {
+    // To a client that sends every tensor alike, a table is one with no elements.
+    if (purpose_ == Purpose::kUpload && !slice.has_rows() && slice.count() == 0) {
+      return absl::OkStatus();
+    }
+    RETURN_IF_ERROR(rows_.Add(tensor, spec, slice, data));
+    if (purpose_ != Purpose::kRows || rows_.bytes() <= kMaxRowWriteBytes) return absl::OkStatus();
+    return InvalidArgument("one call writes at most ", FormatBytes(kMaxRowWriteBytes), " of rows");
+  }
+  if (slice.has_rows() || purpose_ == Purpose::kRows) {
+    return InvalidArgument(Describe((*tensors_)[tensor]), " is not a table, and so takes no rows");
+  }
+  if (!sent_[tensor]) sent_[tensor] = 0;
   const uint64_t next = OwnPart((*tensors_)[tensor]).offset + sent_[tensor].value_or(0);
   if (slice.offset() != next) {
     return InvalidArgument("a slice of ", Describe((*tensors_)[tensor]), " starts at element ",

@@ -10,6 +10,7 @@
 #include "absl/status/statusor.h"
 #include "proto/payload.h"
 #include "server/shard/scratch_file.h"
+#include "server/shard/staged_rows.h"
 #include "server/shard/tensor_list.h"
 #include "server/shard/workspace.h"
 
@@ -25,8 +26,9 @@ using Slices = google::protobuf::RepeatedPtrField<v1::Slice>;
 class StagedValues {
  public:
   enum class Purpose {
-    kPush,    // Gradients and buffers, for any of the tensors.
-    kUpload,  // Initial values and optimizer state, for all of them.
+    kPush,    // Gradients, rows' too, and buffers, for any of the tensors.
+    kUpload,  // Initial values and optimizer state, for all of them, and any rows.
+    kRows,    // Rows to write, and nothing else.
   };
 
   StagedValues(TensorListRef tensors, Purpose purpose, Workspace& workspace);
@@ -40,11 +42,14 @@ class StagedValues {
 
   // Not OK if the scratch file failed, so that values were dropped. Add does not fail for that,
   // because these may turn out to be a retry, which has to be answered and not refused.
-  const absl::Status& kept() const { return kept_; }
+  const absl::Status& kept() const { return kept_.ok() ? rows_.kept() : kept_; }
 
   const TensorList& tensors() const { return *tensors_; }
   bool empty() const { return empty_; }
   bool Has(uint32_t tensor) const { return tensor < sent_.size() && sent_[tensor].has_value(); }
+
+  // Tables are here alone: it never Has one.
+  StagedRows& rows() { return rows_; }
 
   // Stands for the set of tensors that it Has, so that shards can check that they got the same.
   uint64_t Digest() const;
@@ -78,6 +83,7 @@ class StagedValues {
   MemoryBudget::Reservation memory_;
   std::vector<std::optional<uint64_t>> sent_;  // Elements so far, for each tensor that has begun.
   std::vector<Chunk> chunks_;
+  StagedRows rows_;
   bool empty_ = true;
   std::unique_ptr<ScratchFile> file_;
   uint64_t file_bytes_ = 0;

@@ -8,6 +8,7 @@
 #include "base/status_macros.h"
 #include "proto/tensors.h"
 #include "server/shard/limits.h"
+#include "server/shard/table_spec.h"
 #include "tensor/chunks.h"
 
 namespace stepwell::server {
@@ -38,6 +39,14 @@ absl::Status CheckTensor(const v1::Tensor& tensor) {
   if (!tensor.file_dtype().empty()) RETURN_IF_ERROR(CheckName("type", tensor.file_dtype(), 8));
   if (!v1::Role_IsValid(tensor.role())) {
     return InvalidArgument("tensor ", Quoted(tensor.name()), " has an unknown role");
+  }
+  if (!v1::Device_IsValid(tensor.device())) {
+    return InvalidArgument(Describe(tensor), " has an unknown device");
+  }
+  if (tensor.role() == v1::ROLE_TABLE) {
+    RETURN_IF_ERROR(CheckTable(tensor));
+  } else if (tensor.has_table()) {
+    return InvalidArgument(Describe(tensor), " is a table elsewhere, or has a table's options");
   }
   if (tensor.role() == v1::ROLE_STATE) {
     RETURN_IF_ERROR(CheckName("slot of optimizer state", tensor.slot()));
@@ -74,6 +83,7 @@ absl::StatusOr<TensorListRef> TensorList::FromClient(
     copy.DiscardUnknownFields();  // They would be stored.
     copy.clear_cuts();
     copy.clear_shard();
+    if (copy.role() == v1::ROLE_TABLE) copy.mutable_table();
   }
   return Create(std::move(copies));
 }
@@ -91,6 +101,9 @@ absl::StatusOr<TensorListRef> TensorList::Amended(
       for (v1::Tensor& spec : specs) {  // Its state has its name too.
         if (spec.name() == old) spec.set_name(amendment.name());
       }
+    }
+    if (amendment.role() == v1::ROLE_TABLE && tensors_[*index].role() != v1::ROLE_TABLE) {
+      return InvalidArgument("the model has no ", Describe(amendment));
     }
     specs[*index].set_role(amendment.role());
     *specs[*index].mutable_aliases() = amendment.aliases();
@@ -129,6 +142,10 @@ absl::Status TensorList::Index() {
                                " of names and shapes; join small ones together");
       }
     }
+    if (tensor.role() == v1::ROLE_TABLE) tables_.push_back(elements_.size());
+    if (tables_.size() > kMaxTables) {
+      return InvalidArgument("a model holds at most ", kMaxTables, " tables");
+    }
     elements_.push_back(OwnPart(tensor).count);
     if (tensor.role() == v1::ROLE_PARAMETER) parameter_elements_ += ElementCount(tensor);
     first_chunk_.push_back(first_chunk_.back() + ChunkCount(elements_.back()));
@@ -147,7 +164,11 @@ absl::Status TensorList::CheckMatches(uint32_t index, const v1::Tensor& tensor) 
   const v1::Role role = tensor.role() == v1::ROLE_STATE ? v1::ROLE_PARAMETER : tensor.role();
   if (own.role() == role && own.dtype() == tensor.dtype() &&
       std::ranges::equal(own.shape(), tensor.shape())) {
-    return absl::OkStatus();
+    if (tensor.device() == v1::DEVICE_DISK && own.device() != v1::DEVICE_DISK) {
+      return InvalidArgument("the model's ", Describe(own), " is not on disk; leave the device ",
+                             "out, or export the model and import it with --device disk");
+    }
+    return role == v1::ROLE_TABLE ? CheckSameOptions(own, tensor) : absl::OkStatus();
   }
   const auto describe = [](const v1::Tensor& t) {
     return absl::StrCat(t.dtype() == v1::DTYPE_I64 ? "integer " : "", Describe(t), " of shape ",

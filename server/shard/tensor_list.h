@@ -17,8 +17,8 @@ namespace stepwell::server {
 class TensorList;
 using TensorListRef = std::shared_ptr<const TensorList>;
 
-// Descriptions of tensors, checked and indexed: parameters and buffers, then any optimizer state.
-// Immutable, so that a push can be staged against a model's list while the model moves on.
+// Descriptions of tensors, checked and indexed: parameters, buffers and tables, then any optimizer
+// state. Immutable, so that a push can be staged against a model's list while the model moves on.
 class TensorList {
  public:
   // InvalidArgument, naming the tensor, if one is malformed, repeated or past a limit.
@@ -38,11 +38,14 @@ class TensorList {
   const v1::Tensor& operator[](size_t index) const { return tensors_[index]; }
   std::span<const v1::Tensor> all() const { return tensors_; }
 
-  // The parameters and buffers, which come first.
+  // The parameters, buffers and tables, which come first.
   std::span<const v1::Tensor> values() const { return all().first(by_name_.size()); }
   std::span<const v1::Tensor> state() const { return all().subspan(by_name_.size()); }
 
-  // The position of a parameter or buffer.
+  // The positions of the tables, rising.
+  const std::vector<uint32_t>& tables() const { return tables_; }
+
+  // The position of a parameter, buffer or table.
   std::optional<uint32_t> Find(const std::string& name) const;
 
   // In the part of a tensor that this server holds. Its chunks are numbered from that part's start.
@@ -61,6 +64,7 @@ class TensorList {
 
   std::vector<v1::Tensor> tensors_;
   std::vector<uint64_t> elements_;
+  std::vector<uint32_t> tables_;
   uint64_t parameter_elements_ = 0;
   std::vector<size_t> first_chunk_ = {0};
   absl::flat_hash_map<std::string, uint32_t> by_name_;

@@ -7,12 +7,13 @@
 
 namespace stepwell::server {
 
-std::array<std::pair<const char*, uint64_t>, 5> MemoryByPurpose(const Overview& overview) {
+std::array<std::pair<const char*, uint64_t>, 6> MemoryByPurpose(const Overview& overview) {
   ModelMemory sum;
   const auto add = [&](const ModelMemory& memory) {
     sum.parameters += memory.parameters;
     sum.optimizer_state += memory.optimizer_state;
     sum.gradient += memory.gradient;
+    sum.tables += memory.tables;
   };
   for (const ModelOverview& model : overview.models) add(model.memory);
   for (const PartOverview& part : overview.parts) add(part.memory);
@@ -22,6 +23,7 @@ std::array<std::pair<const char*, uint64_t>, 5> MemoryByPurpose(const Overview& 
   return {{{"parameters", sum.parameters},
            {"optimizer_state", sum.optimizer_state},
            {"gradients", sum.gradient},
+           {"tables", sum.tables},
            {"shared_memory", overview.shared_memory_bytes},
            {"in_flight", reserved - known}}};
 }

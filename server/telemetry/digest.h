@@ -13,7 +13,7 @@
 namespace stepwell::server {
 
 // The reserved memory, under the name of each purpose.
-std::array<std::pair<const char*, uint64_t>, 5> MemoryByPurpose(const Overview& overview);
+std::array<std::pair<const char*, uint64_t>, 6> MemoryByPurpose(const Overview& overview);
 
 // Drops the models and parts whose names do not start with `prefix`, and all but `most` of the
 // rest. Those that have workers at work are kept first, and then the newest, so that the choice

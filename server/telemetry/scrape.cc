@@ -14,6 +14,8 @@ namespace {
 
 using Labels = Exposition::Labels;
 
+constexpr int kMostTablesScraped = 32;  // Of each model.
+
 void ExposeTotals(const Metrics::Totals& totals, Exposition& out) {
   for (const auto& [reason, count] : totals.refusals) {
     out.Counter("pushes_refused_total", "Pushes refused, by the error that the worker got.",
@@ -127,6 +129,19 @@ void ExposeModel(const ModelOverview& model, Exposition& out) {
             model.checkpoints.bytes);
 }
 
+void ExposeTables(const v1::ModelStatus& model, Exposition& out) {
+  for (int index = 0; index < std::min(model.tables_size(), kMostTablesScraped); ++index) {
+    const v1::TableStatus& table = model.tables(index);
+    const Labels labels = {{"model", model.name()}, {"table", table.name()}};
+    out.Gauge("table_rows", "Rows that take room, on all shards.", labels, table.rows());
+    out.Gauge("table_bytes", "Their size, with optimizer state.", labels, table.bytes());
+    out.Counter("table_cache_hits_total", "Rows of a table on disk that were found in its cache.",
+                labels, table.cache_hits());
+    out.Counter("table_cache_misses_total", "Rows of a table on disk that were sought there.",
+                labels, table.cache_misses());
+  }
+}
+
 void ExposeActivity(const std::string& model, const Activity& activity, Exposition& out) {
   const Labels labels = {{"model", model}};
   out.Counter("steps_total", "Steps applied.", labels, activity.steps());
@@ -193,6 +208,7 @@ std::string Scrape(const Metrics& metrics, std::optional<Overview> overview) {
     ExposeWorkers(model, out);
     if (model.forming) continue;
     ExposeModel(model, out);
+    ExposeTables(model.status, out);
     ExposeActivity(model.status.name(), metrics.ActivityOf(model.status.name()), out);
   }
   for (const PartOverview& part : overview->parts) ExposePart(part, out);

@@ -1,7 +1,6 @@
 #include "storage/rocksdb/database.h"
 
 #include <rocksdb/convenience.h>
-#include <rocksdb/version.h>
 
 #include <utility>
 
@@ -15,13 +14,6 @@ namespace {
 
 constexpr std::string_view kDatabaseFolder = "db";
 constexpr std::string_view kWitnessFile = "witness";
-
-// What rocksdb::DB::Open hands back.
-#if ROCKSDB_MAJOR >= 10
-using OpenedDb = std::unique_ptr<rocksdb::DB>;
-#else
-using OpenedDb = rocksdb::DB*;
-#endif
 
 // The first key past all that begin with `prefix`.
 std::string PrefixEnd(std::string_view prefix) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <rocksdb/db.h>
+#include <rocksdb/version.h>
 #include <rocksdb/write_batch.h>
 
 #include <filesystem>
@@ -22,6 +23,13 @@ namespace stepwell::storage {
 inline constexpr std::string_view kJournalPrefix = "j";
 inline constexpr std::string_view kLabelKey = "label";
 inline constexpr std::string_view kRecordPrefix = "r";
+
+// What rocksdb::DB::Open hands back.
+#if ROCKSDB_MAJOR >= 10
+using OpenedDb = std::unique_ptr<rocksdb::DB>;
+#else
+using OpenedDb = rocksdb::DB*;
+#endif
 
 // For reads that leave the cache alone: nearly everything here is read once.
 rocksdb::ReadOptions UncachedRead();

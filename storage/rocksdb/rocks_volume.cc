@@ -15,6 +15,7 @@
 #include "storage/rocksdb/folder.h"
 #include "storage/rocksdb/rocks_journal.h"
 #include "storage/rocksdb/rocks_recorder.h"
+#include "storage/rocksdb/rocks_row_store.h"
 
 namespace stepwell::storage {
 namespace {
@@ -30,12 +31,14 @@ class RocksVolume final : public Volume {
         lock_(std::move(lock)),
         database_(std::move(database)),
         recorder_(*database_, Folder(env, directory / "incoming")),
-        journal_(*database_, Folder(env, directory / "journal")) {}
+        journal_(*database_, Folder(env, directory / "journal")),
+        row_stores_(env, directory / "rows") {}
 
   // Clears away what a crash left, and labels the volume if it has no `label` yet.
   absl::Status Recover(const std::optional<stored::VolumeLabel>& label) {
     RETURN_IF_ERROR(recorder_.Recover());
     RETURN_IF_ERROR(journal_.Recover());
+    row_stores_.Sweep();
     if (!label) return SaveLabel(NewLabel());
     Remember(*label);
     return absl::OkStatus();
@@ -43,6 +46,10 @@ class RocksVolume final : public Volume {
 
   Recorder& recorder() override { return recorder_; }
   Journal& journal() override { return journal_; }
+
+  absl::StatusOr<std::unique_ptr<RowStore>> NewRowStore(uint64_t memory_bytes) override {
+    return row_stores_.New(memory_bytes);
+  }
 
   stored::VolumeLabel label() const override {
     const absl::MutexLock lock(&label_mu_);
@@ -99,6 +106,7 @@ class RocksVolume final : public Volume {
   const std::unique_ptr<Database> database_;
   RocksRecorder recorder_;
   RocksJournal journal_;
+  RocksRowStores row_stores_;
 
   // Keeps saves in order without making label() wait for the disk.
   absl::Mutex save_mu_ ABSL_ACQUIRED_BEFORE(label_mu_);

@@ -2,8 +2,10 @@
 
 #include <rocksdb/cache.h>
 #include <rocksdb/env.h>
+#include <rocksdb/filter_policy.h>
 #include <rocksdb/table.h>
 
+#include <algorithm>
 #include <memory>
 
 namespace stepwell::storage {
@@ -70,6 +72,45 @@ Tuning Tune(const RocksOptions& options) {
   // Items never enter a memtable, and their files never overlap.
   tuning.items.write_buffer_size = 64 * kKiB;
   tuning.items.disable_auto_compactions = true;
+  return tuning;
+}
+
+RowTuning TuneForRows(rocksdb::Env& env, uint64_t memory_bytes) {
+  // The rows have a cache of their own, so this one is for indexes and filters. Those come in
+  // partitions, so that a table of any size can be read with a part of them.
+  rocksdb::BlockBasedTableOptions table;
+  table.block_cache = rocksdb::NewLRUCache(memory_bytes * 3 / 8, /*num_shard_bits=*/0,
+                                           /*strict_capacity_limit=*/false,
+                                           /*high_pri_pool_ratio=*/0.9);
+  table.cache_index_and_filter_blocks = true;
+  table.index_type = rocksdb::BlockBasedTableOptions::kTwoLevelIndexSearch;
+  table.partition_filters = true;
+  table.filter_policy.reset(rocksdb::NewBloomFilterPolicy(/*bits_per_key=*/10));
+  table.checksum = rocksdb::kXXH3;
+
+  RowTuning tuning{.db = DatabaseOptions(&env)};
+  tuning.db.avoid_flush_during_shutdown = true;
+  tuning.db.max_open_files = 512;
+  tuning.db.db_write_buffer_size = memory_bytes * 3 / 8;
+  tuning.db.allow_concurrent_memtable_write = false;
+
+  rocksdb::ColumnFamilyOptions& family = tuning.family;
+  family.table_factory.reset(rocksdb::NewBlockBasedTableFactory(table));
+  family.compression = rocksdb::kNoCompression;
+  family.write_buffer_size = std::min<size_t>(memory_bytes * 3 / 16, 64 * kMiB);
+  family.arena_block_size = 256 * kKiB;
+  family.memtable_prefix_bloom_size_ratio = 0.01;
+  family.memtable_whole_key_filtering = true;
+  // Training rewrites rows at random. This style copies each far fewer times than the leveled one,
+  // and for that lets the files reach twice the size of the rows.
+  family.compaction_style = rocksdb::kCompactionStyleUniversal;
+  family.compaction_options_universal.max_size_amplification_percent = 100;
+  family.compaction_options_universal.size_ratio = 20;
+  family.compaction_options_universal.min_merge_width = 4;
+  family.compaction_options_universal.allow_trivial_move = true;
+  family.level0_file_num_compaction_trigger = 12;
+  family.level0_slowdown_writes_trigger = 40;
+  family.level0_stop_writes_trigger = 48;
   return tuning;
 }
 

@@ -17,4 +17,12 @@ struct Tuning {
 
 Tuning Tune(const RocksOptions& options);
 
+// RocksDB's options for row stores, which have a database to themselves.
+struct RowTuning {
+  rocksdb::DBOptions db;
+  rocksdb::ColumnFamilyOptions family;
+};
+
+RowTuning TuneForRows(rocksdb::Env& env, uint64_t memory_bytes);
+
 }  // namespace stepwell::storage

@@ -29,6 +29,10 @@ class Disk final : public storage::Volume, private storage::Journal {
   uint64_t FreeBytes() const override { return memory_->FreeBytes(); }
   absl::Status health() const override { return health_; }
 
+  absl::StatusOr<std::unique_ptr<storage::RowStore>> NewRowStore(uint64_t memory_bytes) override {
+    return memory_->NewRowStore(memory_bytes);
+  }
+
   absl::Status SaveLabel(const stored::VolumeLabel& label) override {
     RETURN_IF_ERROR(health_);
     return memory_->SaveLabel(label);

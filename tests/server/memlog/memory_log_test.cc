@@ -87,7 +87,7 @@ TEST(MemoryLog, DefersABufferThatAReaderPins) {
   auto shard = std::make_unique<Shard>(workspace, absl::Hours(1));
   ASSERT_OK(shard->PrepareInstall(*list, 0));
   shard->Install(*list, zeros(), 0, 0);
-  PinnedTensors snapshot = shard->PinWithState(Pins::Holder::kServer);
+  PinnedTensors snapshot = shard->PinWithState(Holder::kServer);
   Drain(watch);
 
   v1::Hyperparameters sgd;

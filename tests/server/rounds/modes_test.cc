@@ -117,6 +117,18 @@ TEST_F(Elastic, AWorkerThatOutlivesTheOthersResumesTheirRun) {
   EXPECT_EQ(step(), 1);
 }
 
+TEST_F(Elastic, ARestoreDoesNotFinishTheJob) {
+  Join({"a", "b"});
+  Close("a");
+  coordinator_.EndSessions();
+  Restart();
+  Pass(0);
+  Pass(9);
+  EXPECT_FALSE(coordinator_.finished());
+  Pass(2);
+  EXPECT_TRUE(coordinator_.finished());
+}
+
 TEST_F(Elastic, EveryWorkerHasAWholeLeaseAfterARestart) {
   Join({"a", "b", "c"});
   Pass(100);
@@ -196,8 +208,10 @@ TEST_F(Async, ALatecomerNeedNotMakeUpForThePushesBeforeIt) {
   Join({"a"});
   for (int push = 0; push < 20; ++push) PushAll({"a"});
   Join({"b"});
-  PushAll({"b"});
+  PushAll({"a"});
   EXPECT_FALSE(coordinator_.IsHeldBack("a"));
+  PushAll({"a"});
+  EXPECT_TRUE(coordinator_.IsHeldBack("a"));
 }
 
 TEST_F(Async, ABufferIsNotLeftWaitingForWorkersThatCannotPush) {

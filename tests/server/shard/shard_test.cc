@@ -105,7 +105,7 @@ TEST(Bounded, AnIdleReaderLosesItsLease) {
 
 TEST(Bounded, AStepThatIsShortOfMemoryLetsTheSnapshotFinish) {
   Fixture fixture(/*spare=*/0, /*lease=*/-absl::Hours(1));
-  const PinnedTensors pinned = fixture.shard.PinWithState(Pins::Holder::kServer);
+  const PinnedTensors pinned = fixture.shard.PinWithState(Holder::kServer);
   std::jthread step([&] { fixture.Step(); });
   ExpectAll(pinned, 0);
   step.join();

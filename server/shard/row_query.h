@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "proto/payload.h"
+#include "server/shard/shard.h"
+#include "server/shard/staged_values.h"
+#include "storage/recorder.h"
+
+namespace stepwell::server {
+
+// A batch of rows for each batch of ids.
+using RowsOr = absl::StatusOr<std::vector<RowBatch>>;
+
+// The ids of one lookup, and how its answer is put together from the shards'. Not thread-safe.
+class RowQuery {
+ public:
+  // Asks each shard for its own ids.
+  using Ask = absl::FunctionRef<absl::StatusOr<std::vector<std::vector<RowBatch>>>(
+      const std::vector<std::vector<RowBatch>>& ids_by_shard)>;
+
+  // Takes in one frame.
+  absl::Status Add(const Slices& slices, Payload& data);
+
+  // The rows in `form`, in the order of the ids, ready to be sent. `ask` may be called several
+  // times.
+  absl::StatusOr<PinnedTensors> Answer(TensorListRef tensors, v1::Rows::Form form, size_t shards,
+                                       Workspace& workspace, Ask ask) const;
+
+ private:
+  std::vector<std::pair<std::string, std::vector<int64_t>>> runs_;  // Of ids, by table.
+  size_t ids_ = 0;
+};
+
+// One shard's answer from a record, which it reads to the end.
+RowsOr LookUpInRecord(storage::LoadedRecord record, std::span<const RowBatch> ids,
+                      v1::Rows::Form form, RowSpace& space);
+
+}  // namespace stepwell::server

@@ -1,0 +1,108 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/statusor.h"
+#include "server/tables/row_pages.h"
+#include "server/tables/row_pin.h"
+#include "server/tables/row_space.h"
+
+namespace stepwell::server {
+
+// Records of one width, by id. In memory it grows with them. On disk it is a write-back cache in
+// front of a row store.
+//
+// Rows are used in two halves, as tensors are. Hold does all that can fail or block, and changes no
+// row; after it, the records are plain memory. Not thread-safe.
+class RowMap {
+ public:
+  struct Options {
+    size_t width = 0;
+    bool on_disk = false;
+    uint64_t cache_bytes = 0;  // As in v1::Table.
+  };
+
+  enum class Intent : uint8_t {
+    kRead,
+    kWrite,
+    kLoad,  // To write rows that are known to be new.
+  };
+  static constexpr uint32_t kNoSlot = UINT32_MAX;
+
+  RowMap(RowSpace& space, const Options& options);
+  RowMap(const RowMap&) = delete;
+  RowMap& operator=(const RowMap&) = delete;
+  ~RowMap();
+
+  // The slot of each id, good until LetGo. An id that has no row gets a record that was never
+  // touched or, just for reading, maybe kNoSlot.
+  absl::StatusOr<std::vector<uint32_t>> Hold(std::span<const int64_t> ids, Intent intent);
+  void LetGo() { ++round_; }
+
+  // For slots that are held. Different ones may be used on different threads.
+  const RowPages& pages() const { return pages_; }
+  Record& operator[](uint32_t slot) const { return pages_[slot]; }
+
+  // The only way to change a record's step. kNeverTouched deletes the row.
+  void Touch(uint32_t slot, int64_t step);
+  // After a write: frees those of `slots` that are left without a row.
+  void Tidy(std::span<const uint32_t> slots);
+
+  // Looks at the next `count` rows, in an endless tour, and deletes those that are not live. Not
+  // while any is held.
+  absl::Status Sweep(size_t count, int64_t oldest);
+
+  // The live rows as they are now, in batches of `shape`. Not while any is held for writing.
+  std::shared_ptr<RowPin> Pin(const RowBatch::Shape& shape, int64_t oldest, Holder holder);
+  void RevokePinsIdleSince(absl::Time cutoff);
+
+  uint64_t size() const { return size_; }
+  uint64_t memory_bytes() const { return memory_.bytes(); }
+  uint64_t hits() const { return hits_; }
+  uint64_t misses() const { return misses_; }
+
+ private:
+  // What the cache knows of a slot.
+  struct Use {
+    uint32_t round = 0;  // It is held if this is `round_`.
+    uint8_t heat = 0;    // How many more times eviction passes it over.
+    bool taken = false;
+    bool stored = false;  // The store has a version of the row.
+  };
+
+  absl::Status Admit(std::span<const int64_t> ids, bool read_store);
+  absl::Status MakeRoom(size_t slots);
+  bool AddPage(bool beyond_cache);
+  absl::Status Evict(size_t slots);
+  absl::Status SweepStore(size_t count, int64_t oldest);
+  void Preserve(std::span<const uint32_t> slots);
+  void Free(uint32_t slot);
+
+  RowSpace& space_;
+  const Options options_;
+  MemoryBudget::Reservation memory_;
+  MemoryBudget::Reservation cache_share_;
+  RowSpace::Store store_;  // Made when first needed.
+
+  RowPages pages_;
+  absl::flat_hash_map<int64_t, uint32_t> slots_;
+  std::vector<Use> uses_;
+  std::vector<bool> dirty_;  // It differs from the store or, with none, is taken.
+  std::vector<uint32_t> free_;
+  std::vector<std::shared_ptr<RowPin>> pins_;
+
+  uint32_t round_ = 1;
+  size_t eviction_hand_ = 0;
+  size_t sweep_hand_ = 0;
+  uint64_t sweep_position_ = 0;
+  uint64_t size_ = 0;
+  uint64_t hits_ = 0;
+  uint64_t misses_ = 0;
+};
+
+}  // namespace stepwell::server

@@ -1,0 +1,139 @@
+#include "server/tables/row_pin.h"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "base/errors.h"
+#include "base/status_macros.h"
+
+namespace stepwell::server {
+namespace {
+
+// So much may be set aside even with no memory to spare, so that a reader who keeps up goes on.
+constexpr size_t kFreeSetAsideBytes = size_t{4} << 20;
+
+}  // namespace
+
+RowPin::RowPin(RowSpace& space, Source source, const RowBatch::Shape& shape, Holder holder)
+    : space_(space),
+      holder_(holder),
+      oldest_(source.oldest),
+      record_bytes_(source.pages.record_bytes()),
+      batch_rows_(shape.fitting()),
+      pages_(std::move(source.pages)),
+      owed_(std::move(source.owed)),
+      stored_(std::move(source.stored)),
+      has_store_(stored_ != nullptr),
+      writer_(space.device, shape) {}
+
+void RowPin::Preserve(std::span<const uint32_t> slots) {
+  const absl::MutexLock lock(&mu_);
+  for (const uint32_t slot : slots) {
+    if (slot >= owed_.size() || !owed_[slot]) continue;
+    const size_t block_bytes = batch_rows_ * record_bytes_;
+    if (set_aside_.empty() || set_aside_.back().records.size() == block_bytes) {
+      MemoryBudget::Reservation memory(space_.budget);
+      if (!space_.TryGrowIntoSpare(memory, block_bytes) && set_aside_bytes_ > kFreeSetAsideBytes) {
+        if (holder_ == Holder::kClient) ReleaseLocked();
+        mu_.Await(absl::Condition(this, &RowPin::Drained));
+        if (slot >= owed_.size() || !owed_[slot]) continue;
+      }
+      set_aside_.push_back({.memory = std::move(memory)});
+      set_aside_.back().records.reserve(block_bytes);
+      set_aside_bytes_ += block_bytes;
+    }
+    const std::span<const std::byte> record = pages_.bytes(slot);
+    std::vector<std::byte>& records = set_aside_.back().records;
+    records.insert(records.end(), record.begin(), record.end());
+    owed_[slot] = false;
+  }
+}
+
+void RowPin::RevokeIfIdleSince(absl::Time cutoff) {
+  const absl::MutexLock lock(&mu_);
+  if (holder_ == Holder::kClient && last_read_ < cutoff) ReleaseLocked();
+}
+
+bool RowPin::watching() const {
+  const absl::MutexLock lock(&mu_);
+  return !owed_.empty() || stored_ != nullptr;
+}
+
+void RowPin::Renew() {
+  const absl::MutexLock lock(&mu_);
+  last_read_ = absl::Now();
+}
+
+void RowPin::Release() {
+  const absl::MutexLock lock(&mu_);
+  ReleaseLocked();
+}
+
+void RowPin::ReleaseLocked() {
+  // One that is being read to its end has nothing left to lose.
+  released_ |= !owed_.empty() || !set_aside_.empty() || stored_ != nullptr;
+  pages_ = RowPages(pages_.width());
+  owed_.clear();
+  set_aside_.clear();
+  stored_.reset();
+}
+
+absl::Status RowPin::CheckHeld() const {
+  if (!released_) return absl::OkStatus();
+  return Unavailable("this read fell too far behind the training, and the rows that it held were ",
+                     "released; read again");
+}
+
+absl::StatusOr<bool> RowPin::ReadMemory(std::vector<RowBatch>& out) {
+  const absl::MutexLock lock(&mu_);
+  RETURN_IF_ERROR(CheckHeld());
+  if (!set_aside_.empty()) {
+    const std::span<const std::byte> records = set_aside_.front().records;
+    for (size_t first = 0; first < records.size(); first += record_bytes_) {
+      Emit(records.subspan(first, record_bytes_), /*from_store=*/false);
+    }
+    set_aside_.pop_front();
+    set_aside_bytes_ -= batch_rows_ * record_bytes_;
+  } else {
+    for (size_t taken = 0; taken < batch_rows_ && next_slot_ < owed_.size(); ++next_slot_) {
+      if (!owed_[next_slot_]) continue;
+      owed_[next_slot_] = false;
+      Emit(pages_.bytes(next_slot_), /*from_store=*/false);
+      ++taken;
+    }
+  }
+  writer_.Finish(out);
+  if (next_slot_ < owed_.size() || !set_aside_.empty()) return true;
+  owed_.clear();
+  pages_ = RowPages(pages_.width());
+  return false;
+}
+
+absl::StatusOr<bool> RowPin::ReadStore(std::vector<RowBatch>& out) {
+  absl::ReleasableMutexLock lock(&mu_);
+  RETURN_IF_ERROR(CheckHeld());
+  const std::shared_ptr<const storage::RowStore::View> stored = stored_;
+  lock.Release();
+  if (!stored) return false;
+
+  constexpr size_t kBatchesAtOnce = 4;  // A scan starts with a seek in every file.
+  ASSIGN_OR_RETURN(const bool more,
+                   stored->Scan(position_, kBatchesAtOnce * batch_rows_,
+                                [&](auto record) { Emit(record, /*from_store=*/true); }));
+  writer_.Finish(out);
+  const absl::MutexLock relock(&mu_);
+  if (!more) stored_.reset();
+  return more;
+}
+
+void RowPin::Emit(std::span<const std::byte> record, bool from_store) {
+  Record head{};
+  std::memcpy(&head, record.data(), sizeof(head));
+  if (has_store_ && !from_store) shadowed_.insert(head.id);
+  if (!head.IsLive(oldest_) || (from_store && shadowed_.contains(head.id))) return;
+  const std::span<float> floats = writer_.Append(head.id, head.touched);
+  std::memcpy(floats.data(), &record[sizeof(head)], floats.size_bytes());
+}
+
+}  // namespace stepwell::server

@@ -1,0 +1,94 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/time/clock.h"
+#include "server/tables/row_pages.h"
+#include "server/tables/row_space.h"
+
+namespace stepwell::server {
+
+// Who holds an old step.
+enum class Holder : uint8_t {
+  kClient,  // Has a lease, which can end: the reader then fails with Unavailable.
+  kServer,  // Is writing a snapshot or checkpoint, which a step will wait for if it must.
+};
+
+// The rows of a RowMap as they were at one step, for one reader, who gets each of them once.
+//
+// A step touches rows on nearly every page, so copying pages would copy the table. Instead the pin
+// knows which slots it still owes its reader. The map has it set those aside before it changes
+// them, and the reader takes what was set aside first, so little piles up.
+//
+// One thread may call Preserve while another reads.
+class RowPin {
+ public:
+  struct Source {
+    RowPages pages;
+    std::vector<bool> owed;                           // The slots that differ from `stored`.
+    std::unique_ptr<storage::RowStore::View> stored;  // May be null.
+    int64_t oldest = 0;                               // As in Record::IsLive.
+  };
+
+  RowPin(RowSpace& space, Source source, const RowBatch::Shape& shape, Holder holder);
+
+  // For the map.
+
+  // Before these slots change. Short of memory for their copies, it ends a client's lease, or
+  // blocks until the server's reader has taken the earlier ones.
+  void Preserve(std::span<const uint32_t> slots);
+  void RevokeIfIdleSince(absl::Time cutoff);
+  // Whether it has any more use for Preserve.
+  bool watching() const;
+
+  // For the reader. Each adds what it finds to `out`, and returns whether to call it again. All of
+  // memory comes before any of the store.
+  absl::StatusOr<bool> ReadMemory(std::vector<RowBatch>& out);
+  absl::StatusOr<bool> ReadStore(std::vector<RowBatch>& out);
+  // Says that the reader is busy elsewhere.
+  void Renew();
+  void Release();
+
+ private:
+  struct SetAside {
+    std::vector<std::byte> records;
+    MemoryBudget::Reservation memory;
+  };
+
+  bool Drained() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_) { return set_aside_.empty(); }
+  void ReleaseLocked() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  absl::Status CheckHeld() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  void Emit(std::span<const std::byte> record, bool from_store);
+
+  RowSpace& space_;
+  const Holder holder_;
+  const int64_t oldest_;
+  const size_t record_bytes_;
+  const size_t batch_rows_;
+
+  mutable absl::Mutex mu_;
+  RowPages pages_ ABSL_GUARDED_BY(mu_);
+  std::vector<bool> owed_ ABSL_GUARDED_BY(mu_);
+  size_t next_slot_ ABSL_GUARDED_BY(mu_) = 0;
+  std::deque<SetAside> set_aside_ ABSL_GUARDED_BY(mu_);
+  size_t set_aside_bytes_ ABSL_GUARDED_BY(mu_) = 0;
+  std::shared_ptr<const storage::RowStore::View> stored_ ABSL_GUARDED_BY(mu_);
+  absl::Time last_read_ ABSL_GUARDED_BY(mu_) = absl::Now();
+  bool released_ ABSL_GUARDED_BY(mu_) = false;
+
+  // The reader's own.
+  const bool has_store_;
+  RowBatchWriter writer_;
+  absl::flat_hash_set<int64_t> shadowed_;  // The ids that memory had, whatever the store says.
+  uint64_t position_ = 0;
+};
+
+}  // namespace stepwell::server

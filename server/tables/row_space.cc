@@ -1,0 +1,29 @@
+#include "server/tables/row_space.h"
+
+#include <algorithm>
+
+#include "base/check.h"
+#include "base/errors.h"
+#include "base/status_macros.h"
+#include "base/text.h"
+
+namespace stepwell::server {
+
+absl::StatusOr<RowSpace::Store> RowSpace::NewStore() {
+  STEPWELL_CHECK(volume_ != nullptr);
+  const uint64_t bytes = std::min(budget.limit() / 4, uint64_t{1} << 30);
+  const absl::MutexLock lock(&mu_);
+  Store store{.memory = store_memory_.lock()};
+  if (!store.memory) {
+    store.memory = std::make_shared<MemoryBudget::Reservation>(budget);
+    if (!store.memory->TryGrow(bytes)) {
+      return ResourceExhausted("tables on disk need ", FormatBytes(bytes), " of memory between ",
+                               "them, which is not free; raise --memory-limit, or delete a model");
+    }
+    store_memory_ = store.memory;
+  }
+  ASSIGN_OR_RETURN(store.rows, volume_->NewRowStore(bytes));
+  return store;
+}
+
+}  // namespace stepwell::server

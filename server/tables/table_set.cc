@@ -1,0 +1,155 @@
+#include "server/tables/table_set.h"
+
+#include <utility>
+
+#include "base/errors.h"
+#include "base/status_macros.h"
+#include "proto/tensors.h"
+
+namespace stepwell::server {
+namespace {
+
+class PinnedRows final : public ChunkSource {
+ public:
+  PinnedRows(std::unique_ptr<ChunkSource> chunks, std::vector<std::shared_ptr<RowPin>> pins)
+      : chunks_(std::move(chunks)), pins_(std::move(pins)), in_memory_(pins_), in_store_(pins_) {}
+  ~PinnedRows() override {
+    for (const std::shared_ptr<RowPin>& pin : pins_) pin->Release();
+  }
+
+  absl::StatusOr<BufferRef> Next() override {
+    RenewLeases();
+    return chunks_->Next();
+  }
+
+  absl::StatusOr<BufferRef> NextRows() override {
+    RenewLeases();
+    while (ready_.empty() && !in_store_.empty()) RETURN_IF_ERROR(ReadMore());
+    if (ready_.empty()) return BufferRef();
+    BufferRef rows = ready_.back().buffer();
+    ready_.pop_back();
+    return rows;
+  }
+
+ private:
+  void RenewLeases() {
+    if (absl::Now() < renewed_ + absl::Milliseconds(100)) return;
+    renewed_ = absl::Now();
+    for (const std::shared_ptr<RowPin>& pin : pins_) pin->Renew();
+  }
+
+  // Memory comes first, and every table's in turn, because there training has to make copies.
+  absl::Status ReadMore() {
+    const bool memory = !in_memory_.empty();
+    std::vector<std::shared_ptr<RowPin>>& pins = memory ? in_memory_ : in_store_;
+    turn_ = memory ? (turn_ + 1) % pins.size() : 0;
+    RowPin& pin = *pins[turn_];
+    ASSIGN_OR_RETURN(const bool more, memory ? pin.ReadMemory(ready_) : pin.ReadStore(ready_));
+    if (!more) pins.erase(pins.begin() + static_cast<ptrdiff_t>(turn_));
+    return absl::OkStatus();
+  }
+
+  const std::unique_ptr<ChunkSource> chunks_;
+  const std::vector<std::shared_ptr<RowPin>> pins_;
+  std::vector<std::shared_ptr<RowPin>> in_memory_;  // Those with more to read there.
+  std::vector<std::shared_ptr<RowPin>> in_store_;
+  size_t turn_ = 0;
+  std::vector<RowBatch> ready_;
+  absl::Time renewed_ = absl::InfinitePast();
+};
+
+}  // namespace
+
+void TableSet::Add(uint32_t index, const v1::Tensor& spec) {
+  tables_[index] = {Describe(spec), std::make_unique<Table>(space_, index, spec)};
+}
+
+absl::Status TableSet::OnTable(const RowBatch& batch, absl::FunctionRef<absl::Status(Table&)> act) {
+  const auto found = tables_.find(batch.shape().table);
+  if (found == tables_.end()) return StateLost("a batch of rows is for no table of the model");
+  return Annotate(act(*found->second.table), found->second.description);
+}
+
+absl::StatusOr<TableSet::Plan> TableSet::Prepare(std::span<const BufferRef> batches,
+                                                 Purpose purpose) {
+  std::vector<RowBatch> parsed;
+  std::map<uint32_t, size_t> rows_by_table;
+  for (const BufferRef& buffer : batches) {
+    ASSIGN_OR_RETURN(RowBatch batch, RowBatch::Parse(buffer));
+    rows_by_table[batch.shape().table] += batch.size();
+    parsed.push_back(std::move(batch));
+  }
+  Plan plan;
+  for (const RowBatch& batch : parsed) {
+    RETURN_IF_ERROR(OnTable(batch, [&](Table& table) {
+      if (const auto first = rows_by_table.extract(batch.shape().table)) {
+        RETURN_IF_ERROR(table.BeginChange(first.mapped(), now_));
+      }
+      ASSIGN_OR_RETURN(Table::Held held, purpose == Purpose::kStep ? table.HoldToStep(batch, now_)
+                                                                   : table.HoldToWrite(batch));
+      plan.push_back(std::move(held));
+      return absl::OkStatus();
+    }));
+  }
+  return plan;
+}
+
+void TableSet::Admit(Plan& plan) {
+  for (Table::Held& held : plan) TableOf(held).Admit(held, now_);
+}
+
+bool TableSet::Step(const Table::Held& held, Table::Stepper stepper) const {
+  return TableOf(held).Step(held, stepper);
+}
+
+void TableSet::Finish(const Plan& plan) {
+  for (const Table::Held& held : plan) TableOf(held).Tidy(held);
+}
+
+void TableSet::Write(const Plan& plan) {
+  for (const Table::Held& held : plan) TableOf(held).Write(held, now_);
+  Finish(plan);
+}
+
+absl::Status TableSet::Load(const RowBatch& batch) {
+  return OnTable(batch, [&](Table& table) {
+    RETURN_IF_ERROR(table.BeginChange(0, /*now=*/0));  // Nothing in a record has expired.
+    ASSIGN_OR_RETURN(const Table::Held held, table.HoldToWrite(batch, RowMap::Intent::kLoad));
+    table.Write(held, now_);
+    return absl::OkStatus();
+  });
+}
+
+absl::StatusOr<std::vector<RowBatch>> TableSet::LookUp(std::span<const RowBatch> ids,
+                                                       v1::Rows::Form form) {
+  std::vector<RowBatch> found;
+  for (const RowBatch& batch : ids) {
+    RETURN_IF_ERROR(OnTable(batch, [&](Table& table) {
+      ASSIGN_OR_RETURN(RowBatch rows, table.LookUp(batch.ids(), form, now_));
+      found.push_back(std::move(rows));
+      return absl::OkStatus();
+    }));
+  }
+  return found;
+}
+
+std::unique_ptr<ChunkSource> TableSet::PinAfter(std::unique_ptr<ChunkSource> chunks,
+                                                Holder holder) {
+  if (empty()) return chunks;
+  std::vector<std::shared_ptr<RowPin>> pins;
+  for (const auto& [index, entry] : tables_) entry.table->Pin(now_, holder, pins);
+  return std::make_unique<PinnedRows>(std::move(chunks), std::move(pins));
+}
+
+void TableSet::RevokePinsIdleSince(absl::Time cutoff) {
+  for (const auto& [index, entry] : tables_) entry.table->RevokePinsIdleSince(cutoff);
+}
+
+std::vector<v1::TableStatus> TableSet::Status() const {
+  std::vector<v1::TableStatus> statuses;
+  statuses.reserve(tables_.size());
+  for (const auto& [index, entry] : tables_) statuses.push_back(entry.table->Status());
+  return statuses;
+}
+
+}  // namespace stepwell::server
