@@ -16,7 +16,7 @@ namespace stepwell {
 inline namespace client {
 
 absl::Status SendImport(const Connection& connection, const v1::ImportRequest& request,
-                        ChunkSource& chunks, absl::Time deadline) {
+                        ChunkSource& chunks, RowStream& rows, absl::Time deadline) {
   const std::unique_ptr<Call> call = connection.Start("Import");
   RETURN_IF_ERROR(call->Write(request, deadline));
   v1::ImportRequest frame;
@@ -36,11 +36,21 @@ absl::Status SendImport(const Connection& connection, const v1::ImportRequest& r
       std::memcpy(call->Extend(chunk->size()).data(), chunk->bytes().data(), chunk->size());
     }
   }
+  while (true) {
+    ASSIGN_OR_RETURN(const std::optional<RowSpan> some, rows.ReadRows());
+    if (!some) break;
+    RETURN_IF_ERROR(WriteRowFrames(*some, frame, *call, deadline));
+  }
   RETURN_IF_ERROR(call->WriteLast(frame, deadline));
   v1::ImportResponse response;
   RETURN_IF_ERROR(call->Read(response, deadline));
   call->AwaitEnd(deadline);
   return absl::OkStatus();
+}
+
+void MoveToDevice(std::optional<DeviceKind> device, v1::ImportRequest& request) {
+  if (!device) return;
+  for (v1::Tensor& tensor : *request.mutable_tensors()) tensor.set_device(ToMessage(*device));
 }
 
 absl::StatusOr<ModelStatus> Client::Copy(const std::string& model, const Client& to,
@@ -53,6 +63,7 @@ absl::StatusOr<ModelStatus> Client::Copy(const std::string& model, const Client&
   pull.set_model(model);
   pull.set_checkpoint(options.checkpoint);
   pull.set_optimizer_state(true);
+  pull.set_rows(true);
   pull.set_job(true);
   v1::ImportRequest import;
   import.set_model(name);
@@ -64,8 +75,10 @@ absl::StatusOr<ModelStatus> Client::Copy(const std::string& model, const Client&
     ASSIGN_OR_RETURN(const auto download, Download::Start(*connection_, pull, device, wait));
     *import.mutable_job() = download->header().job();
     *import.mutable_tensors() = download->header().tensors();
+    MoveToDevice(options.device, import);
     wait.reason = "the copy to " + to.address();
-    const absl::Status status = SendImport(*to.connection_, import, *download, wait.deadline);
+    const absl::Status status =
+        SendImport(*to.connection_, import, *download, *download, wait.deadline);
     to.connection_->NoteFailure(status);
     return status == Timeout() ? status : Annotate(status, "copying to ", to.address());
   }));

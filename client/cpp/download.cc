@@ -22,6 +22,10 @@ absl::StatusOr<std::unique_ptr<Download>> Download::Start(const Connection& conn
   ASSIGN_OR_RETURN(download->header_, ReadHeader(*lead.call, lead.frame, wait));
 
   for (const v1::Tensor& tensor : download->header_.tensors()) {
+    if (IsTableSpec(tensor)) {
+      if (HasTableShape(tensor)) continue;
+      return BrokenProtocol(Describe(tensor), " has an impossible shape");
+    }
     const size_t cuts = connection.shards() == 1 ? 0 : connection.shards() + 1;
     if (!CheckedElementCount(tensor) || !HasSoundCuts(tensor) ||
         std::cmp_not_equal(tensor.cuts_size(), cuts) || !IsElementType(tensor.dtype())) {
@@ -36,12 +40,16 @@ absl::StatusOr<std::unique_ptr<Download>> Download::Start(const Connection& conn
   return download;
 }
 
-absl::StatusOr<BufferRef> Download::Next() {
+bool Download::SeekElement() {
   while (tensor_ < header_.tensors_size() && element_ == ElementCount(header_.tensors(tensor_))) {
     ++tensor_;
     element_ = 0;
   }
-  if (tensor_ == header_.tensors_size()) return absl::InternalError("read past the last chunk");
+  return tensor_ < header_.tensors_size();
+}
+
+absl::StatusOr<BufferRef> Download::Next() {
+  if (!SeekElement()) return absl::InternalError("read past the last chunk");
   const v1::Tensor& tensor = header_.tensors(tensor_);
   const auto& cuts = tensor.cuts();
   Source& source = sources_[cuts.empty() ? 0
@@ -61,6 +69,39 @@ absl::StatusOr<BufferRef> Download::Next() {
     element_ += count;
   }
   return chunk;
+}
+
+absl::StatusOr<std::optional<RowSpan>> Download::ReadRows() {
+  while (SeekElement()) RETURN_IF_ERROR(Next().status());
+  for (size_t ended = 0; ended < sources_.size(); turn_ = (turn_ + 1) % sources_.size()) {
+    Source& source = sources_[turn_];
+    while (source.next_slice < source.frame.slices_size()) {
+      const v1::Slice& slice = source.frame.slices(source.next_slice++);
+      if (slice.count() > 0) return DecodeRows(slice, source.call->payload());
+    }
+    if (source.frame.last()) {
+      ++ended;
+      continue;
+    }
+    ended = 0;
+    RETURN_IF_ERROR(source.call->Read(source.frame, wait_.deadline));
+    source.next_slice = 0;
+  }
+  return std::nullopt;
+}
+
+absl::StatusOr<RowSpan> Download::DecodeRows(const v1::Slice& slice, Payload& data) {
+  ASSIGN_OR_RETURN(RowSpan rows, decoder_.Decode(slice, data));
+  const int index = static_cast<int>(rows.index);
+  if (index < 0 || index >= header_.tensors_size() || !IsTableSpec(header_.tensors(index))) {
+    return BrokenProtocol("a slice of rows is of no known table");
+  }
+  const v1::Tensor& table = header_.tensors(index);
+  if ((rows.form == v1::Rows::FORM_RECORDS && rows.width == RecordWidth(table)) ||
+      (rows.form == v1::Rows::FORM_SIGHTINGS && rows.width == 1)) {
+    return rows;
+  }
+  return BrokenProtocol("rows of ", Describe(table), " have the wrong form or width");
 }
 
 absl::Status Download::NextSlice(Source& source) const {

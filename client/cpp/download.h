@@ -2,10 +2,12 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "client/cpp/connection.h"
+#include "client/cpp/row_frames.h"
 #include "stepwell/v1/service.pb.h"
 #include "tensor/chunks.h"
 
@@ -13,8 +15,8 @@ namespace stepwell {
 inline namespace client {
 
 // One whole step of a model as it streams in from all its shards: the chunks of the tensors in its
-// header, in order. It holds one frame for each shard.
-class Download final : public ChunkSource {
+// header, in order, and then any rows. It holds one frame for each shard.
+class Download final : public ChunkSource, public RowStream {
  public:
   // One attempt. `request` says nothing of what is held. `device` and `wait` must outlive it.
   static absl::StatusOr<std::unique_ptr<Download>> Start(const Connection& connection,
@@ -27,6 +29,9 @@ class Download final : public ChunkSource {
 
   absl::StatusOr<BufferRef> Next() override;
 
+  // Skips any chunks that are left. The shards take turns, so that none goes unread for long.
+  absl::StatusOr<std::optional<RowSpan>> ReadRows() override;
+
  private:
   struct Source {
     std::unique_ptr<Call> call;
@@ -35,8 +40,11 @@ class Download final : public ChunkSource {
     uint64_t unread = 0;  // Elements of the slice before that.
   };
 
+  // Moves on to the tensor that has the next element. False if there is none.
+  bool SeekElement();
   // Moves on to the slice that has the next element.
   absl::Status NextSlice(Source& source) const;
+  absl::StatusOr<RowSpan> DecodeRows(const v1::Slice& slice, Payload& data);
 
   Device& device_;
   Wait& wait_;
@@ -44,6 +52,8 @@ class Download final : public ChunkSource {
   std::vector<Source> sources_;  // By shard.
   int tensor_ = 0;
   uint64_t element_ = 0;
+  size_t turn_ = 0;  // The shard whose rows are next.
+  RowDecoder decoder_;
 };
 
 }  // namespace client

@@ -62,6 +62,20 @@ void SetKind(const RMSprop& from, v1::Optimizer& optimizer) {
   to.set_maximize(from.maximize);
 }
 
+void SetKind(const RowwiseAdagrad& from, v1::Optimizer& optimizer) {
+  v1::RowwiseAdagrad& to = *optimizer.mutable_rowwise_adagrad();
+  to.set_eps(from.eps);
+  to.set_initial_accumulator_value(from.initial_accumulator_value);
+}
+
+void SetKind(const FTRL& from, v1::Optimizer& optimizer) {
+  v1::Ftrl& to = *optimizer.mutable_ftrl();
+  to.set_l1(from.l1);
+  to.set_l2(from.l2);
+  to.set_beta(from.beta);
+  to.set_initial_accumulator_value(from.initial_accumulator_value);
+}
+
 void SetOptimizer(const Optimizer& from, v1::Optimizer& to) {
   std::visit(
       [&to](const auto& kind) {
@@ -93,6 +107,18 @@ absl::Status AddGroups(const std::vector<Group>& groups, v1::Hyperparameters& to
   return absl::OkStatus();
 }
 
+TableStatus DescribeTable(const v1::TableStatus& from) {
+  return {.name = from.name(),
+          .dim = from.dim(),
+          .device = from.device() == v1::DEVICE_DISK ? DeviceKind::kDisk : DeviceKind::kCpu,
+          .rows = from.rows(),
+          .bytes = from.bytes(),
+          .memory_bytes = from.memory_bytes(),
+          .cache_hits = from.cache_hits(),
+          .cache_misses = from.cache_misses(),
+          .shard_rows = {from.shard_rows().begin(), from.shard_rows().end()}};
+}
+
 ModelStatus DescribeModel(const v1::ModelStatus& from) {
   ModelStatus model = {.name = from.name(),
                        .run_id = from.run_id(),
@@ -109,7 +135,9 @@ ModelStatus DescribeModel(const v1::ModelStatus& from) {
                        .snapshot_step = from.snapshot_step(),
                        .journal_bytes = from.journal_bytes(),
                        .shard_bytes = {from.shard_bytes().begin(), from.shard_bytes().end()},
-                       .problem = from.problem()};
+                       .problem = from.problem(),
+                       .unloaded = from.unloaded()};
+  for (const v1::TableStatus& table : from.tables()) model.tables.push_back(DescribeTable(table));
   for (const v1::WorkerStatus& worker : from.workers()) {
     model.workers.push_back({.name = worker.name(),
                              .pushed = worker.pushed(),

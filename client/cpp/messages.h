@@ -29,6 +29,10 @@ std::optional<uint64_t> CheckedElementCount(const v1::Tensor& tensor);
 v1::DType GradientType(Wire wire);
 v1::DType ParameterType(Wire wire);
 
+inline v1::Device ToMessage(DeviceKind device) {
+  return device == DeviceKind::kDisk ? v1::DEVICE_DISK : v1::DEVICE_CPU;
+}
+
 absl::StatusOr<v1::Hyperparameters> ToMessage(const Optimizer& optimizer,
                                               const std::vector<Group>& groups,
                                               const std::optional<Clip>& clip);

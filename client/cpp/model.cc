@@ -9,9 +9,11 @@
 #include "base/text.h"
 #include "client/cpp/connection.h"
 #include "client/cpp/heartbeat.h"
+#include "client/cpp/lookups.h"
 #include "client/cpp/messages.h"
 #include "client/cpp/push.h"
 #include "client/cpp/replica.h"
+#include "client/cpp/row_writes.h"
 #include "client/cpp/seat.h"
 #include "client/cpp/step_streams.h"
 #include "stepwell/client.h"
@@ -21,8 +23,12 @@ inline namespace client {
 
 class Model::Impl {
  public:
-  Impl(std::shared_ptr<const Connection> connection, v1::OpenResponse::Opened seat, Wire wire)
-      : connection_(std::move(connection)), seat_(std::move(seat)), wire_(wire) {
+  Impl(std::shared_ptr<const Connection> connection, v1::OpenResponse::Opened seat,
+       const OpenOptions& options)
+      : connection_(std::move(connection)),
+        seat_(std::move(seat)),
+        wire_(options.wire),
+        device_(options.device) {
     if (seat_.has_cursor()) cursor_ = seat_.cursor();
     const v1::Mode& mode = seat_.mode();
     const double lease = mode.has_elastic() ? mode.elastic().lease() : mode.asynchronous().lease();
@@ -65,7 +71,7 @@ class Model::Impl {
                       Wait& wait) {
     v1::UploadRequest request;
     *request.mutable_session() = seat_.session();
-    const auto values = ListNewTensors(params, buffers, *request.mutable_tensors());
+    const auto values = ListNewTensors(params, buffers, {}, device_, *request.mutable_tensors());
     if (!values.ok()) return Blame(values.status());
 
     return NoteFencing(connection_->Retry(wait, [&]() -> absl::Status {
@@ -80,8 +86,27 @@ class Model::Impl {
     }));
   }
 
+  absl::StatusOr<NamedFloats> Lookup(const std::vector<NamedIds>& tables, Wait& wait) {
+    absl::StatusOr<NamedFloats> found = lookups_.Find(tables, wait);
+    RETURN_IF_ERROR(NoteFencing(found.status()));
+    return found;
+  }
+
+  absl::StatusOr<RowRecords> GetRows(const std::string& table, std::span<const int64_t> ids,
+                                     Wait& wait) {
+    absl::StatusOr<RowRecords> found = lookups_.FindRecords(replica_, table, ids, wait);
+    RETURN_IF_ERROR(NoteFencing(found.status()));
+    return found;
+  }
+
+  absl::Status WriteRows(const absl::StatusOr<RowSpan>& rows, Wait& wait) {
+    if (!rows.ok()) return Blame(rows.status());
+    return NoteFencing(WriteRowsInCalls(*connection_, seat_.session(), *rows, wait));
+  }
+
   absl::Status Close(const Wait& wait) {
     streams_.Drop();
+    lookups_.Drop();
     v1::CloseRequest request;
     *request.mutable_session() = seat_.session();
     v1::CloseResponse response;
@@ -123,6 +148,7 @@ class Model::Impl {
       final_ = status;
       heartbeat_.reset();
       streams_.Drop();
+      lookups_.Drop();
     }
     return status;
   }
@@ -136,6 +162,7 @@ class Model::Impl {
   const std::shared_ptr<const Connection> connection_;
   const v1::OpenResponse::Opened seat_;
   const Wire wire_;
+  const DeviceKind device_;
 
   Replica replica_;
   std::optional<std::string> cursor_;
@@ -145,6 +172,7 @@ class Model::Impl {
   absl::Status final_;
   bool closed_ = false;
   StepStreams streams_{*connection_, seat_.session()};
+  Lookups lookups_{*connection_, seat_.session(), ParameterType(wire_)};
   std::optional<Heartbeat> heartbeat_;  // Outside Sync.
 };
 
@@ -152,7 +180,7 @@ absl::StatusOr<Model> Client::Open(const std::string& model, const std::vector<T
                                    const OpenOptions& options) const {
   Wait wait = connection_->StartWait();
   ASSIGN_OR_RETURN(auto seat, TakeSeat(*connection_, model, params, options, wait));
-  Model opened(std::make_unique<Model::Impl>(connection_, std::move(seat), options.wire));
+  Model opened(std::make_unique<Model::Impl>(connection_, std::move(seat), options));
   RETURN_IF_ERROR(opened.impl_->Pull(wait));
   if (opened.resumed()) {
     absl::FPrintF(stderr, "resumed %s at step %d\n", model, opened.global_step());
@@ -188,6 +216,39 @@ absl::Status Model::Add(const std::vector<Tensor>& params, const std::vector<Ten
   ASSIGN_OR_RETURN(Wait wait, impl_->Begin());
   RETURN_IF_ERROR(impl_->Upload(params, buffers, wait));
   return impl_->Pull(wait);
+}
+
+absl::StatusOr<std::vector<float>> Model::Lookup(const std::string& table,
+                                                 std::span<const int64_t> ids) {
+  ASSIGN_OR_RETURN(NamedFloats found, Lookup({NamedIds{table, ids}}));
+  return std::move(found[table]);
+}
+
+absl::StatusOr<NamedFloats> Model::Lookup(const std::vector<NamedIds>& tables) {
+  ASSIGN_OR_RETURN(Wait wait, impl_->Begin());
+  return impl_->Lookup(tables, wait);
+}
+
+absl::StatusOr<RowRecords> Model::GetRows(const std::string& table, std::span<const int64_t> ids) {
+  ASSIGN_OR_RETURN(Wait wait, impl_->Begin());
+  return impl_->GetRows(table, ids, wait);
+}
+
+absl::Status Model::LoadRows(const std::string& table, std::span<const int64_t> ids,
+                             std::span<const float> values) {
+  ASSIGN_OR_RETURN(Wait wait, impl_->Begin());
+  return impl_->WriteRows(RowsOfValues(impl_->replica(), table, ids, values), wait);
+}
+
+absl::Status Model::DeleteRows(const std::string& table, std::span<const int64_t> ids) {
+  ASSIGN_OR_RETURN(Wait wait, impl_->Begin());
+  return impl_->WriteRows(RowsOfIds(impl_->replica(), table, ids), wait);
+}
+
+absl::Status Model::PutRows(const std::string& table, const RowRecords& records) {
+  ASSIGN_OR_RETURN(Wait wait, impl_->Begin());
+  std::vector<float> joined;
+  return impl_->WriteRows(RowsOfRecords(impl_->replica(), table, records, joined), wait);
 }
 
 absl::Status Model::Close() {

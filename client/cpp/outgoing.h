@@ -10,6 +10,7 @@
 
 #include "absl/status/statusor.h"
 #include "client/cpp/call.h"
+#include "stepwell/tables.h"
 #include "stepwell/tensors.h"
 #include "stepwell/v1/tensor.pb.h"
 #include "tensor/dtype.h"
@@ -43,6 +44,7 @@ struct Outgoing {
 // InvalidArgument if a tensor's values do not fill its shape, or are of the wrong type.
 absl::StatusOr<std::vector<Outgoing>> ListNewTensors(const std::vector<Tensor>& params,
                                                      const std::vector<Tensor>& buffers,
+                                                     const Tables& tables, DeviceKind device,
                                                      Repeated<v1::Tensor>& list);
 
 // Owns values that have to outlive the user's call.

@@ -6,6 +6,7 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "client/cpp/messages.h"
+#include "client/cpp/row_writes.h"
 #include "proto/tensors.h"
 
 namespace stepwell {
@@ -20,6 +21,9 @@ absl::StatusOr<uint32_t> Match(const NamedValues& sent, v1::Role role, const Rep
                            "; check the name, or add the tensor first");
   }
   const v1::Tensor& tensor = replica.tensor(*index);
+  if (IsTableSpec(tensor)) {
+    return InvalidArgument("table ", Quoted(sent.name), " takes Rows{ids, grads}, as a gradient");
+  }
   if (tensor.role() != role) {
     return InvalidArgument(Describe(tensor), role == v1::ROLE_PARAMETER
                                                  ? " takes no gradient; send it among the buffers"
@@ -34,6 +38,22 @@ absl::StatusOr<uint32_t> Match(const NamedValues& sent, v1::Role role, const Rep
                            CountOf(sent.values), " values; send ", ElementCount(tensor));
   }
   return *index;
+}
+
+absl::StatusOr<RowSpan> MatchRows(const NamedValues& sent, v1::Role role, const Replica& replica) {
+  const auto* const grads = std::get_if<std::span<const float>>(&sent.values);
+  if (role != v1::ROLE_PARAMETER || grads == nullptr) {
+    return InvalidArgument("the rows of ", Quoted(sent.name), " must be floats, and be sent among ",
+                           "the gradients");
+  }
+  return RowsOfValues(replica, sent.name, *sent.values.ids, *grads);
+}
+
+template <typename T>
+void OwnSpan(std::span<const T>& elements, std::vector<ValuesCopy>& copies) {
+  Values values = elements;
+  copies.emplace_back(values);
+  elements = std::get<std::span<const T>>(values);
 }
 
 absl::StatusOr<v1::Push> NewHeader(const StepOptions& options,
@@ -56,6 +76,10 @@ absl::StatusOr<v1::Push> NewHeader(const StepOptions& options,
 void Push::OwnValues() {
   if (!copies.empty()) return;
   for (Outgoing& tensor : tensors) copies.emplace_back(tensor.values);
+  for (RowSpan& table : rows) {
+    OwnSpan(table.ids, copies);
+    OwnSpan(table.floats, copies);
+  }
 }
 
 absl::StatusOr<Push> NewPush(const std::vector<NamedValues>& gradients, const StepOptions& options,
@@ -64,10 +88,15 @@ absl::StatusOr<Push> NewPush(const std::vector<NamedValues>& gradients, const St
   Push push;
   ASSIGN_OR_RETURN(push.header, NewHeader(options, hyperparameters));
   push.tensors.reserve(gradients.size() + options.buffers.size());
-  std::vector<bool> seen(replica.shapes().size());
+  std::vector<bool> seen(replica.size());
   for (const auto& [list, role] :
        {std::pair(&gradients, v1::ROLE_PARAMETER), std::pair(&options.buffers, v1::ROLE_BUFFER)}) {
     for (const NamedValues& sent : *list) {
+      if (sent.values.ids) {
+        ASSIGN_OR_RETURN(push.rows.emplace_back(), MatchRows(sent, role, replica));
+        push.rows.back().wire = ParameterType(wire);
+        continue;
+      }
       ASSIGN_OR_RETURN(const uint32_t index, Match(sent, role, replica));
       if (seen[index]) {
         return InvalidArgument(Describe(replica.tensor(index)), " is listed twice; send it once");

@@ -5,6 +5,7 @@
 #include "absl/status/statusor.h"
 #include "client/cpp/outgoing.h"
 #include "client/cpp/replica.h"
+#include "client/cpp/row_frames.h"
 #include "stepwell/model.h"
 #include "stepwell/v1/service.pb.h"
 
@@ -18,6 +19,7 @@ struct Push {
 
   v1::Push header;
   std::vector<Outgoing> tensors;
+  std::vector<RowSpan> rows;  // For the lead alone.
   std::vector<ValuesCopy> copies;
 };
 

@@ -4,6 +4,7 @@
 
 #include "base/status_macros.h"
 #include "client/cpp/connection.h"
+#include "client/cpp/lookups.h"
 #include "client/cpp/messages.h"
 #include "client/cpp/replica.h"
 #include "stepwell/client.h"
@@ -16,13 +17,15 @@ struct Reader::Impl {
   // What every pull has in common.
   v1::PullRequest request;
   Replica replica;
+  Lookups lookups;
 };
 
 absl::StatusOr<Reader> Client::Read(const std::string& model, const ReadOptions& options) const {
   RETURN_IF_ERROR(CheckName("model", model));
   RETURN_IF_ERROR(CheckName("checkpoint", options.checkpoint));
-  auto impl = std::make_unique<Reader::Impl>();
-  impl->connection = connection_;
+  auto impl = std::make_unique<Reader::Impl>(Reader::Impl{
+      .connection = connection_,
+      .lookups = Lookups(*connection_, model, options.checkpoint, ParameterType(options.wire))});
   impl->request.set_model(model);
   impl->request.set_checkpoint(options.checkpoint);
   impl->request.set_wait(options.wait);
@@ -44,6 +47,22 @@ absl::Status Reader::Pull(const PullOptions& options) {
   if (options.after) request.set_after(*options.after);
   Wait wait = impl_->connection->StartWait();
   return impl_->replica.Pull(*impl_->connection, std::move(request), wait);
+}
+
+absl::StatusOr<std::vector<float>> Reader::Lookup(const std::string& table,
+                                                  std::span<const int64_t> ids) {
+  ASSIGN_OR_RETURN(NamedFloats found, Lookup({NamedIds{table, ids}}));
+  return std::move(found[table]);
+}
+
+absl::StatusOr<NamedFloats> Reader::Lookup(const std::vector<NamedIds>& tables) {
+  Wait wait = impl_->connection->StartWait();
+  return impl_->lookups.Find(tables, wait);
+}
+
+absl::StatusOr<RowRecords> Reader::GetRows(const std::string& table, std::span<const int64_t> ids) {
+  Wait wait = impl_->connection->StartWait();
+  return impl_->lookups.FindRecords(impl_->replica, table, ids, wait);
 }
 
 const ParamViews& Reader::params() const { return impl_->replica.params(); }

@@ -12,6 +12,7 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "client/cpp/messages.h"
+#include "client/cpp/row_frames.h"
 #include "proto/read_elements.h"
 #include "proto/tensors.h"
 
@@ -23,6 +24,7 @@ namespace {
 constexpr size_t kAlignment = 64;
 
 bool CanHold(const v1::Tensor& tensor) {
+  if (IsTableSpec(tensor)) return tensor.dtype() == v1::DTYPE_F32 && HasTableShape(tensor);
   if (tensor.role() == v1::ROLE_PARAMETER) return tensor.dtype() == v1::DTYPE_F32;
   return tensor.role() == v1::ROLE_BUFFER &&
          (tensor.dtype() == v1::DTYPE_F32 || tensor.dtype() == v1::DTYPE_I64);
@@ -109,6 +111,18 @@ std::optional<uint32_t> Replica::Find(const std::string& name) const {
   return found->second;
 }
 
+absl::StatusOr<uint32_t> Replica::FindTable(const std::string& name) const {
+  const std::optional<uint32_t> index = Find(name);
+  if (!index) {
+    return InvalidArgument("the model has no table ", Quoted(name),
+                           "; check the name, or add the table first");
+  }
+  if (!IsTableSpec(tensor(*index))) {
+    return InvalidArgument(Describe(tensor(*index)), " is not a table, and has no rows");
+  }
+  return *index;
+}
+
 absl::Status Replica::Begin(const v1::Update::Header& header) {
   const v1::Version& next = header.version();
   if (held_ && next.generation() != held_->generation()) held_.reset();
@@ -178,6 +192,7 @@ void Replica::RebuildViews() {
   for (uint32_t index = 0; index < entries_.size(); ++index) {
     const auto& [tensor, count, memory, received] = entries_[index];
     positions_[tensor.name()] = index;
+    if (IsTableSpec(tensor)) continue;
     shapes_[tensor.name()].assign(tensor.shape().begin(), tensor.shape().end());
     const std::span floats(reinterpret_cast<const float*>(memory.get()), count);
     if (tensor.role() == v1::ROLE_PARAMETER) {
@@ -196,7 +211,9 @@ void Replica::RebuildViews() {
   };
   std::erase_if(params_, [&](const auto& view) { return lacks(view.first, v1::ROLE_PARAMETER); });
   std::erase_if(buffers_, [&](const auto& view) { return lacks(view.first, v1::ROLE_BUFFER); });
-  std::erase_if(shapes_, [&](const auto& shape) { return !Find(shape.first); });
+  std::erase_if(shapes_, [&](const auto& shape) {
+    return lacks(shape.first, v1::ROLE_PARAMETER) && lacks(shape.first, v1::ROLE_BUFFER);
+  });
 }
 
 absl::Status Replica::Store(size_t shard, const v1::Slice& slice, Payload& data) {

@@ -52,6 +52,9 @@ class Replica {
 
   // A tensor's position in the model's list.
   std::optional<uint32_t> Find(const std::string& name) const;
+  // InvalidArgument if the model has no such table.
+  absl::StatusOr<uint32_t> FindTable(const std::string& name) const;
+  size_t size() const { return entries_.size(); }
   const v1::Tensor& tensor(uint32_t index) const { return entries_[index].tensor; }
 
   const ParamViews& params() const { return params_; }

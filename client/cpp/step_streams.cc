@@ -25,6 +25,7 @@ void StepStreams::Drop() {
 absl::StatusOr<v1::Outcome> StepStreams::Converse(const Push& push, Replica& replica, Wait& wait) {
   if (streams_.size() == 1) {
     RETURN_IF_ERROR(WriteValues(0, push.tensors, wait.deadline));
+    RETURN_IF_ERROR(WriteRows(push, wait.deadline));
   } else {
     RETURN_IF_ERROR(connection_.OnEachShard(
         wait, [&](size_t shard) { return StagePart(shard, push, replica, wait.deadline); }));
@@ -62,6 +63,15 @@ absl::Status StepStreams::WriteValues(size_t shard, std::span<const Outgoing> va
   return WriteLeadingFrames(values, frame, *call, deadline);
 }
 
+// Follows the lead's values, and leaves the last frame as they do.
+absl::Status StepStreams::WriteRows(const Push& push, absl::Time deadline) {
+  Stream& lead = streams_.front();
+  for (const RowSpan& rows : push.rows) {
+    RETURN_IF_ERROR(WriteRowFrames(rows, lead.frame, *lead.call, deadline));
+  }
+  return absl::OkStatus();
+}
+
 absl::Status StepStreams::StagePart(size_t shard, const Push& push, const Replica& replica,
                                     absl::Time deadline) {
   std::vector<Outgoing> parts = push.tensors;
@@ -76,6 +86,7 @@ absl::Status StepStreams::StagePart(size_t shard, const Push& push, const Replic
                each.values);
   }
   RETURN_IF_ERROR(WriteValues(shard, parts, deadline));
+  if (shard == 0) RETURN_IF_ERROR(WriteRows(push, deadline));
 
   auto& [call, frame] = streams_[shard];
   if (shard > 0) {

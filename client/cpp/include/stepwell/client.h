@@ -26,6 +26,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -38,6 +39,7 @@
 #include "stepwell/reader.h"
 #include "stepwell/schedules.h"
 #include "stepwell/status.h"
+#include "stepwell/tables.h"
 #include "stepwell/tensors.h"
 
 namespace stepwell {
@@ -74,6 +76,8 @@ struct CopyOptions {
   std::string name;
   // Copies this checkpoint, and not the live model.
   std::string checkpoint;
+  // Where the copy's tensors and tables are kept. Default: where the model's are.
+  std::optional<DeviceKind> device;
 };
 
 // A connection to a server, or to all of a cluster.
@@ -109,9 +113,9 @@ class Client {
   // handles get RolledBack.
   absl::StatusOr<Restored> Restore(const std::string& model, const std::string& name) const;
 
-  // Streams one step of a model, with optimizer state and cursors, to another server or cluster of
-  // any size, and describes the copy. Training goes on meanwhile. The copy appears whole or not at
-  // all, and has no checkpoints.
+  // Streams one step of a model, with tables, optimizer state and cursors, to another server or
+  // cluster of any size, and describes the copy. Training goes on meanwhile. The copy appears whole
+  // or not at all, and has no checkpoints.
   absl::StatusOr<ModelStatus> Copy(const std::string& model, const Client& to,
                                    const CopyOptions& options = {}) const;
 

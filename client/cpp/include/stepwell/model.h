@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -12,6 +13,7 @@
 #include "stepwell/modes.h"
 #include "stepwell/optimizers.h"
 #include "stepwell/schedules.h"
+#include "stepwell/tables.h"
 #include "stepwell/tensors.h"
 
 namespace stepwell {
@@ -34,11 +36,15 @@ struct OpenOptions {
   std::string run_id;
   // Multiplies every learning rate, by the global step. A step may then give no `lr`.
   std::optional<Schedule> schedule;
+  // A model of tables alone needs no `optimizer` if each has its own.
+  Tables tables;
+  // Where the server keeps the tensors that this handle creates, and by default its tables.
+  DeviceKind device = DeviceKind::kCpu;
 };
 
 // All of these are for one step only.
 struct StepOptions {
-  // The learning rate of every parameter that `groups` does not name.
+  // The learning rate of every parameter and table that `groups` does not name.
   std::optional<double> lr;
   // Replaces the options of the parameters that it names.
   std::vector<Group> groups;
@@ -88,8 +94,8 @@ class Model {
   // until its lease runs out. See Close.
   ~Model();
 
-  // Pushes gradients for any of the parameters, waits for the round, and refreshes the views. The
-  // values are read in place, and are the caller's again on return.
+  // Pushes gradients for any of the parameters and tables, waits for the round, and refreshes the
+  // views. The values are read in place, and are the caller's again on return.
   absl::StatusOr<Reply> Step(const std::vector<NamedValues>& gradients,
                              const StepOptions& options = {});
 
@@ -101,6 +107,25 @@ class Model {
 
   // Grows the model. A tensor that it has already keeps its value, so every worker may add it.
   absl::Status Add(const std::vector<Tensor>& params, const std::vector<Tensor>& buffers = {});
+
+  // A row for each id, one after another. It creates no rows, and is of the server's latest step.
+  absl::StatusOr<std::vector<float>> Lookup(const std::string& table, std::span<const int64_t> ids);
+  // The same for several tables, all at one step.
+  absl::StatusOr<NamedFloats> Lookup(const std::vector<NamedIds>& tables);
+
+  // Rows with their optimizer state, always as float32.
+  absl::StatusOr<RowRecords> GetRows(const std::string& table, std::span<const int64_t> ids);
+
+  // These three change rows outside any step, as durably as one. Each 8 MiB or so is written whole
+  // or not at all, so after a failure repeat the call.
+
+  // Sets rows, and gives them new optimizer state.
+  absl::Status LoadRows(const std::string& table, std::span<const int64_t> ids,
+                        std::span<const float> values);
+  // Returns rows to their first values, and frees their room.
+  absl::Status DeleteRows(const std::string& table, std::span<const int64_t> ids);
+  // Sets rows as GetRows gave them.
+  absl::Status PutRows(const std::string& table, const RowRecords& records);
 
   // Says that this worker has finished, so that rounds stop waiting for it. The views stay
   // readable, closing again does nothing, and every other call fails.

@@ -1,4 +1,4 @@
-// Optimizers and clipping. Names, formulas and defaults are torch.optim's.
+// Optimizers and clipping. Names, formulas and defaults are torch.optim's, where it has them.
 
 #pragma once
 
@@ -58,10 +58,27 @@ struct RMSprop {
   bool maximize = false;
 };
 
-// A model keeps one kind for life. Its options may change with every step.
-using Optimizer = std::variant<SGD, Adam, AdamW, Adagrad, RMSprop>;
+// Adagrad for tables alone, with one accumulator for each row.
+struct RowwiseAdagrad {
+  double lr = 0.01;
+  double initial_accumulator_value = 0;
+  double eps = 1e-10;
+};
 
-// Parameters with options of their own, for the same kind of optimizer as the model's.
+// FTRL-Proximal, whose L1 penalty makes values exactly zero.
+struct FTRL {
+  double lr = 1e-3;
+  double l1 = 0;
+  double l2 = 0;
+  double beta = 0;
+  double initial_accumulator_value = 0.1;
+};
+
+// A model keeps one kind for life. Its options may change with every step.
+using Optimizer = std::variant<SGD, Adam, AdamW, Adagrad, RMSprop, RowwiseAdagrad, FTRL>;
+
+// Parameters with options of their own, for the same kind of optimizer as the model's. A group of
+// tables alone may have any kind.
 struct Group {
   std::vector<std::string> params;
   Optimizer optimizer;

@@ -3,9 +3,13 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
+#include <vector>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "stepwell/tables.h"
 #include "stepwell/tensors.h"
 
 namespace stepwell {
@@ -33,6 +37,15 @@ class Reader {
 
   // Refreshes the views. After a failure they may mix two steps, until a Pull succeeds.
   absl::Status Pull(const PullOptions& options = {});
+
+  // A row for each id, one after another. It creates no rows, and is of the server's latest step,
+  // which may be later than the views'.
+  absl::StatusOr<std::vector<float>> Lookup(const std::string& table, std::span<const int64_t> ids);
+  // The same for several tables, all at one step.
+  absl::StatusOr<NamedFloats> Lookup(const std::vector<NamedIds>& tables);
+
+  // Rows with their optimizer state, always as float32.
+  absl::StatusOr<RowRecords> GetRows(const std::string& table, std::span<const int64_t> ids);
 
   // Refreshed in place. A view stays valid for the life of the reader, unless a new generation
   // lacks the tensor or gives it another size or type.

@@ -24,13 +24,30 @@ struct WorkerStatus {
   bool lapsed = false;
 };
 
+// Over all shards.
+struct TableStatus {
+  std::string name;
+  uint32_t dim = 0;
+  DeviceKind device = DeviceKind::kCpu;
+  // Those that take room, which for a while includes some that have expired.
+  uint64_t rows = 0;
+  // Their size with their optimizer state, and the memory that the table holds.
+  uint64_t bytes = 0;
+  uint64_t memory_bytes = 0;
+  // On disk, since the model was loaded: the rows that were found in the cache, and not.
+  uint64_t cache_hits = 0;
+  uint64_t cache_misses = 0;
+  // In a cluster, `rows` for each shard.
+  std::vector<uint64_t> shard_rows;
+};
+
 struct ModelStatus {
   std::string name;
   std::string run_id;
   uint64_t generation = 0;
   uint64_t global_step = 0;
   Mode mode;
-  // "sgd", "adam", "adamw", "adagrad" or "rmsprop".
+  // "sgd", "adam", "adamw", "adagrad", "rmsprop", "rowwise_adagrad" or "ftrl".
   std::string optimizer;
   uint32_t tensors = 0;
   // The number of elements in all parameters.
@@ -51,6 +68,9 @@ struct ModelStatus {
   std::string problem;
   // Its staleness is the most of any contributor.
   std::optional<Reply> last_step;
+  std::vector<TableStatus> tables;
+  // It was idle, and has left memory to make room. Its next call brings it back.
+  bool unloaded = false;
 };
 
 // One server of a cluster. Its figures are 0 if it did not answer.

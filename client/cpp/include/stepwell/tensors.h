@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <optional>
 #include <span>
 #include <string>
 #include <variant>
@@ -27,10 +28,28 @@ struct Tensor {
   Values values;
 };
 
-// The gradient of a parameter, or the new value of a buffer: {"w", gw}.
+// Gradients for some rows of a table, borrowed: the table's dim of them for each id in turn.
+struct Rows {
+  std::span<const int64_t> ids;
+  std::span<const float> grads;
+};
+
+// Values, which have ids if they were made from Rows.
+struct ValuesOrRows : Values {
+  using Values::Values;
+  // NOLINTNEXTLINE(google-explicit-constructor)
+  ValuesOrRows(const Values& values) : Values(values) {}
+  // NOLINTNEXTLINE(google-explicit-constructor)
+  ValuesOrRows(const Rows& rows) : Values(rows.grads), ids(rows.ids) {}
+
+  std::optional<std::span<const int64_t>> ids;
+};
+
+// The gradient of a parameter or of a table's rows, or the new value of a buffer: {"w", gw},
+// {"users", Rows{ids, grads}}.
 struct NamedValues {
   std::string name;
-  Values values;
+  ValuesOrRows values;
 };
 
 // Read-only views of a handle's own copy of a model, by name.
@@ -43,7 +62,7 @@ enum class Wire : uint8_t {
   kF32,
   kBF16,
   kF16,
-  kInt8,  // Gradients in blocks of 256 with a scale each, and parameters as kBF16.
+  kInt8,  // Gradients in blocks of 256 with a scale each, and parameters and rows as kBF16.
 };
 
 }  // namespace client

@@ -1,0 +1,102 @@
+#include "client/cpp/row_writes.h"
+
+#include <algorithm>
+#include <memory>
+#include <utility>
+
+#include "base/errors.h"
+#include "base/status_macros.h"
+#include "base/text.h"
+
+namespace stepwell {
+inline namespace client {
+namespace {
+
+// A call holds up the model's steps while it commits.
+constexpr size_t kWriteCallBytes = size_t{8} << 20;
+
+absl::Status CheckRowCount(const std::string& table, size_t ids, size_t width, size_t given,
+                           const std::string& what) {
+  if (given == ids * width) return absl::OkStatus();
+  return InvalidArgument("table ", Quoted(table), " was sent ", ids, " ids and ", given, " ", what,
+                         "; send ", width, " for each id");
+}
+
+absl::Status TryWriteRows(Call& call, const v1::Session& session, const RowSpan& rows,
+                          absl::Time deadline) {
+  v1::WriteRowsRequest frame;
+  *frame.mutable_session() = session;
+  RETURN_IF_ERROR(WriteRowFrames(rows, frame, call, deadline));
+  RETURN_IF_ERROR(call.WriteLast(frame, deadline));
+  v1::WriteRowsResponse response;
+  RETURN_IF_ERROR(call.Read(response, deadline));
+  call.AwaitEnd(deadline);
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<RowSpan> RowsOfIds(const Replica& replica, const std::string& table,
+                                  std::span<const int64_t> ids) {
+  ASSIGN_OR_RETURN(const uint32_t index, replica.FindTable(table));
+  return RowSpan{.index = index, .form = v1::Rows::FORM_IDS, .ids = ids};
+}
+
+absl::StatusOr<RowSpan> RowsOfValues(const Replica& replica, const std::string& table,
+                                     std::span<const int64_t> ids, std::span<const float> values) {
+  ASSIGN_OR_RETURN(const uint32_t index, replica.FindTable(table));
+  const uint32_t dim = DimOf(replica.tensor(index));
+  RETURN_IF_ERROR(CheckRowCount(table, ids.size(), dim, values.size(), "values"));
+  return RowSpan{.index = index, .width = dim, .ids = ids, .floats = values};
+}
+
+absl::StatusOr<RowSpan> RowsOfRecords(const Replica& replica, const std::string& table,
+                                      const RowRecords& records, std::vector<float>& joined) {
+  ASSIGN_OR_RETURN(RowSpan rows, RowsOfValues(replica, table, records.ids, records.values));
+  const size_t count = records.ids.size();
+  RETURN_IF_ERROR(CheckRowCount(table, count, 1, records.steps.size(), "steps"));
+
+  const v1::Tensor& spec = replica.tensor(rows.index);
+  std::vector<std::pair<const float*, size_t>> columns = {{records.values.data(), rows.width}};
+  for (const v1::Table::Slot& slot : spec.table().slots()) {
+    const auto state = records.state.find(slot.name());
+    if (state == records.state.end()) {
+      return InvalidArgument("table ", Quoted(table), " has the state ", Quoted(slot.name()),
+                             ", and the records lack it");
+    }
+    RETURN_IF_ERROR(CheckRowCount(table, count, slot.width(), state->second.size(),
+                                  "values of " + Quoted(slot.name())));
+    columns.emplace_back(state->second.data(), slot.width());
+  }
+  if (records.state.size() >= columns.size()) {
+    return InvalidArgument("the records have state that table ", Quoted(table), " does not");
+  }
+
+  rows.width = RecordWidth(spec);
+  joined.clear();
+  joined.reserve(count * rows.width);
+  for (size_t row = 0; row < count; ++row) {
+    for (const auto& [floats, width] : columns) {
+      joined.insert(joined.end(), floats + row * width, floats + (row + 1) * width);
+    }
+  }
+  rows.form = v1::Rows::FORM_RECORDS;
+  rows.steps = records.steps;
+  rows.floats = joined;
+  return rows;
+}
+
+absl::Status WriteRowsInCalls(const Connection& connection, const v1::Session& session,
+                              const RowSpan& rows, Wait& wait) {
+  const size_t most = std::max<size_t>(kWriteCallBytes / rows.RowBytes(), 1);
+  for (size_t done = 0; done < rows.ids.size(); done += most) {
+    const RowSpan part = rows.Part(done, std::min(most, rows.ids.size() - done));
+    RETURN_IF_ERROR(connection.Retry(wait, [&] {
+      return TryWriteRows(*connection.Start("WriteRows"), session, part, wait.deadline);
+    }));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace client
+}  // namespace stepwell
