@@ -66,9 +66,10 @@ Output Copy(const Client& client, const Arguments& arguments) {
     if (!own.empty()) options.*file = own;
   }
   ASSIGN_OR_RETURN(const Client to, Client::Connect(arguments.destination, options));
-  ASSIGN_OR_RETURN(const ModelStatus copy,
-                   client.Copy(arguments.model, to,
-                               {.name = arguments.new_name, .checkpoint = arguments.checkpoint}));
+  ASSIGN_OR_RETURN(const ModelStatus copy, client.Copy(arguments.model, to,
+                                                       {.name = arguments.new_name,
+                                                        .checkpoint = arguments.checkpoint,
+                                                        .device = arguments.device}));
   const size_t shards = copy.shard_bytes.size();
   return absl::StrCat("copied step ", copy.global_step, " of ", Quoted(arguments.model), " to ",
                       Quoted(copy.name), " at ", to.address(),

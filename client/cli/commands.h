@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -20,6 +21,7 @@ struct Arguments {
   std::string file;
   std::string state_file;
   storage::Precision precision = storage::Precision::kFull;
+  std::optional<DeviceKind> device;
   bool weights_only = false;
   bool json = false;
   bool yes = false;

@@ -35,9 +35,9 @@ absl::StatusOr<std::filesystem::path> Resolve(const std::filesystem::path& given
 
 // Writes `target` to `path`, in the format of its own name.
 absl::Status Write(const Target& target, const std::filesystem::path& path, ChunkSource& chunks,
-                   storage::Precision precision) {
+                   storage::Precision precision, const storage::TableSpool* tables = nullptr) {
   ASSIGN_OR_RETURN(const storage::FileFormat format, storage::FormatForName(target.path));
-  return Annotate(storage::FileRecorder(path.parent_path(), format)
+  return Annotate(storage::FileRecorder(path.parent_path(), format, tables)
                       .Record(path.filename(), target.manifest, chunks, precision),
                   "in ", Quoted(path.parent_path()));
 }
@@ -60,13 +60,38 @@ class ThenSource final : public ChunkSource {
   absl::FunctionRef<absl::Status()> then_;
 };
 
-// The state follows the values in the stream, and the server will not hold its step for as long as
-// a file can take to write. So the state is written first, while the values wait in their spool.
-// It takes its name last, so that a failure leaves an earlier pair of files as it was.
-absl::Status WriteAll(const Target& main, const Target& state, ChunkSource& chunks,
-                      storage::Precision precision) {
+// The model's file lists its tables where the server's list does.
+absl::Status SpoolRows(RowStream& source, const stored::Manifest& manifest,
+                       storage::TableSpool& tables) {
+  while (true) {
+    ASSIGN_OR_RETURN(const std::optional<RowSpan> rows, source.ReadRows());
+    if (!rows) return absl::OkStatus();
+    const int index = static_cast<int>(rows->index);
+    if (index >= manifest.tensors_size() || !IsTableSpec(manifest.tensors(index))) {
+      return BrokenProtocol("a table is listed after optimizer state");
+    }
+    const std::string& name = manifest.tensors(index).name();
+    RETURN_IF_ERROR(Annotate(tables.Add(name, rows->form, rows->ids, rows->steps, rows->floats),
+                             "table ", Quoted(name)));
+  }
+}
+
+// The state and the rows follow the values in the stream, and the server will not hold its step for
+// as long as a file can take to write. So the rows are spooled and the state is written first,
+// while the values wait in their spool. The state takes its name last, so that a failure leaves an
+// earlier pair of files as it was.
+absl::Status WriteAll(const Target& main, const Target& state, Progress& download,
+                      const Arguments& arguments) {
+  const storage::Precision precision = arguments.precision;
   ASSIGN_OR_RETURN(const std::filesystem::path main_path, Resolve(main.path));
-  if (state.path.empty()) return Write(main, main_path, chunks, precision);
+  storage::TableSpool tables(main_path.parent_path(), main.manifest, !arguments.weights_only,
+                             precision);
+  const auto spool_rows = [&] { return SpoolRows(download, main.manifest, tables); };
+  const size_t all = TotalChunks(main.manifest) + TotalChunks(state.manifest);
+  if (all == 0) RETURN_IF_ERROR(spool_rows());
+  ThenSource chunks(download, all, spool_rows);
+  if (state.path.empty()) return Write(main, main_path, chunks, precision, &tables);
+
   ASSIGN_OR_RETURN(const std::filesystem::path state_path, Resolve(state.path));
   if (state_path == main_path) return InvalidArgument("--optimizer-state needs a file of its own");
   ASSIGN_OR_RETURN(const std::filesystem::path partial, Resolve(state_path.native() + ".partial"));
@@ -76,7 +101,7 @@ absl::Status WriteAll(const Target& main, const Target& state, ChunkSource& chun
   if (count == 0) RETURN_IF_ERROR(write_state());
   ThenSource values(chunks, count, write_state);
   std::error_code error;
-  if (absl::Status written = Write(main, main_path, values, precision); !written.ok()) {
+  if (absl::Status written = Write(main, main_path, values, precision, &tables); !written.ok()) {
     std::filesystem::remove(partial, error);
     return written;
   }
@@ -92,13 +117,16 @@ std::pair<Target, Target> PlanFiles(const v1::Update::Header& header, const Argu
                                     bool burn) {
   Target main{.path = arguments.file};
   Target state{.path = arguments.state_file};
-  if (state.path.empty() && burn && std::ranges::any_of(header.tensors(), IsState)) {
+  if (state.path.empty() && burn && !arguments.weights_only &&
+      std::ranges::any_of(header.tensors(), IsState)) {
     state.path = CompanionOf(main.path);
   }
   for (v1::Tensor tensor : header.tensors()) {
+    if (IsState(tensor) && arguments.weights_only) continue;
     tensor.clear_cuts();
-    // A count is right only beside its state.
-    if (!IsState(tensor) && (arguments.weights_only || !state.path.empty())) tensor.clear_steps();
+    // A count is right only beside its state, which for a table is in the model's file.
+    const bool apart = !state.path.empty() && !IsState(tensor) && !IsTableSpec(tensor);
+    if (arguments.weights_only || apart) tensor.clear_steps();
     Target& home = IsState(tensor) && !state.path.empty() ? state : main;
     *home.manifest.add_tensors() = std::move(tensor);
   }
@@ -109,6 +137,24 @@ std::pair<Target, Target> PlanFiles(const v1::Update::Header& header, const Argu
   }
   state.manifest.mutable_job()->set_step(header.version().step());
   return {std::move(main), std::move(state)};
+}
+
+// Rows bring all the state with them, which the weights of a model without tables can do without.
+absl::StatusOr<std::unique_ptr<Download>> StartExport(const Connection& connection,
+                                                      v1::PullRequest& request, Device& device,
+                                                      Wait& wait) {
+  ASSIGN_OR_RETURN(auto download, Download::Start(connection, request, device, wait));
+  if (request.rows() || std::ranges::none_of(download->header().tensors(), IsTableSpec))
+    return download;
+  download.reset();
+  request.set_rows(true);
+  return Download::Start(connection, request, device, wait);
+}
+
+bool HasState(const stored::Manifest& manifest) {
+  return std::ranges::any_of(manifest.tensors(), [](const v1::Tensor& tensor) {
+    return IsState(tensor) || !tensor.table().slots().empty();
+  });
 }
 
 }  // namespace
@@ -125,6 +171,7 @@ Output Export(const Client& client, const Arguments& arguments) {
   request.set_model(arguments.model);
   request.set_checkpoint(arguments.checkpoint);
   request.set_optimizer_state(!arguments.weights_only);
+  request.set_rows(!arguments.weights_only);
   request.set_job(true);
 
   CpuDevice device;
@@ -132,17 +179,19 @@ Output Export(const Client& client, const Arguments& arguments) {
   std::pair<Target, Target> files;
   absl::Status written;  // Only the server's failures are worth another try.
   RETURN_IF_ERROR(connection->Retry(wait, [&]() -> absl::Status {
-    ASSIGN_OR_RETURN(const auto download, Download::Start(*connection, request, device, wait));
+    ASSIGN_OR_RETURN(const auto download, StartExport(*connection, request, device, wait));
     files = PlanFiles(download->header(), arguments, format != storage::FileFormat::kSafetensors);
-    Progress chunks(*download, "exporting", ValueBytes(download->header().tensors()));
-    written = WriteAll(files.first, files.second, chunks, arguments.precision);
+    Progress chunks(*download, *download, "exporting", ValueBytes(download->header().tensors()));
+    written = WriteAll(files.first, files.second, chunks, arguments);
     return chunks.failure();
   }));
   RETURN_IF_ERROR(written);
 
   const auto& [main, state] = files;
-  WarnIfHalfState((state.path.empty() ? main : state).manifest,
-                  arguments.precision == storage::Precision::kHalf);
+  if (arguments.precision == storage::Precision::kHalf && !arguments.weights_only &&
+      (HasState(main.manifest) || HasState(state.manifest))) {
+    WarnOfHalfState();
+  }
   return absl::StrCat(
       "exported step ", state.manifest.job().step(), " of ", Quoted(arguments.model), " to ",
       Quoted(main.path),

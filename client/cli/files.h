@@ -21,6 +21,8 @@ Output Inspect(const Arguments& arguments);
 // What they share.
 
 using storage::IsState;
+// Whether any of the tables has its optimizer's state.
+bool HasRowState(const std::vector<storage::TableColumns>& tables);
 size_t TotalChunks(const stored::Manifest& manifest);
 uint64_t ValueBytes(const google::protobuf::RepeatedPtrField<v1::Tensor>& tensors);
 
@@ -28,6 +30,6 @@ uint64_t ValueBytes(const google::protobuf::RepeatedPtrField<v1::Tensor>& tensor
 std::filesystem::path CompanionOf(const std::filesystem::path& module);
 
 void Warn(const std::string& message);
-void WarnIfHalfState(const stored::Manifest& manifest, bool half);
+void WarnOfHalfState();
 
 }  // namespace stepwell::cli

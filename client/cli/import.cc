@@ -6,6 +6,7 @@
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
+#include "client/cli/file_rows.h"
 #include "client/cli/files.h"
 #include "client/cli/progress.h"
 #include "client/cpp/copy.h"
@@ -18,7 +19,8 @@
 namespace stepwell::cli {
 namespace {
 
-absl::StatusOr<storage::LoadedRecord> LoadFile(const std::filesystem::path& path, Device& device) {
+absl::StatusOr<storage::LoadedRecord> LoadFile(const std::filesystem::path& path, Device& device,
+                                               std::vector<storage::TableColumns>& tables) {
   std::error_code ignored;
   if (!std::filesystem::exists(path, ignored)) return NotFound("there is no file ", Quoted(path));
   if (std::filesystem::is_directory(path, ignored)) {
@@ -27,7 +29,7 @@ absl::StatusOr<storage::LoadedRecord> LoadFile(const std::filesystem::path& path
   }
   // A recorder reads every format, whichever it writes.
   return storage::FileRecorder(path.parent_path(), storage::FileFormat::kSafetensors)
-      .Load(path.filename(), device);
+      .LoadWithTables(path.filename(), device, tables);
 }
 
 // Only a file that Stepwell wrote says which step it is of.
@@ -67,7 +69,7 @@ absl::Status JoinState(const stored::Manifest& state, stored::Manifest& module) 
 class Files final : public ChunkSource {
  public:
   absl::Status Load(const Arguments& arguments, Device& device) {
-    ASSIGN_OR_RETURN(main_, LoadFile(arguments.file, device));
+    ASSIGN_OR_RETURN(main_, LoadFile(arguments.file, device, tables_));
     const auto& tensors = main_.manifest.tensors();
     if (!tensors.empty() && std::ranges::all_of(tensors, IsState)) {
       return InvalidArgument(Quoted(arguments.file), " holds only an optimizer's state; import ",
@@ -75,12 +77,14 @@ class Files final : public ChunkSource {
     }
     main_chunks_ = TotalChunks(main_.manifest);
     if (arguments.state_file.empty()) return absl::OkStatus();
-    ASSIGN_OR_RETURN(state_, LoadFile(arguments.state_file, device));
+    std::vector<storage::TableColumns> refused_below;
+    ASSIGN_OR_RETURN(state_, LoadFile(arguments.state_file, device, refused_below));
     return Annotate(JoinState(state_.manifest, main_.manifest), "cannot use ",
                     Quoted(arguments.state_file));
   }
 
   const stored::Manifest& manifest() const { return main_.manifest; }
+  const std::vector<storage::TableColumns>& tables() const { return tables_; }
 
   absl::StatusOr<BufferRef> Next() override {
     if (main_chunks_ == 0 && state_.chunks) return state_.chunks->Next();
@@ -90,7 +94,13 @@ class Files final : public ChunkSource {
 
   void WarnOfLosses(const Arguments& arguments) const {
     const stored::Manifest& with_state = (state_.chunks ? state_ : main_).manifest;
-    WarnIfHalfState(with_state, with_state.metadata().float_type() == v1::DTYPE_F16);
+    const auto is_half = [](const stored::Manifest& file) {
+      return file.metadata().float_type() == v1::DTYPE_F16;
+    };
+    if ((is_half(with_state) && std::ranges::any_of(with_state.tensors(), IsState)) ||
+        (is_half(manifest()) && HasRowState(tables_))) {
+      WarnOfHalfState();
+    }
     if (manifest().metadata().float_type() == v1::DTYPE_F64 && !IsExport(manifest())) {
       Warn("the file has float64 values, and the server holds them as float32");
     }
@@ -107,6 +117,7 @@ class Files final : public ChunkSource {
  private:
   storage::LoadedRecord main_;
   storage::LoadedRecord state_;
+  std::vector<storage::TableColumns> tables_;
   size_t main_chunks_ = 0;  // That are left.
 };
 
@@ -134,8 +145,10 @@ Output Import(const Client& client, const Arguments& arguments) {
     if (!read.ok()) return absl::OkStatus();
     *request.mutable_job() = files.manifest().job();
     *request.mutable_tensors() = files.manifest().tensors();
-    Progress chunks(files, "importing", ValueBytes(request.tensors()));
-    const absl::Status sent = SendImport(*connection, request, chunks, wait.deadline);
+    MoveToDevice(arguments.device, request);
+    FileRows rows(files.manifest(), files.tables());
+    Progress chunks(files, rows, "importing", ValueBytes(request.tensors()) + rows.bytes());
+    const absl::Status sent = SendImport(*connection, request, chunks, chunks, wait.deadline);
     read = chunks.failure();
     return read.ok() ? sent : absl::OkStatus();
   }));
@@ -143,9 +156,11 @@ Output Import(const Client& client, const Arguments& arguments) {
 
   files.WarnOfLosses(arguments);
   const size_t slots = std::ranges::count_if(request.tensors(), IsState);
-  return absl::StrCat("imported ", request.tensors_size() - slots, " tensors",
-                      slots > 0 ? " with optimizer state" : "", " as ", Quoted(arguments.model),
-                      ", at step ", request.job().step(), "\n");
+  const size_t tables = files.tables().size();
+  return absl::StrCat("imported ", request.tensors_size() - slots - tables, " tensors",
+                      tables > 0 ? absl::StrCat(" and ", tables, " tables") : "",
+                      slots > 0 || HasRowState(files.tables()) ? " with optimizer state" : "",
+                      " as ", Quoted(arguments.model), ", at step ", request.job().step(), "\n");
 }
 
 }  // namespace stepwell::cli

@@ -15,6 +15,34 @@
 
 namespace stepwell::cli {
 
+namespace {
+
+// Lists a file's tables, and returns the text that stands for that.
+std::string ListTables(const storage::FileRecord& record, nlohmann::ordered_json& list) {
+  std::vector<Row> rows = {{"TABLE", "DIM", "DEVICE", "ROWS", "OPTIMIZER"}};
+  for (const storage::TableColumns& columns : record.tables) {
+    const v1::Tensor& spec = record.manifest.tensors(static_cast<int>(columns.index));
+    const char* const device =
+        DeviceWord(spec.device() == v1::DEVICE_DISK ? DeviceKind::kDisk : DeviceKind::kCpu);
+    list.push_back({{"name", spec.name()},
+                    {"dim", spec.shape(1)},
+                    {"device", device},
+                    {"rows", columns.rows.rows()},
+                    {"sightings", columns.sightings.rows()},
+                    {"optimizer", spec.table().optimizer()}});
+    rows.push_back({spec.name(), std::to_string(spec.shape(1)), device,
+                    WithCommas(columns.rows.rows()), spec.table().optimizer()});
+  }
+  return record.tables.empty() ? "" : "\n" + Align(rows);
+}
+
+}  // namespace
+
+bool HasRowState(const std::vector<storage::TableColumns>& tables) {
+  return std::ranges::any_of(tables,
+                             [](const auto& table) { return table.rows.floats.size() > 1; });
+}
+
 size_t TotalChunks(const stored::Manifest& manifest) {
   size_t count = 0;
   for (const v1::Tensor& tensor : manifest.tensors()) count += ChunkCount(ElementCount(tensor));
@@ -38,8 +66,7 @@ std::filesystem::path CompanionOf(const std::filesystem::path& module) {
 
 void Warn(const std::string& message) { std::cerr << "stepwell: warning: " << message << '\n'; }
 
-void WarnIfHalfState(const stored::Manifest& manifest, bool half) {
-  if (!half || std::ranges::none_of(manifest.tensors(), IsState)) return;
+void WarnOfHalfState() {
   Warn(
       "half precision damages optimizer state: small values of Adam's second moment become 0, and "
       "the next steps too large; use full precision, or only the weights");
@@ -62,14 +89,15 @@ Output Inspect(const Arguments& arguments) {
     bytes += tensor.bytes();
   }
   const char* const format = FormatName(contents->format);
-  const bool has_state = std::ranges::any_of(record->manifest.tensors(), IsState);
+  const bool has_state =
+      std::ranges::any_of(record->manifest.tensors(), IsState) || HasRowState(record->tables);
+  nlohmann::ordered_json tables = nlohmann::json::array();
+  const std::string tables_text = ListTables(*record, tables);
   const uint64_t step = record->manifest.job().step();
   if (arguments.json) {
-    const nlohmann::ordered_json all = {{"format", format},
-                                        {"bytes", bytes},
-                                        {"global_step", step},
-                                        {"optimizer_state", has_state},
-                                        {"tensors", tensors}};
+    const nlohmann::ordered_json all = {{"format", format},    {"bytes", bytes},
+                                        {"global_step", step}, {"optimizer_state", has_state},
+                                        {"tables", tables},    {"tensors", tensors}};
     return all.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";
   }
   std::vector<Row> facts = {
@@ -77,7 +105,7 @@ Output Inspect(const Arguments& arguments) {
       {"tensors", absl::StrCat(tensors.size(), " (", FormatBytes(bytes), ")")},
       {"optimizer state", has_state ? "yes" : "no"}};
   if (step > 0) facts.push_back({"step", std::to_string(step)});
-  return Align(facts) + (tensors.empty() ? "" : "\n" + Align(rows));
+  return Align(facts) + tables_text + (tensors.empty() ? "" : "\n" + Align(rows));
 }
 
 }  // namespace stepwell::cli

@@ -5,6 +5,7 @@
 #include <variant>
 
 #include "absl/time/time.h"
+#include "client/cli/tables.h"
 
 namespace stepwell::cli {
 namespace {
@@ -68,7 +69,21 @@ Json ToJson(const ShardStatus& shard) {
           {"disk_free_bytes", shard.disk_free_bytes}};
 }
 
+Json ToJson(const TableStatus& table) {
+  return {{"name", table.name},
+          {"dim", table.dim},
+          {"device", DeviceWord(table.device)},
+          {"rows", table.rows},
+          {"bytes", table.bytes},
+          {"memory_bytes", table.memory_bytes},
+          {"cache_hits", table.cache_hits},
+          {"cache_misses", table.cache_misses},
+          {"shard_rows", table.shard_rows}};
+}
+
 Json ToJson(const ModelStatus& model) {
+  Json tables = Json::array();
+  for (const TableStatus& table : model.tables) tables.push_back(ToJson(table));
   Json workers = Json::array();
   for (const WorkerStatus& worker : model.workers) workers.push_back(ToJson(worker));
   return {{"name", model.name},
@@ -87,6 +102,8 @@ Json ToJson(const ModelStatus& model) {
           {"journal_bytes", model.journal_bytes},
           {"shard_bytes", model.shard_bytes},
           {"problem", model.problem},
+          {"unloaded", model.unloaded},
+          {"tables", tables},
           {"last_step", model.last_step ? ToJson(*model.last_step) : Json()},
           {"workers", workers}};
 }

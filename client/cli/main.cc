@@ -33,6 +33,17 @@ int Fail(int exit_code, const std::string& message) {
   return exit_code;
 }
 
+void DeclareDevice(CLI::App& command, Arguments& arguments) {
+  command
+      .add_option_function<std::string>(
+          "--device",
+          [&arguments](const std::string& name) {
+            arguments.device = name == "disk" ? DeviceKind::kDisk : DeviceKind::kCpu;
+          },
+          "Where the server keeps the tensors and tables (default: where they were)")
+      ->check(CLI::IsMember({"cpu", "disk"}));
+}
+
 void DeclareFiles(CLI::App& exporting, CLI::App& importing, CLI::App& inspecting,
                   Arguments& arguments) {
   exporting
@@ -64,6 +75,7 @@ void DeclareFiles(CLI::App& exporting, CLI::App& importing, CLI::App& inspecting
   importing
       .add_option("--optimizer-state", arguments.state_file, "A file with the optimizer's state")
       ->type_name("FILE");
+  DeclareDevice(importing, arguments);
 
   inspecting.add_option("FILE", arguments.file, "Any file that import reads")->required();
   inspecting.add_flag("--json", arguments.json, "Print JSON");
@@ -147,6 +159,7 @@ void Declare(CLI::App& app, Invocation& invocation) {
   copy->add_option("--as", arguments.new_name, "The name of the copy")->type_name("MODEL");
   copy->add_option("--checkpoint", arguments.checkpoint, "Copy this, and not the live model")
       ->type_name("NAME");
+  DeclareDevice(*copy, arguments);
 
   CLI::App* exporting = add("export", "Write one step of a model to a file", Export);
   CLI::App* importing = add("import", "Create a model from a file", Import);

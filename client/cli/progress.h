@@ -1,30 +1,37 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "absl/time/time.h"
+#include "client/cpp/row_frames.h"
 #include "tensor/chunks.h"
 
 namespace stepwell::cli {
 
-// Passes chunks on, and draws a bar on standard error if that is a terminal, until it is destroyed.
-class Progress final : public ChunkSource {
+// Passes chunks and rows on, and draws a bar on standard error if that is a terminal, until it is
+// destroyed.
+class Progress final : public ChunkSource, public RowStream {
  public:
-  Progress(ChunkSource& source, const char* verb, uint64_t total_bytes);
+  // More than `total_bytes` may come, as a server does not say how many rows it will send.
+  Progress(ChunkSource& source, RowStream& rows, const char* verb, uint64_t total_bytes);
   Progress(const Progress&) = delete;
   Progress& operator=(const Progress&) = delete;
   ~Progress() override;
 
   absl::StatusOr<BufferRef> Next() override;
+  absl::StatusOr<std::optional<RowSpan>> ReadRows() override;
 
   // Of the source, as against whoever takes its chunks.
   const absl::Status& failure() const { return failure_; }
 
  private:
+  void Count(uint64_t bytes);
   void Draw();
 
   ChunkSource& source_;
+  RowStream& rows_;
   const char* const verb_;
   const uint64_t total_bytes_;
   const bool shown_;

@@ -1,6 +1,7 @@
 #include "client/cli/tables.h"
 
 #include <algorithm>
+#include <span>
 #include <variant>
 
 #include "absl/strings/str_cat.h"
@@ -56,6 +57,7 @@ std::string StateOf(const ModelStatus& model) {
   if (!model.problem.empty()) return model.problem;
   std::string state = model.finished ? "finished" : "running";
   if (!model.waiting_for.empty()) state = "waiting for " + model.waiting_for;
+  if (model.unloaded) state += " (unloaded)";
   return model.diverged ? state + " (diverged)" : state;
 }
 
@@ -82,6 +84,24 @@ std::string ShardTable(const std::vector<ShardStatus>& shards, const std::vector
       row.insert(row.begin() + 2, FormatBytes(index < held.size() ? held[index] : 0));
   }
   return "\n" + Align(rows);
+}
+
+// The embedding tables of `models`, under the model's name if `qualified`. Starts with a blank
+// line, if there are any.
+std::string EmbeddingTables(std::span<const ModelStatus> models, bool qualified) {
+  std::vector<Row> rows = {{"TABLE", "DIM", "DEVICE", "ROWS", "SIZE", "MEMORY", "CACHE HITS"}};
+  if (qualified) rows[0].insert(rows[0].begin(), "MODEL");
+  for (const ModelStatus& model : models) {
+    for (const TableStatus& table : model.tables) {
+      const double reads = table.cache_hits + table.cache_misses;
+      Row& row = rows.emplace_back(
+          Row{table.name, std::to_string(table.dim), DeviceWord(table.device),
+              WithCommas(table.rows), FormatBytes(table.bytes), FormatBytes(table.memory_bytes),
+              reads > 0 ? absl::StrFormat("%.1f%%", 100.0 * table.cache_hits / reads) : "-"});
+      if (qualified) row.insert(row.begin(), model.name);
+    }
+  }
+  return rows.size() > 1 ? "\n" + Align(rows) : "";
 }
 
 }  // namespace
@@ -131,7 +151,7 @@ std::string ServerTable(const std::string& address, const ServerStatus& server) 
                       WithCommas(model.parameters), FormatBytes(model.memory_bytes),
                       StateOf(model)});
   }
-  return servers + "\n" + Align(models);
+  return servers + "\n" + Align(models) + EmbeddingTables(server.models, true);
 }
 
 std::string ModelTable(const ModelStatus& model, const std::vector<ShardStatus>& shards) {
@@ -161,7 +181,8 @@ std::string ModelTable(const ModelStatus& model, const std::vector<ShardStatus>&
       facts.push_back({name, absl::StrFormat("%g", value)});
     }
   }
-  std::string summary = Align(facts) + ShardTable(shards, model.shard_bytes);
+  std::string summary =
+      Align(facts) + EmbeddingTables({&model, 1}, false) + ShardTable(shards, model.shard_bytes);
   if (model.workers.empty()) return summary;
 
   std::vector<Row> workers = {{"WORKER", "STEP", "STATE"}};

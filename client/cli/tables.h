@@ -26,4 +26,8 @@ std::string ModelTable(const ModelStatus& model, const std::vector<ShardStatus>&
 
 std::string CheckpointTable(const std::vector<CheckpointInfo>& checkpoints);
 
+inline const char* DeviceWord(DeviceKind device) {
+  return device == DeviceKind::kDisk ? "disk" : "cpu";
+}
+
 }  // namespace stepwell::cli

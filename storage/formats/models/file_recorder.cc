@@ -51,6 +51,11 @@ class FileRecorder::Writer final : public ItemWriter {
 
   absl::Status Commit(const stored::Manifest& manifest) override {
     FileRecord record{.manifest = manifest};
+    if (recorder_.tables_ != nullptr) record.tables = recorder_.tables_->tables();
+    const auto tables = std::ranges::count(manifest.tensors(), v1::ROLE_TABLE, &v1::Tensor::role);
+    if (tables != std::ssize(record.tables)) {
+      return InvalidArgument("a file takes the rows of tables only from a spool");
+    }
     uint64_t offset = 0;
     for (const v1::Tensor& spec : manifest.tensors()) {
       if (!spec.cuts().empty()) return InvalidArgument("a file holds only whole tensors");
@@ -99,8 +104,16 @@ class FileRecorder::Reader final : public ItemReader {
   std::vector<std::byte> item_;
 };
 
-FileRecorder::FileRecorder(std::filesystem::path folder, FileFormat format)
-    : folder_(folder.empty() ? "." : std::move(folder)), format_(format) {}
+FileRecorder::FileRecorder(std::filesystem::path folder, FileFormat format,
+                           const TableSpool* tables)
+    : folder_(folder.empty() ? "." : std::move(folder)), format_(format), tables_(tables) {}
+
+absl::StatusOr<LoadedRecord> FileRecorder::LoadWithTables(const std::string& key, Device& device,
+                                                          std::vector<TableColumns>& tables) {
+  FileRecorder loader(folder_, format_);  // One of its own, as other threads may be using this.
+  loader.loaded_tables_ = &tables;
+  return loader.Load(key, device);
+}
 
 absl::StatusOr<std::unique_ptr<Recorder::ItemWriter>> FileRecorder::SaveItems(
     const std::string& key) {
@@ -111,8 +124,9 @@ absl::StatusOr<std::unique_ptr<Recorder::ItemWriter>> FileRecorder::SaveItems(
 
 absl::StatusOr<std::unique_ptr<Recorder::ItemReader>> FileRecorder::LoadItems(
     const std::string& key) {
-  ASSIGN_OR_RETURN(const Contents contents, ReadContents(folder_ / FileNameOf(key)));
-  ASSIGN_OR_RETURN(FileRecord record, ToRecord(contents));
+  ASSIGN_OR_RETURN(Contents contents, ReadContents(folder_ / FileNameOf(key)));
+  ASSIGN_OR_RETURN(FileRecord record, ToRecord(std::move(contents)));
+  if (loaded_tables_ != nullptr) *loaded_tables_ = record.tables;
   return std::make_unique<Reader>(std::move(record));
 }
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "storage/formats/models/contents.h"
+#include "storage/formats/models/table_spool.h"
 #include "storage/recorder.h"
 
 namespace stepwell::storage {
@@ -16,7 +17,12 @@ namespace stepwell::storage {
 // A record in the making takes as much of the folder's disk again, in a file with no name.
 class FileRecorder final : public Recorder {
  public:
-  FileRecorder(std::filesystem::path folder, FileFormat format);
+  // A record with tables needs their rows in `tables`, by the time that its last chunk is taken.
+  FileRecorder(std::filesystem::path folder, FileFormat format, const TableSpool* tables = nullptr);
+
+  // As Load, along with the columns of the record's tables, from the same file.
+  absl::StatusOr<LoadedRecord> LoadWithTables(const std::string& key, Device& device,
+                                              std::vector<TableColumns>& tables);
 
   absl::StatusOr<std::vector<std::string>> List(const std::string& prefix) override;
   absl::Status Remove(const std::string& key) override;
@@ -31,6 +37,9 @@ class FileRecorder final : public Recorder {
 
   const std::filesystem::path folder_;
   const FileFormat format_;
+  const TableSpool* const tables_;
+  // Where LoadItems leaves a file's tables, if anywhere.
+  std::vector<TableColumns>* loaded_tables_ = nullptr;
 };
 
 }  // namespace stepwell::storage

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <optional>
 #include <set>
 #include <utility>
 
@@ -81,6 +82,7 @@ absl::Status AddNamed(const FileRecord& record, Contents& contents) {
   std::shared_ptr<File> counts;
   for (size_t index = 0; index < record.values.size(); ++index) {
     const v1::Tensor& spec = record.manifest.tensors(static_cast<int>(index));
+    if (spec.role() == v1::ROLE_TABLE) continue;
     FileTensor tensor = record.values[index];
     tensor.id = SpelledIdOf(spec);
     if (!IsState(spec)) {
@@ -105,6 +107,26 @@ absl::Status AddNamed(const FileRecord& record, Contents& contents) {
          .offset = counts->size(),
          .source_type = i64});
     RETURN_IF_ERROR(counts->Append(std::as_bytes(std::span(&steps, 1))));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status AddTables(const FileRecord& record, Contents& contents) {
+  std::set<std::string> names;
+  for (const FileTensor& tensor : contents.tensors) names.insert(tensor.name);
+  for (const TableColumns& table : record.tables) {
+    const std::string& name = record.manifest.tensors(static_cast<int>(table.index)).name();
+    // It would be read back as the table's.
+    const bool misleading = !table.rows.has_steps() && names.contains(name + ".steps");
+    for (FileTensor& column : table.All()) {
+      if (misleading || !names.insert(column.name).second) {
+        return InvalidArgument("table ", Quoted(name), " needs the name ",
+                               Quoted(misleading ? name + ".steps" : column.name),
+                               " in a file, and another tensor has it");
+      }
+      column.id = SpellBurnId(BurnIdOf("", column.name));
+      contents.tensors.push_back(std::move(column));
+    }
   }
   return absl::OkStatus();
 }
@@ -187,13 +209,24 @@ DType CommonFloatType(const Contents& contents) {
   return types.size() == 1 ? *types.begin() : DType::kF32;
 }
 
-// Replaces the manifest that was inferred with the one that was written, if the two agree.
-absl::Status AdoptManifest(const std::string& encoded, bool by_id, FileRecord& record) {
+// The manifest that was written, with its tables, whose columns are taken out of `tensors`.
+absl::StatusOr<FileRecord> ReadOwnManifest(const std::string& encoded,
+                                           std::vector<FileTensor>& tensors) {
   FileRecord own;
   std::string bytes;
   if (!absl::Base64Unescape(encoded, &bytes) || !own.manifest.ParseFromString(bytes)) {
     return StateLost("its metadata \"", kManifestKey, "\" is damaged");
   }
+  for (int index = 0; index < own.manifest.tensors_size(); ++index) {
+    const v1::Tensor& spec = own.manifest.tensors(index);
+    if (spec.role() != v1::ROLE_TABLE) continue;
+    ASSIGN_OR_RETURN(own.tables.emplace_back(), TakeColumns(spec, index, tensors));
+  }
+  return own;
+}
+
+// Replaces the manifest that was inferred with the one that was written, if the two agree.
+absl::Status AdoptManifest(FileRecord own, bool by_id, FileRecord& record) {
   const auto key_of = [&](const v1::Tensor& spec) {
     return std::pair(by_id ? std::to_string(BurnIdOf(spec.id(), spec.name())) : spec.name(),
                      spec.slot());
@@ -203,6 +236,10 @@ absl::Status AdoptManifest(const std::string& encoded, bool by_id, FileRecord& r
     unclaimed[key_of(record.manifest.tensors(index))] = index;
   }
   for (const v1::Tensor& spec : own.manifest.tensors()) {
+    if (spec.role() == v1::ROLE_TABLE) {
+      own.values.push_back({.shape = {0}});
+      continue;
+    }
     const auto found = unclaimed.extract(key_of(spec));
     if (found.empty() || !std::ranges::equal(record.values[found.mapped()].shape, spec.shape()) ||
         record.manifest.tensors(found.mapped()).dtype() != spec.dtype() || !spec.cuts().empty()) {
@@ -234,10 +271,15 @@ absl::StatusOr<Contents> ToContents(const FileRecord& record, FileFormat format)
     return InvalidArgument("Burn keeps a module and its optimizer's state in separate files");
   }
   RETURN_IF_ERROR(contents.optimizer ? AddBurnState(record, contents) : AddNamed(record, contents));
+  RETURN_IF_ERROR(AddTables(record, contents));
   return contents;
 }
 
-absl::StatusOr<FileRecord> ToRecord(const Contents& contents) {
+absl::StatusOr<FileRecord> ToRecord(Contents contents) {
+  std::optional<FileRecord> own;
+  if (const auto entry = contents.metadata.find(kManifestKey); entry != contents.metadata.end()) {
+    ASSIGN_OR_RETURN(own, ReadOwnManifest(entry->second, contents.tensors));
+  }
   FileRecord record;
   record.manifest.mutable_metadata()->set_format_version(kFormatVersion);
   record.manifest.mutable_metadata()->set_format(FormatName(contents.format));
@@ -245,9 +287,7 @@ absl::StatusOr<FileRecord> ToRecord(const Contents& contents) {
   record.manifest.mutable_job()->set_structure(contents.structure);
   RETURN_IF_ERROR(contents.optimizer ? ReadBurnState(contents, record)
                                      : ReadNamed(contents, record));
-  if (const auto own = contents.metadata.find(kManifestKey); own != contents.metadata.end()) {
-    RETURN_IF_ERROR(AdoptManifest(own->second, contents.optimizer, record));
-  }
+  if (own) RETURN_IF_ERROR(AdoptManifest(*std::move(own), contents.optimizer, record));
   return record;
 }
 

@@ -8,6 +8,7 @@
 #include "absl/status/statusor.h"
 #include "stepwell/stored/records.pb.h"
 #include "storage/formats/models/contents.h"
+#include "storage/formats/models/table_columns.h"
 
 namespace stepwell::storage {
 
@@ -17,6 +18,7 @@ inline bool IsState(const v1::Tensor& tensor) { return tensor.role() == v1::ROLE
 struct FileRecord {
   stored::Manifest manifest;
   std::vector<FileTensor> values;  // One for each of the manifest's tensors.
+  std::vector<TableColumns> tables;
 };
 
 // A Burn format holds either a module or optimizer state, and refuses a record with both.
@@ -24,6 +26,6 @@ absl::StatusOr<Contents> ToContents(const FileRecord& record, FileFormat format)
 
 // In a file from elsewhere, floats are parameters and integers buffers. State from a Burn optimizer
 // is named by its parameter's id, since the file has nothing else.
-absl::StatusOr<FileRecord> ToRecord(const Contents& contents);
+absl::StatusOr<FileRecord> ToRecord(Contents contents);
 
 }  // namespace stepwell::storage

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "stepwell/stored/records.pb.h"
+#include "storage/formats/models/table_columns.h"
+#include "storage/recorder.h"
+
+namespace stepwell::storage {
+
+// Gathers the rows of a manifest's tables, which come in no order and with no count in advance,
+// into columns. Each column waits in an unnamed file. For one thread at a time.
+class TableSpool {
+ public:
+  // The tables' shapes must be [0, dim]. Without state, only ids and values are kept.
+  TableSpool(std::filesystem::path folder, const stored::Manifest& manifest, bool with_state,
+             Precision precision);
+
+  // Adds rows in FORM_RECORDS or FORM_SIGHTINGS, which must be as wide as the table says. A finite
+  // value that the precision cannot hold is refused as OutOfRange. Blocks.
+  absl::Status Add(const std::string& table, v1::Rows::Form form, std::span<const int64_t> ids,
+                   std::span<const int64_t> steps, std::span<const float> floats);
+
+  // What has been added so far.
+  std::vector<TableColumns> tables() const;
+
+ private:
+  absl::Status Append(FileTensor& column, size_t rows, std::span<const std::byte> bytes);
+
+  const std::filesystem::path folder_;
+  std::map<std::string, TableColumns> tables_;
+  std::map<const FileTensor*, std::shared_ptr<File>> files_;
+};
+
+}  // namespace stepwell::storage
