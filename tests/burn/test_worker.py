@@ -37,3 +37,13 @@ def test_the_example_trains_through_mutual_tls_and_needs_its_token(tmp_path):
 
         assert "PermissionDenied" in run(TOKENS["read"]).stderr
         assert run(TOKENS["write"]).stdout == "slope 2.00\n"
+
+
+def test_a_worker_steps_the_tensors_of_a_model_that_has_tables(server, client, new_actor, name):
+    options = {"tables": {"t": stepwell.Table(2)}, "optimizer": stepwell.SGD(lr=1)}
+    with client.open(name, {"w": [0.0]}, **options) as model:
+        model.add({"after": [5.0]})
+    worker = new_actor("burn", server.address)
+    worker.open(model=name)
+    worker.step({"after": [1]})
+    assert worker.values() == {"w": [0], "after": [4]}

@@ -144,10 +144,19 @@ pub(crate) fn pack<'a>(
     frames
 }
 
-/// Copies one frame into the arrays that its slices index.
-pub(crate) fn unpack(slices: &[Slice], mut data: &[u8], arrays: &mut [Array]) -> Result<()> {
+/// Copies one frame into the arrays that its slices index, by way of `places`.
+pub(crate) fn unpack(
+    slices: &[Slice],
+    mut data: &[u8],
+    places: &[Option<usize>],
+    arrays: &mut [Array],
+) -> Result<()> {
     for slice in slices {
-        let values = arrays.get_mut(slice.index as usize).map(|array| &mut array.values);
+        let place = places.get(slice.index as usize);
+        if place == Some(&None) && slice.count == 0 {
+            continue; // A table, which has no elements of its own.
+        }
+        let values = place.copied().flatten().map(|at| &mut arrays[at].values);
         let data = &mut data;
         let copied = match (values, slice.dtype()) {
             (Some(Values::I64(all)), DType::DtypeI64) => {

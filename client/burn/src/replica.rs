@@ -5,21 +5,24 @@ use std::ops::Range;
 
 use crate::frames::{Array, unpack};
 use crate::streams::WholeUpdate;
-use crate::v1::{Tensor, Version};
+use crate::v1::{Role, Tensor, Version};
 use crate::{Error, Result};
 
 #[derive(Default)]
 pub struct Replica {
-    /// In the server's order, as `specs` is.
+    /// In the server's order, as `specs` is, but without tables.
     pub arrays: Vec<Array>,
     pub held: Option<Version>,
     specs: Vec<Tensor>,
+    /// Positions in `specs`, of all but tables.
     indexes: HashMap<String, usize>,
+    /// For each of `specs`, its position in `arrays`.
+    places: Vec<Option<usize>>,
 }
 
 impl Replica {
     pub fn get(&self, name: &str) -> Option<&Array> {
-        self.indexes.get(name).map(|&index| &self.arrays[index])
+        self.indexes.get(name).and_then(|&index| self.places[index]).map(|at| &self.arrays[at])
     }
 
     /// The index of the tensor that `array` is a gradient or a new value of.
@@ -42,20 +45,26 @@ impl Replica {
     pub fn part(&self, index: usize, shard: usize) -> Range<usize> {
         match self.specs[index].cuts.get(shard..shard + 2) {
             Some(&[start, end]) => start as usize..end as usize,
-            _ => 0..self.arrays[index].len(),
+            _ => 0..self.specs[index].shape.iter().product::<u64>() as usize,
         }
     }
 
     pub fn apply(&mut self, WholeUpdate { header, frames }: &WholeUpdate) -> Result<()> {
         if !header.tensors.is_empty() {
             self.specs.truncate(header.first_tensor as usize);
-            self.arrays.truncate(header.first_tensor as usize);
+            self.places.truncate(header.first_tensor as usize);
+            self.arrays.truncate(self.places.iter().flatten().count());
             self.specs.extend_from_slice(&header.tensors);
-            self.arrays.extend(header.tensors.iter().map(Array::zeros));
-            self.indexes = self.specs.iter().map(|spec| spec.name.clone()).zip(0..).collect();
+            for spec in &header.tensors {
+                let is_array = spec.role() != Role::Table;
+                self.places.push(is_array.then_some(self.arrays.len()));
+                self.arrays.extend(is_array.then(|| Array::zeros(spec)));
+            }
+            let named = self.specs.iter().map(|spec| spec.name.clone()).zip(0..);
+            self.indexes = named.filter(|&(_, index)| self.places[index].is_some()).collect();
         }
         for frame in frames {
-            unpack(&frame.slices, &frame.data, &mut self.arrays)?;
+            unpack(&frame.slices, &frame.data, &self.places, &mut self.arrays)?;
         }
         self.held = header.version;
         Ok(())
