@@ -96,6 +96,21 @@ TEST_F(CliTest, JsonHasNumbersAsNumbersAndNamesAsText) {
   EXPECT_EQ(checkpoint.at("global_step").dump(), "1");
 }
 
+TEST_F(CliTest, StatusShowsTables) {
+  const std::vector<int64_t> ids = {-1, 5};
+  const std::vector<float> grads(8, 1);
+  const Table users = {.dim = 4, .optimizer = RowwiseAdagrad{}, .device = DeviceKind::kDisk};
+  ASSERT_OK_AND_ASSIGN(Model model, client_.Open("m", {}, {.tables = {{"users", users}}}));
+  ASSERT_OK(model.Step({{"users", Rows{ids, grads}}}));
+
+  EXPECT_THAT(Output({"status"}), ContainsRegex("\nm +users +4 +disk +2 "));
+  EXPECT_THAT(Output({"status", "m"}), ContainsRegex("\nusers +4 +disk +2 "));
+  const auto shown = nlohmann::json::parse(Output({"status", "--json"})).at("models").at(0);
+  EXPECT_EQ(shown.at("unloaded"), false);
+  EXPECT_EQ(shown.at("tables").at(0).at("device"), "disk");
+  EXPECT_EQ(shown.at("tables").at(0).at("rows"), 2);
+}
+
 TEST_F(CliTest, StatusShowsAnElasticModelsOptionsAndWhoHasLapsed) {
   const std::vector<float> one = {1};
   const Elastic mode = {

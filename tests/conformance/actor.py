@@ -2,12 +2,23 @@
 
 from types import SimpleNamespace
 
+import numpy as np
+
 import stepwell
-from tests.conformance.drivers import decode_tensors, encode_tensors
+from tests.conformance.drivers import decode_array, decode_tensors, encode_array, encode_tensors
 from tests.python.waiting import in_background
 
 #: Subtracts the mean gradient, so that tests can state exact values.
 PLAIN = {"kind": "SGD", "lr": 1.0}
+
+
+def _encode_ids(ids):
+    return encode_array(np.asarray(ids, np.int64))
+
+
+def _by_row(values, ids):
+    """The C++ client's rows are flat."""
+    return values.reshape(len(ids), -1) if len(ids) else values.reshape(0)
 
 
 class Actor:
@@ -25,7 +36,33 @@ class Actor:
         return self
 
     def step(self, grads, **options):
-        return self._ask("step", grads=grads, **options)
+        """A table's gradient is a `stepwell.Rows`."""
+        dense = {name: g for name, g in grads.items() if not isinstance(g, stepwell.Rows)}
+        for name in (name for name in grads if name not in dense):
+            rows = {"ids": _encode_ids(grads[name].ids), "grads": encode_array(grads[name].grads)}
+            options.setdefault("rows", []).append({"name": name, **rows})
+        return self._ask("step", grads=dense, **options)
+
+    def lookup(self, table, ids):
+        return _by_row(decode_array(self._ask("lookup", table=table, ids=ids)), ids)
+
+    def lookup_several(self, wanted):
+        arrays = {table: np.asarray(ids, np.int64) for table, ids in wanted.items()}
+        found = decode_tensors(self._ask("lookup_several", wanted=arrays))
+        return {table: _by_row(rows, wanted[table]) for table, rows in found.items()}
+
+    def get_rows(self, table, ids):
+        found = self._ask("get_rows", table=table, ids=ids)
+        return stepwell.RowRecords(
+            ids=decode_array(found["ids"]),
+            values=_by_row(decode_array(found["values"]), ids),
+            state={k: _by_row(rows, ids) for k, rows in decode_tensors(found["state"]).items()},
+            steps=decode_array(found["steps"]),
+        )
+
+    def put_rows(self, table, records):
+        arrays = vars(records) | {"steps": encode_array(records.steps)}
+        self._ask("put_rows", table=table, **arrays)
 
     def view(self):
         state = self._ask("view")
@@ -39,8 +76,11 @@ class Actor:
         return {name: array.tolist() for name, array in (view.params | view.buffers).items()}
 
     def _ask(self, call, **arguments):
-        for key in arguments.keys() & {"params", "buffers", "grads"}:
+        for key in arguments.keys() & {"params", "buffers", "grads", "wanted", "state"}:
             arguments[key] = encode_tensors(arguments[key])
+        for key, encode in (("ids", _encode_ids), ("values", encode_array)):
+            if key in arguments:
+                arguments[key] = encode(arguments[key])
         answer = self._driver.obey({"call": call, **arguments})
         if "error" in answer:
             raise getattr(stepwell, answer["error"])(answer["message"])

@@ -45,6 +45,14 @@ def decode_tensors(encoded):
     return {tensor["name"]: elements(tensor).reshape(tensor["shape"]) for tensor in encoded}
 
 
+def encode_array(array):
+    return encode_tensors({"": array})[0]
+
+
+def decode_array(encoded):
+    return decode_tensors([encoded])[encoded["name"]]
+
+
 class ProgramDriver:
     """A driver in a process of its own."""
 
@@ -78,7 +86,22 @@ def _group(group):
     return {"params": group["params"], **dataclasses.asdict(_build(group["optimizer"]))}
 
 
+def _table(options):
+    return stepwell.Table(**_convert(options, leaving=None))
+
+
+def _rows(rows):
+    return stepwell.Rows(decode_array(rows["ids"]), decode_array(rows["grads"]))
+
+
 _FROM_JSON = {
+    "ids": decode_array,
+    "values": decode_array,
+    "wanted": decode_tensors,
+    "state": decode_tensors,
+    "rows": lambda tables: {rows["name"]: _rows(rows) for rows in tables},
+    "tables": lambda tables: {name: _table(options) for name, options in tables.items()},
+    "init": lambda init: init and stepwell.Normal(**init),
     "params": decode_tensors,
     "buffers": decode_tensors,
     "grads": decode_tensors,
@@ -122,6 +145,9 @@ class PythonDriver:
         status = self._client.status(model).models[model]
         fields = _pick(status, "global_step", "run_id", "optimizer", "parameters", "waiting_for")
         fields["mode"] = {"kind": type(status.mode).__name__, **dataclasses.asdict(status.mode)}
+        fields["tables"] = {
+            name: _pick(table, "dim", "device", "rows") for name, table in status.tables.items()
+        }
         return fields | {"workers": [dataclasses.asdict(worker) for worker in status.workers]}
 
     def checkpoint(self, model, name):
@@ -139,8 +165,28 @@ class PythonDriver:
     def delete(self, model):
         self._client.delete(model)
 
-    def step(self, grads, **options):
-        return dataclasses.asdict(self._handle.step(grads, **options))
+    def step(self, grads, rows=None, **options):
+        return dataclasses.asdict(self._handle.step(grads | (rows or {}), **options))
+
+    def lookup(self, table, ids):
+        return encode_array(self._handle.lookup(table, ids))
+
+    def lookup_several(self, wanted):
+        return encode_tensors(self._handle.lookup(wanted))
+
+    def get_rows(self, table, ids):
+        records = self._handle.get_rows(table, ids)
+        arrays = {key: encode_array(getattr(records, key)) for key in ("ids", "values", "steps")}
+        return arrays | {"state": encode_tensors(records.state)}
+
+    def load_rows(self, table, ids, values):
+        self._handle.load_rows(table, ids, values)
+
+    def delete_rows(self, table, ids):
+        self._handle.delete_rows(table, ids)
+
+    def put_rows(self, table, steps, **records):
+        self._handle.put_rows(table, stepwell.RowRecords(steps=decode_array(steps), **records))
 
     def skip(self, **options):
         return dataclasses.asdict(self._handle.skip(**options))

@@ -15,7 +15,13 @@ namespace {
 void ReadAll(const std::filesystem::path& path) {
   const absl::StatusOr<Contents> contents = ReadContents(path);
   if (!contents.ok()) return;
-  ToRecord(*contents).IgnoreError();
+  if (const absl::StatusOr<FileRecord> record = ToRecord(*contents); record.ok()) {
+    ColumnRows rows;
+    for (const TableColumns& table : record->tables) {
+      if (table.rows.rows() > 0)
+        ReadColumns(table.rows, table.rows.rows() - 1, 1, rows).IgnoreError();
+    }
+  }
   for (const FileTensor& tensor : contents->tensors) {
     tensor.WriteTo([](std::span<const std::byte>) { return absl::OkStatus(); }).IgnoreError();
   }

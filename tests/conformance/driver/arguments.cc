@@ -32,6 +32,7 @@ Rule ToRule(const Json& from) {
   if constexpr (requires { rule.name; }) Take(from, #name, rule.name)
   STEPWELL_OPTION(alpha);
   STEPWELL_OPTION(amsgrad);
+  STEPWELL_OPTION(beta);
   STEPWELL_OPTION(betas);
   STEPWELL_OPTION(cautious);
   STEPWELL_OPTION(centered);
@@ -42,6 +43,8 @@ Rule ToRule(const Json& from) {
   STEPWELL_OPTION(gamma);
   STEPWELL_OPTION(grace);
   STEPWELL_OPTION(initial_accumulator_value);
+  STEPWELL_OPTION(l1);
+  STEPWELL_OPTION(l2);
   STEPWELL_OPTION(lease);
   STEPWELL_OPTION(lr);
   STEPWELL_OPTION(lr_decay);
@@ -72,6 +75,8 @@ Optimizer ToOptimizer(const Json& from) {
   if (kind == "AdamW") return ToRule<AdamW>(from);
   if (kind == "Adagrad") return ToRule<Adagrad>(from);
   if (kind == "RMSprop") return ToRule<RMSprop>(from);
+  if (kind == "RowwiseAdagrad") return ToRule<RowwiseAdagrad>(from);
+  if (kind == "FTRL") return ToRule<FTRL>(from);
   throw std::invalid_argument("no such optimizer: " + kind);
 }
 
@@ -102,6 +107,25 @@ std::vector<Group> GroupsOf(const Json& request) {
     groups.push_back({group.at("params"), ToOptimizer(group.at("optimizer"))});
   }
   return groups;
+}
+
+DeviceKind ToDevice(const Json& from) {
+  return from == "disk" ? DeviceKind::kDisk : DeviceKind::kCpu;
+}
+
+Table ToTable(const Json& from) {
+  Table table{.dim = from.at("dim")};
+  if (from.contains("optimizer")) table.optimizer = ToOptimizer(from.at("optimizer"));
+  if (from.contains("device")) table.device = ToDevice(from.at("device"));
+  if (const Json init = from.value("init", Json::object()); init.is_null()) {
+    table.init.reset();
+  } else if (!init.empty()) {
+    table.init = Normal{.std = init.at("std"), .seed = init.at("seed")};
+  }
+  Take(from, "admit_after", table.admit_after);
+  Take(from, "expire_after", table.expire_after);
+  Take(from, "cache_bytes", table.cache_bytes);
+  return table;
 }
 
 Clip ToClip(const Json& from) {
@@ -148,6 +172,41 @@ std::vector<NamedValues> Arguments::Flat(const char* key) {
   return flat;
 }
 
+std::vector<NamedValues> Arguments::Gradients() {
+  std::vector<NamedValues> gradients = Flat("grads");
+  for (const Json& rows : request_.value("rows", Json::array())) {
+    gradients.push_back(
+        {rows.at("name"), Rows{std::get<std::span<const int64_t>>(Keep(rows.at("ids"))),
+                               std::get<std::span<const float>>(Keep(rows.at("grads")))}});
+  }
+  return gradients;
+}
+
+std::vector<NamedIds> Arguments::Ids(const char* key) {
+  std::vector<NamedIds> named;
+  for (const Tensor& ids : Tensors(key))
+    named.push_back({ids.name, std::get<std::span<const int64_t>>(ids.values)});
+  return named;
+}
+
+std::span<const int64_t> Arguments::Ints(const char* key) {
+  return std::get<std::span<const int64_t>>(Keep(request_.at(key)));
+}
+
+std::span<const float> Arguments::Floats(const char* key) {
+  return std::get<std::span<const float>>(Keep(request_.at(key)));
+}
+
+RowRecords Arguments::Records() {
+  const auto copy = [](auto elements) { return std::vector(elements.begin(), elements.end()); };
+  RowRecords records{
+      .ids = copy(Ints("ids")), .values = copy(Floats("values")), .steps = copy(Ints("steps"))};
+  for (const Tensor& slot : Tensors("state")) {
+    records.state[slot.name] = copy(std::get<std::span<const float>>(slot.values));
+  }
+  return records;
+}
+
 ConnectOptions Arguments::ForConnect() const {
   return {.timeout = absl::Seconds(request_.at("timeout").get<double>()),
           .connect_timeout = absl::Seconds(request_.at("connect_timeout").get<double>()),
@@ -162,6 +221,10 @@ OpenOptions Arguments::ForOpen() {
   if (request_.contains("workers")) options.mode = Sync{request_.at("workers")};
   if (request_.contains("mode")) options.mode = ToMode(request_.at("mode"));
   if (request_.contains("schedule")) options.schedule = ToSchedule(request_.at("schedule"));
+  if (request_.contains("device")) options.device = ToDevice(request_.at("device"));
+  const Json tables = request_.value("tables", Json::object());
+  for (const auto& [name, table] : tables.items())
+    options.tables.emplace_back(name, ToTable(table));
   Take(request_, "worker", options.worker);
   Take(request_, "run_id", options.run_id);
   return options;

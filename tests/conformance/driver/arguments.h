@@ -4,6 +4,8 @@
 
 #include <cstdint>
 #include <deque>
+#include <span>
+#include <string>
 #include <vector>
 
 #include "nlohmann/json.hpp"
@@ -20,6 +22,13 @@ class Arguments {
 
   std::vector<Tensor> Tensors(const char* key);
   std::vector<NamedValues> Flat(const char* key);
+  // Dense gradients, and rows.
+  std::vector<NamedValues> Gradients();
+  std::vector<NamedIds> Ids(const char* key);
+  std::span<const int64_t> Ints(const char* key);
+  std::span<const float> Floats(const char* key);
+  RowRecords Records();
+  std::string table() const { return request_.at("table"); }
 
   ConnectOptions ForConnect() const;
   OpenOptions ForOpen();

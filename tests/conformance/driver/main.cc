@@ -101,6 +101,12 @@ Json ToJson(const ServerStatus& server) {
                        {"lapsed", worker.lapsed},
                        {"global_step", worker.global_step}});
   }
+  Json tables = Json::object();
+  for (const TableStatus& table : model.tables) {
+    tables[table.name] = {{"dim", table.dim},
+                          {"device", table.device == DeviceKind::kDisk ? "disk" : "cpu"},
+                          {"rows", table.rows}};
+  }
   const Json mode = std::visit([](const auto& kind) { return ToJson(kind); }, model.mode);
   return {{"global_step", model.global_step},
           {"run_id", model.run_id},
@@ -108,6 +114,7 @@ Json ToJson(const ServerStatus& server) {
           {"parameters", model.parameters},
           {"waiting_for", model.waiting_for},
           {"workers", workers},
+          {"tables", tables},
           {"mode", mode}};
 }
 
@@ -120,6 +127,24 @@ Json TensorToJson(const std::string& name, const Shape& shape, const Values& val
   const char* type = std::holds_alternative<std::span<const int64_t>>(values) ? "i64" : "f32";
   const std::string base64 = std::visit([](auto span) { return Encode(span); }, values);
   return {{"name", name}, {"shape", shape}, {type, base64}};
+}
+
+template <typename T>
+Json ToJson(const std::vector<T>& flat, const std::string& name = "") {
+  return TensorToJson(name, {flat.size()}, std::span(flat));
+}
+
+Json ToJson(const NamedFloats& named) {
+  Json list = Json::array();
+  for (const auto& [name, flat] : named) list.push_back(ToJson(flat, name));
+  return list;
+}
+
+Json ToJson(const RowRecords& records) {
+  return {{"ids", ToJson(records.ids)},
+          {"values", ToJson(records.values)},
+          {"state", ToJson(records.state)},
+          {"steps", ToJson(records.steps)}};
 }
 
 // What models and readers have in common.
@@ -145,6 +170,15 @@ Json Answer(const absl::Status& status) {
 template <typename T>
 Json Answer(const absl::StatusOr<T>& result) {
   return result.ok() ? Json{{"result", ToJson(*result)}} : Answer(result.status());
+}
+
+// A call for rows that models and readers share. Null if it is any other.
+template <typename View>
+Json ReadTables(View& view, const std::string& call, Arguments& args) {
+  if (call == "lookup") return Answer(view.Lookup(args.table(), args.Ints("ids")));
+  if (call == "lookup_several") return Answer(view.Lookup(args.Ids("wanted")));
+  if (call == "get_rows") return Answer(view.GetRows(args.table(), args.Ints("ids")));
+  return nullptr;
 }
 
 template <typename T>
@@ -192,10 +226,15 @@ class Driver {
 
  private:
   static Json ObeyModel(Model& model, const std::string& call, Arguments& args) {
-    if (call == "step") return Answer(model.Step(args.Flat("grads"), args.ForStep()));
+    if (call == "step") return Answer(model.Step(args.Gradients(), args.ForStep()));
     if (call == "skip") return Answer(model.Skip(args.ForSkip()));
     if (call == "pull") return Answer(model.Pull());
     if (call == "add") return Answer(model.Add(args.Tensors("params"), args.Tensors("buffers")));
+    if (Json answer = ReadTables(model, call, args); !answer.is_null()) return answer;
+    if (call == "load_rows")
+      return Answer(model.LoadRows(args.table(), args.Ints("ids"), args.Floats("values")));
+    if (call == "delete_rows") return Answer(model.DeleteRows(args.table(), args.Ints("ids")));
+    if (call == "put_rows") return Answer(model.PutRows(args.table(), args.Records()));
     if (call == "close") return Answer(model.Close());
     if (call != "view") throw std::invalid_argument("a model cannot " + call);
 
@@ -206,7 +245,8 @@ class Driver {
     return {{"result", state}};
   }
 
-  static Json ObeyReader(Reader& reader, const std::string& call, const Arguments& args) {
+  static Json ObeyReader(Reader& reader, const std::string& call, Arguments& args) {
+    if (Json answer = ReadTables(reader, call, args); !answer.is_null()) return answer;
     if (call == "pull") return Answer(reader.Pull(args.ForPull()));
     if (call != "view") throw std::invalid_argument("a reader cannot " + call);
 
