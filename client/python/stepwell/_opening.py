@@ -45,7 +45,7 @@ class Opening:
 
         options = hyperparameters(optimizer, groups, clip, schedule)
         options.groups.extend(own_groups)
-        if standing_in and self._model_exists():
+        if standing_in and self._model_has_optimizer():
             seat = self._open(None)
             merged = _with_tables_of(options, seat.hyperparameters)
             return seat if merged == seat.hyperparameters else self._open(merged)
@@ -56,13 +56,13 @@ class Opening:
                     raise InvalidArgument(f"{spec.name!r} has no optimizer; give the model one")
         return self._open(options)
 
-    def _model_exists(self) -> bool:
+    def _model_has_optimizer(self) -> bool:
         request = pb.GetStatusRequest(model=self._request.model)
         try:
             status = self._connection.ask("GetStatus", request, pb.GetStatusResponse, self._wait)
         except NotFound:
             return False
-        return bool(status.models)
+        return any(model.optimizer != "none" for model in status.models)  # Imports may have none.
 
     def _open(self, options: optimizer_pb2.Hyperparameters | None) -> pb.OpenResponse.Opened:
         request = pb.OpenRequest(hyperparameters=options)
