@@ -8,6 +8,7 @@ from pathlib import Path
 from matplotlib import pyplot
 
 from bench import stragglers
+from bench.row_workloads import FRESH, ROWS
 from bench.workloads import WORKLOADS, Result
 
 SYSTEMS = {
@@ -35,6 +36,7 @@ _SPEEDUPS = {
     "cpp/tcp": {"large": 1.25, "many": 4, "tiny": 6},
     "python/local": {"large": 1.5, "many": 4},
 }
+_COLUMNS = (*WORKLOADS, ROWS.name)
 _MIB = 1 << 20
 
 # What is measured, its value, and the least (≥) or the most (≤) that it should be.
@@ -62,7 +64,7 @@ class Report:
         steps = [
             [
                 label,
-                *(_figure(self.ms(system, name)) for name in WORKLOADS),
+                *(_figure(self.ms(system, name)) for name in _COLUMNS),
                 _figure(self.peak(system, "large")),
             ]
             for system, label in SYSTEMS.items()
@@ -70,11 +72,11 @@ class Report:
         others = [
             [system, workload, _figure(self.ms(system, workload))]
             for system, workload in self._runs
-            if system.startswith(("workers/", "shaped/", "shards/", "pace/"))
+            if system.startswith(("workers/", "shaped/", "shards/", "pace/", "tables/"))
         ]
         return "\n".join(
             [
-                _table(["ms a step", *WORKLOADS, "Server MiB, large"], steps),
+                _table(["ms a step", *_COLUMNS, "Server MiB, large"], steps),
                 _table(["Measure", "Result", "Target", "Met"], list(self._target_rows())),
                 _table(["Run", "Workload", "ms a step"], others),
             ]
@@ -107,6 +109,11 @@ class Report:
             for name, bound in bounds.items():
                 speedup = min(ms(peer, name) for peer in peers) / ms(system, name)
                 yield f"Fastest peer ÷ {SYSTEMS[system]}: {name}", speedup, "≥", bound
+        speedup = ms("torch-rpc/tcp", ROWS.name) / ms("python/tcp", ROWS.name)
+        yield f"PyTorch RPC ÷ {SYSTEMS['python/tcp']}: rows", speedup, "≥", 2
+        for workload in FRESH:
+            share = ms("tables/cpu", workload.name) / ms("tables/disk", workload.name)
+            yield f"Rate on disk ÷ rate on cpu: {workload.name}", share, "≥", 0.5
         for name in ("large", "many", "tiny"):
             cost = (ms("cpp/tcp+journal", name) - ms("cpp/tcp", name)) / ms("fsync", name)
             yield f"Time that the journal adds ÷ write and fsync: {name}", cost, "≤", 1.2
@@ -136,6 +143,7 @@ class Report:
         for what, growth in (
             ("model", ms("scaling", "large") / ms("scaling", "large/10")),
             ("tensors", ms("scaling", "many*10") / ms("scaling", "many")),
+            ("rows", ms("python/tcp", ROWS.name) / ms("scaling", "rows/10")),
             ("workers", ms("workers/60", "many") / ms("workers/6", "many")),
         ):
             yield f"Time for ten times the {what}", growth, "≤", 12

@@ -6,9 +6,10 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
 
-from bench import floors, overlap, stragglers
+from bench import floors, overlap, stragglers, tables
 from bench.contestant import PROGRAMS, Stepwell
 from bench.network import LOOPBACK, Link, bridged_links, shaped_link
+from bench.row_workloads import ROWS
 from bench.workloads import WORKLOADS, Result, Workload
 
 STEPWELL = {
@@ -48,6 +49,17 @@ def _against_peers(*names: str) -> Iterator[Result]:
 def steps() -> Iterator[Result]:
     yield from _against_peers("large", "many", "tiny")
     yield Stepwell("python", "tcp", wire="bf16").measure("python/tcp+bf16", WORKLOADS["large"])
+
+
+def rows() -> Iterator[Result]:
+    yield tables.measure("python/tcp", ROWS)
+    yield tables.measure("python/tcp+journal", ROWS, durability="journal")
+    yield from _peer("torch_rpc", ROWS.name)
+    yield tables.measure("python/local", ROWS, "auto")
+    yield tables.measure("python/local+journal", ROWS, "auto", "journal")
+    yield tables.measure(
+        "scaling", dataclasses.replace(ROWS, name="rows/10", batch=ROWS.batch // 10)
+    )
 
 
 def models() -> Iterator[Result]:
@@ -118,6 +130,8 @@ def kernels() -> Iterator[Result]:
 #: Each section, and whether it is repeated in every round. The others take too long for that.
 SECTIONS: dict[str, tuple[Callable[[], Iterator[Result]], bool]] = {
     "steps": (steps, True),
+    "rows": (rows, True),
+    "tables": (tables.disk_against_cpu, False),
     "models": (models, False),
     "scaling": (scaling, False),
     "latency": (latency, True),

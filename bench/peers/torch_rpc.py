@@ -1,8 +1,9 @@
-"""A parameter server on torch.distributed.rpc, with fused AdamW.
+"""A parameter server on torch.distributed.rpc, with fused AdamW, or sparse Adagrad for rows.
 
 Usage: python -m bench.peers.torch_rpc WORKLOAD...
 """
 
+import functools
 import os
 import sys
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch.distributed import rpc
 
+from bench.row_workloads import DIM, LR, ROWS
 from bench.workloads import WORKLOADS, Result, Workload, reset_peak
 
 _TRANSPORTS: dict[str, dict[str, Any]] = {
@@ -46,6 +48,33 @@ def measure(system: str, workload: Workload) -> Result:
     return Result.of(system, workload, seconds, pid)
 
 
+def host_table() -> int:
+    _hosted.clear()
+    reset_peak(os.getpid())
+    _hosted.append(torch.optim.Adagrad([torch.nn.Parameter(torch.randn(ROWS.rows, DIM))], lr=LR))
+    return os.getpid()
+
+
+def look_up(ids: torch.Tensor) -> torch.Tensor:
+    table: torch.Tensor = _hosted[0].param_groups[0]["params"][0]
+    return table.detach().index_select(0, ids)
+
+
+def apply_rows(ids: torch.Tensor, grads: torch.Tensor) -> None:
+    table = _hosted[0].param_groups[0]["params"][0]
+    table.grad = torch.sparse_coo_tensor(ids[None], grads, table.shape, check_invariants=False)
+    _hosted[0].step()
+
+
+def measure_rows(system: str) -> Result:
+    def call(function: Any, *arrays: Any) -> Any:
+        return rpc.rpc_sync("server", function, tuple(map(torch.from_numpy, arrays)))
+
+    pid = call(host_table)
+    seconds = ROWS.run(lambda ids: call(look_up, ids).numpy(), functools.partial(call, apply_rows))
+    return Result.of(system, ROWS, seconds, pid)
+
+
 def main() -> None:
     torch.set_num_threads(1)
     server = os.fork()
@@ -56,7 +85,8 @@ def main() -> None:
         role = "worker" if server else "server"
         rpc.init_rpc(role, rank=int(bool(server)), world_size=2, rpc_backend_options=options)  # type: ignore[no-untyped-call]
         for name in sys.argv[1:] if server else ():
-            measure(system, WORKLOADS[name]).print()
+            result = measure_rows(system) if name == ROWS.name else measure(system, WORKLOADS[name])
+            result.print()
         rpc.shutdown()
     if server:
         os.waitpid(server, 0)
