@@ -101,8 +101,11 @@ absl::Status Driver::Adopt(const v1::OpenRequest& request, const TensorList& dec
   ASSIGN_OR_RETURN(const auto adaptor,
                    OptimizerAdaptor::Create(request.hyperparameters(), *amended));
   RETURN_IF_ERROR(Annotate(adaptor.CheckState(*amended), "the model was imported with state"));
-  if (declared.values().empty()) return absl::OkStatus();
+  return Amend(std::move(entry));
+}
 
+absl::Status Driver::Amend(stored::JournalEntry entry) {
+  if (entry.uploaded().amended().empty()) return absl::OkStatus();
   ASSIGN_OR_RETURN(const uint64_t ticket, state_->remote().ProposeAmendments(entry.uploaded()));
   entry.set_ticket(ticket);
   return state_->Commit(entry);
@@ -234,6 +237,14 @@ absl::Status Driver::FinishUpload(const v1::Session& session, StagedValues& valu
   }
   RETURN_IF_ERROR(BeginUpload(session, values.tensors()));
   ASSIGN_OR_RETURN(const std::vector<uint32_t> selected, SelectNew(values.tensors()));
+  stored::JournalEntry counts;
+  for (const uint32_t index : values.tensors().tables()) {
+    const v1::Tensor& table = values.tensors()[index];
+    if (table.steps() > 0 && state_->roster().step() == 0 && state_->tensors().Find(table.name())) {
+      *counts.mutable_uploaded()->add_amended() = table;
+    }
+  }
+  RETURN_IF_ERROR(Amend(std::move(counts)));
   return selected.empty() ? absl::OkStatus() : state_->CommitUpload(values, selected);
 }
 

@@ -66,6 +66,7 @@ class Driver {
 
  private:
   absl::Status Adopt(const v1::OpenRequest& request, const TensorList& declared);
+  absl::Status Amend(stored::JournalEntry entry);
   // The positions in `upload` of what the model does not have yet.
   absl::StatusOr<std::vector<uint32_t>> SelectNew(const TensorList& upload) const;
 

@@ -89,7 +89,7 @@ bool Change::Apply(std::vector<BufferRef> chunks, uint64_t step) {
     finite &= shard_->ApplyStep(entry_->stepped(), std::move(chunks), *adaptor_);
     finite &= shard_->ApplyRows(entry_->stepped(), rows_, *adaptor_);
   } else if (amended_) {
-    shard_->Amend(amended_);
+    shard_->Amend(amended_, entry_->uploaded().amended());
   } else if (upload_) {
     shard_->Install(*upload_, std::move(chunks), slots_, step);
   } else {

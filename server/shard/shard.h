@@ -80,8 +80,8 @@ class Shard {
   // Comes before PrepareStep, and opens the model's step `number` in the memory log, unless that is
   // open already.
   void BeginStep(uint64_t number, size_t tensors);
-  // Takes a list that TensorList::Amended has made of its own.
-  void Amend(TensorListRef list) { list_ = std::move(list); }
+  // Takes the list that TensorList::Amended has made of its own, and any tables' counts of steps.
+  void Amend(TensorListRef list, const google::protobuf::RepeatedPtrField<v1::Tensor>& amendments);
 
   // Gets `tensors` ready to be written to: creates missing state, and copies what readers have
   // pinned. Short of memory for that, it ends clients' leases, and then blocks on the server's.

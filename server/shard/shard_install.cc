@@ -106,6 +106,15 @@ absl::Status Shard::PrepareInstall(const TensorList& upload, size_t slots) {
   return ReserveAtLeast(footprint_ + extra);
 }
 
+void Shard::Amend(TensorListRef list,
+                  const google::protobuf::RepeatedPtrField<v1::Tensor>& amendments) {
+  list_ = std::move(list);
+  for (const v1::Tensor& amendment : amendments) {
+    if (amendment.role() != v1::ROLE_TABLE || amendment.steps() == 0) continue;
+    tensors_[list_->Find(amendment.name()).value_or(0)].steps = amendment.steps();
+  }
+}
+
 void Shard::Install(const TensorList& upload, std::vector<BufferRef> chunks, size_t slots,
                     uint64_t step) {
   step_id_ = kUnknownStep;  // A step that is still open was refused.

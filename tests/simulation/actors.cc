@@ -90,6 +90,7 @@ absl::Status Worker::Open() {
 absl::Status Worker::Pull() {
   v1::PullRequest request;
   *request.mutable_session() = session_;
+  request.set_rows(true);
   RETURN_IF_ERROR(BeginPull(scene_, request, update_));
   phase_ = Phase::kFetching;
   return absl::OkStatus();
@@ -152,6 +153,7 @@ void Reader::Act() {
   absl::Status status;
   if (!update_) {
     v1::PullRequest request;
+    request.set_rows(scene_.fate.Below(2) == 0);
     if (scene_.fate.Below(4) == 0) request.set_checkpoint(kCheckpoint);
     status = BeginPull(scene_, request, update_.emplace());
   } else if (!update_->complete(scene_.world)) {
@@ -165,9 +167,19 @@ void Reader::Act() {
   if (!status.ok()) update_.reset();
 }
 
+void ShowJudge(Scene& scene) {
+  v1::PullRequest request;
+  request.set_rows(true);
+  Incoming update;
+  Judge::CheckError(BeginPull(scene, request, update));
+  scene.judge.CheckValues(update);
+}
+
 void CreateModel(Scene& scene, const std::string& name) {
-  Judge::CheckError(scene.world.Call(
-      0, [&] { return scene.world.lead().Import(NewModel(name, scene.workers), FillInitial); }));
+  v1::ImportRequest request = NewModel(name, scene.workers);
+  AddTable(request);
+  Judge::CheckError(
+      scene.world.Call(0, [&] { return scene.world.lead().Import(request, FillInitial); }));
 }
 
 void Administer(Scene& scene) {
@@ -175,6 +187,7 @@ void Administer(Scene& scene) {
   if (choice == 0) return CreateModel(scene, "other");
   const absl::Status status = OnModel(scene.world, [&](server::Model& model) {
     if (choice == 1) return scene.world.lead().Delete("other");
+    if (choice == 4 && model.UnloadIfIdle()) scene.fate.Note("model unloaded");
     if (choice == 2) return model.DeleteCheckpoint(kCheckpoint);
     if (choice == 3) {
       if (model.ListCheckpoints()->empty()) return absl::OkStatus();

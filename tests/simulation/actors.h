@@ -66,10 +66,14 @@ class Reader {
   std::optional<Incoming> update_;
 };
 
+// Shows the judge all of the model, on one server with no faults.
+void ShowJudge(Scene& scene);
+
 // Creates the model unless it exists.
 void CreateModel(Scene& scene, const std::string& name);
 
-// A snapshot, a checkpoint, a restore, or the creation or deletion of another model.
+// A snapshot, a checkpoint, a restore, a spell out of memory, or the creation or deletion of
+// another model.
 void Administer(Scene& scene);
 
 }  // namespace stepwell::simulation

@@ -1,5 +1,6 @@
 #include "tests/simulation/job.h"
 
+#include <array>
 #include <utility>
 
 #include "proto/tensors.h"
@@ -29,13 +30,36 @@ v1::ImportRequest NewModel(const std::string& name, uint32_t workers) {
   return request;
 }
 
+void AddTable(v1::ImportRequest& request) {
+  v1::Tensor& table = *request.add_tensors() = Parameter("table", 0);
+  table.add_shape(1);
+  table.set_role(v1::ROLE_TABLE);
+  table.set_device(v1::DEVICE_DISK);
+  table.mutable_table()->mutable_init()->set_std(1);
+  table.mutable_table()->set_expire_after(3);
+}
+
 server::TensorListRef LateTensor() {
   return server::TensorList::Create(std::vector{Parameter("late", 3)}).value();
 }
 
 absl::Status Fill(server::StagedValues& values, uint64_t salt) {
+  const std::array<int64_t, 2> ids = {static_cast<int64_t>(salt % 4),
+                                      -static_cast<int64_t>(salt % 7)};
+  const std::array<float, 2> rows = {static_cast<float>(salt), 1};
+  Payload data;
   server::Slices slices;
   for (uint32_t index = 0; index < values.tensors().size(); ++index) {
+    if (values.tensors()[index].role() == v1::ROLE_TABLE) {
+      if (values.tensors()[index].shard() != 0) continue;
+      v1::Slice& slice = *slices.Add();
+      slice.set_index(index);
+      slice.set_count(ids.size());
+      slice.mutable_rows()->set_width(1);
+      data.Append(std::as_bytes(std::span(ids)));
+      data.Append(std::as_bytes(std::span(rows)));
+      continue;
+    }
     const Part part = OwnPart(values.tensors()[index]);
     v1::Slice& slice = *slices.Add();
     slice.set_index(index);
@@ -44,8 +68,7 @@ absl::Status Fill(server::StagedValues& values, uint64_t salt) {
       slice.add_floats(static_cast<float>((salt * 31 + uint64_t{index} * 7 + i) % 23) - 11.5F);
     }
   }
-  Payload none;
-  return values.Add(slices, none);
+  return values.Add(slices, data);
 }
 
 server::Waiter Impatient() {
@@ -117,9 +140,25 @@ absl::Status Incoming::Take(const server::PinnedTensors& part) {
   for (const uint32_t index : part.included) {
     if (part.list->elements(index) == 0) continue;
     ASSIGN_OR_RETURN(const BufferRef chunk, part.chunks->Next());
+    if ((*part.list)[index].role() == v1::ROLE_STATE) continue;
     values[(*part.list)[index].name()].assign(chunk->as<float>().begin(), chunk->as<float>().end());
   }
-  return absl::OkStatus();
+  return part.with_rows ? TakeRows(*part.chunks) : absl::OkStatus();
+}
+
+// The ids are from -6 to 3, and each has a place for its value and one for its step.
+absl::Status Incoming::TakeRows(ChunkSource& source) {
+  std::vector<float>& table = values["rows"];
+  table.resize(20);
+  while (true) {
+    ASSIGN_OR_RETURN(const BufferRef buffer, source.NextRows());
+    if (!buffer) return absl::OkStatus();
+    ASSIGN_OR_RETURN(const server::RowBatch batch, server::RowBatch::Parse(buffer));
+    for (size_t i = 0; i < batch.size(); ++i) {
+      table.at(2 * (batch.ids()[i] + 6)) += batch.row(i)[0];
+      table.at(2 * (batch.ids()[i] + 6) + 1) += static_cast<float>(batch.steps()[i]);
+    }
+  }
 }
 
 }  // namespace stepwell::simulation

@@ -29,7 +29,11 @@ using History = std::map<uint64_t, Values>;
 v1::ImportRequest NewModel(const std::string& name, uint32_t workers);
 server::TensorListRef LateTensor();
 
-// Fills in this server's part of every tensor, with numbers that depend on `salt`.
+// Adds a table on disk to a new model, so that rows pass through every step, record and read.
+void AddTable(v1::ImportRequest& request);
+
+// Fills in this server's part of every tensor, with numbers that depend on `salt`, and on the lead
+// some rows of any table.
 absl::Status Fill(server::StagedValues& values, uint64_t salt);
 
 inline constexpr absl::StatusCode kStillWaiting = absl::StatusCode::kCancelled;
@@ -62,6 +66,7 @@ class Incoming {
 
  private:
   absl::Status Take(const server::PinnedTensors& part);
+  absl::Status TakeRows(ChunkSource& source);
 
   size_t next_shard_ = 0;
 };

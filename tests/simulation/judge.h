@@ -15,6 +15,8 @@ class Judge {
   // With `learning`, it fills in `history` from what it is shown.
   Judge(History& history, bool learning) : history_(history), learning_(learning) {}
 
+  bool learning() const { return learning_; }
+
   // Every tensor of an update, on every shard, is at the step that the update says.
   void CheckValues(const Incoming& update) {
     const uint64_t step = update.header.version().step();

@@ -30,6 +30,7 @@ void Finish(Scene& scene, std::deque<Worker>& workers) {
   for (int round = 0; round < kCalmRounds; ++round) {
     world.Mend();
     if (!world.lead().Find(kModel).ok()) CreateModel(scene, kModel);
+    if (scene.judge.learning()) ShowJudge(scene);
     for (Worker& worker : workers) worker.Act();
     if (round % 4 == 0) world.Stir();
 
@@ -123,6 +124,7 @@ TEST_P(Simulation, KeepsAtomicDurableOnceAndProgress) {
     }
   }
   for (const auto& [event, count] : tally_) std::cout << event << ": " << count << '\n';
+  EXPECT_GT(tally_["model unloaded"], 0);
   for (const char* event :
        {"message lost", "answer lost", "message duplicated", "message delayed", "write in doubt",
         "lead killed in mid-change", "follower killed in mid-change", "worker restarted",

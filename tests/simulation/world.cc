@@ -9,6 +9,7 @@ World::World(Fate& fate, size_t shards, server::Durability durability)
     : fate_(fate), followers_(shards) {
   options_.durability = durability;
   options_.manual = true;
+  options_.idle_after = absl::ZeroDuration();
   options_.clock = [this] { return now_; };
   for (size_t shard = 0; shard < shards; ++shard) {
     options_.cluster.push_back(absl::StrCat("server-", shard, ":7450"));

@@ -141,6 +141,8 @@ class DiLoCo(torch.optim.Optimizer):
         if unsent := self._fragments.unsent():
             self._prepare(unsent, in_step=False)
             self._merge()
+        else:
+            self._model.pull()
         self._resynchronise()
         self._model.close()
         self._closed = True

@@ -1,0 +1,210 @@
+// A table against a plain map, under seeded steps, writes, lookups and slow readers.
+
+#include "server/tables/table_set.h"
+
+#include <gtest/gtest.h>
+
+#include <map>
+#include <random>
+#include <set>
+#include <tuple>
+
+#include "base/errors.h"
+#include "storage/rocksdb/rocks_volume.h"
+#include "tensor/cpu_device.h"
+#include "tests/support/status_matchers.h"
+#include "tests/support/temp_dir.h"
+
+namespace stepwell::server {
+namespace {
+
+constexpr uint32_t kDim = 1001;  // About 60 rows to a page, so that a small cache overflows.
+
+// A row's first value and its step, or a count of sightings and its step.
+using Entries = std::map<int64_t, std::pair<float, int64_t>>;
+
+// What the table should hold, if each step adds its gradient.
+struct Reference {
+  void Step(const std::set<int64_t>& ids, float gradient) {
+    ++now;
+    for (const int64_t id : ids) {
+      if (!rows.contains(id)) {
+        sightings[id] = {sightings[id].first + 1, now};
+        if (sightings[id].first < static_cast<float>(admit_after)) continue;
+        sightings.erase(id);
+      }
+      rows[id] = {rows[id].first + gradient, now};
+    }
+    const auto expired = [&](const auto& entry) {
+      return expire_after > 0 && now - entry.second.second >= expire_after;
+    };
+    std::erase_if(rows, expired);
+    std::erase_if(sightings, expired);
+  }
+
+  int64_t admit_after;
+  int64_t expire_after;
+  int64_t now = 0;
+  Entries rows;
+  Entries sightings;
+};
+
+// Reads a pin a batch at a time.
+struct SlowReader {
+  // Returns whether there is more.
+  bool ReadOne() {
+    const BufferRef buffer = source->NextRows().value();
+    if (!buffer) return false;
+    const RowBatch batch = RowBatch::Parse(buffer).value();
+    Entries& entries = batch.shape().form == v1::Rows::FORM_RECORDS ? rows : sightings;
+    for (size_t i = 0; i < batch.size(); ++i) {
+      EXPECT_TRUE(entries.try_emplace(batch.ids()[i], batch.row(i)[0], batch.steps()[i]).second);
+    }
+    return true;
+  }
+
+  std::unique_ptr<ChunkSource> source;
+  Reference expected;
+  Entries rows;
+  Entries sightings;
+};
+
+class Tables : public ::testing::TestWithParam<std::tuple<v1::Device, int, int>> {
+ protected:
+  Tables() {
+    spec_.set_name("t");
+    spec_.set_role(v1::ROLE_TABLE);
+    spec_.add_shape(0);
+    spec_.add_shape(kDim);
+    spec_.set_device(std::get<0>(GetParam()));
+    spec_.mutable_table()->set_admit_after(reference_.admit_after);
+    spec_.mutable_table()->set_expire_after(reference_.expire_after);
+    spec_.mutable_table()->set_cache_bytes(1);
+    tables_.Add(0, spec_);
+  }
+
+  std::set<int64_t> SomeIds(int64_t from) {
+    std::set<int64_t> ids;
+    for (size_t count = random_() % 50; count > 0; --count) {
+      ids.insert(from + static_cast<int64_t>(random_() % (1 + random_() % 400)));
+    }
+    return ids;
+  }
+
+  RowBatch BatchOf(const std::set<int64_t>& ids, v1::Rows::Form form, float value = 0) {
+    const uint32_t width = form == v1::Rows::FORM_IDS ? 0 : kDim;
+    const RowBatch batch(device_, {0, form, width, static_cast<uint32_t>(ids.size())});
+    std::ranges::copy(ids, batch.ids().begin());
+    std::ranges::fill(batch.floats(), value);
+    return batch;
+  }
+
+  TableSet::Plan Prepare(const RowBatch& batch, TableSet::Purpose purpose) {
+    return tables_.Prepare(std::array{batch.buffer()}, purpose).value();
+  }
+
+  void Step(const std::set<int64_t>& ids, float gradient) {
+    TableSet::Plan plan =
+        Prepare(BatchOf(ids, v1::Rows::FORM_VALUES, gradient), TableSet::Purpose::kStep);
+    tables_.Admit(plan);
+    ASSERT_TRUE(tables_.Step(plan[0], [](optim::Chunk& rows, std::span<float> gradients) {
+      for (size_t i = 0; i < gradients.size(); i += kDim)
+        rows.values->as<float>()[i] += gradients[i];
+      return true;
+    }));
+    tables_.Finish(plan);
+    reference_.Step(ids, gradient);
+    tables_.SetStep(reference_.now);
+  }
+
+  void Write(const std::set<int64_t>& ids, v1::Rows::Form form) {
+    tables_.Write(Prepare(BatchOf(ids, form, 1000), TableSet::Purpose::kWrite));
+    for (const int64_t id : ids) {
+      reference_.sightings.erase(id);
+      reference_.rows[id] = {1000, reference_.now};
+      if (form == v1::Rows::FORM_IDS) reference_.rows.erase(id);
+    }
+  }
+
+  void ExpectLookUp(TableSet& tables, const std::set<int64_t>& ids) {
+    const RowBatch found =
+        tables.LookUp(std::array{BatchOf(ids, v1::Rows::FORM_IDS)}, v1::Rows::FORM_RECORDS)
+            ->front();
+    for (size_t i = 0; i < found.size(); ++i) {
+      const auto row = reference_.rows.find(found.ids()[i]);
+      ASSERT_EQ(std::pair(found.row(i)[0], found.steps()[i]),
+                row == reference_.rows.end() ? std::pair(0.F, kNeverTouched) : row->second);
+    }
+  }
+
+  testing::TempDir directory_;
+  std::unique_ptr<storage::Volume> volume_ = storage::OpenRocksVolume(directory_.path()).value();
+  MemoryBudget budget_{32 << 20};
+  CpuDevice device_;
+  RowSpace space_{budget_, device_, volume_.get()};
+  TableSet tables_{space_};
+  v1::Tensor spec_;
+  Reference reference_{std::get<1>(GetParam()), std::get<2>(GetParam())};
+  std::mt19937 random_{1};  // NOLINT(cert-msc32-c,cert-msc51-cpp)
+};
+
+TEST_P(Tables, LookupsAndSlowReadersSeeExactlyOneStep) {
+  std::vector<SlowReader> readers;
+  size_t finished = 0;
+  for (int turn = 1; turn <= 600; ++turn) {
+    const std::set<int64_t> ids = SomeIds(-100);
+    const size_t choice = random_() % 20;
+    if (choice < 10) Step(ids, static_cast<float>(turn));
+    if (choice == 10) Write(ids, v1::Rows::FORM_VALUES);
+    if (choice == 11) Write(ids, v1::Rows::FORM_IDS);
+    if (choice == 12) Prepare(BatchOf(ids, v1::Rows::FORM_VALUES), TableSet::Purpose::kStep);
+    if (choice == 13) readers.push_back({tables_.PinAfter(nullptr, Holder::kClient), reference_});
+    ExpectLookUp(tables_, SomeIds(-100));
+    std::erase_if(readers, [&](SlowReader& reader) {
+      if (random_() % 2 == 0 || reader.ReadOne()) return false;
+      EXPECT_EQ(reader.rows, reader.expected.rows);
+      EXPECT_EQ(reader.sightings, reader.expected.sightings);
+      ++finished;
+      return true;
+    });
+  }
+  EXPECT_GT(finished, 10);
+  EXPECT_EQ(tables_.Status()[0].cache_misses() > 1000, spec_.device() == v1::DEVICE_DISK);
+  if (reference_.expire_after == 0) {
+    EXPECT_EQ(tables_.Status()[0].rows(), reference_.rows.size());
+  }
+}
+
+TEST_P(Tables, ATableIsLoadedAgainFromItsPin) {
+  for (int turn = 0; turn < 60; ++turn) Step(SomeIds(0), 1);
+  TableSet loaded(space_);
+  loaded.Add(0, spec_);
+  loaded.SetStep(reference_.now);
+  const std::unique_ptr<ChunkSource> source = tables_.PinAfter(nullptr, Holder::kServer);
+  while (const BufferRef rows = source->NextRows().value()) {
+    ASSERT_OK(loaded.Load(RowBatch::Parse(rows).value()));
+  }
+  for (int turn = 0; turn < 20; ++turn) ExpectLookUp(loaded, SomeIds(0));
+  EXPECT_EQ(loaded.Status()[0].rows(), reference_.rows.size());
+}
+
+TEST_P(Tables, OnlyExpiryKeepsEverNewIdsFromGrowingIt) {
+  for (int64_t turn = 0; turn < 300; ++turn) Step(SomeIds(turn * 20), 1);
+  const uint64_t rows = tables_.Status()[0].rows();
+  EXPECT_GE(rows, reference_.rows.size());
+  EXPECT_EQ(rows<500, reference_.expire_after> 0) << rows;
+}
+
+TEST_P(Tables, AnIdleReaderLosesItsLease) {
+  Write(SomeIds(0), v1::Rows::FORM_VALUES);
+  const std::unique_ptr<ChunkSource> source = tables_.PinAfter(nullptr, Holder::kClient);
+  tables_.RevokePinsIdleSince(absl::InfiniteFuture());
+  EXPECT_THAT(source->NextRows(), testing::FailsWith(Unavailable.code, "read again"));
+}
+
+INSTANTIATE_TEST_SUITE_P(DevicesAdmissionAndExpiry, Tables,
+                         ::testing::Combine(::testing::Values(v1::DEVICE_CPU, v1::DEVICE_DISK),
+                                            ::testing::Values(1, 3), ::testing::Values(0, 12)));
+
+}  // namespace
+}  // namespace stepwell::server
