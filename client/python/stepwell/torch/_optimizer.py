@@ -177,6 +177,8 @@ class RemoteOptimizer(torch.optim.Optimizer):
                 state = fetched.get(names.get(param, ""))
                 if converted := _state.for_torch(self._translator.kind, state, param, group):
                     self.state[param] = converted
+                    if state and self._translator.sparse_only:  # SparseAdam counts in an int.
+                        self.state[param]["step"] = state["step"]
         try:
             return {**super().state_dict(), "stepwell": self._position()}
         finally:
