@@ -76,6 +76,14 @@ void SetKind(const FTRL& from, v1::Optimizer& optimizer) {
   to.set_initial_accumulator_value(from.initial_accumulator_value);
 }
 
+void SetKind(const Lion& from, v1::Optimizer& optimizer) {
+  v1::Lion& to = *optimizer.mutable_lion();
+  to.set_beta1(from.beta1);
+  to.set_beta2(from.beta2);
+  to.set_weight_decay(from.weight_decay);
+  to.set_maximize(from.maximize);
+}
+
 void SetOptimizer(const Optimizer& from, v1::Optimizer& to) {
   std::visit(
       [&to](const auto& kind) {

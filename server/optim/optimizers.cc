@@ -15,6 +15,7 @@ absl::StatusOr<std::unique_ptr<const SimpleOptimizer>> MakeOptimizer(const v1::O
   if (config.has_rmsprop()) return FromOptions(config.rmsprop());
   if (config.has_rowwise_adagrad()) return FromOptions(config.rowwise_adagrad());
   if (config.has_ftrl()) return FromOptions(config.ftrl());
+  if (config.has_lion()) return FromOptions(config.lion());
   return InvalidArgument(
       "the optimizer has no kind that this server knows; set one, such as adamw");
 }

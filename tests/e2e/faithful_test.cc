@@ -15,6 +15,8 @@ using ::testing::Pointwise;
 
 // One element of a parameter, stepped in double precision by torch.optim's documented formulas.
 struct Element {
+  void Step(const auto& /*options*/, double /*g*/) { FAIL() << "torch.optim has no such formula"; }
+
   void Step(const SGD& o, double g) {
     g = (o.maximize ? -g : g) + o.weight_decay * p;
     buffer = t == 1 ? g : o.momentum * buffer + (1 - o.dampening) * g;

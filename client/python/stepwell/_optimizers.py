@@ -111,6 +111,16 @@ class FTRL(Optimizer):
 
 
 @dataclass(frozen=True)
+class Lion(Optimizer):
+    """Steps by a sign, and so wants a smaller rate than AdamW. It is not in torch.optim."""
+
+    _kind = "lion"
+    betas: tuple[float, float] = (0.9, 0.99)
+    weight_decay: float = 0
+    maximize: bool = False
+
+
+@dataclass(frozen=True)
 class ClipNorm:
     """Limits the L2 norm of a round's mean gradient, over all tensors or for each alone."""
 
@@ -167,7 +177,7 @@ def optimizer_message(optimizer: Optimizer) -> optimizer_pb2.Optimizer:
     if not hasattr(optimizer, "_kind"):
         raise InvalidArgument(
             f"{type(optimizer).__name__} is not an optimizer of Stepwell's; use stepwell.SGD, "
-            "Adam, AdamW, Adagrad, RMSprop, RowwiseAdagrad or FTRL, or wrap PyTorch's in "
+            "Adam, AdamW, Adagrad, RMSprop, Lion, RowwiseAdagrad or FTRL, or wrap PyTorch's in "
             "stepwell.torch.RemoteOptimizer"
         )
     message = optimizer_pb2.Optimizer()

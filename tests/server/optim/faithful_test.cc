@@ -50,14 +50,16 @@ TEST(Faithful, OptimizersReproduceBurnsNumbers) {
   }
 }
 
-// One element under the formulas of torch.optim's documentation, in double.
+// One element under the formulas of torch.optim's documentation or of a paper, in double.
 class Formulas {
  public:
   explicit Formulas(double param) : p_(param) {}
 
   double Step(const v1::Optimizer& config, double g) {
     ++t_;
+    if (config.has_ftrl()) return Ftrl(config.ftrl(), config.lr(), g);
     double d = 0;
+    if (config.has_lion()) d = Lion(config.lion(), config.lion().maximize() ? -g : g);
     if (config.has_sgd()) d = Sgd(config.sgd(), Descended(config.sgd(), g));
     if (config.has_adam()) d = Adam(config.adam(), Descended(config.adam(), g));
     if (config.has_adamw()) d = AdamW(config.adamw(), g);
@@ -103,6 +105,22 @@ class Formulas {
     v_ = o.alpha() * v_ + (1 - o.alpha()) * g * g;
     if (o.centered()) m_ = o.alpha() * m_ + (1 - o.alpha()) * g;
     return b_ = o.momentum() * b_ + g / (std::sqrt(v_ - m_ * m_) + o.eps());
+  }
+
+  double Lion(const v1::Lion& o, double g) {
+    const double c = o.beta1() * m_ + (1 - o.beta1()) * g;
+    m_ = o.beta2() * m_ + (1 - o.beta2()) * g;
+    return (c == 0 ? 0 : std::copysign(1.0, c)) + o.weight_decay() * p_;
+  }
+
+  // Algorithm 1 of the paper, with z in `m_`.
+  double Ftrl(const v1::Ftrl& o, double alpha, double g) {
+    const double earlier = o.initial_accumulator_value() + v_;
+    v_ += g * g;
+    const double root = std::sqrt(earlier + g * g);
+    m_ += g - (root - std::sqrt(earlier)) / alpha * p_;
+    if (std::abs(m_) <= o.l1()) return p_ = 0;
+    return p_ = -(m_ - std::copysign(o.l1(), m_)) / ((o.beta() + root) / alpha + o.l2());
   }
 
   double p_;

@@ -35,6 +35,9 @@ std::vector<v1::Optimizer> EveryConfig() {
   add_subsets("adamw", {"beta1: 0.3 beta2: 0.7 eps: 0.01", "amsgrad: true", "cautious: true"});
   add_subsets("adagrad", {"lr_decay: 0.1", "initial_accumulator_value: 0.5 eps: 0.01"});
   add_subsets("rmsprop", {"alpha: 0.4 eps: 0.01", "momentum: 0.9", "centered: true"});
+  add_subsets("lion", {"beta1: 0.3 beta2: 0.7"});
+  configs.push_back(Config("lr: 0.01 ftrl {}"));
+  configs.push_back(Config("lr: 0.01 ftrl { l1: 0.5 l2: 0.3 beta: 1 }"));
   return configs;
 }
 

@@ -34,6 +34,8 @@ class ScalarReference {
     if (config.has_adamw()) AdamW(config.adamw(), lr, g);
     if (config.has_adagrad()) Adagrad(config.adagrad(), lr, Descended(config.adagrad(), g));
     if (config.has_rmsprop()) RmsProp(config.rmsprop(), lr, Descended(config.rmsprop(), g));
+    if (config.has_lion()) Lion(config.lion(), lr, config.lion().maximize() ? -g : g);
+    if (config.has_ftrl()) Ftrl(config.ftrl(), lr, g);
     for (auto& [name, value] : state_) {
       if (std::abs(value) < FLT_MIN) value = 0;
     }
@@ -100,6 +102,21 @@ class ScalarReference {
     float& b = state_["momentum_buffer"];
     b = F(o.momentum()) * b + g / deviation;
     p_ -= F(lr) * b;
+  }
+
+  void Lion(const v1::Lion& o, double lr, float g) {
+    const float c = Lerp(state_["exp_avg"], g, o.beta1());
+    state_["exp_avg"] = Lerp(state_["exp_avg"], g, o.beta2());
+    p_ = F(1 - lr * o.weight_decay()) * p_ - (c == 0 ? 0 : std::copysign(F(lr), c));
+  }
+
+  void Ftrl(const v1::Ftrl& o, double lr, float g) {
+    const float earlier = steps_ == 1 ? F(o.initial_accumulator_value()) : state_["sum"];
+    const float root = std::sqrt(state_["sum"] = earlier + g * g);
+    const float z = state_["linear"] =
+        state_["linear"] + F(lr) * g - (root - std::sqrt(earlier)) * p_;
+    const float excess = std::abs(z) - F(lr * o.l1());
+    p_ = excess > 0 ? std::copysign(excess, -z) / (root + F(o.beta() + lr * o.l2())) : 0;
   }
 
   float p_;
@@ -194,6 +211,8 @@ TEST(Reproducible, OptimizersKeepTheirGoldenHashes) {
     EXPECT_EQ(HashOfRuns(v1::Optimizer::kAdamw), 0xace21318f5aa585bU);
     EXPECT_EQ(HashOfRuns(v1::Optimizer::kAdagrad), 0xae70ad96cfdb48d5U);
     EXPECT_EQ(HashOfRuns(v1::Optimizer::kRmsprop), 0xfa1c91d677bd7a98U);
+    EXPECT_EQ(HashOfRuns(v1::Optimizer::kLion), 0x944127dafee5f9beU);
+    EXPECT_EQ(HashOfRuns(v1::Optimizer::kFtrl), 0x84ede85c60e7a510U);
   });
 }
 

@@ -74,8 +74,17 @@ struct FTRL {
   double initial_accumulator_value = 0.1;
 };
 
+// Steps by a sign, and so wants a smaller rate than AdamW.
+struct Lion {
+  double lr = 1e-3;
+  double beta1 = 0.9;
+  double beta2 = 0.99;
+  double weight_decay = 0;
+  bool maximize = false;
+};
+
 // A model keeps one kind for life. Its options may change with every step.
-using Optimizer = std::variant<SGD, Adam, AdamW, Adagrad, RMSprop, RowwiseAdagrad, FTRL>;
+using Optimizer = std::variant<SGD, Adam, AdamW, Adagrad, RMSprop, RowwiseAdagrad, FTRL, Lion>;
 
 // Parameters with options of their own, for the same kind of optimizer as the model's. A group of
 // tables alone may have any kind.

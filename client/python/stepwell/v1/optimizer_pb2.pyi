@@ -95,12 +95,25 @@ class Hyperparameters(_message.Message):
     schedule: Schedule
     def __init__(self, optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ..., clip: _Optional[_Union[Clip, _Mapping]] = ..., schedule: _Optional[_Union[Schedule, _Mapping]] = ...) -> None: ...
 
+class Lion(_message.Message):
+    __slots__ = ["beta1", "beta2", "maximize", "weight_decay"]
+    BETA1_FIELD_NUMBER: _ClassVar[int]
+    BETA2_FIELD_NUMBER: _ClassVar[int]
+    MAXIMIZE_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+    beta1: float
+    beta2: float
+    maximize: bool
+    weight_decay: float
+    def __init__(self, beta1: _Optional[float] = ..., beta2: _Optional[float] = ..., weight_decay: _Optional[float] = ..., maximize: bool = ...) -> None: ...
+
 class Optimizer(_message.Message):
-    __slots__ = ["adagrad", "adam", "adamw", "ftrl", "lr", "rmsprop", "rowwise_adagrad", "sgd"]
+    __slots__ = ["adagrad", "adam", "adamw", "ftrl", "lion", "lr", "rmsprop", "rowwise_adagrad", "sgd"]
     ADAGRAD_FIELD_NUMBER: _ClassVar[int]
     ADAMW_FIELD_NUMBER: _ClassVar[int]
     ADAM_FIELD_NUMBER: _ClassVar[int]
     FTRL_FIELD_NUMBER: _ClassVar[int]
+    LION_FIELD_NUMBER: _ClassVar[int]
     LR_FIELD_NUMBER: _ClassVar[int]
     RMSPROP_FIELD_NUMBER: _ClassVar[int]
     ROWWISE_ADAGRAD_FIELD_NUMBER: _ClassVar[int]
@@ -109,11 +122,12 @@ class Optimizer(_message.Message):
     adam: Adam
     adamw: AdamW
     ftrl: Ftrl
+    lion: Lion
     lr: float
     rmsprop: RmsProp
     rowwise_adagrad: RowwiseAdagrad
     sgd: Sgd
-    def __init__(self, lr: _Optional[float] = ..., sgd: _Optional[_Union[Sgd, _Mapping]] = ..., adam: _Optional[_Union[Adam, _Mapping]] = ..., adamw: _Optional[_Union[AdamW, _Mapping]] = ..., adagrad: _Optional[_Union[Adagrad, _Mapping]] = ..., rmsprop: _Optional[_Union[RmsProp, _Mapping]] = ..., rowwise_adagrad: _Optional[_Union[RowwiseAdagrad, _Mapping]] = ..., ftrl: _Optional[_Union[Ftrl, _Mapping]] = ...) -> None: ...
+    def __init__(self, lr: _Optional[float] = ..., sgd: _Optional[_Union[Sgd, _Mapping]] = ..., adam: _Optional[_Union[Adam, _Mapping]] = ..., adamw: _Optional[_Union[AdamW, _Mapping]] = ..., adagrad: _Optional[_Union[Adagrad, _Mapping]] = ..., rmsprop: _Optional[_Union[RmsProp, _Mapping]] = ..., rowwise_adagrad: _Optional[_Union[RowwiseAdagrad, _Mapping]] = ..., ftrl: _Optional[_Union[Ftrl, _Mapping]] = ..., lion: _Optional[_Union[Lion, _Mapping]] = ...) -> None: ...
 
 class RmsProp(_message.Message):
     __slots__ = ["alpha", "centered", "eps", "maximize", "momentum", "weight_decay"]
