@@ -4,6 +4,8 @@
 #include <utility>
 #include <vector>
 
+#include "absl/synchronization/mutex.h"
+
 namespace stepwell::storage {
 namespace {
 
@@ -30,6 +32,7 @@ class MemoryRowStore final : public RowStore {
  public:
   absl::Status Read(std::span<const int64_t> ids,
                     absl::FunctionRef<void(size_t, Bytes)> found) override {
+    const absl::MutexLock lock(&mu_);
     for (size_t index = 0; index < ids.size(); ++index) {
       if (const auto row = rows_.find(ids[index]); row != rows_.end()) found(index, row->second);
     }
@@ -37,6 +40,7 @@ class MemoryRowStore final : public RowStore {
   }
 
   absl::Status Write(std::span<const Row> rows) override {
+    const absl::MutexLock lock(&mu_);
     for (const auto& [id, bytes] : rows) {
       rows_[id].assign(bytes.begin(), bytes.end());
       if (bytes.empty()) rows_.erase(id);
@@ -44,10 +48,14 @@ class MemoryRowStore final : public RowStore {
     return absl::OkStatus();
   }
 
-  std::unique_ptr<View> Freeze() override { return std::make_unique<CopiedRows>(rows_); }
+  std::unique_ptr<View> Freeze() override {
+    const absl::MutexLock lock(&mu_);
+    return std::make_unique<CopiedRows>(rows_);
+  }
 
  private:
-  RowsById rows_;
+  absl::Mutex mu_;
+  RowsById rows_ ABSL_GUARDED_BY(mu_);
 };
 
 }  // namespace

@@ -14,7 +14,7 @@ namespace stepwell::storage {
 // object or the process: what makes rows durable is the journal and the snapshot. So no write to it
 // is synced or logged, and a crash in the middle of one harms nothing.
 //
-// For one thread at a time. Every call may block on I/O, and errors are typed as Recorder's are.
+// Thread-safe. Every call may block on I/O, and errors are typed as Recorder's are.
 class RowStore {
  public:
   using Bytes = std::span<const std::byte>;

@@ -109,8 +109,10 @@ class Files final : public ChunkSource {
     const bool weights_only = IsExport(manifest()) && manifest().job().step() == 0;
     if (!weights_only && std::ranges::none_of(manifest().tensors(), IsState) &&
         std::filesystem::exists(companion, ignored)) {
-      Warn("the optimizer starts afresh; to bring its state, give --optimizer-state " +
-           Quoted(companion));
+      Warn(
+          "for the parameters, the optimizer starts afresh; to bring its state, give "
+          "--optimizer-state " +
+          Quoted(companion));
     }
   }
 

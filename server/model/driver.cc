@@ -228,7 +228,7 @@ absl::Status Driver::BeginUpload(const v1::Session& session, const TensorList& u
 absl::Status Driver::WriteRows(const v1::Session& session, StagedRows& rows) {
   RETURN_IF_ERROR(CheckSession(session));
   if (context_.journaling()) RETURN_IF_ERROR(context_.CheckDiskRoom(2 * rows.bytes(), "the rows"));
-  return state_->CommitRows(rows, /*bytes_at_once=*/rows.bytes());
+  return state_->CommitRows(rows, /*bytes_at_once=*/UINT64_MAX);
 }
 
 absl::Status Driver::FinishUpload(const v1::Session& session, StagedValues& values) {

@@ -40,7 +40,7 @@ absl::StatusOr<std::unique_ptr<StagedValues>> Model::Begin(const v1::Session& se
                                                            StagedValues::Purpose purpose) {
   Heartbeat(session);
   absl::ReleasableMutexLock lock(&mu_);
-  RETURN_IF_ERROR(Wake());
+  RETURN_IF_ERROR(WakeForRetry());
   RETURN_IF_ERROR(driver_->CheckSession(session));
   TensorListRef tensors = driver_->state().shard().tensors();
   lock.Release();
@@ -81,7 +81,7 @@ absl::StatusOr<Reading> Model::Push(const v1::Session& session, v1::Push push,
 absl::Status Model::AwaitLaggards(const v1::Session& session, std::optional<uint64_t> sequence,
                                   Waiter& waiter) {
   while (true) {
-    RETURN_IF_ERROR(Wake());
+    RETURN_IF_ERROR(WakeForRetry());
     Tick(&session);
     RETURN_IF_ERROR(driver_->CheckSession(session));
     const Coordinator& coordinator = driver_->state().coordinator();
@@ -101,7 +101,7 @@ absl::Status Model::AwaitCommit(const v1::Session& session, uint64_t sequence, W
     const Coordinator& coordinator = driver_->state().coordinator();
     RETURN_IF_ERROR(waiter.Wait(
         mu_, changed_, [&] { return coordinator.DescribeAwaited(); }, coordinator.GraceLeft()));
-    RETURN_IF_ERROR(Wake());
+    RETURN_IF_ERROR(WakeForRetry());
     Tick(&session);
   }
 }
@@ -185,7 +185,7 @@ absl::Status Model::WriteRows(const v1::Session& session, ReceiveValues receive)
 
 absl::Status Model::Close(const v1::Session& session) {
   const absl::MutexLock lock(&mu_);
-  RETURN_IF_ERROR(Wake());
+  RETURN_IF_ERROR(WakeForRetry());
   Tick();
   absl::Status status = driver_->Close(session);
   Publish();

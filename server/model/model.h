@@ -111,7 +111,10 @@ class Model {
 
   // Comes before a call uses `driver_`, and again whenever it has let go of the lock.
   absl::Status Wake() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  // As Wake, for what may be the retry of a call that has counted, and so must not be refused.
+  absl::Status WakeForRetry() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void Unload() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  void UnloadFollowers() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   // Outside Sync: brings the rounds up to the present, which may take a step. `caller` is heard.
   void Tick(const v1::Session* caller = nullptr) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   absl::StatusOr<std::unique_ptr<StagedValues>> Begin(const v1::Session& session,
@@ -163,6 +166,8 @@ class Model {
   absl::CondVar changed_;
   std::unique_ptr<Driver> driver_ ABSL_GUARDED_BY(mu_);  // Null if it is gone or unloaded.
   absl::Status gone_ ABSL_GUARDED_BY(mu_);
+  // Set while it is unloaded here, and a follower may not have heard.
+  std::optional<peer::Anchor> to_unload_ ABSL_GUARDED_BY(mu_);
 
   // Never held for long.
   mutable absl::Mutex status_mu_;

@@ -87,6 +87,7 @@ absl::StatusOr<stored::Manifest> Model::PlanRestore(const stored::Manifest& chec
 void Model::SettleFollowers() {
   {
     const absl::MutexLock lock(&mu_);
+    if (gone_.ok()) UnloadFollowers();
     if (!driver_) return;
     RemoteParts& remote = driver_->state().remote();
     if (!remote.settled() && !remote.lost_steps()) {
@@ -134,9 +135,15 @@ absl::Status Model::Wake() {
       auto state,
       ModelState::Recover(cluster_, id_, MemoryBudget::Reservation(context_.workspace.budget)));
   driver_ = std::make_unique<Driver>(context_, std::move(state));
+  to_unload_.reset();
   ResetSaved();
   spdlog::info("brought model {} back into memory", Quoted(name_));
   return absl::OkStatus();
+}
+
+absl::Status Model::WakeForRetry() {
+  absl::Status status = Wake();
+  return absl::IsResourceExhausted(status) ? Unavailable(status.message()) : status;
 }
 
 std::optional<absl::Time> Model::IdleSince() const {
@@ -158,10 +165,8 @@ bool Model::UnloadIfIdle() {
       !context_.journaling() && driver_->state().changes() != saved_.changes) {
     return false;
   }
-  peer::Order order;
-  order.mutable_unload();
-  driver_->state().remote().Give(order).IgnoreError();  // One that misses it only keeps its part.
   Unload();
+  UnloadFollowers();
   return true;
 }
 
@@ -172,7 +177,16 @@ bool Model::UnloadUnused() {
   return true;
 }
 
+void Model::UnloadFollowers() {
+  if (!to_unload_) return;
+  peer::Order order;
+  *order.mutable_anchor() = *to_unload_;
+  order.mutable_unload();
+  if (cluster_.SendToAll(order).ok()) to_unload_.reset();
+}
+
 void Model::Unload() {
+  if (driver_) to_unload_ = driver_->state().remote().anchor();
   driver_.reset();
   spdlog::info("model {} has left memory, to make room", Quoted(name_));
   const absl::MutexLock lock(&status_mu_);

@@ -44,7 +44,7 @@ inline constexpr uint64_t kUncountedRowBytes = uint64_t{5} << 20;
 // Whether a call was refused for want of memory. It goes by the remedy that the message names,
 // since nothing else comes through from a follower.
 inline bool IsShortOfMemory(const absl::Status& status) {
-  return absl::IsResourceExhausted(status) &&
+  return (absl::IsResourceExhausted(status) || absl::IsUnavailable(status)) &&
          absl::StrContains(status.message(), "raise --memory-limit");
 }
 

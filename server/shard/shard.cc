@@ -219,7 +219,6 @@ bool Shard::ApplyRows(const stored::Stepped& step, TableSet::Plan& plan,
     };
     if (!tables_.Step(plan[i], stepper)) finite = false;
   });
-  tables_.Finish(plan);
   return finite;
 }
 

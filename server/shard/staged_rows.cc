@@ -73,7 +73,7 @@ absl::Status StagedRows::Add(uint32_t index, const v1::Tensor& table, const v1::
   ReadElements(data, FromProto(slice.dtype()), std::as_writable_bytes(batch.floats()));
   RETURN_IF_ERROR(CheckFloats(table, batch));
 
-  bytes_ += shape.bytes();
+  bytes_ += shape.count * shape.row_bytes();
   // A bulk load leaves the memory to the table that it is about to fill.
   const bool modest = gradients_ || bytes_ <= workspace_.budget.limit() / 16;
   if (modest && workspace_.rows.TryGrowIntoSpare(memory_, shape.bytes())) {

@@ -20,8 +20,9 @@ struct Workspace {
         ring_share(memory / 16),
         device(memory),
         disk(scratch_dir),
-        rows(budget, device, volume),
         pool(threads),
+        rows(budget, device, volume,
+             [this](size_t count, auto work) { pool.ForEach(count, UINT64_MAX, work); }),
         scratch_dir(std::move(scratch_dir)) {
     device.SetObserver(observer);
   }
@@ -31,8 +32,8 @@ struct Workspace {
   MemoryBudget ring_share;
   CpuDevice device;
   DiskDevice disk;
-  RowSpace rows;
   ComputePool pool;
+  RowSpace rows;
   const std::filesystem::path scratch_dir;
 };
 

@@ -56,7 +56,7 @@ absl::StatusOr<std::vector<uint32_t>> RowMap::Hold(std::span<const int64_t> ids,
       std::ranges::sort(missing);
       missing.erase(std::unique(missing.begin(), missing.end()), missing.end());
     }
-    RETURN_IF_ERROR(Admit(missing, options_.on_disk && intent != Intent::kLoad));
+    RETURN_IF_ERROR(Admit(missing, intent));
     for (size_t i = 0; i < ids.size(); ++i) {
       if (slots[i] == kNoSlot) slots[i] = slots_.at(ids[i]);
     }
@@ -69,44 +69,69 @@ absl::StatusOr<std::vector<uint32_t>> RowMap::Hold(std::span<const int64_t> ids,
 }
 
 // Gives each id a slot, or none of them.
-absl::Status RowMap::Admit(std::span<const int64_t> ids, bool read_store) {
+absl::Status RowMap::Admit(std::span<const int64_t> ids, Intent intent) {
   if (options_.on_disk && !store_.rows) {
     ASSIGN_OR_RETURN(store_, space_.NewStore());
   }
   RETURN_IF_ERROR(MakeRoom(ids.size()));
-  const auto slot_for = [&](size_t index) { return free_[free_.size() - 1 - index]; };
+  const std::vector<uint32_t> slots(free_.rbegin(), free_.rbegin() + std::ssize(ids));
   for (size_t i = 0; i < ids.size(); ++i) {
-    if (i + kLookAhead < ids.size()) pages_.Prefetch(slot_for(i + kLookAhead), sizeof(Record));
-    pages_[slot_for(i)] = {.id = ids[i], .touched = kNeverTouched};
+    if (i + kLookAhead < ids.size()) pages_.Prefetch(slots[i + kLookAhead], sizeof(Record));
+    pages_[slots[i]] = {.id = ids[i], .touched = kNeverTouched};
   }
-  if (read_store) {
-    misses_ += ids.size();
-    bool sound = true;
-    RETURN_IF_ERROR(store_.rows->Read(ids, [&](size_t index, std::span<const std::byte> record) {
-      sound &= record.size() == pages_.record_bytes();
-      if (sound) std::ranges::copy(record, pages_.bytes(slot_for(index)).begin());
-    }));
-    if (!sound) return StateLost("a stored row has the wrong size");
-  }
-
-  std::vector<uint32_t> spare;  // For ids that are given twice.
-  for (const int64_t id : ids) {
-    const uint32_t slot = free_.back();
-    free_.pop_back();
-    if (slots_.emplace(id, slot).second) {
-      uses_[slot] = {.round = round_, .taken = true, .stored = pages_[slot].IsLive(0)};
-    } else {
-      spare.push_back(slot);
+  free_.resize(free_.size() - slots.size());
+  const bool read_store = options_.on_disk && intent != Intent::kLoad;
+  absl::Status status = read_store ? Fetch(ids, slots) : absl::OkStatus();
+  for (size_t i = 0; i < ids.size(); ++i) {
+    if (status.ok() && slots_.emplace(ids[i], slots[i]).second) {
+      uses_[slots[i]] = {.round = round_, .taken = true, .stored = pages_[slots[i]].IsLive(0)};
+      if (intent != Intent::kRead) maybe_empty_.push_back(slots[i]);
+    } else {  // The id was given twice, if nothing failed.
+      free_.push_back(slots[i]);
     }
   }
-  free_.insert(free_.end(), spare.begin(), spare.end());
+  return status;
+}
+
+// Reads rows into free slots. Beside that it makes room for as many again, so that the next call's
+// reads need not wait for a write.
+absl::Status RowMap::Fetch(std::span<const int64_t> ids, std::span<const uint32_t> slots) {
+  constexpr size_t kReadsAtOnce = 32;
+  misses_ += ids.size();
+  const size_t wanted = full_ ? std::min(ids.size(), uses_.size() / 16) : 0;
+  const std::vector<uint32_t> victims = ChooseVictims(wanted - std::min(wanted, free_.size()));
+  std::vector<absl::Status> results(1 + (ids.size() + kReadsAtOnce - 1) / kReadsAtOnce);
+  space_.for_each(results.size(), [&](size_t task) {
+    absl::Status& result = results[task];
+    if (task == 0) {
+      result = WriteBack(victims);
+      return;
+    }
+    const size_t first = (task - 1) * kReadsAtOnce;
+    const auto found = [&](size_t index, std::span<const std::byte> record) {
+      if (record.size() == pages_.record_bytes()) {
+        std::ranges::copy(record, pages_.bytes(slots[first + index]).begin());
+      } else {
+        result = StateLost("a stored row has the wrong size");
+      }
+    };
+    result.Update(
+        store_.rows->Read(ids.subspan(first, std::min(kReadsAtOnce, ids.size() - first)), found));
+  });
+  for (const absl::Status& result : results) RETURN_IF_ERROR(result);
+  Evict(victims);
   return absl::OkStatus();
 }
 
 absl::Status RowMap::MakeRoom(size_t slots) {
-  while (free_.size() < slots && AddPage(/*beyond_cache=*/!options_.on_disk)) {
+  while (options_.on_disk && free_.size() < slots) {
+    full_ = !AddPage(/*beyond_cache=*/false);
+    if (!full_) continue;
+    const std::vector<uint32_t> victims = ChooseVictims(slots - free_.size());
+    RETURN_IF_ERROR(WriteBack(victims));
+    Evict(victims);
+    break;
   }
-  if (options_.on_disk && free_.size() < slots) RETURN_IF_ERROR(Evict(slots - free_.size()));
   while (free_.size() < slots) {
     if (AddPage(/*beyond_cache=*/true)) continue;
     return ResourceExhausted("it has ", FormatBytes(memory_.bytes()),
@@ -139,10 +164,10 @@ bool RowMap::AddPage(bool beyond_cache) {
 }
 
 // A clock with counters, which keeps the few rows that most steps use through any flood of rare
-// ones. It frees fewer slots if the rest are held.
-absl::Status RowMap::Evict(size_t slots) {
+// ones. It finds fewer if the rest are held.
+std::vector<uint32_t> RowMap::ChooseVictims(size_t count) {
   std::vector<uint32_t> victims;
-  for (size_t passed = 0; victims.size() < slots && passed < uses_.size(); ++passed) {
+  for (size_t passed = 0; victims.size() < count && passed < uses_.size(); ++passed) {
     eviction_hand_ = eviction_hand_ + 1 < uses_.size() ? eviction_hand_ + 1 : 0;
     Use& use = uses_[eviction_hand_];
     if (!use.taken || use.round == round_) continue;
@@ -154,7 +179,10 @@ absl::Status RowMap::Evict(size_t slots) {
       victims.push_back(eviction_hand_);
     }
   }
+  return victims;
+}
 
+absl::Status RowMap::WriteBack(std::span<const uint32_t> victims) const {
   std::vector<storage::RowStore::Row> changed;
   for (const uint32_t slot : victims) {
     if (!dirty_[slot]) continue;
@@ -166,10 +194,12 @@ absl::Status RowMap::Evict(size_t slots) {
     }
   }
   std::ranges::sort(changed, {}, &storage::RowStore::Row::id);
-  RETURN_IF_ERROR(store_.rows->Write(changed));
+  return store_.rows->Write(changed);
+}
+
+void RowMap::Evict(std::span<const uint32_t> victims) {
   Preserve(victims);
   for (const uint32_t slot : victims) Free(slot);
-  return absl::OkStatus();
 }
 
 void RowMap::Touch(uint32_t slot, int64_t step) {
@@ -177,12 +207,35 @@ void RowMap::Touch(uint32_t slot, int64_t step) {
   size_ -= record.IsLive(0) ? 1 : 0;
   record.touched = step;
   size_ += record.IsLive(0) ? 1 : 0;
+  if (!record.IsLive(0)) maybe_empty_.push_back(slot);
 }
 
-void RowMap::Tidy(std::span<const uint32_t> slots) {
-  for (const uint32_t slot : slots) {
-    if (uses_[slot].taken && !uses_[slot].stored && !pages_[slot].IsLive(0)) Free(slot);
+void RowMap::LetGo() {
+  ++round_;
+  std::erase_if(maybe_empty_, [&](uint32_t slot) { return pages_[slot].IsLive(0); });
+  Preserve(maybe_empty_);
+  for (const uint32_t slot : std::exchange(maybe_empty_, {})) {
+    if (uses_[slot].taken && !uses_[slot].stored) Free(slot);
   }
+}
+
+absl::Status RowMap::EmptyCache() {
+  LetGo();
+  if (!options_.on_disk) return absl::OkStatus();
+  while (!slots_.empty()) {
+    const std::vector<uint32_t> victims = ChooseVictims(4 * size_t{pages_.per_page()});
+    RETURN_IF_ERROR(WriteBack(victims));
+    Evict(victims);
+  }
+  pages_ = RowPages(options_.width);
+  decltype(slots_)().swap(slots_);
+  uses_ = std::vector<Use>();
+  dirty_.clear();
+  free_ = std::vector<uint32_t>();
+  full_ = false;
+  memory_.ShrinkTo(0);
+  cache_share_.ShrinkTo(0);
+  return absl::OkStatus();
 }
 
 void RowMap::Free(uint32_t slot) {
@@ -205,7 +258,7 @@ absl::Status RowMap::Sweep(size_t count, int64_t oldest) {
     Touch(slot, kNeverTouched);
     dirty_[slot] = true;
   }
-  Tidy(expired);
+  LetGo();
   return store_.rows ? SweepStore(count, oldest) : absl::OkStatus();
 }
 

@@ -42,7 +42,8 @@ class RowMap {
   // The slot of each id, good until LetGo. An id that has no row gets a record that was never
   // touched or, just for reading, maybe kNoSlot.
   absl::StatusOr<std::vector<uint32_t>> Hold(std::span<const int64_t> ids, Intent intent);
-  void LetGo() { ++round_; }
+  // Also frees the slots that are left without a row, by a change or for want of one.
+  void LetGo();
 
   // For slots that are held. Different ones may be used on different threads.
   const RowPages& pages() const { return pages_; }
@@ -50,12 +51,13 @@ class RowMap {
 
   // The only way to change a record's step. kNeverTouched deletes the row.
   void Touch(uint32_t slot, int64_t step);
-  // After a write: frees those of `slots` that are left without a row.
-  void Tidy(std::span<const uint32_t> slots);
 
   // Looks at the next `count` rows, in an endless tour, and deletes those that are not live. Not
   // while any is held.
   absl::Status Sweep(size_t count, int64_t oldest);
+
+  // On disk: writes the whole cache back, and gives up its memory. Lets go of what is held.
+  absl::Status EmptyCache();
 
   // The live rows as they are now, in batches of `shape`. Not while any is held for writing.
   std::shared_ptr<RowPin> Pin(const RowBatch::Shape& shape, int64_t oldest, Holder holder);
@@ -75,10 +77,13 @@ class RowMap {
     bool stored = false;  // The store has a version of the row.
   };
 
-  absl::Status Admit(std::span<const int64_t> ids, bool read_store);
+  absl::Status Admit(std::span<const int64_t> ids, Intent intent);
   absl::Status MakeRoom(size_t slots);
   bool AddPage(bool beyond_cache);
-  absl::Status Evict(size_t slots);
+  absl::Status Fetch(std::span<const int64_t> ids, std::span<const uint32_t> slots);
+  std::vector<uint32_t> ChooseVictims(size_t count);
+  absl::Status WriteBack(std::span<const uint32_t> victims) const;
+  void Evict(std::span<const uint32_t> victims);
   absl::Status SweepStore(size_t count, int64_t oldest);
   void Preserve(std::span<const uint32_t> slots);
   void Free(uint32_t slot);
@@ -94,8 +99,10 @@ class RowMap {
   std::vector<Use> uses_;
   std::vector<bool> dirty_;  // It differs from the store or, with none, is taken.
   std::vector<uint32_t> free_;
+  std::vector<uint32_t> maybe_empty_;  // For LetGo.
   std::vector<std::shared_ptr<RowPin>> pins_;
 
+  bool full_ = false;  // The cache could not grow when it last tried.
   uint32_t round_ = 1;
   size_t eviction_hand_ = 0;
   size_t sweep_hand_ = 0;

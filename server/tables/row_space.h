@@ -1,8 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
+#include <utility>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "storage/volume.h"
@@ -20,9 +23,16 @@ class RowSpace {
     std::unique_ptr<storage::RowStore> rows;
   };
 
+  // Calls its second argument for each index below its first, on as many threads as it has.
+  using ForEach = std::function<void(size_t, absl::FunctionRef<void(size_t)>)>;
+
   // All must outlive it. Without a `volume`, no table can be on disk.
-  RowSpace(MemoryBudget& budget, Device& device, storage::Volume* volume)
-      : budget(budget), cache_share(budget.limit() / 2), device(device), volume_(volume) {}
+  RowSpace(MemoryBudget& budget, Device& device, storage::Volume* volume, ForEach for_each)
+      : budget(budget),
+        cache_share(budget.limit() / 8 * 3),
+        device(device),
+        for_each(std::move(for_each)),
+        volume_(volume) {}
 
   // Blocks.
   absl::StatusOr<Store> NewStore();
@@ -37,6 +47,7 @@ class RowSpace {
   // A cap on the part of `budget` for the caches of tables that set no size for theirs.
   MemoryBudget cache_share;
   Device& device;
+  const ForEach for_each;
 
  private:
   storage::Volume* const volume_;

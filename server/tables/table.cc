@@ -193,10 +193,9 @@ void Table::Write(const Held& held, int64_t now) {
   for (const uint32_t slot : held.sightings) sightings_.Touch(slot, kNeverTouched);
 }
 
-void Table::Tidy(const Held& held) {
-  // A step that admits every row leaves none empty.
-  if (held.admitted.size() < held.slots.size()) rows_.Tidy(held.slots);
-  sightings_.Tidy(held.sightings);
+absl::Status Table::EmptyCache() {
+  RETURN_IF_ERROR(rows_.EmptyCache());
+  return sightings_.EmptyCache();
 }
 
 absl::StatusOr<RowBatch> Table::LookUp(std::span<const int64_t> ids, v1::Rows::Form form,

@@ -50,8 +50,8 @@ class Table {
 
   void Write(const Held& held, int64_t now);
 
-  // Once the whole change is made.
-  void Tidy(const Held& held);
+  // As in RowMap.
+  absl::Status EmptyCache();
 
   // A row for each of `ids`, in FORM_VALUES or FORM_RECORDS. Lets go of what is held. May block.
   absl::StatusOr<RowBatch> LookUp(std::span<const int64_t> ids, v1::Rows::Form form, int64_t now);

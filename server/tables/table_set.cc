@@ -70,17 +70,29 @@ absl::Status TableSet::OnTable(const RowBatch& batch, absl::FunctionRef<absl::St
   return Annotate(act(*found->second.table), found->second.description);
 }
 
+absl::Status TableSet::Insisting(absl::FunctionRef<absl::Status()> attempt) {
+  if (absl::Status status = attempt(); !absl::IsResourceExhausted(status)) return status;
+  for (const auto& [index, entry] : tables_) RETURN_IF_ERROR(entry.table->EmptyCache());
+  return attempt();
+}
+
 absl::StatusOr<TableSet::Plan> TableSet::Prepare(std::span<const BufferRef> batches,
                                                  Purpose purpose) {
   std::vector<RowBatch> parsed;
-  std::map<uint32_t, size_t> rows_by_table;
   for (const BufferRef& buffer : batches) {
     ASSIGN_OR_RETURN(RowBatch batch, RowBatch::Parse(buffer));
-    rows_by_table[batch.shape().table] += batch.size();
     parsed.push_back(std::move(batch));
   }
+  absl::StatusOr<Plan> plan;
+  RETURN_IF_ERROR(Insisting([&] { return (plan = Hold(parsed, purpose)).status(); }));
+  return plan;
+}
+
+absl::StatusOr<TableSet::Plan> TableSet::Hold(std::span<const RowBatch> batches, Purpose purpose) {
+  std::map<uint32_t, size_t> rows_by_table;
+  for (const RowBatch& batch : batches) rows_by_table[batch.shape().table] += batch.size();
   Plan plan;
-  for (const RowBatch& batch : parsed) {
+  for (const RowBatch& batch : batches) {
     RETURN_IF_ERROR(OnTable(batch, [&](Table& table) {
       if (const auto first = rows_by_table.extract(batch.shape().table)) {
         RETURN_IF_ERROR(table.BeginChange(first.mapped(), now_));
@@ -102,22 +114,18 @@ bool TableSet::Step(const Table::Held& held, Table::Stepper stepper) const {
   return TableOf(held).Step(held, stepper);
 }
 
-void TableSet::Finish(const Plan& plan) {
-  for (const Table::Held& held : plan) TableOf(held).Tidy(held);
-}
-
 void TableSet::Write(const Plan& plan) {
   for (const Table::Held& held : plan) TableOf(held).Write(held, now_);
-  Finish(plan);
 }
 
 absl::Status TableSet::Load(const RowBatch& batch) {
-  return OnTable(batch, [&](Table& table) {
+  const auto load = [&](Table& table) {
     RETURN_IF_ERROR(table.BeginChange(0, /*now=*/0));  // Nothing in a record has expired.
     ASSIGN_OR_RETURN(const Table::Held held, table.HoldToWrite(batch, RowMap::Intent::kLoad));
     table.Write(held, now_);
     return absl::OkStatus();
-  });
+  };
+  return Insisting([&] { return OnTable(batch, load); });
 }
 
 absl::StatusOr<std::vector<RowBatch>> TableSet::LookUp(std::span<const RowBatch> ids,

@@ -31,11 +31,9 @@ class TableSet {
   // The half of a change that can fail, and that changes no row. May block.
   absl::StatusOr<Plan> Prepare(std::span<const BufferRef> batches, Purpose purpose);
 
-  // The other half. A step is Admit, then Step for each part of the plan on any thread, then
-  // Finish.
+  // The other half. A step is Admit, and then Step for each part of the plan, on any thread.
   void Admit(Plan& plan);
   [[nodiscard]] bool Step(const Table::Held& held, Table::Stepper stepper) const;
-  void Finish(const Plan& plan);
   void Write(const Plan& plan);
 
   // Writes a batch from a record, whose rows are not here yet. May block.
@@ -58,6 +56,10 @@ class TableSet {
     std::unique_ptr<Table> table;
   };
 
+  absl::StatusOr<Plan> Hold(std::span<const RowBatch> batches, Purpose purpose);
+  // Runs `attempt`, and again with the caches emptied if it finds no memory, since they can do
+  // without.
+  absl::Status Insisting(absl::FunctionRef<absl::Status()> attempt);
   // Calls `act` on the table that `batch` is for.
   absl::Status OnTable(const RowBatch& batch, absl::FunctionRef<absl::Status(Table&)> act);
   Table& TableOf(const Table::Held& held) const {

@@ -1,6 +1,7 @@
 #include "storage/rocksdb/rocks_row_store.h"
 
 #include <rocksdb/db.h>
+#include <rocksdb/perf_level.h>
 #include <rocksdb/snapshot.h>
 #include <rocksdb/write_batch.h>
 
@@ -93,6 +94,7 @@ class RocksRowStore final : public RowStore {
 
   absl::Status Read(std::span<const int64_t> ids,
                     absl::FunctionRef<void(size_t, Bytes)> found) override {
+    rocksdb::SetPerfLevel(rocksdb::PerfLevel::kDisable);  // For this thread.
     constexpr size_t kAtOnce = 256;  // Each pins a block until its batch is done.
     for (size_t first = 0; first < ids.size(); first += kAtOnce) {
       const std::span batch = ids.subspan(first, std::min(kAtOnce, ids.size() - first));
@@ -114,6 +116,7 @@ class RocksRowStore final : public RowStore {
 
   absl::Status Write(std::span<const Row> rows) override {
     if (rows.empty()) return absl::OkStatus();
+    rocksdb::SetPerfLevel(rocksdb::PerfLevel::kDisable);
     rocksdb::ColumnFamilyHandle* const handle = family_->handle.get();
     rocksdb::WriteBatch batch(rows.size() * (rows.front().bytes.size() + 24));
     for (const auto& [id, bytes] : rows) {
@@ -123,7 +126,11 @@ class RocksRowStore final : public RowStore {
     }
     rocksdb::WriteOptions options;
     options.disableWAL = true;
-    return FromRocks(family_->host->db->Write(options, &batch));
+    rocksdb::DB& db = *family_->host->db;
+    const rocksdb::Status status = db.Write(options, &batch);
+    // After a flush has failed, as on a full disk, RocksDB refuses writes until it is told to try
+    // again.
+    return FromRocks(status.ok() || !db.Resume().ok() ? status : db.Write(options, &batch));
   }
 
   std::unique_ptr<View> Freeze() override { return std::make_unique<FrozenRows>(family_); }

@@ -79,7 +79,7 @@ RowTuning TuneForRows(rocksdb::Env& env, uint64_t memory_bytes) {
   // The rows have a cache of their own, so this one is for indexes and filters. Those come in
   // partitions, so that a table of any size can be read with a part of them.
   rocksdb::BlockBasedTableOptions table;
-  table.block_cache = rocksdb::NewLRUCache(memory_bytes * 3 / 8, /*num_shard_bits=*/0,
+  table.block_cache = rocksdb::NewLRUCache(memory_bytes * 3 / 8, /*num_shard_bits=*/2,
                                            /*strict_capacity_limit=*/false,
                                            /*high_pri_pool_ratio=*/0.9);
   table.cache_index_and_filter_blocks = true;

@@ -177,7 +177,7 @@ void ShowJudge(Scene& scene) {
 
 void CreateModel(Scene& scene, const std::string& name) {
   v1::ImportRequest request = NewModel(name, scene.workers);
-  AddTable(request);
+  if (scene.with_table) AddTable(request);
   Judge::CheckError(
       scene.world.Call(0, [&] { return scene.world.lead().Import(request, FillInitial); }));
 }

@@ -16,6 +16,7 @@ struct Scene {
   World& world;
   Judge& judge;
   uint32_t workers;
+  bool with_table;
   uint64_t restores = 0;      // That were asked for.
   absl::Status last_setback;  // Of any worker.
 };

@@ -50,9 +50,14 @@ void Finish(Scene& scene, std::deque<Worker>& workers) {
   throw Violation("Progress: stuck on " + scene.last_setback.ToString());
 }
 
-void Play(Fate& fate, size_t shards, Durability durability, uint32_t worker_count, Judge judge) {
+void Play(Fate& fate, size_t shards, Durability durability, uint32_t worker_count, bool with_table,
+          Judge judge) {
   World world(fate, shards, durability);
-  Scene scene{.fate = fate, .world = world, .judge = judge, .workers = worker_count};
+  Scene scene{.fate = fate,
+              .world = world,
+              .judge = judge,
+              .workers = worker_count,
+              .with_table = with_table};
   std::deque<Worker> workers;
   for (uint32_t rank = 0; rank < worker_count; ++rank) workers.emplace_back(scene, rank);
   Reader reader(scene);
@@ -80,10 +85,13 @@ class Simulation : public ::testing::TestWithParam<uint64_t> {
     spdlog::set_level(spdlog::level::off);
     TurnOffDeadlockDetection();
     for (uint32_t workers = 1; workers <= 3; ++workers) {
-      Tally ignored;
-      Fate fate(0, Removed::kNothing, ignored);
-      fate.Calm();
-      Play(fate, 1, Durability::kJournal, workers, Judge(histories_[workers], /*learning=*/true));
+      for (const bool table : {false, true}) {
+        Tally ignored;
+        Fate fate(0, Removed::kNothing, ignored);
+        fate.Calm();
+        Play(fate, 1, Durability::kJournal, workers, table,
+             Judge(histories_[{workers, table}], /*learning=*/true));
+      }
     }
   }
 
@@ -93,7 +101,9 @@ class Simulation : public ::testing::TestWithParam<uint64_t> {
     const size_t shards = seed % 16 == 0 ? 1 : 2 + fate.Below(2);
     const Durability durability = fate.Below(3) == 0 ? Durability::kSnapshot : Durability::kJournal;
     const uint32_t workers = 1 + fate.Below(3);
-    Play(fate, shards, durability, workers, Judge(histories_[workers], /*learning=*/false));
+    const bool table = seed % 5 == 0;  // Such a schedule takes several times as long.
+    Play(fate, shards, durability, workers, table,
+         Judge(histories_[{workers, table}], /*learning=*/false));
     return fate.Fingerprint();
   }
 
@@ -110,7 +120,7 @@ class Simulation : public ::testing::TestWithParam<uint64_t> {
     return "none";
   }
 
-  std::map<uint32_t, History> histories_;  // By the number of workers.
+  std::map<std::pair<uint32_t, bool>, History> histories_;  // By workers, and with a table or not.
   Tally tally_;
 };
 

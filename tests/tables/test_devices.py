@@ -1,9 +1,12 @@
 """Dense tensors on disk, and idle models that make room."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
 import stepwell
+from tests.python.waiting import eventually, in_background
 from tests.tables.jobs import bits_of_mixed, open_mixed, train_mixed
 
 MEMORY_LIMIT = "128MiB"
@@ -79,3 +82,29 @@ def test_a_model_in_use_stays_in_memory(mortal_server):
         with pytest.raises(stepwell.ResourceExhausted):
             small.open("second", filler, optimizer=stepwell.Adam())
         assert not small.status("first").models["first"].unloaded
+
+
+def test_a_committed_push_is_not_refused_because_its_model_cannot_return(mortal_server):
+    server = mortal_server(memory_limit=MEMORY_LIMIT, idle_after="1s")
+    small = stepwell.connect(server.address, timeout=60)
+    params = {"w": np.zeros(int(0.6 * budget(small)) // 8, "f")}
+
+    def join(worker, timeout):
+        options = {"optimizer": stepwell.SGD(lr=1), "mode": stepwell.Sync(2), "worker": worker}
+        return stepwell.connect(server.address, timeout=timeout).open("first", params, **options)
+
+    joining = in_background(join, "1", 60)
+    hasty, patient = join("0", 2), joining.result(60)
+    with pytest.raises(stepwell.Timeout):
+        hasty.step({"w": params["w"] + 1})
+    patient.skip()
+
+    def crowd_out():
+        with contextlib.suppress(stepwell.ResourceExhausted):
+            return small.open("second", params, optimizer=stepwell.SGD())
+
+    eventually(crowd_out)
+    with contextlib.suppress(stepwell.Timeout, stepwell.Unavailable):
+        hasty.pull()  # It has to wait for the second model to fall idle in its turn.
+    hasty.pull()
+    assert (hasty.global_step, hasty.params["w"][0]) == (1, -1)

@@ -70,6 +70,8 @@ def as_array(what: str, value: Any, integers: bool | None) -> Array:
     elif array.dtype.kind in "iu" and not hasattr(value, "dtype"):
         dtype = F32  # Plain Python numbers: [1, 2, 3].
     else:
+        if type(value).__name__ == "Table":
+            raise InvalidArgument(f"{what} is a Table; give it in tables= when creating the model")
         wanted = "integers" if integers else "floats"
         raise InvalidArgument(f"{what} has dtype {array.dtype}; convert it to {wanted}")
     return cast(array, dtype)

@@ -10,6 +10,7 @@
 #include <tuple>
 
 #include "base/errors.h"
+#include "base/status_macros.h"
 #include "storage/rocksdb/rocks_volume.h"
 #include "tensor/cpu_device.h"
 #include "tests/support/status_matchers.h"
@@ -112,7 +113,6 @@ class Tables : public ::testing::TestWithParam<std::tuple<v1::Device, int, int>>
         rows.values->as<float>()[i] += gradients[i];
       return true;
     }));
-    tables_.Finish(plan);
     reference_.Step(ids, gradient);
     tables_.SetStep(reference_.now);
   }
@@ -141,7 +141,9 @@ class Tables : public ::testing::TestWithParam<std::tuple<v1::Device, int, int>>
   std::unique_ptr<storage::Volume> volume_ = storage::OpenRocksVolume(directory_.path()).value();
   MemoryBudget budget_{32 << 20};
   CpuDevice device_;
-  RowSpace space_{budget_, device_, volume_.get()};
+  RowSpace space_{budget_, device_, volume_.get(), [](size_t count, auto work) {
+                    while (count > 0) work(--count);
+                  }};
   TableSet tables_{space_};
   v1::Tensor spec_;
   Reference reference_{std::get<1>(GetParam()), std::get<2>(GetParam())};
@@ -200,6 +202,30 @@ TEST_P(Tables, AnIdleReaderLosesItsLease) {
   const std::unique_ptr<ChunkSource> source = tables_.PinAfter(nullptr, Holder::kClient);
   tables_.RevokePinsIdleSince(absl::InfiniteFuture());
   EXPECT_THAT(source->NextRows(), testing::FailsWith(Unavailable.code, "read again"));
+}
+
+TEST_P(Tables, ACacheGivesWayToATableInMemoryAndARefusedChangeLeavesItsRoom) {
+  v1::Tensor in_memory = spec_;
+  in_memory.clear_device();
+  spec_.mutable_table()->set_cache_bytes(spec_.device() == v1::DEVICE_DISK ? 16 << 20 : 0);
+  TableSet tables(space_);
+  tables.Add(0, spec_);
+  tables.Add(1, in_memory);
+  const auto write = [&](uint32_t table, int64_t first, uint32_t count) {
+    std::vector<BufferRef> batches;
+    for (int64_t id = first; id < first + count; ++id) {
+      const RowBatch batch(device_, {table, v1::Rows::FORM_VALUES, kDim, 1});
+      batch.ids()[0] = id;
+      std::ranges::fill(batch.floats(), 0);
+      batches.push_back(batch.buffer());
+    }
+    ASSIGN_OR_RETURN(const TableSet::Plan plan, tables.Prepare(batches, TableSet::Purpose::kWrite));
+    tables.Write(plan);
+    return absl::OkStatus();
+  };
+  ASSERT_OK(write(0, 0, spec_.device() == v1::DEVICE_DISK ? 3500 : 1));
+  EXPECT_THAT(write(1, -9000, 9000), testing::FailsWith(ResourceExhausted.code, "--memory-limit"));
+  ASSERT_OK(write(1, 0, 5000));
 }
 
 INSTANTIATE_TEST_SUITE_P(DevicesAdmissionAndExpiry, Tables,

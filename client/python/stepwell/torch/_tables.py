@@ -39,6 +39,11 @@ class Tables:
                 if param in groups:
                     self._add_module(name, users, groups[param])
             elif param in groups and _steps_by_rows(param, users, optimizer, groups[param]):
+                if any(getattr(user, "max_norm", None) is not None for user in users):
+                    raise stepwell.InvalidArgument(
+                        f"{name!r} has max_norm, which rewrites rows on the worker alone; "
+                        "leave it out, and normalize what the module returns"
+                    )
                 self.names[param] = name
                 self.sparse[name] = SparseWeight(name, param, users)
 
