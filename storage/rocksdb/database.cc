@@ -1,7 +1,9 @@
 #include "storage/rocksdb/database.h"
 
 #include <rocksdb/convenience.h>
+#include <rocksdb/listener.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "base/errors.h"
@@ -14,6 +16,26 @@ namespace {
 
 constexpr std::string_view kDatabaseFolder = "db";
 constexpr std::string_view kWitnessFile = "witness";
+constexpr std::string_view kFlushWitnessFile = "flush-witness";
+
+// Notes the writes that have left the log, and that only the manifest leads to from then on.
+class FlushWitness final : public rocksdb::EventListener {
+ public:
+  explicit FlushWitness(std::unique_ptr<Witness> witness) : witness(std::move(witness)) {}
+
+  void OnFlushCompleted(rocksdb::DB* /*db*/, const rocksdb::FlushJobInfo& flush) override {
+    witness->Note(flush.largest_seqno);
+  }
+
+  const std::unique_ptr<Witness> witness;
+};
+
+absl::StatusOr<std::unique_ptr<rocksdb::DB>> OpenToRead(const rocksdb::Options& options,
+                                                        const std::filesystem::path& path) {
+  OpenedDb opened = nullptr;
+  RETURN_IF_ERROR(FromRocks(rocksdb::DB::OpenForReadOnly(options, path, &opened)));
+  return std::unique_ptr<rocksdb::DB>(std::exchange(opened, nullptr));
+}
 
 // The first key past all that begin with `prefix`.
 std::string PrefixEnd(std::string_view prefix) {
@@ -47,11 +69,17 @@ absl::StatusOr<Database::Survey> Database::Inspect(const std::filesystem::path& 
 
   rocksdb::Options options(tuning.db, tuning.rows);
   options.create_if_missing = false;
-  OpenedDb opened = nullptr;
-  RETURN_IF_ERROR(FromRocks(rocksdb::DB::OpenForReadOnly(options, path, &opened)));
-  const std::unique_ptr<rocksdb::DB> db(std::exchange(opened, nullptr));
-
+  ASSIGN_OR_RETURN(const auto db, OpenToRead(options, path));
   survey.recovered = db->GetLatestSequenceNumber();
+
+  // A manifest that is cut short leaves a hole before the log, which the log's end does not show.
+  options.wal_dir = directory;  // It has no logs.
+  ASSIGN_OR_RETURN(const auto without_log, OpenToRead(options, path));
+  const uint64_t flushed = Witness::Read(env, directory / kFlushWitnessFile);
+  if (const uint64_t listed = without_log->GetLatestSequenceNumber(); listed < flushed) {
+    survey.recovered = listed;
+    survey.witnessed = std::max(survey.witnessed, flushed);
+  }
   absl::StatusOr<std::string> label = GetRow(*db, kLabelKey);
   if (absl::IsNotFound(label.status())) return survey;
   ASSIGN_OR_RETURN(survey.label, std::move(label));
@@ -63,14 +91,20 @@ absl::StatusOr<std::unique_ptr<Database>> Database::Open(const std::filesystem::
   auto database = std::make_unique<Database>();
   ASSIGN_OR_RETURN(database->witness_, Witness::Open(*tuning.db.env, directory / kWitnessFile));
 
+  ASSIGN_OR_RETURN(auto witness, Witness::Open(*tuning.db.env, directory / kFlushWitnessFile));
+  const auto flushes = std::make_shared<FlushWitness>(std::move(witness));
+  rocksdb::DBOptions options = tuning.db;
+  options.listeners.push_back(flushes);
+
   const std::vector<rocksdb::ColumnFamilyDescriptor> families = {
       {rocksdb::kDefaultColumnFamilyName, tuning.rows}, {"items", tuning.items}};
   std::vector<rocksdb::ColumnFamilyHandle*> handles;
   OpenedDb opened = nullptr;
   RETURN_IF_ERROR(FromRocks(
-      rocksdb::DB::Open(tuning.db, directory / kDatabaseFolder, families, &handles, &opened)));
+      rocksdb::DB::Open(options, directory / kDatabaseFolder, families, &handles, &opened)));
   database->db_ = std::unique_ptr<rocksdb::DB>(std::exchange(opened, nullptr));
   for (rocksdb::ColumnFamilyHandle* handle : handles) database->families_.emplace_back(handle);
+  flushes->witness->Note(database->db_->GetLatestSequenceNumber());  // Opening flushes the log.
   return database;
 }
 

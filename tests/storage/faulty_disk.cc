@@ -53,10 +53,11 @@ class FaultyDisk::File final : public rocksdb::FSWritableFileOwnerWrapper {
   const std::string path_;
 };
 
-void FaultyDisk::Inject(Fault fault, const std::string& where) {
+void FaultyDisk::Inject(Fault fault, const std::string& where, size_t spared) {
   const absl::MutexLock lock(&mu_);
   fault_ = fault;
   where_ = where;
+  spared_ = spared;
 }
 
 void FaultyDisk::Heal() {
@@ -69,8 +70,10 @@ void FaultyDisk::CopySynced(const fs::path& from, const fs::path& to) {
   fs::copy(from, to, fs::copy_options::recursive);
   for (const fs::directory_entry& file : fs::recursive_directory_iterator(from)) {
     if (!file.is_regular_file()) continue;
-    fs::resize_file(to / file.path().lexically_relative(from),
-                    synced_bytes_[Stat(file.path()).st_ino]);
+    const fs::path copy = to / file.path().lexically_relative(from);
+    const uint64_t synced = synced_bytes_[Stat(file.path()).st_ino];
+    fs::resize_file(copy, synced);
+    synced_bytes_[Stat(copy).st_ino] = synced;  // For the next cut.
   }
 }
 
@@ -97,7 +100,10 @@ IOStatus FaultyDisk::ReopenWritableFile(const std::string& path,
 
 bool FaultyDisk::Strikes(Fault fault, const std::string& path) {
   const absl::MutexLock lock(&mu_);
-  return fault_ == fault && path.find(where_) != std::string::npos;
+  if (fault_ != fault || path.find(where_) == std::string::npos) return false;
+  if (spared_ == 0) return true;
+  --spared_;
+  return false;
 }
 
 void FaultyDisk::NoteSynced(const std::string& path) {

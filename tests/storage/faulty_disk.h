@@ -28,8 +28,9 @@ class FaultyDisk final : public rocksdb::FileSystemWrapper {
 
   FaultyDisk() : FileSystemWrapper(rocksdb::FileSystem::Default()) {}
 
-  // Until Heal, `fault` strikes every file whose path contains `where`.
-  void Inject(Fault fault, const std::string& where);
+  // Until Heal, `fault` strikes every file whose path contains `where`, once it has let
+  // `spared` chances go by.
+  void Inject(Fault fault, const std::string& where, size_t spared = 0);
   void Heal();
 
   // Copies an idle directory as a power cut would leave it: each file ends where it was last
@@ -53,6 +54,7 @@ class FaultyDisk final : public rocksdb::FileSystemWrapper {
   absl::Mutex mu_;
   std::optional<Fault> fault_ ABSL_GUARDED_BY(mu_);
   std::string where_ ABSL_GUARDED_BY(mu_);
+  size_t spared_ ABSL_GUARDED_BY(mu_) = 0;
   // By inode, which follows a file through links and renames.
   std::map<uint64_t, uint64_t> synced_bytes_ ABSL_GUARDED_BY(mu_);
 };

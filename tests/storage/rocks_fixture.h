@@ -5,6 +5,7 @@
 #include <memory>
 #include <string>
 #include <system_error>
+#include <utility>
 #include <vector>
 
 #include "storage/rocksdb/rocks_volume.h"
@@ -34,10 +35,10 @@ class RocksFixture : public ::testing::Test {
 
   // Closes the volume, and leaves only what it had synced before that.
   void CutPower() {
-    const Path survivor = directory_.string() + "-after";
+    const Path survivor = directory_.parent_path() / ("after-" + std::to_string(++power_cuts_));
     disk_->CopySynced(directory_, survivor);
     Close();
-    directory_ = survivor;
+    std::filesystem::remove_all(std::exchange(directory_, survivor));
   }
 
   const Path& directory() const { return directory_; }
@@ -77,6 +78,7 @@ class RocksFixture : public ::testing::Test {
 
  private:
   TempDir root_;
+  int power_cuts_ = 0;
   Path directory_ = root_.path() / "new" / "data";
   std::shared_ptr<FaultyDisk> disk_ = std::make_shared<FaultyDisk>();
   std::unique_ptr<rocksdb::Env> env_ = rocksdb::NewCompositeEnv(disk_);

@@ -106,6 +106,26 @@ TEST_F(GuardedVolume, ALogThatLostAcknowledgedWritesIsRefused) {
   ExpectRefusedUntouched(StatusCode::kDataLoss, "only 0 are left");
 }
 
+TEST_F(GuardedVolume, AManifestThatIsCutShortIsNotTakenForAnOlderVolume) {
+  ASSERT_OK(Append(1, 2, Large()));
+  ASSERT_OK(Reopen());  // Those now depend on the manifest, and the next on the log.
+  ASSERT_OK(volume().SaveLabel(volume().label()));
+  Close();
+  const Path manifest = Files("MANIFEST").at(0);
+  size_t refusals = 0;
+  for (uint64_t size = fs::file_size(manifest); size > 7 && refusals < 20;) {
+    fs::resize_file(manifest, size -= 7);
+    const Path copy = directory().string() + std::to_string(size);
+    fs::copy(directory(), copy, fs::copy_options::recursive);
+    const auto volume = storage::OpenRocksVolume(copy);
+    if (volume.ok()) {
+      ASSERT_EQ(ReplaySamples((*volume)->journal(), 1, 0).value().size(), 2) << size;
+    }
+    refusals += volume.ok() ? 0 : 1;
+  }
+  EXPECT_GT(refusals, 0);
+}
+
 TEST_F(GuardedVolume, ADamagedWitnessAccusesNobody) {
   Close();
   FlipBit(directory() / "witness", 0);
