@@ -1,6 +1,11 @@
 version: v2
 modules:
   - path: proto
+# scripts/lint compares with tests/compatibility/protocol.binpb. After a release, renew that with:
+#   buf build --exclude-source-info -o tests/compatibility/protocol.binpb
+breaking:
+  use:
+    - FILE
 lint:
   use:
     - STANDARD

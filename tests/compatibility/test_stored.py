@@ -1,0 +1,32 @@
+"""What an earlier build stored opens whole, and trains on to the same bits."""
+
+import json
+import subprocess
+
+import pytest
+
+import stepwell
+from tests.cluster import Cluster
+from tests.compatibility import sample
+
+
+@pytest.mark.parametrize("shards", sample.SHARDS)
+@pytest.mark.parametrize("archive", ["format-1.tar.gz"])
+def test_a_stored_job_carries_on(tmp_path, request, archive, shards):
+    subprocess.run(["tar", "-xf", sample.FOLDER / archive, "-C", tmp_path], check=True)
+    digests = json.loads((tmp_path / "digests.json").read_text())
+    cluster = Cluster(tmp_path / f"{shards}-shards", shards).start()
+    request.addfinalizer(cluster.kill)
+    client = stepwell.connect(cluster.address, timeout=60)
+
+    assert sample.digest(client.read("sample", checkpoint="early")) == digests["checkpoint"]
+    with sample.reopen(client) as model:
+        assert (model.global_step, model.cursor) == (sample.KILLED, b"after 6")
+        assert sample.digest(model) == digests["killed"]
+        sample.train(model, sample.LAST)
+        assert sample.digest(model) == digests["last"]
+
+    client.restore("sample", "early")
+    with sample.reopen(client) as model:
+        sample.train(model, sample.LAST)
+        assert sample.digest(model) == digests["last"]
