@@ -1,0 +1,49 @@
+"""Runs campaigns and prints their counts. `scripts/soak` describes the options."""
+
+import argparse
+import importlib
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+#: Each is a module, whose `run(folder, seed, short)` returns its counts or raises.
+CAMPAIGNS = ("kills", "damage", "scale", "limits", "steady")
+
+
+def passes(name, seed, short):
+    began = time.monotonic()
+    with tempfile.TemporaryDirectory(prefix=f"soak-{name}-") as folder:
+        try:
+            counts = importlib.import_module(f"tests.soak.{name}").run(Path(folder), seed, short)
+        except Exception:
+            traceback.print_exc()
+            print(f"{name}: FAILED with seed {seed}", flush=True)
+            return False
+    print(f"{name}: passed with seed {seed} in {time.monotonic() - began:.0f} s")
+    for what, count in counts.items():
+        print(f"  {what}: {count}", flush=True)
+    return True
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="scripts/soak")
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--short", action="store_true")
+    parser.add_argument("campaigns", nargs="*", metavar="CAMPAIGN")
+    options = parser.parse_args()
+    if unknown := [name for name in options.campaigns if name not in CAMPAIGNS]:
+        parser.error(f"{unknown[0]} is not one of {', '.join(CAMPAIGNS)}")
+    if options.seed < 0:
+        parser.error("the seed must not be negative")
+    if not __debug__:
+        parser.error("the checks are assertions, so unset PYTHONOPTIMIZE")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that servers are stopped.
+    results = [passes(name, options.seed, options.short) for name in options.campaigns or CAMPAIGNS]
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

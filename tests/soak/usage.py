@@ -1,0 +1,41 @@
+"""What a server uses, as the kernel counts it."""
+
+import contextlib
+import os
+from pathlib import Path
+
+MIB = 1 << 20
+
+
+def _status(server, field):
+    return int(Path(f"/proc/{server.pid}/status").read_text().split(f"{field}:")[1].split()[0])
+
+
+def memory(server):
+    return _status(server, "VmRSS") << 10
+
+
+def peak_memory(server):
+    return _status(server, "VmHWM") << 10
+
+
+def threads(server):
+    return _status(server, "Threads")
+
+
+def descriptors(server):
+    return len(os.listdir(f"/proc/{server.pid}/fd"))
+
+
+def cpu_seconds(server):
+    fields = Path(f"/proc/{server.pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def disk(server):
+    total = 0
+    for folder, _, names in os.walk(server.data_dir):
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                total += os.stat(os.path.join(folder, name)).st_blocks * 512
+    return total
