@@ -9,6 +9,7 @@
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "storage/rocksdb/coding.h"
+#include "storage/rocksdb/ingest_guard.h"
 #include "storage/rocksdb/rocks_status.h"
 
 namespace stepwell::storage {
@@ -28,6 +29,16 @@ class FlushWitness final : public rocksdb::EventListener {
   }
 
   const std::unique_ptr<Witness> witness;
+};
+
+// After a failure only reopening settles what was written, so RocksDB is not to carry on by itself.
+// If a write to its manifest has failed too, trying can break one of its assertions.
+class NoResuming final : public rocksdb::EventListener {
+ public:
+  void OnErrorRecoveryBegin(rocksdb::BackgroundErrorReason /*reason*/, rocksdb::Status /*error*/,
+                            bool* auto_recovery) override {
+    *auto_recovery = false;
+  }
 };
 
 absl::StatusOr<std::unique_ptr<rocksdb::DB>> OpenToRead(const rocksdb::Options& options,
@@ -94,7 +105,11 @@ absl::StatusOr<std::unique_ptr<Database>> Database::Open(const std::filesystem::
   ASSIGN_OR_RETURN(auto witness, Witness::Open(*tuning.db.env, directory / kFlushWitnessFile));
   const auto flushes = std::make_shared<FlushWitness>(std::move(witness));
   rocksdb::DBOptions options = tuning.db;
-  options.listeners.push_back(flushes);
+  options.listeners = {flushes, std::make_shared<NoResuming>()};
+  options.max_bgerror_resume_count = 0;
+  database->env_ =
+      rocksdb::NewCompositeEnv(std::make_shared<IngestGuard>(options.env->GetFileSystem()));
+  options.env = database->env_.get();
 
   const std::vector<rocksdb::ColumnFamilyDescriptor> families = {
       {rocksdb::kDefaultColumnFamilyName, tuning.rows}, {"items", tuning.items}};

@@ -78,6 +78,7 @@ class Database {
   absl::Status Commit(rocksdb::WriteBatch& batch);
 
   std::unique_ptr<Witness> witness_;
+  std::unique_ptr<rocksdb::Env> env_;
   std::unique_ptr<rocksdb::DB> db_;
   // Declared after the database, because they must be destroyed before it.
   std::vector<std::unique_ptr<rocksdb::ColumnFamilyHandle>> families_;

@@ -4,8 +4,12 @@
 #include <rocksdb/env.h>
 #include <rocksdb/filter_policy.h>
 #include <rocksdb/table.h>
+#include <spdlog/spdlog.h>
 
 #include <algorithm>
+#include <array>
+#include <cstdarg>
+#include <cstdio>
 #include <memory>
 
 namespace stepwell::storage {
@@ -13,6 +17,23 @@ namespace {
 
 constexpr size_t kKiB = 1024;
 constexpr size_t kMiB = 1024 * kKiB;
+
+// Passes RocksDB's errors on to the server's log. Its own log file would sit on the disk that they
+// are about, and a build with assertions ends the process if it writes there again after a failure.
+class ErrorLog final : public rocksdb::Logger {
+ public:
+  ErrorLog() : Logger(rocksdb::InfoLogLevel::ERROR_LEVEL) {}
+
+  void Logv(const char* /*format*/, va_list /*arguments*/) override {}
+
+  void Logv(rocksdb::InfoLogLevel level, const char* format, va_list arguments) override {
+    if (level != rocksdb::ERROR_LEVEL && level != rocksdb::FATAL_LEVEL) return;
+    std::array<char, 512> text{};
+    std::vsnprintf(text.data(), text.size(), format, arguments);
+    std::ranges::replace(text, '\n', ' ');
+    spdlog::warn("RocksDB: {}", text.data());
+  }
+};
 
 rocksdb::DBOptions DatabaseOptions(rocksdb::Env* env) {
   rocksdb::DBOptions options;
@@ -26,12 +47,10 @@ rocksdb::DBOptions DatabaseOptions(rocksdb::Env* env) {
   // By default each of these is unbounded, or nearly.
   options.max_open_files = 128;
   options.max_manifest_file_size = kMiB;
-  options.max_log_file_size = kMiB;
-  options.keep_log_file_num = 2;
 
   options.manifest_preallocation_size = 256 * kKiB;
   options.max_file_opening_threads = 1;
-  options.info_log_level = rocksdb::InfoLogLevel::WARN_LEVEL;
+  options.info_log = std::make_shared<ErrorLog>();
   options.stats_dump_period_sec = 0;
   options.stats_persist_period_sec = 0;
   return options;

@@ -90,8 +90,6 @@ def _store(folder, shards):
             train(model, LAST)
             digests["last"] = digest(model)
         cluster.kill()
-    for log in folder.glob("*/*/**/LOG*"):  # They name the machine's paths, and nothing reads them.
-        log.unlink()
     return digests
 
 

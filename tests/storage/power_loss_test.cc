@@ -144,7 +144,7 @@ class PowerLoss : public RocksFixture {
 
 TEST_F(PowerLoss, NothingAcknowledgedIsLostAndNothingIsTorn) {
   const char* const wanted = std::getenv("POWER_CUTS");  // NOLINT(concurrency-mt-unsafe)
-  const int cuts = wanted == nullptr ? 40 : std::stoi(wanted);
+  const int cuts = wanted == nullptr ? 60 : std::stoi(wanted);
   for (int cut = 0; cut <= cuts; ++cut) {
     SCOPED_TRACE(cut);
     ASSERT_NO_FATAL_FAILURE(LiveOnce(/*first=*/cut == 0));

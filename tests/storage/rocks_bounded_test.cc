@@ -70,9 +70,11 @@ TEST_F(Bounded, LeftoversAreSweptButOtherFoldersAreNot) {
   EXPECT_THAT(Replay().value(), ElementsAre(1));
 }
 
-TEST_F(Bounded, RestartsDoNotPileUpInfoLogs) {
-  for (int run = 0; run < 6; ++run) ASSERT_OK(Reopen());
-  EXPECT_LE(Files("/LOG").size(), 3);
+TEST_F(Bounded, RocksDbKeepsNoLogFileThatAFullDiskCouldFail) {
+  ASSERT_OK(Reopen());
+  const auto rows = volume().NewRowStore(uint64_t{8} << 20);
+  ASSERT_OK(rows);
+  EXPECT_THAT(Files("/LOG"), ::testing::IsEmpty());
 }
 
 TEST_F(Bounded, FreeBytesIsWhatTheDiskHasLeft) {
