@@ -1,5 +1,7 @@
 """Several workers, each in a thread, against DistributedDataParallel and plain PyTorch."""
 
+import datetime
+
 import pytest
 import torch
 from torch import distributed, nn, optim
@@ -21,13 +23,16 @@ def data_parallel(monkeypatch):
     """Wraps a module in real DistributedDataParallel, with a gloo group for each thread."""
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     store = distributed.HashStore()
+    # A rank that lets go of its group as it ends can leave the other in its last all-reduce.
+    groups = []
 
     def wrap(net, rank, size):
         group = distributed.ProcessGroup(store, rank, size)
         gloo = distributed.ProcessGroup.BackendType.GLOO
-        backend = distributed.ProcessGroupGloo(store, rank, size)
+        backend = distributed.ProcessGroupGloo(store, rank, size, datetime.timedelta(seconds=60))
         group._register_backend(torch.device("cpu"), gloo, backend)
         group._set_default_backend(gloo)
+        groups.append(group)
         return nn.parallel.DistributedDataParallel(net, process_group=group)
 
     # DistributedDataParallel wants a default group, even when it is given another.

@@ -12,8 +12,17 @@ from tests.python.waiting import eventually
 from tests.security.secrets import TOKENS, train_a_step
 
 NEEDS = {
-    "read": ["GetCluster", "GetStatus", "Pull", "ListCheckpoints"],
-    "write": ["Open", "Step", "Upload", "Import", "Close", "CreateCheckpoint"],
+    "read": ["GetCluster", "GetStatus", "Pull", "Lookup", "ListCheckpoints"],
+    "write": [
+        "Open",
+        "Step",
+        "Upload",
+        "Import",
+        "Close",
+        "CreateCheckpoint",
+        "Heartbeat",
+        "WriteRows",
+    ],
     "admin": ["Restore", "DeleteCheckpoint", "Delete"],
 }
 DENIED = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED)

@@ -17,6 +17,7 @@ MARKUP_WORKER = "</td><script>document.title=2</script>"
 def open_all(client, name, workers, params=None):
     """Seats every worker in a new model."""
     options = {"optimizer": stepwell.SGD(lr=0.01), "mode": stepwell.Sync(len(workers))}
+    options["tables"] = {"rows": stepwell.Table(2)}
     params = params or {"w": np.ones(4)}
     with ThreadPoolExecutor(len(workers)) as pool:
         return list(pool.map(lambda w: client.open(name, params, worker=w, **options), workers))

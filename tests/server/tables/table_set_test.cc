@@ -94,7 +94,7 @@ class Tables : public ::testing::TestWithParam<std::tuple<v1::Device, int, int>>
 
   RowBatch BatchOf(const std::set<int64_t>& ids, v1::Rows::Form form, float value = 0) {
     const uint32_t width = form == v1::Rows::FORM_IDS ? 0 : kDim;
-    const RowBatch batch(device_, {0, form, width, static_cast<uint32_t>(ids.size())});
+    RowBatch batch(device_, {0, form, width, static_cast<uint32_t>(ids.size())});
     std::ranges::copy(ids, batch.ids().begin());
     std::ranges::fill(batch.floats(), value);
     return batch;
