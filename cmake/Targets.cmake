@@ -53,7 +53,9 @@ function(stepwell_test folder)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
   target_compile_definitions(${name} PRIVATE STEPWELL_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
   # Test bodies gain nothing from the optimizer, and compile several times faster without it.
-  target_compile_options(${name} PRIVATE -O0)
+  # Nor is it they that UBSan is to check.
+  target_compile_options(${name} PRIVATE -O0
+                         $<$<CONFIG:Sanitize>:-fno-sanitize=undefined,float-cast-overflow>)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
                        PROPERTIES LABELS ${name} TIMEOUT 300)
 endfunction()

@@ -4,6 +4,13 @@ from tests.deploy import images
 from tests.deploy.containers import Network
 
 
+@pytest.hookimpl(tryfirst=True)  # Before tests are chosen by their marks.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "built_images" in item.fixturenames:
+            item.add_marker("release")
+
+
 @pytest.fixture(scope="session")
 def built_images():
     images.make_base()

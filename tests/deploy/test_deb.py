@@ -10,7 +10,7 @@ from tests.deploy import images
 from tests.deploy.images import buildah
 from tests.deploy.programs import BUILD, ROOT, run
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.release]
 
 UNIT = "/usr/lib/systemd/system/stepwell.service"
 

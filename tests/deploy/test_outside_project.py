@@ -37,6 +37,7 @@ def test_find_package_after_the_installation_has_moved(assert_builds_and_trains,
     assert_builds_and_trains(f"-DCMAKE_PREFIX_PATH={prefix}")
 
 
+@pytest.mark.release
 def test_fetch_content(assert_builds_and_trains):
     commit = run("git", "-C", ROOT, "rev-parse", "HEAD").strip()
     assert_builds_and_trains(f"-DSTEPWELL_GIT_URL={ROOT.as_uri()}", f"-DSTEPWELL_GIT_TAG={commit}")

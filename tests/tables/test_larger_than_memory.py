@@ -14,7 +14,7 @@ import stepwell
 from stepwell import Rows, Table
 from tests.python.waiting import in_background
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.release]
 
 LIMIT = 128 << 20
 DIM = 512
