@@ -128,9 +128,9 @@ CASES = {
     many_models: 128,
     huge_tensor: 4352,
 }
-#: Hundreds of streams, or dozens that stall, exceed the limit, as docs/guarantees.md says. Other
+#: Hundreds of streams, or a few that stall, exceed the limit, as docs/guarantees.md says. Other
 #: tests are like many_models and huge_tensor.
-SHORT_CASES = (stalled_readers, many_tensors)
+SHORT_CASES = (many_tensors,)
 
 
 def run(folder, seed, short):
