@@ -23,10 +23,10 @@ constexpr size_t kCheckpointsSummarized = 5;
 }  // namespace
 
 // A journal this long brings the next snapshot forward, which bounds disk use and recovery time
-// while adding an eighth to what is written, or for tables as much again. At twice this length,
+// while adding an eighth to what is written, or for tables twice as much. At twice this length,
 // pushes wait for the snapshot.
 uint64_t Model::JournalTarget(const Progress& progress) {
-  return std::max(uint64_t{256} << 20, 8 * progress.state_bytes + progress.row_bytes);
+  return std::max(uint64_t{256} << 20, 8 * progress.state_bytes + progress.row_bytes / 2);
 }
 
 void Model::WarnOnFailure(const absl::Status& status, const char* action) const {

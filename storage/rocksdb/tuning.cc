@@ -121,9 +121,9 @@ RowTuning TuneForRows(rocksdb::Env& env, uint64_t memory_bytes) {
   family.memtable_prefix_bloom_size_ratio = 0.01;
   family.memtable_whole_key_filtering = true;
   // Training rewrites rows at random. This style copies each far fewer times than the leveled one,
-  // and for that lets the files reach twice the size of the rows.
+  // and for that lets the files outgrow the rows by two fifths.
   family.compaction_style = rocksdb::kCompactionStyleUniversal;
-  family.compaction_options_universal.max_size_amplification_percent = 100;
+  family.compaction_options_universal.max_size_amplification_percent = 40;
   family.compaction_options_universal.size_ratio = 20;
   family.compaction_options_universal.min_merge_width = 4;
   family.compaction_options_universal.allow_trivial_move = true;

@@ -1,13 +1,13 @@
 // Seeded schedules of loss, duplication, delay and restart, through the real coordinator, driver
 // and followers. A failure names its seed, and the same seed always gives the same schedule.
 
-#include <gmock/gmock.h>
 #include <gtest/gtest.h>
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
 #include <deque>
 #include <iostream>
+#include <string_view>
 
 #include "base/locks.h"
 #include "server/follower/part_store.h"
@@ -107,17 +107,18 @@ class Simulation : public ::testing::TestWithParam<uint64_t> {
     return fate.Fingerprint();
   }
 
-  // What the first schedule to fail without this rule says.
-  std::string FirstViolation(Removed removed) {
+  // Whether, without this rule, some schedule is seen to break that guarantee. One fault can break
+  // several, and which shows first depends on the seed.
+  bool Breaks(Removed removed, std::string_view guarantee) {
     for (uint64_t seed = 0; seed < kBatches * kSchedulesPerBatch; ++seed) {
       try {
         RunSchedule(seed, removed);
       } catch (const Violation& violation) {
         std::cout << "seed " << seed << ": " << violation.what() << '\n';
-        return violation.what();
+        if (std::string_view(violation.what()).starts_with(guarantee)) return true;
       }
     }
-    return "none";
+    return false;
   }
 
   std::map<std::pair<uint32_t, bool>, History> histories_;  // By workers, and with a table or not.
@@ -151,19 +152,19 @@ TEST_F(Simulation, ASeedAlwaysGivesTheSameSchedule) {
 }
 
 TEST_F(Simulation, CatchesALateProposalThatIsNotRefused) {
-  EXPECT_THAT(FirstViolation(Removed::kLateOrdersAreRefused), ::testing::StartsWith("Durable"));
+  EXPECT_TRUE(Breaks(Removed::kLateOrdersAreRefused, "Durable"));
 }
 
 TEST_F(Simulation, CatchesAVoteThatIsNotDurable) {
-  EXPECT_THAT(FirstViolation(Removed::kVotesAreDurable), ::testing::StartsWith("Durable"));
+  EXPECT_TRUE(Breaks(Removed::kVotesAreDurable, "Durable"));
 }
 
 TEST_F(Simulation, CatchesARetryThatIsTakenForANewPush) {
-  EXPECT_THAT(FirstViolation(Removed::kRetriesKeepTheirNumber), ::testing::StartsWith("Once"));
+  EXPECT_TRUE(Breaks(Removed::kRetriesKeepTheirNumber, "Once"));
 }
 
 TEST_F(Simulation, CatchesAReadThatPinsOnlyTheLead) {
-  EXPECT_THAT(FirstViolation(Removed::kReadsPinEveryShard), ::testing::StartsWith("Atomic"));
+  EXPECT_TRUE(Breaks(Removed::kReadsPinEveryShard, "Atomic"));
 }
 
 }  // namespace

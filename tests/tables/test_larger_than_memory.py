@@ -99,8 +99,7 @@ def test_it_trains_exports_one_step_and_recovers_within_the_limit(mortal_server,
     trainer.train(lambda step: step >= 2 * PERIOD)
     settled, last = max(trainer.disk_uses), model.global_step + PERIOD
     trainer.train(lambda step: step == last)
-    assert max(trainer.disk_uses) < min(settled + 5 * LIMIT, 60 * LIMIT)
-    assert peak_memory(server) < LIMIT
+    training_peak = peak_memory(server)
 
     server.kill()
     server.start()
@@ -108,5 +107,8 @@ def test_it_trains_exports_one_step_and_recovers_within_the_limit(mortal_server,
     for step in range(0, PERIOD, 7):
         assert np.array_equal(model.lookup("t", ids_of(step)), rows_after(last + 5, ids_of(step)))
     assert client.status("m").models["m"].tables["t"].rows == ROWS
-    assert peak_memory(server) < LIMIT
+    print("MiB of memory:", training_peak >> 20, peak_memory(server) >> 20)
+    print("MiB of disk:", [use >> 20 for use in trainer.disk_uses])
+    assert max(training_peak, peak_memory(server)) < LIMIT
     client.delete("m")
+    assert max(trainer.disk_uses) < min(settled + 5 * LIMIT, 60 * LIMIT)
