@@ -52,7 +52,7 @@ def many_workers(server, short):
 
 def stalled_readers(server, short):
     """Each holds on to a step of its own. It must get that step whole, or be told to read again."""
-    readers, values = 8 if short else 64, ramp(4 * MIB)
+    readers, values = 64, ramp(4 * MIB)
     model = server.connect().open("m", {"w": 0 * values}, optimizer=DESCENT)
     counts = {"readers": readers, "served": 0, "told to read again": 0}
     with contextlib.ExitStack() as stack:
