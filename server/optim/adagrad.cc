@@ -1,9 +1,7 @@
 // AdaGrad (Duchi, Hazan and Singer, 2011), as in torch.optim.Adagrad.
 
-#include <memory>
-#include <utility>
-
 #include "base/status_macros.h"
+#include "server/optim/kernel_optimizer.h"
 #include "server/optim/options.h"
 #include "stepwell/v1/optimizer.pb.h"
 #include "tensor/simd_targets.h"
@@ -43,22 +41,9 @@ namespace {
 
 HWY_EXPORT(StepAdagrad);
 
-class Adagrad final : public SimpleOptimizer {
- public:
-  explicit Adagrad(v1::Adagrad options) : options_(std::move(options)) {}
-
-  SlotSpecs slots() const override {
-    return {{"sum", static_cast<float>(options_.initial_accumulator_value())}};
-  }
-
-  bool Step(double lr, std::span<float> param, std::span<const float> grad,
-            State& state) const override {
-    return HWY_DYNAMIC_DISPATCH(StepAdagrad)(options_, lr, param, grad, state);
-  }
-
- private:
-  const v1::Adagrad options_;
-};
+SlotSpecs SlotsOf(const v1::Adagrad& options) {
+  return {{"sum", static_cast<float>(options.initial_accumulator_value())}};
+}
 
 }  // namespace
 
@@ -70,7 +55,9 @@ OptimizerOr FromOptions(const v1::Adagrad& options) {
        {"eps", options.eps(), Range::kNonNegative},
        {"weight_decay", options.weight_decay(), Range::kNonNegative},
        {"initial_accumulator_value", options.initial_accumulator_value(), Range::kNonNegative}}));
-  return std::make_unique<const Adagrad>(options);
+  return WithKernel(options, SlotsOf(options), [](auto&... arguments) {
+    return HWY_DYNAMIC_DISPATCH(StepAdagrad)(arguments...);
+  });
 }
 
 }  // namespace stepwell::optim

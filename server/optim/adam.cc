@@ -1,9 +1,7 @@
 // Adam (Kingma and Ba, 2015), as in torch.optim.Adam.
 
-#include <memory>
-#include <utility>
-
 #include "base/status_macros.h"
+#include "server/optim/kernel_optimizer.h"
 #include "server/optim/options.h"
 #include "stepwell/v1/optimizer.pb.h"
 #include "tensor/simd_targets.h"
@@ -32,27 +30,16 @@ namespace {
 
 HWY_EXPORT(StepAdam);
 
-class Adam final : public SimpleOptimizer {
- public:
-  explicit Adam(v1::Adam options) : options_(std::move(options)) {}
-
-  SlotSpecs slots() const override { return AdamSlots(options_.amsgrad()); }
-
-  bool Step(double lr, std::span<float> param, std::span<const float> grad,
-            State& state) const override {
-    return HWY_DYNAMIC_DISPATCH(StepAdam)(options_, lr, param, grad, state);
-  }
-
- private:
-  const v1::Adam options_;
-};
+SlotSpecs SlotsOf(const v1::Adam& options) { return AdamSlots(options.amsgrad()); }
 
 }  // namespace
 
 template <>
 OptimizerOr FromOptions(const v1::Adam& options) {
   RETURN_IF_ERROR(CheckAdamOptions("adam", options));
-  return std::make_unique<const Adam>(options);
+  return WithKernel(options, SlotsOf(options), [](auto&... arguments) {
+    return HWY_DYNAMIC_DISPATCH(StepAdam)(arguments...);
+  });
 }
 
 }  // namespace stepwell::optim

@@ -1,9 +1,7 @@
 // Adam with decoupled weight decay (Loshchilov and Hutter, 2019), as in torch.optim.AdamW.
 
-#include <memory>
-#include <utility>
-
 #include "base/status_macros.h"
+#include "server/optim/kernel_optimizer.h"
 #include "server/optim/options.h"
 #include "stepwell/v1/optimizer.pb.h"
 #include "tensor/simd_targets.h"
@@ -33,27 +31,16 @@ namespace {
 
 HWY_EXPORT(StepAdamW);
 
-class AdamW final : public SimpleOptimizer {
- public:
-  explicit AdamW(v1::AdamW options) : options_(std::move(options)) {}
-
-  SlotSpecs slots() const override { return AdamSlots(options_.amsgrad()); }
-
-  bool Step(double lr, std::span<float> param, std::span<const float> grad,
-            State& state) const override {
-    return HWY_DYNAMIC_DISPATCH(StepAdamW)(options_, lr, param, grad, state);
-  }
-
- private:
-  const v1::AdamW options_;
-};
+SlotSpecs SlotsOf(const v1::AdamW& options) { return AdamSlots(options.amsgrad()); }
 
 }  // namespace
 
 template <>
 OptimizerOr FromOptions(const v1::AdamW& options) {
   RETURN_IF_ERROR(CheckAdamOptions("adamw", options));
-  return std::make_unique<const AdamW>(options);
+  return WithKernel(options, SlotsOf(options), [](auto&... arguments) {
+    return HWY_DYNAMIC_DISPATCH(StepAdamW)(arguments...);
+  });
 }
 
 }  // namespace stepwell::optim

@@ -1,10 +1,8 @@
 // FTRL-Proximal (McMahan and others, 2013). The paper's z is kept multiplied by the learning rate,
 // which changes nothing while that is constant, and lets a schedule take it to zero.
 
-#include <memory>
-#include <utility>
-
 #include "base/status_macros.h"
+#include "server/optim/kernel_optimizer.h"
 #include "server/optim/options.h"
 #include "stepwell/v1/optimizer.pb.h"
 #include "tensor/simd_targets.h"
@@ -50,22 +48,9 @@ namespace {
 
 HWY_EXPORT(StepFtrl);
 
-class Ftrl final : public SimpleOptimizer {
- public:
-  explicit Ftrl(v1::Ftrl options) : options_(std::move(options)) {}
-
-  SlotSpecs slots() const override {
-    return {{"sum", static_cast<float>(options_.initial_accumulator_value())}, {"linear"}};
-  }
-
-  bool Step(double lr, std::span<float> param, std::span<const float> grad,
-            State& state) const override {
-    return HWY_DYNAMIC_DISPATCH(StepFtrl)(options_, lr, param, grad, state);
-  }
-
- private:
-  const v1::Ftrl options_;
-};
+SlotSpecs SlotsOf(const v1::Ftrl& options) {
+  return {{"sum", static_cast<float>(options.initial_accumulator_value())}, {"linear"}};
+}
 
 }  // namespace
 
@@ -77,7 +62,9 @@ OptimizerOr FromOptions(const v1::Ftrl& options) {
        {"l2", options.l2(), Range::kNonNegative},
        {"beta", options.beta(), Range::kNonNegative},
        {"initial_accumulator_value", options.initial_accumulator_value(), Range::kNonNegative}}));
-  return std::make_unique<const Ftrl>(options);
+  return WithKernel(options, SlotsOf(options), [](auto&... arguments) {
+    return HWY_DYNAMIC_DISPATCH(StepFtrl)(arguments...);
+  });
 }
 
 }  // namespace stepwell::optim

@@ -1,9 +1,7 @@
 // Lion (Chen and others, 2023).
 
-#include <memory>
-#include <utility>
-
 #include "base/status_macros.h"
+#include "server/optim/kernel_optimizer.h"
 #include "server/optim/options.h"
 #include "stepwell/v1/optimizer.pb.h"
 #include "tensor/simd_targets.h"
@@ -46,20 +44,7 @@ namespace {
 
 HWY_EXPORT(StepLion);
 
-class Lion final : public SimpleOptimizer {
- public:
-  explicit Lion(v1::Lion options) : options_(std::move(options)) {}
-
-  SlotSpecs slots() const override { return {{"exp_avg"}}; }
-
-  bool Step(double lr, std::span<float> param, std::span<const float> grad,
-            State& state) const override {
-    return HWY_DYNAMIC_DISPATCH(StepLion)(options_, lr, param, grad, state);
-  }
-
- private:
-  const v1::Lion options_;
-};
+SlotSpecs SlotsOf(const v1::Lion& /*options*/) { return {{"exp_avg"}}; }
 
 }  // namespace
 
@@ -69,7 +54,9 @@ OptimizerOr FromOptions(const v1::Lion& options) {
       CheckOptions("lion", {{"beta1", options.beta1(), Range::kBelowOne},
                             {"beta2", options.beta2(), Range::kBelowOne},
                             {"weight_decay", options.weight_decay(), Range::kNonNegative}}));
-  return std::make_unique<const Lion>(options);
+  return WithKernel(options, SlotsOf(options), [](auto&... arguments) {
+    return HWY_DYNAMIC_DISPATCH(StepLion)(arguments...);
+  });
 }
 
 }  // namespace stepwell::optim

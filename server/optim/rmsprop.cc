@@ -1,9 +1,7 @@
 // RMSprop, plain or centered, as in torch.optim.RMSprop.
 
-#include <memory>
-#include <utility>
-
 #include "base/status_macros.h"
+#include "server/optim/kernel_optimizer.h"
 #include "server/optim/options.h"
 #include "stepwell/v1/optimizer.pb.h"
 #include "tensor/simd_targets.h"
@@ -59,25 +57,12 @@ namespace {
 
 HWY_EXPORT(StepRmsProp);
 
-class RmsProp final : public SimpleOptimizer {
- public:
-  explicit RmsProp(v1::RmsProp options) : options_(std::move(options)) {}
-
-  SlotSpecs slots() const override {
-    SlotSpecs slots = {{"square_avg"}};
-    if (options_.centered()) slots.push_back({"grad_avg"});
-    if (options_.momentum() != 0) slots.push_back({"momentum_buffer"});
-    return slots;
-  }
-
-  bool Step(double lr, std::span<float> param, std::span<const float> grad,
-            State& state) const override {
-    return HWY_DYNAMIC_DISPATCH(StepRmsProp)(options_, lr, param, grad, state);
-  }
-
- private:
-  const v1::RmsProp options_;
-};
+SlotSpecs SlotsOf(const v1::RmsProp& options) {
+  SlotSpecs slots = {{"square_avg"}};
+  if (options.centered()) slots.push_back({"grad_avg"});
+  if (options.momentum() != 0) slots.push_back({"momentum_buffer"});
+  return slots;
+}
 
 }  // namespace
 
@@ -88,7 +73,9 @@ OptimizerOr FromOptions(const v1::RmsProp& options) {
                                {"eps", options.eps(), Range::kNonNegative},
                                {"weight_decay", options.weight_decay(), Range::kNonNegative},
                                {"momentum", options.momentum(), Range::kNonNegative}}));
-  return std::make_unique<const RmsProp>(options);
+  return WithKernel(options, SlotsOf(options), [](auto&... arguments) {
+    return HWY_DYNAMIC_DISPATCH(StepRmsProp)(arguments...);
+  });
 }
 
 }  // namespace stepwell::optim

@@ -1,10 +1,8 @@
 // Stochastic gradient descent, with momentum as in torch.optim.SGD.
 
-#include <memory>
-#include <utility>
-
 #include "base/errors.h"
 #include "base/status_macros.h"
+#include "server/optim/kernel_optimizer.h"
 #include "server/optim/options.h"
 #include "stepwell/v1/optimizer.pb.h"
 #include "tensor/simd_targets.h"
@@ -52,24 +50,11 @@ namespace {
 
 HWY_EXPORT(StepSgd);
 
-class Sgd final : public SimpleOptimizer {
- public:
-  explicit Sgd(v1::Sgd options) : options_(std::move(options)) {}
-
-  SlotSpecs slots() const override {
-    SlotSpecs slots;
-    if (options_.momentum() != 0) slots.push_back({"momentum_buffer"});
-    return slots;
-  }
-
-  bool Step(double lr, std::span<float> param, std::span<const float> grad,
-            State& state) const override {
-    return HWY_DYNAMIC_DISPATCH(StepSgd)(options_, lr, param, grad, state);
-  }
-
- private:
-  const v1::Sgd options_;
-};
+SlotSpecs SlotsOf(const v1::Sgd& options) {
+  SlotSpecs slots;
+  if (options.momentum() != 0) slots.push_back({"momentum_buffer"});
+  return slots;
+}
 
 }  // namespace
 
@@ -82,7 +67,8 @@ OptimizerOr FromOptions(const v1::Sgd& options) {
   if (options.nesterov() && options.momentum() == 0) {
     return InvalidArgument("sgd.momentum is 0, but must be above 0 with sgd.nesterov");
   }
-  return std::make_unique<const Sgd>(options);
+  return WithKernel(options, SlotsOf(options),
+                    [](auto&... arguments) { return HWY_DYNAMIC_DISPATCH(StepSgd)(arguments...); });
 }
 
 }  // namespace stepwell::optim
