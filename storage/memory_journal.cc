@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/copy.h"
 #include "base/errors.h"
 #include "base/status_macros.h"
 
@@ -36,7 +37,7 @@ absl::Status MemoryJournal::Replay(uint64_t model, uint64_t after, Device& devic
     chunks.reserve(contents->chunks.size());
     for (const std::vector<std::byte>& bytes : contents->chunks) {
       chunks.push_back(device.Allocate(bytes.size()));
-      std::ranges::copy(bytes, chunks.back()->bytes().begin());
+      CopyBlock(bytes, chunks.back()->bytes().data());
     }
     RETURN_IF_ERROR(visit(position, contents->entry, std::move(chunks)));
   }

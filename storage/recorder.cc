@@ -5,6 +5,7 @@
 #include <cstring>
 #include <utility>
 
+#include "base/copy.h"
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
@@ -120,7 +121,7 @@ class DecodedChunks final : public ChunkSource {
     ASSIGN_OR_RETURN(const std::span<const std::byte> item, items_->Next());
     ++row_batches_;
     BufferRef rows = device_.Allocate(item.size());
-    std::ranges::copy(item, rows->bytes().begin());
+    CopyBlock(item, rows->bytes().data());
     return rows;
   }
 

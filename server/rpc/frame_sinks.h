@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/copy.h"
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "proto/frame_codec.h"
@@ -43,7 +44,7 @@ class SharedSink final : public FrameSink {
   size_t capacity() const override { return ring_.next_slot().size(); }
 
   void Add(std::span<const std::byte> bytes, const BufferRef& /*owner*/) override {
-    std::ranges::copy(bytes, Extend(bytes.size()).begin());
+    CopyBlock(bytes, Extend(bytes.size()).data());
   }
 
   std::span<std::byte> Extend(size_t size) override {

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
+#include "base/copy.h"
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "proto/tensors.h"
@@ -16,6 +17,8 @@
 
 namespace stepwell::server {
 namespace {
+
+constexpr size_t kLookAhead = 8;
 
 // One table's share of the work.
 class TableFold {
@@ -27,6 +30,7 @@ class TableFold {
 
   void Add(const RowBatch& batch, float share) {
     for (size_t i = 0; i < batch.size(); ++i) {
+      if (i + kLookAhead < batch.size()) sums_.prefetch(batch.ids()[i + kLookAhead]);
       const std::span<const float> gradient = batch.row(i);
       float*& sum = sums_[batch.ids()[i]];
       if (sum != nullptr) {
@@ -34,7 +38,7 @@ class TableFold {
         continue;
       }
       sum = writer_.Append(batch.ids()[i]).data();
-      std::ranges::copy(gradient, sum);
+      CopyBlock(gradient, sum);
       if (share != 1) optim::Scale({sum, gradient.size()}, share);
     }
   }

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "absl/container/flat_hash_set.h"
+#include "base/copy.h"
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "proto/tensors.h"
@@ -121,7 +122,7 @@ absl::StatusOr<PinnedTensors> RowQuery::Answer(TensorListRef tensors, v1::Rows::
       const auto count = std::min<uint32_t>(ids.size(), shape_of(tables[run], 0).fitting());
       asked.emplace_back(workspace.device,
                          RowBatch::Shape{tables[run], v1::Rows::FORM_IDS, 0, count});
-      std::ranges::copy(ids.first(count), asked.back().ids().begin());
+      CopyBlock(ids.first(count), asked.back().ids().data());
       ids = ids.subspan(count);
       if (asked.size() == kBatchesAskedAtOnce) RETURN_IF_ERROR(flush());
     }

@@ -4,9 +4,11 @@
 #include <filesystem>
 #include <utility>
 
+#include "base/check.h"
 #include "server/shard/compute_pool.h"
 #include "server/shard/disk_device.h"
 #include "server/tables/row_space.h"
+#include "storage/volume.h"
 #include "tensor/cpu_device.h"
 #include "tensor/memory_budget.h"
 
@@ -14,6 +16,7 @@ namespace stepwell::server {
 
 // The memory, threads and scratch space that all the shards of a server share. Thread-safe.
 struct Workspace {
+  // Without a `volume`, no table can be on disk.
   Workspace(uint64_t memory, int threads, std::filesystem::path scratch_dir,
             MemoryObserver* observer = nullptr, storage::Volume* volume = nullptr)
       : budget(memory),
@@ -21,8 +24,13 @@ struct Workspace {
         device(memory),
         disk(scratch_dir),
         pool(threads),
-        rows(budget, device, volume,
-             [this](size_t count, auto work) { pool.ForEach(count, UINT64_MAX, work); }),
+        rows(
+            budget, device,
+            [volume](uint64_t bytes) {
+              STEPWELL_CHECK(volume != nullptr);
+              return volume->NewRowStore(bytes);
+            },
+            [this](size_t count, auto work) { pool.ForEach(count, UINT64_MAX, work); }),
         scratch_dir(std::move(scratch_dir)) {
     device.SetObserver(observer);
   }

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <utility>
 
+#include "base/copy.h"
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
@@ -15,6 +16,8 @@ namespace {
 constexpr uint64_t kRowOverhead = 64;
 constexpr uint8_t kMostHeat = 7;
 constexpr size_t kLookAhead = 16;
+// Deferred only if the system has no thread to give.
+constexpr std::launch kInBackground = std::launch::async | std::launch::deferred;
 
 }  // namespace
 
@@ -27,29 +30,41 @@ RowMap::RowMap(RowSpace& space, const Options& options)
 
 RowMap::~RowMap() { RevokePinsIdleSince(absl::InfiniteFuture()); }
 
+std::vector<uint32_t> RowMap::Find(std::span<const int64_t> ids) const {
+  constexpr size_t kFindsAtOnce = 2048;
+  std::vector<uint32_t> slots(ids.size());
+  space_.for_each((ids.size() + kFindsAtOnce - 1) / kFindsAtOnce, [&](size_t task) {
+    const size_t end = std::min(ids.size(), (task + 1) * kFindsAtOnce);
+    for (size_t i = task * kFindsAtOnce; i < end; ++i) {
+      if (i + kLookAhead < end) slots_.prefetch(ids[i + kLookAhead]);
+      const auto found = slots_.find(ids[i]);
+      slots[i] = found == slots_.end() ? kNoSlot : found->second;
+    }
+  });
+  return slots;
+}
+
 absl::StatusOr<std::vector<uint32_t>> RowMap::Hold(std::span<const int64_t> ids, Intent intent) {
   const bool writing = intent != Intent::kRead;
-  std::vector<uint32_t> slots(ids.size(), kNoSlot);
+  std::vector<uint32_t> slots = Find(ids);
+  if (!writing && !options_.on_disk) return slots;
+
   std::vector<int64_t> missing;
+  bool any_leaving = false;
   for (size_t i = 0; i < ids.size(); ++i) {
-    if (i + kLookAhead < ids.size()) slots_.prefetch(ids[i + kLookAhead]);
-    const auto found = slots_.find(ids[i]);
-    if (found != slots_.end()) {
-      slots[i] = found->second;
-    } else if (writing || options_.on_disk) {
+    if (slots[i] == kNoSlot) {
       missing.push_back(ids[i]);
-    }
-  }
-  if (options_.on_disk) {
-    for (const uint32_t slot : slots) {
-      if (slot == kNoSlot) continue;
-      Use& use = uses_[slot];
+    } else if (options_.on_disk) {
+      Use& use = uses_[slots[i]];
       // A row is looked up and then stepped, and that is one use.
       if (!writing && use.heat < kMostHeat) ++use.heat;
       use.round = round_;
+      any_leaving |= use.leaving;
       ++hits_;
     }
   }
+  // If that write failed, its rows are still here, and the next to need room reports the cause.
+  if (any_leaving || !missing.empty()) FinishEviction().IgnoreError();
 
   if (!missing.empty()) {
     if (options_.on_disk) {  // So that the store reads neighbours together.
@@ -90,27 +105,23 @@ absl::Status RowMap::Admit(std::span<const int64_t> ids, Intent intent) {
       free_.push_back(slots[i]);
     }
   }
+  // The next call will want about as many, and its caller has other work to do until then.
+  const size_t wanted = full_ ? std::min(ids.size() + ids.size() / 8, uses_.size() / 16) : 0;
+  if (status.ok() && wanted > free_.size()) BeginEviction(wanted - free_.size(), kInBackground);
   return status;
 }
 
-// Reads rows into free slots. Beside that it makes room for as many again, so that the next call's
-// reads need not wait for a write.
+// Reads rows into free slots.
 absl::Status RowMap::Fetch(std::span<const int64_t> ids, std::span<const uint32_t> slots) {
-  constexpr size_t kReadsAtOnce = 32;
+  constexpr size_t kReadsAtOnce = 64;
   misses_ += ids.size();
-  const size_t wanted = full_ ? std::min(ids.size(), uses_.size() / 16) : 0;
-  const std::vector<uint32_t> victims = ChooseVictims(wanted - std::min(wanted, free_.size()));
-  std::vector<absl::Status> results(1 + (ids.size() + kReadsAtOnce - 1) / kReadsAtOnce);
+  std::vector<absl::Status> results((ids.size() + kReadsAtOnce - 1) / kReadsAtOnce);
   space_.for_each(results.size(), [&](size_t task) {
     absl::Status& result = results[task];
-    if (task == 0) {
-      result = WriteBack(victims);
-      return;
-    }
-    const size_t first = (task - 1) * kReadsAtOnce;
+    const size_t first = task * kReadsAtOnce;
     const auto found = [&](size_t index, std::span<const std::byte> record) {
       if (record.size() == pages_.record_bytes()) {
-        std::ranges::copy(record, pages_.bytes(slots[first + index]).begin());
+        CopyBlock(record, pages_.bytes(slots[first + index]).data());
       } else {
         result = StateLost("a stored row has the wrong size");
       }
@@ -119,7 +130,6 @@ absl::Status RowMap::Fetch(std::span<const int64_t> ids, std::span<const uint32_
         store_.rows->Read(ids.subspan(first, std::min(kReadsAtOnce, ids.size() - first)), found));
   });
   for (const absl::Status& result : results) RETURN_IF_ERROR(result);
-  Evict(victims);
   return absl::OkStatus();
 }
 
@@ -127,9 +137,8 @@ absl::Status RowMap::MakeRoom(size_t slots) {
   while (options_.on_disk && free_.size() < slots) {
     full_ = !AddPage(/*beyond_cache=*/false);
     if (!full_) continue;
-    const std::vector<uint32_t> victims = ChooseVictims(slots - free_.size());
-    RETURN_IF_ERROR(WriteBack(victims));
-    Evict(victims);
+    BeginEviction(slots - free_.size(), std::launch::deferred);
+    RETURN_IF_ERROR(FinishEviction());
     break;
   }
   while (free_.size() < slots) {
@@ -165,26 +174,28 @@ bool RowMap::AddPage(bool beyond_cache) {
 
 // A clock with counters, which keeps the few rows that most steps use through any flood of rare
 // ones. It finds fewer if the rest are held.
-std::vector<uint32_t> RowMap::ChooseVictims(size_t count) {
-  std::vector<uint32_t> victims;
-  for (size_t passed = 0; victims.size() < count && passed < uses_.size(); ++passed) {
+void RowMap::ChooseVictims(size_t count) {
+  for (size_t passed = 0; leaving_.size() < count && passed < uses_.size(); ++passed) {
     eviction_hand_ = eviction_hand_ + 1 < uses_.size() ? eviction_hand_ + 1 : 0;
     Use& use = uses_[eviction_hand_];
-    if (!use.taken || use.round == round_) continue;
+    if (!use.taken || use.leaving || use.round == round_) continue;
     passed = 0;
     if (use.heat > 0) {
       --use.heat;
     } else {
-      use.round = round_;  // So that it is chosen once.
-      victims.push_back(eviction_hand_);
+      use.leaving = true;
+      leaving_.push_back(eviction_hand_);
     }
   }
-  return victims;
 }
 
-absl::Status RowMap::WriteBack(std::span<const uint32_t> victims) const {
+// Chooses rows to leave, and starts to write those that have changed. None may be leaving already.
+void RowMap::BeginEviction(size_t count, std::launch how) {
+  ChooseVictims(count);
   std::vector<storage::RowStore::Row> changed;
-  for (const uint32_t slot : victims) {
+  for (size_t i = 0; i < leaving_.size(); ++i) {
+    if (i + kLookAhead < leaving_.size()) pages_.Prefetch(leaving_[i + kLookAhead], sizeof(Record));
+    const uint32_t slot = leaving_[i];
     if (!dirty_[slot]) continue;
     const Record& record = pages_[slot];
     if (record.IsLive(0)) {
@@ -193,13 +204,30 @@ absl::Status RowMap::WriteBack(std::span<const uint32_t> victims) const {
       changed.push_back({record.id, {}});
     }
   }
-  std::ranges::sort(changed, {}, &storage::RowStore::Row::id);
-  return store_.rows->Write(changed);
+  if (changed.empty()) return;
+  write_back_ = std::async(how, [&store = *store_.rows, rows = std::move(changed)]() mutable {
+    std::ranges::sort(rows, {}, &storage::RowStore::Row::id);
+    return store.Write(rows);
+  });
 }
 
-void RowMap::Evict(std::span<const uint32_t> victims) {
-  Preserve(victims);
-  for (const uint32_t slot : victims) Free(slot);
+// Waits for the write, and frees the slots that nobody has held since. If it failed, all rows stay.
+absl::Status RowMap::FinishEviction() {
+  const absl::Status written = write_back_.valid() ? write_back_.get() : absl::OkStatus();
+  std::vector<uint32_t> slots = std::exchange(leaving_, {});
+  for (const uint32_t slot : slots) uses_[slot].leaving = false;
+  RETURN_IF_ERROR(written);
+  for (const uint32_t slot : slots) uses_[slot].stored |= dirty_[slot];
+  std::erase_if(slots, [&](uint32_t slot) { return uses_[slot].round == round_; });
+  Preserve(slots);
+  for (size_t i = 0; i < slots.size(); ++i) {
+    if (i + 2 * kLookAhead < slots.size()) {
+      pages_.Prefetch(slots[i + 2 * kLookAhead], sizeof(Record));
+      slots_.prefetch(pages_[slots[i + kLookAhead]].id);
+    }
+    Free(slots[i]);
+  }
+  return absl::OkStatus();
 }
 
 void RowMap::Touch(uint32_t slot, int64_t step) {
@@ -222,10 +250,10 @@ void RowMap::LetGo() {
 absl::Status RowMap::EmptyCache() {
   LetGo();
   if (!options_.on_disk) return absl::OkStatus();
+  FinishEviction().IgnoreError();  // Its rows are tried again.
   while (!slots_.empty()) {
-    const std::vector<uint32_t> victims = ChooseVictims(4 * size_t{pages_.per_page()});
-    RETURN_IF_ERROR(WriteBack(victims));
-    Evict(victims);
+    BeginEviction(4 * size_t{pages_.per_page()}, std::launch::deferred);
+    RETURN_IF_ERROR(FinishEviction());
   }
   pages_ = RowPages(options_.width);
   decltype(slots_)().swap(slots_);
@@ -249,7 +277,7 @@ absl::Status RowMap::Sweep(size_t count, int64_t oldest) {
   std::vector<uint32_t> expired;
   for (size_t seen = 0; seen < std::min(count, uses_.size()); ++seen) {
     sweep_hand_ = sweep_hand_ + 1 < uses_.size() ? sweep_hand_ + 1 : 0;
-    if (!uses_[sweep_hand_].taken) continue;
+    if (!uses_[sweep_hand_].taken || uses_[sweep_hand_].leaving) continue;
     const Record& record = pages_[sweep_hand_];
     if (record.IsLive(0) && !record.IsLive(oldest)) expired.push_back(sweep_hand_);
   }

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <future>
 #include <memory>
 #include <span>
 #include <vector>
@@ -18,7 +19,8 @@ namespace stepwell::server {
 // front of a row store.
 //
 // Rows are used in two halves, as tensors are. Hold does all that can fail or block, and changes no
-// row; after it, the records are plain memory. Not thread-safe.
+// row; after it, the records are plain memory. Not thread-safe, though it writes rows back on a
+// thread of its own.
 class RowMap {
  public:
   struct Options {
@@ -44,6 +46,9 @@ class RowMap {
   absl::StatusOr<std::vector<uint32_t>> Hold(std::span<const int64_t> ids, Intent intent);
   // Also frees the slots that are left without a row, by a change or for want of one.
   void LetGo();
+
+  // How many rows can be held together without straining the cache.
+  size_t room() const { return options_.on_disk ? uses_.size() / 4 : SIZE_MAX; }
 
   // For slots that are held. Different ones may be used on different threads.
   const RowPages& pages() const { return pages_; }
@@ -74,16 +79,18 @@ class RowMap {
     uint32_t round = 0;  // It is held if this is `round_`.
     uint8_t heat = 0;    // How many more times eviction passes it over.
     bool taken = false;
-    bool stored = false;  // The store has a version of the row.
+    bool stored = false;   // The store may have a version of the row.
+    bool leaving = false;  // It is in `leaving_`, and must not change.
   };
 
+  std::vector<uint32_t> Find(std::span<const int64_t> ids) const;
   absl::Status Admit(std::span<const int64_t> ids, Intent intent);
   absl::Status MakeRoom(size_t slots);
   bool AddPage(bool beyond_cache);
   absl::Status Fetch(std::span<const int64_t> ids, std::span<const uint32_t> slots);
-  std::vector<uint32_t> ChooseVictims(size_t count);
-  absl::Status WriteBack(std::span<const uint32_t> victims) const;
-  void Evict(std::span<const uint32_t> victims);
+  void ChooseVictims(size_t count);
+  void BeginEviction(size_t count, std::launch how);
+  absl::Status FinishEviction();
   absl::Status SweepStore(size_t count, int64_t oldest);
   void Preserve(std::span<const uint32_t> slots);
   void Free(uint32_t slot);
@@ -110,6 +117,9 @@ class RowMap {
   uint64_t size_ = 0;
   uint64_t hits_ = 0;
   uint64_t misses_ = 0;
+
+  std::vector<uint32_t> leaving_;
+  std::future<absl::Status> write_back_;  // Of those. Last, since it reads the pages and the store.
 };
 
 }  // namespace stepwell::server

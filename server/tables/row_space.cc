@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "base/check.h"
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
@@ -10,7 +9,6 @@
 namespace stepwell::server {
 
 absl::StatusOr<RowSpace::Store> RowSpace::NewStore() {
-  STEPWELL_CHECK(volume_ != nullptr);
   const uint64_t bytes = std::min(budget.limit() / 4, uint64_t{1} << 30);
   const absl::MutexLock lock(&mu_);
   Store store{.memory = store_memory_.lock()};
@@ -22,7 +20,7 @@ absl::StatusOr<RowSpace::Store> RowSpace::NewStore() {
     }
     store_memory_ = store.memory;
   }
-  ASSIGN_OR_RETURN(store.rows, volume_->NewRowStore(bytes));
+  ASSIGN_OR_RETURN(store.rows, make_store_(bytes));
   return store;
 }
 

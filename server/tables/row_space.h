@@ -8,7 +8,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
-#include "storage/volume.h"
+#include "storage/row_store.h"
 #include "tensor/buffer.h"
 #include "tensor/memory_budget.h"
 
@@ -26,13 +26,16 @@ class RowSpace {
   // Calls its second argument for each index below its first, on as many threads as it has.
   using ForEach = std::function<void(size_t, absl::FunctionRef<void(size_t)>)>;
 
-  // All must outlive it. Without a `volume`, no table can be on disk.
-  RowSpace(MemoryBudget& budget, Device& device, storage::Volume* volume, ForEach for_each)
+  // As Volume::NewRowStore.
+  using MakeStore = std::function<absl::StatusOr<std::unique_ptr<storage::RowStore>>(uint64_t)>;
+
+  // `budget` and `device` must outlive it.
+  RowSpace(MemoryBudget& budget, Device& device, MakeStore make_store, ForEach for_each)
       : budget(budget),
         cache_share(budget.limit() / 8 * 3),
         device(device),
         for_each(std::move(for_each)),
-        volume_(volume) {}
+        make_store_(std::move(make_store)) {}
 
   // Blocks.
   absl::StatusOr<Store> NewStore();
@@ -50,7 +53,7 @@ class RowSpace {
   const ForEach for_each;
 
  private:
-  storage::Volume* const volume_;
+  const MakeStore make_store_;
   absl::Mutex mu_;
   std::weak_ptr<MemoryBudget::Reservation> store_memory_ ABSL_GUARDED_BY(mu_);
 };

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/copy.h"
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "proto/tensors.h"
@@ -162,7 +163,7 @@ bool Table::Step(const Held& held, Stepper stepper) const {
       Record& record = rows_[slot(i)];
       if (held.fresh[i]) {
         initializer_.Fill(record.id, {record.floats(), dim_});
-        std::ranges::copy(initial_state_, record.floats() + dim_);
+        CopyBlock(initial_state_, record.floats() + dim_);
       }
       ForEachPart(record, chunk, i - first, count,
                   [](float* own, float* gathered, size_t n) { std::copy_n(own, n, gathered); });
@@ -198,28 +199,46 @@ absl::Status Table::EmptyCache() {
   return sightings_.EmptyCache();
 }
 
-absl::StatusOr<RowBatch> Table::LookUp(std::span<const int64_t> ids, v1::Rows::Form form,
-                                       int64_t now) {
-  rows_.LetGo();
-  ASSIGN_OR_RETURN(const std::vector<uint32_t> slots, rows_.Hold(ids, Intent::kRead));
-  const RowBatch found(space_.device, ShapeOf(form, ids.size()));
-  std::ranges::copy(ids, found.ids().begin());
-  const int64_t oldest = OldestLive(now);
-  for (size_t i = 0; i < ids.size(); ++i) {
+absl::Status Table::LookUp(std::span<const RowBatch> ids, v1::Rows::Form form, int64_t now,
+                           std::vector<RowBatch>& found) {
+  while (!ids.empty()) {
+    // Batches are held together, so that their misses are read together and none evicts another.
+    std::vector<int64_t> together;
+    std::vector<size_t> starts;
+    do {
+      starts.push_back(together.size());
+      together.insert(together.end(), ids.front().ids().begin(), ids.front().ids().end());
+      found.emplace_back(space_.device, ShapeOf(form, ids.front().size()));
+      std::ranges::copy(ids.front().ids(), found.back().ids().begin());
+      ids = ids.subspan(1);
+    } while (!ids.empty() && together.size() + ids.front().size() <= rows_.room());
+
+    rows_.LetGo();
+    ASSIGN_OR_RETURN(const std::vector<uint32_t> slots, rows_.Hold(together, Intent::kRead));
+    const std::span<const RowBatch> batches = std::span(found).last(starts.size());
+    space_.for_each(batches.size(), [&](size_t i) {
+      Gather(std::span(slots).subspan(starts[i], batches[i].size()), OldestLive(now), batches[i]);
+    });
+  }
+  return absl::OkStatus();
+}
+
+// Fills a batch that has its ids, whose rows are held in `slots`.
+void Table::Gather(std::span<const uint32_t> slots, int64_t oldest, const RowBatch& found) const {
+  for (size_t i = 0; i < slots.size(); ++i) {
     const std::span<float> row = found.row(i);
-    if (i + kRowsAhead < ids.size() && slots[i + kRowsAhead] != RowMap::kNoSlot) {
+    if (i + kRowsAhead < slots.size() && slots[i + kRowsAhead] != RowMap::kNoSlot) {
       rows_.pages().Prefetch(slots[i + kRowsAhead], sizeof(Record) + row.size_bytes());
     }
     const bool live = slots[i] != RowMap::kNoSlot && rows_[slots[i]].IsLive(oldest);
     if (live) {
       std::copy_n(rows_[slots[i]].floats(), row.size(), row.begin());
     } else {
-      initializer_.Fill(ids[i], row.first(dim_));
+      initializer_.Fill(found.ids()[i], row.first(dim_));
       std::copy_n(initial_state_.begin(), row.size() - dim_, row.subspan(dim_).begin());
     }
-    if (HasSteps(form)) found.steps()[i] = live ? rows_[slots[i]].touched : kNeverTouched;
+    if (!found.steps().empty()) found.steps()[i] = live ? rows_[slots[i]].touched : kNeverTouched;
   }
-  return found;
 }
 
 void Table::Pin(int64_t now, Holder holder, std::vector<std::shared_ptr<RowPin>>& pins) {

@@ -53,8 +53,10 @@ class Table {
   // As in RowMap.
   absl::Status EmptyCache();
 
-  // A row for each of `ids`, in FORM_VALUES or FORM_RECORDS. Lets go of what is held. May block.
-  absl::StatusOr<RowBatch> LookUp(std::span<const int64_t> ids, v1::Rows::Form form, int64_t now);
+  // Adds to `found` a batch of rows, in FORM_VALUES or FORM_RECORDS, for each batch of `ids`. Lets
+  // go of what is held. May block.
+  absl::Status LookUp(std::span<const RowBatch> ids, v1::Rows::Form form, int64_t now,
+                      std::vector<RowBatch>& found);
 
   // Adds pins that between them have all that the table is.
   void Pin(int64_t now, Holder holder, std::vector<std::shared_ptr<RowPin>>& pins);
@@ -69,6 +71,7 @@ class Table {
   RowBatch::Shape ShapeOf(v1::Rows::Form form, size_t count = 0) const;
   absl::Status CheckFits(const RowBatch& batch) const;
   bool Sight(uint32_t slot, int64_t now);
+  void Gather(std::span<const uint32_t> slots, int64_t oldest, const RowBatch& found) const;
   optim::Chunk NewChunk(size_t rows) const;
 
   RowSpace& space_;

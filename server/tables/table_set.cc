@@ -131,12 +131,13 @@ absl::Status TableSet::Load(const RowBatch& batch) {
 absl::StatusOr<std::vector<RowBatch>> TableSet::LookUp(std::span<const RowBatch> ids,
                                                        v1::Rows::Form form) {
   std::vector<RowBatch> found;
-  for (const RowBatch& batch : ids) {
-    RETURN_IF_ERROR(OnTable(batch, [&](Table& table) {
-      ASSIGN_OR_RETURN(RowBatch rows, table.LookUp(batch.ids(), form, now_));
-      found.push_back(std::move(rows));
-      return absl::OkStatus();
+  while (!ids.empty()) {
+    size_t run = 1;
+    while (run < ids.size() && ids[run].shape().table == ids.front().shape().table) ++run;
+    RETURN_IF_ERROR(OnTable(ids.front(), [&](Table& table) {
+      return table.LookUp(ids.first(run), form, now_, found);
     }));
+    ids = ids.subspan(run);
   }
   return found;
 }

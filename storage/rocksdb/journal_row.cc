@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/copy.h"
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "storage/rocksdb/coding.h"
@@ -51,7 +52,7 @@ absl::StatusOr<std::vector<BufferRef>> LoadChunks(const JournalRow& row, const F
   }
   Decoder source(row.inline_chunks);
   for (const BufferRef& chunk : chunks) {
-    std::ranges::copy(AsBytes(source.Bytes(chunk->size())), chunk->bytes().begin());
+    CopyBlock(AsBytes(source.Bytes(chunk->size())), chunk->bytes().data());
   }
   return chunks;
 }

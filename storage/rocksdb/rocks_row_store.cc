@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <string>
 #include <system_error>
 #include <vector>
@@ -103,7 +104,11 @@ class RocksRowStore final : public RowStore {
       std::ranges::transform(keys, slices.begin(), &IdKey::slice);
       std::vector<rocksdb::PinnableSlice> values(keys.size());
       std::vector<rocksdb::Status> statuses(keys.size());
-      family_->host->db->MultiGet({}, family_->handle.get(), keys.size(), slices.data(),
+      // A block of rows is seldom wanted twice, but only a read that would cache those brings back
+      // the parts of an index that have left the cache.
+      rocksdb::ReadOptions options;
+      options.fill_cache = batches_read_++ % 32 == 0;
+      family_->host->db->MultiGet(options, family_->handle.get(), keys.size(), slices.data(),
                                   values.data(), statuses.data());
       for (size_t i = 0; i < keys.size(); ++i) {
         if (statuses[i].IsNotFound()) continue;
@@ -137,6 +142,7 @@ class RocksRowStore final : public RowStore {
 
  private:
   const std::shared_ptr<Family> family_;
+  std::atomic<uint32_t> batches_read_ = 0;
 };
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include "storage/rocksdb/tuning.h"
 
 #include <rocksdb/cache.h>
+#include <rocksdb/comparator.h>
 #include <rocksdb/env.h>
 #include <rocksdb/filter_policy.h>
 #include <rocksdb/table.h>
@@ -8,6 +9,7 @@
 
 #include <algorithm>
 #include <array>
+#include <boost/endian/conversion.hpp>
 #include <cstdarg>
 #include <cstdio>
 #include <memory>
@@ -33,6 +35,25 @@ class ErrorLog final : public rocksdb::Logger {
     std::ranges::replace(text, '\n', ' ');
     spdlog::warn("RocksDB: {}", text.data());
   }
+};
+
+// The order of bytes, with no call to memcmp for keys that are one number. Writing a row back takes
+// about a hundred comparisons.
+class IdOrder final : public rocksdb::Comparator {
+ public:
+  const char* Name() const override { return "stepwell.IdOrder"; }
+
+  int Compare(const rocksdb::Slice& a, const rocksdb::Slice& b) const override {
+    if (a.size() != sizeof(uint64_t) || b.size() != sizeof(uint64_t)) return a.compare(b);
+    const uint64_t x = boost::endian::load_big_u64(reinterpret_cast<const uint8_t*>(a.data()));
+    const uint64_t y = boost::endian::load_big_u64(reinterpret_cast<const uint8_t*>(b.data()));
+    return x < y ? -1 : static_cast<int>(x > y);
+  }
+
+  bool CanKeysWithDifferentByteContentsBeEqual() const override { return false; }
+  void FindShortestSeparator(std::string* /*start*/,
+                             const rocksdb::Slice& /*limit*/) const override {}
+  void FindShortSuccessor(std::string* /*key*/) const override {}
 };
 
 rocksdb::DBOptions DatabaseOptions(rocksdb::Env* env) {
@@ -107,7 +128,7 @@ RowTuning TuneForRows(rocksdb::Env& env, uint64_t memory_bytes) {
   table.filter_policy.reset(rocksdb::NewBloomFilterPolicy(/*bits_per_key=*/10));
   table.checksum = rocksdb::kXXH3;
 
-  RowTuning tuning{.db = DatabaseOptions(&env)};
+  RowTuning tuning{.db = DatabaseOptions(&env), .order = std::make_unique<IdOrder>()};
   tuning.db.avoid_flush_during_shutdown = true;
   tuning.db.max_open_files = 512;
   tuning.db.db_write_buffer_size = memory_bytes * 3 / 8;
@@ -115,6 +136,7 @@ RowTuning TuneForRows(rocksdb::Env& env, uint64_t memory_bytes) {
 
   rocksdb::ColumnFamilyOptions& family = tuning.family;
   family.table_factory.reset(rocksdb::NewBlockBasedTableFactory(table));
+  family.comparator = tuning.order.get();
   family.compression = rocksdb::kNoCompression;
   family.write_buffer_size = std::min<size_t>(memory_bytes * 3 / 16, 64 * kMiB);
   family.arena_block_size = 256 * kKiB;

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <rocksdb/comparator.h>
 #include <rocksdb/options.h>
+
+#include <memory>
 
 #include "storage/rocksdb/rocks_volume.h"
 
@@ -21,6 +24,7 @@ Tuning Tune(const RocksOptions& options);
 struct RowTuning {
   rocksdb::DBOptions db;
   rocksdb::ColumnFamilyOptions family;
+  std::unique_ptr<const rocksdb::Comparator> order;  // Which `family` points to.
 };
 
 RowTuning TuneForRows(rocksdb::Env& env, uint64_t memory_bytes);

@@ -4,6 +4,7 @@
 
 #include <gtest/gtest.h>
 
+#include <atomic>
 #include <map>
 #include <random>
 #include <set>
@@ -68,6 +69,26 @@ struct SlowReader {
   Reference expected;
   Entries rows;
   Entries sightings;
+};
+
+// Refuses writes while `full` is set.
+class FillingStore final : public storage::RowStore {
+ public:
+  FillingStore(std::unique_ptr<RowStore> store, const std::atomic<bool>& full)
+      : store_(std::move(store)), full_(full) {}
+
+  absl::Status Read(std::span<const int64_t> ids,
+                    absl::FunctionRef<void(size_t, Bytes)> found) override {
+    return store_->Read(ids, found);
+  }
+  absl::Status Write(std::span<const Row> rows) override {
+    return full_ ? Unavailable("the disk is full") : store_->Write(rows);
+  }
+  std::unique_ptr<View> Freeze() override { return store_->Freeze(); }
+
+ private:
+  const std::unique_ptr<RowStore> store_;
+  const std::atomic<bool>& full_;
 };
 
 class Tables : public ::testing::TestWithParam<std::tuple<v1::Device, int, int>> {
@@ -141,7 +162,13 @@ class Tables : public ::testing::TestWithParam<std::tuple<v1::Device, int, int>>
   std::unique_ptr<storage::Volume> volume_ = storage::OpenRocksVolume(directory_.path()).value();
   MemoryBudget budget_{32 << 20};
   CpuDevice device_;
-  RowSpace space_{budget_, device_, volume_.get(), [](size_t count, auto work) {
+  std::atomic<bool> disk_full_ = false;
+  RowSpace space_{budget_, device_,
+                  [this](uint64_t bytes) {
+                    return std::make_unique<FillingStore>(volume_->NewRowStore(bytes).value(),
+                                                          disk_full_);
+                  },
+                  [](size_t count, auto work) {
                     while (count > 0) work(--count);
                   }};
   TableSet tables_{space_};
@@ -175,6 +202,24 @@ TEST_P(Tables, LookupsAndSlowReadersSeeExactlyOneStep) {
   if (reference_.expire_after == 0) {
     EXPECT_EQ(tables_.Status()[0].rows(), reference_.rows.size());
   }
+}
+
+TEST_P(Tables, RowsThatCannotBeWrittenBackAreKept) {
+  int refused = 0;
+  for (int turn = 0; turn < 40; ++turn) {
+    for (int step = 0; step < 3; ++step) Step(SomeIds(0), 1);
+    disk_full_ = true;
+    for (int lookup = 0; lookup < 4; ++lookup) {
+      const std::array ids{BatchOf(SomeIds(0), v1::Rows::FORM_IDS)};
+      const absl::Status status = tables_.LookUp(ids, v1::Rows::FORM_VALUES).status();
+      if (status.ok()) continue;
+      EXPECT_THAT(status, testing::FailsWith(Unavailable.code, "the disk is full"));
+      ++refused;
+    }
+    disk_full_ = false;
+    for (int lookup = 0; lookup < 3; ++lookup) ExpectLookUp(tables_, SomeIds(0));
+  }
+  EXPECT_EQ(refused > 0, spec_.device() == v1::DEVICE_DISK);
 }
 
 TEST_P(Tables, ATableIsLoadedAgainFromItsPin) {
