@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <optional>
@@ -29,13 +30,11 @@ class MemoryBudget {
     uint64_t bytes() const { return bytes_; }
 
     // Takes `more` bytes if the budget has them, and otherwise changes nothing.
-    [[nodiscard]] bool TryGrow(uint64_t more) {
-      uint64_t reserved = budget_->reserved_;
-      do {
-        if (more > budget_->limit_ - reserved) return false;
-      } while (!budget_->reserved_.compare_exchange_weak(reserved, reserved + more));
-      bytes_ += more;
-      return true;
+    [[nodiscard]] bool TryGrow(uint64_t more) { return TryGrowLeaving(more, 0); }
+
+    // The same for what has another way to go, and so leaves room for the overhead and `margin`.
+    [[nodiscard]] bool TryGrowIntoSpare(uint64_t more, uint64_t margin = 0) {
+      return TryGrowLeaving(more, budget_->overhead_ + margin);
     }
 
     // Gives back whatever it holds beyond `bytes`.
@@ -44,8 +43,34 @@ class MemoryBudget {
     }
 
    private:
+    bool TryGrowLeaving(uint64_t more, uint64_t left) {
+      uint64_t reserved = budget_->reserved_;
+      do {
+        const uint64_t free = budget_->limit_ - reserved;
+        if (more > free - std::min(free, left)) return false;
+      } while (!budget_->reserved_.compare_exchange_weak(reserved, reserved + more));
+      bytes_ += more;
+      return true;
+    }
+
     MemoryBudget* budget_ = nullptr;
     uint64_t bytes_ = 0;
+  };
+
+  // Memory that is in use without having been asked for, such as gRPC's for a stream. It is never
+  // refused, and is in the way only of TryGrowIntoSpare.
+  class Overhead {
+   public:
+    Overhead(MemoryBudget& budget, uint64_t bytes) : budget_(budget), bytes_(bytes) {
+      budget_.overhead_ += bytes_;
+    }
+    Overhead(const Overhead&) = delete;
+    Overhead& operator=(const Overhead&) = delete;
+    ~Overhead() { budget_.overhead_ -= bytes_; }
+
+   private:
+    MemoryBudget& budget_;
+    const uint64_t bytes_;
   };
 
   explicit MemoryBudget(uint64_t limit) : limit_(limit) {}
@@ -62,6 +87,7 @@ class MemoryBudget {
  private:
   const uint64_t limit_;
   std::atomic<uint64_t> reserved_ = 0;
+  std::atomic<uint64_t> overhead_ = 0;
 };
 
 }  // namespace stepwell

@@ -36,6 +36,9 @@ class Call {
   // How much more data the next frame should take.
   virtual size_t room() const = 0;
 
+  // Whether data goes around the socket.
+  virtual bool shares_memory() const { return false; }
+
   // Starts to send `header` with the data added, once the previous frame has gone.
   virtual absl::Status Write(const Message& header, absl::Time deadline) = 0;
 

@@ -26,6 +26,8 @@ class SharedCall final : public Call {
 
   size_t room() const override { return ring_->next_slot().size() - filled_; }
 
+  bool shares_memory() const override { return true; }
+
   absl::Status Write(const Message& header, absl::Time deadline) override {
     request_.Clear();
     request_.CheckTypeAndMergeFrom(header);

@@ -4,10 +4,21 @@
 
 #include "base/status_macros.h"
 #include "client/cpp/shared_call.h"
+#include "proto/frame_codec.h"
 #include "proto/tensors.h"
 
 namespace stepwell {
 inline namespace client {
+namespace {
+
+bool IsLarge(std::span<const Outgoing> values, std::span<const RowSpan> rows) {
+  size_t bytes = 0;
+  for (const Outgoing& tensor : values) bytes += CountOf(tensor.values) * sizeof(float);
+  for (const RowSpan& table : rows) bytes += table.ids.size_bytes() + table.floats.size_bytes();
+  return bytes > kUnannouncedBytes;
+}
+
+}  // namespace
 
 absl::StatusOr<v1::Outcome> StepStreams::Exchange(const Push& push, Replica& replica, Wait& wait) {
   absl::StatusOr<v1::Outcome> outcome = Converse(push, replica, wait);
@@ -24,8 +35,7 @@ void StepStreams::Drop() {
 
 absl::StatusOr<v1::Outcome> StepStreams::Converse(const Push& push, Replica& replica, Wait& wait) {
   if (streams_.size() == 1) {
-    RETURN_IF_ERROR(WriteValues(0, push.tensors, wait.deadline));
-    RETURN_IF_ERROR(WriteRows(push, wait.deadline));
+    RETURN_IF_ERROR(WriteValues(0, push.tensors, push.rows, wait.deadline));
   } else {
     RETURN_IF_ERROR(connection_.OnEachShard(
         wait, [&](size_t shard) { return StagePart(shard, push, replica, wait.deadline); }));
@@ -49,7 +59,7 @@ absl::StatusOr<v1::Outcome> StepStreams::Converse(const Push& push, Replica& rep
 
 // Leaves the last frame for the caller to complete and write.
 absl::Status StepStreams::WriteValues(size_t shard, std::span<const Outgoing> values,
-                                      absl::Time deadline) {
+                                      std::span<const RowSpan> rows, absl::Time deadline) {
   auto& [call, frame] = streams_[shard];
   frame.Clear();
   if (!call) {
@@ -60,15 +70,12 @@ absl::Status StepStreams::WriteValues(size_t shard, std::span<const Outgoing> va
       *frame.mutable_session() = session_;
     }
   }
-  return WriteLeadingFrames(values, frame, *call, deadline);
-}
-
-// Follows the lead's values, and leaves the last frame as they do.
-absl::Status StepStreams::WriteRows(const Push& push, absl::Time deadline) {
-  Stream& lead = streams_.front();
-  for (const RowSpan& rows : push.rows) {
-    RETURN_IF_ERROR(WriteRowFrames(rows, lead.frame, *lead.call, deadline));
+  if (!call->shares_memory() && IsLarge(values, rows)) {
+    RETURN_IF_ERROR(call->Write(frame, deadline));
+    frame.Clear();
   }
+  RETURN_IF_ERROR(WriteLeadingFrames(values, frame, *call, deadline));
+  for (const RowSpan& table : rows) RETURN_IF_ERROR(WriteRowFrames(table, frame, *call, deadline));
   return absl::OkStatus();
 }
 
@@ -85,8 +92,8 @@ absl::Status StepStreams::StagePart(size_t shard, const Push& push, const Replic
     std::visit([&](auto& values) { values = values.subspan(part.offset, part.count); },
                each.values);
   }
-  RETURN_IF_ERROR(WriteValues(shard, parts, deadline));
-  if (shard == 0) RETURN_IF_ERROR(WriteRows(push, deadline));
+  const auto rows = shard == 0 ? std::span(push.rows) : std::span<const RowSpan>();
+  RETURN_IF_ERROR(WriteValues(shard, parts, rows, deadline));
 
   auto& [call, frame] = streams_[shard];
   if (shard > 0) {

@@ -32,8 +32,8 @@ class StepStreams {
   };
 
   absl::StatusOr<v1::Outcome> Converse(const Push& push, Replica& replica, Wait& wait);
-  absl::Status WriteValues(size_t shard, std::span<const Outgoing> values, absl::Time deadline);
-  absl::Status WriteRows(const Push& push, absl::Time deadline);
+  absl::Status WriteValues(size_t shard, std::span<const Outgoing> values,
+                           std::span<const RowSpan> rows, absl::Time deadline);
   absl::Status StagePart(size_t shard, const Push& push, const Replica& replica,
                          absl::Time deadline);
 

@@ -83,7 +83,7 @@ absl::StatusOr<peer::Report> ModelPart::ObeyInTurn(const peer::Order& order) {
     return Unavailable("it does not know this order; run the same release on every server");
   }
   const Shard& shard = state_->shard();
-  context_.SetSnapshotBytes(id_, shard.state_bytes() + shard.row_bytes());
+  context_.SetSnapshotBytes(id_, shard.record_bytes());
   for (v1::TableStatus& table : shard.tables().Status()) *report.add_tables() = std::move(table);
   report.set_diverged(state_->diverged());
   return report;

@@ -76,6 +76,10 @@ absl::Status CheckFollower(const peer::Greeting& greeting, size_t shard,
                            const stored::VolumeLabel& own, const ModelOptions& options) {
   RETURN_IF_ERROR(CheckFlags(greeting, shard, options));
   const stored::VolumeLabel& label = greeting.label();
+  if (label.format_version() != own.format_version()) {  // The arithmetic goes with it.
+    return InvalidArgument("it has format ", label.format_version(), " and shard 0 has format ",
+                           own.format_version(), "; run the same release on every server");
+  }
   if (label.has_membership() && label.membership().cluster() != own.id()) {
     return StateLost(own.has_membership()
                          ? "its data directory is another cluster's"

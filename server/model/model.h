@@ -81,7 +81,7 @@ class Model {
   absl::StatusOr<v1::RestoreResponse> Restore(const std::string& name, uint64_t request_id);
   absl::Status Delete();
 
-  // Leaving memory, in model_rewind.cc. The next call that needs the model brings it back.
+  // Leaving memory, in model_unload.cc. The next call that needs the model brings it back.
 
   // When it was last used, if it is in memory and may leave. Does not block.
   std::optional<absl::Time> IdleSince() const;

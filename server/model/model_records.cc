@@ -167,8 +167,7 @@ absl::Status Model::CheckpointIfDue() {
 
 absl::StatusOr<Image> Model::CaptureCheckpoint(const std::string& name) {
   ModelState& state = driver_->state();
-  RETURN_IF_ERROR(context_.CheckDiskRoom(state.shard().state_bytes() + state.shard().row_bytes(),
-                                         "a checkpoint"));
+  RETURN_IF_ERROR(context_.CheckDiskRoom(state.shard().record_bytes(), "a checkpoint"));
   ASSIGN_OR_RETURN(Image image, state.Capture());
   image.manifest.mutable_checkpoint()->set_name(name);
   return image;

@@ -1,5 +1,4 @@
-// The calls of Model that take it back in time, to a checkpoint or to its snapshot, and those
-// that take it out of memory and back.
+// The calls of Model that take it back in time, to a checkpoint or to its snapshot.
 
 #include <spdlog/spdlog.h>
 
@@ -124,76 +123,6 @@ absl::Status Model::Reload(bool roll_back) {
   driver_ = std::make_unique<Driver>(context_, *std::move(state));
   ResetSaved();
   return absl::OkStatus();
-}
-
-absl::Status Model::Wake() {
-  used_at_ = absl::GetCurrentTimeNanos();
-  if (driver_ || !gone_.ok()) return gone_;
-  // With a commit in doubt the journal may have what followers and workers must not hear of yet.
-  RETURN_IF_ERROR(context_.volume.health());
-  ASSIGN_OR_RETURN(
-      auto state,
-      ModelState::Recover(cluster_, id_, MemoryBudget::Reservation(context_.workspace.budget)));
-  driver_ = std::make_unique<Driver>(context_, std::move(state));
-  to_unload_.reset();
-  ResetSaved();
-  spdlog::info("brought model {} back into memory", Quoted(name_));
-  return absl::OkStatus();
-}
-
-absl::Status Model::WakeForRetry() {
-  absl::Status status = Wake();
-  return absl::IsResourceExhausted(status) ? Unavailable(status.message()) : status;
-}
-
-std::optional<absl::Time> Model::IdleSince() const {
-  const absl::Time used_at = absl::FromUnixNanos(used_at_);
-  const absl::MutexLock lock(&status_mu_);
-  const bool idle = status_.finished() || absl::Now() >= used_at + context_.options.idle_after;
-  return idle && !status_.unloaded() ? std::optional(used_at) : std::nullopt;
-}
-
-bool Model::UnloadIfIdle() {
-  if (!context_.journaling() && !Snapshot().ok()) return false;
-  const absl::MutexLock records_lock(&records_mu_);
-  const absl::MutexLock lock(&mu_);
-  if (!driver_ || !IdleSince() || !driver_->state().coordinator().round().empty() ||
-      !context_.volume.health().ok()) {
-    return false;
-  }
-  if (const absl::MutexLock status_lock(&status_mu_);
-      !context_.journaling() && driver_->state().changes() != saved_.changes) {
-    return false;
-  }
-  Unload();
-  UnloadFollowers();
-  return true;
-}
-
-bool Model::UnloadUnused() {
-  const absl::MutexLock lock(&mu_);
-  if (!driver_) return false;
-  Unload();
-  return true;
-}
-
-void Model::UnloadFollowers() {
-  if (!to_unload_) return;
-  peer::Order order;
-  *order.mutable_anchor() = *to_unload_;
-  order.mutable_unload();
-  if (cluster_.SendToAll(order).ok()) to_unload_.reset();
-}
-
-void Model::Unload() {
-  if (driver_) to_unload_ = driver_->state().remote().anchor();
-  driver_.reset();
-  spdlog::info("model {} has left memory, to make room", Quoted(name_));
-  const absl::MutexLock lock(&status_mu_);
-  status_.set_unloaded(true);
-  status_.clear_memory_bytes();
-  for (v1::TableStatus& table : *status_.mutable_tables()) table.clear_memory_bytes();
-  progress_.memory = {};
 }
 
 }  // namespace stepwell::server

@@ -20,7 +20,7 @@ class InlineSink final : public FrameSink {
  public:
   explicit InlineSink(FrameStream& stream) : stream_(stream) {}
 
-  size_t capacity() const override { return kFrameBytes; }
+  size_t capacity() const override { return stream_.frame_bytes(); }
   void Add(std::span<const std::byte> bytes, const BufferRef& owner) override {
     encoder_.Borrow(bytes, owner);
   }

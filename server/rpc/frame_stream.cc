@@ -16,13 +16,15 @@ absl::Status ClientGone() { return absl::CancelledError("the client has gone"); 
 }  // namespace
 
 FrameStream::FrameStream(grpc::ServerContext& context, Caller& caller, RawRead read, RawWrite write,
-                         const std::atomic<bool>& draining, Observer& observer)
+                         const std::atomic<bool>& draining, Observer& observer, Traffic& traffic)
     : context_(context),
       caller_(caller),
       read_(std::move(read)),
       write_(std::move(write)),
       draining_(draining),
-      observer_(observer) {}
+      observer_(observer),
+      traffic_(traffic),
+      overhead_(traffic.CountStream()) {}
 
 absl::StatusOr<bool> FrameStream::Read(google::protobuf::MessageLite& message) {
   grpc::ByteBuffer frame;
@@ -37,10 +39,18 @@ absl::StatusOr<bool> FrameStream::Read(google::protobuf::MessageLite& message) {
   return true;
 }
 
+absl::StatusOr<bool> FrameStream::ReadInTurn(google::protobuf::MessageLite& message) {
+  turn_.emplace(traffic_);
+  absl::StatusOr<bool> more = Read(message);
+  if (!more.value_or(false)) turn_.reset();
+  return more;
+}
+
 absl::Status FrameStream::Stage(const Slices& slices, StagedValues& values) {
   observer_.OnReceived(decoder_.payload().size());
   absl::Status status = values.Add(slices, decoder_.payload());
   decoder_ = {};  // Or each waiting worker would hold on to a frame.
+  turn_.reset();
   return status;
 }
 

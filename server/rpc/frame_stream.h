@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <functional>
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -14,6 +15,7 @@
 #include "server/model/reading.h"
 #include "server/model/waiter.h"
 #include "server/rpc/security.h"
+#include "server/rpc/traffic.h"
 #include "server/rpc/update_writer.h"
 #include "server/shard/staged_values.h"
 
@@ -28,15 +30,18 @@ class FrameStream {
 
   // `draining` is the server's: once it is set, every wait ends with Unavailable.
   FrameStream(grpc::ServerContext& context, Caller& caller, RawRead read, RawWrite write,
-              const std::atomic<bool>& draining, Observer& observer);
+              const std::atomic<bool>& draining, Observer& observer, Traffic& traffic);
 
   Caller& caller() { return caller_; }
+  size_t frame_bytes() const { return traffic_.frame_bytes(); }
 
   // Fails if the server is stopping, the client has gone, or its token no longer allows the call.
   absl::Status CheckOpen() const;
 
   // Reads the next message, leaving its data for Stage. False if the client has sent its last.
   absl::StatusOr<bool> Read(google::protobuf::MessageLite& message);
+  // The same in the middle of some values, when the client is known to have a frame ready.
+  absl::StatusOr<bool> ReadInTurn(google::protobuf::MessageLite& message);
 
   // The data of the frame just read.
   Payload& payload() { return decoder_.payload(); }
@@ -71,7 +76,10 @@ class FrameStream {
   const RawWrite write_;
   const std::atomic<bool>& draining_;
   Observer& observer_;
+  Traffic& traffic_;
+  const MemoryBudget::Overhead overhead_;
   FrameDecoder decoder_;
+  std::optional<Traffic::Turn> turn_;  // For the frame in `decoder_`.
   std::string last_reason_;
   absl::Time last_notice_ = absl::InfinitePast();
 };
@@ -80,7 +88,7 @@ template <typename Request>
 absl::Status FrameStream::StageAll(const Request& first, StagedValues& values) {
   RETURN_IF_ERROR(Stage(first.slices(), values));
   for (Request next;;) {
-    ASSIGN_OR_RETURN(const bool more, Read(next));
+    ASSIGN_OR_RETURN(const bool more, ReadInTurn(next));
     RETURN_IF_ERROR(values.kept());
     if (!more) return values.Finish();
     RETURN_IF_ERROR(Stage(next.slices(), values));

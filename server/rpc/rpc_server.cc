@@ -22,7 +22,7 @@ namespace {
 // takes this long whenever a worker is connected.
 constexpr std::chrono::milliseconds kDrainTime(500);
 
-void Configure(grpc::ServerBuilder& builder) {
+void Configure(grpc::ServerBuilder& builder, const Traffic& traffic) {
   builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
   // With port reuse, a second server would share the port and get half of the connections.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
@@ -34,6 +34,11 @@ void Configure(grpc::ServerBuilder& builder) {
   // merely too busy to answer reconnects, and has lost nothing.
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 60'000);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 60'000);
+  if (!traffic.tight()) return;
+  // A stream's window stays at 64 KiB, and opens only for a frame that is being read.
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, 256 << 10);
+  builder.AddChannelArgument(GRPC_ARG_TCP_MAX_READ_CHUNK_SIZE, 64 << 10);
 }
 
 // New connections get whatever the files hold, within a second of a change.
@@ -74,7 +79,7 @@ class GrpcServer final : public RpcServer {
     grpc::EnableDefaultHealthCheckService(true);
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
-    Configure(builder);
+    Configure(builder, service_.traffic());
     builder.AddListeningPort(address, ServerCredentials(security_), &port_);
     builder.RegisterService(&service_);
     server_ = builder.BuildAndStart();

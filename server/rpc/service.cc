@@ -73,7 +73,8 @@ absl::Status Service::Serve(grpc::ServerContext& call, Access access, const Hand
   }
   RETURN_IF_ERROR(CheckAddressee(call));
 
-  FrameStream stream(call, caller, std::move(read), std::move(write), draining_, context_.observer);
+  FrameStream stream(call, caller, std::move(read), std::move(write), draining_, context_.observer,
+                     traffic_);
   // Not ResourceExhausted, which would tell a client that is retrying a push that it was refused.
   absl::Status status = ++calls_ <= kMaxCalls
                             ? handler(stream)

@@ -36,7 +36,10 @@ class Service final : public grpc::Service {
   using Handler = std::function<absl::Status(FrameStream&)>;
 
   // `tokens` may be null. Both must outlive the service.
-  Service(Context& context, Tokens* tokens) : context_(context), tokens_(tokens) {}
+  Service(Context& context, Tokens* tokens)
+      : context_(context), tokens_(tokens), traffic_(context.workspace.budget) {}
+
+  const Traffic& traffic() const { return traffic_; }
 
   // These come before the server starts.
   void AddStream(const Method& method, Handler handler);
@@ -61,6 +64,7 @@ class Service final : public grpc::Service {
 
   Context& context_;
   Tokens* const tokens_;
+  Traffic traffic_;
   std::deque<std::string> paths_;  // gRPC keeps pointers into these.
   Remedy remedy_;
   std::atomic<bool> draining_ = false;

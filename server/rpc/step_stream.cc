@@ -33,7 +33,7 @@ absl::Status StepStream::Serve(v1::StepRequest& frame) {
       RETURN_IF_ERROR(Stage(frame));
       if (frame.has_push()) RETURN_IF_ERROR(Answer(frame));
     }
-    ASSIGN_OR_RETURN(more, stream_.Read(frame));
+    ASSIGN_OR_RETURN(more, in_push_ && !ring_ ? stream_.ReadInTurn(frame) : stream_.Read(frame));
   }
   if (!in_push_) return absl::OkStatus();
   if (values_) RETURN_IF_ERROR(values_->Finish());
@@ -54,11 +54,11 @@ absl::Status StepStream::OfferSharedMemory(uint64_t preferred_slot_bytes) {
 
   if (!ring_ && bytes >= kLeastShared) {
     auto share = workspace_.ring_share.TryReserve(slots * slot_bytes);
-    auto memory = share ? workspace_.budget.TryReserve(slots * slot_bytes) : std::nullopt;
+    MemoryBudget::Reservation memory(workspace_.budget);
     auto ring = SharedRing::Create(slots, slot_bytes);
-    if (memory && ring.ok()) {
+    if (share && ring.ok() && memory.TryGrowIntoSpare(slots * slot_bytes)) {
       ring_share_ = *std::move(share);
-      ring_memory_ = *std::move(memory);
+      ring_memory_ = std::move(memory);
       ring_ = *std::move(ring);
     }
   }

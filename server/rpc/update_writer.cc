@@ -45,7 +45,7 @@ class UpdateWriter {
     do {
       const size_t count = ChunkElements(elements, offset / kChunkElements);
       const size_t bytes = count * ElementBytes(FromProto(dtype));
-      if (frame_bytes_ + bytes > sink_.capacity()) {
+      if (!Fits(bytes)) {
         RETURN_IF_ERROR(Flush());
         slice = nullptr;
       }
@@ -71,7 +71,7 @@ class UpdateWriter {
     const v1::DType dtype = form == v1::Rows::FORM_VALUES ? encoding_.wire() : v1::DTYPE_F32;
     const size_t float_bytes = batch.floats().size() * ElementBytes(FromProto(dtype));
     const size_t bytes = batch.numbers().size_bytes() + float_bytes;
-    if (frame_bytes_ + bytes > sink_.capacity()) RETURN_IF_ERROR(Flush());
+    if (!Fits(bytes)) RETURN_IF_ERROR(Flush());
     v1::Slice& slice = *frame_.add_slices();
     slice.set_index(batch.shape().table);
     slice.set_count(batch.size());
@@ -98,6 +98,11 @@ class UpdateWriter {
     } else {
       EncodeFloats(chunk->as<float>(), FromProto(slice.dtype()), sink_.Extend(bytes));
     }
+  }
+
+  // A frame takes at least one chunk or batch.
+  bool Fits(size_t bytes) const {
+    return frame_bytes_ == 0 || frame_bytes_ + bytes <= sink_.capacity();
   }
 
   absl::Status Flush() {

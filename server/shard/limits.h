@@ -38,7 +38,7 @@ inline constexpr size_t kMaxCalls = 4096;  // Under way at once, on one server.
 // Disk space that is left alone, for the small writes that delete things.
 inline constexpr uint64_t kDiskMargin = uint64_t{32} << 20;
 
-// A round's or a lookup's rows may take this much with no share of the budget, as a frame does.
+// A round's rows may take this much with no share of the budget, as may all lookups' together.
 inline constexpr uint64_t kUncountedRowBytes = uint64_t{5} << 20;
 
 // Whether a call was refused for want of memory. It goes by the remedy that the message names,

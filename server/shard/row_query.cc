@@ -21,8 +21,6 @@ constexpr size_t kBatchesAskedAtOnce = 32;
 
 class FoundRows final : public ChunkSource {
  public:
-  explicit FoundRows(MemoryBudget& budget) : memory(budget) {}
-
   absl::StatusOr<BufferRef> Next() override { return absl::InternalError("rows have no chunks"); }
 
   absl::StatusOr<BufferRef> NextRows() override {
@@ -55,9 +53,14 @@ absl::StatusOr<RowBatch> Interleave(const RowBatch& ids, const RowBatch::Shape& 
   return rows;
 }
 
-absl::Status ReserveAnswer(MemoryBudget::Reservation& memory, uint64_t bytes, uint64_t limit) {
-  if (bytes <= kUncountedRowBytes || memory.TryGrow(bytes)) return absl::OkStatus();
-  if (bytes < limit / 8) return Unavailable("the server has no memory for this lookup just now");
+absl::StatusOr<MemoryBudget::Reservation> ReserveAnswer(uint64_t bytes, Workspace& workspace) {
+  if (auto memory = workspace.lookup_allowance.TryReserve(bytes)) return *std::move(memory);
+  const bool small = bytes <= kUncountedRowBytes;
+  MemoryBudget::Reservation memory(workspace.budget);
+  if (small ? memory.TryGrowIntoSpare(bytes) : memory.TryGrow(bytes)) return memory;
+  if (small || bytes < workspace.budget.limit() / 8) {
+    return Unavailable("the server has no memory for this lookup just now");
+  }
   return ResourceExhausted("the rows of this lookup take ", FormatBytes(bytes), ", which is not ",
                            "free; raise --memory-limit, or look up fewer at once");
 }
@@ -102,8 +105,8 @@ absl::StatusOr<PinnedTensors> RowQuery::Answer(TensorListRef tensors, v1::Rows::
     tables.push_back(*table);
     bytes += shape_of(*table, ids.size()).bytes();
   }
-  auto found = std::make_unique<FoundRows>(workspace.budget);
-  RETURN_IF_ERROR(ReserveAnswer(found->memory, bytes, workspace.budget.limit()));
+  auto found = std::make_unique<FoundRows>();
+  ASSIGN_OR_RETURN(found->memory, ReserveAnswer(bytes, workspace));
 
   std::vector<RowBatch> asked;
   const auto flush = [&] {

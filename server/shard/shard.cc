@@ -152,11 +152,11 @@ bool Shard::Unshare(uint32_t index, Chunk& chunk, bool within_budget) {
   const Origin origin{step_id_, "copy-on-write", (*list_)[index].name()};
   const auto unshare = [&](BufferRef& buffer) {
     if (!IsShared(buffer)) return true;
-    auto cost =
-        workspace_.budget.TryReserve(&buffer->device() == &workspace_.disk ? 0 : buffer->size());
-    if (!cost && within_budget) return false;
+    MemoryBudget::Reservation cost(workspace_.budget);
+    const size_t bytes = &buffer->device() == &workspace_.disk ? 0 : buffer->size();
+    if (!cost.TryGrowIntoSpare(bytes) && within_budget) return false;
     const BufferRef pinned = std::exchange(buffer, buffer->device().Copy(*buffer, origin));
-    pinned->Retire(std::move(cost).value_or(MemoryBudget::Reservation()), origin);
+    pinned->Retire(std::move(cost), origin);
     return true;
   };
   return unshare(chunk.values) &&

@@ -48,14 +48,15 @@ class Shard {
   const TensorListRef& tensors() const { return list_; }
   TableSet& tables() { return tables_; }
   const TableSet& tables() const { return tables_; }
-  uint64_t reserved_bytes() const { return memory_.bytes(); }  // Without the tables'.
   ModelMemory memory() const;
   // The size of the values, which is also the most that a step journals.
   uint64_t value_bytes() const { return value_bytes_; }
   // At least the size of the values and the optimizer state.
   uint64_t state_bytes() const { return footprint_ + disk_bytes_ - value_bytes_; }
   // About what the tables add to a record.
-  uint64_t row_bytes() const;
+  uint64_t row_bytes() const { return tables_.bytes(); }
+  // About the size of a whole one.
+  uint64_t record_bytes() const { return state_bytes() + row_bytes(); }
 
   // `chunk` of `tensor`, on the device where it is to stay.
   BufferRef ToHome(const v1::Tensor& tensor, BufferRef chunk) const;

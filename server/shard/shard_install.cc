@@ -50,14 +50,8 @@ ModelMemory Shard::memory() const {
   ModelMemory memory{.parameters = value_bytes_ - disk_value_bytes_};
   memory.optimizer_state = with_state - memory.parameters;
   memory.gradient = memory_.bytes() - std::min(memory_.bytes(), with_state);
-  for (const v1::TableStatus& table : tables_.Status()) memory.tables += table.memory_bytes();
+  memory.tables = tables_.memory_bytes();
   return memory;
-}
-
-uint64_t Shard::row_bytes() const {
-  uint64_t bytes = 0;
-  for (const v1::TableStatus& table : tables_.Status()) bytes += table.bytes();
-  return bytes;
 }
 
 uint64_t Shard::Footprint(const TensorList& tensors, size_t slots) {

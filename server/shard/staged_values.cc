@@ -201,7 +201,7 @@ Origin StagedValues::OriginOf(uint32_t tensor) const {
 }
 
 void StagedValues::Place(uint32_t tensor, Chunk& chunk, size_t bytes) {
-  if (memory_.TryGrow(bytes)) {
+  if (memory_.TryGrowIntoSpare(bytes)) {
     chunk.buffer = workspace_.device.Allocate(bytes, OriginOf(tensor));
     return;
   }

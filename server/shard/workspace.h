@@ -7,6 +7,7 @@
 #include "base/check.h"
 #include "server/shard/compute_pool.h"
 #include "server/shard/disk_device.h"
+#include "server/shard/limits.h"
 #include "server/tables/row_space.h"
 #include "storage/volume.h"
 #include "tensor/cpu_device.h"
@@ -38,6 +39,8 @@ struct Workspace {
   MemoryBudget budget;
   // A cap on the part of `budget` that is shared with clients, which only they can give back.
   MemoryBudget ring_share;
+  // Outside `budget`, so that small lookups go on when that is used up.
+  MemoryBudget lookup_allowance{kUncountedRowBytes};
   CpuDevice device;
   DiskDevice disk;
   ComputePool pool;

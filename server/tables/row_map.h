@@ -69,6 +69,7 @@ class RowMap {
   void RevokePinsIdleSince(absl::Time cutoff);
 
   uint64_t size() const { return size_; }
+  uint64_t bytes() const { return size_ * pages_.record_bytes(); }
   uint64_t memory_bytes() const { return memory_.bytes(); }
   uint64_t hits() const { return hits_; }
   uint64_t misses() const { return misses_; }

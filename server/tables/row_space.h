@@ -42,8 +42,7 @@ class RowSpace {
 
   // For what has another way to go: grows `memory` only if that leaves some for what has none.
   bool TryGrowIntoSpare(MemoryBudget::Reservation& memory, uint64_t bytes) const {
-    return budget.reserved() + bytes <= budget.limit() - budget.limit() / 8 &&
-           memory.TryGrow(bytes);
+    return memory.TryGrowIntoSpare(bytes, /*margin=*/budget.limit() / 8);
   }
 
   MemoryBudget& budget;

@@ -255,9 +255,8 @@ void Table::RevokePinsIdleSince(absl::Time cutoff) {
 v1::TableStatus Table::Status() const {
   v1::TableStatus status;
   status.set_rows(rows_.size());
-  status.set_bytes(rows_.size() * rows_.pages().record_bytes() +
-                   sightings_.size() * sightings_.pages().record_bytes());
-  status.set_memory_bytes(rows_.memory_bytes() + sightings_.memory_bytes());
+  status.set_bytes(bytes());
+  status.set_memory_bytes(memory_bytes());
   status.set_cache_hits(rows_.hits());
   status.set_cache_misses(rows_.misses());
   return status;

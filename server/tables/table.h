@@ -62,6 +62,9 @@ class Table {
   void Pin(int64_t now, Holder holder, std::vector<std::shared_ptr<RowPin>>& pins);
   void RevokePinsIdleSince(absl::Time cutoff);
 
+  // The size of all its records, and the memory that it takes.
+  uint64_t bytes() const { return rows_.bytes() + sightings_.bytes(); }
+  uint64_t memory_bytes() const { return rows_.memory_bytes() + sightings_.memory_bytes(); }
   // Its figures alone.
   v1::TableStatus Status() const;
 

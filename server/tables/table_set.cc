@@ -154,6 +154,18 @@ void TableSet::RevokePinsIdleSince(absl::Time cutoff) {
   for (const auto& [index, entry] : tables_) entry.table->RevokePinsIdleSince(cutoff);
 }
 
+uint64_t TableSet::bytes() const {
+  uint64_t total = 0;
+  for (const auto& [index, entry] : tables_) total += entry.table->bytes();
+  return total;
+}
+
+uint64_t TableSet::memory_bytes() const {
+  uint64_t total = 0;
+  for (const auto& [index, entry] : tables_) total += entry.table->memory_bytes();
+  return total;
+}
+
 std::vector<v1::TableStatus> TableSet::Status() const {
   std::vector<v1::TableStatus> statuses;
   statuses.reserve(tables_.size());

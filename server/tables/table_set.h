@@ -47,6 +47,9 @@ class TableSet {
   std::unique_ptr<ChunkSource> PinAfter(std::unique_ptr<ChunkSource> chunks, Holder holder);
   void RevokePinsIdleSince(absl::Time cutoff);
 
+  // As in Table, for them all.
+  uint64_t bytes() const;
+  uint64_t memory_bytes() const;
   // In the model's order, with their figures alone.
   std::vector<v1::TableStatus> Status() const;
 

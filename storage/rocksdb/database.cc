@@ -113,6 +113,8 @@ absl::StatusOr<std::unique_ptr<Database>> Database::Open(const std::filesystem::
 
   const std::vector<rocksdb::ColumnFamilyDescriptor> families = {
       {rocksdb::kDefaultColumnFamilyName, tuning.rows}, {"items", tuning.items}};
+  // RocksDB would create it too, but logs an error first.
+  RETURN_IF_ERROR(FromRocks(options.env->CreateDirIfMissing(directory / kDatabaseFolder)));
   std::vector<rocksdb::ColumnFamilyHandle*> handles;
   OpenedDb opened = nullptr;
   RETURN_IF_ERROR(FromRocks(

@@ -160,6 +160,7 @@ absl::StatusOr<std::unique_ptr<RowStore>> RocksRowStores::New(uint64_t memory_by
   if (!host) {  // In a folder of its own, since the one before may still be closing.
     host = std::make_shared<Host>(directory_ / name, TuneForRows(env_, memory_bytes));
     RETURN_IF_ERROR(FromRocks(env_.CreateDirIfMissing(directory_)));
+    RETURN_IF_ERROR(FromRocks(env_.CreateDirIfMissing(host->path)));
     rocksdb::Options options(host->tuning.db, host->tuning.family);
     options.error_if_exists = true;
     OpenedDb opened = nullptr;

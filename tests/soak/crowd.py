@@ -44,8 +44,8 @@ async def work(address, rank, workers, steps, values, timeout):
         session = await take_seat(channel, rank, workers, values, timeout)
         call = two_way(channel, "Step", pb.Update)(timeout=timeout)
         for step in range(1, steps + 1):
+            await call.write(pb.StepRequest(session=session))  # As the clients announce a push.
             for frame in frames(pb.StepRequest, values * (rank % 32)):
-                frame.session.CopyFrom(session)
                 await call.write(frame)
             await call.write(pb.StepRequest(push={"sequence": step}))
             updates = [await call.read()]

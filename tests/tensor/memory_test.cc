@@ -79,6 +79,19 @@ TEST(MemoryBudget, RefusesWhatExceedsTheLimitAndChangesNothing) {
   EXPECT_EQ(budget.reserved(), 100);
 }
 
+TEST(MemoryBudget, OverheadIsInTheWayOnlyOfWhatCanDoWithout) {
+  MemoryBudget budget(100);
+  MemoryBudget::Reservation held(budget);
+  {
+    const MemoryBudget::Overhead overhead(budget, 70);
+    EXPECT_FALSE(held.TryGrowIntoSpare(21, /*margin=*/10));
+    EXPECT_TRUE(held.TryGrowIntoSpare(30));
+    EXPECT_TRUE(held.TryGrow(30));
+    EXPECT_FALSE(held.TryGrowIntoSpare(1));
+  }
+  EXPECT_TRUE(held.TryGrowIntoSpare(40));
+}
+
 TEST(MemoryBudget, AMovedReservationIsGivenBackOnce) {
   MemoryBudget budget(100);
   {

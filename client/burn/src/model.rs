@@ -104,12 +104,13 @@ impl Model {
                 .zip(arrays)
                 .map(|(&index, array)| (index, array, self.replica.part(index, shard)));
             let frames = pack(parts, self.gradient_wire).into_iter().map(|frame| StepRequest {
-                session: self.seat.session.clone(),
                 slices: frame.slices,
                 data: frame.data.into(),
                 ..Default::default()
             });
-            frames.collect()
+            // With no data, so that a server that is short of memory can make the rest wait.
+            let first = StepRequest { session: self.seat.session.clone(), ..Default::default() };
+            std::iter::once(first).chain(frames).collect()
         };
         let frames = (0..self.client.shards()).map(frames_for).collect();
         self.sequence += 1;

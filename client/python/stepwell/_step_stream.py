@@ -8,13 +8,15 @@ from stepwell._arrays import Array
 from stepwell._call import Call, Wait
 from stepwell._connection import Connection
 from stepwell._fan import on_each_shard
-from stepwell._frames import Frame, Plan
+from stepwell._frames import FRAME_BYTES, Frame, Plan
 from stepwell._push import Push
 from stepwell._replica import Followers, Replica, Source
 from stepwell.v1 import service_pb2
 
 # Each slot costs two messages, which are dear in Python.
 _SLOT_BYTES = 8 << 20
+# A push of more starts with a frame that has no data, so that the server can make the rest wait.
+_UNANNOUNCED_BYTES = 128 << 10
 
 
 class StepStreams:
@@ -105,7 +107,11 @@ class _Stream:
             self.call.send(itertools.islice(messages, 1))
 
     def send_inline(self, plan: Plan, arrays: Sequence[Array], last: bytes) -> None:
-        self.call.send(plan.frames(arrays, self._take_first(), last))
+        first = self._take_first()
+        if plan.cut(FRAME_BYTES)[0].size > _UNANNOUNCED_BYTES:
+            self.call.send([first])
+            first = b""
+        self.call.send(plan.frames(arrays, first, last))
 
     def send_empty_frame(self, request: service_pb2.StepRequest) -> None:
         shared = service_pb2.StepRequest(shared=service_pb2.SharedData() if self.slots else None)

@@ -57,7 +57,7 @@ struct Fixture {
     EXPECT_TRUE(shard.ApplyStep(step, Filled(1), *adaptor));
   }
 
-  uint64_t spare_in_use() const { return workspace.budget.reserved() - shard.reserved_bytes(); }
+  uint64_t spare_in_use() const { return workspace.budget.reserved() - shard.memory().total(); }
 
   const testing::TempDir scratch;
   const TensorListRef list = OneParameter();
