@@ -27,8 +27,9 @@ def measure(link: Link) -> list[Result]:
 
 def _train(net: torch.nn.Module, address: str, overlap: bool) -> list[float]:
     batch = torch.randn(_BATCH, _WIDTH)
+    adamw = torch.optim.AdamW(net.parameters())
     optimizer = stepwell.torch.RemoteOptimizer(
-        net, torch.optim.AdamW(net.parameters()), "bench", address, transport="tcp", overlap=overlap
+        net, adamw, "bench", address=address, transport="tcp", overlap=overlap
     )
 
     def iteration() -> None:

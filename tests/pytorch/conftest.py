@@ -13,6 +13,7 @@ def wrap(server, name):
     """Wraps an optimizer as a worker of this test's model."""
 
     def wrap(net, optimizer, **options):
-        return RemoteOptimizer(net, optimizer, name, server.address, **{"timeout": 120} | options)
+        usual = {"address": server.address, "timeout": 120}
+        return RemoteOptimizer(net, optimizer, name, **usual | options)
 
     return wrap

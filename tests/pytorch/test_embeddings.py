@@ -150,7 +150,7 @@ def test_prefetching_changes_no_bit_of_two_workers_result(server, new_name):
             net = with_head(Embedding(DIM, init=INIT))
             adagrad = optim.Adagrad(net.parameters(), lr=0.1)
             with stepwell.torch.RemoteOptimizer(
-                net, adagrad, name, server.address, **seat
+                net, adagrad, name, address=server.address, **seat
             ) as remote:
                 for step in range(10):
                     remote.zero_grad()
@@ -167,7 +167,9 @@ def test_prefetching_changes_no_bit_of_two_workers_result(server, new_name):
 
 def test_prefetched_rows_need_no_server(mortal_server):
     server, table = mortal_server(), Embedding(DIM, init=None)
-    remote = stepwell.torch.RemoteOptimizer(table, sgd(table.parameters()), "m", server.address)
+    remote = stepwell.torch.RemoteOptimizer(
+        table, sgd(table.parameters()), "m", address=server.address
+    )
     table(EVERY_ID).sum().backward()
     table.prefetch(EVERY_ID)
     remote.step()

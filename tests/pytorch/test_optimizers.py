@@ -77,7 +77,7 @@ def test_follows_pytorch_onto_the_server_and_back(server, new_name, kind, data, 
     net, reference = mlp(), mlp()
     local, plain = make(net), make(reference)
     step_on_noise(net, local, range(moved_at))
-    with RemoteOptimizer(net, local, new_name(), server.address) as remote:
+    with RemoteOptimizer(net, local, new_name(), address=server.address) as remote:
         step_on_noise(net, remote, range(moved_at, 6))
         state = remote.state_dict()
     step_on_noise(reference, plain, range(6))

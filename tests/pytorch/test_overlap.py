@@ -12,7 +12,7 @@ def train(server, name, overlap, passes, before_step):
     net = torch.nn.Sequential(*(torch.nn.Linear(600, 600) for _ in range(3)))
     plain = torch.optim.AdamW(net.parameters())
     with stepwell.torch.RemoteOptimizer(
-        net, plain, name, server.address, transport="tcp", overlap=overlap
+        net, plain, name, address=server.address, transport="tcp", overlap=overlap
     ) as optimizer:
         for step, count in enumerate(passes):
             optimizer.zero_grad()

@@ -21,7 +21,9 @@ def train(address, name, before_step, **options):
     def work(rank, seat):
         net = seeded(network)
         plain = torch.optim.AdamW(net.parameters())
-        with RemoteOptimizer(net, plain, name, address, timeout=60, **seat, **options) as optimizer:
+        with RemoteOptimizer(
+            net, plain, name, address=address, timeout=60, **seat, **options
+        ) as optimizer:
             for step in range(4):
                 optimizer.zero_grad()
                 loss_of(net, step, rank).backward()

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
 from stepwell._arguments import number
@@ -31,6 +31,7 @@ class SGD(Optimizer):
     dampening: float = 0
     weight_decay: float = 0
     nesterov: bool = False
+    _: KW_ONLY
     maximize: bool = False
 
 
@@ -43,6 +44,7 @@ class Adam(Optimizer):
     eps: float = 1e-8
     weight_decay: float = 0
     amsgrad: bool = False
+    _: KW_ONLY
     maximize: bool = False
 
 
@@ -58,6 +60,7 @@ class AdamW(Optimizer):
     eps: float = 1e-8
     weight_decay: float = 1e-2
     amsgrad: bool = False
+    _: KW_ONLY
     maximize: bool = False
     cautious: bool = False
 
@@ -72,6 +75,7 @@ class Adagrad(Optimizer):
     weight_decay: float = 0
     initial_accumulator_value: float = 0
     eps: float = 1e-10
+    _: KW_ONLY
     maximize: bool = False
 
 
@@ -86,6 +90,7 @@ class RMSprop(Optimizer):
     weight_decay: float = 0
     momentum: float = 0
     centered: bool = False
+    _: KW_ONLY
     maximize: bool = False
 
 
@@ -95,6 +100,7 @@ class RowwiseAdagrad(Optimizer):
 
     _kind = "rowwise_adagrad"
     lr: float = 1e-2
+    _: KW_ONLY
     initial_accumulator_value: float = 0
     eps: float = 1e-10
 
@@ -104,6 +110,7 @@ class FTRL(Optimizer):
     """FTRL-Proximal, whose `l1` penalty makes values exactly zero. It is not in torch.optim."""
 
     _kind = "ftrl"
+    _: KW_ONLY
     l1: float = 0
     l2: float = 0
     beta: float = 0
@@ -117,6 +124,7 @@ class Lion(Optimizer):
     _kind = "lion"
     betas: tuple[float, float] = (0.9, 0.99)
     weight_decay: float = 0
+    _: KW_ONLY
     maximize: bool = False
 
 

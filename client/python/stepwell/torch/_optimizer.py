@@ -51,8 +51,8 @@ class RemoteOptimizer(torch.optim.Optimizer):
         module: nn.Module,
         optimizer: torch.optim.Optimizer,
         name: str,
-        address: str | None = None,
         *,
+        address: str | None = None,
         overlap: bool = False,
         **options: Any,
     ) -> None:
