@@ -207,7 +207,9 @@ class Client:
             request_id=_request_id(),
         )
         response = self._connection.ask("Restore", request, pb.RestoreResponse)
-        return Restored(response.generation, response.step, response.saved_as)
+        return Restored(
+            generation=response.generation, global_step=response.step, saved_as=response.saved_as
+        )
 
     def delete_checkpoint(self, model: str, name: str) -> None:
         """Removes one checkpoint."""

@@ -7,7 +7,7 @@ from stepwell._modes import Mode, to_mode
 from stepwell.v1 import service_pb2, tensor_pb2
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, kw_only=True)
 class Reply:
     """What became of a push."""
 
@@ -20,7 +20,7 @@ class Reply:
     lr_scale: float | None = None  #: The schedule's factor on the rates, if the model has one.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class WorkerStatus:
     """Where one worker stands."""
 
@@ -31,7 +31,7 @@ class WorkerStatus:
     lapsed: bool = False  #: Its lease has run out, so nothing waits for it. Never in `Sync`.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TableStatus:
     """Where one table stands, over all shards."""
 
@@ -46,7 +46,7 @@ class TableStatus:
     shard_rows: list[int]  #: In a cluster, `rows` for each shard.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ModelStatus:
     """Where one model stands."""
 
@@ -72,7 +72,7 @@ class ModelStatus:
     unloaded: bool = False  #: It was idle and has left memory. Its next call brings it back.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ShardStatus:
     """One server of a cluster. Its figures are 0 if it did not answer."""
 
@@ -83,7 +83,7 @@ class ShardStatus:
     disk_free_bytes: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ServerStatus:
     """A server that is alone, or the lead of a cluster. Without its lead, there are no models."""
 
@@ -98,7 +98,7 @@ class ServerStatus:
     shards: list[ShardStatus]  #: In order. Empty for a server that is alone.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Checkpoint:
     """A kept step of a model."""
 
@@ -109,7 +109,7 @@ class Checkpoint:
     automatic: bool  #: Made by the server's timer, which also removes it in time.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Restored:
     """Where a model stands after a restore."""
 
@@ -121,19 +121,25 @@ class Restored:
 def to_reply(outcome: service_pb2.Outcome) -> Reply:
     scalars = outcome.scalars
     return Reply(
-        outcome.step,
-        outcome.applied,
-        outcome.contributors[:],
-        outcome.staleness,
-        outcome.grad_norm,
-        dict(scalars) if scalars else {},
-        outcome.lr_scale if outcome.HasField("lr_scale") else None,
+        global_step=outcome.step,
+        applied=outcome.applied,
+        contributors=outcome.contributors[:],
+        staleness=outcome.staleness,
+        grad_norm=outcome.grad_norm,
+        scalars=dict(scalars) if scalars else {},
+        lr_scale=outcome.lr_scale if outcome.HasField("lr_scale") else None,
     )
 
 
 def to_checkpoint(message: service_pb2.Checkpoint) -> Checkpoint:
     created = datetime.fromtimestamp(message.created_unix_micros / 1e6, timezone.utc)
-    return Checkpoint(message.name, message.step, created, message.bytes, message.automatic)
+    return Checkpoint(
+        name=message.name,
+        global_step=message.step,
+        created=created,
+        bytes=message.bytes,
+        automatic=message.automatic,
+    )
 
 
 def _to_table_status(table: service_pb2.TableStatus) -> TableStatus:
@@ -162,7 +168,14 @@ def _to_model_status(model: service_pb2.ModelStatus) -> ModelStatus:
         parameters=model.parameters,
         memory_bytes=model.memory_bytes,
         workers=[
-            WorkerStatus(w.name, w.pushed, w.finished, w.step, w.lapsed) for w in model.workers
+            WorkerStatus(
+                name=w.name,
+                pushed=w.pushed,
+                finished=w.finished,
+                global_step=w.step,
+                lapsed=w.lapsed,
+            )
+            for w in model.workers
         ],
         waiting_for=model.waiting_for,
         finished=model.finished,
@@ -189,11 +202,11 @@ def to_server_status(server: service_pb2.GetStatusResponse) -> ServerStatus:
         models={model.name: _to_model_status(model) for model in server.models},
         shards=[
             ShardStatus(
-                s.address,
-                s.problem,
-                s.memory_limit_bytes,
-                s.memory_reserved_bytes,
-                s.disk_free_bytes,
+                address=s.address,
+                problem=s.problem,
+                memory_limit_bytes=s.memory_limit_bytes,
+                memory_reserved_bytes=s.memory_reserved_bytes,
+                disk_free_bytes=s.disk_free_bytes,
             )
             for s in server.shards
         ],
