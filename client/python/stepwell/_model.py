@@ -59,11 +59,10 @@ class Model(View):
         self._stream: StepStreams | None = None
         self._sends_ahead = False  # Set before the first step by whoever calls `_send_ahead`.
         self._closed = False
-        #: When rounds close, as it stood when this worker opened the model.
-        self.mode: Mode = to_mode(seat.mode)
+        self._mode = to_mode(seat.mode)
         self._heartbeat = None
-        if not isinstance(self.mode, Sync):
-            self._heartbeat = Heartbeat(connection, seat.session, self.mode.lease)
+        if not isinstance(self._mode, Sync):
+            self._heartbeat = Heartbeat(connection, seat.session, self._mode.lease)
         try:
             self._pull(wait)
         except BaseException:
@@ -77,6 +76,11 @@ class Model(View):
     @property
     def worker(self) -> str:
         return self._seat.session.worker
+
+    @property
+    def mode(self) -> Mode:
+        """When rounds close, as it stood when this worker opened the model."""
+        return self._mode
 
     @property
     def resumed(self) -> bool:
@@ -119,7 +123,7 @@ class Model(View):
             request = self._new_request(cursor)
             push = request.push
             # Sync compares the workers' options. Elsewhere the latest to open the model sets them.
-            if lr is not None or groups or isinstance(self.mode, Sync):
+            if lr is not None or groups or isinstance(self._mode, Sync):
                 push.hyperparameters.CopyFrom(for_one_step(self._seat.hyperparameters, lr, groups))
                 push.hyperparameters.ClearField("schedule")
             push.weight = number("weight", weight)

@@ -24,10 +24,18 @@ class View:
         self._connection = connection
         self._lookups = lookups
         self._replica = Replica()
-        #: Read-only float32 arrays. Copy one to keep its values past the next call.
-        self.params: Mapping[str, Array] = MappingProxyType(self._replica.params)
-        #: Read-only float32 or int64 arrays.
-        self.buffers: Mapping[str, Array] = MappingProxyType(self._replica.buffers)
+        self._params = MappingProxyType(self._replica.params)
+        self._buffers = MappingProxyType(self._replica.buffers)
+
+    @property
+    def params(self) -> Mapping[str, Array]:
+        """Read-only float32 arrays. Copy one to keep its values past the next call."""
+        return self._params
+
+    @property
+    def buffers(self) -> Mapping[str, Array]:
+        """Read-only float32 or int64 arrays."""
+        return self._buffers
 
     @property
     def global_step(self) -> int:

@@ -86,8 +86,6 @@ class DiLoCo(torch.optim.Optimizer):
             aliases=self._mirror.aliases(params),
             **options,
         )
-        #: Whether the model was there before this site opened it.
-        self.resumed = self._model.resumed
         self._mirror.attach(self._model)
         self._resynchronise()
 
@@ -95,6 +93,11 @@ class DiLoCo(torch.optim.Optimizer):
     def global_step(self) -> int:
         """The number of outer steps, over all restarts, as of the latest merge."""
         return self._global_step
+
+    @property
+    def resumed(self) -> bool:
+        """Whether the model was there before this site opened it."""
+        return self._model.resumed
 
     def track(self, *, every_step: bool | None = None, **objects: Stateful) -> None:
         """As `RemoteOptimizer.track`, but the objects are committed with each push."""

@@ -24,7 +24,7 @@ class TableModule(nn.Module):
 
     def __init__(self, table: stepwell.Table, padding_idx: int | None) -> None:
         super().__init__()
-        self.table = table
+        self._table = table
         self.embedding_dim = whole_number("embedding_dim", table.dim, range(1, 2**63))
         if padding_idx is not None:
             padding_idx = whole_number("padding_idx", padding_idx, range(-(2**63), 2**63))

@@ -94,14 +94,18 @@ class RemoteOptimizer(torch.optim.Optimizer):
         self._tables.attach(self._model)
         if not self._model.resumed:
             self._tables.load_state(self._model, optimizer.state)
-        #: Whether the model was there before this worker opened it.
-        self.resumed = self._model.resumed
+        self._resumed = self._model.resumed
         self._load()
 
     @property
     def global_step(self) -> int:
         """The number of steps that the model has taken, over all restarts."""
         return self._model.global_step
+
+    @property
+    def resumed(self) -> bool:
+        """Whether the model was there before this worker opened it."""
+        return self._resumed
 
     def track(self, *, every_step: bool | None = None, **objects: Stateful) -> None:
         """Commits the objects' `state_dict()` and the random number generators with each step.

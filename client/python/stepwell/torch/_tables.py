@@ -33,7 +33,7 @@ class Tables:
 
         for param, (name, users) in mirror.users().items():
             if isinstance(module := users[0], TableModule):
-                if param not in groups and module.table.optimizer is not None:
+                if param not in groups and module._table.optimizer is not None:
                     groups[param] = optimizer.param_groups[0]
                     groups[param]["params"].append(param)
                 if param in groups:
@@ -50,7 +50,7 @@ class Tables:
     def declared(self) -> dict[str, stepwell.Table]:
         own = self.own_optimizers()
         return {name: weight.table for name, weight in self.sparse.items()} | {
-            name: dataclasses.replace(module.table, optimizer=own.get(name))
+            name: dataclasses.replace(module._table, optimizer=own.get(name))
             for name, module in self._modules.items()
         }
 
@@ -119,7 +119,7 @@ class Tables:
             )
         self.names[module.weight] = name
         self._modules[name] = module
-        if module.table.optimizer is not None:
+        if module._table.optimizer is not None:
             usual = float(
                 next(group[key] for key in ("max_lr", "initial_lr", "lr") if key in group)
             )
@@ -127,7 +127,7 @@ class Tables:
                 raise stepwell.InvalidArgument(
                     f"the rate of table {name!r} follows its group's, which must not start at 0"
                 )
-            self._own[name] = (module.table.optimizer, group, usual)
+            self._own[name] = (module._table.optimizer, group, usual)
 
 
 def check_dense(mirror: Mirror, params: Mapping[str, torch.Tensor], sparse_only: bool) -> None:
