@@ -39,7 +39,7 @@ class Table:
         admit_after: A row's gradients are dropped until this many steps have had one for it.
         expire_after: A row that this many steps have left alone is forgotten.
         cache_bytes: On "disk", the most memory for its rows on each shard. By default such tables
-            share half of the server's.
+            share three eighths of the server's.
     """
 
     dim: int
