@@ -104,6 +104,12 @@ def test_the_api_server_accepts_it_without_a_warning(api, values):
     api.kubectl("create", NAMESPACE, *strictly, "--filename=-", input=rendered)
 
 
+@pytest.mark.parametrize("misspelt", ["shard=3", "storage.class=fast", "example.image.name=x"])
+def test_an_unknown_value_is_refused(api, misspelt):
+    with pytest.raises(AssertionError, match=r"(?i)additional propert"):
+        api.helm("template", "ps", CHART, f"--set={misspelt}")
+
+
 def test_selectors_take_the_servers_and_not_the_workers(installed):
     def selects(selector, labelled):
         return selector.items() <= labelled["metadata"]["labels"].items()
