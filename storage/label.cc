@@ -1,17 +1,14 @@
 #include "storage/label.h"
 
-#include <cstdint>
-#include <random>
-
+#include "base/random_id.h"
 #include "storage/volume.h"
 
 namespace stepwell::storage {
 
 stored::VolumeLabel NewLabel() {
-  std::random_device entropy;
   stored::VolumeLabel label;
   label.set_format_version(kFormatVersion);
-  label.set_id(std::uniform_int_distribution<uint64_t>(1)(entropy));
+  label.set_id(RandomId());
   return label;
 }
 

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/errors.h"
+#include "base/random_id.h"
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "client/cli/file_rows.h"
@@ -130,7 +131,7 @@ Output Import(const Client& client, const Arguments& arguments) {
   ASSIGN_OR_RETURN(const auto connection, Connection::Open(client.address(), arguments.connect));
   v1::ImportRequest request;
   request.set_model(arguments.model);
-  request.set_request_id(NewRequestId());
+  request.set_request_id(RandomId());
 
   CpuDevice device;
   Files files;

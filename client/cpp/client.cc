@@ -4,6 +4,7 @@
 
 #include <utility>
 
+#include "base/random_id.h"
 #include "base/status_macros.h"
 #include "client/cpp/connection.h"
 #include "client/cpp/messages.h"
@@ -75,7 +76,7 @@ absl::StatusOr<ServerStatus> Client::Status(const std::string& model) const {
 absl::StatusOr<CheckpointInfo> Client::Checkpoint(const std::string& model,
                                                   const std::string& name) const {
   ASSIGN_OR_RETURN(auto request, About<v1::CreateCheckpointRequest>(model, name));
-  request.set_request_id(NewRequestId());
+  request.set_request_id(RandomId());
   ASSIGN_OR_RETURN(const auto made, Ask<v1::Checkpoint>(*connection_, "CreateCheckpoint", request));
   return FromMessage(made);
 }
@@ -92,7 +93,7 @@ absl::StatusOr<std::vector<CheckpointInfo>> Client::Checkpoints(const std::strin
 
 absl::StatusOr<Restored> Client::Restore(const std::string& model, const std::string& name) const {
   ASSIGN_OR_RETURN(auto request, About<v1::RestoreRequest>(model, name));
-  request.set_request_id(NewRequestId());
+  request.set_request_id(RandomId());
   ASSIGN_OR_RETURN(const auto now, Ask<v1::RestoreResponse>(*connection_, "Restore", request));
   return Restored{
       .generation = now.generation(), .global_step = now.step(), .saved_as = now.saved_as()};

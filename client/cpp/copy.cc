@@ -5,6 +5,7 @@
 #include <cstring>
 #include <utility>
 
+#include "base/random_id.h"
 #include "base/status_macros.h"
 #include "client/cpp/download.h"
 #include "client/cpp/messages.h"
@@ -67,7 +68,7 @@ absl::StatusOr<ModelStatus> Client::Copy(const std::string& model, const Client&
   pull.set_job(true);
   v1::ImportRequest import;
   import.set_model(name);
-  import.set_request_id(NewRequestId());
+  import.set_request_id(RandomId());
 
   CpuDevice device;
   Wait wait = connection_->StartWait();

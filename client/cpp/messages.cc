@@ -1,7 +1,6 @@
 #include "client/cpp/messages.h"
 
 #include <algorithm>
-#include <random>
 #include <set>
 #include <utility>
 
@@ -163,11 +162,6 @@ absl::Status CheckName(const char* what, const std::string& name) {
   if (IsPrintable(name)) return absl::OkStatus();
   return InvalidArgument("the ", what, " name ", Quoted(name),
                          " is not text; use UTF-8 without control characters");
-}
-
-uint64_t NewRequestId() {
-  std::random_device entropy;
-  return std::uniform_int_distribution<uint64_t>(1)(entropy);
 }
 
 std::optional<uint64_t> CheckedElementCount(const v1::Tensor& tensor) {

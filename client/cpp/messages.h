@@ -19,9 +19,6 @@ inline namespace client {
 // has further rules.
 absl::Status CheckName(const char* what, const std::string& name);
 
-// For a request that must not be carried out twice.
-uint64_t NewRequestId();
-
 // Empty if the shape has more elements than any memory could hold.
 std::optional<uint64_t> CheckedElementCount(const v1::Tensor& tensor);
 

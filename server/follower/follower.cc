@@ -1,13 +1,13 @@
 #include "server/follower/follower.h"
 
 #include <algorithm>
-#include <random>
 #include <set>
 #include <utility>
 
 #include "absl/memory/memory.h"
 #include "absl/time/clock.h"
 #include "base/errors.h"
+#include "base/random_id.h"
 #include "base/status_macros.h"
 #include "server/model/membership.h"
 
@@ -20,15 +20,10 @@ constexpr absl::Duration kLongestFarewell = absl::Minutes(5);
 constexpr absl::Duration kLongestDecision = absl::Seconds(10);
 constexpr absl::Duration kLongestSilence = absl::Seconds(3);
 
-uint64_t NewBoot() {
-  std::random_device entropy;
-  return std::uniform_int_distribution<uint64_t>(1)(entropy);
-}
-
 }  // namespace
 
 Follower::Follower(storage::Volume& volume, const ModelOptions& options, Observer& observer)
-    : context_(volume, options, observer), boot_(NewBoot()) {}
+    : context_(volume, options, observer), boot_(RandomId()) {}
 
 absl::StatusOr<std::unique_ptr<Follower>> Follower::Start(storage::Volume& volume,
                                                           const ModelOptions& options,
