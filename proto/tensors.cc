@@ -15,6 +15,18 @@ uint64_t ElementCount(const v1::Tensor& tensor) {
   return count;
 }
 
+std::optional<uint64_t> CheckedElementCount(const v1::Tensor& tensor) {
+  // Far beyond any machine, and low enough that no size in bytes overflows.
+  constexpr uint64_t kMostElements = uint64_t{1} << 56;
+  if (std::ranges::count(tensor.shape(), 0U) > 0) return 0;
+  uint64_t count = 1;
+  for (const uint64_t dimension : tensor.shape()) {
+    if (dimension > kMostElements / count) return std::nullopt;
+    count *= dimension;
+  }
+  return count;
+}
+
 uint32_t RecordWidth(const v1::Tensor& table) {
   uint32_t width = DimOf(table);
   for (const v1::Table::Slot& slot : table.table().slots()) width += slot.width();

@@ -1,9 +1,10 @@
-// Facts about a v1::Tensor. Apart from Describe, they assume a shape that fits in memory.
+// Facts about a v1::Tensor. Those that count assume a shape that CheckedElementCount accepts.
 
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "stepwell/v1/tensor.pb.h"
@@ -21,6 +22,8 @@ inline DType FromProto(v1::DType dtype) { return static_cast<DType>(dtype); }
 inline v1::DType ToProto(DType dtype) { return static_cast<v1::DType>(dtype); }
 
 uint64_t ElementCount(const v1::Tensor& tensor);
+// Empty if the shape has more elements than any memory could hold.
+std::optional<uint64_t> CheckedElementCount(const v1::Tensor& tensor);
 
 // For a table: the floats in a row's values, and in those with its optimizer state.
 inline uint32_t DimOf(const v1::Tensor& table) { return table.shape(1); }

@@ -16,9 +16,6 @@
 namespace stepwell::storage {
 namespace {
 
-// Far beyond any machine, and low enough that no size in bytes overflows.
-constexpr uint64_t kMostElements = uint64_t{1} << 56;
-
 DType FloatType(Precision precision) {
   if (precision == Precision::kFull) return DType::kF32;
   return precision == Precision::kHalf ? DType::kF16 : DType::kF64;
@@ -31,11 +28,7 @@ DType StoredType(const v1::Tensor& tensor, DType float_type) {
 // Whether a server could hold `tensor`.
 bool IsWellFormed(const v1::Tensor& tensor) {
   if (tensor.dtype() != v1::DTYPE_F32 && tensor.dtype() != v1::DTYPE_I64) return false;
-  if (!HasSoundCuts(tensor)) return false;
-  if (std::ranges::count(tensor.shape(), uint64_t{0}) > 0) return true;
-  uint64_t room = kMostElements;
-  for (const uint64_t dimension : tensor.shape()) room /= dimension;
-  return room > 0;
+  return CheckedElementCount(tensor).has_value() && HasSoundCuts(tensor);
 }
 
 absl::Status CheckTensors(const stored::Manifest& manifest, absl::StatusCode code) {

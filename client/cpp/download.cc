@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "base/status_macros.h"
-#include "client/cpp/messages.h"
 #include "client/cpp/replica.h"
 #include "proto/tensors.h"
 

@@ -13,8 +13,6 @@ namespace stepwell {
 inline namespace client {
 namespace {
 
-constexpr uint64_t kMostElements = uint64_t{1} << 56;
-
 void SetKind(const SGD& from, v1::Optimizer& optimizer) {
   v1::Sgd& to = *optimizer.mutable_sgd();
   to.set_momentum(from.momentum);
@@ -162,16 +160,6 @@ absl::Status CheckName(const char* what, const std::string& name) {
   if (IsPrintable(name)) return absl::OkStatus();
   return InvalidArgument("the ", what, " name ", Quoted(name),
                          " is not text; use UTF-8 without control characters");
-}
-
-std::optional<uint64_t> CheckedElementCount(const v1::Tensor& tensor) {
-  if (std::ranges::count(tensor.shape(), 0U) > 0) return 0;
-  uint64_t count = 1;
-  for (const uint64_t dimension : tensor.shape()) {
-    if (dimension > kMostElements / count) return std::nullopt;
-    count *= dimension;
-  }
-  return count;
 }
 
 v1::DType GradientType(Wire wire) {

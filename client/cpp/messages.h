@@ -2,7 +2,6 @@
 
 #pragma once
 
-#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
@@ -18,9 +17,6 @@ inline namespace client {
 // Refuses a name that protobuf could not carry. `what` is "model", "tensor" and so on. The server
 // has further rules.
 absl::Status CheckName(const char* what, const std::string& name);
-
-// Empty if the shape has more elements than any memory could hold.
-std::optional<uint64_t> CheckedElementCount(const v1::Tensor& tensor);
 
 // How gradients travel to the server, and how parameters travel back.
 v1::DType GradientType(Wire wire);

@@ -11,7 +11,6 @@
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
-#include "client/cpp/messages.h"
 #include "client/cpp/row_frames.h"
 #include "proto/read_elements.h"
 #include "proto/tensors.h"
