@@ -1,7 +1,5 @@
 #include "storage/recorder.h"
 
-#include <algorithm>
-#include <cmath>
 #include <cstring>
 #include <utility>
 
@@ -15,11 +13,6 @@
 
 namespace stepwell::storage {
 namespace {
-
-DType FloatType(Precision precision) {
-  if (precision == Precision::kFull) return DType::kF32;
-  return precision == Precision::kHalf ? DType::kF16 : DType::kF64;
-}
 
 DType StoredType(const v1::Tensor& tensor, DType float_type) {
   return tensor.dtype() == v1::DTYPE_I64 ? DType::kI64 : float_type;
@@ -53,12 +46,6 @@ absl::Status CheckReadable(const stored::Manifest& manifest) {
   return CheckTensors(manifest, StateLost.code);
 }
 
-bool OverflowsHalf(float value) {
-  // Halfway between the largest float16 and the next power of two, so it rounds to infinity.
-  constexpr float kFirstOverflow = 65520;
-  return std::isfinite(value) && std::abs(value) >= kFirstOverflow;
-}
-
 // The item for chunk `index` of `tensor`: the chunk's own bytes, or a conversion in `scratch`.
 absl::StatusOr<std::span<const std::byte>> EncodeChunk(const v1::Tensor& tensor, size_t index,
                                                        const Buffer& chunk, DType float_type,
@@ -73,12 +60,7 @@ absl::StatusOr<std::span<const std::byte>> EncodeChunk(const v1::Tensor& tensor,
   if (stored == held) return chunk.bytes();
 
   const std::span<const float> floats = chunk.as<const float>();
-  if (stored == DType::kF16) {
-    if (const auto large = std::ranges::find_if(floats, OverflowsHalf); large != floats.end()) {
-      return NonFinite(Describe(tensor), " holds ", *large,
-                       ", which overflows half precision; use full precision");
-    }
-  }
+  if (stored == DType::kF16) RETURN_IF_ERROR(CheckFitsHalf(Describe(tensor), floats));
   scratch.resize(elements * ElementBytes(stored));
   EncodeFloats(floats, stored, scratch);
   return scratch;

@@ -8,13 +8,11 @@
 
 #include "absl/status/statusor.h"
 #include "stepwell/stored/records.pb.h"
+#include "storage/precision.h"
 #include "tensor/buffer.h"
 #include "tensor/chunks.h"
 
 namespace stepwell::storage {
-
-// How floats are stored. Integers are always kept whole. Only kFull and kDouble lose nothing.
-enum class Precision { kFull, kHalf, kDouble };
 
 // A record that is open for reading. It stays readable even if it is replaced or removed, but
 // must not outlive its recorder.

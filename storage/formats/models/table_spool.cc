@@ -1,34 +1,14 @@
 #include "storage/formats/models/table_spool.h"
 
 #include <algorithm>
-#include <cmath>
 #include <utility>
 
-#include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
+#include "storage/precision.h"
 #include "tensor/casts.h"
 
 namespace stepwell::storage {
-namespace {
-
-DType SpooledType(Precision precision) {
-  if (precision == Precision::kFull) return DType::kF32;
-  return precision == Precision::kHalf ? DType::kF16 : DType::kF64;
-}
-
-absl::Status CheckFitsHalf(const FileTensor& column, std::span<const float> floats) {
-  // Halfway between the largest float16 and the next power of two, so it rounds to infinity.
-  constexpr float kFirstOverflow = 65520;
-  const auto large = std::ranges::find_if(floats, [](float value) {
-    return std::isfinite(value) && std::abs(value) >= kFirstOverflow;
-  });
-  if (large == floats.end()) return absl::OkStatus();
-  return NonFinite(Quoted(column.name), " holds ", *large,
-                   ", which overflows half precision; use full precision");
-}
-
-}  // namespace
 
 TableSpool::TableSpool(std::filesystem::path folder, const stored::Manifest& manifest,
                        bool with_state, Precision precision)
@@ -36,7 +16,7 @@ TableSpool::TableSpool(std::filesystem::path folder, const stored::Manifest& man
   for (int index = 0; index < manifest.tensors_size(); ++index) {
     const v1::Tensor& spec = manifest.tensors(index);
     if (spec.role() != v1::ROLE_TABLE) continue;
-    tables_[spec.name()] = ColumnsOf(spec, index, with_state, SpooledType(precision));
+    tables_[spec.name()] = ColumnsOf(spec, index, with_state, FloatType(precision));
   }
 }
 
@@ -63,7 +43,9 @@ absl::Status TableSpool::Add(const std::string& table, v1::Rows::Form form,
       std::copy_n(&floats[row * stride + start], width, &gathered[row * width]);
     }
     start += width;
-    if (column.type.floating == DType::kF16) RETURN_IF_ERROR(CheckFitsHalf(column, gathered));
+    if (column.type.floating == DType::kF16) {
+      RETURN_IF_ERROR(CheckFitsHalf(Quoted(column.name), gathered));
+    }
     encoded.resize(gathered.size() * column.type.bytes);
     EncodeFloats(gathered, *column.type.floating, encoded);
     RETURN_IF_ERROR(Append(column, rows, encoded));
