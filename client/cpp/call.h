@@ -4,8 +4,10 @@
 #include <span>
 
 #include "absl/status/status.h"
+#include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
 #include "base/errors.h"
+#include "base/status_macros.h"
 #include "google/protobuf/message_lite.h"
 #include "proto/payload.h"
 
@@ -58,6 +60,15 @@ class Call {
   // Makes every wait fail, now or later. This alone may be called from another thread.
   virtual void Cancel() = 0;
 };
+
+// Writes the last frame of a call that has one answer, reads that, and lets the call end.
+inline absl::Status Conclude(Call& call, const Call::Message& last, Call::Message& answer,
+                             absl::Time deadline) {
+  RETURN_IF_ERROR(call.WriteLast(last, deadline));
+  RETURN_IF_ERROR(call.Read(answer, deadline));
+  call.AwaitEnd(deadline);
+  return absl::OkStatus();
+}
 
 }  // namespace client
 }  // namespace stepwell

@@ -152,11 +152,7 @@ absl::Status Connection::DescribeTimeout(const Wait& wait, const absl::Status& l
 
 absl::Status Connection::TryAsk(const std::string& method, const Call::Message& request,
                                 Call::Message& response, const Wait& wait, size_t shard) const {
-  const std::unique_ptr<Call> call = Start(method, shard);
-  RETURN_IF_ERROR(call->WriteLast(request, wait.deadline));
-  RETURN_IF_ERROR(call->Read(response, wait.deadline));
-  call->AwaitEnd(wait.deadline);
-  return absl::OkStatus();
+  return Conclude(*Start(method, shard), request, response, wait.deadline);
 }
 
 absl::Status Connection::Ask(const std::string& method, const Call::Message& request,

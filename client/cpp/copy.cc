@@ -42,11 +42,8 @@ absl::Status SendImport(const Connection& connection, const v1::ImportRequest& r
     if (!some) break;
     RETURN_IF_ERROR(WriteRowFrames(*some, frame, *call, deadline));
   }
-  RETURN_IF_ERROR(call->WriteLast(frame, deadline));
   v1::ImportResponse response;
-  RETURN_IF_ERROR(call->Read(response, deadline));
-  call->AwaitEnd(deadline);
-  return absl::OkStatus();
+  return Conclude(*call, frame, response, deadline);
 }
 
 void MoveToDevice(std::optional<DeviceKind> device, v1::ImportRequest& request) {

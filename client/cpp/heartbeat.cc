@@ -43,9 +43,7 @@ void Heartbeat::Beat(Call& call) const {
   v1::HeartbeatRequest request;
   *request.mutable_session() = session_;
   v1::HeartbeatResponse response;
-  if (call.WriteLast(request, deadline).ok() && call.Read(response, deadline).ok()) {
-    call.AwaitEnd(deadline);
-  }
+  Conclude(call, request, response, deadline).IgnoreError();
 }
 
 }  // namespace client

@@ -78,11 +78,8 @@ class Model::Impl {
       const std::unique_ptr<Call> call = connection_->Start("Upload");
       v1::UploadRequest frame = request;
       RETURN_IF_ERROR(WriteLeadingFrames(*values, frame, *call, wait.deadline));
-      RETURN_IF_ERROR(call->WriteLast(frame, wait.deadline));
       v1::UploadResponse response;
-      RETURN_IF_ERROR(call->Read(response, wait.deadline));
-      call->AwaitEnd(wait.deadline);
-      return absl::OkStatus();
+      return Conclude(*call, frame, response, wait.deadline);
     }));
   }
 

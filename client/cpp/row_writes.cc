@@ -27,11 +27,8 @@ absl::Status TryWriteRows(Call& call, const v1::Session& session, const RowSpan&
   v1::WriteRowsRequest frame;
   *frame.mutable_session() = session;
   RETURN_IF_ERROR(WriteRowFrames(rows, frame, call, deadline));
-  RETURN_IF_ERROR(call.WriteLast(frame, deadline));
   v1::WriteRowsResponse response;
-  RETURN_IF_ERROR(call.Read(response, deadline));
-  call.AwaitEnd(deadline);
-  return absl::OkStatus();
+  return Conclude(call, frame, response, deadline);
 }
 
 }  // namespace
