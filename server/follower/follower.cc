@@ -10,6 +10,7 @@
 #include "base/random_id.h"
 #include "base/status_macros.h"
 #include "server/model/membership.h"
+#include "server/model/shard_link.h"
 
 namespace stepwell::server {
 namespace {
@@ -85,7 +86,7 @@ absl::StatusOr<peer::Report> Follower::Obey(const peer::Order& order) {
   std::shared_ptr<ModelPart>& known = parts_[order.anchor().model()];
   if (!known) known = std::make_shared<ModelPart>(context_, order.anchor());
   const std::shared_ptr<ModelPart> part = known;
-  const bool proposal = order.has_step() || order.has_upload() || order.has_write_rows();
+  const bool proposal = IsProposal(order);
   if (proposal && stopping_) return Unavailable("it is stopping");
   if (proposal) part->NoteProposal(order.ticket());  // Under the lock, which PrepareToStop takes.
   lock.Release();

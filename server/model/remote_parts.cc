@@ -6,6 +6,7 @@
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "proto/tensors.h"
+#include "server/model/shard_link.h"
 #include "tensor/chunks.h"
 
 namespace stepwell::server {
@@ -146,8 +147,7 @@ absl::StatusOr<Cluster::Reports> RemoteParts::GiveEach(std::vector<peer::Order> 
   for (peer::Order& order : orders) *order.mutable_anchor() = anchor_;
   if (!orders.empty() && cluster_.context().journaling()) {
     const peer::Order& order = orders.front();
-    proposed_ = order.has_step() || order.has_upload() || order.has_write_rows() ||
-                (proposed_ && !order.has_capture());
+    proposed_ = IsProposal(order) || (proposed_ && !order.has_capture());
   }
   starts_ = cluster_.starts();
   absl::StatusOr<Cluster::Reports> reports = cluster_.Send(std::move(orders), meanwhile);

@@ -9,6 +9,11 @@
 
 namespace stepwell::server {
 
+// Whether a follower holds `order` until a decision names it.
+inline bool IsProposal(const peer::Order& order) {
+  return order.has_step() || order.has_upload() || order.has_write_rows();
+}
+
 // The way from one server to the others of its cluster. It promises nothing: a message may be lost,
 // repeated, or delivered long after its call has failed as Unavailable. Thread-safe; calls block.
 class ShardLink {
