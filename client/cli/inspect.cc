@@ -1,7 +1,4 @@
-// Inspect, and what it shares with the other commands on files.
-
 #include <algorithm>
-#include <iostream>
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_join.h"
@@ -10,7 +7,6 @@
 #include "base/text.h"
 #include "client/cli/files.h"
 #include "client/cli/tables.h"
-#include "proto/tensors.h"
 #include "storage/formats/models/naming.h"
 
 namespace stepwell::cli {
@@ -37,40 +33,6 @@ std::string ListTables(const storage::FileRecord& record, nlohmann::ordered_json
 }
 
 }  // namespace
-
-bool HasRowState(const std::vector<storage::TableColumns>& tables) {
-  return std::ranges::any_of(tables,
-                             [](const auto& table) { return table.rows.floats.size() > 1; });
-}
-
-size_t TotalChunks(const stored::Manifest& manifest) {
-  size_t count = 0;
-  for (const v1::Tensor& tensor : manifest.tensors()) count += ChunkCount(ElementCount(tensor));
-  return count;
-}
-
-uint64_t ValueBytes(const google::protobuf::RepeatedPtrField<v1::Tensor>& tensors) {
-  uint64_t bytes = 0;
-  for (const v1::Tensor& tensor : tensors) {
-    bytes += ElementCount(tensor) * ElementBytes(FromProto(tensor.dtype()));
-  }
-  return bytes;
-}
-
-std::filesystem::path CompanionOf(const std::filesystem::path& module) {
-  const auto format = storage::FormatForName(module);
-  std::string path = module;
-  const size_t ending = format.ok() ? std::string(FormatName(*format)).size() + 1 : 0;
-  return path.insert(path.size() - ending, "-optim");
-}
-
-void Warn(const std::string& message) { std::cerr << "stepwell: warning: " << message << '\n'; }
-
-void WarnOfHalfState() {
-  Warn(
-      "half precision damages optimizer state: small values of Adam's second moment become 0, and "
-      "the next steps too large; use full precision, or only the weights");
-}
 
 Output Inspect(const Arguments& arguments) {
   const absl::StatusOr<storage::Contents> contents = storage::ReadContents(arguments.file);
