@@ -90,9 +90,8 @@ class TensorCollector {
     if (type != "f64") tensor.type = ElementTypeOf(DType::kF32);
     if (!absl::StrContains(type, "f16") || tensor.elements() == 0) return absl::OkStatus();
 
-    std::error_code no_folder;
     if (!halves_) {
-      ASSIGN_OR_RETURN(halves_, File::Unnamed(std::filesystem::temp_directory_path(no_folder)));
+      ASSIGN_OR_RETURN(halves_, File::Temporary());
     }
     const uint64_t offset = halves_->size();
     RETURN_IF_ERROR(tensor.WriteTo([&](std::span<const std::byte> piece) {

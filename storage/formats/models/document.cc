@@ -4,7 +4,6 @@
 #include <bit>
 #include <charconv>
 #include <istream>
-#include <system_error>
 #include <utility>
 
 #include "base/errors.h"
@@ -105,8 +104,7 @@ bool DocumentBuilder::AddNumber(Json number) {
 
 bool DocumentBuilder::Spill() {
   if (!spool_) {
-    std::error_code no_folder;
-    auto spool = File::Unnamed(std::filesystem::temp_directory_path(no_folder));
+    auto spool = File::Temporary();
     if (!spool.ok())
       return Fail(Unavailable("cannot unpack it in $TMPDIR: ", spool.status().message()));
     spool_ = *std::move(spool);

@@ -49,6 +49,11 @@ absl::StatusOr<std::shared_ptr<File>> File::Unnamed(const std::filesystem::path&
   return file;
 }
 
+absl::StatusOr<std::shared_ptr<File>> File::Temporary() {
+  std::error_code no_folder;
+  return Unnamed(std::filesystem::temp_directory_path(no_folder));
+}
+
 File::~File() {
   if (!interim_name_.empty()) unlink(interim_name_.c_str());
   close(descriptor_);

@@ -19,6 +19,8 @@ class File {
 
   // An empty file in `folder` that has no name, and so goes with this object or the process.
   static absl::StatusOr<std::shared_ptr<File>> Unnamed(const std::filesystem::path& folder);
+  // As above, in the temporary directory.
+  static absl::StatusOr<std::shared_ptr<File>> Temporary();
 
   File(int descriptor, uint64_t size) : descriptor_(descriptor), size_(size) {}
   File(const File&) = delete;

@@ -94,9 +94,8 @@ absl::Status AddNamed(const FileRecord& record, Contents& contents) {
     contents.tensors.emplace_back(tensor).name =
         absl::StrCat(kStatePrefix, "/", spec.slot(), "/", spec.name());
     if (!counted.insert(spec.name()).second) continue;
-    std::error_code no_folder;
     if (!counts) {
-      ASSIGN_OR_RETURN(counts, File::Unnamed(std::filesystem::temp_directory_path(no_folder)));
+      ASSIGN_OR_RETURN(counts, File::Temporary());
     }
     const uint64_t steps = spec.steps();
     const ElementType i64 = ElementTypeOf(DType::kI64);
