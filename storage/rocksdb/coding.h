@@ -4,6 +4,8 @@
 
 #include <rocksdb/slice.h>
 
+#include <array>
+#include <boost/endian/conversion.hpp>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -21,7 +23,9 @@ inline std::span<const std::byte> AsBytes(std::string_view text) {
 }
 
 inline void AppendNumber(std::string& out, uint64_t number) {
-  for (int shift = 56; shift >= 0; shift -= 8) out += static_cast<char>(number >> shift);
+  std::array<unsigned char, sizeof(number)> bytes{};
+  boost::endian::store_big_u64(bytes.data(), number);
+  out.append(reinterpret_cast<const char*>(bytes.data()), bytes.size());
 }
 
 // `prefix`, then `numbers`.
@@ -50,11 +54,9 @@ class Decoder {
   }
 
   uint64_t Number() {
-    uint64_t number = 0;
-    for (const char byte : Bytes(sizeof number)) {
-      number = number << 8 | static_cast<unsigned char>(byte);
-    }
-    return number;
+    const std::string_view bytes = Bytes(sizeof(uint64_t));
+    if (bytes.empty()) return 0;
+    return boost::endian::load_big_u64(reinterpret_cast<const unsigned char*>(bytes.data()));
   }
 
   std::string_view rest() const { return rest_; }
