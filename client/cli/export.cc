@@ -8,7 +8,6 @@
 #include "client/cli/progress.h"
 #include "client/cpp/download.h"
 #include "client/cpp/messages.h"
-#include "proto/tensors.h"
 #include "storage/formats/models/file_recorder.h"
 #include "tensor/cpu_device.h"
 

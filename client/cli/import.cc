@@ -12,7 +12,6 @@
 #include "client/cli/progress.h"
 #include "client/cpp/copy.h"
 #include "client/cpp/messages.h"
-#include "proto/tensors.h"
 #include "storage/formats/models/burn_ids.h"
 #include "storage/formats/models/file_recorder.h"
 #include "tensor/cpu_device.h"

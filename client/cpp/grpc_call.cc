@@ -11,7 +11,6 @@
 
 #include "absl/strings/match.h"
 #include "absl/time/clock.h"
-#include "base/status_macros.h"
 #include "proto/channel.h"
 #include "proto/frame_codec.h"
 #include "proto/grpc_status.h"
