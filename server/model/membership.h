@@ -25,7 +25,7 @@ std::string DescribeShard(const ModelOptions& options, size_t shard);
 // At start-up: whether `volume` can be the shard that `options` says.
 absl::Status CheckVolumeFits(storage::Volume& volume, const ModelOptions& options);
 
-// A server's greeting, short of `boot`, `stopping` and `status`.
+// The part of a server's greeting that its label and its flags give.
 peer::Greeting Introduce(const stored::VolumeLabel& label, const ModelOptions& options);
 
 // For a lead whose volume has `own` label: whether `greeting` is from its follower `shard`.
