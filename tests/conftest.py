@@ -1,5 +1,6 @@
 """Fixtures for every Python test. They run the real server."""
 
+import functools
 import itertools
 import os
 import signal
@@ -12,6 +13,7 @@ import stepwell
 from tests.cluster import Cluster, private_address
 from tests.conformance.actor import Actor
 from tests.conformance.drivers import ALL_DRIVERS
+from tests.sharding import job
 
 ROOT = Path(__file__).resolve().parent.parent
 os.environ.setdefault("STEPWELL_SERVER", str(ROOT / "build" / "bin" / "stepwell-server"))
@@ -62,6 +64,12 @@ def three_shards(tmp_path_factory):
 @pytest.fixture(scope="session")
 def client(server):
     return stepwell.connect(server.address, timeout=120)
+
+
+@pytest.fixture
+def cli(server):
+    """Runs the stepwell command on the shared server."""
+    return functools.partial(job.cli, server.address)
 
 
 @pytest.fixture(scope="session")

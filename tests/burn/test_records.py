@@ -9,7 +9,6 @@ import pytest
 
 import stepwell
 from tests.burn import cargo
-from tests.sharding import job
 
 pytestmark = pytest.mark.slow
 
@@ -35,11 +34,6 @@ CASES = [("current", "bpk", "full", kind) for kind in OPTIMIZERS] + [
     for kind in OPTIMIZERS
     if kind != "amsgrad"
 ]
-
-
-@pytest.fixture
-def cli(server):
-    return functools.partial(job.cli, server.address)
 
 
 def train_in_burn(judge, ending, precision, kind, steps, source, target):

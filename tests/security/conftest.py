@@ -26,7 +26,7 @@ def tokens_file(tmp_path):
 
 
 @pytest.fixture
-def cli():
+def run_cli():
     """Runs the stepwell command, which is the C++ client, with variables such as token=."""
 
     def run(address, *arguments, **variables):

@@ -20,16 +20,16 @@ def connects(address, **credentials):
     return True
 
 
-def test_only_a_client_that_trusts_the_ca_connects(authority, stranger, cli):
+def test_only_a_client_that_trusts_the_ca_connects(authority, stranger, run_cli):
     cert, key = authority.issue()
     with stepwell.serve(tls_cert=cert, tls_key=key) as server:
         train_a_step(stepwell.connect(server.address, ca=authority.ca))
-        assert "sync(1)" in cli(server.address, "status", "--ca", authority.ca).stdout
+        assert "sync(1)" in run_cli(server.address, "status", "--ca", authority.ca).stdout
 
         with pytest.raises(stepwell.Unavailable, match="give ca="):
             stepwell.connect(server.address, connect_timeout=0.5)
         assert not connects(server.address, ca=stranger.ca)
-        refused = cli(server.address, "--timeout", 0.5, "status", ca=stranger.ca)
+        refused = run_cli(server.address, "--timeout", 0.5, "status", ca=stranger.ca)
         assert "certificates" in refused.stderr
 
 
@@ -39,13 +39,13 @@ def test_a_certificate_for_another_host_is_not_trusted(authority):
         assert not connects(server.address, ca=authority.ca)
 
 
-def test_mutual_tls_needs_a_certificate_from_the_client_ca(authority, stranger, cli):
+def test_mutual_tls_needs_a_certificate_from_the_client_ca(authority, stranger, run_cli):
     cert, key = authority.issue()
     own = dict(zip(("cert", "key"), authority.issue(), strict=True), ca=authority.ca)
     foreign = dict(zip(("cert", "key"), stranger.issue(), strict=True), ca=authority.ca)
     with stepwell.serve(tls_cert=cert, tls_key=key, tls_client_ca=authority.ca) as server:
         train_a_step(stepwell.connect(server.address, **own))
-        assert cli(server.address, "status", **own).returncode == 0
+        assert run_cli(server.address, "status", **own).returncode == 0
         assert not connects(server.address, ca=authority.ca)
         assert not connects(server.address, **foreign)
 
@@ -147,10 +147,10 @@ def test_files_that_cannot_serve_are_named(authority, tmp_path):
             stepwell.connect("127.0.0.1:1", **options)
 
 
-def test_pem_files_as_windows_saves_them_serve(authority, tmp_path, cli):
+def test_pem_files_as_windows_saves_them_serve(authority, tmp_path, run_cli):
     cert, key, ca = (tmp_path / name for name in ("cert", "key", "ca"))
     for source, target in zip((*authority.issue(), authority.ca), (cert, key, ca), strict=True):
         target.write_bytes(b"\xef\xbb\xbf" + source.read_bytes().replace(b"\n", b"\r\n"))
     with stepwell.serve(tls_cert=cert, tls_key=key, tls_client_ca=ca) as server:
         train_a_step(stepwell.connect(server.address, ca=ca, cert=cert, key=key))
-        assert cli(server.address, "status", ca=ca, cert=cert, key=key).returncode == 0
+        assert run_cli(server.address, "status", ca=ca, cert=cert, key=key).returncode == 0

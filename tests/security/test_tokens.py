@@ -106,7 +106,7 @@ def test_the_status_page_needs_a_token_and_the_probes_do_not(guarded):
         assert get(guarded, "/", right)[0] == 200
 
 
-def test_clients_take_a_token_from_a_variable_or_a_file(guarded, cli, tmp_path, monkeypatch):
+def test_clients_take_a_token_from_a_variable_or_a_file(guarded, run_cli, tmp_path, monkeypatch):
     (tmp_path / "token").write_text(TOKENS["write"] + "\r\n", "utf-8-sig")
     with pytest.raises(stepwell.PermissionDenied, match="STEPWELL_TOKEN"):
         stepwell.connect(guarded.address)
@@ -115,9 +115,9 @@ def test_clients_take_a_token_from_a_variable_or_a_file(guarded, cli, tmp_path, 
     assert stepwell.connect(guarded.address).read("m").global_step == 1
     monkeypatch.delenv("STEPWELL_TOKEN")
 
-    assert "needs a token" in cli(guarded.address, "status").stderr
-    assert cli(guarded.address, "status", token=TOKENS["read"]).returncode == 0
-    refused = cli(guarded.address, "--token-file", tmp_path / "token", "delete", "m", "--yes")
+    assert "needs a token" in run_cli(guarded.address, "status").stderr
+    assert run_cli(guarded.address, "status", token=TOKENS["read"]).returncode == 0
+    refused = run_cli(guarded.address, "--token-file", tmp_path / "token", "delete", "m", "--yes")
     assert "needs the role admin" in refused.stderr
 
 
@@ -166,7 +166,7 @@ def test_a_bad_file_is_refused_without_showing_its_tokens(tmp_path, text, compla
     assert TOKENS["read"] not in str(refusal.value)
 
 
-def test_a_secret_that_is_given_for_its_file_is_not_shown(cli, authority):
+def test_a_secret_that_is_given_for_its_file_is_not_shown(run_cli, authority):
     token, (cert, key) = TOKENS["admin"], authority.issue()
     pem = key.read_text()
     for flags, secret in (
@@ -179,9 +179,9 @@ def test_a_secret_that_is_given_for_its_file_is_not_shown(cli, authority):
     with pytest.raises(stepwell.InvalidArgument, match=r"^cannot read the token's file: [\w ]+$"):
         stepwell.connect("127.0.0.1:1", token_file=token)
     for run in (
-        cli("127.0.0.1:1", "status", token_file=token),
-        cli("127.0.0.1:1", "--token", token, "status"),
-        cli("127.0.0.1:1", "status", cert=cert, key=pem),
+        run_cli("127.0.0.1:1", "status", token_file=token),
+        run_cli("127.0.0.1:1", "--token", token, "status"),
+        run_cli("127.0.0.1:1", "status", cert=cert, key=pem),
     ):
         assert run.returncode != 0
         assert token not in run.stderr and pem[30:60] not in run.stderr
