@@ -17,16 +17,13 @@ from tests.pytorch.training import (
     mlp,
     run_workers,
     seeded,
+    sgd,
     train,
 )
 
 EVERY = 4
 AVERAGE = stepwell.SGD(lr=1)
 WEIGHTS = (1, 3)  # Of each local step, at each of two sites.
-
-
-def sgd(net):
-    return torch.optim.SGD(net.parameters(), lr=0.1)
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import stepwell
-from tests.pytorch.training import assert_follows, assert_same_bits, loss_of, mlp, train
+from tests.pytorch.training import assert_follows, assert_same_bits, loss_of, mlp, sgd, train
 
 
 class Position:
@@ -16,10 +16,6 @@ class Position:
 
     def load_state_dict(self, state):
         self.batch = state["batch"]
-
-
-def sgd(net):
-    return torch.optim.SGD(net.parameters(), lr=0.1)
 
 
 @pytest.mark.parametrize("mode", [stepwell.Elastic(1, 0), stepwell.Async(0)], ids=repr)

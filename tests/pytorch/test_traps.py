@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from torch import optim
 
 import stepwell
 from tests.pytorch.training import (
@@ -16,12 +15,9 @@ from tests.pytorch.training import (
     loss_of,
     mlp,
     run_workers,
+    sgd,
     train,
 )
-
-
-def sgd(net):
-    return optim.SGD(net.parameters(), lr=0.1)
 
 
 @pytest.mark.parametrize("steps_before", [0, 2])

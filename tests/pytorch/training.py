@@ -22,6 +22,10 @@ def mlp(seed=0):
     return seeded(lambda: nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2)), seed)
 
 
+def sgd(net):
+    return torch.optim.SGD(net.parameters(), lr=0.1)
+
+
 def batch(step, worker=0):
     generator = torch.Generator().manual_seed(1000 * worker + step)
     return torch.randn(6, 4, generator=generator), torch.randn(6, 2, generator=generator)

@@ -1,6 +1,5 @@
 """A table of ten times the server's memory limit, from loading to recovery."""
 
-import contextlib
 import os
 import subprocess
 import threading
@@ -13,6 +12,7 @@ from safetensors import safe_open
 import stepwell
 from stepwell import Rows, Table
 from tests.python.waiting import in_background
+from tests.soak import usage
 
 pytestmark = [pytest.mark.slow, pytest.mark.release]
 
@@ -34,19 +34,6 @@ def rows_after(steps, ids):
     return NOISE[ids // PERIOD] - touches[:, None].astype("f")
 
 
-def peak_memory(server):
-    status = Path(f"/proc/{server.process.pid}/status").read_text()
-    return int(status.split("VmHWM:")[1].split()[0]) << 10
-
-
-def disk_use(server):
-    total = 0
-    for path in server.process.data_dir.rglob("*"):
-        with contextlib.suppress(FileNotFoundError):
-            total += path.stat().st_blocks * 512
-    return total
-
-
 class Trainer:
     """Checks what it looks up, and notes the disk use as it goes."""
 
@@ -61,7 +48,7 @@ class Trainer:
             assert np.array_equal(self._model.lookup("t", ids), rows_after(step, ids))
             self._model.step({"t": Rows(ids, self._grads)})
             if step % 10 == 0:
-                self.disk_uses.append(disk_use(self._server))
+                self.disk_uses.append(usage.disk(self._server.process))
 
 
 def exported_step(path):
@@ -99,7 +86,7 @@ def test_it_trains_exports_one_step_and_recovers_within_the_limit(mortal_server,
     trainer.train(lambda step: step >= 2 * PERIOD)
     settled, last = max(trainer.disk_uses), model.global_step + PERIOD
     trainer.train(lambda step: step == last)
-    training_peak = peak_memory(server)
+    training_peak = usage.peak_memory(server.process)
 
     server.kill()
     server.start()
@@ -107,8 +94,8 @@ def test_it_trains_exports_one_step_and_recovers_within_the_limit(mortal_server,
     for step in range(0, PERIOD, 7):
         assert np.array_equal(model.lookup("t", ids_of(step)), rows_after(last + 5, ids_of(step)))
     assert client.status("m").models["m"].tables["t"].rows == ROWS
-    print("MiB of memory:", training_peak >> 20, peak_memory(server) >> 20)
+    print("MiB of memory:", training_peak >> 20, usage.peak_memory(server.process) >> 20)
     print("MiB of disk:", [use >> 20 for use in trainer.disk_uses])
-    assert max(training_peak, peak_memory(server)) < LIMIT
+    assert max(training_peak, usage.peak_memory(server.process)) < LIMIT
     client.delete("m")
     assert max(trainer.disk_uses) < min(settled + 5 * LIMIT, 60 * LIMIT)
