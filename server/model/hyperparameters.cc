@@ -65,7 +65,6 @@ absl::Status SettleHyperparameters(v1::Push& push, const v1::Hyperparameters& ow
     return absl::OkStatus();
   }
   v1::Hyperparameters& pushed = *push.mutable_hyperparameters();
-  pushed.DiscardUnknownFields();  // A later release might know them, and replay differently.
   pushed.clear_schedule();
   InheritTableGroups(pushed, own, tensors);
   RETURN_IF_ERROR(CheckHyperparameters(pushed, own, tensors));

@@ -5,6 +5,7 @@
 
 #include "base/errors.h"
 #include "base/status_macros.h"
+#include "proto/known_fields.h"
 #include "server/model/requests.h"
 #include "server/rounds/mode.h"
 #include "server/shard/limits.h"
@@ -31,6 +32,7 @@ v1::Job JobOf(const stored::ModelHeader& header) {
 absl::StatusOr<stored::ModelHeader> HeaderOf(const v1::Job& job) {
   if (!job.run_id().empty()) RETURN_IF_ERROR(CheckName("run", job.run_id()));
   RETURN_IF_ERROR(CheckMode(job.mode()));
+  RETURN_IF_ERROR(CheckKnown("the optimizer", job.hyperparameters()));
   if (job.step() >> 63 != 0) return InvalidArgument("a job cannot be at step ", job.step());
 
   if (job.structure().size() > kMaxStructureBytes) {
@@ -64,7 +66,6 @@ absl::StatusOr<stored::ModelHeader> HeaderOf(const v1::Job& job) {
     }
     if (worker.has_cursor()) seat.set_cursor(worker.cursor());
   }
-  header.DiscardUnknownFields();
   return header;
 }
 

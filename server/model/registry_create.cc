@@ -47,7 +47,6 @@ absl::StatusOr<v1::OpenResponse::Opened> Registry::Open(const v1::OpenRequest& r
     header.set_run_id(request.run_id());
     *header.mutable_hyperparameters() = request.hyperparameters();
     *header.mutable_rounds()->mutable_mode() = ticket->mode();
-    header.DiscardUnknownFields();
     const absl::Status status = Create(std::move(header), *tensors, [&](StagedValues& values) {
       RETURN_IF_ERROR(receive(values));
       return ticket->Confirm();

@@ -5,6 +5,7 @@
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
+#include "proto/known_fields.h"
 #include "server/rounds/mode.h"
 #include "server/shard/limits.h"
 
@@ -15,6 +16,7 @@ absl::StatusOr<TensorListRef> CheckOpen(const v1::OpenRequest& request) {
   RETURN_IF_ERROR(CheckName("worker", request.worker()));
   if (!request.run_id().empty()) RETURN_IF_ERROR(CheckName("run", request.run_id()));
   RETURN_IF_ERROR(CheckMode(request.mode()));
+  RETURN_IF_ERROR(CheckKnown("the optimizer", request.hyperparameters()));
   return TensorList::FromClient(request.tensors());
 }
 
@@ -26,6 +28,7 @@ absl::Status CheckMode(const v1::Mode& mode) {
     if (value >= least && value <= most) return absl::OkStatus();
     return InvalidArgument(option, " must be from ", least, " to ", most, ", not ", value);
   };
+  RETURN_IF_ERROR(CheckKnown("the mode", mode));
   const v1::Mode filled = WithDefaults(mode);
   if (const v1::Mode::Elastic& elastic = filled.elastic(); filled.has_elastic()) {
     RETURN_IF_ERROR(within("Elastic's min_workers", elastic.min_workers(), 1, kMaxWorkers));
@@ -58,6 +61,9 @@ absl::Status CheckPush(const v1::Push& push, bool has_values) {
       !(push.weight() > 0 && push.weight() <= std::numeric_limits<float>::max())) {
     return InvalidArgument("a push's weight must be positive and finite, not ", push.weight(),
                            "; to count for nothing, skip the round");
+  }
+  if (push.has_hyperparameters()) {
+    RETURN_IF_ERROR(CheckKnown("the optimizer", push.hyperparameters()));
   }
   RETURN_IF_ERROR(CheckCursor(push.cursor()));
   if (push.scalars().size() > kMaxScalars) {

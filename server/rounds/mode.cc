@@ -6,7 +6,6 @@ namespace stepwell::server {
 
 v1::Mode WithDefaults(v1::Mode mode) {
   constexpr double kDefaultLease = 10;
-  mode.DiscardUnknownFields();
   if (mode.has_elastic()) {
     if (mode.elastic().lease() == 0) mode.mutable_elastic()->set_lease(kDefaultLease);
   } else if (mode.has_asynchronous()) {

@@ -6,6 +6,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "base/errors.h"
 #include "base/status_macros.h"
+#include "proto/known_fields.h"
 #include "proto/tensors.h"
 #include "server/shard/limits.h"
 #include "server/shard/table_spec.h"
@@ -80,7 +81,7 @@ absl::StatusOr<TensorListRef> TensorList::FromClient(
     const google::protobuf::RepeatedPtrField<v1::Tensor>& tensors) {
   std::vector copies(tensors.begin(), tensors.end());
   for (v1::Tensor& copy : copies) {
-    copy.DiscardUnknownFields();  // They would be stored.
+    RETURN_IF_ERROR(CheckKnown("a tensor", copy));
     copy.clear_cuts();
     copy.clear_shard();
     if (copy.role() == v1::ROLE_TABLE) copy.mutable_table();
