@@ -15,6 +15,10 @@ namespace {
 constexpr const char* kReshard = "; to change the number of shards, use `stepwell copy`";
 
 absl::Status CheckFlags(const peer::Greeting& greeting, size_t shard, const ModelOptions& options) {
+  if (greeting.version() != STEPWELL_VERSION) {
+    return InvalidArgument("it runs release ", Quoted(greeting.version()), ", not ",
+                           STEPWELL_VERSION, "; give every server the same");
+  }
   if (!std::ranges::equal(greeting.addresses(), options.cluster)) {
     return InvalidArgument("its --cluster is ", Quoted(absl::StrJoin(greeting.addresses(), ",")),
                            ", not ", Quoted(absl::StrJoin(options.cluster, ",")),
@@ -67,6 +71,7 @@ peer::Greeting Introduce(const stored::VolumeLabel& label, const ModelOptions& o
   peer::Greeting greeting;
   *greeting.mutable_label() = label;
   *greeting.mutable_addresses() = {options.cluster.begin(), options.cluster.end()};
+  greeting.set_version(STEPWELL_VERSION);
   greeting.set_shard(options.shard);
   greeting.set_journaling(options.durability == Durability::kJournal);
   return greeting;
@@ -76,10 +81,6 @@ absl::Status CheckFollower(const peer::Greeting& greeting, size_t shard,
                            const stored::VolumeLabel& own, const ModelOptions& options) {
   RETURN_IF_ERROR(CheckFlags(greeting, shard, options));
   const stored::VolumeLabel& label = greeting.label();
-  if (label.format_version() != own.format_version()) {  // The arithmetic goes with it.
-    return InvalidArgument("it has format ", label.format_version(), " and shard 0 has format ",
-                           own.format_version(), "; run the same release on every server");
-  }
   if (label.has_membership() && label.membership().cluster() != own.id()) {
     return StateLost(own.has_membership()
                          ? "its data directory is another cluster's"

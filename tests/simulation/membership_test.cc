@@ -1,0 +1,21 @@
+#include "server/model/membership.h"
+
+#include <gtest/gtest.h>
+
+#include "base/errors.h"
+#include "tests/support/status_matchers.h"
+
+namespace stepwell::server {
+namespace {
+
+TEST(Membership, AFollowerOfAnotherReleaseIsNotUsed) {
+  const std::vector<std::string> cluster = {"lead:1", "follower:1"};
+  peer::Greeting greeting = Introduce({}, {.cluster = cluster, .shard = 1});
+  EXPECT_OK(CheckFollower(greeting, 1, {}, {.cluster = cluster}));
+  greeting.set_version("99.0.0");
+  EXPECT_THAT(CheckFollower(greeting, 1, {}, {.cluster = cluster}),
+              testing::FailsWith(InvalidArgument.code, "99.0.0"));
+}
+
+}  // namespace
+}  // namespace stepwell::server
