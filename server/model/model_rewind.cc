@@ -50,6 +50,7 @@ absl::StatusOr<v1::RestoreResponse> Model::RestoreHere(const std::string& name,
 // returns the manifest of the snapshot that commits those.
 absl::StatusOr<stored::Manifest> Model::PlanRestore(const stored::Manifest& checkpoint,
                                                     uint64_t request_id) {
+  RETURN_IF_ERROR(cluster_.Verdict());
   ModelState& state = driver_->state();
   ASSIGN_OR_RETURN(const TensorListRef tensors, TensorList::Create(checkpoint.tensors()));
   RETURN_IF_ERROR(state.shard().ReserveAtLeast(Shard::Footprint(
@@ -63,7 +64,11 @@ absl::StatusOr<stored::Manifest> Model::PlanRestore(const stored::Manifest& chec
   peer::Order order;
   order.mutable_restore()->set_record(checkpoint.model().ticket());
   cluster_.EndEpoch();
-  ASSIGN_OR_RETURN(const Cluster::Reports copied, state.remote().Give(order));
+  const absl::StatusOr<Cluster::Reports> copied = state.remote().Give(order);
+  if (!copied.ok()) {  // The client will try again, and each try saves its own.
+    store_.RemoveCheckpoint(saved_as).IgnoreError();
+    return copied.status();
+  }
 
   stored::Manifest manifest;
   *manifest.mutable_tensors() = checkpoint.tensors();
@@ -72,7 +77,7 @@ absl::StatusOr<stored::Manifest> Model::PlanRestore(const stored::Manifest& chec
   roster.EndSessions();
   *header.mutable_rounds() = roster.Save();
   header.set_generation(generation);
-  header.set_ticket(copied.ticket);
+  header.set_ticket(copied->ticket);
   header.set_journal_position(state.header().journal_position());
   header.set_restore_request_id(request_id);
   header.mutable_restore_response()->set_generation(generation);

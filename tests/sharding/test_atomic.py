@@ -127,6 +127,19 @@ def test_a_checkpoint_and_a_restore_wait_for_a_follower(cluster, name):
     assert job.digest(client.read(name)) == job.expected(1)
 
 
+def test_a_restore_that_has_to_be_retried_leaves_no_checkpoints_behind(cluster, name):
+    client = job.connect(cluster)
+    job.advance(job.join(client, name), 1)
+    client.checkpoint(name, "one")
+    first = client.restore(name, "one")  # Now the lead can save its part with no follower's help.
+    hasty = stepwell.connect(cluster.address, timeout=1, connect_timeout=PATIENCE)
+    cluster.stop(2)
+    with pytest.raises(stepwell.Timeout):
+        hasty.restore(name, "one")
+    eventually(lambda: {each.name for each in client.checkpoints(name)} == {"one", first.saved_as})
+    cluster.start()
+
+
 @pytest.mark.parametrize("down", [[], [1]], ids=["all up", "a follower down"])
 def test_deleting_frees_every_shard_and_the_name(cluster, name, down):
     client = job.connect(cluster)
