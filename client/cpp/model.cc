@@ -120,7 +120,8 @@ class Model::Impl {
   bool closed() const { return closed_; }
 
  private:
-  // Sends `push` until its outcome is known. If time runs out first, keeps it as in doubt.
+  // Sends `push` until its outcome is known. If time runs out first, or its token does, keeps it as
+  // in doubt.
   absl::StatusOr<Reply> CarryThrough(Push push, Wait& wait) {
     absl::StatusOr<v1::Outcome> outcome;
     const absl::Status status = connection_->Retry(wait, [&] {
@@ -128,10 +129,12 @@ class Model::Impl {
       return outcome.status();
     });
 
-    if (absl::IsDeadlineExceeded(status)) {
+    if (absl::IsDeadlineExceeded(status) || absl::IsPermissionDenied(status) ||
+        absl::IsUnauthenticated(status)) {
       push.OwnValues();
       in_doubt_ = std::move(push);
-      return Blame(Timeout(status.message(), "; the next call will settle the push in doubt"));
+      return Blame({status.code(), absl::StrCat(status.message(),
+                                                "; the next call will settle the push in doubt")});
     }
     RETURN_IF_ERROR(NoteFencing(status));
     if (push.header.has_cursor() && (outcome->applied() || push.header.skip())) {

@@ -8,7 +8,7 @@ import pytest
 
 import stepwell
 from stepwell.v1 import service_pb2 as pb
-from tests.python.waiting import eventually
+from tests.python.waiting import await_push, eventually, in_background
 from tests.security.secrets import TOKENS, train_a_step
 
 NEEDS = {
@@ -130,6 +130,30 @@ def test_a_token_that_is_removed_ends_its_stream(guarded, tokens_file):
         model.skip()
     assert connect(guarded, "admin").status().models["m"].global_step == 1
     assert 'refused_total{reason="permission_denied"} 1' in get(guarded, "/metrics")[1]
+
+
+def test_a_push_whose_token_goes_while_it_waits_counts_once(guarded, tokens_file):
+    def join(grant, worker):
+        options = {"optimizer": stepwell.SGD(lr=1), "mode": stepwell.Sync(2), "worker": worker}
+        return connect(guarded, grant).open("m", {"w": [0.0]}, **options)
+
+    joining = in_background(join, "write", "0")
+    other, model = join("admin", "1"), joining.result()
+    pushing = in_background(model.step, {"w": [2.0]})
+    await_push(connect(guarded, "admin"), "m")
+    tokens = tokens_file.read_text()
+    tokens_file.write_text(f"{TOKENS['admin']} admin\n")
+    with pytest.raises(stepwell.PermissionDenied, match="in doubt"):
+        pushing.result()
+    other.step({"w": [0.0]})
+
+    tokens_file.write_text(tokens)
+    path = "/stepwell.v1.ParameterServer/GetStatus"
+    eventually(lambda: not is_denied(guarded.address, path, TOKENS["write"]))
+    pushing = in_background(model.step, {"w": [4.0]})
+    other.step({"w": [0.0]})
+    assert pushing.result().global_step == 2
+    assert model.params["w"] == -3
 
 
 def test_a_file_that_turns_bad_leaves_the_earlier_tokens(guarded, tokens_file):

@@ -10,7 +10,15 @@ from stepwell._arguments import named_items, number
 from stepwell._arrays import DType, reply_code
 from stepwell._call import Call, Wait
 from stepwell._connection import Connection
-from stepwell._errors import Error, Fenced, InvalidArgument, NotFound, RolledBack, Timeout
+from stepwell._errors import (
+    Error,
+    Fenced,
+    InvalidArgument,
+    NotFound,
+    PermissionDenied,
+    RolledBack,
+    Timeout,
+)
 from stepwell._heartbeat import Heartbeat
 from stepwell._lookup import Lookups
 from stepwell._modes import Mode, Sync, to_mode
@@ -283,13 +291,13 @@ class Model(View):
         self._in_doubt = push
         try:
             self._connection.retry(wait, lambda: self._try_push(push, wait))
-        except Timeout as error:
+        except (Timeout, PermissionDenied) as error:  # A token can go while the push waits.
             doubt = (
                 "an earlier push is still in doubt, so this call did nothing of its own"
                 if settling
                 else "the next call settles the push in doubt"
             )
-            raise self._blame(Timeout, f"{error}; {doubt}") from None
+            raise self._blame(type(error), f"{error}; {doubt}") from None
         except Error as error:
             self._in_doubt = None
             if settling:
