@@ -26,7 +26,7 @@ stepwell_install_library(stepwell_client)
 install(DIRECTORY client/cpp/include/ TYPE INCLUDE COMPONENT development)
 
 set(config_dir ${CMAKE_INSTALL_LIBDIR}/cmake/stepwell)
-write_basic_package_version_file(stepwellConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(stepwellConfigVersion.cmake COMPATIBILITY SameMajorVersion)
 install(EXPORT stepwellTargets NAMESPACE stepwell:: DESTINATION ${config_dir} COMPONENT development)
 install(FILES cmake/stepwellConfig.cmake ${PROJECT_BINARY_DIR}/stepwellConfigVersion.cmake
         DESTINATION ${config_dir} COMPONENT development)

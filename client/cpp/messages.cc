@@ -75,8 +75,8 @@ void SetKind(const FTRL& from, v1::Optimizer& optimizer) {
 
 void SetKind(const Lion& from, v1::Optimizer& optimizer) {
   v1::Lion& to = *optimizer.mutable_lion();
-  to.set_beta1(from.beta1);
-  to.set_beta2(from.beta2);
+  to.set_beta1(from.betas.first);
+  to.set_beta2(from.betas.second);
   to.set_weight_decay(from.weight_decay);
   to.set_maximize(from.maximize);
 }

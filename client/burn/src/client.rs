@@ -30,7 +30,7 @@ impl Default for ConnectOptions {
         Self {
             address: variable("STEPWELL_ADDRESS").unwrap_or_else(|| "127.0.0.1:7450".into()),
             timeout: Duration::from_secs(600),
-            connect_timeout: Duration::from_secs(10),
+            connect_timeout: Duration::from_secs(3),
         }
     }
 }

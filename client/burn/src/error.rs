@@ -29,6 +29,7 @@ pub enum ErrorKind {
 }
 
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Error {
     pub kind: ErrorKind,
     pub message: String,

@@ -3,6 +3,9 @@
 //! [`RemoteOptimizer`] takes the place of what a Burn optimizer's `init()` returns. Below it,
 //! [`Model`] is a worker that knows nothing of Burn. Every call blocks, rides out a restart of the
 //! servers, and must not be made from inside a Tokio runtime.
+//!
+//! Options and the messages of [`v1`] gain fields over time, so end their literals with
+//! `..Default::default()`.
 
 mod channels;
 mod client;
@@ -27,7 +30,7 @@ pub use frames::{Array, Values};
 pub use model::Model;
 pub use modes::{Async, Elastic, Mode};
 pub use optimizer::RemoteOptimizer;
-pub use options::OpenOptions;
+pub use options::{OpenOptions, Wire};
 pub use schedules::{ConstantLR, CosineLR, ExponentialLR, LinearLR, NoamLR, SequentialLR, StepLR};
 pub use v1::Schedule;
 

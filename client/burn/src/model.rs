@@ -33,7 +33,7 @@ impl Model {
         hyperparameters: Option<Hyperparameters>,
         options: OpenOptions,
     ) -> Result<Self> {
-        let wire = options.wire;
+        let (gradient_wire, parameter_wire) = options.wire.dtypes();
         let request = v1::OpenRequest {
             model: name.into(),
             tensors: arrays.iter().map(Array::spec).collect::<Result<_>>()?,
@@ -41,13 +41,12 @@ impl Model {
         };
         let seat =
             client.retry(async |awaited| streams::open(client, &request, arrays, awaited).await)?;
-        let parameter_wire = if wire == DType::DtypeQ8 { DType::DtypeBf16 } else { wire };
         let mut model = Self {
             streams: None,
             heartbeat: Heartbeat::start(client, &seat),
             client: client.clone(),
             seat,
-            gradient_wire: wire,
+            gradient_wire,
             encoding: Encoding { wire: parameter_wire.into(), readable: false },
             replica: Replica::default(),
             sequence: 0,
@@ -71,7 +70,16 @@ impl Model {
         self.replica.held.unwrap_or_default().step
     }
 
-    pub fn session(&self) -> v1::Session {
+    /// Changes when the model is restored or rolled back.
+    pub fn generation(&self) -> u64 {
+        self.session().generation
+    }
+
+    pub fn worker(&self) -> String {
+        self.session().worker
+    }
+
+    pub(crate) fn session(&self) -> v1::Session {
         self.seat.session.clone().unwrap_or_default()
     }
 
@@ -90,7 +98,7 @@ impl Model {
     }
 
     /// Pushes gradients and buffers, and waits for the round. This fills in the `sequence`, `held`
-    /// and `encoding` of `push`. After `Timeout` the push is in doubt, and the next call settles it
+    /// and `encoding` of `push`. After `Timeout` or `PermissionDenied` the push is in doubt, and the next call settles it
     /// before it does anything else. A push that is turned away is not `applied`: its cursor is not
     /// kept, and the arrays are brought up to date all the same.
     pub fn step(&mut self, arrays: &[Array], mut push: Push) -> Result<Outcome> {
@@ -170,7 +178,9 @@ impl Model {
             Ok(update)
         });
         let update = match exchanged {
-            Err(error) if error.kind == ErrorKind::Timeout => {
+            Err(error)
+                if matches!(error.kind, ErrorKind::Timeout | ErrorKind::PermissionDenied) =>
+            {
                 self.in_doubt = Some(push);
                 return Err(self.blame(error));
             }

@@ -8,6 +8,7 @@ use crate::{Error, Result};
 const LEASE: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
 pub enum Mode {
     /// Once each of `workers` workers has pushed, skipped or finished.
     Sync {

@@ -4,38 +4,43 @@ use crate::credentials::variable;
 use crate::v1::{DType, Hyperparameters, OpenRequest};
 use crate::{Error, Mode, Result, Schedule};
 
-#[derive(Clone, Debug)]
+/// How gradients and parameters travel.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Wire {
+    #[default]
+    F32,
+    Bf16,
+    F16,
+    /// Gradients go as int8, and parameters come as bfloat16.
+    Int8,
+}
+
+impl Wire {
+    /// The types of gradients and of parameters.
+    pub(crate) fn dtypes(self) -> (DType, DType) {
+        match self {
+            Self::F32 => (DType::DtypeF32, DType::DtypeF32),
+            Self::Bf16 => (DType::DtypeBf16, DType::DtypeBf16),
+            Self::F16 => (DType::DtypeF16, DType::DtypeF16),
+            Self::Int8 => (DType::DtypeQ8, DType::DtypeBf16),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
 pub struct OpenOptions {
     /// If empty, `RANK` or "0". `Elastic` and `Async` need it.
     pub worker: String,
-    /// Short for `Mode::Sync`. By default `WORLD_SIZE`.
-    pub workers: Option<u32>,
-    /// Takes the place of `workers`. With neither, the model keeps its mode.
+    /// By default `Mode::Sync`, with `WORLD_SIZE` workers or one.
     pub mode: Option<Mode>,
     /// If not empty, it must be the model's.
     pub run_id: String,
-    /// How gradients and parameters travel: as float32, bfloat16 or float16. With `DtypeQ8`,
-    /// gradients go as int8 and parameters come as bfloat16.
-    pub wire: DType,
+    pub wire: Wire,
     /// The rate of a step that gives none, which Burn's configurations lack.
     pub lr: Option<f64>,
     /// Multiplies that rate, by the global step. A step may then give none.
     pub schedule: Option<Schedule>,
-}
-
-impl Default for OpenOptions {
-    fn default() -> Self {
-        Self {
-            worker: String::new(),
-            // What is not a number becomes 0, which the server refuses.
-            workers: variable("WORLD_SIZE").map(|count| count.parse().unwrap_or(0)),
-            mode: None,
-            run_id: String::new(),
-            wire: DType::DtypeF32,
-            lr: None,
-            schedule: None,
-        }
-    }
 }
 
 impl OpenOptions {
@@ -44,11 +49,13 @@ impl OpenOptions {
         self,
         mut hyperparameters: Option<Hyperparameters>,
     ) -> Result<OpenRequest> {
-        let mode = self.mode.or(self.workers.map(|workers| Mode::Sync { workers }));
+        // What is not a number becomes 0, which the server refuses.
+        let workers = variable("WORLD_SIZE").map_or(1, |count| count.parse().unwrap_or(0));
+        let mode = self.mode.unwrap_or(Mode::Sync { workers });
         let worker = match mode {
             _ if !self.worker.is_empty() => self.worker,
-            None | Some(Mode::Sync { .. }) => variable("RANK").unwrap_or_else(|| "0".into()),
-            Some(_) => {
+            Mode::Sync { .. } => variable("RANK").unwrap_or_else(|| "0".into()),
+            _ => {
                 return Err(Error::invalid(
                     "Elastic and Async need a worker name; give each worker its own",
                 ));
@@ -67,7 +74,7 @@ impl OpenOptions {
         Ok(OpenRequest {
             worker,
             run_id: self.run_id,
-            mode: mode.map(Mode::message).transpose()?,
+            mode: Some(mode.message()?),
             hyperparameters,
             ..Default::default()
         })

@@ -5,10 +5,10 @@ use std::time::Duration;
 use base64::prelude::*;
 use serde_json::{Value, json};
 use stepwell_burn::v1::optimizer::Kind;
-use stepwell_burn::v1::{self, DType, Hyperparameters, Push, Role, clip};
+use stepwell_burn::v1::{self, Hyperparameters, Push, Role, clip};
 use stepwell_burn::{
     Array, Async, Client, ConnectOptions, ConstantLR, CosineLR, Elastic, ExponentialLR, LinearLR,
-    Mode, Model, NoamLR, OpenOptions, Result, Schedule, SequentialLR, StepLR, Values,
+    Mode, Model, NoamLR, OpenOptions, Result, Schedule, SequentialLR, StepLR, Values, Wire,
 };
 
 fn list(value: &Value) -> impl Iterator<Item = &Value> {
@@ -144,17 +144,17 @@ fn open(client: &Client, request: &Value) -> Result<Model> {
         clip: kind.map(|kind| v1::Clip { kind: Some(kind) }),
         schedule: None,
     });
+    let workers = request["workers"].as_u64().map(|count| count as u32);
     let options = OpenOptions {
         worker: text(&request["worker"]),
-        workers: request["workers"].as_u64().map(|count| count as u32),
         run_id: text(&request["run_id"]),
         wire: match request["wire"].as_str() {
-            Some("bf16") => DType::DtypeBf16,
-            Some("f16") => DType::DtypeF16,
-            Some("int8") => DType::DtypeQ8,
-            _ => DType::DtypeF32,
+            Some("bf16") => Wire::Bf16,
+            Some("f16") => Wire::F16,
+            Some("int8") => Wire::Int8,
+            _ => Wire::F32,
         },
-        mode: request.get("mode").map(mode),
+        mode: request.get("mode").map(mode).or(workers.map(|workers| Mode::Sync { workers })),
         lr: None,
         schedule: request.get("schedule").map(schedule),
     };
@@ -199,8 +199,8 @@ fn view(model: &Model) -> Value {
         |role| Vec::from_iter(model.arrays().iter().filter(|array| array.role == role).map(encode));
     json!({
         "global_step": model.global_step(),
-        "generation": model.session().generation,
-        "worker": model.session().worker,
+        "generation": model.generation(),
+        "worker": model.worker(),
         "resumed": model.resumed(),
         "cursor": model.cursor().map(String::from_utf8_lossy),
         "params": of(Role::Parameter),

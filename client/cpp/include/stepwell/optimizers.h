@@ -77,8 +77,7 @@ struct FTRL {
 // Steps by a sign, and so wants a smaller rate than AdamW.
 struct Lion {
   double lr = 1e-3;
-  double beta1 = 0.9;
-  double beta2 = 0.99;
+  std::pair<double, double> betas = {0.9, 0.99};
   double weight_decay = 0;
   bool maximize = false;
 };
