@@ -33,12 +33,7 @@ absl::Status CheckTensors(const stored::Manifest& manifest, absl::StatusCode cod
 
 absl::Status CheckReadable(const stored::Manifest& manifest) {
   const stored::RecordMetadata& metadata = manifest.metadata();
-  if (metadata.format_version() > kFormatVersion) {
-    return absl::UnimplementedError(absl::StrCat("written in format ", metadata.format_version(),
-                                                 " by Stepwell ", Quoted(metadata.version()),
-                                                 ", and this release reads up to format ",
-                                                 kFormatVersion, "; upgrade Stepwell"));
-  }
+  RETURN_IF_ERROR(CheckNotNewer(metadata));
   if (metadata.format_version() == 0 || !IsElementType(metadata.float_type()) ||
       metadata.float_type() == v1::DTYPE_I64) {
     return StateLost("its metadata is damaged");
@@ -139,6 +134,13 @@ class DecodedChunks final : public ChunkSource {
 };
 
 }  // namespace
+
+absl::Status CheckNotNewer(const stored::RecordMetadata& metadata) {
+  if (metadata.format_version() <= kFormatVersion) return absl::OkStatus();
+  return absl::UnimplementedError(absl::StrCat(
+      "written in format ", metadata.format_version(), " by Stepwell ", Quoted(metadata.version()),
+      ", and this release reads up to format ", kFormatVersion, "; upgrade Stepwell"));
+}
 
 absl::Status Recorder::Record(const std::string& key, stored::Manifest manifest,
                               ChunkSource& chunks, Precision precision) {

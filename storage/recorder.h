@@ -83,4 +83,7 @@ class Recorder {
   absl::StatusOr<std::unique_ptr<ItemReader>> OpenChecked(const std::string& key);
 };
 
+// Unimplemented for a record in a later release's format.
+absl::Status CheckNotNewer(const stored::RecordMetadata& metadata);
+
 }  // namespace stepwell::storage

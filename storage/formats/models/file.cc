@@ -51,7 +51,9 @@ absl::StatusOr<std::shared_ptr<File>> File::Unnamed(const std::filesystem::path&
 
 absl::StatusOr<std::shared_ptr<File>> File::Temporary() {
   std::error_code no_folder;
-  return Unnamed(std::filesystem::temp_directory_path(no_folder));
+  const std::filesystem::path folder = std::filesystem::temp_directory_path(no_folder);
+  if (no_folder) return Annotate(FileError(no_folder.value()), "TMPDIR");
+  return Unnamed(folder);
 }
 
 File::~File() {

@@ -14,6 +14,7 @@
 #include "base/text.h"
 #include "proto/tensors.h"
 #include "storage/formats/models/burn_ids.h"
+#include "storage/recorder.h"
 #include "storage/volume.h"
 
 namespace stepwell::storage {
@@ -216,6 +217,7 @@ absl::StatusOr<FileRecord> ReadOwnManifest(const std::string& encoded,
   if (!absl::Base64Unescape(encoded, &bytes) || !own.manifest.ParseFromString(bytes)) {
     return StateLost("its metadata \"", kManifestKey, "\" is damaged");
   }
+  RETURN_IF_ERROR(CheckNotNewer(own.manifest.metadata()));
   for (int index = 0; index < own.manifest.tensors_size(); ++index) {
     const v1::Tensor& spec = own.manifest.tensors(index);
     if (spec.role() != v1::ROLE_TABLE) continue;
