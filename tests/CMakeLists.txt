@@ -16,6 +16,7 @@ stepwell_test(server/tables stepwell_tables stepwell_rocksdb stepwell_support)
 stepwell_test(server/rounds stepwell_rounds)
 stepwell_test(simulation stepwell_follower spdlog::spdlog)
 stepwell_test(server/telemetry stepwell_telemetry Boost::headers)
+stepwell_test(server/rpc stepwell_rpc)
 stepwell_test(server/app stepwell_app)
 stepwell_test(e2e stepwell_client stepwell_live_server stepwell_rocksdb stepwell_proto gRPC::grpc++)
 stepwell_test(client stepwell_client stepwell_proto stepwell_live_server absl::cleanup

@@ -1,11 +1,12 @@
 #include "server/app/process_setup.h"
 
-#include "base/locks.h"
-
 #include <malloc.h>
 #include <sys/resource.h>
 
 #include <csignal>
+
+#include "base/locks.h"
+#include "server/rpc/traffic.h"
 
 namespace stepwell::server {
 namespace {
@@ -43,6 +44,7 @@ void SetUpProcess(const MemoryPlan& memory) {
   IgnoreWriteSignals();
   RaiseDescriptorLimit();
   KeepFramesOnTheHeap(memory.spare_heap());
+  Traffic::PrepareGrpc(memory.tensors);
 }
 
 }  // namespace stepwell::server

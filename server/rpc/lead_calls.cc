@@ -90,7 +90,8 @@ absl::Status ServeLookups(Registry& registry, FrameStream& stream) {
   const auto serve = [&]() -> absl::Status {
     RowQuery query;
     for (bool more = true; more;) {
-      RETURN_IF_ERROR(query.Add(frame.slices(), stream.payload()));
+      RETURN_IF_ERROR(
+          query.Add(frame.slices(), stream.payload(), registry.context().workspace.budget));
       if (frame.last()) {
         request.set_records(frame.records());
         *request.mutable_encoding() = frame.encoding();

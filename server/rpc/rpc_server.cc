@@ -38,7 +38,7 @@ void Configure(grpc::ServerBuilder& builder, const Traffic& traffic) {
   // A stream's window stays at 64 KiB, and opens only for a frame that is being read.
   builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, 256 << 10);
-  builder.AddChannelArgument(GRPC_ARG_TCP_MAX_READ_CHUNK_SIZE, 64 << 10);
+  builder.AddChannelArgument(GRPC_ARG_TCP_MAX_READ_CHUNK_SIZE, 32 << 10);
 }
 
 // New connections get whatever the files hold, within a second of a change.

@@ -1,6 +1,9 @@
 #include "server/rpc/traffic.h"
 
+#include <grpcpp/version_info.h>
+
 #include <algorithm>
+#include <cstdlib>
 #include <iterator>
 
 #include "absl/time/clock.h"
@@ -16,6 +19,13 @@ constexpr uint64_t kMemoryPerTurn = uint64_t{16} << 20;
 constexpr absl::Duration kLongestTurn = absl::Seconds(1);
 
 }  // namespace
+
+void Traffic::PrepareGrpc([[maybe_unused]] uint64_t tensor_memory) {
+#if GRPC_CPP_VERSION_MAJOR == 1 && GRPC_CPP_VERSION_MINOR == 51
+  // That way of reading ignores the cap on a connection's buffer, and keeps a frame's worth.
+  if (tensor_memory < kAmpleMemory) setenv("GRPC_EXPERIMENTS", "-tcp_read_chunks", /*replace=*/0);
+#endif
+}
 
 Traffic::Traffic(MemoryBudget& budget)
     : budget_(budget),

@@ -32,6 +32,9 @@ class Traffic {
     std::list<absl::Time>::iterator lapse_;
   };
 
+  // For a server with that much memory for tensors. Once, before there is any other thread.
+  static void PrepareGrpc(uint64_t tensor_memory);
+
   // `budget` must outlive it.
   explicit Traffic(MemoryBudget& budget);
 

@@ -53,21 +53,29 @@ absl::StatusOr<RowBatch> Interleave(const RowBatch& ids, const RowBatch::Shape& 
   return rows;
 }
 
+absl::Status NoMemoryFor(uint64_t bytes, const MemoryBudget& budget) {
+  if (bytes <= kUncountedRowBytes || bytes < budget.limit() / 8) {
+    return Unavailable("the server has no memory for this lookup just now");
+  }
+  return ResourceExhausted("this lookup takes ", FormatBytes(bytes), ", which is not free; ",
+                           "raise --memory-limit, or look up fewer rows at once");
+}
+
 absl::StatusOr<MemoryBudget::Reservation> ReserveAnswer(uint64_t bytes, Workspace& workspace) {
   if (auto memory = workspace.lookup_allowance.TryReserve(bytes)) return *std::move(memory);
   const bool small = bytes <= kUncountedRowBytes;
   MemoryBudget::Reservation memory(workspace.budget);
   if (small ? memory.TryGrowIntoSpare(bytes) : memory.TryGrow(bytes)) return memory;
-  if (small || bytes < workspace.budget.limit() / 8) {
-    return Unavailable("the server has no memory for this lookup just now");
-  }
-  return ResourceExhausted("the rows of this lookup take ", FormatBytes(bytes), ", which is not ",
-                           "free; raise --memory-limit, or look up fewer at once");
+  return NoMemoryFor(bytes, workspace.budget);
 }
 
 }  // namespace
 
-absl::Status RowQuery::Add(const Slices& slices, Payload& data) {
+absl::Status RowQuery::Add(const Slices& slices, Payload& data, MemoryBudget& budget) {
+  if (ids_ > 0 && !memory_) memory_.emplace(budget);
+  if (memory_ && !memory_->TryGrow(data.size())) {
+    return NoMemoryFor(ids_ * sizeof(int64_t) + data.size(), budget);
+  }
   for (const v1::Slice& slice : slices) {
     if (slice.rows().form() != v1::Rows::FORM_IDS ||
         slice.count() > data.size() / sizeof(int64_t)) {

@@ -105,6 +105,7 @@ absl::Status RowMap::Admit(std::span<const int64_t> ids, Intent intent) {
       free_.push_back(slots[i]);
     }
   }
+  full_ = full_ && !AddPage(/*beyond_cache=*/false);  // Others may have given memory back.
   // The next call will want about as many, and its caller has other work to do until then.
   const size_t wanted = full_ ? std::min(ids.size() + ids.size() / 8, uses_.size() / 16) : 0;
   if (status.ok() && wanted > free_.size()) BeginEviction(wanted - free_.size(), kInBackground);

@@ -131,14 +131,18 @@ absl::Status TableSet::Load(const RowBatch& batch) {
 absl::StatusOr<std::vector<RowBatch>> TableSet::LookUp(std::span<const RowBatch> ids,
                                                        v1::Rows::Form form) {
   std::vector<RowBatch> found;
-  while (!ids.empty()) {
-    size_t run = 1;
-    while (run < ids.size() && ids[run].shape().table == ids.front().shape().table) ++run;
-    RETURN_IF_ERROR(OnTable(ids.front(), [&](Table& table) {
-      return table.LookUp(ids.first(run), form, now_, found);
-    }));
-    ids = ids.subspan(run);
-  }
+  RETURN_IF_ERROR(Insisting([&] {
+    found.clear();
+    for (std::span<const RowBatch> rest = ids; !rest.empty();) {
+      size_t run = 1;
+      while (run < rest.size() && rest[run].shape().table == rest.front().shape().table) ++run;
+      RETURN_IF_ERROR(OnTable(rest.front(), [&](Table& table) {
+        return table.LookUp(rest.first(run), form, now_, found);
+      }));
+      rest = rest.subspan(run);
+    }
+    return absl::OkStatus();
+  }));
   return found;
 }
 

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <boost/endian/conversion.hpp>
 #include <string>
 #include <system_error>
 #include <vector>
@@ -44,7 +45,7 @@ namespace {
 class IdKey {
  public:
   explicit IdKey(uint64_t id) {
-    for (size_t i = 0; i < bytes_.size(); ++i) bytes_[i] = static_cast<char>(id >> (56 - 8 * i));
+    boost::endian::store_big_u64(reinterpret_cast<uint8_t*>(bytes_.data()), id);
   }
   rocksdb::Slice slice() const { return {bytes_.data(), bytes_.size()}; }
 

@@ -45,14 +45,14 @@ def ramp(size):
 
 def many_workers(server, short):
     """A round's pushes are several times the memory for tensors."""
-    workers, steps = 256, 3
+    workers, steps = (128, 2) if short else (256, 3)
     crowd.train(server.address, workers, steps, ramp(MIB // 2), TIMEOUT)
     return {"workers": workers, "steps": steps}
 
 
 def stalled_readers(server, short):
     """Each holds on to a step of its own. It must get that step whole, or be told to read again."""
-    readers, values = 64, ramp(4 * MIB)
+    readers, values = 16 if short else 64, ramp(4 * MIB)
     model = server.connect().open("m", {"w": 0 * values}, optimizer=DESCENT)
     counts = {"readers": readers, "served": 0, "told to read again": 0}
     with contextlib.ExitStack() as stack:
@@ -128,9 +128,8 @@ CASES = {
     many_models: 128,
     huge_tensor: 4352,
 }
-#: Hundreds of streams, or a few that stall, exceed the limit, as docs/guarantees.md says. Other
-#: tests are like many_models and huge_tensor.
-SHORT_CASES = (many_tensors,)
+#: Other tests are like many_models and huge_tensor.
+SHORT_CASES = (many_workers, stalled_readers, many_tensors)
 
 
 def run(folder, seed, short):
