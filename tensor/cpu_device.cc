@@ -17,6 +17,9 @@ constexpr size_t kSlabBytes = 8 * kPooledBytes;  // One huge page.
 constexpr uint8_t kAllUsed = 0xff;
 constexpr std::align_val_t kAlignment{64};
 
+// Batches of rows are a little short of a chunk, and on the heap they leave it full of holes.
+bool IsPooled(size_t bytes) { return bytes <= kPooledBytes && bytes >= kPooledBytes / 16 * 15; }
+
 size_t OffsetInSlab(const std::byte* data) {
   return reinterpret_cast<uintptr_t>(data) % kSlabBytes;
 }
@@ -59,7 +62,7 @@ uint64_t CpuDevice::held_bytes() const {
 std::byte* CpuDevice::Acquire(size_t bytes) {
   absl::MutexLock lock(&mu_);
   ++live_buffers_;
-  if (bytes != kPooledBytes) {
+  if (!IsPooled(bytes)) {
     held_bytes_ += bytes;
     if (held_bytes_ > limit_) UnmapEmptySlabs(/*only_idle=*/false);
     return static_cast<std::byte*>(::operator new(bytes, kAlignment));
@@ -75,14 +78,14 @@ std::byte* CpuDevice::Acquire(size_t bytes) {
   slab.idle = false;
   if (slab.used == kAllUsed) vacant_.erase(vacant_.begin());
   std::byte* data = address + index * kPooledBytes;
-  ASAN_UNPOISON_MEMORY_REGION(data, kPooledBytes);
+  ASAN_UNPOISON_MEMORY_REGION(data, bytes);
   return data;
 }
 
 void CpuDevice::Release(std::byte* data, size_t bytes) {
   absl::MutexLock lock(&mu_);
   --live_buffers_;
-  if (bytes != kPooledBytes) {
+  if (!IsPooled(bytes)) {
     held_bytes_ -= bytes;
     ::operator delete(data, kAlignment);
     return;

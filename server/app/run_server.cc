@@ -14,6 +14,7 @@
 #include "base/text.h"
 #include "server/app/admin_gate.h"
 #include "server/app/event_loop.h"
+#include "server/app/heap_trimmer.h"
 #include "server/app/machine_limits.h"
 #include "server/app/memory_plan.h"
 #include "server/app/port_file.h"
@@ -150,6 +151,7 @@ class Server {
   Metrics metrics_;
   AdminPages pages_{metrics_};
   EventLoop loop_;
+  const HeapTrimmer trimmer_{memory_};
   std::unique_ptr<storage::Volume> volume_;
   std::unique_ptr<Role> role_;
 };

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstdint>
+
+#include "server/app/memory_plan.h"
+#include "server/model/ticker.h"
+
+namespace stepwell::server {
+
+// Gives the holes in the heap back to the system whenever the process is near its limit. By itself
+// the allocator returns only the heap's end, and buffers of mixed sizes leave it half empty.
+class HeapTrimmer {
+ public:
+  explicit HeapTrimmer(const MemoryPlan& memory);
+
+ private:
+  Ticker ticker_;
+};
+
+}  // namespace stepwell::server
