@@ -149,6 +149,9 @@ RowTuning TuneForRows(rocksdb::Env& env, uint64_t memory_bytes) {
   family.compaction_options_universal.size_ratio = 20;
   family.compaction_options_universal.min_merge_width = 4;
   family.compaction_options_universal.allow_trivial_move = true;
+  // A part at a time, or the disk would need room for the whole table again.
+  family.compaction_options_universal.incremental = true;
+  family.max_compaction_bytes = 256 * kMiB;
   family.level0_file_num_compaction_trigger = 12;
   family.level0_slowdown_writes_trigger = 40;
   family.level0_stop_writes_trigger = 48;
