@@ -2,7 +2,6 @@
 
 import argparse
 import importlib
-import logging
 import signal
 import sys
 import tempfile
@@ -41,7 +40,6 @@ def main():
         parser.error("the seed must not be negative")
     if not __debug__:
         parser.error("the checks are assertions, so unset PYTHONOPTIMIZE")
-    logging.getLogger("stepwell").setLevel(logging.ERROR)  # Or every reopening would warn.
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that servers are stopped.
     results = [passes(name, options.seed, options.short) for name in options.campaigns or CAMPAIGNS]
     return 0 if all(results) else 1

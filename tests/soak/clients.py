@@ -1,6 +1,7 @@
 """Ways to call a server: a patient client, and plain gRPC for what a client would never do."""
 
 import contextlib
+import logging
 import threading
 
 import grpc
@@ -17,6 +18,8 @@ CHANNEL_OPTIONS = [
 
 
 def connect(address, timeout=PATIENCE, transport="auto"):
+    """For a campaign's own processes, in which it turns off the warning at each reopening."""
+    logging.getLogger("stepwell").setLevel(logging.ERROR)
     return stepwell.connect(address, timeout=timeout, connect_timeout=timeout, transport=transport)
 
 
