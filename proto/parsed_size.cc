@@ -16,8 +16,13 @@ constexpr uint64_t kMessageCost = 128;
 constexpr uint64_t kStringCost = 48;
 constexpr uint64_t kScalarCost = 16;
 
-// Stops at anything malformed, as the parser will. No message of ours contains itself, so the
-// recursion is as shallow as the schema.
+// Whether the parser will keep this value in `field`, and not in a list of unknown ones.
+bool IsOwnValue(const FieldDescriptor& field, uint32_t tag) {
+  return WireFormatLite::GetTagWireType(tag) ==
+         WireFormatLite::WireTypeForFieldType(static_cast<WireFormatLite::FieldType>(field.type()));
+}
+
+// Stops at anything malformed or nested too deeply, as the parser will.
 uint64_t Walk(const Descriptor& type, CodedInputStream& in) {
   uint64_t size = kMessageCost;
   for (uint32_t tag = in.ReadTag(); tag != 0; tag = in.ReadTag()) {
@@ -25,7 +30,7 @@ uint64_t Walk(const Descriptor& type, CodedInputStream& in) {
     if (WireFormatLite::GetTagWireType(tag) != WireFormatLite::WIRETYPE_LENGTH_DELIMITED) {
       const int start = in.CurrentPosition();
       if (!WireFormatLite::SkipField(&in, tag)) break;
-      if (field == nullptr || field->is_repeated()) {
+      if (field == nullptr || field->is_repeated() || !IsOwnValue(*field, tag)) {
         size += kScalarCost * (in.CurrentPosition() - start);
       }
       continue;
@@ -34,7 +39,8 @@ uint64_t Walk(const Descriptor& type, CodedInputStream& in) {
     if (!in.ReadVarintSizeAsInt(&length)) break;
     if (field != nullptr && field->message_type() != nullptr) {
       const CodedInputStream::Limit outer = in.PushLimit(length);
-      size += Walk(*field->message_type(), in);
+      if (in.IncrementRecursionDepth()) size += Walk(*field->message_type(), in);
+      in.DecrementRecursionDepth();
       in.PopLimit(outer);
       continue;
     }

@@ -96,6 +96,25 @@ TEST(Bounded, ASmallMessageThatWouldParseIntoAHugeOneIsRefusedUnparsed) {
   EXPECT_FALSE(frame.has_push());
 }
 
+TEST(FrameCodec, RefusesSchedulesNestedDeeperThanTheStack) {
+  const std::string length = "\xff\xff\xff\x07";
+  // A push, its hyperparameters and their schedule, and then a sequence in each schedule.
+  std::string push = "\x22" + length + "\x22" + length;
+  while (push.size() < 4'000'000) push += "\x3a" + length + "\x0a" + length;
+  push.resize(1 << 22);
+  v1::StepRequest frame;
+  EXPECT_THAT(FrameDecoder().Decode(Cut("\x12\x80\x80\x80\x02" + push, 8192), frame),
+              testing::FailsWith(absl::StatusCode::kInvalidArgument, "StepRequest"));
+}
+
+TEST(FrameCodec, CountsValuesOfTheWrongTypeTowardsTheParsedSize) {
+  std::string numbers;  // In the field of the session. Protobuf would keep each as unknown.
+  for (int i = 0; i < 800'000; ++i) numbers += "\x09ghijklmn";
+  v1::StepRequest frame;
+  EXPECT_THAT(FrameDecoder().Decode(Cut(numbers, 8192), frame),
+              testing::FailsWith(absl::StatusCode::kInvalidArgument, "too many"));
+}
+
 TEST(ReadElements, WidensElementsThatStraddlePieces) {
   std::vector<float> values(10'000);
   for (size_t i = 0; i < values.size(); ++i) values[i] = static_cast<float>(i % 256);
