@@ -24,6 +24,11 @@ std::string LineOf(const std::filesystem::path& path, const toml::source_region&
 absl::StatusOr<toml::table> ParseToml(const std::filesystem::path& path) {
   const absl::StatusOr<std::string> text = ReadTextFile(path);
   RETURN_IF_ERROR(Annotate(text.status(), "cannot read the config file ", Quoted(path)));
+  // toml++ limits the nesting of values, but recurses without limit on the parts of a dotted key.
+  constexpr int kMostDots = 4096;
+  if (std::ranges::count(*text, '.') > kMostDots) {
+    return InvalidArgument(Quoted(path), " has over ", kMostDots, " dots; is it a config file?");
+  }
   try {
     return toml::parse(*text);
   } catch (const toml::parse_error& error) {

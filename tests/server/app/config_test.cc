@@ -129,6 +129,18 @@ TEST_F(ConfigTest, AMistakeInAFileIsReportedWithItsLine) {
   EXPECT_THAT(LoadFile("data-dir = 'a'\ndata_dir = 'b'"), IsRefused("line 2: data_dir repeats"));
 }
 
+TEST_F(ConfigTest, NoNestingInAFileOverflowsTheStack) {
+  const auto key = [](size_t dots) {
+    std::string text = "a";
+    for (size_t i = 0; i < dots; ++i) text += ".a";
+    return text;
+  };
+  EXPECT_THAT(LoadFile(key(4096) + " = 1"), IsRefused("unknown key"));
+  EXPECT_THAT(LoadFile(key(200'000) + " = 1"), IsRefused("over 4096 dots"));
+  EXPECT_THAT(LoadFile("[" + key(200'000) + "]"), IsRefused("over 4096 dots"));
+  EXPECT_THAT(LoadFile("a = " + std::string(200'000, '[')), IsRefused("depth"));
+}
+
 TEST_F(ConfigTest, AFileThatCannotBeReadIsReportedWithTheReason) {
   EXPECT_THAT(Load({"--config", file_.c_str()}), IsRefused("No such file"));
   EXPECT_THAT(Load({"--config", directory_.path().c_str()}), IsRefused("Is a directory"));
