@@ -42,6 +42,9 @@ absl::StatusOr<JournalRow> JournalRow::Decode(std::string_view bytes) {
 
 absl::StatusOr<std::vector<BufferRef>> LoadChunks(const JournalRow& row, const Folder& segments,
                                                   Device& device) {
+  if (row.extent.segment != 0) {
+    RETURN_IF_ERROR(CheckSegmentHolds(segments, row.extent, row.chunk_sizes));
+  }
   std::vector<BufferRef> chunks;
   chunks.reserve(row.chunk_sizes.size());
   for (const uint64_t size : row.chunk_sizes) chunks.push_back(device.Allocate(size));

@@ -2,8 +2,10 @@
 
 #include <xxhash.h>
 
+#include <algorithm>
 #include <memory>
 #include <string>
+#include <utility>
 
 #include "base/errors.h"
 #include "base/status_macros.h"
@@ -99,6 +101,16 @@ absl::StatusOr<Extent> AppendToSegment(const Folder& folder, uint64_t segment, u
     return status;
   }
   return extent;
+}
+
+absl::Status CheckSegmentHolds(const Folder& folder, const Extent& extent,
+                               std::span<const uint64_t> sizes) {
+  const std::string path = folder.File(extent.segment);
+  uint64_t left = 0;
+  RETURN_IF_ERROR(FromRocks(folder.env().GetFileSize(path, &left)));
+  const auto take = [&](uint64_t size) { return std::exchange(left, left - size) >= size; };
+  if (take(extent.offset) && std::ranges::all_of(sizes, take)) return absl::OkStatus();
+  return StateLost(path, " ends early");
 }
 
 absl::Status ReadFromSegment(const Folder& folder, const Extent& extent,

@@ -24,6 +24,11 @@ struct Extent {
 absl::StatusOr<Extent> AppendToSegment(const Folder& folder, uint64_t segment, uint64_t size,
                                        std::span<const BufferRef> chunks);
 
+// StateLost unless the segment is long enough for chunks of these sizes, which can then be
+// allocated safely.
+absl::Status CheckSegmentHolds(const Folder& folder, const Extent& extent,
+                               std::span<const uint64_t> sizes);
+
 // Fills `chunks`, which have the sizes of those that were appended, and checks them.
 absl::Status ReadFromSegment(const Folder& folder, const Extent& extent,
                              std::span<const BufferRef> chunks);
