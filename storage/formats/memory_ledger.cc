@@ -121,7 +121,7 @@ MemoryLedger::Effect MemoryLedger::Free(const std::string& allocator, int64_t id
   if (allocation.deferred_since) {
     const int64_t waited = totals_.micros - *allocation.deferred_since;
     account.level.deferred_bytes -= allocation.bytes;
-    totals.deferred_micros += waited;
+    totals.deferred_micros += std::min(waited, INT64_MAX - totals.deferred_micros);
     totals.longest_deferred_micros = std::max(totals.longest_deferred_micros, waited);
   }
   const Effect effect{.allocator = &name,

@@ -28,7 +28,8 @@ MemoryTimeline::MemoryTimeline(std::ostream& out) : out_(out) {
 
 void MemoryTimeline::Add(const MemoryEvent& event, const MemoryLedger::Effect& effect) {
   ++events_;
-  micros_ = event.time_micros() > 0 ? std::max(micros_, effect.micros) : micros_ + 1;
+  const int64_t next = std::min(micros_, INT64_MAX - 1) + 1;
+  micros_ = event.time_micros() > 0 ? std::max(micros_, effect.micros) : next;
   if (event.has_step()) {
     WriteTraceEvent(out_, "i", event.step().handle(), micros_,
                     absl::StrCat(R"("s":"p","args":{"step_id":)", event.step().step_id(), "}"));

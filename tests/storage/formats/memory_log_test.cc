@@ -9,6 +9,7 @@
 #include "base/errors.h"
 #include "storage/formats/memory_ledger.h"
 #include "storage/formats/memory_reader.h"
+#include "storage/formats/memory_timeline.h"
 #include "storage/formats/tfrecord.h"
 #include "tests/support/status_matchers.h"
 
@@ -139,6 +140,23 @@ TEST(MemoryLedger, CountsADeferredBufferUntilItsSecondEvent) {
   EXPECT_EQ(cpu.live_bytes, 80);
   EXPECT_EQ(cpu.deferred_micros, 3'000'000);
   EXPECT_EQ(cpu.deferred_pending, 0);
+}
+
+TEST(MemoryLedger, TimesStopAtTheLargestAndDoNotWrap) {
+  MemoryLedger ledger;
+  std::ostringstream trace;
+  MemoryTimeline timeline(trace);
+  const auto add = [&](const std::string& line, int64_t micros) {
+    MemoryEvent event = Parsed(line);
+    event.set_time_micros(micros);
+    timeline.Add(event, ledger.Add(event));
+  };
+  for (const int id : {1, 2}) add(Made(1, "a", id, 8), 1);
+  for (const int id : {1, 2}) add(Freed(1, id, true), 1);
+  for (const int id : {1, 2}) add(Freed(1, id), INT64_MAX);
+  for (const int id : {3, 4}) add(Made(1, "a", id, 8), 0);
+  EXPECT_EQ(ledger.Summarize().allocators.at(0).deferred_micros, INT64_MAX);
+  EXPECT_THAT(trace.str(), ::testing::Not(HasSubstr(R"("ts":-)")));
 }
 
 TEST(MemoryLedger, LearnsOfBuffersAndTheirMakersFromOutputs) {
