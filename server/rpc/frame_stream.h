@@ -65,6 +65,7 @@ class FrameStream {
   // A waiter that keeps the client told, with `Response`s that have `waiting` set.
   template <typename Response>
   Waiter MakeWaiter();
+  void ReportWaitsAtOnce() { first_report_ = absl::InfinitePast(); }
 
  private:
   // Whether it is time to tell the client `reason`. Fails if the wait should end.
@@ -82,6 +83,7 @@ class FrameStream {
   std::optional<Traffic::Turn> turn_;  // For the frame in `decoder_`.
   std::string last_reason_;
   absl::Time last_notice_ = absl::InfinitePast();
+  absl::Time first_report_ = absl::InfiniteFuture();  // After the usual pause.
 };
 
 template <typename Request>
@@ -98,13 +100,14 @@ absl::Status FrameStream::StageAll(const Request& first, StagedValues& values) {
 template <typename Response>
 Waiter FrameStream::MakeWaiter() {
   last_notice_ = absl::InfinitePast();
-  return Waiter([this](const std::string& reason) -> absl::Status {
+  const auto report = [this](const std::string& reason) -> absl::Status {
     ASSIGN_OR_RETURN(const bool due, NoticeIsDue(reason));
     if (!due) return absl::OkStatus();
     Response notice;
     notice.mutable_waiting()->set_reason(reason);
     return Write(notice);
-  });
+  };
+  return Waiter(report, first_report_);
 }
 
 }  // namespace stepwell::server

@@ -26,6 +26,7 @@ using grpc::internal::RpcServiceMethod;
 
 // On the wire, a call that streams one way is a two-way stream with one message the other way.
 void Service::AddStream(const Method& method, Handler handler) {
+  handlers_[method.name] = handler;
   const auto serve = [access = method.access, handler = std::move(handler)](
                          Service* self, grpc::ServerContext* call,
                          grpc::ServerReaderWriter<ByteBuffer, ByteBuffer>* raw) {
@@ -40,6 +41,7 @@ void Service::AddStream(const Method& method, Handler handler) {
 }
 
 void Service::AddRawUnary(const Method& method, Handler handler) {
+  handlers_[method.name] = handler;
   const auto serve = [access = method.access, handler = std::move(handler)](
                          Service* self, grpc::ServerContext* call, const ByteBuffer* request,
                          ByteBuffer* response) {
@@ -50,6 +52,16 @@ void Service::AddRawUnary(const Method& method, Handler handler) {
   AddMethod(new RpcServiceMethod(
       Path(method), RpcMethod::NORMAL_RPC,
       new grpc::internal::RpcMethodHandler<Service, ByteBuffer, ByteBuffer>(serve, this)));
+}
+
+absl::Status Service::CallDirectly(const std::string& name, FrameStream::RawRead read,
+                                   FrameStream::RawWrite write) {
+  grpc::ServerContext call;
+  const Handler impatient = [&](FrameStream& stream) {
+    stream.ReportWaitsAtOnce();
+    return handlers_.at(name)(stream);
+  };
+  return Serve(call, Access::kAdmin, impatient, std::move(read), std::move(write));
 }
 
 const char* Service::Path(const Method& method) {

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <deque>
 #include <functional>
+#include <map>
 #include <string>
 #include <utility>
 
@@ -52,6 +53,11 @@ class Service final : public grpc::Service {
   using Remedy = std::function<absl::Status(const absl::Status&, const std::string&)>;
   void SetRemedy(Remedy remedy) { remedy_ = std::move(remedy); }
 
+  // For tests: serves a call of the method `name`, which must exist, on this thread and with no
+  // transport. Its waits are reported as soon as they begin.
+  absl::Status CallDirectly(const std::string& name, FrameStream::RawRead read,
+                            FrameStream::RawWrite write);
+
   // Refuses new calls and ends all waits.
   void Drain() { draining_ = true; }
 
@@ -66,6 +72,7 @@ class Service final : public grpc::Service {
   Tokens* const tokens_;
   Traffic traffic_;
   std::deque<std::string> paths_;  // gRPC keeps pointers into these.
+  std::map<std::string, Handler> handlers_;
   Remedy remedy_;
   std::atomic<bool> draining_ = false;
   std::atomic<size_t> calls_ = 0;
