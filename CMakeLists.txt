@@ -16,7 +16,7 @@ option(STEPWELL_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
 option(STEPWELL_NATIVE_EXAMPLES "Build the examples for this machine's CPU only" ON)
 option(STEPWELL_INSTALL "Make install rules" ${PROJECT_IS_TOP_LEVEL})
 option(STEPWELL_UNITY_BUILD "Compile the files of a folder together" ON)
-option(STEPWELL_FUZZ "Link the fuzzer with libFuzzer, which needs Clang" OFF)
+option(STEPWELL_FUZZ "Link the fuzzers with libFuzzer, which needs Clang" OFF)
 option(STEPWELL_WERROR "Treat compiler warnings as errors" OFF)
 
 include(cmake/Toolchain.cmake)

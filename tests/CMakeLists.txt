@@ -29,10 +29,20 @@ stepwell_program(conformance-driver-cpp
                  DEPS stepwell::client nlohmann_json::nlohmann_json)
 target_compile_options(conformance-driver-cpp PRIVATE -O0)
 
-# Without libFuzzer it is only compiled, so that it cannot fall behind the code.
+add_subdirectory(fuzz/targets)
+stepwell_test(fuzz/seeds stepwell_fuzz_targets)
+
+# Without libFuzzer these are only compiled, so that they cannot fall behind the code. The first is
+# apart from the other targets because CI runs it, and has no time to instrument the whole server.
 add_library(model_file_fuzzer OBJECT fuzz/model_file_fuzzer.cc)
 target_link_libraries(model_file_fuzzer PUBLIC stepwell_model_files)
+add_library(fuzzer OBJECT fuzz/fuzzer.cc)
+target_link_libraries(fuzzer PUBLIC stepwell_fuzz_targets spdlog::spdlog)
+# The mutator is not what is being tested.
+target_compile_options(fuzzer PRIVATE ${STEPWELL_WARNINGS} -O0 -fno-sanitize=all)
 if(STEPWELL_FUZZ)
   add_executable(model-file-fuzzer $<TARGET_OBJECTS:model_file_fuzzer>)
   target_link_libraries(model-file-fuzzer PRIVATE stepwell_model_files -fsanitize=fuzzer)
+  add_executable(stepwell-fuzzer)
+  target_link_libraries(stepwell-fuzzer PRIVATE fuzzer -fsanitize=fuzzer)
 endif()
