@@ -10,7 +10,9 @@ import traceback
 from pathlib import Path
 
 #: Each is a module, whose `run(folder, seed, short)` returns its counts or raises.
-CAMPAIGNS = ("kills", "damage", "scale", "limits", "steady")
+CAMPAIGNS = ("kills", "damage", "scale", "limits", "steady", "fuzz")
+#: Even in its short form it has to build the server again, so --short runs it only by name.
+SLOW_TO_START = ("fuzz",)
 
 
 def passes(name, seed, short):
@@ -41,7 +43,8 @@ def main():
     if not __debug__:
         parser.error("the checks are assertions, so unset PYTHONOPTIMIZE")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that servers are stopped.
-    results = [passes(name, options.seed, options.short) for name in options.campaigns or CAMPAIGNS]
+    usual = [name for name in CAMPAIGNS if not (options.short and name in SLOW_TO_START)]
+    results = [passes(name, options.seed, options.short) for name in options.campaigns or usual]
     return 0 if all(results) else 1
 
 
