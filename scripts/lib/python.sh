@@ -27,6 +27,7 @@ install_venv() {
         --channel conda-forge python=3.12 pytorch-cpu numpy pip; }; then
       install_packages python3 python3-venv
       python3 -m venv --clear .venv
+      say "Installing PyTorch with pip, which takes minutes, and about 6 GB where it brings CUDA"
     fi
   fi
   pip_install .venv 'pip>=25.1' # For --group.
