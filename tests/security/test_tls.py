@@ -110,7 +110,12 @@ def test_an_open_address_needs_tls_and_authentication(flag, authority, tokens_fi
         command += ['PATH=$PATH:/usr/sbin; ip link set lo up && exec "$STEPWELL_SERVER" "$@"', "sh"]
         command += [f"--{flag}=0.0.0.0:7000", f"--data-dir={tmp_path / 'data'}", *flags]
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-            line = next(line for line in server.stderr if "ready:" in line or "--insecure" in line)
+            line = ""
+            for line in server.stderr:
+                if "ready:" in line or "--insecure" in line:
+                    break
+            else:
+                pytest.fail(f"the server neither started nor asked for --insecure: {line}")
             server.terminate()
         assert not any(token in line for token in TOKENS.values())
         return "ready:" in line
