@@ -37,9 +37,11 @@ class Link:
     @contextlib.contextmanager
     def far_end(self) -> Iterator[None]:
         """Sockets and processes that this thread makes meanwhile are at the far end."""
+        if self.namespace is None:  # Even to enter its own namespace, a thread needs privileges.
+            yield
+            return
         with _coming_back():
-            if self.namespace is not None:
-                _check(_libc.setns(self.namespace, _CLONE_NEWNET))
+            _check(_libc.setns(self.namespace, _CLONE_NEWNET))
             yield
 
 
