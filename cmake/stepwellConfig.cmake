@@ -10,5 +10,6 @@ if(NOT Protobuf_FOUND)
 endif()
 find_dependency(gRPC CONFIG)
 find_dependency(hwy CONFIG)
+find_dependency(OpenSSL)
 
 include(${CMAKE_CURRENT_LIST_DIR}/stepwellTargets.cmake)

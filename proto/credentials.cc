@@ -1,5 +1,6 @@
 #include "proto/credentials.h"
 
+#include <openssl/crypto.h>
 #include <openssl/err.h>
 #include <openssl/pem.h>
 #include <openssl/x509.h>
@@ -42,6 +43,8 @@ absl::StatusOr<Owned<T>> ReadPem(const std::filesystem::path& path, const char* 
 }  // namespace
 
 absl::Status Credentials::Check() const {
+  // gRPC's threads outlive main, and one in a handshake crashes if OpenSSL is torn down at exit.
+  OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
   if (!ca.empty() && ca != kSystemRoots) {
     RETURN_IF_ERROR(ReadPem(ca, "a CA's certificate", PEM_read_bio_X509, X509_free).status());
   }
