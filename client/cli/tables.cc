@@ -176,7 +176,9 @@ std::string ModelTable(const ModelStatus& model, const std::vector<ShardStatus>&
     if (const auto& scale = model.last_step->lr_scale) {
       facts.push_back({"lr scale", absl::StrFormat("%g", *scale)});
     }
-    facts.push_back({"gradient norm", absl::StrFormat("%g", model.last_step->grad_norm)});
+    if (!model.last_step->contributors.empty()) {  // A copy does not know its last step's.
+      facts.push_back({"gradient norm", absl::StrFormat("%g", model.last_step->grad_norm)});
+    }
     for (const auto& [name, value] : model.last_step->scalars) {
       facts.push_back({name, absl::StrFormat("%g", value)});
     }
