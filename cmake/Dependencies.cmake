@@ -2,6 +2,10 @@
 
 find_package(Threads REQUIRED)
 find_package(absl CONFIG REQUIRED)
+# Recent releases deprecate MutexLock(&mu) and Lock() for spellings that Debian's does not have.
+if(absl_VERSION VERSION_GREATER_EQUAL 20250814)
+  list(APPEND STEPWELL_WARNINGS -Wno-deprecated-declarations)
+endif()
 
 # Debian's protobuf has no config file; recent releases work only through theirs.
 find_package(Protobuf CONFIG QUIET)

@@ -107,7 +107,7 @@ grpc::ByteBuffer FrameEncoder::Finish(const google::protobuf::MessageLite& heade
   slices_.front() = NewSlice(header.ByteSizeLong() + 1 + CodedOutputStream::VarintSize64(size_));
   uint8_t* out = header.SerializeWithCachedSizesToArray(MutableBegin(slices_.front()));
   *out = kDataTag;
-  CodedOutputStream::WriteVarint64ToArray(size_, out + 1);
+  static_cast<void>(CodedOutputStream::WriteVarint64ToArray(size_, out + 1));
 
   grpc::ByteBuffer frame(slices_.data(), slices_.size());
   slices_.resize(1);

@@ -38,7 +38,8 @@ void AppendLine(const MemoryEvent& event, std::string& out) {
   pb::TextFormat::Printer printer;
   printer.SetSingleLineMode(true);
   std::string body;
-  printer.PrintToString(MemoryEvent::GetReflection()->GetMessage(event, field), &body);
+  const pb::Message& message = MemoryEvent::GetReflection()->GetMessage(event, field);
+  static_cast<void>(printer.PrintToString(message, &body));  // A string takes any length.
   absl::StrAppend(&out, kEventMark, " ", field->message_type()->name(), " { ", body, "}\n");
 }
 
