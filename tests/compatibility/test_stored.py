@@ -1,6 +1,7 @@
 """What an earlier build stored opens whole, and trains on to the same bits."""
 
 import json
+import os
 import subprocess
 
 import pytest
@@ -9,9 +10,12 @@ import stepwell
 from tests.cluster import Cluster
 from tests.compatibility import sample
 
+# scripts/check-builds names one that a build with other libraries has just written.
+ARCHIVES = [os.environ.get("STORED_SAMPLE", "format-1.tar.gz")]
+
 
 @pytest.mark.parametrize("shards", sample.SHARDS)
-@pytest.mark.parametrize("archive", ["format-1.tar.gz"])
+@pytest.mark.parametrize("archive", ARCHIVES)
 def test_a_stored_job_carries_on(tmp_path, request, archive, shards):
     subprocess.run(["tar", "-xf", sample.FOLDER / archive, "-C", tmp_path], check=True)
     digests = json.loads((tmp_path / "digests.json").read_text())

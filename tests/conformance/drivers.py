@@ -15,6 +15,7 @@ To add a client, write such a program, and list it in `DRIVERS`.
 import base64
 import dataclasses
 import json
+import os
 import subprocess
 from pathlib import Path
 
@@ -23,7 +24,7 @@ import numpy as np
 import stepwell
 from tests.burn import cargo
 
-BIN = Path(__file__).resolve().parents[2] / "build" / "bin"
+BIN = Path(os.environ["STEPWELL_SERVER"]).parent
 _TYPES = {"f32": np.float32, "i64": np.int64}
 
 
