@@ -2,6 +2,7 @@ find_package(GTest CONFIG REQUIRED)
 include(GoogleTest)
 
 add_subdirectory(support)
+add_subdirectory(builds)
 
 stepwell_test(base stepwell_base)
 stepwell_test(tensor stepwell_tensor hwy::hwy)
