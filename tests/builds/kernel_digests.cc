@@ -151,8 +151,7 @@ void DigestSchedules(Digests& digests) {
        {"constant { factor: 0.3 } warmup: 70", "linear { steps: 900 end_factor: 0.1 }",
         "cosine { steps: 900 end_factor: 0.1 } warmup: 7", "exponential { gamma: 0.997 }",
         "step { step_size: 30 gamma: 0.7 }", "noam { model_size: 500 warmup_steps: 300 }",
-        "sequential { schedules { constant {} } schedules { cosine { steps: 700 } } milestones: 9 "
-        "}"}) {
+        "sequential { schedules: [{ constant {} }, { cosine { steps: 700 } }] milestones: 9 }"}) {
     const auto schedule = Parsed<v1::Schedule>(text);
     STEPWELL_CHECK(ValidateSchedule(schedule).ok());
     for (uint64_t step = 0; step < 1000; ++step) {

@@ -122,8 +122,9 @@ absl::Status LookUpWhole(Model& model) {
   slice.mutable_rows()->set_form(v1::Rows::FORM_IDS);
   Payload data;
   data.Append(std::as_bytes(std::span(ids)));
+  MemoryBudget budget(uint64_t{1} << 20);
   RowQuery query;
-  RETURN_IF_ERROR(query.Add(slices, data));
+  RETURN_IF_ERROR(query.Add(slices, data, budget));
   return CheckWhole(model.LookUp(v1::LookupRequest(), query));
 }
 
