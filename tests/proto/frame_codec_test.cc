@@ -100,7 +100,8 @@ TEST(FrameCodec, RefusesSchedulesNestedDeeperThanTheStack) {
   const std::string length = "\xff\xff\xff\x07";
   // A push, its hyperparameters and their schedule, and then a sequence in each schedule.
   std::string push = "\x22" + length + "\x22" + length;
-  while (push.size() < 4'000'000) push += "\x3a" + length + "\x0a" + length;
+  const std::string level = "\x3a" + length + "\x0a" + length;
+  while (push.size() < 4'000'000) push += level;
   push.resize(1 << 22);
   v1::StepRequest frame;
   EXPECT_THAT(FrameDecoder().Decode(Cut("\x12\x80\x80\x80\x02" + push, 8192), frame),
