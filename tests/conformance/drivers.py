@@ -24,7 +24,8 @@ import numpy as np
 import stepwell
 from tests.burn import cargo
 
-BIN = Path(os.environ["STEPWELL_SERVER"]).parent
+_USUAL_SERVER = Path(__file__).resolve().parents[2] / "build" / "bin" / "stepwell-server"
+BIN = Path(os.environ.get("STEPWELL_SERVER", _USUAL_SERVER)).parent
 _TYPES = {"f32": np.float32, "i64": np.int64}
 
 
