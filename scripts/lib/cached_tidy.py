@@ -19,7 +19,12 @@ ROOT = Path.cwd()
 BUILD = ROOT / "build"
 CACHE = ROOT / ".cache" / "clang-tidy"
 # The commands were written for the build's compiler, which need not be Clang.
-EXTRA_FLAGS = ["-Wthread-safety", "-Wno-unknown-warning-option"]
+IGNORE_GCC_FLAGS = [
+    "-Wno-unknown-warning-option",
+    "-Wno-ignored-optimization-argument",
+    "-Wno-unused-command-line-argument",
+]
+EXTRA_FLAGS = ["-Wthread-safety", *IGNORE_GCC_FLAGS]
 
 
 @dataclass(frozen=True)

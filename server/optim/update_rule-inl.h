@@ -87,17 +87,20 @@ HWY_INLINE bool ApplyRule(std::span<float> param, std::span<const float> grad, R
 class Objective {
  public:
   Objective(bool maximize, double weight_decay)
-      : maximize_(maximize), weight_decay_(static_cast<float>(weight_decay)) {}
+      : maximize_(maximize),
+        weight_decay_(static_cast<float>(weight_decay)),
+        decays_(weight_decay_ != 0) {}
 
   template <class V>
   HWY_INLINE V Gradient(V p, V g) const {
     if (maximize_) g = hn::Neg(g);
-    return weight_decay_ == 0 ? g : g + weight_decay_ * p;
+    return decays_ ? g + weight_decay_ * p : g;
   }
 
  private:
   bool maximize_;
   float weight_decay_;
+  bool decays_;
 };
 
 // Exponential moving averages that keep `decay` of the old value.
