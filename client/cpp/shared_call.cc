@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/copy.h"
 #include "base/status_macros.h"
 #include "proto/shared_ring.h"
 
@@ -17,7 +18,7 @@ class SharedCall final : public Call {
       : call_(std::move(call)), ring_(std::move(ring)) {}
 
   void Borrow(std::span<const std::byte> bytes) override {
-    std::copy_n(bytes.data(), bytes.size(), Extend(bytes.size()).data());
+    CopyBlock(bytes, Extend(bytes.size()).data());
   }
 
   std::span<std::byte> Extend(size_t size) override {

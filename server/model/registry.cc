@@ -12,6 +12,7 @@
 #include "base/text.h"
 #include "server/model/membership.h"
 #include "server/shard/limits.h"
+#include "server/tables/short_of_memory.h"
 
 namespace stepwell::server {
 

@@ -88,17 +88,18 @@ absl::Status ServeLookups(Registry& registry, FrameStream& stream) {
   v1::LookupRequest request = frame;
   request.clear_slices();
   const auto serve = [&]() -> absl::Status {
-    RowQuery query;
+    MemoryBudget& budget = registry.context().workspace.budget;
+    RowQuery query(budget);
     for (bool more = true; more;) {
-      RETURN_IF_ERROR(
-          query.Add(frame.slices(), stream.payload(), registry.context().workspace.budget));
+      RETURN_IF_ERROR(query.Add(frame.slices(), stream.payload()));
       if (frame.last()) {
         request.set_records(frame.records());
         *request.mutable_encoding() = frame.encoding();
         ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, request.has_session()
                                                                  ? registry.Find(request.session())
                                                                  : registry.Find(request.model()));
-        ASSIGN_OR_RETURN(Reading reading, model->LookUp(request, std::exchange(query, {})));
+        ASSIGN_OR_RETURN(Reading reading,
+                         model->LookUp(request, std::exchange(query, RowQuery(budget))));
         RETURN_IF_ERROR(stream.Send(std::move(reading), request.encoding()));
       }
       ASSIGN_OR_RETURN(more, stream.Read(frame));

@@ -14,6 +14,7 @@
 #include "server/optim/gradient_kernels.h"
 #include "server/shard/limits.h"
 #include "server/tables/row_hash.h"
+#include "server/tables/short_of_memory.h"
 
 namespace stepwell::server {
 namespace {
@@ -93,7 +94,8 @@ absl::StatusOr<FoldedRows> FoldRows(const TensorList& tensors,
       const uint64_t covered = kUncountedRowBytes + folded.memory.bytes();
       if (bytes > covered && !folded.memory.TryGrow(bytes - covered)) {
         return ResourceExhausted("the rows of this round take more than ", FormatBytes(covered),
-                                 ", and no more is free; raise --memory-limit, or push fewer rows");
+                                 ", and no more is free; ", kRaiseMemoryLimit,
+                                 ", or push fewer rows");
       }
     }
   }

@@ -7,7 +7,6 @@
 #include <string>
 
 #include "absl/status/status.h"
-#include "absl/strings/match.h"
 #include "base/errors.h"
 #include "base/text.h"
 
@@ -40,13 +39,6 @@ inline constexpr uint64_t kDiskMargin = uint64_t{32} << 20;
 
 // A round's rows may take this much with no share of the budget, as may all lookups' together.
 inline constexpr uint64_t kUncountedRowBytes = uint64_t{5} << 20;
-
-// Whether a call was refused for want of memory. It goes by the remedy that the message names,
-// since nothing else comes through from a follower.
-inline bool IsShortOfMemory(const absl::Status& status) {
-  return (absl::IsResourceExhausted(status) || absl::IsUnavailable(status)) &&
-         absl::StrContains(status.message(), "raise --memory-limit");
-}
 
 // A name is printable UTF-8, and not empty. `what` is for the message: "model".
 inline absl::Status CheckName(const char* what, const std::string& name,

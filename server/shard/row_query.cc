@@ -12,6 +12,7 @@
 #include "server/shard/fold_rows.h"
 #include "server/shard/limits.h"
 #include "server/tables/row_hash.h"
+#include "server/tables/short_of_memory.h"
 
 namespace stepwell::server {
 namespace {
@@ -58,7 +59,7 @@ absl::Status NoMemoryFor(uint64_t bytes, const MemoryBudget& budget) {
     return Unavailable("the server has no memory for this lookup just now");
   }
   return ResourceExhausted("this lookup takes ", FormatBytes(bytes), ", which is not free; ",
-                           "raise --memory-limit, or look up fewer rows at once");
+                           kRaiseMemoryLimit, ", or look up fewer rows at once");
 }
 
 absl::StatusOr<MemoryBudget::Reservation> ReserveAnswer(uint64_t bytes, Workspace& workspace) {
@@ -71,10 +72,9 @@ absl::StatusOr<MemoryBudget::Reservation> ReserveAnswer(uint64_t bytes, Workspac
 
 }  // namespace
 
-absl::Status RowQuery::Add(const Slices& slices, Payload& data, MemoryBudget& budget) {
-  if (ids_ > 0 && !memory_) memory_.emplace(budget);
-  if (memory_ && !memory_->TryGrow(data.size())) {
-    return NoMemoryFor(ids_ * sizeof(int64_t) + data.size(), budget);
+absl::Status RowQuery::Add(const Slices& slices, Payload& data) {
+  if (ids_ > 0 && !memory_.TryGrow(data.size())) {
+    return NoMemoryFor(ids_ * sizeof(int64_t) + data.size(), *budget_);
   }
   for (const v1::Slice& slice : slices) {
     if (slice.rows().form() != v1::Rows::FORM_IDS ||

@@ -2,7 +2,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <optional>
 #include <span>
 #include <string>
 #include <utility>
@@ -27,8 +26,11 @@ class RowQuery {
   using Ask = absl::FunctionRef<absl::StatusOr<std::vector<std::vector<RowBatch>>>(
       const std::vector<std::vector<RowBatch>>& ids_by_shard)>;
 
-  // Takes in one frame. The ids of any after the first are counted in `budget`.
-  absl::Status Add(const Slices& slices, Payload& data, MemoryBudget& budget);
+  // The ids of every frame after the first are counted in `budget`, which must outlive the query.
+  explicit RowQuery(MemoryBudget& budget) : budget_(&budget), memory_(budget) {}
+
+  // Takes in one frame.
+  absl::Status Add(const Slices& slices, Payload& data);
 
   // The rows in `form`, in the order of the ids, ready to be sent. `ask` may be called several
   // times.
@@ -38,7 +40,8 @@ class RowQuery {
  private:
   std::vector<std::pair<std::string, std::vector<int64_t>>> runs_;  // Of ids, by table.
   size_t ids_ = 0;
-  std::optional<MemoryBudget::Reservation> memory_;  // From the second frame on.
+  const MemoryBudget* budget_;
+  MemoryBudget::Reservation memory_;
 };
 
 // One shard's answer from a record, which it reads to the end.

@@ -13,6 +13,7 @@
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "server/shard/limits.h"
+#include "server/tables/short_of_memory.h"
 
 namespace stepwell::server {
 namespace {
@@ -20,7 +21,7 @@ namespace {
 absl::Status ScratchError(int error) {
   if (error == ENOSPC || error == EDQUOT || error == EFBIG) {
     return ResourceExhausted("the values fit neither in the server's memory nor on its disk; ",
-                             "raise --memory-limit or free some disk space");
+                             kRaiseMemoryLimit, " or free some disk space");
   }
   return Unavailable("the server cannot use a scratch file: ",
                      std::generic_category().message(error));

@@ -10,6 +10,7 @@
 #include "base/text.h"
 #include "proto/tensors.h"
 #include "server/shard/shard.h"
+#include "server/tables/short_of_memory.h"
 
 namespace stepwell::server {
 namespace {
@@ -74,7 +75,7 @@ absl::Status NoMemoryForModel(uint64_t needed, uint64_t available, uint64_t limi
   return ResourceExhausted("the model needs ", FormatBytes(needed),
                            " for its parameters, optimizer state and one gradient, but only ",
                            FormatBytes(available), " of the server's ", FormatBytes(limit),
-                           " for tensors is free; raise --memory-limit, or delete a model");
+                           " for tensors is free; ", kRaiseMemoryLimit, ", or delete a model");
 }
 
 absl::StatusOr<TensorListRef> Shard::Extended(const TensorList& upload) const {

@@ -8,6 +8,7 @@
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
+#include "server/tables/short_of_memory.h"
 
 namespace stepwell::server {
 namespace {
@@ -145,7 +146,7 @@ absl::Status RowMap::MakeRoom(size_t slots) {
   while (free_.size() < slots) {
     if (AddPage(/*beyond_cache=*/true)) continue;
     return ResourceExhausted("it has ", FormatBytes(memory_.bytes()),
-                             " of memory, and there is no ", "more; raise --memory-limit, or ",
+                             " of memory, and there is no more; ", kRaiseMemoryLimit, ", or ",
                              options_.on_disk ? "use fewer rows at once" : "put the table on disk");
   }
   return absl::OkStatus();

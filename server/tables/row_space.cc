@@ -5,6 +5,7 @@
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
+#include "server/tables/short_of_memory.h"
 
 namespace stepwell::server {
 
@@ -16,7 +17,8 @@ absl::StatusOr<RowSpace::Store> RowSpace::NewStore() {
     store.memory = std::make_shared<MemoryBudget::Reservation>(budget);
     if (!store.memory->TryGrow(bytes)) {
       return ResourceExhausted("tables on disk need ", FormatBytes(bytes), " of memory between ",
-                               "them, which is not free; raise --memory-limit, or delete a model");
+                               "them, which is not free; ", kRaiseMemoryLimit,
+                               ", or delete a model");
     }
     store_memory_ = store.memory;
   }

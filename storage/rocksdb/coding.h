@@ -22,10 +22,24 @@ inline std::span<const std::byte> AsBytes(std::string_view text) {
   return std::as_bytes(std::span(text));
 }
 
+// The bytes of one number, with no allocation.
+class NumberBytes {
+ public:
+  explicit NumberBytes(uint64_t number) { boost::endian::store_big_u64(bytes_.data(), number); }
+
+  rocksdb::Slice slice() const { return AsSlice(std::as_bytes(std::span(bytes_))); }
+
+ private:
+  std::array<unsigned char, sizeof(uint64_t)> bytes_{};
+};
+
+// `bytes` must point to eight of them.
+inline uint64_t NumberAt(const char* bytes) {
+  return boost::endian::load_big_u64(reinterpret_cast<const unsigned char*>(bytes));
+}
+
 inline void AppendNumber(std::string& out, uint64_t number) {
-  std::array<unsigned char, sizeof(number)> bytes{};
-  boost::endian::store_big_u64(bytes.data(), number);
-  out.append(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+  out += NumberBytes(number).slice().ToStringView();
 }
 
 // `prefix`, then `numbers`.
@@ -55,8 +69,7 @@ class Decoder {
 
   uint64_t Number() {
     const std::string_view bytes = Bytes(sizeof(uint64_t));
-    if (bytes.empty()) return 0;
-    return boost::endian::load_big_u64(reinterpret_cast<const unsigned char*>(bytes.data()));
+    return bytes.empty() ? 0 : NumberAt(bytes.data());
   }
 
   std::string_view rest() const { return rest_; }

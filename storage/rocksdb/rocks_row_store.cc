@@ -6,9 +6,7 @@
 #include <rocksdb/write_batch.h>
 
 #include <algorithm>
-#include <array>
 #include <atomic>
-#include <boost/endian/conversion.hpp>
 #include <string>
 #include <system_error>
 #include <vector>
@@ -41,18 +39,6 @@ class RocksRowStores::Host {
 
 namespace {
 
-// An id as Encode has it, with no allocation.
-class IdKey {
- public:
-  explicit IdKey(uint64_t id) {
-    boost::endian::store_big_u64(reinterpret_cast<uint8_t*>(bytes_.data()), id);
-  }
-  rocksdb::Slice slice() const { return {bytes_.data(), bytes_.size()}; }
-
- private:
-  std::array<char, sizeof(uint64_t)> bytes_;
-};
-
 // A column family, which is dropped with the last store or view that uses it.
 struct Family {
   Family(std::shared_ptr<RocksRowStores::Host> host, rocksdb::ColumnFamilyHandle* handle)
@@ -77,7 +63,7 @@ class FrozenRows final : public RowStore::View {
     options.snapshot = snapshot_.snapshot();
     const std::unique_ptr<rocksdb::Iterator> row(
         family_->host->db->NewIterator(options, family_->handle.get()));
-    for (row->Seek(IdKey(position).slice()); row->Valid() && most > 0; row->Next(), --most) {
+    for (row->Seek(NumberBytes(position).slice()); row->Valid() && most > 0; row->Next(), --most) {
       visit(AsBytes(row->value().ToStringView()));
     }
     RETURN_IF_ERROR(FromRocks(row->status()));
@@ -100,9 +86,9 @@ class RocksRowStore final : public RowStore {
     constexpr size_t kAtOnce = 256;  // Each pins a block until its batch is done.
     for (size_t first = 0; first < ids.size(); first += kAtOnce) {
       const std::span batch = ids.subspan(first, std::min(kAtOnce, ids.size() - first));
-      const std::vector<IdKey> keys(batch.begin(), batch.end());
+      const std::vector<NumberBytes> keys(batch.begin(), batch.end());
       std::vector<rocksdb::Slice> slices(keys.size());
-      std::ranges::transform(keys, slices.begin(), &IdKey::slice);
+      std::ranges::transform(keys, slices.begin(), &NumberBytes::slice);
       std::vector<rocksdb::PinnableSlice> values(keys.size());
       std::vector<rocksdb::Status> statuses(keys.size());
       // A block of rows is seldom wanted twice, but only a read that would cache those brings back
@@ -126,7 +112,7 @@ class RocksRowStore final : public RowStore {
     rocksdb::ColumnFamilyHandle* const handle = family_->handle.get();
     rocksdb::WriteBatch batch(rows.size() * (rows.front().bytes.size() + 24));
     for (const auto& [id, bytes] : rows) {
-      const IdKey key(id);
+      const NumberBytes key(id);
       RETURN_IF_ERROR(FromRocks(bytes.empty() ? batch.Delete(handle, key.slice())
                                               : batch.Put(handle, key.slice(), AsSlice(bytes))));
     }

@@ -9,10 +9,11 @@
 
 #include <algorithm>
 #include <array>
-#include <boost/endian/conversion.hpp>
 #include <cstdarg>
 #include <cstdio>
 #include <memory>
+
+#include "storage/rocksdb/coding.h"
 
 namespace stepwell::storage {
 namespace {
@@ -45,8 +46,8 @@ class IdOrder final : public rocksdb::Comparator {
 
   int Compare(const rocksdb::Slice& a, const rocksdb::Slice& b) const override {
     if (a.size() != sizeof(uint64_t) || b.size() != sizeof(uint64_t)) return a.compare(b);
-    const uint64_t x = boost::endian::load_big_u64(reinterpret_cast<const uint8_t*>(a.data()));
-    const uint64_t y = boost::endian::load_big_u64(reinterpret_cast<const uint8_t*>(b.data()));
+    const uint64_t x = NumberAt(a.data());
+    const uint64_t y = NumberAt(b.data());
     return x < y ? -1 : static_cast<int>(x > y);
   }
 

@@ -7,7 +7,7 @@
 
 #include "base/errors.h"
 #include "base/status_macros.h"
-#include "storage/memory_volume.h"
+#include "tests/fakes/memory_volume.h"
 #include "tests/simulation/fate.h"
 
 namespace stepwell::simulation {

@@ -6,9 +6,9 @@
 #include <limits>
 #include <thread>
 
-#include "storage/memory_volume.h"
 #include "storage/rocksdb/rocks_volume.h"
 #include "tensor/cpu_device.h"
+#include "tests/fakes/memory_volume.h"
 #include "tests/storage/samples.h"
 #include "tests/support/status_matchers.h"
 #include "tests/support/temp_dir.h"

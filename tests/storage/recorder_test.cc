@@ -9,9 +9,9 @@
 
 #include "absl/strings/str_replace.h"
 #include "storage/formats/models/file_recorder.h"
-#include "storage/memory_recorder.h"
 #include "storage/rocksdb/rocks_volume.h"
 #include "tensor/cpu_device.h"
+#include "tests/fakes/memory_recorder.h"
 #include "tests/storage/samples.h"
 #include "tests/support/status_matchers.h"
 #include "tests/support/temp_dir.h"

@@ -14,10 +14,10 @@
 #include "storage/formats/memory_reader.h"
 #include "storage/formats/memory_timeline.h"
 #include "storage/formats/tfrecord.h"
-#include "storage/memory_recorder.h"
 #include "storage/rocksdb/coding.h"
 #include "storage/rocksdb/journal_row.h"
 #include "tensor/cpu_device.h"
+#include "tests/fakes/memory_recorder.h"
 #include "tests/fuzz/targets/requests.h"
 
 namespace stepwell::fuzz {

@@ -13,7 +13,7 @@
 #include "proto/tensors.h"
 #include "server/rpc/calls.h"
 #include "server/shard/limits.h"
-#include "storage/memory_volume.h"
+#include "tests/fakes/memory_volume.h"
 
 namespace stepwell::fuzz {
 namespace {

@@ -8,6 +8,7 @@
 #include "base/errors.h"
 #include "server/app/machine_limits.h"
 #include "server/app/memory_plan.h"
+#include "server/rpc/traffic.h"
 #include "tests/support/status_matchers.h"
 #include "tests/support/temp_dir.h"
 
@@ -90,6 +91,13 @@ TEST(MemoryPlanTest, TensorsGetAllButAFixedAllowance) {
   ASSERT_OK_AND_ASSIGN(const MemoryPlan plan, PlanMemory(8192 * kMiB));
   EXPECT_EQ(plan.tensors, 8064 * kMiB);
   EXPECT_EQ(plan.rocksdb(), 32 * kMiB);
+}
+
+TEST(MemoryPlanTest, StreamsTakeTurnsOnlyUnderTheDocumentedGibibyte) {
+  MemoryBudget ample(PlanMemory(1024 * kMiB)->tensors);
+  MemoryBudget less(PlanMemory(1023 * kMiB)->tensors);
+  EXPECT_FALSE(Traffic(ample).tight());
+  EXPECT_TRUE(Traffic(less).tight());
 }
 
 TEST(MemoryPlanTest, TheSmallestLimitIsSharedEvenly) {

@@ -14,8 +14,8 @@
 #include "absl/time/clock.h"
 #include "base/errors.h"
 #include "server/model/registry.h"
-#include "storage/memory_volume.h"
 #include "storage/rocksdb/rocks_volume.h"
+#include "tests/fakes/memory_volume.h"
 #include "tests/support/status_matchers.h"
 #include "tests/support/temp_dir.h"
 
@@ -123,8 +123,8 @@ absl::Status LookUpWhole(Model& model) {
   Payload data;
   data.Append(std::as_bytes(std::span(ids)));
   MemoryBudget budget(uint64_t{1} << 20);
-  RowQuery query;
-  RETURN_IF_ERROR(query.Add(slices, data, budget));
+  RowQuery query(budget);
+  RETURN_IF_ERROR(query.Add(slices, data));
   return CheckWhole(model.LookUp(v1::LookupRequest(), query));
 }
 

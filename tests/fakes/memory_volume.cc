@@ -1,19 +1,21 @@
-#include "storage/memory_volume.h"
+#include "tests/fakes/memory_volume.h"
 
 #include <limits>
+#include <utility>
 
 #include "absl/synchronization/mutex.h"
 #include "storage/label.h"
-#include "storage/memory_journal.h"
-#include "storage/memory_recorder.h"
-#include "storage/memory_row_store.h"
+#include "tests/fakes/memory_journal.h"
+#include "tests/fakes/memory_row_store.h"
 
 namespace stepwell::storage {
 namespace {
 
 class MemoryVolume final : public Volume {
  public:
-  Recorder& recorder() override { return recorder_; }
+  explicit MemoryVolume(std::unique_ptr<Recorder> recorder) : recorder_(std::move(recorder)) {}
+
+  Recorder& recorder() override { return *recorder_; }
   Journal& journal() override { return journal_; }
 
   absl::StatusOr<std::unique_ptr<RowStore>> NewRowStore(uint64_t /*memory_bytes*/) override {
@@ -35,7 +37,7 @@ class MemoryVolume final : public Volume {
   absl::Status health() const override { return absl::OkStatus(); }
 
  private:
-  MemoryRecorder recorder_;
+  const std::unique_ptr<Recorder> recorder_;
   MemoryJournal journal_;
   mutable absl::Mutex mu_;
   stored::VolumeLabel label_ ABSL_GUARDED_BY(mu_) = NewLabel();
@@ -43,6 +45,8 @@ class MemoryVolume final : public Volume {
 
 }  // namespace
 
-std::unique_ptr<Volume> NewMemoryVolume() { return std::make_unique<MemoryVolume>(); }
+std::unique_ptr<Volume> NewMemoryVolume(std::unique_ptr<Recorder> recorder) {
+  return std::make_unique<MemoryVolume>(std::move(recorder));
+}
 
 }  // namespace stepwell::storage

@@ -1,4 +1,4 @@
-#include "storage/memory_recorder.h"
+#include "tests/fakes/memory_recorder.h"
 
 #include <utility>
 

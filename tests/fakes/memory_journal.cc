@@ -1,4 +1,4 @@
-#include "storage/memory_journal.h"
+#include "tests/fakes/memory_journal.h"
 
 #include <algorithm>
 #include <utility>

@@ -1,4 +1,4 @@
-#include "storage/memory_row_store.h"
+#include "tests/fakes/memory_row_store.h"
 
 #include <map>
 #include <utility>
