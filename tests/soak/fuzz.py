@@ -6,16 +6,18 @@ An input that fails is kept in `build/fuzz-long/failures`, and the error says ho
 import contextlib
 import os
 import re
+import signal
 import subprocess
+import time
 from pathlib import Path
 
 import stepwell
 from tests.fuzz.exports import export
+from tests.soak import usage
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / "build" / "fuzz-long"
 FAILURES = BUILD / "failures"
-HANDLERS = "requests"
 #: The parsers behind `model-file-fuzzer`, which the first bytes of a file choose between.
 MODEL_FILES = {
     "safetensors": ["safetensors"],
@@ -25,7 +27,7 @@ MODEL_FILES = {
 }
 LIMITS = ["-timeout=60", "-malloc_limit_mb=256", "-rss_limit_mb=2048", "-max_len=16384"]
 #: With a server's many edges, the entropic schedule's bookkeeping takes four fifths of the time.
-TUNING = ["-entropic=0", "-close_fd_mask=3", "-print_funcs=0"]
+TUNING = ["-entropic=0", "-close_fd_mask=3", "-print_funcs=0", "-print_final_stats=1"]
 #: Running a failed input again gives the stacks of its allocations.
 ASAN_OPTIONS = "quarantine_size_mb=32:malloc_context_size=0"
 PREPARE = """
@@ -39,16 +41,16 @@ build_preset fuzz-long stepwell-fuzzer model-file-fuzzer
 class Fuzzer:
     """One target's process, which runs from construction. Its corpus is `folder / target`."""
 
-    def __init__(self, folder, target, seed, seconds):
+    def __init__(self, folder, target, seed):
         self.target = target
         self._log = folder / f"{target}.log"
+        self._seconds = 0
         corpus = folder / target
         corpus.mkdir(exist_ok=True)
         program = "model-file-fuzzer" if target in MODEL_FILES else "stepwell-fuzzer"
         self._program = BUILD / "bin" / program
         # To libFuzzer, a seed of 0 asks for a random one.
-        options = [f"-seed={seed + 1}", f"-max_total_time={seconds}", *TUNING]
-        options += [f"-artifact_prefix={FAILURES}/{target}-"]
+        options = [f"-seed={seed + 1}", f"-artifact_prefix={FAILURES}/{target}-", *TUNING]
         variables = {"STEPWELL_FUZZ_TARGET": target, "STEPWELL_FUZZ_SEEDS": str(corpus)}
         variables |= {"TMPDIR": str(folder), "ASAN_OPTIONS": ASAN_OPTIONS}
         with self._log.open("w") as log:
@@ -56,33 +58,45 @@ class Fuzzer:
                 [self._program, *LIMITS, *options, corpus], env=os.environ | variables, stderr=log
             )
 
-    def finish(self):
-        """Waits for it, and returns whether it passed, with its counts or else its fault."""
-        _, status, usage = os.wait4(self.process.pid, 0)
+    def is_done(self, seconds):
+        """Asks it to stop once it has had that much CPU time, which a busy machine cannot cut."""
+        if self.process.poll() is not None:
+            return True
+        self._seconds = usage.cpu_seconds(self.process)
+        if self._seconds >= seconds:
+            self.process.send_signal(signal.SIGUSR1)
+        return False
+
+    def result(self):
+        """Whether it passed, with its counts or else its fault."""
         log = self._log.read_text(errors="replace")
         again = f"STEPWELL_FUZZ_TARGET={self.target} {self._program} FILE"
-        if status != 0:
+        if self.process.returncode != 0:
             return False, f"{log[-8000:]}\n{self.target} failed; run the input again: {again}"
-        from_seeds = re.search(r"INITED cov: (\d+)", log)[1]
-        runs, edges = re.search(r"#(\d+)\s+DONE +cov: (\d+)", log).groups()
+        edges = [int(count) for count in re.findall(r" cov: (\d+)", log[log.index("INITED") :])]
+        runs = int(re.search(r"number_of_executed_units: (\d+)", log)[1])
         return True, (
-            f"{int(runs):,} executions, {int(edges):,} edges ({int(from_seeds):,} from the seeds), "
-            f"{usage.ru_utime + usage.ru_stime:.0f} CPU seconds"
+            f"{runs:,} executions, {edges[-1]:,} edges ({edges[0]:,} from the seeds), "
+            f"{self._seconds:.0f} CPU seconds"
         )
 
 
-def fuzz_together(folder, targets, seed, seconds):
-    """Lets every target use all its time, so that one run shows all that fail."""
+def fuzz(folder, targets, seed, seconds):
+    """Runs one target on each core, and goes on past a failure so that one run shows them all."""
     FAILURES.mkdir(exist_ok=True)
+    waiting, running, results = list(targets), [], {}
     with contextlib.ExitStack() as stack:
-        fuzzers = []
-        for target in targets:
-            fuzzers.append(Fuzzer(folder, target, seed, seconds))
-            stack.callback(fuzzers[-1].process.kill)
-        results = {fuzzer.target: fuzzer.finish() for fuzzer in fuzzers}
+        while waiting or running:
+            while waiting and len(running) < len(os.sched_getaffinity(0)):
+                running.append(Fuzzer(folder, waiting.pop(0), seed))
+                stack.callback(running[-1].process.kill)
+            time.sleep(1)
+            for fuzzer in [fuzzer for fuzzer in running if fuzzer.is_done(seconds)]:
+                running.remove(fuzzer)
+                results[fuzzer.target] = fuzzer.result()
     faults = [text for passed, text in results.values() if not passed]
     assert not faults, "\n\n".join(faults)
-    return {target: counts for target, (_, counts) in results.items()}
+    return {target: results[target][1] for target in targets}
 
 
 def seed_model_files(folder):
@@ -93,15 +107,12 @@ def seed_model_files(folder):
         export(server.address, "seed", paths)
 
 
-def parsers():
+def all_targets():
     listing = subprocess.check_output([BUILD / "bin" / "stepwell-fuzzer"], env={}, text=True)
-    return [*(name for name in listing.split() if name != HANDLERS), *MODEL_FILES]
+    return [*MODEL_FILES, *listing.split()]
 
 
 def run(folder, seed, short):
-    """The handlers have the machine to themselves, and then the parsers share it."""
     subprocess.run(["bash", "-euo", "pipefail", "-c", PREPARE], cwd=ROOT, check=True)
     seed_model_files(folder)
-    seconds = 10 if short else 600
-    counts = fuzz_together(folder, [HANDLERS], seed, seconds)
-    return counts | fuzz_together(folder, parsers(), seed, seconds)
+    return fuzz(folder, all_targets(), seed, seconds=10 if short else 600)
