@@ -94,7 +94,7 @@ absl::Status ModelPart::Reach(const peer::Anchor& anchor) {
   if (state_ && state_->Holds(ticket)) {
     const bool step = anchor.snapshot() != 0;
     if (step) context_.Pass(Point::kCommitted);
-    RETURN_IF_ERROR(state_->Learn(anchor.decision(), anchor.slots()));
+    RETURN_IF_ERROR(state_->Learn(anchor.decision()));
     if (step) context_.Pass(Point::kApplied);
   }
   // Its journal may not say so yet, so this is the only time that it can be noticed.
@@ -127,7 +127,7 @@ absl::Status ModelPart::Reload(const peer::Anchor& anchor) {
   delivery_.reset();
   state_.reset();
   ASSIGN_OR_RETURN(state_, PartState::Recover(context_, anchor, std::move(memory)));
-  RETURN_IF_ERROR(state_->Learn(anchor.decision(), anchor.slots()));
+  RETURN_IF_ERROR(state_->Learn(anchor.decision()));
 
   const uint64_t ticket = anchor.decision().ticket();
   if (state_->ticket() == ticket) {

@@ -92,6 +92,7 @@ class ModelPart {
   std::optional<Delivery> delivery_ ABSL_GUARDED_BY(mu_);
   std::vector<BufferRef> rows_ ABSL_GUARDED_BY(mu_);  // From the parcels so far.
   uint32_t parcels_ ABSL_GUARDED_BY(mu_) = 0;
+  uint64_t last_restore_ ABSL_GUARDED_BY(mu_) = 0;  // Its ticket, which names its record.
   // The last anchor that proved out of reach, and why. Trying again would read the whole part.
   std::string unreachable_ ABSL_GUARDED_BY(mu_);
   absl::Status why_unreachable_ ABSL_GUARDED_BY(mu_);

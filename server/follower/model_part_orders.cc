@@ -130,10 +130,12 @@ void ModelPart::Capture(uint64_t ticket) {
 
 absl::Status ModelPart::Restore(const peer::Order& order) {
   state_->DropProposal();
+  // The lead gave that one up, and no prune reaches its record until there has been a step.
+  if (last_restore_ > state_->ticket()) RETURN_IF_ERROR(store_.Remove(last_restore_));
+  last_restore_ = order.ticket();
   ASSIGN_OR_RETURN(storage::LoadedRecord record, store_.Load(order.restore().record()));
   ASSIGN_OR_RETURN(const TensorListRef tensors, TensorList::Create(record.manifest.tensors()));
-  RETURN_IF_ERROR(
-      state_->shard().ReserveAtLeast(Shard::Footprint(*tensors, order.anchor().slots())));
+  RETURN_IF_ERROR(state_->shard().ReserveAtLeast(Shard::Footprint(*tensors, kSlotsInRecovery)));
   stored::ModelHeader& header = *record.manifest.mutable_model();
   header.set_ticket(order.ticket());
   header.set_journal_position(state_->RecordHeader().journal_position());

@@ -5,7 +5,6 @@
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "server/follower/part_store.h"
-#include "server/shard/change.h"
 
 namespace stepwell::server {
 
@@ -25,13 +24,12 @@ absl::StatusOr<std::unique_ptr<PartState>> PartState::Recover(Context& context,
                    PartStore(context, anchor.model()).Load(anchor.snapshot()));
   state->header_ = snapshot.manifest.model();
   state->shard_.AdoptReservation(std::move(memory));
-  RETURN_IF_ERROR(
-      InstallRecord(state->shard_, snapshot.manifest, *snapshot.chunks, anchor.slots()));
+  RETURN_IF_ERROR(InstallRecord(state->shard_, snapshot.manifest, *snapshot.chunks));
 
   const auto replay = [&](uint64_t position, const stored::JournalEntry& entry,
                           std::vector<BufferRef> chunks) {
     state->header_.set_journal_position(position);
-    RETURN_IF_ERROR(state->Learn(entry.previous(), anchor.slots()));
+    RETURN_IF_ERROR(state->Learn(entry.previous()));
     state->held_.reset();
     state->unjournaled_.reset();
     // A proposal is good only on the state that it was made for.
@@ -46,7 +44,7 @@ absl::StatusOr<std::unique_ptr<PartState>> PartState::Recover(Context& context,
   return state;
 }
 
-absl::Status PartState::Learn(const stored::Decision& decision, size_t slots) {
+absl::Status PartState::Learn(const stored::Decision& decision) {
   if (!held_ || !Holds(decision.ticket())) return absl::OkStatus();
   stored::JournalEntry& entry = held_->entry;
   if (entry.has_stepped()) {
@@ -58,7 +56,7 @@ absl::Status PartState::Learn(const stored::Decision& decision, size_t slots) {
     *step.mutable_clip_scales() = decision.clip_scales();
   }
   // Again, for a reader may have pinned some chunks since the vote. The memory is still reserved.
-  ASSIGN_OR_RETURN(Change change, Change::Prepare(shard_, entry, held_->chunks, slots));
+  ASSIGN_OR_RETURN(Change change, Change::Prepare(shard_, entry, held_->chunks, held_->slots));
   if (entry.has_stepped()) header_.mutable_rounds()->set_step(entry.stepped().outcome().step());
   if (entry.has_rows_written()) header_.mutable_rounds()->set_step(entry.rows_written().step());
   if (!change.Apply(std::move(held_->chunks), header_.rounds().step())) header_.set_diverged(true);
@@ -84,7 +82,10 @@ absl::Status PartState::Hold(stored::JournalEntry entry, std::vector<BufferRef> 
     RETURN_IF_ERROR(context_.CheckDiskRoom(bytes, "this step"));
     RETURN_IF_ERROR(Journal(entry, chunks));
   }
-  held_ = {.entry = std::move(entry), .chunks = std::move(chunks), .journaled = journaled};
+  held_ = {.entry = std::move(entry),
+           .chunks = std::move(chunks),
+           .slots = anchor.slots(),
+           .journaled = journaled};
   return absl::OkStatus();
 }
 

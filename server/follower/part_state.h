@@ -8,6 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "server/model/context.h"
+#include "server/shard/change.h"
 #include "server/shard/shard.h"
 
 namespace stepwell::server {
@@ -36,7 +37,7 @@ class PartState {
   Shard& shard() { return shard_; }
 
   // Applies the proposal that is held, if `decision` names it, and otherwise does nothing.
-  absl::Status Learn(const stored::Decision& decision, size_t slots);
+  absl::Status Learn(const stored::Decision& decision);
 
   // Forgets the proposal that is held, once a later one shows that the lead has given it up.
   void DropProposal();
@@ -56,6 +57,7 @@ class PartState {
   struct Proposal {
     stored::JournalEntry entry;
     std::vector<BufferRef> chunks;
+    size_t slots = kSlotsInRecovery;  // That it was prepared with.
     bool journaled = false;
   };
 

@@ -51,6 +51,11 @@ absl::Status PartStore::Prune(uint64_t snapshot, const std::set<uint64_t>& kept,
   return context_.volume.journal().Truncate(model_, manifest.model().journal_position());
 }
 
+absl::Status PartStore::Remove(uint64_t record) const {
+  const absl::Status removed = context_.volume.recorder().Remove(Key(record));
+  return absl::IsNotFound(removed) ? absl::OkStatus() : removed;
+}
+
 absl::Status PartStore::RemoveAll() const {
   ASSIGN_OR_RETURN(const auto keys, context_.volume.recorder().List(Prefix()));
   for (const std::string& key : keys) RETURN_IF_ERROR(context_.volume.recorder().Remove(key));

@@ -29,6 +29,8 @@ class PartStore {
   // Frees the journal that `snapshot` includes, and the records before `bound` that are not `kept`.
   absl::Status Prune(uint64_t snapshot, const std::set<uint64_t>& kept, uint64_t bound) const;
 
+  // Removes that record, if it is there.
+  absl::Status Remove(uint64_t record) const;
   // Removes every record, and the journal.
   absl::Status RemoveAll() const;
 

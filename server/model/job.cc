@@ -12,7 +12,7 @@
 
 namespace stepwell::server {
 
-v1::Job JobOf(const stored::ModelHeader& header) {
+absl::StatusOr<v1::Job> JobOf(const stored::ModelHeader& header) {
   v1::Job job;
   job.set_run_id(header.run_id());
   job.set_structure(header.structure());
@@ -26,7 +26,10 @@ v1::Job JobOf(const stored::ModelHeader& header) {
     worker.set_absent(seat.standing() == stored::Seat::STANDING_ABSENT);
     if (seat.has_cursor()) worker.set_cursor(seat.cursor());
   }
-  return job;
+  if (job.ByteSizeLong() <= kMaxJobBytes) return job;
+  return InvalidArgument("the workers' cursors and the module's tree take ",
+                         FormatBytes(job.ByteSizeLong()), ", and a copy or an export can carry ",
+                         FormatBytes(kMaxJobBytes), "; have the workers push smaller cursors");
 }
 
 absl::StatusOr<stored::ModelHeader> HeaderOf(const v1::Job& job) {

@@ -7,7 +7,8 @@
 
 namespace stepwell::server {
 
-v1::Job JobOf(const stored::ModelHeader& header);
+// InvalidArgument if it is too large to send.
+absl::StatusOr<v1::Job> JobOf(const stored::ModelHeader& header);
 
 // A header with no name or id yet, in which no worker has a session. InvalidArgument if `job` is
 // past a limit or contradicts itself.

@@ -132,7 +132,7 @@ absl::StatusOr<Reading> Model::Pull(const v1::PullRequest& request, Waiter& wait
       const Extent extent = request.optimizer_state() ? Extent::kWithState : Extent::kValues;
       auto reading = state.Read(request.held(), request.rows() ? Extent::kWithRows : extent);
       if (reading.ok() && request.job()) {
-        *reading->header.mutable_job() = JobOf(state.CurrentHeader());
+        ASSIGN_OR_RETURN(*reading->header.mutable_job(), JobOf(state.CurrentHeader()));
       }
       return reading;
     }

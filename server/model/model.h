@@ -145,7 +145,7 @@ class Model {
   void SettleFollowers();
   absl::Status Reload(bool roll_back) ABSL_EXCLUSIVE_LOCKS_REQUIRED(records_mu_, mu_);
   absl::StatusOr<stored::Manifest> PlanRestore(const stored::Manifest& checkpoint,
-                                               uint64_t request_id)
+                                               uint64_t generation, uint64_t request_id)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(records_mu_, mu_);
 
   Cluster& cluster_;

@@ -8,9 +8,18 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "server/model/model.h"
-#include "server/shard/limits.h"
+#include "server/shard/change.h"
+#include "server/tables/short_of_memory.h"
 
 namespace stepwell::server {
+namespace {
+
+// The checkpoint of the state that the restore to `generation` replaces.
+std::string NameOfReplaced(uint64_t generation) {
+  return absl::StrCat("before-restore-", generation);
+}
+
+}  // namespace
 
 absl::StatusOr<v1::RestoreResponse> Model::Restore(const std::string& name, uint64_t request_id) {
   const absl::MutexLock records_lock(&records_mu_);
@@ -29,11 +38,15 @@ absl::StatusOr<v1::RestoreResponse> Model::RestoreHere(const std::string& name,
   }
   // The checkpoint goes from disk to disk, so the model is never in memory twice.
   ASSIGN_OR_RETURN(storage::LoadedRecord checkpoint, store_.LoadCheckpoint(name));
-  const absl::StatusOr<stored::Manifest> manifest = PlanRestore(checkpoint.manifest, request_id);
+  RETURN_IF_ERROR(cluster_.Verdict());
+  ASSIGN_OR_RETURN(const uint64_t generation, context_.NewGeneration());
+  const auto manifest = PlanRestore(checkpoint.manifest, generation, request_id);
   const absl::Status committed =
       manifest.ok() ? store_.SaveSnapshot({*manifest, std::move(checkpoint.chunks)})
                     : manifest.status();
   if (!committed.ok()) {
+    // Each try saves its own. After a commit in doubt the volume refuses this too, and so keeps it.
+    store_.RemoveCheckpoint(NameOfReplaced(generation)).IgnoreError();
     driver_->state().shard().ReleaseSurplus();
     return committed;
   }
@@ -49,26 +62,19 @@ absl::StatusOr<v1::RestoreResponse> Model::RestoreHere(const std::string& name,
 // Saves the state that is to be replaced, has the followers copy their parts of the checkpoint, and
 // returns the manifest of the snapshot that commits those.
 absl::StatusOr<stored::Manifest> Model::PlanRestore(const stored::Manifest& checkpoint,
-                                                    uint64_t request_id) {
-  RETURN_IF_ERROR(cluster_.Verdict());
+                                                    uint64_t generation, uint64_t request_id) {
   ModelState& state = driver_->state();
   ASSIGN_OR_RETURN(const TensorListRef tensors, TensorList::Create(checkpoint.tensors()));
-  RETURN_IF_ERROR(state.shard().ReserveAtLeast(Shard::Footprint(
-      *tensors, ModelState::SlotsPerParameter(checkpoint.model().hyperparameters()))));
+  RETURN_IF_ERROR(state.shard().ReserveAtLeast(Shard::Footprint(*tensors, kSlotsInRecovery)));
 
-  ASSIGN_OR_RETURN(const uint64_t generation, context_.NewGeneration());
-  const std::string saved_as = absl::StrCat("before-restore-", generation);
+  const std::string saved_as = NameOfReplaced(generation);
   ASSIGN_OR_RETURN(Image replaced, CaptureCheckpoint(saved_as));
   RETURN_IF_ERROR(store_.SaveCheckpoint(std::move(replaced)).status());
 
   peer::Order order;
   order.mutable_restore()->set_record(checkpoint.model().ticket());
   cluster_.EndEpoch();
-  const absl::StatusOr<Cluster::Reports> copied = state.remote().Give(order);
-  if (!copied.ok()) {  // The client will try again, and each try saves its own.
-    store_.RemoveCheckpoint(saved_as).IgnoreError();
-    return copied.status();
-  }
+  ASSIGN_OR_RETURN(const Cluster::Reports copied, state.remote().Give(order));
 
   stored::Manifest manifest;
   *manifest.mutable_tensors() = checkpoint.tensors();
@@ -77,7 +83,7 @@ absl::StatusOr<stored::Manifest> Model::PlanRestore(const stored::Manifest& chec
   roster.EndSessions();
   *header.mutable_rounds() = roster.Save();
   header.set_generation(generation);
-  header.set_ticket(copied->ticket);
+  header.set_ticket(copied.ticket);
   header.set_journal_position(state.header().journal_position());
   header.set_restore_request_id(request_id);
   header.mutable_restore_response()->set_generation(generation);

@@ -32,8 +32,7 @@ absl::StatusOr<std::unique_ptr<ModelState>> ModelState::Recover(Cluster& cluster
   auto state = std::make_unique<ModelState>(cluster, snapshot.manifest.model());
   state->recorded_ = true;
   state->shard_.AdoptReservation(std::move(memory));
-  absl::Status status =
-      InstallRecord(state->shard_, snapshot.manifest, *snapshot.chunks, state->slots_);
+  absl::Status status = InstallRecord(state->shard_, snapshot.manifest, *snapshot.chunks);
 
   std::vector<BufferRef> folded;
   const auto replay = [&](uint64_t position, const stored::JournalEntry& entry,
@@ -137,7 +136,7 @@ absl::Status ModelState::Replay(uint64_t position, const stored::JournalEntry& e
   if (entry.has_stepped() && entry.stepped().outcome().step() != roster().step() + 1) {
     return StateLost("journal entry ", position, " does not follow step ", roster().step());
   }
-  ASSIGN_OR_RETURN(Change change, Change::Prepare(shard_, entry, chunks, slots_));
+  ASSIGN_OR_RETURN(Change change, Change::Prepare(shard_, entry, chunks, kSlotsInRecovery));
   if (entry.ticket() != 0) remote_.Decide(entry);
   Apply(entry, std::move(chunks), change);
   return absl::OkStatus();

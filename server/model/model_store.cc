@@ -139,7 +139,9 @@ absl::StatusOr<Reading> ModelStore::ReadCheckpoint(const v1::PullRequest& reques
 
   *reading.header.mutable_version() = VersionOf(header, *reading.tensors.list);
   reading.header.set_finished(true);  // It will never have a later step.
-  if (request.job()) *reading.header.mutable_job() = JobOf(header);
+  if (request.job()) {
+    ASSIGN_OR_RETURN(*reading.header.mutable_job(), JobOf(header));
+  }
   return reading;
 }
 

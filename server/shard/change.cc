@@ -99,10 +99,9 @@ bool Change::Apply(std::vector<BufferRef> chunks, uint64_t step) {
   return finite;
 }
 
-absl::Status InstallRecord(Shard& shard, const stored::Manifest& manifest, ChunkSource& chunks,
-                           size_t slots) {
+absl::Status InstallRecord(Shard& shard, const stored::Manifest& manifest, ChunkSource& chunks) {
   ASSIGN_OR_RETURN(const TensorListRef list, TensorList::Create(manifest.tensors()));
-  RETURN_IF_ERROR(shard.PrepareInstall(*list, slots));
+  RETURN_IF_ERROR(shard.PrepareInstall(*list, kSlotsInRecovery));
   std::vector<BufferRef> values;
   for (size_t index = 0; index < list->size(); ++index) {
     while (values.size() < list->first_chunk(index + 1)) {
@@ -111,7 +110,7 @@ absl::Status InstallRecord(Shard& shard, const stored::Manifest& manifest, Chunk
     }
   }
   const uint64_t step = manifest.model().rounds().step();
-  shard.Install(*list, std::move(values), slots, step);
+  shard.Install(*list, std::move(values), kSlotsInRecovery, step);
   shard.tables().SetStep(step);
   while (true) {
     ASSIGN_OR_RETURN(BufferRef rows, chunks.NextRows());

@@ -30,6 +30,7 @@ inline constexpr size_t kMaxLookupIds = size_t{1} << 22;
 inline constexpr size_t kMaxWorkers = 1024;
 inline constexpr size_t kMaxCursorBytes = size_t{1} << 20;
 inline constexpr size_t kMaxStructureBytes = size_t{8} << 20;
+inline constexpr size_t kMaxJobBytes = size_t{24} << 20;  // Which travels in one message.
 inline constexpr size_t kMaxScalars = 64;
 inline constexpr size_t kMaxShards = 64;
 inline constexpr size_t kMaxCalls = 4096;  // Under way at once, on one server.

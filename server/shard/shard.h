@@ -61,7 +61,8 @@ class Shard {
   // `chunk` of `tensor`, on the device where it is to stay.
   BufferRef ToHome(const v1::Tensor& tensor, BufferRef chunk) const;
 
-  // Makes the shard's share of the memory budget at least `bytes`, until ReleaseSurplus.
+  // Makes the shard's share of the memory budget at least `bytes`, until ReleaseSurplus. Its
+  // tables' caches give way to that, which blocks, and ends any plan of theirs.
   absl::Status ReserveAtLeast(uint64_t bytes);
   // Gives back what was reserved for a change that is not coming.
   void ReleaseSurplus() { memory_.ShrinkTo(footprint_); }

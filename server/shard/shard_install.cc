@@ -66,6 +66,8 @@ uint64_t Shard::Footprint(const TensorList& tensors, size_t slots) {
 
 absl::Status Shard::ReserveAtLeast(uint64_t bytes) {
   if (bytes <= memory_.bytes() || memory_.TryGrow(bytes - memory_.bytes())) return absl::OkStatus();
+  RETURN_IF_ERROR(tables_.EmptyCaches());
+  if (memory_.TryGrow(bytes - memory_.bytes())) return absl::OkStatus();
   const MemoryBudget& budget = workspace_.budget;
   return NoMemoryForModel(bytes, budget.limit() - budget.reserved() + memory_.bytes(),
                           budget.limit());

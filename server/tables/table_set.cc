@@ -72,8 +72,13 @@ absl::Status TableSet::OnTable(const RowBatch& batch, absl::FunctionRef<absl::St
 
 absl::Status TableSet::Insisting(absl::FunctionRef<absl::Status()> attempt) {
   if (absl::Status status = attempt(); !absl::IsResourceExhausted(status)) return status;
-  for (const auto& [index, entry] : tables_) RETURN_IF_ERROR(entry.table->EmptyCache());
+  RETURN_IF_ERROR(EmptyCaches());
   return attempt();
+}
+
+absl::Status TableSet::EmptyCaches() {
+  for (const auto& [index, entry] : tables_) RETURN_IF_ERROR(entry.table->EmptyCache());
+  return absl::OkStatus();
 }
 
 absl::StatusOr<TableSet::Plan> TableSet::Prepare(std::span<const BufferRef> batches,

@@ -48,6 +48,7 @@ class TableSet {
   void RevokePinsIdleSince(absl::Time cutoff);
 
   // As in Table, for them all.
+  absl::Status EmptyCaches();
   uint64_t bytes() const;
   uint64_t memory_bytes() const;
   // In the model's order, with their figures alone.

@@ -149,3 +149,26 @@ def test_durability_that_disagrees_is_named(cluster):
     assert_named(cluster, "--durability differs")
     cluster.stop(1)
     assert_resumes(cluster)
+
+
+def test_restores_that_keep_failing_leave_one_copy_on_a_follower(new_cluster):
+    def records(shard):
+        return set((cluster.data_dirs[shard] / "db").glob("*.sst"))
+
+    cluster = new_cluster(2).start()
+    client = job.connect(cluster)
+    job.advance(job.join(client, "m"), 1)
+    before = records(0)
+    client.checkpoint("m", "damaged")
+    checkpoint = max(records(0) - before, key=lambda path: path.stat().st_size)
+    with checkpoint.open("r+b") as file:
+        file.seek(checkpoint.stat().st_size // 2)
+        file.write(b"damage")
+
+    counts = []
+    for _ in range(4):
+        with pytest.raises(stepwell.StateLost):
+            client.restore("m", "damaged")
+        counts.append(len(records(1)))
+    assert len(set(counts)) == 1
+    assert [each.name for each in client.checkpoints("m")] == ["damaged"]

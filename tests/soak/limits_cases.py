@@ -92,6 +92,16 @@ def push(target, **fields):
     target.call("Step", pb.StepRequest(session=target.create(), push={"sequence": 1, **fields}))
 
 
+def job_mebibytes(target, n):
+    """Each cursor leaves room for its worker's name."""
+    model = f"job-{n}"
+    for worker in range(n):
+        session = target.create(model=model, worker=str(worker), mode={"asynchronous": {}})
+        pushed = {"sequence": 1, "skip": True, "cursor": bytes(MIB - 64)}
+        target.call("Step", pb.StepRequest(session=session, push=pushed))
+    target.call("Pull", pb.PullRequest(model=model, job=True))
+
+
 def scheduled(target, schedule):
     target.declare(hyperparameters=SGD | {"schedule": schedule})
 
@@ -183,6 +193,22 @@ LIMITS = {
     "nested schedules": Limit(lambda t, n: scheduled(t, nested(n)), 8, (9, 40), "8 deep"),
     "a cursor": Limit(
         lambda t, n: push(t, cursor=bytes(n)), MIB, (MIB + 1, 30 * MIB), "cursor.*1.0 MiB"
+    ),
+    "MiB in a job": Limit(job_mebibytes, 24, (25, 33), "cursors.*24.0 MiB"),
+    "admit_after": Limit(
+        lambda t, n: t.declare(tensors=[table(admit_after=n)]),
+        10**6,
+        (10**6 + 1, 2**32 - 1),
+        "admit_after.*1000000",
+    ),
+    "an init's std": Limit(
+        lambda t, n: t.declare(tensors=[table(init={"std": n})]), 1e9, (1.01e9, 1e38), "std"
+    ),
+    "staleness_exponent": Limit(
+        lambda t, n: t.declare(mode={"asynchronous": {"staleness_exponent": n}}),
+        16,
+        (16.01, float("inf")),
+        "staleness_exponent.*16",
     ),
     "scalars": Limit(
         lambda t, n: push(t, scalars={str(i): 1 for i in range(n)}), 64, (65, 200_000), "64 scalars"
