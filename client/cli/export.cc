@@ -29,6 +29,9 @@ absl::StatusOr<std::filesystem::path> Resolve(const std::filesystem::path& given
   if (path.filename().native().starts_with(".stepwell-")) {
     return InvalidArgument("cannot write ", Quoted(given), ": such names are reserved");
   }
+  if (std::filesystem::is_directory(path, error)) {
+    return InvalidArgument("cannot write ", Quoted(given), ": it is a folder");
+  }
   return path;
 }
 
@@ -94,12 +97,16 @@ absl::Status WriteAll(const Target& main, const Target& state, Progress& downloa
   ASSIGN_OR_RETURN(const std::filesystem::path state_path, Resolve(state.path));
   if (state_path == main_path) return InvalidArgument("--optimizer-state needs a file of its own");
   ASSIGN_OR_RETURN(const std::filesystem::path partial, Resolve(state_path.native() + ".partial"));
+  std::error_code error;
+  if (std::filesystem::exists(partial, error)) {
+    return AlreadyExists(Quoted(partial), " may be the only state of an export that was cut off; ",
+                         "rename it, or remove it");
+  }
 
   const auto write_state = [&] { return Write(state, partial, chunks, precision); };
   const size_t count = TotalChunks(main.manifest);
   if (count == 0) RETURN_IF_ERROR(write_state());
   ThenSource values(chunks, count, write_state);
-  std::error_code error;
   if (absl::Status written = Write(main, main_path, values, precision, &tables); !written.ok()) {
     std::filesystem::remove(partial, error);
     return written;

@@ -195,6 +195,12 @@ int Main(int argc, char** argv) {
     return Fail(kBadUsage, "name a command; see stepwell --help");
   }
 
+  if (const MemlogArguments& memlog = invocation.memlog_arguments;
+      invocation.memlog && !memlog.follow && memlog.file.empty()) {
+    return Fail(kBadUsage, "name a FILE, or give --follow");
+  }
+  if (!(invocation.timeout_seconds > 0)) return Fail(kBadUsage, "--timeout must be positive");
+
   const Output output = Execute(invocation);
   if (!output.ok()) return Fail(kFailed, std::string(output.status().message()));
   std::cout << *output << std::flush;

@@ -25,42 +25,44 @@ absl::Status CannotOpen(const std::string& path) {
   return Unavailable("cannot open ", Quoted(path), ": ", reason);
 }
 
-absl::Status OpenTimeline(const std::string& path, const std::string& log, std::ofstream& out) {
-  if (std::error_code ignored; std::filesystem::equivalent(path, log, ignored)) {
-    return InvalidArgument("--timeline would overwrite the log; name another file");
-  }
-  out.open(path, std::ios::binary);
-  return out ? absl::OkStatus() : CannotOpen(path);
-}
-
 }  // namespace
 
 Output ReportMemoryLog(const MemlogArguments& arguments) {
-  if (arguments.file.empty()) return InvalidArgument("name a FILE, or give --follow");
   std::ifstream file;
   if (arguments.file != "-") {
     file.open(arguments.file, std::ios::binary);
     if (!file) return CannotOpen(arguments.file);
   }
-  std::ofstream trace;
-  std::optional<formats::MemoryTimeline> timeline;
-  if (!arguments.timeline.empty()) {
-    RETURN_IF_ERROR(OpenTimeline(arguments.timeline, arguments.file, trace));
-    timeline.emplace(trace);
+  if (std::error_code ignored;
+      std::filesystem::equivalent(arguments.timeline, arguments.file, ignored)) {
+    return InvalidArgument("--timeline would overwrite the log; name another file");
   }
+  std::ofstream trace;
+  absl::Status opened;
+  std::optional<formats::MemoryTimeline> timeline;
+  // Not until the input has proved to be a log, or swapping the two names would destroy one.
+  const auto open_timeline = [&] {
+    if (timeline || arguments.timeline.empty()) return;
+    trace.open(arguments.timeline, std::ios::binary);
+    if (!trace) opened = CannotOpen(arguments.timeline);
+    timeline.emplace(trace);
+  };
 
   formats::MemoryLedger ledger;
   const auto damage = formats::ReadMemoryLog(
       file.is_open() ? file : std::cin, [&](const formats::MemoryEvent& event) {
         const formats::MemoryLedger::Effect effect = ledger.Add(event);
+        open_timeline();
         if (timeline) timeline->Add(event, effect);
       });
+  RETURN_IF_ERROR(Annotate(damage.status(), Quoted(arguments.file), " is not a memory log"));
+  open_timeline();
+  RETURN_IF_ERROR(opened);
   if (timeline) {
     timeline->Finish();
     trace.close();
     if (!trace) return Unavailable("cannot write all of ", Quoted(arguments.timeline));
   }
-  RETURN_IF_ERROR(Annotate(damage.status(), Quoted(arguments.file), " is not a memory log"));
   if (damage->places > 0 && !arguments.skip_damage) {
     return StateLost(Quoted(arguments.file), " is damaged at ", damage->first,
                      "; give --skip-damage for a report of what can be read");

@@ -103,3 +103,23 @@ def test_an_export_to_an_impossible_name_fails(cli, client, name, tmp_path, file
     client.open(name, {"w": WEIGHT}, optimizer=stepwell.SGD(lr=1))
     assert str(tmp_path) in cli("export", name, tmp_path / file, succeeds=False)
     assert not list(tmp_path.iterdir())
+
+
+def test_an_export_keeps_the_state_of_one_that_was_cut_off(cli, client, name, tmp_path):
+    client.open(name, {"w": WEIGHT}, optimizer=stepwell.Adam()).step({"w": WEIGHT})
+    (tmp_path / "model-optim.mpk.partial").write_text("old")
+    assert "cut off" in cli("export", name, tmp_path / "model.mpk", succeeds=False)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_a_folder_in_the_states_place_leaves_the_old_model(cli, client, name, tmp_path):
+    client.open(name, {"w": WEIGHT}, optimizer=stepwell.Adam()).step({"w": WEIGHT})
+    (tmp_path / "model.mpk").write_text("old")
+    (tmp_path / "model-optim.mpk").mkdir()
+    assert "is a folder" in cli("export", name, tmp_path / "model.mpk", succeeds=False)
+    assert (tmp_path / "model.mpk").read_text() == "old"
+
+
+def test_a_tensor_that_would_be_read_back_as_state_is_refused(cli, client, name, tmp_path):
+    client.open(name, {"optimizer/x/y": WEIGHT}, optimizer=stepwell.SGD(lr=1))
+    assert "optimizer/x/y" in cli("export", name, tmp_path / "m.safetensors", succeeds=False)

@@ -96,6 +96,20 @@ def test_a_table_is_ordinary_tensors(cli, trained, name, path):
     assert "rowwise_adagrad" in cli("inspect", path)
 
 
+def test_of_two_rows_with_one_id_the_later_counts(cli, client, trained, name, path):
+    cli("export", name, path)
+    with safetensors.safe_open(path, "np") as file:
+        metadata = file.metadata()
+    tensors = safetensors.numpy.load_file(path)
+    for column in [column for column in tensors if column.startswith("items.")]:
+        tensors[column] = np.concatenate([tensors[column], tensors[column][:1]])
+    tensors["items.weight"][-1] = 7
+    safetensors.numpy.save_file(tensors, path, metadata)
+    cli("import", f"{name}-twin", path)
+    rows = client.read(f"{name}-twin").lookup("items", tensors["items.ids"])
+    assert rows.tolist() == [[7, 7], *tensors["items.weight"][1:].tolist()]
+
+
 def test_weights_alone_start_a_new_run(cli, client, trained, name, path):
     cli("export", name, path, "--weights-only", "--precision", "half")
     columns = {f"{table}.{column}" for table in TABLES for column in ("ids", "weight")}

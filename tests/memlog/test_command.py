@@ -53,6 +53,18 @@ def test_the_timeline_has_counters_steps_and_deferred_slices(pinned_log, tmp_pat
     assert "overwrite" in logs.memlog(pinned_log, "--timeline", pinned_log).stderr
 
 
+def test_swapping_the_log_and_the_timeline_destroys_neither(pinned_log, tmp_path):
+    log, trace = tmp_path / "log", tmp_path / "trace.json"
+    log.write_bytes(pinned_log.read_bytes())
+    logs.report(log, "--timeline", trace)
+    assert "is not a memory log" in logs.memlog(trace, "--timeline", log).stderr
+    assert log.read_bytes() == pinned_log.read_bytes()
+
+
+def test_naming_no_log_is_a_mistake_in_the_command_line():
+    assert logs.memlog().returncode == 2
+
+
 def test_a_file_that_a_crash_cut_off_is_reported(pinned_log, tmp_path):
     (tmp_path / "cut").write_bytes(pinned_log.read_bytes()[:-5])
     report = logs.report(tmp_path / "cut")

@@ -73,6 +73,11 @@ absl::Status AddBurnState(const FileRecord& record, Contents& contents) {
   return absl::OkStatus();
 }
 
+// In safetensors, which has it as optimizer/SLOT/NAME.
+bool NamesState(const std::string& name) {
+  return name.starts_with(absl::StrCat(kStatePrefix, "/")) && std::ranges::count(name, '/') >= 2;
+}
+
 absl::Status AddNamed(const FileRecord& record, Contents& contents) {
   // A file from elsewhere may have brought a copy of a tied weight, which training has left behind.
   std::set<std::string> aliases;
@@ -87,6 +92,11 @@ absl::Status AddNamed(const FileRecord& record, Contents& contents) {
     FileTensor tensor = record.values[index];
     tensor.id = SpelledIdOf(spec);
     if (!IsState(spec)) {
+      if (contents.format == FileFormat::kSafetensors && NamesState(spec.name())) {
+        return InvalidArgument(Describe(spec),
+                               " would be read back as optimizer state; use one of ",
+                               "Burn's formats");
+      }
       if (!aliases.contains(spec.name())) contents.tensors.emplace_back(tensor).name = spec.name();
       for (const std::string& alias : spec.aliases())
         contents.tensors.emplace_back(tensor).name = alias;
@@ -180,8 +190,7 @@ absl::Status ReadNamed(const Contents& contents, FileRecord& record) {
   std::map<std::string, uint64_t> counts;
   for (const FileTensor& tensor : contents.tensors) {
     std::vector<std::string> parts = absl::StrSplit(tensor.name, absl::MaxSplits('/', 2));
-    if (contents.format != FileFormat::kSafetensors || parts.size() < 3 ||
-        parts[0] != kStatePrefix) {
+    if (contents.format != FileFormat::kSafetensors || !NamesState(tensor.name)) {
       AddSpec(record, tensor, tensor.name);
     } else if (parts[1] != kCountSlot) {
       state.emplace_back(&tensor, std::move(parts));
