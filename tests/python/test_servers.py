@@ -21,6 +21,12 @@ def test_a_temporary_server_takes_flags_and_leaves_nothing_behind():
     assert not server.data_dir.parent.exists()
 
 
+def test_a_flag_that_is_none_is_left_out(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    stepwell.serve(memory_log=None, listen=None).stop()
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_data_dir_keeps_models_between_servers(tmp_path):
     for step in (1, 2):
         with stepwell.serve(tmp_path) as server:

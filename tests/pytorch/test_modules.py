@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn, optim
 
+import stepwell
 from tests.pytorch.training import (
     assert_same_bits,
     assert_script_agrees,
@@ -87,6 +88,39 @@ def test_masks_and_buffers_outside_the_state_dict_survive(wrap, client, name):
 
     assert_script_agrees(wrap, training(make))
     assert "cache" not in client.read(name).buffers
+
+
+def test_sparse_and_expanded_buffers_stay_in_the_worker(wrap, client, name):
+    net = nn.Linear(4, 2)
+    net.register_buffer("neighbours", torch.eye(3).to_sparse())
+    net.register_buffer("positions", torch.arange(4).expand(2, -1))
+    net.register_buffer("one_row", torch.arange(4).expand(1, -1))
+    wrap(net, optim.SGD(net.parameters(), lr=1)).skip()
+    assert list(client.read(name).buffers) == ["one_row"]
+
+
+def test_a_buffer_that_changes_its_shape_is_named(wrap):
+    net = nn.Linear(4, 2)
+    net.register_buffer("scale", torch.ones(1))
+    optimizer = wrap(net, optim.SGD(net.parameters(), lr=1))
+    net.scale.resize_(2).fill_(1)
+    with pytest.raises(stepwell.InvalidArgument, match="scale"):
+        optimizer.step()
+
+
+def test_float64_buffers_are_rounded_with_a_warning(wrap):
+    net = nn.Linear(4, 2)
+    net.register_buffer("count", torch.tensor(2.0**24 + 1, dtype=torch.float64))
+    with pytest.warns(UserWarning, match="float64 buffers"):
+        wrap(net, optim.SGD(net.parameters(), lr=1))
+    assert net.count == 2**24
+
+
+@pytest.mark.parametrize("option", ["groups", "buffers", "tables", "optimizer_state"])
+def test_an_option_that_comes_from_the_module_is_refused(wrap, option):
+    net = nn.Linear(4, 2)
+    with pytest.raises(stepwell.InvalidArgument, match=option):
+        wrap(net, optim.SGD(net.parameters(), lr=1), **{option: {}})
 
 
 def test_sparse_gradients_are_sent_as_dense_ones_if_momentum_moves_every_row(wrap):

@@ -49,6 +49,9 @@ class StateLost(Error):
     """The server has less than it acknowledged: its volume is empty, older or damaged."""
 
 
+#: After these, a push may still be in its round. A token can be withdrawn while it waits there.
+IN_DOUBT = (Timeout, PermissionDenied)
+
 _BY_CODE: dict[str, type[Error]] = {
     "INVALID_ARGUMENT": InvalidArgument,
     "OUT_OF_RANGE": NonFinite,

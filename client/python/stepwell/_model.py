@@ -11,13 +11,12 @@ from stepwell._arrays import DType, reply_code
 from stepwell._call import Call, Wait
 from stepwell._connection import Connection
 from stepwell._errors import (
+    IN_DOUBT,
     Error,
     Fenced,
     InvalidArgument,
     NotFound,
-    PermissionDenied,
     RolledBack,
-    Timeout,
 )
 from stepwell._heartbeat import Heartbeat
 from stepwell._lookup import Lookups
@@ -291,7 +290,7 @@ class Model(View):
         self._in_doubt = push
         try:
             self._connection.retry(wait, lambda: self._try_push(push, wait))
-        except (Timeout, PermissionDenied) as error:  # A token can go while the push waits.
+        except IN_DOUBT as error:
             doubt = (
                 "an earlier push is still in doubt, so this call did nothing of its own"
                 if settling

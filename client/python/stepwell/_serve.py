@@ -19,7 +19,8 @@ def serve(data_dir: str | os.PathLike[str] | None = None, **flags: object) -> "S
 
     Args:
         data_dir: Where it keeps its models. Default: a temporary folder that goes with the server.
-        **flags: Its other flags, with underscores for dashes: `durability="snapshot"`.
+        **flags: Its other flags, with underscores for dashes: `durability="snapshot"`. One that
+            is None is left out.
     """
     return Server(data_dir, flags)
 
@@ -47,7 +48,8 @@ class Server:
         self.data_dir = Path(data_dir) if data_dir is not None else self._scratch / "data"
         self._log = self._scratch / "log"
         ports = self._scratch / "ports"
-        flags = {"listen": "127.0.0.1:0", "admin": "127.0.0.1:0", **flags}
+        given = {name: value for name, value in flags.items() if value is not None}
+        flags = {"listen": "127.0.0.1:0", "admin": "127.0.0.1:0", **given}
         flags |= {"data_dir": self.data_dir, "port_file": ports}
         command = [program, *(f"--{k.replace('_', '-')}={value}" for k, value in flags.items())]
         with self._log.open("wb") as log:

@@ -12,6 +12,7 @@ from torch import nn
 
 import stepwell
 from stepwell._arguments import number, whole_number
+from stepwell._errors import IN_DOUBT
 from stepwell._modes import Mode
 from stepwell.torch import _state
 from stepwell.torch._connect import connect
@@ -222,7 +223,7 @@ class DiLoCo(torch.optim.Optimizer):
         try:
             self.last_reply = exchange.finish()
         except stepwell.Error as error:
-            if not isinstance(error, stepwell.Timeout):
+            if not isinstance(error, IN_DOUBT):
                 self._exchange = None
                 self._fragments.put_back(exchange.sent)
             raise

@@ -36,7 +36,7 @@ class Exchange:
         threading.Thread(target=run, name="stepwell-exchange", daemon=True).start()
 
     def finish(self) -> stepwell.Reply:
-        """Waits for the outcome. After `Timeout` or Ctrl-C, call it again."""
+        """Waits for the outcome. If the push is left in doubt, call it again."""
         if (future := self._background) is None:
             return self._carry_on()
         future.exception()  # Waits. Ctrl-C here leaves the thread to carry on.

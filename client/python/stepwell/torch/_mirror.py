@@ -37,6 +37,13 @@ def _to_numpy(tensor: torch.Tensor) -> Array:
     return tensor.numpy()
 
 
+def _is_storable(buffer: torch.Tensor) -> bool:
+    """Whether the server can hold its values, and they can be copied back into it."""
+    if buffer.is_complex() or buffer.layout != torch.strided:
+        return False
+    return all(step or size < 2 for step, size in zip(buffer.stride(), buffer.shape, strict=True))
+
+
 class Mirror:
     """Names a module's tensors, and moves their values to and from host arrays."""
 
@@ -90,12 +97,16 @@ class Mirror:
         for path, buffer in self._module.named_buffers():
             parent, _, attribute = path.rpartition(".")
             owner = self._module.get_submodule(parent)
-            if attribute not in owner._non_persistent_buffers_set and not buffer.is_complex():
+            if attribute not in owner._non_persistent_buffers_set and _is_storable(buffer):
                 found[_canonical(path)] = (owner, attribute)
         return found
 
     def initial_buffers(self) -> dict[str, Array]:
-        return self.to_host({name: getattr(*at) for name, at in self.find_buffers().items()})
+        # Copies, since a tensor that has lent its memory to NumPy can never be resized.
+        buffers = {name: getattr(*at).clone() for name, at in self.find_buffers().items()}
+        if any(buffer.dtype == torch.float64 for buffer in buffers.values()):
+            warnings.warn("the server holds float64 buffers as float32", stacklevel=3)
+        return self.to_host(buffers)
 
     def aliases(self, params: Mapping[str, torch.Tensor]) -> dict[str, str]:
         """The other names in a state_dict of `params` and of the buffers."""

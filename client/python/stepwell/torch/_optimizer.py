@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import stepwell
+from stepwell._errors import IN_DOUBT
 from stepwell.torch import _state
 from stepwell.torch._connect import connect
 from stepwell.torch._mirror import Mirror
@@ -20,6 +21,7 @@ from stepwell.torch._tables import Tables, check_dense
 from stepwell.torch._tracking import Stateful, Tracker
 
 _HOOKS = ("step", "state_dict", "load_state_dict")
+_DERIVED_OPTIONS = {"params", "groups", "buffers", "tables", "rows", "aliases", "optimizer_state"}
 
 
 class RemoteOptimizer(torch.optim.Optimizer):
@@ -56,6 +58,10 @@ class RemoteOptimizer(torch.optim.Optimizer):
         overlap: bool = False,
         **options: Any,
     ) -> None:
+        if derived := _DERIVED_OPTIONS.intersection(options):
+            raise stepwell.InvalidArgument(
+                f"{min(derived)}= cannot be given, as it comes from the module and the optimizer"
+            )
         self._mirror = Mirror(module)
         self._translator = Translator(optimizer)
         self._tables = Tables(self._mirror, optimizer)
@@ -158,7 +164,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
         self._skip(overflowed=None)
 
     def pull(self) -> None:
-        """Loads the server's values into the module. After a `Timeout`, this settles the step."""
+        """Loads the server's values into the module. This settles a step that is in doubt."""
         with self._refreshing():
             self._model.pull()
         for weight in self._tables.sparse.values():
@@ -343,7 +349,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
             yield
             self._load()
         except BaseException as error:
-            if isinstance(error, stepwell.Timeout) or not isinstance(error, stepwell.Error):
+            if isinstance(error, IN_DOUBT) or not isinstance(error, stepwell.Error):
                 self._mirror.fall_behind()
             raise
 
