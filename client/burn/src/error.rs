@@ -53,6 +53,7 @@ impl fmt::Display for Error {
 
 impl std::error::Error for Error {}
 
+#[doc(hidden)]
 impl From<Status> for Error {
     fn from(status: Status) -> Self {
         // Only a status that the transport made up has a source, and its code means little.

@@ -34,7 +34,8 @@ pub use options::{OpenOptions, Wire};
 pub use schedules::{ConstantLR, CosineLR, ExponentialLR, LinearLR, NoamLR, SequentialLR, StepLR};
 pub use v1::Schedule;
 
-/// The protocol's messages. The `.proto` files describe them.
+/// The protocol's messages. The `.proto` files describe them. The generated client beside them is
+/// not part of this crate's interface, and changes with `tonic`.
 #[allow(clippy::large_enum_variant)]
 pub mod v1 {
     tonic::include_proto!("stepwell.v1");

@@ -82,6 +82,15 @@ impl RemoteOptimizer {
         Ok(outcome)
     }
 
+    /// Gives `module` the server's values. After `Timeout` or `PermissionDenied` the step is in
+    /// doubt, and this settles it.
+    pub fn pull<M: Module>(&mut self, module: &mut M) -> Result<()> {
+        self.model.pull()?;
+        let (_, names) = module::read(module, None);
+        module::write(module, &names, &self.model);
+        Ok(())
+    }
+
     /// For the step and the cursor to resume from.
     pub fn model(&self) -> &Model {
         &self.model

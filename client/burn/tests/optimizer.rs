@@ -248,3 +248,17 @@ fn a_push_that_is_turned_away_brings_the_module_up_to_date() {
     assert!(!second.try_step(0.1, &mut slow, stale, Push::default()).unwrap().applied);
     assert_eq!(slow.values(), fast.values());
 }
+
+#[test]
+fn pulling_brings_the_module_up_to_date() {
+    let mode = Some(Async::default().into());
+    let named = |worker: &str| OpenOptions { mode, worker: worker.into(), ..Default::default() };
+    let (mut busy, mut idle) = (Net::new(0.0), Net::new(0.0));
+    let mut first = open("pulled", &mut busy, named("busy")).unwrap();
+    let mut second = open("pulled", &mut idle, named("idle")).unwrap();
+    let grads = busy.grads(1.0);
+    busy = first.step(0.1, busy, grads);
+
+    second.pull(&mut idle).unwrap();
+    assert_close(&idle, &busy);
+}
