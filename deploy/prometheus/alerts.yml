@@ -92,11 +92,12 @@ groups:
         expr: |
           stepwell_model_snapshot_age_seconds > 3600
           and stepwell_model_step > stepwell_model_snapshot_step
+          and on (job, instance) stepwell_server_info{durability="snapshot"}
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: "Model {{ $labels.model }} has had no snapshot for an hour."
-          description: A crash would replay the steps since, or without a journal lose them.
+          description: There is no journal, so a crash would lose the steps since.
 
       - alert: StepwellDiskLow
         expr: stepwell_disk_free_bytes - stepwell_disk_needed_bytes < 0.1 * stepwell_disk_size_bytes

@@ -204,6 +204,18 @@ tests:
         values: 9x60
       - series: 'stepwell_model_snapshot_step{job="stepwell", instance="ps-1", model="m"}'
         values: 9x60
+      - series: 'stepwell_model_snapshot_age_seconds{job="stepwell", instance="ps-2", model="m"}'
+        values: 4000x60
+      - series: 'stepwell_model_step{job="stepwell", instance="ps-2", model="m"}'
+        values: 9x60
+      - series: 'stepwell_model_snapshot_step{job="stepwell", instance="ps-2", model="m"}'
+        values: 5x60
+      - series: 'stepwell_server_info{job="stepwell", instance="ps-0", durability="snapshot"}'
+        values: 1x60
+      - series: 'stepwell_server_info{job="stepwell", instance="ps-1", durability="snapshot"}'
+        values: 1x60
+      - series: 'stepwell_server_info{job="stepwell", instance="ps-2", durability="journal"}'
+        values: 1x60
     alert_rule_test:
       - alertname: StepwellSnapshotOld
         eval_time: 30m
@@ -211,7 +223,7 @@ tests:
           - exp_labels: {severity: warning, job: stepwell, instance: ps-0, model: m}
             exp_annotations:
               summary: Model m has had no snapshot for an hour.
-              description: A crash would replay the steps since, or without a journal lose them.
+              description: There is no journal, so a crash would lose the steps since.
 
   - name: DiskLow
     interval: 1m
