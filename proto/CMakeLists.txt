@@ -39,4 +39,4 @@ stepwell_generate(
          stepwell/memlog/v1/event stepwell/memlog/v1/service)
 target_link_libraries(stepwell_memlog_messages PUBLIC protobuf::libprotobuf)
 
-stepwell_library(proto PUBLIC stepwell_tensor stepwell_messages PRIVATE gRPC::grpc++ OpenSSL::Crypto)
+stepwell_library(proto PUBLIC stepwell_tensor stepwell_messages PRIVATE gRPC::grpc++ OpenSSL::SSL)

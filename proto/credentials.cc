@@ -3,6 +3,7 @@
 #include <openssl/crypto.h>
 #include <openssl/err.h>
 #include <openssl/pem.h>
+#include <openssl/ssl.h>
 #include <openssl/x509.h>
 
 #include <algorithm>
@@ -40,6 +41,15 @@ absl::StatusOr<Owned<T>> ReadPem(const std::filesystem::path& path, const char* 
   return parsed;
 }
 
+// gRPC would find a key that is too short only in each handshake, and name no file.
+absl::Status CheckStrength(X509& certificate) {
+  const Owned<SSL_CTX> trial(SSL_CTX_new(TLS_method()), SSL_CTX_free);
+  if (!trial || SSL_CTX_use_certificate(trial.get(), &certificate) == 1) return absl::OkStatus();
+  const char* reason = ERR_reason_error_string(ERR_peek_last_error());
+  ERR_clear_error();
+  return InvalidArgument(reason != nullptr ? reason : "OpenSSL refuses it");
+}
+
 }  // namespace
 
 absl::Status Credentials::Check() const {
@@ -56,7 +66,7 @@ absl::Status Credentials::Check() const {
   const bool paired = X509_check_private_key(leaf.get(), secret.get()) == 1;
   ERR_clear_error();
   if (!paired) return InvalidArgument(Quoted(key), " is not the key of ", Quoted(cert));
-  return absl::OkStatus();
+  return Annotate(CheckStrength(*leaf), "TLS cannot use ", Quoted(cert));
 }
 
 bool IsWellFormedToken(const std::string& token) {

@@ -48,6 +48,11 @@ absl::StatusOr<CommandLine> ParseCommandLine(std::span<const char* const> argume
   } catch (const CLI::ParseError& error) {
     return InvalidArgument(error.what(), "; see --help");
   }
+  // An unset shell variable leaves a flag with no value, and CLI11 then gives it the next flag.
+  for (const auto& [name, value] : line.flags) {
+    if (!value.text.starts_with("--") || value.text.starts_with("---")) continue;  // That is PEM.
+    return InvalidArgument(value.origin, " has no value before the next flag");
+  }
   if (const auto extras = app.remaining(); !extras.empty()) {
     return InvalidArgument("unknown argument ", Quoted(extras.front()), "; see --help");
   }

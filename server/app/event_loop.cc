@@ -14,12 +14,19 @@ void MaskStopSignals(int how) {
   sigemptyset(&signals);
   sigaddset(&signals, SIGTERM);
   sigaddset(&signals, SIGINT);
+  sigaddset(&signals, SIGHUP);
   pthread_sigmask(how, &signals, nullptr);
+}
+
+bool IsIgnored(int signal) {
+  struct sigaction action {};
+  return sigaction(signal, nullptr, &action) == 0 && action.sa_handler == SIG_IGN;
 }
 
 }  // namespace
 
 EventLoop::EventLoop() : signals_(io_, SIGTERM, SIGINT) {
+  if (!IsIgnored(SIGHUP)) signals_.add(SIGHUP);  // As nohup has it.
   signals_.async_wait([this](boost::system::error_code error, int) {
     if (!error) stop_requested_.Notify();
   });

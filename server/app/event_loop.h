@@ -9,7 +9,7 @@
 namespace stepwell::server {
 
 // The thread for signals and admin HTTP, which keeps answering while the main thread recovers or
-// drains. Create it before any other thread: those then leave SIGTERM and SIGINT to this one.
+// drains. Create it before any other thread: those then leave the stop signals to this one.
 class EventLoop {
  public:
   EventLoop();
@@ -20,8 +20,8 @@ class EventLoop {
 
   boost::asio::io_context& context() { return io_; }
 
-  // Notified by the first SIGTERM or SIGINT. Later ones are ignored, so that a stop is never cut
-  // short because both a terminal and a parent process asked for it.
+  // Notified by the first SIGTERM, SIGINT or SIGHUP. Later ones are ignored, so that a stop is
+  // never cut short because both a terminal and a parent process asked for it.
   const absl::Notification& stop_requested() const { return stop_requested_; }
 
  private:

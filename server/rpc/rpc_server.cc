@@ -9,11 +9,13 @@
 #include <grpcpp/server_builder.h>
 
 #include <chrono>
+#include <future>
 
 #include "base/errors.h"
 #include "base/text.h"
 #include "proto/frame_codec.h"
 #include "server/rpc/calls.h"
+#include "server/rpc/hang_up.h"
 
 namespace stepwell::server {
 namespace {
@@ -68,8 +70,14 @@ class GrpcServer final : public RpcServer {
     if (!server_) return;
     server_->GetHealthCheckService()->Shutdown();
     service_.Drain();
-    server_->Shutdown(std::chrono::system_clock::now() + kDrainTime);
-    server_->Wait();
+    std::future<void> stopped = std::async(std::launch::async, [this] {
+      server_->Shutdown(std::chrono::system_clock::now() + kDrainTime);
+      server_->Wait();
+    });
+    // Past its deadline, gRPC still waits for a write to a frozen client until the keepalive ends
+    // it.
+    if (stopped.wait_for(2 * kDrainTime) == std::future_status::timeout) HangUp(port_);
+    stopped.wait();
   }
 
   bool Listen(const std::string& address) {

@@ -64,6 +64,9 @@ absl::StatusOr<Grant> ParseGrant(const std::string& token, absl::string_view res
 absl::StatusOr<std::unique_ptr<Tokens>> Tokens::Load(const std::filesystem::path& path) {
   auto tokens = absl::WrapUnique(new Tokens(path));
   RETURN_IF_ERROR(tokens->Read());
+  if (const absl::MutexLock lock(&tokens->mu_); tokens->contents_.entries.empty()) {
+    return InvalidArgument("cannot use the --tokens file: it has no tokens");
+  }
   if (std::error_code ignored; std::filesystem::is_regular_file(path, ignored)) {  // Not a pipe.
     tokens->refreshing_.emplace(absl::Seconds(1), Ticker::kPrompt,
                                 [self = tokens.get()] { self->Refresh(); });
@@ -95,7 +98,8 @@ absl::StatusOr<Tokens::Contents> Tokens::Parse(const std::string& text) {
     contents.entries.push_back({Sha256(token), *grant});
     if (grant->role == Access::kPeer && contents.peer_token.empty()) contents.peer_token = token;
   }
-  if (contents.entries.empty()) return InvalidArgument("it has no tokens");
+  // A blank file may be in the middle of being written.
+  if (absl::StripAsciiWhitespace(text).empty()) return InvalidArgument("it has no tokens");
   return contents;
 }
 

@@ -40,6 +40,12 @@ def test_a_server_that_cannot_start_says_why():
         stepwell.serve(durability="hope")
 
 
+def test_a_flag_with_no_value_does_not_take_the_next_for_one(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(stepwell.Unavailable, match="--memory-log has no value"):
+        stepwell.serve(memory_log="", threads=1)
+
+
 def test_a_missing_program_is_named(monkeypatch, tmp_path):
     monkeypatch.setenv("STEPWELL_SERVER", str(tmp_path / "missing"))
     with pytest.raises(stepwell.Unavailable, match=r"STEPWELL_SERVER is .*missing"):

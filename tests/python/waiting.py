@@ -23,8 +23,8 @@ def in_background(function, *args, **kwargs):
     return future
 
 
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
+def eventually(condition, patience=PATIENCE):
+    deadline = time.monotonic() + patience
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.005)

@@ -159,3 +159,11 @@ def test_pem_files_as_windows_saves_them_serve(authority, tmp_path, run_cli):
     with stepwell.serve(tls_cert=cert, tls_key=key, tls_client_ca=ca) as server:
         train_a_step(stepwell.connect(server.address, ca=ca, cert=cert, key=key))
         assert run_cli(server.address, "status", ca=ca, cert=cert, key=key).returncode == 0
+
+
+def test_a_key_that_is_too_short_for_tls_is_named(tmp_path):
+    cert, key = tmp_path / "weak.crt", tmp_path / "weak.key"
+    request = ["openssl", "req", "-x509", "-newkey", "rsa:512", "-nodes", "-subj", "/CN=weak"]
+    subprocess.run([*request, "-out", cert, "-keyout", key], check=True, capture_output=True)
+    with pytest.raises(stepwell.Unavailable, match=r"weak\.crt.*too small"):
+        stepwell.serve(tls_cert=cert, tls_key=key)

@@ -156,6 +156,12 @@ def test_a_push_whose_token_goes_while_it_waits_counts_once(guarded, tokens_file
     assert model.params["w"] == -3
 
 
+def test_the_last_token_can_be_taken_out(guarded, tokens_file):
+    tokens_file.write_text("# Nobody, for now.\n")
+    path = "/stepwell.v1.ParameterServer/GetStatus"
+    eventually(lambda: is_denied(guarded.address, path, TOKENS["admin"]))
+
+
 def test_a_file_that_turns_bad_leaves_the_earlier_tokens(guarded, tokens_file):
     tokens_file.write_text(f"write {TOKENS['write']}\n")
     eventually(lambda: connect(guarded, "read") and "line 1: expected a token" in guarded.log())
@@ -175,6 +181,7 @@ def test_a_file_as_people_write_it_is_read(tmp_path):
     ("text", "complaint"),
     [
         ("", "has no tokens"),
+        ("# Nobody yet.", "has no tokens"),
         ("short read", "line 1: a token has 16"),
         ("\nTOKEN", "line 2: expected a token, then"),
         ("admin TOKEN", "line 1: expected a token, then"),
