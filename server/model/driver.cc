@@ -54,7 +54,7 @@ absl::StatusOr<v1::OpenResponse::Opened> Driver::Open(const v1::OpenRequest& req
   if (request.has_hyperparameters()) {
     v1::Hyperparameters& proposed = *entry.mutable_opened()->mutable_hyperparameters();
     proposed = request.hyperparameters();
-    InheritTableGroups(proposed, header.hyperparameters(), state_->tensors());
+    InheritGroups(proposed, header.hyperparameters(), state_->tensors(), declared);
     if (adopting) {
       entry.mutable_opened()->set_run_id(request.run_id());
     } else {

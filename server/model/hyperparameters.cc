@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <string_view>
+#include <utility>
 
 #include "absl/container/flat_hash_set.h"
 #include "base/errors.h"
@@ -27,13 +28,13 @@ absl::Status CheckSameRates(const v1::Hyperparameters& pushed, const v1::Hyperpa
   return absl::OkStatus();
 }
 
-}  // namespace
+using Names = absl::flat_hash_set<std::string_view>;
 
-void InheritTableGroups(v1::Hyperparameters& proposed, const v1::Hyperparameters& own,
-                        const TensorList& tensors) {
-  if (tensors.tables().empty()) return;
-  absl::flat_hash_set<std::string_view> unnamed;
+// Adds to `proposed` the groups in `own` of the tables and the `unnamed` that it does not name.
+void Inherit(v1::Hyperparameters& proposed, const v1::Hyperparameters& own,
+             const TensorList& tensors, Names unnamed) {
   for (const uint32_t table : tensors.tables()) unnamed.insert(tensors[table].name());
+  if (unnamed.empty()) return;
   for (const v1::Group& group : proposed.groups()) {
     for (const std::string& name : group.params()) unnamed.erase(name);
   }
@@ -46,6 +47,24 @@ void InheritTableGroups(v1::Hyperparameters& proposed, const v1::Hyperparameters
     *inherited.mutable_optimizer() = group.optimizer();
     *proposed.add_groups() = std::move(inherited);
   }
+}
+
+Names NamesOf(const TensorList& tensors) {
+  Names names;
+  for (const v1::Tensor& tensor : tensors.values()) names.insert(tensor.name());
+  return names;
+}
+
+}  // namespace
+
+void InheritGroups(v1::Hyperparameters& proposed, const v1::Hyperparameters& own,
+                   const TensorList& tensors, const TensorList& declared) {
+  Names unknown;
+  if (proposed.has_schedule() && !proposed.groups().empty() && declared.size() > 0) {
+    unknown = NamesOf(tensors);
+    for (const v1::Tensor& tensor : declared.values()) unknown.erase(tensor.name());
+  }
+  Inherit(proposed, own, tensors, std::move(unknown));
 }
 
 absl::Status CheckHyperparameters(const v1::Hyperparameters& proposed,
@@ -66,7 +85,8 @@ absl::Status SettleHyperparameters(v1::Push& push, const v1::Hyperparameters& ow
   }
   v1::Hyperparameters& pushed = *push.mutable_hyperparameters();
   pushed.clear_schedule();
-  InheritTableGroups(pushed, own, tensors);
+  const bool partial = own.has_schedule() && !pushed.groups().empty();
+  Inherit(pushed, own, tensors, partial ? NamesOf(tensors) : Names());
   RETURN_IF_ERROR(CheckHyperparameters(pushed, own, tensors));
   if (!own.has_schedule()) return absl::OkStatus();
   *pushed.mutable_schedule() = own.schedule();

@@ -8,9 +8,12 @@
 
 namespace stepwell::server {
 
-// Adds to `proposed` the groups in `own` of the tables that it does not name.
-void InheritTableGroups(v1::Hyperparameters& proposed, const v1::Hyperparameters& own,
-                        const TensorList& tensors);
+// For a worker that opens a model with `tensors`, of which it has `declared` some. Adds to
+// `proposed` the groups in `own` of the tables that it does not name. Under a schedule, groups that
+// it gives also leave alone the parameters that it does not know yet, whose rates others go on
+// pushing.
+void InheritGroups(v1::Hyperparameters& proposed, const v1::Hyperparameters& own,
+                   const TensorList& tensors, const TensorList& declared);
 
 // InvalidArgument unless `proposed` are sound, and may replace the `own` of a model with `tensors`.
 absl::Status CheckHyperparameters(const v1::Hyperparameters& proposed,

@@ -61,7 +61,9 @@ absl::Status OptimizerAdaptor::AddGroup(const v1::Group& group, const TensorList
                              OptimizerName(own));
     }
     if (std::exchange(rule_of_[*tensor], rules_.size() - 1) != 0) {
-      return InvalidArgument(Describe(tensors[*tensor]), " is named twice in the groups");
+      return InvalidArgument(
+          Describe(tensors[*tensor]), " is named twice in the groups",
+          tensors[*tensor].role() == v1::ROLE_TABLE ? ", counting any optimizer of its own" : "");
     }
   }
   return absl::OkStatus();

@@ -7,7 +7,7 @@ import torch
 from torch import nn, optim
 
 import stepwell
-from stepwell.torch import Embedding, EmbeddingBag
+from stepwell.torch import Embedding, EmbeddingBag, RemoteOptimizer
 from tests.pytorch.training import run_workers, seeded, train
 
 ROWS, DIM = 20, 4
@@ -187,3 +187,26 @@ def test_mistakes_name_their_cause(wrap):
             net[0](EVERY_ID.float())
         with pytest.raises(stepwell.InvalidArgument, match=r"'1.weight' is a table"):
             optimizer.add_param_group({"params": net[1].parameters()})
+
+
+@pytest.mark.parametrize("wrapped_first", [True, False])
+def test_an_own_rate_peaks_at_itself_under_one_cycle(wrap, wrapped_first):
+    table = Embedding(1, optimizer=stepwell.SGD(lr=1), init=None)
+    plain = optim.AdamW(table.parameters())
+    optimizer = wrap(table, plain) if wrapped_first else None
+    optim.lr_scheduler.OneCycleLR(plain, max_lr=0.01, total_steps=10, div_factor=4)
+    optimizer = optimizer or wrap(table, plain)
+    table(EVERY_ID[:1]).sum().backward()
+    optimizer.step()
+    assert table(EVERY_ID[:1]).item() == -0.25
+
+
+def test_a_second_optimizer_leaves_a_table_to_the_first(wrap, server, client, name):
+    table, head = net = with_head(Embedding(DIM, optimizer=stepwell.SGD(lr=1), init=None))
+    first = wrap(net, optim.SGD(table.parameters(), lr=0.1))
+    other = f"{name}-head"
+    RemoteOptimizer(net, optim.SGD(head.parameters(), lr=0.1), other, address=server.address)
+    table(EVERY_ID[:1]).sum().backward()
+    first.step()
+    assert table(EVERY_ID[:1]).tolist() == [[-1] * DIM]
+    assert not client.status(other).models[other].tables

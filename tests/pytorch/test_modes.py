@@ -77,3 +77,22 @@ def test_int8_learns_as_float32_does(wrap):
     train(reference, sgd(reference), [0] * 20)
     assert loss_of(net, 0).item() == pytest.approx(loss_of(reference, 0).item(), rel=0.02)
     assert loss_of(net, 0) < 0.8 * loss_of(mlp(), 0)
+
+
+def test_a_restarted_worker_leaves_the_scheduled_rate_of_a_late_group_alone(wrap):
+    def start(worker):
+        net = mlp()
+        options = {"schedule": stepwell.CosineLR(10), "mode": stepwell.Async(), "worker": worker}
+        return net, wrap(net, sgd(net[2]), **options)
+
+    def add_body(net, optimizer):
+        optimizer.add_param_group({"params": net[0].parameters(), "lr": 0.01})
+
+    steady, restarted = start("steady"), start("restarted")
+    add_body(*steady)
+    train(*restarted, [0])
+    restarted = start("restarted")
+    train(*steady, [1])
+    add_body(*restarted)
+    train(*restarted, [2])
+    assert restarted[1].global_step == 3

@@ -128,3 +128,11 @@ def test_sparse_adam_refuses_dense_parameters(wrap):
     net = nn.Sequential(embedding(), nn.Linear(4, 1))
     with pytest.raises(stepwell.InvalidArgument, match=r"SparseAdam cannot step '1\.weight'"):
         wrap(net, optim.SparseAdam(net.parameters()))
+
+
+@pytest.mark.parametrize("rows", [ROWS - 1, ROWS + 1])
+def test_resuming_with_another_number_of_rows_is_refused(wrap, rows):
+    first, second = embedding(), nn.Embedding(rows, 4, sparse=True)
+    wrap(first, optim.SGD(first.parameters(), lr=1))
+    with pytest.raises(stepwell.InvalidArgument, match="num_embeddings"):
+        wrap(second, optim.SGD(second.parameters(), lr=1))

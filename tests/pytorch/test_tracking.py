@@ -246,3 +246,32 @@ def test_any_object_with_state_is_restored_and_a_new_one_gets_a_warning(wrap):
     with pytest.warns(UserWarning, match="'extra' was not tracked before"):
         wrap(net, optim.SGD(net.parameters())).track(order=order, extra=Holder(0))
     np.testing.assert_array_equal(order.value, np.array([2, 0, 1]), strict=True)
+
+
+@pytest.mark.parametrize("calls", [[("warmup", "decay")], [("warmup",), ("decay",)]])
+@pytest.mark.parametrize("prefix", "abcd")  # Each has its own order in a set.
+def test_schedulers_are_made_up_for_in_the_order_given(wrap, calls, prefix):
+    def begin():
+        net = mlp()
+        optimizer = wrap(net, optim.SGD(net.parameters(), lr=0.1))
+        made = {
+            "warmup": schedulers.LambdaLR(optimizer, lambda step: 1 / (1 + step)),
+            "decay": schedulers.ExponentialLR(optimizer, 0.5),
+        }
+        for names in calls:
+            optimizer.track(every_step=True, **{prefix + name: made[name] for name in names})
+        return net, optimizer, made
+
+    net, optimizer, made = begin()
+    for step in range(3):
+        train(net, optimizer, [step], scheduler=made["warmup"])
+        made["decay"].step()
+    assert begin()[1].param_groups[0]["lr"] == optimizer.param_groups[0]["lr"] == 0.0125
+
+
+def test_a_new_worker_is_told_that_its_scheduler_starts_afresh(wrap):
+    net = mlp()
+    train(net, wrap(net, optim.SGD(net.parameters(), lr=0.1)), [0])
+    optimizer = wrap(net, optim.SGD(net.parameters(), lr=0.1))
+    with pytest.warns(UserWarning, match="afresh at step 1"):
+        optimizer.track(scheduler=schedulers.ExponentialLR(optimizer, 0.5))

@@ -91,7 +91,7 @@ class TableModule(nn.Module):
         if self._source is None:
             raise stepwell.InvalidArgument(
                 f"this {type(self).__name__} has no table yet; give its parameters to an "
-                "optimizer, and wrap that in stepwell.torch.RemoteOptimizer"
+                "optimizer, and wrap that in stepwell.torch.RemoteOptimizer (not DiLoCo)"
             )
         return self._source
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from types import TracebackType
@@ -64,7 +65,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
             )
         self._mirror = Mirror(module)
         self._translator = Translator(optimizer)
-        self._tables = Tables(self._mirror, optimizer)
+        self._tables = Tables(self._mirror, optimizer, name)
         self._wrapped = weakref.ref(optimizer)
         super().__init__(optimizer.param_groups, optimizer.defaults)
         # One list for both, so that a scheduler made for either steers the server.
@@ -126,6 +127,13 @@ class RemoteOptimizer(torch.optim.Optimizer):
         """
         cursor = self._model.cursor if self.last_reply is None else None
         self._tracker.track(objects, every_step, cursor)
+        late = self.last_reply is None and not cursor and self.global_step > 0
+        if late and self._tracker.has_scheduler:
+            warnings.warn(
+                f"this worker has committed no state, so its scheduler starts afresh at step "
+                f"{self.global_step}; keep workers' names, or run the schedule with schedule=",
+                stacklevel=2,
+            )
 
     def step(
         self,

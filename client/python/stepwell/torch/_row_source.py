@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import weakref
 from collections import deque
 from typing import Any
 
@@ -18,6 +19,7 @@ class RowSource:
     """Reads one table of a model, by the model's name, so that it outlasts the worker's seat."""
 
     def __init__(self, model: stepwell.Model, table: str) -> None:
+        self._model = weakref.ref(model)
         self._connection = model._connection
         self._table = table
         self._dim = model._replica.table(table).spec.shape[1]
@@ -26,6 +28,11 @@ class RowSource:
         self._background = _Lane(Lookups(self._connection, subject, model._encoding))
         self._version = (model.generation, model.global_step)
         self._prefetches: deque[_Prefetch] = deque(maxlen=_MOST_PREFETCHES)
+
+    def trains_elsewhere(self, name: str) -> bool:
+        """Whether a worker is still open on this table, in a model other than `name`."""
+        model = self._model()
+        return model is not None and not model._closed and model.name != name
 
     def rows(self, ids: torch.Tensor) -> torch.Tensor:
         """The rows of flat int64 `ids` on the CPU, at the model's step or later."""

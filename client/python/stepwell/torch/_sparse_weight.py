@@ -31,6 +31,15 @@ class SparseWeight:
     def initial_rows(self) -> tuple[Array, Array]:
         return torch.arange(len(self.weight)).numpy(), self.weight.float().numpy(force=True)
 
+    def check_size(self, model: stepwell.Model) -> None:
+        """A table has no number of rows, but this one was created with all of its own."""
+        last, beyond = model.get_rows(self.name, [len(self.weight) - 1, len(self.weight)]).steps
+        if last < 0 or beyond >= 0:
+            raise stepwell.InvalidArgument(
+                f"{self.name!r} has {len(self.weight)} rows, and the model's has "
+                f"{'fewer' if last < 0 else 'more'}; keep num_embeddings, or use a new model name"
+            )
+
     def attach(self, source: RowSource) -> None:
         self._source = source
         me = weakref.ref(self)  # The module may outlive the optimizer, or be copied.

@@ -21,19 +21,20 @@ _Group = dict[str, Any]
 class Tables:
     """Those of one optimizer. They are settled when it is wrapped."""
 
-    def __init__(self, mirror: Mirror, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(self, mirror: Mirror, optimizer: torch.optim.Optimizer, model: str) -> None:
         groups = {param: group for group in optimizer.param_groups for param in group["params"]}
         self.names: dict[torch.Tensor, str] = {}
         self.sparse: dict[str, SparseWeight] = {}
         self._modules: dict[str, TableModule] = {}
-        # For a table with an optimizer of its own: that, its group, and the group's usual rate.
+        # For a table with an optimizer of its own: that, its group, and the group's first rate.
         self._own: dict[str, tuple[stepwell.Optimizer, _Group, float]] = {}
         self._sources: list[RowSource] = []
         self._step = 0  # The model's, when the module last took its values.
 
         for param, (name, users) in mirror.users().items():
             if isinstance(module := users[0], TableModule):
-                if param not in groups and module._table.optimizer is not None:
+                taken = module._source is not None and module._source.trains_elsewhere(model)
+                if param not in groups and module._table.optimizer is not None and not taken:
                     groups[param] = optimizer.param_groups[0]
                     groups[param]["params"].append(param)
                 if param in groups:
@@ -57,8 +58,8 @@ class Tables:
     def own_optimizers(self) -> dict[str, stepwell.Optimizer]:
         """With their rates scaled as schedulers have scaled their groups'."""
         return {
-            name: dataclasses.replace(own, lr=own.lr * (float(group["lr"]) / usual))
-            for name, (own, group, usual) in self._own.items()
+            name: dataclasses.replace(own, lr=own.lr * _rate_factor(name, group, first))
+            for name, (own, group, first) in self._own.items()
         }
 
     def initial_rows(self) -> dict[str, tuple[Array, Array]]:
@@ -70,6 +71,7 @@ class Tables:
             module._source = RowSource(model, name)
             self._sources.append(module._source)
         for name, weight in self.sparse.items():
+            weight.check_size(model)
             weight.attach(RowSource(model, name))
 
     def gradients(self, scale: torch.Tensor | None) -> dict[str, stepwell.Rows]:
@@ -120,14 +122,17 @@ class Tables:
         self.names[module.weight] = name
         self._modules[name] = module
         if module._table.optimizer is not None:
-            usual = float(
-                next(group[key] for key in ("max_lr", "initial_lr", "lr") if key in group)
-            )
-            if not usual > 0:
-                raise stepwell.InvalidArgument(
-                    f"the rate of table {name!r} follows its group's, which must not start at 0"
-                )
-            self._own[name] = (module._table.optimizer, group, usual)
+            self._own[name] = (module._table.optimizer, group, float(group["lr"]))
+
+
+def _rate_factor(table: str, group: _Group, first: float) -> float:
+    """How far schedulers have scaled the group's rate, whether made before wrapping or after."""
+    usual = float(group.get("max_lr", group.get("initial_lr", first)))
+    if not usual > 0:
+        raise stepwell.InvalidArgument(
+            f"the rate of table {table!r} follows its group's, which must not start at 0"
+        )
+    return float(group["lr"]) / usual
 
 
 def check_dense(mirror: Mirror, params: Mapping[str, torch.Tensor], sparse_only: bool) -> None:

@@ -34,6 +34,7 @@ class Tracker:
         self._groups = param_groups
         self._objects: dict[str, Stateful] = {}
         self._paces: dict[str, _Pace] = {}
+        self._groups_restored = False
         self.active = False
 
     def track(
@@ -51,6 +52,10 @@ class Tracker:
         self.active = True
         if saved is not None:
             self._restore(objects, saved)
+
+    @property
+    def has_scheduler(self) -> bool:
+        return any(_scheduler_in(value) for value in self._objects.values())
 
     def cursor(self, overflowed: bool | None) -> bytes:
         """The state to commit with a push or a skip. `overflowed` is None unless a scaler asked."""
@@ -86,11 +91,13 @@ class Tracker:
             value.load_state_dict(saved["objects"][name])
 
         # Most schedulers work from the groups' current values, which are not in their state.
-        if any(_scheduler_in(value) for value in found.values()):
+        if not self._groups_restored and any(_scheduler_in(value) for value in found.values()):
+            self._groups_restored = True
             for group, options in zip(self._groups, saved["groups"], strict=False):
                 group.update(options)
-        for name in found.keys() & self._paces.keys() & saved["paces"].keys():
-            self._paces[name].resume(*saved["paces"][name])
+        for name in found:  # In the order given, which is taken for the loop's.
+            if name in self._paces and name in saved["paces"]:
+                self._paces[name].resume(*saved["paces"][name])
         _set_rng_state(saved["rng"])
 
 
