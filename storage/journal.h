@@ -16,8 +16,10 @@ namespace stepwell::storage {
 // given log. Every call may block on I/O. Errors are typed as Recorder's are.
 class Journal {
  public:
-  using Visitor = absl::FunctionRef<absl::Status(
-      uint64_t position, const stored::JournalEntry& entry, std::vector<BufferRef> chunks)>;
+  // Reads an entry's chunks. A visitor calls it once it has freed those of earlier entries.
+  using Load = absl::FunctionRef<absl::StatusOr<std::vector<BufferRef>>()>;
+  using Visitor = absl::FunctionRef<absl::Status(uint64_t position,
+                                                 const stored::JournalEntry& entry, Load load)>;
 
   virtual ~Journal() = default;
 

@@ -11,6 +11,7 @@
 #include "base/status_macros.h"
 #include "server/model/membership.h"
 #include "server/model/shard_link.h"
+#include "server/tables/short_of_memory.h"
 
 namespace stepwell::server {
 namespace {
@@ -91,7 +92,12 @@ absl::StatusOr<peer::Report> Follower::Obey(const peer::Order& order) {
   if (proposal) part->NoteProposal(order.ticket());  // Under the lock, which PrepareToStop takes.
   lock.Release();
 
-  ASSIGN_OR_RETURN(peer::Report report, part->Obey(order));
+  absl::StatusOr<peer::Report> report = part->Obey(order);
+  if (IsShortOfMemory(report.status()) && context_.ClaimCaches() &&
+      std::ranges::count_if(Parts(), &ModelPart::GiveUpCaches) > 0) {
+    return Unavailable("a cache has left its memory, to make room");
+  }
+  RETURN_IF_ERROR(report.status());
   RETURN_IF_ERROR(Witness(order, proposal || order.has_capture() || order.has_restore()));
   return report;
 }

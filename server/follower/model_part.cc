@@ -165,6 +165,11 @@ absl::StatusOr<PinnedTensors> ModelPart::Fetch(const peer::Claim& claim) {
   return Unavailable("this shard is not at the step that the lead sent");
 }
 
+bool ModelPart::GiveUpCaches() {
+  const absl::MutexLock lock(&mu_);
+  return state_ && state_->GiveUpCaches();
+}
+
 void ModelPart::ExpirePins() {
   const absl::Time cutoff = absl::Now() - context_.options.pin_lease;
   readings_.ExpireBefore(cutoff);

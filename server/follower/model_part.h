@@ -41,6 +41,8 @@ class ModelPart {
   // Unavailable if the part no longer has that step, or does not have it yet.
   absl::StatusOr<PinnedTensors> Fetch(const peer::Claim& claim);
 
+  // As in PartState.
+  bool GiveUpCaches();
   void ExpirePins();
   absl::Status JournalDecision();
 

@@ -135,8 +135,9 @@ absl::Status ModelPart::Restore(const peer::Order& order) {
   last_restore_ = order.ticket();
   ASSIGN_OR_RETURN(storage::LoadedRecord record, store_.Load(order.restore().record()));
   ASSIGN_OR_RETURN(const TensorListRef tensors, TensorList::Create(record.manifest.tensors()));
-  RETURN_IF_ERROR(state_->shard().ReserveAtLeast(Shard::Footprint(*tensors, kSlotsInRecovery)));
   stored::ModelHeader& header = *record.manifest.mutable_model();
+  RETURN_IF_ERROR(
+      state_->shard().ReserveAtLeast(Shard::Footprint(*tensors, header.promised_slots())));
   header.set_ticket(order.ticket());
   header.set_journal_position(state_->RecordHeader().journal_position());
   context_.volume.journal().Cut(id_);

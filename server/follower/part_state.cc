@@ -5,6 +5,7 @@
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "server/follower/part_store.h"
+#include "server/shard/change.h"
 
 namespace stepwell::server {
 
@@ -27,11 +28,12 @@ absl::StatusOr<std::unique_ptr<PartState>> PartState::Recover(Context& context,
   RETURN_IF_ERROR(InstallRecord(state->shard_, snapshot.manifest, *snapshot.chunks));
 
   const auto replay = [&](uint64_t position, const stored::JournalEntry& entry,
-                          std::vector<BufferRef> chunks) {
+                          storage::Journal::Load load) {
     state->header_.set_journal_position(position);
     RETURN_IF_ERROR(state->Learn(entry.previous()));
     state->held_.reset();
     state->unjournaled_.reset();
+    ASSIGN_OR_RETURN(std::vector<BufferRef> chunks, load());
     // A proposal is good only on the state that it was made for.
     if (entry.ticket() != 0 && entry.previous().ticket() == state->ticket()) {
       state->held_ = {.entry = entry, .chunks = std::move(chunks), .journaled = true};
@@ -107,6 +109,7 @@ absl::Status PartState::Journal(const stored::JournalEntry& entry,
 
 stored::ModelHeader PartState::RecordHeader() const {
   stored::ModelHeader header = header_;
+  header.set_promised_slots(shard_.PromisedSlots());
   if (held_ && held_->journaled) header.set_journal_position(header.journal_position() - 1);
   return header;
 }

@@ -8,7 +8,6 @@
 
 #include "absl/status/statusor.h"
 #include "server/model/context.h"
-#include "server/shard/change.h"
 #include "server/shard/shard.h"
 
 namespace stepwell::server {
@@ -32,6 +31,9 @@ class PartState {
   // The last change that was applied.
   uint64_t ticket() const { return header_.ticket(); }
   bool Holds(uint64_t proposal) const { return held_ && held_->entry.ticket() == proposal; }
+
+  // As TableSet::GiveWay, unless a proposal has been promised their memory.
+  bool GiveUpCaches() { return !held_ && shard_.tables().GiveWay(); }
 
   bool diverged() const { return header_.diverged(); }
   Shard& shard() { return shard_; }
@@ -57,7 +59,7 @@ class PartState {
   struct Proposal {
     stored::JournalEntry entry;
     std::vector<BufferRef> chunks;
-    size_t slots = kSlotsInRecovery;  // That it was prepared with.
+    size_t slots = 0;  // That it was prepared with, which a replay does not know.
     bool journaled = false;
   };
 

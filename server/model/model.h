@@ -89,6 +89,8 @@ class Model {
   bool UnloadIfIdle();
   // For a model that has just been recovered, and so has nothing to save. Returns as above.
   bool UnloadUnused();
+  // Empties its tables' caches on this server, and returns whether that freed any memory.
+  bool GiveUpCaches();
 
  private:
   // How far the model has come, in the counts of ModelState.

@@ -8,7 +8,6 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "server/model/model.h"
-#include "server/shard/change.h"
 #include "server/tables/short_of_memory.h"
 
 namespace stepwell::server {
@@ -65,7 +64,8 @@ absl::StatusOr<stored::Manifest> Model::PlanRestore(const stored::Manifest& chec
                                                     uint64_t generation, uint64_t request_id) {
   ModelState& state = driver_->state();
   ASSIGN_OR_RETURN(const TensorListRef tensors, TensorList::Create(checkpoint.tensors()));
-  RETURN_IF_ERROR(state.shard().ReserveAtLeast(Shard::Footprint(*tensors, kSlotsInRecovery)));
+  RETURN_IF_ERROR(state.shard().ReserveAtLeast(
+      Shard::Footprint(*tensors, checkpoint.model().promised_slots())));
 
   const std::string saved_as = NameOfReplaced(generation);
   ASSIGN_OR_RETURN(Image replaced, CaptureCheckpoint(saved_as));

@@ -36,7 +36,9 @@ absl::StatusOr<std::unique_ptr<ModelState>> ModelState::Recover(Cluster& cluster
 
   std::vector<BufferRef> folded;
   const auto replay = [&](uint64_t position, const stored::JournalEntry& entry,
-                          std::vector<BufferRef> chunks) {
+                          storage::Journal::Load load) {
+    if (!FollowsFolded(entry)) folded.clear();  // Its round was dropped.
+    ASSIGN_OR_RETURN(std::vector<BufferRef> chunks, load());
     state->CountJournaled(entry, chunks);
     if (entry.has_folded() || FollowsFolded(entry)) std::swap(folded, chunks);
     return entry.has_folded() ? absl::OkStatus()
@@ -136,7 +138,7 @@ absl::Status ModelState::Replay(uint64_t position, const stored::JournalEntry& e
   if (entry.has_stepped() && entry.stepped().outcome().step() != roster().step() + 1) {
     return StateLost("journal entry ", position, " does not follow step ", roster().step());
   }
-  ASSIGN_OR_RETURN(Change change, Change::Prepare(shard_, entry, chunks, kSlotsInRecovery));
+  ASSIGN_OR_RETURN(Change change, Change::Prepare(shard_, entry, chunks, slots_));
   if (entry.ticket() != 0) remote_.Decide(entry);
   Apply(entry, std::move(chunks), change);
   return absl::OkStatus();
@@ -211,6 +213,7 @@ stored::ModelHeader ModelState::CurrentHeader() const {
   stored::ModelHeader header = header_;
   *header.mutable_rounds() = roster().Save();
   header.set_ticket(remote_.ticket());
+  header.set_promised_slots(shard_.PromisedSlots());
   return header;
 }
 

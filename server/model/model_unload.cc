@@ -62,6 +62,13 @@ bool Model::UnloadUnused() {
   return true;
 }
 
+bool Model::GiveUpCaches() {
+  const absl::MutexLock lock(&mu_);
+  if (!driver_ || !driver_->state().shard().tables().GiveWay()) return false;
+  Publish();
+  return true;
+}
+
 void Model::UnloadFollowers() {
   if (!to_unload_) return;
   peer::Order order;

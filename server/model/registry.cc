@@ -45,10 +45,14 @@ absl::Status Registry::RecoverModels() {
       return ModelState::Recover(cluster_, id,
                                  MemoryBudget::Reservation(context_.workspace.budget));
     };
-    // The models need not all fit at once.
+    // The models need not all fit at once, in memory or as working copies on the disk.
     absl::StatusOr<std::unique_ptr<ModelState>> recovered = recover();
     while (IsShortOfMemory(recovered.status()) &&
            std::ranges::any_of(Models(), &Model::UnloadUnused)) {
+      recovered = recover();
+    }
+    if (absl::IsResourceExhausted(recovered.status()) &&
+        std::ranges::count_if(Models(), &Model::UnloadUnused) > 0) {
       recovered = recover();
     }
     ASSIGN_OR_RETURN(std::unique_ptr<ModelState> state, std::move(recovered));
@@ -132,12 +136,13 @@ absl::Status Registry::MakeRoom(const absl::Status& failure, const std::string& 
     const std::optional<absl::Time> since = each->IdleSince();
     if (since && each->name() != model) idle.emplace(*since, each);
   }
-  if (std::ranges::any_of(idle, [](const auto& entry) { return entry.second->UnloadIfIdle(); })) {
+  if (std::ranges::any_of(idle, [](const auto& entry) { return entry.second->UnloadIfIdle(); }) ||
+      (context_.ClaimCaches() && std::ranges::count_if(Models(), &Model::GiveUpCaches) > 0)) {
     made_room_at_ = absl::Now();
   }
   // All the workers of a round fail together, and only the first of them finds room to make.
   if (absl::Now() > made_room_at_ + absl::Milliseconds(500)) return failure;
-  return Unavailable("an idle model has left memory, to make room");
+  return Unavailable("an idle model or a cache has left memory, to make room");
 }
 
 v1::GetStatusResponse Registry::Status(const std::string& model) const {

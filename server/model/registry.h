@@ -52,8 +52,9 @@ class Registry {
 
   absl::Status Delete(const std::string& name);
 
-  // For a call about `model` that has failed. If that was for want of memory and an idle model can
-  // leave it, one does, and the call is to be repeated: the result is then Unavailable. Blocks.
+  // For a call about `model` that has failed. If that was for want of memory, an idle model or else
+  // the tables' caches leave it, and the call is to be repeated: the result is then Unavailable.
+  // Blocks.
   absl::Status MakeRoom(const absl::Status& failure, const std::string& model);
 
   // Describes one model, if there is such, or all for an empty name. Never waits for a step.

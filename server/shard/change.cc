@@ -101,7 +101,8 @@ bool Change::Apply(std::vector<BufferRef> chunks, uint64_t step) {
 
 absl::Status InstallRecord(Shard& shard, const stored::Manifest& manifest, ChunkSource& chunks) {
   ASSIGN_OR_RETURN(const TensorListRef list, TensorList::Create(manifest.tensors()));
-  RETURN_IF_ERROR(shard.PrepareInstall(*list, kSlotsInRecovery));
+  const size_t slots = manifest.model().promised_slots();
+  RETURN_IF_ERROR(shard.PrepareInstall(*list, slots));
   std::vector<BufferRef> values;
   for (size_t index = 0; index < list->size(); ++index) {
     while (values.size() < list->first_chunk(index + 1)) {
@@ -110,7 +111,7 @@ absl::Status InstallRecord(Shard& shard, const stored::Manifest& manifest, Chunk
     }
   }
   const uint64_t step = manifest.model().rounds().step();
-  shard.Install(*list, std::move(values), kSlotsInRecovery, step);
+  shard.Install(*list, std::move(values), slots, step);
   shard.tables().SetStep(step);
   while (true) {
     ASSIGN_OR_RETURN(BufferRef rows, chunks.NextRows());

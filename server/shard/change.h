@@ -41,10 +41,6 @@ class Change {
   TensorListRef amended_;
 };
 
-// The slots that recovery promises. State is then reserved only as a record or a step brings it, so
-// a model never needs more memory to recover than it had when it ran.
-inline constexpr size_t kSlotsInRecovery = 0;
-
 // Gives an empty shard the tensors and rows of a record.
 absl::Status InstallRecord(Shard& shard, const stored::Manifest& manifest, ChunkSource& chunks);
 

@@ -45,6 +45,9 @@ class Shard {
   // and tables take theirs as they grow.
   static uint64_t Footprint(const TensorList& tensors, size_t slots);
 
+  // The fewest slots that any of its parameters has been promised.
+  size_t PromisedSlots() const;
+
   const TensorListRef& tensors() const { return list_; }
   TableSet& tables() { return tables_; }
   const TableSet& tables() const { return tables_; }

@@ -1,6 +1,7 @@
 // How a shard grows, and the memory that it is promised for that.
 
 #include <algorithm>
+#include <cstdint>
 #include <optional>
 #include <utility>
 
@@ -64,10 +65,18 @@ uint64_t Shard::Footprint(const TensorList& tensors, size_t slots) {
   return bytes;
 }
 
+size_t Shard::PromisedSlots() const {
+  std::optional<size_t> fewest;
+  for (size_t index = 0; index < tensors_.size(); ++index) {
+    if ((*list_)[index].role() != v1::ROLE_PARAMETER) continue;
+    fewest = std::min(fewest.value_or(SIZE_MAX), tensors_[index].reserved_slots);
+  }
+  return fewest.value_or(0);
+}
+
 absl::Status Shard::ReserveAtLeast(uint64_t bytes) {
   if (bytes <= memory_.bytes() || memory_.TryGrow(bytes - memory_.bytes())) return absl::OkStatus();
-  RETURN_IF_ERROR(tables_.EmptyCaches());
-  if (memory_.TryGrow(bytes - memory_.bytes())) return absl::OkStatus();
+  if (tables_.GiveWay() && memory_.TryGrow(bytes - memory_.bytes())) return absl::OkStatus();
   const MemoryBudget& budget = workspace_.budget;
   return NoMemoryForModel(bytes, budget.limit() - budget.reserved() + memory_.bytes(),
                           budget.limit());

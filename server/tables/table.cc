@@ -194,6 +194,15 @@ void Table::Write(const Held& held, int64_t now) {
   for (const uint32_t slot : held.sightings) sightings_.Touch(slot, kNeverTouched);
 }
 
+absl::Status Table::DropExpired(int64_t now) {
+  if (OldestLive(now) == 0 || spec_.device() == v1::DEVICE_DISK) return absl::OkStatus();
+  for (RowMap* map : {&rows_, &sightings_}) {
+    map->LetGo();
+    RETURN_IF_ERROR(map->Sweep(SIZE_MAX, OldestLive(now)));
+  }
+  return absl::OkStatus();
+}
+
 absl::Status Table::EmptyCache() {
   RETURN_IF_ERROR(rows_.EmptyCache());
   return sightings_.EmptyCache();

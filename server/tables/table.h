@@ -52,6 +52,8 @@ class Table {
 
   // As in RowMap.
   absl::Status EmptyCache();
+  // Frees every row in memory that has expired, which a change does only by and by.
+  absl::Status DropExpired(int64_t now);
 
   // Adds to `found` a batch of rows, in FORM_VALUES or FORM_RECORDS, for each batch of `ids`. Lets
   // go of what is held. May block.

@@ -73,7 +73,14 @@ absl::Status TableSet::OnTable(const RowBatch& batch, absl::FunctionRef<absl::St
 absl::Status TableSet::Insisting(absl::FunctionRef<absl::Status()> attempt) {
   if (absl::Status status = attempt(); !absl::IsResourceExhausted(status)) return status;
   RETURN_IF_ERROR(EmptyCaches());
+  for (const auto& [index, entry] : tables_) RETURN_IF_ERROR(entry.table->DropExpired(now_));
   return attempt();
+}
+
+bool TableSet::GiveWay() {
+  const uint64_t before = memory_bytes();
+  EmptyCaches().IgnoreError();
+  return memory_bytes() < before;
 }
 
 absl::Status TableSet::EmptyCaches() {

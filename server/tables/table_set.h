@@ -47,8 +47,11 @@ class TableSet {
   std::unique_ptr<ChunkSource> PinAfter(std::unique_ptr<ChunkSource> chunks, Holder holder);
   void RevokePinsIdleSince(absl::Time cutoff);
 
+  // Empties the caches as far as the disk allows, and returns whether that freed any memory. It
+  // ends any plan. Blocks.
+  bool GiveWay();
+
   // As in Table, for them all.
-  absl::Status EmptyCaches();
   uint64_t bytes() const;
   uint64_t memory_bytes() const;
   // In the model's order, with their figures alone.
@@ -60,9 +63,9 @@ class TableSet {
     std::unique_ptr<Table> table;
   };
 
+  absl::Status EmptyCaches();
   absl::StatusOr<Plan> Hold(std::span<const RowBatch> batches, Purpose purpose);
-  // Runs `attempt`, and again with the caches emptied if it finds no memory, since they can do
-  // without.
+  // Runs `attempt`. If it finds no memory, runs it again without the caches and the expired rows.
   absl::Status Insisting(absl::FunctionRef<absl::Status()> attempt);
   // Calls `act` on the table that `batch` is for.
   absl::Status OnTable(const RowBatch& batch, absl::FunctionRef<absl::Status(Table&)> act);

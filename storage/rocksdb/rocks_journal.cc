@@ -62,6 +62,9 @@ absl::Status RocksJournal::Append(uint64_t model, uint64_t position,
 
 absl::Status RocksJournal::Replay(uint64_t model, uint64_t after, Device& device, Visitor visit) {
   uint64_t position = after + 1;
+  const auto locate = [&](const absl::Status& status) {
+    return Annotate(status, "journal of model ", model, ", entry ", position);
+  };
   absl::Status visited;
   const auto replay = [&](std::string_view key, std::string_view value) -> absl::Status {
     if (key != KeyOf(model, position)) return StateLost("missing");
@@ -70,14 +73,17 @@ absl::Status RocksJournal::Replay(uint64_t model, uint64_t after, Device& device
     if (!entry.ParseFromArray(row.entry.data(), static_cast<int>(row.entry.size()))) {
       return StateLost("malformed");
     }
-    ASSIGN_OR_RETURN(std::vector<BufferRef> chunks, LoadChunks(row, segments_, device));
-    visited = visit(position++, entry, std::move(chunks));
+    visited = visit(position, entry, [&]() -> absl::StatusOr<std::vector<BufferRef>> {
+      auto chunks = LoadChunks(row, segments_, device);
+      RETURN_IF_ERROR(locate(chunks.status()));
+      return chunks;
+    });
+    ++position;
     return visited;
   };
   const absl::Status scanned =
       database_.Scan(Encode(kJournalPrefix, model), Successor(KeyOf(model, after)), replay);
-  if (!visited.ok()) return visited;
-  return Annotate(scanned, "journal of model ", model, ", entry ", position);
+  return visited.ok() ? locate(scanned) : visited;
 }
 
 absl::Status RocksJournal::Truncate(uint64_t model, uint64_t through) {

@@ -39,7 +39,9 @@ absl::Status MemoryJournal::Replay(uint64_t model, uint64_t after, Device& devic
       chunks.push_back(device.Allocate(bytes.size()));
       CopyBlock(bytes, chunks.back()->bytes().data());
     }
-    RETURN_IF_ERROR(visit(position, contents->entry, std::move(chunks)));
+    RETURN_IF_ERROR(visit(position, contents->entry, [&] {
+      return absl::StatusOr<std::vector<BufferRef>>(std::move(chunks));
+    }));
   }
   return absl::OkStatus();
 }

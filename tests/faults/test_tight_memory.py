@@ -4,11 +4,18 @@ import numpy as np
 import pytest
 
 import stepwell
+from tests.python.waiting import eventually
 from tests.sharding import job
 
 FLOATS_PER_MIB = 2**18
 #: This leaves 64 MiB for tensors.
 LIMIT = "128MiB"
+ON_DISK = {"t": stepwell.Table(256, device="disk")}
+
+
+def rows(first, count):
+    """A gradient for the table "t", in which a row takes 1 KiB."""
+    return {"t": stepwell.Rows(first + np.arange(count), np.ones((count, 256), np.float32))}
 
 
 @pytest.mark.parametrize("shards", [1, 2])
@@ -41,7 +48,7 @@ def test_a_tables_cache_gives_way_to_a_tensor_in_the_journal(mortal_server):
         "m",
         {"b": [0.0]},
         optimizer=sgd,
-        tables={"t": stepwell.Table(256, device="disk")},
+        tables=ON_DISK,
         rows={"t": (ids, np.ones((len(ids), 256), np.float32))},
     )
     ones = {"w": np.ones(16 * FLOATS_PER_MIB, np.float32)}
@@ -53,3 +60,53 @@ def test_a_tables_cache_gives_way_to_a_tensor_in_the_journal(mortal_server):
     assert model.step(ones).global_step == 2
     assert model.params["w"][-1] == -1
     assert model.lookup("t", ids[::1000]).min() == 1
+
+
+def test_a_cache_that_recovery_filled_gives_way_to_a_large_step(mortal_server):
+    server = mortal_server(memory_limit=LIMIT)
+    client = stepwell.connect(server.address, timeout=120)
+    params = {"w": np.zeros(8 * FLOATS_PER_MIB, np.float32)}
+    model = client.open("m", params, optimizer=stepwell.SGD(lr=1), tables=ON_DISK)
+    for part in range(3):
+        model.step(rows(15_000 * part, 15_000))
+    before = model.lookup("t", [0])
+
+    server.kill()
+    server.start()
+    assert model.lookup("t", np.arange(15_000))[0].tolist() == before[0].tolist()
+    assert model.step(rows(0, 15_000)).global_step == 4
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_cache_gives_way_to_another_model(new_cluster, shards):
+    client = job.connect(new_cluster(shards, memory_limit=LIMIT).start())
+    sparse = client.open("sparse", {"b": [0.0]}, optimizer=stepwell.SGD(lr=1), tables=ON_DISK)
+    for part in range(30 * shards):
+        sparse.step(rows(1000 * part, 1000))
+    before = sparse.lookup("t", np.arange(0, 30_000, 100))
+
+    ones = {"w": np.ones(shards * 18 * FLOATS_PER_MIB, np.float32)}
+    assert client.open("dense", ones, optimizer=stepwell.SGD(lr=1)).step(ones).global_step == 1
+    assert not client.status().models["sparse"].unloaded
+    assert sparse.lookup("t", np.arange(0, 30_000, 100)).tolist() == before.tolist()
+
+
+def test_replay_finds_the_expired_rows_that_the_run_had_freed(mortal_server):
+    server = mortal_server(memory_limit=LIMIT, snapshot_every="3s")
+    client = stepwell.connect(server.address, timeout=120)
+    tables = {"t": stepwell.Table(256, expire_after=20)}
+    model = client.open("m", {"b": [0.0]}, optimizer=stepwell.SGD(lr=1), tables=tables)
+    in_use = [(5000 * part, 5000) for part in range(10)]
+    seen_once = [(10**6, 4500), (10**6 + 4500, 4500)]
+    for first, count in [*in_use, *seen_once, *in_use, *in_use[:2], (10_000, 3700)]:
+        model.step(rows(first, count))
+    while model.global_step < 30:
+        model.step({"b": [1.0]})
+    eventually(lambda: client.status().models["m"].snapshot_step == 30)
+    model.step({"b": [1.0]})
+    model.step({"b": [1.0]})
+    model.step(rows(2 * 10**6, 4000))
+
+    server.kill()
+    server.start()
+    assert client.read("m").global_step == 33

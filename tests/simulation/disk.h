@@ -54,10 +54,10 @@ class Disk final : public storage::Volume, private storage::Journal {
 
   absl::Status Replay(uint64_t model, uint64_t after, Device& device, Visitor visit) override {
     return memory_->journal().Replay(model, after, device,
-                                     [&](uint64_t position, const auto& entry, auto chunks) {
+                                     [&](uint64_t position, const auto& entry, Load load) {
                                        if (lost_ == std::pair(model, position))
                                          return absl::OkStatus();
-                                       return visit(position, entry, std::move(chunks));
+                                       return visit(position, entry, load);
                                      });
   }
 

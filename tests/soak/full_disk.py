@@ -13,6 +13,8 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
+
 import stepwell
 from tests.cluster import Cluster
 from tests.faults.job import ROOT, ending
@@ -25,6 +27,14 @@ MODEL = "full"
 #: In MiB. The server refuses pushes once it is within a snapshot and 32 MiB of the end.
 ROOM_LEFT = (0, 1, 40, 60)
 STEPS_WHILE_FULL = 400  # Enough to flush the table's working copy several times.
+
+
+def fill(disk, room):
+    """Leaves that many bytes free, and returns the file that takes the rest."""
+    with (disk / "ballast").open("wb", buffering=0) as file:
+        while (excess := shutil.disk_usage(disk).free - room) > 0:
+            file.write(bytes(min(excess, MIB)))
+    return disk / "ballast"
 
 
 class Job:
@@ -43,10 +53,7 @@ class Job:
 
     def episode(self, room):
         """Leaves that many bytes free, trains until it is stopped, frees the disk and goes on."""
-        ballast = self._disk / "ballast"
-        with ballast.open("wb", buffering=0) as file:
-            while (excess := shutil.disk_usage(self._disk).free - room) > 0:
-                file.write(bytes(min(excess, MIB)))
+        ballast = fill(self._disk, room)
         training = in_background(self.train, STEPS_WHILE_FULL)
         eventually(lambda: training.done() or self._storage_error())
         if not training.done():
@@ -113,6 +120,30 @@ class Job:
                 self._reference.step(push)
 
 
+def start_without_room_for_every_table(disk):
+    """Start-up rebuilds the working copy of each, though they need not all have had one at once."""
+    ids, names = np.arange(20_000), "abcdef"
+    values = np.ones((len(ids), 256), "f")
+    options = {"tables": {"t": stepwell.Table(256, device="disk", cache_bytes=MIB)}}
+    cluster = Cluster(disk / "tables", 1, memory_limit="128MiB")
+    try:
+        client = connect(cluster.start().address)
+        for name in names:
+            client.open(
+                name, optimizer=stepwell.SGD(), rows={"t": (ids, values)}, **options
+            ).close()
+            # This makes it leave memory, and its working copy the disk.
+            client.open(
+                "dense", {"w": np.ones(26 * MIB // 4, "f")}, optimizer=stepwell.SGD()
+            ).close()
+        cluster.stop()
+        fill(disk, 3 * values.nbytes)
+        cluster.start()
+        assert client.read(names[-1]).lookup("t", ids[::100]).min() == 1
+    finally:
+        cluster.kill()
+
+
 def main(disk, seed, short):
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=256m", "tmpfs", disk], check=True)
     dice, counts = random.Random(seed), {}
@@ -131,6 +162,8 @@ def main(disk, seed, short):
         job.cluster.wipe()
         assert job.counts.keys() - {"trained on"}, "the disk never filled"
         counts[f"full disk, {durability}"] = job.counts
+    if not short:
+        start_without_room_for_every_table(disk)
     print(json.dumps(counts))
 
 

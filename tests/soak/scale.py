@@ -19,11 +19,11 @@ DESCENT = stepwell.SGD(lr=1)
 
 
 class Limited:
-    """A server with a memory limit, and the most that it has used in any of its lives."""
+    """Servers with a memory limit, and the most that one has used in any of its lives."""
 
-    def __init__(self, folder, limit):
+    def __init__(self, folder, limit, shards):
         self.peak = 0
-        self._cluster = Cluster(folder, 1, memory_limit=limit).start()
+        self._cluster = Cluster(folder, shards, memory_limit=limit).start()
         self.address = self._cluster.address
 
     def connect(self):
@@ -34,7 +34,7 @@ class Limited:
         self._cluster.start()
 
     def kill(self):
-        self.peak = max(self.peak, usage.peak_memory(self._cluster.servers[0]))
+        self.peak = max(self.peak, *map(usage.peak_memory, self._cluster.servers))
         self._cluster.kill()
 
 
@@ -120,6 +120,17 @@ def huge_tensor(server, short):
     return {"bytes": values.nbytes}
 
 
+def replay_in_a_cluster(server, short):
+    """Each shard has room for one gradient, and two in its journal."""
+    values = ramp(316 * MIB // 4)
+    model = server.connect().open("m", {"w": values}, optimizer=DESCENT)
+    for _ in range(2):
+        model.step({"w": values})
+    server.crash()
+    assert np.array_equal(server.connect().read("m").params["w"], -values)
+    return {"bytes": values.nbytes}
+
+
 #: Each with its --memory-limit, in MiB.
 CASES = {
     many_workers: 128,
@@ -127,6 +138,7 @@ CASES = {
     many_tensors: 128,
     many_models: 128,
     huge_tensor: 4352,
+    replay_in_a_cluster: 448,
 }
 #: Other tests are like many_models and huge_tensor.
 SHORT_CASES = (many_workers, stalled_readers, many_tensors)
@@ -136,7 +148,9 @@ def run(folder, seed, short):
     counts, over_limit = {}, []
     for case in SHORT_CASES if short else CASES:
         limit = CASES[case]
-        server = Limited(folder / case.__name__, limit * MIB)
+        server = Limited(
+            folder / case.__name__, limit * MIB, 2 if case is replay_in_a_cluster else 1
+        )
         try:
             facts = case(server, short)
         finally:

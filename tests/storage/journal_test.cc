@@ -117,8 +117,8 @@ TEST_P(AnyJournal, ReplaysOntoTheGivenDeviceUntilTheVisitorFails) {
   ASSERT_OK(Append(1, 1, 3));
   CpuDevice device;
   Positions visited;
-  const auto visit = [&](uint64_t position, const auto&, const std::vector<BufferRef>& chunks) {
-    EXPECT_EQ(&chunks.at(0)->device(), &device);
+  const auto visit = [&](uint64_t position, const auto&, storage::Journal::Load load) {
+    EXPECT_EQ(&load()->at(0)->device(), &device);
     visited.push_back(position);
     return position == 2 ? absl::CancelledError("enough") : absl::OkStatus();
   };
@@ -132,8 +132,8 @@ TEST_P(AnyJournal, DoesNotSeeLaterWritesToTheChunks) {
   ASSERT_OK(journal().Append(1, 1, {}, chunks));
   chunks[0]->as<float>()[0] = 2;
   float replayed = 0;
-  ASSERT_OK(journal().Replay(1, 0, Cpu(), [&](uint64_t, const auto&, const auto& found) {
-    replayed = found.at(0)->template as<float>()[0];
+  ASSERT_OK(journal().Replay(1, 0, Cpu(), [&](uint64_t, const auto&, storage::Journal::Load load) {
+    replayed = load()->at(0)->as<float>()[0];
     return absl::OkStatus();
   }));
   EXPECT_EQ(replayed, 1);

@@ -117,7 +117,8 @@ absl::Status AppendSamples(storage::Journal& journal, uint64_t model, uint64_t f
 absl::StatusOr<Positions> ReplaySamples(storage::Journal& journal, uint64_t model, uint64_t after) {
   Positions positions;
   const auto check = [&](uint64_t position, const stored::JournalEntry& entry,
-                         const std::vector<BufferRef>& chunks) {
+                         storage::Journal::Load load) {
+    ASSIGN_OR_RETURN(const std::vector<BufferRef> chunks, load());
     Sizes sizes;
     for (const BufferRef& chunk : chunks) sizes.push_back(chunk->size());
     if (entry.SerializeAsString() != SampleEntry(model, position, sizes).SerializeAsString() ||
