@@ -127,7 +127,7 @@ class Tables:
 
 def _rate_factor(table: str, group: _Group, first: float) -> float:
     """How far schedulers have scaled the group's rate, whether made before wrapping or after."""
-    usual = float(group.get("max_lr", group.get("initial_lr", first)))
+    usual = float(next((group[key] for key in ("max_lr", "initial_lr") if key in group), first))
     if not usual > 0:
         raise stepwell.InvalidArgument(
             f"the rate of table {table!r} follows its group's, which must not start at 0"
