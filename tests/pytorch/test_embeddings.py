@@ -1,6 +1,7 @@
 """stepwell.torch.Embedding and EmbeddingBag, beside torch.nn's."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -201,9 +202,24 @@ def test_an_own_rate_peaks_at_itself_under_one_cycle(wrap, wrapped_first):
     assert table(EVERY_ID[:1]).item() == -0.25
 
 
-def test_a_second_optimizer_leaves_a_table_to_the_first(wrap, server, client, name):
+def test_an_own_rate_does_not_jump_when_a_scheduler_is_made_in_mid_run(wrap):
+    table = Embedding(1, optimizer=stepwell.SGD(lr=1), init=None)
+    optimizer = wrap(table, optim.SGD(table.parameters(), lr=0.5))
+    optimizer.param_groups[0]["lr"] = 0.125
+    optim.lr_scheduler.CosineAnnealingLR(optimizer, 10)
+    table(EVERY_ID[:1]).sum().backward()
+    optimizer.step()
+    assert table(EVERY_ID[:1]).item() == -0.25
+
+
+@pytest.mark.parametrize("opened_again", [False, True])
+def test_a_second_optimizer_leaves_a_table_to_the_first(wrap, server, client, name, opened_again):
     table, head = net = with_head(Embedding(DIM, optimizer=stepwell.SGD(lr=1), init=None))
-    first = wrap(net, optim.SGD(table.parameters(), lr=0.1))
+    plain = optim.SGD(table.parameters(), lr=0.1)
+    first = wrap(net, plain, schedule=stepwell.ConstantLR())
+    if opened_again:
+        first.load_state_dict(plain.state_dict())
+        gc.collect()
     other = f"{name}-head"
     RemoteOptimizer(net, optim.SGD(head.parameters(), lr=0.1), other, address=server.address)
     table(EVERY_ID[:1]).sum().backward()

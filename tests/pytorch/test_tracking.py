@@ -269,6 +269,25 @@ def test_schedulers_are_made_up_for_in_the_order_given(wrap, calls, prefix):
     assert begin()[1].param_groups[0]["lr"] == optimizer.param_groups[0]["lr"] == 0.0125
 
 
+@pytest.mark.parametrize("again", [True, False])
+def test_a_later_call_to_track_restores_the_same_rate(wrap, again):
+    def begin():
+        net = mlp()
+        optimizer = wrap(net, optim.SGD(net.parameters(), lr=0.1))
+        decay = schedulers.ExponentialLR(optimizer, 0.5)
+        optimizer.track(every_step=True, decay=decay)
+        warmup = schedulers.LinearLR(optimizer, start_factor=0.1, total_iters=9)
+        optimizer.track(every_step=True, warmup=warmup, **({"decay": decay} if again else {}))
+        return net, optimizer, decay, warmup
+
+    net, optimizer, decay, warmup = begin()
+    for step in range(3):
+        train(net, optimizer, [step], scheduler=decay)
+        warmup.step()
+    assert begin()[1].param_groups[0]["lr"] == optimizer.param_groups[0]["lr"]
+    assert optimizer.param_groups[0]["lr"] == pytest.approx(0.1 / 8 * 0.4)
+
+
 def test_a_new_worker_is_told_that_its_scheduler_starts_afresh(wrap):
     net = mlp()
     train(net, wrap(net, optim.SGD(net.parameters(), lr=0.1)), [0])

@@ -65,6 +65,7 @@ impl RemoteOptimizer {
     }
 
     /// `push` may have a weight, a cursor and scalars. After an error the module is as it was.
+    /// After `Timeout` or `PermissionDenied`, do not repeat the step: call [`Self::pull`].
     pub fn try_step<M: Module>(
         &mut self,
         lr: impl Into<Option<f64>>,

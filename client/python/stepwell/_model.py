@@ -39,9 +39,9 @@ class Model(View):
     """A worker's handle on a model, from `Client.open`. For one thread at a time.
 
     Every call rides out a server restart, for up to the client's timeout. A push that ends in
-    `Timeout` or Ctrl-C is in doubt: the next call first carries it through, and then does its own
-    work. So do not repeat the push; call `pull` to settle it. After any other failure the round is
-    still open, and the worker may push again or skip.
+    `Timeout`, `PermissionDenied` or Ctrl-C is in doubt: the next call first carries it through, and
+    then does its own work. So do not repeat the push; call `pull` to settle it. After any other
+    failure the round is still open, and the worker may push again or skip.
 
     Outside `Sync`, a thread keeps the worker's lease until the handle is closed, left or dropped.
     """

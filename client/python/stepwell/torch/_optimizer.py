@@ -300,6 +300,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
         self._translator.clear_options(self._model, self._tables.own_optimizers())
         self._mirror.attach(self._model)
         self._mirror.load(keep=unsent)
+        self._tables.follow(self._model)
 
     def _unscaled(self, grads: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         scale = getattr(self, "grad_scale", None)

@@ -62,6 +62,7 @@ class RowSource:
 
     def follow(self, model: stepwell.Model) -> None:
         """Call it when a step has landed. What was fetched before that is fetched again."""
+        self._model = weakref.ref(model)
         version = (model.generation, model.global_step)
         if version != self._version:
             self._version = version

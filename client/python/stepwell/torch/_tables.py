@@ -104,12 +104,12 @@ class Tables:
             model._set_step_count(name, slots.get("step", 0))
 
     def follow(self, model: stepwell.Model) -> None:
-        """Call it whenever the model may have moved on."""
+        """Call it whenever the model may have moved on, or was opened again."""
+        for source in self._sources:
+            source.follow(model)
         if model.global_step == self._step:
             return
         self._step = model.global_step
-        for source in self._sources:
-            source.follow(model)
         for weight in self.sparse.values():
             weight.after_step()
 
@@ -122,12 +122,13 @@ class Tables:
         self.names[module.weight] = name
         self._modules[name] = module
         if module._table.optimizer is not None:
-            self._own[name] = (module._table.optimizer, group, float(group["lr"]))
+            first = float(group.get("initial_lr", group["lr"]))
+            self._own[name] = (module._table.optimizer, group, first)
 
 
 def _rate_factor(table: str, group: _Group, first: float) -> float:
     """How far schedulers have scaled the group's rate, whether made before wrapping or after."""
-    usual = float(next((group[key] for key in ("max_lr", "initial_lr") if key in group), first))
+    usual = float(group.get("max_lr", first))
     if not usual > 0:
         raise stepwell.InvalidArgument(
             f"the rate of table {table!r} follows its group's, which must not start at 0"

@@ -34,7 +34,6 @@ class Tracker:
         self._groups = param_groups
         self._objects: dict[str, Stateful] = {}
         self._paces: dict[str, _Pace] = {}
-        self._groups_restored = False
         self.active = False
 
     def track(
@@ -88,17 +87,23 @@ class Tracker:
         for name in objects.keys() - found.keys():
             warnings.warn(f"{name!r} was not tracked before, so it starts afresh", stacklevel=4)
         for name, value in found.items():
-            value.load_state_dict(saved["objects"][name])
-
-        # Most schedulers work from the groups' current values, which are not in their state.
-        if not self._groups_restored and any(_scheduler_in(value) for value in found.values()):
-            self._groups_restored = True
-            for group, options in zip(self._groups, saved["groups"], strict=False):
-                group.update(options)
-        for name in found:  # In the order given, which is taken for the loop's.
-            if name in self._paces and name in saved["paces"]:
-                self._paces[name].resume(*saved["paces"][name])
+            if not _scheduler_in(value):
+                value.load_state_dict(saved["objects"][name])
+        if any(_scheduler_in(value) for value in found.values()):
+            self._restore_schedulers(saved)
         _set_rng_state(saved["rng"])
+
+    def _restore_schedulers(self, saved: dict[str, Any]) -> None:
+        """Those of earlier calls too: they share the groups, which making another may change."""
+        for name, value in self._objects.items():
+            if _scheduler_in(value) and name in saved["objects"]:
+                value.load_state_dict(saved["objects"][name])
+        # Most schedulers work from the groups' current values, which are not in their state.
+        for group, options in zip(self._groups, saved["groups"], strict=False):
+            group.update(options)
+        for name, pace in self._paces.items():  # In the order given, which is taken for the loop's.
+            if name in saved["paces"]:
+                pace.resume(*saved["paces"][name])
 
 
 class _Pace:
@@ -129,7 +134,7 @@ class _Pace:
             warnings.warn(
                 "too few steps were taken to tell how often the scheduler is stepped, so it is "
                 "taken to be after every batch; say which with track(every_step=...)",
-                stacklevel=5,
+                stacklevel=6,
             )
         if moves >= rests if self._every_step is None else self._every_step:
             self._scheduler.step()
