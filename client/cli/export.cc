@@ -99,8 +99,8 @@ absl::Status WriteAll(const Target& main, const Target& state, Progress& downloa
   ASSIGN_OR_RETURN(const std::filesystem::path partial, Resolve(state_path.native() + ".partial"));
   std::error_code error;
   if (std::filesystem::exists(partial, error)) {
-    return AlreadyExists(Quoted(partial), " may be the only state of an export that was cut off; ",
-                         "rename it, or remove it");
+    return AlreadyExists(Quoted(partial), " is left from an export that was cut off; use it as ",
+                         "the state if `import` refuses the pair, and otherwise remove it");
   }
 
   const auto write_state = [&] { return Write(state, partial, chunks, precision); };

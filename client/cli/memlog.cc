@@ -56,7 +56,9 @@ Output ReportMemoryLog(const MemlogArguments& arguments) {
         if (timeline) timeline->Add(event, effect);
       });
   RETURN_IF_ERROR(Annotate(damage.status(), Quoted(arguments.file), " is not a memory log"));
-  open_timeline();
+  if (!timeline && !arguments.timeline.empty()) {
+    return InvalidArgument(Quoted(arguments.file), " has no events to make a timeline of");
+  }
   RETURN_IF_ERROR(opened);
   if (timeline) {
     timeline->Finish();

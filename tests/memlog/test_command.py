@@ -58,6 +58,8 @@ def test_swapping_the_log_and_the_timeline_destroys_neither(pinned_log, tmp_path
     log.write_bytes(pinned_log.read_bytes())
     logs.report(log, "--timeline", trace)
     assert "is not a memory log" in logs.memlog(trace, "--timeline", log).stderr
+    trace.write_bytes(b"")
+    assert "has no events" in logs.memlog(trace, "--timeline", log).stderr
     assert log.read_bytes() == pinned_log.read_bytes()
 
 
