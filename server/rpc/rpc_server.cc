@@ -70,12 +70,12 @@ class GrpcServer final : public RpcServer {
     if (!server_) return;
     server_->GetHealthCheckService()->Shutdown();
     service_.Drain();
-    std::future<void> stopped = std::async(std::launch::async, [this] {
+    // Deferred only if the system has no thread to give, which must not cost the last snapshot.
+    std::future<void> stopped = std::async(std::launch::async | std::launch::deferred, [this] {
       server_->Shutdown(std::chrono::system_clock::now() + kDrainTime);
       server_->Wait();
     });
-    // Past its deadline, gRPC still waits for a write to a frozen client until the keepalive ends
-    // it.
+    // Past its deadline, gRPC still waits for a write to a frozen client, until the keepalive.
     if (stopped.wait_for(2 * kDrainTime) == std::future_status::timeout) HangUp(port_);
     stopped.wait();
   }
