@@ -93,7 +93,7 @@ absl::StatusOr<peer::Report> Follower::Obey(const peer::Order& order) {
   lock.Release();
 
   absl::StatusOr<peer::Report> report = part->Obey(order);
-  if (IsShortOfMemory(report.status()) && context_.ClaimCaches() &&
+  if (IsShortOfMemory(report.status()) && context_.workspace.rows.ClaimCaches() &&
       std::ranges::count_if(Parts(), &ModelPart::GiveUpCaches) > 0) {
     return Unavailable("a cache has left its memory, to make room");
   }

@@ -39,13 +39,6 @@ absl::Status Context::SetUnjournaled(bool unjournaled) {
   return EditLabel([&](stored::VolumeLabel& label) { label.set_unjournaled(unjournaled); });
 }
 
-bool Context::ClaimCaches() {
-  const absl::MutexLock lock(&caches_mu_);
-  if (absl::Now() < caches_claimed_at_ + absl::Seconds(10)) return false;
-  caches_claimed_at_ = absl::Now();
-  return true;
-}
-
 void Context::TrimIfDue() {
   // Longer than the time between snapshots, so that the memory for their copies stays in the pool.
   if (absl::Now() < last_trim_ + 2 * std::min(options.snapshot_every, absl::Minutes(5))) return;

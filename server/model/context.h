@@ -39,10 +39,6 @@ class Context {
   // Gives back pooled memory that has lain idle for long. For one thread at a time.
   void TrimIfDue();
 
-  // Whether the tables' caches are to be emptied for a call that found no memory. It says yes only
-  // now and then, or a call that can never fit would be repeated until its timeout.
-  bool ClaimCaches() ABSL_LOCKS_EXCLUDED(caches_mu_);
-
   // The facts about this server, without models or shards.
   v1::GetStatusResponse Status() const;
   Overview Survey() const;
@@ -67,9 +63,6 @@ class Context {
   absl::Mutex label_mu_;  // Held from reading the volume's label to saving it.
 
   absl::Time last_trim_ = absl::Now();
-
-  absl::Mutex caches_mu_;
-  absl::Time caches_claimed_at_ ABSL_GUARDED_BY(caches_mu_) = absl::InfinitePast();
 
   absl::Mutex sizes_mu_;
   std::map<uint64_t, uint64_t> snapshot_bytes_ ABSL_GUARDED_BY(sizes_mu_);

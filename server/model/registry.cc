@@ -137,7 +137,8 @@ absl::Status Registry::MakeRoom(const absl::Status& failure, const std::string& 
     if (since && each->name() != model) idle.emplace(*since, each);
   }
   if (std::ranges::any_of(idle, [](const auto& entry) { return entry.second->UnloadIfIdle(); }) ||
-      (context_.ClaimCaches() && std::ranges::count_if(Models(), &Model::GiveUpCaches) > 0)) {
+      (context_.workspace.rows.ClaimCaches() &&
+       std::ranges::count_if(Models(), &Model::GiveUpCaches) > 0)) {
     made_room_at_ = absl::Now();
   }
   // All the workers of a round fail together, and only the first of them finds room to make.

@@ -157,6 +157,8 @@ bool RowMap::AddPage(bool beyond_cache) {
   if (pages_.size() + pages_.per_page() >= kNoSlot) return false;
   if (beyond_cache) {
     if (!memory_.TryGrow(bytes)) return false;
+  } else if (space_.CachesAreClaimed()) {
+    return false;
   } else if (options_.cache_bytes > 0) {
     if (memory_.bytes() + bytes > options_.cache_bytes) return false;
     if (!space_.TryGrowIntoSpare(memory_, bytes)) return false;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/time/clock.h"
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
@@ -25,5 +26,14 @@ absl::StatusOr<RowSpace::Store> RowSpace::NewStore() {
   ASSIGN_OR_RETURN(store.rows, make_store_(bytes));
   return store;
 }
+
+bool RowSpace::ClaimCaches() {
+  int64_t end = claim_ends_at_;
+  const absl::Time now = absl::Now();
+  return absl::ToUnixNanos(now) >= end &&
+         claim_ends_at_.compare_exchange_strong(end, absl::ToUnixNanos(now + absl::Seconds(10)));
+}
+
+bool RowSpace::CachesAreClaimed() const { return absl::GetCurrentTimeNanos() < claim_ends_at_; }
 
 }  // namespace stepwell::server

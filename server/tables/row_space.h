@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -45,6 +46,14 @@ class RowSpace {
     return memory.TryGrowIntoSpare(bytes, /*margin=*/budget.limit() / 8);
   }
 
+  // Whether the caches are to be emptied for a call that found no memory. A claim lasts ten
+  // seconds, in which there is no other, or a call that can never fit would be repeated until its
+  // timeout.
+  bool ClaimCaches();
+
+  // While it is true caches must not grow, since they cannot be emptied again.
+  bool CachesAreClaimed() const;
+
   MemoryBudget& budget;
   // A cap on the part of `budget` for the caches of tables that set no size for theirs.
   MemoryBudget cache_share;
@@ -53,6 +62,7 @@ class RowSpace {
 
  private:
   const MakeStore make_store_;
+  std::atomic<int64_t> claim_ends_at_ = 0;  // In nanoseconds of Unix time.
   absl::Mutex mu_;
   std::weak_ptr<MemoryBudget::Reservation> store_memory_ ABSL_GUARDED_BY(mu_);
 };

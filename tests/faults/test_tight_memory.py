@@ -110,3 +110,20 @@ def test_replay_finds_the_expired_rows_that_the_run_had_freed(mortal_server):
     server.kill()
     server.start()
     assert client.read("m").global_step == 33
+
+
+def test_models_that_fitted_together_all_come_back_though_each_refills_a_cache(mortal_server):
+    server = mortal_server(memory_limit=LIMIT)
+    client = stepwell.connect(server.address, timeout=120)
+    params = {"w": np.zeros(7 * FLOATS_PER_MIB, np.float32)}
+    sgd = stepwell.SGD(lr=1)
+    models = [client.open(name, params, optimizer=sgd, tables=ON_DISK) for name in "abc"]
+    for part in range(60):
+        for model in models:
+            model.step(rows(400 * part, 400))
+    before = [model.lookup("t", [0]).tolist() for model in models]
+
+    server.kill()
+    server.start()
+    assert [model.lookup("t", [0]).tolist() for model in models] == before
+    assert [model.step(params).global_step for model in models] == [61] * 3
