@@ -24,6 +24,13 @@ def is_stopped(pid):
     return os.waitid(os.P_PID, pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
 
 
+def reopen(path):
+    """Opens a worker's output for its next life, without any last line that SIGKILL tore."""
+    output = path.open("ab")
+    output.truncate(path.read_bytes().rfind(b"\n") + 1)
+    return output
+
+
 class Job:
     """Workers on a three-shard `cluster`. `links` says where each one runs."""
 
@@ -40,7 +47,7 @@ class Job:
             flags = {"address": self.cluster.address, "rank": rank, **options}
             command = [sys.executable, "-m", "tests.faults.worker"]
             command += [f"--{key.replace('_', '-')}={value}" for key, value in flags.items()]
-            with self._outputs[rank].open("ab") as output, self._links[rank].far_end():
+            with reopen(self._outputs[rank]) as output, self._links[rank].far_end():
                 self.workers[rank] = subprocess.Popen(
                     command,
                     cwd=ROOT,

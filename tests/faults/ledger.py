@@ -13,7 +13,7 @@ import time
 import numpy as np
 
 import stepwell
-from tests.faults.job import ROOT, ending
+from tests.faults.job import ROOT, ending, reopen
 from tests.faults.ledger_worker import AMOUNT, MODEL, SHAPE, WORKERS, column
 from tests.python.waiting import PATIENCE, eventually
 
@@ -55,7 +55,7 @@ class LedgerJob:
     def start(self, ranks):
         for rank in ranks:
             arguments = [self._cluster.address, self._mode, rank, self._count("push", rank)]
-            with self._outputs[rank].open("ab") as output:
+            with reopen(self._outputs[rank]) as output:
                 self._workers[rank] = subprocess.Popen(
                     [sys.executable, "-m", "tests.faults.ledger_worker", *map(str, arguments)],
                     cwd=ROOT,
@@ -89,9 +89,7 @@ class LedgerJob:
     def audit(self):
         """Checks that the model is the sum of the pushes that replies and cursors acknowledged."""
         acknowledged = np.zeros(SHAPE[1])
-        by_cursor_alone = (
-            set()
-        )  # Columns whose share is unknown, as no reply gave the round's size.
+        by_cursor_alone = set()  # Columns of unknown share, as no reply gave the round's size.
         counts = collections.Counter()
         for rank in range(WORKERS):
             committed, unanswered = -1, None

@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import json
 import multiprocessing
 import random
 import shutil
@@ -141,7 +140,7 @@ class Job:
             log.seek(self._bytes_read)
             lines = [line for line in log if line.endswith(b"\n")]
         self._bytes_read += sum(map(len, lines))
-        for event in map(json.loads, lines):
+        for event in map(kills_worker.parse, lines):
             self._events.append(event)
             self._tally[event["kind"], event.get("rank")] += 1
 

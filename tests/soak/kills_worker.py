@@ -22,9 +22,14 @@ PUSHES = 16_384
 
 
 def record(log, kind, **facts):
-    """One write to a file in append mode, so lines are whole and in order across processes."""
+    """One write to a file in append mode, so lines are in order across processes."""
     with open(log, "ab", buffering=0) as file:
         file.write(f"{json.dumps({'kind': kind, **facts})}\n".encode())
+
+
+def parse(line):
+    """SIGKILL can cut a write off at the end of a page, and the next record shares its line."""
+    return json.loads(line[line.rindex(b"{") :])
 
 
 def digest(params):
