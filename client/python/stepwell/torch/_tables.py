@@ -122,7 +122,7 @@ class Tables:
         self.names[module.weight] = name
         self._modules[name] = module
         if module._table.optimizer is not None:
-            first = float(group.get("initial_lr", group["lr"]))
+            first = float(group["initial_lr" if "initial_lr" in group else "lr"])
             self._own[name] = (module._table.optimizer, group, first)
 
 
