@@ -138,8 +138,9 @@ class Job:
     def _read_log(self):
         with self._log.open("rb") as log:
             log.seek(self._bytes_read)
-            lines = [line for line in log if line.endswith(b"\n")]
-        self._bytes_read += sum(map(len, lines))
+            # At once, since iterating would give a line that is being written in two halves.
+            *lines, _ = log.read().split(b"\n")
+        self._bytes_read += sum(len(line) + 1 for line in lines)
         for event in map(kills_worker.parse, lines):
             self._events.append(event)
             self._tally[event["kind"], event.get("rank")] += 1
