@@ -46,7 +46,8 @@ absl::StatusOr<CommandLine> ParseCommandLine(std::span<const char* const> argume
   } catch (const CLI::CallForVersion& version) {
     return CommandLine{.reply = absl::StrCat(version.what(), "\n")};
   } catch (const CLI::ParseError& error) {
-    return InvalidArgument(error.what(), "; see --help");
+    const std::string why = error.what();
+    return InvalidArgument(IsPrintable(why) ? why : Quoted(why), "; see --help");
   }
   // An unset shell variable leaves a flag with no value, and CLI11 then gives it the next flag.
   for (const auto& [name, value] : line.flags) {

@@ -32,7 +32,8 @@ absl::StatusOr<toml::table> ParseToml(const std::filesystem::path& path) {
   try {
     return toml::parse(*text);
   } catch (const toml::parse_error& error) {
-    return InvalidArgument(LineOf(path, error.source()), ": ", std::string(error.description()),
+    const std::string why(error.description());  // It may repeat bytes of the file.
+    return InvalidArgument(LineOf(path, error.source()), ": ", IsPrintable(why) ? why : Quoted(why),
                            R"(; a setting looks like: snapshot-every = "60s")");
   }
 }

@@ -129,6 +129,10 @@ TEST_F(ConfigTest, AMistakeInAFileIsReportedWithItsLine) {
   EXPECT_THAT(LoadFile("data-dir = 'a'\ndata_dir = 'b'"), IsRefused("line 2: data_dir repeats"));
 }
 
+TEST_F(ConfigTest, AControlCharacterInASyntaxErrorIsEscaped) {
+  EXPECT_THAT(LoadFile("insecure = fal\fe"), IsRefused(R"(saw 'fal\x0c')"));
+}
+
 TEST_F(ConfigTest, NoNestingInAFileOverflowsTheStack) {
   const auto key = [](size_t dots) {
     std::string text = "a";
