@@ -40,19 +40,16 @@ Output ReportMemoryLog(const MemlogArguments& arguments) {
   std::ofstream trace;
   absl::Status opened;
   std::optional<formats::MemoryTimeline> timeline;
-  // Not until the input has proved to be a log, or swapping the two names would destroy one.
-  const auto open_timeline = [&] {
-    if (timeline || arguments.timeline.empty()) return;
-    trace.open(arguments.timeline, std::ios::binary);
-    if (!trace) opened = CannotOpen(arguments.timeline);
-    timeline.emplace(trace);
-  };
-
   formats::MemoryLedger ledger;
   const auto damage = formats::ReadMemoryLog(
       file.is_open() ? file : std::cin, [&](const formats::MemoryEvent& event) {
         const formats::MemoryLedger::Effect effect = ledger.Add(event);
-        open_timeline();
+        // Not until the input has proved to be a log, or swapping the two names would destroy one.
+        if (!timeline && !arguments.timeline.empty()) {
+          trace.open(arguments.timeline, std::ios::binary);
+          if (!trace) opened = CannotOpen(arguments.timeline);
+          timeline.emplace(trace);
+        }
         if (timeline) timeline->Add(event, effect);
       });
   RETURN_IF_ERROR(Annotate(damage.status(), Quoted(arguments.file), " is not a memory log"));
