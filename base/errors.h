@@ -29,11 +29,20 @@ inline constexpr ErrorKind<absl::StatusCode::kFailedPrecondition> Fenced;
 inline constexpr ErrorKind<absl::StatusCode::kAborted> RolledBack;
 inline constexpr ErrorKind<absl::StatusCode::kDataLoss> StateLost;
 
+// `status` with another code and message, and the same details. It must not be OK.
+inline absl::Status Restate(const absl::Status& status, absl::StatusCode code,
+                            absl::string_view message) {
+  absl::Status restated(code, message);
+  status.ForEachPayload(
+      [&](absl::string_view type, const absl::Cord& detail) { restated.SetPayload(type, detail); });
+  return restated;
+}
+
 // `status` with "context: " before its message. An OK status stays OK.
 template <typename... Parts>
 absl::Status Annotate(const absl::Status& status, const Parts&... context) {
   if (status.ok()) return status;
-  return {status.code(), absl::StrCat(context..., ": ", status.message())};
+  return Restate(status, status.code(), absl::StrCat(context..., ": ", status.message()));
 }
 
 }  // namespace stepwell

@@ -16,9 +16,8 @@ class ClientContext;
 
 namespace stepwell {
 
-// A call may say which shard it is for. Any other answers Unavailable, starting with kWrongServer.
+// A call may say which shard it is for. Any other answers Unavailable, as the wrong server.
 inline constexpr const char* kShardHeader = "stepwell-shard";
-inline constexpr const char* kWrongServer = "wrong server";
 
 // A channel that reconnects by itself, and follows its name to another machine. Thread-safe.
 class Channel {

@@ -12,9 +12,9 @@
 
 namespace stepwell {
 
-// Whether `dtype` is known, and is the type of single elements and not of blocks.
+// Whether `dtype` is known, and is the type of single elements and not of blocks or bytes.
 inline bool IsElementType(v1::DType dtype) {
-  return v1::DType_IsValid(dtype) && dtype != v1::DTYPE_Q8;
+  return v1::DType_IsValid(dtype) && dtype != v1::DTYPE_Q8 && dtype != v1::DTYPE_BYTES;
 }
 
 // `dtype` must be an element type.
@@ -55,6 +55,11 @@ uint64_t ByteCount(const v1::Tensor& tensor);
 
 // For messages: `parameter "w"`, `buffer "mean"`, `table "users"`, `state "exp_avg" of "w"`.
 std::string Describe(const v1::Tensor& tensor);
+
+// Whether an attachment's contents travel in frames: it has some, and they are not in its `data`.
+inline bool HasFramedContents(const v1::Attachment& attachment) {
+  return attachment.size() > 0 && !attachment.has_data() && !attachment.digest_only();
+}
 
 // For messages: "[784, 256]".
 std::string DescribeShape(const v1::Tensor& tensor);

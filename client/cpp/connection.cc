@@ -15,6 +15,7 @@
 #include "base/locks.h"
 #include "base/status_macros.h"
 #include "base/text.h"
+#include "proto/error_detail.h"
 #include "client/cpp/client_credentials.h"
 #include "proto/frame_codec.h"
 #include "stepwell/v1/service.pb.h"
@@ -136,7 +137,7 @@ absl::Status Connection::Retry(Wait& wait, absl::FunctionRef<absl::Status()> att
 }
 
 void Connection::NoteFailure(const absl::Status& status) const {
-  if (!absl::StrContains(status.message(), kWrongServer)) return;
+  if (DetailOf(status).reason() != v1::ErrorDetail::REASON_WRONG_SERVER) return;
   for (Channel& channel : cluster_) channel.LookUpAgain();
 }
 

@@ -130,7 +130,7 @@ class GrpcCall final : public Call {
     stream_->Finish(&status_, finish_.Begin());
     if (!Await(finish_, deadline)) return Timeout();
 
-    absl::Status status = FromGrpc(status_);
+    absl::Status status = FromGrpc(status_, *context_);
     if (status.ok()) return Unavailable("the call ended without an answer");
     if (absl::IsUnauthenticated(status)) return absl::PermissionDeniedError(status.message());
     return IsBrokenStream(status) ? Unavailable(status.message()) : status;

@@ -65,7 +65,7 @@ class Fan {
       if (call.status.ok()) {
         answers.emplace_back(std::move(call.response));
       } else {
-        answers.emplace_back(Explain(FromGrpc(call.status)));
+        answers.emplace_back(Explain(FromGrpc(call.status, call.context)));
       }
     }
     return answers;

@@ -30,9 +30,9 @@ void Service::AddStream(const Method& method, Handler handler) {
   const auto serve = [access = method.access, handler = std::move(handler)](
                          Service* self, grpc::ServerContext* call,
                          grpc::ServerReaderWriter<ByteBuffer, ByteBuffer>* raw) {
-    return ToGrpc(self->Serve(
-        *call, access, handler, [raw](ByteBuffer& frame) { return raw->Read(&frame); },
-        [raw](const ByteBuffer& frame) { return raw->Write(frame); }));
+    const auto read = [raw](ByteBuffer& frame) { return raw->Read(&frame); };
+    const auto write = [raw](const ByteBuffer& frame) { return raw->Write(frame); };
+    return ToGrpc(self->Serve(*call, access, handler, read, write), *call);
   };
   // gRPC takes ownership of both.
   AddMethod(new RpcServiceMethod(
@@ -47,7 +47,7 @@ void Service::AddRawUnary(const Method& method, Handler handler) {
                          ByteBuffer* response) {
     const auto read = [request](ByteBuffer& frame) { return (frame = *request).Valid(); };
     const auto write = [response](const ByteBuffer& frame) { return (*response = frame).Valid(); };
-    return ToGrpc(self->Serve(*call, access, handler, read, write));
+    return ToGrpc(self->Serve(*call, access, handler, read, write), *call);
   };
   AddMethod(new RpcServiceMethod(
       Path(method), RpcMethod::NORMAL_RPC,
@@ -72,7 +72,9 @@ absl::Status Service::CheckAddressee(const grpc::ServerContext& call) const {
   const std::string wanted = HeaderOf(call, kShardHeader);
   const std::string own = std::to_string(context_.options.shard);
   if (wanted.empty() || wanted == own) return absl::OkStatus();
-  return Unavailable(kWrongServer, ": this address leads to shard ", own);
+  // Clients of the first release look for the words that this starts with.
+  return WithDetail(Unavailable("wrong server: this address leads to shard ", own),
+                    v1::ErrorDetail::REASON_WRONG_SERVER);
 }
 
 absl::Status Service::Serve(grpc::ServerContext& call, Access access, const Handler& handler,

@@ -99,7 +99,7 @@ struct RawCall::Impl {
       grpc::Status status;
       stream->Finish(&status, this);
       Await();
-      ended = FromGrpc(status);
+      ended = FromGrpc(status, context);
     }
     return *ended;
   }

@@ -1,6 +1,7 @@
 from stepwell.v1 import optimizer_pb2 as _optimizer_pb2
 from stepwell.v1 import tensor_pb2 as _tensor_pb2
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
@@ -64,12 +65,32 @@ class DeleteResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class Encoding(_message.Message):
-    __slots__ = ["readable", "wire"]
+    __slots__ = ["attachments", "readable", "touched", "wire"]
+    ATTACHMENTS_FIELD_NUMBER: _ClassVar[int]
     READABLE_FIELD_NUMBER: _ClassVar[int]
+    TOUCHED_FIELD_NUMBER: _ClassVar[int]
     WIRE_FIELD_NUMBER: _ClassVar[int]
+    attachments: bool
     readable: bool
+    touched: bool
     wire: _tensor_pb2.DType
-    def __init__(self, wire: _Optional[_Union[_tensor_pb2.DType, str]] = ..., readable: bool = ...) -> None: ...
+    def __init__(self, wire: _Optional[_Union[_tensor_pb2.DType, str]] = ..., readable: bool = ..., attachments: bool = ..., touched: bool = ...) -> None: ...
+
+class ErrorDetail(_message.Message):
+    __slots__ = ["reason", "tensor"]
+    class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = []
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    REASON_GRADIENT_EDITS_DIFFER: ErrorDetail.Reason
+    REASON_OPTIONS_DIFFER: ErrorDetail.Reason
+    REASON_SHORT_OF_MEMORY: ErrorDetail.Reason
+    REASON_UNSPECIFIED: ErrorDetail.Reason
+    REASON_VALUES_DIFFER: ErrorDetail.Reason
+    REASON_WRONG_SERVER: ErrorDetail.Reason
+    TENSOR_FIELD_NUMBER: _ClassVar[int]
+    reason: ErrorDetail.Reason
+    tensor: str
+    def __init__(self, reason: _Optional[_Union[ErrorDetail.Reason, str]] = ..., tensor: _Optional[str] = ...) -> None: ...
 
 class GetClusterRequest(_message.Message):
     __slots__ = []
@@ -109,6 +130,14 @@ class GetStatusResponse(_message.Message):
     version: str
     def __init__(self, version: _Optional[str] = ..., durability: _Optional[str] = ..., simd: _Optional[str] = ..., memory_limit_bytes: _Optional[int] = ..., memory_reserved_bytes: _Optional[int] = ..., disk_free_bytes: _Optional[int] = ..., storage_error: _Optional[str] = ..., models: _Optional[_Iterable[_Union[ModelStatus, _Mapping]]] = ..., shards: _Optional[_Iterable[_Union[ShardStatus, _Mapping]]] = ...) -> None: ...
 
+class GradientEdits(_message.Message):
+    __slots__ = ["factors", "norm"]
+    FACTORS_FIELD_NUMBER: _ClassVar[int]
+    NORM_FIELD_NUMBER: _ClassVar[int]
+    factors: _containers.RepeatedScalarFieldContainer[float]
+    norm: float
+    def __init__(self, factors: _Optional[_Iterable[float]] = ..., norm: _Optional[float] = ...) -> None: ...
+
 class HeartbeatRequest(_message.Message):
     __slots__ = ["session"]
     SESSION_FIELD_NUMBER: _ClassVar[int]
@@ -120,20 +149,22 @@ class HeartbeatResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class ImportRequest(_message.Message):
-    __slots__ = ["data", "job", "model", "request_id", "slices", "tensors"]
+    __slots__ = ["attachments", "data", "job", "model", "request_id", "slices", "tensors"]
+    ATTACHMENTS_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     SLICES_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
+    attachments: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Attachment]
     data: bytes
     job: Job
     model: str
     request_id: int
     slices: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Slice]
     tensors: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
-    def __init__(self, model: _Optional[str] = ..., job: _Optional[_Union[Job, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., request_id: _Optional[int] = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, model: _Optional[str] = ..., job: _Optional[_Union[Job, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., request_id: _Optional[int] = ..., attachments: _Optional[_Iterable[_Union[_tensor_pb2.Attachment, _Mapping]]] = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class ImportResponse(_message.Message):
     __slots__ = []
@@ -280,42 +311,50 @@ class ModelStatus(_message.Message):
     def __init__(self, name: _Optional[str] = ..., run_id: _Optional[str] = ..., generation: _Optional[int] = ..., step: _Optional[int] = ..., mode: _Optional[_Union[Mode, _Mapping]] = ..., optimizer: _Optional[str] = ..., tensors: _Optional[int] = ..., parameters: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., waiting_for: _Optional[str] = ..., finished: bool = ..., diverged: bool = ..., snapshot_step: _Optional[int] = ..., journal_bytes: _Optional[int] = ..., last_outcome: _Optional[_Union[Outcome, _Mapping]] = ..., shard_bytes: _Optional[_Iterable[int]] = ..., problem: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[TableStatus, _Mapping]]] = ..., unloaded: bool = ...) -> None: ...
 
 class OpenRequest(_message.Message):
-    __slots__ = ["data", "hyperparameters", "mode", "model", "run_id", "slices", "tensors", "worker"]
+    __slots__ = ["attachments", "data", "hyperparameters", "lenient", "mode", "model", "run_id", "slices", "tensors", "worker"]
+    ATTACHMENTS_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     HYPERPARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    LENIENT_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     MODE_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     SLICES_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     WORKER_FIELD_NUMBER: _ClassVar[int]
+    attachments: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Attachment]
     data: bytes
     hyperparameters: _optimizer_pb2.Hyperparameters
+    lenient: bool
     mode: Mode
     model: str
     run_id: str
     slices: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Slice]
     tensors: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
     worker: str
-    def __init__(self, model: _Optional[str] = ..., worker: _Optional[str] = ..., run_id: _Optional[str] = ..., mode: _Optional[_Union[Mode, _Mapping]] = ..., hyperparameters: _Optional[_Union[_optimizer_pb2.Hyperparameters, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, model: _Optional[str] = ..., worker: _Optional[str] = ..., run_id: _Optional[str] = ..., mode: _Optional[_Union[Mode, _Mapping]] = ..., hyperparameters: _Optional[_Union[_optimizer_pb2.Hyperparameters, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., attachments: _Optional[_Iterable[_Union[_tensor_pb2.Attachment, _Mapping]]] = ..., lenient: bool = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class OpenResponse(_message.Message):
     __slots__ = ["opened", "send_values", "waiting"]
     class Opened(_message.Message):
-        __slots__ = ["cursor", "hyperparameters", "mode", "resumed", "session", "step"]
+        __slots__ = ["attachments", "cursor", "hyperparameters", "mode", "outcome", "resumed", "session", "step"]
+        ATTACHMENTS_FIELD_NUMBER: _ClassVar[int]
         CURSOR_FIELD_NUMBER: _ClassVar[int]
         HYPERPARAMETERS_FIELD_NUMBER: _ClassVar[int]
         MODE_FIELD_NUMBER: _ClassVar[int]
+        OUTCOME_FIELD_NUMBER: _ClassVar[int]
         RESUMED_FIELD_NUMBER: _ClassVar[int]
         SESSION_FIELD_NUMBER: _ClassVar[int]
         STEP_FIELD_NUMBER: _ClassVar[int]
+        attachments: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Attachment]
         cursor: bytes
         hyperparameters: _optimizer_pb2.Hyperparameters
         mode: Mode
+        outcome: Outcome
         resumed: bool
         session: Session
         step: int
-        def __init__(self, session: _Optional[_Union[Session, _Mapping]] = ..., step: _Optional[int] = ..., cursor: _Optional[bytes] = ..., resumed: bool = ..., hyperparameters: _Optional[_Union[_optimizer_pb2.Hyperparameters, _Mapping]] = ..., mode: _Optional[_Union[Mode, _Mapping]] = ...) -> None: ...
+        def __init__(self, session: _Optional[_Union[Session, _Mapping]] = ..., step: _Optional[int] = ..., cursor: _Optional[bytes] = ..., resumed: bool = ..., hyperparameters: _Optional[_Union[_optimizer_pb2.Hyperparameters, _Mapping]] = ..., mode: _Optional[_Union[Mode, _Mapping]] = ..., attachments: _Optional[_Iterable[_Union[_tensor_pb2.Attachment, _Mapping]]] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ...) -> None: ...
     OPENED_FIELD_NUMBER: _ClassVar[int]
     SEND_VALUES_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
@@ -325,7 +364,7 @@ class OpenResponse(_message.Message):
     def __init__(self, waiting: _Optional[_Union[Waiting, _Mapping]] = ..., send_values: bool = ..., opened: _Optional[_Union[OpenResponse.Opened, _Mapping]] = ...) -> None: ...
 
 class Outcome(_message.Message):
-    __slots__ = ["applied", "contributors", "grad_norm", "lr_scale", "scalars", "staleness", "step"]
+    __slots__ = ["applied", "contributors", "grad_norm", "lr_scale", "scalars", "staleness", "step", "vetoed"]
     class ScalarsEntry(_message.Message):
         __slots__ = ["key", "value"]
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -340,6 +379,7 @@ class Outcome(_message.Message):
     SCALARS_FIELD_NUMBER: _ClassVar[int]
     STALENESS_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
+    VETOED_FIELD_NUMBER: _ClassVar[int]
     applied: bool
     contributors: _containers.RepeatedScalarFieldContainer[str]
     grad_norm: float
@@ -347,36 +387,50 @@ class Outcome(_message.Message):
     scalars: _containers.ScalarMap[str, float]
     staleness: int
     step: int
-    def __init__(self, step: _Optional[int] = ..., applied: bool = ..., contributors: _Optional[_Iterable[str]] = ..., staleness: _Optional[int] = ..., grad_norm: _Optional[float] = ..., scalars: _Optional[_Mapping[str, float]] = ..., lr_scale: _Optional[float] = ...) -> None: ...
+    vetoed: bool
+    def __init__(self, step: _Optional[int] = ..., applied: bool = ..., contributors: _Optional[_Iterable[str]] = ..., staleness: _Optional[int] = ..., grad_norm: _Optional[float] = ..., scalars: _Optional[_Mapping[str, float]] = ..., lr_scale: _Optional[float] = ..., vetoed: bool = ...) -> None: ...
 
 class PullRequest(_message.Message):
-    __slots__ = ["after", "checkpoint", "claim", "encoding", "held", "job", "model", "optimizer_state", "rows", "session", "wait"]
+    __slots__ = ["after", "checkpoint", "claim", "contents", "encoding", "held", "job", "model", "optimizer_state", "resend", "rows", "session", "wait"]
+    class Contents(_message.Message):
+        __slots__ = ["everything", "names", "own"]
+        EVERYTHING_FIELD_NUMBER: _ClassVar[int]
+        NAMES_FIELD_NUMBER: _ClassVar[int]
+        OWN_FIELD_NUMBER: _ClassVar[int]
+        everything: bool
+        names: _containers.RepeatedScalarFieldContainer[str]
+        own: _containers.RepeatedScalarFieldContainer[str]
+        def __init__(self, names: _Optional[_Iterable[str]] = ..., own: _Optional[_Iterable[str]] = ..., everything: bool = ...) -> None: ...
     AFTER_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     CLAIM_FIELD_NUMBER: _ClassVar[int]
+    CONTENTS_FIELD_NUMBER: _ClassVar[int]
     ENCODING_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     OPTIMIZER_STATE_FIELD_NUMBER: _ClassVar[int]
+    RESEND_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     WAIT_FIELD_NUMBER: _ClassVar[int]
     after: int
     checkpoint: str
     claim: bytes
+    contents: PullRequest.Contents
     encoding: Encoding
     held: Version
     job: bool
     model: str
     optimizer_state: bool
+    resend: _containers.RepeatedScalarFieldContainer[int]
     rows: bool
     session: Session
     wait: bool
-    def __init__(self, model: _Optional[str] = ..., session: _Optional[_Union[Session, _Mapping]] = ..., checkpoint: _Optional[str] = ..., held: _Optional[_Union[Version, _Mapping]] = ..., encoding: _Optional[_Union[Encoding, _Mapping]] = ..., wait: bool = ..., after: _Optional[int] = ..., optimizer_state: bool = ..., job: bool = ..., claim: _Optional[bytes] = ..., rows: bool = ...) -> None: ...
+    def __init__(self, model: _Optional[str] = ..., session: _Optional[_Union[Session, _Mapping]] = ..., checkpoint: _Optional[str] = ..., held: _Optional[_Union[Version, _Mapping]] = ..., encoding: _Optional[_Union[Encoding, _Mapping]] = ..., wait: bool = ..., after: _Optional[int] = ..., optimizer_state: bool = ..., job: bool = ..., claim: _Optional[bytes] = ..., rows: bool = ..., resend: _Optional[_Iterable[int]] = ..., contents: _Optional[_Union[PullRequest.Contents, _Mapping]] = ...) -> None: ...
 
 class Push(_message.Message):
-    __slots__ = ["cursor", "encoding", "held", "hyperparameters", "scalars", "sequence", "skip", "weight"]
+    __slots__ = ["amendments", "attachments", "between_steps", "complete", "cursor", "encoding", "gradient_edits", "held", "hyperparameters", "overrides", "scalars", "sequence", "skip", "veto", "weight"]
     class ScalarsEntry(_message.Message):
         __slots__ = ["key", "value"]
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -384,23 +438,37 @@ class Push(_message.Message):
         key: str
         value: float
         def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    AMENDMENTS_FIELD_NUMBER: _ClassVar[int]
+    ATTACHMENTS_FIELD_NUMBER: _ClassVar[int]
+    BETWEEN_STEPS_FIELD_NUMBER: _ClassVar[int]
+    COMPLETE_FIELD_NUMBER: _ClassVar[int]
     CURSOR_FIELD_NUMBER: _ClassVar[int]
     ENCODING_FIELD_NUMBER: _ClassVar[int]
+    GRADIENT_EDITS_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
     HYPERPARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    OVERRIDES_FIELD_NUMBER: _ClassVar[int]
     SCALARS_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     SKIP_FIELD_NUMBER: _ClassVar[int]
+    VETO_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    amendments: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Amendment]
+    attachments: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Attachment]
+    between_steps: bool
+    complete: bool
     cursor: bytes
     encoding: Encoding
+    gradient_edits: GradientEdits
     held: Version
     hyperparameters: _optimizer_pb2.Hyperparameters
+    overrides: _containers.RepeatedCompositeFieldContainer[_optimizer_pb2.Override]
     scalars: _containers.ScalarMap[str, float]
     sequence: int
     skip: bool
+    veto: bool
     weight: float
-    def __init__(self, sequence: _Optional[int] = ..., skip: bool = ..., weight: _Optional[float] = ..., hyperparameters: _Optional[_Union[_optimizer_pb2.Hyperparameters, _Mapping]] = ..., cursor: _Optional[bytes] = ..., scalars: _Optional[_Mapping[str, float]] = ..., held: _Optional[_Union[Version, _Mapping]] = ..., encoding: _Optional[_Union[Encoding, _Mapping]] = ...) -> None: ...
+    def __init__(self, sequence: _Optional[int] = ..., skip: bool = ..., weight: _Optional[float] = ..., hyperparameters: _Optional[_Union[_optimizer_pb2.Hyperparameters, _Mapping]] = ..., cursor: _Optional[bytes] = ..., scalars: _Optional[_Mapping[str, float]] = ..., held: _Optional[_Union[Version, _Mapping]] = ..., encoding: _Optional[_Union[Encoding, _Mapping]] = ..., overrides: _Optional[_Iterable[_Union[_optimizer_pb2.Override, _Mapping]]] = ..., attachments: _Optional[_Iterable[_Union[_tensor_pb2.Attachment, _Mapping]]] = ..., amendments: _Optional[_Iterable[_Union[_tensor_pb2.Amendment, _Mapping]]] = ..., complete: bool = ..., veto: bool = ..., between_steps: bool = ..., gradient_edits: _Optional[_Union[GradientEdits, _Mapping]] = ...) -> None: ...
 
 class RestoreRequest(_message.Message):
     __slots__ = ["model", "name", "request_id"]
@@ -519,22 +587,40 @@ class TableStatus(_message.Message):
 class Update(_message.Message):
     __slots__ = ["data", "header", "last", "released", "shared", "shared_memory", "slices", "staged", "waiting"]
     class Header(_message.Message):
-        __slots__ = ["claim", "finished", "first_tensor", "job", "outcome", "tensors", "version"]
+        __slots__ = ["all_attachments", "attachments", "claim", "finished", "first_tensor", "job", "outcome", "tensors", "touched", "version"]
+        ALL_ATTACHMENTS_FIELD_NUMBER: _ClassVar[int]
+        ATTACHMENTS_FIELD_NUMBER: _ClassVar[int]
         CLAIM_FIELD_NUMBER: _ClassVar[int]
         FINISHED_FIELD_NUMBER: _ClassVar[int]
         FIRST_TENSOR_FIELD_NUMBER: _ClassVar[int]
         JOB_FIELD_NUMBER: _ClassVar[int]
         OUTCOME_FIELD_NUMBER: _ClassVar[int]
         TENSORS_FIELD_NUMBER: _ClassVar[int]
+        TOUCHED_FIELD_NUMBER: _ClassVar[int]
         VERSION_FIELD_NUMBER: _ClassVar[int]
+        all_attachments: bool
+        attachments: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Attachment]
         claim: bytes
         finished: bool
         first_tensor: int
         job: Job
         outcome: Outcome
         tensors: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
+        touched: Update.Touched
         version: Version
-        def __init__(self, version: _Optional[_Union[Version, _Mapping]] = ..., first_tensor: _Optional[int] = ..., tensors: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., finished: bool = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., claim: _Optional[bytes] = ..., job: _Optional[_Union[Job, _Mapping]] = ...) -> None: ...
+        def __init__(self, version: _Optional[_Union[Version, _Mapping]] = ..., first_tensor: _Optional[int] = ..., tensors: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., finished: bool = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., claim: _Optional[bytes] = ..., job: _Optional[_Union[Job, _Mapping]] = ..., attachments: _Optional[_Iterable[_Union[_tensor_pb2.Attachment, _Mapping]]] = ..., all_attachments: bool = ..., touched: _Optional[_Union[Update.Touched, _Mapping]] = ...) -> None: ...
+    class Touched(_message.Message):
+        __slots__ = ["tables"]
+        class Ids(_message.Message):
+            __slots__ = ["ids", "table"]
+            IDS_FIELD_NUMBER: _ClassVar[int]
+            TABLE_FIELD_NUMBER: _ClassVar[int]
+            ids: bytes
+            table: int
+            def __init__(self, table: _Optional[int] = ..., ids: _Optional[bytes] = ...) -> None: ...
+        TABLES_FIELD_NUMBER: _ClassVar[int]
+        tables: _containers.RepeatedCompositeFieldContainer[Update.Touched.Ids]
+        def __init__(self, tables: _Optional[_Iterable[_Union[Update.Touched.Ids, _Mapping]]] = ...) -> None: ...
     DATA_FIELD_NUMBER: _ClassVar[int]
     HEADER_FIELD_NUMBER: _ClassVar[int]
     LAST_FIELD_NUMBER: _ClassVar[int]
@@ -556,30 +642,36 @@ class Update(_message.Message):
     def __init__(self, waiting: _Optional[_Union[Waiting, _Mapping]] = ..., header: _Optional[_Union[Update.Header, _Mapping]] = ..., last: bool = ..., shared_memory: _Optional[_Union[SharedMemory, _Mapping]] = ..., released: bool = ..., staged: bool = ..., shared: _Optional[_Union[SharedData, _Mapping]] = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class UploadRequest(_message.Message):
-    __slots__ = ["data", "session", "slices", "tensors"]
+    __slots__ = ["attachments", "data", "sequence", "session", "slices", "tensors"]
+    ATTACHMENTS_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     SLICES_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
+    attachments: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Attachment]
     data: bytes
+    sequence: int
     session: Session
     slices: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Slice]
     tensors: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
-    def __init__(self, session: _Optional[_Union[Session, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, session: _Optional[_Union[Session, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., attachments: _Optional[_Iterable[_Union[_tensor_pb2.Attachment, _Mapping]]] = ..., sequence: _Optional[int] = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class UploadResponse(_message.Message):
     __slots__ = []
     def __init__(self) -> None: ...
 
 class Version(_message.Message):
-    __slots__ = ["generation", "step", "tensors"]
+    __slots__ = ["generation", "revision", "step", "tensors"]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     generation: int
+    revision: int
     step: int
     tensors: int
-    def __init__(self, generation: _Optional[int] = ..., step: _Optional[int] = ..., tensors: _Optional[int] = ...) -> None: ...
+    def __init__(self, generation: _Optional[int] = ..., step: _Optional[int] = ..., tensors: _Optional[int] = ..., revision: _Optional[int] = ...) -> None: ...
 
 class Waiting(_message.Message):
     __slots__ = ["reason"]

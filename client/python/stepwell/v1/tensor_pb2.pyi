@@ -8,6 +8,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 DEVICE_CPU: Device
 DEVICE_DISK: Device
 DTYPE_BF16: DType
+DTYPE_BYTES: DType
 DTYPE_F16: DType
 DTYPE_F32: DType
 DTYPE_F64: DType
@@ -17,6 +18,56 @@ ROLE_BUFFER: Role
 ROLE_PARAMETER: Role
 ROLE_STATE: Role
 ROLE_TABLE: Role
+
+class Amendment(_message.Message):
+    __slots__ = ["aliases", "file_dtype", "index", "name", "remove"]
+    ALIASES_FIELD_NUMBER: _ClassVar[int]
+    FILE_DTYPE_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    REMOVE_FIELD_NUMBER: _ClassVar[int]
+    aliases: _containers.RepeatedScalarFieldContainer[str]
+    file_dtype: str
+    index: int
+    name: str
+    remove: bool
+    def __init__(self, index: _Optional[int] = ..., remove: bool = ..., name: _Optional[str] = ..., aliases: _Optional[_Iterable[str]] = ..., file_dtype: _Optional[str] = ...) -> None: ...
+
+class Attachment(_message.Message):
+    __slots__ = ["aliases", "blob", "data", "digest", "digest_only", "dtype", "encoded", "hidden", "name", "offset", "parameter", "removed", "shape", "size", "step", "worker"]
+    ALIASES_FIELD_NUMBER: _ClassVar[int]
+    BLOB_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_ONLY_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    ENCODED_FIELD_NUMBER: _ClassVar[int]
+    HIDDEN_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    PARAMETER_FIELD_NUMBER: _ClassVar[int]
+    REMOVED_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    aliases: _containers.RepeatedScalarFieldContainer[str]
+    blob: str
+    data: bytes
+    digest: bytes
+    digest_only: bool
+    dtype: str
+    encoded: bool
+    hidden: bool
+    name: str
+    offset: int
+    parameter: bool
+    removed: bool
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    size: int
+    step: int
+    worker: str
+    def __init__(self, name: _Optional[str] = ..., worker: _Optional[str] = ..., removed: bool = ..., size: _Optional[int] = ..., digest: _Optional[bytes] = ..., data: _Optional[bytes] = ..., digest_only: bool = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., aliases: _Optional[_Iterable[str]] = ..., parameter: bool = ..., hidden: bool = ..., encoded: bool = ..., step: _Optional[int] = ..., blob: _Optional[str] = ..., offset: _Optional[int] = ...) -> None: ...
 
 class Rows(_message.Message):
     __slots__ = ["form", "width"]
@@ -33,7 +84,7 @@ class Rows(_message.Message):
     def __init__(self, form: _Optional[_Union[Rows.Form, str]] = ..., width: _Optional[int] = ...) -> None: ...
 
 class Slice(_message.Message):
-    __slots__ = ["count", "dtype", "floats", "index", "ints", "name", "offset", "rows"]
+    __slots__ = ["count", "dtype", "floats", "index", "ints", "name", "offset", "rows", "sets"]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     FLOATS_FIELD_NUMBER: _ClassVar[int]
@@ -42,6 +93,7 @@ class Slice(_message.Message):
     NAME_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
+    SETS_FIELD_NUMBER: _ClassVar[int]
     count: int
     dtype: DType
     floats: _containers.RepeatedScalarFieldContainer[float]
@@ -50,10 +102,11 @@ class Slice(_message.Message):
     name: str
     offset: int
     rows: Rows
-    def __init__(self, index: _Optional[int] = ..., offset: _Optional[int] = ..., count: _Optional[int] = ..., dtype: _Optional[_Union[DType, str]] = ..., rows: _Optional[_Union[Rows, _Mapping]] = ..., name: _Optional[str] = ..., floats: _Optional[_Iterable[float]] = ..., ints: _Optional[_Iterable[int]] = ...) -> None: ...
+    sets: bool
+    def __init__(self, index: _Optional[int] = ..., offset: _Optional[int] = ..., count: _Optional[int] = ..., dtype: _Optional[_Union[DType, str]] = ..., rows: _Optional[_Union[Rows, _Mapping]] = ..., sets: bool = ..., name: _Optional[str] = ..., floats: _Optional[_Iterable[float]] = ..., ints: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Table(_message.Message):
-    __slots__ = ["admit_after", "cache_bytes", "expire_after", "init", "optimizer", "slots"]
+    __slots__ = ["admit_after", "cache_bytes", "dense_rows", "expire_after", "init", "optimizer", "slots"]
     class Normal(_message.Message):
         __slots__ = ["seed", "std"]
         SEED_FIELD_NUMBER: _ClassVar[int]
@@ -72,20 +125,22 @@ class Table(_message.Message):
         def __init__(self, name: _Optional[str] = ..., width: _Optional[int] = ..., initial_value: _Optional[float] = ...) -> None: ...
     ADMIT_AFTER_FIELD_NUMBER: _ClassVar[int]
     CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DENSE_ROWS_FIELD_NUMBER: _ClassVar[int]
     EXPIRE_AFTER_FIELD_NUMBER: _ClassVar[int]
     INIT_FIELD_NUMBER: _ClassVar[int]
     OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
     SLOTS_FIELD_NUMBER: _ClassVar[int]
     admit_after: int
     cache_bytes: int
+    dense_rows: int
     expire_after: int
     init: Table.Normal
     optimizer: str
     slots: _containers.RepeatedCompositeFieldContainer[Table.Slot]
-    def __init__(self, init: _Optional[_Union[Table.Normal, _Mapping]] = ..., admit_after: _Optional[int] = ..., expire_after: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., optimizer: _Optional[str] = ..., slots: _Optional[_Iterable[_Union[Table.Slot, _Mapping]]] = ...) -> None: ...
+    def __init__(self, init: _Optional[_Union[Table.Normal, _Mapping]] = ..., admit_after: _Optional[int] = ..., expire_after: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., optimizer: _Optional[str] = ..., slots: _Optional[_Iterable[_Union[Table.Slot, _Mapping]]] = ..., dense_rows: _Optional[int] = ...) -> None: ...
 
 class Tensor(_message.Message):
-    __slots__ = ["aliases", "cuts", "device", "dtype", "file_dtype", "id", "name", "role", "shape", "shard", "slot", "steps", "table"]
+    __slots__ = ["aliases", "cuts", "device", "dtype", "file_dtype", "id", "name", "removed", "role", "shape", "shard", "shares", "slot", "steps", "table"]
     ALIASES_FIELD_NUMBER: _ClassVar[int]
     CUTS_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
@@ -93,9 +148,11 @@ class Tensor(_message.Message):
     FILE_DTYPE_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
+    REMOVED_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     SHARD_FIELD_NUMBER: _ClassVar[int]
+    SHARES_FIELD_NUMBER: _ClassVar[int]
     SLOT_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     TABLE_FIELD_NUMBER: _ClassVar[int]
@@ -106,13 +163,15 @@ class Tensor(_message.Message):
     file_dtype: str
     id: str
     name: str
+    removed: bool
     role: Role
     shape: _containers.RepeatedScalarFieldContainer[int]
     shard: int
+    shares: str
     slot: str
     steps: int
     table: Table
-    def __init__(self, name: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[_Union[DType, str]] = ..., role: _Optional[_Union[Role, str]] = ..., slot: _Optional[str] = ..., steps: _Optional[int] = ..., cuts: _Optional[_Iterable[int]] = ..., shard: _Optional[int] = ..., aliases: _Optional[_Iterable[str]] = ..., id: _Optional[str] = ..., file_dtype: _Optional[str] = ..., table: _Optional[_Union[Table, _Mapping]] = ..., device: _Optional[_Union[Device, str]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[_Union[DType, str]] = ..., role: _Optional[_Union[Role, str]] = ..., slot: _Optional[str] = ..., steps: _Optional[int] = ..., cuts: _Optional[_Iterable[int]] = ..., shard: _Optional[int] = ..., aliases: _Optional[_Iterable[str]] = ..., id: _Optional[str] = ..., file_dtype: _Optional[str] = ..., table: _Optional[_Union[Table, _Mapping]] = ..., device: _Optional[_Union[Device, str]] = ..., shares: _Optional[str] = ..., removed: bool = ...) -> None: ...
 
 class DType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = []
