@@ -1,20 +1,30 @@
 # Generated code lands in the build tree and is included as "stepwell/v1/service.pb.h".
+#
+# protoc rewrites its output even when nothing in it changes, and most of the project includes that
+# output. So it writes to one side, and only the files that differ are copied into place.
 function(stepwell_generate target)
   cmake_parse_arguments(ARG "GRPC" "" "PROTOS" ${ARGN})
   list(TRANSFORM ARG_PROTOS APPEND .proto OUTPUT_VARIABLE all_protos)
   set(out ${CMAKE_CURRENT_BINARY_DIR})
+  set(fresh ${out}/fresh)
   set(suffix pb)
-  set(generator --cpp_out=${out})
+  set(generator --cpp_out=${fresh})
   if(ARG_GRPC)
     set(suffix grpc.pb)
-    set(generator --grpc_out=${out} --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>)
+    set(generator --grpc_out=${fresh}
+                  --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>)
   endif()
   add_library(${target} STATIC)
   foreach(proto ${ARG_PROTOS})
-    set(generated ${out}/${proto}.${suffix}.cc ${out}/${proto}.${suffix}.h)
+    set(stem ${proto}.${suffix})
+    set(generated ${out}/${stem}.cc ${out}/${stem}.h)
+    cmake_path(GET stem PARENT_PATH folder)
     add_custom_command(
       OUTPUT ${generated}
+      COMMAND ${CMAKE_COMMAND} -E make_directory ${fresh} ${out}/${folder}
       COMMAND protobuf::protoc -I ${CMAKE_CURRENT_SOURCE_DIR} ${generator} ${proto}.proto
+      COMMAND ${CMAKE_COMMAND} -E copy_if_different ${fresh}/${stem}.cc ${fresh}/${stem}.h
+              ${out}/${folder}
       DEPENDS ${all_protos})
     target_sources(${target} PRIVATE ${generated})
   endforeach()
