@@ -41,23 +41,26 @@ function(stepwell_program name)
   stepwell_batch_sources(${name})
 endfunction()
 
-# stepwell_test(FOLDER deps...) makes one GoogleTest program of tests/FOLDER/*.cc: "server/optim"
-# gives server_optim_test, and its cases carry that label in ctest.
+# stepwell_test(FOLDER [OPTIMIZED] deps...) makes one GoogleTest program of tests/FOLDER/*.cc:
+# "server/optim" gives server_optim_test, and its cases carry that label in ctest. OPTIMIZED is for
+# tests that take longer to run than to compile.
 function(stepwell_test folder)
+  cmake_parse_arguments(ARG "OPTIMIZED" "" "" ${ARGN})
   string(REPLACE "/" "_" name "${folder}_test")
   file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/tests/${folder}/*.cc)
   if(NOT sources)
     return()
   endif()
-  stepwell_program(${name} SOURCES ${sources} DEPS ${ARGN} GTest::gmock GTest::gtest_main)
+  stepwell_program(${name} SOURCES ${sources}
+                   DEPS ${ARG_UNPARSED_ARGUMENTS} GTest::gmock GTest::gtest_main)
   if(CMAKE_BUILD_TYPE STREQUAL Thread)
     target_link_libraries(${name} PRIVATE visible_locks)
   endif()
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
   target_compile_definitions(${name} PRIVATE STEPWELL_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
-  # Test bodies gain nothing from the optimizer, and compile several times faster without it.
+  # Most test bodies gain nothing from the optimizer, and compile several times faster without it.
   # Nor is it they that UBSan is to check.
-  target_compile_options(${name} PRIVATE -O0
+  target_compile_options(${name} PRIVATE $<$<NOT:$<BOOL:${ARG_OPTIMIZED}>>:-O0>
                          $<$<CONFIG:Sanitize>:-fno-sanitize=undefined,float-cast-overflow>)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
                        PROPERTIES LABELS ${name} TIMEOUT 300)

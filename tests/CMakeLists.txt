@@ -18,7 +18,7 @@ stepwell_test(server/shard stepwell_shard stepwell_support)
 stepwell_test(server/tables stepwell_tables stepwell_rocksdb stepwell_support)
 stepwell_test(server/rounds stepwell_rounds)
 stepwell_test(server/model stepwell_model stepwell_rocksdb stepwell_fakes stepwell_support)
-stepwell_test(simulation stepwell_follower stepwell_fakes spdlog::spdlog)
+stepwell_test(simulation OPTIMIZED stepwell_follower stepwell_fakes spdlog::spdlog)
 stepwell_test(server/telemetry stepwell_telemetry Boost::headers)
 stepwell_test(server/rpc stepwell_rpc)
 stepwell_test(server/app stepwell_app)
@@ -31,7 +31,7 @@ add_dependencies(client_test stepwell)
 stepwell_program(conformance-driver-cpp
                  SOURCES conformance/driver/arguments.cc conformance/driver/main.cc
                  DEPS stepwell::client nlohmann_json::nlohmann_json)
-target_compile_options(conformance-driver-cpp PRIVATE -O0)
+target_compile_options(conformance-driver-cpp PRIVATE -O1)
 
 add_subdirectory(fuzz/targets)
 stepwell_test(fuzz/seeds stepwell_fuzz_targets)
