@@ -1,6 +1,7 @@
 """Fixtures for every Python test. They run the real server."""
 
 import functools
+import gc
 import itertools
 import os
 import signal
@@ -20,6 +21,8 @@ os.environ.setdefault("STEPWELL_SERVER", str(ROOT / "build" / "bin" / "stepwell-
 _CLIENT_SETTINGS = ("ADDRESS", "TOKEN", "TOKEN_FILE", "CA", "CERT", "KEY")
 for variable in ("RANK", "WORLD_SIZE", *(f"STEPWELL_{name}" for name in _CLIENT_SETTINGS)):
     os.environ.pop(variable, None)
+# Idle OpenMP threads would otherwise spin, on cores that other tests are waiting for.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=25
@@ -27,6 +30,17 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 _numbers = itertools.count(1)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps what is imported, such as PyTorch, from being searched for garbage again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 class MortalServer:

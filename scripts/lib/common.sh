@@ -70,6 +70,13 @@ job_count() {
   echo "${CMAKE_BUILD_PARALLEL_LEVEL:-$((fit < 1 ? 1 : fit < cores ? fit : cores))}"
 }
 
+# Prints how many tests to run at once. They spend about half of their time waiting for servers.
+test_job_count() {
+  local jobs
+  jobs=$((2 * $(job_count)))
+  echo $((jobs < 16 ? jobs : 16))
+}
+
 # build_preset PRESET [TARGET...] configures a CMake preset, and builds all of it or those targets.
 build_preset() {
   local preset=$1
