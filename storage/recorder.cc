@@ -133,6 +133,38 @@ class DecodedChunks final : public ChunkSource {
   uint64_t row_batches_ = 0;
 };
 
+stored::RecordMetadata NewMetadata(const std::string& format, DType float_type) {
+  stored::RecordMetadata metadata;
+  metadata.set_format_version(kFormatVersion);
+  metadata.set_float_type(ToProto(float_type));
+  metadata.set_format(format);
+  metadata.set_version(STEPWELL_VERSION);
+  return metadata;
+}
+
+class PieceWriter final : public Recorder::ItemWriter {
+ public:
+  PieceWriter(std::unique_ptr<ItemWriter> items, stored::RecordMetadata metadata)
+      : items_(std::move(items)), metadata_(std::move(metadata)) {}
+
+  absl::Status Append(std::span<const std::byte> item) override {
+    ++pieces_;
+    return items_->Append(item);
+  }
+
+  absl::Status Commit(const stored::Manifest& manifest) override {
+    stored::Manifest whole = manifest;
+    *whole.mutable_metadata() = metadata_;
+    whole.set_row_batches(pieces_);
+    return items_->Commit(whole);
+  }
+
+ private:
+  const std::unique_ptr<ItemWriter> items_;
+  const stored::RecordMetadata metadata_;
+  uint64_t pieces_ = 0;
+};
+
 }  // namespace
 
 absl::Status CheckNotNewer(const stored::RecordMetadata& metadata) {
@@ -145,11 +177,7 @@ absl::Status CheckNotNewer(const stored::RecordMetadata& metadata) {
 absl::Status Recorder::Record(const std::string& key, stored::Manifest manifest,
                               ChunkSource& chunks, Precision precision) {
   const DType float_type = FloatType(precision);
-  stored::RecordMetadata& metadata = *manifest.mutable_metadata();
-  metadata.set_format_version(kFormatVersion);
-  metadata.set_float_type(ToProto(float_type));
-  metadata.set_format(format());
-  metadata.set_version(STEPWELL_VERSION);
+  *manifest.mutable_metadata() = NewMetadata(format(), float_type);
 
   const auto save = [&]() -> absl::Status {
     RETURN_IF_ERROR(CheckTensors(manifest, InvalidArgument.code));
@@ -169,6 +197,12 @@ absl::Status Recorder::Record(const std::string& key, stored::Manifest manifest,
     }
   };
   return Annotate(save(), "record ", Quoted(key));
+}
+
+absl::StatusOr<std::unique_ptr<Recorder::ItemWriter>> Recorder::RecordPieces(
+    const std::string& key) {
+  ASSIGN_OR_RETURN(auto items, SaveItems(key));
+  return std::make_unique<PieceWriter>(std::move(items), NewMetadata(format(), DType::kF32));
 }
 
 absl::StatusOr<LoadedRecord> Recorder::Load(const std::string& key, Device& device) {

@@ -35,6 +35,14 @@ struct LoadedRecord {
 //   Unavailable        any other failure of the medium
 class Recorder {
  public:
+  // A record in the making. Destroying it before Commit leaves nothing behind.
+  class ItemWriter {
+   public:
+    virtual ~ItemWriter() = default;
+    virtual absl::Status Append(std::span<const std::byte> item) = 0;
+    virtual absl::Status Commit(const stored::Manifest& manifest) = 0;
+  };
+
   virtual ~Recorder() = default;
 
   // Stores `manifest`, whose metadata it fills in, with the chunks of its tensors and any rows,
@@ -43,6 +51,10 @@ class Recorder {
   // value that `precision` cannot hold is refused as OutOfRange. Rows are always kept whole.
   absl::Status Record(const std::string& key, stored::Manifest manifest, ChunkSource& chunks,
                       Precision precision = Precision::kFull);
+
+  // As Record, for a record with no tensors whose bytes arrive piece by piece. Load gives the
+  // pieces back as batches of rows. Commit fills in the manifest's metadata and its count of them.
+  absl::StatusOr<std::unique_ptr<ItemWriter>> RecordPieces(const std::string& key);
 
   // Opens a record. Its chunks are read, checked and allocated on `device` as they are asked for.
   absl::StatusOr<LoadedRecord> Load(const std::string& key, Device& device);
@@ -57,14 +69,6 @@ class Recorder {
   virtual absl::Status Remove(const std::string& key) = 0;
 
  protected:
-  // A record in the making. Destroying it before Commit leaves nothing behind.
-  class ItemWriter {
-   public:
-    virtual ~ItemWriter() = default;
-    virtual absl::Status Append(std::span<const std::byte> item) = 0;
-    virtual absl::Status Commit(const stored::Manifest& manifest) = 0;
-  };
-
   class ItemReader {
    public:
     virtual ~ItemReader() = default;

@@ -13,7 +13,7 @@
 namespace stepwell::storage {
 
 // Goes up with any change to what is stored, or to the arithmetic that replays a journal.
-inline constexpr uint32_t kFormatVersion = 1;
+inline constexpr uint32_t kFormatVersion = 2;
 
 // Everything that one server stores. Thread-safe.
 class Volume {

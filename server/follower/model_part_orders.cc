@@ -21,12 +21,16 @@ absl::Status ModelPart::Step(const peer::Order& order, peer::Report& vote) {
   std::vector<std::unique_ptr<StagedValues>> pushes;
   std::vector<Contribution> contributions;
   for (const peer::Order::Step::Member& member : order.step().members()) {
-    ASSIGN_OR_RETURN(pushes.emplace_back(), inbox_.Take(member));
-    contributions.push_back({pushes.back().get(), member.weight(), member.scale()});
-    vote.add_digests(pushes.back()->Digest());
+    std::unique_ptr<StagedValues>& push = pushes.emplace_back();
+    if (!member.empty()) {
+      ASSIGN_OR_RETURN(push, inbox_.Take(member));
+    }
+    contributions.push_back(
+        {push.get(), member.weight(), member.scale(), member.counts(), member.complete()});
+    vote.add_digests(push ? push->Digest() : 0);
   }
-  ASSIGN_OR_RETURN(FoldedRound folded,
-                   Fold(*state_->shard().tensors(), contributions, context_.workspace));
+  ASSIGN_OR_RETURN(FoldedRound folded, Fold(*state_->shard().tensors(), contributions,
+                                            context_.workspace, order.step().unanimous()));
   pushes.clear();  // The part's own reservation covers the one gradient that is left.
   vote.mutable_sums_of_squares()->Add(folded.sums_of_squares.begin(), folded.sums_of_squares.end());
 
@@ -34,6 +38,7 @@ absl::Status ModelPart::Step(const peer::Order& order, peer::Report& vote) {
   entry.set_ticket(order.ticket());
   *entry.mutable_stepped() = order.step().stepped();
   entry.mutable_stepped()->mutable_tensors()->Add(folded.tensors.begin(), folded.tensors.end());
+  entry.mutable_stepped()->mutable_set()->Add(folded.set.begin(), folded.set.end());
   for (BufferRef& rows : std::exchange(rows_, {})) folded.chunks.push_back(std::move(rows));
   RETURN_IF_ERROR(state_->Hold(std::move(entry), std::move(folded.chunks), order.anchor()));
   context_.Pass(Point::kPrepared);

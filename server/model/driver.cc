@@ -1,5 +1,6 @@
 #include "server/model/driver.h"
 
+#include <algorithm>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -9,6 +10,7 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "proto/tensors.h"
+#include "server/model/attachments.h"
 #include "server/model/hyperparameters.h"
 #include "server/rounds/mode.h"
 #include "server/shard/limits.h"
@@ -23,10 +25,18 @@ constexpr const char* kOlderVolume =
     ", so its data directory is older than the job; put back the right one, or open the model "
     "again";
 
+// Drops the members of groups that are not parameters or tables among `tensors`.
+void KeepGroupsWithin(v1::Hyperparameters& hyperparameters, const TensorList& tensors) {
+  RenameInGroups(hyperparameters, [&](const std::string& name) {
+    const std::optional<uint32_t> index = tensors.Find(name);
+    return index && tensors[*index].role() != v1::ROLE_BUFFER ? name : "";
+  });
+}
+
 }  // namespace
 
 Driver::Driver(Context& context, std::unique_ptr<ModelState> state)
-    : context_(context), state_(std::move(state)) {}
+    : context_(context), state_(std::move(state)), blobs_(context, state_->header().id()) {}
 
 absl::StatusOr<v1::OpenResponse::Opened> Driver::Open(const v1::OpenRequest& request,
                                                       const TensorList& declared) {
@@ -36,8 +46,10 @@ absl::StatusOr<v1::OpenResponse::Opened> Driver::Open(const v1::OpenRequest& req
     return AlreadyExists("the model belongs to run ", Quoted(header.run_id()), ", not ",
                          Quoted(request.run_id()), "; use another name, or delete it first");
   }
-  if (adopting) RETURN_IF_ERROR(Adopt(request, declared));
+  ASSIGN_OR_RETURN(v1::Hyperparameters hyperparameters,
+                   adopting ? Adopt(request, declared) : PlanHyperparameters(request, declared));
   for (const v1::Tensor& tensor : declared.values()) {
+    if (request.lenient() && tensor.role() != v1::ROLE_TABLE) continue;
     const std::optional<uint32_t> index = state_->tensors().Find(tensor.name());
     if (!index) {
       return InvalidArgument("the model has no ", Describe(tensor),
@@ -52,14 +64,13 @@ absl::StatusOr<v1::OpenResponse::Opened> Driver::Open(const v1::OpenRequest& req
   ASSIGN_OR_RETURN(*entry.mutable_opened(),
                    state_->coordinator().PlanOpen(request.worker(), mode, kMaxWorkers));
   if (request.has_hyperparameters()) {
-    v1::Hyperparameters& proposed = *entry.mutable_opened()->mutable_hyperparameters();
-    proposed = request.hyperparameters();
-    InheritGroups(proposed, header.hyperparameters(), state_->tensors(), declared);
     if (adopting) {
       entry.mutable_opened()->set_run_id(request.run_id());
     } else {
-      RETURN_IF_ERROR(CheckHyperparameters(proposed, header.hyperparameters(), state_->tensors()));
+      RETURN_IF_ERROR(
+          CheckHyperparameters(hyperparameters, header.hyperparameters(), state_->tensors()));
     }
+    *entry.mutable_opened()->mutable_hyperparameters() = std::move(hyperparameters);
   }
   RETURN_IF_ERROR(state_->Commit(entry));
   staged_.erase(request.worker());
@@ -77,30 +88,61 @@ absl::StatusOr<v1::OpenResponse::Opened> Driver::Open(const v1::OpenRequest& req
   if (seat.has_cursor()) opened.set_cursor(seat.cursor());
   *opened.mutable_hyperparameters() = header.hyperparameters();
   *opened.mutable_mode() = roster.mode();
+  *opened.mutable_attachments() = seat.attachments();
+  if (seat.step() > 0) *opened.mutable_outcome() = state_->coordinator().OutcomeFor(seat.worker());
   return opened;
+}
+
+v1::Hyperparameters Driver::PlanHyperparameters(const v1::OpenRequest& request,
+                                                const TensorList& declared) const {
+  const TensorList& tensors = state_->tensors();
+  v1::Hyperparameters proposed = request.hyperparameters();
+  if (request.lenient()) KeepGroupsWithin(proposed, tensors);
+  return MergeHyperparameters(std::move(proposed), state_->header().hyperparameters(), tensors,
+                              declared);
 }
 
 // An imported model has no optimizer, and knows only the names and shapes of its tensors. The first
 // worker to open it says the rest.
-absl::Status Driver::Adopt(const v1::OpenRequest& request, const TensorList& declared) {
-  if (!request.hyperparameters().has_optimizer()) {
+absl::StatusOr<v1::Hyperparameters> Driver::Adopt(const v1::OpenRequest& request,
+                                                  const TensorList& declared) {
+  v1::Hyperparameters proposed = request.hyperparameters();
+  if (!proposed.has_optimizer() && proposed.groups().empty()) {
     return InvalidArgument("the model was imported without an optimizer; open it with one");
   }
+  const Attachments& attachments = state_->header().attachments();
   stored::JournalEntry entry;
-  *entry.mutable_uploaded()->mutable_amended() = {declared.values().begin(),
-                                                  declared.values().end()};
+  for (const v1::Tensor& tensor : declared.values()) {
+    if (request.lenient() &&
+        std::ranges::count(attachments, tensor.name(), &v1::Attachment::name)) {
+      continue;
+    }
+    *entry.mutable_uploaded()->add_amended() = tensor;
+  }
   // With the state, which a tensor that becomes a buffer must not have.
   const TensorListRef held = state_->shard().PinWithState(Holder::kClient).list;
   ASSIGN_OR_RETURN(const TensorListRef amended, held->Amended(entry.uploaded().amended()));
-  for (const v1::Tensor& tensor : declared.values()) {
+  for (const v1::Tensor& tensor : entry.uploaded().amended()) {
     const std::optional<uint32_t> index = amended->Find(tensor.name());
     if (!index) return InvalidArgument("the model has no ", Describe(tensor));
     RETURN_IF_ERROR(amended->CheckMatches(*index, tensor));
   }
-  ASSIGN_OR_RETURN(const auto adaptor,
-                   OptimizerAdaptor::Create(request.hyperparameters(), *amended));
+  ASSIGN_OR_RETURN(proposed, FirstHyperparameters(std::move(proposed), declared));
+  if (request.lenient()) KeepGroupsWithin(proposed, *amended);
+  ASSIGN_OR_RETURN(const auto adaptor, OptimizerAdaptor::Create(proposed, *amended));
   RETURN_IF_ERROR(Annotate(adaptor.CheckState(*amended), "the model was imported with state"));
-  return Amend(std::move(entry));
+  RETURN_IF_ERROR(Amend(std::move(entry)));
+  return proposed;
+}
+
+absl::Status Driver::CheckChanges(
+    const Attachments& attachments,
+    const google::protobuf::RepeatedPtrField<v1::Amendment>& amendments) const {
+  const Attachments& held = state_->header().attachments();
+  RETURN_IF_ERROR(CheckRoomForChanges(held, attachments, ""));
+  if (amendments.empty()) return CheckNamesAreFree(attachments, state_->tensors());
+  ASSIGN_OR_RETURN(const TensorListRef amended, state_->tensors().Amended(amendments));
+  return CheckNamesAreFree(attachments, *amended);
 }
 
 absl::Status Driver::Amend(stored::JournalEntry entry) {
@@ -152,16 +194,29 @@ absl::StatusOr<Driver::Admission> Driver::Push(const v1::Session& session, v1::P
 
   // This may be the retry of a commit that is in doubt, which must not be told that it was refused.
   if (context_.journaling()) RETURN_IF_ERROR(context_.volume.health());
-  if (std::optional<v1::Outcome> late = coordinator.TurnAway(session, push)) {
-    context_.observer.OnPushTurnedAway(state_->header().name());
-    return Admission{.turned_away = std::move(late)};
+  if (!push.between_steps()) {
+    const bool sets_a_parameter =
+        values->SetsAParameter() ||
+        std::ranges::any_of(push.attachments(), &v1::Attachment::parameter);
+    if (std::optional<v1::Outcome> late = coordinator.TurnAway(session, push, sets_a_parameter)) {
+      context_.observer.OnPushTurnedAway(state_->header().name());
+      return Admission{.turned_away = std::move(late)};
+    }
   }
   RETURN_IF_ERROR(room);
+  RETURN_IF_ERROR(blobs_.Locate(session, push));
+  RETURN_IF_ERROR(CheckChanges(push.attachments(), push.amendments()));
+  const stored::Seat& seat = state_->roster().seats().at(session.worker()).stored;
+  RETURN_IF_ERROR(CheckRoomForChanges(seat.attachments(), push.attachments(), seat.worker()));
   RETURN_IF_ERROR(
       SettleHyperparameters(push, state_->header().hyperparameters(), state_->tensors()));
   if (context_.journaling()) {
     RETURN_IF_ERROR(context_.CheckDiskRoom(state_->shard().value_bytes() + values->rows().bytes(),
                                            "this step"));
+  }
+  if (push.between_steps()) {
+    RETURN_IF_ERROR(CommitBetweenSteps(session.worker(), push, *values));
+    return Admission();
   }
   RETURN_IF_ERROR(coordinator.Admit(session.worker(), std::move(push)));
   staged_[session.worker()] = std::move(values);
@@ -227,6 +282,7 @@ absl::Status Driver::BeginUpload(const v1::Session& session, const TensorList& u
 absl::Status Driver::WriteRows(const v1::Session& session, StagedRows& rows) {
   RETURN_IF_ERROR(CheckSession(session));
   if (context_.journaling()) RETURN_IF_ERROR(context_.CheckDiskRoom(2 * rows.bytes(), "the rows"));
+  touched_rows_.Forget();
   return state_->CommitRows(rows, /*bytes_at_once=*/UINT64_MAX);
 }
 

@@ -6,10 +6,14 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/time/clock.h"
+#include "server/model/blob_store.h"
 #include "server/model/model_state.h"
+#include "server/model/touched_rows.h"
+#include "server/shard/fold_rows.h"
 #include "server/shard/staged_values.h"
 
 namespace stepwell::server {
@@ -28,6 +32,7 @@ class Driver {
   Driver(Context& context, std::unique_ptr<ModelState> state);
 
   ModelState& state() { return *state_; }
+  const TouchedRows& touched_rows() const { return touched_rows_; }
 
   // When the latest step ended, or a worker opened the model with no round under way.
   absl::Time idle_since() const { return idle_since_; }
@@ -49,7 +54,8 @@ class Driver {
   bool AdvanceTo(absl::Time now, const absl::flat_hash_set<uint64_t>& heard);
 
   // Puts a push in the round, unless it is a retry or too stale, and takes the step if the round is
-  // now complete. `room` is the refusal that a push gets if it needs room and there is none.
+  // now complete. One that comes between steps is committed at once. `room` is the refusal that a
+  // push gets if it needs room and there is none.
   absl::StatusOr<Admission> Push(const v1::Session& session, v1::Push push,
                                  std::unique_ptr<StagedValues> values, const absl::Status& room);
 
@@ -65,7 +71,22 @@ class Driver {
   absl::Status WriteRows(const v1::Session& session, StagedRows& rows);
 
  private:
-  absl::Status Adopt(const v1::OpenRequest& request, const TensorList& declared);
+  // A push that has a say in a step.
+  struct Member {
+    const std::string* worker;
+    const v1::Push* push;
+    Contribution contribution;
+  };
+
+  // The model's hyperparameters once `request` has opened it.
+  v1::Hyperparameters PlanHyperparameters(const v1::OpenRequest& request,
+                                          const TensorList& declared) const;
+  absl::StatusOr<v1::Hyperparameters> Adopt(const v1::OpenRequest& request,
+                                            const TensorList& declared);
+  // InvalidArgument unless the model can take these changes to its attachments and its list.
+  absl::Status CheckChanges(
+      const Attachments& attachments,
+      const google::protobuf::RepeatedPtrField<v1::Amendment>& amendments) const;
   absl::Status Amend(stored::JournalEntry entry);
   // The positions in `upload` of what the model does not have yet.
   absl::StatusOr<std::vector<uint32_t>> SelectNew(const TensorList& upload) const;
@@ -75,11 +96,20 @@ class Driver {
   // Returns whether the round has closed, for better or worse.
   bool StepIfReady(std::string_view last_worker = {});
   absl::Status Step(stored::Stepped stepped, std::string_view last_worker);
-  peer::Order Proposal(const stored::Stepped& stepped) const;
-  absl::Status CheckSameTensors(const Cluster::Reports& votes) const;
+  absl::Status CommitBetweenSteps(const std::string& worker, const v1::Push& push,
+                                  StagedValues& values);
+  // Folds `members` on every shard, and fills in the rest of `entry`, which has a Stepped. Returns
+  // the chunks to commit with it.
+  absl::StatusOr<std::vector<BufferRef>> FoldMembers(const std::vector<Member>& members,
+                                                     FoldedRows& rows, stored::JournalEntry& entry);
+  peer::Order Proposal(const stored::Stepped& stepped, const std::vector<Member>& members) const;
+  static absl::Status CheckSameTensors(const std::vector<Member>& members,
+                                       const Cluster::Reports& votes);
 
   Context& context_;
   const std::unique_ptr<ModelState> state_;
+  const BlobStore blobs_;
+  TouchedRows touched_rows_;
   std::map<std::string, std::unique_ptr<StagedValues>> staged_;  // For the pushes in the round.
   absl::Status last_abort_;  // Why the last round that failed did.
   bool dropping_ = false;

@@ -8,7 +8,9 @@
 #include "absl/container/flat_hash_set.h"
 #include "base/errors.h"
 #include "base/status_macros.h"
+#include "base/text.h"
 #include "proto/tensors.h"
+#include "server/model/overrides.h"
 #include "server/optim/schedule.h"
 #include "server/shard/adaptor.h"
 
@@ -57,14 +59,46 @@ Names NamesOf(const TensorList& tensors) {
 
 }  // namespace
 
-void InheritGroups(v1::Hyperparameters& proposed, const v1::Hyperparameters& own,
-                   const TensorList& tensors, const TensorList& declared) {
-  Names unknown;
-  if (proposed.has_schedule() && !proposed.groups().empty() && declared.size() > 0) {
-    unknown = NamesOf(tensors);
-    for (const v1::Tensor& tensor : declared.values()) unknown.erase(tensor.name());
+absl::StatusOr<v1::Hyperparameters> FirstHyperparameters(v1::Hyperparameters proposed,
+                                                         const TensorList& tensors) {
+  if (proposed.has_optimizer()) return proposed;
+  Names grouped;
+  for (const v1::Group& group : proposed.groups()) {
+    grouped.insert(group.params().begin(), group.params().end());
   }
-  Inherit(proposed, own, tensors, std::move(unknown));
+  for (const v1::Tensor& tensor : tensors.values()) {
+    if (tensor.role() == v1::ROLE_BUFFER || grouped.contains(tensor.name())) continue;
+    return InvalidArgument(Quoted(tensor.name()), " has no optimizer; give the model one");
+  }
+  *proposed.mutable_optimizer() = proposed.groups(0).optimizer();
+  return proposed;
+}
+
+v1::Hyperparameters MergeHyperparameters(v1::Hyperparameters proposed,
+                                         const v1::Hyperparameters& own, const TensorList& tensors,
+                                         const TensorList& declared) {
+  Names kept;  // Those that keep their groups, unless `proposed` names them.
+  if (!proposed.has_optimizer()) {
+    *proposed.mutable_optimizer() = own.optimizer();
+    if (!proposed.has_clip() && own.has_clip()) *proposed.mutable_clip() = own.clip();
+    if (!proposed.has_schedule() && own.has_schedule())
+      *proposed.mutable_schedule() = own.schedule();
+    kept = NamesOf(tensors);
+  } else if (proposed.has_schedule() && !proposed.groups().empty() && declared.size() > 0) {
+    kept = NamesOf(tensors);
+    for (const v1::Tensor& tensor : declared.values()) kept.erase(tensor.name());
+  }
+  Inherit(proposed, own, tensors, std::move(kept));
+  return proposed;
+}
+
+void RenameInGroups(v1::Hyperparameters& hyperparameters,
+                    absl::FunctionRef<std::string(const std::string&)> rename) {
+  for (v1::Group& group : *hyperparameters.mutable_groups()) {
+    for (const std::string& old : std::exchange(*group.mutable_params(), {})) {
+      if (std::string name = rename(old); !name.empty()) group.add_params(std::move(name));
+    }
+  }
 }
 
 absl::Status CheckHyperparameters(const v1::Hyperparameters& proposed,
@@ -79,14 +113,19 @@ absl::Status CheckHyperparameters(const v1::Hyperparameters& proposed,
 
 absl::Status SettleHyperparameters(v1::Push& push, const v1::Hyperparameters& own,
                                    const TensorList& tensors) {
-  if (!push.has_hyperparameters()) {
-    *push.mutable_hyperparameters() = own;
-    return absl::OkStatus();
-  }
+  const bool has_own = push.has_hyperparameters();
   v1::Hyperparameters& pushed = *push.mutable_hyperparameters();
+  if (!has_own) pushed = own;
+  if (!has_own && push.overrides().empty()) return absl::OkStatus();
   pushed.clear_schedule();
   const bool partial = own.has_schedule() && !pushed.groups().empty();
   Inherit(pushed, own, tensors, partial ? NamesOf(tensors) : Names());
+  for (const v1::Override& change : std::exchange(*push.mutable_overrides(), {})) {
+    if (own.has_schedule() && change.params().empty() && change.options().count("lr") > 0) {
+      return InvalidArgument("the model has a schedule, which sets the rates; leave out lr");
+    }
+    RETURN_IF_ERROR(ApplyOverride(change, pushed));
+  }
   RETURN_IF_ERROR(CheckHyperparameters(pushed, own, tensors));
   if (!own.has_schedule()) return absl::OkStatus();
   *pushed.mutable_schedule() = own.schedule();

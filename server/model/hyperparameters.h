@@ -2,24 +2,40 @@
 
 #pragma once
 
-#include "absl/status/status.h"
+#include <string>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
 #include "server/shard/tensor_list.h"
 #include "stepwell/stored/records.pb.h"
 
 namespace stepwell::server {
 
-// For a worker that opens a model with `tensors`, of which it has `declared` some. Adds to
-// `proposed` the groups in `own` of the tables that it does not name. Under a schedule, groups that
-// it gives also leave alone the parameters that it does not know yet, whose rates others go on
-// pushing.
-void InheritGroups(v1::Hyperparameters& proposed, const v1::Hyperparameters& own,
-                   const TensorList& tensors, const TensorList& declared);
+// What a model with `tensors`, and no optimizer yet, gets from a worker that gives `proposed`. If
+// it has no optimizer it has groups, and if they name all that is stepped the first stands in for
+// it.
+absl::StatusOr<v1::Hyperparameters> FirstHyperparameters(v1::Hyperparameters proposed,
+                                                         const TensorList& tensors);
+
+// What a model with `tensors` and its `own` hyperparameters gets from a worker that opens it with
+// `proposed`, and has `declared` some of them. Without an optimizer, `proposed` is merged into
+// `own`. With one, tables that it does not name keep their groups. Under a schedule so do
+// parameters that the worker does not know yet, whose rates others go on pushing.
+v1::Hyperparameters MergeHyperparameters(v1::Hyperparameters proposed,
+                                         const v1::Hyperparameters& own, const TensorList& tensors,
+                                         const TensorList& declared);
+
+// Gives each member of a group the name that `rename` returns for it, and drops it if that is
+// empty.
+void RenameInGroups(v1::Hyperparameters& hyperparameters,
+                    absl::FunctionRef<std::string(const std::string&)> rename);
 
 // InvalidArgument unless `proposed` are sound, and may replace the `own` of a model with `tensors`.
 absl::Status CheckHyperparameters(const v1::Hyperparameters& proposed,
                                   const v1::Hyperparameters& own, const TensorList& tensors);
 
-// Gives `push` the model's `own` if it has none, and otherwise checks them and adds the schedule.
+// Leaves `push` with all the hyperparameters of its step, checked, and no overrides. What it does
+// not say comes from the model's `own`.
 absl::Status SettleHyperparameters(v1::Push& push, const v1::Hyperparameters& own,
                                    const TensorList& tensors);
 

@@ -4,6 +4,7 @@
 
 #include "base/errors.h"
 #include "base/status_macros.h"
+#include "server/model/attachments.h"
 #include "server/model/job.h"
 #include "server/model/requests.h"
 #include "server/rounds/mode.h"
@@ -50,12 +51,32 @@ absl::StatusOr<std::unique_ptr<StagedValues>> Model::Begin(const v1::Session& se
 absl::StatusOr<Reading> Model::Push(const v1::Session& session, v1::Push push,
                                     std::unique_ptr<StagedValues> values, Waiter& waiter) {
   RETURN_IF_ERROR(values->Finish());
-  RETURN_IF_ERROR(CheckPush(push, !values->empty()));
+  RETURN_IF_ERROR(CheckPush(push, values->has_gradients()));
+  if (!push.attachments().empty()) {
+    RETURN_IF_ERROR(CheckAttachments(push.attachments(), {session.worker()}));
+  }
   const absl::Status room = values->kept().ok() ? MakeJournalRoom() : values->kept();
   const uint64_t sequence = push.sequence();
   const v1::Version held = push.held();
+  const v1::Encoding encoding = push.encoding();
+  // The worker has changed these in its own copy, which has to be put right if that does not count.
+  const std::vector<uint32_t> changed_tensors = values->Valued();
+  std::set<std::string> changed_attachments;
+  for (const v1::Attachment& each : push.attachments()) {
+    if (each.worker().empty()) changed_attachments.insert(each.name());
+  }
 
   const absl::MutexLock lock(&mu_);
+  if (push.between_steps()) {
+    RETURN_IF_ERROR(WakeForRetry());
+    RETURN_IF_ERROR(driver_->Push(session, std::move(push), std::move(values), room).status());
+    Publish();
+    ModelState& state = driver_->state();
+    ASSIGN_OR_RETURN(Reading nothing, state.Read(state.version(), Extent::kValues));
+    *nothing.header.mutable_version() = held;
+    nothing.header.mutable_outcome()->set_step(state.roster().step());
+    return nothing;
+  }
   RETURN_IF_ERROR(AwaitLaggards(session, sequence, waiter));
   ASSIGN_OR_RETURN(Driver::Admission admission,
                    driver_->Push(session, std::move(push), std::move(values), room));
@@ -70,12 +91,22 @@ absl::StatusOr<Reading> Model::Push(const v1::Session& session, v1::Push push,
   ModelState& state = driver_->state();
   // A retry may mean that a follower was not where the lead thought, and a pin puts that right.
   const bool still = !admission.retry && !HasLeases(state.roster().mode());
-  ASSIGN_OR_RETURN(Reading reading,
-                   state.Read(held, still ? Extent::kWhileStill : Extent::kValues));
+  ASSIGN_OR_RETURN(Reading reading, state.Read(held, still ? Extent::kWhileStill : Extent::kValues,
+                                               changed_tensors));
+  Supplement(encoding, held, changed_attachments, reading.header);
   *reading.header.mutable_outcome() = admission.turned_away
                                           ? *std::move(admission.turned_away)
                                           : state.coordinator().OutcomeFor(session.worker());
   return reading;
+}
+
+void Model::Supplement(const v1::Encoding& encoding, const v1::Version& held,
+                       const std::set<std::string>& resend, v1::Update::Header& header) {
+  if (encoding.attachments()) driver_->state().ListAttachments(held, resend, header);
+  if (!encoding.touched() || held.generation() != header.version().generation()) return;
+  if (auto touched = driver_->touched_rows().Between(held.step(), header.version().step())) {
+    *header.mutable_touched() = *std::move(touched);
+  }
 }
 
 absl::Status Model::AwaitLaggards(const v1::Session& session, std::optional<uint64_t> sequence,
@@ -129,16 +160,62 @@ absl::StatusOr<Reading> Model::Pull(const v1::PullRequest& request, Waiter& wait
     if (generation == 0) generation = state.header().generation();
     if (!request.has_after() || state.roster().step() > request.after() ||
         state.coordinator().finished() || state.header().generation() != generation) {
-      const Extent extent = request.optimizer_state() ? Extent::kWithState : Extent::kValues;
-      auto reading = state.Read(request.held(), request.rows() ? Extent::kWithRows : extent);
-      if (reading.ok() && request.job()) {
-        ASSIGN_OR_RETURN(*reading->header.mutable_job(), JobOf(state.CurrentHeader()));
-      }
-      return reading;
+      return Read(request);
     }
     RETURN_IF_ERROR(
         waiter.Wait(mu_, changed_, [&] { return state.coordinator().DescribeAwaited(); }));
   }
+}
+
+absl::StatusOr<Reading> Model::Read(const v1::PullRequest& request) {
+  ModelState& state = driver_->state();
+  Reading reading;
+  if (WantsOnlyContents(request)) {
+    *reading.header.mutable_version() = state.version();
+  } else {
+    Extent extent = request.optimizer_state() ? Extent::kWithState : Extent::kValues;
+    if (request.rows()) extent = Extent::kWithRows;
+    ASSIGN_OR_RETURN(reading, state.Read(request.held(), extent, AsSpan(request.resend())));
+    Supplement(request.encoding(), request.held(), {}, reading.header);
+  }
+  if (request.job()) {
+    ASSIGN_OR_RETURN(*reading.header.mutable_job(), JobOf(state.CurrentHeader()));
+  }
+  if (request.has_contents()) {
+    RETURN_IF_ERROR(store_.blobs().AddContents(state.CurrentHeader(), request, reading));
+  }
+  return reading;
+}
+
+absl::Status Model::UploadContents(const v1::UploadRequest& request, ReceiveValues receive) {
+  const v1::Session& session = request.session();
+  if (!request.tensors().empty()) return InvalidArgument("upload tensors or attachments, not both");
+  RETURN_IF_ERROR(CheckAttachments(request.attachments(), {session.worker()}));
+  RETURN_IF_ERROR(MakeJournalRoom());
+  Heartbeat(session);
+  {
+    const absl::MutexLock lock(&mu_);
+    RETURN_IF_ERROR(WakeForRetry());
+    RETURN_IF_ERROR(driver_->CheckSession(session));
+    ASSIGN_OR_RETURN(const PushState known,
+                     driver_->state().coordinator().Lookup(session, request.sequence()));
+    // Its blob may be in use, and must not be replaced.
+    if (known != PushState::kUnknown) {
+      return InvalidArgument("push ", request.sequence(), " has been made; upload before pushing");
+    }
+  }
+  ASSIGN_OR_RETURN(BlobWriter contents,
+                   store_.blobs().NewWriter(session, request.sequence(), request.attachments()));
+  StagedValues values(std::make_shared<TensorList>(), StagedValues::Purpose::kUpload,
+                      context_.workspace, &contents);
+  RETURN_IF_ERROR(receive(values));
+  RETURN_IF_ERROR(contents.Commit());
+
+  const absl::MutexLock lock(&mu_);
+  if (deleted()) store_.blobs().RemoveAll().IgnoreError();
+  RETURN_IF_ERROR(WakeForRetry());
+  driver_->state().CountBlob(contents.bytes());
+  return absl::OkStatus();
 }
 
 absl::Status Model::Upload(const v1::Session& session, const TensorListRef& upload,

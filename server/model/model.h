@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "absl/functional/function_ref.h"
@@ -56,6 +57,8 @@ class Model {
   absl::StatusOr<Reading> Pull(const v1::PullRequest& request, Waiter& waiter);
   absl::Status Upload(const v1::Session& session, const TensorListRef& upload,
                       ReceiveValues receive);
+  // Stores the contents of the attachments in `request`, for a push that is to come.
+  absl::Status UploadContents(const v1::UploadRequest& request, ReceiveValues receive);
   absl::Status Close(const v1::Session& session);
   absl::StatusOr<Reading> LookUp(const v1::LookupRequest& request, const RowQuery& query);
   absl::Status WriteRows(const v1::Session& session, ReceiveValues receive);
@@ -121,6 +124,12 @@ class Model {
   void Tick(const v1::Session* caller = nullptr) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   absl::StatusOr<std::unique_ptr<StagedValues>> Begin(const v1::Session& session,
                                                       StagedValues::Purpose purpose);
+  // The update that answers `request` now.
+  absl::StatusOr<Reading> Read(const v1::PullRequest& request) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  // Adds to `header` what `encoding` asks for besides values.
+  void Supplement(const v1::Encoding& encoding, const v1::Version& held,
+                  const std::set<std::string>& resend, v1::Update::Header& header)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   // While the worker is held back, unless `sequence` is that of a push that it has made already.
   absl::Status AwaitLaggards(const v1::Session& session, std::optional<uint64_t> sequence,
                              Waiter& waiter) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
@@ -139,7 +148,11 @@ class Model {
   void SummarizeCheckpoints();
   absl::StatusOr<Image> CaptureCheckpoint(const std::string& name)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  // Frees what no record and no live state needs any more. What it fails to free, the next one
+  // does.
+  void Prune() ABSL_EXCLUSIVE_LOCKS_REQUIRED(records_mu_) ABSL_LOCKS_EXCLUDED(mu_);
   void PruneFollowers() ABSL_EXCLUSIVE_LOCKS_REQUIRED(records_mu_) ABSL_LOCKS_EXCLUDED(mu_);
+  absl::Status PruneBlobs() ABSL_EXCLUSIVE_LOCKS_REQUIRED(records_mu_) ABSL_LOCKS_EXCLUDED(mu_);
 
   // Going back, in model_rewind.cc.
   absl::StatusOr<v1::RestoreResponse> RestoreHere(const std::string& name, uint64_t request_id)

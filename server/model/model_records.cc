@@ -53,7 +53,7 @@ absl::Status Model::Snapshot() {
       const absl::MutexLock relock(&mu_);
       driver_->state().NoteSnapshot(image.manifest.model());
     }
-    PruneFollowers();
+    Prune();
     status = context_.volume.journal().Truncate(id_, image.manifest.model().journal_position());
   }
   context_.observer.OnSnapshot(status, absl::Now() - start);
@@ -161,7 +161,7 @@ absl::Status Model::CheckpointIfDue() {
   for (size_t old = 0; old + context_.options.keep_checkpoints < kept.size(); ++old) {
     RETURN_IF_ERROR(store_.RemoveCheckpoint(kept[old].name()));
   }
-  PruneFollowers();
+  Prune();
   return absl::OkStatus();
 }
 
@@ -173,7 +173,20 @@ absl::StatusOr<Image> Model::CaptureCheckpoint(const std::string& name) {
   return image;
 }
 
-// What this fails to free, the next one does.
+void Model::Prune() {
+  PruneFollowers();
+  WarnOnFailure(PruneBlobs(), "free the old attachments of");
+}
+
+absl::Status Model::PruneBlobs() {
+  ASSIGN_OR_RETURN(const std::vector<std::string> keys, store_.blobs().List());
+  absl::ReleasableMutexLock lock(&mu_);
+  if (keys.empty() || !driver_) return absl::OkStatus();
+  const stored::ModelHeader current = driver_->state().CurrentHeader();
+  lock.Release();
+  return store_.PruneBlobs(keys, current);
+}
+
 void Model::PruneFollowers() {
   if (cluster_.followers() == 0) return;
   absl::ReleasableMutexLock lock(&mu_);
@@ -185,7 +198,9 @@ void Model::PruneFollowers() {
   order.mutable_prune()->set_last_session(roster.last_session());
   for (const auto& [worker, seat] : roster.seats()) {
     if (!coordinator.IsLive(seat)) continue;
-    (*order.mutable_prune()->add_seats() = seat.stored).clear_cursor();
+    stored::Seat& live = *order.mutable_prune()->add_seats();
+    live.set_session(seat.stored.session());
+    live.set_sequence(seat.stored.sequence());
   }
   lock.Release();
   WarnOnFailure(store_.PruneFollowers(std::move(order)), "free the followers' space of");
@@ -218,7 +233,7 @@ absl::StatusOr<std::vector<v1::Checkpoint>> Model::ListCheckpoints() const {
 absl::Status Model::DeleteCheckpoint(const std::string& name) {
   const absl::MutexLock records_lock(&records_mu_);
   RETURN_IF_ERROR(store_.RemoveCheckpoint(name));
-  PruneFollowers();
+  Prune();
   return absl::OkStatus();
 }
 

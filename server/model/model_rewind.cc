@@ -23,7 +23,7 @@ std::string NameOfReplaced(uint64_t generation) {
 absl::StatusOr<v1::RestoreResponse> Model::Restore(const std::string& name, uint64_t request_id) {
   const absl::MutexLock records_lock(&records_mu_);
   absl::StatusOr<v1::RestoreResponse> response = RestoreHere(name, request_id);
-  if (response.ok()) PruneFollowers();
+  if (response.ok()) Prune();
   return response;
 }
 

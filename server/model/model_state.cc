@@ -3,6 +3,7 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
+#include <map>
 #include <utility>
 
 #include "absl/time/clock.h"
@@ -10,7 +11,9 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "proto/tensors.h"
+#include "server/model/hyperparameters.h"
 #include "server/optim/optimizers.h"
+#include "server/rounds/attachment_list.h"
 #include "server/shard/placement.h"
 #include "server/shard/table_spec.h"
 
@@ -135,7 +138,8 @@ absl::Status ModelState::CommitUpload(StagedValues& values, std::span<const uint
 
 absl::Status ModelState::Replay(uint64_t position, const stored::JournalEntry& entry,
                                 std::vector<BufferRef> chunks) {
-  if (entry.has_stepped() && entry.stepped().outcome().step() != roster().step() + 1) {
+  const uint64_t expected = roster().step() + (entry.stepped().between_steps() ? 0 : 1);
+  if (entry.has_stepped() && entry.stepped().outcome().step() != expected) {
     return StateLost("journal entry ", position, " does not follow step ", roster().step());
   }
   ASSIGN_OR_RETURN(Change change, Change::Prepare(shard_, entry, chunks, slots_));
@@ -149,6 +153,7 @@ void ModelState::Apply(const stored::JournalEntry& entry, std::vector<BufferRef>
   if (recorded_) ++changes_;
   if (entry.has_stepped()) {
     coordinator_.Apply(entry.stepped());
+    ApplyToHeader(entry.stepped());
   } else if (entry.has_opened()) {
     coordinator_.Apply(entry.opened());
     if (!entry.opened().run_id().empty()) header_.set_run_id(entry.opened().run_id());
@@ -165,7 +170,37 @@ void ModelState::Apply(const stored::JournalEntry& entry, std::vector<BufferRef>
     coordinator_.EndSessions();
   }
   if (!change.Apply(std::move(chunks), roster().step())) MarkDiverged();
-  if (entry.has_uploaded()) Measure();
+  if (entry.has_uploaded() || !entry.stepped().amendments().empty()) {
+    DropDisplacedAttachments();
+    Measure();
+  }
+}
+
+void ModelState::ApplyToHeader(const stored::Stepped& stepped) {
+  ApplyChanges(*header_.mutable_attachments(), stepped.attachments());
+  const bool changes_values =
+      !stepped.tensors().empty() || !stepped.set().empty() || !stepped.attachments().empty();
+  if (!stepped.amendments().empty() || (stepped.between_steps() && changes_values)) {
+    header_.set_revision(header_.revision() + 1);
+  }
+  if (stepped.amendments().empty()) return;
+  std::map<std::string, std::string> names;
+  for (const v1::Amendment& each : stepped.amendments()) {
+    names[tensors()[each.index()].name()] = each.remove() ? "" : each.name();
+  }
+  RenameInGroups(*header_.mutable_hyperparameters(), [&](const std::string& name) {
+    return names.contains(name) ? names[name] : name;
+  });
+}
+
+void ModelState::DropDisplacedAttachments() {
+  Attachments& attachments = *header_.mutable_attachments();
+  const auto displaced = std::remove_if(
+      attachments.begin(), attachments.end(),
+      [&](const v1::Attachment& each) { return tensors().Find(each.name()).has_value(); });
+  if (displaced == attachments.end()) return;
+  attachments.erase(displaced, attachments.end());
+  header_.set_revision(header_.revision() + 1);
 }
 
 void ModelState::MarkDiverged() {
@@ -241,9 +276,24 @@ void ModelState::NoteSnapshot(const stored::ModelHeader& saved) {
   remote_.SetSnapshot(saved.ticket());
 }
 
-absl::StatusOr<Reading> ModelState::Read(const v1::Version& held, Extent extent) {
+bool ModelState::IsCurrent(const v1::Version& held) const {
+  return held.generation() == header_.generation() && held.revision() == header_.revision();
+}
+
+void ModelState::ListAttachments(const v1::Version& held, const std::set<std::string>& resend,
+                                 v1::Update::Header& header) const {
+  header.set_all_attachments(!IsCurrent(held));
+  for (const v1::Attachment& each : header_.attachments()) {
+    if (header.all_attachments() || each.step() > held.step() || resend.contains(each.name())) {
+      *header.add_attachments() = each;
+    }
+  }
+}
+
+absl::StatusOr<Reading> ModelState::Read(const v1::Version& held, Extent extent,
+                                         std::span<const uint32_t> resend) {
   const bool with_state = extent == Extent::kWithState || extent == Extent::kWithRows;
-  const bool current = held.generation() == header_.generation() && !with_state;
+  const bool current = IsCurrent(held) && !with_state;
   peer::Claim claim;
   claim.set_model(header_.id());
   claim.set_state(remote_.ticket());
@@ -251,6 +301,7 @@ absl::StatusOr<Reading> ModelState::Read(const v1::Version& held, Extent extent)
   claim.set_held_tensors(current ? held.tensors() : 0);
   claim.set_optimizer_state(with_state);
   claim.set_rows(extent == Extent::kWithRows);
+  claim.mutable_resend()->Add(resend.begin(), resend.end());
 
   Reading reading;
   if (!remote_.empty()) {
@@ -269,6 +320,7 @@ v1::Version ModelState::version() const {
   version.set_generation(header_.generation());
   version.set_step(roster().step());
   version.set_tensors(tensors().size());
+  version.set_revision(header_.revision());
   return version;
 }
 
@@ -280,7 +332,7 @@ absl::Status ModelState::PinRemote(peer::Claim& claim) {
   if (reports.ok() || reports.status().code() == StateLost.code) return reports.status();
   // Any other code would tell a worker that its push was refused, and this may be the answer to
   // one.
-  return Unavailable(reports.status().message());
+  return Restate(reports.status(), Unavailable.code, reports.status().message());
 }
 
 v1::ModelStatus ModelState::Status() const {

@@ -3,7 +3,9 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <set>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -75,14 +77,22 @@ class ModelState {
   // Counts from the snapshot that this object started from.
   uint64_t changes() const { return changes_; }
   uint64_t journaled_bytes() const { return journaled_bytes_; }
+  // A snapshot frees the blobs that are no longer needed, so a new one counts as journaled.
+  void CountBlob(uint64_t bytes) { journaled_bytes_ += bytes; }
 
   // Holds this step still on every shard. Blocks.
   absl::StatusOr<Image> Capture();
   // Says that an image with this header has become the snapshot.
   void NoteSnapshot(const stored::ModelHeader& saved);
 
-  // What a client lacks if it holds `held`, which is not ahead of the model. Blocks.
-  absl::StatusOr<Reading> Read(const v1::Version& held, Extent extent);
+  // What a client lacks if it holds `held`, which is not ahead of the model, but for the tensors in
+  // `resend`. Blocks.
+  absl::StatusOr<Reading> Read(const v1::Version& held, Extent extent,
+                               std::span<const uint32_t> resend = {});
+  // Lists the model's attachments that such a client lacks, but for those in `resend`.
+  void ListAttachments(const v1::Version& held, const std::set<std::string>& resend,
+                       v1::Update::Header& header) const;
+  v1::Version version() const;
 
   absl::StatusOr<Reading> LookUp(const RowQuery& query, bool records);
 
@@ -98,7 +108,11 @@ class ModelState {
   void Apply(const stored::JournalEntry& entry, std::vector<BufferRef> chunks, Change& change);
   absl::Status Journal(const stored::JournalEntry& entry, std::span<const BufferRef> chunks);
   void CountJournaled(const stored::JournalEntry& entry, std::span<const BufferRef> chunks);
-  v1::Version version() const;
+  void ApplyToHeader(const stored::Stepped& stepped);
+  // Forgets the attachments whose names tensors have taken.
+  void DropDisplacedAttachments();
+  // Whether the client's list of tensors is the start of the model's.
+  bool IsCurrent(const v1::Version& held) const;
   std::vector<v1::TableStatus> TableStatuses() const;
   void MarkDiverged();
   void Measure();

@@ -12,6 +12,7 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "proto/tensors.h"
+#include "server/model/attachments.h"
 #include "server/model/job.h"
 #include "server/model/row_lookup.h"
 #include "server/shard/change.h"
@@ -34,6 +35,7 @@ v1::Version VersionOf(const stored::ModelHeader& header, const TensorList& tenso
   version.set_generation(header.generation());
   version.set_step(header.rounds().step());
   version.set_tensors(tensors.values().size());
+  version.set_revision(header.revision());
   return version;
 }
 
@@ -57,6 +59,9 @@ absl::StatusOr<std::vector<uint64_t>> ModelStore::ListAndSweep(Cluster& cluster)
   ASSIGN_OR_RETURN(std::set<uint64_t> others, ListIds(volume.recorder(), kCheckpoints));
   ASSIGN_OR_RETURN(const std::vector<uint64_t> journaled, volume.journal().Models());
   others.insert(journaled.begin(), journaled.end());
+  ASSIGN_OR_RETURN(const std::set<uint64_t> with_blobs,
+                   ListIds(volume.recorder(), BlobStore::kPrefix));
+  others.insert(with_blobs.begin(), with_blobs.end());
   for (const uint64_t id : others) {
     if (!models.contains(id)) RETURN_IF_ERROR(ModelStore(cluster, id).RemoveRemains());
   }
@@ -121,6 +126,12 @@ absl::StatusOr<Reading> ModelStore::ReadCheckpoint(const v1::PullRequest& reques
   ASSIGN_OR_RETURN(storage::LoadedRecord record, LoadCheckpoint(request.checkpoint()));
   const stored::ModelHeader& header = record.manifest.model();
   Reading reading;
+  if (request.encoding().attachments()) {
+    *reading.header.mutable_attachments() = header.attachments();
+    reading.header.set_all_attachments(true);
+  }
+  if (request.has_contents()) RETURN_IF_ERROR(blobs_.AddContents(header, request, reading));
+  if (WantsOnlyContents(request)) return reading;
   ASSIGN_OR_RETURN(reading.tensors, PinRecord(record.manifest, std::move(record.chunks),
                                               request.optimizer_state(), request.rows()));
   if (cluster_.followers() > 0) {
@@ -193,6 +204,16 @@ absl::Status ModelStore::PruneFollowers(peer::Order&& order) const {
   return cluster_.SendToAll(order).status();
 }
 
+absl::Status ModelStore::PruneBlobs(const std::vector<std::string>& keys,
+                                    const stored::ModelHeader& current) const {
+  ASSIGN_OR_RETURN(std::vector<stored::Manifest> records, DescribeCheckpoints());
+  ASSIGN_OR_RETURN(records.emplace_back(), volume_.recorder().Describe(SnapshotKey()));
+  std::set<std::string> needed;
+  ListBlobs(current, needed);
+  for (const stored::Manifest& record : records) ListBlobs(record.model(), needed);
+  return blobs_.Prune(keys, needed, current);
+}
+
 absl::Status ModelStore::RemoveCheckpoint(const std::string& name) const {
   const absl::Cleanup count = [this] { ++checkpoint_edits_; };
   RETURN_IF_ERROR(DescribeCheckpoint(name).status());
@@ -204,6 +225,7 @@ absl::Status ModelStore::RemoveSnapshot() const { return volume_.recorder().Remo
 absl::Status ModelStore::RemoveRemains() const {
   ASSIGN_OR_RETURN(const auto keys, volume_.recorder().List(CheckpointKey("")));
   for (const std::string& key : keys) RETURN_IF_ERROR(volume_.recorder().Remove(key));
+  RETURN_IF_ERROR(blobs_.RemoveAll());
   volume_.journal().Cut(id_);
   return volume_.journal().Truncate(id_, std::numeric_limits<uint64_t>::max());
 }

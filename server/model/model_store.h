@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "server/model/blob_store.h"
 #include "server/model/cluster.h"
 #include "server/model/reading.h"
 #include "server/shard/row_query.h"
@@ -29,10 +30,19 @@ struct Image {
 class ModelStore {
  public:
   ModelStore(Cluster& cluster, uint64_t id)
-      : cluster_(cluster), volume_(cluster.context().volume), id_(id) {}
+      : cluster_(cluster),
+        volume_(cluster.context().volume),
+        id_(id),
+        blobs_(cluster.context(), id) {}
 
   // The ids of the models. Removes what an interrupted delete left of any other on this server.
   static absl::StatusOr<std::vector<uint64_t>> ListAndSweep(Cluster& cluster);
+
+  const BlobStore& blobs() const { return blobs_; }
+  // Removes those of the blobs `keys` that neither a record nor the `current` state, which is later
+  // than their listing, needs. Not while a record is being saved.
+  absl::Status PruneBlobs(const std::vector<std::string>& keys,
+                          const stored::ModelHeader& current) const;
 
   absl::StatusOr<storage::LoadedRecord> LoadSnapshot() const;
   // Replaces the snapshot atomically. The journal entries that it includes can then be dropped.
@@ -57,7 +67,7 @@ class ModelStore {
 
   // The commit of a delete.
   absl::Status RemoveSnapshot() const;
-  // Removes the checkpoints and the journal of a model that no longer has a snapshot.
+  // Removes the checkpoints, blobs and journal of a model that no longer has a snapshot.
   absl::Status RemoveRemains() const;
 
  private:
@@ -69,6 +79,7 @@ class ModelStore {
   Cluster& cluster_;
   storage::Volume& volume_;
   const uint64_t id_;
+  const BlobStore blobs_;
   mutable std::atomic<uint64_t> checkpoint_edits_ = 0;
 };
 

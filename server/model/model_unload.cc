@@ -28,7 +28,8 @@ absl::Status Model::Wake() {
 
 absl::Status Model::WakeForRetry() {
   absl::Status status = Wake();
-  return absl::IsResourceExhausted(status) ? Unavailable(status.message()) : status;
+  if (!absl::IsResourceExhausted(status)) return status;
+  return Restate(status, Unavailable.code, status.message());
 }
 
 std::optional<absl::Time> Model::IdleSince() const {

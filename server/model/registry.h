@@ -82,7 +82,7 @@ class Registry {
                              const TensorList& tensors) const;
   // `receive` is the last thing that can call it off. AlreadyExists if the name is taken.
   absl::Status Create(stored::ModelHeader header, const TensorList& declared,
-                      ReceiveValues receive);
+                      const Attachments& attachments, ReceiveValues receive);
   absl::StatusOr<uint64_t> ClaimName(const std::string& name);
 
   Context context_;

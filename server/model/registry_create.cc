@@ -3,6 +3,7 @@
 #include <spdlog/spdlog.h>
 
 #include <numeric>
+#include <set>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
@@ -10,6 +11,8 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "proto/tensors.h"
+#include "server/model/attachments.h"
+#include "server/model/hyperparameters.h"
 #include "server/model/job.h"
 #include "server/model/registry.h"
 #include "server/model/requests.h"
@@ -30,11 +33,15 @@ absl::StatusOr<v1::OpenResponse::Opened> Registry::Open(const v1::OpenRequest& r
     }
     // The model may be missing only because this server has the wrong volume.
     RETURN_IF_ERROR(cluster_.Verdict());
-    const bool has_values = tensors->size() > 0;
-    if (has_values && !request.hyperparameters().has_optimizer()) {
-      return InvalidArgument("there is no such model yet; give an optimizer to create it");
+    const bool has_values = tensors->size() > 0 || !request.attachments().empty();
+    v1::Hyperparameters hyperparameters = request.hyperparameters();
+    if (has_values) {
+      if (!hyperparameters.has_optimizer() && hyperparameters.groups().empty()) {
+        return InvalidArgument("there is no such model yet; give an optimizer to create it");
+      }
+      ASSIGN_OR_RETURN(hyperparameters, FirstHyperparameters(std::move(hyperparameters), *tensors));
+      RETURN_IF_ERROR(CheckCreation(hyperparameters, *tensors));
     }
-    if (has_values) RETURN_IF_ERROR(CheckCreation(request.hyperparameters(), *tensors));
     ASSIGN_OR_RETURN(const std::unique_ptr<Lobby::Ticket> ticket,
                      lobby_.Enter(request.model(), request.worker(), request.mode(), has_values));
     // The model may have appeared between the look and the entry, its room having been dismissed.
@@ -45,12 +52,13 @@ absl::StatusOr<v1::OpenResponse::Opened> Registry::Open(const v1::OpenRequest& r
     stored::ModelHeader header;
     header.set_name(request.model());
     header.set_run_id(request.run_id());
-    *header.mutable_hyperparameters() = request.hyperparameters();
+    *header.mutable_hyperparameters() = std::move(hyperparameters);
     *header.mutable_rounds()->mutable_mode() = ticket->mode();
-    const absl::Status status = Create(std::move(header), *tensors, [&](StagedValues& values) {
-      RETURN_IF_ERROR(receive(values));
-      return ticket->Confirm();
-    });
+    const absl::Status status =
+        Create(std::move(header), *tensors, request.attachments(), [&](StagedValues& values) {
+          RETURN_IF_ERROR(receive(values));
+          return ticket->Confirm();
+        });
     if (!absl::IsAlreadyExists(status)) RETURN_IF_ERROR(status);  // It was imported meanwhile.
     ticket->Created();
   }
@@ -64,13 +72,18 @@ absl::Status Registry::Import(const v1::ImportRequest& request, ReceiveValues re
     return absl::OkStatus();
   }
   ASSIGN_OR_RETURN(const TensorListRef tensors, TensorList::FromClient(request.tensors()));
-  if (tensors->values().empty()) return InvalidArgument("there are no tensors to import");
+  if (tensors->values().empty() && request.attachments().empty()) {
+    return InvalidArgument("there are no tensors to import");
+  }
+  std::set<std::string> workers;
+  for (const v1::Job::Worker& worker : request.job().workers()) workers.insert(worker.name());
+  RETURN_IF_ERROR(CheckAttachments(request.attachments(), workers));
   ASSIGN_OR_RETURN(stored::ModelHeader header, HeaderOf(request.job()));
   header.set_name(request.model());
   header.set_import_request_id(request.request_id());
   RETURN_IF_ERROR(cluster_.Verdict());
   RETURN_IF_ERROR(CheckCreation(header.hyperparameters(), *tensors));
-  return Create(std::move(header), *tensors, receive);
+  return Create(std::move(header), *tensors, request.attachments(), receive);
 }
 
 // Every worker hears at once of what would make the creation fail, and not only the first in order.
@@ -109,7 +122,8 @@ absl::StatusOr<uint64_t> Registry::ClaimName(const std::string& name) {
 }
 
 absl::Status Registry::Create(stored::ModelHeader header, const TensorList& declared,
-                              ReceiveValues receive) {
+                              const Attachments& attachments, ReceiveValues receive) {
+  RETURN_IF_ERROR(CheckNamesAreFree(attachments, declared));
   std::vector specs(declared.all().begin(), declared.all().end());
   RETURN_IF_ERROR(LayOutTables(specs, header.hyperparameters()));
   ASSIGN_OR_RETURN(const TensorListRef tensors, TensorList::Create(std::move(specs)));
@@ -122,19 +136,26 @@ absl::Status Registry::Create(stored::ModelHeader header, const TensorList& decl
   };
   header.set_id(id);
   header.set_generation(id);
+  const ModelStore store(cluster_, id);
+  ASSIGN_OR_RETURN(BlobWriter contents, store.blobs().NewWriter({}, 0, attachments));
+  RETURN_IF_ERROR(Distribute(contents.attachments(), header));
+  // After a commit in doubt the volume refuses this too, and so keeps the blob.
+  absl::Cleanup remove_blob = [&] { store.blobs().RemoveAll().IgnoreError(); };
   auto state = std::make_unique<ModelState>(cluster_, std::move(header));
 
   std::vector<uint32_t> all(tensors->size());
   std::iota(all.begin(), all.end(), 0);
   RETURN_IF_ERROR(state->ReserveUpload(*tensors, all).status());
   {
-    StagedValues values(tensors, StagedValues::Purpose::kUpload, context_.workspace);
+    StagedValues values(tensors, StagedValues::Purpose::kUpload, context_.workspace, &contents);
     RETURN_IF_ERROR(receive(values));
+    RETURN_IF_ERROR(contents.Commit());
     RETURN_IF_ERROR(state->CommitUpload(values, all));
     RETURN_IF_ERROR(state->CommitRows(values.rows(), kMaxRowSliceBytes));
   }
   ASSIGN_OR_RETURN(const Image image, state->Capture());
-  RETURN_IF_ERROR(ModelStore(cluster_, id).SaveSnapshot(image));
+  RETURN_IF_ERROR(store.SaveSnapshot(image));
+  std::move(remove_blob).Cancel();
   state->NoteSnapshot(image.manifest.model());
   spdlog::info("created model {} with {} parameters", Quoted(name), tensors->parameter_elements());
   Insert(std::move(state));

@@ -6,6 +6,7 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "proto/known_fields.h"
+#include "server/model/attachments.h"
 #include "server/rounds/mode.h"
 #include "server/shard/limits.h"
 
@@ -17,6 +18,7 @@ absl::StatusOr<TensorListRef> CheckOpen(const v1::OpenRequest& request) {
   if (!request.run_id().empty()) RETURN_IF_ERROR(CheckName("run", request.run_id()));
   RETURN_IF_ERROR(CheckMode(request.mode()));
   RETURN_IF_ERROR(CheckKnown("the optimizer", request.hyperparameters()));
+  RETURN_IF_ERROR(CheckAttachments(request.attachments(), {}));
   return TensorList::FromClient(request.tensors());
 }
 
@@ -52,9 +54,19 @@ absl::Status CheckCursor(const std::string& cursor) {
                          FormatBytes(kMaxCursorBytes), "; keep a position in it, not the data");
 }
 
-absl::Status CheckPush(const v1::Push& push, bool has_values) {
-  if (push.skip() && (has_values || !push.scalars().empty())) {
-    return InvalidArgument("a skip carries no values or scalars; send a push, or leave them out");
+absl::Status CheckPush(const v1::Push& push, bool has_gradients) {
+  if (push.skip() && (has_gradients || !push.scalars().empty())) {
+    return InvalidArgument(
+        "a skip carries no gradients or scalars; send a push, or leave them out");
+  }
+  if (!push.skip() && (push.veto() || push.between_steps())) {
+    return InvalidArgument("only a skip can veto a round, or come between steps");
+  }
+  for (const v1::Override& each : push.overrides()) {
+    RETURN_IF_ERROR(CheckKnown("the optimizer", each));
+  }
+  for (const v1::Amendment& each : push.amendments()) {
+    RETURN_IF_ERROR(CheckKnown("an amendment", each));
   }
   // The upper limit keeps a round's total finite.
   if (push.has_weight() &&

@@ -17,7 +17,7 @@ absl::Status CheckMode(const v1::Mode& mode);
 
 absl::Status CheckCursor(const std::string& cursor);
 
-absl::Status CheckPush(const v1::Push& push, bool has_values);
+absl::Status CheckPush(const v1::Push& push, bool has_gradients);
 
 absl::Status CheckEncoding(const v1::Encoding& encoding);
 

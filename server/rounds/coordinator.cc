@@ -9,6 +9,7 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "google/protobuf/util/message_differencer.h"
+#include "proto/error_detail.h"
 #include "server/rounds/mode.h"
 
 namespace stepwell::server {
@@ -46,6 +47,18 @@ void AverageScalars(const Coordinator::Round& round, v1::Outcome& outcome) {
   }
 }
 
+stored::Stepped::Member& AddMember(stored::Stepped& stepped, const std::string& worker,
+                                   const v1::Push& push) {
+  stored::Stepped::Member& member = *stepped.add_members();
+  member.set_worker(worker);
+  member.set_sequence(push.sequence());
+  if (push.has_cursor()) member.set_cursor(push.cursor());
+  for (const v1::Attachment& attachment : push.attachments()) {
+    if (!attachment.worker().empty()) *member.add_attachments() = attachment;
+  }
+  return member;
+}
+
 }  // namespace
 
 absl::StatusOr<Coordinator::PushState> Coordinator::Lookup(const v1::Session& session,
@@ -70,7 +83,7 @@ absl::StatusOr<Coordinator::PushState> Coordinator::Lookup(const v1::Session& se
 
 v1::Outcome Coordinator::OutcomeFor(const std::string& worker) const {
   const Roster::Seat& seat = roster_.seats().at(worker);
-  v1::Outcome outcome = *seat.outcome;
+  v1::Outcome outcome = seat.outcome ? *seat.outcome : v1::Outcome();
   outcome.set_staleness(seat.stored.staleness());
   outcome.set_applied(std::binary_search(outcome.contributors().begin(),
                                          outcome.contributors().end(), worker, WorkerOrder()));
@@ -82,14 +95,17 @@ uint64_t Coordinator::StalenessOf(const v1::Push& push) const {
   return roster_.step() - std::min(roster_.step(), push.held().step());
 }
 
-std::optional<v1::Outcome> Coordinator::TurnAway(const v1::Session& session, const v1::Push& push) {
+std::optional<v1::Outcome> Coordinator::TurnAway(const v1::Session& session, const v1::Push& push,
+                                                 bool sets_a_parameter) {
   const v1::Mode& mode = roster_.mode();
   if (!HasLeases(mode)) return std::nullopt;
   const uint64_t staleness = StalenessOf(push);
   const bool bounded = mode.has_elastic() || mode.asynchronous().has_max_staleness();
   const uint64_t bound = mode.has_elastic() ? 0 : mode.asynchronous().max_staleness();
+  const bool behind = push.held().generation() != 0 && push.held().step() < roster_.step();
+  const bool late = (bounded && staleness > bound) || (sets_a_parameter && behind);
   uint64_t& last = turned_away_[session.worker()];
-  if (push.sequence() > last && !(bounded && staleness > bound)) return std::nullopt;
+  if (push.sequence() > last && !late) return std::nullopt;
   last = std::max(last, push.sequence());
   v1::Outcome outcome;
   outcome.set_step(roster_.step());
@@ -103,9 +119,10 @@ absl::Status Coordinator::Admit(const std::string& worker, v1::Push push) {
   if (!HasLeases(roster_.mode()) && !push.skip() && other != round_.end()) {
     if (const auto difference =
             Difference(other->second.push.hyperparameters(), push.hyperparameters())) {
-      return InvalidArgument("its hyperparameters disagree with those of worker ",
-                             Quoted(other->first), " in this round (", *difference,
-                             "); give every worker the same optimizer and schedule");
+      return WithDetail(InvalidArgument("its hyperparameters disagree with those of worker ",
+                                        Quoted(other->first), " in this round (", *difference,
+                                        "); give every worker the same optimizer and schedule"),
+                        v1::ErrorDetail::REASON_OPTIONS_DIFFER);
     }
   }
   const uint64_t staleness = StalenessOf(push);
@@ -122,22 +139,30 @@ std::optional<stored::Stepped> Coordinator::PlanStep() const {
   stored::Stepped stepped;
   v1::Outcome& outcome = *stepped.mutable_outcome();
   outcome.set_step(roster_.step() + 1);
+  const auto vetoes = [](const auto& entry) { return entry.second.push.veto(); };
+  outcome.set_vetoed(!HasLeases(roster_.mode()) && std::ranges::any_of(round_, vetoes));
   for (const auto& [worker, pending] : round_) {
     const v1::Push& push = pending.push;
-    stored::Stepped::Member& member = *stepped.add_members();
-    member.set_worker(worker);
-    member.set_sequence(push.sequence());
+    stored::Stepped::Member& member = AddMember(stepped, worker, push);
     member.set_staleness(pending.staleness);
     if (roster_.mode().has_asynchronous()) {
       member.set_clock(field.ClockOf(roster_.seats().at(worker)) + 1);
     }
-    if (push.has_cursor()) member.set_cursor(push.cursor());
-    if (push.skip()) continue;
+    if (push.skip() || outcome.vetoed()) continue;
     if (outcome.contributors().empty()) *stepped.mutable_hyperparameters() = push.hyperparameters();
     outcome.add_contributors(worker);
     outcome.set_staleness(std::max(outcome.staleness(), pending.staleness));
   }
   AverageScalars(round_, outcome);
+  return stepped;
+}
+
+stored::Stepped Coordinator::PlanBetweenSteps(const std::string& worker,
+                                              const v1::Push& push) const {
+  stored::Stepped stepped;
+  stepped.set_between_steps(true);
+  stepped.mutable_outcome()->set_step(roster_.step());
+  AddMember(stepped, worker, push);
   return stepped;
 }
 
@@ -157,7 +182,7 @@ void Coordinator::Apply(const stored::Finished& finished) {
 }
 
 void Coordinator::Apply(const stored::Stepped& stepped) {
-  round_.clear();
+  if (!stepped.between_steps()) round_.clear();
   roster_.Apply(stepped);
 }
 

@@ -49,7 +49,8 @@ class Coordinator {
   v1::Outcome OutcomeFor(const std::string& worker) const;
 
   // The outcome of an unknown push, if it is too stale to be admitted.
-  std::optional<v1::Outcome> TurnAway(const v1::Session& session, const v1::Push& push);
+  std::optional<v1::Outcome> TurnAway(const v1::Session& session, const v1::Push& push,
+                                      bool sets_a_parameter = false);
 
   // Puts an unknown push in the round. Unless it is a skip, it has its hyperparameters filled in.
   // In Sync, InvalidArgument if they are not those of the others.
@@ -57,6 +58,9 @@ class Coordinator {
 
   // The step that the round makes, if it can close, short of what depends on tensors.
   std::optional<stored::Stepped> PlanStep() const;
+
+  // The same for a push that comes between steps, and so joins no round.
+  stored::Stepped PlanBetweenSteps(const std::string& worker, const v1::Push& push) const;
 
   // Forgets the round's pushes, when its step could not be committed.
   void AbortRound() { round_.clear(); }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/errors.h"
+#include "server/rounds/attachment_list.h"
 #include "server/rounds/awaited.h"
 
 namespace stepwell::server {
@@ -138,17 +139,27 @@ void Roster::Apply(const stored::Finished& finished) {
 }
 
 void Roster::Apply(const stored::Stepped& stepped) {
-  last_outcome_ = std::make_shared<v1::Outcome>(stepped.outcome());
+  if (!stepped.between_steps()) last_outcome_ = std::make_shared<v1::Outcome>(stepped.outcome());
   for (const stored::Stepped::Member& member : stepped.members()) {
     Seat& seat = seats_[member.worker()];
+    seat.stored.set_sequence(member.sequence());
+    if (member.has_cursor()) seat.stored.set_cursor(member.cursor());
+    ApplyChanges(*seat.stored.mutable_attachments(), member.attachments());
+    if (stepped.between_steps()) continue;
     seat.outcome = last_outcome_;
     seat.stored.set_standing(kActive);
-    seat.stored.set_sequence(member.sequence());
     seat.stored.set_step(step());
     seat.stored.set_staleness(member.staleness());
     seat.stored.set_clock(member.clock());
-    if (member.has_cursor()) seat.stored.set_cursor(member.cursor());
   }
+}
+
+bool Roster::WasFirstInStep(const std::string& worker) const {
+  const auto first = std::ranges::find_if(seats_, [&](const auto& entry) {
+    return entry.second.stored.step() == step() && entry.second.stored.standing() != kAbsent;
+  });
+  // An imported model's last step had none of these workers.
+  return (first == seats_.end() ? seats_.begin() : first)->first == worker;
 }
 
 void Roster::EndSessions() {

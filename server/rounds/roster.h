@@ -60,6 +60,9 @@ class Roster {
   // given out.
   absl::StatusOr<const Seat*> Find(const std::string& worker, uint64_t session) const;
 
+  // Whether a worker that has a seat comes before all others who took part in the latest step.
+  bool WasFirstInStep(const std::string& worker) const;
+
   void Apply(const stored::Opened& opened);
   void Apply(const stored::Finished& finished);
   void Apply(const stored::Stepped& stepped);

@@ -28,8 +28,9 @@ class PartTarget final : public StepTarget {
                                               Waiter& /*waiter*/) override {
     if (values) RETURN_IF_ERROR(values->Finish());
     if (values && values->rows().size() > 0) return InvalidArgument("send rows to shard 0 alone");
-    RETURN_IF_ERROR(CheckPush(push, values && !values->empty()));
-    if (const auto part = follower_.Find(session_); part && values && !push.skip()) {
+    RETURN_IF_ERROR(CheckPush(push, values && values->has_gradients()));
+    const bool needed = values && !(push.skip() && values->empty());
+    if (const auto part = follower_.Find(session_); part && needed) {
       part->Stage(session_, push.sequence(), std::move(values));
     }
     return std::optional<Reading>();

@@ -126,9 +126,10 @@ absl::Status ServeUpload(Registry& registry, FrameStream& stream) {
   RETURN_IF_ERROR(ReadFirst(stream, request));
   const absl::Status status = [&] {
     ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, registry.Find(request.session()));
+    const auto receive = [&](StagedValues& values) { return stream.StageAll(request, values); };
+    if (!request.attachments().empty()) return model->UploadContents(request, receive);
     ASSIGN_OR_RETURN(const TensorListRef tensors, TensorList::FromClient(request.tensors()));
-    return model->Upload(request.session(), tensors,
-                         [&](StagedValues& values) { return stream.StageAll(request, values); });
+    return model->Upload(request.session(), tensors, receive);
   }();
   RETURN_IF_ERROR(About(request.session(), status));
   return stream.Write(v1::UploadResponse());

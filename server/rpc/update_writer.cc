@@ -15,6 +15,7 @@ class UpdateWriter {
 
   absl::StatusOr<uint64_t> Write(Reading reading) {
     const TensorList& list = *reading.tensors.list;
+    const Attachments attachments = reading.contents ? reading.header.attachments() : Attachments();
     v1::Update::Header& header = *frame_.mutable_header() = std::move(reading.header);
     for (const v1::Tensor& spec : list.all().subspan(header.first_tensor())) {
       *header.add_tensors() = spec;
@@ -29,6 +30,10 @@ class UpdateWriter {
       if (!rows) break;
       ASSIGN_OR_RETURN(const RowBatch batch, RowBatch::Parse(std::move(rows)));
       RETURN_IF_ERROR(WriteRows(batch));
+    }
+    for (int index = 0; index < attachments.size(); ++index) {
+      if (!reading.contents || !HasFramedContents(attachments[index])) continue;
+      RETURN_IF_ERROR(WriteContents(index, attachments[index], *reading.contents));
     }
     frame_.set_last(true);
     RETURN_IF_ERROR(Flush());
@@ -86,6 +91,21 @@ class UpdateWriter {
     }
     frame_bytes_ += bytes;
     return absl::OkStatus();
+  }
+
+  absl::Status WriteContents(int index, const v1::Attachment& attachment, BlobReader& contents) {
+    uint64_t offset = 0;
+    return contents.Read(attachment, [&](std::span<const std::byte> bytes, const BufferRef& owner) {
+      if (!Fits(bytes.size())) RETURN_IF_ERROR(Flush());
+      v1::Slice& slice = *frame_.add_slices();
+      slice.set_index(index);
+      slice.set_offset(std::exchange(offset, offset + bytes.size()));
+      slice.set_count(bytes.size());
+      slice.set_dtype(v1::DTYPE_BYTES);
+      sink_.Add(bytes, owner);
+      frame_bytes_ += bytes.size();
+      return absl::OkStatus();
+    });
   }
 
   void Append(const BufferRef& chunk, size_t bytes, v1::DType held_as, v1::Slice& slice) {

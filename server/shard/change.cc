@@ -64,14 +64,22 @@ absl::StatusOr<Change> Change::Prepare(Shard& shard, const stored::JournalEntry&
 
 absl::Status Change::PrepareStep(std::span<const BufferRef> chunks) {
   const stored::Stepped& step = entry_->stepped();
-  if (step.tensors().empty() && step.tables().empty()) return absl::OkStatus();
   const TensorList& tensors = *shard_->tensors();
+  if (!step.amendments().empty()) {
+    ASSIGN_OR_RETURN(amended_, tensors.Amended(step.amendments()));
+  }
+  if (step.tensors().empty() && step.set().empty() && step.tables().empty()) {
+    return absl::OkStatus();
+  }
   ASSIGN_OR_RETURN(tensor_chunks_, MatchChunks(tensors, step.tensors(), chunks));
+  ASSIGN_OR_RETURN(const size_t set_chunks,
+                   MatchChunks(tensors, step.set(), chunks.subspan(tensor_chunks_)));
+  tensor_chunks_ += set_chunks;
   if (!std::ranges::includes(tensors.tables(), step.tables())) return Misfit();
   ASSIGN_OR_RETURN(adaptor_, OptimizerAdaptor::Create(step.hyperparameters(), tensors));
   shard_->BeginStep(step.outcome().step(), step.tensors().size());
-  RETURN_IF_ERROR(shard_->PrepareStep(
-      {step.tensors().data(), static_cast<size_t>(step.tensors().size())}, *adaptor_));
+  RETURN_IF_ERROR(shard_->PrepareStep(AsSpan(step.tensors()), *adaptor_, AsSpan(step.set())));
+  if (step.between_steps()) return absl::OkStatus();
 
   TableSet& tables = shard_->tables();
   tables.SetStep(step.outcome().step() - 1);
@@ -88,13 +96,12 @@ bool Change::Apply(std::vector<BufferRef> chunks, uint64_t step) {
     chunks.resize(tensor_chunks_);
     finite &= shard_->ApplyStep(entry_->stepped(), std::move(chunks), *adaptor_);
     finite &= shard_->ApplyRows(entry_->stepped(), rows_, *adaptor_);
-  } else if (amended_) {
-    shard_->Amend(amended_, entry_->uploaded().amended());
   } else if (upload_) {
     shard_->Install(*upload_, std::move(chunks), slots_, step);
   } else {
     shard_->tables().Write(rows_);
   }
+  if (amended_) shard_->Amend(amended_, entry_->uploaded().amended());
   shard_->tables().SetStep(step);
   return finite;
 }

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -11,23 +12,32 @@
 
 namespace stepwell::server {
 
+// One push of a round.
 struct Contribution {
-  StagedValues* values;
+  StagedValues* values;  // Null if it has none.
   double weight;
-  double scale = 1;  // On its gradients, and not on its buffers.
+  double scale = 1;       // On its gradients, and not on its buffers.
+  bool counts = true;     // Whether its gradients do.
+  bool complete = false;  // As in v1::Push.
 };
 
 // The pushes of one round, made into one.
 struct FoldedRound {
-  std::vector<uint32_t> tensors;        // Those that anyone sent, rising.
-  std::vector<BufferRef> chunks;        // Theirs, in order.
-  std::vector<double> sums_of_squares;  // For each of `chunks`; 0 for a buffer's.
+  std::vector<uint32_t> tensors;        // Those with a gradient or a merged value, rising.
+  std::vector<uint32_t> set;            // Those with a new value, rising.
+  std::vector<BufferRef> chunks;        // Of `tensors` and then of `set`, in order.
+  std::vector<double> sums_of_squares;  // For each chunk of `tensors`; 0 for a buffer's.
 };
 
 // Folds `contributions`, in the order given, using up their values. A gradient is the mean over the
-// weight of the whole round, a float buffer the mean over those who sent it, and an integer buffer
-// the maximum. Fails only if a scratch file cannot be read.
+// weight of all that count, a float buffer the mean over those who sent it, an integer buffer the
+// maximum, and a value that is set the first one. If the round is to be `unanimous`, it fails
+// unless they set parameters alike. Otherwise it fails only if a scratch file cannot be read.
 absl::StatusOr<FoldedRound> Fold(const TensorList& tensors,
-                                 std::span<const Contribution> contributions, Workspace& workspace);
+                                 std::span<const Contribution> contributions, Workspace& workspace,
+                                 bool unanimous = false);
+
+// The refusal of a round whose workers set the parameter `name` to different values.
+absl::Status ValuesDiffer(const std::string& name);
 
 }  // namespace stepwell::server

@@ -76,12 +76,13 @@ absl::StatusOr<FoldedRows> FoldRows(const TensorList& tensors,
                                     Workspace& workspace) {
   FoldedRows folded{.memory = MemoryBudget::Reservation(workspace.budget)};
   double total_weight = 0;
-  for (const Contribution& contribution : contributions) total_weight += contribution.weight;
+  for (const Contribution& each : contributions) total_weight += each.counts ? each.weight : 0;
 
   std::map<uint32_t, TableFold> folds;
   uint64_t bytes = 0;
-  for (const auto& [values, weight, scale] : contributions) {
-    StagedRows& rows = values->rows();
+  for (const Contribution& each : contributions) {
+    if (!each.counts || each.values == nullptr) continue;
+    StagedRows& rows = each.values->rows();
     for (size_t index = 0; index < rows.size(); ++index) {
       ASSIGN_OR_RETURN(const RowBatch batch, rows.Take(index));
       const size_t expected = std::min(rows.bytes() / batch.shape().row_bytes(), 8 * batch.size());
@@ -89,13 +90,12 @@ absl::StatusOr<FoldedRows> FoldRows(const TensorList& tensors,
           folds.try_emplace(batch.shape().table, workspace.device, batch.shape(), expected)
               .first->second;
       bytes -= fold.bytes();
-      fold.Add(batch, static_cast<float>(weight / total_weight * scale));
+      fold.Add(batch, static_cast<float>(each.weight / total_weight * each.scale));
       bytes += fold.bytes();
       const uint64_t covered = kUncountedRowBytes + folded.memory.bytes();
       if (bytes > covered && !folded.memory.TryGrow(bytes - covered)) {
-        return ResourceExhausted("the rows of this round take more than ", FormatBytes(covered),
-                                 ", and no more is free; ", kRaiseMemoryLimit,
-                                 ", or push fewer rows");
+        return ShortOfMemory("the rows of this round take more than ", FormatBytes(covered),
+                             ", and no more is free; ", kRaiseMemoryLimit, ", or push fewer rows");
       }
     }
   }

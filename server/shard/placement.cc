@@ -47,7 +47,11 @@ void Place(std::span<v1::Tensor> tensors, const TensorList& model, size_t shards
   absl::flat_hash_map<std::string, const v1::Tensor*> placed;
   for (v1::Tensor& tensor : tensors) {
     if (tensor.role() != v1::ROLE_STATE) {
-      Cut(tensor, bytes);
+      if (const auto owner = placed.find(tensor.shares()); owner != placed.end()) {
+        *tensor.mutable_cuts() = owner->second->cuts();
+      } else {
+        Cut(tensor, bytes);
+      }
       AddBytes(tensor, bytes);
       placed[tensor.name()] = &tensor;
     } else if (const auto owner = placed.find(tensor.name()); owner != placed.end()) {

@@ -12,7 +12,8 @@
 namespace stepwell::server {
 
 // Gives cuts to `tensors`, which are about to join `model`, so that the shards end up as level as
-// whole chunks allow. Optimizer state is cut as its parameter is. On one shard nothing is cut.
+// whole chunks allow. Optimizer state is cut as its parameter is, and so is a parameter that
+// shares its values. On one shard nothing is cut.
 void Place(std::span<v1::Tensor> tensors, const TensorList& model, size_t shards);
 
 // The bytes of parameters and buffers on each shard.

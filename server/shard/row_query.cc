@@ -58,8 +58,8 @@ absl::Status NoMemoryFor(uint64_t bytes, const MemoryBudget& budget) {
   if (bytes <= kUncountedRowBytes || bytes < budget.limit() / 8) {
     return Unavailable("the server has no memory for this lookup just now");
   }
-  return ResourceExhausted("this lookup takes ", FormatBytes(bytes), ", which is not free; ",
-                           kRaiseMemoryLimit, ", or look up fewer rows at once");
+  return ShortOfMemory("this lookup takes ", FormatBytes(bytes), ", which is not free; ",
+                       kRaiseMemoryLimit, ", or look up fewer rows at once");
 }
 
 absl::StatusOr<MemoryBudget::Reservation> ReserveAnswer(uint64_t bytes, Workspace& workspace) {

@@ -20,8 +20,8 @@ namespace {
 
 absl::Status ScratchError(int error) {
   if (error == ENOSPC || error == EDQUOT || error == EFBIG) {
-    return ResourceExhausted("the values fit neither in the server's memory nor on its disk; ",
-                             kRaiseMemoryLimit, " or free some disk space");
+    return ShortOfMemory("the values fit neither in the server's memory nor on its disk; ",
+                         kRaiseMemoryLimit, " or free some disk space");
   }
   return Unavailable("the server cannot use a scratch file: ",
                      std::generic_category().message(error));

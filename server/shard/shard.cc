@@ -5,11 +5,13 @@
 #include <algorithm>
 #include <atomic>
 #include <numeric>
+#include <set>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "base/check.h"
+#include "base/copy.h"
 #include "base/status_macros.h"
 #include "proto/tensors.h"
 #include "server/optim/gradient_kernels.h"
@@ -83,34 +85,49 @@ void Shard::RetireIfPinned(const BufferRef& buffer, const Origin& origin) {
   if (buffer->allocation_id() != 0 && IsShared(buffer)) buffer->Retire({}, origin);
 }
 
-absl::Status Shard::PrepareStep(std::span<const uint32_t> tensors,
-                                const OptimizerAdaptor& adaptor) {
+absl::Status Shard::PrepareStep(std::span<const uint32_t> tensors, const OptimizerAdaptor& adaptor,
+                                std::span<const uint32_t> set) {
   const absl::Time cutoff = absl::Now() - pin_lease_;
   pins_.RevokeIdleSince(cutoff);
   tables_.RevokePinsIdleSince(cutoff);
 
+  std::set<uint32_t> overwritten(set.begin(), set.end());
+  for (const std::vector<uint32_t>& sharers : list_->sharers()) {
+    overwritten.insert(sharers.begin(), sharers.end());
+  }
+
   // In a steady step nothing is pinned and no state is missing, so this finds nothing to do.
-  std::vector<std::pair<uint32_t, Chunk*>> unready;
+  struct Unready {
+    uint32_t index;
+    Chunk* chunk;
+    bool needs_state;
+  };
+  std::vector<Unready> unready;
   uint64_t elements = 0;
-  for (const uint32_t index : tensors) {
-    const bool parameter = (*list_)[index].role() == v1::ROLE_PARAMETER;
-    if (parameter) RETURN_IF_ERROR(ReserveSlots(index, adaptor.slots(index)));
+  const auto inspect = [&](uint32_t index, bool needs_state) {
     for (Chunk& chunk : tensors_[index].chunks) {
       const auto shared = [](const optim::Slot& slot) { return IsShared(slot.values); };
       if (IsShared(chunk.values) || std::ranges::any_of(chunk.state.slots, shared) ||
-          (parameter && !adaptor.IsEquipped(index, chunk))) {
-        unready.emplace_back(index, &chunk);
+          (needs_state && !adaptor.IsEquipped(index, chunk))) {
+        unready.push_back({index, &chunk, needs_state});
         elements += chunk.values->as<float>().size();
       }
     }
+  };
+  for (const uint32_t index : tensors) {
+    const bool parameter = (*list_)[index].role() == v1::ROLE_PARAMETER;
+    if (parameter) RETURN_IF_ERROR(ReserveSlots(index, adaptor.slots(index)));
+    inspect(index, parameter);
+    overwritten.erase(index);
   }
+  for (const uint32_t index : overwritten) inspect(index, /*needs_state=*/false);
 
   const auto ready_all = [&](bool within_budget) {
     std::atomic<bool> ready = true;
     workspace_.pool.ForEach(unready.size(), elements, [&](size_t i) {
-      const auto [index, chunk] = unready[i];
+      const auto [index, chunk, needs_state] = unready[i];
       if (!Unshare(index, *chunk, within_budget)) ready = false;
-      if ((*list_)[index].role() == v1::ROLE_PARAMETER) {
+      if (needs_state) {
         adaptor.Equip(index, *chunk, {step_id_, "optimizer-state", (*list_)[index].name()});
       }
     });
@@ -163,39 +180,78 @@ bool Shard::Unshare(uint32_t index, Chunk& chunk, bool within_budget) {
          std::ranges::all_of(chunk.state.slots, unshare, &optim::Slot::values);
 }
 
+std::span<const uint32_t> Shard::SharersOf(uint32_t index) const {
+  for (const std::vector<uint32_t>& sharers : list_->sharers()) {
+    if (std::ranges::binary_search(sharers, index)) return sharers;
+  }
+  return {};
+}
+
+void Shard::CopyToSharers(uint32_t index) {
+  const Tensor& source = tensors_[index];
+  for (const uint32_t sharer : SharersOf(index)) {
+    if (sharer == index) continue;
+    tensors_[sharer].changed_at = source.changed_at;
+    for (size_t chunk = 0; chunk < source.chunks.size(); ++chunk) {
+      const Buffer& from = *source.chunks[chunk].values;
+      const Buffer& to = *tensors_[sharer].chunks[chunk].values;
+      CopyBlock(from.bytes(), to.bytes().data());
+      from.device().Rest(from);
+      to.device().Rest(to);
+    }
+  }
+}
+
 bool Shard::ApplyStep(const stored::Stepped& step, std::vector<BufferRef> folded,
                       const OptimizerAdaptor& adaptor) {
+  size_t next = 0;
+  for (const uint32_t index : step.tensors()) next += tensors_[index].chunks.size();
+  for (const uint32_t index : step.set()) {
+    tensors_[index].changed_at = step.outcome().step();
+    for (Chunk& chunk : tensors_[index].chunks) {
+      chunk.values = ToHome((*list_)[index], std::move(folded[next++]));
+    }
+    CopyToSharers(index);
+  }
+  STEPWELL_CHECK(next == folded.size());
+
   struct Task {
     int position;  // In `step`.
     Chunk* chunk;
+    BufferRef* folded;
   };
   std::vector<Task> tasks;
   tasks.reserve(folded.size());
   uint64_t elements = 0;
+  std::atomic<bool> finite = true;
+  const auto run_tasks = [&] {
+    workspace_.pool.ForEach(tasks.size(), std::exchange(elements, 0), [&](size_t i) {
+      const Task& task = tasks[i];
+      const uint32_t index = step.tensors(task.position);
+      if ((*list_)[index].role() == v1::ROLE_BUFFER) {
+        task.chunk->values = ToHome((*list_)[index], std::move(*task.folded));
+        return;
+      }
+      const std::span<float> gradient = (*task.folded)->as<float>();
+      Clip(gradient, step, task.position);
+      if (!adaptor.Step(index, tensors_[index].steps, *task.chunk, gradient)) finite = false;
+    });
+    tasks.clear();
+  };
+  next = 0;
   for (int position = 0; position < step.tensors().size(); ++position) {
-    Tensor& tensor = tensors_[step.tensors(position)];
+    const uint32_t index = step.tensors(position);
+    Tensor& tensor = tensors_[index];
     ++tensor.steps;
     tensor.changed_at = step.outcome().step();
-    if ((*list_)[step.tensors(position)].role() == v1::ROLE_PARAMETER) {
-      NoteSlots(step.tensors(position), adaptor.slots(step.tensors(position)));
-    }
-    elements += list_->elements(step.tensors(position));
-    for (Chunk& chunk : tensor.chunks) tasks.push_back({position, &chunk});
+    if ((*list_)[index].role() == v1::ROLE_PARAMETER) NoteSlots(index, adaptor.slots(index));
+    elements += list_->elements(index);
+    for (Chunk& chunk : tensor.chunks) tasks.push_back({position, &chunk, &folded[next++]});
+    if (SharersOf(index).empty()) continue;
+    run_tasks();  // The next of them steps from this one's result.
+    CopyToSharers(index);
   }
-  STEPWELL_CHECK(tasks.size() == folded.size());
-
-  std::atomic<bool> finite = true;
-  workspace_.pool.ForEach(tasks.size(), elements, [&](size_t i) {
-    const auto [position, chunk] = tasks[i];
-    const uint32_t index = step.tensors(position);
-    if ((*list_)[index].role() == v1::ROLE_BUFFER) {
-      chunk->values = ToHome((*list_)[index], std::move(folded[i]));
-      return;
-    }
-    const std::span<float> gradient = folded[i]->as<float>();
-    Clip(gradient, step, position);
-    if (!adaptor.Step(index, tensors_[index].steps, *chunk, gradient)) finite = false;
-  });
+  run_tasks();
   if (step_id_ != kUnknownStep) {
     for (const uint32_t index : step.tensors()) LogOutputs(index, "apply");
     step_id_ = kUnknownStep;
@@ -222,12 +278,16 @@ bool Shard::ApplyRows(const stored::Stepped& step, TableSet::Plan& plan,
   return finite;
 }
 
-PinnedTensors Shard::PinChanges(uint64_t step, size_t known_tensors) {
+PinnedTensors Shard::PinChanges(uint64_t step, size_t known_tensors,
+                                std::span<const uint32_t> resend) {
+  const std::set<uint32_t> wanted(resend.begin(), resend.end());
   PinnedTensors pinned{.list = list_};
   std::vector<BufferRef> chunks;
   chunks.reserve(list_->first_chunk(list_->size()));
   for (uint32_t index = 0; index < tensors_.size(); ++index) {
-    if (index < known_tensors && tensors_[index].changed_at <= step) continue;
+    if (index < known_tensors && tensors_[index].changed_at <= step && !wanted.contains(index)) {
+      continue;
+    }
     pinned.included.push_back(index);
     for (const Chunk& chunk : tensors_[index].chunks) chunks.push_back(chunk.values);
   }
@@ -248,6 +308,7 @@ PinnedTensors Shard::PinWithState(Holder holder, bool with_rows) {
       spec.set_role(v1::ROLE_STATE);
       spec.set_slot(slot);
       spec.clear_aliases();
+      spec.clear_shares();
       specs.push_back(std::move(spec));
       for (Chunk& chunk : tensors_[index].chunks) chunks.push_back(chunk.state.Find(slot)->values);
     }

@@ -21,6 +21,11 @@
 
 namespace stepwell::server {
 
+inline std::span<const uint32_t> AsSpan(
+    const google::protobuf::RepeatedField<uint32_t>& positions) {
+  return {positions.data(), static_cast<size_t>(positions.size())};
+}
+
 // Some tensors of one step, held still while they are read.
 struct PinnedTensors {
   TensorListRef list;
@@ -86,26 +91,33 @@ class Shard {
   // open already.
   void BeginStep(uint64_t number, size_t tensors);
   // Takes the list that TensorList::Amended has made of its own, and any tables' counts of steps.
-  void Amend(TensorListRef list, const google::protobuf::RepeatedPtrField<v1::Tensor>& amendments);
+  // Frees the tensors that have been removed.
+  void Amend(TensorListRef list,
+             const google::protobuf::RepeatedPtrField<v1::Tensor>& amendments = {});
 
-  // Gets `tensors` ready to be written to: creates missing state, and copies what readers have
-  // pinned. Short of memory for that, it ends clients' leases, and then blocks on the server's.
-  absl::Status PrepareStep(std::span<const uint32_t> tensors, const OptimizerAdaptor& adaptor);
-  // Applies a step right after PrepareStep. Returns false if a new value is not finite.
+  // Gets `tensors` ready to be stepped, and `set` to be replaced: creates missing state, and copies
+  // what readers have pinned. Short of memory for that, it ends clients' leases, and then blocks on
+  // the server's.
+  absl::Status PrepareStep(std::span<const uint32_t> tensors, const OptimizerAdaptor& adaptor,
+                           std::span<const uint32_t> set = {});
+  // Applies a step right after PrepareStep: first the values that it sets, and then its gradients.
+  // Returns false if a new value is not finite.
   [[nodiscard]] bool ApplyStep(const stored::Stepped& step, std::vector<BufferRef> folded,
                                const OptimizerAdaptor& adaptor);
   // The same for its tables, whose rows `plan` holds.
   [[nodiscard]] bool ApplyRows(const stored::Stepped& step, TableSet::Plan& plan,
                                const OptimizerAdaptor& adaptor);
 
-  // What a client lacks if it has the first `known_tensors` as they were at `step`.
-  PinnedTensors PinChanges(uint64_t step, size_t known_tensors);
+  // What a client lacks if it has the first `known_tensors` as they were at `step`, but for those
+  // in `resend`.
+  PinnedTensors PinChanges(uint64_t step, size_t known_tensors,
+                           std::span<const uint32_t> resend = {});
   // Everything, in a list that also has step counts and optimizer state.
   PinnedTensors PinWithState(Holder holder, bool with_rows = false);
   // Whichever of those a client has a claim to.
   PinnedTensors Pin(const peer::Claim& claim) {
-    return claim.optimizer_state() ? PinWithState(Holder::kClient, claim.rows())
-                                   : PinChanges(claim.held_step(), claim.held_tensors());
+    if (claim.optimizer_state()) return PinWithState(Holder::kClient, claim.rows());
+    return PinChanges(claim.held_step(), claim.held_tensors(), AsSpan(claim.resend()));
   }
 
  private:
@@ -121,6 +133,12 @@ class Shard {
   void NoteSlots(uint32_t index, const optim::SlotSpecs& used);
   absl::Status ReserveSlots(uint32_t index, const optim::SlotSpecs& needed);
   absl::StatusOr<TensorListRef> Extended(const TensorList& upload) const;
+  // Works out the footprint and the sizes afresh.
+  void Measure();
+  // The parameters that share their values with the one at `index`, itself included. Empty if none
+  // does.
+  std::span<const uint32_t> SharersOf(uint32_t index) const;
+  void CopyToSharers(uint32_t index);
   bool Unshare(uint32_t index, Chunk& chunk, bool within_budget);
 
   // These tell the memory log, if it is listening.

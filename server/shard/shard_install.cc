@@ -83,10 +83,10 @@ absl::Status Shard::ReserveAtLeast(uint64_t bytes) {
 }
 
 absl::Status NoMemoryForModel(uint64_t needed, uint64_t available, uint64_t limit) {
-  return ResourceExhausted("the model needs ", FormatBytes(needed),
-                           " for its parameters, optimizer state and one gradient, but only ",
-                           FormatBytes(available), " of the server's ", FormatBytes(limit),
-                           " for tensors is free; ", kRaiseMemoryLimit, ", or delete a model");
+  return ShortOfMemory("the model needs ", FormatBytes(needed),
+                       " for its parameters, optimizer state and one gradient, but only ",
+                       FormatBytes(available), " of the server's ", FormatBytes(limit),
+                       " for tensors is free; ", kRaiseMemoryLimit, ", or delete a model");
 }
 
 absl::StatusOr<TensorListRef> Shard::Extended(const TensorList& upload) const {
@@ -114,7 +114,17 @@ absl::Status Shard::PrepareInstall(const TensorList& upload, size_t slots) {
 
 void Shard::Amend(TensorListRef list,
                   const google::protobuf::RepeatedPtrField<v1::Tensor>& amendments) {
+  for (size_t index = 0; index < tensors_.size(); ++index) {
+    if (!(*list)[index].removed()) continue;
+    const Origin origin{.operation = "remove", .tensor = (*list_)[index].name()};
+    for (const Chunk& chunk : tensors_[index].chunks) {
+      RetireIfPinned(chunk.values, origin);
+      for (const optim::Slot& slot : chunk.state.slots) RetireIfPinned(slot.values, origin);
+    }
+    tensors_[index] = {};
+  }
   list_ = std::move(list);
+  Measure();
   for (const v1::Tensor& amendment : amendments) {
     if (amendment.role() != v1::ROLE_TABLE || amendment.steps() == 0) continue;
     tensors_[list_->Find(amendment.name()).value_or(0)].steps = amendment.steps();
@@ -129,7 +139,6 @@ void Shard::Install(const TensorList& upload, std::vector<BufferRef> chunks, siz
   for (const v1::Tensor& spec : upload.values()) {
     if (spec.role() == v1::ROLE_TABLE) tables_.Add(tensors_.size(), spec);
     Tensor& tensor = tensors_.emplace_back(Tensor{.steps = spec.steps(), .changed_at = step});
-    value_bytes_ += ByteCount(spec);
     tensor.chunks.resize(ChunkCount(OwnPart(spec).count));
     for (Chunk& chunk : tensor.chunks) chunk.values = ToHome(spec, std::move(*next++));
   }
@@ -158,18 +167,26 @@ void Shard::Install(const TensorList& upload, std::vector<BufferRef> chunks, siz
     }
   }
 
-  footprint_ = disk_bytes_ = disk_value_bytes_ = 0;
   const size_t first_new = tensors_.size() - upload.values().size();
   for (size_t index = 0; index < tensors_.size(); ++index) {
-    const v1::Tensor& spec = (*list_)[index];
     size_t& reserved = tensors_[index].reserved_slots;
-    reserved = SlotsToReserve(spec, uploaded, index < first_new ? reserved : slots);
-    footprint_ += TensorFootprint(spec, reserved);
+    reserved = SlotsToReserve((*list_)[index], uploaded, index < first_new ? reserved : slots);
+    if (index >= first_new) LogOutputs(index, "install");
+  }
+  Measure();
+}
+
+void Shard::Measure() {
+  footprint_ = value_bytes_ = disk_bytes_ = disk_value_bytes_ = 0;
+  for (size_t index = 0; index < tensors_.size(); ++index) {
+    const v1::Tensor& spec = (*list_)[index];
+    const size_t slots = tensors_[index].reserved_slots;
+    footprint_ += TensorFootprint(spec, slots);
+    value_bytes_ += ByteCount(spec);
     if (IsOnDisk(spec)) {
       disk_value_bytes_ += ByteCount(spec);
-      disk_bytes_ += ByteCount(spec) * (1 + reserved);
+      disk_bytes_ += ByteCount(spec) * (1 + slots);
     }
-    if (index >= first_new) LogOutputs(index, "install");
   }
 }
 

@@ -8,6 +8,7 @@
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
+#include "proto/error_detail.h"
 #include "proto/read_elements.h"
 #include "proto/tensors.h"
 #include "server/optim/gradient_kernels.h"
@@ -39,10 +40,12 @@ std::string DescribeSize(const v1::Tensor& spec) {
 
 }  // namespace
 
-StagedValues::StagedValues(TensorListRef tensors, Purpose purpose, Workspace& workspace)
+StagedValues::StagedValues(TensorListRef tensors, Purpose purpose, Workspace& workspace,
+                           BlobWriter* contents)
     : tensors_(std::move(tensors)),
       purpose_(purpose),
       workspace_(workspace),
+      contents_(contents),
       memory_(workspace.budget),
       sent_(tensors_->size()),
       chunks_(tensors_->first_chunk(tensors_->size())),
@@ -65,12 +68,36 @@ absl::Status StagedValues::Finish() const {
       return InvalidArgument(DescribeSize((*tensors_)[tensor]), ", but ", sent,
                              " were sent; send the whole tensor");
     }
+    if (Sets(tensor) && (*tensors_)[tensor].role() == v1::ROLE_BUFFER) {
+      return InvalidArgument(Describe((*tensors_)[tensor]), " is both merged and set; choose one");
+    }
   }
-  return absl::OkStatus();
+  return sets_ ? sets_->Finish() : absl::OkStatus();
+}
+
+const absl::Status& StagedValues::kept() const {
+  if (sets_ && !sets_->kept().ok()) return sets_->kept();
+  return kept_.ok() ? rows_.kept() : kept_;
+}
+
+bool StagedValues::SetsAParameter() const {
+  return sets_ && std::ranges::any_of(sets_->Valued(), [&](uint32_t tensor) {
+           return (*tensors_)[tensor].role() == v1::ROLE_PARAMETER;
+         });
+}
+
+std::vector<uint32_t> StagedValues::Valued() const {
+  std::vector<uint32_t> valued;
+  for (uint32_t tensor = 0; tensor < sent_.size(); ++tensor) {
+    const bool gradient =
+        purpose_ == Purpose::kPush && (*tensors_)[tensor].role() != v1::ROLE_BUFFER;
+    if ((Has(tensor) && !gradient) || Sets(tensor)) valued.push_back(tensor);
+  }
+  return valued;
 }
 
 uint64_t StagedValues::Digest() const {
-  uint64_t digest = 0xcbf29ce484222325;  // FNV-1a, a word at a time.
+  uint64_t digest = sets_ ? ~sets_->Digest() : 0xcbf29ce484222325;  // FNV-1a, a word at a time.
   for (uint32_t tensor = 0; tensor < sent_.size(); ++tensor) {
     if (sent_[tensor]) digest = (digest ^ tensor) * 0x100000001b3;
   }
@@ -90,9 +117,20 @@ std::optional<double> StagedValues::SumOfSquares(uint32_t tensor, size_t chunk) 
 }
 
 absl::Status StagedValues::AddSlice(const v1::Slice& slice, Payload& data) {
+  if (contents_ != nullptr && slice.dtype() == v1::DTYPE_BYTES) return contents_->Add(slice, data);
   ASSIGN_OR_RETURN(const uint32_t tensor, Resolve(slice));
+  const v1::Tensor& spec = (*tensors_)[tensor];
   empty_ = false;
-  if (const v1::Tensor& spec = (*tensors_)[tensor]; spec.role() == v1::ROLE_TABLE) {
+  if (slice.sets() && purpose_ != Purpose::kSet) {
+    if (purpose_ != Purpose::kPush || spec.role() == v1::ROLE_TABLE) {
+      return InvalidArgument("only a push sets values, of parameters and buffers; write the rows ",
+                             "of a table, and leave `sets` out of other calls");
+    }
+    if (!sets_) sets_ = std::make_unique<StagedValues>(tensors_, Purpose::kSet, workspace_);
+    return sets_->AddSlice(slice, data);
+  }
+  has_gradients_ |= purpose_ == Purpose::kPush && spec.role() != v1::ROLE_BUFFER;
+  if (spec.role() == v1::ROLE_TABLE) {
     // To a client that sends every tensor alike, a table is one with no elements.
     if (purpose_ == Purpose::kUpload && !slice.has_rows() && slice.count() == 0) {
       return absl::OkStatus();
@@ -102,13 +140,13 @@ absl::Status StagedValues::AddSlice(const v1::Slice& slice, Payload& data) {
     return InvalidArgument("one call writes at most ", FormatBytes(kMaxRowWriteBytes), " of rows");
   }
   if (slice.has_rows() || purpose_ == Purpose::kRows) {
-    return InvalidArgument(Describe((*tensors_)[tensor]), " is not a table, and so takes no rows");
+    return InvalidArgument(Describe(spec), " is not a table, and so takes no rows");
   }
   if (!sent_[tensor]) sent_[tensor] = 0;
-  const uint64_t next = OwnPart((*tensors_)[tensor]).offset + sent_[tensor].value_or(0);
+  const uint64_t next = OwnPart(spec).offset + sent_[tensor].value_or(0);
   if (slice.offset() != next) {
-    return InvalidArgument("a slice of ", Describe((*tensors_)[tensor]), " starts at element ",
-                           slice.offset(), " and not at ", next,
+    return InvalidArgument("a slice of ", Describe(spec), " starts at element ", slice.offset(),
+                           " and not at ", next,
                            "; send each tensor once, with its slices in order");
   }
   if (!slice.floats().empty()) {
@@ -136,7 +174,8 @@ absl::StatusOr<uint32_t> StagedValues::Resolve(const v1::Slice& slice) const {
 absl::Status StagedValues::Append(uint32_t tensor, uint64_t count, v1::DType dtype, Payload& data) {
   const v1::Tensor& spec = (*tensors_)[tensor];
   const bool integers = spec.dtype() == v1::DTYPE_I64;
-  if (!v1::DType_IsValid(dtype) || (count > 0 && (dtype == v1::DTYPE_I64) != integers)) {
+  if (!(IsElementType(dtype) || dtype == v1::DTYPE_Q8) ||
+      (count > 0 && (dtype == v1::DTYPE_I64) != integers)) {
     return InvalidArgument(Describe(spec), " was sent with the wrong dtype; send it as ",
                            integers ? "int64" : "float32, bfloat16, float16 or float64");
   }
@@ -196,7 +235,9 @@ absl::Status StagedValues::AppendToChunk(uint32_t tensor, size_t count, v1::DTyp
 Origin StagedValues::OriginOf(uint32_t tensor) const {
   const v1::Tensor& spec = (*tensors_)[tensor];
   if (purpose_ == Purpose::kUpload) return {kNetworkStep, "upload", spec.name()};
-  if (spec.role() != v1::ROLE_PARAMETER) return {kNetworkStep, "push", spec.name()};
+  if (purpose_ == Purpose::kSet || spec.role() != v1::ROLE_PARAMETER) {
+    return {kNetworkStep, "push", spec.name()};
+  }
   return {kNetworkStep, "gradient", spec.name(), DType::kF32};
 }
 
@@ -219,18 +260,25 @@ absl::StatusOr<double> StagedValues::Check(uint32_t tensor, uint64_t first,
   if (sum <= std::numeric_limits<float>::max()) return sum;
 
   const v1::Tensor& spec = (*tensors_)[tensor];
-  // A buffer may start out infinite, as a running minimum does.
-  if (purpose_ == Purpose::kUpload && spec.role() == v1::ROLE_BUFFER) return sum;
-  const bool gradient = purpose_ == Purpose::kPush && spec.role() == v1::ROLE_PARAMETER;
-  const auto bad = std::ranges::find_if(
-      values, [&](float value) { return !std::isfinite(gradient ? value * value : value); });
+  // Masks and running minimums are infinite by design. A NaN is refused only where a mean would
+  // spread it to every worker.
+  const bool buffer = spec.role() == v1::ROLE_BUFFER;
+  if (buffer && purpose_ != Purpose::kPush) return sum;
+  const bool gradient = purpose_ == Purpose::kPush && !buffer;
+  const auto bad = std::ranges::find_if(values, [&](float value) {
+    return buffer ? std::isnan(value) : !std::isfinite(gradient ? value * value : value);
+  });
   if (bad == values.end()) return sum;
-  return NonFinite(gradient ? "the gradient of " : "", Describe(spec), " is ", *bad, " at element ",
-                   OwnPart(spec).offset + first + (bad - values.begin()),
-                   std::isfinite(*bad) ? ", and its square overflows float32" : "",
-                   purpose_ == Purpose::kPush
-                       ? "; skip this batch, or lower the learning rate or the loss scale"
-                       : "; start from finite values");
+  const char* remedy = "; start from finite values";
+  if (purpose_ == Purpose::kSet) remedy = "; set it to finite values";
+  if (purpose_ == Purpose::kPush) {
+    remedy = "; skip this batch, or lower the learning rate or the loss scale";
+  }
+  return WithDetail(
+      NonFinite(gradient ? "the gradient of " : "", Describe(spec), " is ", *bad, " at element ",
+                OwnPart(spec).offset + first + (bad - values.begin()),
+                std::isfinite(*bad) ? ", and its square overflows float32" : "", remedy),
+      v1::ErrorDetail::REASON_UNSPECIFIED, spec.name());
 }
 
 size_t StagedValues::ChunkBytes(uint32_t tensor, size_t chunk) const {

@@ -9,6 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "proto/payload.h"
+#include "server/shard/blob.h"
 #include "server/shard/scratch_file.h"
 #include "server/shard/staged_rows.h"
 #include "server/shard/tensor_list.h"
@@ -27,11 +28,14 @@ class StagedValues {
  public:
   enum class Purpose {
     kPush,    // Gradients, rows' too, and buffers, for any of the tensors.
+    kSet,     // The values that a push sets.
     kUpload,  // Initial values and optimizer state, for all of them, and any rows.
     kRows,    // Rows to write, and nothing else.
   };
 
-  StagedValues(TensorListRef tensors, Purpose purpose, Workspace& workspace);
+  // The contents of any attachments go to `contents`, which must outlive the filling.
+  StagedValues(TensorListRef tensors, Purpose purpose, Workspace& workspace,
+               BlobWriter* contents = nullptr);
 
   // Takes in one frame. May block on the scratch file. An error names the tensor and the remedy,
   // and leaves this object fit only to be destroyed.
@@ -42,16 +46,24 @@ class StagedValues {
 
   // Not OK if the scratch file failed, so that values were dropped. Add does not fail for that,
   // because these may turn out to be a retry, which has to be answered and not refused.
-  const absl::Status& kept() const { return kept_.ok() ? rows_.kept() : kept_; }
+  const absl::Status& kept() const;
 
   const TensorList& tensors() const { return *tensors_; }
   bool empty() const { return empty_; }
+  bool has_gradients() const { return has_gradients_; }
   bool Has(uint32_t tensor) const { return tensor < sent_.size() && sent_[tensor].has_value(); }
+
+  // The values that a push sets, which are kept apart from its gradients. Null if there are none.
+  StagedValues* sets() const { return sets_.get(); }
+  bool Sets(uint32_t tensor) const { return sets_ && sets_->Has(tensor); }
+  bool SetsAParameter() const;
+  // The tensors for which a push has a value, to set or to merge.
+  std::vector<uint32_t> Valued() const;
 
   // Tables are here alone: it never Has one.
   StagedRows& rows() { return rows_; }
 
-  // Stands for the set of tensors that it Has, so that shards can check that they got the same.
+  // Stands for the tensors that it Has and Sets, so that shards can check that they got the same.
   uint64_t Digest() const;
 
   // A chunk of a tensor that it Has, once only, if all were kept.
@@ -80,11 +92,14 @@ class StagedValues {
   const TensorListRef tensors_;
   const Purpose purpose_;
   Workspace& workspace_;
+  BlobWriter* const contents_;
   MemoryBudget::Reservation memory_;
   std::vector<std::optional<uint64_t>> sent_;  // Elements so far, for each tensor that has begun.
   std::vector<Chunk> chunks_;
   StagedRows rows_;
+  std::unique_ptr<StagedValues> sets_;
   bool empty_ = true;
+  bool has_gradients_ = false;
   std::unique_ptr<ScratchFile> file_;
   uint64_t file_bytes_ = 0;
   absl::Status kept_;

@@ -60,6 +60,10 @@ absl::Status CheckTable(const v1::Tensor& table) {
   if (const double std = table.table().init().std(); !(std >= 0 && std <= kLargestStd)) {
     return InvalidArgument(Describe(table), " has std ", std, "; use 0 to ", kLargestStd);
   }
+  if (table.table().dense_rows() > kMaxTensorElements / table.shape(1)) {
+    return InvalidArgument(Describe(table), " stands for more than ", kMaxTensorElements,
+                           " elements");
+  }
   if (table.table().admit_after() > kMaxAdmitAfter) {
     return InvalidArgument(Describe(table), " has an admit_after above ", kMaxAdmitAfter);
   }

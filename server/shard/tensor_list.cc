@@ -60,7 +60,22 @@ absl::Status CheckTensor(const v1::Tensor& tensor) {
                            "DTYPE_I64); its slices may still be of any float type");
   }
   RETURN_IF_ERROR(CheckShape(tensor));
+  if (tensor.removed() && (tensor.role() != v1::ROLE_BUFFER || ElementCount(tensor) > 0)) {
+    return InvalidArgument(Describe(tensor), " is marked as removed, and is not an empty buffer");
+  }
   return HasSoundCuts(tensor) ? absl::OkStatus() : InvalidArgument(Describe(tensor), " is miscut");
+}
+
+// What stays at the position of a tensor that is removed.
+v1::Tensor Placeholder(const v1::Tensor& tensor, uint32_t index) {
+  v1::Tensor placeholder;
+  placeholder.set_name(absl::StrCat("(removed ", index, ")"));
+  placeholder.add_shape(0);
+  placeholder.set_role(v1::ROLE_BUFFER);
+  placeholder.set_removed(true);
+  placeholder.mutable_cuts()->Resize(tensor.cuts_size(), 0);
+  placeholder.set_shard(tensor.shard());
+  return placeholder;
 }
 
 }  // namespace
@@ -108,9 +123,57 @@ absl::StatusOr<TensorListRef> TensorList::Amended(
     }
     specs[*index].set_role(amendment.role());
     *specs[*index].mutable_aliases() = amendment.aliases();
+    if (amendment.role() == v1::ROLE_PARAMETER) specs[*index].set_shares(amendment.shares());
     if (!amendment.id().empty()) specs[*index].set_id(amendment.id());
   }
   return Create(std::move(specs));
+}
+
+absl::StatusOr<TensorListRef> TensorList::Amended(
+    const google::protobuf::RepeatedPtrField<v1::Amendment>& amendments) const {
+  std::vector<v1::Tensor> specs = tensors_;
+  for (const v1::Amendment& amendment : amendments) {
+    const uint32_t index = amendment.index();
+    if (index >= specs.size() || specs[index].role() == v1::ROLE_TABLE || specs[index].removed()) {
+      return InvalidArgument("there is no parameter or buffer to amend at index ", index);
+    }
+    v1::Tensor& spec = specs[index];
+    if (amendment.remove()) {
+      spec = Placeholder(spec, index);
+      continue;
+    }
+    spec.set_name(amendment.name());
+    *spec.mutable_aliases() = amendment.aliases();
+    spec.set_file_dtype(amendment.file_dtype());
+  }
+  for (const std::vector<uint32_t>& sharers : sharers_) {
+    std::string owner;  // The first that is left.
+    for (const uint32_t index : sharers) {
+      if (specs[index].removed()) continue;
+      specs[index].set_shares(owner);
+      if (owner.empty()) owner = specs[index].name();
+    }
+  }
+  return Create(std::move(specs));
+}
+
+absl::Status TensorList::IndexSharer(uint32_t index) {
+  const v1::Tensor& tensor = tensors_[index];
+  const std::optional<uint32_t> owner = Find(tensor.shares());
+  if (!owner || tensor.role() != v1::ROLE_PARAMETER || !tensors_[*owner].shares().empty() ||
+      !CheckMatches(*owner, tensor).ok() ||
+      !std::ranges::equal(tensors_[*owner].cuts(), tensor.cuts())) {
+    return InvalidArgument(Describe(tensor), " cannot share the values of ",
+                           Quoted(tensor.shares()), "; name a parameter of its shape that is ",
+                           "listed before it, and has values of its own");
+  }
+  const auto owned = [&](const std::vector<uint32_t>& each) { return each.front() == *owner; };
+  if (const auto found = std::ranges::find_if(sharers_, owned); found != sharers_.end()) {
+    found->push_back(index);
+  } else {
+    sharers_.push_back({*owner, index});
+  }
+  return absl::OkStatus();
 }
 
 absl::Status TensorList::Index() {
@@ -135,6 +198,7 @@ absl::Status TensorList::Index() {
       if (!by_name_.emplace(tensor.name(), by_name_.size()).second) {
         return InvalidArgument("two tensors are called ", Quoted(tensor.name()));
       }
+      if (!tensor.shares().empty()) RETURN_IF_ERROR(IndexSharer(elements_.size()));
       list_bytes += tensor.name().size() + sizeof(uint64_t) * tensor.shape().size();
       for (const std::string& alias : tensor.aliases()) list_bytes += alias.size();
       if (by_name_.size() > kMaxTensors || list_bytes > kMaxTensorListBytes) {

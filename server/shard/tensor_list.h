@@ -29,10 +29,15 @@ class TensorList {
   static absl::StatusOr<TensorListRef> FromClient(
       const google::protobuf::RepeatedPtrField<v1::Tensor>& tensors);
 
-  // This list, in which each of `amendments` has given the tensor of its name its role, its aliases
-  // and any id. A tensor that is here only under one of those aliases is renamed.
+  // This list, in which each of `amendments` has given the tensor of its name its role, its
+  // aliases, what it shares and any id. A tensor that is here only under one of those aliases is
+  // renamed.
   absl::StatusOr<TensorListRef> Amended(
       const google::protobuf::RepeatedPtrField<v1::Tensor>& amendments) const;
+
+  // This list, with tensors renamed or removed. InvalidArgument if an amendment does not fit it.
+  absl::StatusOr<TensorListRef> Amended(
+      const google::protobuf::RepeatedPtrField<v1::Amendment>& amendments) const;
 
   size_t size() const { return tensors_.size(); }
   const v1::Tensor& operator[](size_t index) const { return tensors_[index]; }
@@ -44,6 +49,9 @@ class TensorList {
 
   // The positions of the tables, rising.
   const std::vector<uint32_t>& tables() const { return tables_; }
+
+  // The positions of each set of parameters that share their values, rising.
+  const std::vector<std::vector<uint32_t>>& sharers() const { return sharers_; }
 
   // The position of a parameter, buffer or table.
   std::optional<uint32_t> Find(const std::string& name) const;
@@ -61,10 +69,12 @@ class TensorList {
 
  private:
   absl::Status Index();
+  absl::Status IndexSharer(uint32_t index);
 
   std::vector<v1::Tensor> tensors_;
   std::vector<uint64_t> elements_;
   std::vector<uint32_t> tables_;
+  std::vector<std::vector<uint32_t>> sharers_;
   uint64_t parameter_elements_ = 0;
   std::vector<size_t> first_chunk_ = {0};
   absl::flat_hash_map<std::string, uint32_t> by_name_;

@@ -145,9 +145,9 @@ absl::Status RowMap::MakeRoom(size_t slots) {
   }
   while (free_.size() < slots) {
     if (AddPage(/*beyond_cache=*/true)) continue;
-    return ResourceExhausted("it has ", FormatBytes(memory_.bytes()),
-                             " of memory, and there is no more; ", kRaiseMemoryLimit, ", or ",
-                             options_.on_disk ? "use fewer rows at once" : "put the table on disk");
+    return ShortOfMemory("it has ", FormatBytes(memory_.bytes()),
+                         " of memory, and there is no more; ", kRaiseMemoryLimit, ", or ",
+                         options_.on_disk ? "use fewer rows at once" : "put the table on disk");
   }
   return absl::OkStatus();
 }

@@ -17,9 +17,8 @@ absl::StatusOr<RowSpace::Store> RowSpace::NewStore() {
   if (!store.memory) {
     store.memory = std::make_shared<MemoryBudget::Reservation>(budget);
     if (!store.memory->TryGrow(bytes)) {
-      return ResourceExhausted("tables on disk need ", FormatBytes(bytes), " of memory between ",
-                               "them, which is not free; ", kRaiseMemoryLimit,
-                               ", or delete a model");
+      return ShortOfMemory("tables on disk need ", FormatBytes(bytes), " of memory between ",
+                           "them, which is not free; ", kRaiseMemoryLimit, ", or delete a model");
     }
     store_memory_ = store.memory;
   }

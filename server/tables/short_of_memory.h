@@ -1,17 +1,22 @@
 #pragma once
 
 #include "absl/status/status.h"
-#include "absl/strings/match.h"
+#include "base/errors.h"
+#include "proto/error_detail.h"
 
 namespace stepwell::server {
 
 // The remedy that every refusal for want of memory names.
 inline constexpr const char* kRaiseMemoryLimit = "raise --memory-limit";
 
-// Goes by the remedy, since only a code and a message come through from a follower.
+// A ResourceExhausted that freeing memory may cure.
+template <typename... Parts>
+absl::Status ShortOfMemory(const Parts&... parts) {
+  return WithDetail(ResourceExhausted(parts...), v1::ErrorDetail::REASON_SHORT_OF_MEMORY);
+}
+
 inline bool IsShortOfMemory(const absl::Status& status) {
-  return (absl::IsResourceExhausted(status) || absl::IsUnavailable(status)) &&
-         absl::StrContains(status.message(), kRaiseMemoryLimit);
+  return DetailOf(status).reason() == v1::ErrorDetail::REASON_SHORT_OF_MEMORY;
 }
 
 }  // namespace stepwell::server

@@ -34,12 +34,18 @@ class RocksVolume final : public Volume {
         journal_(*database_, Folder(env, directory / "journal")),
         row_stores_(env, directory / "rows") {}
 
-  // Clears away what a crash left, and labels the volume if it has no `label` yet.
+  // Clears away what a crash left, and labels the volume if it has no `label` yet. Format 2 only
+  // adds to format 1, so a new label is all that migrates it, and keeps the first release out.
   absl::Status Recover(const std::optional<stored::VolumeLabel>& label) {
     RETURN_IF_ERROR(recorder_.Recover());
     RETURN_IF_ERROR(journal_.Recover());
     row_stores_.Sweep();
     if (!label) return SaveLabel(NewLabel());
+    if (label->format_version() < kFormatVersion) {
+      stored::VolumeLabel migrated = *label;
+      migrated.set_format_version(kFormatVersion);
+      return SaveLabel(migrated);
+    }
     Remember(*label);
     return absl::OkStatus();
   }

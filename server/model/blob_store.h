@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstdint>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "server/model/context.h"
+#include "server/model/reading.h"
+#include "server/shard/blob.h"
+#include "stepwell/stored/records.pb.h"
+
+namespace stepwell::server {
+
+// One model's blobs. Each is named after the push that it was sent for, so whether that push may
+// yet come is known even after a restart. Thread-safe; every call blocks on I/O.
+class BlobStore {
+ public:
+  static constexpr const char* kPrefix = "blob/";
+
+  BlobStore(Context& context, uint64_t model) : context_(context), model_(model) {}
+
+  // For the contents that push `sequence` of `session` will need. A model that is being created has
+  // an empty session. Fails if the disk has no room for them.
+  absl::StatusOr<BlobWriter> NewWriter(const v1::Session& session, uint64_t sequence,
+                                       const Attachments& attachments) const;
+
+  // Fills in where the contents of a push's attachments are. InvalidArgument if some were not sent.
+  absl::Status Locate(const v1::Session& session, v1::Push& push) const;
+
+  // Makes `reading` list the attachments that `request` asks for, and end with their contents.
+  absl::Status AddContents(const stored::ModelHeader& header, const v1::PullRequest& request,
+                           Reading& reading) const;
+
+  absl::StatusOr<std::vector<std::string>> List() const;
+  // Removes those of `keys` that are not `needed`, unless a worker of the `current` state, which is
+  // later than the listing, may yet make the push.
+  absl::Status Prune(const std::vector<std::string>& keys, const std::set<std::string>& needed,
+                     const stored::ModelHeader& current) const;
+  absl::Status RemoveAll() const;
+
+ private:
+  std::string SessionPrefix(uint64_t generation, uint64_t session) const;
+  std::string Key(const v1::Session& session, uint64_t sequence) const;
+
+  Context& context_;
+  const uint64_t model_;
+};
+
+// Whether `request` wants some attachments, and no tensors.
+inline bool WantsOnlyContents(const v1::PullRequest& request) {
+  return !request.contents().names().empty() || !request.contents().own().empty();
+}
+
+}  // namespace stepwell::server

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <optional>
+#include <span>
+
+#include "server/tables/row_batch.h"
+#include "stepwell/v1/service.pb.h"
+
+namespace stepwell::server {
+
+// The ids of the rows that the latest steps changed, for workers that mirror a whole table. It
+// holds a few megabytes at most, and is not stored. Not thread-safe.
+class TouchedRows {
+ public:
+  static v1::Update::Touched Of(std::span<const RowBatch> batches);
+
+  // Remembers `rows` for `step`, and of the steps before it up to `earlier_steps`.
+  void Add(uint64_t step, v1::Update::Touched rows, size_t earlier_steps);
+  void Forget() { steps_.clear(); }
+
+  // The rows that changed after step `held` and up to step `now`, if it has them all.
+  std::optional<v1::Update::Touched> Between(uint64_t held, uint64_t now) const;
+
+ private:
+  std::deque<v1::Update::Touched> steps_;  // Consecutive.
+  uint64_t last_step_ = 0;
+};
+
+}  // namespace stepwell::server
