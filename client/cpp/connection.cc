@@ -9,14 +9,13 @@
 #include <utility>
 #include <vector>
 
-#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/time/clock.h"
 #include "base/locks.h"
 #include "base/status_macros.h"
 #include "base/text.h"
-#include "proto/error_detail.h"
 #include "client/cpp/client_credentials.h"
+#include "proto/error_detail.h"
 #include "proto/frame_codec.h"
 #include "stepwell/v1/service.pb.h"
 

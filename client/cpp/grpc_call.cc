@@ -9,7 +9,6 @@
 #include <atomic>
 #include <optional>
 
-#include "absl/strings/match.h"
 #include "absl/time/clock.h"
 #include "proto/channel.h"
 #include "proto/frame_codec.h"
@@ -19,12 +18,10 @@ namespace stepwell {
 inline namespace client {
 namespace {
 
-// gRPC has several ways to say that the connection went away.
+// gRPC reports a connection that went away under any of these codes. The protocol gives the server
+// no use for them, and every call is safe to repeat.
 bool IsBrokenStream(const absl::Status& status) {
-  if (absl::IsCancelled(status)) return true;
-  if (!absl::IsUnknown(status) && !absl::IsInternal(status)) return false;
-  return absl::StrContains(status.message(), "Stream removed") ||
-         absl::StrContains(status.message(), "RST_STREAM");
+  return absl::IsCancelled(status) || absl::IsUnknown(status) || absl::IsInternal(status);
 }
 
 std::string PathOf(const std::string& method) {
@@ -132,8 +129,10 @@ class GrpcCall final : public Call {
 
     absl::Status status = FromGrpc(status_, *context_);
     if (status.ok()) return Unavailable("the call ended without an answer");
-    if (absl::IsUnauthenticated(status)) return absl::PermissionDeniedError(status.message());
-    return IsBrokenStream(status) ? Unavailable(status.message()) : status;
+    if (absl::IsUnauthenticated(status)) {
+      return Restate(status, absl::StatusCode::kPermissionDenied, status.message());
+    }
+    return IsBrokenStream(status) ? Restate(status, Unavailable.code, status.message()) : status;
   }
 
   // Does gRPC's I/O until an operation completes. False if none did.

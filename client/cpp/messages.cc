@@ -1,7 +1,5 @@
 #include "client/cpp/messages.h"
 
-#include <algorithm>
-#include <set>
 #include <utility>
 
 #include "base/errors.h"
@@ -100,14 +98,12 @@ void SetClip(const ClipNorm& from, v1::Clip& to) {
   }
 }
 
-absl::Status AddGroups(const std::vector<Group>& groups, v1::Hyperparameters& to) {
-  for (const Group& group : groups) {
-    v1::Group& added = *to.add_groups();
-    SetOptimizer(group.optimizer, *added.mutable_optimizer());
-    for (const std::string& param : group.params) {
-      RETURN_IF_ERROR(CheckName("parameter", param));
-      added.add_params(param);
-    }
+// `to` is a v1::Group or a v1::Override.
+absl::Status SetGroup(const Group& group, auto& to) {
+  SetOptimizer(group.optimizer, *to.mutable_optimizer());
+  for (const std::string& param : group.params) {
+    RETURN_IF_ERROR(CheckName("parameter", param));
+    to.add_params(param);
   }
   return absl::OkStatus();
 }
@@ -171,42 +167,29 @@ v1::DType ParameterType(Wire wire) {
   return wire == Wire::kF16 ? v1::DTYPE_F16 : v1::DTYPE_BF16;
 }
 
-absl::StatusOr<v1::Hyperparameters> ToMessage(const Optimizer& optimizer,
-                                              const std::vector<Group>& groups,
-                                              const std::optional<Clip>& clip) {
+absl::StatusOr<v1::Hyperparameters> HyperparametersOf(const OpenOptions& options) {
   v1::Hyperparameters message;
-  SetOptimizer(optimizer, *message.mutable_optimizer());
-  RETURN_IF_ERROR(AddGroups(groups, message));
-  if (clip) std::visit([&](const auto& kind) { SetClip(kind, *message.mutable_clip()); }, *clip);
+  if (options.optimizer) SetOptimizer(*options.optimizer, *message.mutable_optimizer());
+  for (const Group& group : options.groups) RETURN_IF_ERROR(SetGroup(group, *message.add_groups()));
+  for (const auto& [name, table] : options.tables) {
+    if (!table.optimizer) continue;
+    RETURN_IF_ERROR(SetGroup({{name}, *table.optimizer}, *message.add_groups()));
+  }
+  if (options.clip) {
+    std::visit([&](const auto& kind) { SetClip(kind, *message.mutable_clip()); }, *options.clip);
+  }
+  if (options.schedule) *message.mutable_schedule() = ToMessage(*options.schedule);
   return message;
 }
 
-absl::StatusOr<v1::Hyperparameters> Override(const v1::Hyperparameters& model,
-                                             const StepOptions& options) {
-  if (options.lr && model.has_schedule()) {
-    return InvalidArgument("lr cannot be given, as the model's schedule sets it; drop one of them");
-  }
-  std::set<std::string> overridden;
+absl::StatusOr<std::vector<v1::Override>> OverridesOf(const StepOptions& options) {
+  std::vector<v1::Override> overrides;
+  if (options.lr) (*overrides.emplace_back().mutable_options())["lr"] = *options.lr;
   for (const Group& group : options.groups) {
-    overridden.insert(group.params.begin(), group.params.end());
+    // An override that names nothing would be for every parameter.
+    if (!group.params.empty()) RETURN_IF_ERROR(SetGroup(group, overrides.emplace_back()));
   }
-
-  v1::Hyperparameters step = model;
-  step.clear_groups();
-  step.clear_schedule();
-  if (options.lr) step.mutable_optimizer()->set_lr(*options.lr);
-  for (const v1::Group& group : model.groups()) {
-    v1::Group rest;
-    for (const std::string& param : group.params()) {
-      if (!overridden.contains(param)) rest.add_params(param);
-    }
-    if (rest.params().empty()) continue;
-    *rest.mutable_optimizer() = group.optimizer();
-    if (options.lr) rest.mutable_optimizer()->set_lr(*options.lr);
-    *step.add_groups() = std::move(rest);
-  }
-  RETURN_IF_ERROR(AddGroups(options.groups, step));
-  return step;
+  return overrides;
 }
 
 Reply FromMessage(const v1::Outcome& outcome) {

@@ -2,7 +2,6 @@
 
 #pragma once
 
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -26,14 +25,11 @@ inline v1::Device ToMessage(DeviceKind device) {
   return device == DeviceKind::kDisk ? v1::DEVICE_DISK : v1::DEVICE_CPU;
 }
 
-absl::StatusOr<v1::Hyperparameters> ToMessage(const Optimizer& optimizer,
-                                              const std::vector<Group>& groups,
-                                              const std::optional<Clip>& clip);
+// Only what `options` gives, which the server merges with the model's.
+absl::StatusOr<v1::Hyperparameters> HyperparametersOf(const OpenOptions& options);
 
-// The model's hyperparameters, with one step's overrides. InvalidArgument if the step gives
-// a rate and the model has a schedule.
-absl::StatusOr<v1::Hyperparameters> Override(const v1::Hyperparameters& model,
-                                             const StepOptions& options);
+// In the order in which the server is to apply them.
+absl::StatusOr<std::vector<v1::Override>> OverridesOf(const StepOptions& options);
 
 Reply FromMessage(const v1::Outcome& outcome);
 CheckpointInfo FromMessage(const v1::Checkpoint& checkpoint);

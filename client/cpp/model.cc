@@ -49,7 +49,7 @@ class Model::Impl {
 
   absl::StatusOr<Reply> Step(const std::vector<NamedValues>& gradients, const StepOptions& options,
                              Wait& wait) {
-    auto push = NewPush(gradients, options, replica_, seat_.hyperparameters(), wire_);
+    auto push = NewPush(gradients, options, replica_, seat_, wire_);
     if (!push.ok()) return Blame(push.status());
     return Submit(*std::move(push), wait);
   }
@@ -133,8 +133,9 @@ class Model::Impl {
         absl::IsUnauthenticated(status)) {
       push.OwnValues();
       in_doubt_ = std::move(push);
-      return Blame({status.code(), absl::StrCat(status.message(),
-                                                "; the next call will settle the push in doubt")});
+      return Blame(Restate(
+          status, status.code(),
+          absl::StrCat(status.message(), "; the next call will settle the push in doubt")));
     }
     RETURN_IF_ERROR(NoteFencing(status));
     if (push.header.has_cursor() && (outcome->applied() || push.header.skip())) {

@@ -121,6 +121,7 @@ void FrameFiller::Fill(Call& call, Repeated<v1::Slice>& slices) {
     slice.set_offset(tensor.offset + offset_);
     slice.set_count(count);
     slice.set_dtype(tensor.wire);
+    slice.set_sets(tensor.sets);
     AddToFrame(tensor, offset_, count, call);
 
     offset_ += count;

@@ -38,6 +38,8 @@ struct Outgoing {
   // Where in the tensor the values begin, if they are one shard's part of it. That is always at
   // the start of a block of DTYPE_Q8.
   uint64_t offset = 0;
+  // As in v1::Slice.
+  bool sets = false;
 };
 
 // Appends tensors that are to be created to `list`, which starts empty, and returns their values.

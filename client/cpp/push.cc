@@ -1,6 +1,7 @@
 #include "client/cpp/push.h"
 
 #include <optional>
+#include <utility>
 
 #include "base/errors.h"
 #include "base/status_macros.h"
@@ -13,8 +14,11 @@ namespace stepwell {
 inline namespace client {
 namespace {
 
+// The lists of tensors in a call to Model::Step.
+enum class Use : uint8_t { kGradient, kMerge, kSet };
+
 // The position of the tensor that `sent` is for.
-absl::StatusOr<uint32_t> Match(const NamedValues& sent, v1::Role role, const Replica& replica) {
+absl::StatusOr<uint32_t> Match(const NamedValues& sent, Use use, const Replica& replica) {
   const std::optional<uint32_t> index = replica.Find(sent.name);
   if (!index) {
     return InvalidArgument("the model has no tensor ", Quoted(sent.name),
@@ -22,12 +26,15 @@ absl::StatusOr<uint32_t> Match(const NamedValues& sent, v1::Role role, const Rep
   }
   const v1::Tensor& tensor = replica.tensor(*index);
   if (IsTableSpec(tensor)) {
-    return InvalidArgument("table ", Quoted(sent.name), " takes Rows{ids, grads}, as a gradient");
+    return InvalidArgument("table ", Quoted(sent.name),
+                           use == Use::kSet ? " cannot be set in a step; use LoadRows"
+                                            : " takes Rows{ids, grads}, as a gradient");
   }
-  if (tensor.role() != role) {
-    return InvalidArgument(Describe(tensor), role == v1::ROLE_PARAMETER
-                                                 ? " takes no gradient; send it among the buffers"
-                                                 : " is not a buffer; send its gradient");
+  if (use == Use::kGradient && tensor.role() != v1::ROLE_PARAMETER) {
+    return InvalidArgument(Describe(tensor), " takes no gradient; send it among the buffers");
+  }
+  if (use == Use::kMerge && tensor.role() != v1::ROLE_BUFFER) {
+    return InvalidArgument(Describe(tensor), " is not a buffer; send its gradient");
   }
   if (DTypeOf(sent.values) != FromProto(tensor.dtype())) {
     return InvalidArgument(Describe(tensor), " was sent the wrong type; send ",
@@ -40,9 +47,9 @@ absl::StatusOr<uint32_t> Match(const NamedValues& sent, v1::Role role, const Rep
   return *index;
 }
 
-absl::StatusOr<RowSpan> MatchRows(const NamedValues& sent, v1::Role role, const Replica& replica) {
+absl::StatusOr<RowSpan> MatchRows(const NamedValues& sent, Use use, const Replica& replica) {
   const auto* const grads = std::get_if<std::span<const float>>(&sent.values);
-  if (role != v1::ROLE_PARAMETER || grads == nullptr) {
+  if (use != Use::kGradient || grads == nullptr) {
     return InvalidArgument("the rows of ", Quoted(sent.name), " must be floats, and be sent among ",
                            "the gradients");
   }
@@ -56,13 +63,38 @@ void OwnSpan(std::span<const T>& elements, std::vector<ValuesCopy>& copies) {
   elements = std::get<std::span<const T>>(values);
 }
 
+absl::Status AddToPush(const std::vector<NamedValues>& list, Use use, const Replica& replica,
+                       Wire wire, Push& push) {
+  std::vector<bool> seen(replica.size());
+  for (const NamedValues& sent : list) {
+    if (sent.values.ids) {
+      ASSIGN_OR_RETURN(push.rows.emplace_back(), MatchRows(sent, use, replica));
+      push.rows.back().wire = ParameterType(wire);
+      continue;
+    }
+    ASSIGN_OR_RETURN(const uint32_t index, Match(sent, use, replica));
+    const v1::Tensor& tensor = replica.tensor(index);
+    if (seen[index]) return InvalidArgument(Describe(tensor), " is listed twice; send it once");
+    seen[index] = true;
+    push.tensors.push_back({.index = index,
+                            .values = sent.values,
+                            .wire = use == Use::kGradient ? GradientType(wire) : tensor.dtype(),
+                            .sets = use == Use::kSet});
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<v1::Push> NewHeader(const StepOptions& options,
-                                   const v1::Hyperparameters& hyperparameters) {
+                                   const v1::OpenResponse::Opened& seat) {
   v1::Push header;
   header.set_weight(options.weight);
   if (options.cursor) header.set_cursor(*options.cursor);
-  if (options.lr || !options.groups.empty()) {
-    ASSIGN_OR_RETURN(*header.mutable_hyperparameters(), Override(hyperparameters, options));
+  ASSIGN_OR_RETURN(std::vector<v1::Override> overrides, OverridesOf(options));
+  for (v1::Override& each : overrides) *header.add_overrides() = std::move(each);
+  // The server then refuses a round whose workers opened the model with different options.
+  if (!overrides.empty() && seat.mode().has_sync()) {
+    *header.mutable_hyperparameters() = seat.hyperparameters();
+    header.mutable_hyperparameters()->clear_schedule();
   }
   for (const auto& [name, value] : options.scalars) {
     RETURN_IF_ERROR(CheckName("scalar", name));
@@ -83,31 +115,14 @@ void Push::OwnValues() {
 }
 
 absl::StatusOr<Push> NewPush(const std::vector<NamedValues>& gradients, const StepOptions& options,
-                             const Replica& replica, const v1::Hyperparameters& hyperparameters,
+                             const Replica& replica, const v1::OpenResponse::Opened& seat,
                              Wire wire) {
   Push push;
-  ASSIGN_OR_RETURN(push.header, NewHeader(options, hyperparameters));
-  push.tensors.reserve(gradients.size() + options.buffers.size());
-  std::vector<bool> seen(replica.size());
-  for (const auto& [list, role] :
-       {std::pair(&gradients, v1::ROLE_PARAMETER), std::pair(&options.buffers, v1::ROLE_BUFFER)}) {
-    for (const NamedValues& sent : *list) {
-      if (sent.values.ids) {
-        ASSIGN_OR_RETURN(push.rows.emplace_back(), MatchRows(sent, role, replica));
-        push.rows.back().wire = ParameterType(wire);
-        continue;
-      }
-      ASSIGN_OR_RETURN(const uint32_t index, Match(sent, role, replica));
-      if (seen[index]) {
-        return InvalidArgument(Describe(replica.tensor(index)), " is listed twice; send it once");
-      }
-      seen[index] = true;
-      push.tensors.push_back({.index = index,
-                              .values = sent.values,
-                              .wire = role == v1::ROLE_PARAMETER ? GradientType(wire)
-                                                                 : replica.tensor(index).dtype()});
-    }
-  }
+  ASSIGN_OR_RETURN(push.header, NewHeader(options, seat));
+  push.tensors.reserve(gradients.size() + options.buffers.size() + options.values.size());
+  RETURN_IF_ERROR(AddToPush(gradients, Use::kGradient, replica, wire, push));
+  RETURN_IF_ERROR(AddToPush(options.buffers, Use::kMerge, replica, wire, push));
+  RETURN_IF_ERROR(AddToPush(options.values, Use::kSet, replica, wire, push));
   return push;
 }
 

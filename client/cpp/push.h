@@ -26,7 +26,7 @@ struct Push {
 // The push for a call to Model::Step, short of its sequence number, version and encoding.
 // InvalidArgument if the values do not match the model that `replica` shows.
 absl::StatusOr<Push> NewPush(const std::vector<NamedValues>& gradients, const StepOptions& options,
-                             const Replica& replica, const v1::Hyperparameters& hyperparameters,
+                             const Replica& replica, const v1::OpenResponse::Opened& seat,
                              Wire wire);
 
 }  // namespace client

@@ -143,37 +143,50 @@ absl::Status Replica::Relist(const v1::Update::Header& header) {
   }
 
   // All that can fail comes first, so that a failure leaves every view as it was.
+  const uint64_t generation = header.version().generation();
   std::vector<Entry> listed;
+  std::vector<Entry*> predecessors;
   absl::flat_hash_set<std::string> names;
   for (const v1::Tensor& tensor : header.tensors()) {
-    if (!names.insert(tensor.name()).second || Find(tensor.name()).value_or(first) < first) {
+    if (!tensor.removed() &&
+        (!names.insert(tensor.name()).second || Find(tensor.name()).value_or(first) < first)) {
       return BrokenProtocol("an update lists ", Describe(tensor), " twice");
     }
-    ASSIGN_OR_RETURN(Entry entry, NewEntry(tensor));
+    predecessors.push_back(Predecessor(tensor, first + listed.size(), generation));
+    ASSIGN_OR_RETURN(Entry entry, NewEntry(tensor, predecessors.back() != nullptr));
     listed.push_back(std::move(entry));
   }
 
-  for (Entry& entry : listed) {
-    if (entry.memory) continue;
-    entry.memory = std::move(entries_[positions_.at(entry.tensor.name())].memory);
+  for (size_t index = 0; index < listed.size(); ++index) {
+    if (Entry* const old = predecessors[index]) listed[index].memory = std::move(old->memory);
   }
   entries_.resize(first);
   std::ranges::move(listed, std::back_inserter(entries_));
+  listed_generation_ = generation;
   RebuildViews();
   return absl::OkStatus();
 }
 
-absl::StatusOr<Replica::Entry> Replica::NewEntry(const v1::Tensor& tensor) const {
+Replica::Entry* Replica::Predecessor(const v1::Tensor& tensor, size_t index, uint64_t generation) {
+  // Within a generation a tensor keeps its position, and from one to the next only its name.
+  if (generation != listed_generation_) {
+    index = tensor.removed() ? entries_.size() : Find(tensor.name()).value_or(entries_.size());
+  }
+  if (index >= entries_.size()) return nullptr;
+  Entry& old = entries_[index];
+  const bool alike = old.count == ElementCount(tensor) && old.tensor.dtype() == tensor.dtype();
+  // A removed tensor keeps its memory, since the user may still hold a view of it.
+  return alike || tensor.removed() ? &old : nullptr;
+}
+
+absl::StatusOr<Replica::Entry> Replica::NewEntry(const v1::Tensor& tensor, bool inherits) {
   const std::optional<uint64_t> count = CheckedElementCount(tensor);
-  if (!count || !CanHold(tensor) || !HasSoundCuts(tensor)) {
+  if (!count || !CanHold(tensor) || !HasSoundCuts(tensor) || (tensor.removed() && *count > 0)) {
     return BrokenProtocol(Describe(tensor), " has an impossible shape, type or role");
   }
   Entry entry = {.tensor = tensor, .count = *count};
   entry.received.resize(std::max(tensor.cuts_size() - 1, 1));
-  if (const std::optional<uint32_t> present = Find(tensor.name())) {
-    const Entry& old = entries_[*present];
-    if (old.count == entry.count && old.tensor.dtype() == tensor.dtype()) return entry;
-  }
+  if (inherits) return entry;
 
   const size_t bytes =
       (*count * ElementBytes(FromProto(tensor.dtype())) / kAlignment + 1) * kAlignment;
@@ -190,6 +203,7 @@ void Replica::RebuildViews() {
   positions_.clear();
   for (uint32_t index = 0; index < entries_.size(); ++index) {
     const auto& [tensor, count, memory, received] = entries_[index];
+    if (tensor.removed()) continue;
     positions_[tensor.name()] = index;
     if (IsTableSpec(tensor)) continue;
     shapes_[tensor.name()].assign(tensor.shape().begin(), tensor.shape().end());
@@ -240,7 +254,8 @@ absl::Status Replica::Store(size_t shard, const v1::Slice& slice, Payload& data)
 }
 
 absl::Status Replica::Complete(const v1::Update::Header& header) {
-  const size_t known = held_ ? held_->tensors() : 0;
+  const bool revised = !held_ || held_->revision() != header.version().revision();
+  const size_t known = revised ? 0 : held_->tensors();
   for (size_t index = 0; index < entries_.size(); ++index) {
     const Entry& entry = entries_[index];
     const uint64_t received = std::reduce(entry.received.begin(), entry.received.end());

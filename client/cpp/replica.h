@@ -50,7 +50,7 @@ class Replica {
   const v1::Version& version() const { return version_; }
   bool finished() const { return finished_; }
 
-  // A tensor's position in the model's list.
+  // A tensor's position in the model's list. One that was removed has none.
   std::optional<uint32_t> Find(const std::string& name) const;
   // InvalidArgument if the model has no such table.
   absl::StatusOr<uint32_t> FindTable(const std::string& name) const;
@@ -81,11 +81,15 @@ class Replica {
   absl::Status Store(size_t shard, const v1::Slice& slice, Payload& data);
   absl::Status Complete(const v1::Update::Header& header);
 
-  // The entry for a listed tensor. It has no memory if a present entry's will do.
-  absl::StatusOr<Entry> NewEntry(const v1::Tensor& tensor) const;
+  // The present entry whose memory suits `tensor`, which an update of `generation` lists at
+  // `index`. Null if there is none.
+  Entry* Predecessor(const v1::Tensor& tensor, size_t index, uint64_t generation);
+  // The entry for a listed tensor, with memory unless it is to inherit some.
+  static absl::StatusOr<Entry> NewEntry(const v1::Tensor& tensor, bool inherits);
   void RebuildViews();
 
   std::vector<Entry> entries_;
+  uint64_t listed_generation_ = 0;  // That of `entries_`.
   absl::flat_hash_map<std::string, uint32_t> positions_;
   ParamViews params_;
   BufferViews buffers_;

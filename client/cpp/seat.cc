@@ -1,10 +1,7 @@
 #include "client/cpp/seat.h"
 
-#include <algorithm>
 #include <cstdlib>
 #include <memory>
-#include <optional>
-#include <set>
 #include <utility>
 
 #include "absl/strings/numbers.h"
@@ -46,24 +43,8 @@ absl::StatusOr<v1::OpenRequest> NewRequest(const std::string& model, const OpenO
   request.set_worker(worker);
   request.set_run_id(options.run_id);
   ASSIGN_OR_RETURN(*request.mutable_mode(), ToMessage(mode));
-  std::vector<Group> groups = options.groups;
-  for (const auto& [name, table] : options.tables) {
-    if (table.optimizer) groups.push_back({{name}, *table.optimizer});
-  }
-  std::optional<Optimizer> optimizer = options.optimizer;
-  // The first table's stands in for the model's.
-  if (!optimizer && options.groups.empty() && !groups.empty()) optimizer = groups.front().optimizer;
-  if (optimizer) {
-    ASSIGN_OR_RETURN(*request.mutable_hyperparameters(),
-                     ToMessage(*optimizer, groups, options.clip));
-    if (options.schedule) {
-      *request.mutable_hyperparameters()->mutable_schedule() = ToMessage(*options.schedule);
-    }
-  } else if (options.schedule) {
-    return InvalidArgument("a schedule is set along with the optimizer; give it too");
-  } else if (!options.groups.empty() || options.clip) {
-    return InvalidArgument("groups and clipping are set along with the optimizer; give it too");
-  }
+  ASSIGN_OR_RETURN(v1::Hyperparameters given, HyperparametersOf(options));
+  if (given.ByteSizeLong() > 0) *request.mutable_hyperparameters() = std::move(given);
   return request;
 }
 
@@ -84,47 +65,6 @@ absl::Status TryOpen(Call& call, const v1::OpenRequest& request, std::span<const
   return absl::OkStatus();
 }
 
-// A stand-in is no optimizer for what lacks one of its own.
-absl::Status CheckAllHaveOptimizers(const std::vector<Tensor>& params, const Tables& tables) {
-  const auto lacking =
-      std::ranges::find_if(tables, [](const auto& named) { return !named.second.optimizer; });
-  if (params.empty() && lacking == tables.end()) return absl::OkStatus();
-  return InvalidArgument(Quoted(params.empty() ? lacking->first : params.front().name),
-                         " has no optimizer; give the model one");
-}
-
-absl::StatusOr<bool> HasOptimizer(const Connection& connection, const std::string& model,
-                                  const Wait& wait) {
-  v1::GetStatusRequest request;
-  request.set_model(model);
-  v1::GetStatusResponse status;
-  const absl::Status asked = connection.Ask("GetStatus", request, status, wait);
-  if (absl::IsNotFound(asked)) return false;
-  RETURN_IF_ERROR(asked);
-  return !status.models().empty() && status.models(0).optimizer() != "none";
-}
-
-// `kept`, with the groups of `given`, and its clipping and schedule if it has them.
-v1::Hyperparameters WithGroupsOf(const v1::Hyperparameters& given,
-                                 const v1::Hyperparameters& kept) {
-  v1::Hyperparameters merged = kept;
-  merged.clear_groups();
-  std::set<std::string> regrouped;
-  for (const v1::Group& group : given.groups())
-    regrouped.insert(group.params().begin(), group.params().end());
-  for (v1::Group group : kept.groups()) {
-    auto& names = *group.mutable_params();
-    names.erase(std::remove_if(names.begin(), names.end(),
-                               [&](const std::string& name) { return regrouped.contains(name); }),
-                names.end());
-    if (!names.empty()) *merged.add_groups() = std::move(group);
-  }
-  merged.mutable_groups()->MergeFrom(given.groups());
-  if (given.has_clip()) *merged.mutable_clip() = given.clip();
-  if (given.has_schedule()) *merged.mutable_schedule() = given.schedule();
-  return merged;
-}
-
 }  // namespace
 
 std::string EnvironmentOr(const char* variable, const char* otherwise) {
@@ -141,28 +81,10 @@ absl::StatusOr<v1::OpenResponse::Opened> TakeSeat(const Connection& connection,
                                      *request.mutable_tensors());
   RETURN_IF_ERROR(Annotate(values.status(), "worker ", Quoted(request.worker())));
 
-  const auto open = [&]() -> absl::StatusOr<v1::OpenResponse::Opened> {
-    v1::OpenResponse response;
-    RETURN_IF_ERROR(connection.Retry(wait, [&] {
-      return TryOpen(*connection.Start("Open"), request, *values, response, wait);
-    }));
-    return std::move(*response.mutable_opened());
-  };
-  if (options.optimizer || !request.has_hyperparameters()) return open();
-
-  // Only tables have optimizers, and the stand-in must not replace one that the model has.
-  ASSIGN_OR_RETURN(const bool has_optimizer, HasOptimizer(connection, model, wait));
-  if (!has_optimizer) {
-    RETURN_IF_ERROR(CheckAllHaveOptimizers(params, options.tables));
-    return open();
-  }
-  const v1::Hyperparameters given = request.hyperparameters();
-  request.clear_hyperparameters();
-  ASSIGN_OR_RETURN(v1::OpenResponse::Opened seat, open());
-  *request.mutable_hyperparameters() = WithGroupsOf(given, seat.hyperparameters());
-  if (request.hyperparameters().SerializeAsString() == seat.hyperparameters().SerializeAsString())
-    return seat;
-  return open();
+  v1::OpenResponse response;
+  RETURN_IF_ERROR(connection.Retry(
+      wait, [&] { return TryOpen(*connection.Start("Open"), request, *values, response, wait); }));
+  return std::move(*response.mutable_opened());
 }
 
 }  // namespace client

@@ -103,6 +103,50 @@ TEST_F(ReplicaTest, ViewsFollowTheirTensorsToNewPositions) {
   EXPECT_THAT(replica_.params().at("a"), ElementsAre(3));
 }
 
+TEST_F(ReplicaTest, AViewFollowsItsTensorToANewName) {
+  const std::span<const float> w = replica_.params().at("w");
+  ASSERT_OK(
+      Receive({{"header { version { generation: 1 step: 6 tensors: 2 revision: 1 }"
+                "         tensors { name: 'v' shape: 2 } tensors { name: 'w' shape: 2 } }"
+                "slices { count: 2 } slices { index: 1 count: 2 } last: true",
+                {3, 4, 5, 6}}}));
+  EXPECT_THAT(w, ElementsAre(3, 4));
+  EXPECT_THAT(replica_.params().at("v"), ElementsAre(3, 4));
+  EXPECT_THAT(replica_.params().at("w"), ElementsAre(5, 6));
+}
+
+TEST_F(ReplicaTest, ARemovedTensorIsHiddenAndItsOldViewStaysReadable) {
+  const std::span<const float> w = replica_.params().at("w");
+  const std::string removed = "tensors { name: 'w' shape: 0 role: ROLE_BUFFER removed: true }";
+  ASSERT_OK(Receive({{"header { version { generation: 1 step: 6 tensors: 1 revision: 1 }" +
+                      removed + "} last: true"}}));
+  EXPECT_TRUE(replica_.params().empty() && replica_.buffers().empty() && replica_.shapes().empty());
+
+  ASSERT_OK(Receive({{"header { version { generation: 1 step: 7 tensors: 2 revision: 2 }" +
+                          removed + "tensors { name: 'w' } } slices { index: 1 count: 1 } last: true",
+                      {9}}}));
+  EXPECT_EQ(replica_.Find("w"), 1);
+  EXPECT_THAT(replica_.params().at("w"), ElementsAre(9));
+  EXPECT_THAT(w, ElementsAre(1, 2));
+}
+
+TEST_F(ReplicaTest, ValuesMayComeAgainWithoutAStep) {
+  ASSERT_OK(Receive({{"header { version { generation: 1 step: 5 tensors: 1 } }"
+                      "slices { count: 2 } last: true",
+                      {3, 4}}}));
+  EXPECT_THAT(replica_.params().at("w"), ElementsAre(3, 4));
+}
+
+TEST_F(ReplicaTest, ARevisionThatBreaksOffIsAskedForAgainAndMustBringEverything) {
+  const std::string revised =
+      "header { version { generation: 1 step: 5 tensors: 1 revision: 1 }"
+      "         tensors { name: 'w' shape: 2 } }";
+  EXPECT_THAT(Receive({{revised}}), FailsWith(Unavailable.code, ""));
+  EXPECT_EQ(replica_.held().value_or(v1::Version()).revision(), 0);
+  EXPECT_THAT(Receive({{revised + "last: true"}}),
+              FailsWith(absl::StatusCode::kInternal, "lacks values"));
+}
+
 TEST_F(ReplicaTest, AnEarlierStepOfTheSameGenerationIsStateLost) {
   EXPECT_THAT(Receive({{"header { version { generation: 1 step: 4 tensors: 1 } } last: true"}}),
               FailsWith(StateLost.code, "had reached step 5"));

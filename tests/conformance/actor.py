@@ -35,8 +35,10 @@ class Actor:
         self.open(model=model, params=params or {"w": [0]}, optimizer=optimizer, **options)
         return self
 
-    def step(self, grads, **options):
+    def step(self, grads, values=None, **options):
         """A table's gradient is a `stepwell.Rows`."""
+        if values is not None:
+            options["set"] = encode_tensors(values)  # To a driver, "values" are a table's rows.
         dense = {name: g for name, g in grads.items() if not isinstance(g, stepwell.Rows)}
         for name in (name for name in grads if name not in dense):
             rows = {"ids": _encode_ids(grads[name].ids), "grads": encode_array(grads[name].grads)}

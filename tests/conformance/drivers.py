@@ -99,6 +99,7 @@ def _rows(rows):
 _FROM_JSON = {
     "ids": decode_array,
     "values": decode_array,
+    "set": decode_tensors,
     "wanted": decode_tensors,
     "state": decode_tensors,
     "rows": lambda tables: {rows["name"]: _rows(rows) for rows in tables},
@@ -168,6 +169,8 @@ class PythonDriver:
         self._client.delete(model)
 
     def step(self, grads, rows=None, **options):
+        if "set" in options:
+            options["values"] = options.pop("set")
         return dataclasses.asdict(self._handle.step(grads | (rows or {}), **options))
 
     def lookup(self, table, ids):

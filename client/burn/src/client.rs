@@ -11,6 +11,7 @@ use tonic::transport::Channel;
 use crate::channels::Channels;
 use crate::credentials::variable;
 use crate::v1::GetClusterRequest;
+use crate::v1::error_detail::Reason;
 use crate::v1::parameter_server_client::ParameterServerClient;
 use crate::{Error, ErrorKind, Result};
 
@@ -107,7 +108,7 @@ impl Client {
                     settled => return settled,
                 };
                 awaited.replace(format!("{answer} ({error})"));
-                if error.message.starts_with("wrong server") {
+                if error.detail.reason() == Reason::WrongServer {
                     self.open_channels()?; // Which looks the names up again.
                 }
                 tokio::time::sleep(pause).await;

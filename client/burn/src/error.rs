@@ -1,7 +1,13 @@
 use std::error::Error as _;
 use std::fmt;
 
+use prost::Message;
 use tonic::{Code, Status};
+
+use crate::v1::ErrorDetail;
+
+/// Where a call's trailing metadata has an `ErrorDetail`.
+const DETAIL_KEY: &str = "stepwell-error-bin";
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -32,12 +38,15 @@ pub enum ErrorKind {
 #[non_exhaustive]
 pub struct Error {
     pub kind: ErrorKind,
+    /// For people. Its wording may change.
     pub message: String,
+    /// Narrows `kind`, for programs. Empty unless the server sent one.
+    pub detail: ErrorDetail,
 }
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into() }
+        Self { kind, message: message.into(), detail: ErrorDetail::default() }
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
@@ -70,13 +79,37 @@ impl From<Status> for Error {
             Code::FailedPrecondition => ErrorKind::Fenced,
             Code::Aborted => ErrorKind::RolledBack,
             Code::DataLoss => ErrorKind::StateLost,
-            Code::Unavailable | Code::Cancelled => ErrorKind::Unavailable,
-            // What tonic makes of a server that dies in the middle of a message.
-            Code::Internal if status.message().starts_with("Unexpected EOF") => {
+            // The server has no use for the last three. They are what tonic makes of a broken
+            // connection, such as one that ends in the middle of a message.
+            Code::Unavailable | Code::Cancelled | Code::Unknown | Code::Internal => {
                 ErrorKind::Unavailable
             }
             _ => ErrorKind::Internal,
         };
-        Self::new(kind, status.message())
+        Self { detail: detail_of(&status).unwrap_or_default(), ..Self::new(kind, status.message()) }
+    }
+}
+
+fn detail_of(status: &Status) -> Option<ErrorDetail> {
+    ErrorDetail::decode(status.metadata().get_bin(DETAIL_KEY)?.to_bytes().ok()?).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use tonic::metadata::MetadataValue;
+
+    use super::*;
+    use crate::v1::error_detail::Reason;
+
+    #[test]
+    fn the_reason_comes_from_the_metadata_and_not_from_the_message() {
+        let mut status = Status::unavailable("wrong server");
+        assert_eq!(Error::from(status.clone()).detail.reason(), Reason::Unspecified);
+
+        let detail = ErrorDetail { reason: Reason::WrongServer.into(), ..Default::default() };
+        status
+            .metadata_mut()
+            .insert_bin(DETAIL_KEY, MetadataValue::from_bytes(&detail.encode_to_vec()));
+        assert_eq!(Error::from(status).detail, detail);
     }
 }

@@ -154,7 +154,7 @@ pub(crate) fn unpack(
     for slice in slices {
         let place = places.get(slice.index as usize);
         if place == Some(&None) && slice.count == 0 {
-            continue; // A table, which has no elements of its own.
+            continue; // A table or a removed tensor, which has no elements.
         }
         let values = place.copied().flatten().map(|at| &mut arrays[at].values);
         let data = &mut data;

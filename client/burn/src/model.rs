@@ -4,6 +4,7 @@ use crate::frames::{Array, pack};
 use crate::heartbeat::Heartbeat;
 use crate::replica::Replica;
 use crate::streams::{self, PackedPush, StepStreams};
+use crate::v1::mode::Kind;
 use crate::v1::open_response::Opened;
 use crate::v1::{self, DType, Encoding, Hyperparameters, Outcome, Push, StepRequest};
 use crate::{Client, Error, ErrorKind, OpenOptions, Result};
@@ -47,7 +48,7 @@ impl Model {
             client: client.clone(),
             seat,
             gradient_wire,
-            encoding: Encoding { wire: parameter_wire.into(), readable: false },
+            encoding: Encoding { wire: parameter_wire.into(), ..Default::default() },
             replica: Replica::default(),
             sequence: 0,
             in_doubt: None,
@@ -101,17 +102,39 @@ impl Model {
     /// and `encoding` of `push`. After `Timeout` or `PermissionDenied` the push is in doubt, and the next call settles it
     /// before it does anything else. A push that is turned away is not `applied`: its cursor is not
     /// kept, and the arrays are brought up to date all the same.
-    pub fn step(&mut self, arrays: &[Array], mut push: Push) -> Result<Outcome> {
+    pub fn step(&mut self, arrays: &[Array], push: Push) -> Result<Outcome> {
+        self.step_with_values(arrays, &[], push)
+    }
+
+    /// As [`Self::step`], and gives parameters and buffers the new `values` just before the step,
+    /// atomically with it. They travel exactly, whatever the wire. In Sync, workers that set a
+    /// parameter must set it alike. Elsewhere a stale push that sets one is turned away.
+    pub fn step_with_values(
+        &mut self,
+        arrays: &[Array],
+        values: &[Array],
+        mut push: Push,
+    ) -> Result<Outcome> {
         self.begin()?;
-        let indexes: Result<Vec<_>> =
-            arrays.iter().map(|array| self.replica.index_of(array)).collect();
-        let indexes = indexes.map_err(|error| self.blame(error))?;
+        let indexes_of = |list: &[Array]| {
+            let indexes: Result<Vec<_>> =
+                list.iter().map(|array| self.replica.index_of(array)).collect();
+            indexes.map_err(|error| self.blame(error))
+        };
+        let (indexes, set_indexes) = (indexes_of(arrays)?, indexes_of(values)?);
         let frames_for = |shard| {
-            let parts = indexes
-                .iter()
-                .zip(arrays)
-                .map(|(&index, array)| (index, array, self.replica.part(index, shard)));
-            let frames = pack(parts, self.gradient_wire).into_iter().map(|frame| StepRequest {
+            let pack_list = |indexes: &[usize], list: &[Array], wire| {
+                let part = |(&index, array)| (index, array, self.replica.part(index, shard));
+                pack(indexes.iter().zip(list).map(part), wire)
+            };
+            let mut frames = pack_list(&indexes, arrays, self.gradient_wire);
+            if !values.is_empty() {
+                for mut frame in pack_list(&set_indexes, values, DType::DtypeF32) {
+                    frame.slices.iter_mut().for_each(|slice| slice.sets = true);
+                    frames.push(frame);
+                }
+            }
+            let frames = frames.into_iter().map(|frame| StepRequest {
                 slices: frame.slices,
                 data: frame.data.into(),
                 ..Default::default()
@@ -121,6 +144,10 @@ impl Model {
             std::iter::once(first).chain(frames).collect()
         };
         let frames = (0..self.client.shards()).map(frames_for).collect();
+        // The server then refuses a round whose workers opened the model with different options.
+        if !push.overrides.is_empty() && self.is_sync() {
+            push.hyperparameters.get_or_insert_with(|| self.hyperparameters());
+        }
         self.sequence += 1;
         (push.sequence, push.held, push.encoding) =
             (self.sequence, self.replica.held, Some(self.encoding));
@@ -162,6 +189,10 @@ impl Model {
         Ok(())
     }
 
+    fn is_sync(&self) -> bool {
+        matches!(self.seat.mode, Some(v1::Mode { kind: Some(Kind::Sync(_)) }))
+    }
+
     fn begin(&mut self) -> Result<()> {
         if self.closed {
             return Err(self.blame(Error::invalid("the model is closed; open it again")));
@@ -198,6 +229,6 @@ impl Model {
     /// The server names the model and the worker in its errors, and the client does the same.
     pub(crate) fn blame(&self, error: Error) -> Error {
         let v1::Session { model, worker, .. } = self.session();
-        Error::new(error.kind, format!("model {model:?}, worker {worker:?}: {error}"))
+        Error { message: format!("model {model:?}, worker {worker:?}: {error}"), ..error }
     }
 }

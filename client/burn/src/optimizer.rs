@@ -1,7 +1,7 @@
 use burn::module::Module;
 use burn::optim::GradientsParams;
 
-use crate::v1::{Outcome, Push, Role};
+use crate::v1::{Outcome, Override, Push, Role};
 use crate::{Client, ConnectOptions, Error, Model, OpenOptions, OptimizerConfig, Result, module};
 
 /// Stands in for Burn's `ModuleOptimizer`, and has the server take the steps.
@@ -11,7 +11,6 @@ use crate::{Client, ConnectOptions, Error, Model, OpenOptions, OptimizerConfig, 
 pub struct RemoteOptimizer {
     model: Model,
     has_rate: bool,
-    has_schedule: bool,
 }
 
 impl RemoteOptimizer {
@@ -38,13 +37,13 @@ impl RemoteOptimizer {
                 "the module has nothing to train; make it on an autodiff device",
             ));
         }
-        let (has_rate, has_schedule) = (options.lr.is_some(), options.schedule.is_some());
-        if has_schedule && !has_rate {
+        let has_rate = options.lr.is_some();
+        if options.schedule.is_some() && !has_rate {
             return Err(Error::invalid("a schedule needs a rate to multiply; set OpenOptions::lr"));
         }
         let model = Model::open(client, name, &arrays, Some(config.hyperparameters()), options)?;
         module::write(module, &names, &model);
-        Ok(Self { model, has_rate, has_schedule })
+        Ok(Self { model, has_rate })
     }
 
     /// As Burn's own. With `None` for the rate, it is [`OpenOptions::lr`], times any schedule.
@@ -104,12 +103,10 @@ impl RemoteOptimizer {
 
     fn set_rate(&self, lr: Option<f64>, push: &mut Push) -> Result<()> {
         match lr {
-            Some(_) if self.has_schedule => Err(Error::invalid(
-                "lr cannot be given, as the model's schedule sets it; give None",
-            )),
-            Some(_) => {
-                let own = push.hyperparameters.get_or_insert_with(|| self.model.hyperparameters());
-                own.optimizer.get_or_insert_default().lr = lr;
+            Some(lr) => {
+                // First, so that the caller's own overrides have the last word.
+                let options = [("lr".into(), lr)].into();
+                push.overrides.insert(0, Override { options, ..Default::default() });
                 Ok(())
             }
             None if self.has_rate => Ok(()),

@@ -39,7 +39,7 @@ pub struct OpenOptions {
     pub wire: Wire,
     /// The rate of a step that gives none, which Burn's configurations lack.
     pub lr: Option<f64>,
-    /// Multiplies that rate, by the global step. A step may then give none.
+    /// Multiplies that rate, by the global step. A step may then not change it.
     pub schedule: Option<Schedule>,
 }
 
@@ -61,15 +61,13 @@ impl OpenOptions {
                 ));
             }
         };
-        if let Some(Hyperparameters { optimizer: Some(optimizer), schedule, .. }) =
-            &mut hyperparameters
-        {
-            optimizer.lr = self.lr.or(optimizer.lr);
-            *schedule = self.schedule.or(schedule.take());
-        } else if self.lr.is_some() || self.schedule.is_some() {
-            return Err(Error::invalid(
-                "a rate and a schedule are set along with the optimizer; give it too",
-            ));
+        if let Some(lr) = self.lr {
+            let optimizer = hyperparameters.as_mut().and_then(|given| given.optimizer.as_mut());
+            let lacking = || Error::invalid("a rate is set along with the optimizer; give it too");
+            optimizer.ok_or_else(lacking)?.lr = Some(lr);
+        }
+        if let Some(schedule) = self.schedule {
+            hyperparameters.get_or_insert_default().schedule = Some(schedule);
         }
         Ok(OpenRequest {
             worker,

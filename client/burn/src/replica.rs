@@ -10,11 +10,11 @@ use crate::{Error, Result};
 
 #[derive(Default)]
 pub struct Replica {
-    /// In the server's order, as `specs` is, but without tables.
+    /// In the server's order, as `specs` is, but without tables and removed tensors.
     pub arrays: Vec<Array>,
     pub held: Option<Version>,
     specs: Vec<Tensor>,
-    /// Positions in `specs`, of all but tables.
+    /// Positions in `specs`, of those that have arrays.
     indexes: HashMap<String, usize>,
     /// For each of `specs`, its position in `arrays`.
     places: Vec<Option<usize>>,
@@ -56,7 +56,7 @@ impl Replica {
             self.arrays.truncate(self.places.iter().flatten().count());
             self.specs.extend_from_slice(&header.tensors);
             for spec in &header.tensors {
-                let is_array = spec.role() != Role::Table;
+                let is_array = spec.role() != Role::Table && !spec.removed;
                 self.places.push(is_array.then_some(self.arrays.len()));
                 self.arrays.extend(is_array.then(|| Array::zeros(spec)));
             }

@@ -225,9 +225,10 @@ fn the_rate_comes_from_the_step_or_the_schedule_and_never_both_or_neither() {
         ErrorKind::InvalidArgument
     );
 
-    for (name, options, lr) in
-        [("both", scheduled(StepLR::new(1)), Some(LR)), ("neither", OpenOptions::default(), None)]
-    {
+    for (name, options, lr) in [
+        ("both", scheduled(StepLR::new(1)), Some(LR / 2.0)),
+        ("neither", OpenOptions::default(), None),
+    ] {
         let mut optimizer = open(name, &mut net, options).unwrap();
         let grads = net.grads(1.0);
         let error = optimizer.try_step(lr, &mut net, grads, Push::default()).unwrap_err();

@@ -231,7 +231,7 @@ OpenOptions Arguments::ForOpen() {
 }
 
 StepOptions Arguments::ForStep() {
-  StepOptions options{.groups = GroupsOf(request_), .buffers = Flat("buffers")};
+  StepOptions options{.groups = GroupsOf(request_), .buffers = Flat("buffers"), .values = Flat("set")};
   Take(request_, "lr", options.lr);
   Take(request_, "weight", options.weight);
   Take(request_, "cursor", options.cursor);

@@ -176,13 +176,21 @@ fn step(model: &mut Model, request: &Value) -> Result<Value> {
         scalars: scalars.map(|(name, x)| (name.clone(), x.as_f64().unwrap())).collect(),
         ..Default::default()
     };
-    if let Some(lr) = request["lr"].as_f64() {
-        let own = push.hyperparameters.insert(model.hyperparameters());
-        let of_groups = own.groups.iter_mut().flat_map(|group| &mut group.optimizer);
-        of_groups.chain(&mut own.optimizer).for_each(|optimizer| optimizer.lr = Some(lr));
-        own.groups.extend(groups(request));
-    }
-    let outcome = model.step(&arrays(request, "grads"), push)?;
+    push.overrides.extend(
+        request["lr"]
+            .as_f64()
+            .map(|lr| v1::Override { options: [("lr".into(), lr)].into(), ..Default::default() }),
+    );
+    push.overrides.extend(groups(request).map(|v1::Group { params, optimizer }| v1::Override {
+        params,
+        optimizer,
+        ..Default::default()
+    }));
+    let role_of =
+        |tensor: &Value| model.get(&text(&tensor["name"])).map_or(Role::Parameter, |own| own.role);
+    let values =
+        Vec::from_iter(list(&request["set"]).map(|tensor| decode(tensor, role_of(tensor))));
+    let outcome = model.step_with_values(&arrays(request, "grads"), &values, push)?;
     Ok(json!({
         "global_step": outcome.step,
         "applied": outcome.applied,

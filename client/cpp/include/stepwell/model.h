@@ -21,7 +21,7 @@ inline namespace client {
 
 struct OpenOptions {
   // Needed to create the model. On resuming, it replaces the model's, along with `groups`, `clip`
-  // and `schedule`; if it is unset, the model keeps them all.
+  // and `schedule`; if it is unset, the model keeps its own, and takes those that are given.
   std::optional<Optimizer> optimizer;
   std::vector<Group> groups;
   std::optional<Clip> clip;
@@ -34,7 +34,7 @@ struct OpenOptions {
   Wire wire = Wire::kF32;
   // If set, it must be the model's: a guard against resuming another run by accident.
   std::string run_id;
-  // Multiplies every learning rate, by the global step. A step may then give no `lr`.
+  // Multiplies every learning rate, by the global step. A step may then change no rate.
   std::optional<Schedule> schedule;
   // A model of tables alone needs no `optimizer` if each has its own.
   Tables tables;
@@ -42,7 +42,7 @@ struct OpenOptions {
   DeviceKind device = DeviceKind::kCpu;
 };
 
-// All of these are for one step only.
+// All of these but `values` are for one step only.
 struct StepOptions {
   // The learning rate of every parameter and table that `groups` does not name.
   std::optional<double> lr;
@@ -55,6 +55,10 @@ struct StepOptions {
   std::optional<std::string> cursor;
   // Numbers to average over the round, such as the loss.
   std::map<std::string, double> scalars;
+  // New values for parameters and buffers, which replace the old just before the step, and commit
+  // with it. They travel exactly, whatever the wire. The first worker's count. In Sync, workers
+  // that set a parameter must set it alike. Elsewhere a stale push that sets one is turned away.
+  std::vector<NamedValues> values;
 };
 
 struct SkipOptions {
@@ -132,7 +136,8 @@ class Model {
   absl::Status Close();
 
   // The views stay valid for the life of the handle, also when it is moved, and are refreshed in
-  // place. After a call that failed they may mix two steps, until a call succeeds.
+  // place. After a call that failed they may mix two steps, until a call succeeds. If another
+  // client renames or removes a tensor, its old name leaves these maps.
   const ParamViews& params() const;
   const BufferViews& buffers() const;
   const Shapes& shapes() const;
