@@ -20,7 +20,7 @@ struct Arguments {
   ConnectOptions destination_connect;  // Its files, where they differ.
   std::string file;
   std::string state_file;
-  storage::Precision precision = storage::Precision::kFull;
+  std::optional<storage::Precision> precision;
   std::optional<DeviceKind> device;
   bool weights_only = false;
   bool json = false;

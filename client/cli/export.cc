@@ -37,9 +37,9 @@ absl::StatusOr<std::filesystem::path> Resolve(const std::filesystem::path& given
 
 // Writes `target` to `path`, in the format of its own name.
 absl::Status Write(const Target& target, const std::filesystem::path& path, ChunkSource& chunks,
-                   storage::Precision precision, const storage::TableSpool* tables = nullptr) {
+                   storage::Precision precision, const storage::FileOptions& options = {}) {
   ASSIGN_OR_RETURN(const storage::FileFormat format, storage::FormatForName(target.path));
-  return Annotate(storage::FileRecorder(path.parent_path(), format, tables)
+  return Annotate(storage::FileRecorder(path.parent_path(), format, options)
                       .Record(path.filename(), target.manifest, chunks, precision),
                   "in ", Quoted(path.parent_path()));
 }
@@ -62,37 +62,53 @@ class ThenSource final : public ChunkSource {
   absl::FunctionRef<absl::Status()> then_;
 };
 
-// The model's file lists its tables where the server's list does.
-absl::Status SpoolRows(RowStream& source, const stored::Manifest& manifest,
+// The model's file lists its tables where the download does.
+absl::Status SpoolRows(const RowSpan& rows, const stored::Manifest& manifest,
                        storage::TableSpool& tables) {
+  const int index = static_cast<int>(rows.index);
+  if (index >= manifest.tensors_size() || !IsTableSpec(manifest.tensors(index))) {
+    return BrokenProtocol("a table is listed after optimizer state");
+  }
+  const std::string& name = manifest.tensors(index).name();
+  return Annotate(tables.Add(name, rows.form, rows.ids, rows.steps, rows.floats), "table ",
+                  Quoted(name));
+}
+
+absl::Status SpoolPieces(PieceStream& source, const stored::Manifest& manifest,
+                         storage::TableSpool& tables, storage::AttachmentSpool& attachments) {
   while (true) {
-    ASSIGN_OR_RETURN(const std::optional<RowSpan> rows, source.ReadRows());
-    if (!rows) return absl::OkStatus();
-    const int index = static_cast<int>(rows->index);
-    if (index >= manifest.tensors_size() || !IsTableSpec(manifest.tensors(index))) {
-      return BrokenProtocol("a table is listed after optimizer state");
+    ASSIGN_OR_RETURN(const std::optional<Piece> piece, source.ReadPiece());
+    if (!piece) return tables.Finish();
+    if (const auto* const contents = std::get_if<ContentsSpan>(&*piece)) {
+      RETURN_IF_ERROR(attachments.Add(contents->index, contents->bytes));
+    } else {
+      RETURN_IF_ERROR(SpoolRows(std::get<RowSpan>(*piece), manifest, tables));
     }
-    const std::string& name = manifest.tensors(index).name();
-    RETURN_IF_ERROR(Annotate(tables.Add(name, rows->form, rows->ids, rows->steps, rows->floats),
-                             "table ", Quoted(name)));
   }
 }
 
-// The state and the rows follow the values in the stream, and the server will not hold its step for
-// as long as a file can take to write. So the rows are spooled and the state is written first,
-// while the values wait in their spool. The state takes its name last, so that a failure leaves an
-// earlier pair of files as it was.
+// The state and the pieces follow the values in the stream, and the server will not hold its step
+// for as long as a file can take to write. So the pieces are spooled and the state is written
+// first, while the values wait in their spool. The state takes its name last, so that a failure
+// leaves an earlier pair of files as it was.
 absl::Status WriteAll(const Target& main, const Target& state, Progress& download,
                       const Arguments& arguments) {
-  const storage::Precision precision = arguments.precision;
+  const storage::Precision precision = arguments.precision.value_or(storage::Precision::kFull);
   ASSIGN_OR_RETURN(const std::filesystem::path main_path, Resolve(main.path));
   storage::TableSpool tables(main_path.parent_path(), main.manifest, !arguments.weights_only,
                              precision);
-  const auto spool_rows = [&] { return SpoolRows(download, main.manifest, tables); };
+  auto attachments = storage::AttachmentSpool::Create(main_path.parent_path(), main.manifest);
+  RETURN_IF_ERROR(Annotate(attachments.status(), "in ", Quoted(main_path.parent_path())));
+  // A full export keeps the float32 masters, so that it resumes to the same bits.
+  const storage::FileOptions options = {
+      .tables = &tables,
+      .attachments = &*attachments,
+      .own_float_types = arguments.weights_only && !arguments.precision};
+  const auto spool = [&] { return SpoolPieces(download, main.manifest, tables, *attachments); };
   const size_t all = TotalChunks(main.manifest) + TotalChunks(state.manifest);
-  if (all == 0) RETURN_IF_ERROR(spool_rows());
-  ThenSource chunks(download, all, spool_rows);
-  if (state.path.empty()) return Write(main, main_path, chunks, precision, &tables);
+  if (all == 0) RETURN_IF_ERROR(spool());
+  ThenSource chunks(download, all, spool);
+  if (state.path.empty()) return Write(main, main_path, chunks, precision, options);
 
   ASSIGN_OR_RETURN(const std::filesystem::path state_path, Resolve(state.path));
   if (state_path == main_path) return InvalidArgument("--optimizer-state needs a file of its own");
@@ -107,7 +123,7 @@ absl::Status WriteAll(const Target& main, const Target& state, Progress& downloa
   const size_t count = TotalChunks(main.manifest);
   if (count == 0) RETURN_IF_ERROR(write_state());
   ThenSource values(chunks, count, write_state);
-  if (absl::Status written = Write(main, main_path, values, precision, &tables); !written.ok()) {
+  if (absl::Status written = Write(main, main_path, values, precision, options); !written.ok()) {
     std::filesystem::remove(partial, error);
     return written;
   }
@@ -136,6 +152,7 @@ std::pair<Target, Target> PlanFiles(const v1::Update::Header& header, const Argu
     Target& home = IsState(tensor) && !state.path.empty() ? state : main;
     *home.manifest.add_tensors() = std::move(tensor);
   }
+  *main.manifest.mutable_attachments() = header.attachments();
   if (arguments.weights_only) {
     main.manifest.mutable_job()->set_structure(header.job().structure());
   } else {
@@ -179,6 +196,7 @@ Output Export(const Client& client, const Arguments& arguments) {
   request.set_optimizer_state(!arguments.weights_only);
   request.set_rows(!arguments.weights_only);
   request.set_job(true);
+  request.mutable_contents()->set_everything(!arguments.weights_only);
 
   CpuDevice device;
   Wait wait = connection->StartWait();
@@ -187,7 +205,8 @@ Output Export(const Client& client, const Arguments& arguments) {
   RETURN_IF_ERROR(connection->Retry(wait, [&]() -> absl::Status {
     ASSIGN_OR_RETURN(const auto download, StartExport(*connection, request, device, wait));
     files = PlanFiles(download->header(), arguments, format != storage::FileFormat::kSafetensors);
-    Progress chunks(*download, *download, "exporting", ValueBytes(download->header().tensors()));
+    Progress chunks(*download, *download, "exporting",
+                    FramedBytes(files.first.manifest) + FramedBytes(files.second.manifest));
     written = WriteAll(files.first, files.second, chunks, arguments);
     return chunks.failure();
   }));

@@ -18,10 +18,13 @@ size_t TotalChunks(const stored::Manifest& manifest) {
   return count;
 }
 
-uint64_t ValueBytes(const google::protobuf::RepeatedPtrField<v1::Tensor>& tensors) {
+uint64_t FramedBytes(const stored::Manifest& manifest) {
   uint64_t bytes = 0;
-  for (const v1::Tensor& tensor : tensors) {
+  for (const v1::Tensor& tensor : manifest.tensors()) {
     bytes += ElementCount(tensor) * ElementBytes(FromProto(tensor.dtype()));
+  }
+  for (const v1::Attachment& attachment : manifest.attachments()) {
+    if (HasFramedContents(attachment)) bytes += attachment.size();
   }
   return bytes;
 }

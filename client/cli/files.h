@@ -24,7 +24,8 @@ using storage::IsState;
 // Whether any of the tables has its optimizer's state.
 bool HasRowState(const std::vector<storage::TableColumns>& tables);
 size_t TotalChunks(const stored::Manifest& manifest);
-uint64_t ValueBytes(const google::protobuf::RepeatedPtrField<v1::Tensor>& tensors);
+// Of its tensors, and of those attachments whose contents travel in frames.
+uint64_t FramedBytes(const stored::Manifest& manifest);
 
 // Where the optimizer's state goes beside a Burn module: "m-optim.mpk" for "m.mpk".
 std::filesystem::path CompanionOf(const std::filesystem::path& module);

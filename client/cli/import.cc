@@ -7,11 +7,12 @@
 #include "base/random_id.h"
 #include "base/status_macros.h"
 #include "base/text.h"
-#include "client/cli/file_rows.h"
+#include "client/cli/file_pieces.h"
 #include "client/cli/files.h"
 #include "client/cli/progress.h"
 #include "client/cpp/copy.h"
 #include "client/cpp/messages.h"
+#include "storage/formats/models/attachment_tensors.h"
 #include "storage/formats/models/burn_ids.h"
 #include "storage/formats/models/file_recorder.h"
 #include "tensor/cpu_device.h"
@@ -20,7 +21,7 @@ namespace stepwell::cli {
 namespace {
 
 absl::StatusOr<storage::LoadedRecord> LoadFile(const std::filesystem::path& path, Device& device,
-                                               std::vector<storage::TableColumns>& tables) {
+                                               storage::FileRecord& whole) {
   std::error_code ignored;
   if (!std::filesystem::exists(path, ignored)) return NotFound("there is no file ", Quoted(path));
   if (std::filesystem::is_directory(path, ignored)) {
@@ -29,7 +30,7 @@ absl::StatusOr<storage::LoadedRecord> LoadFile(const std::filesystem::path& path
   }
   // A recorder reads every format, whichever it writes.
   return storage::FileRecorder(path.parent_path(), storage::FileFormat::kSafetensors)
-      .LoadWithTables(path.filename(), device, tables);
+      .LoadWhole(path.filename(), device, whole);
 }
 
 // Only a file that Stepwell wrote says which step it is of.
@@ -69,22 +70,28 @@ absl::Status JoinState(const stored::Manifest& state, stored::Manifest& module) 
 class Files final : public ChunkSource {
  public:
   absl::Status Load(const Arguments& arguments, Device& device) {
-    ASSIGN_OR_RETURN(main_, LoadFile(arguments.file, device, tables_));
+    ASSIGN_OR_RETURN(main_, LoadFile(arguments.file, device, whole_));
     const auto& tensors = main_.manifest.tensors();
     if (!tensors.empty() && std::ranges::all_of(tensors, IsState)) {
       return InvalidArgument(Quoted(arguments.file), " holds only an optimizer's state; import ",
                              "the model's file, and give this one as --optimizer-state");
     }
     main_chunks_ = TotalChunks(main_.manifest);
+    for (int index = 0; index < whole_.manifest.attachments_size(); ++index) {
+      RETURN_IF_ERROR(
+          Annotate(storage::CompleteAttachment(whole_.attachments[index],
+                                               *whole_.manifest.mutable_attachments(index)),
+                   "cannot read ", Quoted(arguments.file)));
+    }
     if (arguments.state_file.empty()) return absl::OkStatus();
-    std::vector<storage::TableColumns> refused_below;
+    storage::FileRecord refused_below;
     ASSIGN_OR_RETURN(state_, LoadFile(arguments.state_file, device, refused_below));
-    return Annotate(JoinState(state_.manifest, main_.manifest), "cannot use ",
+    return Annotate(JoinState(state_.manifest, whole_.manifest), "cannot use ",
                     Quoted(arguments.state_file));
   }
 
-  const stored::Manifest& manifest() const { return main_.manifest; }
-  const std::vector<storage::TableColumns>& tables() const { return tables_; }
+  const stored::Manifest& manifest() const { return whole_.manifest; }
+  const storage::FileRecord& record() const { return whole_; }
 
   absl::StatusOr<BufferRef> Next() override {
     if (main_chunks_ == 0 && state_.chunks) return state_.chunks->Next();
@@ -98,7 +105,7 @@ class Files final : public ChunkSource {
       return file.metadata().float_type() == v1::DTYPE_F16;
     };
     if ((is_half(with_state) && std::ranges::any_of(with_state.tensors(), IsState)) ||
-        (is_half(manifest()) && HasRowState(tables_))) {
+        (is_half(manifest()) && HasRowState(whole_.tables))) {
       WarnOfHalfState();
     }
     if (manifest().metadata().float_type() == v1::DTYPE_F64 && !IsExport(manifest())) {
@@ -119,7 +126,8 @@ class Files final : public ChunkSource {
  private:
   storage::LoadedRecord main_;
   storage::LoadedRecord state_;
-  std::vector<storage::TableColumns> tables_;
+  // The model's file, with a manifest that is ready to send.
+  storage::FileRecord whole_;
   size_t main_chunks_ = 0;  // That are left.
 };
 
@@ -139,6 +147,9 @@ Output Import(const Client& client, const Arguments& arguments) {
     RETURN_IF_ERROR(CheckName("tensor", tensor.name()));
     RETURN_IF_ERROR(CheckName("id", tensor.id()));
   }
+  for (const v1::Attachment& attachment : files.manifest().attachments()) {
+    RETURN_IF_ERROR(CheckName("tensor", attachment.name()));
+  }
   Wait wait = connection->StartWait();
   bool fresh = true;
   absl::Status read;  // Only the server's failures are worth another try.
@@ -147,9 +158,10 @@ Output Import(const Client& client, const Arguments& arguments) {
     if (!read.ok()) return absl::OkStatus();
     *request.mutable_job() = files.manifest().job();
     *request.mutable_tensors() = files.manifest().tensors();
+    *request.mutable_attachments() = files.manifest().attachments();
     MoveToDevice(arguments.device, request);
-    FileRows rows(files.manifest(), files.tables());
-    Progress chunks(files, rows, "importing", ValueBytes(request.tensors()) + rows.bytes());
+    FilePieces pieces(files.record());
+    Progress chunks(files, pieces, "importing", FramedBytes(files.manifest()) + pieces.row_bytes());
     const absl::Status sent = SendImport(*connection, request, chunks, chunks, wait.deadline);
     read = chunks.failure();
     return read.ok() ? sent : absl::OkStatus();
@@ -158,11 +170,13 @@ Output Import(const Client& client, const Arguments& arguments) {
 
   files.WarnOfLosses(arguments);
   const size_t slots = std::ranges::count_if(request.tensors(), IsState);
-  const size_t tables = files.tables().size();
-  return absl::StrCat("imported ", request.tensors_size() - slots - tables, " tensors",
-                      tables > 0 ? absl::StrCat(" and ", tables, " tables") : "",
-                      slots > 0 || HasRowState(files.tables()) ? " with optimizer state" : "",
-                      " as ", Quoted(arguments.model), ", at step ", request.job().step(), "\n");
+  const size_t tables = files.record().tables.size();
+  const size_t weights = std::ranges::count_if(request.attachments(), storage::IsWeight);
+  return absl::StrCat(
+      "imported ", request.tensors_size() - slots - tables + weights, " tensors",
+      tables > 0 ? absl::StrCat(" and ", tables, " tables") : "",
+      slots > 0 || HasRowState(files.record().tables) ? " with optimizer state" : "", " as ",
+      Quoted(arguments.model), ", at step ", request.job().step(), "\n");
 }
 
 }  // namespace stepwell::cli

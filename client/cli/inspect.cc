@@ -7,6 +7,7 @@
 #include "base/text.h"
 #include "client/cli/files.h"
 #include "client/cli/tables.h"
+#include "storage/formats/models/attachment_tensors.h"
 #include "storage/formats/models/naming.h"
 
 namespace stepwell::cli {
@@ -32,6 +33,26 @@ std::string ListTables(const storage::FileRecord& record, nlohmann::ordered_json
   return record.tables.empty() ? "" : "\n" + Align(rows);
 }
 
+// As ListTables, for the attachments. The text has only those that are not weights, since their
+// tensors' names say nothing.
+std::string ListAttachments(const storage::FileRecord& record, nlohmann::ordered_json& list) {
+  std::vector<Row> rows = {{"ATTACHMENT", "WORKER", "SIZE", "TENSOR"}};
+  for (int index = 0; index < record.manifest.attachments_size(); ++index) {
+    const v1::Attachment& attachment = record.manifest.attachments(index);
+    if (!storage::HasContents(attachment)) continue;
+    const std::string& tensor = record.attachments[index].name;
+    list.push_back({{"name", attachment.name()},
+                    {"worker", attachment.worker()},
+                    {"hidden", attachment.hidden()},
+                    {"bytes", attachment.size()},
+                    {"tensor", tensor}});
+    if (storage::IsWeight(attachment)) continue;
+    rows.push_back(
+        {attachment.name(), attachment.worker(), FormatBytes(attachment.size()), tensor});
+  }
+  return rows.size() == 1 ? "" : "\n" + Align(rows);
+}
+
 }  // namespace
 
 Output Inspect(const Arguments& arguments) {
@@ -44,10 +65,10 @@ Output Inspect(const Arguments& arguments) {
   uint64_t bytes = 0;
   for (const storage::FileTensor& tensor : contents->tensors) {
     tensors.push_back(
-        {{"name", tensor.name}, {"dtype", tensor.type.name}, {"shape", tensor.shape}});
+        {{"name", tensor.name}, {"dtype", tensor.ListedType()}, {"shape", tensor.ListedShape()}});
     if (!tensor.id.empty()) tensors.back()["id"] = tensor.id;
-    rows.push_back({tensor.name, std::string(tensor.type.name),
-                    absl::StrCat("[", absl::StrJoin(tensor.shape, ", "), "]")});
+    rows.push_back({tensor.name, tensor.ListedType(),
+                    absl::StrCat("[", absl::StrJoin(tensor.ListedShape(), ", "), "]")});
     bytes += tensor.bytes();
   }
   const char* const format = FormatName(contents->format);
@@ -55,11 +76,14 @@ Output Inspect(const Arguments& arguments) {
       std::ranges::any_of(record->manifest.tensors(), IsState) || HasRowState(record->tables);
   nlohmann::ordered_json tables = nlohmann::json::array();
   const std::string tables_text = ListTables(*record, tables);
+  nlohmann::ordered_json attachments = nlohmann::json::array();
+  const std::string attachments_text = ListAttachments(*record, attachments);
   const uint64_t step = record->manifest.job().step();
   if (arguments.json) {
     const nlohmann::ordered_json all = {{"format", format},    {"bytes", bytes},
                                         {"global_step", step}, {"optimizer_state", has_state},
-                                        {"tables", tables},    {"tensors", tensors}};
+                                        {"tables", tables},    {"attachments", attachments},
+                                        {"tensors", tensors}};
     return all.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";
   }
   std::vector<Row> facts = {
@@ -67,7 +91,8 @@ Output Inspect(const Arguments& arguments) {
       {"tensors", absl::StrCat(tensors.size(), " (", FormatBytes(bytes), ")")},
       {"optimizer state", has_state ? "yes" : "no"}};
   if (step > 0) facts.push_back({"step", std::to_string(step)});
-  return Align(facts) + tables_text + (tensors.empty() ? "" : "\n" + Align(rows));
+  return Align(facts) + tables_text + attachments_text +
+         (tensors.empty() ? "" : "\n" + Align(rows));
 }
 
 }  // namespace stepwell::cli

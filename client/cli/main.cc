@@ -59,7 +59,7 @@ void DeclareFiles(CLI::App& exporting, CLI::App& importing, CLI::App& inspecting
           [&arguments, precisions](const std::string& name) {
             arguments.precision = precisions.at(name);
           },
-          "Of floats (default: full)")
+          "Of floats (default: full; with --weights-only, each tensor's own)")
       ->check(CLI::IsMember(precisions));
   CLI::Option* weights_only =
       exporting.add_flag("--weights-only", arguments.weights_only,

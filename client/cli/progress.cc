@@ -14,11 +14,14 @@ namespace {
 constexpr uint64_t kBarWidth = 30;
 constexpr const char* kClearLine = "\r\x1b[K";
 
+uint64_t BytesOf(const RowSpan& rows) { return rows.ids.size() * rows.RowBytes(); }
+uint64_t BytesOf(const ContentsSpan& contents) { return contents.bytes.size(); }
+
 }  // namespace
 
-Progress::Progress(ChunkSource& source, RowStream& rows, const char* verb, uint64_t total_bytes)
+Progress::Progress(ChunkSource& source, PieceStream& pieces, const char* verb, uint64_t total_bytes)
     : source_(source),
-      rows_(rows),
+      pieces_(pieces),
       verb_(verb),
       total_bytes_(total_bytes),
       shown_(isatty(STDERR_FILENO) != 0) {}
@@ -34,11 +37,13 @@ absl::StatusOr<BufferRef> Progress::Next() {
   return chunk;
 }
 
-absl::StatusOr<std::optional<RowSpan>> Progress::ReadRows() {
-  absl::StatusOr<std::optional<RowSpan>> rows = rows_.ReadRows();
-  failure_ = rows.status();
-  if (rows.ok() && rows->has_value()) Count((*rows)->ids.size() * (*rows)->RowBytes());
-  return rows;
+absl::StatusOr<std::optional<Piece>> Progress::ReadPiece() {
+  absl::StatusOr<std::optional<Piece>> read = pieces_.ReadPiece();
+  failure_ = read.status();
+  if (!read.ok()) return read;
+  if (const std::optional<Piece>& piece = *read)
+    Count(std::visit([](const auto& each) { return BytesOf(each); }, *piece));
+  return read;
 }
 
 void Progress::Count(uint64_t bytes) {

@@ -5,23 +5,23 @@
 #include <string>
 
 #include "absl/time/time.h"
-#include "client/cpp/row_frames.h"
+#include "client/cpp/piece_stream.h"
 #include "tensor/chunks.h"
 
 namespace stepwell::cli {
 
-// Passes chunks and rows on, and draws a bar on standard error if that is a terminal, until it is
+// Passes chunks and pieces on, and draws a bar on standard error if that is a terminal, until it is
 // destroyed.
-class Progress final : public ChunkSource, public RowStream {
+class Progress final : public ChunkSource, public PieceStream {
  public:
   // More than `total_bytes` may come, as a server does not say how many rows it will send.
-  Progress(ChunkSource& source, RowStream& rows, const char* verb, uint64_t total_bytes);
+  Progress(ChunkSource& source, PieceStream& pieces, const char* verb, uint64_t total_bytes);
   Progress(const Progress&) = delete;
   Progress& operator=(const Progress&) = delete;
   ~Progress() override;
 
   absl::StatusOr<BufferRef> Next() override;
-  absl::StatusOr<std::optional<RowSpan>> ReadRows() override;
+  absl::StatusOr<std::optional<Piece>> ReadPiece() override;
 
   // Of the source, as against whoever takes its chunks.
   const absl::Status& failure() const { return failure_; }
@@ -31,7 +31,7 @@ class Progress final : public ChunkSource, public RowStream {
   void Draw();
 
   ChunkSource& source_;
-  RowStream& rows_;
+  PieceStream& pieces_;
   const char* const verb_;
   const uint64_t total_bytes_;
   const bool shown_;

@@ -2,6 +2,7 @@
 
 #include "client/cpp/copy.h"
 
+#include <algorithm>
 #include <cstring>
 #include <utility>
 
@@ -15,9 +16,33 @@
 
 namespace stepwell {
 inline namespace client {
+namespace {
+
+// Does for contents what WriteRowFrames does for rows.
+absl::Status WriteContentsFrames(ContentsSpan rest, v1::ImportRequest& frame, Call& call,
+                                 absl::Time deadline) {
+  while (!rest.bytes.empty()) {
+    if (call.room() == 0) {
+      RETURN_IF_ERROR(call.Write(frame, deadline));
+      frame.Clear();
+    }
+    const size_t count = std::min(call.room(), rest.bytes.size());
+    v1::Slice& slice = *frame.add_slices();
+    slice.set_index(rest.index);
+    slice.set_offset(rest.offset);
+    slice.set_count(count);
+    slice.set_dtype(v1::DTYPE_BYTES);
+    std::memcpy(call.Extend(count).data(), rest.bytes.data(), count);
+    rest.offset += count;
+    rest.bytes = rest.bytes.subspan(count);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
 
 absl::Status SendImport(const Connection& connection, const v1::ImportRequest& request,
-                        ChunkSource& chunks, RowStream& rows, absl::Time deadline) {
+                        ChunkSource& chunks, PieceStream& pieces, absl::Time deadline) {
   const std::unique_ptr<Call> call = connection.Start("Import");
   RETURN_IF_ERROR(call->Write(request, deadline));
   v1::ImportRequest frame;
@@ -38,9 +63,13 @@ absl::Status SendImport(const Connection& connection, const v1::ImportRequest& r
     }
   }
   while (true) {
-    ASSIGN_OR_RETURN(const std::optional<RowSpan> some, rows.ReadRows());
-    if (!some) break;
-    RETURN_IF_ERROR(WriteRowFrames(*some, frame, *call, deadline));
+    ASSIGN_OR_RETURN(const std::optional<Piece> piece, pieces.ReadPiece());
+    if (!piece) break;
+    if (const auto* const rows = std::get_if<RowSpan>(&*piece)) {
+      RETURN_IF_ERROR(WriteRowFrames(*rows, frame, *call, deadline));
+    } else {
+      RETURN_IF_ERROR(WriteContentsFrames(std::get<ContentsSpan>(*piece), frame, *call, deadline));
+    }
   }
   v1::ImportResponse response;
   return Conclude(*call, frame, response, deadline);
@@ -63,6 +92,7 @@ absl::StatusOr<ModelStatus> Client::Copy(const std::string& model, const Client&
   pull.set_optimizer_state(true);
   pull.set_rows(true);
   pull.set_job(true);
+  pull.mutable_contents()->set_everything(true);
   v1::ImportRequest import;
   import.set_model(name);
   import.set_request_id(RandomId());
@@ -73,6 +103,7 @@ absl::StatusOr<ModelStatus> Client::Copy(const std::string& model, const Client&
     ASSIGN_OR_RETURN(const auto download, Download::Start(*connection_, pull, device, wait));
     *import.mutable_job() = download->header().job();
     *import.mutable_tensors() = download->header().tensors();
+    *import.mutable_attachments() = download->header().attachments();
     MoveToDevice(options.device, import);
     wait.reason = "the copy to " + to.address();
     const absl::Status status =

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/status_macros.h"
+#include "base/text.h"
 #include "client/cpp/replica.h"
 #include "proto/tensors.h"
 
@@ -19,6 +20,7 @@ absl::StatusOr<std::unique_ptr<Download>> Download::Start(const Connection& conn
   lead.call = connection.Start("Pull");
   RETURN_IF_ERROR(lead.call->WriteLast(request, wait.deadline));
   ASSIGN_OR_RETURN(download->header_, ReadHeader(*lead.call, lead.frame, wait));
+  download->DropRemovedTensors();
 
   for (const v1::Tensor& tensor : download->header_.tensors()) {
     if (IsTableSpec(tensor)) {
@@ -37,6 +39,16 @@ absl::StatusOr<std::unique_ptr<Download>> Download::Start(const Connection& conn
         PullPart(connection, shard, request, download->header_.claim(), wait.deadline));
   }
   return download;
+}
+
+void Download::DropRemovedTensors() {
+  google::protobuf::RepeatedPtrField<v1::Tensor> listed;
+  listed.Swap(header_.mutable_tensors());
+  for (int position = 0; position < listed.size(); ++position) {
+    if (listed[position].removed()) continue;
+    *header_.add_tensors() = std::move(listed[position]);
+    positions_.push_back(position);
+  }
 }
 
 bool Download::SeekElement() {
@@ -70,13 +82,15 @@ absl::StatusOr<BufferRef> Download::Next() {
   return chunk;
 }
 
-absl::StatusOr<std::optional<RowSpan>> Download::ReadRows() {
+absl::StatusOr<std::optional<Piece>> Download::ReadPiece() {
   while (SeekElement()) RETURN_IF_ERROR(Next().status());
   for (size_t ended = 0; ended < sources_.size(); turn_ = (turn_ + 1) % sources_.size()) {
     Source& source = sources_[turn_];
     while (source.next_slice < source.frame.slices_size()) {
       const v1::Slice& slice = source.frame.slices(source.next_slice++);
-      if (slice.count() > 0) return DecodeRows(slice, source.call->payload());
+      if (slice.count() == 0) continue;
+      if (slice.dtype() == v1::DTYPE_BYTES) return DecodeContents(slice, source.call->payload());
+      return DecodeRows(slice, source.call->payload());
     }
     if (source.frame.last()) {
       ++ended;
@@ -86,21 +100,45 @@ absl::StatusOr<std::optional<RowSpan>> Download::ReadRows() {
     RETURN_IF_ERROR(source.call->Read(source.frame, wait_.deadline));
     source.next_slice = 0;
   }
-  return std::nullopt;
+  if (!SeekContents()) return std::nullopt;
+  return BrokenProtocol("an update lacks contents of ",
+                        Quoted(header_.attachments(attachment_).name()));
 }
 
 absl::StatusOr<RowSpan> Download::DecodeRows(const v1::Slice& slice, Payload& data) {
   ASSIGN_OR_RETURN(RowSpan rows, decoder_.Decode(slice, data));
-  const int index = static_cast<int>(rows.index);
-  if (index < 0 || index >= header_.tensors_size() || !IsTableSpec(header_.tensors(index))) {
+  const auto found = std::ranges::lower_bound(positions_, rows.index);
+  const int index = static_cast<int>(found - positions_.begin());
+  if (found == positions_.end() || *found != rows.index || !IsTableSpec(header_.tensors(index))) {
     return BrokenProtocol("a slice of rows is of no known table");
   }
+  rows.index = index;
   const v1::Tensor& table = header_.tensors(index);
   if ((rows.form == v1::Rows::FORM_RECORDS && rows.width == RecordWidth(table)) ||
       (rows.form == v1::Rows::FORM_SIGHTINGS && rows.width == 1)) {
     return rows;
   }
   return BrokenProtocol("rows of ", Describe(table), " have the wrong form or width");
+}
+
+bool Download::SeekContents() {
+  for (; attachment_ < header_.attachments_size(); ++attachment_, byte_ = 0) {
+    const v1::Attachment& attachment = header_.attachments(attachment_);
+    if (HasFramedContents(attachment) && byte_ < attachment.size()) return true;
+  }
+  return false;
+}
+
+absl::StatusOr<ContentsSpan> Download::DecodeContents(const v1::Slice& slice, Payload& data) {
+  if (!SeekContents() || std::cmp_not_equal(slice.index(), attachment_) ||
+      slice.offset() != byte_ || slice.count() > header_.attachments(attachment_).size() - byte_) {
+    return BrokenProtocol("a slice of an attachment is out of order or of range");
+  }
+  if (slice.count() > data.size()) return BrokenProtocol("a frame lacks data");
+  contents_.resize(slice.count());
+  data.Read(contents_);
+  byte_ += slice.count();
+  return ContentsSpan{.index = slice.index(), .offset = slice.offset(), .bytes = contents_};
 }
 
 absl::Status Download::NextSlice(Source& source) const {
@@ -114,7 +152,7 @@ absl::Status Download::NextSlice(Source& source) const {
   }
   const v1::Slice& slice = source.frame.slices(source.next_slice - 1);
   const v1::Tensor& tensor = header_.tensors(tensor_);
-  if (std::cmp_equal(slice.index(), tensor_) && slice.offset() == element_ &&
+  if (slice.index() == positions_[tensor_] && slice.offset() == element_ &&
       slice.count() <= ElementCount(tensor) - element_ && slice.dtype() == tensor.dtype()) {
     return absl::OkStatus();
   }

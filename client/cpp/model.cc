@@ -133,9 +133,9 @@ class Model::Impl {
         absl::IsUnauthenticated(status)) {
       push.OwnValues();
       in_doubt_ = std::move(push);
-      return Blame(Restate(
-          status, status.code(),
-          absl::StrCat(status.message(), "; the next call will settle the push in doubt")));
+      return Blame(
+          Restate(status, status.code(),
+                  absl::StrCat(status.message(), "; the next call will settle the push in doubt")));
     }
     RETURN_IF_ERROR(NoteFencing(status));
     if (push.header.has_cursor() && (outcome->applied() || push.header.skip())) {

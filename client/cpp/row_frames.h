@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -34,15 +33,6 @@ struct RowSpan {
   std::span<const int64_t> steps;  // In the forms that have them.
   std::span<const float> floats;
   v1::DType wire = v1::DTYPE_F32;
-};
-
-// Yields the rows of a model's tables, in any order.
-class RowStream {
- public:
-  virtual ~RowStream() = default;
-
-  // Valid until the next call, and empty at the end. May block on I/O.
-  virtual absl::StatusOr<std::optional<RowSpan>> ReadRows() = 0;
 };
 
 // Copies all of `rows` into the next frame of `call`, and describes them in `slice`.

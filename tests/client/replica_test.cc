@@ -122,18 +122,20 @@ TEST_F(ReplicaTest, ARemovedTensorIsHiddenAndItsOldViewStaysReadable) {
                       removed + "} last: true"}}));
   EXPECT_TRUE(replica_.params().empty() && replica_.buffers().empty() && replica_.shapes().empty());
 
-  ASSERT_OK(Receive({{"header { version { generation: 1 step: 7 tensors: 2 revision: 2 }" +
-                          removed + "tensors { name: 'w' } } slices { index: 1 count: 1 } last: true",
-                      {9}}}));
+  ASSERT_OK(
+      Receive({{"header { version { generation: 1 step: 7 tensors: 2 revision: 2 }" + removed +
+                    "tensors { name: 'w' } } slices { index: 1 count: 1 } last: true",
+                {9}}}));
   EXPECT_EQ(replica_.Find("w"), 1);
   EXPECT_THAT(replica_.params().at("w"), ElementsAre(9));
   EXPECT_THAT(w, ElementsAre(1, 2));
 }
 
 TEST_F(ReplicaTest, ValuesMayComeAgainWithoutAStep) {
-  ASSERT_OK(Receive({{"header { version { generation: 1 step: 5 tensors: 1 } }"
-                      "slices { count: 2 } last: true",
-                      {3, 4}}}));
+  ASSERT_OK(
+      Receive({{"header { version { generation: 1 step: 5 tensors: 1 } }"
+                "slices { count: 2 } last: true",
+                {3, 4}}}));
   EXPECT_THAT(replica_.params().at("w"), ElementsAre(3, 4));
 }
 

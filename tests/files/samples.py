@@ -16,6 +16,18 @@ def safetensors_bytes(header, values=b""):
     return struct.pack("<Q", len(text)) + text + values
 
 
+def read_safetensors(path):
+    """The type, shape and bytes of each tensor."""
+    whole = path.read_bytes()
+    (length,) = struct.unpack_from("<Q", whole)
+    header, values = json.loads(whole[8 : 8 + length]), whole[8 + length :]
+    return {
+        name: (each["dtype"], each["shape"], values[slice(*each["data_offsets"])])
+        for name, each in header.items()
+        if name != "__metadata__"
+    }
+
+
 def entry(shape, start, end, dtype="F32"):
     return {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
 

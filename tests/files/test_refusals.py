@@ -28,7 +28,7 @@ BAD = {
     "wrong size": (safetensors({"w": entry([3], 0, 8)}, bytes(8)), '"w"'),
     "huge shape": (safetensors({"w": entry([2**32, 2**32], 0, 0)}), '"w"'),
     "overlap": (safetensors({"a": entry([2], 0, 8), "b": entry([2], 4, 12)}, bytes(12)), '"b"'),
-    "unknown type": (safetensors({"w": entry([1], 0, 8, "C64")}, bytes(8)), "C64"),
+    "unknown type": (safetensors({"w": entry([16], 0, 8, "F4")}, bytes(8)), "F4"),
     "not finite": (safetensors({"w": entry([1], 0, 4)}, np.float32("nan").tobytes()), '"w"'),
     "escaping index": (b'{"weight_map": {"w": "../other"}}', "beside the index"),
     "missing part": (b'{"weight_map": {"w": "gone.safetensors"}}', "gone.safetensors"),

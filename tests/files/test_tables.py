@@ -2,6 +2,7 @@
 
 import json
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -46,13 +47,24 @@ def trained(client, name):
     return model
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "model.safetensors"
-
-
 def devices(client, name):
     return {table.device for table in client.status(name).models[name].tables.values()}
+
+
+@pytest.mark.parametrize("ending", ["safetensors", "bpk", "mpk"])
+def test_what_the_first_release_exported_carries_on(cli, client, trained, name, ending):
+    """That release exported the files from a model like `trained`."""
+    folder = Path(__file__).parent / "format-1"
+    state = ["--optimizer-state", folder / f"model-optim.{ending}"] * (ending != "safetensors")
+    cli("import", f"{name}-twin", folder / f"model.{ending}", *state)
+    twin = join(client, f"{name}-twin")
+    assert twin.global_step == 5
+    # NumPy's cosine, which made the gradients, rounds differently from one CPU to another.
+    for model in (trained, twin):
+        advance(model, 3)
+    np.testing.assert_allclose(twin.params["w"], trained.params["w"], atol=1e-5)
+    for table in TABLES:
+        np.testing.assert_allclose(twin.lookup(table, IDS), trained.lookup(table, IDS), atol=1e-5)
 
 
 @pytest.mark.parametrize("ending", ENDINGS)

@@ -7,6 +7,7 @@
 #include <fstream>
 #include <string>
 
+#include "storage/formats/models/attachment_tensors.h"
 #include "storage/formats/models/naming.h"
 
 namespace stepwell::storage {
@@ -16,6 +17,10 @@ void ReadAll(const std::filesystem::path& path) {
   const absl::StatusOr<Contents> contents = ReadContents(path);
   if (!contents.ok()) return;
   if (const absl::StatusOr<FileRecord> record = ToRecord(*contents); record.ok()) {
+    for (int index = 0; index < record->manifest.attachments_size(); ++index) {
+      v1::Attachment attachment = record->manifest.attachments(index);
+      CompleteAttachment(record->attachments[index], attachment).IgnoreError();
+    }
     ColumnRows rows;
     for (const TableColumns& table : record->tables) {
       if (table.rows.rows() > 0)

@@ -67,6 +67,20 @@ absl::StatusOr<Contents> ReadAnyFormat(const std::filesystem::path& path) {
   return ReadBurnRecord(document, stream.compressed() ? FileFormat::kJsonGz : FileFormat::kJson);
 }
 
+absl::Status CheckWritable(const Contents& contents) {
+  std::set<std::string_view> names;
+  for (const FileTensor& tensor : contents.tensors) {
+    if (!names.insert(tensor.name).second) {
+      return InvalidArgument("the file would have two entries called ", Quoted(tensor.name));
+    }
+    if (tensor.type.opaque && contents.format != FileFormat::kSafetensors) {
+      return InvalidArgument(Quoted(tensor.name), " is of type ", tensor.ListedType(),
+                             ", which Burn's formats lack; use .safetensors");
+    }
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 const char* FormatName(FileFormat format) { return kFormatNames.at(static_cast<size_t>(format)); }
@@ -85,6 +99,14 @@ uint64_t FileTensor::elements() const {
   uint64_t count = 1;
   for (const uint64_t dimension : shape) count *= dimension;
   return count;
+}
+
+std::string FileTensor::ListedType() const {
+  return complex ? kComplexType : std::string(type.name);
+}
+
+std::vector<uint64_t> FileTensor::ListedShape() const {
+  return {shape.begin(), shape.end() - (complex ? 1 : 0)};
 }
 
 absl::Status FileTensor::Read(uint64_t first, std::span<std::byte> out,
@@ -124,6 +146,7 @@ absl::StatusOr<Contents> ReadContents(const std::filesystem::path& path) {
 }
 
 absl::Status WriteContents(const Contents& contents, const std::filesystem::path& path) {
+  RETURN_IF_ERROR(CheckWritable(contents));
   ASSIGN_OR_RETURN(const std::shared_ptr<File> file, File::Unnamed(path.parent_path()));
   const FileFormat format = contents.format;
   ByteSink sink(*file, format == FileFormat::kMessagePackGz || format == FileFormat::kJsonGz);

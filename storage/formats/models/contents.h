@@ -43,6 +43,10 @@ struct FileTensor {
   uint64_t elements() const;
   uint64_t bytes() const { return elements() * type.bytes; }
 
+  // As safetensors has them, in which a complex number is one element.
+  std::string ListedType() const;
+  std::vector<uint64_t> ListedShape() const;
+
   // Fills `out` with elements from number `first` on, as `as`.
   absl::Status Read(uint64_t first, std::span<std::byte> out, const ElementType& as) const;
 
@@ -53,6 +57,8 @@ struct FileTensor {
   std::vector<uint64_t> shape;
   ElementType type;  // In the model file.
   std::string id;    // Burn's, as records spell it. Empty if it has none.
+  // Its last dimension is of the real and the imaginary part, and `type` is F32.
+  bool complex = false;
 
   std::shared_ptr<const File> source;
   uint64_t offset = 0;

@@ -14,6 +14,10 @@
 namespace stepwell::storage {
 namespace {
 
+constexpr ElementType Opaque(std::string_view name) {
+  return {.name = name, .bytes = 1, .opaque = true};
+}
+
 constexpr std::array kElementTypes = {ElementType{"F64", 8, DType::kF64},
                                       ElementType{"F32", 4, DType::kF32},
                                       ElementType{"F16", 2, DType::kF16},
@@ -26,7 +30,12 @@ constexpr std::array kElementTypes = {ElementType{"F64", 8, DType::kF64},
                                       ElementType{"U32", 4},
                                       ElementType{"U16", 2},
                                       ElementType{"U8", 1},
-                                      ElementType{"BOOL", 1}};
+                                      ElementType{"BOOL", 1},
+                                      Opaque("F8_E4M3"),
+                                      Opaque("F8_E4M3FNUZ"),
+                                      Opaque("F8_E5M2"),
+                                      Opaque("F8_E5M2FNUZ"),
+                                      Opaque("F8_E8M0")};
 
 // The low bytes of `bits`, read as `type`. Like the formats, this assumes a little-endian machine.
 int64_t Widen(uint64_t bits, const ElementType& type) {
@@ -59,6 +68,9 @@ absl::Status ConvertElements(std::span<const std::byte> in, const ElementType& f
     std::vector<float> floats(count);
     DecodeFloats(in, *from.floating, floats);
     EncodeFloats(floats, *to.floating, out);
+  } else if (!from.is_integer() || !to.is_integer()) {
+    return InvalidArgument("it is of type ", std::string(from.name), ", which cannot be read as ",
+                           std::string(to.name));
   } else {
     for (size_t i = 0; i < count; ++i) {
       uint64_t bits = 0;

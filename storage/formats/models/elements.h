@@ -14,19 +14,26 @@ namespace stepwell::storage {
 
 struct ElementType {
   bool operator==(const ElementType& other) const { return name == other.name; }
+  bool is_integer() const { return !floating && !opaque; }
 
   std::string_view name;  // As safetensors spells it: "F32", "BOOL".
   size_t bytes = 0;
-  std::optional<DType> floating;  // Empty for integers.
+  std::optional<DType> floating;  // Empty for integers, and for opaque types.
   bool is_signed = false;
+  // It is an 8-bit float, whose bytes are only ever copied.
+  bool opaque = false;
 };
+
+// Safetensors' name for pairs of float32, which elsewhere are a last dimension of 2.
+inline constexpr const char* kComplexType = "C64";
 
 // By its name in safetensors or in Burn.
 std::optional<ElementType> FindElementType(std::string_view name);
 
 ElementType ElementTypeOf(DType dtype);
 
-// Converts floats to floats, or integers to integers. OutOfRange for an integer that does not fit.
+// Converts floats to floats, or integers to integers. OutOfRange for an integer that does not fit,
+// and InvalidArgument for any other pair of types that differ.
 absl::Status ConvertElements(std::span<const std::byte> in, const ElementType& from,
                              std::span<std::byte> out, const ElementType& to);
 

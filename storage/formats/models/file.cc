@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <random>
 #include <string>
@@ -72,14 +73,21 @@ absl::Status File::Read(uint64_t offset, std::span<std::byte> out) const {
   return absl::OkStatus();
 }
 
-absl::Status File::Append(std::span<const std::byte> bytes) {
+absl::Status File::Write(uint64_t offset, std::span<const std::byte> bytes) {
   while (!bytes.empty()) {
-    const ssize_t put = pwrite(descriptor_, bytes.data(), bytes.size(), static_cast<off_t>(size_));
+    const ssize_t put = pwrite(descriptor_, bytes.data(), bytes.size(), static_cast<off_t>(offset));
     if (put < 0 && errno == EINTR) continue;
     if (put <= 0) return FileError(put == 0 ? EIO : errno);
-    size_ += put;
+    offset += put;
+    size_ = std::max(size_, offset);
     bytes = bytes.subspan(put);
   }
+  return absl::OkStatus();
+}
+
+absl::Status File::Grow(uint64_t size) {
+  if (ftruncate(descriptor_, static_cast<off_t>(size)) != 0) return FileError(errno);
+  size_ = size;
   return absl::OkStatus();
 }
 

@@ -11,7 +11,7 @@
 namespace stepwell::storage {
 
 // An open file. It stays readable if its name is replaced or removed. Any thread may read it, and
-// one at a time append to it. Calls block, and their errors are typed as Recorder's are.
+// one at a time write to it. Calls block, and their errors are typed as Recorder's are.
 class File {
  public:
   // For reading. It must be a regular file, since its parts are read in any order.
@@ -32,7 +32,10 @@ class File {
 
   // DataLoss if the file ends first.
   absl::Status Read(uint64_t offset, std::span<std::byte> out) const;
-  absl::Status Append(std::span<const std::byte> bytes);
+  absl::Status Append(std::span<const std::byte> bytes) { return Write(size_, bytes); }
+  absl::Status Write(uint64_t offset, std::span<const std::byte> bytes);
+  // Lengthens the file to `size`, with zeros.
+  absl::Status Grow(uint64_t size);
 
   // Gives an unnamed file the name `path`, in its folder, atomically and durably.
   absl::Status Publish(const std::filesystem::path& path);

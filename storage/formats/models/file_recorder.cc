@@ -13,7 +13,6 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "proto/tensors.h"
-#include "storage/formats/models/naming.h"
 
 namespace stepwell::storage {
 namespace {
@@ -38,6 +37,18 @@ ElementType ItemType(const stored::Manifest& manifest, const v1::Tensor& tensor)
       tensor.dtype() == v1::DTYPE_I64 ? DType::kI64 : FromProto(manifest.metadata().float_type()));
 }
 
+// What `spec` is written as, if its values are held as `held`.
+ElementType TypeInFile(const v1::Tensor& spec, const ElementType& held, bool own_float_types) {
+  const ElementType own = FindElementType(spec.file_dtype()).value_or(held);
+  if (held.floating) return own.floating && own_float_types ? own : held;
+  return own.is_integer() ? own : held;
+}
+
+bool IsComplex(const v1::Tensor& spec) {
+  return spec.file_dtype() == kComplexType && spec.dtype() == v1::DTYPE_F32 &&
+         !spec.shape().empty() && *spec.shape().rbegin() == 2;
+}
+
 }  // namespace
 
 // The formats put their descriptions first, and a manifest comes last, so the items wait in a
@@ -51,19 +62,29 @@ class FileRecorder::Writer final : public ItemWriter {
 
   absl::Status Commit(const stored::Manifest& manifest) override {
     FileRecord record{.manifest = manifest};
-    if (recorder_.tables_ != nullptr) record.tables = recorder_.tables_->tables();
+    const FileOptions& options = recorder_.options_;
+    if (options.tables != nullptr) record.tables = options.tables->tables();
+    if (options.attachments != nullptr) record.attachments = options.attachments->tensors();
     const auto tables = std::ranges::count(manifest.tensors(), v1::ROLE_TABLE, &v1::Tensor::role);
-    if (tables != std::ssize(record.tables)) {
-      return InvalidArgument("a file takes the rows of tables only from a spool");
+    if (tables != std::ssize(record.tables) ||
+        manifest.attachments_size() != std::ssize(record.attachments)) {
+      return InvalidArgument("a file takes tables and attachments only from spools");
+    }
+    for (TableColumns& table : record.tables) {
+      FileTensor& values = table.rows.floats.front();
+      values.type = TypeInFile(manifest.tensors(static_cast<int>(table.index)), values.type,
+                               options.own_float_types);
     }
     uint64_t offset = 0;
     for (const v1::Tensor& spec : manifest.tensors()) {
       if (!spec.cuts().empty()) return InvalidArgument("a file holds only whole tensors");
       const ElementType held = ItemType(manifest, spec);
-      const ElementType wanted = FindElementType(spec.file_dtype()).value_or(held);
+      const bool complex = recorder_.format_ == FileFormat::kSafetensors && IsComplex(spec);
       record.values.push_back(
           {.shape = {spec.shape().begin(), spec.shape().end()},
-           .type = held.floating || wanted.floating ? held : wanted,
+           .type = complex ? ElementTypeOf(DType::kF32)
+                           : TypeInFile(spec, held, options.own_float_types),
+           .complex = complex,
            .source = spool_,
            .offset = std::exchange(offset, offset + ElementCount(spec) * held.bytes),
            .source_type = held});
@@ -104,14 +125,13 @@ class FileRecorder::Reader final : public ItemReader {
   std::vector<std::byte> item_;
 };
 
-FileRecorder::FileRecorder(std::filesystem::path folder, FileFormat format,
-                           const TableSpool* tables)
-    : folder_(folder.empty() ? "." : std::move(folder)), format_(format), tables_(tables) {}
+FileRecorder::FileRecorder(std::filesystem::path folder, FileFormat format, FileOptions options)
+    : folder_(folder.empty() ? "." : std::move(folder)), format_(format), options_(options) {}
 
-absl::StatusOr<LoadedRecord> FileRecorder::LoadWithTables(const std::string& key, Device& device,
-                                                          std::vector<TableColumns>& tables) {
+absl::StatusOr<LoadedRecord> FileRecorder::LoadWhole(const std::string& key, Device& device,
+                                                     FileRecord& whole) {
   FileRecorder loader(folder_, format_);  // One of its own, as other threads may be using this.
-  loader.loaded_tables_ = &tables;
+  loader.loaded_ = &whole;
   return loader.Load(key, device);
 }
 
@@ -126,7 +146,7 @@ absl::StatusOr<std::unique_ptr<Recorder::ItemReader>> FileRecorder::LoadItems(
     const std::string& key) {
   ASSIGN_OR_RETURN(Contents contents, ReadContents(folder_ / FileNameOf(key)));
   ASSIGN_OR_RETURN(FileRecord record, ToRecord(std::move(contents)));
-  if (loaded_tables_ != nullptr) *loaded_tables_ = record.tables;
+  if (loaded_ != nullptr) *loaded_ = record;
   return std::make_unique<Reader>(std::move(record));
 }
 

@@ -5,11 +5,23 @@
 #include <string>
 #include <vector>
 
+#include "storage/formats/models/attachment_spool.h"
 #include "storage/formats/models/contents.h"
+#include "storage/formats/models/naming.h"
 #include "storage/formats/models/table_spool.h"
 #include "storage/recorder.h"
 
 namespace stepwell::storage {
+
+// What a file takes besides the chunks of its record. The spools must be complete by the time that
+// the last chunk is taken.
+struct FileOptions {
+  // Needed for a record with tables, and for one with attachments.
+  const TableSpool* tables = nullptr;
+  const AttachmentSpool* attachments = nullptr;
+  // Writes floats as their `file_dtype`, where otherwise they have the record's precision.
+  bool own_float_types = false;
+};
 
 // Keeps each record as a file in one folder, which other programs can read and write. A key that
 // can be the name of a file is that name. It writes one format, and reads them all.
@@ -17,12 +29,10 @@ namespace stepwell::storage {
 // A record in the making takes as much of the folder's disk again, in a file with no name.
 class FileRecorder final : public Recorder {
  public:
-  // A record with tables needs their rows in `tables`, by the time that its last chunk is taken.
-  FileRecorder(std::filesystem::path folder, FileFormat format, const TableSpool* tables = nullptr);
+  FileRecorder(std::filesystem::path folder, FileFormat format, FileOptions options = {});
 
-  // As Load, along with the columns of the record's tables, from the same file.
-  absl::StatusOr<LoadedRecord> LoadWithTables(const std::string& key, Device& device,
-                                              std::vector<TableColumns>& tables);
+  // As Load. It also fills in `whole`, for the tables and attachments of the same file.
+  absl::StatusOr<LoadedRecord> LoadWhole(const std::string& key, Device& device, FileRecord& whole);
 
   absl::StatusOr<std::vector<std::string>> List(const std::string& prefix) override;
   absl::Status Remove(const std::string& key) override;
@@ -37,9 +47,9 @@ class FileRecorder final : public Recorder {
 
   const std::filesystem::path folder_;
   const FileFormat format_;
-  const TableSpool* const tables_;
-  // Where LoadItems leaves a file's tables, if anywhere.
-  std::vector<TableColumns>* loaded_tables_ = nullptr;
+  const FileOptions options_;
+  // Where LoadItems leaves a copy of what it finds, if anywhere.
+  FileRecord* loaded_ = nullptr;
 };
 
 }  // namespace stepwell::storage

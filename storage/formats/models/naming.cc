@@ -13,6 +13,7 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "proto/tensors.h"
+#include "storage/formats/models/attachment_tensors.h"
 #include "storage/formats/models/burn_ids.h"
 #include "storage/recorder.h"
 #include "storage/volume.h"
@@ -121,11 +122,32 @@ absl::Status AddNamed(const FileRecord& record, Contents& contents) {
   return absl::OkStatus();
 }
 
+// Adds `tensor` under its own name and under each of `aliases`, all with one id.
+void AddWithAliases(FileTensor tensor,
+                    const google::protobuf::RepeatedPtrField<std::string>& aliases,
+                    Contents& contents) {
+  tensor.id = SpellBurnId(BurnIdOf("", tensor.name));
+  contents.tensors.push_back(tensor);
+  for (const std::string& alias : aliases) contents.tensors.emplace_back(tensor).name = alias;
+}
+
+void AddAttachments(const FileRecord& record, Contents& contents) {
+  for (int index = 0; index < record.manifest.attachments_size(); ++index) {
+    const v1::Attachment& attachment = record.manifest.attachments(index);
+    if (IsWeight(attachment)) {
+      AddWithAliases(record.attachments[index], attachment.aliases(), contents);
+    } else if (HasContents(attachment)) {
+      AddWithAliases(record.attachments[index], {}, contents);
+    }
+  }
+}
+
 absl::Status AddTables(const FileRecord& record, Contents& contents) {
   std::set<std::string> names;
   for (const FileTensor& tensor : contents.tensors) names.insert(tensor.name);
   for (const TableColumns& table : record.tables) {
-    const std::string& name = record.manifest.tensors(static_cast<int>(table.index)).name();
+    const v1::Tensor& spec = record.manifest.tensors(static_cast<int>(table.index));
+    const std::string& name = spec.name();
     // It would be read back as the table's.
     const bool misleading = !table.rows.has_steps() && names.contains(name + ".steps");
     for (FileTensor& column : table.All()) {
@@ -134,8 +156,11 @@ absl::Status AddTables(const FileRecord& record, Contents& contents) {
                                Quoted(misleading ? name + ".steps" : column.name),
                                " in a file, and another tensor has it");
       }
-      column.id = SpellBurnId(BurnIdOf("", column.name));
-      contents.tensors.push_back(std::move(column));
+      if (table.rows.is_dense()) {
+        AddWithAliases(std::move(column), spec.aliases(), contents);
+      } else {
+        AddWithAliases(std::move(column), {}, contents);
+      }
     }
   }
   return absl::OkStatus();
@@ -147,6 +172,7 @@ v1::Tensor& AddSpec(FileRecord& record, const FileTensor& tensor, const std::str
   spec.set_name(name);
   spec.set_id(tensor.id);
   spec.mutable_shape()->Add(tensor.shape.begin(), tensor.shape.end());
+  if (tensor.complex) spec.set_file_dtype(kComplexType);
   if (!tensor.type.floating) {
     spec.set_role(v1::ROLE_BUFFER);
     spec.set_dtype(v1::DTYPE_I64);
@@ -155,9 +181,22 @@ v1::Tensor& AddSpec(FileRecord& record, const FileTensor& tensor, const std::str
   return spec;
 }
 
+// For a tensor of a type that the server cannot compute with.
+void AddOpaque(FileRecord& record, const FileTensor& tensor) {
+  record.attachments.push_back(tensor);
+  v1::Attachment& attachment = *record.manifest.add_attachments();
+  attachment.set_name(tensor.name);
+  attachment.set_size(tensor.bytes());
+  attachment.set_dtype(tensor.ListedType());
+  attachment.mutable_shape()->Add(tensor.shape.begin(), tensor.shape.end());
+}
+
 absl::Status AddState(FileRecord& record, const FileTensor& tensor, const std::string& name,
                       const std::string& slot, uint64_t steps) {
-  if (!tensor.type.floating) return StateLost("the state ", Quoted(tensor.name), " is of integers");
+  if (!tensor.type.floating) {
+    return StateLost("the state ", Quoted(tensor.name), " is of ",
+                     tensor.type.opaque ? "8-bit floats" : "integers");
+  }
   v1::Tensor& spec = AddSpec(record, tensor, name);
   spec.set_role(v1::ROLE_STATE);
   spec.set_slot(slot);
@@ -190,11 +229,14 @@ absl::Status ReadNamed(const Contents& contents, FileRecord& record) {
   std::map<std::string, uint64_t> counts;
   for (const FileTensor& tensor : contents.tensors) {
     std::vector<std::string> parts = absl::StrSplit(tensor.name, absl::MaxSplits('/', 2));
-    if (contents.format != FileFormat::kSafetensors || !NamesState(tensor.name)) {
+    const bool of_state = contents.format == FileFormat::kSafetensors && NamesState(tensor.name);
+    if (!of_state && tensor.type.opaque) {
+      AddOpaque(record, tensor);
+    } else if (!of_state) {
       AddSpec(record, tensor, tensor.name);
     } else if (parts[1] != kCountSlot) {
       state.emplace_back(&tensor, std::move(parts));
-    } else if (tensor.type.floating || tensor.elements() != 1) {
+    } else if (!tensor.type.is_integer() || tensor.elements() != 1) {
       return StateLost(Quoted(tensor.name), " is not one integer");
     } else {
       RETURN_IF_ERROR(tensor.Read(0, std::as_writable_bytes(std::span(&counts[parts[2]], 1)),
@@ -218,7 +260,18 @@ DType CommonFloatType(const Contents& contents) {
   return types.size() == 1 ? *types.begin() : DType::kF32;
 }
 
-// The manifest that was written, with its tables, whose columns are taken out of `tensors`.
+// Attachments lose their inline contents, which are tensors, and their places on the server.
+std::string EncodeManifest(stored::Manifest manifest) {
+  for (v1::Attachment& attachment : *manifest.mutable_attachments()) {
+    if (attachment.has_data()) attachment.set_data("");
+    attachment.clear_step();
+    attachment.clear_blob();
+    attachment.clear_offset();
+  }
+  return absl::Base64Escape(manifest.SerializeAsString());
+}
+
+// The manifest that was written, with its attachments and tables, which are taken out of `tensors`.
 absl::StatusOr<FileRecord> ReadOwnManifest(const std::string& encoded,
                                            std::vector<FileTensor>& tensors) {
   FileRecord own;
@@ -227,6 +280,7 @@ absl::StatusOr<FileRecord> ReadOwnManifest(const std::string& encoded,
     return StateLost("its metadata \"", kManifestKey, "\" is damaged");
   }
   RETURN_IF_ERROR(CheckNotNewer(own.manifest.metadata()));
+  ASSIGN_OR_RETURN(own.attachments, TakeAttachments(own.manifest, tensors));
   for (int index = 0; index < own.manifest.tensors_size(); ++index) {
     const v1::Tensor& spec = own.manifest.tensors(index);
     if (spec.role() != v1::ROLE_TABLE) continue;
@@ -261,6 +315,8 @@ absl::Status AdoptManifest(FileRecord own, bool by_id, FileRecord& record) {
   for (const v1::Tensor& spec : own.manifest.tensors()) {
     for (const std::string& alias : spec.aliases()) unclaimed.erase({alias, ""});
   }
+  for (const FileTensor& opaque : record.attachments)
+    unclaimed.emplace(std::pair(opaque.name, ""), 0);
   if (!unclaimed.empty()) {
     return StateLost("its metadata \"", kManifestKey, "\" lacks ",
                      Quoted(unclaimed.begin()->first.first),
@@ -275,12 +331,13 @@ absl::Status AdoptManifest(FileRecord own, bool by_id, FileRecord& record) {
 absl::StatusOr<Contents> ToContents(const FileRecord& record, FileFormat format) {
   const auto& specs = record.manifest.tensors();
   Contents contents{.format = format, .structure = record.manifest.job().structure()};
-  contents.metadata[kManifestKey] = absl::Base64Escape(record.manifest.SerializeAsString());
+  contents.metadata[kManifestKey] = EncodeManifest(record.manifest);
   contents.optimizer = format != FileFormat::kSafetensors && std::ranges::any_of(specs, IsState);
   if (contents.optimizer && !std::ranges::all_of(specs, IsState)) {
     return InvalidArgument("Burn keeps a module and its optimizer's state in separate files");
   }
   RETURN_IF_ERROR(contents.optimizer ? AddBurnState(record, contents) : AddNamed(record, contents));
+  AddAttachments(record, contents);
   RETURN_IF_ERROR(AddTables(record, contents));
   return contents;
 }

@@ -19,13 +19,14 @@ struct FileRecord {
   stored::Manifest manifest;
   std::vector<FileTensor> values;  // One for each of the manifest's tensors.
   std::vector<TableColumns> tables;
+  std::vector<FileTensor> attachments;  // One for each of the manifest's attachments.
 };
 
 // A Burn format holds either a module or optimizer state, and refuses a record with both.
 absl::StatusOr<Contents> ToContents(const FileRecord& record, FileFormat format);
 
-// In a file from elsewhere, floats are parameters and integers buffers. State from a Burn optimizer
-// is named by its parameter's id, since the file has nothing else.
+// In a file from elsewhere, floats are parameters, integers buffers, and 8-bit floats attachments.
+// State from a Burn optimizer is named by its parameter's id, since the file has nothing else.
 absl::StatusOr<FileRecord> ToRecord(Contents contents);
 
 }  // namespace stepwell::storage

@@ -71,16 +71,18 @@ absl::StatusOr<Contents> ReadIndex(const Json& index, const std::filesystem::pat
 absl::Status WriteSafetensors(const Contents& contents, ByteSink& sink) {
   // The widest types first, so that every tensor is aligned for a reader that maps the file.
   std::vector<FileTensor> tensors = contents.tensors;
-  std::ranges::stable_sort(tensors, std::greater(),
-                           [](const auto& each) { return each.type.bytes; });
+  std::ranges::stable_sort(tensors, std::greater(), [](const auto& each) {
+    return each.type.bytes * (each.complex ? 2 : 1);
+  });
 
   Json header = {{kMetadataKey, contents.metadata}};
   header[kMetadataKey].emplace("format", "pt");  // Transformers asks for this.
   uint64_t end = 0;
   for (const FileTensor& tensor : tensors) {
     const uint64_t start = std::exchange(end, end + tensor.bytes());
-    const Json entry = {
-        {"dtype", tensor.type.name}, {"shape", tensor.shape}, {"data_offsets", {start, end}}};
+    const Json entry = {{"dtype", tensor.ListedType()},
+                        {"shape", tensor.ListedShape()},
+                        {"data_offsets", {start, end}}};
     if (!header.emplace(tensor.name, entry).second) {
       return InvalidArgument("the file would have two entries called ", Quoted(tensor.name));
     }

@@ -1,6 +1,7 @@
 #include "storage/formats/models/table_columns.h"
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "absl/strings/str_join.h"
@@ -39,7 +40,7 @@ absl::Status TakeColumn(FileTensor& column, uint64_t rows, std::vector<FileTenso
     return StateLost(Quoted(column.name), " has shape [", absl::StrJoin(found->shape, ", "),
                      "] instead of [", absl::StrJoin(column.shape, ", "), "]");
   }
-  if (found->type.floating.has_value() != column.type.floating.has_value()) {
+  if (found->type.opaque || found->type.is_integer() != column.type.is_integer()) {
     return StateLost(Quoted(column.name), " must be of ",
                      column.type.floating ? "floats" : "integers");
   }
@@ -49,6 +50,7 @@ absl::Status TakeColumn(FileTensor& column, uint64_t rows, std::vector<FileTenso
 }
 
 absl::Status TakeColumnSet(ColumnSet& columns, std::vector<FileTensor>& tensors) {
+  if (columns.is_dense()) return TakeColumn(columns.floats.front(), columns.rows(), tensors);
   if (columns.integers.empty()) return absl::OkStatus();
   const auto ids = std::ranges::find(tensors, columns.integers.front().name, &FileTensor::name);
   const uint64_t rows = ids == tensors.end() ? 0 : ids->elements();
@@ -84,6 +86,10 @@ std::vector<FileTensor> TableColumns::All() const {
 TableColumns ColumnsOf(const v1::Tensor& table, uint32_t index, bool with_state, DType float_type) {
   const std::string& name = table.name();
   TableColumns columns{.index = index};
+  if (const uint64_t rows = table.table().dense_rows(); rows > 0 && !with_state) {
+    columns.rows.floats = {NewColumn(name, {rows, table.shape(1)}, float_type)};
+    return columns;
+  }
   columns.rows.integers = {NewColumn(name + ".ids", {0}, DType::kI64)};
   columns.rows.floats = {NewColumn(name + ".weight", {0, table.shape(1)}, float_type)};
   if (!with_state) return columns;
@@ -112,11 +118,21 @@ absl::StatusOr<TableColumns> TakeColumns(const v1::Tensor& table, uint32_t index
   TableColumns columns = ColumnsOf(table, index, with_state, DType::kF32);
   RETURN_IF_ERROR(Annotate(TakeColumnSet(columns.rows, tensors), context));
   RETURN_IF_ERROR(Annotate(TakeColumnSet(columns.sightings, tensors), context));
+  if (columns.rows.is_dense()) {
+    std::erase_if(tensors, [&](const FileTensor& tensor) {
+      return std::ranges::count(table.aliases(), tensor.name) > 0;
+    });
+  }
   return columns;
 }
 
 absl::Status ReadColumns(const ColumnSet& columns, uint64_t first, size_t count, ColumnRows& out) {
-  RETURN_IF_ERROR(ReadColumn(columns.integers.front(), first, count, DType::kI64, out.ids));
+  if (columns.is_dense()) {
+    out.ids.resize(count);
+    std::iota(out.ids.begin(), out.ids.end(), static_cast<int64_t>(first));
+  } else {
+    RETURN_IF_ERROR(ReadColumn(columns.integers.front(), first, count, DType::kI64, out.ids));
+  }
   out.steps.clear();
   if (columns.has_steps()) {
     RETURN_IF_ERROR(ReadColumn(columns.integers.back(), first, count, DType::kI64, out.steps));

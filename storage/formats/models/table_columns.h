@@ -15,7 +15,9 @@ namespace stepwell::storage {
 // Tensors with the same number of rows.
 struct ColumnSet {
   bool has_steps() const { return integers.size() > 1; }
-  uint64_t rows() const { return integers.empty() ? 0 : integers.front().shape.front(); }
+  // Whether it is one tensor with no ids beside it, whose rows count from 0.
+  bool is_dense() const { return integers.empty() && !floats.empty(); }
+  uint64_t rows() const { return floats.empty() ? 0 : floats.front().shape.front(); }
   // The floats of one row, over all of `floats`.
   uint64_t width() const;
 
@@ -41,7 +43,7 @@ inline uint64_t ColumnWidth(const FileTensor& column) {
 }
 
 // The columns that `table`, of shape [0, dim], has with or without its state: with no rows or
-// source.
+// source. Without state, a table that stands for a tensor is dense, and has that tensor's shape.
 TableColumns ColumnsOf(const v1::Tensor& table, uint32_t index, bool with_state, DType float_type);
 
 // Takes a table's columns out of `tensors`. DataLoss, naming the table, if they do not fit it or

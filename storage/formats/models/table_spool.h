@@ -29,14 +29,27 @@ class TableSpool {
   absl::Status Add(const std::string& table, v1::Rows::Form form, std::span<const int64_t> ids,
                    std::span<const int64_t> steps, std::span<const float> floats);
 
-  // What has been added so far.
+  // Call it after the last Add. A dense table's missing rows become zeros, which is
+  // InvalidArgument if they start as anything else. Blocks.
+  absl::Status Finish();
+
   std::vector<TableColumns> tables() const;
 
  private:
+  struct Table {
+    TableColumns columns;
+    bool starts_as_zeros = false;
+    uint64_t placed = 0;  // The rows that have come, if it is dense.
+  };
+
+  absl::StatusOr<File*> FileOf(FileTensor& column);
   absl::Status Append(FileTensor& column, size_t rows, std::span<const std::byte> bytes);
+  // Writes each row of a dense column at its id.
+  absl::Status Place(FileTensor& column, std::span<const int64_t> ids,
+                     std::span<const std::byte> bytes);
 
   const std::filesystem::path folder_;
-  std::map<std::string, TableColumns> tables_;
+  std::map<std::string, Table> tables_;
   std::map<const FileTensor*, std::shared_ptr<File>> files_;
 };
 

@@ -27,12 +27,13 @@ std::string TypeName(const Json& dtype) {
 
 absl::StatusOr<FileTensor> DescribeTensor(const std::string& name, const Json& dtype,
                                           const Json& shape, uint64_t bytes) {
-  const std::optional<ElementType> type = FindElementType(TypeName(dtype));
+  const bool complex = TypeName(dtype) == kComplexType;
+  const std::optional<ElementType> type = FindElementType(complex ? "F32" : TypeName(dtype));
   if (!type) {
     return InvalidArgument("tensor ", Quoted(name), " is of type ", Quoted(TypeName(dtype)),
-                           "; convert it to floats of 16 bits or more, or to integers");
+                           "; convert it to floats of 8 bits or more, or to integers");
   }
-  FileTensor tensor{.name = name, .type = *type, .source_type = *type};
+  FileTensor tensor{.name = name, .type = *type, .complex = complex, .source_type = *type};
   uint64_t room = kLargestSize;
   for (const Json& dimension : shape.get_ref<const Json::array_t&>()) {
     if (IsSize(dimension)) room /= std::max<uint64_t>(dimension.get<uint64_t>(), 1);
@@ -41,6 +42,7 @@ absl::StatusOr<FileTensor> DescribeTensor(const std::string& name, const Json& d
     }
     tensor.shape.push_back(dimension.get<uint64_t>());
   }
+  if (complex) tensor.shape.push_back(2);
   if (tensor.bytes() != bytes) {
     return StateLost("tensor ", Quoted(name), " has ", bytes,
                      " bytes, and its shape and type need ", tensor.bytes());

@@ -231,7 +231,8 @@ OpenOptions Arguments::ForOpen() {
 }
 
 StepOptions Arguments::ForStep() {
-  StepOptions options{.groups = GroupsOf(request_), .buffers = Flat("buffers"), .values = Flat("set")};
+  StepOptions options{
+      .groups = GroupsOf(request_), .buffers = Flat("buffers"), .values = Flat("set")};
   Take(request_, "lr", options.lr);
   Take(request_, "weight", options.weight);
   Take(request_, "cursor", options.cursor);

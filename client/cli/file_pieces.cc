@@ -1,4 +1,4 @@
-#include "client/cli/file_rows.h"
+#include "client/cli/file_pieces.h"
 
 #include <algorithm>
 #include <utility>
@@ -10,10 +10,8 @@
 
 namespace stepwell::cli {
 
-FileRows::FileRows(const stored::Manifest& manifest,
-                   const std::vector<storage::TableColumns>& tables)
-    : manifest_(manifest) {
-  for (const storage::TableColumns& table : tables) {
+FilePieces::FilePieces(const storage::FileRecord& record) : record_(record) {
+  for (const storage::TableColumns& table : record.tables) {
     const auto add = [&](const storage::ColumnSet& columns, v1::Rows::Form form) {
       const auto width = static_cast<uint32_t>(columns.width());
       runs_.push_back({&columns, {.index = table.index, .form = form, .width = width}});
@@ -23,17 +21,17 @@ FileRows::FileRows(const stored::Manifest& manifest,
   }
 }
 
-uint64_t FileRows::bytes() const {
+uint64_t FilePieces::row_bytes() const {
   uint64_t sum = 0;
   for (const Run& run : runs_) sum += run.columns->rows() * run.kind.RowBytes();
   return sum;
 }
 
-absl::StatusOr<std::optional<RowSpan>> FileRows::ReadRows() {
+absl::StatusOr<std::optional<Piece>> FilePieces::ReadPiece() {
   for (; run_ < runs_.size(); ++run_, row_ = 0) {
     const Run& run = runs_[run_];
     if (row_ == run.columns->rows()) continue;
-    const std::string& table = manifest_.tensors(static_cast<int>(run.kind.index)).name();
+    const std::string& table = record_.manifest.tensors(static_cast<int>(run.kind.index)).name();
     RETURN_IF_ERROR(Annotate(Read(run), "table ", Quoted(table)));
     RowSpan rows = run.kind;
     rows.ids = held_.ids;
@@ -41,16 +39,32 @@ absl::StatusOr<std::optional<RowSpan>> FileRows::ReadRows() {
     rows.floats = held_.floats;
     return rows;
   }
+  return ReadContents();
+}
+
+absl::StatusOr<std::optional<Piece>> FilePieces::ReadContents() {
+  for (; attachment_ < record_.manifest.attachments_size(); ++attachment_, byte_ = 0) {
+    const storage::FileTensor& tensor = record_.attachments[attachment_];
+    if (!HasFramedContents(record_.manifest.attachments(attachment_)) || byte_ == tensor.bytes()) {
+      continue;
+    }
+    contents_.resize(std::min<uint64_t>(kFrameBytes, tensor.bytes() - byte_));
+    RETURN_IF_ERROR(Annotate(tensor.Read(byte_ / tensor.type.bytes, contents_, tensor.type),
+                             "tensor ", Quoted(tensor.name)));
+    return ContentsSpan{.index = static_cast<uint32_t>(attachment_),
+                        .offset = std::exchange(byte_, byte_ + contents_.size()),
+                        .bytes = contents_};
+  }
   return std::nullopt;
 }
 
-absl::Status FileRows::Read(const Run& run) {
+absl::Status FilePieces::Read(const Run& run) {
   const uint64_t count =
       std::clamp<uint64_t>(kFrameBytes / run.kind.RowBytes(), 1, run.columns->rows() - row_);
   RETURN_IF_ERROR(storage::ReadColumns(*run.columns, row_, count, held_));
   row_ += count;
   // The server would take a step of -1 as an order to delete the row.
-  const uint64_t latest = manifest_.job().step();
+  const uint64_t latest = record_.manifest.job().step();
   for (size_t row = 0; row < held_.steps.size(); ++row) {
     if (held_.steps[row] < 0 || std::cmp_greater(held_.steps[row], latest)) {
       return StateLost("row ", held_.ids[row], " was last touched at step ", held_.steps[row],

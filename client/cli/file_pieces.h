@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "client/cpp/piece_stream.h"
+#include "storage/formats/models/naming.h"
+
+namespace stepwell::cli {
+
+// The rows of a file's tables and then the contents of its attachments, about a frame at a time.
+class FilePieces final : public PieceStream {
+ public:
+  // `record` must outlive it.
+  explicit FilePieces(const storage::FileRecord& record);
+
+  // DataLoss, naming the table, for a row that no export of the manifest's step could have.
+  absl::StatusOr<std::optional<Piece>> ReadPiece() override;
+
+  // Of all the rows, with floats as float32.
+  uint64_t row_bytes() const;
+
+ private:
+  struct Run {
+    const storage::ColumnSet* columns = nullptr;
+    RowSpan kind;  // With no rows.
+  };
+
+  absl::Status Read(const Run& run);
+  absl::StatusOr<std::optional<Piece>> ReadContents();
+
+  const storage::FileRecord& record_;
+  std::vector<Run> runs_;
+  size_t run_ = 0;
+  uint64_t row_ = 0;  // In that run.
+  storage::ColumnRows held_;
+  int attachment_ = 0;
+  uint64_t byte_ = 0;  // In that attachment.
+  std::vector<std::byte> contents_;
+};
+
+}  // namespace stepwell::cli
