@@ -18,7 +18,7 @@ def train(server, name, overlap, passes, before_step):
             optimizer.zero_grad()
             for _ in range(count):
                 net(torch.randn(4, 600)).square().mean().backward()
-            ahead = set(optimizer._model._stream.ahead) if step > 0 else set()
+            ahead = set(optimizer._seat.model._stream.ahead) if step > 0 else set()
             before_step(net)
             optimizer.step()
     return torch.nn.utils.parameters_to_vector(net.parameters()), ahead

@@ -14,7 +14,7 @@ from torch.optim import lr_scheduler as schedulers
 
 import stepwell
 from stepwell.torch import RemoteOptimizer
-from stepwell.torch._tracking import _MAGIC
+from stepwell.torch._saved import _FORMAT_1_CURSOR
 from tests.pytorch.training import assert_same_bits, batch, loss_of, mlp, train
 
 STEPS = 9
@@ -202,7 +202,7 @@ def torch_saved(value):
     return file.getvalue()
 
 
-@pytest.mark.parametrize("prefix", [b"", _MAGIC], ids=["foreign", "disguised"])
+@pytest.mark.parametrize("prefix", [b"", _FORMAT_1_CURSOR], ids=["foreign", "disguised"])
 @pytest.mark.parametrize("dump", [functools.partial(pickle.dumps, protocol=2), torch_saved])
 def test_a_cursor_that_holds_code_is_refused_without_running(
     wrap, client, name, tmp_path, prefix, dump

@@ -55,9 +55,11 @@ def test_stepping_the_wrapped_optimizer_raises(wrap):
     net = mlp()
     local = sgd(net)
     optimizer = wrap(net, local)
+    with pytest.raises(stepwell.InvalidArgument, match="taken twice"):
+        train(net, local, [0])
+    assert_same_bits(net, mlp())
+    optimizer.close()
     train(net, local, [0])
-    with pytest.raises(stepwell.InvalidArgument, match="was changed"):
-        optimizer.step()
 
 
 def test_weights_that_are_swapped_out_and_back_are_no_mistake(wrap):
@@ -102,7 +104,7 @@ def in_doubt(request, wrap, client, name):
 
     if request.param == "timeout":
         with pytest.MonkeyPatch.context() as patch, pytest.raises(stepwell.Timeout):
-            connection = cut_short._model._connection
+            connection = cut_short._seat.model._connection
             start_wait = connection.start_wait
             patch.setattr(connection, "start_wait", lambda: start_wait(0.3))
             train(nets[0], cut_short, [0])

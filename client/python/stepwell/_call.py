@@ -102,11 +102,11 @@ class Route:
     wait_for_ready: bool  # If the server is down, the call waits for it instead of failing.
 
 
-def why_it_ended(code: grpc.StatusCode, details: str | None) -> Error:
+def why_it_ended(code: grpc.StatusCode, details: str | None, trailers: Any = None) -> Error:
     """For a call from which more was expected."""
     if code is grpc.StatusCode.OK:
         return Unavailable("the server ended the call without an answer")
-    return from_status(code.name, details or "")
+    return from_status(code.name, details or "", trailers or ())
 
 
 class ThreadedCall(Call):
@@ -135,7 +135,8 @@ class ThreadedCall(Call):
         try:
             message: bytes = next(self._rpc)
         except grpc.RpcError as error:
-            raise self._outbox.failure or why_it_ended(error.code(), error.details()) from None
+            ended = why_it_ended(error.code(), error.details(), error.trailing_metadata())
+            raise self._outbox.failure or ended from None
         except StopIteration:
             raise why_it_ended(grpc.StatusCode.OK, None) from None
         return message

@@ -1,6 +1,5 @@
 """The way in: `connect`, and the calls that need no seat."""
 
-import logging
 import os
 import secrets
 from collections.abc import Sequence
@@ -15,8 +14,8 @@ from stepwell._connection import Connection, one_answer
 from stepwell._credentials import Credentials, File
 from stepwell._errors import Error, NotFound, Timeout, Unavailable
 from stepwell._model import Model
-from stepwell._modes import Mode, mode_message, worker_name
-from stepwell._opening import Opening
+from stepwell._modes import Mode
+from stepwell._opening import open_request, take_seat
 from stepwell._optimizers import Clip, Group, Optimizer
 from stepwell._reader import Reader
 from stepwell._results import (
@@ -32,8 +31,6 @@ from stepwell._upload import Aliases, InitialRows, OptimizerState, Tensors, Uplo
 from stepwell.v1 import service_pb2 as pb
 
 Wire = Literal["f32", "bf16", "f16", "int8"]
-
-_log = logging.getLogger("stepwell")
 
 
 def connect(
@@ -129,7 +126,7 @@ class Client:
             params: Initial values by name. They may be left out to resume.
             optimizer: Needed to create the model, unless it has only tables with their own. On
                 resuming, it replaces the model's options, along with `groups`, `clip` and
-                `schedule`; if it is left out, the model keeps them.
+                `schedule`; if it is left out, the model keeps all but those that are given.
             mode: `Sync`, `Elastic` or `Async`. Default: `Sync` with $WORLD_SIZE workers, or one.
             worker: This worker's name. Default, in `Sync` only: $RANK, or "0".
             groups: Parameters with options of their own: `[{"params": ["b"], "weight_decay": 0}]`.
@@ -147,19 +144,20 @@ class Client:
         wait = self._connection.start_wait()
         dtype = wire_dtype(wire)
         upload = Upload(params, buffers, optimizer_state, aliases, device, tables, rows)
-        request = pb.OpenRequest(
-            model=_model_name(name),
-            worker=worker_name(worker, mode),
-            run_id=optional_text("run_id", run_id),
-            mode=mode_message(mode),
-            tensors=upload.specs,
+        request = open_request(
+            name,
+            optimizer=optimizer,
+            mode=mode,
+            worker=worker,
+            groups=groups,
+            tables=tables,
+            clip=clip,
+            schedule=schedule,
+            run_id=run_id,
         )
-        opening = Opening(self._connection, request, upload, wait)
-        seat = opening.take_seat(optimizer, groups, clip, schedule, tables)
+        seat = take_seat(self._connection, request, upload, wait)
         model = Model(self._connection, seat, dtype, device, wait)
-        if seat.resumed:
-            # A warning, so that it shows by default: the values that were passed in were ignored.
-            _log.warning("resumed %s at step %d", name, model.global_step)
+        model._announce()
         return model
 
     def read(

@@ -152,7 +152,7 @@ class Connection:
                 return attempt()
             except Unavailable as error:
                 wait.reason = f"{self._answer} ({error})"
-                if "wrong server" in str(error):
+                if error.reason == "wrong_server":
                     self._look_up_again()
             time.sleep(max(0, min(pause, wait.remaining())))
             if wait.remaining() <= 0:

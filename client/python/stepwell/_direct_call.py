@@ -135,4 +135,5 @@ class _DirectCall(Call):
                 operations.finish(_STATUS)
         if (status := operations.status) is None:
             return why_it_ended(grpc.StatusCode.CANCELLED, "the call was interrupted")
-        return why_it_ended(_CODES.get(status.code(), grpc.StatusCode.UNKNOWN), status.details())
+        code = _CODES.get(status.code(), grpc.StatusCode.UNKNOWN)
+        return why_it_ended(code, status.details(), status.trailing_metadata())

@@ -1,8 +1,26 @@
 """The errors of every call. Each is one gRPC status code."""
 
+from collections.abc import Iterable
+
+from stepwell.v1 import service_pb2
+
+_DETAIL_KEY = "stepwell-error-bin"
+
 
 class Error(Exception):
-    """The base of all Stepwell's errors."""
+    """The base of all Stepwell's errors. The message is for people, and the attributes for code."""
+
+    #: Narrows the kind of error, if the server said more: "short_of_memory", "options_differ",
+    #: "values_differ", "gradient_edits_differ" or "wrong_server".
+    reason: str | None = None
+    #: The name of the tensor at fault, if the server gave one.
+    tensor: str | None = None
+
+    def restated(self, message: str) -> "Error":
+        """The same error in other words."""
+        error = type(self)(message)
+        error.reason, error.tensor = self.reason, self.tensor
+        return error
 
 
 class InvalidArgument(Error, ValueError):
@@ -69,8 +87,19 @@ _BY_CODE: dict[str, type[Error]] = {
 }
 
 
-def from_status(code: str, message: str) -> Error:
-    """The error for a gRPC status, whose code is given by name."""
+def from_status(code: str, message: str, trailers: Iterable[tuple[str, str | bytes]] = ()) -> Error:
+    """The error for a gRPC status, whose code is given by name, and its trailing metadata."""
+    error = _for_code(code, message)
+    for key, value in trailers:
+        if key == _DETAIL_KEY and isinstance(value, bytes):
+            detail = service_pb2.ErrorDetail.FromString(value)
+            error.tensor = detail.tensor or None
+            if detail.reason and detail.reason in detail.Reason.values():
+                error.reason = detail.Reason.Name(detail.reason).removeprefix("REASON_").lower()
+    return error
+
+
+def _for_code(code: str, message: str) -> Error:
     if code in _BY_CODE:
         return _BY_CODE[code](message)
     # gRPC reports a connection that breaks in the middle of a message under these.

@@ -26,7 +26,7 @@ def on_each_shard(
         try:
             work(shard, wait.for_another(connection.describe(shard)))
         except Unavailable as error:
-            fail(Unavailable(f"{connection.describe(shard)}: {error}"))
+            fail(error.restated(f"{connection.describe(shard)}: {error}"))
         except BaseException as error:
             fail(error)
 

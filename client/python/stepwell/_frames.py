@@ -71,6 +71,11 @@ def parse_slices(frame: bytes, at: int) -> tuple[Sequence[tensor_pb2.Slice], int
     return slices, start
 
 
+def with_data(fields: bytes, parts: Sequence[Any], size: int) -> bytes:
+    """A message of serialized `fields`, whose data is `parts`, of `size` bytes in all."""
+    return b"".join([fields, _DATA_TAG, _varint(size), *parts])
+
+
 def _elements_in(room: int, dtype: DType) -> int:
     return elements_in_whole_blocks(room) if dtype is Q8 else room // dtype.itemsize
 
@@ -115,16 +120,18 @@ class Plan:
         arrays: Sequence[Array],
         dtypes: Sequence[DType],
         parts: Sequence[range] | None = None,
+        sets: int = 0,
     ) -> None:
         """Each array is the tensor at that one of `indices`, to be sent as that one of `dtypes`.
 
-        `parts` are the elements to send, if not all.
+        `parts` are the elements to send, if not all. The last `sets` arrays are values to set.
         """
         parts = [range(array.size) for array in arrays] if parts is None else parts
         self._tensors = [
             (index, part, dtype, array.dtype == dtype != BF16 and len(part) == array.size)
             for index, array, dtype, part in zip(indices, arrays, dtypes, parts, strict=True)
         ]
+        self._first_set = len(arrays) - sets
         self._cuts: dict[int, list[Frame]] = {}
 
     def cut(self, frame_bytes: int) -> list[Frame]:
@@ -141,7 +148,7 @@ class Plan:
                 arrays[p.position] if p.as_is else p.of(arrays).view("u1") for p in frame.pieces
             ]
             ending = last if frame is frames[-1] else b""
-            yield b"".join([first, ending, frame.slices, _DATA_TAG, _varint(frame.size), *parts])
+            yield with_data(first + ending + frame.slices, parts, frame.size)
             first = b""
 
     def _cut(self, frame_bytes: int) -> Iterator[Frame]:
@@ -156,7 +163,8 @@ class Plan:
                     yield Frame(message.SerializeToString(), pieces, size)
                     message, pieces, size = service_pb2.StepRequest(), [], 0
                 count = min(part.stop - start, _elements_in(frame_bytes - size, dtype))
-                message.slices.add(index=index, offset=start, count=count, dtype=code)
+                sets = position >= self._first_set
+                message.slices.add(index=index, offset=start, count=count, dtype=code, sets=sets)
                 if count > 0:
                     as_is = lends and count == len(part)
                     pieces.append(Piece(position, start, start + count, dtype, as_is))

@@ -2,12 +2,14 @@
 
 import contextlib
 import copy
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Callable, Mapping, Sequence
 from types import TracebackType
 from typing import Any
 
 from stepwell._arguments import named_items, number
 from stepwell._arrays import DType, reply_code
+from stepwell._attachments import Outgoing
 from stepwell._call import Call, Wait
 from stepwell._connection import Connection
 from stepwell._errors import (
@@ -19,11 +21,11 @@ from stepwell._errors import (
     RolledBack,
 )
 from stepwell._heartbeat import Heartbeat
-from stepwell._lookup import Lookups
 from stepwell._modes import Mode, Sync, to_mode
-from stepwell._optimizers import Group, for_one_step
+from stepwell._optimizers import Group, overrides
 from stepwell._push import Packer, Push
 from stepwell._reader import View
+from stepwell._receiver import Receiver
 from stepwell._replica import Replica
 from stepwell._results import Reply, to_reply
 from stepwell._row_frames import IDS, RECORDS, VALUES
@@ -33,6 +35,8 @@ from stepwell._step_stream import StepStreams
 from stepwell._tables import Device, RowRecords
 from stepwell._upload import Aliases, OptimizerState, Tensors, Upload, optimizer_state_of
 from stepwell.v1 import service_pb2
+
+_log = logging.getLogger("stepwell")
 
 
 class Model(View):
@@ -53,10 +57,14 @@ class Model(View):
         wire: DType,
         device: Device | None,
         wait: Wait,
+        receiver: Receiver | None = None,
+        extras: service_pb2.Encoding | None = None,
     ) -> None:
+        """`extras` says what updates are to have besides values."""
         self._encoding = service_pb2.Encoding(wire=reply_code(wire))
-        subject = service_pb2.LookupRequest(session=seat.session)
-        super().__init__(connection, Lookups(connection, subject, self._encoding))
+        self._encoding.MergeFrom(extras or service_pb2.Encoding())
+        subject = service_pb2.PullRequest(session=seat.session, encoding=self._encoding)
+        super().__init__(connection, subject, receiver)
         self._seat = seat
         self._device = device
         self._packer = Packer(self._replica, wire, connection.shards)
@@ -106,6 +114,7 @@ class Model(View):
         lr: float | None = None,
         groups: Sequence[Group] | None = None,
         buffers: Tensors | None = None,
+        values: Tensors | None = None,
         weight: float = 1.0,
         cursor: bytes | None = None,
         scalars: Mapping[str, float] | None = None,
@@ -120,38 +129,30 @@ class Model(View):
             lr: The learning rate of every parameter and table, for this step only. Not under a
                 schedule.
             groups: Options for the parameters that they name, for this step only. They beat `lr`.
-            buffers: New values of buffers.
+            buffers: Values of buffers, which are merged with the other workers'.
+            values: New values of parameters or buffers, set atomically with the step and before
+                it. The first worker's count, and in `Sync` those that set a parameter must agree.
             weight: This push's share of the round's mean, such as its batch size.
             cursor: Bytes, such as a position in the data, that commit with the push.
             scalars: Numbers to average over the round, such as the loss.
         """
         wait = self._begin()
         try:
-            request = self._new_request(cursor)
-            push = request.push
-            # Sync compares the workers' options. Elsewhere the latest to open the model sets them.
-            if lr is not None or groups or isinstance(self._mode, Sync):
-                push.hyperparameters.CopyFrom(for_one_step(self._seat.hyperparameters, lr, groups))
-                push.hyperparameters.ClearField("schedule")
-            push.weight = number("weight", weight)
-            if scalars is not None:
-                for name, value in named_items("scalars", scalars):
-                    push.scalars[name] = number(name, value)
-            buffers = {} if buffers is None else buffers
-            packed = self._packer.pack(request, grads, buffers)
-            if self._stream is not None and (ahead := self._stream.ahead):
-                rest = {name: grad for name, grad in grads.items() if name not in ahead}
-                packed.rest = self._packer.pack(request, rest, buffers)
+            request = self._new_request(cursor, number("weight", weight), scalars)
+            self._echo_options(request.push)
+            if lr is not None or groups:
+                request.push.overrides.extend(overrides(lr, groups))
         except (TypeError, ValueError) as error:
-            raise self._blame(InvalidArgument, error) from None
-        return self._carry_through(packed, wait)
+            raise self._blame(InvalidArgument(error)) from None
+        buffers, values = ({} if given is None else given for given in (buffers, values))
+        return self._submit(request, wait, grads, buffers, values)
 
     def skip(self, *, cursor: bytes | None = None) -> Reply:
         """Sits this round out, waits for it, and refreshes `params`."""
         wait = self._begin()
         request = self._new_request(cursor)
         request.push.skip = True
-        return self._carry_through(self._packer.pack(request, {}, {}), wait)
+        return self._submit(request, wait, {}, {}, {})
 
     def pull(self) -> None:
         """Refreshes `params` without joining a round."""
@@ -232,27 +233,34 @@ class Model(View):
         """A clean exit closes the model. After an exception the worker keeps its seat."""
         if self._connection.inherited:
             return
-        self._drop_stream()
-        self._lookups.cancel()
         try:
             if kind is None:
                 # A handle that has been superseded has no seat left to give up.
                 with contextlib.suppress(Fenced, RolledBack, NotFound):
                     self.close()
         finally:
-            self._stop_heartbeat()
+            self._let_go()
 
     def __repr__(self) -> str:
         return f"<stepwell.Model {self.name!r}, worker {self.worker!r}, step {self.global_step}>"
 
-    def _send_ahead(self, grads: Tensors) -> None:
-        """Starts to send some of the next step's gradients, if that would save time. Never blocks.
+    def _announce(self) -> None:
+        if self.resumed:
+            # A warning, so that it shows by default: the values that were passed in were ignored.
+            _log.warning("resumed %s at step %d", self.name, self.global_step)
+
+    def _gains_by_sending_ahead(self) -> bool:
+        stream = self._stream
+        return stream is not None and not stream.shares_memory and not self._connection.inherited
+
+    def _send_ahead(self, grads: Tensors, await_values: Callable[[], None]) -> None:
+        """Starts to send some of the next step's gradients, once they are ready. Never blocks.
 
         The step must then be given the same values, unless `_withdraw` comes first.
         """
-        stream = self._stream
-        if stream is not None and not stream.shares_memory and not self._connection.inherited:
-            stream.send_ahead(set(grads), self._packer.pack(service_pb2.StepRequest(), grads, {}))
+        if self._stream is not None:
+            part = self._packer.pack(service_pb2.StepRequest(), grads, {}, {})
+            self._stream.send_ahead(set(grads), part, await_values)
 
     def _withdraw(self) -> None:
         """Takes back what was sent ahead: a push that is cut short has no effect."""
@@ -263,7 +271,7 @@ class Model(View):
         """Every call starts here, by settling any push in doubt."""
         wait = self._connection.start_wait()
         if self._closed:
-            raise self._blame(InvalidArgument, "the model is closed; open it again")
+            raise self._blame(InvalidArgument("the model is closed; open it again"))
         if self._in_doubt is not None:
             self._carry_through(self._in_doubt, wait)
         return wait
@@ -273,16 +281,55 @@ class Model(View):
         push = self._in_doubt
         return None if push is None else self._carry_through(push, self._connection.start_wait())
 
-    def _new_request(self, cursor: bytes | None) -> service_pb2.StepRequest:
+    def _new_request(
+        self,
+        cursor: bytes | None,
+        weight: float | None = None,
+        scalars: Mapping[str, float] | None = None,
+    ) -> service_pb2.StepRequest:
         request = service_pb2.StepRequest()
+        push = request.push
         self._sequence += 1
-        request.push.sequence = self._sequence
-        request.push.encoding.wire = self._encoding.wire
+        push.sequence = self._sequence
+        push.encoding.CopyFrom(self._encoding)
         if isinstance(cursor, bytes | bytearray | memoryview):
-            request.push.cursor = bytes(cursor)
+            push.cursor = bytes(cursor)
         elif cursor is not None:
             raise InvalidArgument(f"a cursor is bytes, not {type(cursor).__name__}; encode it")
+        if weight is not None:
+            push.weight = weight
+        if scalars is not None:
+            for name, value in named_items("scalars", scalars):
+                push.scalars[name] = number(name, value)
         return request
+
+    def _echo_options(self, push: service_pb2.Push) -> None:
+        """Sync compares the workers' options. Elsewhere the latest to open the model sets them."""
+        if isinstance(self._mode, Sync):
+            push.hyperparameters.CopyFrom(self._seat.hyperparameters)
+
+    def _submit(
+        self,
+        request: service_pb2.StepRequest,
+        wait: Wait,
+        grads: Tensors,
+        buffers: Tensors,
+        values: Tensors,
+        attachments: Sequence[Outgoing] = (),
+    ) -> Reply:
+        """Makes the push that `_new_request` began."""
+        try:
+            packed = self._packer.pack(request, grads, buffers, values)
+            if self._stream is not None and (ahead := self._stream.ahead):
+                rest = {name: grad for name, grad in grads.items() if name not in ahead}
+                packed.rest = self._packer.pack(request, rest, buffers, values)
+        except (TypeError, ValueError) as error:
+            raise self._blame(InvalidArgument(error)) from None
+        if attachments:
+            request.push.attachments.extend(attachment.spec for attachment in attachments)
+        if framed := [attachment for attachment in attachments if attachment.contents]:
+            self._send_upload(Upload(None, None, None, attachments=framed), wait)
+        return self._carry_through(packed, wait)
 
     def _carry_through(self, push: Push, wait: Wait) -> Reply:
         """Sends `push` until its outcome is known, or else keeps it as in doubt."""
@@ -296,11 +343,11 @@ class Model(View):
                 if settling
                 else "the next call settles the push in doubt"
             )
-            raise self._blame(type(error), f"{error}; {doubt}") from None
+            raise self._blame(error.restated(f"{error}; {doubt}")) from None
         except Error as error:
             self._in_doubt = None
             if settling:
-                raise type(error)(
+                raise error.restated(
                     f"{error} (that was the push in doubt; this call did nothing of its own)"
                 ) from None
             raise
@@ -330,10 +377,21 @@ class Model(View):
             self._drop_stream()
             raise
 
-    def _pull(self, wait: Wait) -> None:
+    def _pull(self, wait: Wait, resend: Sequence[int] = ()) -> None:
+        """`resend` are the positions of tensors to get even if they have not changed."""
         self._withdraw()  # The list of tensors may grow, and the caller may reuse what it lent.
-        request = service_pb2.PullRequest(session=self._seat.session, encoding=self._encoding)
-        self._pull_into(self._replica, request, wait)
+        self._pull_into(self._replica, self._request_for(resend), wait)
+
+    def _pull_exactly(self, receiver: Receiver, resend: Sequence[int]) -> None:
+        """Gives another receiver those tensors in float32, whatever the wire."""
+        request = self._request_for(resend)
+        request.ClearField("encoding")
+        self._pull_into(receiver, request, self._begin())
+
+    def _request_for(self, resend: Sequence[int]) -> service_pb2.PullRequest:
+        request = service_pb2.PullRequest(resend=resend)
+        request.MergeFrom(self._subject)
+        return request
 
     def _set_step_count(self, table: str, steps: int) -> None:
         """The rest of a table's optimizer state, beside its rows'. Only at step 0."""
@@ -351,7 +409,15 @@ class Model(View):
 
     def _upload(self, upload: Upload, wait: Wait) -> None:
         self._withdraw()  # It was staged against the list of tensors that is about to grow.
-        request = service_pb2.UploadRequest(session=self._seat.session, tensors=upload.specs)
+        self._send_upload(upload, wait)
+
+    def _send_upload(self, upload: Upload, wait: Wait) -> None:
+        request = service_pb2.UploadRequest(
+            session=self._seat.session,
+            tensors=upload.specs,
+            attachments=upload.attachments,
+            sequence=self._sequence,
+        )
 
         def converse(call: Call) -> None:
             call.send(upload.frames(request.SerializeToString()))
@@ -365,10 +431,16 @@ class Model(View):
         if stream is not None:
             stream.cancel()
 
+    def _let_go(self) -> None:
+        """Ends the streams and the heartbeat. The worker keeps its seat."""
+        self._drop_stream()
+        self._lookups.cancel()
+        self._stop_heartbeat()
+
     def _stop_heartbeat(self) -> None:
         if self._heartbeat is not None:
             self._heartbeat.stop()
 
-    def _blame(self, kind: type[Error], cause: object) -> Error:
+    def _blame(self, error: Error) -> Error:
         """The server names the model and the worker in its errors, and the client does the same."""
-        return kind(f'model "{self.name}", worker "{self.worker}": {cause}')
+        return error.restated(f'model "{self.name}", worker "{self.worker}": {error}')

@@ -13,6 +13,8 @@ from stepwell.v1 import optimizer_pb2
 #: Like a group of torch.optim: `{"params": ["bias"], "weight_decay": 0}`.
 Group = Mapping[str, Any]
 
+_FLAGS = frozenset({"amsgrad", "cautious", "centered", "maximize", "nesterov"})
+
 
 @dataclass(frozen=True)
 class Optimizer:
@@ -146,23 +148,29 @@ class ClipValue:
 Clip = ClipNorm | ClipValue
 
 
-def _set_options(message: optimizer_pb2.Optimizer, options: Mapping[str, Any]) -> None:
-    """Overrides options of `message`, whose kind is set. The key "params" is passed over."""
+def _as_fields(options: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
+    """The options of a group or an optimizer, as the protocol names them. A flag is 0 or 1."""
+    for name, value in options.items():
+        if name == "betas":
+            if not isinstance(value, Sequence) or len(value) != 2:
+                raise InvalidArgument(f"betas must be two numbers, not {value!r}")
+            yield from zip(("beta1", "beta2"), (number(name, beta) for beta in value), strict=True)
+        elif name in _FLAGS:
+            yield name, bool(value)
+        elif name != "params":
+            yield str(name), number(name, value)
+
+
+def set_options(message: optimizer_pb2.Optimizer, options: Mapping[str, Any]) -> None:
+    """Fills in options of `message`, whose kind is set."""
     kind = message.WhichOneof("kind") or ""
     rule = getattr(message, kind)
     fields = rule.DESCRIPTOR.fields_by_name
-    for name, value in options.items():
-        if name == "lr":
-            message.lr = number(name, value)
-        elif name == "betas" and "beta1" in fields:
-            if not isinstance(value, Sequence) or len(value) != 2:
-                raise InvalidArgument(f"betas must be two numbers, not {value!r}")
-            rule.beta1, rule.beta2 = (number(name, beta) for beta in value)
-        elif name in fields:
-            is_flag = fields[name].type == fields[name].TYPE_BOOL
-            setattr(rule, name, bool(value) if is_flag else number(name, value))
-        elif name != "params":
+    for name in options:
+        if name not in ("lr", "params") and ("beta1" if name == "betas" else name) not in fields:
             raise InvalidArgument(f"{kind} has no option {name!r}; it has lr, {', '.join(fields)}")
+    for name, value in _as_fields(options):
+        setattr(message if name == "lr" else rule, name, value)
 
 
 def _with_names(groups: Sequence[Group] | None) -> Iterator[tuple[Group, list[str]]]:
@@ -190,21 +198,25 @@ def optimizer_message(optimizer: Optimizer) -> optimizer_pb2.Optimizer:
         )
     message = optimizer_pb2.Optimizer()
     getattr(message, optimizer._kind).SetInParent()
-    _set_options(message, dataclasses.asdict(optimizer))
+    set_options(message, dataclasses.asdict(optimizer))
     return message
 
 
 def hyperparameters(
-    optimizer: Optimizer,
+    optimizer: Optimizer | None,
     groups: Sequence[Group] | None,
     clip: Clip | None,
     schedule: Schedule | None = None,
 ) -> optimizer_pb2.Hyperparameters:
-    """The message for a model's own hyperparameters."""
-    message = optimizer_pb2.Hyperparameters(optimizer=optimizer_message(optimizer))
+    """The message that opens a model. It has only what is given."""
+    message = optimizer_pb2.Hyperparameters()
+    if optimizer is not None:
+        message.optimizer.CopyFrom(optimizer_message(optimizer))
+    elif groups:
+        raise InvalidArgument("groups go with the optimizer; give that too")
     for group, names in _with_names(groups):
         added = message.groups.add(params=names, optimizer=message.optimizer)
-        _set_options(added.optimizer, group)
+        set_options(added.optimizer, group)
 
     if isinstance(clip, ClipNorm):
         kind = "tensor_norm" if clip.per_tensor else "norm"
@@ -218,39 +230,10 @@ def hyperparameters(
     return message
 
 
-def for_one_step(
-    base: optimizer_pb2.Hyperparameters, lr: float | None, groups: Sequence[Group] | None
-) -> optimizer_pb2.Hyperparameters:
-    """`base` with `lr` for every parameter, and then each group's options for those it names."""
-    if lr is None and not groups:
-        return base
-    if lr is not None and base.HasField("schedule"):
-        raise InvalidArgument("the model has a schedule, which sets the rates; leave out lr=")
-    message = optimizer_pb2.Hyperparameters()
-    message.CopyFrom(base)
+def overrides(lr: float | None, groups: Sequence[Group] | None) -> Iterator[optimizer_pb2.Override]:
+    """A step's `lr` for every parameter, and then each group's options for those that it names."""
     if lr is not None:
-        for optimizer in (message.optimizer, *(group.optimizer for group in message.groups)):
-            optimizer.lr = number("lr", lr)
-
-    kind = message.optimizer.WhichOneof("kind")
+        yield optimizer_pb2.Override(options={"lr": number("lr", lr)})
     for group, names in _with_names(groups):
-        # Each parameter keeps the options that `group` leaves out, which may differ between them.
-        remaining = dict.fromkeys(names)
-        moved_from_other_kind = False
-        for earlier in list(message.groups):
-            moved = [name for name in earlier.params if name in remaining]
-            if moved:
-                moved_from_other_kind |= earlier.optimizer.WhichOneof("kind") != kind
-                earlier.params[:] = [name for name in earlier.params if name not in remaining]
-                added = message.groups.add(params=moved, optimizer=earlier.optimizer)
-                _set_options(added.optimizer, group)
-                for name in moved:
-                    remaining.pop(name, None)
-        # A table's optimizer may have options that the model's lacks.
-        if remaining or not moved_from_other_kind:
-            added = message.groups.add(params=remaining, optimizer=message.optimizer)
-            _set_options(added.optimizer, group)
-    for at, kept in reversed(list(enumerate(message.groups))):
-        if not kept.params and kept.optimizer.WhichOneof("kind") != kind:
-            del message.groups[at]
-    return message
+        if names:  # An override that names none would be for all.
+            yield optimizer_pb2.Override(params=names, options=dict(_as_fields(group)))

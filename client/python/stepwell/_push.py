@@ -11,7 +11,7 @@ from stepwell._arguments import named_items
 from stepwell._arrays import BF16, F32, I64, Q8, Array, DType, as_array
 from stepwell._errors import InvalidArgument
 from stepwell._frames import Plan
-from stepwell._replica import Entry, Replica
+from stepwell._receiver import Entry, Receiver
 from stepwell._row_frames import VALUES, RowRun, RowsPlan
 from stepwell._rows import as_ids, as_rows
 from stepwell._tables import Rows
@@ -38,19 +38,26 @@ class Push:
 class Packer:
     """Checks a worker's values. The work that depends only on their names is done once."""
 
-    def __init__(self, replica: Replica, wire: DType, shards: int) -> None:
+    def __init__(self, replica: Receiver, wire: DType, shards: int) -> None:
         self._shards = shards
         self._replica = replica
         self._wire = wire
+        self._listed = replica.entries  # What the next two were worked out for.
         self._entries: dict[Hashable, list[Entry]] = {}
         self._plans: dict[Hashable, list[Plan]] = {}
 
-    def pack(self, request: service_pb2.StepRequest, grads: Tensors, buffers: Tensors) -> Push:
+    def pack(
+        self, request: service_pb2.StepRequest, grads: Tensors, buffers: Tensors, values: Tensors
+    ) -> Push:
+        if self._listed is not self._replica.entries:
+            self._listed = self._replica.entries
+            self._entries.clear()
+            self._plans.clear()
         tables = self._replica.tables
         if not tables or not isinstance(grads, Mapping):
-            return self._pack_dense(request, grads, buffers)
+            return self._pack_dense(request, grads, buffers, values)
         dense = {name: grad for name, grad in grads.items() if name not in tables}
-        push = self._pack_dense(request, dense, buffers)
+        push = self._pack_dense(request, dense, buffers, values)
         runs = [
             self._add_rows(push.arrays, tables[name], grads[name])
             for name in grads
@@ -70,68 +77,69 @@ class Packer:
         return RowRun(table.index, VALUES, len(arrays) - 2, ids.size, dim, dtype)
 
     def _pack_dense(
-        self, request: service_pb2.StepRequest, grads: Tensors, buffers: Tensors
+        self, request: service_pb2.StepRequest, grads: Tensors, buffers: Tensors, values: Tensors
     ) -> Push:
         try:
-            names = (tuple(grads.keys()), tuple(buffers.keys()))
+            names = (tuple(grads.keys()), tuple(buffers.keys()), tuple(values.keys()))
         except AttributeError:
-            raise InvalidArgument("gradients and buffers must be dicts, by name") from None
+            raise InvalidArgument("gradients, buffers and values must be dicts, by name") from None
         entries = self._entries.get(names)
         if entries is None:
             entries = [self._find(name, True) for name, _ in named_items("gradients", grads)]
             entries += [self._find(name, False) for name, _ in named_items("buffers", buffers)]
+            entries += [self._find(name, None) for name, _ in named_items("values", values)]
             _remember(self._entries, names, entries)
 
-        arrays = [*grads.values(), *buffers.values()]
+        arrays = [*grads.values(), *buffers.values(), *values.values()]
         unusual: list[tuple[int, DType]] = []
         for position, (value, entry) in enumerate(zip(arrays, entries, strict=True)):
-            like = entry.array
             if not (
                 type(value) is np.ndarray
-                and value.dtype is like.dtype
-                and value.shape == like.shape
+                and value.dtype is entry.dtype
+                and value.shape == entry.shape
                 and value.flags.c_contiguous
             ):
-                arrays[position] = _convert(value, entry)
+                arrays[position] = _convert(value, entry, is_gradient=position < len(grads))
                 unusual.append((position, arrays[position].dtype))
 
         key = (names, tuple(unusual))
         plans = self._plans.get(key)
         if plans is None:
-            dtypes = [
-                self._wire if entry.is_param and self._wire != F32 else array.dtype
-                for entry, array in zip(entries, arrays, strict=True)
-            ]
+            dtypes = [array.dtype for array in arrays]
+            if self._wire != F32:
+                dtypes[: len(grads)] = [self._wire] * len(grads)
             indices = [entry.index for entry in entries]
             plans = [
-                Plan(indices, arrays, dtypes, [entry.part(shard) for entry in entries])
+                Plan(indices, arrays, dtypes, [e.part(shard) for e in entries], len(values))
                 for shard in range(self._shards)
             ]
             _remember(self._plans, key, plans)
         return Push(request, plans, arrays)
 
-    def _find(self, name: str, is_param: bool) -> Entry:
+    def _find(self, name: str, is_param: bool | None) -> Entry:
+        """With None for `is_param`, it may be a parameter or a buffer."""
         entry = self._replica.by_name.get(name)
         if name in self._replica.tables:
-            raise InvalidArgument(f"{name!r} is a table; send its gradients, not a buffer")
+            raise InvalidArgument(f"{name!r} is a table; send its gradients, or write its rows")
         if entry is None:
             close = difflib.get_close_matches(name, self._replica.by_name | self._replica.tables, 1)
             hint = f"did you mean {close[0]!r}?" if close else "add it to the model first"
             raise InvalidArgument(f"the model has no tensor {name!r}; {hint}")
-        if entry.is_param and not is_param:
+        if entry.is_param and is_param is False:
             raise InvalidArgument(f"{name!r} is a parameter; send its gradient, not a buffer")
         if is_param and not entry.is_param:
             raise InvalidArgument(f"{name!r} is a buffer; send its value in buffers=")
         return entry
 
 
-def _convert(value: Any, entry: Entry) -> Array:
-    what = f"{'the gradient of' if entry.is_param else 'buffer'} {entry.spec.name!r}"
+def _convert(value: Any, entry: Entry, is_gradient: bool) -> Array:
+    kind = "the gradient of" if is_gradient else "parameter" if entry.is_param else "buffer"
+    what = f"{kind} {entry.spec.name!r}"
     if isinstance(value, Rows):
         raise InvalidArgument(f"{entry.spec.name!r} is not a table; send an array, not Rows")
-    array = as_array(what, value, integers=entry.array.dtype == I64)
-    if array.shape != entry.array.shape:
-        raise InvalidArgument(f"{what} has shape {array.shape}; it must be {entry.array.shape}")
+    array = as_array(what, value, integers=entry.dtype == I64)
+    if array.shape != entry.shape:
+        raise InvalidArgument(f"{what} has shape {array.shape}; it must be {entry.shape}")
     return array
 
 

@@ -1,31 +1,45 @@
 """Reading a model without taking part in its training."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import Any, overload
 
 from stepwell._arguments import named_items, whole_number
 from stepwell._arrays import Array
+from stepwell._attachments import Take, is_framed, receive_contents, take_inline
 from stepwell._call import Call, Wait
 from stepwell._connection import Connection
 from stepwell._errors import InvalidArgument
 from stepwell._lookup import Lookups
-from stepwell._replica import Followers, Replica, Source
+from stepwell._receiver import Followers, Receiver, Source
+from stepwell._replica import Replica
 from stepwell._rows import as_ids, record_width, split_records
 from stepwell._tables import RowRecords
-from stepwell.v1 import service_pb2
+from stepwell.v1 import service_pb2, tensor_pb2
 
 
 class View:
     """A copy of a model at exactly one step, refreshed in place."""
 
-    def __init__(self, connection: Connection, lookups: Lookups) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        subject: service_pb2.PullRequest,
+        receiver: Receiver | None = None,
+    ) -> None:
+        """`subject` names the model. With a `receiver`, the values go there and not to `params`."""
         self._connection = connection
-        self._lookups = lookups
-        self._replica = Replica()
-        self._params = MappingProxyType(self._replica.params)
-        self._buffers = MappingProxyType(self._replica.buffers)
+        self._subject = subject
+        session = subject.session if subject.HasField("session") else None
+        lookup = service_pb2.LookupRequest(
+            model=subject.model, checkpoint=subject.checkpoint, session=session
+        )
+        self._lookups = Lookups(connection, lookup, subject.encoding)
+        own = Replica()
+        self._replica = receiver or own
+        self._params = MappingProxyType(own.params)
+        self._buffers = MappingProxyType(own.buffers)
 
     @property
     def params(self) -> Mapping[str, Array]:
@@ -78,7 +92,26 @@ class View:
     def _begin(self) -> Wait:
         return self._connection.start_wait()
 
-    def _pull_into(self, replica: Replica, request: service_pb2.PullRequest, wait: Wait) -> None:
+    def _fetch(self, specs: Iterable[tensor_pb2.Attachment], take: Take, wait: Wait) -> None:
+        """Gives `take` the contents of attachments, which are the model's or this worker's."""
+        request = service_pb2.PullRequest()
+        for spec in specs:
+            if is_framed(spec):
+                (request.contents.own if spec.worker else request.contents.names).append(spec.name)
+            else:
+                take_inline([spec], take)
+        if not request.HasField("contents"):
+            return
+        request.MergeFrom(self._subject)
+
+        def converse(call: Call) -> None:
+            call.send([request.SerializeToString()])
+            call.end()
+            receive_contents(call, wait, take)
+
+        self._connection.exchange("Pull", wait, converse)
+
+    def _pull_into(self, replica: Receiver, request: service_pb2.PullRequest, wait: Wait) -> None:
         connection = self._connection
 
         def converse(call: Call) -> None:
@@ -109,11 +142,9 @@ class Reader(View):
     """Follows a model. No round waits for it. For one thread at a time. See `Client.read`."""
 
     def __init__(self, connection: Connection, request: service_pb2.PullRequest) -> None:
-        subject = service_pb2.LookupRequest(model=request.model, checkpoint=request.checkpoint)
-        super().__init__(connection, Lookups(connection, subject, request.encoding))
-        self._request = request
+        super().__init__(connection, request)
         self.pull()
-        self._request.wait = False  # From here on, a model that is missing has been deleted.
+        self._subject.wait = False  # From here on, a model that is missing has been deleted.
 
     @property
     def finished(self) -> bool:
@@ -121,7 +152,7 @@ class Reader(View):
         return self._replica.header.finished
 
     def __repr__(self) -> str:
-        return f"<stepwell.Reader {self._request.model!r}, step {self.global_step}>"
+        return f"<stepwell.Reader {self._subject.model!r}, step {self.global_step}>"
 
     def pull(self, after: int | None = None) -> None:
         """Refreshes `params`.
@@ -132,5 +163,5 @@ class Reader(View):
         request = service_pb2.PullRequest()
         if after is not None and (step := whole_number("after", after, range(-1, 2**63))) >= 0:
             request.after = step
-        request.MergeFrom(self._request)
+        request.MergeFrom(self._subject)
         self._pull_into(self._replica, request, self._connection.start_wait())

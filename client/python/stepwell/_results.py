@@ -18,6 +18,7 @@ class Reply:
     grad_norm: float  #: The L2 norm of the round's mean gradient, before clipping.
     scalars: dict[str, float]  #: For each name, the weighted mean over the round.
     lr_scale: float | None = None  #: The schedule's factor on the rates, if the model has one.
+    vetoed: bool = False  #: A worker's loss scale overflowed, so no gradient of the round counts.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,6 +129,7 @@ def to_reply(outcome: service_pb2.Outcome) -> Reply:
         grad_norm=outcome.grad_norm,
         scalars=dict(scalars) if scalars else {},
         lr_scale=outcome.lr_scale if outcome.HasField("lr_scale") else None,
+        vetoed=outcome.vetoed,
     )
 
 

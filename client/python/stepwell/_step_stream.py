@@ -1,7 +1,7 @@
 """The Step calls that a worker keeps from one push to the next, one to each shard."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from stepwell import _shared
 from stepwell._arrays import Array
@@ -10,7 +10,7 @@ from stepwell._connection import Connection
 from stepwell._fan import on_each_shard
 from stepwell._frames import FRAME_BYTES, Frame, Plan
 from stepwell._push import Push
-from stepwell._replica import Followers, Replica, Source
+from stepwell._receiver import Followers, Receiver, Source
 from stepwell.v1 import service_pb2
 
 # Each slot costs two messages, which are dear in Python.
@@ -35,13 +35,22 @@ class StepStreams:
     def shares_memory(self) -> bool:
         return any(stream.slots for stream in self._streams)
 
-    def send_ahead(self, names: set[str], part: Push) -> None:
-        """Starts to send a part of the next push, and returns at once. Not with shared memory."""
+    def send_ahead(self, names: set[str], part: Push, await_values: Callable[[], None]) -> None:
+        """Starts to send a part of the next push, and returns at once. Not with shared memory.
+
+        The threads that send call `await_values` before they read any.
+        """
+
+        def nothing_until_ready() -> Iterator[bytes]:
+            await_values()
+            yield from ()
+
         self.ahead |= names
         for stream, plan in zip(self._streams, part.plans, strict=True):
+            stream.call.send(nothing_until_ready())
             stream.send_inline(plan, part.arrays, b"")
 
-    def exchange(self, push: Push, replica: Replica, wait: Wait) -> None:
+    def exchange(self, push: Push, replica: Receiver, wait: Wait) -> None:
         """Sends `push`, which is the rest of whatever went ahead, and reads the update."""
         self.ahead.clear()
         lead = self._streams[0]

@@ -1,10 +1,11 @@
 """Whole tensors on their way to the server: initial values and optimizer state."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from stepwell._arguments import named_items, number
 from stepwell._arrays import I64, Array, as_array
+from stepwell._attachments import Outgoing, content_frames
 from stepwell._errors import InvalidArgument
 from stepwell._frames import Plan
 from stepwell._replica import Replica
@@ -38,7 +39,10 @@ class Upload:
         device: Device | None = None,
         tables: Tables | None = None,
         rows: InitialRows | None = None,
+        attachments: Sequence[Outgoing] = (),
     ) -> None:
+        self._attachments = attachments
+        self.attachments = [attachment.spec for attachment in attachments]
         self._device = device_code(device)
         self.specs: list[tensor_pb2.Tensor] = []
         self._indices: list[int] = []  # Of the dense tensors.
@@ -89,7 +93,8 @@ class Upload:
     def frames(self, first: bytes = b"") -> Iterator[bytes]:
         dtypes = [array.dtype for array in self._arrays]
         plan = RowsPlan(self._runs, Plan(self._indices, self._arrays, dtypes))
-        return plan.frames(self._arrays + self._row_arrays, first, b"")
+        yield from plan.frames(self._arrays + self._row_arrays, first, b"")
+        yield from content_frames(self._attachments)
 
 
 def _step_count(name: str, value: Any) -> int:
@@ -106,5 +111,5 @@ def optimizer_state_of(replica: Replica) -> dict[str, dict[str, Any]]:
     for entry in replica.entries:
         if entry.spec.role == tensor_pb2.ROLE_STATE:
             slots = state.setdefault(entry.spec.name, {"step": entry.spec.steps})
-            slots[entry.spec.slot] = entry.array
+            slots[entry.spec.slot] = replica.array(entry)
     return state

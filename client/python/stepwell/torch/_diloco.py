@@ -1,11 +1,8 @@
 """Many local steps for each step that the server takes."""
 
-import contextlib
-import functools
 import math
 from collections.abc import Callable, Collection
-from types import TracebackType
-from typing import Any, NoReturn
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -14,22 +11,25 @@ import stepwell
 from stepwell._arguments import number, whole_number
 from stepwell._errors import IN_DOUBT
 from stepwell._modes import Mode
+from stepwell._results import to_reply
 from stepwell.torch import _state
-from stepwell.torch._connect import connect
 from stepwell.torch._exchange import Exchange
 from stepwell.torch._fragments import Fragments
-from stepwell.torch._mirror import Mirror
-from stepwell.torch._tracking import Stateful, Tracker
+from stepwell.torch._global_model import GlobalModel
+from stepwell.torch._host import to_arrays
+from stepwell.torch._resume import Resume
+from stepwell.torch._seat import Seat
+from stepwell.torch._wrapper import Wrapper
 
 
-class DiLoCo(torch.optim.Optimizer):
+class DiLoCo(Wrapper):
     """Trains locally, and now and then pushes global minus local. For one thread at a time.
 
     A site whose push is turned away as late drops its local progress for the global model, and
     carries on. Call `close()`, or use `with`, at the end of this site's data.
 
     Args:
-        module: Holds the parameters, and names them. If the model exists, its weights are loaded.
+        module: Its `state_dict()` is the model. If the model exists, its values are loaded.
         inner: Any torch optimizer. Its groups and state are shared, and stay on this site.
         name: The model's name on the server.
         outer: The server's optimizer, which takes global minus local for a gradient.
@@ -39,6 +39,8 @@ class DiLoCo(torch.optim.Optimizer):
         address: As for `stepwell.connect`.
         fragments: Pushes one of this many parts of the model at a time, that many times as often.
         overlap: Pushes in the background, and merges the result this many local steps later.
+        frozen: As for `RemoteOptimizer`.
+        narrow: Likewise.
         **options: Those of `stepwell.connect` and `Client.open`, such as `timeout`, `clip`,
             `schedule`, `wire` and `run_id`.
     """
@@ -56,9 +58,11 @@ class DiLoCo(torch.optim.Optimizer):
         address: str | None = None,
         fragments: int = 1,
         overlap: int | None = None,
+        frozen: Literal["store", "check"] = "store",
+        narrow: bool = False,
         **options: Any,
     ) -> None:
-        self._mirror = Mirror(module)
+        mirror = GlobalModel(module, frozen)
         if not isinstance(inner, torch.optim.Optimizer):
             raise stepwell.InvalidArgument(f"inner must be a torch.optim.Optimizer, not {inner!r}")
         self._interval, self._overlap = _timing(every, fragments, overlap)
@@ -66,45 +70,42 @@ class DiLoCo(torch.optim.Optimizer):
         self._inner = inner
         self.param_groups, self.state = inner.param_groups, inner.state
         _state.load_in_place(inner)
-        params = self._mirror.name(self._trainable())
-        self._fragments = Fragments(self._mirror, params, fragments)
-        self._tracker = Tracker(self.param_groups)
+        groups = options.pop("groups", None)
+        seat = Seat(
+            mirror, name, narrow, {"address": address, "mode": mode, "worker": worker, **options}
+        )
+        trainable = self._trainable()
+        members = seat.train(trainable)
+        if len(members) < len(trainable):
+            raise stepwell.InvalidArgument(
+                "the inner optimizer has a parameter that is not in the module, or is a table; pass "
+                "a module that holds them all, such as a torch.nn.ModuleDict"
+            )
+        self._params = {member.name: member.value for member in members}
+        self._fragments = Fragments(mirror, self._params, fragments)
         self._exchange: Exchange | None = None
         self._steps_since_push = 0
         self._pushes = 0
-        self._closed = False
-        #: The answer to the latest push that has been merged.
-        self.last_reply: stepwell.Reply | None = None
 
-        open_model: Callable[..., stepwell.Model] = connect(address, options).open
-        self._model = open_model(
-            name,
-            self._mirror.to_host(params),
-            optimizer=outer,
-            mode=mode,
-            worker=worker,
-            buffers=self._mirror.initial_buffers(),
-            aliases=self._mirror.aliases(params),
-            **options,
-        )
-        self._mirror.attach(self._model)
-        self._resynchronise()
+        seat.open(optimizer=outer, groups=groups)
+        self._seat = seat
+        self._resume = Resume(seat, self, steps_per_push=self._interval)
+        if any(isinstance(part, nn.parallel.DistributedDataParallel) for part in module.modules()):
+            self._resume.state.note_ddp(stacklevel=3)
+        self._start_afresh()
 
     @property
     def global_step(self) -> int:
-        """The number of outer steps, over all restarts, as of the latest merge."""
-        return self._global_step
+        """The number of outer steps, over all restarts, as of the latest merge.
 
-    @property
-    def resumed(self) -> bool:
-        """Whether the model was there before this site opened it."""
-        return self._model.resumed
+        If the site stopped without `close()`, it is one less until the loop has repeated the local
+        steps of its last push, which change nothing.
+        """
+        if self._resume.is_starting:
+            self._resume.note_position_read()
+        return max(self._global_step - self._resume.behind, 0)
 
-    def track(self, *, every_step: bool | None = None, **objects: Stateful) -> None:
-        """As `RemoteOptimizer.track`, but the objects are committed with each push."""
-        cursor = self._model.cursor if self._pushes == 0 else None
-        self._tracker.track(objects, every_step, cursor)
-
+    @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None, *, weight: float = 1.0) -> Any:
         """Takes a local step, and pushes or merges if that is due. Returns what `closure` does.
 
@@ -114,15 +115,20 @@ class DiLoCo(torch.optim.Optimizer):
         """
         if not 0 <= (weight := number("weight", weight)) < math.inf:
             raise stepwell.InvalidArgument(f"weight must be finite and at least 0, not {weight}")
-        if self._closed:
+        if self._seat.model._closed:
             raise stepwell.InvalidArgument("the optimizer is closed; make another")
+        if self._resume.is_starting and self._resume.repeats(self, scaled=False):
+            self._inner._opt_called = True  # type: ignore[attr-defined]
+            self.last_reply = to_reply(self._seat.model._seat.outcome)
+            self._start_afresh()
+            with torch.enable_grad():
+                return None if closure is None else closure()
         loss = self._inner.step() if closure is None else self._inner.step(closure)
         self._fragments.note_step(weight)
         self._steps_since_push += 1
         if self._steps_since_push >= self._overlap:
             self._merge()
         if self._steps_since_push < self._interval:
-            self._tracker.note_step()
             return loss
         exchange = self._prepare([self._next_fragment()], in_step=True)
         if self._overlap:
@@ -134,22 +140,22 @@ class DiLoCo(torch.optim.Optimizer):
     def pull(self) -> None:
         """Drops this site's local progress for the global model."""
         self._merge()
-        self._model.pull()
-        self._resynchronise()
+        self._seat.reload()
+        self._start_afresh()
 
     def close(self) -> None:
         """Pushes what is unsent, loads the global model, and says that this site has finished."""
-        if self._closed:
+        seat = self._seat
+        if seat.model._closed:
             return
         self._merge()
         if unsent := self._fragments.unsent():
             self._prepare(unsent, in_step=False)
             self._merge()
-        else:
-            self._model.pull()
-        self._resynchronise()
-        self._model.close()
-        self._closed = True
+        self._resume.commit_between_steps(local=self._local())
+        seat.reload()
+        self._start_afresh()
+        self._leave()
 
     def state_dict(self) -> dict[str, Any]:
         """The inner optimizer's."""
@@ -164,54 +170,39 @@ class DiLoCo(torch.optim.Optimizer):
             raise stepwell.InvalidArgument(_FIXED_PARAMETERS)
         super().add_param_group(param_group)
 
-    def __enter__(self) -> "DiLoCo":
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        """A clean exit closes the model. After an exception the site keeps its seat."""
-        try:
-            if kind is None and not self._model._connection.inherited:
-                # A handle that has been superseded has no seat left to give up.
-                with contextlib.suppress(stepwell.Fenced, stepwell.RolledBack, stepwell.NotFound):
-                    self.close()
-        finally:
-            self._model._stop_heartbeat()
-
-    def __getstate__(self) -> NoReturn:
-        raise TypeError("a DiLoCo holds a seat in a job; save its state_dict() instead")
-
     def _trainable(self) -> list[torch.Tensor]:
         return [p for group in self.param_groups for p in group["params"] if p.requires_grad]
 
     def _next_fragment(self) -> int:
         # In Async, the other sites' steps could keep bringing this one back to the same fragment.
-        is_async = isinstance(self._model.mode, stepwell.Async)
+        is_async = isinstance(self._seat.model.mode, stepwell.Async)
         return (self._pushes if is_async else self._global_step) % len(self._fragments)
+
+    def _local(self) -> set[int]:
+        return set(map(id, self._params.values()))
 
     def _prepare(self, fragments: Collection[int], in_step: bool) -> Exchange:
         """Copies all that the push needs, since training may go on while it is sent."""
-        if any(param not in self._mirror.names for param in self._trainable()):
+        seat, local = self._seat, self._local()
+        seat.mirror.refresh()
+        names = {id(member.value): e.spec.name for member, e in seat.mirror.entries.items()}
+        if not set(map(id, self._trainable())) <= local <= names.keys():
             raise stepwell.InvalidArgument(_FIXED_PARAMETERS)
-        cursor = None
-        if self._tracker.active:  # A GradScaler lets step() run only if nothing has overflowed.
-            cursor = self._tracker.cursor(False) if in_step else self._tracker.cursor_at_rest()
-        sent = self._fragments.take(fragments)
-        push = functools.partial(self._model.skip, cursor=cursor)
+        parcel = seat.pack(local=local)
+        self._resume.state.find_companions(self, None, scaled=False)
+        commit = self._resume.add_record(parcel, in_step)
+        sent, push = self._fragments.take(fragments), parcel.request.push
         if sent.weight > 0:
-            buffers = {name: b.clone() for name, b in self._mirror.changed_buffers().items()}
-            push = functools.partial(
-                self._model.step,
-                self._mirror.to_host(self._fragments.global_minus(sent.values)),
-                buffers=self._mirror.to_host(buffers),
-                weight=sent.weight,
-                cursor=cursor,
+            push.weight = sent.weight
+            seat.model._echo_options(push)
+            differences = self._fragments.global_minus(sent.values)
+            parcel.grads = to_arrays(
+                {names[id(self._params[n])]: d for n, d in differences.items()}
             )
-        self._exchange = Exchange(self._model, sent, push)
+        else:
+            push.skip = True
+        parcel.detach()
+        self._exchange = Exchange(seat, sent, parcel, commit)
         self._steps_since_push = 0
         self._pushes += 1
         return self._exchange
@@ -228,15 +219,19 @@ class DiLoCo(torch.optim.Optimizer):
                 self._fragments.put_back(exchange.sent)
             raise
         self._exchange = None
+        seat = self._seat
+        if seat.has_counted(exchange.parcel, self.last_reply):
+            self._resume.committed(exchange.commit, self.last_reply.global_step)
         if self.last_reply.applied or exchange.sent.weight == 0:
-            self._fragments.merge(exchange.sent.values)
-            self._global_step = self._model.global_step
+            self._fragments.merge(seat.model, exchange.sent.values, exchange.parcel.changes)
+            self._global_step = seat.model.global_step
         else:
-            self._resynchronise()
+            seat.mirror.absorb(seat.model, exchange.parcel.changes)
+            self._start_afresh()
 
-    def _resynchronise(self) -> None:
-        self._fragments.resynchronise()
-        self._global_step = self._model.global_step
+    def _start_afresh(self) -> None:
+        self._fragments.start_afresh()
+        self._global_step = self._seat.model.global_step
         self._steps_since_push = 0
 
 

@@ -1,6 +1,5 @@
 """Embedding modules whose rows live on the server, and never all in the worker."""
 
-import threading
 from typing import Any, Literal
 
 import torch
@@ -9,9 +8,8 @@ from torch import nn
 import stepwell
 from stepwell._arguments import whole_number
 from stepwell._tables import DEFAULT_INIT, Device
+from stepwell.torch._row_gradient import RowGradient
 from stepwell.torch._row_source import RowSource
-
-_accumulating = threading.Lock()  # Autograd has a thread for each device.
 
 
 class TableModule(nn.Module):
@@ -31,9 +29,9 @@ class TableModule(nn.Module):
         self.padding_idx = padding_idx
         self.weight = nn.Parameter(torch.zeros(0, self.embedding_dim))
         self._source: RowSource | None = None
-        self._grad_ids = torch.zeros(0, dtype=torch.int64)  # Those of the rows of `weight.grad`.
-        self._grad_version = 0
+        self._gradient = RowGradient(self.weight)
 
+    @torch.compiler.disable
     def prefetch(self, ids: torch.Tensor) -> None:
         """Starts to fetch the rows for a later forward pass on the same ids. Returns at once.
 
@@ -45,6 +43,7 @@ class TableModule(nn.Module):
         padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
         return f"{self.embedding_dim}{padding}"
 
+    @torch.compiler.disable
     def _fetch(self, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, int | None]:
         """Each id's place among the distinct rows, those rows, and the place of the padding."""
         distinct, places = torch.unique(_as_int64(ids), return_inverse=True)
@@ -59,33 +58,11 @@ class TableModule(nn.Module):
         def collect(leaf: torch.Tensor) -> None:
             grad, leaf.grad = leaf.grad, None
             if grad is not None:
-                with _accumulating:
-                    self._accumulate(distinct[real], grad.detach()[real])
+                self._gradient.add(distinct[real], grad.detach()[real])
 
         if self.weight.requires_grad and torch.is_grad_enabled():
             rows.requires_grad_().register_post_accumulate_grad_hook(collect)  # type: ignore[no-untyped-call]
         return places.to(rows.device), rows, padding
-
-    def _gradient(self) -> tuple[torch.Tensor, torch.Tensor] | None:
-        """The ids and the gradients that have gathered since `zero_grad`."""
-        grad = self.weight.grad
-        if grad is None:
-            return None
-        # zero_grad(set_to_none=False) leaves rows of zeros, which are not touched rows.
-        if grad._version != self._grad_version and not grad.any():
-            return self._grad_ids[:0], grad[:0]
-        return self._grad_ids, grad
-
-    def _accumulate(self, ids: torch.Tensor, grad: torch.Tensor) -> None:
-        if (earlier := self._gradient()) is not None:
-            ids, places = torch.unique(torch.cat([earlier[0], ids]), return_inverse=True)
-            before, now = places.to(grad.device).split([len(earlier[1]), len(grad)])
-            total = grad.new_zeros(len(ids), self.embedding_dim)
-            grad = total.index_copy_(0, before, earlier[1]).index_add_(0, now, grad)
-        self.weight.grad = None
-        self.weight.data = grad.new_zeros(()).expand_as(grad)  # A gradient must have its shape.
-        self.weight.grad = grad
-        self._grad_ids, self._grad_version = ids, grad._version
 
     def _attached_source(self) -> RowSource:
         if self._source is None:
@@ -98,13 +75,24 @@ class TableModule(nn.Module):
     def _save_to_state_dict(self, *arguments: Any, **options: Any) -> None:
         """The rows are on the server, and `stepwell export` saves them."""
 
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **options: Any
+    def _load_from_state_dict(  # type: ignore[override]
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        *others: Any,
     ) -> None:
         if prefix + "weight" in state_dict:
             raise stepwell.InvalidArgument(
                 f"{prefix + 'weight'!r} is a table on the server; set its rows with load_rows"
             )
+        # So that a strict load fails, where it would seem to have brought back the whole module.
+        missing_keys.append(
+            f"{prefix}weight (a table on the server, which state_dict() leaves out; save it with "
+            "`stepwell export`, and load the rest with strict=False)"
+        )
 
 
 class Embedding(TableModule):

@@ -1,25 +1,22 @@
 """One push of a DiLoCo site, from its start until its result has been merged."""
 
 import threading
-from collections.abc import Callable
 from concurrent.futures import Future
 
 import stepwell
 from stepwell.torch._fragments import Sent
+from stepwell.torch._resume import Commit
+from stepwell.torch._seat import Parcel, Seat
 
 
 class Exchange:
     """While it is open, it has the use of the model's handle."""
 
-    def __init__(
-        self,
-        model: stepwell.Model,
-        sent: Sent,
-        push: Callable[[], stepwell.Reply],
-    ) -> None:
+    def __init__(self, seat: Seat, sent: Sent, parcel: Parcel, commit: Commit) -> None:
+        self._seat = seat
         self.sent = sent
-        self._model = model
-        self._push = push
+        self.parcel = parcel
+        self.commit = commit
         self._background: Future[stepwell.Reply] | None = None
         self._reply: stepwell.Reply | None = None
 
@@ -45,7 +42,7 @@ class Exchange:
 
     def _carry_on(self) -> stepwell.Reply:
         if self._reply is None:
-            self._reply = self._model._settle()
+            self._reply = self._seat.model._settle()
         if self._reply is None:
-            self._reply = self._push()
+            self._reply = self._seat.push(self.parcel)
         return self._reply

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 import torch
 
 import stepwell
-from stepwell.torch._mirror import Mirror
+from stepwell.torch._global_model import GlobalModel
+from stepwell.torch._host import as_real
+from stepwell.torch._mirror import Changes
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class Sent:
 class Fragments:
     """Sites that have the same parameters cut them in the same way."""
 
-    def __init__(self, mirror: Mirror, params: Mapping[str, torch.Tensor], count: int) -> None:
+    def __init__(self, mirror: GlobalModel, params: Mapping[str, torch.Tensor], count: int) -> None:
         if count > len(params):
             raise stepwell.InvalidArgument(
                 f"fragments is {count}, but the optimizer trains only {len(params)} tensors, "
@@ -58,20 +60,23 @@ class Fragments:
             self._weights[fragment] += sent.weight
 
     def global_minus(self, local: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        return {name: self._anchors[name].float() - value.float() for name, value in local.items()}
+        anchors = self._anchors
+        return {n: as_real(anchors[n]).float() - as_real(v).float() for n, v in local.items()}
 
     @torch.no_grad()
-    def merge(self, sent: Mapping[str, torch.Tensor]) -> None:
+    def merge(
+        self, model: stepwell.Model, sent: Mapping[str, torch.Tensor], changes: Changes
+    ) -> None:
         """Moves what was `sent` to its new global value, plus whatever it has learned since."""
         since = {name: self._params[name] - v.to(self._params[name]) for name, v in sent.items()}
-        self._mirror.load(keep=self._params.keys() - sent.keys())
+        kept = {id(param) for name, param in self._params.items() if name not in sent}
+        self._mirror.absorb(model, changes, kept)
         self._anchors |= self._on_host(sent)
         for name, progress in since.items():
             self._params[name].add_(progress)
 
-    def resynchronise(self) -> None:
-        """Drops all local progress for the global values."""
-        self._mirror.load()
+    def start_afresh(self) -> None:
+        """The module has been given the global values, and has no progress of its own."""
         self._anchors = self._on_host(self._params)
         self._weights = [0.0] * len(self)
 

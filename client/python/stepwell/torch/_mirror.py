@@ -1,238 +1,258 @@
-"""Keeps a module and a worker's copy of the model in step with each other."""
+"""Keeps a module and the server's model of it alike."""
 
-import itertools
-import warnings
-from collections.abc import Container, Iterable, Mapping
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import nn
 
 import stepwell
-from stepwell._arrays import BF16, Array
+from stepwell._attachments import Outgoing
+from stepwell._receiver import Entry
+from stepwell.torch import _attach, _attached, _layout
+from stepwell.torch._checksums import Checksums
+from stepwell.torch._host import Target
+from stepwell.torch._pairing import pair
+from stepwell.torch._replica import TensorReplica
+from stepwell.torch._survey import Member, Survey
+from stepwell.v1.tensor_pb2 import Amendment, Attachment
+
+_Key = int | str  # A position in the model's list of tensors, or the name of an attachment.
 
 
-def _unwrap(module: nn.Module) -> nn.Module:
-    if any(isinstance(part, nn.parallel.DistributedDataParallel) for part in module.modules()):
-        warnings.warn(
-            "the module is still wrapped in DistributedDataParallel, which averages the "
-            "gradients a second time and stops when any worker does; RemoteOptimizer replaces it",
-            stacklevel=4,
-        )
-    while True:
-        children = list(module._modules)
-        has_own = any(module._parameters) or any(module._buffers)
-        if has_own or children not in (["module"], ["_orig_mod"]):
-            return module
-        module = getattr(module, children[0])
+@dataclass(slots=True)
+class Changes:
+    """How a module differs from the model that it was last given."""
 
+    live: list[Member]
+    checksums: list[int]  # Of those.
+    members: list[Member] = field(default_factory=list)  # Those whose values have changed.
+    attachments: list[Outgoing] = field(default_factory=list)
+    amendments: list[Amendment] = field(default_factory=list)
 
-def _canonical(name: str) -> str:
-    """A tensor's name, whether or not the modules on its path have been compiled."""
-    return ".".join(part for part in name.split(".") if part != "_orig_mod")
-
-
-def _to_numpy(tensor: torch.Tensor) -> Array:
-    if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(BF16)
-    return tensor.numpy()
-
-
-def _is_storable(buffer: torch.Tensor) -> bool:
-    """Whether the server can hold its values, and they can be copied back into it."""
-    if buffer.is_complex() or buffer.layout != torch.strided:
-        return False
-    return all(step or size < 2 for step, size in zip(buffer.stride(), buffer.shape, strict=True))
+    def __bool__(self) -> bool:
+        return bool(self.members or self.attachments or self.amendments)
 
 
 class Mirror:
-    """Names a module's tensors, and moves their values to and from host arrays."""
+    """Pairs the module's members with the model's tensors and attachments.
 
-    def __init__(self, module: nn.Module) -> None:
+    Updates are written straight into the module, and `absorb` completes them. A checksum of each
+    member, taken when it is given the model's value, tells what the script has changed since.
+    """
+
+    def __init__(self, module: nn.Module, frozen: str) -> None:
         if not isinstance(module, nn.Module):
             raise stepwell.InvalidArgument("the first argument must be the torch.nn.Module")
-        self._module = _unwrap(module)
-        #: The parameters that the server has, by name. Tied ones are here once.
-        self.params: dict[str, torch.Tensor] = {}
-        self.names: dict[torch.Tensor, str] = {}
-        self._buffers: dict[str, tuple[nn.Module, str]] = {}
-        self._server: Mapping[str, torch.Tensor] = {}  # Views of the model's arrays.
-        # What the module holds, unless someone has changed it.
-        self._baseline: Mapping[str, torch.Tensor] = self._server
-        self._versions: list[int] | None = None  # The parameters', from the first check on.
-        self._staged: dict[tuple[str, torch.dtype], torch.Tensor] = {}
+        self.attached = _attached.Attached(frozen)
+        self.replica = TensorReplica(self._pair)
+        self.survey = Survey(module)
+        #: Those that this mirror follows. It is a new list whenever anything about them changes.
+        self.members: list[Member] = []
+        #: The model's tensor for each member that has one. The others are attachments.
+        self.entries: dict[Member, Entry] = {}
+        #: How many of those the server steps.
+        self.stepped_count = 0
+        self._trained: dict[int, torch.Tensor] = {}  # By id, as is the next.
+        self._excluded: dict[int, torch.Tensor] = {}
+        self._followed: set[_Key] = set()  # What a member has had, and so goes if that does.
+        self._kept: set[_Key] = set()  # What updates must leave alone for now.
+        self._may_need_amending = True
+        self._newly_paired = True
 
-    def name(self, params: Iterable[torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Those of the module's parameters by name, in the module's order."""
-        wanted = set(params)
-        named = {_canonical(n): p for n, p in self._module.named_parameters() if p in wanted}
-        if len(named) < len(wanted):
-            stray = next(iter(wanted - set(named.values())))
-            raise stepwell.InvalidArgument(
-                f"the optimizer has a parameter of shape {tuple(stray.shape)} that is not in the "
-                "module; pass a module that holds them all, such as a torch.nn.ModuleDict"
-            )
-        for name, param in named.items():
-            if nn.parameter.is_lazy(param) or not param.is_floating_point():
-                raise stepwell.InvalidArgument(
-                    f"parameter {name!r} is complex, or is lazy and awaits a first forward pass"
-                )
-            if param.dtype == torch.float64:
-                warnings.warn("the server holds float64 parameters as float32", stacklevel=3)
-        return dict(named)
+        self._live: list[Member] = []  # The next three are for these.
+        self._checksums = Checksums([])
+        self._synced: list[int | None] = []
+        self._forms: list[tuple[_Key, Any]] = []
+        self._positions: dict[int, int] = {}  # From the model's list to `_live`.
+        self._targets: dict[int, Target] = {}
 
-    def users(self) -> dict[torch.Tensor, tuple[str, list[nn.Module]]]:
-        """Each parameter's name, and the modules that hold it."""
-        found: dict[torch.Tensor, tuple[str, list[nn.Module]]] = {}
-        for path, module in self._module.named_modules():
-            for name, param in module.named_parameters(path, recurse=False):
-                found.setdefault(param, (_canonical(name), []))[1].append(module)
-        return found
-
-    def find_buffers(self) -> dict[str, tuple[nn.Module, str]]:
-        """The buffers that belong in a state_dict, as their modules and attributes.
-
-        A module may replace a buffer with a new tensor, so each is looked up when it is needed.
-        """
-        found = {}
-        for path, buffer in self._module.named_buffers():
-            parent, _, attribute = path.rpartition(".")
-            owner = self._module.get_submodule(parent)
-            if attribute not in owner._non_persistent_buffers_set and _is_storable(buffer):
-                found[_canonical(path)] = (owner, attribute)
-        return found
-
-    def initial_buffers(self) -> dict[str, Array]:
-        # Copies, since a tensor that has lent its memory to NumPy can never be resized.
-        buffers = {name: getattr(*at).clone() for name, at in self.find_buffers().items()}
-        if any(buffer.dtype == torch.float64 for buffer in buffers.values()):
-            warnings.warn("the server holds float64 buffers as float32", stacklevel=3)
-        return self.to_host(buffers)
-
-    def aliases(self, params: Mapping[str, torch.Tensor]) -> dict[str, str]:
-        """The other names in a state_dict of `params` and of the buffers."""
-        buffers = {name: getattr(*at) for name, at in self.find_buffers().items()}
-        names = {tensor: name for name, tensor in {**params, **buffers}.items()}
-        everything = itertools.chain(
-            self._module.named_parameters(remove_duplicate=False),
-            self._module.named_buffers(remove_duplicate=False),
-        )
-        found = ((_canonical(path), names.get(tensor)) for path, tensor in everything)
-        return {alias: name for alias, name in found if name is not None and name != alias}
-
-    def attach(self, model: stepwell.Model) -> None:
-        """Pairs the module's tensors with the model's. Call it whenever the model has grown."""
-        arrays = {name: entry.array for name, entry in model._replica.by_name.items()}
-        self._server = {name: torch.from_numpy(array) for name, array in arrays.items()}
-        self._baseline = self._server
-        named = ((_canonical(name), param) for name, param in self._module.named_parameters())
-        self.params = {name: param for name, param in named if name in model.params}
-        self.names = {param: name for name, param in self.params.items()}
-        self._versions = None
-        self._buffers = {n: at for n, at in self.find_buffers().items() if n in model.buffers}
-
-    def is_attached_to_all_of(self, model: stepwell.Model) -> bool:
-        return len(self._server) == len(model.params) + len(model.buffers)
-
-    @property
-    def behind(self) -> bool:
-        """Whether the module has yet to see the result of an interrupted round."""
-        return self._baseline is not self._server
-
-    def fall_behind(self) -> None:
-        """Notes the module's values, since the model's may now move on without being loaded."""
-        tensors = self.params | self._current_buffers()
-        self._baseline = {name: t.detach().to("cpu", copy=True) for name, t in tensors.items()}
-
-    def to_host(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, Array]:
-        """Arrays that share memory with `tensors`, or with buffers that the next call reuses."""
-        arrays = {}
-        devices = set()
-        for name, tensor in tensors.items():
-            if tensor.requires_grad:
-                tensor = tensor.detach()
-            if tensor.is_sparse:
-                tensor = tensor.to_dense()
-            if not (tensor.is_cpu and tensor.is_contiguous()):
-                devices.add(tensor.device)
-                tensor = self._staging(name, tensor).copy_(tensor, non_blocking=tensor.is_cuda)
-            arrays[name] = _to_numpy(tensor)
-        _synchronize(devices)
-        return arrays
-
-    def changed_buffers(self) -> dict[str, torch.Tensor]:
-        """By value, because BatchNorm updates its statistics without raising their versions."""
-        return {
-            n: buffer for n, buffer in self._current_buffers().items() if self._differs(n, buffer)
-        }
-
-    def check_untouched(self) -> None:
-        """Raises if parameters were written to behind the server's back.
-
-        The first check reads every value, and so sees writes through `.data` too. Later ones read
-        only the parameters whose version has risen.
-        """
-        versions = self._current_versions()
-        if versions == self._versions:
+    def follow(self, trained: Iterable[torch.Tensor], excluded: Iterable[torch.Tensor]) -> None:
+        """Says which tensors the server steps, and which are the business of someone else."""
+        roles = [{id(tensor): tensor for tensor in each} for each in (trained, excluded)]
+        if self.members and [*map(set, roles)] == [set(self._trained), set(self._excluded)]:
+            self.refresh()
             return
-        known = self._versions or [-1] * len(versions)
-        for (name, param), now, before in zip(self.params.items(), versions, known, strict=True):
-            if now != before and self._differs(name, param):
-                raise stepwell.InvalidArgument(
-                    f"parameter {name!r} was changed in the module, but the server holds the "
-                    "weights and would overwrite it; load weights before wrapping the optimizer, "
-                    "use restore to go back to a checkpoint, or call pull() to drop the change"
-                )
-        self._versions = versions
+        self._trained, self._excluded = roles
+        self.survey = Survey(self.survey.module)
+        self._pair()
 
-    def check_not_replaced(self) -> None:
-        """Raises if the module has swapped parameters for others, which no step would reach."""
-        current = set(self._module.parameters())
-        for name, param in self.params.items():
-            if param.requires_grad and param not in current:
-                raise stepwell.InvalidArgument(
-                    f"parameter {name!r} was replaced in the module, as load_state_dict("
-                    "assign=True) does; load weights before making the optimizer"
-                )
+    def refresh(self) -> None:
+        """Catches up with tensors that have come, gone or moved. Call it before any update."""
+        if not self.survey.is_current():
+            self.survey = Survey(self.survey.module)
+            self._pair()
 
-    @torch.no_grad()
-    def load(self, keep: Container[str] = ()) -> None:
-        """Copies the model's values into the module, except for the tensors in `keep`."""
-        devices = set()
-        for name, target in (self.params | self._current_buffers()).items():
-            if name in keep:
-                continue
-            if target.is_cuda:
-                staged = self._staging(name, target).copy_(self._server[name])
-                target.copy_(staged, non_blocking=True)
-                devices.add(target.device)
-            else:
-                target.copy_(self._server[name])
-        _synchronize(devices)
-        self._baseline = self._server
-        if self._versions is not None:
-            self._versions = self._current_versions()
+    def is_trained(self, member: Member) -> bool:
+        return id(member.value) in self._trained
 
-    def _current_buffers(self) -> dict[str, torch.Tensor]:
-        return {name: getattr(*at) for name, at in self._buffers.items()}
+    def is_followed(self, member: Member) -> bool:
+        """Whether it has ever been given the model's value, or sent its own."""
+        return self._key(member) in self._followed
 
-    def _current_versions(self) -> list[int]:
-        return [param._version for param in self.params.values()]
+    def changes(self) -> Changes:
+        """Its attachments share the module's memory."""
+        self.refresh()
+        changes = Changes(self._live, self._checksums.read())
+        if changes.checksums != self._synced:
+            # What an update wrote before it was cut short is no change of the script's.
+            torn = {self._positions.get(index) for index in self.replica.written}
+            changes.members = [
+                member
+                for at, member in enumerate(self._live)
+                if changes.checksums[at] != self._synced[at] and at not in torn
+            ]
+        if changes.members or self.survey.derived:
+            attached = [m for m in changes.members if m not in self.entries] + self.survey.derived
+            differing = self.attached.differing(attached, self.replica.attachments)
+            changes.members = [m for m in changes.members if m in self.entries] + list(differing)
+            held = self.replica.attachments.values()
+            changes.attachments = _attach.inline_small(differing.values(), held)
+        if self._may_need_amending:
+            self._add_amendments(changes)
+        return changes
 
-    def _differs(self, name: str, tensor: torch.Tensor) -> bool:
-        return not torch.equal(tensor.cpu(), self._baseline[name].to(tensor.dtype))
+    def absorb(self, model: stepwell.Model, sent: Changes | None = None) -> None:
+        """Completes an update, which answers the push of `sent` if there was one."""
+        if sent is not None and sent.live is self._live:
+            self._synced = list(sent.checksums)
+        elif sent is not None:
+            checksums = dict(zip((m.name for m in sent.live), sent.checksums, strict=True))
+            self._synced = [checksums.get(member.name) for member in self._live]
+        loaded = self._load_attachments(model) if self.replica.attachments_changed else []
+        self._note_loaded(loaded + self._take_written())
+        if self._newly_paired:
+            self._note_followed()
 
-    def _staging(self, name: str, like: torch.Tensor) -> torch.Tensor:
-        """A contiguous host buffer for one tensor, pinned if that is on a GPU."""
-        buffer = self._staged.get((name, like.dtype))
-        if buffer is None or buffer.shape != like.shape:
-            buffer = torch.empty(
-                like.shape, dtype=like.dtype, device="cpu", pin_memory=like.is_cuda
-            )
-            self._staged[name, like.dtype] = buffer
-        return buffer
+    def reload(self, model: stepwell.Model) -> None:
+        """Gives the module the model's latest values, and drops the script's changes."""
+        changed = [self.entries[m].index for m in self.changes().members if m in self.entries]
+        model._pull(model._begin(), resend=changed)
+        self.replica.attachments_changed = True
+        self.absorb(model)
 
+    @contextlib.contextmanager
+    def keeping_changes(self, but_for: Iterable[Member] = ()) -> Iterator[None]:
+        """Surrounds updates that must not overwrite what has yet to be pushed."""
+        changed = {self._key(m) for m in self.changes().members if self.is_followed(m)}
+        self._keep(changed - {member.name for member in but_for})
+        try:
+            yield
+        finally:
+            self._keep(set())
 
-def _synchronize(devices: Iterable[torch.device]) -> None:
-    for device in devices:
-        if device.type == "cuda":
-            torch.cuda.current_stream(device).synchronize()
+    def unsent(self) -> dict[str, Any]:
+        """The values that the script has changed, by name. They share the module's memory."""
+        return {member.name: member.value for member in self.changes().members}
+
+    def put(self, values: Mapping[str, Any]) -> None:
+        """Changes the module's values as a script does, from what `unsent` returned."""
+        _attached.write(self.survey, {m: values[m.name] for m in self.members if m.name in values})
+
+    def _key(self, member: Member) -> _Key:
+        return self.entries[member].index if member in self.entries else member.name
+
+    def _pair(self) -> None:
+        synced = dict(zip(self._forms, self._synced, strict=True))
+        included = (m for m in self.survey.members if id(m.value) not in self._excluded)
+        members = _layout.merge_views(included, self._trained)
+        live = [member for member in members if member.is_live]
+        try:
+            listed = self.replica.by_name.values()
+            self.entries = pair(live, listed, self.entries, self._trained, self._followed)
+        except stepwell.InvalidArgument:
+            self.survey.expire()  # So that the next call raises too, and writes nowhere.
+            raise
+        self.members, self._live = members, live
+        self.stepped_count = sum(entry.is_param for entry in self.entries.values())
+        self._checksums = Checksums([member.value for member in live])
+        self._forms = [(self._key(member), self._form(member)) for member in live]
+        self._synced = [synced.get(form) for form in self._forms]
+        self._positions = {
+            self.entries[m].index: at for at, m in enumerate(live) if m in self.entries
+        }
+        writable = (m for m in self.entries if _layout.is_writable(m.value))
+        self._targets = {self.entries[member].index: self._target(member) for member in writable}
+        self._may_need_amending = self._newly_paired = True
+        self._keep(self._kept)
+
+    def _form(self, member: Member) -> Any:
+        """What makes a value another, though its bytes are the same."""
+        names = () if member in self.entries else tuple(member.names)
+        return member.value.dtype, member.value.shape, names
+
+    def _target(self, member: Member) -> Target:
+        return Target(member.value)
+
+    def _keep(self, keys: set[_Key]) -> None:
+        self._kept = keys
+        self.replica.aim({at: target for at, target in self._targets.items() if at not in keys})
+
+    def _add_amendments(self, changes: Changes) -> None:
+        """Adds what renames or removes things, so that the model has the module's names."""
+        amendments = (_layout.amendment(member, entry) for member, entry in self.entries.items())
+        changes.amendments = [amendment for amendment in amendments if amendment]
+        ceded = {m.name for m in self.survey.members if id(m.value) in self._excluded}
+        gone = [
+            name
+            for name, spec in self.replica.attachments.items()
+            if not spec.removed and (name in self._followed or name in ceded)
+        ]
+        for entry in self.replica.by_name.values():
+            if entry.index in self._followed and entry.index not in self._positions:
+                changes.amendments.append(Amendment(index=entry.index, remove=True))
+                gone.append(entry.spec.name)
+        present = {member.name for member in self.members}
+        removals = [Outgoing(Attachment(name=n, removed=True)) for n in gone if n not in present]
+        changes.attachments += removals
+        self._may_need_amending = bool(changes.amendments or removals)
+
+    def _take_written(self) -> list[int]:
+        """The positions of the live members that updates have written to since the last call."""
+        written = self.replica.written
+        positions = [self._positions[index] for index in written if index in self._positions]
+        written.clear()
+        # As an optimizer's step does, so that autograd refuses a graph of the old weights.
+        members = map(self._live.__getitem__, positions)
+        torch.autograd.graph.increment_version([m.value for m in members if m.is_parameter])
+        return positions
+
+    def _note_loaded(self, positions: list[int]) -> None:
+        if len(positions) == len(self._live):
+            self._synced = list(self._checksums.read())
+        elif positions:
+            for at, checksum in zip(positions, self._checksums.read(positions), strict=True):
+                self._synced[at] = checksum
+
+    def _note_followed(self) -> None:
+        before = len(self._followed)
+        synced = (
+            m for m, checksum in zip(self._live, self._synced, strict=True) if checksum is not None
+        )
+        self._followed |= {self._key(member) for member in (*synced, *self.survey.derived)}
+        if len(self._followed) > before:  # A buffer that is held inexactly becomes an attachment.
+            self._pair()
+        self._newly_paired = None in self._synced
+
+    def _load_attachments(self, model: stepwell.Model) -> list[int]:
+        """Returns the positions of the live members whose checksums that has outdated."""
+        stored = {n: spec for n, spec in self.replica.attachments.items() if n not in self._kept}
+        unpaired = (m for m in self._live if self.is_trained(m) and m not in self.entries)
+        # Otherwise the script has yet to change the module as it did before, as by pruning it.
+        if all(member.name in stored and not stored[member.name].removed for member in unpaired):
+            self.attached.match_buffers(self.survey, stored)
+            self.refresh()
+        present = {name for name, spec in stored.items() if not spec.removed}
+        members = [m for m in self.members if m.name in present and m not in self.entries]
+        replaced = self.attached.load(model, self.survey, members, stored)
+        self.replica.attachments_changed = False
+        if replaced:
+            self.refresh()
+        return [
+            at
+            for at, member in enumerate(self._live)
+            if member.name in replaced
+            or (self._synced[at] is None and member.name in present and member not in self.entries)
+        ]

@@ -1,45 +1,57 @@
 """A torch.optim.Optimizer whose steps the server takes."""
 
-import contextlib
-import functools
-import warnings
+import itertools
+import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from types import TracebackType
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
 import stepwell
-from stepwell._errors import IN_DOUBT
+from stepwell._arguments import named_items, number
+from stepwell._optimizers import hyperparameters, optimizer_message
+from stepwell._results import to_reply
 from stepwell.torch import _state
-from stepwell.torch._connect import connect
+from stepwell.torch._gradients import EditWatch, Gradients
+from stepwell.torch._hooks import weakly
+from stepwell.torch._host import gradient_arrays
 from stepwell.torch._mirror import Mirror
 from stepwell.torch._options import Translator
 from stepwell.torch._overlap import Overlap
-from stepwell.torch._tables import Tables, check_dense
-from stepwell.torch._tracking import Stateful, Tracker
+from stepwell.torch._resume import Resume
+from stepwell.torch._seat import Parcel, Seat
+from stepwell.torch._survey import Member
+from stepwell.torch._tables import Tables, table_modules
+from stepwell.torch._wrapper import Wrapper
+from stepwell.v1 import optimizer_pb2
 
 _HOOKS = ("step", "state_dict", "load_state_dict")
-_DERIVED_OPTIONS = {"params", "groups", "buffers", "tables", "rows", "aliases", "optimizer_state"}
 
 
-class RemoteOptimizer(torch.optim.Optimizer):
+class RemoteOptimizer(Wrapper):
     """Replaces DistributedDataParallel and a local optimizer. For one thread at a time.
 
-    `step()` pushes the module's gradients and buffers, waits for the other workers, and copies the
-    new values into the module. Call `close()`, or use `with`, at the end of this worker's data.
+    `step()` pushes the module's gradients and whatever else the script has changed in it, waits for
+    the other workers, and writes the new values into the module. Call `close()`, or use `with`, at
+    the end of this worker's data.
 
     Outside `Sync` a push may be turned away. The module then gets the current values all the same,
     `last_reply.applied` is false, and the tracked objects are committed with the next push instead.
 
     Args:
-        module: Holds the parameters, and names them. If the model exists, its weights are loaded.
+        module: Its `state_dict()` is the model. It gets the first worker's values or, if the model
+            exists, the model's.
         optimizer: torch.optim's SGD, Adam, AdamW, Adagrad, RMSprop or SparseAdam. Its groups are
             shared, and its state is uploaded if the model is new. Do not step it afterwards.
         name: The model's name on the server.
         address: As for `stepwell.connect`.
+        frozen: "store" keeps frozen parameters on the server's disk. "check" only makes sure that
+            every worker has the same ones.
+        narrow: Lets float64 parameters be rounded to float32.
+        check_gradients: Refuses a round in which workers have clipped or otherwise changed their
+            own gradients, if that is not the same as changing the mean.
         overlap: Sends gradients during the backward pass, which saves time on a slow link.
         **options: Those of `stepwell.connect` and `Client.open`, such as `timeout`, `mode`,
             `worker`, `clip`, `schedule`, `wire` and `run_id`.
@@ -56,86 +68,76 @@ class RemoteOptimizer(torch.optim.Optimizer):
         name: str,
         *,
         address: str | None = None,
+        frozen: Literal["store", "check"] = "store",
+        narrow: bool = False,
+        check_gradients: bool = True,
         overlap: bool = False,
         **options: Any,
     ) -> None:
-        if derived := _DERIVED_OPTIONS.intersection(options):
-            raise stepwell.InvalidArgument(
-                f"{min(derived)}= cannot be given, as it comes from the module and the optimizer"
-            )
-        self._mirror = Mirror(module)
+        if "groups" in options:
+            raise stepwell.InvalidArgument("groups= cannot be given, as they are the optimizer's")
+        self._clip, self._scheduled = options.get("clip"), options.get("schedule") is not None
+        mirror = Mirror(module, frozen)
+        seat = Seat(mirror, name, narrow, {"address": address, **options})
         self._translator = Translator(optimizer)
-        self._tables = Tables(self._mirror, optimizer, name)
+        self._tables = Tables(mirror.survey, optimizer, name)
+        self._gradients = Gradients(self._tables)
+        self._overlap = Overlap() if overlap else None
         self._wrapped = weakref.ref(optimizer)
         super().__init__(optimizer.param_groups, optimizer.defaults)
         # One list for both, so that a scheduler made for either steers the server.
         self.param_groups = optimizer.param_groups
+        self.state = _state.RemoteState(_slot_namer(self._translator, self.param_groups))
         for hooks in (
             f"_optimizer_{kind}_{when}_hooks" for kind in _HOOKS for when in ("pre", "post")
         ):
             getattr(self, hooks).update(getattr(optimizer, hooks))
-        self._tracker = Tracker(self.param_groups)
-        self._overlap = Overlap(self._mirror) if overlap else None
-        #: The answer to the latest step or skip.
-        self.last_reply: stepwell.Reply | None = None
 
-        params = self._name_dense(self._trainable())
-        groups = self._groups({param: name for name, param in params.items()})
-        client = connect(address, options)
-        self._scheduled = options.get("schedule") is not None
+        self._seat = seat
+        self._listed: tuple[object, list[int], list[bool]] = (None, [], [])
+        self._step_options: tuple[object, optimizer_pb2.Hyperparameters] | None = None
+        self._loop_top: object = None
+        self._has_stepped_since_top = False
+        params = {member.name: member.value for member in self._find_trainable()}
         state = _state.for_server(params, optimizer.state)
-        open_model: Callable[..., stepwell.Model] = client.open
-        self._open = functools.partial(open_model, name, **options)
         self._opened_with = self._translator.accepting(self.defaults, state)
-        self._model = self._open(
-            self._mirror.to_host(params),
+        seat.open(
             optimizer=self._opened_with,
-            groups=groups,
-            buffers=self._mirror.initial_buffers(),
-            optimizer_state=state,
-            aliases=self._mirror.aliases(params),
+            groups=self._groups(params),
             tables=self._tables.declared(),
+            state=state,
             rows=self._tables.initial_rows(),
+            mirrored=self._tables.mirrored,
         )
-        self._translator.clear_options(self._model, self._tables.own_optimizers())
-        self._tables.attach(self._model)
-        if not self._model.resumed:
-            self._tables.load_state(self._model, optimizer.state)
-        self._resumed = self._model.resumed
-        self._load()
+        self._tables.attach(seat.model, mirror.replica)
+        if not seat.resumed:
+            self._tables.load_state(seat.model, optimizer.state)
+        self._resume = Resume(seat, self, self._gradients)
+        if any(isinstance(part, nn.parallel.DistributedDataParallel) for part in module.modules()):
+            self._resume.state.note_ddp(stacklevel=3)
+        elif check_gradients and seat.awaits_peers:
+            self._gradients.watch = EditWatch()
+            self._tables.report_gradients_to(weakly(self._gradients.watch.note_ready))
+        self._list_parameters()
+        optimizer.register_step_pre_hook(weakly(self._refuse_local_step))
 
     @property
     def global_step(self) -> int:
-        """The number of steps that the model has taken, over all restarts."""
-        return self._model.global_step
+        """The number of steps that the model has taken, over all restarts.
 
-    @property
-    def resumed(self) -> bool:
-        """Whether the model was there before this worker opened it."""
-        return self._resumed
-
-    def track(self, *, every_step: bool | None = None, **objects: Stateful) -> None:
-        """Commits the objects' `state_dict()` and the random number generators with each step.
-
-        If this worker has committed them before, they are restored now, to where they stood at the
-        top of the training loop. So call it last, just before the loop.
-
-        Args:
-            every_step: Whether the schedulers are stepped after every batch, and not once an epoch.
-                By default this is learned from the first steps on.
-            **objects: Schedulers, a GradScaler, a data loader, or anything else with state.
+        If the worker stopped without `close()`, it is one less until the first `step()`. A loop
+        that goes by it then repeats its last iteration, in order to run the code after `step()`.
         """
-        cursor = self._model.cursor if self.last_reply is None else None
-        self._tracker.track(objects, every_step, cursor)
-        late = self.last_reply is None and not cursor and self.global_step > 0
-        if late and self._tracker.has_scheduler:
-            warnings.warn(
-                f"this worker has committed no state, so its scheduler starts afresh at step "
-                f"{self.global_step}; keep workers' names, or run the schedule with schedule=",
-                stacklevel=2,
-            )
+        resume = self._resume
+        if resume.every_step:
+            caller = sys._getframe(1)
+            self._note_read((caller.f_code, caller.f_lineno))
+        if resume.is_starting:
+            resume.note_position_read()
+        return max(self._seat.model.global_step - resume.behind, 0)
 
-    def step(
+    @torch.compiler.disable
+    def step(  # type: ignore[override]
         self,
         closure: Callable[[], Any] | None = None,
         *,
@@ -146,7 +148,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
 
         Args:
             closure: Evaluates the model and its gradients.
-            weight: This worker's share of the round's mean, such as its batch size.
+            weight: This worker's share of the round's mean, such as its batch size. With 0 it skips.
             scalars: Numbers to average over the round. They come back in `last_reply`.
         """
         loss = None
@@ -154,12 +156,7 @@ class RemoteOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         try:
-            found_inf = getattr(self, "found_inf", None)
-            overflowed = None if found_inf is None else bool(found_inf)
-            if overflowed:
-                self._skip(overflowed)
-            else:
-                self._push(weight, scalars or {}, overflowed)
+            self._take_part(number("weight", weight), scalars)
         except BaseException:
             # GradScaler would leave these behind, and multiply its next scale by this one.
             vars(self).pop("grad_scale", None)
@@ -167,226 +164,343 @@ class RemoteOptimizer(torch.optim.Optimizer):
             raise
         return loss
 
+    @torch.compiler.disable
     def skip(self) -> None:
         """Sits this round out, and takes its result."""
-        self._skip(overflowed=None)
+        self._take_part(0, None)
 
     def pull(self) -> None:
-        """Loads the server's values into the module. This settles a step that is in doubt."""
-        with self._refreshing():
-            self._model.pull()
-        for weight in self._tables.sparse.values():
-            weight.reload()
+        """Gives the module the server's values, in place of any changes that are yet to be pushed.
+
+        This settles a step that is in doubt.
+        """
+        self._seat.reload()
+        self._tables.follow(self._seat.model, self._seat.mirror.replica, wholly=True)
 
     def close(self) -> None:
-        """Says that this worker has finished, so that rounds stop waiting for it."""
-        with self._leaving():
-            self._model.close()
+        """Commits what has changed since the last step, and says that this worker has finished."""
+        if self._seat.model._closed:
+            return
+        self._settle()
+        self._tables.check_untouched(wholly=True)
+        self._resume.commit_between_steps()
+        self._leave()
+        if self._gradients.watch:
+            self._gradients.watch.stop()
 
     def state_dict(self) -> dict[str, Any]:
         """Fetches the optimizer's state, in a form that the plain optimizer loads."""
-        if self._mirror.behind:  # So that the module's weights belong with this state.
-            self._mirror.check_untouched()
-            self.pull()
-        fetched = self._model.optimizer_state() | self._tables.fetch_state(self._model)
-        names = self._mirror.names | self._tables.names
+        self._settle()  # So that the module's weights belong with this state.
+        self._list_parameters()
+        fetched, kind = self._fetch_state(), self._translator.kind
+        names = {p: name for name, p in self._gradients.params.items()} | self._tables.names
+        # A checkpoint is read into such a state, and Adagrad fails on a parameter that has none.
+        wants_blanks = kind is stepwell.Adagrad or self._seat.model.global_step == 0
+        state = {}
         for group in self.param_groups:
+            slots = _state.slots_of(kind, self._translator.options(group))
             for param in group["params"]:
-                state = fetched.get(names.get(param, ""))
-                if converted := _state.for_torch(self._translator.kind, state, param, group):
-                    self.state[param] = converted
-                    if state and self._translator.sparse_only:  # SparseAdam counts in an int.
-                        self.state[param]["step"] = state["step"]
+                held = fetched.get(names.get(param, ""))
+                if held is None and wants_blanks and slots:
+                    held = _state.blank(slots, param)
+                if held is not None:
+                    state[param] = _state.for_torch(kind, held, param)
+                    if self._translator.sparse_only:  # SparseAdam counts in an int.
+                        state[param]["step"] = held["step"]
+        remote, self.state = self.state, state  # type: ignore[assignment]
         try:
             return {**super().state_dict(), "stepwell": self._position()}
         finally:
-            self.state.clear()
+            self.state = remote
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """At step 0, uploads the state. Later, accepts only the state of the current step."""
-        if self.global_step > 0:
-            if state_dict.get("stepwell") == self._position():
-                return
-            raise stepwell.InvalidArgument(
-                f'model "{self._model.name}" is at step {self.global_step}, and the server holds '
-                "its optimizer state; resuming needs no load_state_dict(), and to go back, restore "
-                "a checkpoint with client.restore() or `stepwell restore`"
-            )
-        loaded = _state.load_groups(self, state_dict)
-        self._add_new_params()
-        state = _state.for_server(self._mirror.params, loaded)
+        """Takes the groups' options. At step 0 it uploads the state, which later must be the model's."""
+        self._settle()
+        groups, loaded = _state.load_groups(self, state_dict)
+        model = self._seat.model
+        if model.global_step > 0:
+            self._check_is_current(state_dict.get("stepwell"), loaded)
+        for group, options in zip(self.param_groups, groups, strict=True):
+            group.update(options | self._translator.fixed, params=group["params"])
+        if model.global_step > 0:
+            return
+        self._add_new_parameters()
+        state = _state.for_server(self._gradients.params, loaded)
         accepting = self._translator.accepting(self.defaults, state)
         if self._scheduled or (state and accepting != self._opened_with):
             self._open_again(accepting)
         if state:
-            self._model.load_optimizer_state(state)
-        self._tables.load_state(self._model, loaded)
+            self._seat.model.load_optimizer_state(state)
+        self._tables.load_state(self._seat.model, loaded)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds the group's parameters to the model. Every worker does so at the same step."""
         super().add_param_group(param_group)
-        if hasattr(self, "_model"):  # The base class's constructor calls this too.
+        if hasattr(self, "_resume"):  # The base class's constructor calls this too.
             try:
-                self._add_new_params()
+                self._settle()
+                self._add_new_parameters(load=True)
             except stepwell.InvalidArgument:
                 self.param_groups.pop()
                 raise
 
-    def __enter__(self) -> "RemoteOptimizer":
-        return self
+    # Parameters.
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        """A clean exit closes the model. After an exception the worker keeps its seat."""
-        with self._leaving() if kind is None else contextlib.nullcontext():
-            self._model.__exit__(kind, error, traceback)
+    def _find_trainable(self) -> list[Member]:
+        """Tells the seat which tensors the server is to step, and returns their members."""
+        params = [p for group in self.param_groups for p in group["params"]]
+        dense = [param for param in params if param not in self._tables.names]
+        stepped = {id(p) for p in self._gradients.params.values()}
+        trained = [p for p in dense if p.requires_grad or p.grad is not None or id(p) in stepped]
+        members = self._seat.train(trained, tables=self._tables.names)
+        if strangers := set(map(id, trained)) - {id(member.value) for member in members}:
+            self._check_strangers([p for p in trained if id(p) in strangers])
+        if members and self._translator.sparse_only:
+            raise stepwell.InvalidArgument(
+                f"SparseAdam cannot step {members[0].name!r}: it takes tables, and the untied "
+                "weights of embeddings with sparse=True and no max_norm; give the rest to another "
+                "optimizer"
+            )
+        return members
 
-    def __getstate__(self) -> NoReturn:
-        raise TypeError("a RemoteOptimizer holds a seat in a job; save its state_dict() instead")
+    def _check_strangers(self, params: list[torch.Tensor]) -> None:
+        """Raises unless these, which are not in the module, have only been taken out of it."""
+        survey = self._seat.mirror.survey
+        tables = {module.weight: name for name, module in table_modules(survey).items()}
+        former = {param: name for name, param in self._gradients.params.items()}
+        present = {name for member in survey.members for name in member.names}
+        for param in params:
+            if param in tables:
+                raise stepwell.InvalidArgument(
+                    f"{tables[param]!r} is a table, which must be in the optimizer when that is wrapped"
+                )
+            if former.get(param) in present:
+                raise stepwell.InvalidArgument(
+                    f"parameter {former[param]!r} was replaced in the module, as load_state_dict("
+                    "assign=True) does; load weights before making the optimizer"
+                )
+            if param in former:
+                self._seat.dropped.add(id(param))
+            elif id(param) not in self._seat.dropped:
+                raise stepwell.InvalidArgument(
+                    f"the optimizer has a parameter of shape {tuple(param.shape)} that is not in the "
+                    "module; pass a module that holds them all, such as a torch.nn.ModuleDict"
+                )
 
-    def _dense(self) -> Iterator[torch.Tensor]:
-        params = (param for group in self.param_groups for param in group["params"])
-        return (param for param in params if param not in self._tables.names)
+    def _list_parameters(self) -> list[Member]:
+        """Catches up with the module and the groups. Returns the members that the model lacks."""
+        mirror = self._seat.mirror
+        mirror.refresh()
+        params = list(itertools.chain.from_iterable(g["params"] for g in self.param_groups))
+        ids = list(map(id, params))
+        trainable = [p.requires_grad or p.grad is not None for p in params]
+        if self._listed[0] is mirror.members and self._listed[1:] == (ids, trainable):
+            return []
+        members = self._find_trainable()
+        entries = mirror.entries
+        self._gradients.params = {entries[m].spec.name: m.value for m in members if m in entries}
+        self._step_options = None
+        if watch := self._gradients.watch:
+            watch.cover([m.value for m in (*members, *self._tables.mirrored.values())])
+        new = [member for member in members if member not in entries]
+        self._listed = (None, [], []) if new else (mirror.members, ids, trainable)
+        return new
 
-    def _trainable(self) -> list[torch.Tensor]:
-        return [param for param in self._dense() if param.requires_grad or param.grad is not None]
+    def _add_new_parameters(self, load: bool = False) -> None:
+        """Uploads the parameters that have joined the optimizer, or been unfrozen.
 
-    def _name_dense(self, params: list[torch.Tensor]) -> dict[str, torch.Tensor]:
-        named = self._mirror.name(params)
-        check_dense(self._mirror, named, self._translator.sparse_only)
-        return named
+        With `load`, one that the model has already gets the model's values.
+        """
+        new = self._list_parameters()
+        if load:
+            self._seat.load_unfollowed()
+        if new:
+            self._seat.add(new)
+            self._tables.follow(self._seat.model, self._seat.mirror.replica)
+            self._list_parameters()
+        if self._scheduled and (new or load):
+            self._open_again(self._opened_with)
 
-    def _groups(self, names: Mapping[torch.Tensor, str]) -> list[dict[str, Any]]:
+    def _groups(self, params: Mapping[str, torch.Tensor]) -> list[dict[str, Any]]:
         """For those parameters, and the tables that have no optimizer of their own."""
-        if self._tables.names:
-            own = self._tables.own_optimizers()
-            names = {**names, **{p: n for p, n in self._tables.names.items() if n not in own}}
+        own = self._tables.own_optimizers()
+        names = {param: name for name, param in params.items()}
+        names |= {param: name for param, name in self._tables.names.items() if name not in own}
         return [
             self._translator.options(group)
             | {"params": [name for param in group["params"] if (name := names.get(param))]}
             for group in self.param_groups
         ]
 
-    def _add_new_params(self) -> None:
-        """Uploads the parameters that have joined the optimizer, or been unfrozen."""
-        if new := [param for param in self._trainable() if param not in self._mirror.names]:
-            self._mirror.check_untouched()
-            unsent = self._mirror.changed_buffers()
-            named = self._name_dense(new)
-            self._model.add(
-                self._mirror.to_host(named),
-                buffers=self._mirror.initial_buffers(),
-                aliases=self._mirror.aliases(named),
-            )
-            self._mirror.attach(self._model)
-            self._mirror.load(keep=unsent)
-            if self._scheduled:
-                self._open_again(self._opened_with)
-
     def _open_again(self, optimizer: stepwell.Optimizer) -> None:
-        """The only way to tell the server of more slots, or of the rates that a schedule scales."""
-        self._mirror.check_untouched()
-        unsent = self._mirror.changed_buffers()
-        self._model = self._open(
-            optimizer=optimizer,
-            groups=self._groups(self._mirror.names),
-            tables=self._tables.declared(),
-        )
-        self._opened_with = optimizer
-        self._translator.clear_options(self._model, self._tables.own_optimizers())
-        self._mirror.attach(self._model)
-        self._mirror.load(keep=unsent)
-        self._tables.follow(self._model)
+        groups = self._groups(self._gradients.params)
+        self._seat.open_again(optimizer=optimizer, groups=groups, tables=self._tables.declared())
+        self._opened_with, self._step_options = optimizer, None
+        self._tables.follow(self._seat.model, self._seat.mirror.replica)
 
-    def _unscaled(self, grads: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        scale = getattr(self, "grad_scale", None)
-        if scale is None:
-            return grads
-        inverse = scale.double().reciprocal().item()
-        # In place, as GradScaler.unscale_ does; but a 16-bit gradient would underflow that way.
-        return {
-            name: (grad.detach() if grad.element_size() >= 4 else grad.float()).mul_(inverse)
-            for name, grad in grads.items()
-        }
+    def _hyperparameters(self) -> optimizer_pb2.Hyperparameters:
+        """All of this step's. They owe nothing to what the model was last opened with, which a
+        worker that has restarted may have changed in the middle of the round."""
+        own = self._tables.own_optimizers()
+        key = [self._translator.options(group) for group in self.param_groups], own
+        if self._step_options is None or self._step_options[0] != key:
+            kind = self._translator.kind
+            if len(key[0]) == 1 and not self._tables.names and not self._scheduled:
+                message = hyperparameters(kind(**key[0][0]), None, self._clip)
+            else:
+                # Under a schedule, every rate in a push must be the model's.
+                base = kind(lr=self._opened_with.lr) if self._scheduled else kind()
+                message = hyperparameters(base, self._groups(self._gradients.params), self._clip)
+                for name, optimizer in own.items():
+                    message.groups.add(params=[name], optimizer=optimizer_message(optimizer))
+            self._step_options = key, message
+        return self._step_options[1]
 
-    def _push(self, weight: float, scalars: Mapping[str, float], overflowed: bool | None) -> None:
-        self._mirror.check_untouched()
-        self._add_new_params()
-        names = self._mirror.names
-        grads = {names[p]: grad for p in self._dense() if (grad := p.grad) is not None}
-        rows = self._tables.gradients(getattr(self, "grad_scale", None))
-        own_rates = [{"params": [n], "lr": o.lr} for n, o in self._tables.own_optimizers().items()]
-        if not grads:
-            self._mirror.check_not_replaced()
-        if self._overlap:
-            self._overlap.begin_step(self._model, {} if overflowed is not None else grads)
-        push = functools.partial(
-            self._model.step,
-            {**self._mirror.to_host(self._unscaled(grads)), **rows},
-            groups=self._groups(names) + own_rates,
-            buffers=self._mirror.to_host(self._mirror.changed_buffers()),
-            weight=weight,
-            scalars={name: _number(value) for name, value in scalars.items()},
-        )
-        self._take_part(push, overflowed)
+    # Steps.
 
-    def _skip(self, overflowed: bool | None) -> None:
-        self._mirror.check_untouched()
-        self._take_part(self._model.skip, overflowed)
+    def _refuse_local_step(self, stepped: torch.optim.Optimizer, *_: Any) -> None:
+        if stepped is self._wrapped() and not self._seat.model._closed:
+            raise stepwell.InvalidArgument(
+                "this optimizer has been wrapped, so its step would be taken twice; call step() on "
+                "the RemoteOptimizer instead"
+            )
 
-    def _take_part(self, push: Callable[..., stepwell.Reply], overflowed: bool | None) -> None:
-        cursor = self._tracker.cursor(overflowed) if self._tracker.active else None
-        try:
-            with self._refreshing():
-                self.last_reply = push(cursor=cursor)
-        finally:
-            if self._overlap:
-                self._overlap.end_step(self._model, scaled=overflowed is not None)
-        # Tells a scheduler of the wrapped optimizer that it is not stepping too early.
+    def _take_part(self, weight: float, scalars: Mapping[str, float] | None) -> None:
+        found_inf = getattr(self, "found_inf", None)
+        # Tells a scheduler of either optimizer that it is not stepping too early.
         for optimizer in (self, self._wrapped()):
             if optimizer is not None:
                 optimizer._opt_called = True  # type: ignore[attr-defined]
+        self._settle()
+        if self._resume.is_starting:
+            self._list_parameters()
+        if self._resume.repeats(self, scaled=found_inf is not None):
+            self.last_reply = to_reply(self._seat.model._seat.outcome)
+            if self._gradients.watch:
+                self._gradients.watch.forget()
+        else:
+            try:
+                self._push(weight, scalars, None if found_inf is None else bool(found_inf))
+            finally:
+                if self._overlap:
+                    self._overlap.end_step(
+                        self._seat.model, self._gradients.params, found_inf is not None
+                    )
+        self._has_stepped_since_top = True
 
-    @contextlib.contextmanager
-    def _refreshing(self) -> Iterator[None]:
-        """Surrounds a call that brings new values, and loads them into the module."""
-        try:
-            yield
-            self._load()
-        except BaseException as error:
-            if isinstance(error, IN_DOUBT) or not isinstance(error, stepwell.Error):
-                self._mirror.fall_behind()
-            raise
+    def _push(
+        self, weight: float, scalars: Mapping[str, float] | None, overflowed: bool | None
+    ) -> None:
+        """`overflowed` is None unless a GradScaler has looked."""
+        self._add_new_parameters()
+        self._tables.check_untouched()
+        seat, grads = self._seat, self._gradients.dense()
+        skips = weight == 0 or bool(overflowed)
+        numbers = None if skips else {n: _detached(v) for n, v in named_items("scalars", scalars)}
+        parcel = seat.pack(weight or None, numbers)
+        push = parcel.request.push
+        if skips:
+            push.skip, push.veto = True, bool(overflowed)
+            parcel.drop_spoiled_statistics()
+            if self._overlap:
+                self._overlap.begin_step(seat.model, {})
+        else:
+            push.hyperparameters.CopyFrom(self._hyperparameters())
+            self._add_gradients(parcel, grads, overflowed is not None)
+        commit = self._resume.add_record(parcel, in_step=True, overflowed=bool(overflowed))
+        reply = self.last_reply = seat.push_and_absorb(parcel)
+        if seat.has_counted(parcel, reply):
+            self._resume.committed(commit, reply.global_step)
+        if reply.vetoed:
+            self._resume.state.report_overflow(True)
+        if self._resume.has_neighbours():
+            self._gradients.note_pushed(grads)
+        self._tables.follow(seat.model, seat.mirror.replica)
 
-    @contextlib.contextmanager
-    def _leaving(self) -> Iterator[None]:
-        """Surrounds giving up the seat, and leaves the module whole."""
-        weights = self._tables.sparse.values()
-        if not self._mirror.behind:  # Now, while a Sync round still waits for this worker.
-            with contextlib.suppress(stepwell.NotFound):
-                for weight in weights:
-                    weight.complete()
-        yield
-        if self._mirror.behind:
-            self._load()
-            for weight in weights:
-                weight.complete()
-        for weight in weights:
-            weight.detach()
+    def _add_gradients(self, parcel: Parcel, grads: dict[str, torch.Tensor], scaled: bool) -> None:
+        pending = getattr(self, "grad_scale", None)
+        scale = 1.0 if pending is None else float(pending)
+        if (watch := self._gradients.watch) and not self._resume.state.is_in_ddp:
+            replica, scaler = self._seat.mirror.replica, self._resume.state.scaler()
+            entries = {p: replica.by_name[name] for name, p in self._gradients.params.items()}
+            entries |= {param: replica.table(name) for param, name in self._tables.names.items()}
+            unscaled = scaler.get_scale() if scaler and scaled and pending is None else 1
+            edits = watch.edits(entries, len(replica.entries), 1 / unscaled, scale)
+            parcel.request.push.gradient_edits.CopyFrom(edits)
+        ahead = (
+            self._overlap.begin_step(self._seat.model, {} if scaled else grads)
+            if self._overlap
+            else {}
+        )
+        if ahead:
+            grads = {name: grad for name, grad in grads.items() if name not in ahead}
+        if pending is not None and grads:
+            # In place, as GradScaler.unscale_ does; but a 16-bit gradient would underflow that way.
+            grads = {
+                n: g.detach() if g.element_size() >= 4 else g.float() for n, g in grads.items()
+            }
+            torch._foreach_mul_(list(grads.values()), 1 / scale)
+        parcel.grads = {**ahead, **gradient_arrays(grads), **self._tables.gradients(scale)}
 
-    def _load(self) -> None:
-        if not self._mirror.is_attached_to_all_of(self._model):
-            self._mirror.attach(self._model)
-        self._mirror.load()
-        self._tables.follow(self._model)
+    def _settle(self) -> None:
+        if self._seat.settle():
+            self._tables.follow(self._seat.model, self._seat.mirror.replica)
+
+    @torch.compiler.disable
+    def _note_read(self, place: object) -> None:
+        """With `every_step=True`, commits when the loop comes back to its condition.
+
+        Then there is nothing to repeat, as long as that iteration has left the module alone.
+        """
+        resume = self._resume
+        if self._loop_top is None and resume.is_starting:
+            self._loop_top = place if resume.is_where_tracked() else ()
+        elif place == self._loop_top and self._has_stepped_since_top:
+            self._has_stepped_since_top = False
+            if not (resume.has_neighbours() or self._seat.is_busy or self._seat.mirror.changes()):
+                resume.commit_between_steps()
+
+    # State.
+
+    def _fetch_state(self) -> _state.State:
+        model = self._seat.model
+        return model.optimizer_state() | self._tables.fetch_state(model)
 
     def _position(self) -> dict[str, Any]:
-        return {"model": self._model.name, "step": self.global_step}
+        model = self._seat.model
+        return {"model": model.name, "step": model.global_step, "session": model._seat.session.id}
+
+    def _check_is_current(self, position: Any, loaded: Mapping[torch.Tensor, Any]) -> None:
+        """Raises unless `loaded` is the model's state. `position` says so, unless it was dropped."""
+        own = self._position()
+        if isinstance(position, dict):
+            current = all(position.get(key) == own[key] for key in ("model", "step"))
+        else:
+            self._list_parameters()
+            state = _state.for_server(self._gradients.params, loaded)
+            current = _state.same(
+                state | self._tables.state_for_server(loaded), self._fetch_state()
+            )
+        if not current:
+            raise stepwell.InvalidArgument(
+                f'model "{own["model"]}" is at step {own["step"]}, and the server holds its '
+                "optimizer state; resuming needs no load_state_dict(), and to go back, restore a "
+                "checkpoint with client.restore() or `stepwell restore`"
+            )
+        if position != own:  # Accelerate loads what it has just saved.
+            self._resume.note_own_checkpoint()
 
 
-def _number(value: Any) -> float:
-    return float(value.detach() if isinstance(value, torch.Tensor) else value)
+def _slot_namer(
+    translator: Translator, groups: list[dict[str, Any]]
+) -> Callable[[torch.Tensor], list[str]]:
+    def names(param: torch.Tensor) -> list[str]:
+        group = next((g for g in groups if any(p is param for p in g["params"])), {})
+        counted = [] if translator.kind is stepwell.SGD else ["step"]
+        return [*counted, *_state.slots_of(translator.kind, translator.options(group))]
+
+    return names
+
+
+def _detached(value: Any) -> Any:
+    return value.detach() if isinstance(value, torch.Tensor) else value

@@ -1,4 +1,4 @@
-"""Translates between torch.optim's optimizers and Stepwell's."""
+"""Translates torch.optim's optimizers into Stepwell's."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 import stepwell
-from stepwell._optimizers import optimizer_message
+from stepwell.torch._group_options import plain
 
 _KINDS: dict[type[torch.optim.Optimizer], type[stepwell.Optimizer]] = {
     torch.optim.SGD: stepwell.SGD,
@@ -27,7 +27,7 @@ _OPTIONAL_SLOTS: dict[str, tuple[str, float | bool]] = {
 
 
 class Translator:
-    """For one kind of optimizer."""
+    """For one optimizer."""
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         # The exact type, because a subclass may step in a way that the server knows nothing of.
@@ -42,14 +42,23 @@ class Translator:
         #: Whether it can step tables alone.
         self.sparse_only = isinstance(optimizer, torch.optim.SparseAdam)
         self._names = [field.name for field in dataclasses.fields(self.kind)]
+        #: Options that PyTorch goes by whatever a group says.
+        self.fixed: dict[str, Any] = {}
+        if isinstance(optimizer, torch.optim.Adagrad):
+            self.fixed["initial_accumulator_value"] = optimizer.defaults[
+                "initial_accumulator_value"
+            ]
+        if isinstance(optimizer, torch.optim.AdamW) and self._decoupled:
+            self.fixed["decoupled_weight_decay"] = True
 
     def options(self, group: Mapping[str, Any]) -> dict[str, Any]:
         """The options in a group that decide a step. How PyTorch would compute it is left out."""
+        group = {**group, **self.fixed}
         if group.get("differentiable"):
             raise stepwell.InvalidArgument("autograd cannot follow a step that the server takes")
         if bool(group.get("decoupled_weight_decay", self._decoupled)) != self._decoupled:
             raise stepwell.InvalidArgument("decoupled_weight_decay must be the same in every group")
-        return {name: _plain(group[name]) for name in self._names if name in group}
+        return {name: plain(group[name]) for name in self._names if name in group}
 
     def accepting(
         self, defaults: Mapping[str, Any], state: Mapping[str, Mapping[str, Any]]
@@ -64,24 +73,3 @@ class Translator:
             if name in options and any(slot in slots for slots in state.values()):
                 options[name] = options[name] or on
         return self.kind(**options)
-
-    def clear_options(self, model: stepwell.Model, own: Mapping[str, stepwell.Optimizer]) -> None:
-        """Keeps the options that `model` was opened with out of its pushes. Clipping stays.
-
-        The pushes of a round must match to the letter, and a restarted worker may well open the
-        model with other groups than its peers did. `own` has the tables' optimizers.
-        """
-        base = model._seat.hyperparameters
-        # Under a schedule, every rate in a push must be the model's.
-        plain = self.kind(lr=base.optimizer.lr) if base.HasField("schedule") else self.kind()
-        base.optimizer.CopyFrom(optimizer_message(plain))
-        del base.groups[:]
-        for name, optimizer in own.items():
-            base.groups.add(params=[name], optimizer=optimizer_message(optimizer))
-
-
-def _plain(value: Any) -> Any:
-    """Options may be tensors, and the betas a pair of them."""
-    if isinstance(value, tuple | list):
-        return tuple(float(item) for item in value)
-    return value.item() if isinstance(value, torch.Tensor) else value

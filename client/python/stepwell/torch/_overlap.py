@@ -1,14 +1,16 @@
 """Sends gradients while the backward pass is still computing others."""
 
 import threading
-import weakref
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 
 import stepwell
-from stepwell.torch._mirror import Mirror
+from stepwell._arrays import Array
+from stepwell.torch import _checksums
+from stepwell.torch._hooks import on_gradient
+from stepwell.torch._host import fetch, start_arrays
 
 _BUCKET_BYTES = 1 << 20
 
@@ -20,58 +22,71 @@ class Overlap:
     is started again from the beginning.
     """
 
-    def __init__(self, mirror: Mirror) -> None:
-        self._mirror = mirror
+    def __init__(self) -> None:
         self._model: stepwell.Model | None = None  # From the end of the first step.
         self._lock = threading.Lock()
+        self._names: dict[torch.Tensor, str] = {}
         self._hooked: set[torch.Tensor] = set()
         # With accumulation, only a step's last backward pass is worth sending.
         self._passes: Counter[str] = Counter()
         self._passes_last_step: Counter[str] = Counter()
         self._bucket: dict[str, torch.Tensor] = {}
         self._bucket_bytes = 0
-        self._sent: dict[str, tuple[torch.Tensor, int]] = {}
+        self._sent: dict[str, Array] = {}
+        self._checksums: dict[str, int | torch.Tensor] = {}  # Of those, as they were sent.
+        self._copying: list[Callable[[], None]] = []
 
-    def begin_step(self, model: stepwell.Model, grads: Mapping[str, torch.Tensor]) -> None:
-        """Withdraws what went ahead, unless it is a part of `grads` as they are now."""
+    def begin_step(
+        self, model: stepwell.Model, grads: Mapping[str, torch.Tensor]
+    ) -> dict[str, Array]:
+        """Returns what went ahead, if it is a part of `grads` as they are now, or withdraws it."""
         model._sends_ahead = True
-        for name, (sent, version) in self._sent.items():
-            if grads.get(name) is not sent or sent._version != version:
-                model._withdraw()
-                return
+        if self._sent.keys() <= grads.keys():
+            now = [_checksums.start(grads[name]) for name in self._sent]
+            checksums = fetch([*self._checksums.values(), *now])
+            if checksums[: len(now)] == checksums[len(now) :]:
+                for finish in self._copying:
+                    finish()
+                return self._sent
+        model._withdraw()
+        return {}
 
-    def end_step(self, model: stepwell.Model, scaled: bool) -> None:
+    def end_step(
+        self, model: stepwell.Model, params: Mapping[str, torch.Tensor], scaled: bool
+    ) -> None:
         """After a push or a skip, whether or not it succeeded. Scaled gradients never go ahead."""
         self._model = model
         model._withdraw()
         self._passes_last_step = Counter() if scaled else self._passes
         self._passes = Counter()
-        self._bucket, self._bucket_bytes, self._sent = {}, 0, {}
-        for param in self._mirror.names.keys() - self._hooked:
+        self._bucket, self._bucket_bytes = {}, 0
+        self._sent, self._checksums, self._copying = {}, {}, []
+        self._names = {param: name for name, param in params.items()}
+        for param in self._names.keys() - self._hooked:
             if param.requires_grad:
-                self._hook(param)
-
-    def _hook(self, param: torch.Tensor) -> None:
-        on_ready = weakref.WeakMethod(self._on_ready)  # The module may outlive the optimizer.
-        param.register_post_accumulate_grad_hook(  # type: ignore[no-untyped-call]
-            lambda ready: method(ready) if (method := on_ready()) else None
-        )
-        self._hooked.add(param)
+                on_gradient(param, self._on_ready)
+                self._hooked.add(param)
 
     def _on_ready(self, param: torch.Tensor) -> None:
         with self._lock:  # Autograd has a thread for each device.
             self._collect(param)
 
     def _collect(self, param: torch.Tensor) -> None:
-        name, model = self._mirror.names.get(param), self._model
-        if name is None or model is None or param.grad is None:
+        name, model, grad = self._names.get(param), self._model, param.grad
+        if name is None or model is None or grad is None or grad.is_sparse:
             return
         self._passes[name] += 1
-        if self._passes[name] != self._passes_last_step[name]:
+        if (
+            self._passes[name] != self._passes_last_step[name]
+            or not model._gains_by_sending_ahead()
+        ):
             return
-        self._bucket[name] = param.grad
-        self._bucket_bytes += param.numel() * param.element_size()
+        self._bucket[name] = grad
+        self._bucket_bytes += grad.nbytes
         if self._bucket_bytes >= _BUCKET_BYTES:
-            self._sent |= {name: (grad, grad._version) for name, grad in self._bucket.items()}
-            model._send_ahead(self._mirror.to_host(self._bucket))
+            self._checksums |= {name: _checksums.start(g) for name, g in self._bucket.items()}
+            arrays, finish = start_arrays(self._bucket)
+            self._sent |= arrays
+            self._copying.append(finish)
+            model._send_ahead(arrays, finish)
             self._bucket, self._bucket_bytes = {}, 0

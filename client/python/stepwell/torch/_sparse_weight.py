@@ -1,37 +1,35 @@
-"""The weight of an `nn.Embedding(sparse=True)`, as a cache of a table on the server."""
+"""The weight of an `nn.Embedding(sparse=True)`, as a copy of a table on the server."""
 
 import dataclasses
-import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import nn
 
 import stepwell
 from stepwell._arrays import Array
+from stepwell.torch import _checksums
 from stepwell.torch._row_source import RowSource
 
 _PART_ELEMENTS = 1 << 21
 
 
 class SparseWeight:
-    """A row is fetched before a forward pass reads it, and all are before the weight is saved."""
+    """After each step it fetches the rows that any worker has moved."""
 
-    def __init__(self, name: str, weight: torch.Tensor, users: Sequence[nn.Module]) -> None:
+    def __init__(self, name: str, weight: torch.Tensor) -> None:
         self.name = name
         self.weight = weight
         self.table = stepwell.Table(weight.shape[1], init=None)
-        self._users = users
-        self._hooks: list[torch.utils.hooks.RemovableHandle] = []
         self._version = weight._version
-        self._pushed: torch.Tensor | None = None
-        self._complete = False  # Whether every row has been fetched since the last step.
+        self._checksums = torch.zeros(len(weight), dtype=torch.int64, device=weight.device)
+        self._part_rows = max(1, _PART_ELEMENTS // weight.shape[1])
+        self._next_checked = 0
 
     def initial_rows(self) -> tuple[Array, Array]:
-        return torch.arange(len(self.weight)).numpy(), self.weight.float().numpy(force=True)
+        return self._all_ids().numpy(), self.weight.detach().float().numpy(force=True)
 
-    def check_size(self, model: stepwell.Model) -> None:
+    def attach(self, model: stepwell.Model, source: RowSource) -> None:
         """A table has no number of rows, but this one was created with all of its own."""
         last, beyond = model.get_rows(self.name, [len(self.weight) - 1, len(self.weight)]).steps
         if last < 0 or beyond >= 0:
@@ -39,65 +37,48 @@ class SparseWeight:
                 f"{self.name!r} has {len(self.weight)} rows, and the model's has "
                 f"{'fewer' if last < 0 else 'more'}; keep num_embeddings, or use a new model name"
             )
-
-    def attach(self, source: RowSource) -> None:
         self._source = source
-        me = weakref.ref(self)  # The module may outlive the optimizer, or be copied.
-
-        def before_forward(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-            if (own := me()) and module.weight is own.weight and not own._complete:
-                ids = (args[0] if args else kwargs["input"]).unique().cpu().long()
-                own._fetch(ids[(ids >= 0) & (ids < len(own.weight))])  # PyTorch refuses the rest.
-
-        def before_saving(module: nn.Module, *_: Any) -> None:
-            if (own := me()) and module.weight is own.weight:
-                own.complete()
-
-        for user in self._users:
-            self._hooks.append(user.register_forward_pre_hook(before_forward, with_kwargs=True))
-            self._hooks.append(user.register_state_dict_pre_hook(before_saving))  # type: ignore[no-untyped-call]
-        self.reload()
-
-    def detach(self) -> None:
-        """Leaves an ordinary module."""
-        while self._hooks:
-            self._hooks.pop().remove()
+        self.fetch()
 
     def gradient(self) -> tuple[torch.Tensor, torch.Tensor] | None:
-        self.check_untouched()
         grad = self.weight.grad
         if grad is None:
             return None
-        ids = grad._indices()[0].cpu() if grad.is_sparse else torch.arange(len(grad))
-        self._pushed = ids
-        return ids, grad._values() if grad.is_sparse else grad
+        return (
+            (grad._indices()[0].cpu(), grad._values())
+            if grad.is_sparse
+            else (self._all_ids(), grad)
+        )
 
-    def after_step(self) -> None:
-        self._complete = False
-        pushed, self._pushed = self._pushed, None
-        if pushed is not None:
-            self._fetch(torch.unique(pushed))
+    def fetch(self, ids: torch.Tensor | None = None) -> None:
+        """Those rows, or all."""
+        # Through `data`, so that a graph that has saved the weight stays valid.
+        weight = self.weight.data
+        self._checksums = self._checksums.to(weight.device)
+        for part in self._parts(ids):
+            rows, places = self._source.rows(part).to(weight), part.to(weight.device)
+            weight[places], self._checksums[places] = rows, _checksums.of_rows(rows)
+        if ids is None:
+            self._version = self.weight._version
 
-    def complete(self) -> None:
-        """Fetches the rows that other workers' steps may have moved."""
-        if self._hooks and not self._complete:
-            self.check_untouched()
-            self.reload()
+    def check_untouched(self, wholly: bool = False) -> None:
+        """Raises if the script has written to the weight.
 
-    def reload(self) -> None:
-        self._fetch(torch.arange(len(self.weight)))
-        self._complete = True
-        self._version = self.weight._version
-
-    def check_untouched(self) -> None:
-        if self.weight._version == self._version:
-            return
-        for ids in self._parts():
-            if not torch.equal(self.weight.data[ids], self._source.rows(ids).to(self.weight)):
+        PyTorch keeps no record of a write through `data`, and reading a large table would cost more
+        than its step. So unless told otherwise, each call reads the next 8 MiB.
+        """
+        starts = range(0, len(self.weight), self._part_rows)
+        if not wholly and self.weight._version == self._version:
+            self._next_checked = (self._next_checked + 1) % len(starts)
+            starts = starts[self._next_checked : self._next_checked + 1]
+        for start in starts:
+            part = slice(start, start + self._part_rows)
+            now = _checksums.of_rows(self.weight.data[part])
+            if not torch.equal(now, self._checksums[part].to(now.device)):
                 raise stepwell.InvalidArgument(
-                    f"parameter {self.name!r} was changed in the module, but the server holds the "
-                    "weights and would overwrite it; load weights before wrapping the optimizer, "
-                    "or call pull() to drop the change"
+                    f"parameter {self.name!r} was changed in the module, but a step sends only its "
+                    "gradient's rows; load weights before wrapping the optimizer, make the layer "
+                    "with sparse=False, or call pull() to drop the change"
                 )
         self._version = self.weight._version
 
@@ -115,11 +96,8 @@ class SparseWeight:
             records = model.get_rows(self.name, ids)
             model.put_rows(self.name, dataclasses.replace(records, state=slots))
 
-    def _parts(self, ids: torch.Tensor | None = None) -> Iterator[torch.Tensor]:
-        ids = torch.arange(len(self.weight)) if ids is None else ids
-        return iter(torch.split(ids, max(1, _PART_ELEMENTS // self.weight.shape[1])))
+    def _all_ids(self) -> torch.Tensor:
+        return torch.arange(len(self.weight), device="cpu")
 
-    def _fetch(self, ids: torch.Tensor) -> None:
-        # Through `data`, so that a graph that has saved the weight stays valid.
-        for part in self._parts(ids):
-            self.weight.data[part] = self._source.rows(part).to(self.weight)
+    def _parts(self, ids: torch.Tensor | None = None) -> Iterator[torch.Tensor]:
+        return iter(torch.split(self._all_ids() if ids is None else ids, self._part_rows))

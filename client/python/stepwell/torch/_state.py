@@ -1,65 +1,105 @@
 """Optimizer state, between PyTorch's form and the server's."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any, NoReturn
 
+import numpy as np
 import torch
 
 import stepwell
+from stepwell.torch._host import as_real
+
+State = dict[str, dict[str, Any]]  #: As `Model.optimizer_state` returns it.
 
 
 def for_server(
     params: Mapping[str, torch.Tensor], state: Mapping[torch.Tensor, Mapping[str, Any]]
-) -> dict[str, dict[str, Any]]:
+) -> State:
     """The state of those `params` that a step has used, by name."""
     converted = {}
     for name, param in params.items():
         slots = {slot: value for slot, value in state.get(param, {}).items() if value is not None}
-        if slots and slots.get("step") != 0:
-            converted[name] = {
-                slot: int(value) if slot == "step" else value.to_dense().float().numpy(force=True)
-                for slot, value in slots.items()
-            }
+        arrays = {
+            slot: as_real(value.to_dense()).float().numpy(force=True)
+            for slot, value in slots.items()
+            if slot != "step"
+        }
+        if "step" in slots and slots["step"] != 0:
+            converted[name] = {**arrays, "step": int(slots["step"])}
+        elif "step" not in slots and any(array.any() for array in arrays.values()):
+            converted[name] = arrays
     return converted
 
 
 def for_torch(
-    kind: type[stepwell.Optimizer],
-    state: Mapping[str, Any] | None,
-    param: torch.Tensor,
-    group: Mapping[str, Any],
+    kind: type[stepwell.Optimizer], state: Mapping[str, Any], param: torch.Tensor
 ) -> dict[str, torch.Tensor]:
-    """One parameter's state as the plain optimizer would hold it."""
-    if state is None:
-        if kind is not stepwell.Adagrad:
-            return {}
-        # Adagrad alone makes its state up front, and fails on a parameter that has none.
-        initial = torch.full_like(param, group["initial_accumulator_value"], device="cpu")
-        return {"step": torch.tensor(0.0), "sum": initial}
-    slots = {name: torch.tensor(value) for name, value in state.items() if name != "step"}
+    """One parameter's state as the plain optimizer would hold it, on the host."""
+    slots = {
+        name: torch.from_numpy(value.copy()) for name, value in state.items() if name != "step"
+    }
+    if param.is_complex():
+        slots = {name: torch.view_as_complex(value) for name, value in slots.items()}
     if kind is not stepwell.SGD:
-        slots["step"] = torch.tensor(float(state["step"]))
+        slots["step"] = torch.tensor(float(state["step"]), dtype=torch.float32, device="cpu")
     return slots
+
+
+def slots_of(kind: type[stepwell.Optimizer], options: Mapping[str, Any]) -> dict[str, float]:
+    """The slots that a parameter's first step makes, and the value that each starts from."""
+    slots = {
+        stepwell.Adagrad: ["sum"],
+        stepwell.RMSprop: ["square_avg", *["grad_avg"] * bool(options.get("centered"))],
+        stepwell.SGD: [],
+    }.get(kind, ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bool(options.get("amsgrad"))])
+    # Under dampening, SGD's first step differs from one that starts with a buffer of zeros.
+    if options.get("momentum") and not options.get("dampening"):
+        slots.append("momentum_buffer")
+    return dict.fromkeys(slots, options.get("initial_accumulator_value", 0.0))
+
+
+def blank(slots: Mapping[str, float], param: torch.Tensor) -> dict[str, Any]:
+    """The state, in the server's form, of a parameter that has had no step."""
+    shape = as_real(param.detach()).shape
+    return {"step": 0, **{name: np.full(shape, value, np.float32) for name, value in slots.items()}}
+
+
+def same(a: State, b: State) -> bool:
+    """Whether `a`, from a plain optimizer, is the server's `b`."""
+    used = {
+        name: slots
+        for name, slots in b.items()
+        if name in a or any(map(np.any, (v for s, v in slots.items() if s != "step")))
+    }
+    return a.keys() == used.keys() and all(
+        slot in used[name] and np.array_equal(value, used[name][slot])
+        for name, slots in a.items()
+        for slot, value in slots.items()
+    )
 
 
 def load_groups(
     optimizer: torch.optim.Optimizer, state_dict: dict[str, Any]
-) -> dict[torch.Tensor, Any]:
-    """Loads the options in `state_dict` into the same groups. Returns its state by parameter."""
-    groups = optimizer.param_groups
+) -> tuple[list[dict[str, Any]], dict[torch.Tensor, Any]]:
+    """The groups and the state, by parameter, that `optimizer` would take from `state_dict`."""
+    groups, state = optimizer.param_groups, optimizer.state
     # PyTorch casts the state to each parameter's dtype, so read it as the hooks leave it.
     hooked: list[dict[str, Any]] = []
+
+    def keep(_: object, final: dict[str, Any]) -> dict[str, Any]:
+        hooked.append(final)
+        return {**final, "state": {}}
+
     try:
-        with optimizer.register_load_state_dict_pre_hook(lambda _, final: hooked.append(final)):
+        with optimizer.register_load_state_dict_pre_hook(keep):
             torch.optim.Optimizer.load_state_dict(optimizer, state_dict)
-        for group, loaded in zip(groups, optimizer.param_groups, strict=True):
-            group.update(loaded)
+        loaded = optimizer.param_groups
     finally:
-        optimizer.param_groups = groups
-        optimizer.state.clear()
+        optimizer.param_groups, optimizer.state = groups, state
     ids = (index for group in hooked[0]["param_groups"] for index in group["params"])
     params = (param for group in groups for param in group["params"])
-    return {p: hooked[0]["state"].get(i, {}) for p, i in zip(params, ids, strict=True)}
+    return loaded, {p: hooked[0]["state"].get(i, {}) for p, i in zip(params, ids, strict=True)}
 
 
 def load_in_place(optimizer: torch.optim.Optimizer) -> None:
@@ -75,3 +115,53 @@ def load_in_place(optimizer: torch.optim.Optimizer) -> None:
             loaded.param_groups, loaded.state = groups, state
 
     optimizer.register_load_state_dict_post_hook(refill)
+
+
+class RemoteState(defaultdict[torch.Tensor, Any]):
+    """`optimizer.state`, when the server has it. It names a parameter's slots, and has no values.
+
+    It is never false. `torch.distributed.checkpoint` takes a real step to fill a state that is.
+    """
+
+    def __init__(self, slots: Callable[[torch.Tensor], list[str]]) -> None:
+        super().__init__()
+        self._slots = slots
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __missing__(self, param: torch.Tensor) -> "_RemoteSlots":
+        return _RemoteSlots(self._slots(param))
+
+    def __setitem__(self, param: torch.Tensor, slots: Any) -> NoReturn:
+        _refuse()
+
+
+class _RemoteSlots(MutableMapping[str, Any]):
+    def __init__(self, names: list[str]) -> None:
+        self._names = names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __getitem__(self, name: str) -> NoReturn:
+        _refuse()
+
+    def __setitem__(self, name: str, value: Any) -> NoReturn:
+        _refuse()
+
+    def __delitem__(self, name: str) -> NoReturn:
+        _refuse()
+
+
+def _refuse() -> NoReturn:
+    raise stepwell.InvalidArgument(
+        "the server holds the optimizer's state; read it with state_dict(), and set it at step 0 "
+        "with load_state_dict()"
+    )

@@ -1,9 +1,10 @@
 """Finds the parameters of a module that tables stand behind, and moves their rows."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -11,9 +12,11 @@ import stepwell
 from stepwell._arrays import Array
 from stepwell.torch import _state
 from stepwell.torch._embedding import TableModule
-from stepwell.torch._mirror import Mirror
+from stepwell.torch._host import to_arrays
+from stepwell.torch._replica import TensorReplica
 from stepwell.torch._row_source import RowSource
 from stepwell.torch._sparse_weight import SparseWeight
+from stepwell.torch._survey import Member, Survey, canonical
 
 _Group = dict[str, Any]
 
@@ -21,36 +24,34 @@ _Group = dict[str, Any]
 class Tables:
     """Those of one optimizer. They are settled when it is wrapped."""
 
-    def __init__(self, mirror: Mirror, optimizer: torch.optim.Optimizer, model: str) -> None:
+    def __init__(self, survey: Survey, optimizer: torch.optim.Optimizer, model: str) -> None:
         groups = {param: group for group in optimizer.param_groups for param in group["params"]}
         self.names: dict[torch.Tensor, str] = {}
-        self.sparse: dict[str, SparseWeight] = {}
+        #: The members of the module that are whole copies of tables, by name.
+        self.mirrored: dict[str, Member] = {}
+        self._sparse: dict[str, SparseWeight] = {}
         self._modules: dict[str, TableModule] = {}
         # For a table with an optimizer of its own: that, its group, and the group's first rate.
         self._own: dict[str, tuple[stepwell.Optimizer, _Group, float]] = {}
         self._sources: list[RowSource] = []
-        self._step = 0  # The model's, when the module last took its values.
 
-        for param, (name, users) in mirror.users().items():
-            if isinstance(module := users[0], TableModule):
-                taken = module._source is not None and module._source.trains_elsewhere(model)
-                if param not in groups and module._table.optimizer is not None and not taken:
-                    groups[param] = optimizer.param_groups[0]
-                    groups[param]["params"].append(param)
-                if param in groups:
-                    self._add_module(name, users, groups[param])
-            elif param in groups and _steps_by_rows(param, users, optimizer, groups[param]):
-                if any(getattr(user, "max_norm", None) is not None for user in users):
-                    raise stepwell.InvalidArgument(
-                        f"{name!r} has max_norm, which rewrites rows on the worker alone; "
-                        "leave it out, and normalize what the module returns"
-                    )
-                self.names[param] = name
-                self.sparse[name] = SparseWeight(name, param, users)
+        for name, module in table_modules(survey).items():
+            param = module.weight
+            taken = module._source is not None and module._source.trains_elsewhere(model)
+            if param not in groups and module._table.optimizer is not None and not taken:
+                groups[param] = optimizer.param_groups[0]
+                groups[param]["params"].append(param)
+            if param in groups:
+                self._add_module(name, module, groups[param], survey)
+        for member in survey.live:
+            if member.value in groups and _steps_by_rows(member, optimizer, groups[member.value]):
+                self.names[member.value] = member.name
+                self.mirrored[member.name] = member
+                self._sparse[member.name] = SparseWeight(member.name, member.value)
 
     def declared(self) -> dict[str, stepwell.Table]:
         own = self.own_optimizers()
-        return {name: weight.table for name, weight in self.sparse.items()} | {
+        return {name: weight.table for name, weight in self._sparse.items()} | {
             name: dataclasses.replace(module._table, optimizer=own.get(name))
             for name, module in self._modules.items()
         }
@@ -63,59 +64,80 @@ class Tables:
         }
 
     def initial_rows(self) -> dict[str, tuple[Array, Array]]:
-        return {name: weight.initial_rows() for name, weight in self.sparse.items()}
+        return {name: weight.initial_rows() for name, weight in self._sparse.items()}
 
-    def attach(self, model: stepwell.Model) -> None:
-        self._step = model.global_step
+    def attach(self, model: stepwell.Model, replica: TensorReplica) -> None:
         for name, module in self._modules.items():
             module._source = RowSource(model, name)
             self._sources.append(module._source)
-        for name, weight in self.sparse.items():
-            weight.check_size(model)
-            weight.attach(RowSource(model, name))
+        for name, weight in self._sparse.items():
+            weight.attach(model, RowSource(model, name))
+        replica.touched = {}
 
-    def gradients(self, scale: torch.Tensor | None) -> dict[str, stepwell.Rows]:
+    def report_gradients_to(self, on_ready: Callable[[torch.Tensor], None] | None) -> None:
+        """Autograd does not announce the gradients of tables that the worker has no copy of."""
+        for module in self._modules.values():
+            module._gradient.on_ready = on_ready
+
+    def gradients(self, scale: float) -> dict[str, stepwell.Rows]:
         """Divided by a GradScaler's `scale`."""
-        found = {name: module._gradient() for name, module in self._modules.items()}
-        found |= {name: weight.gradient() for name, weight in self.sparse.items()}
-        rows = {}
-        for name, gradient in found.items():
-            if gradient is not None:
-                grads = gradient[1].detach().float()
-                if scale is not None:
-                    grads = grads * scale.double().reciprocal().item()
-                rows[name] = stepwell.Rows(gradient[0].numpy(), grads.numpy(force=True))
-        return rows
+        found = {name: module._gradient.get() for name, module in self._modules.items()}
+        found |= {name: weight.gradient() for name, weight in self._sparse.items()}
+        present = {name: gradient for name, gradient in found.items() if gradient is not None}
+        grads = {name: grad.detach().float() for name, (_, grad) in present.items()}
+        arrays = to_arrays(grads if scale == 1 else {n: g * (1 / scale) for n, g in grads.items()})
+        return {
+            name: stepwell.Rows(ids.numpy(), arrays[name]) for name, (ids, _) in present.items()
+        }
 
-    def fetch_state(self, model: stepwell.Model) -> dict[str, dict[str, Any]]:
+    def unpushed(self) -> dict[str, Any]:
+        """The gradients as they stand, for `put_gradients`."""
+        return {name: module._gradient.get() for name, module in self._modules.items()} | {
+            name: weight.weight.grad for name, weight in self._sparse.items()
+        }
+
+    def put_gradients(self, gradients: Mapping[str, Any]) -> None:
+        for name, module in self._modules.items():
+            module._gradient.set(gradients.get(name))
+        for name, weight in self._sparse.items():
+            grad = gradients.get(name)
+            weight.weight.grad = None if grad is None else grad.to(weight.weight.device)
+
+    def fetch_state(self, model: stepwell.Model) -> _state.State:
         """The optimizer's state for the sparse weights that a step has reached."""
-        counts = _step_counts(model) if self.sparse else {}
+        counts = _step_counts(model) if self._sparse else {}
         return {
             name: {"step": counts[name], **weight.optimizer_state(model)}
-            for name, weight in self.sparse.items()
+            for name, weight in self._sparse.items()
             if counts[name]
         }
 
+    def state_for_server(self, state: Mapping[torch.Tensor, Any]) -> _state.State:
+        """What a plain optimizer holds for the sparse weights."""
+        return _state.for_server({name: w.weight for name, w in self._sparse.items()}, state)
+
     def load_state(self, model: stepwell.Model, state: Mapping[torch.Tensor, Any]) -> None:
-        """Uploads what a plain optimizer holds for the sparse weights."""
-        weights = {name: weight.weight for name, weight in self.sparse.items()}
-        for name, slots in _state.for_server(weights, state).items():
-            self.sparse[name].load_optimizer_state(model, slots)
+        for name, slots in self.state_for_server(state).items():
+            self._sparse[name].load_optimizer_state(model, slots)
             model._set_step_count(name, slots.get("step", 0))
 
-    def follow(self, model: stepwell.Model) -> None:
+    def check_untouched(self, wholly: bool = False) -> None:
+        for weight in self._sparse.values():
+            weight.check_untouched(wholly)
+
+    def follow(self, model: stepwell.Model, replica: TensorReplica, wholly: bool = False) -> None:
         """Call it whenever the model may have moved on, or was opened again."""
         for source in self._sources:
             source.follow(model)
-        if model.global_step == self._step:
-            return
-        self._step = model.global_step
-        for weight in self.sparse.values():
-            weight.after_step()
+        for name, weight in self._sparse.items():
+            if wholly or replica.touched is None:
+                weight.fetch()
+            elif ids := replica.touched.get(replica.table(name).index):
+                weight.fetch(torch.from_numpy(np.unique(np.frombuffer(b"".join(ids), "<i8"))))
+        replica.touched = {}
 
-    def _add_module(self, name: str, users: list[nn.Module], group: _Group) -> None:
-        module = users[0]
-        if len(users) > 1 or not isinstance(module, TableModule):
+    def _add_module(self, name: str, module: TableModule, group: _Group, survey: Survey) -> None:
+        if module.weight in self.names or any(m.value is module.weight for m in survey.live):
             raise stepwell.InvalidArgument(
                 f"{name!r} is a table, which cannot be tied; use the same module twice"
             )
@@ -124,6 +146,16 @@ class Tables:
         if module._table.optimizer is not None:
             first = float(group["initial_lr" if "initial_lr" in group else "lr"])
             self._own[name] = (module._table.optimizer, group, first)
+
+
+def table_modules(survey: Survey) -> dict[str, TableModule]:
+    """By the names of their weights."""
+    modules: Iterable[tuple[str, nn.Module]] = survey.module.named_modules()
+    return {
+        canonical(f"{path}.weight".lstrip(".")): module
+        for path, module in modules
+        if isinstance(module, TableModule)
+    }
 
 
 def _rate_factor(table: str, group: _Group, first: float) -> float:
@@ -136,38 +168,19 @@ def _rate_factor(table: str, group: _Group, first: float) -> float:
     return float(group["lr"]) / usual
 
 
-def check_dense(mirror: Mirror, params: Mapping[str, torch.Tensor], sparse_only: bool) -> None:
-    """Raises unless `params` can go to the server as ordinary parameters."""
-    users = mirror.users()
-    for name, param in params.items():
-        if any(isinstance(user, TableModule) for user in users[param][1]):
-            raise stepwell.InvalidArgument(
-                f"{name!r} is a table, which must be in the optimizer when that is wrapped"
-            )
-        if sparse_only:
-            raise stepwell.InvalidArgument(
-                f"SparseAdam cannot step {name!r}: it takes tables, and the untied weights of "
-                "embeddings with sparse=True and no max_norm; give the rest to another optimizer"
-            )
-
-
 def _step_counts(model: stepwell.Model) -> dict[str, int]:
     return {name: entry.spec.steps for name, entry in model._pull_state().tables.items()}
 
 
-def _steps_by_rows(
-    param: torch.Tensor,
-    users: list[nn.Module],
-    optimizer: torch.optim.Optimizer,
-    group: Mapping[str, Any],
-) -> bool:
+def _steps_by_rows(member: Member, optimizer: torch.optim.Optimizer, group: _Group) -> bool:
     """Whether PyTorch would move only the rows that have gradients, as a table does."""
+    param = member.value
     sparse = all(
         isinstance(user, nn.Embedding | nn.EmbeddingBag)
         and user.weight is param
         and user.sparse
         and user.max_norm is None
-        for user in users
+        for user, _ in member.owners
     )
     lazy = isinstance(optimizer, torch.optim.SGD | torch.optim.Adagrad | torch.optim.SparseAdam)
     moves_all = group.get("momentum") or group.get("weight_decay")

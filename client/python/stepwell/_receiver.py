@@ -1,0 +1,202 @@
+"""Reads updates: the model's list of tensors, and their values frame by frame."""
+
+import difflib
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from stepwell._arrays import DTYPES, Array, DType
+from stepwell._call import Call, Wait
+from stepwell._connection import Connection
+from stepwell._errors import Error, InvalidArgument
+from stepwell._fan import on_each_shard
+from stepwell._frames import find_slices, parse_slices
+from stepwell.v1 import service_pb2, tensor_pb2
+
+_RELEASED = service_pb2.StepRequest(released=True).SerializeToString()
+
+_Key = tuple[int, int]  # A shard, and the number of a frame in its part of an update.
+_Received = tuple[bytes, int, service_pb2.Update]  # A frame, where its slices begin, and the rest.
+
+#: Puts the data of a frame where it belongs.
+Store = Callable[[memoryview], None]
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """A call on which an update comes, and the slots of its shared memory if it has any."""
+
+    call: Call
+    slots: Sequence[Array] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Followers:
+    """How to get the other shards' parts of an update, given the claim in the lead's."""
+
+    connection: Connection
+    claim: Callable[[bytes], Sequence[Source]]
+
+
+class Entry:
+    """One tensor of the model's list."""
+
+    __slots__ = ("dtype", "index", "is_param", "shape", "size", "spec")
+
+    def __init__(self, index: int, spec: tensor_pb2.Tensor) -> None:
+        self.index = index
+        self.spec = spec
+        self.shape = tuple(spec.shape)
+        self.size = math.prod(self.shape)
+        self.dtype = DTYPES[spec.dtype]
+        self.is_param = spec.role == tensor_pb2.ROLE_PARAMETER
+
+    def part(self, shard: int) -> range:
+        """The elements that a shard holds."""
+        return range(*self.spec.cuts[shard : shard + 2] or [self.size])
+
+
+@dataclass(frozen=True, slots=True)
+class Arrival:
+    """Elements of one tensor, from `start` on, which lie at `offset` in a frame's data."""
+
+    entry: Entry
+    start: int
+    count: int
+    dtype: DType
+    offset: int
+
+
+class Receiver(ABC):
+    """A subclass says where the values go. For one thread at a time."""
+
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []  # In the server's order. A new list whenever it changes.
+        self.by_name: dict[str, Entry] = {}  # Parameters and buffers.
+        self.tables: dict[str, Entry] = {}
+        self.header = service_pb2.Update.Header()  # Of the last complete update.
+        self._whole = False
+        # For each frame of the last update: the bytes of its slices, and the copies they meant.
+        self._layouts: dict[_Key, tuple[bytes, Store]] = {}
+        self._shared_layouts: dict[_Key, tuple[bytes, Store]] = {}
+
+    @property
+    def held(self) -> service_pb2.Version | None:
+        """What to tell the server that this client has."""
+        return self.header.version if self._whole else None
+
+    def table(self, name: str) -> Entry:
+        entry = self.tables.get(name) if isinstance(name, str) else None
+        if entry is None:
+            close = difflib.get_close_matches(str(name), self.tables, 1)
+            hint = f"did you mean {close[0]!r}?" if close else f"it has {list(self.tables)}"
+            raise InvalidArgument(f"the model has no table {name!r}; {hint}")
+        return entry
+
+    def receive(self, lead: Source, wait: Wait, followers: Followers | None = None) -> None:
+        """Reads one update. After a failure the values may mix two steps, until one succeeds."""
+        while True:
+            first = read_frame(lead.call, wait)
+            message = first[2]
+            if message.HasField("waiting"):
+                wait.reason = message.waiting.reason
+            elif not message.released:
+                break
+        header = message.header
+        if header.tensors or header.version.tensors < len(self.entries):
+            self._learn(header)
+        self._begin(header)
+        if followers is None:
+            self._read_part(0, lead, first, wait)
+        else:
+            sources = [lead, *followers.claim(header.claim)]
+
+            def read(shard: int, wait: Wait) -> None:
+                source = sources[shard]
+                start = first if shard == 0 else read_frame(source.call, wait)
+                self._read_part(shard, source, start, wait)
+
+            on_each_shard(followers.connection, [source.call for source in sources], wait, read)
+        self.header = header
+        self._whole = True
+
+    @abstractmethod
+    def _relist(self, old: Sequence[Entry]) -> None:
+        """Called when `entries` has changed. Those that are as they were are the same objects."""
+
+    @abstractmethod
+    def _plan(self, arrivals: Sequence[Arrival]) -> Store:
+        """The result serves every frame with the same slices, until `_forget_plans`."""
+
+    def _begin(self, header: service_pb2.Update.Header) -> None:  # noqa: B027
+        """Called before an update's values are stored."""
+
+    def _forget_plans(self) -> None:
+        self._layouts.clear()
+        self._shared_layouts.clear()
+
+    def _read_part(self, shard: int, source: Source, first: _Received, wait: Wait) -> None:
+        frame, at, message = first
+        for number in itertools.count():
+            if source.slots and message.HasField("shared"):
+                data = source.slots[message.shared.slot][: message.shared.size]
+                self._copy_shared((shard, number), frame, at, data)
+                if not message.last:
+                    source.call.send([_RELEASED])
+            else:
+                self._copy((shard, number), frame, at)
+            if message.last:
+                return
+            frame, at, message = read_frame(source.call, wait)
+
+    def _learn(self, header: service_pb2.Update.Header) -> None:
+        if header.version.generation != self.header.version.generation:
+            self._whole = False
+        old = self.entries
+        self.entries = old[: header.first_tensor]
+        for index, spec in enumerate(header.tensors, header.first_tensor):
+            unchanged = index < len(old) and old[index].spec == spec
+            self.entries.append(old[index] if unchanged else Entry(index, spec))
+
+        dense = (tensor_pb2.ROLE_PARAMETER, tensor_pb2.ROLE_BUFFER)
+        present = [entry for entry in self.entries if not entry.spec.removed]
+        self.by_name = {e.spec.name: e for e in present if e.spec.role in dense}
+        self.tables = {e.spec.name: e for e in present if e.spec.role == tensor_pb2.ROLE_TABLE}
+        self._forget_plans()
+        self._relist(old)
+
+    def _copy(self, key: _Key, frame: bytes, at: int) -> None:
+        layout = self._layouts.get(key)
+        if layout is None or not layout[0] or not frame.startswith(layout[0], at):
+            slices, data = parse_slices(frame, at)
+            store = self._plan(list(self._arrivals(slices, len(frame) - data)))
+            layout = self._layouts[key] = frame[at:data], store
+        layout[1](memoryview(frame)[at + len(layout[0]) :])
+
+    def _copy_shared(self, key: _Key, frame: bytes, at: int, data: Array) -> None:
+        layout = self._shared_layouts.get(key)
+        if layout is None or layout[0] != frame[at:]:
+            store = self._plan(list(self._arrivals(parse_slices(frame, at)[0], len(data))))
+            layout = self._shared_layouts[key] = frame[at:], store
+        layout[1](data.data)
+
+    def _arrivals(self, slices: Sequence[tensor_pb2.Slice], data_bytes: int) -> Iterator[Arrival]:
+        offset = 0
+        for part in slices:
+            if part.index >= len(self.entries) or part.dtype not in DTYPES:
+                raise Error("the server sent values of a tensor or type that it has not described")
+            entry, dtype = self.entries[part.index], DTYPES[part.dtype]
+            if part.offset + part.count > entry.size:
+                raise Error(f"the server sent too many values of {entry.spec.name!r}")
+            yield Arrival(entry, part.offset, part.count, dtype, offset)
+            offset += part.count * dtype.itemsize
+        if offset != data_bytes:
+            raise Error("the server sent a frame whose slices do not match its data")
+
+
+def read_frame(call: Call, wait: Wait) -> _Received:
+    frame = call.read(wait)
+    at = find_slices(frame)
+    return frame, at, service_pb2.Update.FromString(frame[:at])

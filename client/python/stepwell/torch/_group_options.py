@@ -1,0 +1,80 @@
+"""The options of an optimizer's groups, which schedulers and scripts change as training goes on."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+Options = list[dict[str, Any]]
+
+_SIMPLE = frozenset({bool, int, float, str, type(None)})
+
+
+def plain(value: Any) -> Any:
+    """An option may be a tensor, and the betas a pair of them."""
+    if isinstance(value, tuple | list):
+        return tuple(plain(item) for item in value)
+    return value.item() if isinstance(value, torch.Tensor | np.generic) else value
+
+
+def read(groups: Sequence[Mapping[str, Any]]) -> Options:
+    """Those of each group that are numbers, flags or text."""
+    return [
+        {
+            name: value if type(value) in _SIMPLE else plain(value)
+            for name, value in group.items()
+            if type(value) in _SIMPLE or _is_numeric(value)
+        }
+        for group in groups
+    ]
+
+
+class GroupOptions:
+    """Tells what the script asked for from what training has made of it.
+
+    On resuming, an option goes back to where training had brought it, unless the script now asks
+    for another value than it did then.
+    """
+
+    def __init__(self, groups: list[dict[str, Any]]) -> None:
+        self._groups = groups
+        #: As the script set them before its loop.
+        self.asked = read(groups)
+        self._seen = self.asked
+
+    def note_script(self) -> None:
+        """Whatever has changed since the last call, or since `ignore_changes`, was the script's."""
+        now = read(self._groups)
+        padding: Options = [{}] * (len(now) - len(self.asked))
+        self.asked = [
+            asked
+            | {name: value for name, value in group.items() if (name, value) not in seen.items()}
+            for group, seen, asked in zip(
+                now, self._seen + padding, self.asked + padding, strict=False
+            )
+        ]
+        self._seen = now
+
+    def ignore_changes(self) -> None:
+        self._seen = read(self._groups)[: len(self.asked)]
+
+    def restore(self, saved: Options, asked_then: Options) -> None:
+        for at, (group, options) in enumerate(zip(self._groups, saved, strict=False)):
+            both = at < len(self.asked) and at < len(asked_then)
+            for name, value in options.items():
+                if both and self.asked[at].get(name) != asked_then[at].get(name):
+                    continue
+                if isinstance(group.get(name), torch.Tensor):
+                    group[name].fill_(value)
+                elif plain(group.get(name)) != value:
+                    group[name] = value
+        self.ignore_changes()
+
+
+def _is_numeric(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_numeric, value))
+    return isinstance(value, int | float | np.number) or (
+        isinstance(value, torch.Tensor) and value.numel() == 1
+    )

@@ -1,0 +1,455 @@
+"""A module's seat in a job: what `RemoteOptimizer` and `DiLoCo` both do with the server."""
+
+import inspect
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+import stepwell
+from stepwell._arrays import DTYPES, F32, Array, wire_dtype
+from stepwell._attachments import Outgoing
+from stepwell._errors import IN_DOUBT
+from stepwell._modes import worker_name
+from stepwell._opening import open_request, take_seat
+from stepwell._upload import Upload
+from stepwell.torch import _attach, _layout
+from stepwell.torch._checksums import Checksums
+from stepwell.torch._host import WIRE_TYPES, Target, as_real, to_arrays
+from stepwell.torch._mirror import Changes, Mirror
+from stepwell.torch._neighbours import Roll
+from stepwell.torch._survey import Member
+from stepwell.v1 import service_pb2
+
+_seats: "Roll[Seat]" = Roll()
+
+_CONNECT_OPTIONS = tuple(inspect.signature(stepwell.connect).parameters)
+_ALONE = stepwell.Sync(1)
+_DERIVED_OPTIONS = {"params", "buffers", "tables", "rows", "aliases", "optimizer_state"}
+
+
+@dataclass(slots=True)
+class Parcel:
+    """All that one push carries."""
+
+    request: service_pb2.StepRequest
+    changes: Changes
+    grads: Mapping[str, Any] = field(default_factory=dict)
+    buffers: Mapping[str, Array] = field(default_factory=dict)
+    values: Mapping[str, Array] = field(default_factory=dict)
+    attachments: list[Outgoing] = field(default_factory=list)
+    edited: bool = False  #: Whether it sets parameters that the script has changed.
+
+    def drop_spoiled_statistics(self) -> None:
+        """After an overflow in the forward pass, a normalisation layer's are not finite."""
+        self.buffers = {
+            name: each for name, each in self.buffers.items() if np.isfinite(each).all()
+        }
+
+    def detach(self) -> None:
+        """Copies what shares the module's memory, so that training may go on meanwhile."""
+        self.buffers = {name: array.copy() for name, array in self.buffers.items()}
+        self.values = {name: array.copy() for name, array in self.values.items()}
+        self.attachments = [_attach.detached(attachment) for attachment in self.attachments]
+
+
+class Seat:
+    """For one thread at a time."""
+
+    model: stepwell.Model  #: These two are there from `open` on.
+    resumed: bool
+
+    def __init__(self, mirror: Mirror, name: str, narrow: bool, options: dict[str, Any]) -> None:
+        """`options` are those of `stepwell.connect` and `Client.open`."""
+        if derived := _DERIVED_OPTIONS.intersection(options):
+            raise stepwell.InvalidArgument(
+                f"{min(derived)}= cannot be given, as it comes from the module and the optimizer"
+            )
+        self.mirror = mirror
+        self.name = name
+        self._narrow = narrow
+        self._wire = wire_dtype(options.pop("wire", "f32"))
+        self._device = options.pop("device", None)
+        self._connect = {key: options.pop(key) for key in _CONNECT_OPTIONS if key in options}
+        self._options = options
+        self._in_doubt: Changes | None = None
+        self._trained: list[torch.Tensor] = []
+        self._tables: list[torch.Tensor] = []
+        self._ceded: list[torch.Tensor] = []  # What neighbours follow, as the mirror was last told.
+        #: The ids of parameters that have been taken out of the module, and not the optimizer.
+        self.dropped: set[int] = set()
+        self._worker = worker_name(options.get("worker"), options.get("mode"))
+        #: A later seat with the same key takes this one's place.
+        self.key = (name, self._worker, self._connect["address"])
+        self._place = _seats.join(self.key, self)
+        self._joined_at = self._place.now()
+        self._is_open = False
+
+    @property
+    def has_peers(self) -> bool:
+        """Whether other workers may train the model."""
+        return self.model.mode != _ALONE
+
+    @property
+    def awaits_peers(self) -> bool:
+        """Whether every step is taken together with other workers, as under DDP."""
+        return self.has_peers and isinstance(self.model.mode, stepwell.Sync)
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a push is in doubt, or the seat has been given up."""
+        return self._in_doubt is not None or self.model._closed
+
+    def is_beside(self, other: "Seat") -> bool:
+        """Whether they are one worker's seats in two models."""
+        return self._worker == other._worker and self.name != other.name
+
+    def train(
+        self, params: Iterable[torch.Tensor], tables: Iterable[torch.Tensor] = ()
+    ) -> list[Member]:
+        """Says which tensors the server steps, densely and as tables. Returns the members of the first."""
+        self._trained, self._tables = list(params), list(tables)
+        self._follow()
+        if self._is_open:
+            self._tell_neighbours()
+        members = self._trained_members()
+        for member in members:
+            _layout.check_trainable(member, self._narrow)
+        return members
+
+    def strays(self) -> list[Member]:
+        """The trainable parameters that no wrapped optimizer has."""
+        params = (m for m in self.mirror.members if m.is_parameter and m.value.requires_grad)
+        return [member for member in params if not self.mirror.is_trained(member)]
+
+    def open(
+        self,
+        state: Mapping[str, Any] | None = None,
+        rows: Any = None,
+        mirrored: Mapping[str, Member] | None = None,
+        **given: Any,
+    ) -> None:
+        """Creates or resumes the model, and gives the module its values.
+
+        Args:
+            state: The optimizer's, for a new model.
+            rows: Those of its tables, likewise.
+            mirrored: The members that are whole copies of tables, by name.
+            **given: `optimizer`, `groups` and `tables`, as for `Client.open`.
+        """
+        mirror, params = self.mirror, self._trained_members()
+        request = open_request(self.name, **self._options, **given)
+        buffers = [member for member in mirror.members if _layout.suits_a_buffer(member)]
+        listed = {*params, *buffers}
+        others = [mirror.attached.describe(m, m.value) for m in mirror.members if m not in listed]
+        frozen = [each for each in others if each.spec.parameter]  # No snapshot is to repeat these.
+        attachments = _attach.inline_small((each for each in others if not each.spec.parameter), ())
+        upload = _layout.upload(
+            params,
+            buffers,
+            state,
+            mirrored or {},
+            device=self._device,
+            tables=given.get("tables"),
+            rows=rows,
+            attachments=attachments + frozen,
+        )
+        self._connection = stepwell.connect(**self._connect)._connection
+        self._extras = service_pb2.Encoding(attachments=True, touched=bool(mirrored))
+        self._sit(request, upload)
+        self.resumed, self._is_open = self.model.resumed, True
+        self._check_none_is_missing(maybe_renamed=True)
+        self._tell_neighbours()
+        self.model._announce()
+
+    def leave(self) -> None:
+        """Hands what this seat has followed back to its neighbours."""
+        neighbours = self._sharing_neighbours()
+        self._is_open = False
+        self._place.leave()
+        for other in neighbours:
+            other._follow()
+
+    def reload(self) -> None:
+        """Gives the module the model's latest values, and drops the script's changes."""
+        self.settle(keep_edits=False)
+        self.mirror.reload(self.model)
+
+    def load_unfollowed(self) -> None:
+        """Gives the model's values to members that have joined the module since it was wrapped."""
+        mirror = self.mirror
+        if any(not mirror.is_followed(member) for member in mirror.entries):
+            with mirror.keeping_changes():
+                mirror.reload(self.model)
+
+    def open_again(self, **given: Any) -> None:
+        """The only way to tell the server of more slots, or of the rates that a schedule scales."""
+        with self.mirror.keeping_changes():
+            self._sit(open_request(self.name, **self._options, **given), Upload(None, None, None))
+
+    def add(self, params: Sequence[Member]) -> None:
+        """Gives the model new parameters, and the running statistics that have come with them."""
+        mirror = self.mirror
+        self._check_none_is_missing(maybe_renamed=False)
+        statistics = [
+            member
+            for member in mirror.members
+            if member.is_statistic
+            and _layout.suits_a_buffer(member)
+            and member not in mirror.entries
+        ]
+        own = Checksums([member.value for member in params])
+        before = own.read()
+        with mirror.keeping_changes(but_for=[*params, *statistics]):
+            wait = self.model._begin()
+            self.model._upload(
+                _layout.upload(params, statistics, None, {}, device=self._device), wait
+            )
+            self.model._pull(wait)
+            mirror.absorb(self.model)
+        if self.awaits_peers and self._wire == F32:
+            for member, old, new in zip(params, before, own.read(), strict=True):
+                if old != new and member.value.dtype != torch.float64:
+                    raise stepwell.InvalidArgument(
+                        f"another worker added parameter {member.name!r} with other values, so the "
+                        "result would depend on who came first; seed new layers alike on all workers"
+                    )
+
+    def pack(
+        self,
+        weight: float | None = None,
+        scalars: Mapping[str, float] | None = None,
+        local: Collection[int] = (),
+        whole: bool = False,
+    ) -> Parcel:
+        """A push with all that the script has changed.
+
+        Args:
+            weight: As for `Model.step`.
+            scalars: Likewise.
+            local: The ids of parameters whose changes are not to be sent as values.
+            whole: Also sends what neighbours follow, so that the model has all of the module.
+        """
+        if whole and self._ceded:
+            self._ceded = []
+            self.mirror.follow(self._trained, self._tables)
+        changes = self.mirror.changes()
+        parcel = Parcel(self.model._new_request(None, weight, scalars), changes)
+        parcel.request.push.complete = True
+        if not changes:
+            return parcel
+        parcel.request.push.amendments.extend(changes.amendments)
+        parcel.attachments += changes.attachments
+        changed = [member for member in changes.members if id(member.value) not in local]
+        self._check_edits(changed)
+        parcel.edited = any(m.is_parameter and self.mirror.is_trained(m) for m in changed)
+        entries = {m: self.mirror.entries[m] for m in changed if m in self.mirror.entries}
+        averaged = {m for m, entry in entries.items() if m.is_statistic and not entry.is_param}
+        arrays = to_arrays({entry.spec.name: m.value for m, entry in entries.items()})
+        parcel.buffers = {
+            name: arrays.pop(name) for name in sorted(entries[m].spec.name for m in averaged)
+        }
+        parcel.values = arrays | self._with_masters([m for m in entries if entries[m].is_param])
+        return parcel
+
+    def push(self, parcel: Parcel) -> stepwell.Reply:
+        """Waits for the outcome. The caller has the mirror absorb it."""
+        model = self.model
+        try:
+            return model._submit(
+                parcel.request,
+                model._begin(),
+                parcel.grads,
+                parcel.buffers,
+                parcel.values,
+                parcel.attachments,
+            )
+        except stepwell.InvalidArgument as error:
+            raise _explained(error, parcel) from None
+
+    def push_and_absorb(self, parcel: Parcel) -> stepwell.Reply:
+        """If it is left in doubt, `settle` carries it through."""
+        try:
+            reply = self.push(parcel)
+        except BaseException as error:
+            if isinstance(error, IN_DOUBT) or not isinstance(error, stepwell.Error):
+                self._in_doubt = parcel.changes
+            raise
+        self._in_doubt = parcel.changes  # Absorbing may have to call the server too.
+        self.mirror.absorb(self.model, parcel.changes)
+        self._in_doubt = None
+        return reply
+
+    def has_counted(self, parcel: Parcel, reply: stepwell.Reply) -> bool:
+        """False if the push was turned away, or may have been."""
+        harmless = parcel.request.push.skip and not parcel.changes
+        return reply.applied or harmless or isinstance(self.model.mode, stepwell.Sync)
+
+    def settle(self, keep_edits: bool = True) -> bool:
+        """Carries through a push in doubt, and gives the module the result. Returns if there was one."""
+        if (sent := self._in_doubt) is None:
+            return False
+        now = self.mirror.changes()
+        before = dict(zip((member.name for member in sent.live), sent.checksums, strict=True))
+        checksums = dict(zip(now.live, now.checksums, strict=True))
+        for member in now.members if keep_edits else ():
+            if member.is_parameter and checksums[member] != before.get(member.name):
+                raise stepwell.InvalidArgument(
+                    f"parameter {member.name!r} was changed while a step was in doubt, and that "
+                    "step would overwrite it; call pull() to settle the step, and then change it"
+                )
+        try:
+            pushed = self.model._settle() is not None
+        except stepwell.Error as error:
+            if not isinstance(error, IN_DOUBT):
+                self._in_doubt = None
+            raise
+        self.mirror.absorb(self.model, sent if pushed else None)
+        self._in_doubt = None
+        return True
+
+    def _trained_members(self) -> list[Member]:
+        return [member for member in self.mirror.members if self.mirror.is_trained(member)]
+
+    def _stepped_ids(self) -> set[int]:
+        return set(map(id, (*self._trained, *self._tables)))
+
+    def _sharing_neighbours(self) -> list["Seat"]:
+        """The open seats of optimizers that step other parameters of this module."""
+        others = [
+            other for other in self._place.others() if other._is_open and self.is_beside(other)
+        ]
+        own = {id(member.value) for member in self.mirror.survey.live} if others else set()
+        return [
+            other
+            for other in others
+            if self._stepped_ids().isdisjoint(other._stepped_ids())
+            and any(id(member.value) in own for member in other.mirror.survey.live)
+        ]
+
+    def _follow(self) -> None:
+        """Each tensor is followed by the optimizer that steps it, or else by the one wrapped first."""
+        own, self._ceded = self._stepped_ids(), []
+        for other in self._sharing_neighbours():
+            self._ceded += [*other._trained, *other._tables]
+            if other._joined_at < self._joined_at:
+                self._ceded += [m.value for m in other.mirror.survey.live if id(m.value) not in own]
+        self.mirror.follow(self._trained, [*self._tables, *self._ceded])
+
+    def _tell_neighbours(self) -> None:
+        for other in self._sharing_neighbours():
+            other._follow()
+
+    def _check_none_is_missing(self, maybe_renamed: bool) -> None:
+        """Raises if the model lacks a trained parameter, and is not merely to be given it.
+
+        With `maybe_renamed`, the script may yet give it the name that it had when it stopped.
+        """
+        mirror = self.mirror
+        taken = {entry.index for entry in mirror.entries.values()}
+        spare = [e for e in mirror.replica.by_name.values() if e.is_param and e.index not in taken]
+        stored = mirror.replica.attachments
+        for member in self._trained_members():
+            if member in mirror.entries or (
+                member.name in stored and not stored[member.name].removed
+            ):
+                continue
+            renamed = [
+                e.spec.name
+                for e in spare
+                if _layout.matches(member.value, e) and _is_renaming(member.name, e.spec.name)
+            ]
+            if renamed and not maybe_renamed:
+                raise stepwell.InvalidArgument(
+                    f"the model has {renamed[0]!r} where the module has {member.name!r}; prune or "
+                    "reparametrize the module as the run that is being resumed did, before the loop"
+                )
+            if not renamed and maybe_renamed:
+                raise stepwell.InvalidArgument(
+                    f"the model has no parameter {member.name!r}; wrap the optimizer without it and "
+                    "then call add_param_group, or use a new model name"
+                )
+
+    def _sit(self, request: service_pb2.OpenRequest, upload: Upload) -> None:
+        request.lenient = True
+        wait = self._connection.start_wait()
+        seat = take_seat(self._connection, request, upload, wait)
+        self.model = stepwell.Model(
+            self._connection,
+            seat,
+            self._wire,
+            self._device,
+            wait,
+            self.mirror.replica,
+            self._extras,
+        )
+        self.mirror.absorb(self.model)
+
+    def _check_edits(self, changed: Sequence[Member]) -> None:
+        mirror = self.mirror
+        for member in changed:
+            if not member.is_parameter:
+                continue
+            if member in mirror.entries and not mirror.is_followed(member):
+                raise stepwell.InvalidArgument(
+                    f"parameter {member.name!r} has joined the module since it was wrapped, and so "
+                    "lacks the model's values; add or prune layers before wrapping, or call pull()"
+                )
+            stray = member.value.requires_grad and not mirror.is_trained(member)
+            if stray and self.has_peers and mirror.is_followed(member):
+                raise stepwell.InvalidArgument(
+                    f"parameter {member.name!r} is trained on this worker alone, so the workers "
+                    "would drift apart; give it to a wrapped optimizer, or if it is only ever set, "
+                    "make it requires_grad_(False)"
+                )
+
+    def _with_masters(self, edited: Sequence[Member]) -> dict[str, Array]:
+        """For parameters that hold rounded values: the server's, wherever an edit has left them."""
+        wire = DTYPES[self.model._encoding.wire]
+        narrow = [member for member in edited if member.value.element_size() < 4 or wire != F32]
+        if not narrow:
+            return {}
+        entries = {member: self.mirror.entries[member] for member in narrow}
+        masters = {
+            m: torch.empty(e.shape, dtype=torch.float32, device="cpu") for m, e in entries.items()
+        }
+        fork = self.mirror.replica.fork({entries[m].index: Target(t) for m, t in masters.items()})
+        self.model._pull_exactly(fork, [entry.index for entry in entries.values()])
+        merged = {}
+        for member, master in masters.items():
+            value = as_real(member.value.detach()).cpu()
+            given = master.to(WIRE_TYPES[wire]).to(value.dtype)
+            merged[entries[member].spec.name] = torch.where(value == given, master, value.float())
+        return to_arrays(merged)
+
+
+def _is_renaming(a: str, b: str) -> bool:
+    """As between "weight" and "weight_orig", or "parametrizations.weight.original", of one layer."""
+    shorter, longer = sorted((a, b), key=len)
+    layer, dot, attribute = shorter.rpartition(".")
+    return longer.startswith(layer + dot) and attribute in longer.removeprefix(layer + dot)
+
+
+def _explained(error: stepwell.Error, parcel: Parcel) -> stepwell.Error:
+    """Adds the remedy for a PyTorch script."""
+    if error.reason == "values_differ":
+        return error.restated(
+            f"{error}. The script changes it between steps, and under DistributedDataParallel the "
+            "workers would drift apart; change it by values that all workers have, and not by a "
+            "worker's own data or random numbers"
+        )
+    if error.reason == "gradient_edits_differ":
+        edits = parcel.request.push.gradient_edits
+        factors = [factor for factor in edits.factors if not math.isnan(factor)]
+        uniform = edits.norm > 0 and math.isclose(min(factors), max(factors), rel_tol=1e-4)
+        limit = f"{edits.norm:.4g}" if uniform else "max_norm"
+        return error.restated(
+            f"{error}. In place of clip_grad_norm_ give RemoteOptimizer "
+            f"clip=stepwell.ClipNorm({limit}), and in place of clip_grad_value_ give it "
+            "clip=stepwell.ClipValue(limit). If the change is linear, as a mask is, give it "
+            "check_gradients=False"
+        )
+    return error
