@@ -3,7 +3,8 @@
 # Most of the time that a file takes goes on the headers of protobuf, gRPC and GoogleTest, so a
 # target's files are compiled a batch at a time, which is about four times as quick. Names in
 # anonymous namespaces must therefore differ within a folder. A Highway kernel includes itself once
-# for each instruction set, and has to stand alone.
+# for each instruction set, and has to stand alone. So do the users of Beast, CLI11 and toml++,
+# which are slow to compile, and in a batch would be compiled again whenever a neighbour is.
 function(stepwell_batch_sources target)
   if(NOT STEPWELL_UNITY_BUILD)
     return()
@@ -11,8 +12,9 @@ function(stepwell_batch_sources target)
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12)
   get_target_property(sources ${target} SOURCES)
   foreach(source ${sources})
-    file(STRINGS ${source} dispatches REGEX "^#define HWY_TARGET_INCLUDE" LIMIT_COUNT 1)
-    if(dispatches)
+    file(STRINGS ${source} alone LIMIT_COUNT 1
+         REGEX "^#define HWY_TARGET_INCLUDE|^#include <(boost/beast|CLI/|toml)")
+    if(alone)
       set_source_files_properties(${source} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
     endif()
   endforeach()
