@@ -4,6 +4,7 @@ import base64
 import contextlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import time
@@ -140,9 +141,11 @@ class Browser:
 
 @contextlib.contextmanager
 def chromium(folder):
-    port = private_address().split(":")[1]
-    driver = f"127.0.0.1:{port}"
-    with _running([tool("chromedriver"), f"--port={port}"], folder / "chromedriver.log"):
+    log = folder / "chromedriver.log"
+    # It listens on 127.0.0.1, where another test could take a port that was chosen for it.
+    with _running([tool("chromedriver"), "--port=0"], log):
+        port = until(lambda: re.search(r"successfully on port (\d+)\.", log.read_text()))[1]
+        driver = f"127.0.0.1:{port}"
         until(lambda: get(driver, "/status"))
         with contextlib.closing(Browser(driver, folder / "profile")) as browser:
             yield browser
