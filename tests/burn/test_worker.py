@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 def test_the_crates_own_tests_pass(new_cluster, shards):
     cluster = new_cluster(shards).start()
     job.await_health(cluster)
-    cargo.run("test", "--test", "optimizer", STEPWELL_ADDRESS=cluster.address)
+    cargo.run("test", "--lib", "--test", "optimizer", STEPWELL_ADDRESS=cluster.address)
     assert job.connect(cluster).status().models["adam"].global_step == 10
 
 

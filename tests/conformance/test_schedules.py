@@ -64,4 +64,11 @@ def test_a_schedule_that_cannot_be_followed_is_refused(connect, name):
     with pytest.raises(stepwell.InvalidArgument, match="step_size"):
         worker.create(name, schedule=schedule("Step", step_size=0))
     with pytest.raises(stepwell.InvalidArgument, match="optimizer"):
-        worker.open(model=name, schedule=schedule("Constant"))
+        worker.open(model=name, params={"w": [0]}, schedule=schedule("Constant"))
+
+
+def test_a_schedule_alone_joins_the_models_options(connect, name):
+    worker = connect().create(name, optimizer=PLAIN | {"lr": 2})
+    worker.open(model=name, schedule=schedule("Constant", factor=3))
+    worker.step({"w": [1]})
+    assert worker.values() == {"w": [-6]}
