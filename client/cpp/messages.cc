@@ -197,7 +197,8 @@ Reply FromMessage(const v1::Outcome& outcome) {
                  .applied = outcome.applied(),
                  .contributors = {outcome.contributors().begin(), outcome.contributors().end()},
                  .staleness = outcome.staleness(),
-                 .grad_norm = outcome.grad_norm()};
+                 .grad_norm = outcome.grad_norm(),
+                 .vetoed = outcome.vetoed()};
   for (const auto& scalar : outcome.scalars()) reply.scalars.emplace(scalar.first, scalar.second);
   if (outcome.has_lr_scale()) reply.lr_scale = outcome.lr_scale();
   return reply;

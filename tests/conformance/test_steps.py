@@ -56,6 +56,7 @@ def test_a_round_takes_the_weighted_mean(connect, name):
         "grad_norm": 5,
         "scalars": {"loss": 5},
         "lr_scale": None,
+        "vetoed": False,
     }
     assert a.values() == b.values() == {"w": [-5], "mean": [5], "count": 8}
 

@@ -72,7 +72,7 @@ Json ToJson(const Reply& reply) {
   return {{"global_step", reply.global_step},   {"applied", reply.applied},
           {"contributors", reply.contributors}, {"staleness", reply.staleness},
           {"grad_norm", reply.grad_norm},       {"scalars", reply.scalars},
-          {"lr_scale", OrNull(reply.lr_scale)}};
+          {"lr_scale", OrNull(reply.lr_scale)}, {"vetoed", reply.vetoed}};
 }
 
 Json ToJson(const CheckpointInfo& checkpoint) {

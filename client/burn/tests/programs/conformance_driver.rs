@@ -199,6 +199,7 @@ fn step(model: &mut Model, request: &Value) -> Result<Value> {
         "grad_norm": outcome.grad_norm,
         "scalars": outcome.scalars,
         "lr_scale": outcome.lr_scale,
+        "vetoed": outcome.vetoed,
     }))
 }
 

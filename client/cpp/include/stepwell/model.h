@@ -81,6 +81,9 @@ struct Reply {
   std::map<std::string, double> scalars;
   // What the model's schedule multiplied the learning rates by, if it has one.
   std::optional<double> lr_scale;
+  // Another worker vetoed the round, as after an overflow under loss scaling, so no gradient
+  // counts.
+  bool vetoed = false;
 };
 
 // One worker's seat in a job, and its copy of the model. For one thread at a time.
