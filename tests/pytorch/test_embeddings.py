@@ -226,3 +226,13 @@ def test_a_second_optimizer_leaves_a_table_to_the_first(wrap, server, client, na
     first.step()
     assert table(EVERY_ID[:1]).tolist() == [[-1] * DIM]
     assert not client.status(other).models[other].tables
+
+
+def test_a_penalty_on_all_parameters_may_come_before_the_forward_pass(wrap, client, name):
+    net = with_head(Embedding(DIM, init=None))
+    optimizer = wrap(net, optim.SGD(net.parameters(), lr=1))
+    expected = -net[1].weight.detach().numpy()
+    penalty = sum(param.square().sum() for param in net.parameters())
+    (penalty + net(torch.tensor([3])).sum()).backward()
+    optimizer.step()
+    assert (client.read(name).lookup("0.weight", [3]) == expected).all()

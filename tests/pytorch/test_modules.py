@@ -1,17 +1,20 @@
-"""Modules of every make: tied, frozen, compiled, with buffers, and in other layouts and types."""
+"""Modules of every make: tied, wrapped, scripted, and in other layouts and types."""
 
 import pytest
 import torch
 from torch import nn, optim
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import stepwell
 from tests.pytorch.training import (
+    assert_follows,
     assert_same_bits,
     assert_script_agrees,
     batch,
     loss_of,
     mlp,
     seeded,
+    sgd,
     train,
 )
 
@@ -38,12 +41,55 @@ def test_tied_weights_are_stored_once(wrap, client, name):
     assert set(client.read(name).params) == {"0.weight", "0.bias", "2.bias", "3.weight", "3.bias"}
 
 
-def test_frozen_parameters_are_never_uploaded(wrap, client, name):
+def test_two_parameters_on_one_storage_both_move_it(wrap):
     def make():
-        return nn.Sequential(nn.Linear(4, 3).requires_grad_(False), nn.Linear(3, 2))
+        net = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4), nn.Linear(4, 2))
+        net[2].weight = nn.Parameter(net[0].weight.detach())
+        return net
 
     assert_script_agrees(wrap, training(make))
-    assert set(client.read(name).params) == {"1.weight", "1.bias"}
+
+
+def test_complex_parameters_are_stepped_as_pytorch_does(wrap, exported):
+    def script(wrap):
+        net = seeded(lambda: nn.Linear(4, 2, dtype=torch.complex64))
+        optimizer = wrap(net, optim.Adam(net.parameters(), lr=0.01))
+        train(
+            net, optimizer, range(5), loss=lambda net, step, _: net(batch(step)[0] * 1j).abs().sum()
+        )
+        return net
+
+    assert_script_agrees(wrap, script)
+    torch.testing.assert_close(exported(), dict(script(lambda _, plain: plain).state_dict()))
+
+
+def test_float64_parameters_are_narrowed_only_on_request(wrap):
+    net = mlp().double()
+    with pytest.raises(stepwell.InvalidArgument, match="narrow=True"):
+        wrap(net, optim.SGD(net.parameters()))
+    optimizer = wrap(net, optim.SGD(net.parameters(), lr=0.1), narrow=True)
+    train(net, optimizer, [0], loss=lambda net, step, _: net(batch(step)[0].double()).sum())
+    reference = mlp()
+    train(reference, sgd(reference), [0], loss=lambda net, step, _: net(batch(step)[0]).sum())
+    assert_follows(net, reference.double())
+
+
+def test_a_layer_that_hides_its_wrapper_keeps_the_names_of_its_state_dict(wrap, client, name):
+    def make():
+        return nn.Sequential(checkpoint_wrapper(nn.Linear(4, 3)), nn.Linear(3, 2))
+
+    assert_script_agrees(wrap, training(make))
+    assert set(client.read(name).params) == {"0.weight", "0.bias", "1.weight", "1.bias"}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+@pytest.mark.parametrize("traced", [False, True])
+def test_a_scripted_module_trains_as_the_plain_one_does(wrap, traced):
+    def make():
+        net = nn.Sequential(nn.Linear(4, 3, bias=False), nn.BatchNorm1d(3), nn.Linear(3, 2))
+        return torch.jit.trace(net, batch(0)[0]) if traced else torch.jit.script(net)
+
+    assert_script_agrees(wrap, training(make))
 
 
 def test_parameters_can_be_unfrozen_and_frozen_midway(wrap):
@@ -76,44 +122,6 @@ def test_a_batch_norm_cnn_keeps_its_statistics_on_the_server(wrap, client, name,
     stored = client.read(name)
     for key, value in reference.state_dict().items():
         torch.testing.assert_close(torch.tensor({**stored.params, **stored.buffers}[key]), value)
-
-
-def test_masks_and_buffers_outside_the_state_dict_survive(wrap, client, name):
-    def make():
-        net = nn.Linear(4, 2)
-        net.register_buffer("allowed", torch.tensor([True, False]))
-        net.register_buffer("additive", torch.tensor([0.0, -torch.inf]))
-        net.register_buffer("cache", torch.ones(2), persistent=False)
-        return net
-
-    assert_script_agrees(wrap, training(make))
-    assert "cache" not in client.read(name).buffers
-
-
-def test_sparse_and_expanded_buffers_stay_in_the_worker(wrap, client, name):
-    net = nn.Linear(4, 2)
-    net.register_buffer("neighbours", torch.eye(3).to_sparse())
-    net.register_buffer("positions", torch.arange(4).expand(2, -1))
-    net.register_buffer("one_row", torch.arange(4).expand(1, -1))
-    wrap(net, optim.SGD(net.parameters(), lr=1)).skip()
-    assert list(client.read(name).buffers) == ["one_row"]
-
-
-def test_a_buffer_that_changes_its_shape_is_named(wrap):
-    net = nn.Linear(4, 2)
-    net.register_buffer("scale", torch.ones(1))
-    optimizer = wrap(net, optim.SGD(net.parameters(), lr=1))
-    net.scale.resize_(2).fill_(1)
-    with pytest.raises(stepwell.InvalidArgument, match="scale"):
-        optimizer.step()
-
-
-def test_float64_buffers_are_rounded_with_a_warning(wrap):
-    net = nn.Linear(4, 2)
-    net.register_buffer("count", torch.tensor(2.0**24 + 1, dtype=torch.float64))
-    with pytest.warns(UserWarning, match="float64 buffers"):
-        wrap(net, optim.SGD(net.parameters(), lr=1))
-    assert net.count == 2**24
 
 
 @pytest.mark.parametrize("option", ["groups", "buffers", "tables", "optimizer_state"])

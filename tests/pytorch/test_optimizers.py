@@ -117,6 +117,17 @@ def test_other_optimizers_raise_and_list_what_is_supported(wrap, kind):
         wrap(net, kind(net.parameters()))
 
 
+def test_adagrad_starts_every_group_from_the_constructors_accumulator(wrap):
+    def script(wrap):
+        net = mlp()
+        groups = [{"params": net.parameters(), "initial_accumulator_value": 5.0}]
+        optimizer = wrap(net, optim.Adagrad(groups, lr=0.1, initial_accumulator_value=0.5))
+        train(net, optimizer, range(2))
+        return net
+
+    assert_script_agrees(wrap, script)
+
+
 def test_a_differentiable_optimizer_raises(wrap):
     net = mlp()
     with pytest.raises(stepwell.InvalidArgument, match="autograd"):

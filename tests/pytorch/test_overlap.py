@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import stepwell.torch
+from stepwell.torch import _optimizer, _overlap
 
 
 def train(server, name, overlap, passes, before_step):
@@ -35,6 +36,9 @@ def train(server, name, overlap, passes, before_step):
             id="clipped afterwards",
         ),
         pytest.param(
+            [1, 1, 1, 1], lambda net: net[2].weight.grad.data.neg_(), id="changed through data"
+        ),
+        pytest.param(
             [1, 1, 1, 1], lambda net: setattr(net[2].weight, "grad", None), id="dropped afterwards"
         ),
     ],
@@ -44,3 +48,25 @@ def test_overlap_gives_the_same_bits(server, new_name, passes, before_step):
     weights, ahead = train(server, new_name(), True, passes, before_step)
     assert "2.weight" in ahead
     assert torch.equal(weights, expected)
+
+
+@pytest.mark.parametrize("transport", ["tcp", "auto"])
+def test_each_gradient_is_brought_to_the_host_once(wrap, monkeypatch, transport):
+    """On a GPU that is a copy."""
+    net = torch.nn.Sequential(*(torch.nn.Linear(600, 600) for _ in range(3)))
+    optimizer = wrap(net, torch.optim.SGD(net.parameters()), transport=transport, overlap=True)
+    brought = []
+
+    def note(module, name):
+        bring = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda grads: brought.extend(grads) or bring(grads))
+
+    note(_overlap, "start_arrays")
+    note(_optimizer, "gradient_arrays")
+    for _ in range(3):
+        brought.clear()
+        net(torch.ones(600)).sum().backward()
+        early = len(brought)
+        optimizer.step()
+    assert sorted(brought) == sorted(net.state_dict())
+    assert (early > 0) == (transport == "tcp")

@@ -57,6 +57,19 @@ def test_two_workers_start_from_the_firsts_rows_and_see_each_others(wrap):
         torch.testing.assert_close(net.weight, reference.weight, rtol=1e-5, atol=1e-6)
 
 
+def test_a_direct_read_of_the_weight_has_the_other_workers_rows(wrap):
+    def work(rank, seat):
+        net = embedding()
+        with wrap(net, optim.SGD(net.parameters(), lr=1), **seat) as optimizer:
+            train(net, optimizer, [0], loss=lambda net, *_: net(torch.tensor([rank])).sum())
+            return net.weight.detach().clone()
+
+    expected = embedding().weight.detach()
+    expected[:2] -= 0.5
+    for weight in run_workers(2, work):
+        assert torch.equal(weight, expected)
+
+
 def test_state_dict_has_the_rows_that_others_moved(wrap):
     nets = [embedding(), embedding()]
     mode = stepwell.Async()

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import optim
+from torch.distributed.checkpoint import state_dict as checkpoint
 
 import stepwell
 from tests.pytorch.training import assert_follows, assert_script_agrees, mlp, train
@@ -114,3 +115,72 @@ def test_the_optimizer_itself_cannot_be_copied(wrap):
     net = mlp()
     with pytest.raises(TypeError, match="state_dict"):
         copy.deepcopy(wrap(net, optim.Adam(net.parameters())))
+
+
+def test_loading_the_current_step_under_warm_up_takes_the_saved_rate(wrap):
+    def begin(wrap):
+        net = mlp()
+        optimizer = wrap(net, optim.Adam(net.parameters(), lr=0.1))
+        return net, optimizer, optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 10)
+
+    net, optimizer, scheduler = begin(wrap)
+    train(net, optimizer, range(3), scheduler=scheduler)
+    saved = optimizer.state_dict(), scheduler.state_dict()
+    net, optimizer, scheduler = begin(wrap)
+    optimizer.load_state_dict(saved[0])
+    scheduler.load_state_dict(saved[1])
+    train(net, optimizer, range(3, 5), scheduler=scheduler)
+
+    reference, plain, scheduler = begin(lambda net, plain: plain)
+    train(reference, plain, range(5), scheduler=scheduler)
+    assert_follows(net, reference)
+
+
+def test_adams_state_loads_into_adamw_which_still_decouples_its_decay(wrap):
+    def script(wrap):
+        net = mlp()
+        adam = optim.Adam(net.parameters(), lr=0.05, weight_decay=0.5)
+        train(net, adam, range(2))
+        optimizer = wrap(net, optim.AdamW(net.parameters()))
+        optimizer.load_state_dict(adam.state_dict())
+        train(net, optimizer, range(2, 4))
+        return net
+
+    assert_script_agrees(wrap, script)
+
+
+@pytest.mark.parametrize("flatten", [False, True])
+@pytest.mark.parametrize("at", [0, 2])
+def test_the_distributed_checkpoint_api_takes_no_step(wrap, flatten, at):
+    options = checkpoint.StateDictOptions(flatten_optimizer_state_dict=flatten)
+    net, reference = mlp(), mlp()
+    optimizer, plain = wrap(net, optim.AdamW(net.parameters())), optim.AdamW(reference.parameters())
+    train(net, optimizer, range(at))
+    optimizer.zero_grad()
+    weights, state = checkpoint.get_state_dict(net, optimizer, options=options)
+    checkpoint.set_state_dict(
+        net, optimizer, model_state_dict=weights, optim_state_dict=state, options=options
+    )
+    assert optimizer.global_step == at
+    train(net, optimizer, range(at, 4))
+    train(reference, plain, range(4))
+    assert_follows(net, reference)
+
+
+def test_a_distributed_checkpoint_of_a_plain_run_loads_into_a_new_model(wrap):
+    net, reference = mlp(seed=1), mlp()
+    plain = optim.AdamW(reference.parameters())
+    train(reference, plain, range(2))
+    weights, state = checkpoint.get_state_dict(reference, plain)
+    optimizer = wrap(net, optim.AdamW(net.parameters()))
+    checkpoint.set_state_dict(net, optimizer, model_state_dict=weights, optim_state_dict=state)
+    train(net, optimizer, range(2, 4))
+    train(reference, plain, range(2, 4))
+    assert_follows(net, reference)
+
+
+def test_the_state_attribute_says_where_the_state_is(wrap):
+    net = mlp()
+    optimizer = wrap(net, optim.Adam(net.parameters()))
+    with pytest.raises(stepwell.InvalidArgument, match=r"read it with state_dict\(\)"):
+        optimizer.state[net[0].weight]["exp_avg"]

@@ -15,54 +15,10 @@ from torch.optim import lr_scheduler as schedulers
 import stepwell
 from stepwell.torch import RemoteOptimizer
 from stepwell.torch._saved import _FORMAT_1_CURSOR
-from tests.pytorch.training import assert_same_bits, batch, loss_of, mlp, train
+from tests.pytorch.resuming import STEPS
+from tests.pytorch.training import assert_follows, batch, loss_of, mlp, train
 
-STEPS = 9
 BATCHES = 3  # In an epoch.
-
-
-class Killed(Exception):
-    pass
-
-
-def start(wrap, stop_after):
-    """The top of a script. It dies just after committing step `stop_after`."""
-    for seed in (torch.manual_seed, np.random.seed, random.seed):
-        seed(0)
-    net = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.3), nn.Linear(8, 2))
-    optimizer = wrap(net, optim.AdamW(net.parameters(), lr=0.01))
-
-    def die(*_):
-        if optimizer.global_step == stop_after:
-            raise Killed
-
-    optimizer.register_step_post_hook(die)
-    return net, optimizer
-
-
-@pytest.fixture
-def assert_resumes(server, new_name):
-    """Checks `script(net, optimizer)` against an undisturbed run, killing it at each step."""
-
-    def check(script, stops=range(1, STEPS)):
-        def run(name, stop_after=None):
-            wrap = functools.partial(RemoteOptimizer, name=name, address=server.address)
-            net, optimizer = start(wrap, stop_after)
-            result = script(net, optimizer)
-            assert optimizer.global_step == STEPS
-            return net, result
-
-        reference, expected = run(new_name())
-        for stop in stops:
-            name = new_name()
-            with pytest.raises(Killed):
-                run(name, stop)
-            net, result = run(name)
-            assert_same_bits(net, reference)
-            assert result == expected
-
-    return check
-
 
 PER_STEP = {
     "exponential": lambda o: schedulers.ExponentialLR(o, 0.8),
@@ -73,13 +29,14 @@ PER_STEP = {
     "sequential": lambda o: schedulers.SequentialLR(
         o, [schedulers.LinearLR(o, 0.1, total_iters=3), schedulers.ExponentialLR(o, 0.8)], [4]
     ),
+    "swa": lambda o: optim.swa_utils.SWALR(o, 0.001, anneal_epochs=5),
     "chained": lambda o: schedulers.ChainedScheduler(
         [schedulers.ConstantLR(o, 0.5, 3), schedulers.ExponentialLR(o, 0.8)]
     ),
 }
 
 
-@pytest.mark.filterwarnings("ignore:too few steps", "error:.*lr_scheduler.step")
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("kind", PER_STEP)
 def test_a_per_step_scheduler_resumes_without_an_off_by_one(assert_resumes, kind):
     def script(net, optimizer):
@@ -100,25 +57,57 @@ def train_in_epochs(net, optimizer, end_epoch):
 
 
 @pytest.mark.filterwarnings("error:.*lr_scheduler.step")
-@pytest.mark.parametrize(("every_step", "first_stop"), [(False, 1), (None, 2)])
-def test_a_per_epoch_scheduler_resumes(assert_resumes, every_step, first_stop):
+@pytest.mark.parametrize("every_step", [False, None])
+def test_a_per_epoch_scheduler_resumes(assert_resumes, every_step):
     def script(net, optimizer):
         scheduler = schedulers.StepLR(optimizer, 1, 0.5)
         optimizer.track(scheduler=scheduler, every_step=every_step)
         return train_in_epochs(net, optimizer, lambda epoch: scheduler.step())
 
-    assert_resumes(script, range(first_stop, STEPS))
+    assert_resumes(script)
 
 
-def test_a_pace_that_has_to_be_guessed_gets_a_warning(wrap):
-    net = mlp()
-    optimizer = wrap(net, optim.SGD(net.parameters()))
-    optimizer.track(scheduler=schedulers.StepLR(optimizer, 1))
+def test_an_average_of_the_weights_loses_no_update(assert_resumes):
+    def script(net, optimizer):
+        average = optim.swa_utils.AveragedModel(net)
+        optimizer.track(average=average)
+        while (step := optimizer.global_step) < STEPS:
+            train(net, optimizer, [step])
+            average.update_parameters(net)
+        return {name: value.tolist() for name, value in average.state_dict().items()}
+
+    assert_resumes(script)
+
+
+def test_generators_of_the_scripts_own_resume(assert_resumes):
+    def script(net, optimizer):
+        ours = torch.Generator().manual_seed(1), np.random.default_rng(2), random.Random(3)
+        optimizer.track(**dict(zip("abc", ours, strict=True)))
+
+        def noisy(*arguments):
+            noise = torch.rand((), generator=ours[0]) + ours[1].random() + ours[2].random()
+            return loss_of(*arguments) * noise
+
+        train(net, optimizer, range(optimizer.global_step, STEPS), loss=noisy)
+
+    assert_resumes(script)
+
+
+def test_large_state_resumes_and_only_its_changed_parts_are_sent(wrap, traffic):
+    def begin(seed):
+        net, generator = mlp(), torch.Generator().manual_seed(seed)
+        large = Holder([torch.rand(1 << 18, generator=generator) for _ in range(3)])
+        optimizer = wrap(net, optim.SGD(net.parameters()), **traffic.options)
+        optimizer.track(large=large)
+        return net, optimizer, large.value
+
+    net, optimizer, parts = begin(seed=0)
     train(net, optimizer, [0])
-    optimizer = wrap(net, optim.SGD(net.parameters()))
-    with pytest.warns(UserWarning, match="every_step") as caught:
-        optimizer.track(scheduler=schedulers.StepLR(optimizer, 1))
-    assert caught[0].filename == __file__
+    traffic.take()
+    parts[1][0] = 2
+    train(net, optimizer, range(1, 4))
+    assert parts[1].nbytes < traffic.take() < 1.1 * parts[1].nbytes
+    torch.testing.assert_close(begin(seed=1)[2], parts, rtol=0, atol=0)
 
 
 def test_reduce_on_plateau_resumes(assert_resumes):
@@ -249,48 +238,46 @@ def test_any_object_with_state_is_restored_and_a_new_one_gets_a_warning(wrap):
 
 
 @pytest.mark.parametrize("calls", [[("warmup", "decay")], [("warmup",), ("decay",)]])
-@pytest.mark.parametrize("prefix", "abcd")  # Each has its own order in a set.
-def test_schedulers_are_made_up_for_in_the_order_given(wrap, calls, prefix):
-    def begin():
+@pytest.mark.parametrize("asks", [True, False], ids=["goes by global_step", "counts for itself"])
+def test_two_schedulers_resume_in_the_loops_order(wrap, calls, asks):
+    def run(wrap, steps):
         net = mlp()
         optimizer = wrap(net, optim.SGD(net.parameters(), lr=0.1))
         made = {
             "warmup": schedulers.LambdaLR(optimizer, lambda step: 1 / (1 + step)),
             "decay": schedulers.ExponentialLR(optimizer, 0.5),
         }
-        for names in calls:
-            optimizer.track(every_step=True, **{prefix + name: made[name] for name in names})
-        return net, optimizer, made
+        if isinstance(optimizer, RemoteOptimizer):
+            for names in calls:
+                optimizer.track(every_step=True, **{name: made[name] for name in names})
+            steps = range(optimizer.global_step, steps.stop) if asks else steps
+        for step in steps:
+            train(net, optimizer, [step], scheduler=made["warmup"])
+            made["decay"].step()
+        return net
 
-    net, optimizer, made = begin()
-    for step in range(3):
-        train(net, optimizer, [step], scheduler=made["warmup"])
-        made["decay"].step()
-    assert begin()[1].param_groups[0]["lr"] == optimizer.param_groups[0]["lr"] == 0.0125
+    run(wrap, range(3))
+    assert_follows(run(wrap, range(3, 6)), run(lambda net, plain: plain, range(6)))
 
 
 @pytest.mark.parametrize("again", [True, False])
-def test_a_later_call_to_track_restores_the_same_rate(wrap, again):
-    def begin():
-        net = mlp()
-        optimizer = wrap(net, optim.SGD(net.parameters(), lr=0.1))
+def test_a_scheduler_that_is_made_after_a_call_to_track_resumes(assert_resumes, again):
+    def script(net, optimizer):
         decay = schedulers.ExponentialLR(optimizer, 0.5)
-        optimizer.track(every_step=True, decay=decay)
+        optimizer.track(decay=decay)
         warmup = schedulers.LinearLR(optimizer, start_factor=0.1, total_iters=9)
-        optimizer.track(every_step=True, warmup=warmup, **({"decay": decay} if again else {}))
-        return net, optimizer, decay, warmup
+        optimizer.track(warmup=warmup, **({"decay": decay} if again else {}))
+        for step in range(optimizer.global_step, STEPS):
+            train(net, optimizer, [step], scheduler=decay)
+            warmup.step()
+        return optimizer.param_groups[0]["lr"]
 
-    net, optimizer, decay, warmup = begin()
-    for step in range(3):
-        train(net, optimizer, [step], scheduler=decay)
-        warmup.step()
-    assert begin()[1].param_groups[0]["lr"] == optimizer.param_groups[0]["lr"]
-    assert optimizer.param_groups[0]["lr"] == pytest.approx(0.1 / 8 * 0.4)
+    assert_resumes(script)
 
 
 def test_a_new_worker_is_told_that_its_scheduler_starts_afresh(wrap):
-    net = mlp()
-    train(net, wrap(net, optim.SGD(net.parameters(), lr=0.1)), [0])
-    optimizer = wrap(net, optim.SGD(net.parameters(), lr=0.1))
+    net, mode = mlp(), stepwell.Async()
+    train(net, wrap(net, optim.SGD(net.parameters(), lr=0.1), mode=mode, worker="a"), [0])
+    optimizer = wrap(net, optim.SGD(net.parameters(), lr=0.1), mode=mode, worker="b")
     with pytest.warns(UserWarning, match="afresh at step 1"):
         optimizer.track(scheduler=schedulers.ExponentialLR(optimizer, 0.5))

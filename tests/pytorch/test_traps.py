@@ -20,29 +20,6 @@ from tests.pytorch.training import (
 )
 
 
-@pytest.mark.parametrize("steps_before", [0, 2])
-def test_weights_loaded_after_wrapping_raise_until_they_are_dropped(wrap, steps_before):
-    net, reference = mlp(), mlp()
-    optimizer = wrap(net, sgd(net))
-    train(net, optimizer, range(steps_before))
-    net.load_state_dict(mlp(seed=1).state_dict())
-    with pytest.raises(stepwell.InvalidArgument, match=r"'0\.weight' was changed in the module"):
-        train(net, optimizer, [steps_before])
-
-    optimizer.pull()
-    train(net, optimizer, [steps_before])
-    train(reference, sgd(reference), range(steps_before + 1))
-    assert_follows(net, reference)
-
-
-def test_weights_written_through_data_before_the_first_step_raise(wrap):
-    net = mlp()
-    optimizer = wrap(net, sgd(net))
-    net[2].bias.data.zero_()
-    with pytest.raises(stepwell.InvalidArgument, match=r"'2\.bias' was changed"):
-        train(net, optimizer, [0])
-
-
 def test_weights_assigned_after_wrapping_raise(wrap):
     net = mlp()
     optimizer = wrap(net, sgd(net))

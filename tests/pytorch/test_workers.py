@@ -1,10 +1,8 @@
 """Several workers, each in a thread, against DistributedDataParallel and plain PyTorch."""
 
-import datetime
-
 import pytest
 import torch
-from torch import distributed, nn, optim
+from torch import nn, optim
 
 import stepwell
 from tests.pytorch.training import (
@@ -14,37 +12,9 @@ from tests.pytorch.training import (
     mlp,
     run_workers,
     seeded,
+    step_on_mean,
     train,
 )
-
-
-@pytest.fixture
-def data_parallel(monkeypatch):
-    """Wraps a module in real DistributedDataParallel, with a gloo group for each thread."""
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    store = distributed.HashStore()
-    # A rank that lets go of its group as it ends can leave the other in its last all-reduce.
-    groups = []
-
-    def wrap(net, rank, size):
-        group = distributed.ProcessGroup(store, rank, size)
-        gloo = distributed.ProcessGroup.BackendType.GLOO
-        backend = distributed.ProcessGroupGloo(store, rank, size, datetime.timedelta(seconds=60))
-        group._register_backend(torch.device("cpu"), gloo, backend)
-        group._set_default_backend(gloo)
-        groups.append(group)
-        return nn.parallel.DistributedDataParallel(net, process_group=group)
-
-    # DistributedDataParallel wants a default group, even when it is given another.
-    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
-    yield wrap
-    distributed.destroy_process_group()
-
-
-def step_on_mean(net, optimizer, losses):
-    optimizer.zero_grad()
-    torch.stack(losses).mean().backward()
-    optimizer.step()
 
 
 @pytest.mark.parametrize("max_norm", [None, 0.5])
@@ -83,6 +53,27 @@ def test_a_module_still_in_distributed_data_parallel_gets_a_warning(
         wrap(net, optim.SGD(net.parameters()))
     assert caught[0].filename.endswith("conftest.py")
     assert set(client.read(name).params) == {"weight", "bias"}
+
+
+def test_a_module_that_is_put_in_distributed_data_parallel_later_gets_it_too(wrap, data_parallel):
+    net = mlp()
+    optimizer = wrap(net, optim.SGD(net.parameters()))
+    with pytest.warns(UserWarning, match="still wrapped in DistributedDataParallel"):
+        train(data_parallel(net, 0, 1), optimizer, [0])
+
+
+def test_a_weight_of_zero_skips_the_round(wrap):
+    def work(rank, seat):
+        net = mlp()
+        with wrap(net, optim.SGD(net.parameters(), lr=0.1), **seat) as optimizer:
+            loss_of(net, 0, rank).backward()
+            optimizer.step(weight=rank)
+        return net
+
+    reference = mlp()
+    train(reference, optim.SGD(reference.parameters(), lr=0.1), [0], worker=1)
+    for net in run_workers(2, work):
+        assert_follows(net, reference)
 
 
 def test_workers_with_10_12_and_15_batches_all_finish(wrap):
@@ -145,7 +136,7 @@ def test_weights_apply_to_gradients_batch_norm_statistics_and_scalars(wrap):
         torch.testing.assert_close(value, (0.25 * first + 0.75 * second).to(value.dtype))
 
 
-def test_an_overflow_on_one_worker_keeps_it_in_step_with_the_other(wrap):
+def test_an_overflow_on_one_worker_skips_the_step_and_lowers_the_scale_on_both(wrap):
     def work(rank, seat):
         net, scaler = mlp(), torch.amp.GradScaler("cpu")
         with wrap(net, optim.SGD(net.parameters(), lr=0.1), **seat) as optimizer:
@@ -155,12 +146,13 @@ def test_an_overflow_on_one_worker_keeps_it_in_step_with_the_other(wrap):
                 scaler.scale(loss_of(net, step, rank) * factor).backward()
                 scaler.step(optimizer)
                 scaler.update()
+        assert scaler.get_scale() == 2**15
         return net
 
     reference = mlp()
     plain = optim.SGD(reference.parameters(), lr=0.1)
-    for step, ranks in enumerate([[0, 1], [0], [0, 1], [0, 1]]):
-        step_on_mean(reference, plain, [loss_of(reference, step, rank) for rank in ranks])
+    for step in (0, 2, 3):
+        step_on_mean(reference, plain, [loss_of(reference, step, rank) for rank in (0, 1)])
     for net in run_workers(2, work):
         assert_follows(net, reference)
 

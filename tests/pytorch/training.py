@@ -45,6 +45,12 @@ def train(net, optimizer, steps, *, scheduler=None, worker=0, loss=loss_of):
             scheduler.step()
 
 
+def step_on_mean(net, optimizer, losses):
+    optimizer.zero_grad()
+    torch.stack(losses).mean().backward()
+    optimizer.step()
+
+
 def assert_follows(net, reference):
     """Equal to float32 rounding, buffers included."""
     torch.testing.assert_close(net.state_dict(), reference.state_dict(), rtol=1e-5, atol=1e-6)

@@ -9,6 +9,7 @@ Over slow links, `DiLoCo` takes many local steps for each of the server's. `Embe
 
 from stepwell.torch._diloco import DiLoCo
 from stepwell.torch._embedding import Embedding, EmbeddingBag
+from stepwell.torch._export import load_export
 from stepwell.torch._optimizer import RemoteOptimizer
 
-__all__ = ["DiLoCo", "Embedding", "EmbeddingBag", "RemoteOptimizer"]
+__all__ = ["DiLoCo", "Embedding", "EmbeddingBag", "RemoteOptimizer", "load_export"]

@@ -8,10 +8,10 @@ import torch
 OnReady = Callable[[torch.Tensor], None]
 
 
-def weakly(method: OnReady) -> OnReady:
-    """For a hook on a module, which may outlive the optimizer."""
+def weakly(method: Callable[..., None]) -> Callable[..., None]:
+    """For a hook on something that may outlive the optimizer."""
     weak = weakref.WeakMethod(method)
-    return lambda param: alive(param) if (alive := weak()) else None
+    return lambda *arguments: alive(*arguments) if (alive := weak()) else None
 
 
 def on_gradient(param: torch.Tensor, method: OnReady) -> torch.utils.hooks.RemovableHandle:
