@@ -14,7 +14,7 @@ from bench.sections import SECTIONS
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; default: all")
-    parser.add_argument("--rounds", type=int, default=3, help="of steps, rows, latency and kernels")
+    parser.add_argument("--rounds", type=int, default=3, help="of the quicker sections")
     parser.add_argument("--out", type=Path, default=Path("build/benchmark"), help="a folder")
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - SECTIONS.keys():

@@ -1,5 +1,6 @@
 """Turns results into Markdown tables and a chart."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
@@ -72,7 +73,7 @@ class Report:
         others = [
             [system, workload, _figure(self.ms(system, workload))]
             for system, workload in self._runs
-            if system.startswith(("workers/", "shaped/", "shards/", "pace/", "tables/"))
+            if system.startswith(("workers/", "shaped/", "shards/", "pace/", "tables/", "wrapper/"))
         ]
         return "\n".join(
             [
@@ -111,6 +112,15 @@ class Report:
                 yield f"Fastest peer ÷ {SYSTEMS[system]}: {name}", speedup, "≥", bound
         speedup = ms("torch-rpc/tcp", ROWS.name) / ms("python/tcp", ROWS.name)
         yield f"PyTorch RPC ÷ {SYSTEMS['python/tcp']}: rows", speedup, "≥", 2
+        for transport, name in itertools.product(("tcp", "local"), ("large", "many", "tiny")):
+            plain, wrapped = (ms(f"wrapper/{transport}/{c}", name) for c in ("model", "pytorch"))
+            allowed = 1.1 + (0.1 + len(WORKLOADS[name].sizes) / 1000) / plain
+            measure = f"`RemoteOptimizer.step` ÷ `Model.step`, {transport}: {name}"
+            yield measure, wrapped / plain, "≤", round(allowed, 2)
+        for transport in ("tcp", "local"):
+            added = self._median("worker_mib", f"wrapper/{transport}/pytorch", "large")
+            share = added * _MIB / WORKLOADS["large"].bytes
+            yield f"Memory that wrapping adds ÷ the model, {transport}: large", share, "≤", 0.25
         for workload in FRESH:
             share = ms("tables/cpu", workload.name) / ms("tables/disk", workload.name)
             yield f"Rate on disk ÷ rate on cpu: {workload.name}", share, "≥", 0.5

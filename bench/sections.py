@@ -6,7 +6,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
 
-from bench import floors, overlap, stragglers, tables
+from bench import floors, overlap, stragglers, tables, wrapper
 from bench.contestant import PROGRAMS, Stepwell
 from bench.network import LOOPBACK, Link, bridged_links, shaped_link
 from bench.row_workloads import ROWS
@@ -131,6 +131,7 @@ def kernels() -> Iterator[Result]:
 SECTIONS: dict[str, tuple[Callable[[], Iterator[Result]], bool]] = {
     "steps": (steps, True),
     "rows": (rows, True),
+    "wrapper": (wrapper.measure, True),
     "tables": (tables.disk_against_cpu, False),
     "models": (models, False),
     "scaling": (scaling, False),

@@ -112,6 +112,7 @@ class Result:
     ms: float  # The median.
     p99_ms: float
     server_mib: float | None = None  # The peak of the server process's resident memory.
+    worker_mib: float | None = None  # What the contestant adds to the worker's own memory.
 
     @staticmethod
     def of(

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from xxhash import xxh3_128_digest
 
@@ -34,6 +35,13 @@ def describe(name: str, value: Any, **fields: Any) -> Outgoing:
     spec.digest = xxh3_128_digest(as_bytes(value).data)
     framed = spec.size > 0 and not spec.digest_only
     return Outgoing(spec, (lambda: as_bytes(value)) if framed else None)
+
+
+def of_bytes(name: str, data: bytes, worker: str) -> Outgoing:
+    """A worker's own attachment. It is far quicker than `describe`."""
+    spec = Attachment(name=name, worker=worker, hidden=True, dtype="U8", shape=[len(data)])
+    spec.size, spec.digest = len(data), xxh3_128_digest(data)
+    return Outgoing(spec, lambda: np.frombuffer(data, np.uint8))
 
 
 def value_of(spec: Attachment, contents: Array) -> Any:

@@ -52,7 +52,7 @@ def on_device(tensor: torch.Tensor) -> torch.Tensor:
     columns, rows = _weights(tensor.device)
     whole = len(words) // _ROW * _ROW
     total = (words[whole:] * columns[: len(words) - whole]).sum()
-    for block in words[:whole].view(-1, _ROW).split(_BLOCK_ROWS) if whole else ():
+    for block in torch.split(words[:whole].view(-1, _ROW), _BLOCK_ROWS) if whole else ():
         total = total * rows[0] + ((block * columns).sum(1) * rows[: len(block)]).sum()
     return total
 
@@ -61,13 +61,14 @@ def of_rows(matrix: torch.Tensor) -> torch.Tensor:
     """A checksum for each row, on the device of `matrix`."""
     columns, _ = _weights(matrix.device)
     total = torch.zeros(len(matrix), dtype=torch.int64, device=matrix.device)
-    for part in _as_words(matrix).split(_ROW, dim=1):
+    for part in torch.split(_as_words(matrix), _ROW, dim=1):
         total = total * columns[0] + (part * columns[: part.shape[1]]).sum(1)
     return total
 
 
 def _as_words(tensor: torch.Tensor) -> torch.Tensor:
-    tensor = torch.atleast_1d(as_real(tensor.detach())).contiguous()
+    tensor = as_real(tensor.detach())
+    tensor = tensor.reshape(tensor.shape or 1).contiguous()
     return tensor.view(_WORDS[tensor.element_size()])
 
 

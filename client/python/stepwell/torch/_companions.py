@@ -84,5 +84,5 @@ def watch_position(scheduler: LRScheduler, on_read: Callable[[], None]) -> Calla
 
 def _subclasses(kind: type) -> Iterator[type]:
     yield kind
-    for subclass in kind.__subclasses__():
+    for subclass in list[type](kind.__subclasses__()):
         yield from _subclasses(subclass)

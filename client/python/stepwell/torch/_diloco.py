@@ -16,6 +16,7 @@ from stepwell.torch import _state
 from stepwell.torch._exchange import Exchange
 from stepwell.torch._fragments import Fragments
 from stepwell.torch._global_model import GlobalModel
+from stepwell.torch._hooks import uncompiled
 from stepwell.torch._host import to_arrays
 from stepwell.torch._resume import Resume
 from stepwell.torch._seat import Seat
@@ -78,8 +79,8 @@ class DiLoCo(Wrapper):
         members = seat.train(trainable)
         if len(members) < len(trainable):
             raise stepwell.InvalidArgument(
-                "the inner optimizer has a parameter that is not in the module, or is a table; pass "
-                "a module that holds them all, such as a torch.nn.ModuleDict"
+                "the inner optimizer has a parameter that is not in the module, or is a table; "
+                "pass a module that holds them all, such as a torch.nn.ModuleDict"
             )
         self._params = {member.name: member.value for member in members}
         self._fragments = Fragments(mirror, self._params, fragments)
@@ -105,7 +106,7 @@ class DiLoCo(Wrapper):
             self._resume.note_position_read()
         return max(self._global_step - self._resume.behind, 0)
 
-    @torch.compiler.disable
+    @uncompiled
     def step(self, closure: Callable[[], Any] | None = None, *, weight: float = 1.0) -> Any:
         """Takes a local step, and pushes or merges if that is due. Returns what `closure` does.
 

@@ -8,6 +8,7 @@ from torch import nn
 import stepwell
 from stepwell._arguments import whole_number
 from stepwell._tables import DEFAULT_INIT, Device
+from stepwell.torch._hooks import uncompiled
 from stepwell.torch._row_gradient import RowGradient
 from stepwell.torch._row_source import RowSource
 
@@ -31,7 +32,7 @@ class TableModule(nn.Module):
         self._source: RowSource | None = None
         self._gradient = RowGradient(self.weight)
 
-    @torch.compiler.disable
+    @uncompiled
     def prefetch(self, ids: torch.Tensor) -> None:
         """Starts to fetch the rows for a later forward pass on the same ids. Returns at once.
 
@@ -43,7 +44,7 @@ class TableModule(nn.Module):
         padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
         return f"{self.embedding_dim}{padding}"
 
-    @torch.compiler.disable
+    @uncompiled
     def _fetch(self, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, int | None]:
         """Each id's place among the distinct rows, those rows, and the place of the padding."""
         distinct, places = torch.unique(_as_int64(ids), return_inverse=True)
@@ -75,7 +76,7 @@ class TableModule(nn.Module):
     def _save_to_state_dict(self, *arguments: Any, **options: Any) -> None:
         """The rows are on the server, and `stepwell export` saves them."""
 
-    def _load_from_state_dict(  # type: ignore[override]
+    def _load_from_state_dict(
         self,
         state_dict: dict[str, Any],
         prefix: str,

@@ -5,8 +5,9 @@ from concurrent.futures import Future
 
 import stepwell
 from stepwell.torch._fragments import Sent
+from stepwell.torch._parcel import Parcel
 from stepwell.torch._resume import Commit
-from stepwell.torch._seat import Parcel, Seat
+from stepwell.torch._seat import Seat
 
 
 class Exchange:

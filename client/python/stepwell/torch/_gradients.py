@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 
-from stepwell._receiver import Entry
-from stepwell.torch._hooks import after_backward, on_gradient
+from stepwell.torch._hooks import after_backward, current_backward, on_gradient
 from stepwell.torch._host import as_real, fetch
 from stepwell.torch._tables import Tables
-from stepwell.v1 import service_pb2
+from stepwell.v1.service_pb2 import GradientEdits
 
 _BLOCK = 1 << 14  # A sum of more float32 squares than this loses digits on a CPU.
 
@@ -56,15 +55,16 @@ class Gradients:
 class EditWatch:
     """Measures what a script does to its gradients between the backward pass and the step.
 
-    Under DistributedDataParallel the script would have done that to the mean of all the workers'
-    gradients. The server compares the workers' measurements, and refuses a round in which it matters.
+    Under DistributedDataParallel the script would have done that to the workers' mean gradient.
+    The server compares the workers' measurements, and refuses a round in which it matters.
     """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()  # Autograd has a thread for each device.
         self._hooks: dict[torch.Tensor, torch.utils.hooks.RemovableHandle] = {}
         self._due: list[torch.Tensor] = []
-        self._norms: dict[torch.Tensor, torch.Tensor] = {}  # As the backward pass left them.
+        self._pass: int | None = None  # The latest that is to end with `_measure`.
+        self._norms: dict[int, torch.Tensor] = {}  # By id, as the backward pass left them.
 
     def cover(self, params: Sequence[torch.Tensor]) -> None:
         for param in params:
@@ -75,7 +75,9 @@ class EditWatch:
         """During a backward pass, at whose end the gradient of `param` is measured."""
         with self._lock:
             self._due.append(param)
-        after_backward(self._measure)
+            if self._pass != (current := current_backward()):
+                self._pass = current
+                after_backward(self._measure)
 
     def forget(self) -> None:
         self._due, self._norms = [], {}
@@ -85,43 +87,52 @@ class EditWatch:
             self._hooks.popitem()[1].remove()
 
     def edits(
-        self, params: Mapping[torch.Tensor, Entry], tensors: int, expected: float, scale: float
-    ) -> service_pb2.GradientEdits:
+        self, tensors: Mapping[int, torch.Tensor], expected: float, scale: float
+    ) -> GradientEdits:
         """Describes what has happened to the gradients since, and forgets them.
 
         Args:
-            params: The model's tensor or table for each parameter.
-            tensors: The length of the model's list.
+            tensors: The parameters, by their positions in the model's list.
             expected: The factor that `GradScaler.unscale_` has applied.
             scale: The factor that the gradients are still too large by.
         """
-        present = [param for param in params if param.grad is not None]
-        measured = [param for param in present if param in self._norms]
-        values = fetch(_norms_of(present) + [self._norms[param] for param in measured])
-        after = dict(zip(present, values, strict=False))
+        grads = {at: grad for at, param in tensors.items() if (grad := param.grad) is not None}
+        measured = {at: n for at in grads if (n := self._norms.get(id(tensors[at]))) is not None}
+        norms = fetch([*_norms_of(list(grads.values())), *measured.values()])
+        after = dict(zip(grads, norms, strict=False))
         self.forget()
 
-        factors = [math.nan] * tensors
-        for param, before in zip(measured, values[len(present) :], strict=True):
-            if 0 < before < math.inf and 0 < after[param] < math.inf:
-                factors[params[param].index] = after[param] / before / expected
+        factors = [math.nan] * (max(tensors, default=-1) + 1)
+        for at, before in zip(measured, norms[len(grads) :], strict=True):
+            if 0 < before < math.inf and 0 < after[at] < math.inf:
+                factors[at] = after[at] / before / expected
         edited = any(abs(factor - 1) > 1e-6 for factor in factors)
         norm = math.hypot(*after.values()) / scale if edited else 0
-        return service_pb2.GradientEdits(factors=factors, norm=norm)
+        return GradientEdits(factors=factors, norm=norm)
 
     def _measure(self) -> None:
         with self._lock:
-            due, self._due = [param for param in self._due if param.grad is not None], []
-            self._norms |= zip(due, _norms_of(due), strict=True)
+            due = {id(param): grad for param in self._due if (grad := param.grad) is not None}
+            self._due, self._pass = [], None
+            self._norms |= zip(due, _norms_of(list(due.values())), strict=True)
 
 
-def _norms_of(params: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Of their gradients, each on its own device, with no wait for any."""
-    grads = [param.grad.detach() for param in params if param.grad is not None]
-    grads = [as_real(grad._values() if grad.is_sparse else grad) for grad in grads]
-    grads = [_norms_of_blocks(g) if g.is_cpu and g.numel() > _BLOCK else g for g in grads]
-    grads = [grad.float() if grad.dtype == torch.float64 else grad for grad in grads]
+@torch.no_grad()
+def _norms_of(grads: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Each on its own device, with no wait for any."""
+    grads = [grad if _is_usual(grad) else _with_the_same_norm(grad) for grad in grads]
     return list(torch._foreach_norm(grads, 2, dtype=torch.float32)) if grads else []
+
+
+def _is_usual(grad: torch.Tensor) -> bool:
+    return grad.dtype is torch.float32 and not grad.is_sparse and grad.numel() <= _BLOCK
+
+
+def _with_the_same_norm(grad: torch.Tensor) -> torch.Tensor:
+    grad = as_real(grad._values() if grad.is_sparse else grad)
+    if grad.is_cpu and grad.numel() > _BLOCK:
+        grad = _norms_of_blocks(grad)
+    return grad.float() if grad.dtype == torch.float64 else grad
 
 
 def _norms_of_blocks(grad: torch.Tensor) -> torch.Tensor:

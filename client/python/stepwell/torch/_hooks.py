@@ -1,11 +1,18 @@
-"""Being told of gradients during a backward pass."""
+"""Running plain Python inside PyTorch's backward passes and compiled code."""
 
 import weakref
 from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import torch
 
 OnReady = Callable[[torch.Tensor], None]
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def uncompiled(function: F) -> F:
+    """Keeps `torch.compile` from tracing into it."""
+    return cast(F, torch.compiler.disable(function))  # type: ignore[no-untyped-call]
 
 
 def weakly(method: Callable[..., None]) -> Callable[..., None]:
@@ -19,6 +26,11 @@ def on_gradient(param: torch.Tensor, method: OnReady) -> torch.utils.hooks.Remov
     hook: torch.utils.hooks.RemovableHandle
     hook = param.register_post_accumulate_grad_hook(weakly(method))  # type: ignore[no-untyped-call]
     return hook
+
+
+def current_backward() -> int:
+    """Identifies the backward pass that is under way."""
+    return torch._C._current_graph_task_id()
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -3,6 +3,8 @@
 Nothing here runs on PyTorch's default device, and a batch of tensors waits for a GPU only once.
 """
 
+import contextlib
+import operator
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -35,6 +37,7 @@ TYPE_CODES = {dtype: code for code, dtype in TYPES.items()}
 #: The types in which values travel.
 WIRE_TYPES = {F32: torch.float32, BF16: torch.bfloat16, F16: torch.float16, I64: torch.int64}
 _ARRAY_TYPES = {dtype: wire for wire, dtype in WIRE_TYPES.items()}
+_dtype_of = operator.attrgetter("dtype")
 
 
 class _Memory:
@@ -124,17 +127,12 @@ def to_arrays(tensors: Mapping[str, torch.Tensor]) -> dict[str, Array]:
 
 
 def gradient_arrays(grads: Mapping[str, torch.Tensor]) -> dict[str, Array]:
-    """`to_arrays`, with next to no work for the usual gradient. These can never be resized."""
-    arrays, others = {}, {}
-    for name, grad in grads.items():
-        if grad.dtype is torch.float32 and grad.is_cpu and not grad.requires_grad:
-            try:
-                arrays[name] = grad.numpy()
-                continue
-            except TypeError:  # It is sparse.
-                pass
-        others[name] = grad
-    return arrays | to_arrays(others) if others else arrays
+    """`to_arrays`, with next to no work for the usual gradients. These can never be resized."""
+    if set(map(_dtype_of, grads.values())) <= {torch.float32}:
+        # It refuses any that is sparse, on another device, or part of a graph.
+        with contextlib.suppress(TypeError, RuntimeError):
+            return dict(zip(grads, map(torch.Tensor.numpy, grads.values()), strict=True))
+    return to_arrays(grads)
 
 
 def fetch(numbers: Sequence[Any]) -> list[Any]:
@@ -155,7 +153,7 @@ def _travelling(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class _Slabs:
-    """Pinned memory for `total` bytes of tensors. PyTorch rounds each block up to a power of two."""
+    """Pinned memory for `total` bytes of tensors. PyTorch rounds blocks up to powers of two."""
 
     _ALIGNMENT = 64
 

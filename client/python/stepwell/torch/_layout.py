@@ -102,8 +102,8 @@ def _check_no_overlap(members: Iterable[Member], trained: Collection[int]) -> No
             overlaps = tensor.data_ptr() < end and place_of(tensor) != place_of(other)
             if overlaps and (id(tensor) in trained or id(other) in trained):
                 raise stepwell.InvalidArgument(
-                    f"{reaching.name!r} and {member.name!r} share a part of their memory, which the "
-                    "server cannot follow; tie whole parameters, and take views in forward()"
+                    f"{reaching.name!r} and {member.name!r} share a part of their memory, which "
+                    "the server cannot follow; tie whole parameters, and take views in forward()"
                 )
             if tensor.data_ptr() + tensor.nbytes <= end:
                 continue
@@ -124,7 +124,7 @@ def upload(
     mirrored: Mapping[str, Member],
     **others: Any,
 ) -> Upload:
-    """`mirrored` are the members that are whole copies of tables, and `others` are further arguments of `Upload`."""
+    """`mirrored` are the members that are whole copies of tables. `others` go to `Upload`."""
     members = [*params, *buffers]
     result = Upload(
         to_arrays({member.name: member.value for member in params}),

@@ -68,6 +68,7 @@ class Mirror:
         self._forms: list[tuple[_Key, Any]] = []
         self._positions: dict[int, int] = {}  # From the model's list to `_live`.
         self._targets: dict[int, Target] = {}
+        self._last_written: tuple[set[int], list[int], list[torch.Tensor]] = (set(), [], [])
 
     def follow(self, trained: Iterable[torch.Tensor], excluded: Iterable[torch.Tensor]) -> None:
         """Says which tensors the server steps, and which are the business of someone else."""
@@ -92,9 +93,10 @@ class Mirror:
         """Whether it has ever been given the model's value, or sent its own."""
         return self._key(member) in self._followed
 
-    def changes(self) -> Changes:
-        """Its attachments share the module's memory."""
-        self.refresh()
+    def changes(self, refreshed: bool = False) -> Changes:
+        """Its attachments share the module's memory. `refreshed` says that `refresh` just ran."""
+        if not refreshed:
+            self.refresh()
         changes = Changes(self._live, self._checksums.read())
         if changes.checksums != self._synced:
             # What an update wrote before it was cut short is no change of the script's.
@@ -175,6 +177,7 @@ class Mirror:
         }
         writable = (m for m in self.entries if _layout.is_writable(m.value))
         self._targets = {self.entries[member].index: self._target(member) for member in writable}
+        self._last_written = set(), [], []
         self._may_need_amending = self._newly_paired = True
         self._keep(self._kept)
 
@@ -212,11 +215,15 @@ class Mirror:
     def _take_written(self) -> list[int]:
         """The positions of the live members that updates have written to since the last call."""
         written = self.replica.written
-        positions = [self._positions[index] for index in written if index in self._positions]
+        if written != self._last_written[0]:  # Most steps write to the same ones.
+            positions = [self._positions[index] for index in written if index in self._positions]
+            members = map(self._live.__getitem__, positions)
+            params = [member.value for member in members if member.is_parameter]
+            self._last_written = set(written), positions, params
         written.clear()
+        _, positions, params = self._last_written
         # As an optimizer's step does, so that autograd refuses a graph of the old weights.
-        members = map(self._live.__getitem__, positions)
-        torch.autograd.graph.increment_version([m.value for m in members if m.is_parameter])
+        torch.autograd.graph.increment_version(params)
         return positions
 
     def _note_loaded(self, positions: list[int]) -> None:

@@ -1,6 +1,5 @@
 """A torch.optim.Optimizer whose steps the server takes."""
 
-import itertools
 import sys
 import weakref
 from collections.abc import Callable, Mapping
@@ -11,21 +10,20 @@ from torch import nn
 
 import stepwell
 from stepwell._arguments import named_items, number
-from stepwell._optimizers import hyperparameters, optimizer_message
 from stepwell._results import to_reply
 from stepwell.torch import _state
 from stepwell.torch._gradients import EditWatch, Gradients
-from stepwell.torch._hooks import weakly
+from stepwell.torch._groups import Groups
+from stepwell.torch._hooks import uncompiled, weakly
 from stepwell.torch._host import gradient_arrays
 from stepwell.torch._mirror import Mirror
 from stepwell.torch._options import Translator
 from stepwell.torch._overlap import Overlap
+from stepwell.torch._parcel import Parcel
 from stepwell.torch._resume import Resume
-from stepwell.torch._seat import Parcel, Seat
-from stepwell.torch._survey import Member
-from stepwell.torch._tables import Tables, table_modules
+from stepwell.torch._seat import Seat
+from stepwell.torch._tables import Tables
 from stepwell.torch._wrapper import Wrapper
-from stepwell.v1 import optimizer_pb2
 
 _HOOKS = ("step", "state_dict", "load_state_dict")
 
@@ -76,11 +74,11 @@ class RemoteOptimizer(Wrapper):
     ) -> None:
         if "groups" in options:
             raise stepwell.InvalidArgument("groups= cannot be given, as they are the optimizer's")
-        self._clip, self._scheduled = options.get("clip"), options.get("schedule") is not None
-        mirror = Mirror(module, frozen)
-        seat = Seat(mirror, name, narrow, {"address": address, **options})
+        seat = self._seat = Seat(
+            Mirror(module, frozen), name, narrow, {"address": address, **options}
+        )
         self._translator = Translator(optimizer)
-        self._tables = Tables(mirror.survey, optimizer, name)
+        self._tables = Tables(seat, optimizer)
         self._gradients = Gradients(self._tables)
         self._overlap = Overlap() if overlap else None
         self._wrapped = weakref.ref(optimizer)
@@ -93,32 +91,16 @@ class RemoteOptimizer(Wrapper):
         ):
             getattr(self, hooks).update(getattr(optimizer, hooks))
 
-        self._seat = seat
-        self._listed: tuple[object, list[int], list[bool]] = (None, [], [])
-        self._step_options: tuple[object, optimizer_pb2.Hyperparameters] | None = None
         self._loop_top: object = None
         self._has_stepped_since_top = False
-        params = {member.name: member.value for member in self._find_trainable()}
-        state = _state.for_server(params, optimizer.state)
-        self._opened_with = self._translator.accepting(self.defaults, state)
-        seat.open(
-            optimizer=self._opened_with,
-            groups=self._groups(params),
-            tables=self._tables.declared(),
-            state=state,
-            rows=self._tables.initial_rows(),
-            mirrored=self._tables.mirrored,
-        )
-        self._tables.attach(seat.model, mirror.replica)
-        if not seat.resumed:
-            self._tables.load_state(seat.model, optimizer.state)
+        self._groups = Groups(optimizer, self._translator, seat, self._tables, self._gradients)
         self._resume = Resume(seat, self, self._gradients)
         if any(isinstance(part, nn.parallel.DistributedDataParallel) for part in module.modules()):
             self._resume.state.note_ddp(stacklevel=3)
         elif check_gradients and seat.awaits_peers:
             self._gradients.watch = EditWatch()
             self._tables.report_gradients_to(weakly(self._gradients.watch.note_ready))
-        self._list_parameters()
+        self._groups.refresh()
         optimizer.register_step_pre_hook(weakly(self._refuse_local_step))
 
     @property
@@ -136,8 +118,8 @@ class RemoteOptimizer(Wrapper):
             resume.note_position_read()
         return max(self._seat.model.global_step - resume.behind, 0)
 
-    @torch.compiler.disable
-    def step(  # type: ignore[override]
+    @uncompiled
+    def step(
         self,
         closure: Callable[[], Any] | None = None,
         *,
@@ -148,7 +130,7 @@ class RemoteOptimizer(Wrapper):
 
         Args:
             closure: Evaluates the model and its gradients.
-            weight: This worker's share of the round's mean, such as its batch size. With 0 it skips.
+            weight: This worker's share of the round's mean, such as its batch size. 0 skips.
             scalars: Numbers to average over the round. They come back in `last_reply`.
         """
         loss = None
@@ -164,7 +146,7 @@ class RemoteOptimizer(Wrapper):
             raise
         return loss
 
-    @torch.compiler.disable
+    @uncompiled
     def skip(self) -> None:
         """Sits this round out, and takes its result."""
         self._take_part(0, None)
@@ -175,7 +157,7 @@ class RemoteOptimizer(Wrapper):
         This settles a step that is in doubt.
         """
         self._seat.reload()
-        self._tables.follow(self._seat.model, self._seat.mirror.replica, wholly=True)
+        self._tables.follow(wholly=True)
 
     def close(self) -> None:
         """Commits what has changed since the last step, and says that this worker has finished."""
@@ -191,7 +173,7 @@ class RemoteOptimizer(Wrapper):
     def state_dict(self) -> dict[str, Any]:
         """Fetches the optimizer's state, in a form that the plain optimizer loads."""
         self._settle()  # So that the module's weights belong with this state.
-        self._list_parameters()
+        self._groups.refresh()
         fetched, kind = self._fetch_state(), self._translator.kind
         names = {p: name for name, p in self._gradients.params.items()} | self._tables.names
         # A checkpoint is read into such a state, and Adagrad fails on a parameter that has none.
@@ -214,7 +196,7 @@ class RemoteOptimizer(Wrapper):
             self.state = remote
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Takes the groups' options. At step 0 it uploads the state, which later must be the model's."""
+        """Takes the options. At step 0 it uploads the state, which later must be the model's."""
         self._settle()
         groups, loaded = _state.load_groups(self, state_dict)
         model = self._seat.model
@@ -222,16 +204,8 @@ class RemoteOptimizer(Wrapper):
             self._check_is_current(state_dict.get("stepwell"), loaded)
         for group, options in zip(self.param_groups, groups, strict=True):
             group.update(options | self._translator.fixed, params=group["params"])
-        if model.global_step > 0:
-            return
-        self._add_new_parameters()
-        state = _state.for_server(self._gradients.params, loaded)
-        accepting = self._translator.accepting(self.defaults, state)
-        if self._scheduled or (state and accepting != self._opened_with):
-            self._open_again(accepting)
-        if state:
-            self._seat.model.load_optimizer_state(state)
-        self._tables.load_state(self._seat.model, loaded)
+        if model.global_step == 0:
+            self._groups.load_state(loaded)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds the group's parameters to the model. Every worker does so at the same step."""
@@ -239,124 +213,10 @@ class RemoteOptimizer(Wrapper):
         if hasattr(self, "_resume"):  # The base class's constructor calls this too.
             try:
                 self._settle()
-                self._add_new_parameters(load=True)
+                self._groups.add_new_parameters(load=True)
             except stepwell.InvalidArgument:
                 self.param_groups.pop()
                 raise
-
-    # Parameters.
-
-    def _find_trainable(self) -> list[Member]:
-        """Tells the seat which tensors the server is to step, and returns their members."""
-        params = [p for group in self.param_groups for p in group["params"]]
-        dense = [param for param in params if param not in self._tables.names]
-        stepped = {id(p) for p in self._gradients.params.values()}
-        trained = [p for p in dense if p.requires_grad or p.grad is not None or id(p) in stepped]
-        members = self._seat.train(trained, tables=self._tables.names)
-        if strangers := set(map(id, trained)) - {id(member.value) for member in members}:
-            self._check_strangers([p for p in trained if id(p) in strangers])
-        if members and self._translator.sparse_only:
-            raise stepwell.InvalidArgument(
-                f"SparseAdam cannot step {members[0].name!r}: it takes tables, and the untied "
-                "weights of embeddings with sparse=True and no max_norm; give the rest to another "
-                "optimizer"
-            )
-        return members
-
-    def _check_strangers(self, params: list[torch.Tensor]) -> None:
-        """Raises unless these, which are not in the module, have only been taken out of it."""
-        survey = self._seat.mirror.survey
-        tables = {module.weight: name for name, module in table_modules(survey).items()}
-        former = {param: name for name, param in self._gradients.params.items()}
-        present = {name for member in survey.members for name in member.names}
-        for param in params:
-            if param in tables:
-                raise stepwell.InvalidArgument(
-                    f"{tables[param]!r} is a table, which must be in the optimizer when that is wrapped"
-                )
-            if former.get(param) in present:
-                raise stepwell.InvalidArgument(
-                    f"parameter {former[param]!r} was replaced in the module, as load_state_dict("
-                    "assign=True) does; load weights before making the optimizer"
-                )
-            if param in former:
-                self._seat.dropped.add(id(param))
-            elif id(param) not in self._seat.dropped:
-                raise stepwell.InvalidArgument(
-                    f"the optimizer has a parameter of shape {tuple(param.shape)} that is not in the "
-                    "module; pass a module that holds them all, such as a torch.nn.ModuleDict"
-                )
-
-    def _list_parameters(self) -> list[Member]:
-        """Catches up with the module and the groups. Returns the members that the model lacks."""
-        mirror = self._seat.mirror
-        mirror.refresh()
-        params = list(itertools.chain.from_iterable(g["params"] for g in self.param_groups))
-        ids = list(map(id, params))
-        trainable = [p.requires_grad or p.grad is not None for p in params]
-        if self._listed[0] is mirror.members and self._listed[1:] == (ids, trainable):
-            return []
-        members = self._find_trainable()
-        entries = mirror.entries
-        self._gradients.params = {entries[m].spec.name: m.value for m in members if m in entries}
-        self._step_options = None
-        if watch := self._gradients.watch:
-            watch.cover([m.value for m in (*members, *self._tables.mirrored.values())])
-        new = [member for member in members if member not in entries]
-        self._listed = (None, [], []) if new else (mirror.members, ids, trainable)
-        return new
-
-    def _add_new_parameters(self, load: bool = False) -> None:
-        """Uploads the parameters that have joined the optimizer, or been unfrozen.
-
-        With `load`, one that the model has already gets the model's values.
-        """
-        new = self._list_parameters()
-        if load:
-            self._seat.load_unfollowed()
-        if new:
-            self._seat.add(new)
-            self._tables.follow(self._seat.model, self._seat.mirror.replica)
-            self._list_parameters()
-        if self._scheduled and (new or load):
-            self._open_again(self._opened_with)
-
-    def _groups(self, params: Mapping[str, torch.Tensor]) -> list[dict[str, Any]]:
-        """For those parameters, and the tables that have no optimizer of their own."""
-        own = self._tables.own_optimizers()
-        names = {param: name for name, param in params.items()}
-        names |= {param: name for param, name in self._tables.names.items() if name not in own}
-        return [
-            self._translator.options(group)
-            | {"params": [name for param in group["params"] if (name := names.get(param))]}
-            for group in self.param_groups
-        ]
-
-    def _open_again(self, optimizer: stepwell.Optimizer) -> None:
-        groups = self._groups(self._gradients.params)
-        self._seat.open_again(optimizer=optimizer, groups=groups, tables=self._tables.declared())
-        self._opened_with, self._step_options = optimizer, None
-        self._tables.follow(self._seat.model, self._seat.mirror.replica)
-
-    def _hyperparameters(self) -> optimizer_pb2.Hyperparameters:
-        """All of this step's. They owe nothing to what the model was last opened with, which a
-        worker that has restarted may have changed in the middle of the round."""
-        own = self._tables.own_optimizers()
-        key = [self._translator.options(group) for group in self.param_groups], own
-        if self._step_options is None or self._step_options[0] != key:
-            kind = self._translator.kind
-            if len(key[0]) == 1 and not self._tables.names and not self._scheduled:
-                message = hyperparameters(kind(**key[0][0]), None, self._clip)
-            else:
-                # Under a schedule, every rate in a push must be the model's.
-                base = kind(lr=self._opened_with.lr) if self._scheduled else kind()
-                message = hyperparameters(base, self._groups(self._gradients.params), self._clip)
-                for name, optimizer in own.items():
-                    message.groups.add(params=[name], optimizer=optimizer_message(optimizer))
-            self._step_options = key, message
-        return self._step_options[1]
-
-    # Steps.
 
     def _refuse_local_step(self, stepped: torch.optim.Optimizer, *_: Any) -> None:
         if stepped is self._wrapped() and not self._seat.model._closed:
@@ -373,7 +233,7 @@ class RemoteOptimizer(Wrapper):
                 optimizer._opt_called = True  # type: ignore[attr-defined]
         self._settle()
         if self._resume.is_starting:
-            self._list_parameters()
+            self._groups.refresh()
         if self._resume.repeats(self, scaled=found_inf is not None):
             self.last_reply = to_reply(self._seat.model._seat.outcome)
             if self._gradients.watch:
@@ -392,7 +252,7 @@ class RemoteOptimizer(Wrapper):
         self, weight: float, scalars: Mapping[str, float] | None, overflowed: bool | None
     ) -> None:
         """`overflowed` is None unless a GradScaler has looked."""
-        self._add_new_parameters()
+        self._groups.add_new_parameters()
         self._tables.check_untouched()
         seat, grads = self._seat, self._gradients.dense()
         skips = weight == 0 or bool(overflowed)
@@ -405,7 +265,7 @@ class RemoteOptimizer(Wrapper):
             if self._overlap:
                 self._overlap.begin_step(seat.model, {})
         else:
-            push.hyperparameters.CopyFrom(self._hyperparameters())
+            push.hyperparameters.CopyFrom(self._groups.hyperparameters())
             self._add_gradients(parcel, grads, overflowed is not None)
         commit = self._resume.add_record(parcel, in_step=True, overflowed=bool(overflowed))
         reply = self.last_reply = seat.push_and_absorb(parcel)
@@ -415,17 +275,17 @@ class RemoteOptimizer(Wrapper):
             self._resume.state.report_overflow(True)
         if self._resume.has_neighbours():
             self._gradients.note_pushed(grads)
-        self._tables.follow(seat.model, seat.mirror.replica)
+        self._tables.follow()
 
     def _add_gradients(self, parcel: Parcel, grads: dict[str, torch.Tensor], scaled: bool) -> None:
         pending = getattr(self, "grad_scale", None)
         scale = 1.0 if pending is None else float(pending)
         if (watch := self._gradients.watch) and not self._resume.state.is_in_ddp:
             replica, scaler = self._seat.mirror.replica, self._resume.state.scaler()
-            entries = {p: replica.by_name[name] for name, p in self._gradients.params.items()}
-            entries |= {param: replica.table(name) for param, name in self._tables.names.items()}
+            tensors = {replica.by_name[name].index: p for name, p in self._gradients.params.items()}
+            tensors |= {replica.table(name).index: p for p, name in self._tables.names.items()}
             unscaled = scaler.get_scale() if scaler and scaled and pending is None else 1
-            edits = watch.edits(entries, len(replica.entries), 1 / unscaled, scale)
+            edits = watch.edits(tensors, 1 / unscaled, scale)
             parcel.request.push.gradient_edits.CopyFrom(edits)
         ahead = (
             self._overlap.begin_step(self._seat.model, {} if scaled else grads)
@@ -444,9 +304,9 @@ class RemoteOptimizer(Wrapper):
 
     def _settle(self) -> None:
         if self._seat.settle():
-            self._tables.follow(self._seat.model, self._seat.mirror.replica)
+            self._tables.follow()
 
-    @torch.compiler.disable
+    @uncompiled
     def _note_read(self, place: object) -> None:
         """With `every_step=True`, commits when the loop comes back to its condition.
 
@@ -460,23 +320,20 @@ class RemoteOptimizer(Wrapper):
             if not (resume.has_neighbours() or self._seat.is_busy or self._seat.mirror.changes()):
                 resume.commit_between_steps()
 
-    # State.
-
     def _fetch_state(self) -> _state.State:
-        model = self._seat.model
-        return model.optimizer_state() | self._tables.fetch_state(model)
+        return self._seat.model.optimizer_state() | self._tables.fetch_state()
 
     def _position(self) -> dict[str, Any]:
         model = self._seat.model
         return {"model": model.name, "step": model.global_step, "session": model._seat.session.id}
 
     def _check_is_current(self, position: Any, loaded: Mapping[torch.Tensor, Any]) -> None:
-        """Raises unless `loaded` is the model's state. `position` says so, unless it was dropped."""
+        """Raises unless `loaded` is the model's state, as `position` says if it is there."""
         own = self._position()
         if isinstance(position, dict):
             current = all(position.get(key) == own[key] for key in ("model", "step"))
         else:
-            self._list_parameters()
+            self._groups.refresh()
             state = _state.for_server(self._gradients.params, loaded)
             current = _state.same(
                 state | self._tables.state_for_server(loaded), self._fetch_state()

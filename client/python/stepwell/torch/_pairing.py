@@ -63,7 +63,8 @@ def _fits(member: Member, entry: Entry, trained: bool, followed: bool) -> bool:
         )
     raise stepwell.InvalidArgument(
         f"{member.name!r}, of {tensor.dtype} and shape {list(tensor.shape)}, does not match the "
-        f"model's {'parameter' if entry.is_param else 'buffer'} of shape {list(entry.shape)}; {remedy}"
+        f"model's {'parameter' if entry.is_param else 'buffer'} of shape {list(entry.shape)}; "
+        + remedy
     )
 
 
@@ -74,7 +75,7 @@ def _check_sharing(params: Mapping[Member, Entry]) -> None:
         owner = params[owners[member]].spec.name if member in owners else ""
         if owner != (entry.spec.shares if entry.spec.shares in names else ""):
             raise stepwell.InvalidArgument(
-                f"parameter {member.name!r} shares its memory with {owner or entry.spec.shares!r} in "
-                "only one of the module and the model; tie them or part them before the model is "
-                "made, or use a new model name"
+                f"parameter {member.name!r} shares its memory with {owner or entry.spec.shares!r} "
+                "in only one of the module and the model; tie them or part them before the model "
+                "is made, or use a new model name"
             )

@@ -1,7 +1,7 @@
 """What a worker commits of its own with each push: named sections of state.
 
-A section is stored as the worker's attachments: one with its text, and one for each tensor. Only
-those that have changed are sent.
+A section is stored as the worker's attachments: one with its text, and one for each tensor. One
+that is only bytes has no text. Only those that have changed are sent.
 """
 
 from collections.abc import Iterable, Mapping
@@ -56,6 +56,8 @@ class Record:
 
         specs = [spec for name, spec in self._held.items() if _section_of(name) == section]
         model._fetch(specs, take, model._connection.start_wait())
+        if section not in values:
+            return as_bytes(values.popitem()[1]).tobytes()
         text = as_bytes(values.pop(section)).tobytes()
         return _codec.decode(text, [values[name] for name in sorted(values, key=_number_of)])
 
@@ -72,11 +74,15 @@ class Record:
         Returns the attachments to push. Unless `commit` follows, the next draft repeats them.
         """
         draft.sections |= plain.keys()
-        if due := {
-            name: state for name, state in plain.items() if self._marks.get((name,)) != state
-        }:
-            draft.marks |= {(name,): state for name, state in due.items()}
-            self._add(draft, due)
+        for section, state in plain.items():
+            if self._marks.get((section,)) == state:
+                continue
+            draft.marks[(section,)] = state
+            if isinstance(state, bytes):  # As a generator's state is, which changes at every step.
+                name = f"{section}{_SEPARATOR}0"
+                draft.attachments.append(_attach.of_bytes(name, state, self._worker))
+            else:
+                self._add(draft, {section: state})
         if gone := self._sections - draft.sections:
             draft.attachments += self._removals(n for n in self._held if _section_of(n) in gone)
         if draft.attachments:
@@ -99,7 +105,8 @@ class Record:
                 self._held[each.spec.name] = each.spec
 
     def _add(self, draft: Draft, sections: Mapping[str, Any]) -> None:
-        texts, tensors = {}, {}
+        texts: dict[str, bytes] = {}
+        tensors: dict[str, torch.Tensor] = {}
         for section, state in sections.items():
             texts[section], parts = _encode(section, state)
             tensors |= {f"{section}{_SEPARATOR}{at}": part for at, part in enumerate(parts)}

@@ -22,9 +22,10 @@ import stepwell
 from stepwell.torch import _codec, _companions, _saved
 from stepwell.torch._loop_state import LoopState, Unpushed
 from stepwell.torch._neighbours import Roll
+from stepwell.torch._parcel import Parcel
 from stepwell.torch._record import CURSOR, Draft, Record
 from stepwell.torch._saved import Saved
-from stepwell.torch._seat import Parcel, Seat
+from stepwell.torch._seat import Seat
 from stepwell.torch._tracking import check_trackable, load_state, scheduler_in, state_of
 
 _loops: "Roll[Resume]" = Roll()
@@ -137,8 +138,8 @@ class Resume:
             self.state.options.note_script()
         if self._has_tracked:
             return
-        # Restoring a generator any earlier would change what the script draws as it sets up, such as
-        # its data. A seeded script has come to the top of its loop when it has drawn the same.
+        # Restoring a generator any earlier would change what the script draws as it sets up, such
+        # as its data. A seeded script has come to the top of its loop when it has drawn the same.
         earlier = self._saved.loop.seeds if self._saved else {}
         for name, seed in self._seeds().items():
             if self._saved is not None and seed == earlier.get(name):
@@ -403,7 +404,7 @@ class Resume:
     # Committing.
 
     def add_record(self, parcel: Parcel, in_step: bool, overflowed: bool = False) -> Commit:
-        """Has `parcel` carry the loop's state. Give the result to `committed` if the push counts."""
+        """Has `parcel` carry the loop's state. Give `committed` the result if it counts."""
         state, neighbours = self.state, self._neighbours()
         sections = state.sections()
         states = {
@@ -454,6 +455,7 @@ class Resume:
         """
         for each in (self, *self._neighbours()):
             each._borrow_later_record()
+        self._seat.mirror.refresh()
         parcel = self._seat.pack(local=local, whole=True)
         parcel.request.push.skip = parcel.request.push.between_steps = True
         # A run that has taken no step knows no more than its record does.

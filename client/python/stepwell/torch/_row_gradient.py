@@ -25,7 +25,7 @@ class RowGradient:
         self.on_ready: Callable[[torch.Tensor], None] | None = None
 
     def add(self, ids: torch.Tensor, grad: torch.Tensor) -> None:
-        """During a backward pass. The weight changes its shape only once autograd is done with it."""
+        """During a backward pass. The weight keeps its shape until autograd is done with it."""
         with _collecting:
             self._arrived.append((ids, grad))
         after_backward(self._merge)

@@ -1,59 +1,29 @@
 """A module's seat in a job: what `RemoteOptimizer` and `DiLoCo` both do with the server."""
 
 import inspect
-import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 
 import stepwell
-from stepwell._arrays import DTYPES, F32, Array, wire_dtype
-from stepwell._attachments import Outgoing
+from stepwell._arrays import F32, wire_dtype
 from stepwell._errors import IN_DOUBT
 from stepwell._modes import worker_name
 from stepwell._opening import open_request, take_seat
 from stepwell._upload import Upload
 from stepwell.torch import _attach, _layout
 from stepwell.torch._checksums import Checksums
-from stepwell.torch._host import WIRE_TYPES, Target, as_real, to_arrays
 from stepwell.torch._mirror import Changes, Mirror
 from stepwell.torch._neighbours import Roll
+from stepwell.torch._parcel import Parcel, explained, pack
 from stepwell.torch._survey import Member
 from stepwell.v1 import service_pb2
 
 _seats: "Roll[Seat]" = Roll()
 
 _CONNECT_OPTIONS = tuple(inspect.signature(stepwell.connect).parameters)
-_ALONE = stepwell.Sync(1)
 _DERIVED_OPTIONS = {"params", "buffers", "tables", "rows", "aliases", "optimizer_state"}
-
-
-@dataclass(slots=True)
-class Parcel:
-    """All that one push carries."""
-
-    request: service_pb2.StepRequest
-    changes: Changes
-    grads: Mapping[str, Any] = field(default_factory=dict)
-    buffers: Mapping[str, Array] = field(default_factory=dict)
-    values: Mapping[str, Array] = field(default_factory=dict)
-    attachments: list[Outgoing] = field(default_factory=list)
-    edited: bool = False  #: Whether it sets parameters that the script has changed.
-
-    def drop_spoiled_statistics(self) -> None:
-        """After an overflow in the forward pass, a normalisation layer's are not finite."""
-        self.buffers = {
-            name: each for name, each in self.buffers.items() if np.isfinite(each).all()
-        }
-
-    def detach(self) -> None:
-        """Copies what shares the module's memory, so that training may go on meanwhile."""
-        self.buffers = {name: array.copy() for name, array in self.buffers.items()}
-        self.values = {name: array.copy() for name, array in self.values.items()}
-        self.attachments = [_attach.detached(attachment) for attachment in self.attachments]
 
 
 class Seat:
@@ -74,13 +44,11 @@ class Seat:
         self._wire = wire_dtype(options.pop("wire", "f32"))
         self._device = options.pop("device", None)
         self._connect = {key: options.pop(key) for key in _CONNECT_OPTIONS if key in options}
-        self._options = options
+        self.options = options  #: Those of `Client.open`.
         self._in_doubt: Changes | None = None
         self._trained: list[torch.Tensor] = []
         self._tables: list[torch.Tensor] = []
         self._ceded: list[torch.Tensor] = []  # What neighbours follow, as the mirror was last told.
-        #: The ids of parameters that have been taken out of the module, and not the optimizer.
-        self.dropped: set[int] = set()
         self._worker = worker_name(options.get("worker"), options.get("mode"))
         #: A later seat with the same key takes this one's place.
         self.key = (name, self._worker, self._connect["address"])
@@ -89,14 +57,10 @@ class Seat:
         self._is_open = False
 
     @property
-    def has_peers(self) -> bool:
-        """Whether other workers may train the model."""
-        return self.model.mode != _ALONE
-
-    @property
     def awaits_peers(self) -> bool:
         """Whether every step is taken together with other workers, as under DDP."""
-        return self.has_peers and isinstance(self.model.mode, stepwell.Sync)
+        mode = self.model.mode
+        return isinstance(mode, stepwell.Sync) and mode != stepwell.Sync(1)
 
     @property
     def is_busy(self) -> bool:
@@ -110,7 +74,7 @@ class Seat:
     def train(
         self, params: Iterable[torch.Tensor], tables: Iterable[torch.Tensor] = ()
     ) -> list[Member]:
-        """Says which tensors the server steps, densely and as tables. Returns the members of the first."""
+        """Says what the server steps, densely and as tables. Returns the members of `params`."""
         self._trained, self._tables = list(params), list(tables)
         self._follow()
         if self._is_open:
@@ -141,7 +105,7 @@ class Seat:
             **given: `optimizer`, `groups` and `tables`, as for `Client.open`.
         """
         mirror, params = self.mirror, self._trained_members()
-        request = open_request(self.name, **self._options, **given)
+        request = open_request(self.name, **self.options, **given)
         buffers = [member for member in mirror.members if _layout.suits_a_buffer(member)]
         listed = {*params, *buffers}
         others = [mirror.attached.describe(m, m.value) for m in mirror.members if m not in listed]
@@ -188,7 +152,7 @@ class Seat:
     def open_again(self, **given: Any) -> None:
         """The only way to tell the server of more slots, or of the rates that a schedule scales."""
         with self.mirror.keeping_changes():
-            self._sit(open_request(self.name, **self._options, **given), Upload(None, None, None))
+            self._sit(open_request(self.name, **self.options, **given), Upload(None, None, None))
 
     def add(self, params: Sequence[Member]) -> None:
         """Gives the model new parameters, and the running statistics that have come with them."""
@@ -214,8 +178,8 @@ class Seat:
             for member, old, new in zip(params, before, own.read(), strict=True):
                 if old != new and member.value.dtype != torch.float64:
                     raise stepwell.InvalidArgument(
-                        f"another worker added parameter {member.name!r} with other values, so the "
-                        "result would depend on who came first; seed new layers alike on all workers"
+                        f"another worker added parameter {member.name!r} with other values, so "
+                        "the result would depend on who came first; seed new layers alike"
                     )
 
     def pack(
@@ -225,7 +189,7 @@ class Seat:
         local: Collection[int] = (),
         whole: bool = False,
     ) -> Parcel:
-        """A push with all that the script has changed.
+        """A push with all that the script has changed, as of the mirror's last refresh.
 
         Args:
             weight: As for `Model.step`.
@@ -236,24 +200,8 @@ class Seat:
         if whole and self._ceded:
             self._ceded = []
             self.mirror.follow(self._trained, self._tables)
-        changes = self.mirror.changes()
-        parcel = Parcel(self.model._new_request(None, weight, scalars), changes)
-        parcel.request.push.complete = True
-        if not changes:
-            return parcel
-        parcel.request.push.amendments.extend(changes.amendments)
-        parcel.attachments += changes.attachments
-        changed = [member for member in changes.members if id(member.value) not in local]
-        self._check_edits(changed)
-        parcel.edited = any(m.is_parameter and self.mirror.is_trained(m) for m in changed)
-        entries = {m: self.mirror.entries[m] for m in changed if m in self.mirror.entries}
-        averaged = {m for m, entry in entries.items() if m.is_statistic and not entry.is_param}
-        arrays = to_arrays({entry.spec.name: m.value for m, entry in entries.items()})
-        parcel.buffers = {
-            name: arrays.pop(name) for name in sorted(entries[m].spec.name for m in averaged)
-        }
-        parcel.values = arrays | self._with_masters([m for m in entries if entries[m].is_param])
-        return parcel
+        request = self.model._new_request(None, weight, scalars)
+        return pack(self.mirror, self.model, request, local)
 
     def push(self, parcel: Parcel) -> stepwell.Reply:
         """Waits for the outcome. The caller has the mirror absorb it."""
@@ -268,7 +216,7 @@ class Seat:
                 parcel.attachments,
             )
         except stepwell.InvalidArgument as error:
-            raise _explained(error, parcel) from None
+            raise explained(error, parcel) from None
 
     def push_and_absorb(self, parcel: Parcel) -> stepwell.Reply:
         """If it is left in doubt, `settle` carries it through."""
@@ -289,7 +237,7 @@ class Seat:
         return reply.applied or harmless or isinstance(self.model.mode, stepwell.Sync)
 
     def settle(self, keep_edits: bool = True) -> bool:
-        """Carries through a push in doubt, and gives the module the result. Returns if there was one."""
+        """Carries through a push in doubt, and loads the result. Returns if there was one."""
         if (sent := self._in_doubt) is None:
             return False
         now = self.mirror.changes()
@@ -331,7 +279,7 @@ class Seat:
         ]
 
     def _follow(self) -> None:
-        """Each tensor is followed by the optimizer that steps it, or else by the one wrapped first."""
+        """A tensor is followed by the optimizer that steps it, or else by the first wrapped."""
         own, self._ceded = self._stepped_ids(), []
         for other in self._sharing_neighbours():
             self._ceded += [*other._trained, *other._tables]
@@ -369,8 +317,8 @@ class Seat:
                 )
             if not renamed and maybe_renamed:
                 raise stepwell.InvalidArgument(
-                    f"the model has no parameter {member.name!r}; wrap the optimizer without it and "
-                    "then call add_param_group, or use a new model name"
+                    f"the model has no parameter {member.name!r}; wrap the optimizer without it "
+                    "and then call add_param_group, or use a new model name"
                 )
 
     def _sit(self, request: service_pb2.OpenRequest, upload: Upload) -> None:
@@ -388,68 +336,9 @@ class Seat:
         )
         self.mirror.absorb(self.model)
 
-    def _check_edits(self, changed: Sequence[Member]) -> None:
-        mirror = self.mirror
-        for member in changed:
-            if not member.is_parameter:
-                continue
-            if member in mirror.entries and not mirror.is_followed(member):
-                raise stepwell.InvalidArgument(
-                    f"parameter {member.name!r} has joined the module since it was wrapped, and so "
-                    "lacks the model's values; add or prune layers before wrapping, or call pull()"
-                )
-            stray = member.value.requires_grad and not mirror.is_trained(member)
-            if stray and self.has_peers and mirror.is_followed(member):
-                raise stepwell.InvalidArgument(
-                    f"parameter {member.name!r} is trained on this worker alone, so the workers "
-                    "would drift apart; give it to a wrapped optimizer, or if it is only ever set, "
-                    "make it requires_grad_(False)"
-                )
-
-    def _with_masters(self, edited: Sequence[Member]) -> dict[str, Array]:
-        """For parameters that hold rounded values: the server's, wherever an edit has left them."""
-        wire = DTYPES[self.model._encoding.wire]
-        narrow = [member for member in edited if member.value.element_size() < 4 or wire != F32]
-        if not narrow:
-            return {}
-        entries = {member: self.mirror.entries[member] for member in narrow}
-        masters = {
-            m: torch.empty(e.shape, dtype=torch.float32, device="cpu") for m, e in entries.items()
-        }
-        fork = self.mirror.replica.fork({entries[m].index: Target(t) for m, t in masters.items()})
-        self.model._pull_exactly(fork, [entry.index for entry in entries.values()])
-        merged = {}
-        for member, master in masters.items():
-            value = as_real(member.value.detach()).cpu()
-            given = master.to(WIRE_TYPES[wire]).to(value.dtype)
-            merged[entries[member].spec.name] = torch.where(value == given, master, value.float())
-        return to_arrays(merged)
-
 
 def _is_renaming(a: str, b: str) -> bool:
-    """As between "weight" and "weight_orig", or "parametrizations.weight.original", of one layer."""
+    """As between one layer's "weight" and "weight_orig" or "parametrizations.weight.original"."""
     shorter, longer = sorted((a, b), key=len)
     layer, dot, attribute = shorter.rpartition(".")
     return longer.startswith(layer + dot) and attribute in longer.removeprefix(layer + dot)
-
-
-def _explained(error: stepwell.Error, parcel: Parcel) -> stepwell.Error:
-    """Adds the remedy for a PyTorch script."""
-    if error.reason == "values_differ":
-        return error.restated(
-            f"{error}. The script changes it between steps, and under DistributedDataParallel the "
-            "workers would drift apart; change it by values that all workers have, and not by a "
-            "worker's own data or random numbers"
-        )
-    if error.reason == "gradient_edits_differ":
-        edits = parcel.request.push.gradient_edits
-        factors = [factor for factor in edits.factors if not math.isnan(factor)]
-        uniform = edits.norm > 0 and math.isclose(min(factors), max(factors), rel_tol=1e-4)
-        limit = f"{edits.norm:.4g}" if uniform else "max_norm"
-        return error.restated(
-            f"{error}. In place of clip_grad_norm_ give RemoteOptimizer "
-            f"clip=stepwell.ClipNorm({limit}), and in place of clip_grad_value_ give it "
-            "clip=stepwell.ClipValue(limit). If the change is linear, as a mask is, give it "
-            "check_gradients=False"
-        )
-    return error

@@ -17,7 +17,7 @@ def for_server(
     params: Mapping[str, torch.Tensor], state: Mapping[torch.Tensor, Mapping[str, Any]]
 ) -> State:
     """The state of those `params` that a step has used, by name."""
-    converted = {}
+    converted: State = {}
     for name, param in params.items():
         slots = {slot: value for slot, value in state.get(param, {}).items() if value is not None}
         arrays = {
@@ -67,16 +67,16 @@ def blank(slots: Mapping[str, float], param: torch.Tensor) -> dict[str, Any]:
 
 def same(a: State, b: State) -> bool:
     """Whether `a`, from a plain optimizer, is the server's `b`."""
-    used = {
-        name: slots
-        for name, slots in b.items()
-        if name in a or any(map(np.any, (v for s, v in slots.items() if s != "step")))
-    }
+    used = {name: slots for name, slots in b.items() if name in a or not _is_blank(slots)}
     return a.keys() == used.keys() and all(
         slot in used[name] and np.array_equal(value, used[name][slot])
         for name, slots in a.items()
         for slot, value in slots.items()
     )
+
+
+def _is_blank(slots: Mapping[str, Any]) -> bool:
+    return not any(np.any(value) for slot, value in slots.items() if slot != "step")
 
 
 def load_groups(

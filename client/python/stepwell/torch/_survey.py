@@ -125,7 +125,7 @@ def place_of(tensor: torch.Tensor) -> Hashable:
 
 
 def _registered(modules: list[tuple[str, nn.Module]]) -> Iterator[tuple[str, nn.Module, str, bool]]:
-    """In the order of a `state_dict()`: each path, owner and attribute, and if it is a parameter."""
+    """In the order of a `state_dict()`: path, owner, attribute, and whether a parameter."""
     for prefix, owner in modules:
         if isinstance(owner, TableModule):  # Its weight holds no values.
             continue
@@ -170,11 +170,9 @@ def _name_members(state: dict[str, Any], live: list[tuple[str, Member]]) -> list
         name = canonical(key)
         strided = isinstance(value, torch.Tensor) and value.layout == torch.strided
         alike = by_place.get(place_of(value), []) if strided else []
-        member = by_path.get(name)
+        member = by_path.get(name) or Member([], value, key)
         if alike and member not in alike:  # A hook has renamed it.
             member = min(alike, key=lambda each: len(each.names))
-        if member is None:
-            member = Member([], value, key)
         if not member.names:
             members.append(member)
         member.names.append(name)

@@ -13,8 +13,8 @@ from stepwell._arrays import Array
 from stepwell.torch import _state
 from stepwell.torch._embedding import TableModule
 from stepwell.torch._host import to_arrays
-from stepwell.torch._replica import TensorReplica
 from stepwell.torch._row_source import RowSource
+from stepwell.torch._seat import Seat
 from stepwell.torch._sparse_weight import SparseWeight
 from stepwell.torch._survey import Member, Survey, canonical
 
@@ -24,7 +24,8 @@ _Group = dict[str, Any]
 class Tables:
     """Those of one optimizer. They are settled when it is wrapped."""
 
-    def __init__(self, survey: Survey, optimizer: torch.optim.Optimizer, model: str) -> None:
+    def __init__(self, seat: Seat, optimizer: torch.optim.Optimizer) -> None:
+        self._seat, survey = seat, seat.mirror.survey
         groups = {param: group for group in optimizer.param_groups for param in group["params"]}
         self.names: dict[torch.Tensor, str] = {}
         #: The members of the module that are whole copies of tables, by name.
@@ -37,7 +38,7 @@ class Tables:
 
         for name, module in table_modules(survey).items():
             param = module.weight
-            taken = module._source is not None and module._source.trains_elsewhere(model)
+            taken = module._source is not None and module._source.trains_elsewhere(seat.name)
             if param not in groups and module._table.optimizer is not None and not taken:
                 groups[param] = optimizer.param_groups[0]
                 groups[param]["params"].append(param)
@@ -66,7 +67,9 @@ class Tables:
     def initial_rows(self) -> dict[str, tuple[Array, Array]]:
         return {name: weight.initial_rows() for name, weight in self._sparse.items()}
 
-    def attach(self, model: stepwell.Model, replica: TensorReplica) -> None:
+    def attach(self) -> None:
+        """Once the seat is open."""
+        model, replica = self._seat.model, self._seat.mirror.replica
         for name, module in self._modules.items():
             module._source = RowSource(model, name)
             self._sources.append(module._source)
@@ -81,6 +84,8 @@ class Tables:
 
     def gradients(self, scale: float) -> dict[str, stepwell.Rows]:
         """Divided by a GradScaler's `scale`."""
+        if not self.names:
+            return {}
         found = {name: module._gradient.get() for name, module in self._modules.items()}
         found |= {name: weight.gradient() for name, weight in self._sparse.items()}
         present = {name: gradient for name, gradient in found.items() if gradient is not None}
@@ -103,8 +108,9 @@ class Tables:
             grad = gradients.get(name)
             weight.weight.grad = None if grad is None else grad.to(weight.weight.device)
 
-    def fetch_state(self, model: stepwell.Model) -> _state.State:
+    def fetch_state(self) -> _state.State:
         """The optimizer's state for the sparse weights that a step has reached."""
+        model = self._seat.model
         counts = _step_counts(model) if self._sparse else {}
         return {
             name: {"step": counts[name], **weight.optimizer_state(model)}
@@ -116,7 +122,8 @@ class Tables:
         """What a plain optimizer holds for the sparse weights."""
         return _state.for_server({name: w.weight for name, w in self._sparse.items()}, state)
 
-    def load_state(self, model: stepwell.Model, state: Mapping[torch.Tensor, Any]) -> None:
+    def load_state(self, state: Mapping[torch.Tensor, Any]) -> None:
+        model = self._seat.model
         for name, slots in self.state_for_server(state).items():
             self._sparse[name].load_optimizer_state(model, slots)
             model._set_step_count(name, slots.get("step", 0))
@@ -125,8 +132,9 @@ class Tables:
         for weight in self._sparse.values():
             weight.check_untouched(wholly)
 
-    def follow(self, model: stepwell.Model, replica: TensorReplica, wholly: bool = False) -> None:
+    def follow(self, wholly: bool = False) -> None:
         """Call it whenever the model may have moved on, or was opened again."""
+        model, replica = self._seat.model, self._seat.mirror.replica
         for source in self._sources:
             source.follow(model)
         for name, weight in self._sparse.items():
