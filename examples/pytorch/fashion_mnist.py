@@ -77,9 +77,8 @@ def main() -> None:
 
     with stepwell.torch.RemoteOptimizer(net, adamw, name=args.name) as optimizer:
         scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=args.steps)
-        # After a restart, this puts the scheduler and the random numbers back where they were.
-        optimizer.track(scheduler=scheduler)
 
+        # After a restart, the scheduler and the random numbers go on from where they were too.
         while optimizer.global_step < args.steps:
             batch = torch.randint(len(images), (args.batch_size,))
             loss = nn.functional.cross_entropy(net(images[batch] / 255), labels[batch])

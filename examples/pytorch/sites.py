@@ -74,8 +74,8 @@ def train(
     torch.manual_seed(0)
     net = make_net()
     with wrap(net, mode, site, address) as optimizer:
+        torch.manual_seed(site)
         start = optimizer.global_step
-        torch.manual_seed(start * SITES + site)
         while optimizer.global_step < STEPS[mode]:
             if mode == "diloco":  # The inner rate is the site's own business.
                 progress = optimizer.global_step / STEPS[mode]

@@ -275,6 +275,28 @@ def test_a_scheduler_that_is_made_after_a_call_to_track_resumes(assert_resumes, 
     assert_resumes(script)
 
 
+@pytest.mark.parametrize("closed", [True, False])
+def test_a_rate_that_the_script_lowers_after_track_stays_lowered(wrap, closed):
+    def run(until, base=None):
+        net, rates = mlp(), {}
+        optimizer = wrap(net, optim.SGD(net.parameters(), lr=0.5))
+        scheduler = schedulers.LambdaLR(optimizer, lambda step: 0.5**step)
+        optimizer.track(scheduler=scheduler)
+        if base:
+            scheduler.base_lrs = [base]
+            optimizer.param_groups[0]["lr"] = base * 0.5**scheduler.last_epoch
+        while (step := optimizer.global_step) < until:
+            rates[step] = optimizer.param_groups[0]["lr"]
+            train(net, optimizer, [step], scheduler=scheduler)
+        if closed:
+            optimizer.close()
+        return rates
+
+    run(2)
+    rates = run(4, base=0.25)
+    assert [rates[2], rates[3], run(5, base=0.25)[4]] == [0.25 / 4, 0.25 / 8, 0.25 / 16]
+
+
 def test_a_new_worker_is_told_that_its_scheduler_starts_afresh(wrap):
     net, mode = mlp(), stepwell.Async()
     train(net, wrap(net, optim.SGD(net.parameters(), lr=0.1), mode=mode, worker="a"), [0])

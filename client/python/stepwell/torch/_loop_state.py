@@ -1,5 +1,6 @@
 """All that a training loop holds beside its model: how it is committed, and how it is put back."""
 
+import copy
 import sys
 import warnings
 from collections.abc import Collection, Mapping
@@ -43,6 +44,10 @@ class LoopState:
         #: Whether the module is in DistributedDataParallel, which has averaged its gradients.
         self.is_in_ddp = False
         self._former_names: dict[str, str] = {}
+        # For each scheduler: a digest of each attribute as it was restored, and those that the
+        # script has then set, as it does to lower the rate after a divergence.
+        self._as_restored: dict[str, dict[str, str]] = {}
+        self._overridden: dict[str, dict[str, Any]] = {}
         self._most_references = 0
         self._devices: tuple[object, list[torch.device]] = (None, [])
 
@@ -152,7 +157,25 @@ class LoopState:
         objects = self.tracker.objects()
         for name in names:
             if name in objects and self.was_saved(name, saved):
-                load_state(objects[name], self.saved_state(name, saved))
+                state = self.saved_state(name, saved)
+                overridden = copy.deepcopy(self._overridden.get(name))
+                load_state(objects[name], state | overridden if overridden else state)
+
+    def note_restored(self, name: str) -> None:
+        """Call it when `track` has given a scheduler its state."""
+        state = state_of(self.tracker.named[name])
+        self._as_restored[name] = {key: _codec.fingerprint(item) for key, item in state.items()}
+
+    def note_script(self) -> list[str]:
+        """What the script has set by now outlasts restoring. Returns the schedulers that it set."""
+        self.options.note_script()
+        for name, before in self._as_restored.items():
+            state = state_of(self.tracker.named[name])
+            changed = {k: v for k, v in state.items() if _codec.fingerprint(v) != before.get(k)}
+            if changed and "_last_lr" not in changed and "last_epoch" not in changed:
+                self._overridden[name] = copy.deepcopy(changed)
+        self._as_restored = {}
+        return list(self._overridden)
 
     def restore_options(self, saved: Saved) -> None:
         self.options.restore(saved.loop.options, saved.loop.asked)

@@ -120,7 +120,7 @@ class Resume:
         else:
             state.options.note_script()
             state.seeds = self._seeds() | state.seeds
-        self._has_tracked = True
+        self._has_tracked, self._has_noted_script = True, self._is_past_top
         if saved is not None:
             states |= self._restore_tracked(objects, saved)
         elif self._seat.model.cursor not in (None, b"", CURSOR):
@@ -132,10 +132,14 @@ class Resume:
             others = {n: state_of(v) for n, v in state.tracker.named.items() if n not in states}
             self._previous = state.small_states(states | others)
 
-    def _note_loop_top(self) -> None:
+    def _note_script(self) -> None:
         if not self._has_noted_script:
             self._has_noted_script = True
-            self.state.options.note_script()
+            for name in self.state.note_script():
+                self._restored[name] = _codec.fingerprint(state_of(self.state.tracker.named[name]))
+
+    def _note_loop_top(self) -> None:
+        self._note_script()
         if self._has_tracked:
             return
         # Restoring a generator any earlier would change what the script draws as it sets up, such
@@ -181,7 +185,10 @@ class Resume:
             self._restored[name] = _codec.fingerprint(
                 each if name in state.sources() else state_of(objects[name])
             )
-            if self._stopped_in_step and (scheduler := scheduler_in(objects[name])):
+            if (scheduler := scheduler_in(objects[name])) is None:
+                continue
+            state.note_restored(name)
+            if self._stopped_in_step:
                 self._stop_watching.append(
                     _companions.watch_position(scheduler, self._note_epoch_read)
                 )
@@ -216,9 +223,7 @@ class Resume:
         for each in (self, *self._neighbours()):
             each._borrow_later_record()
         found = self.state.find_companions(optimizer, self._saved, scaled)
-        if not self._has_noted_script:
-            self._has_noted_script = True
-            self.state.options.note_script()
+        self._note_script()
         if (saved := self._saved) is None:
             if self._position == 0 and self._may_repeat:
                 self._warn_of_fresh({name: self.state.tracker.objects()[name] for name in found})
