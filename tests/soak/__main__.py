@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import signal
+import subprocess
 import sys
 import tempfile
 import time
@@ -10,7 +11,7 @@ import traceback
 from pathlib import Path
 
 #: Each is a module, whose `run(folder, seed, short)` returns its counts or raises.
-CAMPAIGNS = ("kills", "damage", "scale", "limits", "steady", "fuzz")
+CAMPAIGNS = ("kills", "damage", "scale", "limits", "scripts", "steady", "fuzz")
 #: Even in its short form it has to build the server again, so --short runs it only by name.
 SLOW_TO_START = ("fuzz",)
 
@@ -30,6 +31,17 @@ def passes(name, seed, short):
     return True
 
 
+def passes_apart(name, seed, short):
+    """In a process of its own, since each has one fork server, and campaigns set theirs up."""
+    command = [sys.executable, "-m", "tests.soak", f"--seed={seed}", *["--short"] * short, name]
+    with subprocess.Popen(command, start_new_session=True) as process:
+        try:
+            return process.wait() == 0
+        finally:
+            process.terminate()
+            process.wait()
+
+
 def main():
     parser = argparse.ArgumentParser(prog="scripts/soak")
     parser.add_argument("--seed", type=int, default=1)
@@ -44,7 +56,9 @@ def main():
         parser.error("the checks are assertions, so unset PYTHONOPTIMIZE")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that servers are stopped.
     usual = [name for name in CAMPAIGNS if not (options.short and name in SLOW_TO_START)]
-    results = [passes(name, options.seed, options.short) for name in options.campaigns or usual]
+    names = options.campaigns or usual
+    check = passes if len(names) == 1 else passes_apart
+    results = [check(name, options.seed, options.short) for name in names]
     return 0 if all(results) else 1
 
 
