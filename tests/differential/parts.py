@@ -67,7 +67,7 @@ class Parts:
         return any(layer in self.layers for layer in layers)
 
     def run_in_pytorch(self):
-        """Whether PyTorch itself can run these parts together. Stepwell has no say in this."""
+        """Whether PyTorch itself runs these parts to one result. Stepwell has no say in this."""
         of_embedding = self.second_optimizer or self.optimizer
         clips_itself = self.gradient_edit not in (None, "halve")
         reshapes = self.has("history", "declared_anchor", "undeclared_anchor")
@@ -80,6 +80,8 @@ class Parts:
                 self.scheduler == "one cycle" and self.optimizer == "Adagrad",
                 self.average == "AveragedModel" and (self.pruning or reshapes),
                 self.overflow and not self.scaler,
+                # Each rank of DDP would end with weights of its own.
+                (self.edit, self.edit_place) == ("noise", "after loop") and self.seeding != "alike",
             )
         )
 

@@ -32,6 +32,16 @@ REFUSALS = (
         r"wrapped optimizer",
     ),
     Refusal("edits that differ by rank", _edits_differ, r"values that all workers have"),
+    Refusal(
+        "an edit of a sparse embedding",
+        lambda parts: parts.sparse and parts.edit == "decay all",
+        r"sparse=False",
+    ),
+    Refusal(
+        "parting shared storage",
+        lambda parts: parts.tie == "storage" and parts.pruning == "removed",
+        r"tie them or part them before",
+    ),
 )
 
 

@@ -140,6 +140,18 @@ def test_extra_state_resumes_and_is_exported(wrap, exported):
     assert restarted.calls == fresh.calls == 3
 
 
+def test_extra_state_is_each_workers_own_as_it_is_under_ddp(wrap):
+    def work(rank, seat):
+        for calls in (10 * rank, None):  # The second time it has restarted.
+            net = Counting(4, 2)
+            net.calls = calls or 0
+            optimizer = wrap(net, sgd(net), **seat)
+            train(net, optimizer, range(optimizer.global_step, 2 if calls is not None else 3))
+        return net.calls
+
+    assert run_workers(2, work) == [3, 13]
+
+
 def test_pruning_is_followed_and_so_is_making_it_permanent(wrap, exported):
     def script(wrap):
         net = mlp()

@@ -114,6 +114,7 @@ class LoopState:
             "restless": None if self.restless is None else sorted(self.restless),
             "seeds": dict(self.seeds),
             "parameters": self._seat.mirror.stepped_count,
+            "revision": self._seat.revision,
             "since": dict(self.since),
             **others,
         }
@@ -122,6 +123,8 @@ class LoopState:
         """The tracked objects. They share the objects' memory."""
         objects = self.tracker.objects()
         sections = {_saved.OBJECT + name: state_of(value) for name, value in objects.items()}
+        if extra_state := self._seat.mirror.own_extra_state():
+            sections[_saved.EXTRA_STATE] = extra_state
         # Another optimizer may step on these afterwards, and they cannot be computed again.
         if objects and (strays := self._locally_stepped()):
             sections[_saved.GRADIENTS] = {"strays": {name: p.grad for name, p in strays.items()}}
@@ -184,7 +187,11 @@ class LoopState:
         for name, state in states.items():
             _generators.restore(name, state, self._accelerators())
 
+    def restore_extra_state(self, saved: Saved) -> None:
+        self._seat.mirror.put(saved.read(_saved.EXTRA_STATE, {}))
+
     def restore_unpushed(self, saved: Saved) -> None:
+        self.restore_extra_state(saved)
         self._seat.mirror.put(saved.read(_saved.UNSENT, {}))
         gradients = saved.read(_saved.GRADIENTS, {})
         if self._gradients is not None and "own" in gradients:

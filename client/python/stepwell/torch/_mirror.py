@@ -55,6 +55,8 @@ class Mirror:
         self.entries: dict[Member, Entry] = {}
         #: How many of those the server steps.
         self.stepped_count = 0
+        #: Whether the module's extra state is this worker's own, as it is under DDP.
+        self.keeps_extra_state = False
         self._trained: dict[int, torch.Tensor] = {}  # By id, as is the next.
         self._excluded: dict[int, torch.Tensor] = {}
         self._followed: set[_Key] = set()  # What a member has had, and so goes if that does.
@@ -148,6 +150,13 @@ class Mirror:
     def unsent(self) -> dict[str, Any]:
         """The values that the script has changed, by name. They share the module's memory."""
         return {member.name: member.value for member in self.changes().members}
+
+    def own_extra_state(self) -> dict[str, Any]:
+        """As `unsent`, for what updates leave alone."""
+        if not (self.keeps_extra_state and self.survey.derived):
+            return {}
+        self.refresh()
+        return {member.name: member.value for member in self.members if member.is_extra_state}
 
     def put(self, values: Mapping[str, Any]) -> None:
         """Changes the module's values as a script does, from what `unsent` returned."""
@@ -253,6 +262,7 @@ class Mirror:
             self.refresh()
         present = {name for name, spec in stored.items() if not spec.removed}
         members = [m for m in self.members if m.name in present and m not in self.entries]
+        members = [m for m in members if not (self.keeps_extra_state and m.is_extra_state)]
         replaced = self.attached.load(model, self.survey, members, stored)
         self.replica.attachments_changed = False
         if replaced:

@@ -28,7 +28,8 @@ class Parcel:
     buffers: Mapping[str, Array] = field(default_factory=dict)
     values: Mapping[str, Array] = field(default_factory=dict)
     attachments: list[Outgoing] = field(default_factory=list)
-    edited: bool = False  #: Whether it sets parameters that the script has changed.
+    params: list[Member] = field(default_factory=list)  #: Those that the script has changed.
+    edited: bool = False  #: Whether the server steps any of those.
 
     def drop_spoiled_statistics(self) -> None:
         """After an overflow in the forward pass, a normalisation layer's are not finite."""
@@ -55,9 +56,9 @@ def pack(
     request.push.amendments.extend(changes.amendments)
     parcel.attachments += changes.attachments
     changed = [member for member in changes.members if id(member.value) not in local]
-    params = [member for member in changed if member.is_parameter]
-    _check_edits(mirror, params, has_peers=model.mode != stepwell.Sync(1))
-    parcel.edited = any(map(mirror.is_trained, params))
+    parcel.params = [member for member in changed if member.is_parameter]
+    _check_followed(mirror, parcel.params)
+    parcel.edited = any(map(mirror.is_trained, parcel.params))
     entries = {m: mirror.entries[m] for m in changed if m in mirror.entries}
     averaged = sorted(e.spec.name for m, e in entries.items() if m.is_statistic and not e.is_param)
     arrays = to_arrays({entry.spec.name: m.value for m, entry in entries.items()})
@@ -89,19 +90,12 @@ def explained(error: stepwell.Error, parcel: Parcel) -> stepwell.Error:
     return error
 
 
-def _check_edits(mirror: Mirror, params: Sequence[Member], has_peers: bool) -> None:
+def _check_followed(mirror: Mirror, params: Sequence[Member]) -> None:
     for member in params:
         if member in mirror.entries and not mirror.is_followed(member):
             raise stepwell.InvalidArgument(
                 f"parameter {member.name!r} has joined the module since it was wrapped, and so "
                 "lacks the model's values; add or prune layers before wrapping, or call pull()"
-            )
-        stray = member.value.requires_grad and not mirror.is_trained(member)
-        if stray and has_peers and mirror.is_followed(member):
-            raise stepwell.InvalidArgument(
-                f"parameter {member.name!r} is trained on this worker alone, so the workers "
-                "would drift apart; give it to a wrapped optimizer, or if it is only ever set, "
-                "make it requires_grad_(False)"
             )
 
 

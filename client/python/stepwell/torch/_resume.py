@@ -78,6 +78,10 @@ class Resume:
         self._previous: bytes | None = None  # The small states at the last commit.
         self._repeats_left: int | None = None  # Once that is known.
         self._repeats_done = 0
+        # Whether a worker that has closed has committed what the repeated iteration did again.
+        self._is_overtaken = False
+        if self._saved is not None:
+            self.state.restore_extra_state(self._saved)
 
     # Before the first step.
 
@@ -325,6 +329,7 @@ class Resume:
         """`but_for` are loaders in mid-epoch, which have come to the right place by themselves."""
         state = self.state
         self._seat.reload()
+        self._is_overtaken = saved.loop.revision not in (None, self._seat.revision)
         state.restore_objects([n for n in state.tracker.objects() if n not in but_for], saved)
         state.restore_options(saved)
         state.restore_unpushed(saved)
@@ -410,6 +415,11 @@ class Resume:
 
     def add_record(self, parcel: Parcel, in_step: bool, overflowed: bool = False) -> Commit:
         """Has `parcel` carry the loop's state. Give `committed` the result if it counts."""
+        if self._is_overtaken and in_step and parcel.edited and self._seat.awaits_peers:
+            raise stepwell.InvalidArgument(
+                "a worker that has closed had already committed the edits that follow the last "
+                "step, so this one has made them twice; call pull() before the next forward pass"
+            )
         state, neighbours = self.state, self._neighbours()
         sections = state.sections()
         states = {
@@ -433,6 +443,7 @@ class Resume:
         plain[_saved.LOOP] = state.loop(
             in_step=in_step,
             overflowed=overflowed,
+            revision=self._seat.revision + bool(parcel.request.push.amendments),
             edited=parcel.edited and self._position > 0,
             restless=None if restless is None else sorted(restless),
             positions={other._seat.name: other._position for other in neighbours},
@@ -447,7 +458,7 @@ class Resume:
         self._previous = commit.previous
         if not commit.in_step:
             return
-        self.state.restless = commit.restless
+        self.state.restless, self._is_overtaken = commit.restless, False
         self._position, self._stepped_at = step, self._place.now()
         for other in self._neighbours():
             self.state.since[other._seat.name] = self.state.since.get(other._seat.name, 0) + 1
@@ -460,6 +471,10 @@ class Resume:
         """
         for each in (self, *self._neighbours()):
             each._borrow_later_record()
+        if self._is_overtaken and self._seat.awaits_peers:
+            self._seat.reload()
+        if self.is_starting and self._saved is not None:
+            self._restore_companions(self._saved)
         self._seat.mirror.refresh()
         parcel = self._seat.pack(local=local, whole=True)
         parcel.request.push.skip = parcel.request.push.between_steps = True
@@ -469,6 +484,13 @@ class Resume:
             reply = self._seat.push_and_absorb(parcel)
         if commit:
             self.committed(commit, reply.global_step)
+
+    def _restore_companions(self, saved: Saved) -> None:
+        """For a run that has nothing left to do, and so no step that would have found them."""
+        with contextlib.suppress(stepwell.InvalidArgument):  # A new schedule has steered nothing.
+            if found := self.state.find_companions(None, saved, scaled=False):
+                self.state.restore_objects(found, saved)
+            self.state.restore_options(saved)
 
     def leave(self) -> None:
         """The optimizer has closed."""

@@ -19,6 +19,7 @@ LOOP = "loop"
 OBJECT = "object/"
 GENERATOR = "generator/"
 UNSENT = "unsent"
+EXTRA_STATE = "extra state"
 GRADIENTS = "gradients"
 PREVIOUS = "previous"
 NEIGHBOUR = "beside/"
@@ -41,6 +42,7 @@ class Loop:
     #: A digest of each generator's state at the top of the loop, before the run's first step.
     seeds: dict[str, str] = field(default_factory=dict)
     parameters: int = 0  #: How many of the model's the module has.
+    revision: int | None = None  #: The model's, once the push had counted.
     #: By neighbour: the step of its last push, and this optimizer's steps since that one.
     positions: dict[str, int] = field(default_factory=dict)
     since: dict[str, int] = field(default_factory=dict)

@@ -49,6 +49,7 @@ class Seat:
         self._trained: list[torch.Tensor] = []
         self._tables: list[torch.Tensor] = []
         self._ceded: list[torch.Tensor] = []  # What neighbours follow, as the mirror was last told.
+        self._stepped_beside: set[int] = set()  # The ids of what neighbours step, or have stepped.
         self._worker = worker_name(options.get("worker"), options.get("mode"))
         #: A later seat with the same key takes this one's place.
         self.key = (name, self._worker, self._connect["address"])
@@ -61,6 +62,11 @@ class Seat:
         """Whether every step is taken together with other workers, as under DDP."""
         mode = self.model.mode
         return isinstance(mode, stepwell.Sync) and mode != stepwell.Sync(1)
+
+    @property
+    def revision(self) -> int:
+        """That of the values that the module was last given."""
+        return self.mirror.replica.header.version.revision
 
     @property
     def is_busy(self) -> bool:
@@ -131,6 +137,9 @@ class Seat:
 
     def leave(self) -> None:
         """Hands what this seat has followed back to its neighbours."""
+        for param in self._trained if self._narrow else ():  # As the model has their last edits.
+            if param.dtype == torch.float64:
+                param.data.copy_(param.data.float())
         neighbours = self._sharing_neighbours()
         self._is_open = False
         self._place.leave()
@@ -201,7 +210,10 @@ class Seat:
             self._ceded = []
             self.mirror.follow(self._trained, self._tables)
         request = self.model._new_request(None, weight, scalars)
-        return pack(self.mirror, self.model, request, local)
+        parcel = pack(self.mirror, self.model, request, local)
+        if self.model.mode != stepwell.Sync(1):
+            self._check_none_is_stepped_locally(parcel.params)
+        return parcel
 
     def push(self, parcel: Parcel) -> stepwell.Reply:
         """Waits for the outcome. The caller has the mirror absorb it."""
@@ -283,13 +295,26 @@ class Seat:
         own, self._ceded = self._stepped_ids(), []
         for other in self._sharing_neighbours():
             self._ceded += [*other._trained, *other._tables]
+            self._stepped_beside |= other._stepped_ids()
             if other._joined_at < self._joined_at:
+                other.mirror.refresh()
                 self._ceded += [m.value for m in other.mirror.survey.live if id(m.value) not in own]
         self.mirror.follow(self._trained, [*self._tables, *self._ceded])
 
     def _tell_neighbours(self) -> None:
         for other in self._sharing_neighbours():
             other._follow()
+
+    def _check_none_is_stepped_locally(self, edited: Sequence[Member]) -> None:
+        mirror = self.mirror
+        strays = [m for m in edited if m.value.requires_grad and not mirror.is_trained(m)]
+        for member in filter(mirror.is_followed, strays):
+            if id(member.value) not in self._stepped_beside:
+                raise stepwell.InvalidArgument(
+                    f"parameter {member.name!r} is trained on this worker alone, so the workers "
+                    "would drift apart; give it to a wrapped optimizer, or if it is only ever "
+                    "set, make it requires_grad_(False)"
+                )
 
     def _check_none_is_missing(self, maybe_renamed: bool) -> None:
         """Raises if the model lacks a trained parameter, and is not merely to be given it.
@@ -334,7 +359,10 @@ class Seat:
             self.mirror.replica,
             self._extras,
         )
+        # A worker that resumes needs some extra state, in case it has committed none of its own.
+        self.mirror.keeps_extra_state = self.awaits_peers and (self._is_open or not seat.resumed)
         self.mirror.absorb(self.model)
+        self.mirror.keeps_extra_state = self.awaits_peers
 
 
 def _is_renaming(a: str, b: str) -> bool:

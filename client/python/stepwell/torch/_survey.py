@@ -44,6 +44,10 @@ class Member:
         return bool(self.owners)
 
     @property
+    def is_extra_state(self) -> bool:
+        return self.key.endswith("_extra_state")
+
+    @property
     def is_statistic(self) -> bool:
         """Whether it is a running statistic of a normalisation layer, scripted or not."""
         return any(
