@@ -14,10 +14,15 @@ namespace {
 
 constexpr const char* kReshard = "; to change the number of shards, use `stepwell copy`";
 
+// Builds between two releases share a number, and may yet differ in what an order means.
+std::string Release() {
+  return absl::StrCat(STEPWELL_VERSION, " with format ", storage::kFormatVersion);
+}
+
 absl::Status CheckFlags(const peer::Greeting& greeting, size_t shard, const ModelOptions& options) {
-  if (greeting.version() != STEPWELL_VERSION) {
-    return InvalidArgument("it runs release ", Quoted(greeting.version()), ", not ",
-                           STEPWELL_VERSION, "; give every server the same");
+  if (greeting.version() != Release()) {
+    return InvalidArgument("it runs release ", Quoted(greeting.version()), ", not ", Release(),
+                           "; give every server the same");
   }
   if (!std::ranges::equal(greeting.addresses(), options.cluster)) {
     return InvalidArgument("its --cluster is ", Quoted(absl::StrJoin(greeting.addresses(), ",")),
@@ -71,7 +76,7 @@ peer::Greeting Introduce(const stored::VolumeLabel& label, const ModelOptions& o
   peer::Greeting greeting;
   *greeting.mutable_label() = label;
   *greeting.mutable_addresses() = {options.cluster.begin(), options.cluster.end()};
-  greeting.set_version(STEPWELL_VERSION);
+  greeting.set_version(Release());
   greeting.set_shard(options.shard);
   greeting.set_journaling(options.durability == Durability::kJournal);
   return greeting;

@@ -17,5 +17,14 @@ TEST(Membership, AFollowerOfAnotherReleaseIsNotUsed) {
               testing::FailsWith(InvalidArgument.code, "99.0.0"));
 }
 
+// The first release gives its bare number, and so refuses in turn whoever gives more.
+TEST(Membership, AFollowerOfAnotherFormatIsNotUsed) {
+  const std::vector<std::string> cluster = {"lead:1", "follower:1"};
+  peer::Greeting greeting = Introduce({}, {.cluster = cluster, .shard = 1});
+  greeting.set_version(greeting.version().substr(0, greeting.version().find(' ')));
+  EXPECT_THAT(CheckFollower(greeting, 1, {}, {.cluster = cluster}),
+              testing::FailsWith(InvalidArgument.code, "with format"));
+}
+
 }  // namespace
 }  // namespace stepwell::server
