@@ -27,7 +27,7 @@ absl::Status ModelPart::Step(const peer::Order& order, peer::Report& vote) {
     }
     contributions.push_back(
         {push.get(), member.weight(), member.scale(), member.counts(), member.complete()});
-    vote.add_digests(push ? push->Digest() : 0);
+    vote.add_digests(push ? push->Digest(*state_->shard().tensors()) : 0);
   }
   ASSIGN_OR_RETURN(FoldedRound folded, Fold(*state_->shard().tensors(), contributions,
                                             context_.workspace, order.step().unanimous()));

@@ -205,7 +205,8 @@ absl::StatusOr<Driver::Admission> Driver::Push(const v1::Session& session, v1::P
   }
   RETURN_IF_ERROR(room);
   RETURN_IF_ERROR(blobs_.Locate(session, push));
-  RETURN_IF_ERROR(CheckChanges(push.attachments(), push.amendments()));
+  // Between steps they may not count, and are checked only if they do.
+  if (!push.between_steps()) RETURN_IF_ERROR(CheckChanges(push.attachments(), push.amendments()));
   const stored::Seat& seat = state_->roster().seats().at(session.worker()).stored;
   RETURN_IF_ERROR(CheckRoomForChanges(seat.attachments(), push.attachments(), seat.worker()));
   RETURN_IF_ERROR(

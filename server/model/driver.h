@@ -103,8 +103,8 @@ class Driver {
   absl::StatusOr<std::vector<BufferRef>> FoldMembers(const std::vector<Member>& members,
                                                      FoldedRows& rows, stored::JournalEntry& entry);
   peer::Order Proposal(const stored::Stepped& stepped, const std::vector<Member>& members) const;
-  static absl::Status CheckSameTensors(const std::vector<Member>& members,
-                                       const Cluster::Reports& votes);
+  absl::Status CheckSameTensors(const std::vector<Member>& members,
+                                const Cluster::Reports& votes) const;
 
   Context& context_;
   const std::unique_ptr<ModelState> state_;

@@ -210,11 +210,11 @@ peer::Order Driver::Proposal(const stored::Stepped& stepped,
 }
 
 absl::Status Driver::CheckSameTensors(const std::vector<Member>& members,
-                                      const Cluster::Reports& votes) {
+                                      const Cluster::Reports& votes) const {
   for (int index = 0; index < std::ssize(members); ++index) {
     const StagedValues* const values = members[index].contribution.values;
     if (values == nullptr) continue;
-    const uint64_t digest = values->Digest();
+    const uint64_t digest = values->Digest(state_->tensors());
     for (const peer::Report& vote : votes.by_follower) {
       if (index < vote.digests_size() && vote.digests(index) == digest) continue;
       return InvalidArgument("worker ", Quoted(*members[index].worker), " sent different tensors ",

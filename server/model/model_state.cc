@@ -83,6 +83,7 @@ absl::Status ModelState::Commit(const stored::JournalEntry& entry, std::vector<B
     remote_.Settle([&] { Apply(entry, std::move(chunks), change); }).IgnoreError();
     if (remote_.diverged()) MarkDiverged();
   }
+  if (!entry.stepped().amendments().empty()) shard_.ReleaseSurplus();
   if (entry.has_stepped()) context_.Pass(Point::kApplied);
   if (report != nullptr) {
     report->prepare += prepared - start;

@@ -119,7 +119,7 @@ absl::Status FoldSets(const TensorList& tensors, std::span<const Contribution> c
                       bool unanimous, FoldedRound& round) {
   for (uint32_t tensor = 0; tensor < tensors.size(); ++tensor) {
     const auto sets = [&](const Contribution& each) { return Sets(each, tensor); };
-    if (std::ranges::none_of(contributions, sets)) continue;
+    if (tensors[tensor].removed() || std::ranges::none_of(contributions, sets)) continue;
     const bool compared = unanimous && tensors[tensor].role() == v1::ROLE_PARAMETER;
     const auto keeps = [&](const Contribution& each) { return each.complete && !sets(each); };
     if (compared && std::ranges::any_of(contributions, keeps)) {
@@ -159,7 +159,7 @@ absl::StatusOr<FoldedRound> Fold(const TensorList& tensors,
     const bool buffer = tensors[tensor].role() == v1::ROLE_BUFFER;
     std::span<const Contribution> senders = counted;
     if (buffer && std::ranges::none_of(senders, sent)) senders = contributions;
-    if (std::ranges::none_of(senders, sent)) continue;
+    if (tensors[tensor].removed() || std::ranges::none_of(senders, sent)) continue;
     round.tensors.push_back(tensor);
     elements += tensors.elements(tensor);
     for (size_t chunk = 0; chunk < ChunkCount(tensors.elements(tensor)); ++chunk) {

@@ -38,6 +38,21 @@ std::string DescribeSize(const v1::Tensor& spec) {
                       ")");
 }
 
+// Consumes the data of a dense slice.
+absl::Status Discard(const v1::Slice& slice, Payload& data) {
+  if (!slice.floats().empty() || !slice.ints().empty()) return absl::OkStatus();
+  const uint64_t count = std::min<uint64_t>(slice.count(), kMaxTensorElements);
+  uint64_t bytes = UINT64_MAX;
+  if (slice.dtype() == v1::DTYPE_Q8) bytes = QuantizedBytes(count);
+  if (IsElementType(slice.dtype())) bytes = count * ElementBytes(FromProto(slice.dtype()));
+  if (bytes > data.size()) {
+    return InvalidArgument("a frame's data does not fit its slice of a tensor that has been ",
+                           "removed; check the slice's count and dtype");
+  }
+  while (bytes > 0) bytes -= data.ReadPiece(bytes).size();
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 StagedValues::StagedValues(TensorListRef tensors, Purpose purpose, Workspace& workspace,
@@ -96,10 +111,12 @@ std::vector<uint32_t> StagedValues::Valued() const {
   return valued;
 }
 
-uint64_t StagedValues::Digest() const {
-  uint64_t digest = sets_ ? ~sets_->Digest() : 0xcbf29ce484222325;  // FNV-1a, a word at a time.
-  for (uint32_t tensor = 0; tensor < sent_.size(); ++tensor) {
-    if (sent_[tensor]) digest = (digest ^ tensor) * 0x100000001b3;
+uint64_t StagedValues::Digest(const TensorList& current) const {
+  uint64_t digest = 0xcbf29ce484222325;  // FNV-1a, a word at a time.
+  for (uint32_t tensor = 0; tensor < std::min(sent_.size(), current.size()); ++tensor) {
+    const uint64_t how = (Has(tensor) ? 1 : 0) + (Sets(tensor) ? 2 : 0);
+    if (how == 0 || current[tensor].removed()) continue;
+    digest = (digest ^ (how << 32 | tensor)) * 0x100000001b3;
   }
   return digest;
 }
@@ -121,6 +138,8 @@ absl::Status StagedValues::AddSlice(const v1::Slice& slice, Payload& data) {
   ASSIGN_OR_RETURN(const uint32_t tensor, Resolve(slice));
   const v1::Tensor& spec = (*tensors_)[tensor];
   empty_ = false;
+  // The worker may not have heard yet, or may be repeating the push that removed it.
+  if (spec.removed() && purpose_ == Purpose::kPush) return Discard(slice, data);
   if (slice.sets() && purpose_ != Purpose::kSet) {
     if (purpose_ != Purpose::kPush || spec.role() == v1::ROLE_TABLE) {
       return InvalidArgument("only a push sets values, of parameters and buffers; write the rows ",

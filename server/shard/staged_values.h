@@ -64,7 +64,8 @@ class StagedValues {
   StagedRows& rows() { return rows_; }
 
   // Stands for the tensors that it Has and Sets, so that shards can check that they got the same.
-  uint64_t Digest() const;
+  // Those that the `current` list has removed do not count, as one shard may have known already.
+  uint64_t Digest(const TensorList& current) const;
 
   // A chunk of a tensor that it Has, once only, if all were kept.
   absl::StatusOr<BufferRef> Take(uint32_t tensor, size_t chunk);

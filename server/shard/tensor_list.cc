@@ -134,10 +134,11 @@ absl::StatusOr<TensorListRef> TensorList::Amended(
   std::vector<v1::Tensor> specs = tensors_;
   for (const v1::Amendment& amendment : amendments) {
     const uint32_t index = amendment.index();
-    if (index >= specs.size() || specs[index].role() == v1::ROLE_TABLE || specs[index].removed()) {
+    if (index >= specs.size() || specs[index].role() == v1::ROLE_TABLE) {
       return InvalidArgument("there is no parameter or buffer to amend at index ", index);
     }
     v1::Tensor& spec = specs[index];
+    if (spec.removed()) continue;  // Another worker came first.
     if (amendment.remove()) {
       spec = Placeholder(spec, index);
       continue;
