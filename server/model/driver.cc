@@ -36,7 +36,9 @@ void KeepGroupsWithin(v1::Hyperparameters& hyperparameters, const TensorList& te
 }  // namespace
 
 Driver::Driver(Context& context, std::unique_ptr<ModelState> state)
-    : context_(context), state_(std::move(state)), blobs_(context, state_->header().id()) {}
+    : context_(context), state_(std::move(state)), blobs_(context, state_->header().id()) {
+  touched_rows_.NoteWrite(state_->roster().step());  // There is no telling that none came last.
+}
 
 absl::StatusOr<v1::OpenResponse::Opened> Driver::Open(const v1::OpenRequest& request,
                                                       const TensorList& declared) {
@@ -283,7 +285,7 @@ absl::Status Driver::BeginUpload(const v1::Session& session, const TensorList& u
 absl::Status Driver::WriteRows(const v1::Session& session, StagedRows& rows) {
   RETURN_IF_ERROR(CheckSession(session));
   if (context_.journaling()) RETURN_IF_ERROR(context_.CheckDiskRoom(2 * rows.bytes(), "the rows"));
-  touched_rows_.Forget();
+  touched_rows_.NoteWrite(state_->roster().step());
   return state_->CommitRows(rows, /*bytes_at_once=*/UINT64_MAX);
 }
 

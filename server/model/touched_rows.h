@@ -19,7 +19,8 @@ class TouchedRows {
 
   // Remembers `rows` for `step`, and of the steps before it up to `earlier_steps`.
   void Add(uint64_t step, v1::Update::Touched rows, size_t earlier_steps);
-  void Forget() { steps_.clear(); }
+  // Rows were written outside a step, so a client that holds `step` may or may not have them.
+  void NoteWrite(uint64_t step) { earliest_held_ = step + 1; }
 
   // The rows that changed after step `held` and up to step `now`, if it has them all.
   std::optional<v1::Update::Touched> Between(uint64_t held, uint64_t now) const;
@@ -27,6 +28,7 @@ class TouchedRows {
  private:
   std::deque<v1::Update::Touched> steps_;  // Consecutive.
   uint64_t last_step_ = 0;
+  uint64_t earliest_held_ = 0;
 };
 
 }  // namespace stepwell::server
