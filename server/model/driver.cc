@@ -172,7 +172,8 @@ absl::Status Driver::CheckSession(const v1::Session& session) const {
 absl::Status Driver::CheckHeld(const v1::Version& held) const {
   const uint64_t generation = state_->header().generation();
   const uint64_t step = state_->roster().step();
-  const bool ahead = held.step() > step || held.tensors() > state_->tensors().size();
+  const bool ahead = held.step() > step || held.tensors() > state_->tensors().size() ||
+                     held.revision() > state_->header().revision();
   if (held.generation() > generation || (held.generation() == generation && ahead)) {
     return StateLost("the server is at step ", step, ", behind the step ", held.step(),
                      " that it gave this client", kOlderVolume);
@@ -214,8 +215,8 @@ absl::StatusOr<Driver::Admission> Driver::Push(const v1::Session& session, v1::P
   RETURN_IF_ERROR(
       SettleHyperparameters(push, state_->header().hyperparameters(), state_->tensors()));
   if (context_.journaling()) {
-    RETURN_IF_ERROR(context_.CheckDiskRoom(state_->shard().value_bytes() + values->rows().bytes(),
-                                           "this step"));
+    const uint64_t dense = state_->shard().value_bytes() * (values->sets() == nullptr ? 1 : 2);
+    RETURN_IF_ERROR(context_.CheckDiskRoom(dense + values->rows().bytes(), "this step"));
   }
   if (push.between_steps()) {
     RETURN_IF_ERROR(CommitBetweenSteps(session.worker(), push, *values));
