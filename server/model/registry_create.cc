@@ -37,7 +37,10 @@ absl::StatusOr<v1::OpenResponse::Opened> Registry::Open(const v1::OpenRequest& r
     v1::Hyperparameters hyperparameters = request.hyperparameters();
     if (has_values) {
       if (!hyperparameters.has_optimizer() && hyperparameters.groups().empty()) {
-        return InvalidArgument("there is no such model yet; give an optimizer to create it");
+        const bool partial = hyperparameters.has_clip() || hyperparameters.has_schedule();
+        return InvalidArgument("there is no such model yet",
+                               partial ? ", and clip and schedule need an optimizer; give that too"
+                                       : "; give an optimizer to create it");
       }
       ASSIGN_OR_RETURN(hyperparameters, FirstHyperparameters(std::move(hyperparameters), *tensors));
       RETURN_IF_ERROR(CheckCreation(hyperparameters, *tensors));

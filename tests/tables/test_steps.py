@@ -122,7 +122,7 @@ def test_bad_rows_refuse_the_whole_push_by_name(client, name, bad, error, messag
         ({"tables": {"t": Table(1, device="gpu")}}, "table 't': device must be"),
         ({"tables": {"t": Table(1, admit_after=0)}}, "table 't': admit_after"),
         ({"tables": {"t": 8}}, "table 't' must be a stepwell.Table"),
-        ({"tables": {"t": Table(1, stepwell.SGD()), "u": Table(1)}}, "'u' has no optimizer"),
+        ({"tables": {"t": Table(1, stepwell.SGD()), "u": Table(1)}}, '"u" has no optimizer'),
         ({"params": {"w": W}, "optimizer": stepwell.RowwiseAdagrad()}, "table"),
     ],
 )
