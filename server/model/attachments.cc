@@ -19,6 +19,9 @@ namespace {
 
 constexpr size_t kMaxDigestBytes = 64;
 constexpr size_t kMaxTypeNameBytes = 16;
+// The most that a stored attachment takes besides what ListSize counts, mainly for its owner's
+// name.
+constexpr size_t kAttachmentOverhead = 512;
 
 absl::Status CheckAttachment(const v1::Attachment& attachment) {
   RETURN_IF_ERROR(CheckKnown("it", attachment));
@@ -42,6 +45,41 @@ absl::Status CheckAttachment(const v1::Attachment& attachment) {
     return InvalidArgument("it is removed, and so can have no contents");
   }
   return absl::OkStatus();
+}
+
+// The size of a list of attachments, with what they have inline.
+struct ListSize {
+  size_t count = 0;
+  size_t bytes = 0;
+
+  // Leaves out what the server fills in, so that a list which fitted once always does.
+  void Add(const v1::Attachment& attachment) {
+    ++count;
+    bytes += attachment.name().size() + attachment.digest().size() + attachment.data().size() +
+             sizeof(uint64_t) * attachment.shape().size();
+    for (const std::string& alias : attachment.aliases()) bytes += alias.size();
+  }
+
+  absl::Status Check() const {
+    if (count <= kMaxAttachments && bytes <= kMaxAttachmentListBytes) return absl::OkStatus();
+    return InvalidArgument("a model or a worker has at most ", kMaxAttachments,
+                           " attachments, with ", FormatBytes(kMaxAttachmentListBytes),
+                           " of names, shapes and `data`; join small ones together");
+  }
+};
+
+ListSize SizeAfter(const Attachments& held, const Attachments& changes, const std::string& owner) {
+  ListSize size;
+  absl::flat_hash_set<std::string_view> changed;
+  for (const v1::Attachment& each : changes) {
+    if (each.worker() != owner) continue;
+    changed.insert(each.name());
+    if (owner.empty() || !each.removed()) size.Add(each);  // A model remembers the name.
+  }
+  for (const v1::Attachment& each : held) {
+    if (!changed.contains(each.name())) size.Add(each);
+  }
+  return size;
 }
 
 // Fails unless every push that has a say in one of the model's parameters sets it alike.
@@ -82,6 +120,7 @@ absl::Status AddNamed(const Attachments& held,
 absl::Status CheckAttachments(const Attachments& attachments,
                               const std::set<std::string>& workers) {
   absl::flat_hash_set<std::pair<std::string_view, std::string_view>> seen;
+  absl::flat_hash_map<std::string_view, ListSize> sizes;
   for (const v1::Attachment& each : attachments) {
     RETURN_IF_ERROR(CheckName("tensor", each.name(), kMaxTensorNameBytes));
     absl::Status status = CheckAttachment(each);
@@ -92,24 +131,38 @@ absl::Status CheckAttachments(const Attachments& attachments,
       status.Update(InvalidArgument("it is listed twice"));
     }
     if (!status.ok()) return Annotate(status, "attachment ", Quoted(each.name()));
+    ListSize& size = sizes[each.worker()];
+    size.Add(each);
+    RETURN_IF_ERROR(size.Check());
   }
   return absl::OkStatus();
 }
 
 absl::Status CheckRoomForChanges(const Attachments& held, const Attachments& changes,
                                  const std::string& owner) {
-  absl::flat_hash_map<std::string_view, size_t> sizes;
-  for (const v1::Attachment& each : changes) {
-    if (each.worker() == owner) sizes[each.name()] = each.ByteSizeLong();
+  const auto owned = [&](const v1::Attachment& each) { return each.worker() == owner; };
+  if (std::ranges::none_of(changes, owned)) return absl::OkStatus();
+  return SizeAfter(held, changes, owner).Check();
+}
+
+absl::Status CheckRoomForMembers(const Roster& roster, const stored::Stepped& stepped) {
+  absl::flat_hash_map<std::string_view, const Attachments*> changes;
+  for (const stored::Stepped::Member& member : stepped.members()) {
+    if (!member.attachments().empty()) changes[member.worker()] = &member.attachments();
   }
-  if (sizes.empty()) return absl::OkStatus();
-  for (const v1::Attachment& each : held) sizes.try_emplace(each.name(), each.ByteSizeLong());
+  if (changes.empty()) return absl::OkStatus();
+  const Attachments none;
   size_t bytes = 0;
-  for (const auto& [name, size] : sizes) bytes += size;
-  if (sizes.size() <= kMaxAttachments && bytes <= kMaxAttachmentListBytes) return absl::OkStatus();
-  return InvalidArgument("a model or a worker has at most ", kMaxAttachments, " attachments, with ",
-                         FormatBytes(kMaxAttachmentListBytes),
-                         " of names, shapes and `data`; join small ones together");
+  for (const auto& [worker, seat] : roster.seats()) {
+    const auto found = changes.find(worker);
+    const Attachments& own = found == changes.end() ? none : *found->second;
+    const ListSize size = SizeAfter(seat.stored.attachments(), own, worker);
+    bytes += size.bytes + kAttachmentOverhead * size.count;
+  }
+  if (bytes <= kMaxWorkersAttachmentBytes) return absl::OkStatus();
+  return InvalidArgument("the workers' attachments may have ",
+                         FormatBytes(kMaxWorkersAttachmentBytes),
+                         " of descriptions and `data` in all; send their contents in frames");
 }
 
 absl::Status CheckNamesAreFree(const Attachments& changes, const TensorList& tensors) {
@@ -120,14 +173,16 @@ absl::Status CheckNamesAreFree(const Attachments& changes, const TensorList& ten
   return absl::OkStatus();
 }
 
-absl::Status Distribute(const Attachments& attachments, stored::ModelHeader& header) {
+void Distribute(const Attachments& attachments, stored::ModelHeader& header) {
   std::map<std::string, Attachments*> owners = {{"", header.mutable_attachments()}};
   for (stored::Seat& seat : *header.mutable_rounds()->mutable_seats()) {
     owners[seat.worker()] = seat.mutable_attachments();
   }
-  for (const v1::Attachment& each : attachments) *owners.at(each.worker())->Add() = each;
-  for (const auto& [owner, own] : owners) RETURN_IF_ERROR(CheckRoomForChanges({}, *own, owner));
-  return absl::OkStatus();
+  for (const v1::Attachment& each : attachments) {
+    // A copy of a job keeps the steps, by which a worker tells what training has changed.
+    (*owners.at(each.worker())->Add() = each)
+        .set_step(std::min(each.step(), header.rounds().step()));
+  }
 }
 
 absl::Status ChooseChanges(std::span<const v1::Push* const> pushes, bool unanimous,
@@ -163,7 +218,12 @@ absl::StatusOr<Attachments> SelectAttachments(const stored::ModelHeader& header,
       if (!each.hidden() && !each.removed()) *selected.Add() = each;
     }
   }
-  return selected;
+  size_t bytes = 0;
+  for (const v1::Attachment& each : selected) bytes += each.ByteSizeLong();
+  if (bytes <= kMaxJobBytes) return selected;
+  return InvalidArgument("the attachments' descriptions and `data` take ", FormatBytes(bytes),
+                         ", and a copy or an export can carry ", FormatBytes(kMaxJobBytes),
+                         "; have the workers send their contents in frames");
 }
 
 void ListBlobs(const stored::ModelHeader& header, std::set<std::string>& keys) {

@@ -39,7 +39,8 @@ absl::Status BlobStore::Locate(const v1::Session& session, v1::Push& push) const
     attachment.clear_offset();
     if (!HasFramedContents(attachment)) continue;
     const auto found = sent.find({attachment.worker(), attachment.name()});
-    if (found == sent.end() || found->second->size() != attachment.size()) {
+    if (found == sent.end() || found->second->size() != attachment.size() ||
+        found->second->digest() != attachment.digest()) {
       return InvalidArgument("the server lacks the contents of attachment ",
                              Quoted(attachment.name()), "; upload them before the push");
     }
@@ -67,9 +68,9 @@ absl::StatusOr<std::vector<std::string>> BlobStore::List() const {
 absl::Status BlobStore::Prune(const std::vector<std::string>& keys,
                               const std::set<std::string>& needed,
                               const stored::ModelHeader& current) const {
-  std::map<std::string, uint64_t> committed;  // The last push of each session that is open.
+  std::map<std::string, uint64_t> committed;  // The last push of each session that may go on.
   for (const stored::Seat& seat : current.rounds().seats()) {
-    if (seat.session() == 0) continue;
+    if (seat.session() == 0 || seat.standing() == stored::Seat::STANDING_FINISHED) continue;
     committed[SessionPrefix(current.generation(), seat.session())] = seat.sequence();
   }
   for (const std::string& key : keys) {

@@ -56,6 +56,7 @@ bool Driver::StepIfReady(std::string_view last_worker) {
 
 absl::Status Driver::Step(stored::Stepped stepped, std::string_view last_worker) {
   const absl::Time start = absl::Now();
+  RETURN_IF_ERROR(CheckRoomForMembers(state_->roster(), stepped));
   std::vector<Member> members;
   std::vector<Contribution> contributions;
   std::vector<uint64_t> staleness;
@@ -105,6 +106,7 @@ absl::Status Driver::CommitBetweenSteps(const std::string& worker, const v1::Pus
   stored::JournalEntry entry;
   *entry.mutable_stepped() = state_->coordinator().PlanBetweenSteps(worker, push);
   const Roster& roster = state_->roster();
+  RETURN_IF_ERROR(CheckRoomForMembers(roster, entry.stepped()));
   const auto of_the_model = [](const v1::Attachment& each) { return each.worker().empty(); };
   const bool changes_model = !values.empty() || !push.amendments().empty() ||
                              std::ranges::any_of(push.attachments(), of_the_model);

@@ -187,28 +187,28 @@ absl::StatusOr<Reading> Model::Read(const v1::PullRequest& request) {
   return reading;
 }
 
+absl::Status Model::CheckPushIsToCome(const v1::Session& session, uint64_t sequence) {
+  const absl::MutexLock lock(&mu_);
+  RETURN_IF_ERROR(WakeForRetry());
+  RETURN_IF_ERROR(driver_->CheckSession(session));
+  ASSIGN_OR_RETURN(const PushState known, driver_->state().coordinator().Lookup(session, sequence));
+  if (known == PushState::kUnknown) return absl::OkStatus();
+  return InvalidArgument("push ", sequence, " has been made; upload before pushing");
+}
+
 absl::Status Model::UploadContents(const v1::UploadRequest& request, ReceiveValues receive) {
   const v1::Session& session = request.session();
   if (!request.tensors().empty()) return InvalidArgument("upload tensors or attachments, not both");
   RETURN_IF_ERROR(CheckAttachments(request.attachments(), {session.worker()}));
   RETURN_IF_ERROR(MakeJournalRoom());
   Heartbeat(session);
-  {
-    const absl::MutexLock lock(&mu_);
-    RETURN_IF_ERROR(WakeForRetry());
-    RETURN_IF_ERROR(driver_->CheckSession(session));
-    ASSIGN_OR_RETURN(const PushState known,
-                     driver_->state().coordinator().Lookup(session, request.sequence()));
-    // Its blob may be in use, and must not be replaced.
-    if (known != PushState::kUnknown) {
-      return InvalidArgument("push ", request.sequence(), " has been made; upload before pushing");
-    }
-  }
+  RETURN_IF_ERROR(CheckPushIsToCome(session, request.sequence()));
   ASSIGN_OR_RETURN(BlobWriter contents,
                    store_.blobs().NewWriter(session, request.sequence(), request.attachments()));
   StagedValues values(std::make_shared<TensorList>(), StagedValues::Purpose::kUpload,
                       context_.workspace, &contents);
   RETURN_IF_ERROR(receive(values));
+  RETURN_IF_ERROR(CheckPushIsToCome(session, request.sequence()));
   RETURN_IF_ERROR(contents.Commit());
 
   const absl::MutexLock lock(&mu_);

@@ -124,6 +124,9 @@ class Model {
   void Tick(const v1::Session* caller = nullptr) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   absl::StatusOr<std::unique_ptr<StagedValues>> Begin(const v1::Session& session,
                                                       StagedValues::Purpose purpose);
+  // Once a push has been made its blob may be in use, and must not be replaced.
+  absl::Status CheckPushIsToCome(const v1::Session& session, uint64_t sequence)
+      ABSL_LOCKS_EXCLUDED(mu_);
   // The update that answers `request` now.
   absl::StatusOr<Reading> Read(const v1::PullRequest& request) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   // Adds to `header` what `encoding` asks for besides values.

@@ -44,6 +44,7 @@ absl::StatusOr<v1::OpenResponse::Opened> Registry::Open(const v1::OpenRequest& r
       }
       ASSIGN_OR_RETURN(hyperparameters, FirstHyperparameters(std::move(hyperparameters), *tensors));
       RETURN_IF_ERROR(CheckCreation(hyperparameters, *tensors));
+      RETURN_IF_ERROR(CheckNamesAreFree(request.attachments(), *tensors));
     }
     ASSIGN_OR_RETURN(const std::unique_ptr<Lobby::Ticket> ticket,
                      lobby_.Enter(request.model(), request.worker(), request.mode(), has_values));
@@ -81,6 +82,7 @@ absl::Status Registry::Import(const v1::ImportRequest& request, ReceiveValues re
   std::set<std::string> workers;
   for (const v1::Job::Worker& worker : request.job().workers()) workers.insert(worker.name());
   RETURN_IF_ERROR(CheckAttachments(request.attachments(), workers));
+  RETURN_IF_ERROR(CheckNamesAreFree(request.attachments(), *tensors));
   ASSIGN_OR_RETURN(stored::ModelHeader header, HeaderOf(request.job()));
   header.set_name(request.model());
   header.set_import_request_id(request.request_id());
@@ -126,7 +128,6 @@ absl::StatusOr<uint64_t> Registry::ClaimName(const std::string& name) {
 
 absl::Status Registry::Create(stored::ModelHeader header, const TensorList& declared,
                               const Attachments& attachments, ReceiveValues receive) {
-  RETURN_IF_ERROR(CheckNamesAreFree(attachments, declared));
   std::vector specs(declared.all().begin(), declared.all().end());
   RETURN_IF_ERROR(LayOutTables(specs, header.hyperparameters()));
   ASSIGN_OR_RETURN(const TensorListRef tensors, TensorList::Create(std::move(specs)));
@@ -141,7 +142,7 @@ absl::Status Registry::Create(stored::ModelHeader header, const TensorList& decl
   header.set_generation(id);
   const ModelStore store(cluster_, id);
   ASSIGN_OR_RETURN(BlobWriter contents, store.blobs().NewWriter({}, 0, attachments));
-  RETURN_IF_ERROR(Distribute(contents.attachments(), header));
+  Distribute(contents.attachments(), header);
   // After a commit in doubt the volume refuses this too, and so keeps the blob.
   absl::Cleanup remove_blob = [&] { store.blobs().RemoveAll().IgnoreError(); };
   auto state = std::make_unique<ModelState>(cluster_, std::move(header));

@@ -54,7 +54,8 @@ stored::Stepped::Member& AddMember(stored::Stepped& stepped, const std::string& 
   member.set_sequence(push.sequence());
   if (push.has_cursor()) member.set_cursor(push.cursor());
   for (const v1::Attachment& attachment : push.attachments()) {
-    if (!attachment.worker().empty()) *member.add_attachments() = attachment;
+    if (attachment.worker().empty()) continue;
+    (*member.add_attachments() = attachment).set_step(stepped.outcome().step());
   }
   return member;
 }

@@ -21,7 +21,6 @@ BlobWriter::BlobWriter(storage::Recorder& recorder, std::string key, Attachments
   *manifest_.mutable_attachments() = std::move(attachments);
   for (v1::Attachment& attachment : *manifest_.mutable_attachments()) {
     const bool framed = HasFramedContents(attachment);
-    attachment.clear_step();
     attachment.set_blob(framed ? key_ : "");
     attachment.set_offset(framed ? std::exchange(bytes_, bytes_ + attachment.size()) : 0);
   }

@@ -32,6 +32,10 @@ inline constexpr size_t kMaxCursorBytes = size_t{1} << 20;
 inline constexpr size_t kMaxAttachments = 65536;  // Of a model, or of one worker.
 inline constexpr size_t kMaxInlineBytes = size_t{64} << 10;
 inline constexpr size_t kMaxAttachmentListBytes = size_t{8} << 20;  // With what they have inline.
+// Those of all of a model's workers. A snapshot lists them in one message, which must stay under 2
+// GiB.
+inline constexpr size_t kMaxWorkersAttachmentBytes = size_t{256} << 20;
+inline constexpr size_t kMaxOverrides = 4096;
 inline constexpr size_t kMaxStructureBytes = size_t{8} << 20;
 inline constexpr size_t kMaxJobBytes = size_t{24} << 20;  // Which travels in one message.
 inline constexpr size_t kMaxScalars = 64;
