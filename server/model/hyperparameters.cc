@@ -81,8 +81,9 @@ v1::Hyperparameters MergeHyperparameters(v1::Hyperparameters proposed,
   if (!proposed.has_optimizer()) {
     *proposed.mutable_optimizer() = own.optimizer();
     if (!proposed.has_clip() && own.has_clip()) *proposed.mutable_clip() = own.clip();
-    if (!proposed.has_schedule() && own.has_schedule())
+    if (!proposed.has_schedule() && own.has_schedule()) {
       *proposed.mutable_schedule() = own.schedule();
+    }
     kept = NamesOf(tensors);
   } else if (proposed.has_schedule() && !proposed.groups().empty() && declared.size() > 0) {
     kept = NamesOf(tensors);

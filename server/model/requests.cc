@@ -1,6 +1,8 @@
 #include "server/model/requests.h"
 
+#include <algorithm>
 #include <limits>
+#include <utility>
 
 #include "base/errors.h"
 #include "base/status_macros.h"
@@ -11,6 +13,27 @@
 #include "server/shard/limits.h"
 
 namespace stepwell::server {
+namespace {
+
+// Each override goes through all the groups, under the model's lock.
+absl::Status CheckOverrides(const v1::Push& push) {
+  size_t names = 0;
+  for (const v1::Group& each : push.hyperparameters().groups()) {
+    names += std::max(each.params_size(), 1);
+  }
+  for (const v1::Override& each : push.overrides()) names += each.params_size();
+  if (std::cmp_greater(push.overrides_size(), kMaxOverrides) || names > 2 * kMaxTensors) {
+    return InvalidArgument("a push has at most ", kMaxOverrides,
+                           " overrides, which with its groups ", "give ", 2 * kMaxTensors,
+                           " names; join those that have the same options");
+  }
+  for (const v1::Override& each : push.overrides()) {
+    RETURN_IF_ERROR(CheckKnown("the optimizer", each));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
 
 absl::StatusOr<TensorListRef> CheckOpen(const v1::OpenRequest& request) {
   RETURN_IF_ERROR(CheckName("model", request.model()));
@@ -62,9 +85,7 @@ absl::Status CheckPush(const v1::Push& push, bool has_gradients) {
   if (!push.skip() && (push.veto() || push.between_steps())) {
     return InvalidArgument("only a skip can veto a round, or come between steps");
   }
-  for (const v1::Override& each : push.overrides()) {
-    RETURN_IF_ERROR(CheckKnown("the optimizer", each));
-  }
+  if (!push.overrides().empty()) RETURN_IF_ERROR(CheckOverrides(push));
   for (const v1::Amendment& each : push.amendments()) {
     RETURN_IF_ERROR(CheckKnown("an amendment", each));
   }
