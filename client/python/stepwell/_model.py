@@ -328,7 +328,8 @@ class Model(View):
         if attachments:
             request.push.attachments.extend(attachment.spec for attachment in attachments)
         if framed := [attachment for attachment in attachments if attachment.contents]:
-            self._send_upload(Upload(None, None, None, attachments=framed), wait)
+            upload = Upload(None, None, None, attachments=framed)
+            self._send_upload(upload, wait, request.push.sequence)
         return self._carry_through(packed, wait)
 
     def _carry_through(self, push: Push, wait: Wait) -> Reply:
@@ -353,7 +354,7 @@ class Model(View):
             raise
         else:
             sent, reply = push.request.push, to_reply(self._replica.header.outcome)
-            if sent.HasField("cursor") and (reply.applied or sent.skip):
+            if sent.HasField("cursor") and (reply.applied or reply.vetoed or sent.skip):
                 self._cursor = sent.cursor
             self._in_doubt = None
             return reply
@@ -411,12 +412,13 @@ class Model(View):
         self._withdraw()  # It was staged against the list of tensors that is about to grow.
         self._send_upload(upload, wait)
 
-    def _send_upload(self, upload: Upload, wait: Wait) -> None:
+    def _send_upload(self, upload: Upload, wait: Wait, sequence: int = 0) -> None:
+        """`sequence` is that of the push which needs the attachments."""
         request = service_pb2.UploadRequest(
             session=self._seat.session,
             tensors=upload.specs,
             attachments=upload.attachments,
-            sequence=self._sequence,
+            sequence=sequence,
         )
 
         def converse(call: Call) -> None:
