@@ -102,6 +102,30 @@ def job_mebibytes(target, n):
     target.call("Pull", pb.PullRequest(model=model, job=True))
 
 
+def attachment(name="a", inline=0, **fields):
+    return tensors.Attachment(name=name, data=bytes(inline), **{"size": inline} | fields)
+
+
+def attach(target, *attachments):
+    push(target, attachments=attachments)
+
+
+def inline_kibibytes(count, **fields):
+    """Each has 64 KiB with its name, or what is left."""
+    parts = enumerate(in_parts(count, 64))
+    return [attachment(f"{i:04}", 1024 * size - 4, **fields) for i, size in parts]
+
+
+def listed_mebibytes(target, n):
+    """Each worker leaves room for the descriptions."""
+    model = f"listed-{n}"
+    for worker in map(str, range(n)):
+        session = target.create(model=model, worker=worker, mode={"asynchronous": {}})
+        pushed = {"sequence": 1, "attachments": inline_kibibytes(1020, worker=worker)}
+        target.call("Step", pb.StepRequest(session=session, push=pushed))
+    target.call("Pull", pb.PullRequest(model=model, contents={"everything": True}))
+
+
 def scheduled(target, schedule):
     target.declare(hyperparameters=SGD | {"schedule": schedule})
 
@@ -195,6 +219,34 @@ LIMITS = {
         lambda t, n: push(t, cursor=bytes(n)), MIB, (MIB + 1, 30 * MIB), "cursor.*1.0 MiB"
     ),
     "MiB in a job": Limit(job_mebibytes, 24, (25, 33), "cursors.*24.0 MiB"),
+    "attachments": Limit(
+        lambda t, n: attach(t, *(attachment(str(i)) for i in range(n))),
+        65_536,
+        (65_537, 200_000),
+        "65536 attachments",
+    ),
+    "an attachment's data": Limit(
+        lambda t, n: attach(t, attachment(inline=n)), 65_536, (65_537, 30 * MIB), "data.*64.0 KiB"
+    ),
+    "an attachment's size": Limit(
+        lambda t, n: attach(t, tensors.Attachment(name="a", size=n, digest_only=True)),
+        2**40,
+        (2**40 + 1, 2**64 - 1),
+        "at most 1.0 TiB",
+    ),
+    "KiB of attachments": Limit(
+        lambda t, n: attach(t, *inline_kibibytes(n)), 8192, (8193, 30_000), "8.0 MiB of names"
+    ),
+    "MiB of attachments in a copy": Limit(listed_mebibytes, 24, (25,), "attachments.*24.0 MiB"),
+    "overrides": Limit(
+        lambda t, n: push(t, overrides=[{}] * n), 4096, (4097, 200_000), "4096 overrides"
+    ),
+    "names in overrides": Limit(
+        lambda t, n: push(t, overrides=[{"params": ["t"] * n}]),
+        131_072,
+        (131_073, 10**6),
+        "131072 names",
+    ),
     "admit_after": Limit(
         lambda t, n: t.declare(tensors=[table(admit_after=n)]),
         10**6,

@@ -81,6 +81,15 @@ TEST_F(GuardedVolume, ANewerFormatIsRefused) {
   ExpectRefusedUntouched(StatusCode::kUnimplemented, "upgrade Stepwell");
 }
 
+TEST_F(GuardedVolume, AnOlderFormatIsRelabelledSoThatItsReleaseStaysOut) {
+  stored::VolumeLabel label = volume().label();
+  const std::string current = label.SerializeAsString();
+  label.set_format_version(1);
+  ASSERT_OK(volume().SaveLabel(label));
+  ASSERT_OK(Reopen());
+  EXPECT_EQ(volume().label().SerializeAsString(), current);
+}
+
 TEST_F(GuardedVolume, AFlippedBitInTheLogIsRefused) {
   ASSERT_OK(Append(1, 20, Small()));
   FlipBit(Log(), 10 * kKiB);

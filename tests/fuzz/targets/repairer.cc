@@ -61,6 +61,7 @@ std::vector<Element*> ElementsIn(Message& message, const char* name) {
 // Returns how much data the slice needs. Nonsense gives nonsense, which the server is to refuse.
 uint64_t RepairSlice(v1::Slice& slice, const std::vector<v1::Tensor>& tensors) {
   if (!slice.floats().empty() || !slice.ints().empty()) return 0;
+  if (slice.dtype() == v1::DTYPE_BYTES) return slice.count();
   if (slice.index() < tensors.size()) {
     const v1::Tensor& tensor = tensors[slice.index()];
     const v1::Rows::Form form = slice.rows().form();

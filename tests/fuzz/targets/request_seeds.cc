@@ -88,6 +88,28 @@ Input Editing() {
           Say(kGetCluster, "")};
 }
 
+Input SettingAndAttaching() {
+  const std::string framed = "attachments { name: 'a' size: 4 digest: 'd' parameter: true } ";
+  const std::string contents = "slices { count: 4 dtype: DTYPE_BYTES } data: '1234' ";
+  const std::string own = "attachments { name: 'o' worker: '0' size: 1 data: 'x' } ";
+  const std::string sets = std::string(kSoundData) + "slices { sets: true } ";
+  return {Create(kPlainAdam + std::string("attachments { name: 'a' size: 1 data: 'x' }")),
+          SayAs("0", kUpload, "sequence: 1 " + framed + contents),
+          SayAs("0", kStep,
+                sets + "slices {} push { sequence: 1 complete: true " + framed + own +
+                    R"(overrides { options { key: 'lr' value: 1 } }
+                    overrides { params: 'w' options { key: 'eps' value: 1 } }
+                    gradient_edits { factors: 1 } encoding { attachments: true touched: true } })"),
+          {kSnapshot},
+          SayAs("0", kPull, "contents { names: 'a' own: 'o' }"),
+          SayAs("0", kStep,
+                sets + "push { sequence: 1 skip: true between_steps: true held { step: 1 } }"),
+          SayAs("0", kStep, sets + "push { sequence: 1 skip: true veto: true }"),
+          PushAs("0", R"(amendments { name: 'v' aliases: 'u' } amendments { index: 1 remove: true }
+              attachments { name: 'a' removed: true })"),
+          Say(kPull, "model: 'm' resend: 0 contents { everything: true }")};
+}
+
 Input ImportingAJob() {
   const std::string job = std::string(kPlainAdam) + "step: 5 workers { name: '0' cursor: 'c' }";
   return {
@@ -160,6 +182,7 @@ std::vector<Input> RequestSeeds() {
           Training("ftrl { l1: 0.1 }", "schedule { noam { model_size: 4 warmup_steps: 2 } }"),
           Checkpointing(),
           Editing(),
+          SettingAndAttaching(),
           ImportingAFile(),
           ImportingAJob(),
           TwoWorkers("sync { workers: 2 }"),

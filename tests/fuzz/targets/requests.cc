@@ -51,9 +51,19 @@ uint64_t HashOf(std::span<Element> elements) {
       {reinterpret_cast<const char*>(elements.data()), elements.size_bytes()});
 }
 
-// Of a model's step, job, values, optimizer state and rows, which come in no set order.
-uint64_t HashOf(const server::Reading& reading) {
+// Of a model's step, job, attachments, values, optimizer state and rows, which come in no set
+// order.
+uint64_t HashOf(server::Reading& reading) {
   std::string header = reading.header.job().SerializeAsString();
+  const auto add_contents = [&](std::span<const std::byte> bytes, const BufferRef& /*owner*/) {
+    header.append(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+    return absl::OkStatus();
+  };
+  for (const v1::Attachment& attachment : reading.header.attachments()) {
+    header += attachment.SerializeAsString();
+    if (!HasFramedContents(attachment)) continue;
+    STEPWELL_CHECK(reading.contents && reading.contents->Read(attachment, add_contents).ok());
+  }
   uint64_t hash = 0;
   for (const v1::Tensor& tensor : reading.tensors.list->all()) {
     header += tensor.SerializeAsString();
@@ -117,10 +127,11 @@ class Player {
     v1::PullRequest everything;
     everything.set_rows(true);
     everything.set_job(true);
+    everything.mutable_contents()->set_everything(true);
     server::Waiter waiter([](const std::string& reason) { return absl::InternalError(reason); });
     Hashes hashes;
     for (const auto& model : Models()) {
-      const server::Reading reading = model->Pull(everything, waiter).value();
+      server::Reading reading = model->Pull(everything, waiter).value();
       const auto tensors = reading.tensors.list->values();
       repairer_.NoteModel(model->name(), reading.header.version().generation(),
                           {tensors.begin(), tensors.end()});
