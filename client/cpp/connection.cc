@@ -15,6 +15,7 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "client/cpp/client_credentials.h"
+#include "proto/edition.h"
 #include "proto/error_detail.h"
 #include "proto/frame_codec.h"
 #include "stepwell/v1/service.pb.h"
@@ -68,6 +69,9 @@ absl::StatusOr<std::shared_ptr<const Connection>> Connection::Open(const std::st
                        credentials.tls() ? " and the certificates" : " and whether it needs TLS");
   }
   RETURN_IF_ERROR(asked);
+  if (layout.edition() < kEdition) {
+    return InvalidArgument("the server at ", address, " is older than this client; upgrade it");
+  }
   for (const std::string& shard : layout.addresses()) {
     if (!IsHostAndPort(shard)) return BrokenProtocol("a shard's address is ", Quoted(shard));
     connection->cluster_.emplace_back(shard, credentials);

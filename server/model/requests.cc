@@ -78,7 +78,7 @@ absl::Status CheckCursor(const std::string& cursor) {
 }
 
 absl::Status CheckPush(const v1::Push& push, bool has_gradients) {
-  if (push.skip() && (has_gradients || !push.scalars().empty())) {
+  if (push.skip() && (has_gradients || (!push.scalars().empty() && !push.veto()))) {
     return InvalidArgument(
         "a skip carries no gradients or scalars; send a push, or leave them out");
   }

@@ -6,6 +6,7 @@
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
+#include "proto/edition.h"
 #include "server/model/membership.h"
 
 namespace stepwell::server {
@@ -16,6 +17,7 @@ void AddStatusCalls(Service& service, const ModelOptions& options, ShardLink* li
       {kClientCalls, "GetCluster", Access::kRead},
       [&options](const auto& /*request*/, Caller& /*caller*/) {
         absl::StatusOr<v1::GetClusterResponse> response = v1::GetClusterResponse();
+        response->set_edition(kEdition);
         if (!options.alone()) {
           *response->mutable_addresses() = {options.cluster.begin(), options.cluster.end()};
         }

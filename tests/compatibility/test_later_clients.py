@@ -6,6 +6,7 @@ import grpc
 import pytest
 
 import stepwell
+from stepwell import _connection
 from stepwell.v1 import service_pb2 as pb
 from tests.python.waiting import PATIENCE
 from tests.soak.clients import Raw
@@ -67,3 +68,9 @@ def test_a_push_with_it_is_refused_but_other_new_fields_are_ignored(server, clie
     expect_refusal(server, "Step", push("push.hyperparameters.optimizer.sgd"), pb.Update)
     call(server, "Step", push("push"), pb.Update)
     assert client.read(name).params["w"] == -1
+
+
+def test_a_client_refuses_a_server_of_an_earlier_edition(server, monkeypatch):
+    monkeypatch.setattr(_connection, "_EDITION", _connection._EDITION + 1)
+    with pytest.raises(stepwell.InvalidArgument, match="older than this client; upgrade it"):
+        stepwell.connect(server.address)

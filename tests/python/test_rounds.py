@@ -99,6 +99,15 @@ def test_a_veto_drops_every_gradient_and_keeps_the_rest(any_client, name):
     assert a.cursor == join(any_client, name, worker="0", mode=stepwell.Sync(2)).cursor == b"kept"
 
 
+def test_a_vetos_scalars_count(client, name):
+    a, b = join_two(client, name, ZEROS)
+    reply, _ = together(
+        lambda: a.step(ONES, scalars={"loss": 1}),
+        lambda: push(b, veto=True, weight=3, scalars={"loss": 5}),
+    )
+    assert reply.scalars == {"loss": 4}
+
+
 def test_outside_sync_a_veto_is_only_a_skip(client, name):
     a, b = join_two(client, name, ZEROS, stepwell.Elastic(2, grace=60))
     reply, _ = together(lambda: a.step(ONES), lambda: push(b, veto=True))

@@ -15,6 +15,8 @@ use crate::v1::error_detail::Reason;
 use crate::v1::parameter_server_client::ParameterServerClient;
 use crate::{Error, ErrorKind, Result};
 
+/// Of the protocol. See `GetClusterResponse`.
+const EDITION: u32 = 1;
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Debug)]
@@ -72,6 +74,11 @@ impl Client {
             ErrorKind::Timeout => Error::new(ErrorKind::Unavailable, error.message),
             _ => error,
         })?;
+        if layout.edition < EDITION {
+            let address = &client.addresses[0];
+            let message = format!("the server at {address} is older than this client; upgrade it");
+            return Err(Error::new(ErrorKind::InvalidArgument, message));
+        }
         if !layout.addresses.is_empty() {
             client.addresses = layout.addresses;
             client.open_channels()?;

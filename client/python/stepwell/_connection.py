@@ -19,6 +19,7 @@ from stepwell.v1 import service_pb2 as pb
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)
 
+_EDITION = 1  # Of the protocol. See GetClusterResponse.
 _MAX_MESSAGE_BYTES = 32 << 20
 _CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", _MAX_MESSAGE_BYTES),
@@ -94,6 +95,10 @@ class Connection:
     def learn_layout(self, wait: Wait) -> None:
         """Asks the server for the others. Before the connection is shared between threads."""
         layout = self.ask("GetCluster", pb.GetClusterRequest(), pb.GetClusterResponse, wait)
+        if layout.edition < _EDITION:
+            raise InvalidArgument(
+                f"the server at {self._addresses[0]} is older than this client; upgrade it"
+            )
         if layout.addresses:
             self._addresses = [_check_address(address) for address in layout.addresses]
             self._channels = [self._new_channel(address) for address in self._addresses]

@@ -264,7 +264,7 @@ DType CommonFloatType(const Contents& contents) {
 std::string EncodeManifest(stored::Manifest manifest) {
   for (v1::Attachment& attachment : *manifest.mutable_attachments()) {
     if (attachment.has_data()) attachment.set_data("");
-    attachment.clear_step();
+    attachment.set_step(std::min(attachment.step(), manifest.job().step()));  // 0 without a job.
     attachment.clear_blob();
     attachment.clear_offset();
   }
