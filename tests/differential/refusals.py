@@ -38,6 +38,11 @@ REFUSALS = (
         r"sparse=False",
     ),
     Refusal(
+        "momentum for a sparse embedding, after wrapping",
+        lambda parts: parts.sparse and parts.scheduler == "one cycle",
+        r"make the scheduler that does, before wrapping",
+    ),
+    Refusal(
         "parting shared storage",
         lambda parts: parts.tie == "storage" and parts.pruning == "removed",
         r"tie them or part them before",

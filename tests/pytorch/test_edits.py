@@ -151,6 +151,17 @@ def test_clipping_before_the_mean_raises_with_the_line_to_write(wrap, clip, reme
         assert remedy in error
 
 
+def test_gradients_that_one_worker_drops_raise(wrap):
+    def script(net, optimizer, rank):
+        loss_of(net, 0, rank).backward()
+        if rank == 1:  # As a script does that skips a step on a spike.
+            optimizer.zero_grad()
+        optimizer.step()
+
+    for error in errors_of_two(wrap, script):
+        assert "changed their own gradients" in error
+
+
 def halve(net):
     for param in net.parameters():
         param.grad.data /= 2

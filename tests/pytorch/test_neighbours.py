@@ -15,6 +15,7 @@ from tests.pytorch.training import (
     loss_of,
     run_workers,
     seeded,
+    sgd,
 )
 
 ITERATIONS = 3
@@ -82,6 +83,28 @@ def test_a_worker_that_is_killed_after_either_step_ends_on_the_same_bits(wrapper
     for stop_after in range(1, 2 * ITERATIONS + 1):
         for net, reference in zip(run(new_name(), stop_after), expected, strict=True):
             assert_same_bits(net, reference)
+
+
+@pytest.mark.parametrize("driver", [0, 1])
+def test_noise_that_both_steps_use_is_drawn_again(wrapper, new_name, driver):
+    def run(name, stop_after=None):
+        net, steps = seeded(make_gan), itertools.count(1)
+        optimizers = [wrapper(name)(net, sgd(net[part]), part) for part in ("critic", "generator")]
+        for _ in range(optimizers[driver].global_step, ITERATIONS):
+            fake = net.generator(torch.randn(6, 4))
+            for optimizer, inputs in zip(optimizers, (fake.detach(), fake), strict=True):
+                optimizer.zero_grad()
+                net.critic(nn.functional.dropout(inputs)).tanh().mean().backward()
+                optimizer.step()
+                if next(steps) == stop_after:
+                    raise Killed
+        return net
+
+    expected = run(new_name())
+    for stop_after in range(1, 2 * ITERATIONS + 1):
+        with killed():
+            run(name := new_name(), stop_after)
+        assert_same_bits(run(name), expected)
 
 
 def test_a_local_optimizer_beside_a_lone_workers_resumes(assert_resumes):

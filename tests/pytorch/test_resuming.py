@@ -10,7 +10,7 @@ from torch.optim import lr_scheduler as schedulers
 
 import stepwell
 from tests.pytorch.resuming import STEPS
-from tests.pytorch.training import assert_follows, loss_of, mlp, sgd, train
+from tests.pytorch.training import assert_follows, loss_of, mlp, run_workers, sgd, train
 
 
 def loop(net, optimizer, after_step=lambda: None, loss=loss_of):
@@ -129,3 +129,97 @@ def test_a_loop_that_counts_for_itself_raises_rather_than_lose_a_schedulers_step
     run()
     with pytest.raises(stepwell.InvalidArgument, match=r"start it from optimizer\.global_step"):
         run()
+
+
+@pytest.mark.parametrize("header", ["while", "for"])
+def test_a_batch_that_is_used_after_the_step_is_drawn_again(assert_resumes, header):
+    def script(net, optimizer):
+        own, upcoming = torch.Generator().manual_seed(1), torch.randn(6, 4)
+
+        def iterate():
+            nonlocal upcoming
+            optimizer.zero_grad()
+            net(upcoming).square().mean().backward()
+            upcoming = torch.randn(6, 4) + torch.randn(4, generator=own)
+            optimizer.step()
+
+        optimizer.track(own=own)
+        if header == "for":
+            for _ in range(optimizer.global_step, STEPS):
+                iterate()
+        else:
+            while optimizer.global_step < STEPS:
+                iterate()
+                torch.rand(())
+
+    assert_resumes(script)
+
+
+def test_data_that_is_drawn_between_reading_the_position_and_the_loop_is_the_same(assert_resumes):
+    def script(net, optimizer):
+        first = optimizer.global_step
+        data = torch.randn(STEPS, 6, 4)
+        train(net, optimizer, range(first, STEPS), loss=lambda net, step, _: net(data[step]).sum())
+
+    assert_resumes(script)
+
+
+def test_layers_that_were_frozen_or_unfrozen_at_one_step_stay_so(assert_resumes):
+    def script(net, optimizer):
+        while (step := optimizer.global_step) < STEPS:
+            if step in (2, 5):
+                net[0].requires_grad_(step == 5)
+            train(net, optimizer, [step])
+
+    assert_resumes(script)
+
+
+def test_a_group_that_was_added_at_one_step_and_is_now_missing_raises(wrap):
+    def run(until):
+        net = mlp()
+        optimizer = wrap(net, sgd(net[0]))
+        while (step := optimizer.global_step) < until:
+            if step == 1:
+                optimizer.add_param_group({"params": net[2].parameters()})
+            train(net, optimizer, [step])
+
+    run(3)
+    with pytest.raises(stepwell.InvalidArgument, match="whenever global_step is past that step"):
+        run(5)
+
+
+def test_running_a_finished_job_again_leaves_its_model_alone(wrap, exported):
+    def run():
+        net = mlp()
+        with wrap(net, sgd(net)) as optimizer:
+            net.load_state_dict(mlp(seed=1).state_dict())
+            loop(net, optimizer)
+            net[0].weight.data.mul_(2)
+        return dict(net.state_dict())
+
+    expected = run()
+    with pytest.warns(UserWarning, match="had ended already"):
+        again = run()
+    torch.testing.assert_close([again, exported()], [expected] * 2, rtol=0, atol=0)
+
+
+def test_loading_older_weights_over_a_run_that_was_killed_raises(wrap):
+    net = mlp()
+    train(net, wrap(net, optim.Adam(net.parameters())), range(2))
+    optimizer = wrap(net, optim.Adam(net.parameters()))
+    net.load_state_dict(mlp().state_dict())
+    with pytest.raises(stepwell.InvalidArgument, match="resuming needs no checkpoint"):
+        train(net, optimizer, [0])
+
+
+def test_a_worker_that_restarts_after_another_has_closed_makes_the_last_edit_once(wrap):
+    def run(seat, closes):
+        net, seen = mlp(), []
+        optimizer = wrap(net, sgd(net), **seat)
+        loop(net, optimizer, lambda: seen.append(net[0].weight.data.mul_(0.5).clone()))
+        if closes:
+            optimizer.close()
+        return seen[-1]
+
+    first, _ = run_workers(2, lambda rank, seat: run(seat, closes=rank == 0))
+    assert torch.equal(run({"mode": stepwell.Sync(2), "worker": 1}, closes=True), first)

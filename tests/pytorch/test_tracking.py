@@ -152,7 +152,8 @@ def test_the_generators_of_torch_numpy_and_python_resume(assert_resumes):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("num_workers", [0, 1])
-def test_a_stateful_data_loader_resumes(assert_resumes, num_workers):
+@pytest.mark.parametrize("asks", ["the scheduler", "the optimizer"])
+def test_a_stateful_data_loader_resumes(assert_resumes, num_workers, asks):
     from torchdata.stateful_dataloader import StatefulDataLoader
     from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
@@ -164,7 +165,10 @@ def test_a_stateful_data_loader_resumes(assert_resumes, num_workers):
         )
         scheduler = schedulers.StepLR(optimizer, 1, 0.5)
         optimizer.track(loader=loader, scheduler=scheduler, every_step=False)
-        for epoch in range(scheduler.last_epoch, STEPS // BATCHES):
+        first = (
+            scheduler.last_epoch if asks == "the scheduler" else optimizer.global_step // BATCHES
+        )
+        for epoch in range(first, STEPS // BATCHES):
             sampler.set_epoch(epoch)
             for inputs, targets in loader:
                 optimizer.zero_grad()

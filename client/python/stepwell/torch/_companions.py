@@ -5,7 +5,9 @@ garbage collector can list them.
 """
 
 import gc
+import sys
 from collections.abc import Callable, Collection, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -13,24 +15,26 @@ from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
 
-def find(groups: list[dict[str, Any]], identity: int, strays: Collection[int]) -> list[Any]:
+def find(groups: list[dict[str, Any]], identity: int | None, strays: Collection[int]) -> list[Any]:
     """The optimizer's schedulers and scaler, and other optimizers of its module.
 
     Args:
         groups: Its parameter groups.
-        identity: Its id.
+        identity: Its id. With None, as no step is under way, a scaler counts if it is the only one.
         strays: The ids of the module's trainable parameters that no wrapped optimizer has.
     """
     bases = (LRScheduler, torch.amp.GradScaler, *([torch.optim.Optimizer] if strays else []))
     kinds = {kind for base in bases for kind in _subclasses(base)}
+    # An instance refers to its class.
+    instances = [each for each in gc.get_referrers(*kinds) if type(each) in kinds]
+    scalers = sum(isinstance(each, torch.amp.GradScaler) for each in instances)
     found = []
-    for each in gc.get_referrers(*kinds):  # An instance refers to its class.
-        if type(each) not in kinds:
-            continue
+    for each in instances:
         if isinstance(each, LRScheduler):
             wanted = getattr(getattr(each, "optimizer", None), "param_groups", None) is groups
         elif isinstance(each, torch.amp.GradScaler):
-            wanted = identity in getattr(each, "_per_optimizer_states", ())
+            stepping = getattr(each, "_per_optimizer_states", ())
+            wanted = scalers == 1 if identity is None else identity in stepping
         else:
             params = (p for group in vars(each).get("param_groups", ()) for p in group["params"])
             wanted = any(id(param) in strays for param in params)
@@ -57,13 +61,15 @@ def report_overflow(scaler: torch.amp.GradScaler, identity: int, overflowed: boo
             found.fill_(float(overflowed))
 
 
-def watch_position(scheduler: LRScheduler, on_read: Callable[[], None]) -> Callable[[], None]:
+def watch_position(
+    scheduler: LRScheduler, on_read: Callable[[FrameType], None]
+) -> Callable[[], None]:
     """Calls `on_read` when a script reads `last_epoch`, until the function that it returns is."""
     kind = type(scheduler)
 
     def read(self: LRScheduler) -> Any:
         stop()
-        on_read()
+        on_read(sys._getframe(1))
         return self.last_epoch
 
     def write(self: LRScheduler, value: int) -> None:

@@ -1,6 +1,7 @@
 """Many local steps for each step that the server takes."""
 
 import math
+import sys
 from collections.abc import Callable, Collection
 from typing import Any, Literal
 
@@ -102,9 +103,8 @@ class DiLoCo(Wrapper):
         If the site stopped without `close()`, it is one less until the loop has repeated the local
         steps of its last push, which change nothing.
         """
-        if self._resume.is_starting:
-            self._resume.note_position_read()
-        return max(self._global_step - self._resume.behind, 0)
+        self._resume.prologue.note_position_read(sys._getframe(1))
+        return max(self._global_step - self._resume.steps_to_repeat(), 0)
 
     @uncompiled
     def step(self, closure: Callable[[], Any] | None = None, *, weight: float = 1.0) -> Any:

@@ -64,7 +64,8 @@ class EditWatch:
         self._hooks: dict[torch.Tensor, torch.utils.hooks.RemovableHandle] = {}
         self._due: list[torch.Tensor] = []
         self._pass: int | None = None  # The latest that is to end with `_measure`.
-        self._norms: dict[int, torch.Tensor] = {}  # By id, as the backward pass left them.
+        self._measured: dict[int, torch.Tensor] = {}  # Parameters by id,
+        self._norms: dict[int, torch.Tensor] = {}  # and their norms as backward left them.
 
     def cover(self, params: Sequence[torch.Tensor]) -> None:
         for param in params:
@@ -80,7 +81,7 @@ class EditWatch:
                 after_backward(self._measure)
 
     def forget(self) -> None:
-        self._due, self._norms = [], {}
+        self._due, self._measured, self._norms = [], {}, {}
 
     def stop(self) -> None:
         while self._hooks:
@@ -97,15 +98,15 @@ class EditWatch:
             scale: The factor that the gradients are still too large by.
         """
         grads = {at: grad for at, param in tensors.items() if (grad := param.grad) is not None}
-        measured = {at: n for at in grads if (n := self._norms.get(id(tensors[at]))) is not None}
+        measured = {at: n for at, p in tensors.items() if (n := self._norms.get(id(p))) is not None}
         norms = fetch([*_norms_of(list(grads.values())), *measured.values()])
         after = dict(zip(grads, norms, strict=False))
         self.forget()
 
         factors = [math.nan] * (max(tensors, default=-1) + 1)
         for at, before in zip(measured, norms[len(grads) :], strict=True):
-            if 0 < before < math.inf and 0 < after[at] < math.inf:
-                factors[at] = after[at] / before / expected
+            if 0 < before < math.inf and after.get(at, 0) < math.inf:
+                factors[at] = after.get(at, 0) / before / expected
         edited = any(abs(factor - 1) > 1e-6 for factor in factors)
         norm = math.hypot(*after.values()) / scale if edited else 0
         return GradientEdits(factors=factors, norm=norm)
@@ -113,6 +114,10 @@ class EditWatch:
     def _measure(self) -> None:
         with self._lock:
             due = {id(param): grad for param in self._due if (grad := param.grad) is not None}
+            # One that was dropped before this pass belongs to another loss.
+            for dropped in [key for key, param in self._measured.items() if param.grad is None]:
+                del self._measured[dropped], self._norms[dropped]
+            self._measured |= {id(param): param for param in self._due if id(param) in due}
             self._due, self._pass = [], None
             self._norms |= zip(due, _norms_of(list(due.values())), strict=True)
 

@@ -8,6 +8,7 @@ import torch
 
 Options = list[dict[str, Any]]
 
+_FROZEN = "frozen params"  # Counts as an option: the positions of those in the group.
 _SIMPLE = frozenset({bool, int, float, str, type(None)})
 
 
@@ -26,6 +27,7 @@ def read(groups: Sequence[Mapping[str, Any]]) -> Options:
             for name, value in group.items()
             if type(value) in _SIMPLE or _is_numeric(value)
         }
+        | {_FROZEN: tuple(at for at, p in enumerate(group["params"]) if not p.requires_grad)}
         for group in groups
     ]
 
@@ -65,7 +67,11 @@ class GroupOptions:
             for name, value in options.items():
                 if both and self.asked[at].get(name) != asked_then[at].get(name):
                     continue
-                if isinstance(group.get(name), torch.Tensor):
+                if name == _FROZEN:
+                    frozen = set(value)
+                    for position, param in enumerate(group["params"]):
+                        param.requires_grad_(position not in frozen)
+                elif isinstance(group.get(name), torch.Tensor):
                     group[name].fill_(value)
                 elif plain(group.get(name)) != value:
                     group[name] = value

@@ -111,6 +111,7 @@ class Groups:
         own = self._tables.own_optimizers()
         key = [self._translator.options(group) for group in self._groups], own
         if self._step_options is None or self._step_options[0] != key:
+            self._tables.check_still_lazy()
             kind = self._translator.kind
             if len(key[0]) == 1 and not self._tables.names and not self._is_scheduled:
                 message = hyperparameters(kind(**key[0][0]), None, self._clip)

@@ -30,15 +30,22 @@ class LoopState:
     """Of one wrapped optimizer: its tracked objects, its groups' options, and the generators."""
 
     def __init__(
-        self, seat: Seat, optimizer: torch.optim.Optimizer, gradients: Unpushed | None
+        self,
+        seat: Seat,
+        optimizer: torch.optim.Optimizer,
+        gradients: Unpushed | None,
+        saved: Saved | None,
     ) -> None:
+        self.saved = saved  #: What an earlier run committed, until it has been put back.
+        self.previous: bytes | None = None  #: The `small_states` of the last commit.
         self._seat = seat
         self._groups = optimizer.param_groups
         self._identity = id(optimizer)
         self._gradients = gradients
         self.tracker = Tracker()
         self.options = GroupOptions(self._groups)
-        self.restless: set[str] | None = None  #: These three are as in `Loop`.
+        self.restless: set[str] | None = None  #: These four are as in `Loop`.
+        self.edits_first = saved is not None and saved.loop.edits_first
         self.seeds: dict[str, str] = {}
         self.since: dict[str, int] = {}
         #: Whether the module is in DistributedDataParallel, which has averaged its gradients.
@@ -50,14 +57,22 @@ class LoopState:
         self._overridden: dict[str, dict[str, Any]] = {}
         self._most_references = 0
         self._devices: tuple[object, list[torch.device]] = (None, [])
+        if saved is not None:
+            self._restore_extra_state(saved)
 
-    def track(self, objects: Mapping[str, Any], saved: Saved | None) -> None:
-        self._former_names |= self.tracker.add_named(objects, saved.loop.origins if saved else {})
+    def track(self, objects: Mapping[str, Any]) -> None:
+        origins = self.saved.loop.origins if self.saved else {}
+        self._former_names |= self.tracker.add_named(objects, origins)
 
     def find_companions(self, optimizer: object, saved: Saved | None, scaled: bool) -> list[str]:
         """Adds the objects that the script has not tracked, and returns the names of new ones.
 
         A search takes milliseconds, so it is repeated only on a sign of something new.
+
+        Args:
+            optimizer: This one, if it is in the middle of a step.
+            saved: Gives the objects the names that they had in an earlier run.
+            scaled: Whether to expect a scaler.
         """
         references = 1 if optimizer is None else sys.getrefcount(optimizer)
         tracker = self.tracker
@@ -66,7 +81,8 @@ class LoopState:
             return []
         self._most_references = max(self._most_references, references)
         strays = {id(member.value) for member in self._seat.strays()}
-        found = _companions.find(self._groups, self._identity, strays)
+        guesses = optimizer is None and scaled
+        found = _companions.find(self._groups, None if guesses else self._identity, strays)
         claims = tracker.add_found(found, saved.loop.origins if saved else {})
         self._former_names |= claims
         if not self.is_in_ddp and _companions.is_in_ddp(self._seat.mirror.survey.module):
@@ -114,7 +130,7 @@ class LoopState:
             "restless": None if self.restless is None else sorted(self.restless),
             "seeds": dict(self.seeds),
             "parameters": self._seat.mirror.stepped_count,
-            "revision": self._seat.revision,
+            "edits_first": self.edits_first,
             "since": dict(self.since),
             **others,
         }
@@ -187,11 +203,11 @@ class LoopState:
         for name, state in states.items():
             _generators.restore(name, state, self._accelerators())
 
-    def restore_extra_state(self, saved: Saved) -> None:
+    def _restore_extra_state(self, saved: Saved) -> None:
         self._seat.mirror.put(saved.read(_saved.EXTRA_STATE, {}))
 
     def restore_unpushed(self, saved: Saved) -> None:
-        self.restore_extra_state(saved)
+        self._restore_extra_state(saved)
         self._seat.mirror.put(saved.read(_saved.UNSENT, {}))
         gradients = saved.read(_saved.GRADIENTS, {})
         if self._gradients is not None and "own" in gradients:
@@ -206,6 +222,11 @@ class LoopState:
         self.since = dict(loop.since)
 
     def check_is_whole(self, loop: Loop) -> None:
+        if len(self._groups) < len(loop.options):
+            raise stepwell.InvalidArgument(
+                "the run that is being resumed had added a parameter group that the optimizer now "
+                "lacks; add it whenever global_step is past that step, and not only at that step"
+            )
         if self._seat.mirror.stepped_count < loop.parameters:
             raise stepwell.InvalidArgument(
                 "the run that is being resumed trained parameters that the module now lacks; add, "

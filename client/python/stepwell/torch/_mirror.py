@@ -151,6 +151,12 @@ class Mirror:
         """The values that the script has changed, by name. They share the module's memory."""
         return {member.name: member.value for member in self.changes().members}
 
+    def edited(self) -> set[str]:
+        """The names of the tensors that have had the model's values, and now have others."""
+        changed = self.changes().members
+        synced = {m for m, sum_ in zip(self._live, self._synced, strict=True) if sum_ is not None}
+        return {member.name for member in changed if member in synced}
+
     def own_extra_state(self) -> dict[str, Any]:
         """As `unsent`, for what updates leave alone."""
         if not (self.keeps_extra_state and self.survey.derived):

@@ -20,6 +20,7 @@ from stepwell.torch._mirror import Mirror
 from stepwell.torch._options import Translator
 from stepwell.torch._overlap import Overlap
 from stepwell.torch._parcel import Parcel
+from stepwell.torch._reading import line_of
 from stepwell.torch._resume import Resume
 from stepwell.torch._seat import Seat
 from stepwell.torch._tables import Tables
@@ -110,13 +111,11 @@ class RemoteOptimizer(Wrapper):
         If the worker stopped without `close()`, it is one less until the first `step()`. A loop
         that goes by it then repeats its last iteration, in order to run the code after `step()`.
         """
-        resume = self._resume
+        resume, reader = self._resume, sys._getframe(1)
+        resume.prologue.note_position_read(reader)
         if resume.every_step:
-            caller = sys._getframe(1)
-            self._note_read((caller.f_code, caller.f_lineno))
-        if resume.is_starting:
-            resume.note_position_read()
-        return max(self._seat.model.global_step - resume.behind, 0)
+            self._note_read(line_of(reader))
+        return max(self._seat.model.global_step - resume.steps_to_repeat(), 0)
 
     @uncompiled
     def step(
@@ -256,7 +255,9 @@ class RemoteOptimizer(Wrapper):
         self._tables.check_untouched()
         seat, grads = self._seat, self._gradients.dense()
         skips = weight == 0 or bool(overflowed)
-        numbers = None if skips else {n: _detached(v) for n, v in named_items("scalars", scalars)}
+        numbers = (
+            None if weight == 0 else {n: _detached(v) for n, v in named_items("scalars", scalars)}
+        )
         parcel = seat.pack(weight or None, numbers)
         push = parcel.request.push
         if skips:
@@ -314,7 +315,7 @@ class RemoteOptimizer(Wrapper):
         """
         resume = self._resume
         if self._loop_top is None and resume.is_starting:
-            self._loop_top = place if resume.is_where_tracked() else ()
+            self._loop_top = place if resume.prologue.is_where_tracked() else ()
         elif place == self._loop_top and self._has_stepped_since_top:
             self._has_stepped_since_top = False
             if not (resume.has_neighbours() or self._seat.is_busy or self._seat.mirror.changes()):
@@ -345,7 +346,7 @@ class RemoteOptimizer(Wrapper):
                 "checkpoint with client.restore() or `stepwell restore`"
             )
         if position != own:  # Accelerate loads what it has just saved.
-            self._resume.note_own_checkpoint()
+            self._resume.prologue.may_repeat = False
 
 
 def _slot_namer(

@@ -18,6 +18,7 @@ from stepwell.torch._tracking import Origin
 LOOP = "loop"
 OBJECT = "object/"
 GENERATOR = "generator/"
+AT_TOP = "generator at top/"
 UNSENT = "unsent"
 EXTRA_STATE = "extra state"
 GRADIENTS = "gradients"
@@ -41,8 +42,10 @@ class Loop:
     restless: list[str] | None = None
     #: A digest of each generator's state at the top of the loop, before the run's first step.
     seeds: dict[str, str] = field(default_factory=dict)
+    #: Whether the script edited weights before the model's first step, as by loading some.
+    edits_first: bool = False
+    closing_edits: str = ""  #: A digest of the names of the parameters that it edited at the end.
     parameters: int = 0  #: How many of the model's the module has.
-    revision: int | None = None  #: The model's, once the push had counted.
     #: By neighbour: the step of its last push, and this optimizer's steps since that one.
     positions: dict[str, int] = field(default_factory=dict)
     since: dict[str, int] = field(default_factory=dict)
@@ -67,18 +70,23 @@ class Saved:
         return self._sections[section]() if section in self._sections else default
 
     def generators(self) -> dict[str, Any]:
-        names = (name for name in self._sections if name.startswith(GENERATOR))
-        return {name.removeprefix(GENERATOR): self.read(name) for name in names}
+        return self._read_all(GENERATOR)
+
+    def generators_at_top(self) -> dict[str, Any]:
+        """As they were at the top of the iteration that was committed."""
+        return self.generators() | self._read_all(AT_TOP)
 
     def of_neighbour(self, name: str) -> "Saved | None":
         """What the record has of another optimizer, read now."""
-        prefix = f"{NEIGHBOUR}{name}/"
-        names = (section for section in self._sections if section.startswith(prefix))
-        sections = {section.removeprefix(prefix): self.read(section) for section in names}
+        sections = self._read_all(f"{NEIGHBOUR}{name}/")
         return _of_values(sections) if LOOP in sections else None
 
     def loop_of_neighbour(self, name: str) -> Loop:
         return Loop(**self.read(f"{NEIGHBOUR}{name}/{LOOP}", {}))
+
+    def _read_all(self, prefix: str) -> dict[str, Any]:
+        names = (name for name in self._sections if name.startswith(prefix))
+        return {name.removeprefix(prefix): self.read(name) for name in names}
 
 
 def load(model: stepwell.Model, record: Record) -> Saved | None:

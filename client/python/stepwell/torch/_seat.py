@@ -64,11 +64,6 @@ class Seat:
         return isinstance(mode, stepwell.Sync) and mode != stepwell.Sync(1)
 
     @property
-    def revision(self) -> int:
-        """That of the values that the module was last given."""
-        return self.mirror.replica.header.version.revision
-
-    @property
     def is_busy(self) -> bool:
         """Whether a push is in doubt, or the seat has been given up."""
         return self._in_doubt is not None or self.model._closed
@@ -89,6 +84,10 @@ class Seat:
         for member in members:
             _layout.check_trainable(member, self._narrow)
         return members
+
+    def edited_parameters(self) -> set[str]:
+        """The names of those that the script has changed since the model gave them values."""
+        return self.mirror.edited() & {m.name for m in self.mirror.members if m.is_parameter}
 
     def strays(self) -> list[Member]:
         """The trainable parameters that no wrapped optimizer has."""
@@ -137,9 +136,6 @@ class Seat:
 
     def leave(self) -> None:
         """Hands what this seat has followed back to its neighbours."""
-        for param in self._trained if self._narrow else ():  # As the model has their last edits.
-            if param.dtype == torch.float64:
-                param.data.copy_(param.data.float())
         neighbours = self._sharing_neighbours()
         self._is_open = False
         self._place.leave()

@@ -35,6 +35,7 @@ class Tables:
         # For a table with an optimizer of its own: that, its group, and the group's first rate.
         self._own: dict[str, tuple[stepwell.Optimizer, _Group, float]] = {}
         self._sources: list[RowSource] = []
+        self._groups = groups
 
         for name, module in table_modules(survey).items():
             param = module.weight
@@ -132,6 +133,15 @@ class Tables:
         for weight in self._sparse.values():
             weight.check_untouched(wholly)
 
+    def check_still_lazy(self) -> None:
+        """Raises if an option has been turned on under which PyTorch would move every row."""
+        for name, sparse in self._sparse.items():
+            if _moves_every_row(self._groups[sparse.weight]):
+                raise stepwell.InvalidArgument(
+                    f"{name!r} is stepped by rows, so it cannot be given momentum or weight decay "
+                    "now; set those, or make the scheduler that does, before wrapping the optimizer"
+                )
+
     def follow(self, wholly: bool = False) -> None:
         """Call it whenever the model may have moved on, or was opened again."""
         model, replica = self._seat.model, self._seat.mirror.replica
@@ -191,5 +201,9 @@ def _steps_by_rows(member: Member, optimizer: torch.optim.Optimizer, group: _Gro
         for user, _ in member.owners
     )
     lazy = isinstance(optimizer, torch.optim.SGD | torch.optim.Adagrad | torch.optim.SparseAdam)
-    moves_all = group.get("momentum") or group.get("weight_decay")
-    return sparse and lazy and not moves_all and param.requires_grad and param.numel() > 0
+    trained = param.requires_grad and param.numel() > 0
+    return sparse and lazy and trained and not _moves_every_row(group)
+
+
+def _moves_every_row(group: _Group) -> bool:
+    return bool(group.get("momentum") or group.get("weight_decay"))

@@ -51,8 +51,8 @@ def load_state(value: Any, state: Any) -> None:
 
 def check_trackable(name: str, value: Any) -> Any:
     """Fails now, and not on the day that the state is needed. Returns that state."""
-    generator = isinstance(value, torch.Generator | np.random.Generator | random.Random)
-    if not (generator or (hasattr(value, "state_dict") and hasattr(value, "load_state_dict"))):
+    stateful = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+    if not (stateful or is_generator(value)):
         raise stepwell.InvalidArgument(
             f"cannot track {name!r}: a {type(value).__name__} has no state_dict() and "
             "load_state_dict(); for a DataLoader, use torchdata's StatefulDataLoader"
@@ -64,6 +64,10 @@ def check_trackable(name: str, value: Any) -> Any:
             f"cannot track {name!r}, as {error}; its state may hold only {_codec.SUPPORTED}"
         ) from None
     return state
+
+
+def is_generator(value: Any) -> bool:
+    return isinstance(value, torch.Generator | np.random.Generator | random.Random)
 
 
 def is_source(value: Any) -> bool:
