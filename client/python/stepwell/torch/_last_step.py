@@ -1,17 +1,21 @@
-"""Keeps what a closing worker's edits replace, for others that have yet to repeat the last step.
+"""Keeps the model as the last step left it, for workers that have yet to repeat that step.
 
-A worker that restarts makes those edits itself, and must not find them made.
+One that restarts makes the script's closing edits itself, and must not find them made. So a
+closing worker stores the values that it replaces, and waits before it renames or removes a tensor.
 """
 
+import time
 from typing import Any
 
 import stepwell
 from stepwell._attachments import Outgoing
 from stepwell.torch import _attach, _codec
 from stepwell.torch._mirror import Mirror
+from stepwell.v1.service_pb2 import Push
 from stepwell.v1.tensor_pb2 import Attachment
 
 _NAME = "(as the last step left them)"
+_PAUSE = 0.05  # In seconds.
 
 
 def keep(mirror: Mirror, model: stepwell.Model) -> list[Outgoing]:
@@ -26,6 +30,19 @@ def keep(mirror: Mirror, model: stepwell.Model) -> list[Outgoing]:
         return [_attach.describe(_NAME, replaced, hidden=True)]
     finally:
         mirror.put(own)
+
+
+def await_others(model: stepwell.Model, push: Push, attachments: list[Outgoing]) -> None:
+    """For a closing push. Only the first worker's changes count, so only that one waits."""
+    if not (push.amendments or any(each.spec.removed for each in attachments)):
+        return
+    client, wait = stepwell.Client(model._connection), model._connection.start_wait()
+    while wait.remaining() > 0:
+        first, *others = client.status(model.name).models[model.name].workers
+        in_step = (each for each in others if each.global_step == model.global_step)
+        if first.name != model.worker or all(each.finished or each.pushed for each in in_step):
+            return
+        time.sleep(_PAUSE)
 
 
 def restore(mirror: Mirror, model: stepwell.Model) -> None:

@@ -372,6 +372,8 @@ class Resume:
         replaced = _last_step.keep(seat.mirror, seat.model) if seat.awaits_peers else []
         seat.mirror.refresh()
         parcel = seat.pack(local=local, whole=True)
+        if seat.awaits_peers:
+            _last_step.await_others(seat.model, parcel.request.push, parcel.attachments)
         parcel.attachments += replaced
         parcel.request.push.skip = parcel.request.push.between_steps = True
         # A run that has taken no step knows no more than its record does.
