@@ -1,8 +1,6 @@
 """Runs a script undisturbed, and again with a stop after each of its steps."""
 
-import contextlib
 import functools
-import gc
 import random
 
 import numpy as np
@@ -18,14 +16,6 @@ STEPS = 9
 
 class Killed(Exception):
     pass
-
-
-@contextlib.contextmanager
-def killed():
-    """Surrounds a run that must die. Nothing of it is left, as nothing of a process is."""
-    with pytest.raises(Killed):
-        yield
-    gc.collect()
 
 
 def start(wrap, stop_after):
@@ -56,7 +46,7 @@ def assert_resumes(address, new_name, script, stops=range(1, STEPS + 1)):
     reference, expected = run(new_name())
     for stop in stops:
         name = new_name()
-        with killed():
+        with pytest.raises(Killed):
             run(name, stop)
         net, result = run(name)
         assert_same_bits(net, reference)

@@ -7,7 +7,7 @@ import torch
 from torch import nn, optim
 
 from stepwell.torch import RemoteOptimizer
-from tests.pytorch.resuming import STEPS, Killed, killed
+from tests.pytorch.resuming import STEPS, Killed
 from tests.pytorch.training import (
     assert_follows,
     assert_same_bits,
@@ -73,7 +73,7 @@ def test_a_worker_that_is_killed_after_either_step_ends_on_the_same_bits(wrapper
                     raise Killed
 
             if rank == 1 and stop_after:
-                with killed():
+                with pytest.raises(Killed):
                     train_gan(wrapper(name, **seat), rank, die, driver)
             return train_gan(wrapper(name, **seat), rank, driver=driver)
 
@@ -102,7 +102,7 @@ def test_noise_that_both_steps_use_is_drawn_again(wrapper, new_name, driver):
 
     expected = run(new_name())
     for stop_after in range(1, 2 * ITERATIONS + 1):
-        with killed():
+        with pytest.raises(Killed):
             run(name := new_name(), stop_after)
         assert_same_bits(run(name), expected)
 

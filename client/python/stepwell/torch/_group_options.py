@@ -1,5 +1,6 @@
 """The options of an optimizer's groups, which schedulers and scripts change as training goes on."""
 
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -27,7 +28,7 @@ def read(groups: Sequence[Mapping[str, Any]]) -> Options:
             for name, value in group.items()
             if type(value) in _SIMPLE or _is_numeric(value)
         }
-        | {_FROZEN: tuple(at for at, p in enumerate(group["params"]) if not p.requires_grad)}
+        | {_FROZEN: _frozen(group["params"])}
         for group in groups
     ]
 
@@ -76,6 +77,11 @@ class GroupOptions:
                 elif plain(group.get(name)) != value:
                     group[name] = value
         self.ignore_changes()
+
+
+def _frozen(params: Sequence[torch.Tensor]) -> tuple[int, ...]:
+    trainable = list(map(operator.attrgetter("requires_grad"), params))
+    return () if all(trainable) else tuple(at for at, each in enumerate(trainable) if not each)
 
 
 def _is_numeric(value: Any) -> bool:
