@@ -6,6 +6,8 @@ from tests.differential import faults
 from tests.differential.harness import NOT_AS_DDP, NOT_AS_UNDISTURBED
 from tests.differential.parts import QUICK_SEEDS, draw
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("fault", "has_cause", "summary"),

@@ -9,6 +9,8 @@ from tests.differential.job import Jobs
 from tests.differential.kills import Kill
 from tests.docs.markdown import ROOT, python_source
 
+pytestmark = pytest.mark.slow
+
 STEP, CLOSE = "optimizer.step()", "optimizer.close()"
 SCRIPT = f"""\
 import torch; torch.default_generator.manual_seed(0)
