@@ -18,7 +18,7 @@ from tests.sharding import job
 
 ROOT = Path(__file__).resolve().parent.parent
 os.environ.setdefault("STEPWELL_SERVER", str(ROOT / "build" / "bin" / "stepwell-server"))
-_CLIENT_SETTINGS = ("ADDRESS", "TOKEN", "TOKEN_FILE", "CA", "CERT", "KEY")
+_CLIENT_SETTINGS = ("ADDRESS", "TOKEN", "TOKEN_FILE", "CA", "CERT", "KEY", "INSECURE")
 for variable in ("RANK", "WORLD_SIZE", *(f"STEPWELL_{name}" for name in _CLIENT_SETTINGS)):
     os.environ.pop(variable, None)
 # Idle OpenMP threads would otherwise spin, on cores that other tests are waiting for.

@@ -12,7 +12,7 @@ import numpy as np
 
 import stepwell
 from stepwell._step_stream import _Stream
-from tests.python.waiting import PATIENCE
+from tests.python.waiting import PATIENCE, flush
 
 #: The lease never runs out, so that only the grace can close a round.
 MODE = stepwell.Elastic(min_workers=3, grace=0.2, lease=3600)
@@ -34,7 +34,7 @@ def main(address, name, shards, signal_name):
 
     def send_in_two(stream, plan, arrays, last, wait):
         send(stream, plan, arrays, b"", wait)
-        stream.call.flush(wait)
+        flush(stream.call)
         sent.wait()
         _Stream.send = send
         stream.call.send([last] if last else [])

@@ -17,6 +17,7 @@ from stepwell._replica import Replica
 from stepwell._step_stream import StepStreams, _Stream
 from stepwell.v1 import service_pb2
 from tests.faults import training
+from tests.python.waiting import flush
 
 TIMEOUT = 600  # The test loses patience first.
 
@@ -41,7 +42,7 @@ def die_uploading():
 
     def hook(stream, plan, arrays, last, wait):
         send(stream, plan, arrays, b"", wait)
-        stream.call.flush(wait)
+        flush(stream.call)
         sent.wait()
 
     _Stream.send = hook

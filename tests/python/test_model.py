@@ -64,9 +64,29 @@ def test_an_exception_keeps_the_seat_and_a_clean_exit_gives_it_up(client, name):
 
 
 def test_leaving_a_fenced_handle_does_not_finish_its_successor(client, name):
-    with client.open(name, {"w": [0]}, optimizer=PLAIN):
+    with pytest.raises(stepwell.Fenced), client.open(name, {"w": [0]}, optimizer=PLAIN):
         client.open(name)
     assert not client.read(name).finished
+
+
+def test_leaving_a_handle_that_was_rolled_back_raises(client, name):
+    with pytest.raises(stepwell.RolledBack), client.open(name, {"w": [0]}, optimizer=PLAIN):
+        client.checkpoint(name, "first")
+        client.restore(name, "first")
+
+
+def test_a_worker_that_exits_keeps_its_seat_and_says_so(client, name, caplog):
+    with pytest.raises(SystemExit), client.open(name, {"w": [0]}, optimizer=PLAIN):
+        raise SystemExit(0)
+    assert not client.read(name).finished
+    assert "keeps its seat" in caplog.text
+
+
+def test_float64_values_that_are_rounded_get_one_warning(client, name):
+    params = {"exact": np.array([0.5]), "a": np.array([0.1]), "b": np.array([0.2])}
+    with pytest.warns(UserWarning, match="'a' is rounded to float32") as caught:
+        client.open(name, params, optimizer=PLAIN).step(params)
+    assert [warning.filename for warning in caught] == [__file__]
 
 
 def test_resuming_is_logged(client, name, caplog):
@@ -129,6 +149,22 @@ def test_a_push_in_doubt_keeps_its_values_when_the_caller_reuses_the_array(stran
     server.start()
     despite_timeouts(model.pull)
     assert model.params["w"].tolist() == [-1]
+
+
+def test_a_push_in_doubt_that_is_repeated_counts_once_and_another_is_refused(stranded):
+    model, server = stranded
+    with pytest.raises(stepwell.Timeout):
+        model.step({"w": [1]})
+    server.start()
+    assert despite_timeouts(lambda: model.step({"w": [1]})).global_step == 1
+
+    server.kill()
+    with pytest.raises(stepwell.Timeout):
+        model.step({"w": [10]})
+    server.start()
+    with pytest.raises(stepwell.InvalidArgument, match=r"settled at step 2.*was not sent"):
+        despite_timeouts(lambda: model.step({"w": [100]}))
+    assert model.params["w"].tolist() == [-11]
 
 
 def test_a_call_says_when_its_error_is_that_of_the_push_in_doubt(stranded):

@@ -103,6 +103,7 @@ def test_only_an_open_handle_outside_sync_has_a_heartbeat(client, new_name, join
     with client.open(new_name(), {"w": [0]}, optimizer=stepwell.SGD()):
         assert heartbeats() <= before
     model = join("a", stepwell.Async())
+    eventually(lambda: heartbeats() - before)
     (thread,) = heartbeats() - before
     model.close()
     thread.join(PATIENCE)

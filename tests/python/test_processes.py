@@ -56,7 +56,7 @@ def test_ctrl_c_interrupts_every_wait_outside_a_round(python):
 
         def interrupt_once_blocked():
             main = threading.main_thread().ident
-            while sys._current_frames()[main].f_code is not threading.Condition.wait.__code__:
+            while sys._current_frames()[main].f_code is not stepwell._call.Call.read.__code__:
                 time.sleep(0.01)
             os.kill(os.getpid(), signal.SIGINT)
 

@@ -1,6 +1,9 @@
 """Starting a server, and finding that there is none."""
 
+import os
 import socket
+import subprocess
+import sys
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +11,7 @@ import grpc
 import pytest
 
 import stepwell
+from tests.python.waiting import eventually
 
 
 def test_a_temporary_server_takes_flags_and_leaves_nothing_behind():
@@ -19,6 +23,29 @@ def test_a_temporary_server_takes_flags_and_leaves_nothing_behind():
         assert status.durability == "snapshot"
         assert server.data_dir.is_dir()
     assert not server.data_dir.parent.exists()
+
+
+def test_a_server_does_not_outlive_a_python_that_is_killed():
+    script = (
+        "import os, stepwell; server = stepwell.serve(); "
+        "print(server.address, server.data_dir, flush=True); os.kill(os.getpid(), 9)"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    address, data_dir = done.stdout.split()
+    eventually(lambda: not os.path.exists(data_dir), patience=120)
+    with pytest.raises(stepwell.Unavailable):
+        stepwell.connect(address, connect_timeout=0.1)
+
+
+def test_a_proxy_that_refuses_is_named_and_none_is_used_for_this_host(server, monkeypatch):
+    for variable in [variable for variable in os.environ if "proxy" in variable.lower()]:
+        monkeypatch.delenv(variable)
+    with socket.socket() as proxy:
+        proxy.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        with pytest.raises(stepwell.Unavailable, match=r"proxy in \$http_proxy.*no_proxy"):
+            stepwell.connect("ps.invalid:7450", connect_timeout=0.2)
+        stepwell.connect(server.address.replace("127.0.0.1", "0.0.0.0"), connect_timeout=60)
 
 
 def test_a_flag_that_is_none_is_left_out(tmp_path, monkeypatch):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import stepwell
-from stepwell import _arrays, _call, _direct_call, _shared
+from stepwell import _arrays, _shared
 from stepwell.v1 import service_pb2
 
 SIZES = {"several_rings": 9_000_001, "small": 3, "empty": 0}
@@ -93,22 +93,6 @@ def test_a_frame_outside_the_shared_memory_is_refused(mortal_server):
     call.send([frame.SerializeToString()])
     with pytest.raises(stepwell.InvalidArgument, match="slot 99"):
         call.read(model._connection.start_wait())
-
-
-def test_steps_need_none_of_grpcios_threads(client, name):
-    model = client.open(name, {"w": [0.0]}, optimizer=stepwell.SGD(lr=1))
-    model.step({"w": [1.0]})
-    assert not isinstance(model._stream._streams[0].call, _call.ThreadedCall)
-
-
-@pytest.mark.parametrize("transport", ["auto", "tcp"])
-def test_a_grpcio_with_other_internals_is_used_through_its_public_interface(
-    mortal_server, monkeypatch, transport
-):
-    monkeypatch.setattr(_direct_call._Operations, "__init__", lambda _: None)  # A TypeError.
-    model, params = train(mortal_server(durability="snapshot"), "model", transport)
-    assert isinstance(model._stream._streams[0].call, _call.ThreadedCall)
-    np.testing.assert_array_equal(model.params["several_rings"], -params["several_rings"])
 
 
 def test_every_bfloat16_is_widened_as_ml_dtypes_does_it():

@@ -44,3 +44,15 @@ def despite_timeouts(call):
 def await_push(client, model):
     """Returns once a push is waiting for its round."""
     eventually(lambda: client.status(model).models[model].waiting_for)
+
+
+def flush(call):
+    """Returns once all that was given to the call's `send` has gone out."""
+    sent = threading.Event()
+
+    def mark():
+        sent.set()
+        yield from ()
+
+    call.send(mark())
+    assert sent.wait(PATIENCE)

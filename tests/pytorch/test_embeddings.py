@@ -174,7 +174,7 @@ def test_prefetched_rows_need_no_server(mortal_server):
     table(EVERY_ID).sum().backward()
     table.prefetch(EVERY_ID)
     remote.step()
-    assert table._source._prefetches[0].done.wait(60)
+    table._source._prefetches[0].task.result()
     server.kill()
     assert torch.equal(table(EVERY_ID), torch.full((ROWS, DIM), -0.1))
 

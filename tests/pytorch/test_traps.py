@@ -108,11 +108,19 @@ def test_settling_a_step_brings_the_module_up_to_date(in_doubt, call):
     assert optimizer.global_step == 1
 
 
-def test_a_settled_step_is_not_taken_for_a_change_in_the_module(in_doubt):
+def test_a_step_in_doubt_that_is_repeated_counts_once(in_doubt):
     net, optimizer = in_doubt
-    loss_of(net, 1).backward()
-    with pytest.raises(stepwell.InvalidArgument, match="weight"):
-        optimizer.step(weight=-1)  # Settles the first step, and fails before loading anything.
+    optimizer.step()
+    reference = mlp()
+    train(reference, sgd(reference), [0])
+    assert_follows(net, reference)
+    assert optimizer.global_step == optimizer.last_reply.global_step == 1
+
+
+def test_another_step_settles_it_and_raises_and_the_loop_can_go_on(in_doubt):
+    net, optimizer = in_doubt
+    with pytest.raises(stepwell.InvalidArgument, match=r"settled as step 1.*was not taken"):
+        train(net, optimizer, [1])
     net.load_state_dict(net.state_dict())
     train(net, optimizer, [1])
     assert optimizer.global_step == 2

@@ -1,6 +1,7 @@
 """TLS and mutual TLS, to clients and between servers, and what an open address needs."""
 
 import shutil
+import socket
 import ssl
 import subprocess
 import urllib.request
@@ -8,6 +9,7 @@ import urllib.request
 import pytest
 
 import stepwell
+from tests.cluster import private_address
 from tests.python.waiting import eventually
 from tests.security.secrets import TOKENS, train_a_step
 
@@ -60,6 +62,30 @@ def test_the_admin_port_speaks_https_and_http(authority):
     with stepwell.serve(tls_cert=cert, tls_key=key) as server:
         for scheme in ("https", "http"):
             assert opener.open(f"{scheme}://{server.admin_address}/readyz").read() == b"ok\n"
+
+
+def test_a_running_worker_takes_up_a_new_ca(authority, stranger, tmp_path):
+    address = private_address()
+
+    def serve(issuer):
+        cert, key = issuer.issue(address)
+        shutil.copy(issuer.ca, tmp_path / "ca")
+        return stepwell.serve(tmp_path / "data", tls_cert=cert, tls_key=key, listen=address)
+
+    with serve(authority):
+        model = train_a_step(stepwell.connect(address, timeout=60, ca=tmp_path / "ca"))
+    with serve(stranger):
+        assert model.skip().global_step == 2
+
+
+def test_a_token_does_not_leave_this_host_in_clear(monkeypatch):
+    with pytest.raises(stepwell.InvalidArgument, match=r"in clear; give ca=.*insecure=True"):
+        stepwell.connect("ps.invalid:7450", token=TOKENS["read"])
+    with socket.socket() as proxy:  # It refuses, so no name is looked up.
+        proxy.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("grpc_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        with pytest.raises(stepwell.Unavailable):
+            stepwell.connect("ps.invalid:7450", token="a", insecure=True, connect_timeout=0.1)
 
 
 def test_a_cluster_moves_to_new_certificates_without_a_restart(

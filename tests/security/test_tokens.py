@@ -150,6 +150,7 @@ def test_a_push_whose_token_goes_while_it_waits_counts_once(guarded, tokens_file
     tokens_file.write_text(tokens)
     path = "/stepwell.v1.ParameterServer/GetStatus"
     eventually(lambda: not is_denied(guarded.address, path, TOKENS["write"]))
+    assert model.step({"w": [2.0]}).global_step == 1
     pushing = in_background(model.step, {"w": [4.0]})
     other.step({"w": [0.0]})
     assert pushing.result().global_step == 2

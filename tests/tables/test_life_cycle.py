@@ -104,17 +104,17 @@ def test_writes_survive_kill(mortal_server, device):
 
 
 def test_a_restored_table_takes_the_same_steps_again(client, name, device):
-    with open_mixed(client, name, device) as model:
-        train_mixed(model, 5)
-        client.checkpoint(name, "five")
-        at_five = bits_of_mixed(model)
-        train_mixed(model, 10)
-        at_ten = bits_of_mixed(model)
+    model = open_mixed(client, name, device)
+    train_mixed(model, 5)
+    client.checkpoint(name, "five")
+    at_five = bits_of_mixed(model)
+    train_mixed(model, 10)
+    at_ten = bits_of_mixed(model)
 
-        assert bits_of_mixed(client.read(name, checkpoint="five")) == at_five != at_ten
-        client.restore(name, "five")
-        with pytest.raises(stepwell.RolledBack):
-            model.lookup("shared", [1])
+    assert bits_of_mixed(client.read(name, checkpoint="five")) == at_five != at_ten
+    client.restore(name, "five")
+    with pytest.raises(stepwell.RolledBack):
+        model.lookup("shared", [1])
     with client.open(name) as model:
         assert bits_of_mixed(model) == at_five
         train_mixed(model, 10)

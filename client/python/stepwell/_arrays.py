@@ -1,5 +1,7 @@
 """Turns what users hold into arrays that can be sent."""
 
+import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import ml_dtypes
@@ -75,6 +77,19 @@ def as_array(what: str, value: Any, integers: bool | None) -> Array:
         wanted = "integers" if integers else "floats"
         raise InvalidArgument(f"{what} has dtype {array.dtype}; convert it to {wanted}")
     return cast(array, dtype)
+
+
+def warn_if_rounded(*groups: Mapping[str, Any] | None) -> None:
+    """Once, at the user's call, if float32 would change any NumPy float64 among these values."""
+    for name, value in (item for group in groups if group for item in group.items()):
+        wide = isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.itemsize > 4
+        if wide and not np.array_equal(cast(value, F32), value, equal_nan=True):
+            warnings.warn(
+                f"{name!r} is rounded to float32, which the server holds; convert such values "
+                "yourself, with astype(np.float32)",
+                stacklevel=3,
+            )
+            return
 
 
 def cast(array: Array, dtype: DType) -> Array:

@@ -8,7 +8,7 @@ from typing import Literal
 from google.protobuf.message import Message
 
 from stepwell._arguments import optional_text, seconds, text
-from stepwell._arrays import reply_code, wire_dtype
+from stepwell._arrays import reply_code, warn_if_rounded, wire_dtype
 from stepwell._call import Call
 from stepwell._connection import Connection, one_answer
 from stepwell._credentials import Credentials, File
@@ -44,6 +44,7 @@ def connect(
     ca: File | None = None,
     cert: File | None = None,
     key: File | None = None,
+    insecure: bool | None = None,
 ) -> "Client":
     """Connects to a server. Raises `Unavailable` if there is none.
 
@@ -63,13 +64,14 @@ def connect(
             Default: $STEPWELL_CA.
         cert: A PEM file, for a server that asks for a certificate. Default: $STEPWELL_CERT.
         key: That of `cert`. Default: $STEPWELL_KEY.
+        insecure: Lets a token go to another machine without TLS. Default: $STEPWELL_INSECURE.
     """
     address = address or os.environ.get("STEPWELL_ADDRESS") or "127.0.0.1:7450"
     timeout = seconds("timeout", timeout)
     if connect_timeout is None:
         restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
         connect_timeout = timeout if restarted else min(timeout, 3.0)
-    credentials = Credentials(token, token_file, ca, cert, key)
+    credentials = Credentials(token, token_file, ca, cert, key, insecure)
     connection = Connection(address, timeout, transport, credentials)
     wait = connection.start_wait(seconds("connect_timeout", connect_timeout))
     try:
@@ -80,7 +82,7 @@ def connect(
         hint = "check the certificates" if credentials.tls else "give ca= if it needs TLS"
         raise Unavailable(
             f"no Stepwell server at {address}; start stepwell-server, or set STEPWELL_ADDRESS, "
-            f"or {hint}"
+            f"or {hint}{connection.proxy_advice()}"
         ) from error
     return Client(connection)
 
@@ -144,6 +146,7 @@ class Client:
         wait = self._connection.start_wait()
         dtype = wire_dtype(wire)
         upload = Upload(params, buffers, optimizer_state, aliases, device, tables, rows)
+        warn_if_rounded(params, buffers)
         request = open_request(
             name,
             optimizer=optimizer,

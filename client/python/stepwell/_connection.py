@@ -1,17 +1,17 @@
 """The channels to the servers, and riding out a restart."""
 
+import contextlib
 import functools
 import os
-import re
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
 from google.protobuf.message import Message
 
-from stepwell._call import Call, Route, ThreadedCall, Wait
+from stepwell._addresses import check_address, is_this_host, proxy_variable
+from stepwell._call import Call, Route, Wait
 from stepwell._credentials import Credentials
-from stepwell._direct_call import start_direct_call
 from stepwell._errors import Error, InvalidArgument, Unavailable
 from stepwell._grpc import grpc, keep_in_children
 from stepwell.v1 import service_pb2 as pb
@@ -35,6 +35,7 @@ _CHANNEL_OPTIONS = [
     # Notice a machine that vanishes without closing its sockets.
     ("grpc.keepalive_time_ms", 20_000),
     ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
     ("grpc.http2.max_pings_without_data", 0),
 ]
 
@@ -53,13 +54,6 @@ def _keep_frames_mapped() -> None:
     bytes(30 << 20)
 
 
-def _check_address(address: str) -> str:
-    match = isinstance(address, str) and re.fullmatch(r"[^/\s]+:(\d{1,5})", address)
-    if not match or not 0 < int(match[1]) < 65536:
-        raise InvalidArgument(f"the address must be HOST:PORT, not {address!r}")
-    return address
-
-
 class Connection:
     """Channels to every shard of a cluster, or to a server that is alone.
 
@@ -71,7 +65,7 @@ class Connection:
     ) -> None:
         if transport not in ("auto", "tcp"):
             raise InvalidArgument(f'transport must be "auto" or "tcp", not {transport!r}')
-        self.address = _check_address(address)
+        self.address = check_address(address)
         if os.getpid() != _grpc_process():
             raise Error(
                 "this process was forked from one that had connected, and gRPC does not survive "
@@ -83,10 +77,8 @@ class Connection:
         self._timeout = timeout
         self._pid = os.getpid()
         self._answer = f"the server at {address} to answer"
-        self._entry = self._new_channel(address)
         self._addresses = [address]
-        self._channels = [self._entry]
-        self._looked_up_at = time.monotonic()
+        self._open_channels()
 
     @property
     def shards(self) -> int:
@@ -100,16 +92,29 @@ class Connection:
                 f"the server at {self._addresses[0]} is older than this client; upgrade it"
             )
         if layout.addresses:
-            self._addresses = [_check_address(address) for address in layout.addresses]
-            self._channels = [self._new_channel(address) for address in self._addresses]
+            self._addresses = [check_address(address) for address in layout.addresses]
+            self._open_channels()
             self._answer = f"{self.describe(0)} to answer"
 
     def describe(self, shard: int) -> str:
         return f"shard {shard} at {self._addresses[shard]}"
 
+    def proxy_advice(self) -> str:
+        """For the end of a message, if a proxy may be why a server does not answer."""
+        variables = filter(None, map(proxy_variable, (self.address, *self._addresses)))
+        if (variable := next(variables, None)) is None:
+            return ""
+        return f"; calls go through the proxy in ${variable}, unless $no_proxy lists the server"
+
+    def _open_channels(self) -> None:
+        self._opened_at = time.monotonic()
+        channels = {each: self._new_channel(each) for each in {self.address, *self._addresses}}
+        self._entry = channels[self.address]
+        self._channels = [channels[address] for address in self._addresses]
+
     def _new_channel(self, address: str) -> grpc.Channel:
-        loopback = address.startswith(("127.", "localhost:", "[::1]:"))
-        options = [*_CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(not loopback))]
+        self._credentials.check_is_private(address)
+        options = [*_CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(not is_this_host(address)))]
         if self._credentials.tls:
             channel = grpc.secure_channel(address, self._credentials.for_channel(), options)
         else:
@@ -117,11 +122,12 @@ class Connection:
         keep_in_children(channel)
         return channel
 
-    def _look_up_again(self) -> None:
-        """gRPC does so only if a connection breaks, and an old address may be another server's."""
-        if time.monotonic() > self._looked_up_at + 1:
-            self._looked_up_at = time.monotonic()
-            self._channels = [self._new_channel(address) for address in self._addresses]
+    def _reopen_channels(self) -> None:
+        """A channel never reads its certificates again, waits up to two minutes after a name has
+        failed to resolve, and stays with an address that may by now be another server's."""
+        if time.monotonic() > self._opened_at + 1:
+            with contextlib.suppress(InvalidArgument):  # A file may be in the middle of a change.
+                self._open_channels()
 
     @property
     def inherited(self) -> bool:
@@ -134,20 +140,13 @@ class Connection:
             raise Error("a forked child cannot use its parent's Stepwell connection")
         return Wait(self._timeout if timeout is None else timeout, self._answer)
 
-    def start(self, method: str, shard: int | None = 0, *, direct: bool = False) -> Call:
-        """Shard 0 is the lead, and None the server whose address the user gave.
-
-        A `direct` call is quicker, but sends only while it is being read or flushed.
-        """
+    def start(self, method: str, shard: int | None = 0) -> Call:
+        """Shard 0 is the lead, and None the server whose address the user gave."""
         path = f"/stepwell.v1.ParameterServer/{method}"
         signed = self._credentials.metadata()
         if shard is None or self.shards == 1:
-            route = Route(self._entry, path, signed, wait_for_ready=False)
-        else:
-            # Waiting for one shard is better than sending the others the same push over and over.
-            addressed = (*signed, ("stepwell-shard", str(shard)))
-            route = Route(self._channels[shard], path, addressed, wait_for_ready=method == "Step")
-        return (direct and start_direct_call(route)) or ThreadedCall(route)
+            return Call(Route(self._entry, path, signed))
+        return Call(Route(self._channels[shard], path, (*signed, ("stepwell-shard", str(shard)))))
 
     def retry(self, wait: Wait, attempt: Callable[[], T]) -> T:
         """Repeats `attempt` for as long as the server is unavailable and there is time."""
@@ -156,9 +155,8 @@ class Connection:
             try:
                 return attempt()
             except Unavailable as error:
-                wait.reason = f"{self._answer} ({error})"
-                if error.reason == "wrong_server":
-                    self._look_up_again()
+                wait.reason = f"{self._answer} ({error}{self.proxy_advice()})"
+            self._reopen_channels()
             time.sleep(max(0, min(pause, wait.remaining())))
             if wait.remaining() <= 0:
                 raise wait.expired()

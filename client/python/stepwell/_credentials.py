@@ -6,6 +6,7 @@ import re
 import ssl
 from pathlib import Path
 
+from stepwell._addresses import is_this_host
 from stepwell._errors import InvalidArgument
 from stepwell._grpc import grpc
 
@@ -24,7 +25,11 @@ class Credentials:
         ca: File | None = None,
         cert: File | None = None,
         key: File | None = None,
+        insecure: bool | None = None,
     ) -> None:
+        if insecure is None:
+            insecure = os.environ.get("STEPWELL_INSECURE", "").lower() in ("1", "true", "yes")
+        self._insecure = insecure
         if not token and not token_file:
             token = os.environ.get("STEPWELL_TOKEN")
         self._token_file = None if token else _chosen("token_file", token_file)
@@ -38,8 +43,18 @@ class Credentials:
     def tls(self) -> bool:
         return bool(self._ca or self._cert)
 
+    def check_is_private(self, address: str) -> None:
+        """Raises if a token would cross a network in clear."""
+        has_token = self._token or self._token_file
+        if has_token and not (self.tls or self._insecure or is_this_host(address)):
+            raise InvalidArgument(
+                f"the token would travel to {address} in clear; give ca= to turn TLS on, or on a "
+                "network that you trust, insecure=True or STEPWELL_INSECURE=1"
+            )
+
     def for_channel(self) -> grpc.ChannelCredentials:
-        roots = None if self._ca == _SYSTEM_ROOTS else self._ca
+        # grpcio's own roots are a copy of the public ones, without any that this machine has added.
+        roots = ssl.get_default_verify_paths().cafile if self._ca == _SYSTEM_ROOTS else self._ca
         return grpc.ssl_channel_credentials(
             *(_read(file) or None for file in (roots, self._key, self._cert))
         )

@@ -1,11 +1,12 @@
 """Talking to every shard at once."""
 
-import threading
+import functools
 from collections.abc import Callable, Sequence
 
 from stepwell._call import Call, Wait
 from stepwell._connection import Connection
 from stepwell._errors import Unavailable
+from stepwell._threads import Task
 
 
 def on_each_shard(
@@ -13,38 +14,35 @@ def on_each_shard(
 ) -> None:
     """Runs `work` for each shard on a thread of its own, where it may block on that one of `calls`.
 
-    The first failure aborts all the calls, and is raised once no thread is left.
+    The first failure cancels all the calls, and is raised once no thread is left.
     """
-    failures: list[BaseException] = []
+    failures: list[Exception] = []
 
-    def fail(error: BaseException) -> None:
-        failures.append(error)
+    def cancel_all() -> None:
         for call in calls:
-            call.abort()
+            call.cancel()
 
     def run(shard: int) -> None:
         try:
             work(shard, wait.for_another(connection.describe(shard)))
         except Unavailable as error:
-            fail(error.restated(f"{connection.describe(shard)}: {error}"))
-        except BaseException as error:
-            fail(error)
+            failures.append(error.restated(f"{connection.describe(shard)}: {error}"))
+            cancel_all()
+        except Exception as error:
+            failures.append(error)
+            cancel_all()
 
-    threads = [
-        threading.Thread(target=run, args=[shard], name="stepwell-shard", daemon=True)
-        for shard in range(1, len(calls))
-    ]
+    tasks = [Task("shard", functools.partial(run, shard)) for shard in range(1, len(calls))]
     try:
-        for thread in threads:
-            thread.start()
+        for task in tasks:
+            task.start()
         run(0)
-        for thread in threads:
-            thread.join()
-    except BaseException as error:  # Ctrl-C.
-        fail(error)
-        for thread in threads:
-            if thread.is_alive():
-                thread.join()
+        for task in tasks:
+            task.result()
+    except BaseException:  # Ctrl-C.
+        cancel_all()
+        for task in tasks:
+            task.drop()
         raise
     if failures:
-        raise next((error for error in failures if not isinstance(error, Exception)), failures[0])
+        raise failures[0]

@@ -1,11 +1,12 @@
 """Keeps a worker's lease while it is busy with other things."""
 
 import contextlib
-import os
+import queue
 import threading
 import weakref
 
 from stepwell._connection import Connection, one_answer
+from stepwell._threads import spawn
 from stepwell.v1 import service_pb2 as pb
 
 _BEATS_PER_LEASE = 4
@@ -15,26 +16,25 @@ class Heartbeat:
     """Beats until it is stopped or collected."""
 
     def __init__(self, connection: Connection, session: pb.Session, lease: float) -> None:
-        stopped = threading.Event()
-        self._finalizer = weakref.finalize(self, _stop, stopped, os.getpid())
-        arguments = (connection, pb.HeartbeatRequest(session=session), lease, stopped)
-        threading.Thread(
-            target=_keep_beating, args=arguments, name="stepwell-heartbeat", daemon=True
-        ).start()
+        stop: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._stop = stop
+        weakref.finalize(self, stop.put, None)
+        request = pb.HeartbeatRequest(session=session)
+        spawn("heartbeat", lambda: _keep_beating(connection, request, lease, stop))
 
     def stop(self) -> None:
-        self._finalizer()
-
-
-def _stop(stopped: threading.Event, pid: int) -> None:
-    if os.getpid() == pid:  # A forked child may have been left with the event's lock held.
-        stopped.set()
+        self._stop.put(None)
 
 
 def _keep_beating(
-    connection: Connection, request: pb.HeartbeatRequest, lease: float, stopped: threading.Event
+    connection: Connection,
+    request: pb.HeartbeatRequest,
+    lease: float,
+    stop: "queue.SimpleQueue[None]",
 ) -> None:
-    while not stopped.wait(min(lease / _BEATS_PER_LEASE, threading.TIMEOUT_MAX)):
+    while True:
+        with contextlib.suppress(queue.Empty):
+            return stop.get(timeout=min(lease / _BEATS_PER_LEASE, threading.TIMEOUT_MAX))
         # The next beat is the retry, and the worker's own calls report what is wrong.
         with contextlib.suppress(Exception):
             call = connection.start("Heartbeat")

@@ -48,15 +48,17 @@ class Lookups:
         plan = RowsPlan([RowRun(name, IDS, at, ids[name].size) for at, name in enumerate(ids)])
 
         def attempt() -> Found:
-            first = b""
-            if self._call is None:
-                self._call, first = self._connection.start("Lookup", direct=True), self._first
+            first = self._first if self._call is None else b""
+            # It is kept only once it has answered, wherever Ctrl-C may come.
+            call, self._call = self._call or self._connection.start("Lookup"), None
             try:
-                self._call.send(plan.frames(list(ids.values()), first, self._last[records]))
-                return _Answer(ids, widths, records).read(self._call, wait)
+                call.send(plan.frames(list(ids.values()), first, self._last[records]))
+                found = _Answer(ids, widths, records).read(call, wait)
             except BaseException:
-                self.cancel()
+                call.cancel()
                 raise
+            self._call = call
+            return found
 
         return self._connection.retry(wait, attempt)
 

@@ -8,17 +8,15 @@ from types import TracebackType
 from typing import Any
 
 from stepwell._arguments import named_items, number
-from stepwell._arrays import DType, reply_code
+from stepwell._arrays import DType, reply_code, warn_if_rounded
 from stepwell._attachments import Outgoing
 from stepwell._call import Call, Wait
 from stepwell._connection import Connection
 from stepwell._errors import (
     IN_DOUBT,
     Error,
-    Fenced,
     InvalidArgument,
     NotFound,
-    RolledBack,
 )
 from stepwell._heartbeat import Heartbeat
 from stepwell._modes import Mode, Sync, to_mode
@@ -43,9 +41,9 @@ class Model(View):
     """A worker's handle on a model, from `Client.open`. For one thread at a time.
 
     Every call rides out a server restart, for up to the client's timeout. A push that ends in
-    `Timeout`, `PermissionDenied` or Ctrl-C is in doubt: the next call first carries it through, and
-    then does its own work. So do not repeat the push; call `pull` to settle it. After any other
-    failure the round is still open, and the worker may push again or skip.
+    `Timeout`, `PermissionDenied` or Ctrl-C is in doubt, and the next call first carries it through.
+    Repeat the push, which then counts once, or call `pull`. After any other failure the round is
+    still open, and the worker may push again or skip.
 
     Outside `Sync`, a thread keeps the worker's lease until the handle is closed, left or dropped.
     """
@@ -70,9 +68,10 @@ class Model(View):
         self._packer = Packer(self._replica, wire, connection.shards)
         self._cursor = seat.cursor if seat.HasField("cursor") else None
         self._sequence = 0
-        self._in_doubt: Push | None = None
+        # A push whose outcome the caller has not been told, and that outcome if it is known.
+        self._unanswered: Push | None = None
+        self._outcome: Reply | None = None
         self._stream: StepStreams | None = None
-        self._sends_ahead = False  # Set before the first step by whoever calls `_send_ahead`.
         self._closed = False
         self._mode = to_mode(seat.mode)
         self._heartbeat = None
@@ -155,8 +154,9 @@ class Model(View):
         return self._submit(request, wait, {}, {}, {})
 
     def pull(self) -> None:
-        """Refreshes `params` without joining a round."""
+        """Refreshes `params` without joining a round. Afterwards, no push is a repeat."""
         self._pull(self._begin())
+        self._unanswered = None
 
     def add(
         self,
@@ -171,7 +171,9 @@ class Model(View):
         so sets that value: for a reproducible job, give them all the same.
         """
         wait = self._begin()
-        self._upload(Upload(params, buffers, None, aliases, self._device), wait)
+        upload = Upload(params, buffers, None, aliases, self._device)
+        warn_if_rounded(params, buffers)
+        self._upload(upload, wait)
         self._pull(wait)
 
     def load_rows(self, table: str, ids: Any, values: Any) -> None:
@@ -183,6 +185,7 @@ class Model(View):
         self._begin()
         entry, flat = self._replica.table(table), as_ids(table, ids)
         columns = [flat.reshape(-1), as_rows(table, "values", values, flat, entry.spec.shape[1])]
+        warn_if_rounded({table: values})
         write_rows(self._connection, self._seat.session, entry.index, VALUES, columns)
 
     def put_rows(self, table: str, records: RowRecords) -> None:
@@ -231,18 +234,29 @@ class Model(View):
         traceback: TracebackType | None,
     ) -> None:
         """A clean exit closes the model. After an exception the worker keeps its seat."""
+        self._exit(kind, self.close)
+
+    def __repr__(self) -> str:
+        return f"<stepwell.Model {self.name!r}, worker {self.worker!r}, step {self.global_step}>"
+
+    def _exit(self, kind: type[BaseException] | None, close: Callable[[], None]) -> None:
+        """Leaves a `with` block."""
         if self._connection.inherited:
             return
         try:
             if kind is None:
-                # A handle that has been superseded has no seat left to give up.
-                with contextlib.suppress(Fenced, RolledBack, NotFound):
-                    self.close()
+                with contextlib.suppress(NotFound):  # The block may have deleted the model.
+                    close()
+            elif issubclass(kind, SystemExit) and not self._closed:
+                # Even status 0 may come from a handler of SIGTERM, in a worker that will return.
+                _log.warning(
+                    'worker "%s" of %s exits without close(), so it keeps its seat and rounds wait '
+                    "for it; if it has finished, call close() before sys.exit()",
+                    self.worker,
+                    self.name,
+                )
         finally:
             self._let_go()
-
-    def __repr__(self) -> str:
-        return f"<stepwell.Model {self.name!r}, worker {self.worker!r}, step {self.global_step}>"
 
     def _announce(self) -> None:
         if self.resumed:
@@ -272,14 +286,17 @@ class Model(View):
         wait = self._connection.start_wait()
         if self._closed:
             raise self._blame(InvalidArgument("the model is closed; open it again"))
-        if self._in_doubt is not None:
-            self._carry_through(self._in_doubt, wait)
+        if self._unanswered is not None and self._outcome is None:
+            self._carry_through(self._unanswered, wait, settling=True)
         return wait
 
     def _settle(self) -> Reply | None:
         """The outcome of the push in doubt, if there is one."""
-        push = self._in_doubt
-        return None if push is None else self._carry_through(push, self._connection.start_wait())
+        if self._unanswered is None:
+            return None
+        self._begin()
+        self._unanswered = None
+        return self._outcome
 
     def _new_request(
         self,
@@ -325,58 +342,76 @@ class Model(View):
                 packed.rest = self._packer.pack(request, rest, buffers, values)
         except (TypeError, ValueError) as error:
             raise self._blame(InvalidArgument(error)) from None
+        if self._unanswered is not None:
+            return self._answer_repeat(self._unanswered, packed)
         if attachments:
             request.push.attachments.extend(attachment.spec for attachment in attachments)
         if framed := [attachment for attachment in attachments if attachment.contents]:
             upload = Upload(None, None, None, attachments=framed)
             self._send_upload(upload, wait, request.push.sequence)
-        return self._carry_through(packed, wait)
+        try:
+            self._outcome, self._unanswered = None, packed
+            reply = self._carry_through(packed, wait, settling=False)
+        except BaseException:
+            if self._unanswered is packed:
+                packed.own_values()
+            raise
+        # No call follows, so no signal's handler runs between this and the caller's next line.
+        self._unanswered = None
+        return reply
 
-    def _carry_through(self, push: Push, wait: Wait) -> Reply:
-        """Sends `push` until its outcome is known, or else keeps it as in doubt."""
-        settling = self._in_doubt is push
-        self._in_doubt = push
+    def _answer_repeat(self, earlier: Push, push: Push) -> Reply:
+        """For the push that follows one in doubt, which has been settled."""
+        outcome, repeats = self._outcome, push.repeats(earlier)
+        assert outcome is not None
+        self._unanswered = None
+        if repeats:
+            return outcome
+        raise self._blame(
+            InvalidArgument(
+                f"an earlier push was in doubt, and is settled at step {outcome.global_step}; "
+                "this is another, and was not sent, so go on from global_step"
+            )
+        )
+
+    def _carry_through(self, push: Push, wait: Wait, settling: bool) -> Reply:
+        """Sends `push` until its outcome is known, or else leaves it in doubt."""
         try:
             self._connection.retry(wait, lambda: self._try_push(push, wait))
         except IN_DOUBT as error:
             doubt = (
                 "an earlier push is still in doubt, so this call did nothing of its own"
                 if settling
-                else "the next call settles the push in doubt"
+                else "the push is in doubt, so repeat it or call pull()"
             )
             raise self._blame(error.restated(f"{error}; {doubt}")) from None
         except Error as error:
-            self._in_doubt = None
+            self._unanswered = None
             if settling:
                 raise error.restated(
                     f"{error} (that was the push in doubt; this call did nothing of its own)"
                 ) from None
             raise
-        else:
-            sent, reply = push.request.push, to_reply(self._replica.header.outcome)
-            if sent.HasField("cursor") and (reply.applied or reply.vetoed or sent.skip):
-                self._cursor = sent.cursor
-            self._in_doubt = None
-            return reply
-        finally:
-            if self._in_doubt is push and not settling:
-                push.own_values()
+        sent, reply = push.request.push, to_reply(self._replica.header.outcome)
+        if sent.HasField("cursor") and (reply.applied or reply.vetoed or sent.skip):
+            self._cursor = sent.cursor
+        self._outcome = reply
+        return reply
 
     def _try_push(self, push: Push, wait: Wait) -> None:
         if (held := self._replica.held) is not None:
             push.request.push.held.CopyFrom(held)
         if push.rest is None:
             self._withdraw()
+        # It is kept only once it has answered, wherever Ctrl-C may come.
+        stream, self._stream = self._stream, None
+        stream = stream or StepStreams(self._connection, self._seat.session, wait)
         try:
-            if self._stream is None:
-                self._stream = StepStreams(
-                    self._connection, self._seat.session, direct=not self._sends_ahead
-                )
-            remaining = push.rest if push.rest and self._stream.ahead else push
-            self._stream.exchange(remaining, self._replica, wait)
+            stream.exchange(push.rest if push.rest and stream.ahead else push, self._replica, wait)
         except BaseException:
-            self._drop_stream()
+            stream.cancel()
             raise
+        self._stream = stream
 
     def _pull(self, wait: Wait, resend: Sequence[int] = ()) -> None:
         """`resend` are the positions of tensors to get even if they have not changed."""

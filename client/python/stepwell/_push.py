@@ -28,7 +28,16 @@ class Push:
     request: service_pb2.StepRequest  # With `push` set.
     plans: list[Plan]  # One for each shard.
     arrays: list[Array]
+    names: Hashable  # Of those.
     rest: "Push | None" = None  # All that is left to send, on a stream that has had the others.
+
+    def repeats(self, other: "Push") -> bool:
+        """Whether it says what `other` does, apart from its scalars."""
+        return (
+            self.names == other.names
+            and all(map(_same_values, self.arrays, other.arrays))
+            and _gist(self.request.push) == _gist(other.request.push)
+        )
 
     def own_values(self) -> None:
         self.arrays = [array.copy() for array in self.arrays]
@@ -64,6 +73,7 @@ class Packer:
             if name in tables
         ]
         push.plans = [RowsPlan(runs, push.plans[0]), *push.plans[1:]]  # Rows go to the lead alone.
+        push.names = push.names, tuple(grads)
         return push
 
     def _add_rows(self, arrays: list[Array], table: Entry, rows: Any) -> RowRun:
@@ -114,7 +124,7 @@ class Packer:
                 for shard in range(self._shards)
             ]
             _remember(self._plans, key, plans)
-        return Push(request, plans, arrays)
+        return Push(request, plans, arrays, names)
 
     def _find(self, name: str, is_param: bool | None) -> Entry:
         """With None for `is_param`, it may be a parameter or a buffer."""
@@ -130,6 +140,18 @@ class Packer:
         if is_param and not entry.is_param:
             raise InvalidArgument(f"{name!r} is a buffer; send its value in buffers=")
         return entry
+
+
+def _same_values(a: Array, b: Array) -> bool:
+    return a.dtype == b.dtype and a.shape == b.shape and a.tobytes() == b.tobytes()
+
+
+def _gist(push: service_pb2.Push) -> service_pb2.Push:
+    gist = service_pb2.Push()
+    gist.CopyFrom(push)
+    for field in ("sequence", "held", "scalars"):
+        gist.ClearField(field)
+    return gist
 
 
 def _convert(value: Any, entry: Entry, is_gradient: bool) -> Array:

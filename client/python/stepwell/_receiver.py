@@ -123,7 +123,7 @@ class Receiver(ABC):
         self._whole = True
 
     @abstractmethod
-    def _relist(self, old: Sequence[Entry]) -> None:
+    def _relist(self) -> None:
         """Called when `entries` has changed. Those that are as they were are the same objects."""
 
     @abstractmethod
@@ -165,7 +165,7 @@ class Receiver(ABC):
         self.by_name = {e.spec.name: e for e in present if e.spec.role in dense}
         self.tables = {e.spec.name: e for e in present if e.spec.role == tensor_pb2.ROLE_TABLE}
         self._forget_plans()
-        self._relist(old)
+        self._relist()
 
     def _copy(self, key: _Key, frame: bytes, at: int) -> None:
         layout = self._layouts.get(key)

@@ -42,11 +42,11 @@ class Replica(Receiver):
     def array(self, entry: Entry) -> Array:
         return self._homes[entry.index].array
 
-    def _relist(self, old: Sequence[Entry]) -> None:
+    def _relist(self) -> None:
         """Keeps the arrays that still fit."""
         kept = 0
-        for before, now in zip(old, self.entries, strict=False):
-            if (before.shape, before.dtype) != (now.shape, now.dtype):
+        for home, now in zip(self._homes, self.entries, strict=False):
+            if (home.array.shape, home.array.dtype) != (now.shape, now.dtype):
                 break
             kept += 1
         del self._homes[kept:]

@@ -11,6 +11,14 @@ from pathlib import Path
 
 from stepwell._errors import Unavailable
 
+# Stops the server and removes its folder once its input ends, as that does however Python dies.
+_GUARD = """
+read -r _
+kill "$1"
+for _ in $(seq 600); do kill -0 "$1" && sleep 0.1; done
+rm -rf "$2"
+"""
+
 
 def serve(data_dir: str | os.PathLike[str] | None = None, **flags: object) -> "Server":
     """Runs stepwell-server on free loopback ports, and returns once it is ready.
@@ -57,6 +65,13 @@ class Server:
             self._process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
             )
+        self._guard = subprocess.Popen(
+            ["/bin/sh", "-c", _GUARD, "stepwell-guard", str(self.pid), self._scratch],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
         atexit.register(self.stop)
         try:
             while not ports.exists():
@@ -81,6 +96,8 @@ class Server:
         """Stops the server cleanly, and waits for it."""
         if os.getpid() == self._owner:  # And not a forked child.
             self._process.terminate()
+            with self._guard:  # Before the server's id can pass to another process.
+                self._guard.kill()
             self._process.wait()
             shutil.rmtree(self._scratch, ignore_errors=True)
             atexit.unregister(self.stop)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from stepwell import _shared
 from stepwell._arrays import Array
 from stepwell._call import Call, Wait
-from stepwell._connection import Connection
+from stepwell._connection import Connection, one_answer
 from stepwell._fan import on_each_shard
 from stepwell._frames import FRAME_BYTES, Frame, Plan
 from stepwell._push import Push
@@ -22,10 +22,12 @@ _UNANNOUNCED_BYTES = 128 << 10
 class StepStreams:
     """For one thread at a time. After any failure it is fit only to be cancelled."""
 
-    def __init__(self, connection: Connection, session: service_pb2.Session, direct: bool) -> None:
+    def __init__(self, connection: Connection, session: service_pb2.Session, wait: Wait) -> None:
         self._connection = connection
+        if connection.shards > 1:
+            _check_all_answer(connection, wait)
         self._streams = [
-            _Stream(connection.start("Step", shard, direct=direct), session, connection.transport)
+            _Stream(connection.start("Step", shard), session, connection.transport)
             for shard in range(connection.shards)
         ]
         #: The gradients of the next push that have been sent already.
@@ -76,8 +78,6 @@ class StepStreams:
         def stage(shard: int, wait: Wait) -> None:
             stream = self._streams[shard]
             stream.send(push.plans[shard], push.arrays, ending if shard > 0 else b"", wait)
-            if shard == 0:
-                stream.call.flush(wait)
             while shard > 0 and not service_pb2.Update.FromString(stream.call.read(wait)).staged:
                 pass  # The release of a slot.
 
@@ -87,6 +87,18 @@ class StepStreams:
         for stream in self._streams[1:]:
             stream.call.send([service_pb2.StepRequest(claim=claim).SerializeToString()])
         return [Source(stream.call, stream.slots) for stream in self._streams[1:]]
+
+
+def _check_all_answer(connection: Connection, wait: Wait) -> None:
+    """So that while one shard is down, the others are not sent the same push over and over."""
+    calls = [connection.start("GetCluster", shard) for shard in range(connection.shards)]
+
+    def ask(shard: int, wait: Wait) -> None:
+        request = service_pb2.GetClusterRequest()
+        one_answer(calls[shard], request, service_pb2.GetClusterResponse, wait)
+        calls[shard].cancel()
+
+    on_each_shard(connection, calls, wait, ask)
 
 
 class _Stream:

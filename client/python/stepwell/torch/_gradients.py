@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from stepwell.torch import _codec
 from stepwell.torch._hooks import after_backward, current_backward, on_gradient
 from stepwell.torch._host import as_real, fetch
 from stepwell.torch._tables import Tables
@@ -27,6 +28,9 @@ class Gradients:
 
     def dense(self) -> dict[str, torch.Tensor]:
         return {name: grad for name, p in self.params.items() if (grad := p.grad) is not None}
+
+    def digest(self) -> str:
+        return _codec.fingerprint(self.dense() | self._tables.unpushed())
 
     def note_pushed(self, grads: Mapping[str, torch.Tensor]) -> None:
         """Keeps `unpushed` from listing these, unless they change."""

@@ -92,6 +92,7 @@ class RemoteOptimizer(Wrapper):
         ):
             getattr(self, hooks).update(getattr(optimizer, hooks))
 
+        self._doubt: tuple[int, str] | None = None  # The step before one, and its gradients.
         self._loop_top: object = None
         self._has_stepped_since_top = False
         self._groups = Groups(optimizer, self._translator, seat, self._tables, self._gradients)
@@ -156,6 +157,7 @@ class RemoteOptimizer(Wrapper):
         This settles a step that is in doubt.
         """
         self._seat.reload()
+        self._doubt = None
         self._tables.follow(wholly=True)
 
     def close(self) -> None:
@@ -231,6 +233,8 @@ class RemoteOptimizer(Wrapper):
             if optimizer is not None:
                 optimizer._opt_called = True  # type: ignore[attr-defined]
         self._settle()
+        if self._repeats_step_in_doubt():
+            return
         if self._resume.is_starting:
             self._groups.refresh()
         if self._resume.repeats(self, scaled=found_inf is not None):
@@ -246,6 +250,20 @@ class RemoteOptimizer(Wrapper):
                         self._seat.model, self._gradients.params, found_inf is not None
                     )
         self._has_stepped_since_top = True
+
+    def _repeats_step_in_doubt(self) -> bool:
+        """Raises if a step in doubt has been taken, unknown to the script, and this is another."""
+        doubt, self._doubt = self._doubt, None
+        model = self._seat.model
+        if doubt is None or doubt[0] == model.global_step:
+            return False
+        self.last_reply = model._outcome
+        if doubt[1] != self._gradients.digest():
+            raise stepwell.InvalidArgument(
+                f"an earlier step was in doubt, and has been settled as step {model.global_step}; "
+                "this one has other gradients, and was not taken, so go on from global_step"
+            )
+        return True
 
     def _push(
         self, weight: float, scalars: Mapping[str, float] | None, overflowed: bool | None
@@ -269,7 +287,12 @@ class RemoteOptimizer(Wrapper):
             push.hyperparameters.CopyFrom(self._groups.hyperparameters())
             self._add_gradients(parcel, grads, overflowed is not None)
         commit = self._resume.add_record(parcel, in_step=True, overflowed=bool(overflowed))
-        reply = self.last_reply = seat.push_and_absorb(parcel)
+        step = seat.model.global_step
+        try:
+            reply = self.last_reply = seat.push_and_absorb(parcel)
+        except BaseException:
+            self._doubt = (step, self._gradients.digest()) if seat.is_busy else None
+            raise
         if seat.has_counted(parcel, reply):
             self._resume.committed(commit, reply.global_step)
         if reply.vetoed:

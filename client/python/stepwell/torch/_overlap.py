@@ -40,7 +40,6 @@ class Overlap:
         self, model: stepwell.Model, grads: Mapping[str, torch.Tensor]
     ) -> dict[str, Array]:
         """Returns what went ahead, if it is a part of `grads` as they are now, or withdraws it."""
-        model._sends_ahead = True
         if self._sent.keys() <= grads.keys():
             now = [_checksums.start(grads[name]) for name in self._sent]
             checksums = fetch([*self._checksums.values(), *now])

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stepwell._receiver import Arrival, Entry, Receiver, Store
+from stepwell._receiver import Arrival, Receiver, Store
 from stepwell.torch._host import Target
 from stepwell.v1 import service_pb2, tensor_pb2
 
@@ -45,7 +45,7 @@ class TensorReplica(Receiver):
         other.aim(targets)
         return other
 
-    def _relist(self, old: Sequence[Entry]) -> None:
+    def _relist(self) -> None:
         if self._on_relist and (on_relist := self._on_relist()):
             on_relist()
 

@@ -4,12 +4,14 @@ import contextlib
 import threading
 import weakref
 from collections import deque
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 import stepwell
 from stepwell._lookup import Found, Lookups
+from stepwell._threads import Task
 from stepwell.v1 import service_pb2
 
 _MOST_PREFETCHES = 8
@@ -40,25 +42,17 @@ class RowSource:
         found = None
         if prefetch is not None:
             self._prefetches.remove(prefetch)
-            prefetch.done.wait()
-            found = prefetch.found
+            with contextlib.suppress(stepwell.Error):  # The lookup below tries again, and raises.
+                found = prefetch.task.result()
         if found is None or not self._is_current(found):
             found = self._find(self._foreground, ids)
         return torch.from_numpy(found.floats[self._table])
 
     def prefetch(self, ids: torch.Tensor) -> None:
         """Starts the lookup that `rows(ids)` will need. The oldest unused ones are dropped."""
-        prefetch = _Prefetch(ids)
-        self._prefetches.append(prefetch)
-
-        def run() -> None:
-            try:
-                with contextlib.suppress(stepwell.Error):  # `rows` tries again, and raises.
-                    prefetch.found = self._find(self._background, ids)
-            finally:
-                prefetch.done.set()
-
-        threading.Thread(target=run, name="stepwell-prefetch", daemon=True).start()
+        task = Task("prefetch", lambda: self._find(self._background, ids))
+        task.start()
+        self._prefetches.append(_Prefetch(ids, task))
 
     def follow(self, model: stepwell.Model) -> None:
         """Call it when a step has landed. What was fetched before that is fetched again."""
@@ -94,8 +88,7 @@ class _Lane:
         self.lock = threading.Lock()
 
 
+@dataclass(frozen=True, eq=False)
 class _Prefetch:
-    def __init__(self, ids: torch.Tensor) -> None:
-        self.ids = ids
-        self.found: Found | None = None
-        self.done = threading.Event()
+    ids: torch.Tensor
+    task: Task[Found]

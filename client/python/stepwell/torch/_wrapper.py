@@ -1,6 +1,5 @@
 """What `RemoteOptimizer` and `DiLoCo` have in common as optimizers."""
 
-import contextlib
 from abc import ABC, abstractmethod
 from types import TracebackType
 from typing import NoReturn, TypeVar
@@ -62,16 +61,7 @@ class Wrapper(torch.optim.Optimizer, ABC):
         traceback: TracebackType | None,
     ) -> None:
         """A clean exit closes the model. After an exception the worker keeps its seat."""
-        model = self._seat.model
-        if model._connection.inherited:
-            return
-        try:
-            if kind is None:
-                # A handle that has been superseded has no seat left to give up.
-                with contextlib.suppress(stepwell.Fenced, stepwell.RolledBack, stepwell.NotFound):
-                    self.close()
-        finally:
-            model._let_go()
+        self._seat.model._exit(kind, self.close)
 
     def __getstate__(self) -> NoReturn:
         raise TypeError(

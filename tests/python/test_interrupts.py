@@ -1,0 +1,79 @@
+"""Ctrl-C, or any signal whose handler raises, is safe at any moment of any call."""
+
+import collections
+import contextlib
+import pathlib
+import random
+import signal
+import traceback
+
+import numpy as np
+import pytest
+
+import stepwell
+
+INTERRUPTS = 250  # On one server, and as many on three.
+PACKAGE = str(pathlib.Path(stepwell.__file__).parent)
+SIZE = 40_000
+
+
+class Interrupter:
+    """Interrupts calls at drawn moments, with a real signal."""
+
+    def __init__(self, seed):
+        self._random = random.Random(seed)
+        self._has_raised = False
+        self.counts = collections.Counter()
+
+    def handle(self, number, frame):
+        stack = (each.f_code.co_filename for each, _ in traceback.walk_stack(frame))
+        if any(file.startswith(PACKAGE) for file in stack):
+            self._has_raised = True
+            raise KeyboardInterrupt
+
+    def repeat(self, call, *arguments, **options):
+        """Makes the call until it returns, as a script might. Only the first try is interrupted."""
+        self._has_raised = False
+        signal.setitimer(signal.ITIMER_REAL, 10 ** self._random.uniform(-5.3, -2.3))
+        try:
+            result = call(*arguments, **options)
+        except KeyboardInterrupt:
+            self.counts[call.__name__] += 1
+            return call(*arguments, **options)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        assert not self._has_raised, "the interrupt was swallowed"
+        return result
+
+
+@contextlib.contextmanager
+def interrupting(seed):
+    interrupter = Interrupter(seed)
+    previous = signal.signal(signal.SIGALRM, interrupter.handle)
+    try:
+        yield interrupter
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+
+
+@pytest.mark.parametrize("servers", ["server", "three_shards"])
+def test_the_model_is_the_sum_of_the_acknowledged_pushes(request, name, servers):
+    running = request.getfixturevalue(servers)
+    address = running.address if servers == "server" else running.addresses[0]
+    client = stepwell.connect(address, timeout=60)
+    options = {"optimizer": stepwell.SGD(lr=1), "tables": {"t": stepwell.Table(1, init=None)}}
+    client.open(name, {"w": np.zeros(SIZE)}, **options)
+    steps = total = 0
+    with interrupting(seed=servers) as interrupter:
+        while interrupter.counts.total() < INTERRUPTS:
+            model = interrupter.repeat(client.open, name)
+            for _ in range(2):
+                assert interrupter.repeat(model.lookup, "t", [7]).tolist() == [[-total]]
+                steps, total = steps + 1, total + steps % 3
+                size = np.float32((steps - 1) % 3)
+                grads = {"w": np.full(SIZE, size), "t": stepwell.Rows([7], [[size]])}
+                assert interrupter.repeat(model.step, grads).global_step == steps
+                assert (model.params["w"] == -total).all()
+            interrupter.repeat(model.close)
+    assert interrupter.counts.keys() == {"open", "lookup", "step", "close"}
+    assert (client.read(name).params["w"] == -total).all()
