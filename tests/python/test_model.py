@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import stepwell
-from stepwell import _frames
+from stepwell import _frames, _receiver
 from tests.python.waiting import despite_timeouts, in_background
 
 PLAIN = stepwell.SGD(lr=1)
@@ -177,6 +177,26 @@ def test_a_call_says_when_its_error_is_that_of_the_push_in_doubt(stranded):
         despite_timeouts(model.pull)
     despite_timeouts(model.pull)
     assert model.global_step == 0
+
+
+def test_a_pull_that_fails_halfway_leaves_a_reader_at_one_step(client, name, monkeypatch):
+    ones = {"w": np.ones(3 << 20, np.float32)}
+    model = client.open(name, ones, optimizer=PLAIN)
+    reader = client.read(name)
+    model.step(ones)
+    read_frame, frames = _receiver.read_frame, iter(range(2))
+
+    def read_two(*arguments):
+        if next(frames, None) is None:
+            raise stepwell.PermissionDenied("the token has gone")
+        return read_frame(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(stepwell.PermissionDenied):
+        patch.setattr(_receiver, "read_frame", read_two)
+        reader.pull()
+    assert (reader.global_step, reader.params["w"].min()) == (0, 1)
+    reader.pull()
+    assert (reader.global_step, reader.params["w"].max()) == (1, 0)
 
 
 def test_a_failure_to_make_a_frame_is_raised_and_not_retried(client, name, monkeypatch):

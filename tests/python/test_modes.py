@@ -110,6 +110,15 @@ def test_only_an_open_handle_outside_sync_has_a_heartbeat(client, new_name, join
     assert not thread.is_alive()
 
 
+def test_a_worker_whose_every_push_is_late_is_told_once(join, caplog):
+    quick, slow = (join(worker, stepwell.Async(max_staleness=0)) for worker in "ab")
+    for _ in range(5):
+        quick.step({"w": [1]})
+        assert not slow.step({"w": [1]}).applied
+        quick.pull()
+    assert caplog.text.count('pushes of worker "b"') == 1
+
+
 def test_a_push_is_applied_up_to_max_staleness_and_no_further(join):
     mode = stepwell.Async(max_staleness=2)
     slow, fast = join("slow", mode), join("fast", mode)

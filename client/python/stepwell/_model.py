@@ -35,6 +35,7 @@ from stepwell._upload import Aliases, OptimizerState, Tensors, Upload, optimizer
 from stepwell.v1 import service_pb2
 
 _log = logging.getLogger("stepwell")
+_MOST_LATE_PUSHES = 3  # In a row, before a warning.
 
 
 class Model(View):
@@ -68,6 +69,7 @@ class Model(View):
         self._packer = Packer(self._replica, wire, connection.shards)
         self._cursor = seat.cursor if seat.HasField("cursor") else None
         self._sequence = 0
+        self._late_pushes = 0  # In a row.
         # A push whose outcome the caller has not been told, and that outcome if it is known.
         self._unanswered: Push | None = None
         self._outcome: Reply | None = None
@@ -395,8 +397,20 @@ class Model(View):
         sent, reply = push.request.push, to_reply(self._replica.header.outcome)
         if sent.HasField("cursor") and (reply.applied or reply.vetoed or sent.skip):
             self._cursor = sent.cursor
+        self._note_lateness(not (reply.applied or reply.vetoed or sent.skip))
         self._outcome = reply
         return reply
+
+    def _note_lateness(self, late: bool) -> None:
+        self._late_pushes = self._late_pushes + 1 if late else 0
+        if self._late_pushes == _MOST_LATE_PUSHES:
+            _log.warning(
+                'the last %d pushes of worker "%s" to %s came too late to count; raise the '
+                "mode's grace or max_staleness, or give this worker less to do",
+                self._late_pushes,
+                self.worker,
+                self.name,
+            )
 
     def _try_push(self, push: Push, wait: Wait) -> None:
         if (held := self._replica.held) is not None:

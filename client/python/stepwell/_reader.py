@@ -145,6 +145,7 @@ class Reader(View):
         super().__init__(connection, request)
         self.pull()
         self._subject.wait = False  # From here on, a model that is missing has been deleted.
+        self._replica.stages = True
 
     @property
     def finished(self) -> bool:
@@ -158,7 +159,7 @@ class Reader(View):
         """Refreshes `params`.
 
         With `after`, first waits for a later step than that, for a new generation, or for every
-        worker to finish. After a failure, `params` may mix two steps until a pull succeeds.
+        worker to finish. A failure leaves `params` whole, so the update is held until all has come.
         """
         request = service_pb2.PullRequest()
         if after is not None and (step := whole_number("after", after, range(-1, 2**63))) >= 0:

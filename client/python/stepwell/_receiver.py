@@ -78,6 +78,9 @@ class Receiver(ABC):
         self.tables: dict[str, Entry] = {}
         self.header = service_pb2.Update.Header()  # Of the last complete update.
         self._whole = False
+        #: Whether to hold an update's frames until all have come, so that a failure tears none.
+        self.stages = False
+        self._staged: list[tuple[_Key, bytes, int]] = []
         # For each frame of the last update: the bytes of its slices, and the copies they meant.
         self._layouts: dict[_Key, tuple[bytes, Store]] = {}
         self._shared_layouts: dict[_Key, tuple[bytes, Store]] = {}
@@ -96,7 +99,8 @@ class Receiver(ABC):
         return entry
 
     def receive(self, lead: Source, wait: Wait, followers: Followers | None = None) -> None:
-        """Reads one update. After a failure the values may mix two steps, until one succeeds."""
+        """Reads one update. Unless it `stages`, a failure may leave a mix of two steps."""
+        self._staged = []
         while True:
             first = read_frame(lead.call, wait)
             message = first[2]
@@ -119,6 +123,16 @@ class Receiver(ABC):
                 self._read_part(shard, source, start, wait)
 
             on_each_shard(followers.connection, [source.call for source in sources], wait, read)
+        try:
+            self._complete(header)
+        except (KeyboardInterrupt, SystemExit):
+            self._complete(header)
+            raise
+
+    def _complete(self, header: service_pb2.Update.Header) -> None:
+        while self._staged:
+            self._copy(*self._staged[-1])
+            self._staged.pop()
         self.header = header
         self._whole = True
 
@@ -145,6 +159,8 @@ class Receiver(ABC):
                 self._copy_shared((shard, number), frame, at, data)
                 if not message.last:
                     source.call.send([_RELEASED])
+            elif self.stages:
+                self._staged.append(((shard, number), frame, at))
             else:
                 self._copy((shard, number), frame, at)
             if message.last:
