@@ -2,12 +2,21 @@
 groups:
   - name: stepwell
     rules:
+      # A pod is known by its name: its address changes, and while it has none there is no `up`.
+      # Once it is down only being ready clears it, since a crash loop answers some scrapes.
       - alert: StepwellServerDown
-        expr: up == 0 and on (job, instance) last_over_time(stepwell_ready[1d])
+        expr: |
+          group by (job, namespace, pod) (last_over_time(stepwell_ready{pod!=""}[1d]))
+          unless on (job, namespace, pod) (
+            stepwell_ready == 1
+            or stepwell_ready unless on (job, namespace, pod)
+              ALERTS{alertname="StepwellServerDown", alertstate="firing"}
+          )
+          or up{pod=""} == 0 and on (job, instance) last_over_time(stepwell_ready[1d])
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} cannot be scraped."
+          summary: "{{ or $labels.pod $labels.instance }} cannot be scraped."
           description: Its models wait until it is back.
 
       - alert: StepwellNotReady

@@ -21,6 +21,27 @@ tests:
               summary: ps-0 cannot be scraped.
               description: Its models wait until it is back.
 
+  # tests/telemetry/test_metrics.py has more of a pod's fates, for the dashboard as well.
+  - name: ServerDown in Kubernetes
+    interval: 1m
+    input_series:
+      - series: 'stepwell_ready{job="stepwell", namespace="a", pod="ps-0", instance="old-0"}'
+        values: 1 stale
+      - series: 'stepwell_ready{job="stepwell", namespace="a", pod="ps-1", instance="old-1"}'
+        values: 1 stale
+      - series: 'stepwell_ready{job="stepwell", namespace="a", pod="ps-1", instance="new-1"}'
+        values: _ _ 1x60
+      - series: 'stepwell_ready{job="stepwell", namespace="b", pod="ps-0", instance="other"}'
+        values: 1x60
+    alert_rule_test:
+      - alertname: StepwellServerDown
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: stepwell, namespace: a, pod: ps-0}
+            exp_annotations:
+              summary: ps-0 cannot be scraped.
+              description: Its models wait until it is back.
+
   - name: NotReady
     interval: 1m
     input_series:

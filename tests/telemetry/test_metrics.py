@@ -14,6 +14,7 @@ from tests.telemetry.tools import ROOT, get, prometheus, tool, until
 
 DASHBOARD = json.loads((ROOT / "deploy/grafana/stepwell.json").read_text())
 PANELS = [panel for panel in DASHBOARD["panels"] if panel["type"] != "row"]
+(SERVERS_DOWN,) = [panel for panel in PANELS if panel["title"] == "Servers down"]
 ALERTS = (ROOT / "deploy/prometheus/alerts.yml").read_text()
 DOCS = (ROOT / "docs/metrics.md").read_text()
 
@@ -115,6 +116,60 @@ def test_the_alerts_pass_their_tests():
     promtool("test", "rules", ROOT / "deploy/prometheus/alerts_test.yml")
 
 
+# For each address, a character a minute: the server is ready (R), recovering (r), a target that
+# does not answer (x), or no target ( ). Then whether it alerts, and the dashboard's count.
+FATES = {
+    "healthy": (["RRRRRRRRRRRR"], "000000000000", "000000000000"),
+    "deleted or pending": (["RR          "], "000011111111", "001111111111"),
+    "moved": (["RR          ", "   RRRRRRRRR"], "000000000000", "001000000000"),
+    "moved, with an overlap": (["RRRxx       ", "  RRRRRRRRRR"], "000000000000", "000000000000"),
+    "moved, slow to recover": (["RR          ", "   rrrrrrRRR"], "000000000000", "001111111000"),
+    "moved, then lost": (["RR          ", "  RRR       "], "000000011111", "000001111111"),
+    "replaced late": (["RR          ", "      xrrRRR"], "000011111000", "001111111000"),
+    "replacement is dead": (["RR          ", "   xxxxxxxxx"], "000011111111", "001111111111"),
+    "replacement loops": (["RR          ", "   xxrxxrxrx"], "000011111111", "001111111111"),
+    "down in place": (["RRxxxxxxRRRR"], "000011110000", "001111110000"),
+    "no pod: down": (["RRxxxxxxRRRR"], "000011110000", "001111110000"),
+    "no pod: recovering": (["rrrrRRRRRRRR"], "000000000000", "111100000000"),
+    "no pod: retired": (["RR          "], "000000000000", "000000000000"),
+    "never a Stepwell server": (["xxxxxxxxxxxx"], "000000000000", "000000000000"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fate", FATES)
+def test_the_alert_and_the_dashboard_follow_a_server(fate, tmp_path):
+    addresses, firing, down = FATES[fate]
+    pod = "" if fate.startswith("no pod") else ', namespace="a", pod="ps-0"'
+    targets = {f'instance="{i}"{pod}': minutes for i, minutes in enumerate(addresses)}
+    targets['instance="namesake", namespace="b", pod="ps-0"'] = "R" * len(down)
+    metrics = {"up": {"R": "1", "r": "1", "x": "0"}, "stepwell_ready": {"R": "1", "r": "0"}}
+    series = [
+        {
+            "series": f'{metric}{{job="stepwell", {labels}}}',
+            "values": " ".join(values.get(state, "stale") for state in minutes),
+        }
+        for labels, minutes in targets.items()
+        for metric, values in metrics.items()
+    ]
+    alerts = 'count(ALERTS{alertname="StepwellServerDown", alertstate="firing"}) or vector(0)'
+    panel = re.sub(r"\$\w+", ".+", SERVERS_DOWN["targets"][0]["expr"])
+    checks = [
+        {"expr": query, "eval_time": f"{minute}m", "exp_samples": [{"value": int(count)}]}
+        for query, counts in [(alerts, firing), (panel, down)]
+        for minute, count in enumerate(counts)
+    ]
+    test = {"interval": "1m", "input_series": series, "promql_expr_test": checks}
+    rules = [str(ROOT / "deploy/prometheus/alerts.yml")]
+    (tmp_path / "test.yml").write_text(json.dumps({"rule_files": rules, "tests": [test]}))
+
+    promtool("test", "rules", tmp_path / "test.yml")
+
+
+def test_all_means_even_a_server_that_left_before_the_time_shown():
+    assert {variable["allValue"] for variable in DASHBOARD["templating"]["list"][1:]} == {".+"}
+
+
 def test_every_panel_has_a_unit_and_obeys_the_variables():
     for panel in PANELS:
         assert panel["fieldConfig"]["defaults"]["unit"] and panel["description"]
@@ -122,7 +177,9 @@ def test_every_panel_has_a_unit_and_obeys_the_variables():
         for target in panel["targets"]:
             query = target["expr"]
             assert query.count('{job=~"$job", instance=~"$instance"') == query.count("{") > 0
-            assert query.count("[$__rate_interval]") == query.count("[")
+            # That panel remembers a server for as long as the alert does.
+            window = "[1d]" if panel is SERVERS_DOWN else "[$__rate_interval]"
+            assert query.count(window) == query.count("[")
 
 
 @pytest.mark.slow
