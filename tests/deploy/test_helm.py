@@ -1,17 +1,20 @@
 """deploy/helm, installed into a real API server. These tests play the kubelet."""
 
 import base64
+import contextlib
 import json
 import os
 import re
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.deploy.containers import assert_example_trained
+from tests.deploy.containers import Namespace, assert_example_trained
 from tests.deploy.kubernetes import ApiServer
-from tests.deploy.programs import ROOT
+from tests.deploy.programs import ROOT, run, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -53,6 +56,19 @@ def installed(api):
     return objects(api, "ps")
 
 
+def container(workload):
+    (spec,) = workload["spec"]["template"]["spec"]["containers"]
+    return spec
+
+
+def render(api, *values):
+    """The objects that `helm template` makes, by kind."""
+    manifest = api.helm("template", "ps", CHART, *values)
+    as_json = ["--dry-run=client", "-o=jsonpath={@}{'\\n'}"]
+    lines = api.kubectl("create", *as_json, "--filename=-", input=manifest).splitlines()
+    return {item["kind"]: item for item in map(json.loads, lines)}
+
+
 def make_pod(network, name, image, template, fields, installed, folder):
     """Returns the container of a pod and its arguments. `fields` is the downward API."""
     (spec,) = template["spec"]["containers"]
@@ -79,11 +95,11 @@ def make_pod(network, name, image, template, fields, installed, folder):
     return network.container(name, image, env=env, volumes=volumes, user=user), args
 
 
-def get(pod, port, path):
+def get(namespace, port, path, host="127.0.0.1"):
     """Asks over plain HTTP and without a token, as the kubelet and Prometheus do."""
-    script = "import sys, http.client as h; c = h.HTTPConnection('127.0.0.1', int(sys.argv[1]));"
+    script = "import sys, http.client as h; c = h.HTTPConnection(sys.argv[3], int(sys.argv[1]));"
     script += "c.request('GET', sys.argv[2]); r = c.getresponse(); print(r.status, r.read())"
-    return pod.host.run(sys.executable, "-c", script, port, path)
+    return namespace.run(sys.executable, "-c", script, port, path, host)
 
 
 @pytest.mark.parametrize(
@@ -108,6 +124,120 @@ def test_the_api_server_accepts_it_without_a_warning(api, values):
 def test_an_unknown_value_is_refused(api, misspelt):
     with pytest.raises(AssertionError, match=r"(?i)additional propert"):
         api.helm("template", "ps", CHART, f"--set={misspelt}")
+
+
+@pytest.mark.parametrize("image", ["image", "example.image"])
+@pytest.mark.parametrize("tag", ["20270101", "1.10"])
+def test_a_tag_is_kept_as_written_or_refused(api, image, tag):
+    found = render(api, EVERYTHING, f'--set-json={image}.tag="{tag}"')
+    workload = found["StatefulSet" if image == "image" else "Job"]
+    assert container(workload)["image"].split(":")[1] == tag
+    with pytest.raises(AssertionError, match=r"tag.*string"):
+        render(api, EVERYTHING, f"--set-json={image}.tag={tag}")
+
+
+def test_a_large_number_reaches_the_server_as_written(api):
+    flags = '--set-json=flags={"memory-limit": 4294967296, "threads": 4, "idle-after": "2m"}'
+    args = container(render(api, flags)["StatefulSet"])["args"]
+    assert {"--memory-limit=4294967296", "--threads=4", "--idle-after=2m"} <= set(args)
+
+
+def test_every_client_with_a_token_has_tls(api, installed):
+    for key in ("StatefulSet", "ps-stepwell"), ("Job", "ps-stepwell-example-1"):
+        env = {each["name"]: each.get("value") for each in container(installed[key])["env"]}
+        assert env["STEPWELL_CA"] == str(Path(env["STEPWELL_TOKEN_FILE"]).with_name("ca.crt"))
+    assert "STEPWELL_CA=/secrets/worker/ca.crt" in api.helm("get", "notes", "ps", NAMESPACE)
+
+
+@pytest.mark.parametrize(
+    ("host", "without_the_other_family"),
+    [
+        ("127.0.0.1", "echo 1 >/proc/sys/net/ipv6/conf/all/disable_ipv6"),
+        ("[::1]", "ip address delete 127.0.0.1/8 dev lo"),
+    ],
+    ids=["IPv4", "IPv6"],
+)
+def test_both_ports_answer_in_a_pod_of_one_family(api, tmp_path, host, without_the_other_family):
+    args = container(render(api)["StatefulSet"])["args"]
+    args = [re.sub(r"=(/secrets|/var/lib)/", f"={tmp_path}/", arg) for arg in args]
+    run(ROOT / "deploy/bin/stepwell-secrets", tmp_path, "::1")
+    server, ready = Path(os.environ["STEPWELL_SERVER"]), tmp_path / "ready"
+    client = [server.with_name("stepwell"), f"--address={host}:7450"]
+    client += [f"--ca={tmp_path}/admin/ca.crt", f"--token-file={tmp_path}/admin/token"]
+
+    with contextlib.closing(Namespace()) as pod:
+        pod.run("sh", "-c", without_the_other_family)
+        with subprocess.Popen([*pod.enter, server, *args, f"--port-file={ready}"]) as process:
+            try:
+                wait_until(lambda: ready.exists() or process.poll() is not None, "the server")
+                assert get(pod, 7451, "/readyz", host.strip("[]")).startswith("200")
+                assert json.loads(pod.run(*client, "status", "--json"))["models"] == []
+            finally:
+                process.terminate()
+
+
+@pytest.mark.parametrize(("budget", "ready"), [(1, False), (0, False), (0, True)])
+def test_the_budget_protects_only_a_ready_pod(api, budget, ready):
+    name = f"drain-{budget}-{ready}-stepwell".lower()
+    api.helm("install", name, CHART, NAMESPACE, f"--set=disruptionBudget.maxUnavailable={budget}")
+    pod = objects(api, name)["StatefulSet", name]["spec"]["template"]
+    pod |= {"apiVersion": "v1", "kind": "Pod"}
+    pod["metadata"]["name"] = name
+    pod["spec"]["volumes"].append({"name": "data", "emptyDir": {}})
+    pod["spec"]["serviceAccountName"] = name
+    api.kubectl("create", NAMESPACE, "serviceaccount", name)
+    api.kubectl("create", NAMESPACE, "--filename=-", input=json.dumps(pod))
+
+    def report(kind, **status):
+        patch = ["--subresource=status", "--type=merge", "--patch", json.dumps({"status": status})]
+        api.kubectl("patch", NAMESPACE, kind, name, *patch)
+
+    def evict():
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
+        path = f"/api/v1/namespaces/training/pods/{name}/eviction"
+        return api.kubectl("create", "--raw", path, "--filename=-", input=json.dumps(eviction))
+
+    # What the kubelet and the disruption controller would say.
+    report("pod", phase="Running", conditions=[{"type": "Ready", "status": str(ready)}])
+    counts = {"expectedPods": 1, "currentHealthy": int(ready), "desiredHealthy": 1 - budget}
+    report("pdb", observedGeneration=1, disruptionsAllowed=0, **counts)
+
+    if ready:
+        with pytest.raises(AssertionError, match="disruption budget"):
+            evict()
+    else:
+        assert json.loads(evict())["status"] == "Success"
+
+
+@pytest.mark.parametrize(("shards", "other"), [(1, 3), (3, 2)])
+def test_a_tool_that_only_renders_cannot_change_the_number_of_shards(api, shards, other):
+    name = f"rendered-{shards}-stepwell"
+
+    def apply(values):
+        manifest = api.helm("template", name, CHART, NAMESPACE, f"--set={values}")
+        api.kubectl("apply", NAMESPACE, "--filename=-", input=manifest)
+
+    apply(f"shards={shards}")
+    apply(f"shards={shards},image.tag=next")
+    with pytest.raises(AssertionError, match=r"StatefulSet .* is invalid"):
+        apply(f"shards={other}")
+
+    held = json.loads(api.kubectl("get", NAMESPACE, "statefulset", name, "-o=json"))
+    assert (held["spec"]["replicas"], container(held)["image"]) == (shards, "stepwell:next")
+
+
+def test_helm_upgrades_a_release_whose_selector_lacks_the_number_of_shards(api, tmp_path):
+    old = shutil.copytree(CHART, tmp_path / "chart")
+    template = old / "templates/statefulset.yaml"
+    selector = 'include "stepwell.serverSelector" .'
+    template.write_text(template.read_text().replace("toYaml $selector", selector))
+    api.helm("install", "old", old, NAMESPACE)
+
+    api.helm("upgrade", "old", CHART, NAMESPACE, "--set=image.tag=next")
+
+    servers = objects(api, "old")["StatefulSet", "old-stepwell"]
+    assert "stepwell/shards" not in servers["spec"]["selector"]["matchLabels"]
+    assert container(servers)["image"] == "stepwell:next"
 
 
 def test_selectors_take_the_servers_and_not_the_workers(installed):
@@ -171,7 +301,7 @@ def test_the_example_trains_on_three_shards(installed, network, built_images, tm
         shard.start(*args).wait_until(shard.is_healthy, "a shard")
         for kind in "startup", "liveness", "readiness":
             probe = spec[f"{kind}Probe"]["httpGet"]
-            assert get(shard, ports[probe["port"]], probe["path"]).startswith("200")
+            assert get(shard.host, ports[probe["port"]], probe["path"]).startswith("200")
 
     assert_example_trained([worker.start(*args) for worker, args in workers])
 
@@ -180,7 +310,8 @@ def test_the_example_trains_on_three_shards(installed, network, built_images, tm
     assert [shard["problem"] for shard in status["shards"]] == ["", "", ""]
     assert all(status["models"][0]["shard_bytes"])
     (endpoint,) = installed["ServiceMonitor", "ps-stepwell"]["spec"]["endpoints"]
-    assert "stepwell_model_step" in get(shards[0][0], ports[endpoint["port"]], endpoint["path"])
+    lead, _ = shards[0]
+    assert "stepwell_model_step" in get(lead.host, ports[endpoint["port"]], endpoint["path"])
     for shard, _ in shards:
         shard.process.terminate()
     assert [shard.wait() for shard, _ in shards] == [0, 0, 0]

@@ -3,11 +3,11 @@ shards: 1
 
 image:
   repository: stepwell
-  tag: "" # The chart's appVersion.
+  tag: "" # The chart's appVersion. Quote one that looks like a number.
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# More flags for the server, without their dashes: {snapshot-every: 2m}. Quote large numbers.
+# More flags for the server, without their dashes: {snapshot-every: 2m}.
 flags:
   log-format: json
 
@@ -32,7 +32,7 @@ clusterDomain: cluster.local
 startupSeconds: 1800
 terminationGracePeriodSeconds: 300
 
-# Jobs wait while any shard is down. With 0, no node drain can evict one.
+# Jobs wait while any shard is down. With 0, no node drain can evict one that is ready.
 disruptionBudget:
   maxUnavailable: 1
 

@@ -23,7 +23,7 @@ spec:
       containers:
         - name: worker
           {{- with .Values.example.image }}
-          image: {{ .repository }}:{{ .tag | default $.Chart.AppVersion }}
+          image: {{ print .repository ":" (.tag | default $.Chart.AppVersion) | quote }}
           imagePullPolicy: {{ .pullPolicy }}
           {{- end }}
           {{- include "stepwell.containerSecurity" . | nindent 10 }}

@@ -1,10 +1,15 @@
 {{- $name := include "stepwell.name" . }}
 {{- $sharded := gt (int .Values.shards) 1 }}
+{{- /* A selector cannot change, so with the number of shards in it the API server refuses
+another, even from tools in which lookup finds nothing. */}}
+{{- $selector := include "stepwell.serverSelector" . | fromYaml | merge (dict "stepwell/shards" (toString .Values.shards)) }}
 {{- with lookup "apps/v1" "StatefulSet" .Release.Namespace $name }}
 {{- $installed := dig "annotations" "stepwell/shards" $.Values.shards .metadata }}
 {{- if ne (int $installed) (int $.Values.shards) }}
 {{- fail (printf "shards is fixed at %v; to reshard, install another release and use `stepwell copy`" $installed) }}
 {{- end }}
+{{- /* The one that chart 0.1 made lacks the number, and has to stay so. */}}
+{{- $selector = .spec.selector.matchLabels }}
 {{- end }}
 apiVersion: apps/v1
 kind: StatefulSet
@@ -21,10 +26,10 @@ spec:
     # Shards must all run the same release, which a rolling update would break.
     type: {{ $sharded | ternary "OnDelete" "RollingUpdate" }}
   selector:
-    matchLabels: {{- include "stepwell.serverSelector" . | nindent 6 }}
+    matchLabels: {{- toYaml $selector | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "stepwell.serverSelector" . | nindent 8 }}
+      labels: {{- toYaml $selector | nindent 8 }}
       annotations: {{ toJson .Values.podAnnotations }}
     spec:
       {{- include "stepwell.pod" . | nindent 6 }}
@@ -40,12 +45,13 @@ spec:
             matchLabels: {{- include "stepwell.serverSelector" . | nindent 14 }}
       containers:
         - name: server
-          image: {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+          image: {{ print .Values.image.repository ":" (.Values.image.tag | default .Chart.AppVersion) | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           {{- include "stepwell.containerSecurity" . | nindent 10 }}
           args:
+            # Each takes both IPv4 and IPv6: gRPC does so on 0.0.0.0, but HTTP only on [::].
             - --listen=0.0.0.0:7450
-            - --admin=0.0.0.0:7451
+            - --admin=[::]:7451
             - --data-dir=/var/lib/stepwell
             - --tls-cert=/secrets/server/tls.crt
             - --tls-key=/secrets/server/tls.key
@@ -56,7 +62,8 @@ spec:
             - --shard=$(POD_INDEX)
             {{- end }}
             {{- range $flag, $value := .Values.flags }}
-            - {{ printf "--%s=%v" $flag $value | quote }}
+            {{- /* Helm reads numbers as floats, and would print a large one with an exponent. */}}
+            - {{ printf "--%s=%v" $flag (kindIs "float64" $value | ternary (toJson $value) $value) | quote }}
             {{- end }}
           env:
             - name: POD_INDEX
