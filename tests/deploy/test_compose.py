@@ -47,6 +47,13 @@ def test_ports_are_published_on_loopback_only(services):
     assert {port["host_ip"] for port in ports} == {"127.0.0.1"}
 
 
+def test_every_client_with_a_token_has_tls(services):
+    variables = {name: service.get("environment", {}) for name, service in services.items()}
+    clients = {name for name, found in variables.items() if "STEPWELL_TOKEN_FILE" in found}
+    assert clients == {"worker-0", "worker-1", "cli"}
+    assert all(variables[name]["STEPWELL_CA"] for name in clients)
+
+
 def test_prometheus_accepts_its_files(services, tmp_path):
     for target, source in mounted(services["prometheus"]).items():
         (tmp_path / Path(target).name).symlink_to(source)
