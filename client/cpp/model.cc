@@ -39,26 +39,40 @@ class Model::Impl {
   absl::StatusOr<Wait> Begin() {
     RETURN_IF_ERROR(final_);
     Wait wait = connection_->StartWait();
-    if (in_doubt_) {
-      Push push = *std::exchange(in_doubt_, std::nullopt);
-      RETURN_IF_ERROR(Annotate(CarryThrough(std::move(push), wait).status(),
-                               "this call did nothing, as settling an earlier push failed"));
+    if (unanswered_ && !unanswered_->reply) {
+      Push push = std::move(unanswered_->push);
+      unanswered_.reset();
+      absl::StatusOr<Reply> reply = CarryThrough(push, wait);
+      RETURN_IF_ERROR(Annotate(reply.status(), "settling the push in doubt failed"));
+      unanswered_ = Unanswered{std::move(push), *std::move(reply)};
     }
     return wait;
   }
 
-  absl::StatusOr<Reply> Step(const std::vector<NamedValues>& gradients, const StepOptions& options,
-                             Wait& wait) {
-    auto push = NewPush(gradients, options, replica_, seat_, wire_);
-    if (!push.ok()) return Blame(push.status());
-    return Submit(*std::move(push), wait);
+  absl::StatusOr<Reply> Step(const std::vector<NamedValues>& gradients,
+                             const StepOptions& options) {
+    return Submit(NewPush(gradients, options, replica_, seat_, wire_));
   }
 
-  absl::StatusOr<Reply> Submit(Push push, Wait& wait) {
-    push.header.set_sequence(++sequence_);
-    push.header.mutable_encoding()->set_wire(ParameterType(wire_));
-    return CarryThrough(std::move(push), wait);
+  absl::StatusOr<Reply> Submit(absl::StatusOr<Push> push) {
+    // Before settling, which refreshes the views that the push may borrow from.
+    const bool repeats = unanswered_ && push.ok() && push->Repeats(unanswered_->push);
+    ASSIGN_OR_RETURN(Wait wait, Begin());
+    if (unanswered_) {
+      Reply reply = *std::exchange(unanswered_, std::nullopt)->reply;
+      if (repeats) return reply;
+      return Blame(InvalidArgument(
+          "an earlier push was in doubt, and is now settled at step ", reply.global_step,
+          "; this one differs and was not sent, so go on from the current parameters"));
+    }
+    if (!push.ok()) return Blame(push.status());
+    push->header.set_sequence(++sequence_);
+    push->header.mutable_encoding()->set_wire(ParameterType(wire_));
+    return CarryThrough(*push, wait);
   }
+
+  // After this, any push is a new one.
+  void ForgetSettledPush() { unanswered_.reset(); }
 
   absl::Status Pull(Wait& wait) {
     v1::PullRequest request;
@@ -109,6 +123,7 @@ class Model::Impl {
     v1::CloseResponse response;
     RETURN_IF_ERROR(NoteFencing(connection_->Ask("Close", request, response, wait)));
     heartbeat_.reset();
+    ForgetSettledPush();
     closed_ = true;
     final_ = Blame(InvalidArgument("the model is closed; open it again"));
     return absl::OkStatus();
@@ -120,9 +135,15 @@ class Model::Impl {
   bool closed() const { return closed_; }
 
  private:
-  // Sends `push` until its outcome is known. If time runs out first, or its token does, keeps it as
-  // in doubt.
-  absl::StatusOr<Reply> CarryThrough(Push push, Wait& wait) {
+  // A push whose reply the user has not had.
+  struct Unanswered {
+    Push push;
+    std::optional<Reply> reply;  // None while it is in doubt.
+  };
+
+  // Sends `push` until its outcome is known. If time runs out first, or its token does, takes it
+  // and keeps it as in doubt.
+  absl::StatusOr<Reply> CarryThrough(Push& push, Wait& wait) {
     absl::StatusOr<v1::Outcome> outcome;
     const absl::Status status = connection_->Retry(wait, [&] {
       outcome = streams_.Exchange(push, replica_, wait);
@@ -132,14 +153,14 @@ class Model::Impl {
     if (absl::IsDeadlineExceeded(status) || absl::IsPermissionDenied(status) ||
         absl::IsUnauthenticated(status)) {
       push.OwnValues();
-      in_doubt_ = std::move(push);
+      unanswered_ = Unanswered{std::move(push), std::nullopt};
       return Blame(
           Restate(status, status.code(),
-                  absl::StrCat(status.message(), "; the next call will settle the push in doubt")));
+                  absl::StrCat(status.message(), "; the push is in doubt, so repeat it or pull")));
     }
     RETURN_IF_ERROR(NoteFencing(status));
     if (push.header.has_cursor() && (outcome->applied() || push.header.skip())) {
-      cursor_ = std::move(*push.header.mutable_cursor());
+      cursor_ = push.header.cursor();
     }
     return FromMessage(*outcome);
   }
@@ -168,7 +189,7 @@ class Model::Impl {
   Replica replica_;
   std::optional<std::string> cursor_;
   uint64_t sequence_ = 0;
-  std::optional<Push> in_doubt_;
+  std::optional<Unanswered> unanswered_;
   // Once it is an error, every call returns it.
   absl::Status final_;
   bool closed_ = false;
@@ -196,21 +217,21 @@ Model::~Model() = default;
 
 absl::StatusOr<Reply> Model::Step(const std::vector<NamedValues>& gradients,
                                   const StepOptions& options) {
-  ASSIGN_OR_RETURN(Wait wait, impl_->Begin());
-  return impl_->Step(gradients, options, wait);
+  return impl_->Step(gradients, options);
 }
 
 absl::StatusOr<Reply> Model::Skip(const SkipOptions& options) {
-  ASSIGN_OR_RETURN(Wait wait, impl_->Begin());
   Push skip;
   skip.header.set_skip(true);
   if (options.cursor) skip.header.set_cursor(*options.cursor);
-  return impl_->Submit(std::move(skip), wait);
+  return impl_->Submit(std::move(skip));
 }
 
 absl::Status Model::Pull() {
   ASSIGN_OR_RETURN(Wait wait, impl_->Begin());
-  return impl_->Pull(wait);
+  RETURN_IF_ERROR(impl_->Pull(wait));
+  impl_->ForgetSettledPush();
+  return absl::OkStatus();
 }
 
 absl::Status Model::Add(const std::vector<Tensor>& params, const std::vector<Tensor>& buffers) {

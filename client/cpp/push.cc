@@ -1,5 +1,6 @@
 #include "client/cpp/push.h"
 
+#include <algorithm>
 #include <optional>
 #include <utility>
 
@@ -8,6 +9,7 @@
 #include "base/text.h"
 #include "client/cpp/messages.h"
 #include "client/cpp/row_writes.h"
+#include "google/protobuf/util/message_differencer.h"
 #include "proto/tensors.h"
 
 namespace stepwell {
@@ -103,7 +105,37 @@ absl::StatusOr<v1::Push> NewHeader(const StepOptions& options,
   return header;
 }
 
+// The part of a header that says what is to be done.
+v1::Push IntentOf(v1::Push header) {
+  header.clear_sequence();
+  header.clear_encoding();
+  header.clear_scalars();
+  return header;
+}
+
+std::span<const std::byte> BytesOf(const Values& values) {
+  return std::visit([](auto elements) { return std::as_bytes(elements); }, values);
+}
+
+bool SameBits(const Values& a, const Values& b) {
+  return std::ranges::equal(BytesOf(a), BytesOf(b));
+}
+
 }  // namespace
+
+bool Push::Repeats(const Push& other) const {
+  const auto same_tensor = [](const Outgoing& a, const Outgoing& b) {
+    return a.index == b.index && a.sets == b.sets && SameBits(a.values, b.values);
+  };
+  const auto same_rows = [](const RowSpan& a, const RowSpan& b) {
+    return a.index == b.index && a.name == b.name && SameBits(a.ids, b.ids) &&
+           SameBits(a.floats, b.floats);
+  };
+  return google::protobuf::util::MessageDifferencer::Equals(IntentOf(header),
+                                                            IntentOf(other.header)) &&
+         std::ranges::is_permutation(tensors, other.tensors, same_tensor) &&
+         std::ranges::is_permutation(rows, other.rows, same_rows);
+}
 
 void Push::OwnValues() {
   if (!copies.empty()) return;

@@ -17,6 +17,9 @@ struct Push {
   // Copies the values, which until now were the user's.
   void OwnValues();
 
+  // Whether both ask for the same, bit for bit. Scalars and the order of tensors do not count.
+  bool Repeats(const Push& other) const;
+
   v1::Push header;
   std::vector<Outgoing> tensors;
   std::vector<RowSpan> rows;  // For the lead alone.

@@ -216,6 +216,8 @@ TEST_F(ClientTest, APushInDoubtIsSettledOnceByTheNextCall) {
   ASSERT_OK(other.Step({{"w", ones_}}));
 
   ASSERT_OK(other.Close());
+  EXPECT_THAT(impatient.Skip(), FailsWith(InvalidArgument.code, "in doubt"));
+  EXPECT_EQ(impatient.global_step(), 1);
   ASSERT_OK_AND_ASSIGN(const Reply next, impatient.Skip());
   EXPECT_EQ(next.global_step, 2);
   EXPECT_EQ(impatient.cursor(), "after");

@@ -29,7 +29,7 @@ pub enum ErrorKind {
     /// The server has less than it acknowledged.
     StateLost,
     Unavailable,
-    /// A push that timed out is in doubt, and the next call settles it.
+    /// A push that timed out is in doubt, until it is repeated or the model is pulled.
     Timeout,
     Internal,
 }

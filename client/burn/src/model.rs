@@ -99,9 +99,12 @@ impl Model {
     }
 
     /// Pushes gradients and buffers, and waits for the round. This fills in the `sequence`, `held`
-    /// and `encoding` of `push`. After `Timeout` or `PermissionDenied` the push is in doubt, and the next call settles it
-    /// before it does anything else. A push that is turned away is not `applied`: its cursor is not
+    /// and `encoding` of `push`. A push that is turned away is not `applied`: its cursor is not
     /// kept, and the arrays are brought up to date all the same.
+    ///
+    /// After `Timeout` or `PermissionDenied` the push is in doubt, and the next call settles it.
+    /// Repeating the push returns its outcome, and applies it once; any other push is
+    /// `InvalidArgument`, and is not sent. After [`Self::pull`], every push is a new one.
     pub fn step(&mut self, arrays: &[Array], push: Push) -> Result<Outcome> {
         self.step_with_values(arrays, &[], push)
     }
@@ -113,9 +116,28 @@ impl Model {
         &mut self,
         arrays: &[Array],
         values: &[Array],
-        mut push: Push,
+        push: Push,
     ) -> Result<Outcome> {
-        self.begin()?;
+        self.check_open()?;
+        let push = self.pack_push(arrays, values, push);
+        let Some(earlier) = self.in_doubt.take() else {
+            self.sequence += 1;
+            return self.carry_through(push?);
+        };
+        let repeats = push.is_ok_and(|push| push.repeats(&earlier));
+        let outcome = self.carry_through(earlier)?;
+        if repeats {
+            return Ok(outcome);
+        }
+        Err(self.blame(Error::invalid(format!(
+            "an earlier push was in doubt, and is now settled at step {}; this one differs and \
+             was not sent, so go on from the current parameters",
+            outcome.step
+        ))))
+    }
+
+    /// As the next in sequence.
+    fn pack_push(&self, arrays: &[Array], values: &[Array], mut push: Push) -> Result<PackedPush> {
         let indexes_of = |list: &[Array]| {
             let indexes: Result<Vec<_>> =
                 list.iter().map(|array| self.replica.index_of(array)).collect();
@@ -125,7 +147,10 @@ impl Model {
         let frames_for = |shard| {
             let pack_list = |indexes: &[usize], list: &[Array], wire| {
                 let part = |(&index, array)| (index, array, self.replica.part(index, shard));
-                pack(indexes.iter().zip(list).map(part), wire)
+                let mut parts: Vec<_> = indexes.iter().zip(list).map(part).collect();
+                // So that the same arrays make the same frames, in whatever order they come.
+                parts.sort_by_key(|(index, ..)| *index);
+                pack(parts, wire)
             };
             let mut frames = pack_list(&indexes, arrays, self.gradient_wire);
             if !values.is_empty() {
@@ -148,13 +173,9 @@ impl Model {
         if !push.overrides.is_empty() && self.is_sync() {
             push.hyperparameters.get_or_insert_with(|| self.hyperparameters());
         }
-        self.sequence += 1;
         (push.sequence, push.held, push.encoding) =
-            (self.sequence, self.replica.held, Some(self.encoding));
-        self.carry_through(PackedPush {
-            frames,
-            end: StepRequest { push: Some(push), ..Default::default() },
-        })
+            (self.sequence + 1, self.replica.held, Some(self.encoding));
+        Ok(PackedPush { frames, end: StepRequest { push: Some(push), ..Default::default() } })
     }
 
     /// Catches up with the server.
@@ -193,10 +214,15 @@ impl Model {
         matches!(self.seat.mode, Some(v1::Mode { kind: Some(Kind::Sync(_)) }))
     }
 
-    fn begin(&mut self) -> Result<()> {
+    fn check_open(&self) -> Result<()> {
         if self.closed {
             return Err(self.blame(Error::invalid("the model is closed; open it again")));
         }
+        Ok(())
+    }
+
+    fn begin(&mut self) -> Result<()> {
+        self.check_open()?;
         self.in_doubt.take().map_or(Ok(()), |push| self.carry_through(push).map(drop))
     }
 

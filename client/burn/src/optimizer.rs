@@ -63,8 +63,9 @@ impl RemoteOptimizer {
         module
     }
 
-    /// `push` may have a weight, a cursor and scalars. After an error the module is as it was.
-    /// After `Timeout` or `PermissionDenied`, do not repeat the step: call [`Self::pull`].
+    /// `push` may have a weight, a cursor and scalars. After `Timeout` or `PermissionDenied` the
+    /// step is in doubt: repeat it, or call [`Self::pull`]. After an error the module is as it was,
+    /// unless the call settled an earlier step, whose values it then has.
     pub fn try_step<M: Module>(
         &mut self,
         lr: impl Into<Option<f64>>,
@@ -77,9 +78,12 @@ impl RemoteOptimizer {
         arrays.retain(|array| {
             array.role == Role::Parameter || self.model.get(&array.name) != Some(array)
         });
-        let outcome = self.model.step(&arrays, push)?;
-        module::write(module, &names, &self.model);
-        Ok(outcome)
+        let step_before = self.model.global_step();
+        let outcome = self.model.step(&arrays, push);
+        if outcome.is_ok() || self.model.global_step() != step_before {
+            module::write(module, &names, &self.model);
+        }
+        outcome
     }
 
     /// Gives `module` the server's values. After `Timeout` or `PermissionDenied` the step is in

@@ -9,7 +9,7 @@ use crate::client::Awaited;
 use crate::frames::{Array, pack};
 use crate::v1::open_response::{Kind, Opened};
 use crate::v1::update::Header;
-use crate::v1::{DType, OpenRequest, PullRequest, StepRequest, Update};
+use crate::v1::{DType, OpenRequest, PullRequest, Push, StepRequest, Update};
 use crate::{Client, Error, ErrorKind, Result};
 
 /// The answers of one call, which starts when they are first read.
@@ -124,6 +124,19 @@ pub struct PackedPush {
     pub frames: Vec<Vec<StepRequest>>,
     /// What ends them, on every shard.
     pub end: StepRequest,
+}
+
+impl PackedPush {
+    /// Whether both ask for the same. Scalars do not count.
+    pub fn repeats(&self, other: &Self) -> bool {
+        let intent = |packed: &Self| Push {
+            sequence: 0,
+            held: None,
+            scalars: Default::default(),
+            ..packed.end.push.clone().unwrap_or_default()
+        };
+        intent(self) == intent(other) && self.frames == other.frames
+    }
 }
 
 /// A Step stream to each shard. After a failure they must be dropped.

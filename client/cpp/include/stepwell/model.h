@@ -89,10 +89,11 @@ struct Reply {
 // One worker's seat in a job, and its copy of the model. For one thread at a time.
 //
 // Every call blocks, and rides out a server restart, for up to the client's timeout. A push that
-// ends in Timeout or PermissionDenied is in doubt: the next call first carries it through, and then
-// does its own work. So do not repeat the push; call Pull to settle it. Any other failure of a push
-// but StateLost changes nothing, and the worker may push again or skip. Fenced is final, and
-// RolledBack means that the model must be opened again.
+// ends in Timeout or PermissionDenied is in doubt, and the next call settles it. Repeating the push
+// returns its reply, and applies it once; any other push is InvalidArgument, and is not sent. After
+// Pull, every push is a new one. Any other failure of a push but StateLost changes nothing, and the
+// worker may push again or skip. Fenced is final, and RolledBack means that the model must be
+// opened again.
 class Model {
  public:
   Model(Model&&) noexcept;
