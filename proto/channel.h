@@ -19,6 +19,10 @@ namespace stepwell {
 // A call may say which shard it is for. Any other answers Unavailable, as the wrong server.
 inline constexpr const char* kShardHeader = "stepwell-shard";
 
+// Whether HOST:PORT is on this host by its very name: localhost, 127.0.0.0/8, [::1], 0.0.0.0 or
+// [::].
+bool IsLoopback(const std::string& address);
+
 // A channel that reconnects by itself, and follows its name to another machine. Thread-safe.
 class Channel {
  public:

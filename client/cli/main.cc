@@ -122,9 +122,12 @@ void Declare(CLI::App& app, Invocation& invocation) {
     owner.add_option(start + "key", options.key, "Its key")->type_name("FILE");
   };
   add_files(app, "--", invocation.arguments.connect, "");
+  app.add_flag("--insecure", invocation.arguments.connect.insecure,
+               "Let the token travel without TLS to another host");
   app.add_option("--token")->group("")->check(
       [](const std::string& /*token*/) { return "set STEPWELL_TOKEN, or give --token-file"; });
-  app.footer("The defaults are $STEPWELL_TOKEN or _TOKEN_FILE, $STEPWELL_CA, _CERT and _KEY.");
+  app.footer(
+      "The defaults are $STEPWELL_TOKEN or _TOKEN_FILE, $STEPWELL_CA, _CERT, _KEY and _INSECURE.");
   app.require_subcommand(0, 1);
   app.fallthrough();
 

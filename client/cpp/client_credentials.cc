@@ -7,6 +7,7 @@
 #include "base/status_macros.h"
 #include "base/text_file.h"
 #include "client/cpp/seat.h"
+#include "proto/channel.h"
 
 namespace stepwell {
 inline namespace client {
@@ -43,10 +44,23 @@ absl::StatusOr<Credentials> CredentialsFor(const ConnectOptions& options) {
       options.token_file.empty() ? Chosen(options.token, "STEPWELL_TOKEN") : options.token;
   const std::string file = token.empty() ? Chosen(options.token_file, "STEPWELL_TOKEN_FILE") : "";
   ASSIGN_OR_RETURN(const std::string first, file.empty() ? CheckedToken(token) : ReadToken(file));
+  if (first.empty() && file.empty()) return credentials;
   credentials.token = [first, file] {
     return file.empty() ? first : ReadToken(file).value_or(first);
   };
   return credentials;
+}
+
+absl::Status CheckTokenIsSafe(const std::string& address, const Credentials& credentials,
+                              const ConnectOptions& options) {
+  const std::string leave = absl::AsciiStrToLower(Chosen("", "STEPWELL_INSECURE"));
+  const bool insecure = options.insecure || leave == "1" || leave == "true" || leave == "yes";
+  if (!credentials.token || credentials.tls() || insecure || IsLoopback(address)) {
+    return absl::OkStatus();
+  }
+  return InvalidArgument(
+      "the token would travel in clear to ", address,
+      "; set STEPWELL_CA to use TLS, or STEPWELL_INSECURE=1 if the network is trusted");
 }
 
 }  // namespace client

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <string>
+
 #include "absl/status/statusor.h"
 #include "proto/credentials.h"
 #include "stepwell/client.h"
@@ -9,6 +11,11 @@ inline namespace client {
 
 // Takes what `options` leaves empty from the environment, and checks it all.
 absl::StatusOr<Credentials> CredentialsFor(const ConnectOptions& options);
+
+// InvalidArgument if a token would go to `address` in clear, off this host, without the user's
+// leave.
+absl::Status CheckTokenIsSafe(const std::string& address, const Credentials& credentials,
+                              const ConnectOptions& options);
 
 }  // namespace client
 }  // namespace stepwell

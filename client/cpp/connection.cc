@@ -58,6 +58,7 @@ absl::StatusOr<std::shared_ptr<const Connection>> Connection::Open(const std::st
   TurnOffDeadlockDetection();
 
   ASSIGN_OR_RETURN(const Credentials credentials, CredentialsFor(options));
+  RETURN_IF_ERROR(CheckTokenIsSafe(address, credentials, options));
   auto connection = std::make_shared<Connection>(address, options, credentials);
   const absl::Time deadline = absl::Now() + std::min(options.timeout, options.connect_timeout);
   v1::GetClusterResponse layout;
@@ -74,6 +75,7 @@ absl::StatusOr<std::shared_ptr<const Connection>> Connection::Open(const std::st
   }
   for (const std::string& shard : layout.addresses()) {
     if (!IsHostAndPort(shard)) return BrokenProtocol("a shard's address is ", Quoted(shard));
+    RETURN_IF_ERROR(CheckTokenIsSafe(shard, credentials, options));
     connection->cluster_.emplace_back(shard, credentials);
   }
   return connection;

@@ -9,7 +9,7 @@ use tonic::Request;
 use tonic::transport::Channel;
 
 use crate::channels::Channels;
-use crate::credentials::variable;
+use crate::credentials::{check_token_is_safe, variable};
 use crate::v1::GetClusterRequest;
 use crate::v1::error_detail::Reason;
 use crate::v1::parameter_server_client::ParameterServerClient;
@@ -26,6 +26,8 @@ pub struct ConnectOptions {
     /// How long a call may wait for other workers, or for a server to come back.
     pub timeout: Duration,
     pub connect_timeout: Duration,
+    /// Lets a token travel without TLS to another host. So does `STEPWELL_INSECURE`.
+    pub insecure: bool,
 }
 
 impl Default for ConnectOptions {
@@ -34,6 +36,7 @@ impl Default for ConnectOptions {
             address: variable("STEPWELL_ADDRESS").unwrap_or_else(|| "127.0.0.1:7450".into()),
             timeout: Duration::from_secs(600),
             connect_timeout: Duration::from_secs(3),
+            insecure: false,
         }
     }
 }
@@ -53,6 +56,7 @@ pub struct Client {
 impl Client {
     /// `Unavailable` if no server answers in time.
     pub fn connect(options: ConnectOptions) -> Result<Self> {
+        check_token_is_safe(&options.address, options.insecure)?;
         let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build();
         let mut client = Self {
             runtime: Arc::new(
@@ -78,6 +82,9 @@ impl Client {
             let address = &client.addresses[0];
             let message = format!("the server at {address} is older than this client; upgrade it");
             return Err(Error::new(ErrorKind::InvalidArgument, message));
+        }
+        for address in &layout.addresses {
+            check_token_is_safe(address, options.insecure)?;
         }
         if !layout.addresses.is_empty() {
             client.addresses = layout.addresses;

@@ -1,5 +1,7 @@
 //! The token and the certificates, from the variables that every Stepwell client reads.
 
+use std::net::IpAddr;
+
 use tonic::metadata::AsciiMetadataValue;
 use tonic::transport::{Certificate, ClientTlsConfig, Identity};
 
@@ -31,6 +33,27 @@ pub fn authorization() -> Result<Option<AsciiMetadataValue>> {
     Ok(Some(value))
 }
 
+/// Whether HOST:PORT is on this host by its very name.
+fn is_loopback(address: &str) -> bool {
+    let host = address.rsplit_once(':').map_or(address, |(host, _)| host);
+    let bare = host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host);
+    host.eq_ignore_ascii_case("localhost")
+        || bare.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback() || ip.is_unspecified())
+}
+
+/// Refuses to let a token go to `address` in clear, off this host, without the user's leave.
+pub fn check_token_is_safe(address: &str, insecure: bool) -> Result<()> {
+    let leave = variable("STEPWELL_INSECURE").unwrap_or_default().to_ascii_lowercase();
+    let insecure = insecure || ["1", "true", "yes"].contains(&leave.as_str());
+    if insecure || is_loopback(address) || authorization()?.is_none() || tls()?.is_some() {
+        return Ok(());
+    }
+    Err(Error::invalid(format!(
+        "the token would travel in clear to {address}; set STEPWELL_CA to use TLS, or \
+         STEPWELL_INSECURE=1 if the network is trusted"
+    )))
+}
+
 pub fn tls() -> Result<Option<ClientTlsConfig>> {
     let config = match (file_named_by("STEPWELL_CERT")?, file_named_by("STEPWELL_KEY")?) {
         (Some(cert), Some(key)) => ClientTlsConfig::new().identity(Identity::from_pem(cert, key)),
@@ -42,4 +65,19 @@ pub fn tls() -> Result<Option<ClientTlsConfig>> {
         return Ok(Some(config.with_native_roots()));
     }
     Ok(file_named_by("STEPWELL_CA")?.map(|ca| config.ca_certificate(Certificate::from_pem(ca))))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_loopback;
+
+    #[test]
+    fn only_this_hosts_own_names_are_loopback() {
+        for host in ["127.0.0.1", "127.9.8.7", "localhost", "[::1]", "0.0.0.0", "[::]"] {
+            assert!(is_loopback(&format!("{host}:7450")), "{host}");
+        }
+        for host in ["127.0.0.1.invalid", "localhost.invalid", "192.0.2.1", "[2001:db8::1]"] {
+            assert!(!is_loopback(&format!("{host}:7450")), "{host}");
+        }
+    }
 }

@@ -210,7 +210,8 @@ RowRecords Arguments::Records() {
 ConnectOptions Arguments::ForConnect() const {
   return {.timeout = absl::Seconds(request_.at("timeout").get<double>()),
           .connect_timeout = absl::Seconds(request_.at("connect_timeout").get<double>()),
-          .transport = request_.at("transport") == "tcp" ? Transport::kTcp : Transport::kAuto};
+          .transport = request_.at("transport") == "tcp" ? Transport::kTcp : Transport::kAuto,
+          .insecure = request_.value("insecure", false)};
 }
 
 OpenOptions Arguments::ForOpen() {

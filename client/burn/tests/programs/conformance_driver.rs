@@ -127,6 +127,7 @@ fn connect(request: &Value) -> Result<Client> {
         address: text(&request["address"]),
         timeout: seconds("timeout").unwrap_or(default.timeout),
         connect_timeout: seconds("connect_timeout").unwrap_or(default.connect_timeout),
+        insecure: request["insecure"] == true,
     })
 }
 

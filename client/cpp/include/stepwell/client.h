@@ -69,6 +69,8 @@ struct ConnectOptions {
   // PEM files, for a server that asks clients for a certificate.
   std::string cert;
   std::string key;
+  // Lets a token travel without TLS to another host. So does $STEPWELL_INSECURE, as 1, true or yes.
+  bool insecure = false;
 };
 
 struct CopyOptions {
