@@ -52,6 +52,8 @@ std::shared_ptr<grpc::Channel> NewChannel(const std::string& address,
   // Notice a machine that vanishes without closing its sockets.
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 20'000);
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 20'000);
+  // Later releases of gRPC bound a ping by this one instead, and older ones ignore it.
+  arguments.SetInt("grpc.http2.ping_timeout_ms", 20'000);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   return grpc::CreateCustomChannel(address, ForChannel(credentials), arguments);
 }

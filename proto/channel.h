@@ -34,9 +34,9 @@ class Channel {
   // Puts the token, if there is one, on a call.
   void Sign(grpc::ClientContext& call) const;
 
-  // For when the wrong server answers. gRPC looks a name up again only if a connection breaks, and
-  // the old address may by now be another server's. It reads the certificates again too, and does
-  // nothing more than once a second.
+  // For when the wrong server answers, or none. gRPC looks a name up again only if a connection
+  // breaks, and up to two minutes after a lookup that failed. It reads the certificates again too,
+  // and does nothing more than once a second.
   void LookUpAgain();
 
  private:

@@ -85,7 +85,7 @@ Connection::Connection(const std::string& address, const ConnectOptions& options
                        const Credentials& credentials)
     : timeout_(options.timeout), transport_(options.transport), entry_(address, credentials) {}
 
-const Channel& Connection::ChannelTo(size_t shard) const {
+Channel& Connection::ChannelTo(size_t shard) const {
   return cluster_.empty() || shard == kEntry ? entry_ : cluster_[shard];
 }
 

@@ -63,13 +63,13 @@ class Connection {
                    Wait wait, size_t shard = 0) const;
 
  private:
-  const Channel& ChannelTo(size_t shard) const;
+  Channel& ChannelTo(size_t shard) const;
   std::string Describe(size_t shard) const;
   absl::Status DescribeTimeout(const Wait& wait, const absl::Status& last_failure) const;
 
   const absl::Duration timeout_;
   const Transport transport_;
-  const Channel entry_;
+  mutable Channel entry_;
   mutable std::deque<Channel> cluster_;  // Empty for a server that is alone. Fixed after Open.
 };
 

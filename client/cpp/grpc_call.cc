@@ -18,6 +18,9 @@ namespace stepwell {
 inline namespace client {
 namespace {
 
+// How often a call that waits for its channel looks up from it.
+constexpr absl::Duration kConnectPoll = absl::Milliseconds(50);
+
 // gRPC reports a connection that went away under any of these codes. The protocol gives the server
 // no use for them, and every call is safe to repeat.
 bool IsBrokenStream(const absl::Status& status) {
@@ -30,12 +33,9 @@ std::string PathOf(const std::string& method) {
 
 class GrpcCall final : public Call {
  public:
-  GrpcCall(const Channel& channel, const std::string& method, std::optional<size_t> shard) {
-    context_->set_wait_for_ready(true);
-    channel.Sign(*context_);
+  GrpcCall(Channel& channel, const std::string& method, std::optional<size_t> shard)
+      : channel_(channel), path_(PathOf(method)) {
     if (shard) context_->AddMetadata(kShardHeader, std::to_string(*shard));
-    stream_ = grpc::GenericStub(channel.get()).PrepareCall(&*context_, PathOf(method), &queue_);
-    stream_->StartCall(write_.Begin());
   }
 
   ~GrpcCall() override {
@@ -75,6 +75,7 @@ class GrpcCall final : public Call {
   }
 
   absl::Status Read(Message& header, absl::Time deadline) override {
+    RETURN_IF_ERROR(Start(deadline));
     stream_->Read(&received_, read_.Begin());
     if (!Await(read_, deadline)) return Timeout();
     if (!read_.ok) return WhyItEnded(deadline);
@@ -88,9 +89,14 @@ class GrpcCall final : public Call {
     return Await(write_, deadline) && write_.ok && AwaitLoans(deadline);
   }
 
-  void AwaitEnd(absl::Time deadline) override { WhyItEnded(deadline).IgnoreError(); }
+  void AwaitEnd(absl::Time deadline) override {
+    if (stream_) WhyItEnded(deadline).IgnoreError();
+  }
 
-  void Cancel() override { context_->TryCancel(); }
+  void Cancel() override {
+    cancelled_ = true;
+    context_->TryCancel();
+  }
 
  private:
   // gRPC allows one operation of each kind at a time. Its address is its tag in the queue.
@@ -104,7 +110,29 @@ class GrpcCall final : public Call {
     bool ok = false;
   };
 
+  // gRPC's own wait_for_ready would tie the call to a channel whose lookups have backed off, and
+  // whose certificates are out of date.
+  absl::Status Start(absl::Time deadline) {
+    while (!stream_) {
+      const std::shared_ptr<grpc::Channel> channel = channel_.get();
+      const grpc_connectivity_state state = channel->GetState(/*try_to_connect=*/true);
+      if (state == GRPC_CHANNEL_READY) {
+        channel_.Sign(*context_);
+        stream_ = grpc::GenericStub(channel).PrepareCall(&*context_, path_, &queue_);
+        stream_->StartCall(write_.Begin());
+        break;
+      }
+      if (cancelled_) return Unavailable("the call was cancelled");
+      if (absl::Now() >= deadline) return Timeout();
+      const absl::Time until = std::min(deadline, absl::Now() + kConnectPoll);
+      const bool changed = channel->WaitForStateChange(state, absl::ToChronoTime(until));
+      if (!changed && state == GRPC_CHANNEL_TRANSIENT_FAILURE) channel_.LookUpAgain();
+    }
+    return absl::OkStatus();
+  }
+
   absl::Status Send(const Message& header, grpc::WriteOptions options, absl::Time deadline) {
+    RETURN_IF_ERROR(Start(deadline));
     if (!Await(write_, deadline)) return Timeout();
     if (!write_.ok) return WhyItEnded(deadline);
     stream_->Write(Encode(header), options, write_.Begin());
@@ -163,6 +191,10 @@ class GrpcCall final : public Call {
     return true;
   }
 
+  Channel& channel_;
+  const std::string path_;
+  std::atomic<bool> cancelled_ = false;
+
   grpc::CompletionQueue queue_;
   std::optional<grpc::ClientContext> context_{std::in_place};
   std::unique_ptr<grpc::GenericClientAsyncReaderWriter> stream_;
@@ -181,7 +213,7 @@ class GrpcCall final : public Call {
 
 }  // namespace
 
-std::unique_ptr<Call> StartGrpcCall(const Channel& channel, const std::string& method,
+std::unique_ptr<Call> StartGrpcCall(Channel& channel, const std::string& method,
                                     std::optional<size_t> shard) {
   return std::make_unique<GrpcCall>(channel, method, shard);
 }

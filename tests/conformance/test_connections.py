@@ -1,5 +1,6 @@
 """Where a client may connect, and what it says when it cannot."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -7,7 +8,10 @@ import pytest
 
 import stepwell
 from stepwell.v1 import service_pb2 as pb
+from tests.python.waiting import in_background
+from tests.security.secrets import Authority
 from tests.sharding import job
+from tests.cluster import private_address
 
 ELSEWHERE = "stepwell.invalid:7450"
 
@@ -73,3 +77,25 @@ def test_without_a_token_another_host_needs_no_leave(connect, far_cluster):
 def test_the_command_takes_leave_as_a_flag(far_cluster):
     assert "STEPWELL_INSECURE" in job.cli(far_cluster, "status", succeeds=False)
     job.cli(far_cluster, "--insecure", "status")
+
+
+def test_a_running_worker_picks_up_a_new_ca_and_certificate(connect, tmp_path, monkeypatch, name):
+    files = {kind: tmp_path / kind for kind in ("CA", "CERT", "KEY")}
+    for kind, path in files.items():
+        monkeypatch.setenv(f"STEPWELL_{kind}", str(path))
+    address = private_address()
+
+    def serve_under_a_new_ca(folder):
+        folder.mkdir()
+        authority = Authority(folder)
+        for source, path in zip((authority.ca, *authority.issue()), files.values(), strict=True):
+            shutil.copy(source, path)
+        cert, key = authority.issue(address)
+        tls = {"tls_cert": cert, "tls_key": key, "tls_client_ca": authority.ca}
+        return stepwell.serve(tmp_path / "data", listen=address, **tls)
+
+    with serve_under_a_new_ca(tmp_path / "old"):
+        worker = connect(address).create(name)
+    pushed = in_background(worker.step, {"w": [1]})
+    with serve_under_a_new_ca(tmp_path / "new"):
+        assert pushed.result()["global_step"] == 1

@@ -1,7 +1,7 @@
 //! The channels to the servers.
 
-use std::sync::{Arc, Mutex, PoisonError};
-use std::time::Duration;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use tonic::Request;
 use tonic::transport::{Channel, Endpoint};
@@ -11,22 +11,52 @@ use crate::{Error, Result, credentials};
 
 const MAX_MESSAGE_BYTES: usize = 32 << 20;
 const KEEPALIVE: Duration = Duration::from_secs(20);
+const REMAKE_EVERY: Duration = Duration::from_secs(1);
 
 /// One for each shard. Clones share them, and unlike a `Client` may be dropped in a task.
 #[derive(Clone, Default)]
-pub(crate) struct Channels(Arc<Mutex<Vec<Channel>>>);
+pub(crate) struct Channels(Arc<Mutex<State>>);
+
+#[derive(Default)]
+struct State {
+    addresses: Vec<String>,
+    channels: Vec<Channel>,
+    made_at: Option<Instant>,
+}
+
+impl State {
+    fn make_channels(&mut self) -> Result<()> {
+        self.made_at = Some(Instant::now());
+        self.channels =
+            self.addresses.iter().map(|address| new_channel(address)).collect::<Result<_>>()?;
+        Ok(())
+    }
+}
 
 impl Channels {
     /// Replaces the channels. Needs a runtime's context.
     pub fn open(&self, addresses: &[String]) -> Result<()> {
-        let channels =
-            addresses.iter().map(|address| new_channel(address)).collect::<Result<_>>()?;
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = channels;
-        Ok(())
+        let mut state = self.state();
+        state.addresses = addresses.to_vec();
+        state.make_channels()
+    }
+
+    /// For when the wrong server answers, or none. Looks the names up and reads the certificates
+    /// again, at most once a second. Needs a runtime's context.
+    pub fn remake(&self) {
+        let mut state = self.state();
+        if state.made_at.is_none_or(|time| time.elapsed() >= REMAKE_EVERY) {
+            // A file that is being replaced may be unusable for now. The old channels then stay.
+            let _ = state.make_channels();
+        }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn stub(&self, shard: usize) -> ParameterServerClient<Channel> {
-        let channel = self.0.lock().unwrap_or_else(PoisonError::into_inner)[shard].clone();
+        let channel = self.state().channels[shard].clone();
         ParameterServerClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES)
     }
 
@@ -35,7 +65,7 @@ impl Channels {
         if let Some(token) = credentials::authorization()? {
             request.metadata_mut().insert("authorization", token);
         }
-        if self.0.lock().unwrap_or_else(PoisonError::into_inner).len() > 1 {
+        if self.state().channels.len() > 1 {
             request.metadata_mut().insert("stepwell-shard", shard.into());
         }
         Ok(request)

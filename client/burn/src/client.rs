@@ -11,7 +11,6 @@ use tonic::transport::Channel;
 use crate::channels::Channels;
 use crate::credentials::{check_token_is_safe, variable};
 use crate::v1::GetClusterRequest;
-use crate::v1::error_detail::Reason;
 use crate::v1::parameter_server_client::ParameterServerClient;
 use crate::{Error, ErrorKind, Result};
 
@@ -122,9 +121,7 @@ impl Client {
                     settled => return settled,
                 };
                 awaited.replace(format!("{answer} ({error})"));
-                if error.detail.reason() == Reason::WrongServer {
-                    self.open_channels()?; // Which looks the names up again.
-                }
+                self.channels.remake();
                 tokio::time::sleep(pause).await;
                 pause = LONGEST_PAUSE.min(2 * pause);
             }

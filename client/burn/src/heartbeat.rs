@@ -5,10 +5,10 @@ use std::time::Duration;
 use tokio::task::JoinHandle;
 use tokio::time::{MissedTickBehavior, interval, timeout};
 
-use crate::Client;
 use crate::v1::HeartbeatRequest;
 use crate::v1::mode::Kind;
 use crate::v1::open_response::Opened;
+use crate::{Client, Error, ErrorKind};
 
 const BEATS_PER_LEASE: u32 = 4;
 const SHORTEST_PERIOD: Duration = Duration::from_millis(1);
@@ -32,8 +32,11 @@ impl Heartbeat {
             ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
             loop {
                 ticks.tick().await;
-                if let Ok(request) = channels.request(0, beat.clone()) {
-                    let _ = timeout(lease, channels.stub(0).heartbeat(request)).await;
+                let Ok(request) = channels.request(0, beat.clone()) else { continue };
+                let answer = timeout(lease, channels.stub(0).heartbeat(request)).await;
+                let failure = answer.ok().and_then(Result::err).map(Error::from);
+                if failure.is_some_and(|error| error.kind == ErrorKind::Unavailable) {
+                    channels.remake();
                 }
             }
         })))
