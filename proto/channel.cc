@@ -8,9 +8,14 @@
 #include <grpcpp/support/channel_arguments.h>
 #include <netinet/in.h>
 
+#include <cstdlib>
+#include <initializer_list>
 #include <utility>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
 #include "base/text_file.h"
 #include "proto/frame_codec.h"
@@ -21,6 +26,19 @@ namespace {
 std::string HostOf(const std::string& address) {
   const std::string host = address.substr(0, address.rfind(':'));
   return host.starts_with('[') && host.ends_with(']') ? host.substr(1, host.size() - 2) : host;
+}
+
+struct Variable {
+  const char* name;
+  absl::string_view value;
+};
+
+// The first of them that is set, even to nothing, as gRPC chooses. Otherwise the last.
+Variable FirstSet(std::initializer_list<const char*> names) {
+  for (const char* name : names) {
+    if (const char* value = std::getenv(name)) return {name, value};
+  }
+  return {*std::rbegin(names), ""};
 }
 
 // A file that has become unreadable leaves a channel that fails to connect.
@@ -80,6 +98,20 @@ Channel::Channel(std::string address, Credentials credentials)
 std::shared_ptr<grpc::Channel> Channel::get() const {
   const absl::MutexLock lock(&mu_);
   return channel_;
+}
+
+std::string Channel::ProxyAdvice() const {
+  const Variable proxy = FirstSet({"grpc_proxy", "https_proxy", "http_proxy"});
+  if (!absl::StartsWith(proxy.value, "http://") || IsLoopback(address_)) return "";
+  if (get()->GetState(/*try_to_connect=*/false) == GRPC_CHANNEL_READY) return "";
+  const std::string host = HostOf(address_);
+  const Variable exempt = FirstSet({"no_grpc_proxy", "no_proxy"});
+  for (const absl::string_view suffix : absl::StrSplit(exempt.value, ',', absl::SkipWhitespace())) {
+    if (absl::EndsWithIgnoreCase(host, absl::StripAsciiWhitespace(suffix))) return "";
+  }
+  // Not the proxy's address, which may hold a password.
+  return absl::StrCat("; the connection goes through the proxy in ", proxy.name,
+                      ", so to go direct add ", host, " to ", exempt.name);
 }
 
 void Channel::Sign(grpc::ClientContext& call) const {

@@ -31,6 +31,9 @@ class Channel {
   const std::string& address() const { return address_; }
   std::shared_ptr<grpc::Channel> get() const;
 
+  // To end a message with, if the channel is down and goes through an HTTP proxy. Otherwise empty.
+  std::string ProxyAdvice() const;
+
   // Puts the token, if there is one, on a call.
   void Sign(grpc::ClientContext& call) const;
 

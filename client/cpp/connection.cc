@@ -67,7 +67,8 @@ absl::StatusOr<std::shared_ptr<const Connection>> Connection::Open(const std::st
   if (absl::IsDeadlineExceeded(asked)) {
     return Unavailable("no Stepwell server at ", address,
                        "; start stepwell-server, or check the address",
-                       credentials.tls() ? " and the certificates" : " and whether it needs TLS");
+                       credentials.tls() ? " and the certificates" : " and whether it needs TLS",
+                       connection->entry_.ProxyAdvice());
   }
   RETURN_IF_ERROR(asked);
   if (layout.edition() < kEdition) {
@@ -109,7 +110,7 @@ absl::Status Connection::OnEachShard(Wait& wait,
   absl::Status failure;
   for (size_t shard = 0; shard < shards(); ++shard) {
     absl::Status status = results[shard].get();
-    if (status == Timeout()) wait.reason = Describe(shard);
+    if (status == Timeout()) wait.reason = Describe(shard) + ChannelTo(shard).ProxyAdvice();
     if (absl::IsUnavailable(status)) status = Annotate(status, Describe(shard));
     // A refusal is final, whatever else went wrong.
     const bool passing = absl::IsUnavailable(failure) || failure == Timeout();
@@ -149,7 +150,7 @@ void Connection::NoteFailure(const absl::Status& status) const {
 absl::Status Connection::DescribeTimeout(const Wait& wait, const absl::Status& last_failure) const {
   const std::string timed_out = "timed out after " + absl::FormatDuration(timeout_);
   if (ChannelTo(0).get()->GetState(false) != GRPC_CHANNEL_READY) {
-    return Timeout(timed_out, ": ", Describe(0), " is unreachable");
+    return Timeout(timed_out, ": ", Describe(0), " is unreachable", ChannelTo(0).ProxyAdvice());
   }
   if (!wait.reason.empty()) return Timeout(timed_out, " waiting for ", wait.reason);
   return Timeout(timed_out, " waiting for ", Describe(0),

@@ -1,6 +1,7 @@
 """Where a client may connect, and what it says when it cannot."""
 
 import shutil
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -8,10 +9,10 @@ import pytest
 
 import stepwell
 from stepwell.v1 import service_pb2 as pb
+from tests.cluster import private_address
 from tests.python.waiting import in_background
 from tests.security.secrets import Authority
 from tests.sharding import job
-from tests.cluster import private_address
 
 ELSEWHERE = "stepwell.invalid:7450"
 
@@ -99,3 +100,27 @@ def test_a_running_worker_picks_up_a_new_ca_and_certificate(connect, tmp_path, m
     pushed = in_background(worker.step, {"w": [1]})
     with serve_under_a_new_ca(tmp_path / "new"):
         assert pushed.result()["global_step"] == 1
+
+
+@pytest.fixture
+def dead_proxy(monkeypatch):
+    for variable in ("grpc_proxy", "https_proxy", "no_grpc_proxy", "no_proxy"):
+        monkeypatch.delenv(variable, raising=False)
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("http_proxy", f"http://me:secret@127.0.0.1:{reserved.getsockname()[1]}")
+        yield
+
+
+@pytest.mark.beyond_burn
+@pytest.mark.usefixtures("dead_proxy")
+def test_a_failure_through_a_proxy_names_it(connect):
+    with pytest.raises(stepwell.Unavailable, match=r"http_proxy.*no_proxy") as failure:
+        connect(ELSEWHERE, connect_timeout=0.2)
+    assert "secret" not in str(failure.value)
+
+
+@pytest.mark.usefixtures("dead_proxy")
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost", "0.0.0.0"])
+def test_this_host_is_reached_without_the_proxy(connect, address, name, host):
+    connect(f"{host}:{address.rpartition(':')[2]}").create(name)
