@@ -8,8 +8,11 @@
 #include <algorithm>
 #include <atomic>
 #include <optional>
+#include <thread>
+#include <utility>
 
 #include "absl/time/clock.h"
+#include "base/copy.h"
 #include "proto/channel.h"
 #include "proto/frame_codec.h"
 #include "proto/grpc_status.h"
@@ -21,6 +24,13 @@ namespace {
 // How often a call that waits for its channel looks up from it.
 constexpr absl::Duration kConnectPoll = absl::Milliseconds(50);
 
+// Nothing takes bytes back from a socket whose reader has frozen, until keepalive gives it up. That
+// takes at most this long, so nearer than this to its deadline a call copies and does not borrow.
+constexpr absl::Duration kLongestLoan = absl::Seconds(45);
+
+// How long a cancelled call is given to end, before a thread is left to wait for it.
+constexpr absl::Duration kCancelTime = absl::Milliseconds(100);
+
 // gRPC reports a connection that went away under any of these codes. The protocol gives the server
 // no use for them, and every call is safe to repeat.
 bool IsBrokenStream(const absl::Status& status) {
@@ -31,33 +41,100 @@ std::string PathOf(const std::string& method) {
   return method.starts_with('/') ? method : "/stepwell.v1.ParameterServer/" + method;
 }
 
-class GrpcCall final : public Call {
- public:
-  GrpcCall(Channel& channel, const std::string& method, std::optional<size_t> shard)
-      : channel_(channel), path_(PathOf(method)) {
-    if (shard) context_->AddMetadata(kShardHeader, std::to_string(*shard));
+// gRPC allows one operation of each kind at a time. Its address is its tag in the queue.
+struct Operation {
+  void* Begin() {
+    pending = true;
+    return this;
   }
 
-  ~GrpcCall() override {
-    if (!finish_.ok) context_->TryCancel();
-    for (const Operation* operation : {&write_, &read_, &finish_}) {
-      Await(*operation, absl::InfiniteFuture());
-    }
+  bool pending = false;
+  bool ok = false;
+};
+
+// All that gRPC may touch until a call has ended.
+struct Rpc {
+  // Blocks until gRPC has let go of everything.
+  ~Rpc() {
+    AwaitAll(absl::InfiniteFuture());
     // A cancelled stream holds its unsent slices until the call itself is gone.
-    stream_.reset();
-    context_.reset();
-    encoder_ = FrameEncoder();
+    stream.reset();
+    context.reset();
     AwaitLoans(absl::InfiniteFuture());
 
-    queue_.Shutdown();
+    queue.Shutdown();
     while (Poll(absl::InfiniteFuture())) {
     }
   }
 
+  // Does gRPC's I/O until an operation completes. False if none did.
+  bool Poll(absl::Time deadline) {
+    void* tag = nullptr;
+    bool ok = false;
+    const auto event = queue.AsyncNext(&tag, &ok, absl::ToChronoTime(deadline));
+    if (event != grpc::CompletionQueue::GOT_EVENT) return false;
+    *static_cast<Operation*>(tag) = {.pending = false, .ok = ok};
+    return true;
+  }
+
+  bool Await(const Operation& operation, absl::Time deadline) {
+    while (operation.pending) {
+      if (!Poll(deadline)) return false;
+    }
+    return true;
+  }
+
+  bool AwaitAll(absl::Time deadline) {
+    return Await(write, deadline) && Await(read, deadline) && Await(finish, deadline);
+  }
+
+  // Dropping a slice is no event in the queue, yet may need I/O that only polling does. This rarely
+  // waits at all, since the slices of a push are gone long before its answer comes.
+  bool AwaitLoans(absl::Time deadline) {
+    while (loans > 0) {
+      if (absl::Now() >= deadline) return false;
+      Poll(absl::Now() + absl::Milliseconds(1));
+    }
+    return true;
+  }
+
+  grpc::CompletionQueue queue;
+  std::optional<grpc::ClientContext> context{std::in_place};
+  std::unique_ptr<grpc::GenericClientAsyncReaderWriter> stream;
+  Operation write;
+  Operation read;
+  Operation finish;
+  grpc::ByteBuffer received;
+  grpc::Status status;
+  std::atomic<int> loans = 0;
+};
+
+class GrpcCall final : public Call {
+ public:
+  GrpcCall(Channel& channel, const std::string& method, std::optional<size_t> shard)
+      : channel_(channel), path_(PathOf(method)) {
+    if (shard) rpc_->context->AddMetadata(kShardHeader, std::to_string(*shard));
+  }
+
+  ~GrpcCall() override {
+    if (!rpc_->finish.ok) rpc_->context->TryCancel();
+    encoder_ = FrameEncoder();
+    loan_.reset();
+    // Even a cancelled write lasts as long as its socket is blocked.
+    if (rpc_->loans == 0 && !rpc_->AwaitAll(absl::Now() + kCancelTime)) {
+      std::thread([rpc = std::move(rpc_)]() mutable { rpc.reset(); }).detach();
+    }
+  }
+
   void Borrow(std::span<const std::byte> bytes) override {
+    if (last_deadline_ - absl::Now() < kLongestLoan) {
+      CopyBlock(bytes, Extend(bytes.size()).data());
+      return;
+    }
     if (!loan_) {
-      ++loans_;
-      loan_ = std::shared_ptr<std::atomic<int>>(&loans_, [](std::atomic<int>* loans) { --*loans; });
+      ++rpc_->loans;
+      loan_ = std::shared_ptr<std::atomic<int>>(&rpc_->loans,
+                                                [](std::atomic<int>* loans) { --*loans; });
     }
     encoder_.Borrow(bytes, loan_);
   }
@@ -76,50 +153,40 @@ class GrpcCall final : public Call {
 
   absl::Status Read(Message& header, absl::Time deadline) override {
     RETURN_IF_ERROR(Start(deadline));
-    stream_->Read(&received_, read_.Begin());
-    if (!Await(read_, deadline)) return Timeout();
-    if (!read_.ok) return WhyItEnded(deadline);
-    const absl::Status decoded = decoder_.Decode(received_, header);
+    rpc_->stream->Read(&rpc_->received, rpc_->read.Begin());
+    if (!rpc_->Await(rpc_->read, deadline)) return Timeout();
+    if (!rpc_->read.ok) return WhyItEnded(deadline);
+    const absl::Status decoded = decoder_.Decode(rpc_->received, header);
     return decoded.ok() ? decoded : BrokenProtocol(decoded.message());
   }
 
   Payload& payload() override { return decoder_.payload(); }
 
   bool GiveBack(absl::Time deadline) override {
-    return Await(write_, deadline) && write_.ok && AwaitLoans(deadline);
+    loan_.reset();
+    return rpc_->Await(rpc_->write, deadline) && rpc_->write.ok && rpc_->AwaitLoans(deadline);
   }
 
   void AwaitEnd(absl::Time deadline) override {
-    if (stream_) WhyItEnded(deadline).IgnoreError();
+    if (rpc_->stream) WhyItEnded(deadline).IgnoreError();
   }
 
   void Cancel() override {
     cancelled_ = true;
-    context_->TryCancel();
+    rpc_->context->TryCancel();
   }
 
  private:
-  // gRPC allows one operation of each kind at a time. Its address is its tag in the queue.
-  struct Operation {
-    void* Begin() {
-      pending = true;
-      return this;
-    }
-
-    bool pending = false;
-    bool ok = false;
-  };
-
   // gRPC's own wait_for_ready would tie the call to a channel whose lookups have backed off, and
   // whose certificates are out of date.
   absl::Status Start(absl::Time deadline) {
-    while (!stream_) {
+    while (!rpc_->stream) {
       const std::shared_ptr<grpc::Channel> channel = channel_.get();
       const grpc_connectivity_state state = channel->GetState(/*try_to_connect=*/true);
       if (state == GRPC_CHANNEL_READY) {
-        channel_.Sign(*context_);
-        stream_ = grpc::GenericStub(channel).PrepareCall(&*context_, path_, &queue_);
-        stream_->StartCall(write_.Begin());
+        channel_.Sign(*rpc_->context);
+        rpc_->stream = grpc::GenericStub(channel).PrepareCall(&*rpc_->context, path_, &rpc_->queue);
+        rpc_->stream->StartCall(rpc_->write.Begin());
         break;
       }
       if (cancelled_) return Unavailable("the call was cancelled");
@@ -132,10 +199,11 @@ class GrpcCall final : public Call {
   }
 
   absl::Status Send(const Message& header, grpc::WriteOptions options, absl::Time deadline) {
+    last_deadline_ = deadline;
     RETURN_IF_ERROR(Start(deadline));
-    if (!Await(write_, deadline)) return Timeout();
-    if (!write_.ok) return WhyItEnded(deadline);
-    stream_->Write(Encode(header), options, write_.Begin());
+    if (!rpc_->Await(rpc_->write, deadline)) return Timeout();
+    if (!rpc_->write.ok) return WhyItEnded(deadline);
+    rpc_->stream->Write(Encode(header), options, rpc_->write.Begin());
     return absl::OkStatus();
   }
 
@@ -149,13 +217,13 @@ class GrpcCall final : public Call {
   // Never OK, for the caller expected more.
   absl::Status WhyItEnded(absl::Time deadline) {
     do {  // The status comes only after every message.
-      stream_->Read(&received_, read_.Begin());
-      if (!Await(read_, deadline)) return Timeout();
-    } while (read_.ok);
-    stream_->Finish(&status_, finish_.Begin());
-    if (!Await(finish_, deadline)) return Timeout();
+      rpc_->stream->Read(&rpc_->received, rpc_->read.Begin());
+      if (!rpc_->Await(rpc_->read, deadline)) return Timeout();
+    } while (rpc_->read.ok);
+    rpc_->stream->Finish(&rpc_->status, rpc_->finish.Begin());
+    if (!rpc_->Await(rpc_->finish, deadline)) return Timeout();
 
-    absl::Status status = FromGrpc(status_, *context_);
+    absl::Status status = FromGrpc(rpc_->status, *rpc_->context);
     if (status.ok()) return Unavailable("the call ended without an answer");
     if (absl::IsUnauthenticated(status)) {
       return Restate(status, absl::StatusCode::kPermissionDenied, status.message());
@@ -163,49 +231,14 @@ class GrpcCall final : public Call {
     return IsBrokenStream(status) ? Restate(status, Unavailable.code, status.message()) : status;
   }
 
-  // Does gRPC's I/O until an operation completes. False if none did.
-  bool Poll(absl::Time deadline) {
-    void* tag = nullptr;
-    bool ok = false;
-    const auto event = queue_.AsyncNext(&tag, &ok, absl::ToChronoTime(deadline));
-    if (event != grpc::CompletionQueue::GOT_EVENT) return false;
-    *static_cast<Operation*>(tag) = {.pending = false, .ok = ok};
-    return true;
-  }
-
-  bool Await(const Operation& operation, absl::Time deadline) {
-    while (operation.pending) {
-      if (!Poll(deadline)) return false;
-    }
-    return true;
-  }
-
-  // Dropping a slice is no event in the queue, yet may need I/O that only polling does. This rarely
-  // waits at all, since the slices of a push are gone long before its answer comes.
-  bool AwaitLoans(absl::Time deadline) {
-    loan_.reset();
-    while (loans_ > 0) {
-      if (absl::Now() >= deadline) return false;
-      Poll(absl::Now() + absl::Milliseconds(1));
-    }
-    return true;
-  }
-
   Channel& channel_;
   const std::string path_;
   std::atomic<bool> cancelled_ = false;
+  std::unique_ptr<Rpc> rpc_ = std::make_unique<Rpc>();
+  // Of the latest write. That of the next is no earlier.
+  absl::Time last_deadline_ = absl::InfinitePast();
 
-  grpc::CompletionQueue queue_;
-  std::optional<grpc::ClientContext> context_{std::in_place};
-  std::unique_ptr<grpc::GenericClientAsyncReaderWriter> stream_;
-  Operation write_;
-  Operation read_;
-  Operation finish_;
-  grpc::ByteBuffer received_;
-  grpc::Status status_;
-
-  // Borrowed slices share `loan_`, and whichever thread drops the last of them lowers `loans_`.
-  std::atomic<int> loans_ = 0;
+  // Borrowed slices share it, and whichever thread drops the last of them lowers `rpc_->loans`.
   std::shared_ptr<const void> loan_;
   FrameEncoder encoder_;
   FrameDecoder decoder_;
