@@ -108,6 +108,27 @@ absl::Status SetGroup(const Group& group, auto& to) {
   return absl::OkStatus();
 }
 
+bool HasRate(const Group& group) {
+  return std::visit([](const auto& kind) { return kind.lr.given(); }, group.optimizer);
+}
+
+// Turns the optimizer of `change` into its options one by one, which leaves the rate as it is.
+void KeepRate(v1::Override& change) {
+  const v1::Optimizer& optimizer = change.optimizer();
+  const google::protobuf::Message& kind = v1::Optimizer::GetReflection()->GetMessage(
+      optimizer, v1::Optimizer::GetDescriptor()->FindFieldByNumber(optimizer.kind_case()));
+  const google::protobuf::Reflection& reflection = *kind.GetReflection();
+  std::vector<const google::protobuf::FieldDescriptor*> fields;
+  reflection.ListFields(kind, &fields);
+  for (const google::protobuf::FieldDescriptor* field : fields) {
+    const bool flag = field->type() == google::protobuf::FieldDescriptor::TYPE_BOOL;
+    (*change.mutable_options())[std::string(field->name())] =
+        flag ? static_cast<double>(reflection.GetBool(kind, field))
+             : reflection.GetDouble(kind, field);
+  }
+  change.clear_optimizer();
+}
+
 TableStatus DescribeTable(const v1::TableStatus& from) {
   return {.name = from.name(),
           .dim = from.dim(),
@@ -170,7 +191,17 @@ v1::DType ParameterType(Wire wire) {
 absl::StatusOr<v1::Hyperparameters> HyperparametersOf(const OpenOptions& options) {
   v1::Hyperparameters message;
   if (options.optimizer) SetOptimizer(*options.optimizer, *message.mutable_optimizer());
-  for (const Group& group : options.groups) RETURN_IF_ERROR(SetGroup(group, *message.add_groups()));
+  for (const Group& group : options.groups) {
+    v1::Group& added = *message.add_groups();
+    RETURN_IF_ERROR(SetGroup(group, added));
+    if (HasRate(group)) continue;
+    if (!options.optimizer) {
+      return InvalidArgument("a group has no lr; give it one, or give the model's optimizer too");
+    }
+    if (group.optimizer.index() == options.optimizer->index()) {
+      added.mutable_optimizer()->set_lr(message.optimizer().lr());
+    }
+  }
   for (const auto& [name, table] : options.tables) {
     if (!table.optimizer) continue;
     RETURN_IF_ERROR(SetGroup({{name}, *table.optimizer}, *message.add_groups()));
@@ -187,7 +218,9 @@ absl::StatusOr<std::vector<v1::Override>> OverridesOf(const StepOptions& options
   if (options.lr) (*overrides.emplace_back().mutable_options())["lr"] = *options.lr;
   for (const Group& group : options.groups) {
     // An override that names nothing would be for every parameter.
-    if (!group.params.empty()) RETURN_IF_ERROR(SetGroup(group, overrides.emplace_back()));
+    if (group.params.empty()) continue;
+    RETURN_IF_ERROR(SetGroup(group, overrides.emplace_back()));
+    if (!HasRate(group)) KeepRate(overrides.back());
   }
   return overrides;
 }

@@ -141,6 +141,23 @@ TEST_F(ClientTest, ResumingInAnotherOrderStillStepsTheNamedTensorAndIsLogged) {
   EXPECT_THAT(resumed->params().at("b"), Each(-1));
 }
 
+TEST_F(ClientTest, AGroupWithoutARateKeepsTheModels) {
+  const Client client = Connect();
+  const std::vector<Group> groups = {{{"a"}, SGD{.weight_decay = 0.5}}, {{"b"}, SGD{.lr = 4}}};
+  ASSERT_OK_AND_ASSIGN(Model model, client.Open("m", {{"a", {2}, ones_}, {"b", {2}, ones_}},
+                                                {.optimizer = SGD{.lr = 1}, .groups = groups}));
+  ASSERT_OK(model.Step({{"a", ones_}}));
+  EXPECT_THAT(model.params().at("a"), Each(1 - 1.5));
+
+  const std::vector<Group> upwards = {{{"b"}, SGD{.weight_decay = 1, .maximize = true}}};
+  ASSERT_OK(model.Step({{"b", zeros_}}, {.groups = upwards}));
+  EXPECT_THAT(model.params().at("b"), Each(1 - 4));
+  ASSERT_OK(model.Step({{"b", ones_}}, {.lr = 2, .groups = upwards}));
+  EXPECT_THAT(model.params().at("b"), Each(-3 + 2 * (1 + 3)));
+
+  EXPECT_THAT(client.Open("m", {}, {.groups = groups}), FailsWith(InvalidArgument.code, "no lr"));
+}
+
 TEST_F(ClientTest, ALearningRateOverridesEveryGroupThatIsNotItselfOverridden) {
   ASSERT_OK_AND_ASSIGN(
       Model model, Connect().Open("m", {{"a", {2}, zeros_}, {"b", {2}, zeros_}, {"c", {2}, zeros_}},

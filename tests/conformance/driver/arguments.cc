@@ -20,6 +20,10 @@ void Take(const Json& from, const char* key, std::optional<T>& field) {
   if (from.contains(key)) field = from.at(key).get<T>();
 }
 
+void Take(const Json& from, const char* key, Rate& field) {
+  if (from.contains(key)) field = from.at(key).get<double>();
+}
+
 void Take(const Json& from, const char* key, absl::Duration& field) {
   if (from.contains(key)) field = absl::Seconds(from.at(key).get<double>());
 }

@@ -10,8 +10,34 @@
 namespace stepwell {
 inline namespace client {
 
+// A learning rate: a double that knows whether it was given, so that a group can do without one.
+class Rate {
+ public:
+  // NOLINTNEXTLINE(google-explicit-constructor)
+  constexpr Rate(double value) : value_(value) {}
+
+  static constexpr Rate Default(double value) {
+    Rate rate = value;
+    rate.given_ = false;
+    return rate;
+  }
+
+  // NOLINTNEXTLINE(google-explicit-constructor)
+  constexpr operator double() const { return value_; }
+  constexpr bool given() const { return given_; }
+
+  constexpr Rate& operator+=(double term) { return *this = value_ + term; }
+  constexpr Rate& operator-=(double term) { return *this = value_ - term; }
+  constexpr Rate& operator*=(double factor) { return *this = value_ * factor; }
+  constexpr Rate& operator/=(double divisor) { return *this = value_ / divisor; }
+
+ private:
+  double value_;
+  bool given_ = true;
+};
+
 struct SGD {
-  double lr = 1e-3;
+  Rate lr = Rate::Default(1e-3);
   double momentum = 0;
   double dampening = 0;
   double weight_decay = 0;
@@ -20,7 +46,7 @@ struct SGD {
 };
 
 struct Adam {
-  double lr = 1e-3;
+  Rate lr = Rate::Default(1e-3);
   std::pair<double, double> betas = {0.9, 0.999};
   double eps = 1e-8;
   double weight_decay = 0;
@@ -29,7 +55,7 @@ struct Adam {
 };
 
 struct AdamW {
-  double lr = 1e-3;
+  Rate lr = Rate::Default(1e-3);
   std::pair<double, double> betas = {0.9, 0.999};
   double eps = 1e-8;
   double weight_decay = 0.01;
@@ -40,7 +66,7 @@ struct AdamW {
 };
 
 struct Adagrad {
-  double lr = 0.01;
+  Rate lr = Rate::Default(0.01);
   double lr_decay = 0;
   double weight_decay = 0;
   double initial_accumulator_value = 0;
@@ -49,7 +75,7 @@ struct Adagrad {
 };
 
 struct RMSprop {
-  double lr = 0.01;
+  Rate lr = Rate::Default(0.01);
   double alpha = 0.99;
   double eps = 1e-8;
   double weight_decay = 0;
@@ -60,14 +86,14 @@ struct RMSprop {
 
 // Adagrad for tables alone, with one accumulator for each row.
 struct RowwiseAdagrad {
-  double lr = 0.01;
+  Rate lr = Rate::Default(0.01);
   double initial_accumulator_value = 0;
   double eps = 1e-10;
 };
 
 // FTRL-Proximal, whose L1 penalty makes values exactly zero.
 struct FTRL {
-  double lr = 1e-3;
+  Rate lr = Rate::Default(1e-3);
   double l1 = 0;
   double l2 = 0;
   double beta = 0;
@@ -76,7 +102,7 @@ struct FTRL {
 
 // Steps by a sign, and so wants a smaller rate than AdamW.
 struct Lion {
-  double lr = 1e-3;
+  Rate lr = Rate::Default(1e-3);
   std::pair<double, double> betas = {0.9, 0.99};
   double weight_decay = 0;
   bool maximize = false;
@@ -86,7 +112,7 @@ struct Lion {
 using Optimizer = std::variant<SGD, Adam, AdamW, Adagrad, RMSprop, RowwiseAdagrad, FTRL, Lion>;
 
 // Parameters with options of their own, for the same kind of optimizer as the model's. A group of
-// tables alone may have any kind.
+// tables alone may have any kind. One of the model's kind that gives no `lr` keeps the model's.
 struct Group {
   std::vector<std::string> params;
   Optimizer optimizer;
