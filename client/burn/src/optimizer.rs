@@ -41,7 +41,7 @@ impl RemoteOptimizer {
         if options.schedule.is_some() && !has_rate {
             return Err(Error::invalid("a schedule needs a rate to multiply; set OpenOptions::lr"));
         }
-        let model = Model::open(client, name, &arrays, Some(config.hyperparameters()), options)?;
+        let model = Model::open(client, name, &arrays, Some(config.hyperparameters()?), options)?;
         module::write(module, &names, &model);
         Ok(Self { model, has_rate })
     }
