@@ -1,7 +1,7 @@
 """One push: the user's values, checked against the model and ready to be cut into frames."""
 
 import difflib
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,20 +28,25 @@ class Push:
     request: service_pb2.StepRequest  # With `push` set.
     plans: list[Plan]  # One for each shard.
     arrays: list[Array]
-    names: Hashable  # Of those.
+    names: Sequence[Sequence[str]]  # Of those: the gradients, the buffers, the values, and rows.
     rest: "Push | None" = None  # All that is left to send, on a stream that has had the others.
 
     def repeats(self, other: "Push") -> bool:
         """Whether it says what `other` does, apart from its scalars."""
+        ours, theirs = self._by_name(), other._by_name()
         return (
-            self.names == other.names
-            and all(map(_same_values, self.arrays, other.arrays))
+            ours.keys() == theirs.keys()
+            and all(_same_values(array, theirs[key]) for key, array in ours.items())
             and _gist(self.request.push) == _gist(other.request.push)
         )
 
     def own_values(self) -> None:
         self.arrays = [array.copy() for array in self.arrays]
         self.rest = None
+
+    def _by_name(self) -> dict[tuple[int, str], Array]:
+        keys = ((kind, name) for kind, names in enumerate(self.names) for name in names)
+        return dict(zip(keys, self.arrays, strict=True))
 
 
 class Packer:
@@ -73,7 +78,8 @@ class Packer:
             if name in tables
         ]
         push.plans = [RowsPlan(runs, push.plans[0]), *push.plans[1:]]  # Rows go to the lead alone.
-        push.names = push.names, tuple(grads)
+        rows = [f"{part} {name}" for name in grads if name in tables for part in ("ids", "rows")]
+        push.names = (*push.names, rows)
         return push
 
     def _add_rows(self, arrays: list[Array], table: Entry, rows: Any) -> RowRun:
