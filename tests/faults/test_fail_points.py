@@ -9,6 +9,8 @@ from tests.faults.job import is_stopped
 from tests.faults.training import WORKERS
 from tests.python.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 LEAD, FOLLOWER = 0, 1
 LAST_GOOD_STEP = 4
 

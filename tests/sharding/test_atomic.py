@@ -9,6 +9,8 @@ from stepwell.v1 import service_pb2 as pb
 from tests.python.waiting import PATIENCE, eventually, in_background
 from tests.sharding import job
 
+pytestmark = pytest.mark.slow
+
 ONES = np.ones(job.SPREAD, np.float32)
 
 
