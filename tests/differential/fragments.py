@@ -67,12 +67,12 @@ OPTIMIZERS = {
     "SGD": "SGD({}, lr=0.05)",
     "SGD with momentum": "SGD({}, lr=0.03, momentum=0.8, dampening=0.1)",
     "SGD with decay": "SGD({}, lr=0.03, momentum=0.8, nesterov=True, weight_decay=0.1)",
-    "Adam": "Adam({}, lr=0.02, eps=1e-3)",
-    "Adam with decay": "Adam({}, lr=0.02, eps=1e-3, amsgrad=True, weight_decay=0.1)",
-    "AdamW with decay": "AdamW({}, lr=0.02, eps=1e-3, weight_decay=0.2)",
+    "Adam": "Adam({}, lr=0.02, eps=1e-2)",
+    "Adam with decay": "Adam({}, lr=0.02, eps=1e-2, amsgrad=True, weight_decay=0.1)",
+    "AdamW with decay": "AdamW({}, lr=0.02, eps=1e-2, weight_decay=0.2)",
     "Adagrad": "Adagrad({}, lr=0.05, eps=1e-2, lr_decay=0.1)",
-    "RMSprop": "RMSprop({}, lr=0.003, eps=1e-3, momentum=0.5, centered=True)",
-    "SparseAdam": "SparseAdam({}, lr=0.02, eps=1e-3)",
+    "RMSprop": "RMSprop({}, lr=0.003, eps=1e-2, momentum=0.5, centered=True)",
+    "SparseAdam": "SparseAdam({}, lr=0.02, eps=1e-2)",
 }
 
 SCHEDULERS = {

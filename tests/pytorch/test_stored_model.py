@@ -169,6 +169,18 @@ def test_pruning_is_followed_and_so_is_making_it_permanent(wrap, exported):
     mlp().load_state_dict(exported())
 
 
+def test_a_finished_job_that_made_its_pruning_permanent_can_run_again(wrap):
+    def run():
+        net = mlp()
+        prune.l1_unstructured(net[0], "weight", 0.5)
+        with wrap(net, sgd(net)) as optimizer:
+            train(net, optimizer, range(optimizer.global_step, 2))
+            prune.remove(net[0], "weight")
+        return net
+
+    assert_same_bits(run(), run())
+
+
 def test_a_parametrization_with_buffers_of_its_own_is_followed(wrap):
     def script(wrap):
         net = mlp()

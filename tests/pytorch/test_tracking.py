@@ -168,13 +168,17 @@ def test_a_stateful_data_loader_resumes(assert_resumes, num_workers, asks):
         first = (
             scheduler.last_epoch if asks == "the scheduler" else optimizer.global_step // BATCHES
         )
-        for epoch in range(first, STEPS // BATCHES):
-            sampler.set_epoch(epoch)
-            for inputs, targets in loader:
-                optimizer.zero_grad()
-                nn.functional.mse_loss(net(inputs), targets).backward()
-                optimizer.step()
-            scheduler.step()
+        try:
+            for epoch in range(first, STEPS // BATCHES):
+                sampler.set_epoch(epoch)
+                for inputs, targets in loader:
+                    optimizer.zero_grad()
+                    nn.functional.mse_loss(net(inputs), targets).backward()
+                    optimizer.step()
+                scheduler.step()
+        finally:
+            # Left to the garbage collector, its worker takes 5 s to stop, on whichever thread.
+            loader._iterator = None
 
     assert_resumes(script)
 

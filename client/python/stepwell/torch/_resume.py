@@ -392,6 +392,7 @@ class Resume:
                 stacklevel=4,
             )
             self._seat.reload()
+        self._seat.load_unfollowed()  # As when the script has made its pruning permanent again.
         with contextlib.suppress(stepwell.InvalidArgument):  # A new schedule has steered nothing.
             if found := self.state.find_companions(None, saved, scaled=True):
                 self.state.restore_objects(found, saved)
