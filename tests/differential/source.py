@@ -46,6 +46,9 @@ class _Script:
     def __init__(self, parts):
         self.parts = parts
         self.optimizers = ["optimizer", "other"] if parts.second_optimizer else ["optimizer"]
+        # A loss is given to the first wrapped step, as it is not exact after one that is repeated.
+        other_leads = parts.second_optimizer and parts.second_steps_first
+        self.first = "other" if other_leads and parts.second_is_wrapped else "optimizer"
         self.has_scheduler = parts.scheduler in fragments.SCHEDULERS
 
     def text(self):
@@ -138,7 +141,7 @@ class _Script:
     def steps(self):
         parts = self.parts
         for name in reversed(self.optimizers) if parts.second_steps_first else self.optimizers:
-            arguments = self.step_arguments() if name == "optimizer" else []
+            arguments = self.step_arguments() if name == self.first else []
             if parts.scaler:
                 yield f"scaler.step({', '.join([name, *arguments])})"
             else:
@@ -163,7 +166,7 @@ class _Script:
 
     def scheduling(self):
         if self.parts.scheduler == "plateau":
-            return f"scheduler.step({self.MEAN_LOSS})"
+            return f"scheduler.step({self.MEAN_LOSS.format(self.first)})"
         return fragments.OWN_RATES.get(self.parts.scheduler, "scheduler.step()")
 
     def edit(self, place):
@@ -238,7 +241,7 @@ class _DdpScript(_Script):
 class _StepwellScript(_Script):
     MODEL = "net"
     FIRST_STEP = "optimizer.global_step"
-    MEAN_LOSS = 'optimizer.last_reply.scalars["loss"]'
+    MEAN_LOSS = '{}.last_reply.scalars["loss"]'
 
     @property
     def wrapped(self):
