@@ -263,7 +263,8 @@ class Mirror:
         stored = {n: spec for n, spec in self.replica.attachments.items() if n not in self._kept}
         unpaired = (m for m in self._live if self.is_trained(m) and m not in self.entries)
         # Otherwise the script has yet to change the module as it did before, as by pruning it.
-        if all(member.name in stored and not stored[member.name].removed for member in unpaired):
+        is_stored = all(m.name in stored and not stored[m.name].removed for m in unpaired)
+        if is_stored and not any(map(_has_other_names, self.entries.items())):
             self.attached.match_buffers(self.survey, stored)
             self.refresh()
         present = {name for name, spec in stored.items() if not spec.removed}
@@ -279,3 +280,8 @@ class Mirror:
             if member.name in replaced
             or (self._synced[at] is None and member.name in present and member not in self.entries)
         ]
+
+
+def _has_other_names(paired: tuple[Member, Entry]) -> bool:
+    member, entry = paired
+    return set(member.names) != {entry.spec.name, *entry.spec.aliases}
