@@ -8,6 +8,8 @@ import stepwell
 from tests.files.samples import ENDINGS
 from tests.sharding import job
 
+pytestmark = pytest.mark.slow
+
 OPTIMIZERS = {
     "sgd": stepwell.SGD(lr=0.1, momentum=0.9, dampening=0.1),
     "adam": stepwell.Adam(lr=0.1, amsgrad=True),

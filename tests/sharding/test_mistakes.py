@@ -11,6 +11,8 @@ from tests.cluster import private_address
 from tests.python.waiting import PATIENCE, eventually
 from tests.sharding import job
 
+pytestmark = pytest.mark.slow
+
 NAME = "job"
 
 
