@@ -64,16 +64,18 @@ class Clip(_message.Message):
     def __init__(self, norm: _Optional[float] = ..., tensor_norm: _Optional[float] = ..., value: _Optional[float] = ...) -> None: ...
 
 class Ftrl(_message.Message):
-    __slots__ = ["beta", "initial_accumulator_value", "l1", "l2"]
+    __slots__ = ["beta", "from_zero", "initial_accumulator_value", "l1", "l2"]
     BETA_FIELD_NUMBER: _ClassVar[int]
+    FROM_ZERO_FIELD_NUMBER: _ClassVar[int]
     INITIAL_ACCUMULATOR_VALUE_FIELD_NUMBER: _ClassVar[int]
     L1_FIELD_NUMBER: _ClassVar[int]
     L2_FIELD_NUMBER: _ClassVar[int]
     beta: float
+    from_zero: bool
     initial_accumulator_value: float
     l1: float
     l2: float
-    def __init__(self, l1: _Optional[float] = ..., l2: _Optional[float] = ..., beta: _Optional[float] = ..., initial_accumulator_value: _Optional[float] = ...) -> None: ...
+    def __init__(self, l1: _Optional[float] = ..., l2: _Optional[float] = ..., beta: _Optional[float] = ..., initial_accumulator_value: _Optional[float] = ..., from_zero: bool = ...) -> None: ...
 
 class Group(_message.Message):
     __slots__ = ["optimizer", "params"]

@@ -43,22 +43,30 @@ class CreateCheckpointRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ..., name: _Optional[str] = ..., request_id: _Optional[int] = ...) -> None: ...
 
 class DeleteCheckpointRequest(_message.Message):
-    __slots__ = ["model", "name"]
+    __slots__ = ["created_unix_micros", "model", "name"]
+    CREATED_UNIX_MICROS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
+    created_unix_micros: int
     model: str
     name: str
-    def __init__(self, model: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
+    def __init__(self, model: _Optional[str] = ..., name: _Optional[str] = ..., created_unix_micros: _Optional[int] = ...) -> None: ...
 
 class DeleteCheckpointResponse(_message.Message):
     __slots__ = []
     def __init__(self) -> None: ...
 
 class DeleteRequest(_message.Message):
-    __slots__ = ["model"]
+    __slots__ = ["force", "generation", "model", "process"]
+    FORCE_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    PROCESS_FIELD_NUMBER: _ClassVar[int]
+    force: bool
+    generation: int
     model: str
-    def __init__(self, model: _Optional[str] = ...) -> None: ...
+    process: int
+    def __init__(self, model: _Optional[str] = ..., generation: _Optional[int] = ..., process: _Optional[int] = ..., force: bool = ...) -> None: ...
 
 class DeleteResponse(_message.Message):
     __slots__ = []
@@ -80,6 +88,7 @@ class ErrorDetail(_message.Message):
     __slots__ = ["reason", "tensor"]
     class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = []
+    REASON_DIVERGED: ErrorDetail.Reason
     REASON_FIELD_NUMBER: _ClassVar[int]
     REASON_GRADIENT_EDITS_DIFFER: ErrorDetail.Reason
     REASON_OPTIONS_DIFFER: ErrorDetail.Reason
@@ -141,14 +150,18 @@ class GradientEdits(_message.Message):
     def __init__(self, factors: _Optional[_Iterable[float]] = ..., norm: _Optional[float] = ...) -> None: ...
 
 class HeartbeatRequest(_message.Message):
-    __slots__ = ["session"]
+    __slots__ = ["hold", "session"]
+    HOLD_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
+    hold: bool
     session: Session
-    def __init__(self, session: _Optional[_Union[Session, _Mapping]] = ...) -> None: ...
+    def __init__(self, session: _Optional[_Union[Session, _Mapping]] = ..., hold: bool = ...) -> None: ...
 
 class HeartbeatResponse(_message.Message):
-    __slots__ = []
-    def __init__(self) -> None: ...
+    __slots__ = ["ended"]
+    ENDED_FIELD_NUMBER: _ClassVar[int]
+    ended: bool
+    def __init__(self, ended: bool = ...) -> None: ...
 
 class ImportRequest(_message.Message):
     __slots__ = ["attachments", "data", "job", "model", "request_id", "slices", "tensors"]
@@ -173,7 +186,14 @@ class ImportResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ["hyperparameters", "mode", "run_id", "step", "structure", "workers"]
+    __slots__ = ["hyperparameters", "metadata", "mode", "run_id", "step", "structure", "workers"]
+    class MetadataEntry(_message.Message):
+        __slots__ = ["key", "value"]
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     class Worker(_message.Message):
         __slots__ = ["absent", "cursor", "finished", "name"]
         ABSENT_FIELD_NUMBER: _ClassVar[int]
@@ -186,18 +206,20 @@ class Job(_message.Message):
         name: str
         def __init__(self, name: _Optional[str] = ..., finished: bool = ..., cursor: _Optional[bytes] = ..., absent: bool = ...) -> None: ...
     HYPERPARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    METADATA_FIELD_NUMBER: _ClassVar[int]
     MODE_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     STRUCTURE_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     hyperparameters: _optimizer_pb2.Hyperparameters
+    metadata: _containers.ScalarMap[str, str]
     mode: Mode
     run_id: str
     step: int
     structure: str
     workers: _containers.RepeatedCompositeFieldContainer[Job.Worker]
-    def __init__(self, run_id: _Optional[str] = ..., hyperparameters: _Optional[_Union[_optimizer_pb2.Hyperparameters, _Mapping]] = ..., mode: _Optional[_Union[Mode, _Mapping]] = ..., step: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[Job.Worker, _Mapping]]] = ..., structure: _Optional[str] = ...) -> None: ...
+    def __init__(self, run_id: _Optional[str] = ..., hyperparameters: _Optional[_Union[_optimizer_pb2.Hyperparameters, _Mapping]] = ..., mode: _Optional[_Union[Mode, _Mapping]] = ..., step: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[Job.Worker, _Mapping]]] = ..., structure: _Optional[str] = ..., metadata: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class ListCheckpointsRequest(_message.Message):
     __slots__ = ["model"]
@@ -313,15 +335,20 @@ class ModelStatus(_message.Message):
     def __init__(self, name: _Optional[str] = ..., run_id: _Optional[str] = ..., generation: _Optional[int] = ..., step: _Optional[int] = ..., mode: _Optional[_Union[Mode, _Mapping]] = ..., optimizer: _Optional[str] = ..., tensors: _Optional[int] = ..., parameters: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., waiting_for: _Optional[str] = ..., finished: bool = ..., diverged: bool = ..., snapshot_step: _Optional[int] = ..., journal_bytes: _Optional[int] = ..., last_outcome: _Optional[_Union[Outcome, _Mapping]] = ..., shard_bytes: _Optional[_Iterable[int]] = ..., problem: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[TableStatus, _Mapping]]] = ..., unloaded: bool = ...) -> None: ...
 
 class OpenRequest(_message.Message):
-    __slots__ = ["attachments", "data", "hyperparameters", "lenient", "mode", "model", "run_id", "slices", "tensors", "worker"]
+    __slots__ = ["attachments", "data", "hyperparameters", "lenient", "mode", "model", "process", "remove_clip", "remove_groups", "remove_schedule", "run_id", "slices", "takeover", "tensors", "worker"]
     ATTACHMENTS_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     HYPERPARAMETERS_FIELD_NUMBER: _ClassVar[int]
     LENIENT_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     MODE_FIELD_NUMBER: _ClassVar[int]
+    PROCESS_FIELD_NUMBER: _ClassVar[int]
+    REMOVE_CLIP_FIELD_NUMBER: _ClassVar[int]
+    REMOVE_GROUPS_FIELD_NUMBER: _ClassVar[int]
+    REMOVE_SCHEDULE_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     SLICES_FIELD_NUMBER: _ClassVar[int]
+    TAKEOVER_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     WORKER_FIELD_NUMBER: _ClassVar[int]
     attachments: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Attachment]
@@ -330,11 +357,16 @@ class OpenRequest(_message.Message):
     lenient: bool
     mode: Mode
     model: str
+    process: int
+    remove_clip: bool
+    remove_groups: bool
+    remove_schedule: bool
     run_id: str
     slices: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Slice]
+    takeover: bool
     tensors: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
     worker: str
-    def __init__(self, model: _Optional[str] = ..., worker: _Optional[str] = ..., run_id: _Optional[str] = ..., mode: _Optional[_Union[Mode, _Mapping]] = ..., hyperparameters: _Optional[_Union[_optimizer_pb2.Hyperparameters, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., attachments: _Optional[_Iterable[_Union[_tensor_pb2.Attachment, _Mapping]]] = ..., lenient: bool = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, model: _Optional[str] = ..., worker: _Optional[str] = ..., run_id: _Optional[str] = ..., mode: _Optional[_Union[Mode, _Mapping]] = ..., hyperparameters: _Optional[_Union[_optimizer_pb2.Hyperparameters, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., attachments: _Optional[_Iterable[_Union[_tensor_pb2.Attachment, _Mapping]]] = ..., lenient: bool = ..., process: _Optional[int] = ..., takeover: bool = ..., remove_groups: bool = ..., remove_clip: bool = ..., remove_schedule: bool = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class OpenResponse(_message.Message):
     __slots__ = ["opened", "send_values", "waiting"]
@@ -682,18 +714,20 @@ class Waiting(_message.Message):
     def __init__(self, reason: _Optional[str] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ["finished", "lapsed", "name", "pushed", "step"]
+    __slots__ = ["finished", "lapsed", "name", "pushed", "step", "turned_away"]
     FINISHED_FIELD_NUMBER: _ClassVar[int]
     LAPSED_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     PUSHED_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
+    TURNED_AWAY_FIELD_NUMBER: _ClassVar[int]
     finished: bool
     lapsed: bool
     name: str
     pushed: bool
     step: int
-    def __init__(self, name: _Optional[str] = ..., pushed: bool = ..., finished: bool = ..., step: _Optional[int] = ..., lapsed: bool = ...) -> None: ...
+    turned_away: int
+    def __init__(self, name: _Optional[str] = ..., pushed: bool = ..., finished: bool = ..., step: _Optional[int] = ..., lapsed: bool = ..., turned_away: _Optional[int] = ...) -> None: ...
 
 class WriteRowsRequest(_message.Message):
     __slots__ = ["data", "session", "slices"]
