@@ -46,11 +46,9 @@ Json ToJson(const Reply& step) {
 }
 
 Json ToJson(const WorkerStatus& worker) {
-  return {{"name", worker.name},
-          {"global_step", worker.global_step},
-          {"pushed", worker.pushed},
-          {"finished", worker.finished},
-          {"lapsed", worker.lapsed}};
+  return {{"name", worker.name},     {"global_step", worker.global_step},
+          {"pushed", worker.pushed}, {"finished", worker.finished},
+          {"lapsed", worker.lapsed}, {"turned_away", worker.turned_away}};
 }
 
 Json ToJson(const CheckpointInfo& checkpoint) {
@@ -103,6 +101,7 @@ Json ToJson(const ModelStatus& model) {
           {"shard_bytes", model.shard_bytes},
           {"problem", model.problem},
           {"unloaded", model.unloaded},
+          {"idle", absl::ToDoubleSeconds(model.idle)},
           {"tables", tables},
           {"last_step", model.last_step ? ToJson(*model.last_step) : Json()},
           {"workers", workers}};

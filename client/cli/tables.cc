@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <span>
+#include <tuple>
 #include <variant>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/time.h"
 #include "base/text.h"
+#include "proto/lateness.h"
 
 namespace stepwell::cli {
 namespace {
@@ -21,7 +23,7 @@ size_t Width(const std::string& text) {
 std::string Shown(const std::string& text) { return IsPrintable(text) ? text : Quoted(text); }
 
 std::string MemoryInUse(uint64_t reserved, uint64_t limit) {
-  return absl::StrCat(FormatBytes(reserved), " of ", FormatBytes(limit));
+  return absl::StrCat(FormatBytes(reserved), " used of ", FormatBytes(limit));
 }
 
 // The kind, and how many pushes a step needs.
@@ -53,18 +55,60 @@ std::string OptionsOf(const Async& mode) {
   return absl::StrCat(text, ", lease ", absl::FormatDuration(mode.lease));
 }
 
+// In whole units, rounded down: "0 s", "12 min".
+std::string Roughly(absl::Duration time) {
+  if (time < absl::Minutes(2)) return absl::StrCat(absl::ToInt64Seconds(time), " s");
+  if (time < absl::Hours(2)) return absl::StrCat(absl::ToInt64Minutes(time), " min");
+  if (time < absl::Hours(48)) return absl::StrCat(absl::ToInt64Hours(time), " h");
+  return absl::StrCat(absl::ToInt64Hours(time) / 24, " days");
+}
+
+// A model that has only tables is not empty, as "0" would say.
+std::string ParametersOf(const ModelStatus& model) {
+  return model.parameters == 0 && !model.tables.empty() ? "only tables"
+                                                        : WithCommas(model.parameters);
+}
+
+bool IsLeftBehind(const WorkerStatus& worker) {
+  return worker.turned_away >= kLatePushesToBeLeftBehind && !worker.finished && !worker.lapsed;
+}
+
+// Starts with a space, if any worker is left behind.
+std::string NoteOfLateWorkers(const ModelStatus& model) {
+  const auto first = std::ranges::find_if(model.workers, IsLeftBehind);
+  if (first == model.workers.end()) return "";
+  const auto others = std::ranges::count_if(model.workers, IsLeftBehind) - 1;
+  return absl::StrCat(" (worker ", Quoted(first->name),
+                      others > 0 ? absl::StrCat(" and ", others, " more are") : " is",
+                      " too late to count)");
+}
+
 std::string StateOf(const ModelStatus& model) {
   if (!model.problem.empty()) return model.problem;
-  std::string state = model.finished ? "finished" : "running";
+  if (model.diverged) return "diverged: pushes are refused until a checkpoint is restored";
+  std::string state = model.workers.empty() || model.idle >= absl::Minutes(1) ? "idle" : "running";
+  if (model.finished) state = "finished";
   if (!model.waiting_for.empty()) state = "waiting for " + model.waiting_for;
   if (model.unloaded) state += " (unloaded)";
-  return model.diverged ? state + " (diverged)" : state;
+  return state + NoteOfLateWorkers(model);
 }
 
 std::string StateOf(const WorkerStatus& worker) {
   if (worker.finished) return "finished";
   if (worker.lapsed) return "lapsed";
+  if (IsLeftBehind(worker)) {
+    return absl::StrCat("late: its last ", WithCommas(worker.turned_away), " pushes did not count");
+  }
   return worker.pushed ? "pushed" : "not pushed";
+}
+
+// Unfinished models first, by how lately they stepped. Those that step every second stay in order
+// of name.
+std::vector<ModelStatus> LiveFirst(std::vector<ModelStatus> models) {
+  std::ranges::stable_sort(models, {}, [](const ModelStatus& model) {
+    return std::tuple(model.finished || model.workers.empty(), absl::ToInt64Seconds(model.idle));
+  });
+  return models;
 }
 
 // `held` is one model's bytes on each shard, or empty. Starts with a blank line, if there are any.
@@ -94,9 +138,12 @@ std::string EmbeddingTables(std::span<const ModelStatus> models, bool qualified)
   for (const ModelStatus& model : models) {
     for (const TableStatus& table : model.tables) {
       const double reads = table.cache_hits + table.cache_misses;
+      // A lead that has restarted knows only its own part, until every shard is up.
+      const std::string bound = table.shard_rows.size() < model.shard_bytes.size() ? ">= " : "";
       Row& row = rows.emplace_back(
           Row{table.name, std::to_string(table.dim), DeviceWord(table.device),
-              WithCommas(table.rows), FormatBytes(table.bytes), FormatBytes(table.memory_bytes),
+              bound + WithCommas(table.rows), bound + FormatBytes(table.bytes),
+              FormatBytes(table.memory_bytes),
               reads > 0 ? absl::StrFormat("%.1f%%", 100.0 * table.cache_hits / reads) : "-"});
       if (qualified) row.insert(row.begin(), model.name);
     }
@@ -144,14 +191,15 @@ std::string ServerTable(const std::string& address, const ServerStatus& server) 
     return servers + (known ? "\nno models\n" : "\nonly shard 0 knows the models\n");
   }
 
-  std::vector<Row> models = {
-      {"MODEL", "STEP", "MODE", "OPTIMIZER", "PARAMETERS", "MEMORY", "STATE"}};
-  for (const ModelStatus& model : server.models) {
-    models.push_back({model.name, std::to_string(model.global_step), ModeOf(model), model.optimizer,
-                      WithCommas(model.parameters), FormatBytes(model.memory_bytes),
-                      StateOf(model)});
+  const std::vector<ModelStatus> models = LiveFirst(server.models);
+  std::vector<Row> rows = {
+      {"MODEL", "STEP", "MODE", "OPTIMIZER", "PARAMETERS", "MEMORY", "IDLE", "STATE"}};
+  for (const ModelStatus& model : models) {
+    rows.push_back({model.name, std::to_string(model.global_step), ModeOf(model), model.optimizer,
+                    ParametersOf(model), FormatBytes(model.memory_bytes), Roughly(model.idle),
+                    StateOf(model)});
   }
-  return servers + "\n" + Align(models) + EmbeddingTables(server.models, true);
+  return servers + "\n" + Align(rows) + EmbeddingTables(models, true);
 }
 
 std::string ModelTable(const ModelStatus& model, const std::vector<ShardStatus>& shards) {
@@ -160,11 +208,12 @@ std::string ModelTable(const ModelStatus& model, const std::vector<ShardStatus>&
   std::vector<Row> facts = {{"model", model.name},
                             {"state", StateOf(model)},
                             {"step", std::to_string(model.global_step)},
+                            {"idle", Roughly(model.idle)},
                             {"generation", std::to_string(model.generation)},
                             {"mode", ModeOf(model) + options},
                             {"optimizer", model.optimizer},
                             {"tensors", WithCommas(model.tensors)},
-                            {"parameters", WithCommas(model.parameters)},
+                            {"parameters", ParametersOf(model)},
                             {"memory", FormatBytes(model.memory_bytes)},
                             {"snapshot", absl::StrCat("step ", model.snapshot_step)},
                             {"journal", FormatBytes(model.journal_bytes)}};

@@ -158,14 +158,16 @@ ModelStatus DescribeModel(const v1::ModelStatus& from) {
                        .journal_bytes = from.journal_bytes(),
                        .shard_bytes = {from.shard_bytes().begin(), from.shard_bytes().end()},
                        .problem = from.problem(),
-                       .unloaded = from.unloaded()};
+                       .unloaded = from.unloaded(),
+                       .idle = absl::Seconds(from.idle_seconds())};
   for (const v1::TableStatus& table : from.tables()) model.tables.push_back(DescribeTable(table));
   for (const v1::WorkerStatus& worker : from.workers()) {
     model.workers.push_back({.name = worker.name(),
                              .pushed = worker.pushed(),
                              .finished = worker.finished(),
                              .global_step = worker.step(),
-                             .lapsed = worker.lapsed()});
+                             .lapsed = worker.lapsed(),
+                             .turned_away = worker.turned_away()});
   }
   if (from.has_last_outcome()) model.last_step = FromMessage(from.last_outcome());
   return model;

@@ -85,6 +85,7 @@ absl::StatusOr<peer::Report> ModelPart::ObeyInTurn(const peer::Order& order) {
   const Shard& shard = state_->shard();
   context_.SetSnapshotBytes(id_, shard.record_bytes());
   for (v1::TableStatus& table : shard.tables().Status()) *report.add_tables() = std::move(table);
+  report.set_memory_bytes(shard.memory().total());
   report.set_diverged(state_->diverged());
   return report;
 }

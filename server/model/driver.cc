@@ -12,6 +12,7 @@
 #include "proto/tensors.h"
 #include "server/model/attachments.h"
 #include "server/model/hyperparameters.h"
+#include "server/model/left_behind.h"
 #include "server/rounds/mode.h"
 #include "server/shard/limits.h"
 #include "server/shard/table_spec.h"
@@ -203,6 +204,7 @@ absl::StatusOr<Driver::Admission> Driver::Push(const v1::Session& session, v1::P
         std::ranges::any_of(push.attachments(), &v1::Attachment::parameter);
     if (std::optional<v1::Outcome> late = coordinator.TurnAway(session, push, sets_a_parameter)) {
       context_.observer.OnPushTurnedAway(state_->header().name());
+      WarnIfLeftBehind(state_->header().name(), coordinator, session.worker());
       return Admission{.turned_away = std::move(late)};
     }
   }

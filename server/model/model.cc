@@ -280,6 +280,7 @@ v1::ModelStatus Model::Status() {
   v1::ModelStatus status = status_;
   status.set_snapshot_step(saved_.step);
   status.set_journal_bytes(progress_.journaled_bytes - saved_.journaled_bytes);
+  status.set_idle_seconds(absl::ToDoubleSeconds(absl::Now() - pace_.idle_since));
   return status;
 }
 
@@ -290,7 +291,7 @@ ModelOverview Model::Survey() {
   if (!overview.status.waiting_for().empty()) overview.waiting = now - pace_.round_since;
   overview.idle = now - pace_.idle_since;
   overview.snapshot_age = now - saved_at_;
-  overview.dropped = std::string(pace_.dropped.message());
+  overview.dropped = pace_.dropped;
   overview.memory = progress_.memory;
   overview.checkpoints = checkpoints_;
   return overview;
@@ -328,6 +329,8 @@ void Model::ResetSaved() {
     saved_ = saved;
     saved_at_ = absl::Now();
   }
+  const ModelState& state = driver_->state();
+  context_.observer.OnLoaded(name_, state.header().generation(), state.roster().last_outcome());
   Publish();
 }
 

@@ -346,7 +346,7 @@ v1::ModelStatus ModelState::Status() const {
   status.set_optimizer(OptimizerName(header_.hyperparameters().optimizer()));
   status.set_tensors(tensors().size());
   status.set_parameters(tensors().parameter_elements());
-  status.set_memory_bytes(shard_.memory().total());
+  status.set_memory_bytes(shard_.memory().total() + remote_.memory_bytes());
   for (v1::TableStatus& table : TableStatuses()) *status.add_tables() = std::move(table);
   for (const auto& [name, seat] : roster().seats()) {
     if (seat.stored.standing() == stored::Seat::STANDING_ABSENT) continue;
@@ -356,12 +356,13 @@ v1::ModelStatus ModelState::Status() const {
     worker.set_finished(!seat.working());
     worker.set_lapsed(HasLeases(roster().mode()) && seat.working() && !coordinator_.IsLive(seat));
     worker.set_step(seat.stored.step());
+    worker.set_turned_away(coordinator_.TurnedAwayInARow(name));
   }
   if (!coordinator_.round().empty()) status.set_waiting_for(coordinator_.DescribeAwaited());
   status.set_finished(coordinator_.finished());
   status.set_diverged(header_.diverged());
   if (roster().last_outcome() != nullptr) *status.mutable_last_outcome() = *roster().last_outcome();
-  status.mutable_shard_bytes()->Add(shard_bytes_.begin(), shard_bytes_.end());
+  for (const uint64_t bytes : BytesByShard()) status.add_shard_bytes(bytes);
   status.set_problem(std::string(remote_.loss().message()));
   return status;
 }

@@ -114,6 +114,8 @@ class ModelState {
   // Whether the client's list of tensors is the start of the model's.
   bool IsCurrent(const v1::Version& held) const;
   std::vector<v1::TableStatus> TableStatuses() const;
+  // Of values and tables. Empty on a server that is alone.
+  std::vector<uint64_t> BytesByShard() const;
   void MarkDiverged();
   void Measure();
   absl::Status PinRemote(peer::Claim& claim);

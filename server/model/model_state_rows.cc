@@ -68,4 +68,17 @@ std::vector<v1::TableStatus> ModelState::TableStatuses() const {
   return tables;
 }
 
+std::vector<uint64_t> ModelState::BytesByShard() const {
+  std::vector<uint64_t> bytes = shard_bytes_;
+  if (bytes.empty()) return bytes;
+  const auto add = [&](size_t shard, const std::vector<v1::TableStatus>& parts) {
+    for (const v1::TableStatus& part : parts) bytes[shard] += part.bytes();
+  };
+  add(0, shard_.tables().Status());
+  for (size_t index = 0; index < remote_.tables().size(); ++index) {
+    add(index + 1, remote_.tables()[index]);
+  }
+  return bytes;
+}
+
 }  // namespace stepwell::server

@@ -38,6 +38,10 @@ class Observer {
  public:
   virtual ~Observer() = default;
 
+  // The model has been created, recovered, restored or brought back into memory. `last` is the
+  // outcome of the step that it is at, or null.
+  virtual void OnLoaded(const std::string& /*model*/, uint64_t /*generation*/,
+                        const v1::Outcome* /*last*/) {}
   virtual void OnStep(const std::string& /*model*/, const StepReport& /*report*/) {}
   virtual void OnRoundDropped(const std::string& /*model*/) {}
   virtual void OnPushTurnedAway(const std::string& /*model*/) {}

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "server/shard/model_memory.h"
 #include "stepwell/v1/service.pb.h"
@@ -31,8 +32,8 @@ struct ModelOverview {
   // Since the latest snapshot, or since the model was loaded if that is later.
   absl::Duration snapshot_age;
   // Why a round was dropped, if one has been since the latest step.
-  std::string dropped;
-  ModelMemory memory;
+  absl::Status dropped;
+  ModelMemory memory;  // On this server.
   CheckpointSummary checkpoints;
 };
 

@@ -155,9 +155,11 @@ absl::StatusOr<Cluster::Reports> RemoteParts::GiveEach(std::vector<peer::Order> 
   if (reports.ok()) {
     loss_ = absl::OkStatus();
     tables_.clear();
+    memory_bytes_ = 0;
     for (const peer::Report& report : reports->by_follower) {
       diverged_ |= report.diverged();
       tables_.emplace_back(report.tables().begin(), report.tables().end());
+      memory_bytes_ += report.memory_bytes();
     }
   } else if (reports.status().code() == StateLost.code) {
     loss_ = reports.status();

@@ -50,6 +50,8 @@ class RemoteParts {
   bool diverged() const { return diverged_; }
   // What each follower last said of its tables.
   const std::vector<std::vector<v1::TableStatus>>& tables() const { return tables_; }
+  // The memory that they last said they hold, between them.
+  uint64_t memory_bytes() const { return memory_bytes_; }
 
   // Gives every follower `order`, at the anchor. `meanwhile` is run once, whatever happens.
   absl::StatusOr<Cluster::Reports> Give(
@@ -83,6 +85,7 @@ class RemoteParts {
   absl::Status loss_;
   bool diverged_ = false;
   std::vector<std::vector<v1::TableStatus>> tables_;
+  uint64_t memory_bytes_ = 0;
 };
 
 }  // namespace stepwell::server

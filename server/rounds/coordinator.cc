@@ -105,13 +105,22 @@ std::optional<v1::Outcome> Coordinator::TurnAway(const v1::Session& session, con
   const uint64_t bound = mode.has_elastic() ? 0 : mode.asynchronous().max_staleness();
   const bool behind = push.held().generation() != 0 && push.held().step() < roster_.step();
   const bool late = (bounded && staleness > bound) || (sets_a_parameter && behind);
-  uint64_t& last = turned_away_[session.worker()];
-  if (push.sequence() > last && !late) return std::nullopt;
-  last = std::max(last, push.sequence());
+  if (TurnedAway& last = turned_away_[session.worker()]; push.sequence() > last.sequence) {
+    if (!late) {
+      last.in_a_row = 0;
+      return std::nullopt;
+    }
+    last = {.sequence = push.sequence(), .in_a_row = last.in_a_row + 1};
+  }
   v1::Outcome outcome;
   outcome.set_step(roster_.step());
   outcome.set_staleness(staleness);
   return outcome;
+}
+
+uint64_t Coordinator::TurnedAwayInARow(const std::string& worker) const {
+  const auto found = turned_away_.find(worker);
+  return found == turned_away_.end() ? 0 : found->second.in_a_row;
 }
 
 absl::Status Coordinator::Admit(const std::string& worker, v1::Push push) {

@@ -51,6 +51,8 @@ class Coordinator {
   // The outcome of an unknown push, if it is too stale to be admitted.
   std::optional<v1::Outcome> TurnAway(const v1::Session& session, const v1::Push& push,
                                       bool sets_a_parameter = false);
+  // How many of the latest pushes of the worker's session were turned away, one after another.
+  uint64_t TurnedAwayInARow(const std::string& worker) const;
 
   // Puts an unknown push in the round. Unless it is a skip, it has its hyperparameters filled in.
   // In Sync, InvalidArgument if they are not those of the others.
@@ -113,6 +115,11 @@ class Coordinator {
     size_t quorum = 0;
   };
 
+  struct TurnedAway {
+    uint64_t sequence = 0;  // Of the last: a stray copy must not count if the bound is raised.
+    uint64_t in_a_row = 0;
+  };
+
   bool HoldsLease(const Roster::Seat& seat) const;
   uint64_t StalenessOf(const v1::Push& push) const;
   Field SurveyField() const;
@@ -122,8 +129,7 @@ class Coordinator {
   Roster roster_;
   Round round_;
   Leases leases_;
-  // By worker, its last push to be turned away: a stray copy must not count if the bound is raised.
-  std::map<std::string, uint64_t> turned_away_;
+  std::map<std::string, TurnedAway> turned_away_;  // By worker.
 };
 
 }  // namespace stepwell::server

@@ -1,8 +1,7 @@
 #include "server/telemetry/activity.h"
 
 #include <algorithm>
-#include <cmath>
-#include <numeric>
+#include <utility>
 
 #include "stepwell/v1/service.pb.h"
 
@@ -10,11 +9,6 @@ namespace stepwell::server {
 namespace {
 
 constexpr const char* kLoss = "loss";
-constexpr double kFadePerStep = 0.98;
-
-double TotalOf(const StageSeconds& seconds) {
-  return std::accumulate(seconds.begin(), seconds.end(), 0.0);
-}
 
 // The clock may be set back, and a counter may not fall.
 double ElapsedSeconds(absl::Duration duration) {
@@ -23,6 +17,19 @@ double ElapsedSeconds(absl::Duration duration) {
 
 }  // namespace
 
+void Activity::Resume(uint64_t generation, const v1::Outcome& last) {
+  if (std::exchange(generation_, generation) == generation) return;
+  // A step beyond the history, as when a restore is undone, need not have come by way of it.
+  if (!history_.empty() && history_.back().last_step < last.step()) history_.clear();
+  while (!history_.empty() && history_.back().last_step > last.step()) history_.pop_back();
+  pace_ = {};
+  default_rate_.reset();
+  group_rates_.clear();
+  gradient_norm_ = last.grad_norm();
+  scalars_.clear();
+  AddScalars(last);
+}
+
 void Activity::AddStep(const StepReport& report) {
   const StageSeconds seconds = {ElapsedSeconds(report.compute), ElapsedSeconds(report.wait),
                                 ElapsedSeconds(report.prepare), ElapsedSeconds(report.commit),
@@ -30,10 +37,9 @@ void Activity::AddStep(const StepReport& report) {
   ++steps_;
   for (size_t stage = 0; stage < seconds.size(); ++stage) stages_[stage].Add(seconds[stage]);
   step_times_.Add(TotalOf(seconds));
-  recent_seconds_ = recent_seconds_ * kFadePerStep + TotalOf(seconds);
-  if (!report.last_worker.empty()) {
-    AddDelay(report.last_worker, ElapsedSeconds(report.last_worker_delay));
-  }
+  const double delay = ElapsedSeconds(report.last_worker_delay);
+  pace_.Add({seconds, std::string(report.last_worker), delay});
+  if (!report.last_worker.empty()) AddDelay(report.last_worker, delay);
   for (const uint64_t staleness : report.staleness) staleness_.Add(static_cast<double>(staleness));
   if (report.outcome != nullptr) {
     gradient_norm_ = report.outcome->grad_norm();
@@ -67,10 +73,6 @@ void Activity::AddScalars(const v1::Outcome& outcome) {
   while (!fresh.empty() && has_room()) scalars_.insert(fresh.extract(fresh.begin()));
 }
 
-double Activity::Recent(const Delay& delay) const {
-  return delay.recent * std::pow(kFadePerStep, static_cast<double>(steps_ - delay.as_of));
-}
-
 void Activity::AddDelay(std::string_view worker, double seconds) {
   auto entry = delays_.find(worker);
   if (entry == delays_.end()) {
@@ -81,23 +83,19 @@ void Activity::AddDelay(std::string_view worker, double seconds) {
     }
     entry = delays_.emplace(worker, Delay()).first;
   }
-  Delay& delay = entry->second;
-  delay = {.seconds = delay.seconds + seconds, .recent = Recent(delay) + seconds, .as_of = steps_};
+  entry->second = {.seconds = entry->second.seconds + seconds, .as_of = steps_};
 }
 
 std::vector<Activity::Straggler> Activity::Stragglers() const {
   std::vector<Straggler> stragglers;
   stragglers.reserve(delays_.size());
-  for (const auto& [name, delay] : delays_) {
-    const double share = recent_seconds_ > 0 ? Recent(delay) / recent_seconds_ : 0;
-    stragglers.push_back({name, delay.seconds, share});
-  }
+  Pace::Shares shares = pace_.DelayShares();
+  for (const auto& [name, delay] : delays_)
+    stragglers.push_back({name, delay.seconds, shares[name]});
   return stragglers;
 }
 
 void Activity::AddToHistory(const v1::Outcome& outcome, const StageSeconds& seconds) {
-  // Steps that a restore or a rollback has undone are no longer the model's history.
-  while (!history_.empty() && history_.back().last_step >= outcome.step()) history_.pop_back();
   if (history_.empty() || TotalOf(history_.back().seconds) >= kPointSeconds) {
     if (history_.size() == kMostPoints) history_.pop_front();
     history_.emplace_back();

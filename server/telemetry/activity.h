@@ -14,11 +14,9 @@
 
 #include "absl/time/time.h"
 #include "server/model/observer.h"
+#include "server/telemetry/pace.h"
 
 namespace stepwell::server {
-
-inline constexpr std::array kStageNames = {"compute", "wait", "prepare", "commit", "apply"};
-using StageSeconds = std::array<double, kStageNames.size()>;
 
 // How many values fell up to each of `kEdges`, which rise.
 template <const auto& kEdges>
@@ -64,20 +62,28 @@ class Activity {
   struct Straggler {
     std::string name;
     double seconds = 0;
-    double recent_share = 0;  // Of the time that about the last 50 steps took.
+    double recent_share = 0;  // As in Pace::DelayShares.
   };
 
+  // Takes the model up at `last`, the outcome of the step that it is at. If `generation` is a new
+  // one, this forgets whatever later steps reported. Counts and timings go on.
+  void Resume(uint64_t generation, const v1::Outcome& last);
   void AddStep(const StepReport& report);
-  void AddDroppedRound() { ++dropped_rounds_; }
+  void AddDroppedRound(absl::Time now) {
+    ++dropped_rounds_;
+    dropped_at_ = now;
+  }
   void AddTurnedAway() { ++turned_away_; }
 
   uint64_t steps() const { return steps_; }
   uint64_t dropped_rounds() const { return dropped_rounds_; }
+  absl::Time dropped_at() const { return dropped_at_; }  // The latest of those.
   uint64_t turned_away() const { return turned_away_; }
   const StepCounts& staleness() const { return staleness_; }
   const std::array<Timings, kStageNames.size()>& stages() const { return stages_; }
   const Timings& step_times() const { return step_times_; }
   const std::deque<Point>& history() const { return history_; }
+  const Pace& pace() const { return pace_; }
   // By name.
   std::vector<Straggler> Stragglers() const;
 
@@ -92,23 +98,23 @@ class Activity {
  private:
   struct Delay {
     double seconds = 0;
-    double recent = 0;  // A sum that fades with every step, as it was at `as_of`.
-    uint64_t as_of = 0;
+    uint64_t as_of = 0;  // `steps_`, when it last grew.
   };
 
   void AddScalars(const v1::Outcome& outcome);
   void AddRates(const v1::Hyperparameters& hyperparameters);
   void AddDelay(std::string_view worker, double seconds);
   void AddToHistory(const v1::Outcome& outcome, const StageSeconds& seconds);
-  double Recent(const Delay& delay) const;
 
+  uint64_t generation_ = 0;
   uint64_t steps_ = 0;
   uint64_t dropped_rounds_ = 0;
+  absl::Time dropped_at_ = absl::InfinitePast();
   uint64_t turned_away_ = 0;
   StepCounts staleness_;
   std::array<Timings, kStageNames.size()> stages_;
   Timings step_times_;
-  double recent_seconds_ = 0;
+  Pace pace_;
   std::map<std::string, Delay, std::less<>> delays_;
   std::deque<Point> history_;
   double gradient_norm_ = 0;

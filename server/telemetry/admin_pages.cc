@@ -53,7 +53,7 @@ HttpResponse AdminPages::Get(const std::string& path, const std::string& model_p
   if (path == "/metrics") return MetricsPage();
   if (path == "/healthz") return HealthPage();
   if (path == "/readyz") return ReadinessPage();
-  if (path == "/status.json") return DataPage(model_prefix);
+  if (const auto chosen = ParseDataPath(path)) return DataPage(model_prefix, *chosen);
   if (path.starts_with('/')) {
     const std::string name = path == "/" ? "index.html" : path.substr(1);
     if (const auto text = PageFile(name)) return PageResponse(name, std::string(*text));
@@ -67,9 +67,10 @@ HttpResponse AdminPages::MetricsPage() const {
           "text/plain; version=0.0.4; charset=utf-8"};
 }
 
-HttpResponse AdminPages::DataPage(const std::string& model_prefix) const {
+HttpResponse AdminPages::DataPage(const std::string& model_prefix,
+                                  const std::string& chosen) const {
   if (!probes_) return ReadinessPage();
-  return PageResponse("status.json", PageData(metrics_, probes_->overview(), model_prefix));
+  return PageResponse("status.json", PageData(metrics_, probes_->overview(), model_prefix, chosen));
 }
 
 // A server that is recovering or draining is healthy: a restart would only undo that work.

@@ -35,7 +35,7 @@ class AdminPages {
 
  private:
   HttpResponse MetricsPage() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  HttpResponse DataPage(const std::string& model_prefix) const
+  HttpResponse DataPage(const std::string& model_prefix, const std::string& chosen) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   HttpResponse HealthPage() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   HttpResponse ReadinessPage() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

@@ -33,7 +33,8 @@ size_t KeepModels(Overview& overview, const std::string& prefix, size_t most) {
   std::erase_if(models, [&](const auto& each) { return !each.status.name().starts_with(prefix); });
   std::ranges::stable_sort(models, std::greater(), [](const ModelOverview& model) {
     const bool working = !model.status.finished() && model.status.workers_size() > 0;
-    return std::tuple(working, model.status.generation());
+    const int64_t idle_minutes = working ? absl::ToInt64Minutes(model.idle) : 0;
+    return std::tuple(working, -idle_minutes, model.status.generation());
   });
 
   // Parts come oldest first. A name has two for a moment, if its model is deleted and made again.

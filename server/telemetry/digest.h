@@ -16,8 +16,9 @@ namespace stepwell::server {
 std::array<std::pair<const char*, uint64_t>, 6> MemoryByPurpose(const Overview& overview);
 
 // Drops the models and parts whose names do not start with `prefix`, and all but `most` of the
-// rest. Those that have workers at work are kept first, and then the newest, so that the choice
-// does not change from step to step. Returns how many it dropped for want of room.
+// rest. Those that have workers at work are kept first, by the whole minutes since they last
+// stepped, and then the newest, so that the choice does not change from step to step. Returns how
+// many it dropped for want of room.
 size_t KeepModels(Overview& overview, const std::string& prefix, size_t most);
 
 // Whether a round is open, and needs a push from `worker`.

@@ -2,7 +2,9 @@
 
 #include <array>
 
+#include "absl/time/clock.h"
 #include "base/errors.h"
+#include "stepwell/v1/service.pb.h"
 
 namespace stepwell::server {
 namespace {
@@ -39,6 +41,11 @@ Metrics::Metrics() {
   for (const Refusal& refusal : kRefusals) totals_.refusals[refusal.label] = 0;
 }
 
+void Metrics::OnLoaded(const std::string& model, uint64_t generation, const v1::Outcome* last) {
+  const absl::MutexLock lock(&mutex_);
+  models_[model].Resume(generation, last != nullptr ? *last : v1::Outcome::default_instance());
+}
+
 void Metrics::OnStep(const std::string& model, const StepReport& report) {
   const absl::MutexLock lock(&mutex_);
   models_[model].AddStep(report);
@@ -46,7 +53,7 @@ void Metrics::OnStep(const std::string& model, const StepReport& report) {
 
 void Metrics::OnRoundDropped(const std::string& model) {
   const absl::MutexLock lock(&mutex_);
-  models_[model].AddDroppedRound();
+  models_[model].AddDroppedRound(absl::Now());
 }
 
 void Metrics::OnPushTurnedAway(const std::string& model) {

@@ -28,6 +28,7 @@ class Metrics final : public Observer {
 
   Metrics();
 
+  void OnLoaded(const std::string& model, uint64_t generation, const v1::Outcome* last) override;
   void OnStep(const std::string& model, const StepReport& report) override;
   void OnRoundDropped(const std::string& model) override;
   void OnPushTurnedAway(const std::string& model) override;

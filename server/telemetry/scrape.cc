@@ -116,7 +116,7 @@ void ExposeModel(const ModelOverview& model, Exposition& out) {
   out.Gauge("model_parameters", "Elements in all the model's parameters.", labels,
             status.parameters());
   out.Gauge("model_memory_bytes", "Memory that the model holds on this server.", labels,
-            status.memory_bytes());
+            model.memory.total());
   out.Gauge("model_journal_bytes", "Journal that a recovery would replay.", labels,
             status.journal_bytes());
   out.Gauge("model_snapshot_step", "The step of the model's latest snapshot.", labels,

@@ -1,8 +1,6 @@
 """The procedures of docs/operations.md."""
 
 import json
-import os
-import shlex
 import shutil
 
 import numpy as np
@@ -10,6 +8,7 @@ import pytest
 
 import stepwell
 from tests.deploy.programs import BUILD, run
+from tests.small_disk import serve_on_small_disk
 
 pytestmark = pytest.mark.slow
 
@@ -53,20 +52,10 @@ def test_a_diverged_model_returns_to_a_checkpoint():
 
 
 def test_training_goes_on_once_a_full_disk_has_room(tmp_path, monkeypatch):
-    disk, wrapper = tmp_path / "disk", tmp_path / "server"
-    disk.mkdir()
-    script = (
-        f'mount -t tmpfs -o size=128m tmpfs {disk} && exec {os.environ["STEPWELL_SERVER"]} "$@"'
-    )
-    wrapper.write_text(f'#!/bin/sh\nexec unshare --mount sh -c {shlex.quote(script)} sh "$@"\n')
-    wrapper.chmod(0o755)
-    monkeypatch.setenv("STEPWELL_SERVER", str(wrapper))
-
-    with stepwell.serve(disk / "data") as server, open_model(server, 1 << 20) as model:
-
-        def leave_free(mebibytes):
-            size = shutil.disk_usage(f"/proc/{server.pid}/root{disk}").used + (mebibytes << 20)
-            run("nsenter", "-m", "-t", server.pid, "mount", "-o", f"remount,size={size}", disk)
+    with (
+        serve_on_small_disk(tmp_path, monkeypatch) as (server, leave_free),
+        open_model(server, 1 << 20) as model,
+    ):
 
         def fill():
             leave_free(8)

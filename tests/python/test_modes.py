@@ -1,6 +1,7 @@
 """Elastic and Async, as a Python worker sees them."""
 
 import gc
+import json
 import threading
 
 import pytest
@@ -55,6 +56,32 @@ def test_a_late_push_is_turned_away_with_current_parameters_and_its_cursor_is_no
     assert (reply.applied, reply.global_step, reply.contributors) == (False, 2, [])
     assert (slow.params["w"], slow.global_step, slow.cursor) == (-11, 2, b"kept")
     assert join("slow", mode).cursor == b"kept"
+
+
+def test_the_status_and_the_log_name_a_worker_whose_every_push_is_late(
+    server, client, cli, name, join
+):
+    def turned_away():
+        return {w.name: w.turned_away for w in client.status(name).models[name].workers}
+
+    def warnings():
+        return server.log().count(f'pushes of worker "slow" to model "{name}" came too late')
+
+    mode = stepwell.Elastic(1, grace=0)
+    slow, fast = join("slow", mode), join("fast", mode)
+    for pushes in range(1, 5):
+        fast.step({"w": [1]})
+        assert not slow.step({"w": [1]}).applied
+        assert turned_away() == {"fast": 0, "slow": pushes}
+        assert warnings() == (pushes >= 3)
+    assert '(worker "slow" is too late to count)' in cli("status")
+    assert "late: its last 4 pushes did not count" in cli("status", name)
+    (shown,) = json.loads(cli("status", name, "--json"))["models"]
+    assert [worker["turned_away"] for worker in shown["workers"]] == [0, 4]
+
+    assert slow.step({"w": [1]}).applied
+    assert turned_away() == {"fast": 0, "slow": 0}
+    assert "late" not in cli("status", name)
 
 
 def test_a_skip_is_never_late_and_keeps_its_cursor(join):

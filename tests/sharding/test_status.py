@@ -5,6 +5,7 @@ import re
 import signal
 from functools import partial
 
+import numpy as np
 import pytest
 
 import stepwell
@@ -110,3 +111,17 @@ def test_a_timeout_names_the_shard_that_is_down(new_cluster, new_actor, down, ho
     for worker in workers.values():
         despite_timeouts(worker.pull)
         assert worker.values() == {"a": [-1], "b": [-2], "c": [-3]}
+
+
+def test_what_a_model_holds_takes_in_its_tables_and_every_shard(three_shards, name):
+    client = job.connect(three_shards)
+    dense = {"w": np.ones(3 << 18, np.float32)}
+    table = stepwell.Table(64, stepwell.Adagrad())
+    with client.open(name, dense, optimizer=stepwell.SGD(), tables={"t": table}) as model:
+        model.step({"t": stepwell.Rows(np.arange(3000), np.ones((3000, 64), np.float32))})
+    status = client.status(name).models[name]
+    rows = status.tables["t"]
+    assert sum(status.shard_bytes) == dense["w"].nbytes + rows.bytes
+    assert max(status.shard_bytes) < 1.1 * min(status.shard_bytes)
+    # A parameter takes as much again for its gradient.
+    assert status.memory_bytes - rows.memory_bytes == pytest.approx(2 * dense["w"].nbytes, rel=0.01)

@@ -1,8 +1,33 @@
 import pytest
 
 import stepwell
-from tests.cluster import Cluster
+from tests.cluster import Cluster, private_address
 from tests.telemetry import jobs, tools
+from tests.telemetry.page import Page
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    with tools.chromium(tmp_path_factory.mktemp("chromium")) as running:
+        yield running
+
+
+@pytest.fixture
+def new_server(mortal_server):
+    """Starts a MortalServer that keeps its `admin_address` too."""
+
+    def start():
+        admin = private_address()
+        server = mortal_server(admin=admin)
+        server.admin_address = admin
+        return server
+
+    return start
+
+
+@pytest.fixture
+def page(browser, tmp_path):
+    return Page(browser, tmp_path)
 
 
 @pytest.fixture(scope="module")

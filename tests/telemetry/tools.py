@@ -91,6 +91,7 @@ class Browser:
             flags.append("--no-sandbox")  # Chromium does not start as root otherwise.
         wanted = {
             "goog:chromeOptions": {"binary": tool("chromium"), "args": flags},
+            "acceptInsecureCerts": True,  # It knows none of the authorities that tests make.
             "goog:loggingPrefs": {"browser": "WARNING"},
         }
         self._url = f"http://{driver}/session"
@@ -119,6 +120,10 @@ class Browser:
     def texts(self, selector):
         script = "return [...document.querySelectorAll(arguments[0])].map((e) => e.textContent)"
         return self.run(script, selector)
+
+    def click(self, selector):
+        (element,) = self._call("/element", using="css selector", value=selector).values()
+        self._call(f"/element/{element}/click")
 
     def complaints(self):
         """What the console has warned of since the last call, such as a breach of the policy."""

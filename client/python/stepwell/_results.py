@@ -30,6 +30,7 @@ class WorkerStatus:
     finished: bool
     global_step: int  #: The step of its last committed push.
     lapsed: bool = False  #: Its lease has run out, so nothing waits for it. Never in `Sync`.
+    turned_away: int = 0  #: How many of its latest pushes in a row were late or too stale.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,10 +68,11 @@ class ModelStatus:
     snapshot_step: int
     journal_bytes: int
     last_step: Reply | None
-    shard_bytes: list[int]  #: In a cluster, the bytes of parameters and buffers on each shard.
+    shard_bytes: list[int]  #: In a cluster, each shard's bytes of parameters, buffers and tables.
     problem: str  #: Why the model cannot go on, if a shard has lost its part.
     tables: dict[str, TableStatus] = field(default_factory=dict)
     unloaded: bool = False  #: It was idle and has left memory. Its next call brings it back.
+    idle: float = field(default=0, compare=False)  #: Seconds since its last step, open or load.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -176,6 +178,7 @@ def _to_model_status(model: service_pb2.ModelStatus) -> ModelStatus:
                 finished=w.finished,
                 global_step=w.step,
                 lapsed=w.lapsed,
+                turned_away=w.turned_away,
             )
             for w in model.workers
         ],
@@ -189,6 +192,7 @@ def _to_model_status(model: service_pb2.ModelStatus) -> ModelStatus:
         problem=model.problem,
         tables={table.name: _to_table_status(table) for table in model.tables},
         unloaded=model.unloaded,
+        idle=model.idle_seconds,
     )
 
 

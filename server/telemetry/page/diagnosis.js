@@ -1,11 +1,9 @@
 // Says in a sentence why a model is stuck, or where its time goes.
 
 import { name } from "./dom.js";
-import { duration, percent, sum } from "./format.js";
+import { count, duration, percent, sum } from "./format.js";
+import { disks } from "./server.js";
 
-const RECENT_POINTS = 5;
-const PATIENCE_SECONDS = 3;
-const PATIENCE_STEPS = 5;
 export const STRAGGLER_SHARE = 0.25;
 
 const SPENT_ON = {
@@ -16,45 +14,67 @@ const SPENT_ON = {
   apply: "the optimizer",
 };
 
-/** The mean seconds of each stage, over the latest steps. */
-export function recentStages(model, server) {
-  const points = model.history.slice(-RECENT_POINTS);
-  const steps = sum(points.map((point) => point.steps)) || 1;
-  return server.stages.map((_, stage) => sum(points.map((p) => p.seconds[stage] * p.steps)) / steps);
-}
+const DIVERGED =
+  "A step has left a value that is not finite, so pushes are refused with Diverged until the " +
+  "model is restored. A finite checkpoint is kept for that: see stepwell checkpoints, and then " +
+  "stepwell restore.";
 
 const verdict = (tone, label, ...why) => ({ tone, label, why });
 
 /** What no worker can mend, or null. */
 function fault(model, server) {
   if (model.problem) return verdict("bad", "State lost", model.problem);
-  if (model.diverged) {
-    return verdict("bad", "Diverged", "A parameter is no longer finite. Restore a checkpoint.");
-  }
+  if (model.diverged) return verdict("bad", "Diverged", DIVERGED);
   if (model.finished) return null;
   const down = server.shards.findIndex((shard) => shard.problem);
   if (down >= 0) {
     return verdict("bad", "Stuck", `Waiting for shard ${down}: ${server.shards[down].problem}`);
   }
-  if (server.storage_error) return verdict("bad", "Stuck", server.storage_error);
-  if (model.dropped) return verdict("bad", "Stuck", `The last round was dropped: ${model.dropped}`);
+  if (server.storage_error) return verdict("bad", "Stuck", "Storage has failed.");
+  if (model.dropped?.recent) {
+    return verdict("bad", "Stuck", `The last round was dropped: ${model.dropped.why}`);
+  }
   return null;
 }
 
-function pace(model, server, stages) {
-  const share = (worker) => (worker.state === "finished" ? 0 : worker.delay_share);
-  const slowest = model.workers.reduce((a, b) => (share(b) > share(a) ? b : a));
-  if (share(slowest) >= STRAGGLER_SHARE) {
-    const cost = ` is last to push: ${percent(share(slowest))} of the time goes on it alone.`;
+function overdue(model, server, waiting) {
+  const full = server.durability === "journal" && disks(server).find((disk) => disk.full);
+  if (full) return verdict("bad", "Stuck", `${full.subject} is full.`);
+  const { dropped } = model;
+  const note = dropped && ` A round was dropped ${duration(dropped.age)} ago: ${dropped.why}`;
+  if (model.waiting_for) return verdict("bad", "Stuck", waiting, note);
+  return verdict("warn", "Stalled", `No push has been accepted for ${duration(model.idle)}.`, note);
+}
+
+function lateWorkers({ first_late: worker, late, elastic }) {
+  return verdict(
+    "warn",
+    "Late worker",
+    "The last ",
+    count(worker.turned_away),
+    " pushes of worker ",
+    name(worker.name),
+    ` came too late to count${late > 1 ? `, as did those of ${count(late - 1)} more` : ""}. `,
+    `Raise ${elastic ? "grace" : "max_staleness"}, or give it less to do.`,
+  );
+}
+
+function pace({ slowest, stages }, server) {
+  if (slowest.delay_share >= STRAGGLER_SHARE) {
+    const cost = ` is last to push: ${percent(slowest.delay_share)} of the time goes on it alone.`;
     return verdict("warn", "Slow worker", "Worker ", name(slowest.name), cost);
   }
   const longest = Math.max(...stages);
   const what = SPENT_ON[server.stages[stages.indexOf(longest)]];
-  return verdict("good", "Training", `${percent(longest / sum(stages))} of a step goes on ${what}.`);
+  const share = percent(longest / sum(stages));
+  return verdict("good", "Training", `${share} of a step goes on ${what}.`);
 }
 
 /** A `tone` and a `label` for a badge, and `why`, which is a list of nodes and strings. */
 export function diagnose(model, server) {
+  if (server.silence) {
+    return verdict("plain", "Unknown", `This is how it stood ${duration(server.silence)} ago.`);
+  }
   const broken = fault(model, server);
   if (broken) return broken;
   if (model.finished) return verdict("plain", "Finished", "Every worker has finished.");
@@ -62,13 +82,9 @@ export function diagnose(model, server) {
   const waiting = `Waiting ${duration(model.waiting)} for ${model.waiting_for}.`;
   if (model.forming) return verdict("warn", "Starting", waiting);
   if (model.joined === 0) return verdict("plain", "Idle", "No worker has it open.");
-
-  const stages = recentStages(model, server);
-  const patience = Math.max(PATIENCE_SECONDS, PATIENCE_STEPS * sum(stages));
-  if (model.idle > patience) {
-    if (model.waiting_for) return verdict("bad", "Stuck", waiting);
-    return verdict("warn", "Stalled", `No push has been accepted for ${duration(model.idle)}.`);
-  }
-  if (model.history.length === 0) return verdict("plain", "Starting", "No step has been taken yet.");
-  return pace(model, server, stages);
+  if (model.overdue) return overdue(model, server, waiting);
+  if (model.first_late) return lateWorkers(model);
+  if (sum(model.stages) > 0) return pace(model, server);
+  if (model.step === 0) return verdict("plain", "Starting", "No step has been taken yet.");
+  return verdict("plain", "Resuming", `Waiting to go on from step ${count(model.step)}.`);
 }

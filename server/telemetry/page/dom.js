@@ -21,9 +21,29 @@ export const name = (text) => el("bdi.name", text);
 
 export const badge = (tone, text) => el(`span.badge.${tone}`, text);
 
+/** Marks an element as the same thing in every drawing, wherever it is among its siblings. */
+export function keyed(key, element) {
+  element.dataset.key = key;
+  return element;
+}
+
+/**
+ * A row is known by its first cell. Each cell has its heading too, for a screen that is too narrow
+ * for columns.
+ */
 export function table(headings, rows) {
-  const row = (tag, cells) => el("tr", cells.map((cell) => el(tag, cell)));
-  return el("table", el("thead", row("th", headings)), el("tbody", rows.map((r) => row("td", r))));
+  const cell = (content, column) => {
+    const element = el("td", el("span", content));
+    element.dataset.heading = headings[column];
+    return element;
+  };
+  const row = (contents) => {
+    const cells = contents.map(cell);
+    return keyed(cells[0].textContent, el("tr", cells));
+  };
+  const head = el("tr", headings.map((heading) => el("th", heading)));
+  const spec = headings.length > 4 ? "table.wide" : "table";
+  return el(spec, el("thead", head), el("tbody", rows.map(row)));
 }
 
 /** A bar that is filled to `share`, and a label. */

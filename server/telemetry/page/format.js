@@ -2,6 +2,8 @@ const short = (value) => String(Number(value.toPrecision(3)));
 
 export const count = (value) => value.toLocaleString("en-US");
 
+export const counted = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
+
 export const percent = (share) => `${Math.round(100 * (share || 0))}%`;
 
 /** The server sends what is not finite as a string, and what it does not know as null. */

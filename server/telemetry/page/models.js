@@ -1,45 +1,77 @@
-// The card of one model.
+// The card of one model, and the list of them all.
 
 import { lossChart, stepTimeChart } from "./charts.js";
-import { diagnose, recentStages, STRAGGLER_SHARE } from "./diagnosis.js";
-import { badge, el, legend, meter, name, table } from "./dom.js";
-import { bytes, count, duration, number, percent, sum } from "./format.js";
+import { linkTo } from "./choice.js";
+import { diagnose, STRAGGLER_SHARE } from "./diagnosis.js";
+import { badge, el, keyed, legend, meter, name, table } from "./dom.js";
+import { bytes, count, counted, duration, number, percent, sum } from "./format.js";
 
-const figure = (label, value) => el("div", el("dt", label), el("dd", value));
+const unlisted = (more) =>
+  more > 0 && el("p.muted", `And ${count(more)} more: see stepwell status.`);
 
-function figures(model, stepTime, moving) {
+function figure(label, value) {
+  const term = el("dt", label);
+  return keyed(term.textContent, el("div", term, el("dd", value)));
+}
+
+function stepRate(model, server) {
+  if (server.silence) return "–";
+  const seconds = sum(model.stages);
+  return seconds > 0 && !model.overdue && !model.finished ? number(1 / seconds, 3) : "0";
+}
+
+function figures(model, server) {
   const rates = [...new Set(model.learning_rates.map((rate) => number(rate, 3)))];
   return el(
     "dl.figures",
     figure("Step", count(model.step)),
-    figure("Steps a second", moving && stepTime > 0 ? number(1 / stepTime, 3) : "0"),
+    figure("Steps a second", stepRate(model, server)),
     model.scalars.map((scalar) => figure(name(scalar.name), number(scalar.value))),
     figure("Gradient norm", number(model.gradient_norm)),
     figure("Learning rate", rates.join(", ") || "–"),
-    figure("Snapshot", `${duration(Math.ceil(model.snapshot_age))} old`),
-    figure("Steps since", count(model.step - model.snapshot_step)),
+    figure("Snapshot", `step ${count(model.snapshot_step)}`),
     figure("Journal", bytes(model.journal_bytes)),
   );
 }
 
 function workers(model, stuck) {
-  const tones = { awaited: stuck ? "bad" : "plain", pushed: "good", lapsed: "bad" };
+  const tones = { awaited: stuck ? "bad" : "plain", pushed: "good", late: "warn", lapsed: "bad" };
+  const cost = ({ state, turned_away: pushes, delay_share: share }) =>
+    state === "late"
+      ? `its last ${count(pushes)} pushes did not count`
+      : meter(share, percent(share), share >= STRAGGLER_SHARE ? "warn" : "plain");
   const rows = model.workers.map((worker) => [
     name(worker.name),
     badge(tones[worker.state] ?? "plain", worker.state),
     count(worker.step),
-    meter(
-      worker.delay_share,
-      percent(worker.delay_share),
-      worker.delay_share >= STRAGGLER_SHARE ? "warn" : "plain",
-    ),
+    cost(worker),
   ]);
-  const unlisted = model.joined - rows.length;
   return el(
-    "div",
+    "div.workers",
     el("h3", "Workers ", el("span.muted", `${model.joined} of ${model.joined + model.absent}`)),
     rows.length > 0 && table(["Name", "State", "Step", "Time lost to it alone"], rows),
-    unlisted > 0 && el("p.muted", `And ${unlisted} more.`),
+    unlisted(model.joined - rows.length),
+  );
+}
+
+function tables({ count: total, first }) {
+  const rows = first.map((each) => {
+    const bound = each.partial ? "at least " : "";
+    const hits = each.hit_share === null ? "" : `, ${percent(each.hit_share)} cache hits`;
+    return [
+      name(each.name),
+      bound + count(each.rows),
+      count(each.dim),
+      bound + bytes(each.bytes),
+      bound + bytes(each.memory),
+      each.on_disk ? `disk${hits}` : "cpu",
+    ];
+  });
+  return el(
+    "div.tables",
+    el("h3", "Tables"),
+    table(["Name", "Rows", "Width", "Size", "Memory", "Device"], rows),
+    unlisted(total - rows.length),
   );
 }
 
@@ -51,45 +83,69 @@ function checkpoints({ count: total, bytes: size, latest }) {
     duration(Math.ceil(checkpoint.age)),
   ]);
   return el(
-    "div",
-    el("h3", "Checkpoints ", el("span.muted", total > 0 ? `${total}, ${bytes(size)}` : "none")),
+    "div.checkpoints",
+    el("h3", "Checkpoints ", el("span.muted", total > 0 ? `${total} · ${bytes(size)}` : "none")),
     total > 0 && table(["Name", "Step", "Size", "Age"], rows),
   );
 }
 
+function about(model) {
+  if (model.forming) return `${model.joined} of ${model.joined + model.absent} workers`;
+  const { count: total, rows } = model.tables;
+  const parts = [
+    model.optimizer !== "none" && model.optimizer,
+    (model.parameters > 0 || total === 0) && counted(model.parameters, "parameter"),
+    total > 0 && `${counted(rows, "row")} in ${counted(total, "table")}`,
+  ];
+  return parts.filter(Boolean).join(" · ");
+}
+
 export function modelCard(model, server) {
   const { tone, label, why } = diagnose(model, server);
-  const about = model.forming
-    ? `${model.joined} of ${model.joined + model.absent} workers`
-    : `${model.optimizer} · ${count(model.parameters)} parameters`;
-  const card = el(
-    `section.card.model.${tone}`,
-    el(
-      "div.title",
-      el("h2", name(model.name)),
-      badge(tone, label),
-      el("p.why", why),
-      el("span.muted", about),
-    ),
+  const title = el(
+    "div.title",
+    el("h2", name(model.name)),
+    badge(tone, label),
+    el("p.why", why),
+    el("span.muted", about(model)),
   );
+  const card = keyed(model.name, el(`section.card.model.${tone}`, title));
   if (model.forming) return card;
-  const stages = recentStages(model, server);
-  const stageNames = server.stages.map((stage, index) => `${stage} ${duration(stages[index])}`);
-  const moving = label === "Training" || label === "Slow worker" || model.idle < sum(stages) + 1;
+  const seconds = sum(model.stages);
+  const stage = (word, index) => (seconds > 0 ? `${word} ${duration(model.stages[index])}` : word);
   card.append(
-    figures(model, sum(stages), moving),
+    figures(model, server),
     el(
       "div.columns",
-      el("div", el("h3", "Loss"), lossChart(model.history)),
+      el("div", el("h3", "Loss"), lossChart(model)),
       el(
         "div",
-        el("h3", "Step time ", el("span.muted", duration(sum(stages)))),
-        stepTimeChart(model.history),
-        model.history.length > 0 && legend(stageNames),
+        el("h3", "Step time ", seconds > 0 && el("span.muted", duration(seconds))),
+        stepTimeChart(model),
+        model.history.length > 0 && legend(server.stages.map(stage)),
       ),
       workers(model, label === "Stuck"),
       checkpoints(model.checkpoints),
     ),
   );
+  if (model.tables.count > 0) card.append(tables(model.tables));
   return card;
+}
+
+/** Folded, it says how many models have each verdict. Each name in it leads to a card. */
+export function modelList(server) {
+  const totals = new Map();
+  const rows = server.models.map((model) => {
+    const { tone, label } = diagnose(model, server);
+    totals.set(label, (totals.get(label) ?? 0) + 1);
+    const link = el("a", name(model.name));
+    link.href = linkTo(model.name);
+    return [link, badge(tone, label), count(model.step), duration(Math.floor(model.idle))];
+  });
+  const summary = [...totals].map(([label, total]) => `${count(total)} ${label.toLowerCase()}`);
+  return el(
+    "details.list.card",
+    el("summary", `All ${count(rows.length)} models `, el("span.muted", summary.join(", "))),
+    table(["Model", "State", "Step", "Idle"], rows),
+  );
 }

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "base/errors.h"
@@ -185,6 +186,16 @@ TEST_F(AdminPagesTest, OfTooManyModelsThoseAtWorkAndTheNewestAreScraped) {
                                       R"(stepwell_model_step{model="149"} 0)"}));
 }
 
+TEST_F(AdminPagesTest, InterruptedRunsDoNotCrowdALiveJobOutOfAScrape) {
+  AddModel("live").status.add_workers();
+  for (int model = 0; model < 150; ++model) {
+    ModelOverview& interrupted = AddModel(absl::StrCat(model));
+    interrupted.status.add_workers();
+    interrupted.idle = absl::Hours(1);
+  }
+  EXPECT_THAT(Scrape(), Contains(R"(stepwell_model_step{model="live"} 0)"));
+}
+
 TEST_F(AdminPagesTest, ThePageHasAStrictPolicyAndItsDataWaitsForRecovery) {
   const HttpResponse page = pages_.Get("/");
   EXPECT_THAT(page.content_type, StartsWith("text/html"));
@@ -201,8 +212,10 @@ TEST_F(AdminPagesTest, ThePageShowsOnlyTheModelsUnderAPrefix) {
   const std::string data = pages_.Get("/status.json", "ours/").body;
   EXPECT_THAT(data, HasSubstr("ours/model"));
   EXPECT_THAT(data, HasSubstr("ours/part"));
-  EXPECT_THAT(data, HasSubstr(R"("omitted":0)"));
   EXPECT_THAT(data, Not(HasSubstr("theirs")));
+  const std::string chosen = "/status.json/" + absl::BytesToHexString("theirs/model");
+  EXPECT_EQ(pages_.Get(chosen, "ours/").body, data);
+  EXPECT_EQ(pages_.Get("/status.json/theirs", "ours/").code, 404U);
 }
 
 }  // namespace

@@ -22,6 +22,8 @@ struct WorkerStatus {
   uint64_t global_step = 0;
   // It has not finished, but its lease has run out, so nothing waits for it. Never in Sync.
   bool lapsed = false;
+  // How many of its latest pushes in a row were turned away as late or too stale.
+  uint64_t turned_away = 0;
 };
 
 // Over all shards.
@@ -52,6 +54,7 @@ struct ModelStatus {
   uint32_t tensors = 0;
   // The number of elements in all parameters.
   uint64_t parameters = 0;
+  // Over all shards, with its tables.
   uint64_t memory_bytes = 0;
   std::vector<WorkerStatus> workers;
   // For people: `worker "1" to push`. Empty unless a push is waiting for its round, or the
@@ -62,7 +65,7 @@ struct ModelStatus {
   bool diverged = false;
   uint64_t snapshot_step = 0;
   uint64_t journal_bytes = 0;
-  // In a cluster, the bytes of parameters and buffers on each shard.
+  // In a cluster, the bytes of parameters, buffers and tables on each shard.
   std::vector<uint64_t> shard_bytes;
   // Why the model cannot go on, if a shard has lost its part.
   std::string problem;
@@ -71,6 +74,8 @@ struct ModelStatus {
   std::vector<TableStatus> tables;
   // It was idle, and has left memory to make room. Its next call brings it back.
   bool unloaded = false;
+  // The time since it last stepped, or was opened or loaded.
+  absl::Duration idle;
 };
 
 // One server of a cluster. Its figures are 0 if it did not answer.

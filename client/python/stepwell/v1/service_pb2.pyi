@@ -291,10 +291,11 @@ class Mode(_message.Message):
     def __init__(self, sync: _Optional[_Union[Mode.Sync, _Mapping]] = ..., elastic: _Optional[_Union[Mode.Elastic, _Mapping]] = ..., asynchronous: _Optional[_Union[Mode.Async, _Mapping]] = ...) -> None: ...
 
 class ModelStatus(_message.Message):
-    __slots__ = ["diverged", "finished", "generation", "journal_bytes", "last_outcome", "memory_bytes", "mode", "name", "optimizer", "parameters", "problem", "run_id", "shard_bytes", "snapshot_step", "step", "tables", "tensors", "unloaded", "waiting_for", "workers"]
+    __slots__ = ["diverged", "finished", "generation", "idle_seconds", "journal_bytes", "last_outcome", "memory_bytes", "mode", "name", "optimizer", "parameters", "problem", "run_id", "shard_bytes", "snapshot_step", "step", "tables", "tensors", "unloaded", "waiting_for", "workers"]
     DIVERGED_FIELD_NUMBER: _ClassVar[int]
     FINISHED_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
+    IDLE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     JOURNAL_BYTES_FIELD_NUMBER: _ClassVar[int]
     LAST_OUTCOME_FIELD_NUMBER: _ClassVar[int]
     MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -315,6 +316,7 @@ class ModelStatus(_message.Message):
     diverged: bool
     finished: bool
     generation: int
+    idle_seconds: float
     journal_bytes: int
     last_outcome: Outcome
     memory_bytes: int
@@ -332,7 +334,7 @@ class ModelStatus(_message.Message):
     unloaded: bool
     waiting_for: str
     workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
-    def __init__(self, name: _Optional[str] = ..., run_id: _Optional[str] = ..., generation: _Optional[int] = ..., step: _Optional[int] = ..., mode: _Optional[_Union[Mode, _Mapping]] = ..., optimizer: _Optional[str] = ..., tensors: _Optional[int] = ..., parameters: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., waiting_for: _Optional[str] = ..., finished: bool = ..., diverged: bool = ..., snapshot_step: _Optional[int] = ..., journal_bytes: _Optional[int] = ..., last_outcome: _Optional[_Union[Outcome, _Mapping]] = ..., shard_bytes: _Optional[_Iterable[int]] = ..., problem: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[TableStatus, _Mapping]]] = ..., unloaded: bool = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., run_id: _Optional[str] = ..., generation: _Optional[int] = ..., step: _Optional[int] = ..., mode: _Optional[_Union[Mode, _Mapping]] = ..., optimizer: _Optional[str] = ..., tensors: _Optional[int] = ..., parameters: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., waiting_for: _Optional[str] = ..., finished: bool = ..., diverged: bool = ..., snapshot_step: _Optional[int] = ..., journal_bytes: _Optional[int] = ..., last_outcome: _Optional[_Union[Outcome, _Mapping]] = ..., shard_bytes: _Optional[_Iterable[int]] = ..., problem: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[TableStatus, _Mapping]]] = ..., unloaded: bool = ..., idle_seconds: _Optional[float] = ...) -> None: ...
 
 class OpenRequest(_message.Message):
     __slots__ = ["attachments", "data", "hyperparameters", "lenient", "mode", "model", "process", "remove_clip", "remove_groups", "remove_schedule", "run_id", "slices", "takeover", "tensors", "worker"]
