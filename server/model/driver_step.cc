@@ -138,6 +138,7 @@ absl::StatusOr<std::vector<BufferRef>> Driver::FoldMembers(const std::vector<Mem
     // Nothing is stepped, but values are applied by the code that needs an optimizer.
     (*stepped.mutable_hyperparameters() = state_->header().hyperparameters()).clear_schedule();
   }
+  stepped.set_keeps_ftrl_values(true);
   stepped.mutable_tables()->Add(rows.tables.begin(), rows.tables.end());
   const std::vector<std::vector<RowBatch>> rows_by_shard =
       SplitByShard(std::move(rows.batches), context_.options.shards(), context_.workspace.device);
@@ -196,6 +197,7 @@ peer::Order Driver::Proposal(const stored::Stepped& stepped,
   *shared.mutable_hyperparameters() = stepped.hyperparameters();
   *shared.mutable_tables() = stepped.tables();
   *shared.mutable_amendments() = stepped.amendments();
+  shared.set_keeps_ftrl_values(stepped.keeps_ftrl_values());
   shared.set_between_steps(stepped.between_steps());
   for (const auto& [worker, push, contribution] : members) {
     peer::Order::Step::Member& member = *step.add_members();

@@ -1,5 +1,9 @@
 // FTRL-Proximal (McMahan and others, 2013). The paper's z is kept multiplied by the learning rate,
 // which changes nothing while that is constant, and lets a schedule take it to zero.
+//
+// The paper works each value out from z, and so assumes that values start at 0. Here a value that z
+// cannot have given, as one that was loaded, first gets the z that gives it. That never happens in
+// a run from zeros, which therefore has the paper's bits.
 
 #include "base/status_macros.h"
 #include "server/optim/kernel_optimizer.h"
@@ -16,25 +20,50 @@ HWY_BEFORE_NAMESPACE();
 namespace stepwell::optim::HWY_NAMESPACE {
 namespace {
 
+// A z too small to be stored gives a value of at most 2^-126 / sqrt(2^-149), which is below this.
+constexpr float kNegligible = 0x1p-50F;
+
+// Whether z cannot have given p, under any options. They only shrink a value from -z / root.
+template <class V>
+HWY_INLINE auto IsForeign(V p, V z, V root) {
+  const hn::DFromV<V> d;
+  const V largest = hn::IfThenElse(p < hn::Zero(d), z, hn::Neg(z)) / root;  // NaN for 0 / 0.
+  return hn::AndNot(hn::Abs(p) <= largest, hn::Abs(p) > hn::Set(d, kNegligible));
+}
+
 bool StepFtrl(const v1::Ftrl& options, double lr, std::span<float> param,
               std::span<const float> grad, State& state) {
   const auto rate = static_cast<float>(lr);
   const auto threshold = static_cast<float>(lr * options.l1());
   const auto damping = static_cast<float>(options.beta() + lr * options.l2());
+  const bool adopts = !options.from_zero();
   float* sum = SlotValues(state, "sum", param.size());
   float* linear = SlotValues(state, "linear", param.size());
 
   return ApplyRule(param, grad, [=](auto slots, auto p, auto g) HWY_ATTR {
     const auto earlier = slots.Load(sum);
+    const auto earlier_root = hn::Sqrt(earlier);
     const auto squares = earlier + g * g;
     const auto root = hn::Sqrt(squares);
-    const auto z = slots.Load(linear) + rate * g - (root - hn::Sqrt(earlier)) * p;
+    const auto divisor = root + damping;
+    const auto divides = divisor > slots.Zero();
+
+    auto z = slots.Load(linear);
+    auto undivided = slots.Zero();  // The result while there is nothing to divide by.
+    if (adopts) {
+      const auto foreign = IsForeign(p, z, earlier_root);
+      const auto giving_p =
+          hn::CopySign(hn::Abs(p) * (earlier_root + damping) + threshold, hn::Neg(p));
+      z = hn::IfThenElse(hn::And(foreign, divides), giving_p, z);
+      undivided = hn::IfThenElseZero(foreign, p);
+    }
+    z = z + rate * g - (root - earlier_root) * p;
     slots.Store(sum, squares);
     slots.Store(linear, z);
     const auto excess = hn::Abs(z) + -threshold;
-    const auto divisor = root + damping;
-    return hn::IfThenElseZero(hn::And(excess > slots.Zero(), divisor > slots.Zero()),
-                              hn::CopySign(excess, hn::Neg(z)) / divisor);
+    const auto shrunk =
+        hn::IfThenElseZero(excess > slots.Zero(), hn::CopySign(excess, hn::Neg(z)) / divisor);
+    return hn::IfThenElse(divides, shrunk, undivided);
   });
 }
 
@@ -49,7 +78,8 @@ namespace {
 HWY_EXPORT(StepFtrl);
 
 SlotSpecs SlotsOf(const v1::Ftrl& options) {
-  return {{"sum", static_cast<float>(options.initial_accumulator_value())}, {"linear"}};
+  return {{"sum", static_cast<float>(options.initial_accumulator_value())},
+          {.name = "linear", .implies_value = !options.from_zero()}};
 }
 
 }  // namespace

@@ -39,6 +39,8 @@ struct SlotSpec {
   std::string_view name;
   float initial_value = 0;
   bool per_row = false;  // It has one float for each row, and so suits only a table.
+  // The rule works a value out from it, so it returns to `initial_value` if the value is replaced.
+  bool implies_value = false;
 };
 using SlotSpecs = absl::InlinedVector<SlotSpec, 3>;
 

@@ -114,6 +114,22 @@ void OptimizerAdaptor::Equip(uint32_t tensor, Chunk& chunk, const Origin& origin
   }
 }
 
+void OptimizerAdaptor::SetValues(uint32_t tensor, Chunk& chunk, BufferRef values) const {
+  for (const optim::SlotSpec& spec : slots(tensor)) {
+    const optim::Slot* slot = spec.implies_value ? chunk.state.Find(spec.name) : nullptr;
+    if (slot == nullptr) continue;
+    const std::span<float> state = slot->values->as<float>();
+    const std::span<const float> before = chunk.values->as<float>();
+    const std::span<const float> after = values->as<float>();
+    for (size_t i = 0; i < state.size(); ++i) {
+      if (after[i] != before[i]) state[i] = spec.initial_value;
+    }
+    slot->values->device().Rest(*slot->values);
+    values->device().Rest(*values);
+  }
+  chunk.values = std::move(values);
+}
+
 bool OptimizerAdaptor::Step(uint32_t tensor, uint64_t count, Chunk& chunk,
                             std::span<const float> gradient) const {
   const Rule& rule = RuleFor(tensor);
@@ -125,6 +141,15 @@ bool OptimizerAdaptor::Step(uint32_t tensor, uint64_t count, Chunk& chunk,
   device.Rest(*chunk.values);
   for (const optim::Slot& slot : chunk.state.slots) slot.values->device().Rest(*slot.values);
   return finite;
+}
+
+v1::Hyperparameters WithFormat1Rules(v1::Hyperparameters hyperparameters) {
+  const auto revert = [](v1::Optimizer& optimizer) {
+    if (optimizer.has_ftrl()) optimizer.mutable_ftrl()->set_from_zero(true);
+  };
+  revert(*hyperparameters.mutable_optimizer());
+  for (v1::Group& group : *hyperparameters.mutable_groups()) revert(*group.mutable_optimizer());
+  return hyperparameters;
 }
 
 std::string OptimizerName(const v1::Optimizer& config) {

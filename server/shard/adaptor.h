@@ -39,6 +39,10 @@ class OptimizerAdaptor {
   // here is not part of the model until a step has used it.
   void Equip(uint32_t tensor, Chunk& chunk, const Origin& origin = {}) const;
 
+  // Gives other `values` to a parameter's chunk that nobody else holds. Where they differ, state
+  // that would bring the old ones back starts afresh.
+  void SetValues(uint32_t tensor, Chunk& chunk, BufferRef values) const;
+
   // Takes step number `count` of this parameter or table on an equipped chunk that nobody else
   // holds. Returns false if a new value is not finite.
   [[nodiscard]] bool Step(uint32_t tensor, uint64_t count, Chunk& chunk,
@@ -60,6 +64,9 @@ class OptimizerAdaptor {
   std::vector<Rule> rules_;  // The first is for parameters in no group.
   std::vector<uint32_t> rule_of_;
 };
+
+// `hyperparameters` with the rules of format 1, whose FTRL forgot the values that it was given.
+v1::Hyperparameters WithFormat1Rules(v1::Hyperparameters hyperparameters);
 
 // The kind of optimizer, as its field in v1::Optimizer is named: "adamw".
 std::string OptimizerName(const v1::Optimizer& config);

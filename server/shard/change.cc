@@ -76,7 +76,10 @@ absl::Status Change::PrepareStep(std::span<const BufferRef> chunks) {
                    MatchChunks(tensors, step.set(), chunks.subspan(tensor_chunks_)));
   tensor_chunks_ += set_chunks;
   if (!std::ranges::includes(tensors.tables(), step.tables())) return Misfit();
-  ASSIGN_OR_RETURN(adaptor_, OptimizerAdaptor::Create(step.hyperparameters(), tensors));
+  const v1::Hyperparameters& options = step.hyperparameters();
+  ASSIGN_OR_RETURN(adaptor_, step.keeps_ftrl_values()
+                                 ? OptimizerAdaptor::Create(options, tensors)
+                                 : OptimizerAdaptor::Create(WithFormat1Rules(options), tensors));
   shard_->BeginStep(step.outcome().step(), step.tensors().size());
   RETURN_IF_ERROR(shard_->PrepareStep(AsSpan(step.tensors()), *adaptor_, AsSpan(step.set())));
   if (step.between_steps()) return absl::OkStatus();

@@ -209,7 +209,7 @@ bool Shard::ApplyStep(const stored::Stepped& step, std::vector<BufferRef> folded
   for (const uint32_t index : step.set()) {
     tensors_[index].changed_at = step.outcome().step();
     for (Chunk& chunk : tensors_[index].chunks) {
-      chunk.values = ToHome((*list_)[index], std::move(folded[next++]));
+      adaptor.SetValues(index, chunk, ToHome((*list_)[index], std::move(folded[next++])));
     }
     CopyToSharers(index);
   }

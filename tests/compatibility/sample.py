@@ -27,6 +27,8 @@ TABLES = {
     "rowwise": Table(4, stepwell.RowwiseAdagrad(lr=0.1), device="disk", expire_after=3),
     "ftrl": Table(2, stepwell.FTRL(lr=0.1, l1=0.01), admit_after=2),
 }
+# The stored digests of later steps are those of the first release's FTRL.
+FIRST_RULES = [{"params": ["ftrl"], "from_zero": True}]
 
 
 def create(client):
@@ -58,7 +60,7 @@ def train(model, until):
         grads = {name: Rows(ids, model.lookup(name, ids) + step + 1) for name in TABLES}
         grads |= {"w": model.params["w"] - step, "large": np.full(LARGE, step + 1, "f")}
         buffers = {"mean": np.full(2, step / 2, "f"), "count": np.int64(step)}
-        model.step(grads, buffers=buffers, cursor=b"after %d" % step)
+        model.step(grads, buffers=buffers, cursor=b"after %d" % step, groups=FIRST_RULES)
 
 
 def digest(view):

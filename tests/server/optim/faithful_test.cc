@@ -113,9 +113,12 @@ class Formulas {
     return (c == 0 ? 0 : std::copysign(1.0, c)) + o.weight_decay() * p_;
   }
 
-  // Algorithm 1 of the paper, with z in `m_`.
+  // Algorithm 1 of the paper, with z in `m_`, which starts at what gives the first value.
   double Ftrl(const v1::Ftrl& o, double alpha, double g) {
     const double earlier = o.initial_accumulator_value() + v_;
+    if (t_ == 1 && p_ != 0 && !o.from_zero()) {
+      m_ = -p_ * ((o.beta() + std::sqrt(earlier)) / alpha + o.l2()) - std::copysign(o.l1(), p_);
+    }
     v_ += g * g;
     const double root = std::sqrt(earlier + g * g);
     m_ += g - (root - std::sqrt(earlier)) / alpha * p_;

@@ -36,8 +36,10 @@ std::vector<v1::Optimizer> EveryConfig() {
   add_subsets("adagrad", {"lr_decay: 0.1", "initial_accumulator_value: 0.5 eps: 0.01"});
   add_subsets("rmsprop", {"alpha: 0.4 eps: 0.01", "momentum: 0.9", "centered: true"});
   add_subsets("lion", {"beta1: 0.3 beta2: 0.7"});
-  configs.push_back(Config("lr: 0.01 ftrl {}"));
-  configs.push_back(Config("lr: 0.01 ftrl { l1: 0.5 l2: 0.3 beta: 1 }"));
+  for (const char* rule : {"from_zero: true", ""}) {
+    configs.push_back(Config(absl::StrCat("lr: 0.01 ftrl { ", rule, " }")));
+    configs.push_back(Config(absl::StrCat("lr: 0.01 ftrl { l1: 0.5 l2: 0.3 beta: 1 ", rule, " }")));
+  }
   return configs;
 }
 

@@ -113,6 +113,10 @@ class ScalarReference {
   void Ftrl(const v1::Ftrl& o, double lr, float g) {
     const float earlier = steps_ == 1 ? F(o.initial_accumulator_value()) : state_["sum"];
     const float root = std::sqrt(state_["sum"] = earlier + g * g);
+    if (steps_ == 1 && !o.from_zero() && std::abs(p_) > 0x1p-50F) {
+      const float divisor = std::sqrt(earlier) + F(o.beta() + lr * o.l2());
+      state_["linear"] = std::copysign(std::abs(p_) * divisor + F(lr * o.l1()), -p_);
+    }
     const float z = state_["linear"] =
         state_["linear"] + F(lr) * g - (root - std::sqrt(earlier)) * p_;
     const float excess = std::abs(z) - F(lr * o.l1());
@@ -186,12 +190,12 @@ class Hash {
   uint64_t value_ = 0xcbf29ce484222325;
 };
 
-uint64_t HashOfRuns(v1::Optimizer::KindCase kind) {
+uint64_t HashOfRuns(v1::Optimizer::KindCase kind, bool from_zero = false) {
   constexpr size_t kCount = 75;
   std::mt19937 random(2);
   Hash hash;
   for (const v1::Optimizer& config : EveryConfig()) {
-    if (config.kind_case() != kind) continue;
+    if (config.kind_case() != kind || config.ftrl().from_zero() != from_zero) continue;
     std::vector<float> param = WideRangingFloats(kCount, random);
     Stepper stepper;
     for (int step = 0; step < 10; ++step) {
@@ -212,7 +216,37 @@ TEST(Reproducible, OptimizersKeepTheirGoldenHashes) {
     EXPECT_EQ(HashOfRuns(v1::Optimizer::kAdagrad), 0xae70ad96cfdb48d5U);
     EXPECT_EQ(HashOfRuns(v1::Optimizer::kRmsprop), 0xfa1c91d677bd7a98U);
     EXPECT_EQ(HashOfRuns(v1::Optimizer::kLion), 0x944127dafee5f9beU);
-    EXPECT_EQ(HashOfRuns(v1::Optimizer::kFtrl), 0x84ede85c60e7a510U);
+    EXPECT_EQ(HashOfRuns(v1::Optimizer::kFtrl, /*from_zero=*/true), 0x84ede85c60e7a510U);
+    EXPECT_EQ(HashOfRuns(v1::Optimizer::kFtrl), 0x153c2ef605aa4c95U);
+  });
+}
+
+TEST(Reproducible, FtrlFromZerosHasThePapersBitsHoweverItsOptionsChange) {
+  constexpr size_t kCount = 2003;
+  ForEachSimdTarget([] {
+    for (const double accumulator : {0.0, 0.1}) {
+      std::mt19937 random(4);
+      const auto draw = [&] { return static_cast<double>(random() % 3) * 0.3; };
+      std::vector<float> ours(kCount);
+      std::vector<float> papers(kCount);
+      Stepper our_stepper;
+      Stepper papers_stepper;
+      for (int step = 0; step < 40; ++step) {
+        v1::Optimizer config;
+        config.set_lr(draw());
+        v1::Ftrl& options = *config.mutable_ftrl();
+        options.set_initial_accumulator_value(accumulator);
+        options.set_l1(draw());
+        options.set_l2(draw());
+        options.set_beta(draw());
+        const std::vector<float> grad = WideRangingFloats(kCount, random);
+        ASSERT_TRUE(our_stepper.Step(config, ours, grad));
+        options.set_from_zero(true);
+        ASSERT_TRUE(papers_stepper.Step(config, papers, grad));
+        ASSERT_TRUE(SameBits(ours, papers));
+        ASSERT_TRUE(SameBits(our_stepper.slot("linear"), papers_stepper.slot("linear")));
+      }
+    }
   });
 }
 
