@@ -94,7 +94,8 @@ constexpr std::array kSettings = {
             [](const std::string& text, ServerConfig& config) {
               return Store(config.models.checkpoint_every, ParseInterval(text));
             }},
-    Setting{"keep-checkpoints", "N", "How many automatic checkpoints each model keeps (3)",
+    Setting{"keep-checkpoints", "N",
+            "Keep only the newest N automatic checkpoints (they thin out over a day)",
             [](const std::string& text, ServerConfig& config) {
               return Store(config.models.keep_checkpoints, ParseCount(text, 1, kMostCheckpoints));
             }},

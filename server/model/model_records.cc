@@ -12,6 +12,7 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "server/model/model.h"
+#include "server/model/retention.h"
 #include "server/shard/limits.h"
 
 namespace stepwell::server {
@@ -158,8 +159,11 @@ absl::Status Model::CheckpointIfDue() {
 
   image.manifest.mutable_checkpoint()->set_automatic(true);
   ASSIGN_OR_RETURN(kept.emplace_back(), store_.SaveCheckpoint(std::move(image)));
-  for (size_t old = 0; old + context_.options.keep_checkpoints < kept.size(); ++old) {
-    RETURN_IF_ERROR(store_.RemoveCheckpoint(kept[old].name()));
+  const bool short_of_room =
+      !context_.CheckDiskRoom(kept.back().bytes(), "").ok();  // For the next.
+  for (const std::string& surplus :
+       SurplusAutomatic(kept, context_.options.keep_checkpoints, short_of_room)) {
+    RETURN_IF_ERROR(store_.RemoveCheckpoint(surplus));
   }
   Prune();
   return absl::OkStatus();

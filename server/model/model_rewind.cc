@@ -2,20 +2,46 @@
 
 #include <spdlog/spdlog.h>
 
+#include <string_view>
 #include <utility>
+#include <vector>
 
+#include "absl/strings/numbers.h"
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "server/model/model.h"
+#include "server/model/retention.h"
 #include "server/tables/short_of_memory.h"
 
 namespace stepwell::server {
 namespace {
 
+constexpr std::string_view kReplacedPrefix = "before-restore-";
+
 // The checkpoint of the state that the restore to `generation` replaces.
 std::string NameOfReplaced(uint64_t generation) {
-  return absl::StrCat("before-restore-", generation);
+  return absl::StrCat(std::string(kReplacedPrefix), generation);
+}
+
+absl::Status RemoveSurplusReplaced(const ModelStore& store) {
+  ASSIGN_OR_RETURN(const std::vector<v1::Checkpoint> all, store.ListCheckpoints());
+  std::vector<v1::Checkpoint> replaced;
+  for (const v1::Checkpoint& checkpoint : all) {
+    const std::string& name = checkpoint.name();
+    uint64_t generation = 0;
+    if (!name.starts_with(kReplacedPrefix) ||
+        !absl::SimpleAtoi(name.substr(kReplacedPrefix.size()), &generation)) {
+      continue;
+    }
+    // A user may choose such a name too, but then there was a request for it.
+    ASSIGN_OR_RETURN(const stored::Manifest manifest, store.DescribeCheckpoint(name));
+    if (manifest.request_id() == 0) replaced.push_back(checkpoint);
+  }
+  for (const std::string& surplus : SurplusReplaced(replaced)) {
+    RETURN_IF_ERROR(store.RemoveCheckpoint(surplus));
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -23,7 +49,9 @@ std::string NameOfReplaced(uint64_t generation) {
 absl::StatusOr<v1::RestoreResponse> Model::Restore(const std::string& name, uint64_t request_id) {
   const absl::MutexLock records_lock(&records_mu_);
   absl::StatusOr<v1::RestoreResponse> response = RestoreHere(name, request_id);
-  if (response.ok()) Prune();
+  if (!response.ok()) return response;
+  WarnOnFailure(RemoveSurplusReplaced(store_), "remove the old checkpoints of");
+  Prune();
   return response;
 }
 

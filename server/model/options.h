@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -31,7 +32,7 @@ struct ModelOptions {
   Durability durability = Durability::kJournal;
   absl::Duration snapshot_every = absl::Seconds(60);
   absl::Duration checkpoint_every = absl::Minutes(30);  // Zero for never.
-  int keep_checkpoints = 3;                             // Of the automatic ones.
+  std::optional<int> keep_checkpoints;  // Of the automatic ones. If unset, they thin out.
 
   // For parameters, optimizer state, staged pushes and pinned copies, over all models.
   uint64_t tensor_memory = uint64_t{1} << 30;

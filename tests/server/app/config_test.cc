@@ -52,7 +52,7 @@ TEST_F(ConfigTest, DefaultsAreTheDocumentedOnes) {
   EXPECT_EQ(config.models.durability, Durability::kJournal);
   EXPECT_EQ(config.models.snapshot_every, absl::Seconds(60));
   EXPECT_EQ(config.models.checkpoint_every, absl::Minutes(30));
-  EXPECT_EQ(config.models.keep_checkpoints, 3);
+  EXPECT_EQ(config.models.keep_checkpoints, std::nullopt);
   EXPECT_FALSE(config.memory_limit.has_value());
   EXPECT_FALSE(config.threads.has_value());
 }
