@@ -32,7 +32,7 @@ RUN --mount=type=bind,from=programs,target=/mnt \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends /mnt/stepwell_*.deb \
     && apt-get clean && rm -rf /var/lib/apt/lists/* \
     && install /mnt/stepwell-healthcheck /usr/bin/ \
-    && install -d -o stepwell -g stepwell /secrets /secrets/server /secrets/worker /secrets/admin
+    && install -d -o stepwell -g stepwell /secrets /secrets/server /secrets/worker /secrets/admin /secrets/metrics
 
 FROM runtime AS worker
 RUN apt-get update && apt-get install --yes --no-install-recommends dataset-fashion-mnist \

@@ -32,14 +32,16 @@ services:
   # Does nothing once the volumes hold secrets.
   secrets:
     <<: *server-image
-    entrypoint: [stepwell-secrets]
-    command: [/secrets, server]
+    # Prometheus runs as another user, and reads its token as a member of the group.
+    entrypoint: [sh, -c]
+    command: ["stepwell-secrets /secrets server && chmod g+r /secrets/metrics/*"]
     network_mode: none
     healthcheck: {disable: true}
     volumes:
       - server-secrets:/secrets/server
       - worker-secrets:/secrets/worker
       - admin-secrets:/secrets/admin
+      - metrics-secrets:/secrets/metrics
 
   server:
     <<: *server-image
@@ -77,8 +79,12 @@ services:
   prometheus:
     image: prom/prometheus:v3.5.0
     restart: unless-stopped
+    group_add: ["10001"]
+    depends_on:
+      secrets: {condition: service_completed_successfully}
     ports: ["127.0.0.1:9090:9090"]
     volumes:
+      - metrics-secrets:/etc/prometheus/secrets:ro
       - prometheus:/prometheus
       - ./prometheus.yml:/etc/prometheus/prometheus.yml:ro
       - ../prometheus/alerts.yml:/etc/prometheus/alerts.yml:ro
@@ -106,4 +112,5 @@ volumes:
   server-secrets:
   worker-secrets:
   admin-secrets:
+  metrics-secrets:
   prometheus:

@@ -6,5 +6,9 @@ rule_files: [alerts.yml]
 
 scrape_configs:
   - job_name: stepwell
+    # The series that name a model need a token, which is taken only over HTTPS.
+    scheme: https
+    tls_config: {ca_file: secrets/ca.crt}
+    authorization: {credentials_file: secrets/token}
     static_configs:
       - targets: ["server:7451"]

@@ -1,12 +1,17 @@
 """deploy/compose, as Compose itself reads it. Its services run in containers.py, not in Docker."""
 
 import json
+import subprocess
 from pathlib import Path
 
 import pytest
 
+import stepwell
+from tests.cluster import private_address
 from tests.deploy.containers import assert_example_trained
 from tests.deploy.programs import ROOT, TOOLS, run
+from tests.security.secrets import train_a_step
+from tests.telemetry.tools import get, until
 
 pytestmark = pytest.mark.slow
 
@@ -54,11 +59,34 @@ def test_every_client_with_a_token_has_tls(services):
     assert all(variables[name]["STEPWELL_CA"] for name in clients)
 
 
-def test_prometheus_accepts_its_files(services, tmp_path):
-    for target, source in mounted(services["prometheus"]).items():
+def test_prometheus_scrapes_the_models_with_its_token(services, tmp_path):
+    service = services["prometheus"]
+    for target, source in mounted(service).items():
         (tmp_path / Path(target).name).symlink_to(source)
-
+    secrets = tmp_path / "made"
+    run(ROOT / "deploy/bin/stepwell-secrets", secrets, "server")
+    (volume,) = (v for v in service["volumes"] if v["source"] == "metrics-secrets")
+    (tmp_path / Path(volume["target"]).relative_to("/etc/prometheus")).symlink_to(
+        secrets / "metrics"
+    )
     assert "rules found" in run("promtool", "check", "config", tmp_path / "prometheus.yml")
+
+    files = {"tls_cert": "tls.crt", "tls_key": "tls.key", "tokens": "tokens"}
+    with stepwell.serve(**{k: secrets / "server" / v for k, v in files.items()}) as server:
+        worker = {"ca": secrets / "worker/ca.crt", "token_file": secrets / "worker/token"}
+        train_a_step(stepwell.connect(server.address, **worker))
+        config = (tmp_path / "prometheus.yml").read_text()
+        config = config.replace("server:7451", server.admin_address).replace(": 5s", ": 1s")
+        (tmp_path / "here.yml").write_text(config)
+        address = private_address()
+        command = ["prometheus", "--config.file=here.yml", f"--web.listen-address={address}"]
+        with subprocess.Popen([*command, "--storage.tsdb.path=data"], cwd=tmp_path) as prometheus:
+            try:
+                until(
+                    lambda: '"model":"m"' in get(address, "/api/v1/query?query=stepwell_model_step")
+                )
+            finally:
+                prometheus.terminate()
 
 
 def test_grafana_is_given_the_dashboard(services):
@@ -79,8 +107,11 @@ def test_secrets_are_private_and_made_once(services, create, tmp_path):
 
     first = generate()
 
-    assert len(first) == 8
-    assert all(path.stat().st_mode & 0o077 == 0 for path in first)
+    assert len(first) == 10
+    for path in first:
+        for_prometheus = path.parent.name == "metrics-secrets"
+        assert path.stat().st_mode & 0o077 == (0o040 if for_prometheus else 0)
+        assert [str(path.stat().st_gid)] == services["prometheus"]["group_add"]
     assert generate() == first
 
 

@@ -21,6 +21,17 @@ pytestmark = pytest.mark.slow
 CHART = ROOT / "deploy/helm/stepwell"
 EVERYTHING = "--set=shards=3,example.enabled=true,serviceMonitor.enabled=true"
 NAMESPACE = "--namespace=training"
+_SCRAPE = """
+import http.client, socket, ssl, sys
+port, name, path, token = sys.argv[1:]
+context = ssl.create_default_context(cadata=sys.stdin.read())
+context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+connection = http.client.HTTPConnection(name)
+plain = socket.create_connection(("127.0.0.1", int(port)))
+connection.sock = context.wrap_socket(plain, server_hostname=name)
+connection.request("GET", path, headers={"Authorization": "Bearer " + token})
+print(connection.getresponse().read())
+"""
 
 
 @pytest.fixture(scope="module")
@@ -96,10 +107,26 @@ def make_pod(network, name, image, template, fields, installed, folder):
 
 
 def get(namespace, port, path, host="127.0.0.1"):
-    """Asks over plain HTTP and without a token, as the kubelet and Prometheus do."""
+    """Asks over plain HTTP and without a token, as the kubelet does."""
     script = "import sys, http.client as h; c = h.HTTPConnection(sys.argv[3], int(sys.argv[1]));"
     script += "c.request('GET', sys.argv[2]); r = c.getresponse(); print(r.status, r.read())"
     return namespace.run(sys.executable, "-c", script, port, path, host)
+
+
+def scrape(namespace, port, installed):
+    """Asks as the ServiceMonitor tells Prometheus to."""
+
+    def secret(reference):
+        data = installed["Secret", reference["name"]]["data"]
+        return base64.b64decode(data[reference["key"]]).decode()
+
+    (endpoint,) = installed["ServiceMonitor", "ps-stepwell"]["spec"]["endpoints"]
+    assert endpoint["scheme"] == "https"
+    tls, token = endpoint["tlsConfig"], secret(endpoint["authorization"]["credentials"])
+    arguments = [port, tls["serverName"], endpoint["path"], token]
+    return namespace.run(
+        sys.executable, "-c", _SCRAPE, *arguments, input=secret(tls["ca"]["secret"])
+    )
 
 
 @pytest.mark.parametrize(
@@ -280,6 +307,40 @@ def test_a_deleted_token_is_replaced(api):
     assert new["leak-stepwell-admin"] == old["leak-stepwell-admin"]
 
 
+def test_an_upgrade_replaces_only_the_token_of_prometheus(api):
+    def lines(found):
+        return base64.b64decode(found["scraped-stepwell-server"]["tokens"]).decode().splitlines()
+
+    api.helm("install", "scraped", CHART, NAMESPACE)
+    old = secrets(api, "scraped")
+    api.kubectl("delete", "secret", "scraped-stepwell-metrics", NAMESPACE)
+
+    api.helm("upgrade", "scraped", CHART, NAMESPACE)
+
+    new = secrets(api, "scraped")
+    token = base64.b64decode(new["scraped-stepwell-metrics"]["token"]).decode()
+    assert lines(new) == [*lines(old)[:3], f"{token} read # Prometheus"] != lines(old)
+
+
+def test_the_service_monitor_is_shown_the_models(installed, tmp_path):
+    for name, data in installed["Secret", "ps-stepwell-server"]["data"].items():
+        (tmp_path / name).write_bytes(base64.b64decode(data))
+    ready = tmp_path / "ready"
+    server = [os.environ["STEPWELL_SERVER"], "--tls-cert=tls.crt", "--tls-key=tls.key"]
+    server += ["--tokens=tokens", f"--port-file={ready}"]
+
+    with (
+        contextlib.closing(Namespace()) as pod,
+        subprocess.Popen([*pod.enter, *server], cwd=tmp_path) as process,
+    ):
+        try:
+            wait_until(lambda: ready.exists() or process.poll() is not None, "the server")
+            assert "stepwell_models_omitted" in scrape(pod, 7451, installed)
+            assert "stepwell_models_omitted" not in get(pod, 7451, "/metrics")
+        finally:
+            process.terminate()
+
+
 def test_the_example_trains_on_three_shards(installed, network, built_images, tmp_path):
     def make_pods(name, count, image, template, field):
         return [
@@ -309,9 +370,8 @@ def test_the_example_trains_on_three_shards(installed, network, built_images, tm
     status = json.loads(last.exec("stepwell", "status", "--json").stdout)
     assert [shard["problem"] for shard in status["shards"]] == ["", "", ""]
     assert all(status["models"][0]["shard_bytes"])
-    (endpoint,) = installed["ServiceMonitor", "ps-stepwell"]["spec"]["endpoints"]
     lead, _ = shards[0]
-    assert "stepwell_model_step" in get(lead.host, ports[endpoint["port"]], endpoint["path"])
+    assert "stepwell_model_step" in scrape(lead.host, ports["admin"], installed)
     for shard, _ in shards:
         shard.process.terminate()
     assert [shard.wait() for shard, _ in shards] == [0, 0, 0]

@@ -22,7 +22,7 @@ storage:
   className: "" # The cluster's default.
 
 secrets:
-  # With false, make the three Secrets yourself. Tools that only render the chart need that.
+  # With false, make the four Secrets yourself. Tools that only render the chart need that.
   generate: true
   # More names for the certificate. They count only when it is generated.
   extraHosts: []

@@ -1,7 +1,7 @@
 {{- if .Values.secrets.generate }}
 {{- $name := include "stepwell.name" . }}
 {{- $kept := dict }}
-{{- range list "server" "worker" "admin" }}
+{{- range list "server" "worker" "admin" "metrics" }}
 {{- $_ := set $kept . ((lookup "v1" "Secret" $.Release.Namespace (print $name "-" .)).data | default dict) }}
 {{- end }}
 
@@ -21,8 +21,15 @@
 {{- $_ := set $server "tokens" (b64enc $tokens) }}
 {{- end }}
 
+{{- /* Only its own line changes, so that a release which lacks it needs no restart to gain it. */}}
+{{- $metrics := $kept.metrics.token | default (randAlphaNum 40 | b64enc) }}
+{{- if not (contains (b64dec $metrics) (b64dec $server.tokens)) }}
+{{- $others := regexReplaceAll "(?m)^.* # Prometheus$" (b64dec $server.tokens) "" | trim }}
+{{- $_ := set $server "tokens" (printf "%s\n%s read # Prometheus\n" $others (b64dec $metrics) | b64enc) }}
+{{- end }}
+
 {{- $ca := get $server "ca.crt" }}
-{{- range $role, $data := dict "server" $server "worker" (dict "ca.crt" $ca "token" $worker) "admin" (dict "ca.crt" $ca "token" $admin) }}
+{{- range $role, $data := dict "server" $server "worker" (dict "ca.crt" $ca "token" $worker) "admin" (dict "ca.crt" $ca "token" $admin) "metrics" (dict "ca.crt" $ca "token" $metrics) }}
 ---
 apiVersion: v1
 kind: Secret

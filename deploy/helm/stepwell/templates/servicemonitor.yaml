@@ -11,4 +11,13 @@ spec:
     - port: admin
       path: /metrics
       interval: {{ .Values.serviceMonitor.interval }}
+      # The series that name a model need a token, which is taken only over HTTPS.
+      scheme: https
+      authorization:
+        credentials: {name: {{ include "stepwell.name" . }}-metrics, key: token}
+      tlsConfig:
+        # Pods are scraped by address, and all have the one certificate.
+        serverName: {{ include "stepwell.address" . | trimSuffix ":7450" | quote }}
+        ca:
+          secret: {name: {{ include "stepwell.name" . }}-metrics, key: ca.crt}
 {{- end }}
