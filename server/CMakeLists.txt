@@ -1,3 +1,3 @@
-foreach(folder optim tables shard rounds model follower memlog rpc telemetry app)
+foreach(folder net optim tables shard rounds model follower memlog rpc telemetry app)
   add_subdirectory(${folder})
 endforeach()

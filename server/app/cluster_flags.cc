@@ -13,8 +13,8 @@
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
-#include "server/app/host_port.h"
 #include "server/app/quantities.h"
+#include "server/net/host_port.h"
 #include "server/shard/limits.h"
 
 namespace stepwell::server {

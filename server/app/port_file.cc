@@ -1,5 +1,6 @@
 #include "server/app/port_file.h"
 
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -27,6 +28,8 @@ absl::Status WritePortFile(const std::filesystem::path& path, const HostPort& rp
   std::ofstream file(draft);
   file << rpc.ToString() << '\n' << admin.ToString() << '\n';
   file.close();
+  // It holds no secret, and whoever waits for it may be another user.
+  if (file) chmod(draft.c_str(), S_IRUSR | S_IWUSR | S_IRGRP | S_IROTH);
   if (file && std::rename(draft.c_str(), path.c_str()) == 0) return absl::OkStatus();
 
   const std::string reason = std::generic_category().message(errno);

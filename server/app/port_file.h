@@ -3,7 +3,7 @@
 #include <filesystem>
 
 #include "absl/status/status.h"
-#include "server/app/host_port.h"
+#include "server/net/host_port.h"
 
 namespace stepwell::server {
 

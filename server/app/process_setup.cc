@@ -2,6 +2,7 @@
 
 #include <malloc.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 
 #include <csignal>
 
@@ -16,6 +17,8 @@ void IgnoreWriteSignals() {
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
 }
+
+void MakeNewFilesPrivate() { umask(S_IRWXG | S_IRWXO); }
 
 // The usual soft limit, 1024, is soon reached by workers' sockets and RocksDB's files.
 void RaiseDescriptorLimit() {
@@ -42,6 +45,7 @@ void KeepFramesOnTheHeap([[maybe_unused]] uint64_t spare_bytes) {
 void SetUpProcess(const MemoryPlan& memory) {
   TurnOffDeadlockDetection();
   IgnoreWriteSignals();
+  MakeNewFilesPrivate();
   RaiseDescriptorLimit();
   KeepFramesOnTheHeap(memory.spare_heap());
   Traffic::PrepareGrpc(memory.tensors);

@@ -4,8 +4,8 @@
 
 namespace stepwell::server {
 
-// Sets the signal dispositions, descriptor limit and allocator that suit a server. Each is best
-// effort. Call it before any thread starts.
+// Sets the signal dispositions, umask, descriptor limit and allocator that suit a server. Each is
+// best effort. Call it before any thread starts.
 void SetUpProcess(const MemoryPlan& memory);
 
 }  // namespace stepwell::server

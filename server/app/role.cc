@@ -17,7 +17,7 @@ class LeadRole final : public Role {
   LeadRole(std::unique_ptr<ShardLink> link, std::unique_ptr<Registry> registry)
       : link_(std::move(link)), registry_(std::move(registry)) {}
 
-  absl::StatusOr<std::unique_ptr<RpcServer>> Serve(const std::string& address,
+  absl::StatusOr<std::unique_ptr<RpcServer>> Serve(const HostPort& address,
                                                    const Security& security) override {
     return RpcServer::Start(address, security, *registry_, link_.get());
   }
@@ -37,7 +37,7 @@ class FollowerRole final : public Role {
   FollowerRole(std::unique_ptr<ShardLink> link, std::unique_ptr<Follower> follower)
       : link_(std::move(link)), follower_(std::move(follower)) {}
 
-  absl::StatusOr<std::unique_ptr<RpcServer>> Serve(const std::string& address,
+  absl::StatusOr<std::unique_ptr<RpcServer>> Serve(const HostPort& address,
                                                    const Security& security) override {
     return RpcServer::Start(address, security, *follower_, *link_);
   }

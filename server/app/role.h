@@ -1,11 +1,11 @@
 #pragma once
 
 #include <memory>
-#include <string>
 
 #include "absl/status/statusor.h"
 #include "server/model/observer.h"
 #include "server/model/options.h"
+#include "server/net/host_port.h"
 #include "server/rpc/rpc_server.h"
 #include "server/rpc/security.h"
 #include "server/telemetry/admin_pages.h"
@@ -25,7 +25,7 @@ class Role {
   virtual ~Role() = default;
 
   // The server must be destroyed before the role is.
-  virtual absl::StatusOr<std::unique_ptr<RpcServer>> Serve(const std::string& address,
+  virtual absl::StatusOr<std::unique_ptr<RpcServer>> Serve(const HostPort& address,
                                                            const Security& security) = 0;
 
   // For the admin port. They never wait for a step or for another server.

@@ -14,13 +14,17 @@
 #include "base/text.h"
 #include "server/app/admin_gate.h"
 #include "server/app/event_loop.h"
+#include "server/app/exposure.h"
 #include "server/app/heap_trimmer.h"
 #include "server/app/machine_limits.h"
 #include "server/app/memory_plan.h"
 #include "server/app/port_file.h"
+#include "server/app/private_directory.h"
 #include "server/app/process_setup.h"
 #include "server/app/role.h"
 #include "server/memlog/memory_log.h"
+#include "server/net/descriptor_budget.h"
+#include "server/net/listener.h"
 #include "server/telemetry/admin_pages.h"
 #include "server/telemetry/http_server.h"
 #include "server/telemetry/metrics.h"
@@ -35,21 +39,6 @@ absl::Status ExplainListenFailure(const absl::Status& status, const HostPort& ad
   if (status.ok()) return status;
   return Unavailable("cannot listen on ", address.ToString(), ": ", status.message(),
                      "; choose another address with ", flag);
-}
-
-absl::Status CheckExposure(const ServerConfig& config) {
-  if (config.security.tls() && config.security.authenticated()) return absl::OkStatus();
-  for (const HostPort& address : {config.listen, config.admin}) {
-    if (address.IsLoopback()) continue;
-    if (!config.insecure) {
-      return InvalidArgument(address.ToString(), " is not a loopback address, so it needs TLS ",
-                             "(--tls-cert, --tls-key) and authentication (--tokens or ",
-                             "--tls-client-ca); on a network that you trust, give --insecure");
-    }
-    spdlog::warn("{} is not a loopback address, and lacks TLS or authentication",
-                 address.ToString());
-  }
-  return absl::OkStatus();
 }
 
 absl::Status CreateScratchDirectory(const std::filesystem::path& path) {
@@ -85,13 +74,16 @@ class Server {
 
  private:
   absl::Status StartAdmin() {
-    const bool exposed = !config_.admin.IsLoopback() && !config_.insecure;
-    const absl::StatusOr<int> port =
-        ServeHttp(loop_.context(), config_.admin.host, config_.admin.port,
-                  [this, exposed](const HttpRequest& request) {
-                    return AnswerAdmin(request, pages_, security_, exposed);
-                  },
-                  {.cert = config_.security.cert, .key = config_.security.key});
+    const bool exposed = !config_.admin.IsLoopback();
+    HttpOptions options{.cert = config_.security.cert, .key = config_.security.key};
+    // Only where it counts, since a browser that is asked for a certificate asks its user.
+    if (exposed && security_.tokens() == nullptr) options.client_ca = config_.security.client_ca;
+    const absl::StatusOr<int> port = ServeHttp(
+        loop_.context(), config_.admin.host, config_.admin.port,
+        [this, exposed](const HttpRequest& request) {
+          return AnswerAdmin(request, pages_, security_, exposed);
+        },
+        options);
     if (!port.ok()) return ExplainListenFailure(port.status(), config_.admin, "--admin");
     admin_address_ = {config_.admin.host, *port};
     return absl::OkStatus();
@@ -101,6 +93,7 @@ class Server {
     ASSIGN_OR_RETURN(
         volume_, storage::OpenRocksVolume(config_.data_dir, {.memory_bytes = memory_.rocksdb()}));
     RETURN_IF_ERROR(CreateScratchDirectory(options_.scratch_dir));
+    MakeDataPrivate(config_.data_dir);
     // Once the volume is locked, so that a second server cannot take the first one's log.
     if (!config_.memory_log.empty()) {
       auto file = MemoryLogFile::Create(config_.memory_log, config_.memory_log_limit);
@@ -114,12 +107,14 @@ class Server {
   absl::Status ServeUntilSignalled() {
     if (loop_.stop_requested().HasBeenNotified()) return absl::OkStatus();
     // Its destructor drains, after the cleanup below has turned /readyz to 503.
-    ASSIGN_OR_RETURN(const std::unique_ptr<RpcServer> rpc,
-                     role_->Serve(config_.listen.ToString(), security_));
-    pages_.SetReady(role_->Probes());
+    const absl::StatusOr<std::unique_ptr<RpcServer>> rpc = role_->Serve(config_.listen, security_);
+    RETURN_IF_ERROR(ExplainListenFailure(rpc.status(), config_.listen, "--listen"));
+    AdminPages::Probes probes = role_->Probes();
+    probes.has_room = HasRoomForConnection;
+    pages_.SetReady(std::move(probes));
     const absl::Cleanup withdraw = [this] { pages_.SetNotReady(); };
 
-    RETURN_IF_ERROR(Announce({config_.listen.host, rpc->port()}));
+    RETURN_IF_ERROR(Announce({config_.listen.host, (*rpc)->port()}));
     loop_.stop_requested().WaitForNotification();
     spdlog::info("stopping: draining calls, then taking snapshots");
     role_->PrepareToStop();
@@ -161,7 +156,7 @@ class Server {
 absl::Status RunServer(const ServerConfig& config) {
   RETURN_IF_ERROR(Annotate(SelectSimdTarget(config.simd), "--simd"));
   RETURN_IF_ERROR(CheckExposure(config));
-  ASSIGN_OR_RETURN(Security security, Security::Load(config.security, !config.models.alone()));
+  ASSIGN_OR_RETURN(Security security, Security::Load(config.security, config.models.cluster));
   const MachineLimits machine = WithinCgroups(HardwareLimits());
   ASSIGN_OR_RETURN(const MemoryPlan memory,
                    PlanMemory(config.memory_limit.value_or(machine.memory_bytes)));

@@ -5,9 +5,9 @@
 #include <optional>
 #include <string>
 
-#include "server/app/host_port.h"
 #include "server/app/logging.h"
 #include "server/model/options.h"
+#include "server/net/host_port.h"
 #include "server/rpc/security.h"
 
 namespace stepwell::server {
@@ -20,7 +20,7 @@ struct ServerConfig {
   std::filesystem::path port_file;  // Empty for none.
 
   SecurityOptions security;
-  // Allows an address off loopback without TLS and authentication.
+  // Allows what CheckExposure would refuse, and changes nothing else.
   bool insecure = false;
 
   // Its memory, threads and scratch directory are filled in at start-up, from the other fields.

@@ -38,7 +38,7 @@ absl::StatusOr<std::unique_ptr<MemoryLogFile>> MemoryLogFile::Create(
     fs::rename(target, target.native() + ".previous", error);
     if (error) return Unavailable("cannot set aside ", Quoted(path), ": ", error.message());
   }
-  const int descriptor = open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0640);
+  const int descriptor = open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
   if (descriptor < 0) return Unavailable("cannot create ", Quoted(path), ": ", LastError());
   return std::make_unique<MemoryLogFile>(descriptor, formats::MemoryFormatFor(path), limit);
 }

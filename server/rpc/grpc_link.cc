@@ -92,7 +92,9 @@ class Fan {
                                    : "it is down");
     }
     if (absl::IsUnauthenticated(status) || absl::IsPermissionDenied(status)) {
-      return Unavailable("it refuses this server's token; give every server the same peer token");
+      return Unavailable(
+          "it does not take this server for a peer; give every server the same peer token, ",
+          "or without tokens a certificate that names its host in --cluster");
     }
     if (absl::IsUnknown(status) || absl::IsInternal(status)) return Unavailable(status.message());
     return status;

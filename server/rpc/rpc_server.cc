@@ -12,8 +12,9 @@
 #include <future>
 
 #include "base/errors.h"
-#include "base/text.h"
+#include "base/status_macros.h"
 #include "proto/frame_codec.h"
+#include "server/net/connection_gate.h"
 #include "server/rpc/calls.h"
 #include "server/rpc/hang_up.h"
 
@@ -23,11 +24,11 @@ namespace {
 // Long enough for waits to notice the drain. Idle Step streams never end by themselves, so a stop
 // takes this long whenever a worker is connected.
 constexpr std::chrono::milliseconds kDrainTime(500);
+// For a client to answer a ping, or to acknowledge what was sent.
+constexpr int kPatienceMs = 60'000;
 
 void Configure(grpc::ServerBuilder& builder, const Traffic& traffic) {
   builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
-  // With port reuse, a second server would share the port and get half of the connections.
-  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   // Clients ping through long pauses, which the defaults punish by closing the connection.
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 1000);
@@ -35,7 +36,7 @@ void Configure(grpc::ServerBuilder& builder, const Traffic& traffic) {
   // Frees the thread and the half-sent push of a machine that has vanished. A worker that was
   // merely too busy to answer reconnects, and has lost nothing.
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 60'000);
-  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 60'000);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kPatienceMs);
   if (!traffic.tight()) return;
   // A stream's window stays at 64 KiB, and opens only for a frame that is being read.
   builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
@@ -60,7 +61,8 @@ std::shared_ptr<grpc::ServerCredentials> ServerCredentials(const SecurityOptions
 class GrpcServer final : public RpcServer {
  public:
   GrpcServer(Context& context, const Security& security)
-      : security_(security.options()), service_(context, security.tokens()) {
+      : security_(security.options()),
+        service_(context, security.tokens(), security.peer_certificates()) {
     AddMemoryLogCalls(service_, context.options);
   }
 
@@ -68,6 +70,7 @@ class GrpcServer final : public RpcServer {
 
   ~GrpcServer() override {
     if (!server_) return;
+    gate_.reset();
     server_->GetHealthCheckService()->Shutdown();
     service_.Drain();
     // Deferred only if the system has no thread to give, which must not cost the last snapshot.
@@ -80,7 +83,7 @@ class GrpcServer final : public RpcServer {
     stopped.wait();
   }
 
-  bool Listen(const std::string& address) {
+  absl::Status Listen(const HostPort& address) {
     // Never undone. After a write that filled a socket, gRPC's own shutdown waits up to ten seconds
     // for a poller, which would hold up the last snapshot for as long as `docker stop` allows.
     grpc_init();
@@ -88,12 +91,23 @@ class GrpcServer final : public RpcServer {
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
     Configure(builder, service_.traffic());
-    builder.AddListeningPort(address, ServerCredentials(security_), &port_);
+    acceptor_ = builder.experimental().AddExternalConnectionAcceptor(
+        grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
+        ServerCredentials(security_));
     builder.RegisterService(&service_);
     server_ = builder.BuildAndStart();
-    if (!server_) return false;
+    if (!server_) return Unavailable("gRPC did not start");
     server_->GetHealthCheckService()->SetServingStatus("stepwell.v1.ParameterServer", true);
-    return true;
+
+    const auto hand_over = [this](int descriptor) {
+      grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;
+      connection.fd = descriptor;
+      acceptor_->HandleNewConnection(&connection);
+    };
+    ASSIGN_OR_RETURN(gate_,
+                     ConnectionGate::Open(address, absl::Milliseconds(kPatienceMs), hand_over));
+    port_ = gate_->port();
+    return absl::OkStatus();
   }
 
   int port() const override { return port_; }
@@ -103,18 +117,19 @@ class GrpcServer final : public RpcServer {
   Service service_;
   int port_ = 0;
   std::unique_ptr<grpc::Server> server_;
+  std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor_;
+  std::unique_ptr<ConnectionGate> gate_;
 };
 
 absl::StatusOr<std::unique_ptr<RpcServer>> Listening(std::unique_ptr<GrpcServer> server,
-                                                     const std::string& address) {
-  if (server->Listen(address)) return server;
-  return Unavailable("cannot listen on ", Quoted(address), ": the port is in use, or the address ",
-                     "is not this machine's; choose another with --listen");
+                                                     const HostPort& address) {
+  RETURN_IF_ERROR(server->Listen(address));
+  return server;
 }
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const std::string& address,
+absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const HostPort& address,
                                                             const Security& security,
                                                             Registry& registry, ShardLink* link) {
   auto server = std::make_unique<GrpcServer>(registry.context(), security);
@@ -122,7 +137,7 @@ absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const std::string& a
   return Listening(std::move(server), address);
 }
 
-absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const std::string& address,
+absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const HostPort& address,
                                                             const Security& security,
                                                             Follower& follower, ShardLink& link) {
   auto server = std::make_unique<GrpcServer>(follower.context(), security);

@@ -1,9 +1,9 @@
 #pragma once
 
 #include <memory>
-#include <string>
 
 #include "absl/status/statusor.h"
+#include "server/net/host_port.h"
 
 namespace stepwell::server {
 
@@ -15,13 +15,13 @@ class ShardLink;
 // The gRPC listener: Stepwell's services, health and reflection.
 class RpcServer {
  public:
-  // Listens on `address` ("host:port"; port 0 picks a free one) and serves the other arguments,
+  // Listens on `address` and serves the other arguments,
   // which must outlive the server. `link` is null for a server that is alone. Fails if the address
-  // is taken or is not this machine's.
-  static absl::StatusOr<std::unique_ptr<RpcServer>> Start(const std::string& address,
+  // is taken or is not this machine's, with only the system's reason for a message.
+  static absl::StatusOr<std::unique_ptr<RpcServer>> Start(const HostPort& address,
                                                           const Security& security,
                                                           Registry& registry, ShardLink* link);
-  static absl::StatusOr<std::unique_ptr<RpcServer>> Start(const std::string& address,
+  static absl::StatusOr<std::unique_ptr<RpcServer>> Start(const HostPort& address,
                                                           const Security& security,
                                                           Follower& follower, ShardLink& link);
 

@@ -3,10 +3,24 @@
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
+#include "server/net/host_port.h"
 
 namespace stepwell::server {
+namespace {
 
-absl::StatusOr<Security> Security::Load(const SecurityOptions& options, bool clustered) {
+absl::StatusOr<std::vector<std::string>> HostsOf(const std::vector<std::string>& cluster) {
+  std::vector<std::string> hosts;
+  for (const std::string& address : cluster) {
+    ASSIGN_OR_RETURN(const HostPort parsed, HostPort::Parse(address));
+    hosts.push_back(parsed.host);
+  }
+  return hosts;
+}
+
+}  // namespace
+
+absl::StatusOr<Security> Security::Load(const SecurityOptions& options,
+                                        const std::vector<std::string>& cluster) {
   if (options.cert.empty() != options.key.empty()) {
     return InvalidArgument("--tls-cert and --tls-key go together; give both, or neither");
   }
@@ -20,10 +34,16 @@ absl::StatusOr<Security> Security::Load(const SecurityOptions& options, bool clu
   security.options_ = options;
   RETURN_IF_ERROR(Credentials{.ca = options.client_ca}.Check());
   RETURN_IF_ERROR((Credentials{options.peer_ca, options.cert, options.key}.Check()));
-  if (options.tokens.empty()) return security;
+  if (!options.authenticated()) return security;
+  if (options.tokens.empty()) {
+    ASSIGN_OR_RETURN(const std::vector<std::string> hosts, HostsOf(cluster));
+    security.peer_certificates_ =
+        std::make_shared<PeerCertificates>(security.PeerCredentials().ca, hosts);
+    return security;
+  }
 
   ASSIGN_OR_RETURN(security.tokens_, Tokens::Load(options.tokens));
-  if (clustered && security.tokens_->peer_token().empty()) {
+  if (cluster.size() > 1 && security.tokens_->peer_token().empty()) {
     return InvalidArgument("the servers of a cluster need a token for each other; add the same ",
                            "line `TOKEN peer` to ", Quoted(options.tokens), " on each");
   }

@@ -4,9 +4,11 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "proto/credentials.h"
+#include "server/rpc/peer_certificates.h"
 #include "server/rpc/tokens.h"
 
 namespace stepwell::server {
@@ -26,13 +28,17 @@ struct SecurityOptions {
 // How a server proves who it is, and whom it lets in. Thread-safe.
 class Security {
  public:
-  // Checks every file. InvalidArgument names the one at fault.
-  static absl::StatusOr<Security> Load(const SecurityOptions& options, bool clustered);
+  // Checks every file. InvalidArgument names the one at fault. `cluster` is as in ModelOptions.
+  static absl::StatusOr<Security> Load(const SecurityOptions& options,
+                                       const std::vector<std::string>& cluster);
 
   const SecurityOptions& options() const { return options_; }
 
   // Null if calls need none.
   Tokens* tokens() const { return tokens_.get(); }
+
+  // Null unless certificates are all that tells a peer from a client.
+  PeerCertificates* peer_certificates() const { return peer_certificates_.get(); }
 
   // For calling the other servers of a cluster.
   Credentials PeerCredentials() const;
@@ -40,6 +46,7 @@ class Security {
  private:
   SecurityOptions options_;
   std::shared_ptr<Tokens> tokens_;
+  std::shared_ptr<PeerCertificates> peer_certificates_;
 };
 
 // Whoever made one call. Their token is looked up at every check, so one that is taken out of the

@@ -85,6 +85,7 @@ absl::Status Service::Serve(grpc::ServerContext& call, Access access, const Hand
     if (access == Access::kWrite) context_.observer.OnPushRefused(refusal.code());
     return refusal;
   }
+  if (access == Access::kPeer && peers_ != nullptr) RETURN_IF_ERROR(peers_->Check(call));
   RETURN_IF_ERROR(CheckAddressee(call));
 
   FrameStream stream(call, caller, std::move(read), std::move(write), draining_, context_.observer,

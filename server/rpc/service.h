@@ -36,9 +36,9 @@ class Service final : public grpc::Service {
   // It runs on many threads at once, and may block.
   using Handler = std::function<absl::Status(FrameStream&)>;
 
-  // `tokens` may be null. Both must outlive the service.
-  Service(Context& context, Tokens* tokens)
-      : context_(context), tokens_(tokens), traffic_(context.workspace.budget) {}
+  // `tokens` and `peers` may be null. All three must outlive the service.
+  Service(Context& context, Tokens* tokens, PeerCertificates* peers = nullptr)
+      : context_(context), tokens_(tokens), peers_(peers), traffic_(context.workspace.budget) {}
 
   const Traffic& traffic() const { return traffic_; }
 
@@ -70,6 +70,7 @@ class Service final : public grpc::Service {
 
   Context& context_;
   Tokens* const tokens_;
+  PeerCertificates* const peers_;
   Traffic traffic_;
   std::deque<std::string> paths_;  // gRPC keeps pointers into these.
   std::map<std::string, Handler> handlers_;

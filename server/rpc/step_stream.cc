@@ -6,6 +6,7 @@
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "proto/tensors.h"
+#include "server/net/descriptor_budget.h"
 #include "server/rpc/frame_sinks.h"
 
 namespace stepwell::server {
@@ -19,6 +20,11 @@ constexpr uint64_t kLeastShared = uint64_t{64} << 10;
 constexpr uint64_t kSmallestSlot = uint64_t{1} << 20;
 constexpr uint64_t kLargestSlot = uint64_t{8} << 20;
 constexpr uint64_t kMostSlots = 4;
+
+bool MayKeep(const SharedRing& ring) {
+  const auto descriptor = static_cast<int>(ring.offer().descriptor_number());
+  return MayKeepDescriptor(descriptor, DescriptorUse::kConnection);
+}
 
 }  // namespace
 
@@ -56,7 +62,7 @@ absl::Status StepStream::OfferSharedMemory(uint64_t preferred_slot_bytes) {
     auto share = workspace_.ring_share.TryReserve(slots * slot_bytes);
     MemoryBudget::Reservation memory(workspace_.budget);
     auto ring = SharedRing::Create(slots, slot_bytes);
-    if (share && ring.ok() && memory.TryGrowIntoSpare(slots * slot_bytes)) {
+    if (share && ring.ok() && MayKeep(**ring) && memory.TryGrowIntoSpare(slots * slot_bytes)) {
       ring_share_ = *std::move(share);
       ring_memory_ = std::move(memory);
       ring_ = *std::move(ring);

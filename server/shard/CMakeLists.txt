@@ -1,1 +1,1 @@
-stepwell_library(shard PUBLIC stepwell_tables absl::flat_hash_set PRIVATE Boost::headers)
+stepwell_library(shard PUBLIC stepwell_tables absl::flat_hash_set PRIVATE stepwell_net)

@@ -12,6 +12,7 @@
 
 #include "base/errors.h"
 #include "base/status_macros.h"
+#include "server/net/descriptor_budget.h"
 #include "server/shard/limits.h"
 #include "server/tables/short_of_memory.h"
 
@@ -50,7 +51,9 @@ absl::StatusOr<std::unique_ptr<ScratchFile>> ScratchFile::Create(
   const int descriptor = mkostemp(path.data(), O_CLOEXEC);
   if (descriptor < 0) return ScratchError(errno);
   unlink(path.c_str());
-  return std::make_unique<ScratchFile>(descriptor);
+  auto file = std::make_unique<ScratchFile>(descriptor);
+  if (!MayKeepDescriptor(descriptor, DescriptorUse::kSpill)) return ScratchError(EMFILE);
+  return file;
 }
 
 ScratchFile::~ScratchFile() { close(descriptor_); }

@@ -2,7 +2,7 @@ find_package(OpenSSL REQUIRED)
 find_package(prometheus-cpp CONFIG REQUIRED)
 # Of the model folder it needs only Observer and Overview, which are headers.
 stepwell_library(telemetry PUBLIC stepwell_proto prometheus-cpp::core absl::flat_hash_map
-                 PRIVATE Boost::headers nlohmann_json::nlohmann_json OpenSSL::SSL)
+                 PRIVATE stepwell_net nlohmann_json::nlohmann_json OpenSSL::SSL)
 
 file(GLOB page CONFIGURE_DEPENDS page/*)
 set(embedded ${CMAKE_CURRENT_BINARY_DIR}/page_files.cc)

@@ -50,7 +50,7 @@ void AdminPages::SetNotReady() {
 
 HttpResponse AdminPages::Get(const std::string& path, const std::string& model_prefix) const {
   const absl::MutexLock lock(&mutex_);
-  if (path == "/metrics") return MetricsPage();
+  if (path == "/metrics") return MetricsPage(model_prefix);
   if (path == "/healthz") return HealthPage();
   if (path == "/readyz") return ReadinessPage();
   if (const auto chosen = ParseDataPath(path)) return DataPage(model_prefix, *chosen);
@@ -61,9 +61,17 @@ HttpResponse AdminPages::Get(const std::string& path, const std::string& model_p
   return {404, "Not found. This port serves /, /metrics, /healthz and /readyz.\n"};
 }
 
-HttpResponse AdminPages::MetricsPage() const {
+HttpResponse AdminPages::PublicMetrics() const {
+  const absl::MutexLock lock(&mutex_);
+  return MetricsPage(std::nullopt);
+}
+
+HttpResponse AdminPages::MetricsPage(const std::optional<std::string>& model_prefix) const {
+  const ScrapeOptions options{.ready = probes_ && probes_->has_room(),
+                              .model_prefix = model_prefix};
   // Prometheus 3 refuses a scrape that does not name its format.
-  return {200, Scrape(metrics_, probes_ ? std::optional(probes_->overview()) : std::nullopt),
+  return {200,
+          Scrape(metrics_, probes_ ? std::optional(probes_->overview()) : std::nullopt, options),
           "text/plain; version=0.0.4; charset=utf-8"};
 }
 
@@ -82,6 +90,7 @@ HttpResponse AdminPages::HealthPage() const {
 
 HttpResponse AdminPages::ReadinessPage() const {
   if (!probes_) return {503, "not ready\n"};
+  if (!probes_->has_room()) return {503, "no descriptor is left for another connection\n"};
   return {200, "ok\n"};
 }
 

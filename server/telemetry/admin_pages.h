@@ -17,10 +17,11 @@ namespace stepwell::server {
 // whole life of the process, before there are models to ask about and after. Thread-safe.
 class AdminPages {
  public:
-  // How to ask a running server about itself. Neither may block.
+  // How to ask a running server about itself. None may block.
   struct Probes {
     std::function<Overview()> overview;
     std::function<absl::Status()> health;
+    std::function<bool()> has_room = [] { return true; };  // For another client's connection.
   };
 
   // `metrics` must outlive this.
@@ -30,11 +31,14 @@ class AdminPages {
   // Once this returns, no probe is running, and none will run again.
   void SetNotReady();
 
-  // The status page shows only the models whose names start with `model_prefix`.
+  // The status page and the metrics show only the models whose names start with `model_prefix`.
   HttpResponse Get(const std::string& path, const std::string& model_prefix = "") const;
+  // /metrics without the series that name a model.
+  HttpResponse PublicMetrics() const;
 
  private:
-  HttpResponse MetricsPage() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  HttpResponse MetricsPage(const std::optional<std::string>& model_prefix) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   HttpResponse DataPage(const std::string& model_prefix, const std::string& chosen) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   HttpResponse HealthPage() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

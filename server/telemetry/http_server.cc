@@ -2,6 +2,7 @@
 
 #include "server/telemetry/http_server.h"
 
+#include <algorithm>
 #include <array>
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/ip/tcp.hpp>
@@ -14,12 +15,13 @@
 #include <boost/beast/http/read.hpp>
 #include <boost/beast/http/string_body.hpp>
 #include <boost/beast/http/write.hpp>
-#include <chrono>
+#include <list>
 #include <memory>
 #include <optional>
 #include <utility>
 
-#include "base/errors.h"
+#include "server/net/descriptor_budget.h"
+#include "server/net/listener.h"
 
 namespace stepwell::server {
 namespace {
@@ -29,16 +31,22 @@ namespace http = boost::beast::http;
 using asio::ip::tcp;
 using boost::system::error_code;
 
-// An accept fails when descriptors have run out, and would fail again if it were retried at once.
-constexpr std::chrono::milliseconds kAcceptRetryDelay{100};
-
 constexpr char kTlsHandshake = 0x16;  // The first byte of one.
+
+bool IsFromLoopback(const tcp::socket& socket) {
+  error_code gone;
+  const asio::ip::address from = socket.remote_endpoint(gone).address();
+  if (from.is_v4() || !from.to_v6().is_v4_mapped()) return from.is_loopback();
+  return asio::ip::make_address_v4(asio::ip::v4_mapped, from.to_v6()).is_loopback();
+}
+
+class Connection;
 
 // What the listener shares with its connections.
 struct Site {
   HttpHandler handler;
   HttpOptions options;
-  int connections = 0;
+  std::list<Connection*> connections;  // Those that are open, oldest first.
 };
 
 // One request and its response. Its pending read or write keeps it alive.
@@ -46,16 +54,22 @@ class Connection : public std::enable_shared_from_this<Connection> {
  public:
   Connection(tcp::socket socket, std::shared_ptr<Site> site)
       : site_(std::move(site)), socket_(std::move(socket)), deadline_(socket_.get_executor()) {
-    ++site_->connections;
+    site_->connections.push_back(this);
   }
   Connection(const Connection&) = delete;
   Connection& operator=(const Connection&) = delete;
-  ~Connection() { --site_->connections; }
+  ~Connection() { Close(); }
+
+  void Close() {
+    site_->connections.remove(this);
+    error_code ignored;
+    socket_.close(ignored);
+  }
 
   void Start() {
     deadline_.expires_after(absl::ToChronoNanoseconds(site_->options.timeout));
-    deadline_.async_wait([weak = weak_from_this()](error_code error) {
-      if (const auto self = weak.lock()) self->socket_.close(error);
+    deadline_.async_wait([weak = weak_from_this()](error_code) {
+      if (const auto self = weak.lock()) self->Close();
     });
     parser_.header_limit(site_->options.request_bytes);
     socket_.async_receive(asio::buffer(discarded_, 1), tcp::socket::message_peek,
@@ -74,6 +88,12 @@ class Connection : public std::enable_shared_from_this<Connection> {
     context.set_password_callback([](size_t, auto) { return std::string(); });
     context.use_certificate_chain_file(site_->options.cert, error);
     if (!error) context.use_private_key_file(site_->options.key, asio::ssl::context::pem, error);
+    if (!error && !site_->options.client_ca.empty()) {
+      context.set_verify_mode(asio::ssl::verify_peer);  // A client may still show none.
+      X509_VERIFY_PARAM_set_flags(SSL_CTX_get0_param(context.native_handle()),
+                                  X509_V_FLAG_PARTIAL_CHAIN);
+      context.load_verify_file(site_->options.client_ca, error);
+    }
     if (error) return;
     auto& stream = tls_.emplace(socket_, context);  // It keeps a reference of its own.
     stream.async_handshake(asio::ssl::stream_base::server,
@@ -95,7 +115,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
         });
   }
 
-  HttpResponse Answer(error_code read_error) const {
+  // The handshake has failed if the client showed a certificate that does not verify.
+  bool IsCertified() { return tls_ && SSL_get0_peer_certificate(tls_->native_handle()) != nullptr; }
+
+  HttpResponse Answer(error_code read_error) {
     if (read_error == http::error::header_limit) return {431, "The request is too large.\n"};
     if (read_error && read_error != http::error::body_limit)
       return {400, "The request is not HTTP/1.\n"};
@@ -106,8 +129,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
     if (read_error || !parser_.is_done()) return {413, "A request may have no body.\n"};
     const auto path = request.target().substr(0, request.target().find('?'));
     const auto authorization = request[http::field::authorization];
-    return site_->handler(
-        {{path.data(), path.size()}, {authorization.data(), authorization.size()}});
+    return site_->handler({.path = {path.data(), path.size()},
+                           .authorization = {authorization.data(), authorization.size()},
+                           .confidential = tls_.has_value() || IsFromLoopback(socket_),
+                           .certified = IsCertified()});
   }
 
   void Prepare(HttpResponse answer) {
@@ -138,52 +163,19 @@ class Connection : public std::enable_shared_from_this<Connection> {
   std::array<char, 4096> discarded_{};
 };
 
-// Its pending accept or pause keeps it alive.
-class Listener : public std::enable_shared_from_this<Listener> {
- public:
-  Listener(tcp::acceptor acceptor, Site site)
-      : site_(std::make_shared<Site>(std::move(site))),
-        acceptor_(std::move(acceptor)),
-        pause_(acceptor_.get_executor()) {}
-
-  void Accept() {
-    acceptor_.async_accept([self = shared_from_this()](error_code error, tcp::socket socket) {
-      error ? self->AcceptLater() : self->Admit(std::move(socket));
-    });
-  }
-
- private:
-  void Admit(tcp::socket socket) {
-    if (site_->connections < site_->options.connections) {
-      std::make_shared<Connection>(std::move(socket), site_)->Start();
-    }
-    Accept();
-  }
-
-  void AcceptLater() {
-    pause_.expires_after(kAcceptRetryDelay);
-    pause_.async_wait([self = shared_from_this()](error_code) { self->Accept(); });
-  }
-
-  const std::shared_ptr<Site> site_;
-  tcp::acceptor acceptor_;
-  asio::steady_timer pause_;
-};
+// The oldest connection makes way, so that a crowd of silent ones cannot keep the probes out.
+void Admit(tcp::socket socket, const std::shared_ptr<Site>& site) {
+  const size_t most = std::min(site->options.connections, AdminConnectionShare());
+  while (site->connections.size() >= most) site->connections.front()->Close();
+  std::make_shared<Connection>(std::move(socket), site)->Start();
+}
 
 }  // namespace
 
 absl::StatusOr<int> ServeHttp(asio::io_context& io, const std::string& host, int port,
                               HttpHandler handler, const HttpOptions& options) {
-  try {
-    const auto found =
-        tcp::resolver(io).resolve(host, std::to_string(port), tcp::resolver::numeric_service);
-    tcp::acceptor acceptor(io, found.begin()->endpoint(), /*reuse_addr=*/true);
-    const int bound_port = acceptor.local_endpoint().port();
-    std::make_shared<Listener>(std::move(acceptor), Site{std::move(handler), options})->Accept();
-    return bound_port;
-  } catch (const boost::system::system_error& failure) {
-    return Unavailable(failure.code().message());
-  }
+  const auto site = std::make_shared<Site>(Site{std::move(handler), options});
+  return Listen(io, {host, port}, [site](tcp::socket socket) { Admit(std::move(socket), site); });
 }
 
 }  // namespace stepwell::server

@@ -27,6 +27,8 @@ struct HttpResponse {
 struct HttpRequest {
   std::string path;           // Without its query.
   std::string authorization;  // The header of that name.
+  bool confidential = false;  // It came over TLS, or from loopback.
+  bool certified = false;     // The client showed a certificate from HttpOptions::client_ca.
 };
 
 // Must not block.
@@ -37,16 +39,18 @@ struct HttpOptions {
   // which is all that some probes can.
   std::string cert;
   std::string key;
+  // If set, an HTTPS client may show a certificate, which must then be from this CA.
+  std::string client_ca;
 
   // For the request line and headers. A request may have no body.
   uint32_t request_bytes = 16 << 10;
   // For a whole connection, from its accept to its close.
   absl::Duration timeout = absl::Seconds(10);
-  // Any more are closed at once.
+  // At least 1, and lowered to fit the descriptor budget. One more closes the oldest.
   int connections = 256;
 };
 
-// Listens on `host` and `port` (0 picks a free one), and returns the port. Serves on `io`, which
+// Listens on `host` and `port` as Listen does, and returns the port. Serves on `io`, which
 // one thread must run, until `io` is destroyed. A failure's message is only the system's reason.
 absl::StatusOr<int> ServeHttp(boost::asio::io_context& io, const std::string& host, int port,
                               HttpHandler handler, const HttpOptions& options = {});

@@ -194,16 +194,19 @@ void ExposePart(const PartOverview& part, Exposition& out) {
 
 }  // namespace
 
-std::string Scrape(const Metrics& metrics, std::optional<Overview> overview) {
+std::string Scrape(const Metrics& metrics, std::optional<Overview> overview,
+                   const ScrapeOptions& options) {
   Exposition out;
   ExposeTotals(metrics.totals(), out);
-  out.Gauge("ready", "1 if the server has recovered and accepts calls.", {}, overview.has_value());
+  out.Gauge("ready", "1 if the server has recovered and accepts calls.", {}, options.ready);
   if (!overview) return std::move(out).Finish();
 
   ExposeServer(*overview, out);
   ExposeStorage(*overview, out);
+  if (!options.model_prefix) return std::move(out).Finish();
+
   out.Gauge("models_omitted", "Models that have no series, because there are too many.", {},
-            KeepModels(*overview, "", kMostModelsScraped));
+            KeepModels(*overview, *options.model_prefix, kMostModelsScraped));
   for (const ModelOverview& model : overview->models) {
     ExposeWorkers(model, out);
     if (model.forming) continue;

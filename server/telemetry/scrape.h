@@ -13,8 +13,16 @@ namespace stepwell::server {
 inline constexpr size_t kMostModelsScraped = 100;
 inline constexpr size_t kMostWorkersScraped = 8;  // For each model, in each metric.
 
-// Every metric, in Prometheus's text format. `overview` is absent unless the server is ready. The
-// series are made afresh each time, so none can outlive its model. docs/metrics.md lists them.
-std::string Scrape(const Metrics& metrics, std::optional<Overview> overview);
+struct ScrapeOptions {
+  bool ready = false;  // As /readyz has it.
+  // Only the models whose names start with it have series. If it is unset, none has.
+  std::optional<std::string> model_prefix;
+};
+
+// The metrics, in Prometheus's text format. `overview` is absent while the server recovers or
+// stops. The series are made afresh each time, so none can outlive its model. docs/metrics.md lists
+// them.
+std::string Scrape(const Metrics& metrics, std::optional<Overview> overview,
+                   const ScrapeOptions& options);
 
 }  // namespace stepwell::server

@@ -21,7 +21,7 @@ class Authority:
         self._serials = itertools.count(1)
         self.ca, self._key = self._make(f"ca-{folder.name}")
 
-    def issue(self, *addresses):
+    def issue(self, *addresses, usage="serverAuth,clientAuth"):
         """A certificate and its key, for the hosts of those addresses or for a client."""
         hosts = [address.rpartition(":")[0] for address in addresses] or ["127.0.0.1"]
         names = ",".join(f"IP:{host}" for host in hosts)
@@ -29,6 +29,7 @@ class Authority:
             f"leaf-{next(self._serials)}",
             *("-CA", self.ca, "-CAkey", self._key),
             *("-addext", f"subjectAltName={names}", "-addext", "basicConstraints=CA:FALSE"),
+            *("-addext", f"extendedKeyUsage={usage}"),
         )
 
     def _make(self, name, *options):

@@ -60,10 +60,17 @@ class Server:
         flags = {"listen": "127.0.0.1:0", "admin": "127.0.0.1:0", **given}
         flags |= {"data_dir": self.data_dir, "port_file": ports}
         command = [program, *(f"--{k.replace('_', '-')}={value}" for k, value in flags.items())]
+        # Here it is meant for clients, and a server would take it for leave to let anyone in.
+        variables = {k: v for k, v in os.environ.items() if k != "STEPWELL_INSECURE"}
         with self._log.open("wb") as log:
             # In a session of its own, so that Ctrl-C interrupts the training and not the server.
             self._process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+                command,
+                env=variables,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
             )
         self._guard = subprocess.Popen(
             ["/bin/sh", "-c", _GUARD, "stepwell-guard", str(self.pid), self._scratch],

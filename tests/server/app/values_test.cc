@@ -10,10 +10,10 @@
 #include <string>
 
 #include "base/errors.h"
-#include "server/app/host_port.h"
 #include "server/app/logging.h"
 #include "server/app/port_file.h"
 #include "server/app/quantities.h"
+#include "server/net/host_port.h"
 #include "tests/support/status_matchers.h"
 #include "tests/support/temp_dir.h"
 

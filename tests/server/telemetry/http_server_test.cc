@@ -98,12 +98,13 @@ TEST_F(HttpServerTest, AnUnfinishedRequestIsCutOff) {
   EXPECT_EQ(Ask("GET /page HTT"), "");
 }
 
-TEST_F(HttpServerTest, ConnectionsOverTheCapAreClosedUntilOneEnds) {
-  Serve({.timeout = testing::kPatience, .connections = 1});
-  tcp::socket holder = Connect();
-  EXPECT_EQ(Ask(kRequest), "");
-  holder.close();
-  EXPECT_TRUE(testing::Eventually([&] { return !Ask(kRequest).empty(); }));
+TEST_F(HttpServerTest, AConnectionOverTheCapClosesTheOldest) {
+  Serve({.timeout = testing::kPatience, .connections = 2});
+  tcp::socket oldest = Connect();
+  tcp::socket newer = Connect();
+  EXPECT_THAT(Ask(kRequest), StartsWith("HTTP/1.1 200"));
+  EXPECT_EQ(Exchange(std::move(oldest), kRequest), "");
+  EXPECT_THAT(Exchange(std::move(newer), kRequest), StartsWith("HTTP/1.1 200"));
 }
 
 TEST_F(HttpServerTest, ATakenPortIsAnError) {

@@ -1,7 +1,6 @@
-#include "server/app/host_port.h"
+#include "server/net/host_port.h"
 
-#include <boost/asio/io_context.hpp>
-#include <boost/asio/ip/tcp.hpp>
+#include <boost/asio/ip/address.hpp>
 #include <cstdint>
 #include <limits>
 
@@ -41,27 +40,6 @@ bool HostPort::IsLoopback() const {
   boost::system::error_code not_numeric;
   const auto address = boost::asio::ip::make_address(host, not_numeric);
   return not_numeric ? absl::EqualsIgnoreCase(host, "localhost") : address.is_loopback();
-}
-
-absl::Status CheckCanListen(const HostPort& address) {
-  using boost::asio::ip::tcp;
-  boost::asio::io_context io;
-  boost::system::error_code error;
-  const auto found = tcp::resolver(io).resolve(address.host, std::to_string(address.port),
-                                               tcp::resolver::numeric_service, error);
-  // A name may stand for several addresses. This machine need not have them all (IPv6 is often
-  // off), but if one is taken, some of our clients would reach the program that has it.
-  bool bound = false;
-  for (const auto& entry : found) {
-    try {
-      const tcp::acceptor acceptor(io, entry.endpoint(), /*reuse_addr=*/true);
-      bound = true;
-    } catch (const boost::system::system_error& failure) {
-      error = failure.code();
-      if (error == boost::asio::error::address_in_use) return Unavailable(error.message());
-    }
-  }
-  return bound ? absl::OkStatus() : Unavailable(error.message());
 }
 
 }  // namespace stepwell::server

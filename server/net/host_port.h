@@ -19,7 +19,4 @@ struct HostPort {
   int port = 0;      // 0 for any free one.
 };
 
-// Binds `address` and lets it go again. A failure's message is only the system's reason.
-absl::Status CheckCanListen(const HostPort& address);
-
 }  // namespace stepwell::server

@@ -1,0 +1,1 @@
+stepwell_library(net PUBLIC stepwell_base Boost::headers PRIVATE spdlog::spdlog)

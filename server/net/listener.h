@@ -1,0 +1,25 @@
+#pragma once
+
+#include <boost/asio/io_context.hpp>
+#include <boost/asio/ip/tcp.hpp>
+#include <functional>
+
+#include "absl/status/statusor.h"
+#include "server/net/host_port.h"
+
+namespace stepwell::server {
+
+// Takes a new connection, or drops it. It must not block.
+using ConnectionHandler = std::function<void(boost::asio::ip::tcp::socket)>;
+
+// Listens on each address of this machine that `address` stands for, and returns the port. [::]
+// takes both IPv4 and IPv6, or IPv4 alone if the kernel has no IPv6. Connections go to `handler` on
+// `io`, until `io` is destroyed; running out of descriptors only delays them. A failure's message
+// is only the system's reason.
+absl::StatusOr<int> Listen(boost::asio::io_context& io, const HostPort& address,
+                           const ConnectionHandler& handler);
+
+// Whether Listen would succeed now.
+absl::Status CheckCanListen(const HostPort& address);
+
+}  // namespace stepwell::server

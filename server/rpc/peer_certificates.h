@@ -1,0 +1,43 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/container/flat_hash_set.h"
+#include "absl/status/status.h"
+#include "absl/synchronization/mutex.h"
+
+namespace grpc {
+class ServerContext;
+}  // namespace grpc
+
+namespace stepwell::server {
+
+// Tells a cluster's servers from its clients, where certificates are all that either has to show. A
+// peer's is one that this server would accept on dialling a shard: it comes from the peers' CA, is
+// good for a server, and names a shard's host. Thread-safe.
+class PeerCertificates {
+ public:
+  // `ca` is a PEM file, which is read for each new connection, or kSystemRoots.
+  PeerCertificates(std::filesystem::path ca, std::vector<std::string> hosts)
+      : ca_(std::move(ca)), hosts_(std::move(hosts)) {}
+
+  // PermissionDenied unless a peer made `call`. A connection's first call blocks on the disk.
+  absl::Status Check(const grpc::ServerContext& call);
+
+ private:
+  bool IsPeers(const std::string& leaf, const std::string& chain) const;
+
+  const std::filesystem::path ca_;
+  const std::vector<std::string> hosts_;
+
+  absl::Mutex mu_;
+  // The remote address and the certificate of each connection that has passed. So no step waits for
+  // a signature to be checked, and an open connection outlives a change of CA.
+  absl::flat_hash_set<std::pair<std::string, std::string>> passed_ ABSL_GUARDED_BY(mu_);
+};
+
+}  // namespace stepwell::server
