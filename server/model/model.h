@@ -119,6 +119,8 @@ class Model {
   // As Wake, for what may be the retry of a call that has counted, and so must not be refused.
   absl::Status WakeForRetry() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void Unload() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  // For a model that a restore has left out of memory: has the status say where it now stands.
+  void PublishUnloaded(const stored::ModelHeader& restored) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void UnloadFollowers() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   // Outside Sync: brings the rounds up to the present, which may take a step. `caller` is heard.
   void Tick(const v1::Session* caller = nullptr) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);

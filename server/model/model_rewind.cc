@@ -82,6 +82,7 @@ absl::StatusOr<v1::RestoreResponse> Model::RestoreHere(const std::string& name,
   WarnOnFailure(context_.volume.journal().Truncate(id_, manifest->model().journal_position()),
                 "empty the journal of");
   RETURN_IF_ERROR(Reload(/*roll_back=*/false));
+  if (!driver_) PublishUnloaded(manifest->model());
   spdlog::info("restored model {} to checkpoint {}", Quoted(name_), Quoted(name));
   return manifest->model().restore_response();
 }

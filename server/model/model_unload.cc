@@ -89,4 +89,18 @@ void Model::Unload() {
   progress_.memory = {};
 }
 
+void Model::PublishUnloaded(const stored::ModelHeader& restored) {
+  const Roster roster(restored.rounds());
+  context_.observer.OnLoaded(name_, restored.generation(), roster.last_outcome());
+  const absl::MutexLock lock(&status_mu_);
+  status_.set_generation(restored.generation());
+  status_.set_step(roster.step());
+  status_.set_diverged(restored.diverged());
+  status_.clear_waiting_for();
+  status_.clear_last_outcome();
+  if (roster.last_outcome() != nullptr) *status_.mutable_last_outcome() = *roster.last_outcome();
+  progress_.step = roster.step();
+  saved_ = progress_;
+}
+
 }  // namespace stepwell::server

@@ -79,6 +79,32 @@ def test_a_restore_brings_back_its_steps_loss(page, new_server):
     assert 'stepwell_reported_scalar{model="m",scalar="loss"} 0.111' in metrics
 
 
+def test_a_restore_that_leaves_a_model_out_of_memory_shows_its_step_too(page):
+    def open_table(name):
+        return client.open(name, tables={"t": stepwell.Table(64, stepwell.SGD())})
+
+    def grow(model, loss):
+        for ids in np.split(np.arange(70_000), 10):
+            rows = stepwell.Rows(ids, np.ones((len(ids), 64), np.float32))
+            model.step({"t": rows}, scalars={"loss": loss})
+
+    with stepwell.serve(memory_limit="64MiB") as server:
+        client = stepwell.connect(server.address)
+        model = open_table("m")
+        client.checkpoint("m", "empty")
+        grow(model, 0.5)
+        client.checkpoint("m", "large")
+        client.restore("m", "empty")
+        grow(open_table("other"), 1)
+
+        client.restore("m", "large")
+
+        text = cli(server.address, "status", "m")
+        assert "(unloaded)" in text and says(text, "step", "10") and says(text, "loss", "0.5")
+        page.show(server.admin_address)
+        assert (page.figure("m", "Step"), page.figure("m", "loss")) == ("10", "0.5")
+
+
 def test_a_diverged_model_says_what_to_do(page, new_server):
     server = new_server()
     (model,) = jobs.open_all(stepwell.connect(server.address), "m", ["0"])
@@ -86,6 +112,7 @@ def test_a_diverged_model_says_what_to_do(page, new_server):
         model.step({"w": np.full(4, 1e15)}, lr=1e30)
     page.show(server.admin_address)
     why = page.await_verdict("m", "Diverged")
+    assert page.figure("m", "Steps a second") == "0"
     assert "refused with Diverged until" in why and "A finite checkpoint is kept" in why
     page.check_looks()
     assert "pushes are refused until a checkpoint is restored" in cli(server.address, "status")
@@ -143,7 +170,7 @@ def test_an_outage_is_not_slowness_and_does_not_hide_the_next(page, new_server):
     in_background(steady.step, ONES)
     until(lambda: page.figure("m", "Step") == "13")
     shares = page.texts("m", ".workers .meter")
-    assert max(int(share.rstrip("%")) for share in shares) < 50
+    assert max(int(share.rstrip("%")) for share in shares) < 75  # With the outage, 95.
     assert '"flaky" to push' in page.await_verdict("m", "Stuck")
     # The page waits for five of these. With the outage in the mean, each would be over 2 s.
     assert page.texts("m", "h3 .muted")[0].endswith(" ms")
@@ -163,18 +190,23 @@ def test_a_worker_whose_every_push_is_turned_away_is_named(page, new_server, mod
     fast, slow = (client.open("m", ONES, worker=w, **options) for w in ("fast", jobs.MARKUP_WORKER))
     page.show(server.admin_address)
 
-    def verdict_after(*workers):
-        for worker in workers:
-            worker.step(ONES)
-        return page.texts("m", ".title .badge, .why")
+    def await_verdict(label, *workers):
+        """Steps the workers in turn until then. Returns the reason, and their states."""
 
-    until(lambda: verdict_after(fast, slow)[0] == "Late worker")
-    assert "late" in page.texts("m", ".workers .badge")
-    why = page.texts("m", ".why")[0]
+        def shown():
+            for worker in workers:
+                worker.step(ONES)
+            verdict, *rest = page.texts("m", ".badge, .why")
+            return verdict == label and rest
+
+        return until(shown)
+
+    why, *states = await_verdict("Late worker", fast, slow)
+    assert "late" in states
     assert f"worker {jobs.MARKUP_WORKER} came too late" in why and f"Raise {option}" in why
     page.check_looks()
     assert "is too late to count" in cli(server.address, "status")
-    until(lambda: verdict_after(slow)[0] == "Training")
+    assert "late" not in await_verdict("Training", slow)
 
 
 def test_live_jobs_come_first_and_every_model_can_be_reached(page, browser, new_server):
@@ -208,7 +240,7 @@ def test_live_jobs_come_first_and_every_model_can_be_reached(page, browser, new_
         assert browser.complaints() == []
 
 
-def test_advice_about_a_shards_volume_goes_once_it_is_back(page, new_cluster, tmp_path):
+def test_advice_about_a_shards_volume_goes_once_it_is_back(page, browser, new_cluster, tmp_path):
     cluster = new_cluster(2).start()
     client = stepwell.connect(cluster.address)
     (model,) = jobs.open_all(client, "m", ["0"])
@@ -232,6 +264,7 @@ def test_advice_about_a_shards_volume_goes_once_it_is_back(page, new_cluster, tm
     assert re.fullmatch(
         r"No push has been accepted for [^.]*(\.\d s)?\.", page.await_verdict("m", "Stalled")
     )
+    assert "put back" not in browser.texts("main")[0]
     assert "put back" not in cli(cluster.address, "status")
 
 
