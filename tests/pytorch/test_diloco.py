@@ -153,6 +153,18 @@ def test_a_late_site_resynchronises_and_carries_on(site, client, name, fragments
     assert_follows(slow_net, fast_net)
 
 
+@pytest.mark.parametrize("fragments", [1, 2])
+def test_the_status_counts_the_pushes_of_a_site_that_is_always_late(site, client, name, fragments):
+    options = {"mode": stepwell.Elastic(1, grace=0), "fragments": fragments}
+    nets = {"fast": mlp(), "slow": mlp()}
+    sites = {worker: site(net, worker=worker, **options) for worker, net in nets.items()}
+    for _ in range(3):
+        for worker, net in nets.items():
+            train(net, sites[worker], range(EVERY // fragments))
+    workers = client.status(name).models[name].workers
+    assert {each.name: each.turned_away for each in workers} == {"fast": 0, "slow": 3}
+
+
 def test_in_async_every_fragment_gets_its_turn(site, client, name):
     nets = [mlp(), mlp()]
     sites = [

@@ -23,6 +23,7 @@ def train(client, rank):
     shared = np.random.default_rng(0)
     rule = shared.normal(size=(16, 10))
     params = {name: shared.normal(size=size) / size[0] ** 0.5 for name, size in SIZES.items()}
+    params = {name: values.astype(np.float32) for name, values in params.items()}
     options = {"optimizer": stepwell.AdamW(), "mode": stepwell.Sync(4), "worker": str(rank)}
     model = client.open("classifier", params, **options)
     random = np.random.default_rng(1 + rank)

@@ -170,7 +170,7 @@ def test_a_banner_is_up_from_when_storage_fails_until_a_restart(page, new_server
     resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (0, 0))
     pushed = in_background(model.step, {"w": np.ones(4)})
 
-    page.await_banner("Storage has failed, and needs a restart")
+    assert "until the server restarts" in page.await_banner("Storage has failed")
     assert page.await_verdict("m", "Stuck") == "Storage has failed."
     assert "storage error" in cli(server.address, "status")
     page.check_looks()

@@ -80,8 +80,8 @@ export function lossChart(model) {
 }
 
 /** The stages, stacked. */
-export function stepTimeChart({ history }) {
-  if (history.length === 0) return el("p.empty", NO_STEPS);
+export function stepTimeChart({ history, step }) {
+  if (history.length === 0) return el("p.empty", step > 0 ? NO_STEPS : "No step to show.");
   // One long pause should not flatten the rest, so it is cut off.
   const totals = history.map((point) => sum(point.seconds)).sort((a, b) => a - b);
   const high = Math.min(totals.at(-1), 3 * totals[Math.floor(0.8 * (totals.length - 1))]);

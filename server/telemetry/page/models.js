@@ -14,18 +14,19 @@ function figure(label, value) {
   return keyed(term.textContent, el("div", term, el("dd", value)));
 }
 
-function stepRate(model, server) {
+function stepRate(model, server, tone) {
   if (server.silence) return "–";
   const seconds = sum(model.stages);
-  return seconds > 0 && !model.overdue && !model.finished ? number(1 / seconds, 3) : "0";
+  const halted = tone === "bad" || model.overdue || model.finished;
+  return seconds > 0 && !halted ? number(1 / seconds, 3) : "0";
 }
 
-function figures(model, server) {
-  const rates = [...new Set(model.learning_rates.map((rate) => number(rate, 3)))];
+function figures(model, rate) {
+  const rates = [...new Set(model.learning_rates.map((each) => number(each, 3)))];
   return el(
     "dl.figures",
     figure("Step", count(model.step)),
-    figure("Steps a second", stepRate(model, server)),
+    figure("Steps a second", rate),
     model.scalars.map((scalar) => figure(name(scalar.name), number(scalar.value))),
     figure("Gradient norm", number(model.gradient_norm)),
     figure("Learning rate", rates.join(", ") || "–"),
@@ -114,7 +115,7 @@ export function modelCard(model, server) {
   const seconds = sum(model.stages);
   const stage = (word, index) => (seconds > 0 ? `${word} ${duration(model.stages[index])}` : word);
   card.append(
-    figures(model, server),
+    figures(model, stepRate(model, server, tone)),
     el(
       "div.columns",
       el("div", el("h3", "Loss"), lossChart(model)),

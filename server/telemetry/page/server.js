@@ -35,8 +35,7 @@ function diskBanner({ subject, free, full }, server) {
 
 export function banners(server) {
   return [
-    server.storage_error !== "" &&
-      el("p.banner.bad", `Storage has failed, and needs a restart: ${server.storage_error}`),
+    server.storage_error !== "" && el("p.banner.bad", `Storage has failed: ${server.storage_error}`),
     ...disks(server).map((disk) => diskBanner(disk, server)),
     server.writes_stalled &&
       el("p.banner.warn", "RocksDB is holding writes back until it has compacted."),
@@ -46,7 +45,7 @@ export function banners(server) {
 function shardState(shard, server) {
   if (server.silence) return badge("plain", "unknown");
   if (!shard.problem) return badge("good", "up");
-  return [badge("bad", shard.memory_limit > 0 ? "unusable" : "down"), " ", shard.problem];
+  return badge("bad", shard.memory_limit > 0 ? "unusable" : "down");
 }
 
 export function shardsCard(server) {
@@ -61,7 +60,14 @@ export function shardsCard(server) {
       limit > 0 ? bytes(shard.disk_free) : "–",
     ];
   });
-  return card("Shards", table(["Shard", "Address", "State", "Memory used", "Disk free"], rows));
+  const problems = server.shards.map(
+    ({ problem }, index) => problem !== "" && el("p.problem", `Shard ${index}: ${problem}`),
+  );
+  return card(
+    "Shards",
+    table(["Shard", "Address", "State", "Memory used", "Disk free"], rows),
+    !server.silence && problems,
+  );
 }
 
 export function serverCard(server) {
