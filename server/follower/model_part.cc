@@ -95,7 +95,9 @@ absl::Status ModelPart::Reach(const peer::Anchor& anchor) {
   if (state_ && state_->Holds(ticket)) {
     const bool step = anchor.snapshot() != 0;
     if (step) context_.Pass(Point::kCommitted);
+    const bool amends = state_->HoldsAmendments();
     RETURN_IF_ERROR(state_->Learn(anchor.decision()));
+    if (amends) state_->shard().ReleaseSurplus();
     if (step) context_.Pass(Point::kApplied);
   }
   // Its journal may not say so yet, so this is the only time that it can be noticed.

@@ -31,6 +31,8 @@ class PartState {
   // The last change that was applied.
   uint64_t ticket() const { return header_.ticket(); }
   bool Holds(uint64_t proposal) const { return held_ && held_->entry.ticket() == proposal; }
+  // Whether the proposal that is held renames or removes tensors.
+  bool HoldsAmendments() const { return held_ && !held_->entry.stepped().amendments().empty(); }
 
   // As TableSet::GiveWay, unless a proposal has been promised their memory.
   bool GiveUpCaches() { return !held_ && shard_.tables().GiveWay(); }
