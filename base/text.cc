@@ -1,7 +1,9 @@
 #include "base/text.h"
 
+#include <rapidjson/encodings.h>
+#include <rapidjson/memorystream.h>
+
 #include <array>
-#include <bit>
 #include <string_view>
 
 #include "absl/strings/str_format.h"
@@ -13,20 +15,11 @@ constexpr size_t kLongestQuote = 256;
 
 // The length of the printable character that `text` starts with, or 0 if it starts with none.
 size_t PrintableLength(std::string_view text) {
-  const auto lead = static_cast<unsigned char>(text.front());
-  if (lead < 0x80) return lead >= 0x20 && lead != 0x7f ? 1 : 0;
-
-  const auto length = static_cast<size_t>(std::countl_one(lead));
-  if (length < 2 || length > 4 || length > text.size()) return 0;
-  uint32_t code_point = lead & (0x7fU >> length);
-  for (const char next : text.substr(1, length - 1)) {
-    if ((next & 0xc0) != 0x80) return 0;
-    code_point = code_point << 6 | (next & 0x3f);
-  }
-  // Anything lower is an overlong encoding or, below 0xa0, a control character.
-  constexpr std::array<uint32_t, 5> kLowest = {0, 0, 0xa0, 0x800, 0x10000};
-  const bool surrogate = code_point >= 0xd800 && code_point <= 0xdfff;
-  return code_point >= kLowest[length] && code_point <= 0x10ffff && !surrogate ? length : 0;
+  rapidjson::MemoryStream bytes(text.data(), text.size());
+  unsigned code_point = 0;
+  if (!rapidjson::UTF8<>::Decode(bytes, &code_point)) return 0;
+  const bool control = code_point < 0x20 || (code_point >= 0x7f && code_point < 0xa0);
+  return control ? 0 : bytes.Tell();
 }
 
 }  // namespace

@@ -3,27 +3,38 @@
 #include <array>
 #include <cerrno>
 #include <fstream>
+#include <iterator>
+#include <sstream>
 #include <system_error>
 
 #include "absl/strings/match.h"
-#include "absl/strings/strip.h"
 #include "base/errors.h"
+#include "base/status_macros.h"
 #include "base/text.h"
+#include "base/text_stream.h"
 
 namespace stepwell {
 
-absl::StatusOr<std::string> ReadTextFile(const std::filesystem::path& path) {
+absl::StatusOr<std::string> ReadSmallFile(const std::filesystem::path& path) {
   constexpr size_t kLargestFile = 1 << 20;
-  std::string text;
+  std::string bytes;
   std::ifstream file(path, std::ios::binary);
-  for (std::array<char, 4096> block{}; file.good() && text.size() <= kLargestFile;) {
+  for (std::array<char, 4096> block{}; file.good() && bytes.size() <= kLargestFile;) {
     file.read(block.data(), block.size());
-    text.append(block.data(), file.gcount());
+    bytes.append(block.data(), file.gcount());
   }
-  if (text.size() > kLargestFile) return InvalidArgument("it is over ", FormatBytes(kLargestFile));
+  if (bytes.size() > kLargestFile) return InvalidArgument("it is over ", FormatBytes(kLargestFile));
   if (!file.eof()) return InvalidArgument(std::generic_category().message(errno));
-  if (absl::StrContains(text, '\0')) return InvalidArgument("it is not UTF-8; save it as UTF-8");
-  return std::string(absl::StripPrefix(text, "\xef\xbb\xbf"));
+  return bytes;
+}
+
+absl::StatusOr<std::string> ReadTextFile(const std::filesystem::path& path) {
+  ASSIGN_OR_RETURN(const std::string whole, ReadSmallFile(path));
+  std::stringbuf bytes(whole);
+  TextStream stream(bytes);
+  std::string text(std::istreambuf_iterator<char>(&stream), {});
+  if (absl::StrContains(text, '\0')) return InvalidArgument("it is not text; save it as UTF-8");
+  return text;
 }
 
 }  // namespace stepwell

@@ -7,9 +7,11 @@
 
 namespace stepwell {
 
-// Reads a file of settings or secrets, which may be a pipe, without any byte-order mark.
-// InvalidArgument, with only the reason, if it is unreadable, over 1 MiB, or has a NUL, as UTF-16
-// does.
+// The bytes of a file of settings or secrets, which may be a pipe. InvalidArgument, with only the
+// reason, if it is unreadable or over 1 MiB.
+absl::StatusOr<std::string> ReadSmallFile(const std::filesystem::path& path);
+
+// The same file as a TextStream reads it. Also InvalidArgument if it has a NUL.
 absl::StatusOr<std::string> ReadTextFile(const std::filesystem::path& path);
 
 }  // namespace stepwell

@@ -28,7 +28,8 @@ template <typename T>
 absl::StatusOr<Owned<T>> ReadPem(const std::filesystem::path& path, const char* what,
                                  T* (*parse)(BIO*, T**, pem_password_cb*, void*),
                                  void (*release)(T*)) {
-  const absl::StatusOr<std::string> text = ReadTextFile(path);
+  // As bytes, since that is how gRPC reads the server's.
+  const absl::StatusOr<std::string> text = ReadSmallFile(path);
   // A secret may have been given in place of its file.
   const bool is_path = path.native().find("-----BEGIN") == std::string::npos;
   RETURN_IF_ERROR(Annotate(text.status(), "cannot read ", what, " from ",
@@ -37,7 +38,8 @@ absl::StatusOr<Owned<T>> ReadPem(const std::filesystem::path& path, const char* 
                           BIO_free_all);
   Owned<T> parsed(parse(source.get(), nullptr, NoPassPhrase, nullptr), release);
   ERR_clear_error();
-  if (!parsed) return InvalidArgument(Quoted(path), " is not ", what, " in PEM form");
+  if (!parsed)
+    return InvalidArgument(Quoted(path), " is not ", what, " in PEM form, saved as ASCII");
   return parsed;
 }
 

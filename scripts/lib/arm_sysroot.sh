@@ -11,10 +11,10 @@ arm_apt_get() {
 
 # make_arm_sysroot PACKAGE... unpacks just these, without what they depend on, unless it has before.
 make_arm_sysroot() {
-  [[ -d $ARM_SYSROOT ]] && return
+  [[ -f $ARM_SYSROOT/.packages && $(<"$ARM_SYSROOT/.packages") == "$*" ]] && return
   has_apt || die "the AArch64 libraries come from Debian's packages"
   local downloads=.cache/arm/downloads package
-  rm -rf "$downloads"
+  rm -rf "$downloads" "$ARM_SYSROOT"
   mkdir -p "$downloads/lists/partial"
   (
     cd "$downloads" || exit
@@ -22,6 +22,7 @@ make_arm_sysroot() {
     arm_apt_get download "$@"
   )
   for package in "$downloads"/*.deb; do dpkg --extract "$package" "$downloads/root"; done
+  echo "$*" >"$downloads/root/.packages"
   mv "$downloads/root" "$ARM_SYSROOT"
   rm -rf "$downloads"
 }

@@ -1,11 +1,11 @@
 #include "storage/formats/memory_reader.h"
 
 #include <array>
-#include <boost/locale/encoding_utf.hpp>
 #include <streambuf>
 #include <string_view>
 
 #include "base/errors.h"
+#include "base/text_stream.h"
 #include "storage/formats/tfrecord.h"
 
 namespace stepwell::formats {
@@ -37,54 +37,27 @@ class Lookahead final : public std::streambuf {
   std::array<char, size_t{1} << 16> block_{};
 };
 
-enum class Encoding : uint8_t { kUtf8, kUtf16Little, kUtf16Big };
-
-// A log is nearly all ASCII, so in UTF-16 every other byte is zero, with or without a BOM.
-Encoding GuessEncoding(std::string_view start) {
-  if (start.starts_with("\xff\xfe")) return Encoding::kUtf16Little;
-  if (start.starts_with("\xfe\xff")) return Encoding::kUtf16Big;
-  std::array<size_t, 2> zeros{};
-  for (size_t i = 0; i < start.size(); ++i) zeros[i % 2] += start[i] == '\0' ? 1 : 0;
-  if (zeros[1] > zeros[0] + start.size() / 4) return Encoding::kUtf16Little;
-  return zeros[0] > zeros[1] + start.size() / 4 ? Encoding::kUtf16Big : Encoding::kUtf8;
-}
-
-// The next code unit, or a negative number at the end.
-int NextUnit(std::streambuf& in, Encoding encoding) {
-  const int first = in.sbumpc();
-  if (encoding == Encoding::kUtf8 || first < 0) return first;
-  const int second = in.sbumpc();
-  if (second < 0) return second;
-  return encoding == Encoding::kUtf16Little ? second << 8 | first : first << 8 | second;
-}
-
 // Reads up to a LF, CRLF or CR, and returns false if the end of `in` came first.
-bool ReadLine(std::streambuf& in, Encoding encoding, bool& after_cr, std::string& line) {
-  std::u16string wide;
+bool ReadLine(std::streambuf& in, bool& after_cr, std::string& line) {
   line.clear();
-  int unit = NextUnit(in, encoding);
-  if (after_cr && unit == '\n') unit = NextUnit(in, encoding);
-  for (; unit >= 0 && unit != '\n' && unit != '\r'; unit = NextUnit(in, encoding)) {
-    if (line.size() + wide.size() >= kLongestEvent) continue;
-    if (encoding == Encoding::kUtf8) {
-      line.push_back(static_cast<char>(unit));
-    } else {
-      wide.push_back(static_cast<char16_t>(unit));
-    }
+  int byte = in.sbumpc();
+  if (after_cr && byte == '\n') byte = in.sbumpc();
+  for (; byte >= 0 && byte != '\n' && byte != '\r'; byte = in.sbumpc()) {
+    if (line.size() < kLongestEvent) line.push_back(static_cast<char>(byte));
   }
-  if (encoding != Encoding::kUtf8) line = boost::locale::conv::utf_to_utf<char>(wide);
-  after_cr = unit == '\r';
-  return unit >= 0;
+  after_cr = byte == '\r';
+  return byte >= 0;
 }
 
-absl::StatusOr<MemoryLogDamage> ReadLines(std::streambuf& in, Encoding encoding, Visit visit) {
+absl::StatusOr<MemoryLogDamage> ReadLines(std::streambuf& bytes, Visit visit) {
+  TextStream in(bytes);
   MemoryLogDamage damage;
   bool found = false;
   bool after_cr = false;
   bool more = true;
   std::string line;
   for (uint64_t number = 1; more; ++number) {
-    more = ReadLine(in, encoding, after_cr, line);
+    more = ReadLine(in, after_cr, line);
     const absl::StatusOr<std::optional<MemoryEvent>> event = ParseMemoryLine(line);
     if (event.ok()) {
       const std::optional<MemoryEvent>& parsed = *event;
@@ -133,7 +106,7 @@ absl::StatusOr<MemoryLogDamage> ReadMemoryLog(std::istream& in, Visit visit) {
   } else if (start.starts_with("\x1f\x8b")) {
     result = InvalidArgument("it is compressed; unpack it with gunzip first");
   } else if (!start.empty()) {
-    result = ReadLines(buffer, GuessEncoding(start), visit);
+    result = ReadLines(buffer, visit);
   }
   if (in.bad()) return Unavailable("it cannot be read as a file");
   return result;

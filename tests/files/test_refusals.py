@@ -1,5 +1,6 @@
 """A bad file is refused with its cause, and leaves nothing behind."""
 
+import io
 import json
 import pickle
 import struct
@@ -11,9 +12,23 @@ import stepwell
 from tests.files.samples import ENDINGS, WEIGHT, burn_module, burn_record, entry
 from tests.files.samples import safetensors_bytes as safetensors
 
+
+def saved(save, **arrays):
+    file = io.BytesIO()
+    save(file, **arrays)
+    return file.getvalue()
+
+
+def burnpack(header):
+    return b"NRUB\1\0" + struct.pack("<I", len(header)) + header
+
+
 BAD = {
     "empty": (b"", "empty"),
     "pickle": (pickle.dumps({"w": 1}), "safetensors.torch.save_file"),
+    "npz": (saved(np.savez, ids=WEIGHT), ".npz; convert it with safetensors.numpy"),
+    "packed npz": (saved(np.savez_compressed, ids=WEIGHT), ".npz; convert it"),
+    "npy": (saved(np.save, arr=WEIGHT), ".npy; convert it"),
     "bincode": (b"\x03f32\x03i32", "BinFileRecorder"),
     "pointer": (b"version https://git-lfs.example/spec/v1\n", "git lfs pull"),
     "other json": (b'{"hidden_size": 768}', "neither a Burn record"),
@@ -23,6 +38,12 @@ BAD = {
         b"NRUB\1\0" + struct.pack("<I", 100_000) + b"\x81" * 100_000,
         "nests over 64 deep",
     ),
+    "cut cbor": (burnpack(b"\xa1\x61a"), "CBOR"),
+    "cbor key": (burnpack(b"\xa1\x01\x01"), "CBOR"),
+    "cbor break": (burnpack(b"\xbf\x61a\xff"), "CBOR"),
+    "huge cbor": (burnpack(b"\x9b" + b"\xff" * 8), "CBOR"),
+    "long cbor": (burnpack(b"\x7b" + b"\xff" * 8), "CBOR"),
+    "key twice": (burnpack(b"\xbf\x61w\x80\x61w\xa0\xff"), '"w" twice'),
     "newer bpk": (b"NRUB\2\0\0\0\0\0", "version 2"),
     "huge header": (struct.pack("<Q", 2**31) + b"{}", "header"),
     "wrong size": (safetensors({"w": entry([3], 0, 8)}, bytes(8)), '"w"'),

@@ -11,7 +11,7 @@ import torch
 
 import stepwell.torch
 from tests.conformance.drivers import BIN
-from tests.files.samples import BIAS, ENDINGS, WEIGHT
+from tests.files.samples import BIAS, ENDINGS, WEIGHT, entry, safetensors_bytes
 from tests.sharding import job
 
 TENSORS = {
@@ -52,6 +52,15 @@ def test_floats_take_the_precision_asked_for(cli, client, name, tmp_path, ending
     cli("import", f"{name}-again", path)
     cli("export", f"{name}-again", tmp_path / "again.safetensors")
     assert_holds(tmp_path / "again.safetensors", {"w": WEIGHT.astype(dtype).astype(np.float32)})
+
+
+@pytest.mark.parametrize(("indent", "length"), [(3, 0), (0, 0x8B1F)], ids=["space", "like gzip"])
+def test_any_header_that_python_reads_is_read(cli, client, name, path, indent, length):
+    header = (" " * indent + json.dumps({"w": entry([3], 0, 12)})).ljust(length)
+    path.write_bytes(safetensors_bytes(header.encode(), BIAS.tobytes()))
+    assert_holds(path, {"w": BIAS})
+    cli("import", name, path)
+    assert client.read(name).params["w"].tolist() == BIAS.tolist()
 
 
 def test_half_precision_warns_only_with_optimizer_state(server, client, name, tmp_path):

@@ -1,6 +1,7 @@
 """What a client trusts, and what it shows: certificates and a token."""
 
 import contextlib
+import json
 import os
 import re
 import ssl
@@ -97,9 +98,7 @@ def _read(file: str | None, called: str = "") -> bytes:
         data = Path(file).read_bytes() if file else b""
     except OSError as error:
         raise InvalidArgument(f"cannot read {called or repr(file)}: {error.strerror}") from None
-    if b"\0" in data:
-        raise InvalidArgument(f"{file!r} is not UTF-8; save it as UTF-8")
-    return data.removeprefix(b"\xef\xbb\xbf")
+    return data.decode(json.detect_encoding(data), "replace").encode()
 
 
 def _checked(token: str) -> str:

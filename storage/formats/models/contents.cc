@@ -2,7 +2,10 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
+#include <istream>
 #include <set>
+#include <sstream>
 #include <string_view>
 
 #include "absl/strings/match.h"
@@ -10,6 +13,7 @@
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
+#include "base/text_stream.h"
 #include "storage/formats/models/formats.h"
 #include "tensor/chunks.h"
 
@@ -21,12 +25,40 @@ using namespace std::string_view_literals;
 // In the order of FileFormat.
 constexpr std::array kFormatNames = {"safetensors", "bpk", "mpk", "mpk.gz", "json", "json.gz"};
 
-// Its length, which is under 4 GiB, and then a JSON object. No text starts so, not even in UTF-16.
+// A length of under 4 GiB, and then JSON. No text starts so, and no gzip data.
 bool StartsAsSafetensors(std::string_view start) {
-  return start.size() > 8 && start.substr(4, 4) == "\0\0\0\0"sv && start[8] == '{';
+  return start.size() > 8 && start.substr(4, 4) == "\0\0\0\0"sv &&
+         absl::StrContains("{ \t\r\n", start[8]);
+}
+
+// Whether it is text in which nothing but white space comes before a brace.
+bool MayStartJson(std::string_view start) {
+  std::stringbuf bytes{std::string(start)};
+  TextStream text(bytes);
+  char first = '{';
+  std::istream(&text) >> first;
+  return first == '{';
+}
+
+// An .npz is a zip archive of arrays, and the first entry's name ends its fixed header.
+bool StartsAsNpz(std::string_view start) {
+  constexpr size_t kLengthAt = 26;
+  constexpr size_t kNameAt = 30;
+  if (!start.starts_with("PK\3\4") || start.size() < kNameAt) return false;
+  uint16_t length = 0;
+  std::memcpy(&length, &start[kLengthAt], sizeof(length));
+  return start.substr(kNameAt, length).ends_with(".npy");
 }
 
 absl::Status ExplainForeign(std::string_view start) {
+  if (StartsAsNpz(start)) {
+    return InvalidArgument("it is a NumPy .npz; convert it with safetensors.numpy.save_file(",
+                           "dict(numpy.load(PATH)), \"model.safetensors\")");
+  }
+  if (start.starts_with("\x93NUMPY")) {
+    return InvalidArgument("it is a NumPy .npy; convert it with safetensors.numpy.save_file(",
+                           "{NAME: numpy.load(PATH)}, \"model.safetensors\")");
+  }
   const bool pickle = start.size() > 1 && start[0] == '\x80' && start[1] >= 2 && start[1] <= 5;
   if (pickle || start.starts_with("PK\3\4")) {
     return InvalidArgument("it is a pickle or a zip archive, as torch.save writes, and loading a ",
@@ -47,21 +79,25 @@ absl::Status ExplainForeign(std::string_view start) {
 
 absl::StatusOr<Contents> ReadAnyFormat(const std::filesystem::path& path) {
   ASSIGN_OR_RETURN(const std::shared_ptr<const File> file, File::Open(path));
+  // Before any unpacking, since the length of a header may look like gzip's magic number.
+  std::string raw(std::min<uint64_t>(file->size(), 16), '\0');
+  RETURN_IF_ERROR(file->Read(0, std::as_writable_bytes(std::span(raw))));
+  if (StartsAsSafetensors(raw)) return ReadSafetensors(file);
+  if (raw.starts_with("NRUB")) return ReadBurnpack(file);
+
   ByteStream stream(file);
   const std::string_view start = stream.Peek();
   if (start.empty()) return stream.status().ok() ? StateLost("the file is empty") : stream.status();
 
   if (StartsAsSafetensors(start) || start.starts_with("NRUB")) {
-    if (stream.compressed()) return InvalidArgument("it is compressed; unpack it with gunzip");
-    return StartsAsSafetensors(start) ? ReadSafetensors(file) : ReadBurnpack(file);
+    return InvalidArgument("it is compressed; unpack it with gunzip");
   }
   if (const auto first = static_cast<uint8_t>(start[0]); first > 0x80 && first <= 0x8f) {
     ASSIGN_OR_RETURN(Document document, ParseMessagePack(stream));
     return ReadBurnRecord(
         document, stream.compressed() ? FileFormat::kMessagePackGz : FileFormat::kMessagePack);
   }
-  const size_t text = start.find_first_not_of(" \t\r\n\0\xef\xbb\xbf\xfe\xff"sv);
-  if (text != std::string_view::npos && start[text] != '{') return ExplainForeign(start);
+  if (!MayStartJson(start)) return ExplainForeign(start);
   ASSIGN_OR_RETURN(Document document, ParseJson(stream));
   if (document.root.contains("weight_map")) return ReadIndex(document.root, path.parent_path());
   return ReadBurnRecord(document, stream.compressed() ? FileFormat::kJsonGz : FileFormat::kJson);

@@ -9,6 +9,7 @@
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
+#include "base/text_stream.h"
 
 namespace stepwell::storage {
 namespace {
@@ -166,8 +167,8 @@ absl::StatusOr<Document> DocumentBuilder::Finish() {
 }
 
 absl::StatusOr<Document> ParseJson(ByteStream& stream) {
-  stream.DecodeUtf16IfItIs();
-  std::istream input(&stream);
+  TextStream text(stream);
+  std::istream input(&text);
   DocumentBuilder builder(&stream);
   Json::sax_parse(input, &builder);
   return builder.Finish();

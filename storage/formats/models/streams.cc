@@ -7,7 +7,6 @@
 #include <cerrno>
 #include <utility>
 
-#include "absl/strings/str_format.h"
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
@@ -64,30 +63,7 @@ ByteStream::int_type ByteStream::underflow() {
   consumed_ += got;
   since_progress_ += got;
   setg(block_.data(), block_.data(), block_.data() + got);
-  if (utf16_high_byte_ >= 0) Widen({block_.data(), static_cast<size_t>(got)});
-  return gptr() == egptr() ? traits_type::eof() : traits_type::to_int_type(*gptr());
-}
-
-void ByteStream::DecodeUtf16IfItIs() {
-  const std::string_view start = Peek();
-  if (start.size() < 2) return;
-  if (start[1] == '\0' || start.starts_with("\xff\xfe")) utf16_high_byte_ = 1;
-  if (start[0] == '\0' || start.starts_with("\xfe\xff")) utf16_high_byte_ = 0;
-  if (utf16_high_byte_ >= 0) Widen(start.substr(start[0] == '\xff' || start[0] == '\xfe' ? 2 : 0));
-}
-
-void ByteStream::Widen(std::string_view utf16) {
-  decoded_.clear();
-  for (size_t at = 0; at + 1 < utf16.size(); at += 2) {
-    const unsigned unit = static_cast<uint8_t>(utf16[at + utf16_high_byte_]) << 8 |
-                          static_cast<uint8_t>(utf16[at + 1 - utf16_high_byte_]);
-    if (unit < 0x80) {
-      decoded_.push_back(static_cast<char>(unit));
-    } else {
-      absl::StrAppendFormat(&decoded_, "\\u%04x", unit);
-    }
-  }
-  setg(decoded_.data(), decoded_.data(), decoded_.data() + decoded_.size());
+  return traits_type::to_int_type(*gptr());
 }
 
 absl::Status ByteStream::Read(std::span<std::byte> out) {

@@ -7,7 +7,6 @@
 #include <memory>
 #include <span>
 #include <streambuf>
-#include <string>
 #include <string_view>
 
 #include "absl/status/status.h"
@@ -34,9 +33,6 @@ class ByteStream final : public std::streambuf {
   // the start.
   std::string_view Peek();
 
-  // From the start, for JSON: turns UTF-16 into ASCII, with escapes for all other characters.
-  void DecodeUtf16IfItIs();
-
   // A parser holds a whole token in memory, so the stream fails if this is not called for long.
   void NoteProgress() { since_progress_ = 0; }
 
@@ -47,7 +43,6 @@ class ByteStream final : public std::streambuf {
 
  private:
   int_type underflow() override;
-  void Widen(std::string_view utf16);
 
   const std::shared_ptr<const File> file_;
   std::unique_ptr<gzFile_s, CloseGzip> gzip_;
@@ -55,8 +50,6 @@ class ByteStream final : public std::streambuf {
   std::array<char, 1 << 16> block_{};
   uint64_t consumed_ = 0;  // Through the end of `block_`.
   uint64_t since_progress_ = 0;
-  int utf16_high_byte_ = -1;  // Its place in each unit, or -1 for UTF-8.
-  std::string decoded_;
 };
 
 class ByteSink {

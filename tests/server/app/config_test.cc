@@ -117,6 +117,13 @@ TEST_F(ConfigTest, AFileMayComeFromWindowsWithUnderscoresAndBareNumbers) {
   EXPECT_EQ(config.threads, 4);
 }
 
+TEST_F(ConfigTest, AFileMayBeUtf16) {
+  std::string saved = "\xFF\xFE";
+  for (const char letter : std::string("threads = 4\r\n")) saved += {letter, '\0'};
+  ASSERT_OK_AND_ASSIGN(const ServerConfig config, LoadFile(saved));
+  EXPECT_EQ(config.threads, 4);
+}
+
 TEST_F(ConfigTest, AnEmptyFileSetsNothing) { EXPECT_OK(LoadFile("")); }
 
 TEST_F(ConfigTest, AMistakeInAFileIsReportedWithItsLine) {
@@ -148,7 +155,7 @@ TEST_F(ConfigTest, NoNestingInAFileOverflowsTheStack) {
 TEST_F(ConfigTest, AFileThatCannotBeReadIsReportedWithTheReason) {
   EXPECT_THAT(Load({"--config", file_.c_str()}), IsRefused("No such file"));
   EXPECT_THAT(Load({"--config", directory_.path().c_str()}), IsRefused("Is a directory"));
-  EXPECT_THAT(LoadFile(std::string("\xFF\xFEt\0h\0", 6)), IsRefused("save it as UTF-8"));
+  EXPECT_THAT(LoadFile(std::string("threads\0", 8)), IsRefused("save it as UTF-8"));
   EXPECT_THAT(LoadFile(std::string(2 << 20, '#')), IsRefused("over 1.0 MiB"));
 }
 
