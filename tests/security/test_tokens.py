@@ -106,6 +106,12 @@ def test_the_status_page_needs_a_token_and_the_probes_do_not(guarded):
         assert get(guarded, "/", right)[0] == 200
 
 
+def test_a_token_file_may_be_utf_16(guarded, run_cli, tmp_path):
+    (tmp_path / "token").write_text(TOKENS["read"] + "\r\n", "utf-16")
+    stepwell.connect(guarded.address, token_file=tmp_path / "token").status()
+    assert run_cli(guarded.address, "--token-file", tmp_path / "token", "status").returncode == 0
+
+
 def test_clients_take_a_token_from_a_variable_or_a_file(guarded, run_cli, tmp_path, monkeypatch):
     (tmp_path / "token").write_text(TOKENS["write"] + "\r\n", "utf-8-sig")
     with pytest.raises(stepwell.PermissionDenied, match="STEPWELL_TOKEN"):

@@ -15,7 +15,8 @@ pub fn variable(name: &str) -> Option<String> {
 
 /// The error leaves the path out, since it may be a secret that was put in the wrong variable.
 fn file_named_by(name: &str) -> Result<Option<String>> {
-    let text = variable(name).map(std::fs::read_to_string).transpose();
+    let decode = |bytes: Vec<u8>| encoding_rs::UTF_8.decode(&bytes).0.into_owned();
+    let text = variable(name).map(|path| std::fs::read(path).map(decode)).transpose();
     text.map_err(|error| Error::invalid(format!("cannot read the file that {name} names: {error}")))
 }
 
@@ -26,7 +27,7 @@ pub fn authorization() -> Result<Option<AsciiMetadataValue>> {
         given => given,
     };
     let Some(token) = token else { return Ok(None) };
-    let header = format!("Bearer {}", token.trim_start_matches('\u{feff}').trim());
+    let header = format!("Bearer {}", token.trim());
     let mut value = AsciiMetadataValue::try_from(header)
         .map_err(|_| Error::invalid("the token must be one line of ASCII"))?;
     value.set_sensitive(true);
