@@ -9,6 +9,8 @@
 namespace stepwell::optim {
 namespace {
 
+// The 1e-6 is PyTorch's, where Burn adds the smallest normal float. Journals and released results
+// depend on it, so it serves for both.
 float ScaleFor(double norm, double limit) {
   return static_cast<float>(std::min(1.0, limit / (norm + 1e-6)));
 }
