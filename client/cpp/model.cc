@@ -259,7 +259,7 @@ absl::StatusOr<RowRecords> Model::GetRows(const std::string& table, std::span<co
 absl::Status Model::LoadRows(const std::string& table, std::span<const int64_t> ids,
                              std::span<const float> values) {
   ASSIGN_OR_RETURN(Wait wait, impl_->Begin());
-  return impl_->WriteRows(RowsOfValues(impl_->replica(), table, ids, values), wait);
+  return impl_->WriteRows(RowsToLoad(impl_->replica(), table, ids, values), wait);
 }
 
 absl::Status Model::DeleteRows(const std::string& table, std::span<const int64_t> ids) {

@@ -4,6 +4,7 @@
 #include <memory>
 #include <utility>
 
+#include "absl/container/flat_hash_map.h"
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
@@ -20,6 +21,21 @@ absl::Status CheckRowCount(const std::string& table, size_t ids, size_t width, s
   if (given == ids * width) return absl::OkStatus();
   return InvalidArgument("table ", Quoted(table), " was sent ", ids, " ids and ", given, " ", what,
                          "; send ", width, " for each id");
+}
+
+// Refuses an id that comes twice, unless it has steps and both its records are the same.
+absl::Status CheckOneRowForEachId(const std::string& table, const RowSpan& rows) {
+  absl::flat_hash_map<int64_t, size_t> places(rows.ids.size());
+  for (size_t at = 0; at < rows.ids.size(); ++at) {
+    const size_t first = places.emplace(rows.ids[at], at).first->second;
+    if (first == at || (!rows.steps.empty() && rows.steps[first] == rows.steps[at] &&
+                        std::ranges::equal(rows.Part(first, 1).floats, rows.Part(at, 1).floats))) {
+      continue;
+    }
+    return InvalidArgument("table ", Quoted(table), " was given the id ", rows.ids[at],
+                           " twice; give one row for each id");
+  }
+  return absl::OkStatus();
 }
 
 absl::Status TryWriteRows(Call& call, const v1::Session& session, const RowSpan& rows,
@@ -45,6 +61,13 @@ absl::StatusOr<RowSpan> RowsOfValues(const Replica& replica, const std::string& 
   const uint32_t dim = DimOf(replica.tensor(index));
   RETURN_IF_ERROR(CheckRowCount(table, ids.size(), dim, values.size(), "values"));
   return RowSpan{.index = index, .width = dim, .ids = ids, .floats = values};
+}
+
+absl::StatusOr<RowSpan> RowsToLoad(const Replica& replica, const std::string& table,
+                                   std::span<const int64_t> ids, std::span<const float> values) {
+  ASSIGN_OR_RETURN(const RowSpan rows, RowsOfValues(replica, table, ids, values));
+  RETURN_IF_ERROR(CheckOneRowForEachId(table, rows));
+  return rows;
 }
 
 absl::StatusOr<RowSpan> RowsOfRecords(const Replica& replica, const std::string& table,
@@ -80,6 +103,7 @@ absl::StatusOr<RowSpan> RowsOfRecords(const Replica& replica, const std::string&
   rows.form = v1::Rows::FORM_RECORDS;
   rows.steps = records.steps;
   rows.floats = joined;
+  RETURN_IF_ERROR(CheckOneRowForEachId(table, rows));
   return rows;
 }
 

@@ -17,12 +17,16 @@
 namespace stepwell {
 inline namespace client {
 
-// Each of these three is InvalidArgument, naming the table, if the rows do not fit it.
+// Each of these is InvalidArgument, naming the table, if the rows do not fit it.
 absl::StatusOr<RowSpan> RowsOfIds(const Replica& replica, const std::string& table,
                                   std::span<const int64_t> ids);
 absl::StatusOr<RowSpan> RowsOfValues(const Replica& replica, const std::string& table,
                                      std::span<const int64_t> ids, std::span<const float> values);
-// The result borrows `joined`, which is filled with each row's values and state.
+// As RowsOfValues, for rows that replace the table's, and so have no id twice.
+absl::StatusOr<RowSpan> RowsToLoad(const Replica& replica, const std::string& table,
+                                   std::span<const int64_t> ids, std::span<const float> values);
+// The result borrows `joined`, which is filled with each row's values and state. An id may repeat
+// only with the same record, as GetRows gives it.
 absl::StatusOr<RowSpan> RowsOfRecords(const Replica& replica, const std::string& table,
                                       const RowRecords& records, std::vector<float>& joined);
 

@@ -142,6 +142,20 @@ def test_rows_that_are_deleted_and_put_back_carry_on_with_their_state(create, na
     assert moved.tolist() == stayed.tolist()
 
 
+def test_two_rows_for_one_id_are_refused(create, name):
+    worker = create()
+    with pytest.raises(stepwell.InvalidArgument, match="id 7 twice"):
+        worker.load_rows(table="t", ids=[7, 1, 7], values=[[1, 1], [2, 2], [3, 3]])
+    assert count_rows(worker, name) == 0
+
+    worker.load_rows(table="t", ids=[7], values=[[1, 1]])
+    records = worker.get_rows("t", [7, 7])
+    worker.put_rows("t", records)  # One record twice is no conflict.
+    values = np.float32([[1, 1], [2, 2]])
+    with pytest.raises(stepwell.InvalidArgument, match="id 7 twice"):
+        worker.put_rows("t", stepwell.RowRecords(records.ids, values, {}, records.steps))
+
+
 @pytest.mark.parametrize("device", ["disk"])
 def test_rows_of_many_frames_are_loaded_stepped_and_found(create, name):
     worker = create({"t": ZEROS | {"dim": 1000}})

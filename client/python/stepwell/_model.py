@@ -28,7 +28,7 @@ from stepwell._replica import Replica
 from stepwell._results import Reply, to_reply
 from stepwell._row_frames import IDS, RECORDS, VALUES
 from stepwell._row_writes import write_rows
-from stepwell._rows import as_ids, as_rows, join_records
+from stepwell._rows import as_ids, as_rows, check_one_row_for_each_id, join_records
 from stepwell._step_stream import StepStreams
 from stepwell._tables import Device, RowRecords
 from stepwell._upload import Aliases, OptimizerState, Tensors, Upload, optimizer_state_of
@@ -187,6 +187,7 @@ class Model(View):
         self._begin()
         entry, flat = self._replica.table(table), as_ids(table, ids)
         columns = [flat.reshape(-1), as_rows(table, "values", values, flat, entry.spec.shape[1])]
+        check_one_row_for_each_id(table, flat)
         warn_if_rounded({table: values})
         write_rows(self._connection, self._seat.session, entry.index, VALUES, columns)
 

@@ -1,5 +1,6 @@
 """Checks users' ids and rows against a table, and lays them out as they travel."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,24 @@ def as_rows(table: str, kind: str, values: Any, ids: Array, width: int) -> Array
     return array.reshape(ids.size, width)
 
 
+def check_one_row_for_each_id(table: str, ids: Array, records: Sequence[Array] = ()) -> None:
+    """Refuses an id that comes twice, unless there are `records`, and each has it alike."""
+    flat = ids.reshape(-1)
+    repeats = np.flatnonzero(np.diff(np.sort(flat)) == 0)
+    if not repeats.size:
+        return
+    order = np.argsort(flat)
+    first, second = order[repeats], order[repeats + 1]
+    conflicts = np.full(len(repeats), not records)
+    for column in records:
+        conflicts |= (column[first] != column[second]).any(tuple(range(1, column.ndim)))
+    if conflicts.any():
+        raise InvalidArgument(
+            f"table {table!r} was given the id {flat[first[conflicts][0]]} twice; give one row "
+            "for each id"
+        )
+
+
 def record_width(spec: tensor_pb2.Tensor) -> int:
     return spec.shape[1] + sum(slot.width for slot in spec.table.slots)
 
@@ -80,4 +99,5 @@ def join_records(spec: tensor_pb2.Tensor, records: RowRecords) -> list[Array]:
     parts = [as_rows(name, "values", records.values, ids, spec.shape[1])]
     parts += [as_rows(name, f"state {s!r}", state[s], ids, width) for s, width in widths.items()]
     floats = np.concatenate([part.astype(F32, copy=False) for part in parts], axis=1)
+    check_one_row_for_each_id(name, ids, [steps.reshape(-1), floats])
     return [ids.reshape(-1), steps.reshape(-1), floats]

@@ -10,7 +10,7 @@ from stepwell._errors import InvalidArgument
 from stepwell._frames import Plan
 from stepwell._replica import Replica
 from stepwell._row_frames import VALUES, RowRun, RowsPlan
-from stepwell._rows import as_ids, as_rows
+from stepwell._rows import as_ids, as_rows, check_one_row_for_each_id
 from stepwell._tables import Device, Tables, device_code, table_specs
 from stepwell.v1 import tensor_pb2
 
@@ -86,6 +86,7 @@ class Upload:
             raise InvalidArgument(f"the rows of table {name!r} must be a pair: (ids, values)")
         ids, dim = as_ids(name, pair[0]), self.specs[tables[name]].shape[1]
         values = as_rows(name, "values", pair[1], ids, dim)
+        check_one_row_for_each_id(name, ids)
         position = len(self._arrays) + len(self._row_arrays)
         self._runs.append(RowRun(tables[name], VALUES, position, ids.size, dim, values.dtype))
         self._row_arrays += [ids, values]
