@@ -68,7 +68,7 @@ absl::StatusOr<peer::Report> ModelPart::ObeyInTurn(const peer::Order& order) {
   if (order.has_step()) {
     RETURN_IF_ERROR(Step(order, report));
   } else if (order.has_upload()) {
-    RETURN_IF_ERROR(Upload(order));
+    RETURN_IF_ERROR(Upload(order, report));
   } else if (order.has_write_rows()) {
     RETURN_IF_ERROR(WriteRows(order));
   } else if (order.has_look_up()) {

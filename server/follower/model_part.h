@@ -63,7 +63,8 @@ class ModelPart {
 
   absl::Status Step(const peer::Order& order, peer::Report& vote)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
-  absl::Status Upload(const peer::Order& order) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  absl::Status Upload(const peer::Order& order, peer::Report& report)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   absl::Status Receive(const peer::Order::Parcel& parcel) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   absl::Status WriteRows(const peer::Order& order) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void Unload(const peer::Anchor& anchor) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);

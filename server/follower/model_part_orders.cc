@@ -9,6 +9,7 @@
 #include "base/status_macros.h"
 #include "proto/tensors.h"
 #include "server/follower/model_part.h"
+#include "server/shard/adoption.h"
 #include "server/shard/change.h"
 #include "server/shard/fold.h"
 #include "server/shard/row_query.h"
@@ -50,7 +51,7 @@ absl::Status ModelPart::Step(const peer::Order& order, peer::Report& vote) {
   return absl::OkStatus();
 }
 
-absl::Status ModelPart::Upload(const peer::Order& order) {
+absl::Status ModelPart::Upload(const peer::Order& order, peer::Report& report) {
   const peer::Order::Upload& upload = order.upload();
   if (upload.first_ticket() == 0) {
     state_->DropProposal();
@@ -59,6 +60,8 @@ absl::Status ModelPart::Upload(const peer::Order& order) {
     delivery_ = {.first_ticket = order.ticket()};
     *delivery_->entry.mutable_uploaded()->mutable_tensors() = upload.tensors();
     *delivery_->entry.mutable_uploaded()->mutable_amended() = upload.amended();
+    ASSIGN_OR_RETURN(const auto ties, SurveyAdoption(state_->shard(), delivery_->entry.uploaded()));
+    report.mutable_digests()->Add(ties.begin(), ties.end());
   }
   if (!delivery_) return Unavailable("it restarted in the middle of an upload");
   for (const std::string& bytes : upload.chunks()) {

@@ -14,6 +14,7 @@
 #include "server/model/hyperparameters.h"
 #include "server/model/left_behind.h"
 #include "server/rounds/mode.h"
+#include "server/shard/adoption.h"
 #include "server/shard/limits.h"
 #include "server/shard/table_spec.h"
 
@@ -116,12 +117,17 @@ absl::StatusOr<v1::Hyperparameters> Driver::Adopt(const v1::OpenRequest& request
   const Attachments& attachments = state_->header().attachments();
   stored::JournalEntry entry;
   for (const v1::Tensor& tensor : declared.values()) {
-    if (request.lenient() &&
-        std::ranges::count(attachments, tensor.name(), &v1::Attachment::name)) {
-      continue;
+    const auto kept = std::ranges::find(attachments, tensor.name(), &v1::Attachment::name);
+    if (kept == attachments.end()) {
+      *entry.mutable_uploaded()->add_amended() = tensor;
+    } else if (!request.lenient()) {
+      return InvalidArgument(Quoted(tensor.name()), " was imported as ", Quoted(kept->dtype()),
+                             ", which the server only keeps; open the model without it, or ",
+                             "import it as floats of 16 bits or more");
     }
-    *entry.mutable_uploaded()->add_amended() = tensor;
   }
+  RETURN_IF_ERROR(AddFrozenTies(request.attachments(), attachments, state_->tensors(),
+                                *entry.mutable_uploaded()));
   // With the state, which a tensor that becomes a buffer must not have.
   const TensorListRef held = state_->shard().PinWithState(Holder::kClient).list;
   ASSIGN_OR_RETURN(const TensorListRef amended, held->Amended(entry.uploaded().amended()));
@@ -150,8 +156,10 @@ absl::Status Driver::CheckChanges(
 
 absl::Status Driver::Amend(stored::JournalEntry entry) {
   if (entry.uploaded().amended().empty()) return absl::OkStatus();
-  ASSIGN_OR_RETURN(const uint64_t ticket, state_->remote().ProposeAmendments(entry.uploaded()));
-  entry.set_ticket(ticket);
+  ASSIGN_OR_RETURN(const auto own, SurveyAdoption(state_->shard(), entry.uploaded()));
+  ASSIGN_OR_RETURN(const auto votes, state_->remote().ProposeAmendments(entry.uploaded()));
+  RETURN_IF_ERROR(CheckTies(state_->tensors(), entry.uploaded(), own, votes.by_follower));
+  entry.set_ticket(votes.ticket);
   return state_->Commit(entry);
 }
 

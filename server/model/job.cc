@@ -16,6 +16,7 @@ absl::StatusOr<v1::Job> JobOf(const stored::ModelHeader& header) {
   v1::Job job;
   job.set_run_id(header.run_id());
   job.set_structure(header.structure());
+  *job.mutable_metadata() = header.metadata();
   *job.mutable_hyperparameters() = header.hyperparameters();
   *job.mutable_mode() = header.rounds().mode();
   job.set_step(header.rounds().step());
@@ -38,12 +39,16 @@ absl::StatusOr<stored::ModelHeader> HeaderOf(const v1::Job& job) {
   RETURN_IF_ERROR(CheckKnown("the optimizer", job.hyperparameters()));
   if (job.step() >> 63 != 0) return InvalidArgument("a job cannot be at step ", job.step());
 
-  if (job.structure().size() > kMaxStructureBytes) {
-    return InvalidArgument("the module's tree is over ", FormatBytes(kMaxStructureBytes));
+  size_t kept_bytes = job.structure().size();
+  for (const auto& [key, value] : job.metadata()) kept_bytes += key.size() + value.size();
+  if (kept_bytes > kMaxStructureBytes) {
+    return InvalidArgument("the file's metadata and the module's tree are over ",
+                           FormatBytes(kMaxStructureBytes));
   }
 
   stored::ModelHeader header;
   header.set_structure(job.structure());
+  *header.mutable_metadata() = job.metadata();
   header.set_run_id(job.run_id());
   *header.mutable_hyperparameters() = job.hyperparameters();
   stored::Rounds& rounds = *header.mutable_rounds();

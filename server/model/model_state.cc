@@ -126,6 +126,7 @@ absl::Status ModelState::CommitUpload(StagedValues& values, std::span<const uint
   ASSIGN_OR_RETURN(const uint64_t ticket, remote_.ProposeUpload(placed->all(), take));
   stored::JournalEntry entry;
   entry.set_ticket(ticket);
+  entry.mutable_uploaded();  // A model may have only attachments.
   std::vector<BufferRef> chunks;
   for (size_t position = 0; position < placed->size(); ++position) {
     *entry.mutable_uploaded()->add_tensors() = (*placed)[position];

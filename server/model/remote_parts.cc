@@ -110,12 +110,11 @@ absl::Status RemoteParts::Settle(absl::FunctionRef<void()> meanwhile) {
   return Give(order, meanwhile).status();
 }
 
-absl::StatusOr<uint64_t> RemoteParts::ProposeAmendments(const stored::Uploaded& uploaded) {
+absl::StatusOr<Cluster::Reports> RemoteParts::ProposeAmendments(const stored::Uploaded& uploaded) {
   peer::Order order;
   *order.mutable_upload()->mutable_amended() = uploaded.amended();
   order.mutable_upload()->set_last(true);
-  ASSIGN_OR_RETURN(const Cluster::Reports votes, Give(order));
-  return votes.ticket;
+  return Give(order);
 }
 
 absl::StatusOr<uint64_t> RemoteParts::ProposeUpload(std::span<const v1::Tensor> tensors,

@@ -65,8 +65,8 @@ class RemoteParts {
   // Brings every follower to the anchor.
   absl::Status Settle(absl::FunctionRef<void()> meanwhile = [] {});
 
-  // Returns the ticket to commit them under.
-  absl::StatusOr<uint64_t> ProposeAmendments(const stored::Uploaded& uploaded);
+  // The reports have the ticket to commit them under.
+  absl::StatusOr<Cluster::Reports> ProposeAmendments(const stored::Uploaded& uploaded);
 
   // Proposes `tensors`, which have been placed, and returns the ticket to commit them under.
   absl::StatusOr<uint64_t> ProposeUpload(std::span<const v1::Tensor> tensors, TakeChunk take);
