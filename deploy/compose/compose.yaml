@@ -74,6 +74,8 @@ services:
       <<: *client-environment
       STEPWELL_CA: /secrets/admin/ca.crt
       STEPWELL_TOKEN_FILE: /secrets/admin/token
+      # For `export -` and `import -`. Here it is the image's anonymous volume, which --rm removes.
+      TMPDIR: /var/lib/stepwell
     volumes: ["admin-secrets:/secrets/admin:ro"]
 
   prometheus:

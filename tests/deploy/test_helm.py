@@ -88,7 +88,7 @@ def make_pod(network, name, image, template, fields, installed, folder):
         e["name"]: e.get("value") or fields[e["valueFrom"]["fieldRef"]["fieldPath"]]
         for e in spec["env"]
     }
-    sources = {volume["name"]: volume["secret"] for volume in template["spec"]["volumes"]}
+    sources = {volume["name"]: volume.get("secret") for volume in template["spec"]["volumes"]}
     volumes = {}
     for mount in spec["volumeMounts"]:
         volume = folder / name / mount["name"]

@@ -91,9 +91,12 @@ spec:
           resources: {{ toJson .Values.resources }}
           volumeMounts:
             - {name: data, mountPath: /var/lib/stepwell}
+            - {name: scratch, mountPath: /tmp}
             - {name: server-secrets, mountPath: /secrets/server, readOnly: true}
             - {name: admin-secrets, mountPath: /secrets/admin, readOnly: true}
       volumes:
+        # For `stepwell export -` and `import -`, which would otherwise take the server's memory.
+        - {name: scratch, emptyDir: {}}
         - name: server-secrets
           secret: {secretName: {{ $name }}-server, defaultMode: 288} # 0440
         - name: admin-secrets
