@@ -9,11 +9,11 @@
 namespace stepwell::storage {
 
 // How floats are stored. Integers are always kept whole. Only kFull and kDouble lose nothing.
-enum class Precision { kFull, kHalf, kDouble };
+enum class Precision { kFull, kHalf, kBFloat16, kDouble };
 
 DType FloatType(Precision precision);
 
-// OutOfRange, naming `holder`, if a finite value would become infinite at half precision.
-absl::Status CheckFitsHalf(const std::string& holder, std::span<const float> floats);
+// OutOfRange, naming `holder`, if a finite value would become infinite as `type`.
+absl::Status CheckFits(const std::string& holder, std::span<const float> floats, DType type);
 
 }  // namespace stepwell::storage

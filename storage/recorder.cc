@@ -55,7 +55,7 @@ absl::StatusOr<std::span<const std::byte>> EncodeChunk(const v1::Tensor& tensor,
   if (stored == held) return chunk.bytes();
 
   const std::span<const float> floats = chunk.as<const float>();
-  if (stored == DType::kF16) RETURN_IF_ERROR(CheckFitsHalf(Describe(tensor), floats));
+  RETURN_IF_ERROR(CheckFits(Describe(tensor), floats, stored));
   scratch.resize(elements * ElementBytes(stored));
   EncodeFloats(floats, stored, scratch);
   return scratch;

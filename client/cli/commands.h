@@ -23,6 +23,8 @@ struct Arguments {
   std::optional<storage::Precision> precision;
   std::optional<DeviceKind> device;
   bool weights_only = false;
+  bool no_state_file = false;
+  bool edited = false;
   bool json = false;
   bool yes = false;
 };

@@ -1,7 +1,11 @@
+#include <unistd.h>
+
 #include <algorithm>
+#include <iostream>
 #include <utility>
 
 #include "base/errors.h"
+#include "base/random_id.h"
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "client/cli/files.h"
@@ -19,9 +23,15 @@ struct Target {
   stored::Manifest manifest;
 };
 
+absl::StatusOr<storage::FileFormat> FormatOf(const std::filesystem::path& path) {
+  if (path == kStandardStream) return storage::FileFormat::kSafetensors;
+  return storage::FormatForName(path);
+}
+
 // Where a file is really written: through any link, and under a name that a recorder takes as it
-// is.
+// is. Standard output is in no folder, which makes its spools temporary files.
 absl::StatusOr<std::filesystem::path> Resolve(const std::filesystem::path& given) {
+  if (given == kStandardStream) return given;
   std::error_code error;
   std::filesystem::path path =
       std::filesystem::weakly_canonical(std::filesystem::absolute(given, error), error);
@@ -35,13 +45,18 @@ absl::StatusOr<std::filesystem::path> Resolve(const std::filesystem::path& given
   return path;
 }
 
+std::string DescribePlace(const std::filesystem::path& path) {
+  return path == kStandardStream ? "on standard output, by way of $TMPDIR"
+                                 : "in " + Quoted(path.parent_path());
+}
+
 // Writes `target` to `path`, in the format of its own name.
 absl::Status Write(const Target& target, const std::filesystem::path& path, ChunkSource& chunks,
                    storage::Precision precision, const storage::FileOptions& options = {}) {
-  ASSIGN_OR_RETURN(const storage::FileFormat format, storage::FormatForName(target.path));
+  ASSIGN_OR_RETURN(const storage::FileFormat format, FormatOf(target.path));
   return Annotate(storage::FileRecorder(path.parent_path(), format, options)
                       .Record(path.filename(), target.manifest, chunks, precision),
-                  "in ", Quoted(path.parent_path()));
+                  DescribePlace(path));
 }
 
 // Runs `then` once it has the last of `count` chunks, and before it hands that one over.
@@ -98,12 +113,13 @@ absl::Status WriteAll(const Target& main, const Target& state, Progress& downloa
   storage::TableSpool tables(main_path.parent_path(), main.manifest, !arguments.weights_only,
                              precision);
   auto attachments = storage::AttachmentSpool::Create(main_path.parent_path(), main.manifest);
-  RETURN_IF_ERROR(Annotate(attachments.status(), "in ", Quoted(main_path.parent_path())));
+  RETURN_IF_ERROR(Annotate(attachments.status(), DescribePlace(main_path)));
   // A full export keeps the float32 masters, so that it resumes to the same bits.
   const storage::FileOptions options = {
       .tables = &tables,
       .attachments = &*attachments,
-      .own_float_types = arguments.weights_only && !arguments.precision};
+      .own_float_types = arguments.weights_only,
+      .stream = main_path == kStandardStream ? std::optional(STDOUT_FILENO) : std::nullopt};
   const auto spool = [&] { return SpoolPieces(download, main.manifest, tables, *attachments); };
   const size_t all = TotalChunks(main.manifest) + TotalChunks(state.manifest);
   if (all == 0) RETURN_IF_ERROR(spool());
@@ -134,6 +150,13 @@ absl::Status WriteAll(const Target& main, const Target& state, Progress& downloa
   return storage::SyncFolder(state_path.parent_path());
 }
 
+// Makes `precision` a tensor's own type, which an import of the file will then keep.
+void Retype(v1::Tensor& tensor, storage::Precision precision) {
+  if (tensor.dtype() != v1::DTYPE_F32 || tensor.file_dtype() == storage::kComplexType) return;
+  const bool full = precision == storage::Precision::kFull;
+  tensor.set_file_dtype(full ? "" : std::string(storage::ElementTypeOf(FloatType(precision)).name));
+}
+
 // Divides what the server sends between the files. The state's has no path if it is not needed.
 std::pair<Target, Target> PlanFiles(const v1::Update::Header& header, const Arguments& arguments,
                                     bool burn) {
@@ -146,6 +169,7 @@ std::pair<Target, Target> PlanFiles(const v1::Update::Header& header, const Argu
   for (v1::Tensor tensor : header.tensors()) {
     if (IsState(tensor) && arguments.weights_only) continue;
     tensor.clear_cuts();
+    if (arguments.weights_only && arguments.precision) Retype(tensor, *arguments.precision);
     // A count is right only beside its state, which for a table is in the model's file.
     const bool apart = !state.path.empty() && !IsState(tensor) && !IsTableSpec(tensor);
     if (arguments.weights_only || apart) tensor.clear_steps();
@@ -155,10 +179,15 @@ std::pair<Target, Target> PlanFiles(const v1::Update::Header& header, const Argu
   *main.manifest.mutable_attachments() = header.attachments();
   if (arguments.weights_only) {
     main.manifest.mutable_job()->set_structure(header.job().structure());
+    *main.manifest.mutable_job()->mutable_metadata() = header.job().metadata();
   } else {
     *main.manifest.mutable_job() = header.job();
   }
   state.manifest.mutable_job()->set_step(header.version().step());
+  if (!state.manifest.tensors().empty()) {  // So that an import looks for it, and takes no other.
+    state.manifest.set_request_id(RandomId());
+    main.manifest.set_request_id(state.manifest.request_id());
+  }
   return {std::move(main), std::move(state)};
 }
 
@@ -180,13 +209,24 @@ bool HasState(const stored::Manifest& manifest) {
   });
 }
 
+absl::Status CheckTargets(const Arguments& arguments) {
+  if (arguments.file != kStandardStream) {
+    if (arguments.state_file.empty()) return absl::OkStatus();
+    return storage::FormatForName(arguments.state_file).status();
+  }
+  if (!arguments.state_file.empty()) {
+    return InvalidArgument("standard output takes the state too; leave out --optimizer-state");
+  }
+  if (isatty(STDOUT_FILENO) == 0) return absl::OkStatus();
+  return InvalidArgument("standard output is a terminal, which would garble the file; redirect ",
+                         "it, and give `docker compose run` -T, or `kubectl exec` no -t");
+}
+
 }  // namespace
 
 Output Export(const Client& client, const Arguments& arguments) {
-  ASSIGN_OR_RETURN(const storage::FileFormat format, storage::FormatForName(arguments.file));
-  if (!arguments.state_file.empty()) {
-    RETURN_IF_ERROR(storage::FormatForName(arguments.state_file).status());
-  }
+  ASSIGN_OR_RETURN(const storage::FileFormat format, FormatOf(arguments.file));
+  RETURN_IF_ERROR(CheckTargets(arguments));
   RETURN_IF_ERROR(CheckName("model", arguments.model));
   RETURN_IF_ERROR(CheckName("checkpoint", arguments.checkpoint));
   ASSIGN_OR_RETURN(const auto connection, Connection::Open(client.address(), arguments.connect));
@@ -217,9 +257,14 @@ Output Export(const Client& client, const Arguments& arguments) {
       (HasState(main.manifest) || HasState(state.manifest))) {
     WarnOfHalfState();
   }
+  const std::string done =
+      absl::StrCat("exported step ", state.manifest.job().step(), " of ", Quoted(arguments.model));
+  if (main.path == kStandardStream) {
+    std::cerr << done << '\n';
+    return "";
+  }
   return absl::StrCat(
-      "exported step ", state.manifest.job().step(), " of ", Quoted(arguments.model), " to ",
-      Quoted(main.path),
+      done, " to ", Quoted(main.path),
       state.path.empty() ? "" : ", and its optimizer's state to " + Quoted(state.path), "\n");
 }
 

@@ -10,7 +10,8 @@
 
 namespace stepwell::cli {
 
-FilePieces::FilePieces(const storage::FileRecord& record) : record_(record) {
+FilePieces::FilePieces(const storage::FileRecord& record, Device& device)
+    : record_(record), device_(device) {
   for (const storage::TableColumns& table : record.tables) {
     const auto add = [&](const storage::ColumnSet& columns, v1::Rows::Form form) {
       const auto width = static_cast<uint32_t>(columns.width());
@@ -19,6 +20,18 @@ FilePieces::FilePieces(const storage::FileRecord& record) : record_(record) {
     add(table.rows, table.rows.has_steps() ? v1::Rows::FORM_RECORDS : v1::Rows::FORM_VALUES);
     add(table.sightings, v1::Rows::FORM_SIGHTINGS);
   }
+}
+
+absl::StatusOr<BufferRef> FilePieces::Next() {
+  for (; tensor_ < record_.values.size(); ++tensor_, chunk_ = 0) {
+    const storage::FileTensor& values = record_.values[tensor_];
+    if (chunk_ == ChunkCount(values.elements())) continue;
+    const auto held = storage::ElementTypeOf(values.type.floating ? DType::kF32 : DType::kI64);
+    BufferRef chunk = device_.Allocate(ChunkElements(values.elements(), chunk_) * held.bytes);
+    RETURN_IF_ERROR(values.Read(chunk_++ * kChunkElements, chunk->bytes(), held));
+    return chunk;
+  }
+  return absl::InternalError("read past the last chunk");
 }
 
 uint64_t FilePieces::row_bytes() const {

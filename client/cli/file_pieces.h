@@ -7,14 +7,18 @@
 
 #include "client/cpp/piece_stream.h"
 #include "storage/formats/models/naming.h"
+#include "tensor/chunks.h"
 
 namespace stepwell::cli {
 
-// The rows of a file's tables and then the contents of its attachments, about a frame at a time.
-class FilePieces final : public PieceStream {
+// The chunks of a file's tensors. Then the rows of its tables and the contents of its attachments,
+// about a frame at a time.
+class FilePieces final : public ChunkSource, public PieceStream {
  public:
-  // `record` must outlive it.
-  explicit FilePieces(const storage::FileRecord& record);
+  // Both must outlive it.
+  FilePieces(const storage::FileRecord& record, Device& device);
+
+  absl::StatusOr<BufferRef> Next() override;
 
   // DataLoss, naming the table, for a row that no export of the manifest's step could have.
   absl::StatusOr<std::optional<Piece>> ReadPiece() override;
@@ -32,6 +36,9 @@ class FilePieces final : public PieceStream {
   absl::StatusOr<std::optional<Piece>> ReadContents();
 
   const storage::FileRecord& record_;
+  Device& device_;
+  size_t tensor_ = 0;
+  size_t chunk_ = 0;  // In that tensor.
   std::vector<Run> runs_;
   size_t run_ = 0;
   uint64_t row_ = 0;  // In that run.

@@ -20,6 +20,17 @@ Output Inspect(const Arguments& arguments);
 
 // What they share.
 
+// The name of a file that stands for standard input or output.
+inline constexpr const char* kStandardStream = "-";
+
+struct LoadedFile {
+  storage::Contents contents;
+  storage::FileRecord record;
+};
+
+// Opens a file and checks it, with its checksums unless it is said to be `edited`. Blocks.
+absl::StatusOr<LoadedFile> LoadFile(const std::filesystem::path& path, bool edited);
+
 using storage::IsState;
 // Whether any of the tables has its optimizer's state.
 bool HasRowState(const std::vector<storage::TableColumns>& tables);

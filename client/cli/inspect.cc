@@ -56,14 +56,13 @@ std::string ListAttachments(const storage::FileRecord& record, nlohmann::ordered
 }  // namespace
 
 Output Inspect(const Arguments& arguments) {
-  const absl::StatusOr<storage::Contents> contents = storage::ReadContents(arguments.file);
-  const auto record = contents.ok() ? storage::ToRecord(*contents) : contents.status();
-  RETURN_IF_ERROR(Annotate(record.status(), "cannot read ", Quoted(arguments.file)));
+  ASSIGN_OR_RETURN(const LoadedFile file, LoadFile(arguments.file, arguments.edited));
+  const auto& [contents, record] = file;
 
   nlohmann::ordered_json tensors = nlohmann::json::array();
   std::vector<Row> rows = {{"NAME", "DTYPE", "SHAPE"}};
   uint64_t bytes = 0;
-  for (const storage::FileTensor& tensor : contents->tensors) {
+  for (const storage::FileTensor& tensor : contents.tensors) {
     tensors.push_back(
         {{"name", tensor.name}, {"dtype", tensor.ListedType()}, {"shape", tensor.ListedShape()}});
     if (!tensor.id.empty()) tensors.back()["id"] = tensor.id;
@@ -71,25 +70,29 @@ Output Inspect(const Arguments& arguments) {
                     absl::StrCat("[", absl::StrJoin(tensor.ListedShape(), ", "), "]")});
     bytes += tensor.bytes();
   }
-  const char* const format = FormatName(contents->format);
+  const char* const format = FormatName(contents.format);
   const bool has_state =
-      std::ranges::any_of(record->manifest.tensors(), IsState) || HasRowState(record->tables);
+      std::ranges::any_of(record.manifest.tensors(), IsState) || HasRowState(record.tables);
   nlohmann::ordered_json tables = nlohmann::json::array();
-  const std::string tables_text = ListTables(*record, tables);
+  const std::string tables_text = ListTables(record, tables);
   nlohmann::ordered_json attachments = nlohmann::json::array();
-  const std::string attachments_text = ListAttachments(*record, attachments);
-  const uint64_t step = record->manifest.job().step();
+  const std::string attachments_text = ListAttachments(record, attachments);
+  const uint64_t step = record.manifest.job().step();
+  const bool verified = !record.manifest.checksums().empty() && !arguments.edited;
   if (arguments.json) {
     const nlohmann::ordered_json all = {{"format", format},    {"bytes", bytes},
                                         {"global_step", step}, {"optimizer_state", has_state},
                                         {"tables", tables},    {"attachments", attachments},
-                                        {"tensors", tensors}};
+                                        {"tensors", tensors},  {"verified", verified}};
     return all.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";
   }
   std::vector<Row> facts = {
       {"format", format},
       {"tensors", absl::StrCat(tensors.size(), " (", FormatBytes(bytes), ")")},
-      {"optimizer state", has_state ? "yes" : "no"}};
+      {"optimizer state", has_state ? "yes" : "no"},
+      {"checksums", verified           ? "match"
+                    : arguments.edited ? "not checked"
+                                       : "none"}};
   if (step > 0) facts.push_back({"step", std::to_string(step)});
   return Align(facts) + tables_text + attachments_text +
          (tensors.empty() ? "" : "\n" + Align(rows));

@@ -47,11 +47,13 @@ void DeclareDevice(CLI::App& command, Arguments& arguments) {
 void DeclareFiles(CLI::App& exporting, CLI::App& importing, CLI::App& inspecting,
                   Arguments& arguments) {
   exporting
-      .add_option("FILE", arguments.file, "Ends in .safetensors, .bpk, .mpk[.gz] or .json[.gz]")
+      .add_option("FILE", arguments.file,
+                  "Ends in .safetensors, .bpk, .mpk[.gz] or .json[.gz]; - for standard output")
       ->required();
   const std::map<std::string, storage::Precision> precisions = {
       {"full", storage::Precision::kFull},
       {"half", storage::Precision::kHalf},
+      {"bf16", storage::Precision::kBFloat16},
       {"double", storage::Precision::kDouble}};
   exporting
       .add_option_function<std::string>(
@@ -70,11 +72,21 @@ void DeclareFiles(CLI::App& exporting, CLI::App& importing, CLI::App& inspecting
   exporting.add_option("--checkpoint", arguments.checkpoint, "Export this, and not the live model")
       ->type_name("NAME");
 
-  importing.add_option("FILE", arguments.file, "In any of those formats, or a checkpoint's index")
-      ->required();
   importing
-      .add_option("--optimizer-state", arguments.state_file, "A file with the optimizer's state")
-      ->type_name("FILE");
+      .add_option("FILE", arguments.file,
+                  "In any of those formats, or a checkpoint's index; - for standard input")
+      ->required();
+  CLI::Option* no_state = importing.add_flag("--no-optimizer-state", arguments.no_state_file,
+                                             "Read no second file, and start the optimizer afresh");
+  importing
+      .add_option("--optimizer-state", arguments.state_file,
+                  "A file with the optimizer's state (default: NAME-optim beside a Burn file)")
+      ->type_name("FILE")
+      ->excludes(no_state);
+  for (CLI::App* reading : {&importing, &inspecting}) {
+    reading->add_flag("--edited", arguments.edited,
+                      "Take an export whose values have been changed");
+  }
   DeclareDevice(importing, arguments);
 
   inspecting.add_option("FILE", arguments.file, "Any file that import reads")->required();

@@ -4,6 +4,7 @@ import json
 import struct
 
 import numpy as np
+import safetensors.numpy
 
 ENDINGS = ["safetensors", "bpk", "mpk", "mpk.gz", "json", "json.gz"]
 WEIGHT_ID, BIAS_ID = "0400000000000", "tv6qn2b78khg2"
@@ -26,6 +27,15 @@ def read_safetensors(path):
         for name, each in header.items()
         if name != "__metadata__"
     }
+
+
+def edit(path, **changes):
+    """As a user would, keeping the metadata. A change of None removes the tensor."""
+    with safetensors.safe_open(path, "np") as file:
+        metadata = file.metadata()
+    tensors = safetensors.numpy.load_file(path) | changes
+    kept = {name: values for name, values in tensors.items() if values is not None}
+    safetensors.numpy.save_file(kept, path, metadata)
 
 
 def entry(shape, start, end, dtype="F32"):

@@ -4,13 +4,11 @@ import json
 
 import numpy as np
 import pytest
-import safetensors
-import safetensors.numpy
 
 import stepwell
 from tests.files import raw_models
 from tests.files.raw_models import attachment, attachments_of, by_owner, parameter, table
-from tests.files.samples import ENDINGS, entry, read_safetensors, safetensors_bytes
+from tests.files.samples import ENDINGS, edit, entry, read_safetensors, safetensors_bytes
 from tests.sharding import job
 
 LARGE = np.random.default_rng(0).bytes(3 * 2**20 + 8)
@@ -93,22 +91,13 @@ def test_contents_that_do_not_fit_their_type_are_bytes(server, cli, name, path, 
     assert attachments_of(server.address, f"{name}-again") == by_owner(odd)
 
 
-def edit(path, **changes):
-    """A change of None removes the tensor."""
-    with safetensors.safe_open(path, "np") as file:
-        metadata = file.metadata()
-    tensors = safetensors.numpy.load_file(path) | changes
-    kept = {name: values for name, values in tensors.items() if values is not None}
-    safetensors.numpy.save_file(kept, path, metadata)
-
-
 @pytest.mark.parametrize("inline", [False, True])
 def test_an_edited_attachment_gets_a_new_digest(server, cli, name, path, inline):
     """With the old one, a worker would keep its own values, and never see the edit."""
     raw_models.create(server.address, name, W, [attachment("a", b"old", inline=inline)])
     cli("export", name, path)
     edit(path, a=np.frombuffer(b"new", np.uint8))
-    cli("import", f"{name}-edited", path)
+    cli("import", f"{name}-edited", path, "--edited")
     expected = by_owner([attachment("a", b"new", inline=inline)])
     assert attachments_of(server.address, f"{name}-edited") == expected
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import stepwell
+from tests.files import raw_models
 from tests.files.samples import ENDINGS, WEIGHT, burn_module, burn_record, entry
 from tests.files.samples import safetensors_bytes as safetensors
 
@@ -49,8 +50,20 @@ BAD = {
     "wrong size": (safetensors({"w": entry([3], 0, 8)}, bytes(8)), '"w"'),
     "huge shape": (safetensors({"w": entry([2**32, 2**32], 0, 0)}), '"w"'),
     "overlap": (safetensors({"a": entry([2], 0, 8), "b": entry([2], 4, 12)}, bytes(12)), '"b"'),
-    "unknown type": (safetensors({"w": entry([16], 0, 8, "F4")}, bytes(8)), "F4"),
-    "not finite": (safetensors({"w": entry([1], 0, 4)}, np.float32("nan").tobytes()), '"w"'),
+    "unknown type": (safetensors({"w": entry([16], 0, 8, "I4")}, bytes(8)), "I4"),
+    "half a byte": (safetensors({"w": entry([3], 0, 1, "F4")}, bytes(1)), "inside a byte"),
+    "name twice": (safetensors(b'{"w": {}, "w": {}}'), '"w" twice'),
+    "state of a nan": (
+        safetensors(
+            {
+                "w": entry([1], 0, 4),
+                "optimizer/sum/w": entry([1], 4, 8),
+                "optimizer/step/w": entry([], 8, 16, "I64"),
+            },
+            np.float32("nan").tobytes() + bytes(12),
+        ),
+        '"w" is nan',
+    ),
     "escaping index": (b'{"weight_map": {"w": "../other"}}', "beside the index"),
     "missing part": (b'{"weight_map": {"w": "gone.safetensors"}}', "gone.safetensors"),
 }
@@ -117,6 +130,26 @@ def test_state_left_by_an_earlier_export_is_refused(cli, client, name, tmp_path)
     cli("export", name, tmp_path / "model.bpk", "--weights-only")
     files = [tmp_path / "model.bpk", "--optimizer-state", tmp_path / "model-optim.bpk"]
     assert "of step 1" in cli("import", f"{name}-again", *files, succeeds=False)
+    assert "optimizer state" not in cli("import", f"{name}-again", tmp_path / "model.bpk")
+
+
+def test_half_of_a_pair_is_refused_unless_that_is_asked_for(cli, client, name, tmp_path):
+    client.open(name, {"w": WEIGHT}, optimizer=stepwell.Adam()).step({"w": WEIGHT})
+    for stem in ("a", "b"):
+        cli("export", name, tmp_path / f"{stem}.bpk")
+    (tmp_path / "b-optim.bpk").replace(tmp_path / "a-optim.bpk")
+    twin = f"{name}-twin"
+    assert "another export" in cli("import", twin, tmp_path / "a.bpk", succeeds=False)
+    assert "b-optim.bpk" in cli("import", twin, tmp_path / "b.bpk", succeeds=False)
+    assert "optimizer state" not in cli("import", twin, tmp_path / "b.bpk", "--no-optimizer-state")
+
+
+@pytest.mark.slow
+def test_a_burnpack_that_burn_would_refuse_is_not_written(server, cli, name, tmp_path):
+    names = [str(number) for number in range(100_000)]
+    raw_models.create(server.address, name, [raw_models.parameter("w", [], aliases=names)])
+    assert "over 100000 tensors" in cli("export", name, tmp_path / "m.bpk", succeeds=False)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("file", ["x" * 300 + ".bpk", ".stepwell-x.bpk", "gone/model.bpk"])

@@ -22,10 +22,7 @@ OPTIMIZERS = {
 def carry(name, folder, ending, source, target, new_name=None):
     path = folder / f"model.{ending}"
     job.cli(source.address, "export", name, path)
-    state = (
-        [] if ending == "safetensors" else ["--optimizer-state", folder / f"model-optim.{ending}"]
-    )
-    job.cli(target.address, "import", new_name or name, path, *state)
+    job.cli(target.address, "import", new_name or name, path)
 
 
 @pytest.mark.parametrize("ending", ["safetensors", "bpk", "mpk"])

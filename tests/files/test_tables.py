@@ -11,7 +11,7 @@ import safetensors.numpy
 
 import stepwell
 from stepwell import Normal, Rows, Table
-from tests.files.samples import ENDINGS
+from tests.files.samples import ENDINGS, edit
 from tests.files.test_resume import carry
 from tests.python.waiting import in_background
 from tests.sharding import job
@@ -55,8 +55,7 @@ def devices(client, name):
 def test_what_the_first_release_exported_carries_on(cli, client, trained, name, ending):
     """That release exported the files from a model like `trained`."""
     folder = Path(__file__).parent / "format-1"
-    state = ["--optimizer-state", folder / f"model-optim.{ending}"] * (ending != "safetensors")
-    cli("import", f"{name}-twin", folder / f"model.{ending}", *state)
+    cli("import", f"{name}-twin", folder / f"model.{ending}")
     twin = join(client, f"{name}-twin")
     assert twin.global_step == 5
     # NumPy's cosine, which made the gradients, rounds differently from one CPU to another.
@@ -108,18 +107,30 @@ def test_a_table_is_ordinary_tensors(cli, trained, name, path):
     assert "rowwise_adagrad" in cli("inspect", path)
 
 
-def test_of_two_rows_with_one_id_the_later_counts(cli, client, trained, name, path):
+def test_rows_may_be_added_but_no_id_twice(cli, client, trained, name, path):
     cli("export", name, path)
-    with safetensors.safe_open(path, "np") as file:
-        metadata = file.metadata()
     tensors = safetensors.numpy.load_file(path)
-    for column in [column for column in tensors if column.startswith("items.")]:
-        tensors[column] = np.concatenate([tensors[column], tensors[column][:1]])
-    tensors["items.weight"][-1] = 7
-    safetensors.numpy.save_file(tensors, path, metadata)
-    cli("import", f"{name}-twin", path)
-    rows = client.read(f"{name}-twin").lookup("items", tensors["items.ids"])
-    assert rows.tolist() == [[7, 7], *tensors["items.weight"][1:].tolist()]
+    items = {k: np.concatenate([v, v[:1]]) for k, v in tensors.items() if k.startswith("items.")}
+    items["items.weight"][-1] = 7
+    edit(path, **items)
+    cause = f'table "items": "items.ids" repeats the id {items["items.ids"][0]}'
+    for flags in ([], ["--edited"]):
+        assert cause in cli("import", f"{name}-twin", path, *flags, succeeds=False)
+
+    items["items.ids"][-1] = 12345
+    edit(path, **items)
+    cli("import", f"{name}-twin", path, "--edited")
+    rows = client.read(f"{name}-twin").lookup("items", items["items.ids"])
+    assert rows.tolist() == items["items.weight"].tolist()
+
+
+@pytest.mark.slow
+def test_an_id_that_repeats_among_millions_is_found(cli, client, name, path):
+    client.open(name, tables={"t": Table(1, stepwell.SGD())})
+    cli("export", name, path, "--weights-only")
+    ids = np.append(np.arange(5_000_000), 1234)
+    edit(path, **{"t.ids": ids, "t.weight": np.zeros((len(ids), 1), np.float32)})
+    assert "repeats the id 1234;" in cli("inspect", path, "--edited", succeeds=False)
 
 
 def test_weights_alone_start_a_new_run(cli, client, trained, name, path):
@@ -199,7 +210,7 @@ def test_a_damaged_table_is_refused_by_name(cli, client, trained, name, path, ki
     if spoil:
         tensors[column] = spoil(values)
     safetensors.numpy.save_file(tensors, path, metadata)
-    assert 'table "users"' in cli("import", f"{name}-twin", path, succeeds=False)
+    assert 'table "users"' in cli("import", f"{name}-twin", path, "--edited", succeeds=False)
     assert f"{name}-twin" not in client.status().models
 
 

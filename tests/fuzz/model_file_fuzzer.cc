@@ -8,6 +8,7 @@
 #include <string>
 
 #include "storage/formats/models/attachment_tensors.h"
+#include "storage/formats/models/conflicts.h"
 #include "storage/formats/models/naming.h"
 
 namespace stepwell::storage {
@@ -21,6 +22,7 @@ void ReadAll(const std::filesystem::path& path) {
       v1::Attachment attachment = record->manifest.attachments(index);
       CompleteAttachment(record->attachments[index], attachment).IgnoreError();
     }
+    CheckNoConflicts(*contents, *record).IgnoreError();
     ColumnRows rows;
     for (const TableColumns& table : record->tables) {
       if (table.rows.rows() > 0)

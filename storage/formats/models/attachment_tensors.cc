@@ -54,15 +54,15 @@ FileTensor AsWeight(const v1::Attachment& attachment) {
   v1::Tensor shaped;
   *shaped.mutable_shape() = attachment.shape();
   if (complex) shaped.add_shape(2);
-  const std::optional<uint64_t> count = CheckedElementCount(shaped);
-  if (attachment.encoded() || !type || !count || *count * type->bytes != attachment.size()) {
-    return AsBytes(attachment.name(), attachment.size());
+  if (!attachment.encoded() && type && CheckedElementCount(shaped)) {
+    FileTensor tensor = {.name = attachment.name(),
+                         .shape = {shaped.shape().begin(), shaped.shape().end()},
+                         .type = *type,
+                         .complex = complex,
+                         .source_type = *type};
+    if (tensor.EndsOnAByte() && tensor.bytes() == attachment.size()) return tensor;
   }
-  return {.name = attachment.name(),
-          .shape = {shaped.shape().begin(), shaped.shape().end()},
-          .type = *type,
-          .complex = complex,
-          .source_type = *type};
+  return AsBytes(attachment.name(), attachment.size());
 }
 
 }  // namespace

@@ -140,6 +140,9 @@ absl::StatusOr<Contents> ReadBurnRecord(Document& document, FileFormat format) {
     contents.structure = item.dump();
   }
   collector.Finish();
+  for (const char* key : {"float", "int", "format", "version", "settings"}) {
+    contents.metadata.erase(key);
+  }
   return contents;
 }
 

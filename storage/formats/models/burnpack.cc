@@ -48,6 +48,28 @@ absl::Status ReadOptimizerNames(const Json& scalars, Contents& contents) {
   return absl::OkStatus();
 }
 
+// The limits of Burn's reader, as of burn-pack 0.22.
+constexpr size_t kMostPackTensors = 100'000;
+constexpr uint64_t kLargestPackTensor = uint64_t{10} << 30;
+constexpr uint64_t kLargestPack = uint64_t{100} << 30;
+
+absl::Status CheckBurnCanRead(const Contents& contents, uint64_t header_bytes,
+                              uint64_t file_bytes) {
+  const auto refuse = [](const std::string& what) {
+    return InvalidArgument("Burn would refuse a burnpack with ", what, "; use .safetensors");
+  };
+  if (contents.tensors.size() > kMostPackTensors) {
+    return refuse(absl::StrCat("over ", kMostPackTensors, " tensors"));
+  }
+  for (const FileTensor& tensor : contents.tensors) {
+    if (tensor.bytes() <= kLargestPackTensor) continue;
+    return refuse(Quoted(tensor.name) + ", which is over " + FormatBytes(kLargestPackTensor));
+  }
+  if (header_bytes > kMaxHeaderBytes)
+    return refuse("a header over " + FormatBytes(kMaxHeaderBytes));
+  return file_bytes > kLargestPack ? refuse("over " + FormatBytes(kLargestPack)) : absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<Contents> ReadBurnpack(const std::shared_ptr<const File>& file) {
@@ -112,7 +134,8 @@ absl::Status WriteBurnpack(const Contents& contents, ByteSink& sink) {
     header["scalars"][WithDecimalId(name)]["UInt"] = count;
 
   const std::vector<uint8_t> cbor = Json::to_cbor(header);
-  if (cbor.size() > kMaxHeaderBytes) return InvalidArgument("the header would be over 100 MiB");
+  RETURN_IF_ERROR(
+      CheckBurnCanRead(contents, cbor.size(), Aligned(kPreambleBytes + cbor.size()) + end));
   const auto header_bytes = static_cast<uint32_t>(cbor.size());
   RETURN_IF_ERROR(sink.Write("NRUB"));
   RETURN_IF_ERROR(sink.Write(std::as_bytes(std::span(&kPackVersion, 1))));

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstring>
 #include <istream>
+#include <numeric>
 #include <set>
 #include <sstream>
 #include <string_view>
@@ -77,8 +78,8 @@ absl::Status ExplainForeign(std::string_view start) {
       "it is not safetensors, a burnpack, or a Burn record in MessagePack or JSON");
 }
 
-absl::StatusOr<Contents> ReadAnyFormat(const std::filesystem::path& path) {
-  ASSIGN_OR_RETURN(const std::shared_ptr<const File> file, File::Open(path));
+absl::StatusOr<Contents> ReadAnyFormat(const std::shared_ptr<const File>& file,
+                                       const std::filesystem::path& folder) {
   // Before any unpacking, since the length of a header may look like gzip's magic number.
   std::string raw(std::min<uint64_t>(file->size(), 16), '\0');
   RETURN_IF_ERROR(file->Read(0, std::as_writable_bytes(std::span(raw))));
@@ -99,7 +100,7 @@ absl::StatusOr<Contents> ReadAnyFormat(const std::filesystem::path& path) {
   }
   if (!MayStartJson(start)) return ExplainForeign(start);
   ASSIGN_OR_RETURN(Document document, ParseJson(stream));
-  if (document.root.contains("weight_map")) return ReadIndex(document.root, path.parent_path());
+  if (document.root.contains("weight_map")) return ReadIndex(document.root, folder);
   return ReadBurnRecord(document, stream.compressed() ? FileFormat::kJsonGz : FileFormat::kJson);
 }
 
@@ -117,6 +118,10 @@ absl::Status CheckWritable(const Contents& contents) {
   return absl::OkStatus();
 }
 
+uint64_t ProductOf(const std::vector<uint64_t>& shape) {
+  return std::reduce(shape.begin(), shape.end(), uint64_t{1}, std::multiplies());
+}
+
 }  // namespace
 
 const char* FormatName(FileFormat format) { return kFormatNames.at(static_cast<size_t>(format)); }
@@ -132,10 +137,10 @@ absl::StatusOr<FileFormat> FormatForName(const std::filesystem::path& path) {
 }
 
 uint64_t FileTensor::elements() const {
-  uint64_t count = 1;
-  for (const uint64_t dimension : shape) count *= dimension;
-  return count;
+  return type.packed_bits == 0 ? ProductOf(shape) : ProductOf(shape) * type.packed_bits / 8;
 }
+
+bool FileTensor::EndsOnAByte() const { return ProductOf(shape) * type.packed_bits % 8 == 0; }
 
 std::string FileTensor::ListedType() const {
   return complex ? kComplexType : std::string(type.name);
@@ -166,8 +171,14 @@ absl::Status FileTensor::WriteTo(
 }
 
 absl::StatusOr<Contents> ReadContents(const std::filesystem::path& path) {
+  ASSIGN_OR_RETURN(const std::shared_ptr<const File> file, File::Open(path));
+  return ReadContents(file, path.parent_path());
+}
+
+absl::StatusOr<Contents> ReadContents(const std::shared_ptr<const File>& file,
+                                      const std::filesystem::path& folder) {
   try {
-    ASSIGN_OR_RETURN(Contents contents, ReadAnyFormat(path));
+    ASSIGN_OR_RETURN(Contents contents, ReadAnyFormat(file, folder));
     std::set<std::string_view> names;
     for (const FileTensor& tensor : contents.tensors) {
       if (!names.insert(tensor.name).second) {
@@ -182,10 +193,15 @@ absl::StatusOr<Contents> ReadContents(const std::filesystem::path& path) {
 }
 
 absl::Status WriteContents(const Contents& contents, const std::filesystem::path& path) {
-  RETURN_IF_ERROR(CheckWritable(contents));
   ASSIGN_OR_RETURN(const std::shared_ptr<File> file, File::Unnamed(path.parent_path()));
+  RETURN_IF_ERROR(StreamContents(contents, file->descriptor()));
+  return file->Publish(path);
+}
+
+absl::Status StreamContents(const Contents& contents, int descriptor) {
+  RETURN_IF_ERROR(CheckWritable(contents));
   const FileFormat format = contents.format;
-  ByteSink sink(*file, format == FileFormat::kMessagePackGz || format == FileFormat::kJsonGz);
+  ByteSink sink(descriptor, format == FileFormat::kMessagePackGz || format == FileFormat::kJsonGz);
   try {
     if (format == FileFormat::kSafetensors) {
       RETURN_IF_ERROR(WriteSafetensors(contents, sink));
@@ -196,8 +212,7 @@ absl::Status WriteContents(const Contents& contents, const std::filesystem::path
   } catch (const Json::exception& error) {
     return InvalidArgument("the model does not fit this format: ", Quoted(error.what()));
   }
-  RETURN_IF_ERROR(sink.Finish());
-  return file->Publish(path);
+  return sink.Finish();
 }
 
 }  // namespace stepwell::storage

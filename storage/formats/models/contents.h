@@ -29,8 +29,16 @@ enum class FileFormat : uint8_t {
 // "safetensors", "mpk.gz": also how the name of such a file ends.
 const char* FormatName(FileFormat format);
 
+// Whether it is a tree with the tensors in it, as MessagePack and JSON are.
+inline bool IsBurnRecord(FileFormat format) {
+  return format != FileFormat::kSafetensors && format != FileFormat::kBurnpack;
+}
+
 // By the end of its name. InvalidArgument, listing the endings, if that is none of them.
 absl::StatusOr<FileFormat> FormatForName(const std::filesystem::path& path);
+
+// The entry of the metadata in which Stepwell's own files have their manifest.
+inline constexpr const char* kManifestKey = "stepwell";
 
 // The limits on what is read. docs/files.md lists them for users.
 inline constexpr uint64_t kMaxHeaderBytes = uint64_t{100} << 20;
@@ -40,7 +48,9 @@ inline constexpr uint64_t kMaxUnpackedBytes = uint64_t{100} << 30;
 
 // A tensor whose values stay where they are, until they are asked for.
 struct FileTensor {
+  // The elements of a packed type are counted in bytes, here and in Read.
   uint64_t elements() const;
+  bool EndsOnAByte() const;
   uint64_t bytes() const { return elements() * type.bytes; }
 
   // As safetensors has them, in which a complex number is one element.
@@ -67,8 +77,8 @@ struct FileTensor {
 
 struct Contents {
   FileFormat format = FileFormat::kSafetensors;
-  std::vector<FileTensor> tensors;  // In the order of their values.
-  std::map<std::string, std::string> metadata;
+  std::vector<FileTensor> tensors;              // In the order of their values.
+  std::map<std::string, std::string> metadata;  // But for the fields that every Burn record has.
 
   // The tree of a Burn module, as JSON, with all that is not a tensor. Empty if there is none.
   std::string structure;
@@ -83,8 +93,13 @@ struct Contents {
 // goes to an unnamed file in the temporary directory. DataLoss, with the cause, if it is damaged or
 // past a limit, and InvalidArgument if it is of another kind. Blocks.
 absl::StatusOr<Contents> ReadContents(const std::filesystem::path& path);
+// The same for a file that is open. The parts that an index names are in `folder`.
+absl::StatusOr<Contents> ReadContents(const std::shared_ptr<const File>& file,
+                                      const std::filesystem::path& folder);
 
 // The file appears whole or not at all. Blocks.
 absl::Status WriteContents(const Contents& contents, const std::filesystem::path& path);
+// Writes to a file descriptor, which may be a pipe. Blocks.
+absl::Status StreamContents(const Contents& contents, int descriptor);
 
 }  // namespace stepwell::storage

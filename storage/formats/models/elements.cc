@@ -9,13 +9,15 @@
 
 #include "absl/strings/match.h"
 #include "base/errors.h"
+#include "base/status_macros.h"
+#include "storage/precision.h"
 #include "tensor/casts.h"
 
 namespace stepwell::storage {
 namespace {
 
-constexpr ElementType Opaque(std::string_view name) {
-  return {.name = name, .bytes = 1, .opaque = true};
+constexpr ElementType Opaque(std::string_view name, size_t packed_bits = 0) {
+  return {.name = name, .bytes = 1, .opaque = true, .packed_bits = packed_bits};
 }
 
 constexpr std::array kElementTypes = {ElementType{"F64", 8, DType::kF64},
@@ -35,7 +37,10 @@ constexpr std::array kElementTypes = {ElementType{"F64", 8, DType::kF64},
                                       Opaque("F8_E4M3FNUZ"),
                                       Opaque("F8_E5M2"),
                                       Opaque("F8_E5M2FNUZ"),
-                                      Opaque("F8_E8M0")};
+                                      Opaque("F8_E8M0"),
+                                      Opaque("F6_E2M3", 6),
+                                      Opaque("F6_E3M2", 6),
+                                      Opaque("F4", 4)};
 
 // The low bytes of `bits`, read as `type`. Like the formats, this assumes a little-endian machine.
 int64_t Widen(uint64_t bits, const ElementType& type) {
@@ -62,11 +67,12 @@ ElementType ElementTypeOf(DType dtype) {
 absl::Status ConvertElements(std::span<const std::byte> in, const ElementType& from,
                              std::span<std::byte> out, const ElementType& to) {
   const size_t count = in.size() / from.bytes;
-  if (from == to) {
+  if (from == to || (from.is_integer() && to.is_integer() && from.bytes == 8 && to.bytes == 8)) {
     std::copy_n(in.data(), in.size(), out.data());
   } else if (from.floating && to.floating) {
     std::vector<float> floats(count);
     DecodeFloats(in, *from.floating, floats);
+    RETURN_IF_ERROR(CheckFits("it", floats, *to.floating));
     EncodeFloats(floats, *to.floating, out);
   } else if (!from.is_integer() || !to.is_integer()) {
     return InvalidArgument("it is of type ", std::string(from.name), ", which cannot be read as ",
@@ -76,8 +82,7 @@ absl::Status ConvertElements(std::span<const std::byte> in, const ElementType& f
       uint64_t bits = 0;
       std::memcpy(&bits, &in[i * from.bytes], from.bytes);
       const int64_t value = Widen(bits, from);
-      const bool fits = Widen(value, to) == value && (to.name != "BOOL" || value <= 1);
-      if (!fits || (value < 0 && !(from.is_signed && to.is_signed))) {
+      if (Widen(value, to) != value || (value < 0 && !(from.is_signed && to.is_signed))) {
         return NonFinite("it has a value that does not fit in ", std::string(to.name));
       }
       std::memcpy(&out[i * to.bytes], &value, to.bytes);

@@ -20,8 +20,10 @@ struct ElementType {
   size_t bytes = 0;
   std::optional<DType> floating;  // Empty for integers, and for opaque types.
   bool is_signed = false;
-  // It is an 8-bit float, whose bytes are only ever copied.
+  // It is a float of 8 bits or fewer, whose bytes are only ever copied.
   bool opaque = false;
+  // The size of an element that is less than a byte. Such a type is read and written by the byte.
+  size_t packed_bits = 0;
 };
 
 // Safetensors' name for pairs of float32, which elsewhere are a last dimension of 2.
@@ -32,8 +34,8 @@ std::optional<ElementType> FindElementType(std::string_view name);
 
 ElementType ElementTypeOf(DType dtype);
 
-// Converts floats to floats, or integers to integers. OutOfRange for an integer that does not fit,
-// and InvalidArgument for any other pair of types that differ.
+// Converts floats to floats, or integers to integers. OutOfRange for a value that does not fit, and
+// InvalidArgument for any other pair of types that differ. U64 and I64 keep their bits, as ids do.
 absl::Status ConvertElements(std::span<const std::byte> in, const ElementType& from,
                              std::span<std::byte> out, const ElementType& to);
 

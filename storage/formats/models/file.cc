@@ -1,6 +1,7 @@
 #include "storage/formats/models/file.h"
 
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -9,8 +10,11 @@
 #include <random>
 #include <string>
 #include <system_error>
+#include <vector>
 
 #include "base/errors.h"
+#include "base/status_macros.h"
+#include "base/text.h"
 
 namespace stepwell::storage {
 namespace {
@@ -40,6 +44,7 @@ absl::StatusOr<std::shared_ptr<File>> File::Open(const std::filesystem::path& pa
 }
 
 absl::StatusOr<std::shared_ptr<File>> File::Unnamed(const std::filesystem::path& folder) {
+  if (folder.empty()) return Temporary();
   int descriptor = open(folder.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0666);
   if (descriptor >= 0) return std::make_shared<File>(descriptor, 0);
   const std::filesystem::path name = InterimName(folder);
@@ -53,8 +58,32 @@ absl::StatusOr<std::shared_ptr<File>> File::Unnamed(const std::filesystem::path&
 absl::StatusOr<std::shared_ptr<File>> File::Temporary() {
   std::error_code no_folder;
   const std::filesystem::path folder = std::filesystem::temp_directory_path(no_folder);
-  if (no_folder) return Annotate(FileError(no_folder.value()), "TMPDIR");
-  return Unnamed(folder);
+  if (!folder.empty()) {
+    if (auto on_disk = Unnamed(folder); on_disk.ok()) return on_disk;
+  }
+  const int descriptor = memfd_create("stepwell", MFD_CLOEXEC);
+  if (descriptor < 0) return FileError(errno);
+  auto file = std::make_shared<File>(descriptor, 0);
+  file->in_memory_ = true;
+  return file;
+}
+
+absl::StatusOr<std::shared_ptr<File>> File::Drain(int descriptor) {
+  ASSIGN_OR_RETURN(std::shared_ptr<File> file, Temporary());
+  std::vector<std::byte> block(size_t{1} << 20);
+  while (true) {
+    const ssize_t got = read(descriptor, block.data(), block.size());
+    if (got == 0) return file;
+    if (got < 0 && errno != EINTR) return FileError(errno);
+    if (got > 0) RETURN_IF_ERROR(Annotate(file->Append(std::span(block).first(got)), "$TMPDIR"));
+  }
+}
+
+absl::Status File::CheckRoom(uint64_t size) const {
+  constexpr uint64_t kLargestInMemory = uint64_t{1} << 30;
+  if (!in_memory_ || size <= kLargestInMemory) return absl::OkStatus();
+  return ResourceExhausted("it needs over ", FormatBytes(kLargestInMemory), " of scratch space; ",
+                           "set TMPDIR to a folder that can be written to");
 }
 
 File::~File() {
@@ -74,6 +103,7 @@ absl::Status File::Read(uint64_t offset, std::span<std::byte> out) const {
 }
 
 absl::Status File::Write(uint64_t offset, std::span<const std::byte> bytes) {
+  RETURN_IF_ERROR(CheckRoom(offset + bytes.size()));
   while (!bytes.empty()) {
     const ssize_t put = pwrite(descriptor_, bytes.data(), bytes.size(), static_cast<off_t>(offset));
     if (put < 0 && errno == EINTR) continue;
@@ -86,6 +116,7 @@ absl::Status File::Write(uint64_t offset, std::span<const std::byte> bytes) {
 }
 
 absl::Status File::Grow(uint64_t size) {
+  RETURN_IF_ERROR(CheckRoom(size));
   if (ftruncate(descriptor_, static_cast<off_t>(size)) != 0) return FileError(errno);
   size_ = size;
   return absl::OkStatus();

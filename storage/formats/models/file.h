@@ -17,10 +17,14 @@ class File {
   // For reading. It must be a regular file, since its parts are read in any order.
   static absl::StatusOr<std::shared_ptr<File>> Open(const std::filesystem::path& path);
 
-  // An empty file in `folder` that has no name, and so goes with this object or the process.
+  // An empty file in `folder` that has no name, and so goes with this object or the process. With
+  // an empty `folder`, it is a temporary one.
   static absl::StatusOr<std::shared_ptr<File>> Unnamed(const std::filesystem::path& folder);
-  // As above, in the temporary directory.
+  // As above, in the temporary directory. If that cannot be written to, as in a read-only
+  // container, it is in memory, and refuses to grow past 1 GiB.
   static absl::StatusOr<std::shared_ptr<File>> Temporary();
+  // A temporary file with all that can be read from `descriptor`, which may be a pipe.
+  static absl::StatusOr<std::shared_ptr<File>> Drain(int descriptor);
 
   File(int descriptor, uint64_t size) : descriptor_(descriptor), size_(size) {}
   File(const File&) = delete;
@@ -41,8 +45,11 @@ class File {
   absl::Status Publish(const std::filesystem::path& path);
 
  private:
+  absl::Status CheckRoom(uint64_t size) const;
+
   const int descriptor_;
   uint64_t size_;
+  bool in_memory_ = false;
   std::filesystem::path interim_name_;  // Where the file system cannot do without one.
 };
 

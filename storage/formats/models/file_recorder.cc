@@ -13,6 +13,8 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "proto/tensors.h"
+#include "storage/formats/models/checksums.h"
+#include "storage/formats/models/originals.h"
 
 namespace stepwell::storage {
 namespace {
@@ -89,7 +91,9 @@ class FileRecorder::Writer final : public ItemWriter {
            .offset = std::exchange(offset, offset + ElementCount(spec) * held.bytes),
            .source_type = held});
     }
+    if (options.own_float_types) RETURN_IF_ERROR(RestoreOriginals(recorder_.SpoolFolder(), record));
     ASSIGN_OR_RETURN(Contents contents, ToContents(record, recorder_.format_));
+    if (options.stream) return StreamContents(contents, *options.stream);
     if (FileNameOf(key_) != key_) contents.metadata[kKeyEntry] = absl::Base64Escape(key_);
     return WriteContents(contents, recorder_.folder_ / FileNameOf(key_));
   }
@@ -128,16 +132,9 @@ class FileRecorder::Reader final : public ItemReader {
 FileRecorder::FileRecorder(std::filesystem::path folder, FileFormat format, FileOptions options)
     : folder_(folder.empty() ? "." : std::move(folder)), format_(format), options_(options) {}
 
-absl::StatusOr<LoadedRecord> FileRecorder::LoadWhole(const std::string& key, Device& device,
-                                                     FileRecord& whole) {
-  FileRecorder loader(folder_, format_);  // One of its own, as other threads may be using this.
-  loader.loaded_ = &whole;
-  return loader.Load(key, device);
-}
-
 absl::StatusOr<std::unique_ptr<Recorder::ItemWriter>> FileRecorder::SaveItems(
     const std::string& key) {
-  absl::StatusOr<std::shared_ptr<File>> spool = File::Unnamed(folder_);
+  absl::StatusOr<std::shared_ptr<File>> spool = File::Unnamed(SpoolFolder());
   RETURN_IF_ERROR(Annotate(spool.status(), "cannot write in ", Quoted(folder_)));
   return std::make_unique<Writer>(*this, key, *std::move(spool));
 }
@@ -145,8 +142,10 @@ absl::StatusOr<std::unique_ptr<Recorder::ItemWriter>> FileRecorder::SaveItems(
 absl::StatusOr<std::unique_ptr<Recorder::ItemReader>> FileRecorder::LoadItems(
     const std::string& key) {
   ASSIGN_OR_RETURN(Contents contents, ReadContents(folder_ / FileNameOf(key)));
-  ASSIGN_OR_RETURN(FileRecord record, ToRecord(std::move(contents)));
-  if (loaded_ != nullptr) *loaded_ = record;
+  contents.metadata.erase(kKeyEntry);
+  ASSIGN_OR_RETURN(FileRecord record, ToRecord(contents));
+  RETURN_IF_ERROR(VerifyChecksums(contents, record));
+  record.manifest.clear_checksums();
   return std::make_unique<Reader>(std::move(record));
 }
 

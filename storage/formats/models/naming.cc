@@ -15,13 +15,13 @@
 #include "proto/tensors.h"
 #include "storage/formats/models/attachment_tensors.h"
 #include "storage/formats/models/burn_ids.h"
+#include "storage/formats/models/checksums.h"
 #include "storage/recorder.h"
 #include "storage/volume.h"
 
 namespace stepwell::storage {
 namespace {
 
-constexpr const char* kManifestKey = "stepwell";
 constexpr const char* kStatePrefix = "optimizer";
 constexpr const char* kCountSlot = "step";
 
@@ -172,33 +172,24 @@ v1::Tensor& AddSpec(FileRecord& record, const FileTensor& tensor, const std::str
   spec.set_name(name);
   spec.set_id(tensor.id);
   spec.mutable_shape()->Add(tensor.shape.begin(), tensor.shape.end());
-  if (tensor.complex) spec.set_file_dtype(kComplexType);
+  if (tensor.complex || tensor.type.floating != DType::kF32)
+    spec.set_file_dtype(tensor.ListedType());
   if (!tensor.type.floating) {
     spec.set_role(v1::ROLE_BUFFER);
     spec.set_dtype(v1::DTYPE_I64);
-    spec.set_file_dtype(std::string(tensor.type.name));
   }
   return spec;
-}
-
-// For a tensor of a type that the server cannot compute with.
-void AddOpaque(FileRecord& record, const FileTensor& tensor) {
-  record.attachments.push_back(tensor);
-  v1::Attachment& attachment = *record.manifest.add_attachments();
-  attachment.set_name(tensor.name);
-  attachment.set_size(tensor.bytes());
-  attachment.set_dtype(tensor.ListedType());
-  attachment.mutable_shape()->Add(tensor.shape.begin(), tensor.shape.end());
 }
 
 absl::Status AddState(FileRecord& record, const FileTensor& tensor, const std::string& name,
                       const std::string& slot, uint64_t steps) {
   if (!tensor.type.floating) {
     return StateLost("the state ", Quoted(tensor.name), " is of ",
-                     tensor.type.opaque ? "8-bit floats" : "integers");
+                     tensor.type.opaque ? "floats of under 16 bits" : "integers");
   }
   v1::Tensor& spec = AddSpec(record, tensor, name);
   spec.set_role(v1::ROLE_STATE);
+  if (!tensor.complex) spec.clear_file_dtype();
   spec.set_slot(slot);
   spec.set_steps(steps);
   return absl::OkStatus();
@@ -231,7 +222,7 @@ absl::Status ReadNamed(const Contents& contents, FileRecord& record) {
     std::vector<std::string> parts = absl::StrSplit(tensor.name, absl::MaxSplits('/', 2));
     const bool of_state = contents.format == FileFormat::kSafetensors && NamesState(tensor.name);
     if (!of_state && tensor.type.opaque) {
-      AddOpaque(record, tensor);
+      AddAttachment(record, tensor);
     } else if (!of_state) {
       AddSpec(record, tensor, tensor.name);
     } else if (parts[1] != kCountSlot) {
@@ -261,14 +252,18 @@ DType CommonFloatType(const Contents& contents) {
 }
 
 // Attachments lose their inline contents, which are tensors, and their places on the server.
-std::string EncodeManifest(stored::Manifest manifest) {
+absl::StatusOr<std::string> EncodeManifest(stored::Manifest manifest, const Contents& contents) {
+  // The file has these as entries of its own, but a Burn record replaces some, such as "format".
+  if (manifest.has_job() && !IsBurnRecord(contents.format))
+    manifest.mutable_job()->clear_metadata();
   for (v1::Attachment& attachment : *manifest.mutable_attachments()) {
     if (attachment.has_data()) attachment.set_data("");
     attachment.set_step(std::min(attachment.step(), manifest.job().step()));  // 0 without a job.
     attachment.clear_blob();
     attachment.clear_offset();
   }
-  return absl::Base64Escape(manifest.SerializeAsString());
+  ASSIGN_OR_RETURN(const std::string sealed, SealManifest(std::move(manifest), contents));
+  return absl::Base64Escape(sealed);
 }
 
 // The manifest that was written, with its attachments and tables, which are taken out of `tensors`.
@@ -276,7 +271,8 @@ absl::StatusOr<FileRecord> ReadOwnManifest(const std::string& encoded,
                                            std::vector<FileTensor>& tensors) {
   FileRecord own;
   std::string bytes;
-  if (!absl::Base64Unescape(encoded, &bytes) || !own.manifest.ParseFromString(bytes)) {
+  if (!absl::Base64Unescape(encoded, &bytes) || !own.manifest.ParseFromString(bytes) ||
+      !IsSealIntact(bytes, own.manifest)) {
     return StateLost("its metadata \"", kManifestKey, "\" is damaged");
   }
   RETURN_IF_ERROR(CheckNotNewer(own.manifest.metadata()));
@@ -328,10 +324,19 @@ absl::Status AdoptManifest(FileRecord own, bool by_id, FileRecord& record) {
 
 }  // namespace
 
+void AddAttachment(FileRecord& record, const FileTensor& tensor) {
+  record.attachments.push_back(tensor);
+  v1::Attachment& attachment = *record.manifest.add_attachments();
+  attachment.set_name(tensor.name);
+  attachment.set_size(tensor.bytes());
+  attachment.set_dtype(tensor.ListedType());
+  attachment.mutable_shape()->Add(tensor.shape.begin(), tensor.shape.end());
+}
+
 absl::StatusOr<Contents> ToContents(const FileRecord& record, FileFormat format) {
   const auto& specs = record.manifest.tensors();
   Contents contents{.format = format, .structure = record.manifest.job().structure()};
-  contents.metadata[kManifestKey] = EncodeManifest(record.manifest);
+  for (const auto& [key, value] : record.manifest.job().metadata()) contents.metadata[key] = value;
   contents.optimizer = format != FileFormat::kSafetensors && std::ranges::any_of(specs, IsState);
   if (contents.optimizer && !std::ranges::all_of(specs, IsState)) {
     return InvalidArgument("Burn keeps a module and its optimizer's state in separate files");
@@ -339,6 +344,7 @@ absl::StatusOr<Contents> ToContents(const FileRecord& record, FileFormat format)
   RETURN_IF_ERROR(contents.optimizer ? AddBurnState(record, contents) : AddNamed(record, contents));
   AddAttachments(record, contents);
   RETURN_IF_ERROR(AddTables(record, contents));
+  ASSIGN_OR_RETURN(contents.metadata[kManifestKey], EncodeManifest(record.manifest, contents));
   return contents;
 }
 
@@ -355,6 +361,10 @@ absl::StatusOr<FileRecord> ToRecord(Contents contents) {
   RETURN_IF_ERROR(contents.optimizer ? ReadBurnState(contents, record)
                                      : ReadNamed(contents, record));
   if (own) RETURN_IF_ERROR(AdoptManifest(*std::move(own), contents.optimizer, record));
+  contents.metadata.erase(kManifestKey);
+  for (const auto& [key, value] : contents.metadata) {
+    (*record.manifest.mutable_job()->mutable_metadata())[key] = value;
+  }
   return record;
 }
 

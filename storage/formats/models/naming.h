@@ -22,11 +22,16 @@ struct FileRecord {
   std::vector<FileTensor> attachments;  // One for each of the manifest's attachments.
 };
 
-// A Burn format holds either a module or optimizer state, and refuses a record with both.
+// Adds a tensor that the server is only to keep.
+void AddAttachment(FileRecord& record, const FileTensor& tensor);
+
+// A Burn format holds either a module or optimizer state, and refuses a record with both. It reads
+// all the values, for their checksums. Blocks.
 absl::StatusOr<Contents> ToContents(const FileRecord& record, FileFormat format);
 
-// In a file from elsewhere, floats are parameters, integers buffers, and 8-bit floats attachments.
-// State from a Burn optimizer is named by its parameter's id, since the file has nothing else.
+// In a file from elsewhere, floats are parameters, integers buffers, and floats of 8 bits or
+// fewer attachments. State from a Burn optimizer is named by its parameter's id, since the file has
+// nothing else. The values are not checked.
 absl::StatusOr<FileRecord> ToRecord(Contents contents);
 
 }  // namespace stepwell::storage

@@ -14,6 +14,12 @@ namespace {
 
 constexpr const char* kMetadataKey = "__metadata__";
 
+// Transformers takes a file with no metadata, but if there is any it wants to find this. So a file
+// that would have only the manifest gets this too.
+std::map<std::string, std::string> WithFormat(const std::string& manifest) {
+  return {{kManifestKey, manifest}, {"format", "pt"}};
+}
+
 absl::StatusOr<Contents> ReadIndexedFile(const std::string& name,
                                          const std::filesystem::path& folder) {
   // An index that was downloaded must not be able to name any file on this machine.
@@ -34,6 +40,10 @@ absl::StatusOr<Contents> ReadSafetensors(const std::shared_ptr<const File>& file
 
   Contents contents{.metadata = StringsOf(header.value(kMetadataKey, Json()))};
   header.erase(kMetadataKey);
+  if (const auto manifest = contents.metadata.find(kManifestKey);
+      manifest != contents.metadata.end() && contents.metadata == WithFormat(manifest->second)) {
+    contents.metadata.erase("format");
+  }
   ASSIGN_OR_RETURN(contents.tensors, ListTensors(header));
   uint64_t end = sizeof(header_bytes) + header_bytes;
   RETURN_IF_ERROR(Locate(contents.tensors, file, end));
@@ -52,6 +62,8 @@ absl::StatusOr<Contents> ReadIndex(const Json& index, const std::filesystem::pat
   for (const std::string& file : files) {
     absl::StatusOr<Contents> part = ReadIndexedFile(file, folder);
     RETURN_IF_ERROR(Annotate(part.status(), "its part ", Quoted(file)));
+    part->metadata.erase(kManifestKey);  // It cannot describe the whole.
+    whole.metadata.merge(part->metadata);
     for (FileTensor& tensor : part->tensors) {
       const auto home = homes.find(tensor.name);
       if (home == homes.end() || home->second != file) {
@@ -76,7 +88,9 @@ absl::Status WriteSafetensors(const Contents& contents, ByteSink& sink) {
   });
 
   Json header = {{kMetadataKey, contents.metadata}};
-  header[kMetadataKey].emplace("format", "pt");  // Transformers asks for this.
+  if (contents.metadata.size() == 1 && contents.metadata.contains(kManifestKey)) {
+    header[kMetadataKey] = WithFormat(contents.metadata.at(kManifestKey));
+  }
   uint64_t end = 0;
   for (const FileTensor& tensor : tensors) {
     const uint64_t start = std::exchange(end, end + tensor.bytes());

@@ -16,10 +16,9 @@ namespace stepwell::storage {
 namespace {
 
 // zlib passes a file that is not compressed straight through, so one path serves both.
-gzFile OpenGzip(const File& file, const char* mode) {
-  const int descriptor = fcntl(file.descriptor(), F_DUPFD_CLOEXEC, 0);
+gzFile OpenGzip(int borrowed, const char* mode) {
+  const int descriptor = fcntl(borrowed, F_DUPFD_CLOEXEC, 0);
   if (descriptor < 0) return nullptr;
-  lseek(descriptor, 0, SEEK_SET);
   gzFile opened = gzdopen(descriptor, mode);
   if (opened == nullptr) close(descriptor);
   return opened;
@@ -37,8 +36,9 @@ absl::Status GzipStatus(gzFile file) {
 
 void CloseGzip::operator()(gzFile_s* file) const { gzclose(file); }
 
-ByteStream::ByteStream(std::shared_ptr<const File> file)
-    : file_(std::move(file)), gzip_(OpenGzip(*file_, "rb")) {
+ByteStream::ByteStream(std::shared_ptr<const File> file) : file_(std::move(file)) {
+  lseek(file_->descriptor(), 0, SEEK_SET);
+  gzip_.reset(OpenGzip(file_->descriptor(), "rb"));
   if (!gzip_) status_ = FileError(errno);
 }
 
@@ -88,7 +88,8 @@ absl::StatusOr<uint64_t> ByteStream::Skip(uint64_t bytes) {
 }
 
 // Floats barely compress, so the quickest level loses little.
-ByteSink::ByteSink(File& file, bool compress) : gzip_(OpenGzip(file, compress ? "wb1" : "wbT")) {}
+ByteSink::ByteSink(int descriptor, bool compress)
+    : gzip_(OpenGzip(descriptor, compress ? "wb1" : "wbT")) {}
 
 absl::Status ByteSink::Write(std::span<const std::byte> bytes) {
   if (!gzip_) return FileError(EMFILE);

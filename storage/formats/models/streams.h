@@ -54,8 +54,8 @@ class ByteStream final : public std::streambuf {
 
 class ByteSink {
  public:
-  // Writes from the start of `file`, which must outlive it.
-  ByteSink(File& file, bool compress);
+  // Writes from where `descriptor` is, and leaves it open.
+  ByteSink(int descriptor, bool compress);
 
   absl::Status Write(std::span<const std::byte> bytes);
   absl::Status Write(std::string_view text) { return Write(std::as_bytes(std::span(text))); }

@@ -56,9 +56,7 @@ absl::Status TableSpool::Add(const std::string& table, v1::Rows::Form form,
       std::copy_n(&floats[row * stride + start], width, &gathered[row * width]);
     }
     start += width;
-    if (column.type.floating == DType::kF16) {
-      RETURN_IF_ERROR(CheckFitsHalf(Quoted(column.name), gathered));
-    }
+    RETURN_IF_ERROR(CheckFits(Quoted(column.name), gathered, *column.type.floating));
     encoded.resize(gathered.size() * column.type.bytes);
     EncodeFloats(gathered, *column.type.floating, encoded);
     RETURN_IF_ERROR(columns.is_dense() ? Place(column, ids, encoded)

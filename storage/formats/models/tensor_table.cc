@@ -1,6 +1,7 @@
 // The descriptions of tensors, which every format spells in nearly the same way.
 
 #include <algorithm>
+#include <tuple>
 
 #include "base/errors.h"
 #include "base/status_macros.h"
@@ -31,7 +32,7 @@ absl::StatusOr<FileTensor> DescribeTensor(const std::string& name, const Json& d
   const std::optional<ElementType> type = FindElementType(complex ? "F32" : TypeName(dtype));
   if (!type) {
     return InvalidArgument("tensor ", Quoted(name), " is of type ", Quoted(TypeName(dtype)),
-                           "; convert it to floats of 8 bits or more, or to integers");
+                           "; convert it to one of safetensors' types");
   }
   FileTensor tensor{.name = name, .type = *type, .complex = complex, .source_type = *type};
   uint64_t room = kLargestSize;
@@ -43,6 +44,7 @@ absl::StatusOr<FileTensor> DescribeTensor(const std::string& name, const Json& d
     tensor.shape.push_back(dimension.get<uint64_t>());
   }
   if (complex) tensor.shape.push_back(2);
+  if (!tensor.EndsOnAByte()) return StateLost("tensor ", Quoted(name), " ends inside a byte");
   if (tensor.bytes() != bytes) {
     return StateLost("tensor ", Quoted(name), " has ", bytes,
                      " bytes, and its shape and type need ", tensor.bytes());
@@ -92,6 +94,7 @@ absl::Status Locate(std::vector<FileTensor>& tensors, const std::shared_ptr<cons
 std::map<std::string, std::string> StringsOf(const Json& object) {
   std::map<std::string, std::string> strings;
   if (object.is_null()) return strings;
+  std::ignore = object.dump();  // Throws unless it is UTF-8, which only JSON's parser has checked.
   for (const auto& [key, value] : object.get_ref<const Json::object_t&>()) {
     if (value.is_string()) strings[key] = value.get<std::string>();
   }
