@@ -37,14 +37,13 @@ absl::StatusOr<std::string> ChooseStateFile(const LoadedFile& module, const Argu
   if (!arguments.state_file.empty()) return arguments.state_file;
   if (arguments.no_state_file || !MayHaveCompanion(module)) return "";
   const std::filesystem::path companion = CompanionOf(arguments.file);
+  const bool piped = arguments.file == kStandardStream;
   std::error_code ignored;
-  if (arguments.file != kStandardStream && std::filesystem::exists(companion, ignored)) {
-    return companion.native();
-  }
+  if (!piped && std::filesystem::exists(companion, ignored)) return companion.native();
   if (!IsHalfOfAPair(module.record.manifest)) return "";
-  return NotFound(Quoted(arguments.file), " was exported with its optimizer's state in a second ",
-                  "file, which is not beside it as ", Quoted(companion.filename()),
-                  "; name that with --optimizer-state, or give --no-optimizer-state");
+  return NotFound("the optimizer's state was exported to a second file",
+                  piped ? "" : ", and there is no " + Quoted(companion),
+                  "; name it with --optimizer-state, or give --no-optimizer-state");
 }
 
 absl::Status CheckOneExport(const stored::Manifest& state, const stored::Manifest& module) {

@@ -221,3 +221,10 @@ def test_a_failed_export_of_a_table_leaves_no_file(cli, client, name, path):
     assert "overflows half" in cli("export", name, path, "--precision=half", succeeds=False)
     assert 'needs the name "t.weight"' in cli("export", name, path, succeeds=False)
     assert not list(path.parent.iterdir())
+
+
+def test_initial_rows_may_not_repeat_an_id(client, name):
+    with pytest.raises(stepwell.InvalidArgument, match="id 7 twice"):
+        client.open(
+            name, tables={"t": Table(1, stepwell.SGD())}, rows={"t": ([7, 7], [[1.0], [2.0]])}
+        )

@@ -181,6 +181,8 @@ class Model(View):
     def load_rows(self, table: str, ids: Any, values: Any) -> None:
         """Sets rows, admits them, and gives them new optimizer state. It takes no step.
 
+        An id that comes twice is refused.
+
         As with `put_rows` and `delete_rows`, each part of about 8 MiB is atomic and as durable as a
         step. After a failure, make the whole call again.
         """
