@@ -32,7 +32,9 @@ class AsioGate final : public ConnectionGate {
   }
 
   absl::Status Start(const HostPort& address) {
-    const auto admit = [this](tcp::socket socket) { Admit(std::move(socket)); };
+    const auto admit = [this](tcp::socket socket, int listener) {
+      Admit(std::move(socket), listener);
+    };
     ASSIGN_OR_RETURN(port_, Listen(io_, address, admit));
     thread_ = std::thread([this] { io_.run(); });
     return absl::OkStatus();
@@ -41,7 +43,7 @@ class AsioGate final : public ConnectionGate {
   int port() const override { return port_; }
 
  private:
-  void Admit(tcp::socket socket) {
+  void Admit(tcp::socket socket, int listener) {
     const int descriptor = socket.native_handle();
     if (!MayKeepDescriptor(descriptor, DescriptorUse::kConnection)) return WarnOfRefusal();
     fcntl(descriptor, F_SETFD, FD_CLOEXEC);
@@ -50,7 +52,7 @@ class AsioGate final : public ConnectionGate {
     socket.set_option(tcp::no_delay(true), error);
     if (!error) socket.native_non_blocking(true, error);
     if (!error) socket.release(error);
-    if (!error) receiver_(descriptor);
+    if (!error) receiver_(descriptor, listener);
   }
 
   void WarnOfRefusal() {

@@ -14,8 +14,8 @@ namespace stepwell::server {
 // then never accept again.
 class ConnectionGate {
  public:
-  // Takes over a connected socket, which is set up as gRPC sets up its own.
-  using Receiver = std::function<void(int descriptor)>;
+  // Takes over a connected socket, which is set up as gRPC sets up its own. `listener` accepted it.
+  using Receiver = std::function<void(int descriptor, int listener)>;
 
   // Listens as Listen does, except that 0.0.0.0 takes IPv6 too. A connection breaks once what is
   // sent on it has gone unacknowledged for `patience`.

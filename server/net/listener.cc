@@ -33,7 +33,7 @@ class AcceptLoop : public std::enable_shared_from_this<AcceptLoop> {
   void Accept() {
     acceptor_.async_accept([self = shared_from_this()](error_code error, tcp::socket socket) {
       if (error) return self->AcceptLater();
-      self->handler_(std::move(socket));
+      self->handler_(std::move(socket), self->acceptor_.native_handle());
       self->Accept();
     });
   }

@@ -9,8 +9,9 @@
 
 namespace stepwell::server {
 
-// Takes a new connection, or drops it. It must not block.
-using ConnectionHandler = std::function<void(boost::asio::ip::tcp::socket)>;
+// Takes a new connection, or drops it. `listener` is the descriptor that accepted it. It must not
+// block.
+using ConnectionHandler = std::function<void(boost::asio::ip::tcp::socket, int listener)>;
 
 // Listens on each address of this machine that `address` stands for, and returns the port. [::]
 // takes both IPv4 and IPv6, or IPv4 alone if the kernel has no IPv6. Connections go to `handler` on

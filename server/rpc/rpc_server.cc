@@ -99,9 +99,10 @@ class GrpcServer final : public RpcServer {
     if (!server_) return Unavailable("gRPC did not start");
     server_->GetHealthCheckService()->SetServingStatus("stepwell.v1.ParameterServer", true);
 
-    const auto hand_over = [this](int descriptor) {
+    const auto hand_over = [this](int descriptor, int listener) {
       grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;
       connection.fd = descriptor;
+      connection.listener_fd = listener;  // Current gRPC ignores a connection without one.
       acceptor_->HandleNewConnection(&connection);
     };
     ASSIGN_OR_RETURN(gate_,

@@ -175,7 +175,8 @@ void Admit(tcp::socket socket, const std::shared_ptr<Site>& site) {
 absl::StatusOr<int> ServeHttp(asio::io_context& io, const std::string& host, int port,
                               HttpHandler handler, const HttpOptions& options) {
   const auto site = std::make_shared<Site>(Site{std::move(handler), options});
-  return Listen(io, {host, port}, [site](tcp::socket socket) { Admit(std::move(socket), site); });
+  return Listen(io, {host, port},
+                [site](tcp::socket socket, int /*listener*/) { Admit(std::move(socket), site); });
 }
 
 }  // namespace stepwell::server

@@ -16,10 +16,11 @@ _NEW_KEY = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-
 
 
 class Authority:
-    def __init__(self, folder):
+    def __init__(self, folder, parent=None):
         self._folder = folder
         self._serials = itertools.count(1)
-        self.ca, self._key = self._make(f"ca-{folder.name}")
+        signer = ("-CA", parent.ca, "-CAkey", parent._key) if parent else ()
+        self.ca, self._key = self._make(f"ca-{folder.name}", *signer)
 
     def issue(self, *addresses, usage="serverAuth,clientAuth"):
         """A certificate and its key, for the hosts of those addresses or for a client."""

@@ -6,7 +6,7 @@ import pytest
 import stepwell
 from tests.python.waiting import eventually
 from tests.security.own_network import FAR, in_own_network
-from tests.security.secrets import train_a_step
+from tests.security.secrets import Authority, train_a_step
 
 
 def is_taken_for_a_peer(address, ca, identity, method="Greet"):
@@ -45,6 +45,16 @@ def test_the_clients_ca_cannot_vouch_for_a_peer(new_cluster, authority, stranger
 
     assert is_taken_for_a_peer(cluster.address, authority.ca, own)
     assert not is_taken_for_a_peer(cluster.address, authority.ca, stranger.issue(cluster.address))
+
+
+def test_a_peers_certificate_may_come_through_an_intermediate_ca(new_cluster, authority, tmp_path):
+    cluster = new_cluster(2, tls_client_ca=authority.ca)
+    intermediate = Authority(tmp_path, parent=authority)
+    own = cert, key = intermediate.issue(*cluster.addresses)
+    cert.write_text(cert.read_text() + intermediate.ca.read_text())
+    cluster.start(1, tls_cert=cert, tls_key=key)
+
+    assert is_taken_for_a_peer(cluster.address, authority.ca, own)
 
 
 def test_a_lead_whose_certificate_is_not_a_peers_is_told_so(new_cluster, authority):
