@@ -84,7 +84,7 @@ Output DeleteCheckpoint(const Client& client, const Arguments& arguments) {
 
 Output DeleteModel(const Client& client, const Arguments& arguments) {
   if (!arguments.yes) RETURN_IF_ERROR(ConfirmDeletion(client, arguments.model));
-  RETURN_IF_ERROR(client.Delete(arguments.model));
+  RETURN_IF_ERROR(client.Delete(arguments.model, {.force = arguments.force}));
   return absl::StrCat("deleted model ", Quoted(arguments.model), "\n");
 }
 

@@ -27,6 +27,7 @@ struct Arguments {
   bool edited = false;
   bool json = false;
   bool yes = false;
+  bool force = false;
 };
 
 using Output = absl::StatusOr<std::string>;

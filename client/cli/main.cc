@@ -163,8 +163,9 @@ void Declare(CLI::App& app, Invocation& invocation) {
   add_name(add("checkpoint", "Keep a model's current step under a name", CreateCheckpoint));
   add_name(add("restore", "Return a model to a checkpoint", Restore));
   add_name(add("delete-checkpoint", "Remove one checkpoint", DeleteCheckpoint));
-  add("delete", "Remove a model and its checkpoints", DeleteModel)
-      ->add_flag("-y,--yes", arguments.yes, "Do not ask first");
+  CLI::App* deleting = add("delete", "Remove a model and its checkpoints", DeleteModel);
+  deleting->add_flag("-y,--yes", arguments.yes, "Do not ask first");
+  deleting->add_flag("--force", arguments.force, "Even if another process is training it");
 
   CLI::App* copy = add("copy", "Copy one step of a model to another server or cluster", Copy);
   copy->add_option("--to", arguments.destination, "Any server of the destination")

@@ -2,10 +2,12 @@
 
 #include "stepwell/client.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/random_id.h"
 #include "base/status_macros.h"
+#include "base/text.h"
 #include "client/cpp/connection.h"
 #include "client/cpp/messages.h"
 #include "client/cpp/seat.h"
@@ -99,13 +101,33 @@ absl::StatusOr<Restored> Client::Restore(const std::string& model, const std::st
       .generation = now.generation(), .global_step = now.step(), .saved_as = now.saved_as()};
 }
 
+// Both of these first learn what the name stands for, so that a retry spares a successor.
+
 absl::Status Client::DeleteCheckpoint(const std::string& model, const std::string& name) const {
-  ASSIGN_OR_RETURN(const auto request, About<v1::DeleteCheckpointRequest>(model, name));
+  ASSIGN_OR_RETURN(auto request, About<v1::DeleteCheckpointRequest>(model, name));
+  const auto listed = Checkpoints(model);
+  // A damaged checkpoint may spoil the list, and must still be removable.
+  if (!absl::IsDataLoss(listed.status())) {
+    RETURN_IF_ERROR(listed.status());
+    const auto found = std::ranges::find(*listed, name, &CheckpointInfo::name);
+    if (found == listed->end()) {
+      return NotFound("model ", Quoted(model), ": there is no checkpoint ", Quoted(name));
+    }
+    request.set_created_unix_micros(absl::ToUnixMicros(found->created));
+  }
   return Remove<v1::DeleteCheckpointResponse>(*connection_, "DeleteCheckpoint", request);
 }
 
-absl::Status Client::Delete(const std::string& model) const {
-  ASSIGN_OR_RETURN(const auto request, About<v1::DeleteRequest>(model));
+absl::Status Client::Delete(const std::string& model, const DeleteOptions& options) const {
+  ASSIGN_OR_RETURN(auto request, About<v1::DeleteRequest>(model));
+  ASSIGN_OR_RETURN(const auto question, About<v1::GetStatusRequest>(model));
+  ASSIGN_OR_RETURN(const auto status,
+                   Ask<v1::GetStatusResponse>(*connection_, "GetStatus", question));
+  if (!model.empty() && !status.models().empty()) {
+    request.set_generation(status.models(0).generation());
+  }
+  request.set_process(ProcessId());
+  request.set_force(options.force);
   return Remove<v1::DeleteResponse>(*connection_, "Delete", request);
 }
 

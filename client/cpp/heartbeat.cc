@@ -6,12 +6,14 @@ namespace stepwell {
 inline namespace client {
 namespace {
 
-constexpr int kBeatsPerLease = 4;
+constexpr absl::Duration kPauseAfterFailure = absl::Milliseconds(250);
+// The server answers within ten seconds, unless it has frozen.
+constexpr absl::Duration kLongestWait = absl::Seconds(30);
 
 }  // namespace
 
-Heartbeat::Heartbeat(const Connection& connection, const v1::Session& session, absl::Duration lease)
-    : connection_(connection), session_(session), lease_(lease) {}
+Heartbeat::Heartbeat(const Connection& connection, const v1::Session& session)
+    : connection_(connection), session_(session) {}
 
 Heartbeat::~Heartbeat() {
   {
@@ -23,27 +25,24 @@ Heartbeat::~Heartbeat() {
 }
 
 void Heartbeat::Run() {
-  for (absl::Time last = absl::Now();;) {
+  v1::HeartbeatRequest request;
+  *request.mutable_session() = session_;
+  request.set_hold(true);
+  for (absl::Duration pause;;) {
     Call* call = nullptr;
     {
       const absl::MutexLock lock(&mutex_);
       in_flight_.reset();
-      if (mutex_.AwaitWithDeadline(absl::Condition(&stopped_), last + lease_ / kBeatsPerLease))
-        return;
+      if (mutex_.AwaitWithTimeout(absl::Condition(&stopped_), pause)) return;
       in_flight_ = connection_.Start("Heartbeat");
       call = in_flight_.get();
     }
-    last = absl::Now();
-    Beat(*call);
+    v1::HeartbeatResponse response;
+    const absl::Status status = Conclude(*call, request, response, absl::Now() + kLongestWait);
+    if (response.ended() || absl::IsNotFound(status)) return;
+    connection_.NoteFailure(status);
+    pause = status.ok() ? absl::ZeroDuration() : kPauseAfterFailure;
   }
-}
-
-void Heartbeat::Beat(Call& call) const {
-  const absl::Time deadline = absl::Now() + lease_;
-  v1::HeartbeatRequest request;
-  *request.mutable_session() = session_;
-  v1::HeartbeatResponse response;
-  Conclude(call, request, response, deadline).IgnoreError();
 }
 
 }  // namespace client

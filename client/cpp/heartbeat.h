@@ -5,29 +5,26 @@
 
 #include "absl/base/thread_annotations.h"
 #include "absl/synchronization/mutex.h"
-#include "absl/time/time.h"
 #include "client/cpp/connection.h"
 #include "stepwell/v1/service.pb.h"
 
 namespace stepwell {
 inline namespace client {
 
-// Keeps a worker live while it computes, from a thread of its own. It ignores errors, since the
-// worker's next call meets them too.
+// Shows the server that a worker is alive while it computes, from a thread of its own. It reports
+// no errors, since the worker's next call meets them too.
 class Heartbeat {
  public:
   // `connection` must outlive it.
-  Heartbeat(const Connection& connection, const v1::Session& session, absl::Duration lease);
+  Heartbeat(const Connection& connection, const v1::Session& session);
   // Does not wait for the server.
   ~Heartbeat();
 
  private:
   void Run();
-  void Beat(Call& call) const;
 
   const Connection& connection_;
   const v1::Session session_;
-  const absl::Duration lease_;
 
   absl::Mutex mutex_;
   bool stopped_ ABSL_GUARDED_BY(mutex_) = false;

@@ -16,10 +16,15 @@
 #include "client/cpp/row_writes.h"
 #include "client/cpp/seat.h"
 #include "client/cpp/step_streams.h"
+#include "proto/error_detail.h"
 #include "stepwell/client.h"
 
 namespace stepwell {
 inline namespace client {
+
+bool IsDiverged(const absl::Status& status) {
+  return DetailOf(status).reason() == v1::ErrorDetail::REASON_DIVERGED;
+}
 
 class Model::Impl {
  public:
@@ -30,9 +35,7 @@ class Model::Impl {
         wire_(options.wire),
         device_(options.device) {
     if (seat_.has_cursor()) cursor_ = seat_.cursor();
-    const v1::Mode& mode = seat_.mode();
-    const double lease = mode.has_elastic() ? mode.elastic().lease() : mode.asynchronous().lease();
-    if (lease > 0) heartbeat_.emplace(*connection_, seat_.session(), absl::Seconds(lease));
+    heartbeat_.emplace(*connection_, seat_.session());
   }
 
   // Every call of the user's starts here, by settling any push in doubt.
@@ -166,7 +169,7 @@ class Model::Impl {
   }
 
   absl::Status NoteFencing(absl::Status status) {
-    if (status.code() == Fenced.code) {
+    if (status.code() == Fenced.code && !IsDiverged(status)) {
       final_ = status;
       heartbeat_.reset();
       streams_.Drop();
@@ -195,7 +198,7 @@ class Model::Impl {
   bool closed_ = false;
   StepStreams streams_{*connection_, seat_.session()};
   Lookups lookups_{*connection_, seat_.session(), ParameterType(wire_)};
-  std::optional<Heartbeat> heartbeat_;  // Outside Sync.
+  std::optional<Heartbeat> heartbeat_;
 };
 
 absl::StatusOr<Model> Client::Open(const std::string& model, const std::vector<Tensor>& params,

@@ -1,11 +1,14 @@
 #include "client/cpp/seat.h"
 
+#include <unistd.h>
+
 #include <cstdlib>
 #include <memory>
 #include <utility>
 
 #include "absl/strings/numbers.h"
 #include "base/errors.h"
+#include "base/random_id.h"
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "client/cpp/messages.h"
@@ -42,7 +45,15 @@ absl::StatusOr<v1::OpenRequest> NewRequest(const std::string& model, const OpenO
   request.set_model(model);
   request.set_worker(worker);
   request.set_run_id(options.run_id);
-  ASSIGN_OR_RETURN(*request.mutable_mode(), ToMessage(mode));
+  request.set_process(ProcessId());
+  request.set_takeover(options.takeover);
+  request.set_remove_groups(options.remove_groups);
+  request.set_remove_clip(options.remove_clip);
+  request.set_remove_schedule(options.remove_schedule);
+  request.set_mode_is_default(!options.mode);
+  if (options.mode || options.worker.empty() || !EnvironmentOr("WORLD_SIZE", "").empty()) {
+    ASSIGN_OR_RETURN(*request.mutable_mode(), ToMessage(mode));
+  }
   ASSIGN_OR_RETURN(v1::Hyperparameters given, HyperparametersOf(options));
   if (given.ByteSizeLong() > 0) *request.mutable_hyperparameters() = std::move(given);
   return request;
@@ -70,6 +81,11 @@ absl::Status TryOpen(Call& call, const v1::OpenRequest& request, std::span<const
 std::string EnvironmentOr(const char* variable, const char* otherwise) {
   const char* value = std::getenv(variable);
   return value != nullptr && *value != '\0' ? value : otherwise;
+}
+
+uint64_t ProcessId() {
+  static const uint64_t kDrawn = RandomId();
+  return (kDrawn ^ (static_cast<uint64_t>(getpid()) << 1)) | 1;  // A forked child gets its own.
 }
 
 absl::StatusOr<v1::OpenResponse::Opened> TakeSeat(const Connection& connection,

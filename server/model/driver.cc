@@ -9,6 +9,7 @@
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
+#include "proto/error_detail.h"
 #include "proto/tensors.h"
 #include "server/model/attachments.h"
 #include "server/model/hyperparameters.h"
@@ -46,9 +47,11 @@ absl::StatusOr<v1::OpenResponse::Opened> Driver::Open(const v1::OpenRequest& req
                                                       const TensorList& declared) {
   const stored::ModelHeader& header = state_->header();
   const bool adopting = !header.hyperparameters().has_optimizer();
-  if (!adopting && !request.run_id().empty() && request.run_id() != header.run_id()) {
-    return AlreadyExists("the model belongs to run ", Quoted(header.run_id()), ", not ",
-                         Quoted(request.run_id()), "; use another name, or delete it first");
+  if (!adopting && request.run_id() != header.run_id()) {
+    const auto describe = [](const std::string& id) { return id.empty() ? "none" : Quoted(id); };
+    return AlreadyExists("the model belongs to another run: its run_id is ",
+                         describe(header.run_id()), ", not ", describe(request.run_id()),
+                         "; give its run_id to resume it, or use another name");
   }
   ASSIGN_OR_RETURN(v1::Hyperparameters hyperparameters,
                    adopting ? Adopt(request, declared) : PlanHyperparameters(request, declared));
@@ -64,10 +67,14 @@ absl::StatusOr<v1::OpenResponse::Opened> Driver::Open(const v1::OpenRequest& req
 
   const Roster& roster = state_->roster();
   stored::JournalEntry entry;
-  const v1::Mode mode = IsSet(request.mode()) ? WithDefaults(request.mode()) : roster.mode();
+  const bool keeps_mode =
+      !IsSet(request.mode()) || (request.mode_is_default() && HasLeases(roster.mode()));
+  const v1::Mode mode = keeps_mode ? roster.mode() : WithDefaults(request.mode());
   ASSIGN_OR_RETURN(*entry.mutable_opened(),
                    state_->coordinator().PlanOpen(request.worker(), mode, kMaxWorkers));
-  if (request.has_hyperparameters()) {
+  entry.mutable_opened()->set_process(request.process());
+  if (request.has_hyperparameters() || request.remove_groups() || request.remove_clip() ||
+      request.remove_schedule()) {
     if (adopting) {
       entry.mutable_opened()->set_run_id(request.run_id());
     } else {
@@ -102,7 +109,10 @@ v1::Hyperparameters Driver::PlanHyperparameters(const v1::OpenRequest& request,
   const TensorList& tensors = state_->tensors();
   v1::Hyperparameters proposed = request.hyperparameters();
   if (request.lenient()) KeepGroupsWithin(proposed, tensors);
-  return MergeHyperparameters(std::move(proposed), state_->header().hyperparameters(), tensors,
+  v1::Hyperparameters own = state_->header().hyperparameters();
+  if (request.remove_clip()) own.clear_clip();
+  if (request.remove_schedule()) own.clear_schedule();
+  return MergeHyperparameters(std::move(proposed), std::move(own), request.remove_groups(), tensors,
                               declared);
 }
 
@@ -188,6 +198,14 @@ absl::Status Driver::CheckHeld(const v1::Version& held) const {
                      " that it gave this client", kOlderVolume);
   }
   return absl::OkStatus();
+}
+
+absl::Status Driver::CheckFinite() const {
+  if (!state_->header().diverged()) return absl::OkStatus();
+  return WithDetail(absl::FailedPreconditionError(absl::StrCat(
+                        "step ", state_->roster().step(), " left a value that is not finite; ",
+                        "restore one of the model's checkpoints, and lower the learning rate")),
+                    v1::ErrorDetail::REASON_DIVERGED);
 }
 
 bool Driver::AdvanceTo(absl::Time now, const absl::flat_hash_set<uint64_t>& heard) {

@@ -50,6 +50,9 @@ class Driver {
   // StateLost if a client holds more than the model does.
   absl::Status CheckHeld(const v1::Version& held) const;
 
+  // Diverged, if a step has left a value that is not finite.
+  absl::Status CheckFinite() const;
+
   // As in Coordinator. Returns whether that has closed the round.
   bool AdvanceTo(absl::Time now, const absl::flat_hash_set<uint64_t>& heard);
 

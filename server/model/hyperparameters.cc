@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <string_view>
 #include <utility>
 
@@ -17,6 +18,10 @@
 namespace stepwell::server {
 namespace {
 
+using google::protobuf::FieldDescriptor;
+using google::protobuf::Message;
+using google::protobuf::Reflection;
+
 absl::Status CheckSameRates(const v1::Hyperparameters& pushed, const v1::Hyperparameters& own,
                             const TensorList& tensors) {
   ASSIGN_OR_RETURN(const auto theirs, OptimizerAdaptor::Create(pushed, tensors));
@@ -25,7 +30,8 @@ absl::Status CheckSameRates(const v1::Hyperparameters& pushed, const v1::Hyperpa
     if (tensors[index].role() == v1::ROLE_BUFFER || theirs.lr(index) == ours.lr(index)) continue;
     return InvalidArgument("the push gives ", Describe(tensors[index]), " the rate ",
                            theirs.lr(index), ", but the model's schedule sets it, from ",
-                           ours.lr(index), "; leave the rate out, or open it without a schedule");
+                           ours.lr(index),
+                           "; leave the rate out, or open it with its schedule removed");
   }
   return absl::OkStatus();
 }
@@ -48,6 +54,27 @@ void Inherit(v1::Hyperparameters& proposed, const v1::Hyperparameters& own,
     if (inherited.params().empty()) continue;
     *inherited.mutable_optimizer() = group.optimizer();
     *proposed.add_groups() = std::move(inherited);
+  }
+}
+
+// Gives `options` the values of `base` wherever it has those of `old_base`. They are all one type
+// of message: an Optimizer, or a kind of one.
+void Rebase(Message& options, const Message& old_base, const Message& base) {
+  const Reflection& reflection = *options.GetReflection();
+  for (int index = 0; index < options.GetDescriptor()->field_count(); ++index) {
+    const FieldDescriptor* const field = options.GetDescriptor()->field(index);
+    const auto follow = [&](auto get, auto set) {
+      if ((reflection.*get)(options, field) != (reflection.*get)(old_base, field)) return;
+      (reflection.*set)(&options, field, (reflection.*get)(base, field));
+    };
+    if (field->cpp_type() == FieldDescriptor::CPPTYPE_DOUBLE) {
+      follow(&Reflection::GetDouble, &Reflection::SetDouble);
+    } else if (field->cpp_type() == FieldDescriptor::CPPTYPE_BOOL) {
+      follow(&Reflection::GetBool, &Reflection::SetBool);
+    } else if (reflection.HasField(options, field)) {
+      Rebase(*reflection.MutableMessage(&options, field), reflection.GetMessage(old_base, field),
+             reflection.GetMessage(base, field));
+    }
   }
 }
 
@@ -74,17 +101,29 @@ absl::StatusOr<v1::Hyperparameters> FirstHyperparameters(v1::Hyperparameters pro
   return proposed;
 }
 
-v1::Hyperparameters MergeHyperparameters(v1::Hyperparameters proposed,
-                                         const v1::Hyperparameters& own, const TensorList& tensors,
+v1::Hyperparameters MergeHyperparameters(v1::Hyperparameters proposed, v1::Hyperparameters own,
+                                         bool remove_groups, const TensorList& tensors,
                                          const TensorList& declared) {
+  const auto has_parameters = [&](const v1::Group& group) {
+    return std::ranges::any_of(group.params(), [&](const std::string& name) {
+      const std::optional<uint32_t> index = tensors.Find(name);
+      return !index || tensors[*index].role() != v1::ROLE_TABLE;
+    });
+  };
+  const bool regroups = remove_groups || (proposed.has_optimizer() &&
+                                          std::ranges::any_of(proposed.groups(), has_parameters));
+  if (!proposed.has_optimizer()) *proposed.mutable_optimizer() = own.optimizer();
+  if (!proposed.has_clip() && own.has_clip()) *proposed.mutable_clip() = own.clip();
+  if (!proposed.has_schedule() && own.has_schedule()) *proposed.mutable_schedule() = own.schedule();
+
   Names kept;  // Those that keep their groups, unless `proposed` names them.
-  if (!proposed.has_optimizer()) {
-    *proposed.mutable_optimizer() = own.optimizer();
-    if (!proposed.has_clip() && own.has_clip()) *proposed.mutable_clip() = own.clip();
-    if (!proposed.has_schedule() && own.has_schedule()) {
-      *proposed.mutable_schedule() = own.schedule();
-    }
+  if (!regroups) {
     kept = NamesOf(tensors);
+    for (v1::Group& group : *own.mutable_groups()) {
+      if (has_parameters(group)) {
+        Rebase(*group.mutable_optimizer(), own.optimizer(), proposed.optimizer());
+      }
+    }
   } else if (proposed.has_schedule() && !proposed.groups().empty() && declared.size() > 0) {
     kept = NamesOf(tensors);
     for (const v1::Tensor& tensor : declared.values()) kept.erase(tensor.name());

@@ -18,11 +18,13 @@ absl::StatusOr<v1::Hyperparameters> FirstHyperparameters(v1::Hyperparameters pro
                                                          const TensorList& tensors);
 
 // What a model with `tensors` and its `own` hyperparameters gets from a worker that opens it with
-// `proposed`, and has `declared` some of them. Without an optimizer, `proposed` is merged into
-// `own`. With one, tables that it does not name keep their groups. Under a schedule so do
-// parameters that the worker does not know yet, whose rates others go on pushing.
-v1::Hyperparameters MergeHyperparameters(v1::Hyperparameters proposed,
-                                         const v1::Hyperparameters& own, const TensorList& tensors,
+// `proposed`, and has `declared` some of them. What `proposed` leaves out is kept.
+//
+// With `remove_groups`, or with an optimizer and groups of parameters, the parameters that it does
+// not name leave their groups. Tables never do. Nor, under a schedule, do parameters that the
+// worker does not know yet, whose rates others go on pushing.
+v1::Hyperparameters MergeHyperparameters(v1::Hyperparameters proposed, v1::Hyperparameters own,
+                                         bool remove_groups, const TensorList& tensors,
                                          const TensorList& declared);
 
 // Gives each member of a group the name that `rename` returns for it, and drops it if that is

@@ -4,6 +4,7 @@
 
 #include "base/errors.h"
 #include "base/status_macros.h"
+#include "proto/error_detail.h"
 #include "server/model/attachments.h"
 #include "server/model/job.h"
 #include "server/model/requests.h"
@@ -28,18 +29,35 @@ Model::Model(Cluster& cluster, std::unique_ptr<ModelState> state)
 
 absl::StatusOr<v1::OpenResponse::Opened> Model::Open(const v1::OpenRequest& request,
                                                      const TensorList& declared) {
-  const absl::MutexLock lock(&mu_);
-  RETURN_IF_ERROR(Wake());
-  Tick();
-  auto opened = driver_->Open(request, declared);
-  if (opened.ok()) Tick(&opened->session());
-  Publish();
-  return opened;
+  const auto rivals = [&] {
+    if (request.takeover()) return Presence::Sessions();
+    return presence_.OfOtherProcesses(request.process(), request.worker());
+  };
+  while (true) {
+    const Presence::Sessions asked = rivals();
+    if (presence_.FindAlive(asked)) {
+      return AlreadyExists("another process is training the model as this worker; use another ",
+                           "model name or worker name, or open it with takeover");
+    }
+    const absl::MutexLock lock(&mu_);
+    RETURN_IF_ERROR(Wake());
+    if (rivals() != asked) continue;  // A third process has taken the seat meanwhile.
+    Tick();
+    auto opened = driver_->Open(request, declared);
+    FollowSessions();
+    if (opened.ok()) Tick(&opened->session());
+    Publish();
+    return opened;
+  }
+}
+
+void Model::FollowSessions() {
+  presence_.Follow(driver_->state().header().generation(), driver_->state().roster());
 }
 
 absl::StatusOr<std::unique_ptr<StagedValues>> Model::Begin(const v1::Session& session,
                                                            StagedValues::Purpose purpose) {
-  Heartbeat(session);
+  presence_.Hear(session);
   absl::ReleasableMutexLock lock(&mu_);
   RETURN_IF_ERROR(WakeForRetry());
   RETURN_IF_ERROR(driver_->CheckSession(session));
@@ -50,6 +68,16 @@ absl::StatusOr<std::unique_ptr<StagedValues>> Model::Begin(const v1::Session& se
 
 absl::StatusOr<Reading> Model::Push(const v1::Session& session, v1::Push push,
                                     std::unique_ptr<StagedValues> values, Waiter& waiter) {
+  absl::StatusOr<Reading> answer = TakePush(session, std::move(push), std::move(values), waiter);
+  if (DetailOf(answer.status()).reason() == v1::ErrorDetail::REASON_DIVERGED) {
+    const absl::MutexLock records_lock(&records_mu_);
+    WarnOnFailure(KeepFiniteState(), "keep a finite checkpoint of");
+  }
+  return answer;
+}
+
+absl::StatusOr<Reading> Model::TakePush(const v1::Session& session, v1::Push push,
+                                        std::unique_ptr<StagedValues> values, Waiter& waiter) {
   RETURN_IF_ERROR(values->Finish());
   RETURN_IF_ERROR(CheckPush(push, values->has_gradients()));
   if (!push.attachments().empty()) {
@@ -88,6 +116,7 @@ absl::StatusOr<Reading> Model::Push(const v1::Session& session, v1::Push push,
     if (!admission.retry) RETURN_IF_ERROR(AwaitLaggards(session, std::nullopt, waiter));
   }
 
+  RETURN_IF_ERROR(driver_->CheckFinite());
   ModelState& state = driver_->state();
   // A retry may mean that a follower was not where the lead thought, and a pin puts that right.
   const bool still = !admission.retry && !HasLeases(state.roster().mode());
@@ -115,6 +144,7 @@ absl::Status Model::AwaitLaggards(const v1::Session& session, std::optional<uint
     RETURN_IF_ERROR(WakeForRetry());
     Tick(&session);
     RETURN_IF_ERROR(driver_->CheckSession(session));
+    RETURN_IF_ERROR(driver_->CheckFinite());
     const Coordinator& coordinator = driver_->state().coordinator();
     if (!coordinator.IsHeldBack(session.worker())) return absl::OkStatus();
     if (sequence && coordinator.Lookup(session, *sequence).value_or(PushState::kCommitted) !=
@@ -138,18 +168,15 @@ absl::Status Model::AwaitCommit(const v1::Session& session, uint64_t sequence, W
 }
 
 void Model::Tick(const v1::Session* caller) {
-  const ModelState& state = driver_->state();
-  if (!HasLeases(state.roster().mode())) return;
-  if (caller != nullptr) heartbeats_.Add(*caller);
-  if (driver_->AdvanceTo(context_.options.clock(), heartbeats_.Take(state.header().generation()))) {
-    Publish();
-  }
+  if (!HasLeases(driver_->state().roster().mode())) return;
+  if (caller != nullptr) presence_.Hear(*caller);
+  if (driver_->AdvanceTo(context_.options.clock(), presence_.TakeHeard())) Publish();
 }
 
 absl::StatusOr<Reading> Model::Pull(const v1::PullRequest& request, Waiter& waiter) {
   RETURN_IF_ERROR(CheckEncoding(request.encoding()));
   if (!request.checkpoint().empty()) return store_.ReadCheckpoint(request);
-  if (request.has_session()) Heartbeat(request.session());
+  if (request.has_session()) presence_.Hear(request.session());
   const absl::MutexLock lock(&mu_);
   uint64_t generation = request.held().generation();
   while (true) {
@@ -201,7 +228,7 @@ absl::Status Model::UploadContents(const v1::UploadRequest& request, ReceiveValu
   if (!request.tensors().empty()) return InvalidArgument("upload tensors or attachments, not both");
   RETURN_IF_ERROR(CheckAttachments(request.attachments(), {session.worker()}));
   RETURN_IF_ERROR(MakeJournalRoom());
-  Heartbeat(session);
+  presence_.Hear(session);
   RETURN_IF_ERROR(CheckPushIsToCome(session, request.sequence()));
   ASSIGN_OR_RETURN(BlobWriter contents,
                    store_.blobs().NewWriter(session, request.sequence(), request.attachments()));
@@ -242,7 +269,7 @@ absl::StatusOr<Reading> Model::LookUp(const v1::LookupRequest& request, const Ro
   if (!request.checkpoint().empty()) {
     return store_.LookUpInCheckpoint(request.checkpoint(), query, request.records());
   }
-  if (request.has_session()) Heartbeat(request.session());
+  if (request.has_session()) presence_.Hear(request.session());
   const absl::MutexLock lock(&mu_);
   RETURN_IF_ERROR(Wake());
   if (request.has_session()) RETURN_IF_ERROR(driver_->CheckSession(request.session()));
@@ -265,6 +292,7 @@ absl::Status Model::Close(const v1::Session& session) {
   RETURN_IF_ERROR(WakeForRetry());
   Tick();
   absl::Status status = driver_->Close(session);
+  FollowSessions();
   Publish();
   return status;
 }
@@ -331,6 +359,7 @@ void Model::ResetSaved() {
   }
   const ModelState& state = driver_->state();
   context_.observer.OnLoaded(name_, state.header().generation(), state.roster().last_outcome());
+  FollowSessions();
   Publish();
 }
 

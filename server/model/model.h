@@ -12,9 +12,9 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
 #include "server/model/driver.h"
-#include "server/model/heartbeats.h"
 #include "server/model/model_store.h"
 #include "server/model/overview.h"
+#include "server/model/presence.h"
 #include "server/model/reading.h"
 #include "server/model/waiter.h"
 
@@ -27,7 +27,7 @@ using ReceiveValues = absl::FunctionRef<absl::Status(StagedValues& values)>;
 // takes the step itself, so a small step changes threads nowhere. Values are received and sent, and
 // records written, outside the lock.
 //
-// Every call but Heartbeat, Status and Survey may block. All fail with NotFound once the model is
+// Every call but Status and Survey may block. All fail with NotFound once the model is
 // deleted.
 class Model {
  public:
@@ -38,6 +38,7 @@ class Model {
   uint64_t id() const { return id_; }
   uint64_t import_request_id() const { return import_request_id_; }
   bool deleted() const { return deleted_; }
+  Presence& presence() { return presence_; }
 
   // Training, in model.cc.
 
@@ -62,9 +63,6 @@ class Model {
   absl::Status Close(const v1::Session& session);
   absl::StatusOr<Reading> LookUp(const v1::LookupRequest& request, const RowQuery& query);
   absl::Status WriteRows(const v1::Session& session, ReceiveValues receive);
-  void Heartbeat(const v1::Session& session) {
-    if (leased_) heartbeats_.Add(session);
-  }
 
   // While a step is under way, this is the status as of the one before.
   v1::ModelStatus Status();
@@ -80,7 +78,8 @@ class Model {
 
   absl::StatusOr<v1::Checkpoint> CreateCheckpoint(const std::string& name, uint64_t request_id);
   absl::StatusOr<std::vector<v1::Checkpoint>> ListCheckpoints() const;
-  absl::Status DeleteCheckpoint(const std::string& name);
+  // NotFound if it was not `created` at that time, unless that is 0.
+  absl::Status DeleteCheckpoint(const std::string& name, int64_t created = 0);
   absl::StatusOr<v1::RestoreResponse> Restore(const std::string& name, uint64_t request_id);
   absl::Status Delete();
 
@@ -122,6 +121,10 @@ class Model {
   // For a model that a restore has left out of memory: has the status say where it now stands.
   void PublishUnloaded(const stored::ModelHeader& restored) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void UnloadFollowers() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  // After sessions have begun or ended.
+  void FollowSessions() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  absl::StatusOr<Reading> TakePush(const v1::Session& session, v1::Push push,
+                                   std::unique_ptr<StagedValues> values, Waiter& waiter);
   // Outside Sync: brings the rounds up to the present, which may take a step. `caller` is heard.
   void Tick(const v1::Session* caller = nullptr) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   absl::StatusOr<std::unique_ptr<StagedValues>> Begin(const v1::Session& session,
@@ -150,6 +153,8 @@ class Model {
   static uint64_t JournalTarget(const Progress& progress);
   bool SnapshotIsDue() const;
   absl::Status CheckpointIfDue();
+  // For a model that has diverged: makes a checkpoint of its snapshot, if that is still finite.
+  absl::Status KeepFiniteState() ABSL_EXCLUSIVE_LOCKS_REQUIRED(records_mu_);
   void SummarizeCheckpoints();
   absl::StatusOr<Image> CaptureCheckpoint(const std::string& name)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
@@ -176,7 +181,7 @@ class Model {
   const ModelStore store_;
   std::atomic<bool> deleted_ = false;
   std::atomic<bool> leased_ = false;  // Whether its mode has leases, as last published.
-  Heartbeats heartbeats_;
+  Presence presence_;
   std::atomic<int64_t> used_at_ = absl::GetCurrentTimeNanos();
 
   // Held while a record is written or removed.

@@ -48,7 +48,8 @@ absl::Status Model::Snapshot() {
   context_.volume.journal().Cut(id_);
   lock.Release();
 
-  absl::Status status = store_.SaveSnapshot(image);
+  absl::Status status = image.manifest.model().diverged() ? KeepFiniteState() : absl::OkStatus();
+  if (status.ok()) status = store_.SaveSnapshot(image);
   if (status.ok()) {
     {
       const absl::MutexLock relock(&mu_);
@@ -169,6 +170,24 @@ absl::Status Model::CheckpointIfDue() {
   return absl::OkStatus();
 }
 
+absl::Status Model::KeepFiniteState() {
+  ASSIGN_OR_RETURN(storage::LoadedRecord snapshot, store_.LoadSnapshot());
+  const stored::ModelHeader& header = snapshot.manifest.model();
+  const std::string name = absl::StrCat("before-divergence-", header.generation());
+  absl::ReleasableMutexLock lock(&mu_);
+  // The model may have been restored since it diverged.
+  if (header.diverged() || !driver_ || !driver_->state().header().diverged()) {
+    return absl::OkStatus();
+  }
+  const uint64_t bytes = driver_->state().shard().record_bytes();
+  lock.Release();
+  if (store_.DescribeCheckpoint(name).ok()) return absl::OkStatus();
+  RETURN_IF_ERROR(context_.CheckDiskRoom(bytes, "a checkpoint"));
+  Image image{std::move(snapshot.manifest), std::move(snapshot.chunks)};
+  image.manifest.mutable_checkpoint()->set_name(name);
+  return store_.SaveCheckpoint(std::move(image)).status();
+}
+
 absl::StatusOr<Image> Model::CaptureCheckpoint(const std::string& name) {
   ModelState& state = driver_->state();
   RETURN_IF_ERROR(context_.CheckDiskRoom(state.shard().record_bytes(), "a checkpoint"));
@@ -234,8 +253,12 @@ absl::StatusOr<std::vector<v1::Checkpoint>> Model::ListCheckpoints() const {
   return store_.ListCheckpoints();
 }
 
-absl::Status Model::DeleteCheckpoint(const std::string& name) {
+absl::Status Model::DeleteCheckpoint(const std::string& name, int64_t created) {
   const absl::MutexLock records_lock(&records_mu_);
+  if (const auto found = store_.DescribeCheckpoint(name);
+      created != 0 && found.ok() && found->checkpoint().created_unix_micros() != created) {
+    return NotFound("checkpoint ", Quoted(name), " was deleted, and another now has its name");
+  }
   RETURN_IF_ERROR(store_.RemoveCheckpoint(name));
   Prune();
   return absl::OkStatus();
@@ -249,6 +272,7 @@ absl::Status Model::Delete() {
     RETURN_IF_ERROR(store_.RemoveSnapshot());
     gone_ = NotFound("the model was deleted");
     driver_.reset();
+    presence_.Follow(0, Roster(stored::Rounds()));
     context_.SetSnapshotBytes(id_, 0);
     context_.observer.OnModelDeleted(name_);
     deleted_ = true;

@@ -116,8 +116,21 @@ absl::StatusOr<std::shared_ptr<Model>> Registry::Await(const std::string& name, 
   return models_[name];
 }
 
-absl::Status Registry::Delete(const std::string& name) {
-  ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, Find(name));
+void Registry::AnswerHeartbeats() {
+  for (const auto& model : Models()) model->presence().AnswerAll();
+}
+
+absl::Status Registry::Delete(const v1::DeleteRequest& request) {
+  ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, Find(request.model()));
+  if (request.generation() != 0 && request.generation() < model->id()) {
+    return NotFound("the model was deleted, and another now has its name");
+  }
+  if (Presence& presence = model->presence(); !request.force()) {
+    if (const auto worker = presence.FindAlive(presence.OfOtherProcesses(request.process()))) {
+      return AlreadyExists("another process is training it, as worker ", Quoted(*worker),
+                           "; stop that, or delete it with force");
+    }
+  }
   RETURN_IF_ERROR(model->Delete());
   {
     const absl::MutexLock lock(&mu_);

@@ -50,7 +50,10 @@ class Registry {
   // Waits for the model to be created.
   absl::StatusOr<std::shared_ptr<Model>> Await(const std::string& name, Waiter& waiter);
 
-  absl::Status Delete(const std::string& name);
+  absl::Status Delete(const v1::DeleteRequest& request);
+
+  // Answers the heartbeats that are being held, for a server that is stopping.
+  void AnswerHeartbeats();
 
   // For a call about `model` that has failed. If that was for want of memory, an idle model or else
   // the tables' caches leave it, and the call is to be repeated: the result is then Unavailable.

@@ -25,8 +25,7 @@ void Coordinator::AdvanceTo(absl::Time now, const absl::flat_hash_set<uint64_t>&
 
 bool Coordinator::HoldsLease(const Roster::Seat& seat) const {
   const v1::Mode& mode = roster_.mode();
-  const double lease = mode.has_elastic() ? mode.elastic().lease() : mode.asynchronous().lease();
-  return !HasLeases(mode) || leases_.Holds(seat.stored.session(), absl::Seconds(lease));
+  return !HasLeases(mode) || leases_.Holds(seat.stored.session(), LeaseOf(mode));
 }
 
 bool Coordinator::IsLive(const Roster::Seat& seat) const {

@@ -4,6 +4,11 @@
 
 namespace stepwell::server {
 
+absl::Duration LeaseOf(const v1::Mode& mode) {
+  if (!HasLeases(mode)) return absl::InfiniteDuration();
+  return absl::Seconds(mode.has_elastic() ? mode.elastic().lease() : mode.asynchronous().lease());
+}
+
 v1::Mode WithDefaults(v1::Mode mode) {
   constexpr double kDefaultLease = 10;
   if (mode.has_elastic()) {

@@ -4,6 +4,7 @@
 
 #include <string>
 
+#include "absl/time/time.h"
 #include "stepwell/v1/service.pb.h"
 
 namespace stepwell::server {
@@ -14,6 +15,9 @@ inline bool IsSet(const v1::Mode& mode) { return mode.kind_case() != v1::Mode::K
 inline bool HasLeases(const v1::Mode& mode) {
   return mode.has_elastic() || mode.has_asynchronous();
 }
+
+// How long a worker counts after it was last heard from. Infinite in Sync.
+absl::Duration LeaseOf(const v1::Mode& mode);
 
 // `mode` with its defaults filled in, as it is stored.
 v1::Mode WithDefaults(v1::Mode mode);

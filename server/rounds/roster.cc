@@ -120,6 +120,7 @@ void Roster::Apply(const stored::Opened& opened) {
   seat.stored.set_clock(std::max(seat.stored.clock(), opened.clock()));
   last_session_ = opened.session();
   StartSession(seat, opened.session());
+  seat.stored.set_process(opened.process());
   Recount();
   if (full()) {
     std::erase_if(seats_,

@@ -7,6 +7,7 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "proto/edition.h"
+#include "proto/error_detail.h"
 #include "server/model/membership.h"
 
 namespace stepwell::server {
@@ -65,7 +66,8 @@ absl::Status ServeSteps(
   const absl::Status status =
       target.ok() ? StepStream(stream, **target, context.workspace).Serve(frame) : target.status();
   if (!status.ok() && !absl::IsCancelled(status) && !absl::IsUnavailable(status)) {
-    context.observer.OnPushRefused(status.code());
+    const bool diverged = DetailOf(status).reason() == v1::ErrorDetail::REASON_DIVERGED;
+    context.observer.OnPushRefused(diverged ? NonFinite.code : status.code());
   }
   return About(session.model(), session.worker(), status);
 }

@@ -24,7 +24,7 @@ FrameStream::FrameStream(grpc::ServerContext& context, Caller& caller, RawRead r
       draining_(draining),
       observer_(observer),
       traffic_(traffic),
-      overhead_(traffic.CountStream()) {}
+      overhead_(std::in_place, traffic.budget(), traffic.stream_bytes()) {}
 
 absl::StatusOr<bool> FrameStream::Read(google::protobuf::MessageLite& message) {
   grpc::ByteBuffer frame;

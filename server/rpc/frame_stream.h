@@ -38,6 +38,9 @@ class FrameStream {
   // Fails if the server is stopping, the client has gone, or its token no longer allows the call.
   absl::Status CheckOpen() const;
 
+  // Gives back the memory that is counted for frames, for a long call that has none.
+  void CarryNoFrames() { overhead_.reset(); }
+
   // Reads the next message, leaving its data for Stage. False if the client has sent its last.
   absl::StatusOr<bool> Read(google::protobuf::MessageLite& message);
   // The same in the middle of some values, when the client is known to have a frame ready.
@@ -78,7 +81,7 @@ class FrameStream {
   const std::atomic<bool>& draining_;
   Observer& observer_;
   Traffic& traffic_;
-  const MemoryBudget::Overhead overhead_;
+  std::optional<MemoryBudget::Overhead> overhead_;
   FrameDecoder decoder_;
   std::optional<Traffic::Turn> turn_;  // For the frame in `decoder_`.
   std::string last_reason_;

@@ -167,18 +167,31 @@ absl::StatusOr<Response> EmptyUnless(const absl::Status& status) {
   return Response();
 }
 
-// Adds a call that has only a session, and whose answer is only the status that `act` returns.
-template <typename Request, typename Response, typename Act>
-void AddSessionCall(Service& service, Registry& registry, const char* method, Act act) {
-  service.AddUnary<Request>(
-      {kClientCalls, method, Access::kWrite},
-      [&registry, act](const Request& request, Caller& caller) {
-        const v1::Session& session = request.session();
-        const absl::Status allowed = caller.Claim(session.model());
-        const auto model = allowed.ok() ? registry.Find(session) : allowed;
-        return EmptyUnless<Response>(
-            About(session, model.ok() ? std::invoke(act, **model, session) : model.status()));
-      });
+absl::Status ServeClose(Registry& registry, FrameStream& stream) {
+  v1::CloseRequest request;
+  RETURN_IF_ERROR(ReadFirst(stream, request));
+  const auto model = registry.Find(request.session());
+  RETURN_IF_ERROR(
+      About(request.session(), model.ok() ? (*model)->Close(request.session()) : model.status()));
+  return stream.Write(v1::CloseResponse());
+}
+
+absl::Status ServeHeartbeat(Registry& registry, FrameStream& stream) {
+  v1::HeartbeatRequest request;
+  RETURN_IF_ERROR(ReadFirst(stream, request));
+  const v1::Session& session = request.session();
+  const auto model = registry.Find(session);
+  RETURN_IF_ERROR(About(session, model.status()));
+  v1::HeartbeatResponse response;
+  if (request.hold()) {
+    stream.CarryNoFrames();
+    ASSIGN_OR_RETURN(const bool current,
+                     (*model)->presence().Hold(session, [&] { return stream.CheckOpen(); }));
+    response.set_ended(!current);
+  } else {
+    (*model)->presence().Hear(session);
+  }
+  return stream.Write(response);
 }
 
 void AddRecordCalls(Service& service, Registry& registry) {
@@ -196,7 +209,8 @@ void AddRecordCalls(Service& service, Registry& registry) {
       });
   AddModelCall<v1::DeleteCheckpointRequest>(
       service, registry, "DeleteCheckpoint", Access::kAdmin, [](Model& model, const auto& request) {
-        return EmptyUnless<v1::DeleteCheckpointResponse>(model.DeleteCheckpoint(request.name()));
+        return EmptyUnless<v1::DeleteCheckpointResponse>(
+            model.DeleteCheckpoint(request.name(), request.created_unix_micros()));
       });
   AddModelCall<v1::RestoreRequest>(service, registry, "Restore", Access::kAdmin,
                                    [](Model& model, const auto& request) {
@@ -205,7 +219,7 @@ void AddRecordCalls(Service& service, Registry& registry) {
   AddModelCall<v1::DeleteRequest>(
       service, registry, "Delete", Access::kAdmin,
       [&registry](Model& /*model*/, const auto& request) {
-        return EmptyUnless<v1::DeleteResponse>(registry.Delete(request.model()));
+        return EmptyUnless<v1::DeleteResponse>(registry.Delete(request));
       });
 }
 
@@ -222,12 +236,9 @@ void AddLeadCalls(Service& service, Registry& registry, ShardLink* link) {
   add_stream("WriteRows", Access::kWrite, ServeWriteRows);
   add_stream("Upload", Access::kWrite, ServeUpload);
   add_stream("Import", Access::kWrite, ServeImport);
-  AddSessionCall<v1::CloseRequest, v1::CloseResponse>(service, registry, "Close", &Model::Close);
-  AddSessionCall<v1::HeartbeatRequest, v1::HeartbeatResponse>(
-      service, registry, "Heartbeat", [](Model& model, const v1::Session& session) {
-        model.Heartbeat(session);
-        return absl::OkStatus();
-      });
+  add_stream("Close", Access::kWrite, ServeClose);
+  add_stream("Heartbeat", Access::kWrite, ServeHeartbeat);
+  service.OnDrain([&registry] { registry.AnswerHeartbeats(); });
   AddRecordCalls(service, registry);
   service.SetRemedy(std::bind_front(&Registry::MakeRoom, std::ref(registry)));
 

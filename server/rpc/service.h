@@ -59,7 +59,12 @@ class Service final : public grpc::Service {
                             FrameStream::RawWrite write);
 
   // Refuses new calls and ends all waits.
-  void Drain() { draining_ = true; }
+  void Drain() {
+    draining_ = true;
+    if (on_drain_) on_drain_();
+  }
+  // `wake` makes the calls that are asleep look at their streams.
+  void OnDrain(std::function<void()> wake) { on_drain_ = std::move(wake); }
 
  private:
   void AddRawUnary(const Method& method, Handler handler);
@@ -75,6 +80,7 @@ class Service final : public grpc::Service {
   std::deque<std::string> paths_;  // gRPC keeps pointers into these.
   std::map<std::string, Handler> handlers_;
   Remedy remedy_;
+  std::function<void()> on_drain_;
   std::atomic<bool> draining_ = false;
   std::atomic<size_t> calls_ = 0;
 };

@@ -37,7 +37,7 @@ size_t Traffic::frame_bytes() const {
 }
 
 // A frame on its way out, and about as much for the window, the socket's buffers and a thread.
-MemoryBudget::Overhead Traffic::CountStream() { return {budget_, 2 * frame_bytes()}; }
+uint64_t Traffic::stream_bytes() const { return 2 * frame_bytes(); }
 
 Traffic::Turn::Turn(Traffic& traffic) : traffic_(traffic) {
   if (!traffic.tight_) return;

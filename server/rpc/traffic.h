@@ -41,8 +41,9 @@ class Traffic {
   bool tight() const { return tight_; }
   // How much data to put in a frame.
   size_t frame_bytes() const;
-  // To be kept for as long as a stream is open.
-  MemoryBudget::Overhead CountStream();
+  // The overhead to count against the budget for as long as a stream is open.
+  uint64_t stream_bytes() const;
+  MemoryBudget& budget() { return budget_; }
 
  private:
   MemoryBudget& budget_;

@@ -66,6 +66,10 @@ class Actor:
         arrays = vars(records) | {"steps": encode_array(records.steps)}
         self._ask("put_rows", table=table, **arrays)
 
+    def send_signal(self, number):
+        """To a driver that is a process of its own."""
+        self._driver.signal(number)
+
     def view(self):
         state = self._ask("view")
         return SimpleNamespace(

@@ -68,6 +68,9 @@ class ProgramDriver:
         assert line, f"the driver exited with {self._process.wait()}"
         return json.loads(line)
 
+    def signal(self, number):
+        self._process.send_signal(number)
+
     def stop(self):
         with self._process:
             self._process.kill()
@@ -137,9 +140,9 @@ class PythonDriver:
     def connect(self, address, **options):
         self._client = stepwell.connect(address, **options)
 
-    def open(self, model, workers=None, mode=None, **options):
+    def open(self, model, workers=None, mode=None, remove=(), **options):
         mode = mode if workers is None else stepwell.Sync(workers)
-        self._handle = self._client.open(model, mode=mode, **options)
+        self._handle = self._client.open(model, mode=mode, **options, **dict.fromkeys(remove))
 
     def read(self, model, **options):
         self._handle = self._client.read(model, **options)
@@ -165,8 +168,8 @@ class PythonDriver:
     def delete_checkpoint(self, model, name):
         self._client.delete_checkpoint(model, name)
 
-    def delete(self, model):
-        self._client.delete(model)
+    def delete(self, model, **options):
+        self._client.delete(model, **options)
 
     def step(self, grads, rows=None, **options):
         if "set" in options:

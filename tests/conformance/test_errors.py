@@ -56,7 +56,7 @@ def test_pushes_that_disagree_on_the_learning_rate_are_refused(connect, client, 
 def test_resuming_a_different_run_is_refused_and_fences_nobody(connect, name, change, kind):
     worker = connect().create(name, run_id="first")
     with pytest.raises(kind, match=name):
-        connect().create(name, **change)
+        connect().create(name, **{"run_id": "first", "takeover": True} | change)
     assert worker.step({"w": [1]})["applied"]
 
 
@@ -70,7 +70,7 @@ def test_reopening_fences_the_earlier_handle_for_good_and_drops_its_push(connect
     old, other = create_together([connect(), connect()], name)
     pushed = in_background(old.step, {"w": [100]})
     await_push(client, name)
-    new = connect().create(name, workers=2)
+    new = connect().create(name, workers=2, takeover=True)
     for call in (pushed.result, old.skip, old.pull, old.close):
         with pytest.raises(stepwell.Fenced):
             call()

@@ -12,7 +12,7 @@ SHORT = 1.0
 def test_a_timeout_names_who_was_awaited_and_the_next_call_settles_the_push(connect, name):
     _, slow = create_together([connect(), connect()], name)
     hasty = connect(timeout=SHORT)
-    despite_timeouts(lambda: hasty.open(model=name, workers=2))
+    despite_timeouts(lambda: hasty.open(model=name, workers=2, takeover=True))
 
     with pytest.raises(stepwell.Timeout, match='worker "1" to push'):
         hasty.step({"w": [2]}, cursor="in doubt")
@@ -32,7 +32,7 @@ def leave_in_doubt(connect, name, push, **options):
     params = {"w": [0], "b": [0]}
     _, slow = create_together([connect(), connect()], name, params, **options)
     hasty = connect(timeout=SHORT)
-    despite_timeouts(lambda: hasty.open(model=name, workers=2))
+    despite_timeouts(lambda: hasty.open(model=name, workers=2, takeover=True))
     for _ in range(2):
         with pytest.raises(stepwell.Timeout):
             push(hasty)

@@ -50,7 +50,7 @@ def test_each_schedule_multiplies_the_rates_of_all_groups(connect, new_name):
 def test_a_worker_that_rejoins_takes_up_the_schedule_at_the_global_step(connect, name):
     connect().create(name, schedule=schedule("Exponential", gamma=0.5)).step({"w": [1]})
     rejoined = connect()
-    rejoined.open(model=name)
+    rejoined.open(model=name, takeover=True)
     assert rejoined.step({"w": [1]})["lr_scale"] == 0.5
 
     with pytest.raises(stepwell.InvalidArgument, match="schedule"):

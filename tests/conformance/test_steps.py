@@ -23,6 +23,7 @@ def test_reopening_resumes_the_values_and_the_last_cursor(connect, name):
     first.step({"w": [1]})
     assert first.view().cursor == "batch 1"
 
+    first.drop()
     second = connect()
     second.open(model=name)
     view = second.view()
@@ -31,7 +32,7 @@ def test_reopening_resumes_the_values_and_the_last_cursor(connect, name):
 
 
 def test_resuming_ignores_new_values_and_takes_new_hyperparameters(connect, name):
-    connect().create(name)
+    connect().create(name).close()
     worker = connect().create(name, {"w": [100]}, optimizer=PLAIN | {"lr": 4})
     worker.step({"w": [1]})
     assert worker.values() == {"w": [-4]}

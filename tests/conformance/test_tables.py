@@ -178,6 +178,6 @@ def test_lookups_ride_out_a_restart_and_hear_of_fencing(connect, new_servers, na
     servers.start()
     assert worker.lookup("t", [1]).tolist() == [[2, 3]]
 
-    connect(servers.address).open(model=name)
+    connect(servers.address).open(model=name, takeover=True)
     with pytest.raises(stepwell.Fenced):
         worker.lookup("t", [1])

@@ -79,7 +79,7 @@ def test_values_are_as_durable_as_their_step(connect, new_servers, name):
     worker.step({"w": [1]}, values={"w": [10]})
     servers.kill()
     resumed = connect(servers.start().address)
-    resumed.open(model=name)
+    resumed.open(model=name, takeover=True)
     assert resumed.values() == {"w": [9]}
 
 

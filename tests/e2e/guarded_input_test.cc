@@ -214,7 +214,7 @@ TEST(Guarded, AModelThatOverflowsRaisesAnAlarmAndKeepsItsLastGoodCheckpoint) {
   Must(Step(worker, {{"w", {1}}}));
   ASSERT_TRUE(checkpointed("m", 1));
 
-  Must(Step(worker, {{"w", {1e18F}}}, {.lr = 1e30}));
+  EXPECT_TRUE(IsDiverged(Step(worker, {{"w", {1e18F}}}, {.lr = 1e30}).status()));
 
   EXPECT_TRUE(server.Status().diverged);
   EXPECT_THAT(server.Get("/metrics").body, HasSubstr("stepwell_model_diverged{model=\"m\"} 1"));
@@ -225,7 +225,7 @@ TEST(Guarded, AModelThatOverflowsRaisesAnAlarmAndKeepsItsLastGoodCheckpoint) {
     Must(Step(witness, {{"w", {1}}}));
     ASSERT_TRUE(checkpointed("witness", step));
   }
-  Must(server.client().Restore("m", Must(server.client().Checkpoints("m")).back().name));
+  Must(server.client().Restore("m", Must(server.client().Checkpoints("m")).front().name));
   EXPECT_EQ(server.Read(), (Tensors{{"w", {-1}}}));
   EXPECT_FALSE(server.Status().diverged);
 }

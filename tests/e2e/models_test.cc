@@ -24,10 +24,12 @@ TEST(Models, ResumingAnotherRunShapeOrOptimizerIsRefusedAndFencesNobody) {
 
   EXPECT_THAT(client.Open("m", {}, {.run_id = "tuesday"}),
               FailsWith(AlreadyExists.code, "\"monday\""));
-  EXPECT_THAT(client.Open("m", AsParams({{"w", {1, 2}}})),
+  EXPECT_THAT(client.Open("m", AsParams({{"w", {1, 2}}}), {.run_id = "monday"}),
               FailsWith(InvalidArgument.code, "\"w\""));
-  EXPECT_THAT(client.Open("m", AsParams({{"v", {1}}})), FailsWith(InvalidArgument.code, "\"v\""));
-  EXPECT_THAT(client.Open("m", {}, {.optimizer = Adam{}}), FailsWith(InvalidArgument.code, "sgd"));
+  EXPECT_THAT(client.Open("m", AsParams({{"v", {1}}}), {.run_id = "monday"}),
+              FailsWith(InvalidArgument.code, "\"v\""));
+  EXPECT_THAT(client.Open("m", {}, {.optimizer = Adam{}, .run_id = "monday"}),
+              FailsWith(InvalidArgument.code, "sgd"));
   EXPECT_THAT(client.Open("absent"), FailsWith(NotFound.code, "\"absent\""));
 
   EXPECT_OK(Step(worker, kOne));

@@ -199,7 +199,7 @@ absl::Status RawCall::Finish() {
 RawWorker::RawWorker(std::string address, const std::string& worker)
     : address_(std::move(address)) {
   RawCall open(address_, "Open");
-  open.Send("model: 'm' worker: '" + worker + "'");
+  open.Send("model: 'm' takeover: true worker: '" + worker + "'");
   v1::OpenResponse response;
   while (!response.has_opened()) {
     const absl::StatusOr<std::string> bytes = open.ReadBytes();

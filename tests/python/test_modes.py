@@ -125,10 +125,8 @@ def test_heartbeats_keep_an_idle_worker_live_until_it_fails_or_is_dropped(join, 
     assert failed.global_step == 1
 
 
-def test_only_an_open_handle_outside_sync_has_a_heartbeat(client, new_name, join):
+def test_only_an_open_handle_has_a_heartbeat(join):
     before = heartbeats()
-    with client.open(new_name(), {"w": [0]}, optimizer=stepwell.SGD()):
-        assert heartbeats() <= before
     model = join("a", stepwell.Async())
     eventually(lambda: heartbeats() - before)
     (thread,) = heartbeats() - before

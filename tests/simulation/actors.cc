@@ -186,7 +186,9 @@ void Administer(Scene& scene) {
   const size_t choice = scene.fate.Below(12);
   if (choice == 0) return CreateModel(scene, "other");
   const absl::Status status = OnModel(scene.world, [&](server::Model& model) {
-    if (choice == 1) return scene.world.lead().Delete("other");
+    v1::DeleteRequest removal;
+    removal.set_model("other");
+    if (choice == 1) return scene.world.lead().Delete(removal);
     if (choice == 4 && model.UnloadIfIdle()) scene.fate.Note("model unloaded");
     if (choice == 2) return model.DeleteCheckpoint(kCheckpoint);
     if (choice == 3) {

@@ -5,6 +5,7 @@ use prost::Message;
 use tonic::{Code, Status};
 
 use crate::v1::ErrorDetail;
+use crate::v1::error_detail::Reason;
 
 /// Where a call's trailing metadata has an `ErrorDetail`.
 const DETAIL_KEY: &str = "stepwell-error-bin";
@@ -18,6 +19,8 @@ pub enum ErrorKind {
     InvalidArgument,
     /// A NaN or an infinity. The push was refused whole, and the round is still open.
     NonFinite,
+    /// A step has left a value that is not finite. No push is taken until the model is restored.
+    Diverged,
     NotFound,
     AlreadyExists,
     ResourceExhausted,
@@ -69,7 +72,9 @@ impl From<Status> for Error {
         if let Some(root) = std::iter::successors(status.source(), |&error| error.source()).last() {
             return Self::new(ErrorKind::Unavailable, root.to_string());
         }
+        let detail = detail_of(&status).unwrap_or_default();
         let kind = match status.code() {
+            _ if detail.reason() == Reason::Diverged => ErrorKind::Diverged,
             Code::InvalidArgument => ErrorKind::InvalidArgument,
             Code::OutOfRange => ErrorKind::NonFinite,
             Code::NotFound => ErrorKind::NotFound,
@@ -86,7 +91,7 @@ impl From<Status> for Error {
             }
             _ => ErrorKind::Internal,
         };
-        Self { detail: detail_of(&status).unwrap_or_default(), ..Self::new(kind, status.message()) }
+        Self { detail, ..Self::new(kind, status.message()) }
     }
 }
 
@@ -99,7 +104,6 @@ mod tests {
     use tonic::metadata::MetadataValue;
 
     use super::*;
-    use crate::v1::error_detail::Reason;
 
     #[test]
     fn the_reason_comes_from_the_metadata_and_not_from_the_message() {

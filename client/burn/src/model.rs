@@ -44,7 +44,7 @@ impl Model {
             client.retry(async |awaited| streams::open(client, &request, arrays, awaited).await)?;
         let mut model = Self {
             streams: None,
-            heartbeat: Heartbeat::start(client, &seat),
+            heartbeat: Some(Heartbeat::start(client, &seat)),
             client: client.clone(),
             seat,
             gradient_wire,

@@ -1,5 +1,8 @@
 //! What a worker asks for when it opens a model.
 
+use std::hash::{BuildHasher, RandomState};
+use std::sync::LazyLock;
+
 use crate::credentials::variable;
 use crate::v1::{DType, Hyperparameters, OpenRequest};
 use crate::{Error, Mode, Result, Schedule};
@@ -32,15 +35,22 @@ impl Wire {
 pub struct OpenOptions {
     /// If empty, `RANK` or "0". `Elastic` and `Async` need it.
     pub worker: String,
-    /// By default `Mode::Sync`, with `WORLD_SIZE` workers or one.
+    /// By default the model's. But a new model or a Sync one gets `WORLD_SIZE` workers if that is
+    /// set, and one if `worker` is empty too.
     pub mode: Option<Mode>,
-    /// If not empty, it must be the model's.
+    /// It must be the model's, or empty if that has none.
     pub run_id: String,
     pub wire: Wire,
     /// The rate of a step that gives none, which Burn's configurations lack.
     pub lr: Option<f64>,
     /// Multiplies that rate, by the global step. A step may then not change it.
     pub schedule: Option<Schedule>,
+    /// Takes the seat even if its worker is alive in another process.
+    pub takeover: bool,
+    /// The model keeps the groups, clipping and schedule that are not given, unless these are set.
+    pub remove_groups: bool,
+    pub remove_clip: bool,
+    pub remove_schedule: bool,
 }
 
 impl OpenOptions {
@@ -50,11 +60,13 @@ impl OpenOptions {
         mut hyperparameters: Option<Hyperparameters>,
     ) -> Result<OpenRequest> {
         // What is not a number becomes 0, which the server refuses.
-        let workers = variable("WORLD_SIZE").map_or(1, |count| count.parse().unwrap_or(0));
-        let mode = self.mode.unwrap_or(Mode::Sync { workers });
+        let launched = variable("WORLD_SIZE").map(|count| count.parse().unwrap_or(0));
+        let workers = launched.or(self.worker.is_empty().then_some(1));
+        let mode_is_default = self.mode.is_none();
+        let mode = self.mode.or(workers.map(|workers| Mode::Sync { workers }));
         let worker = match mode {
             _ if !self.worker.is_empty() => self.worker,
-            Mode::Sync { .. } => variable("RANK").unwrap_or_else(|| "0".into()),
+            Some(Mode::Sync { .. }) => variable("RANK").unwrap_or_else(|| "0".into()),
             _ => {
                 return Err(Error::invalid(
                     "Elastic and Async need a worker name; give each worker its own",
@@ -72,9 +84,21 @@ impl OpenOptions {
         Ok(OpenRequest {
             worker,
             run_id: self.run_id,
-            mode: Some(mode.message()?),
+            mode: mode.map(|mode| mode.message()).transpose()?,
+            mode_is_default,
+            process: process_id(),
+            takeover: self.takeover,
+            remove_groups: self.remove_groups,
+            remove_clip: self.remove_clip,
+            remove_schedule: self.remove_schedule,
             hyperparameters,
             ..Default::default()
         })
     }
+}
+
+/// Random, and the same for as long as this process lives.
+fn process_id() -> u64 {
+    static SEED: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+    SEED.hash_one(std::process::id()) | 1
 }

@@ -11,6 +11,7 @@ For PyTorch, see `stepwell.torch`.
 from stepwell._client import Client, connect
 from stepwell._errors import (
     AlreadyExists,
+    Diverged,
     Error,
     Fenced,
     InvalidArgument,
@@ -78,6 +79,7 @@ __all__ = [
     "ClipValue",
     "ConstantLR",
     "CosineLR",
+    "Diverged",
     "Elastic",
     "Error",
     "ExponentialLR",

@@ -1,5 +1,6 @@
 """The way in: `connect`, and the calls that need no seat."""
 
+import contextlib
 import os
 import secrets
 from collections.abc import Sequence
@@ -12,10 +13,10 @@ from stepwell._arrays import reply_code, warn_if_rounded, wire_dtype
 from stepwell._call import Call
 from stepwell._connection import Connection, one_answer
 from stepwell._credentials import Credentials, File
-from stepwell._errors import Error, NotFound, Timeout, Unavailable
+from stepwell._errors import Error, NotFound, StateLost, Timeout, Unavailable
 from stepwell._model import Model
 from stepwell._modes import Mode
-from stepwell._opening import open_request, take_seat
+from stepwell._opening import KEEP, Keep, open_request, process_id, take_seat
 from stepwell._optimizers import Clip, Group, Optimizer
 from stepwell._reader import Reader
 from stepwell._results import (
@@ -105,31 +106,32 @@ class Client:
         optimizer: Optimizer | None = None,
         mode: Mode | None = None,
         worker: str | int | None = None,
-        groups: Sequence[Group] | None = None,
+        groups: Sequence[Group] | Keep | None = KEEP,
         buffers: Tensors | None = None,
         tables: Tables | None = None,
         rows: InitialRows | None = None,
         device: Device | None = None,
-        clip: Clip | None = None,
-        schedule: Schedule | None = None,
+        clip: Clip | Keep | None = KEEP,
+        schedule: Schedule | Keep | None = KEEP,
         wire: Wire = "f32",
         run_id: str | None = None,
         optimizer_state: OptimizerState | None = None,
         aliases: Aliases | None = None,
+        takeover: bool = False,
     ) -> Model:
         """Takes a seat in a model's job, and fences this worker's earlier handle.
 
         If there is no such model, it is created with the values of the first worker: in `Sync` the
         first by name, once all are here, and in the other modes the first to come. Otherwise this
-        resumes the model, and the values are ignored.
+        resumes the model, and the values are ignored. The model keeps the options that are left
+        out; None removes its `groups`, `clip` or `schedule`.
 
         Args:
             name: The model's.
             params: Initial values by name. They may be left out to resume.
-            optimizer: Needed to create the model, unless it has only tables with their own. On
-                resuming, it replaces the model's options, along with `groups`, `clip` and
-                `schedule`; if it is left out, the model keeps all but those that are given.
-            mode: `Sync`, `Elastic` or `Async`. Default: `Sync` with $WORLD_SIZE workers, or one.
+            optimizer: Needed to create the model, unless it has only tables with their own.
+            mode: `Sync`, `Elastic` or `Async`. Default: the model's. But a new model or a `Sync`
+                one gets $WORLD_SIZE workers if that is set, and one if `worker` is left out too.
             worker: This worker's name. Default, in `Sync` only: $RANK, or "0".
             groups: Parameters with options of their own: `[{"params": ["b"], "weight_decay": 0}]`.
             buffers: Tensors that are merged and never optimized.
@@ -139,9 +141,11 @@ class Client:
             clip: A limit on each round's mean gradient.
             schedule: A factor on every learning rate, by the global step.
             wire: How gradients and parameters travel. The server holds float32 regardless.
-            run_id: If given, it must be the model's: a guard against resuming another run.
+            run_id: A guard against resuming another run. Every worker must give the model's.
             optimizer_state: State to start from, as `Model.optimizer_state` returns it.
             aliases: Further names for tied tensors in exported files: `{"head.w": "embed.w"}`.
+            takeover: Takes the seat even if its worker is alive in another process. Without it,
+                that raises `AlreadyExists`.
         """
         wait = self._connection.start_wait()
         dtype = wire_dtype(wire)
@@ -157,6 +161,7 @@ class Client:
             clip=clip,
             schedule=schedule,
             run_id=run_id,
+            takeover=takeover,
         )
         seat = take_seat(self._connection, request, upload, wait)
         model = Model(self._connection, seat, dtype, device, wait)
@@ -193,9 +198,7 @@ class Client:
 
     def checkpoints(self, model: str) -> list[Checkpoint]:
         """A model's checkpoints, oldest first."""
-        request = pb.ListCheckpointsRequest(model=_model_name(model))
-        response = self._connection.ask("ListCheckpoints", request, pb.ListCheckpointsResponse)
-        return [to_checkpoint(checkpoint) for checkpoint in response.checkpoints]
+        return [to_checkpoint(checkpoint) for checkpoint in self._list_checkpoints(model)]
 
     def restore(self, model: str, name: str) -> Restored:
         """Returns a model to a checkpoint, after checkpointing the state that this replaces.
@@ -217,16 +220,35 @@ class Client:
         request = pb.DeleteCheckpointRequest(
             model=_model_name(model), name=text("the checkpoint's name", name)
         )
+        # A damaged checkpoint may spoil the list, and must still be removable.
+        with contextlib.suppress(StateLost):
+            kept = {each.name: each for each in self._list_checkpoints(model)}
+            if name not in kept:
+                raise NotFound(f'model "{model}": there is no checkpoint "{name}"')
+            request.created_unix_micros = kept[name].created_unix_micros
         self._remove("DeleteCheckpoint", request, pb.DeleteCheckpointResponse)
 
-    def delete(self, model: str) -> None:
-        """Removes a model and its checkpoints."""
-        self._remove("Delete", pb.DeleteRequest(model=_model_name(model)), pb.DeleteResponse)
+    def delete(self, model: str, *, force: bool = False) -> None:
+        """Removes a model and its checkpoints.
+
+        Without `force`, raises `AlreadyExists` if another process is training it.
+        """
+        request = pb.DeleteRequest(model=_model_name(model), process=process_id(), force=force)
+        question = pb.GetStatusRequest(model=request.model)
+        for found in self._connection.ask("GetStatus", question, pb.GetStatusResponse).models:
+            request.generation = found.generation
+        self._remove("Delete", request, pb.DeleteResponse)
 
     def __repr__(self) -> str:
         return f"<stepwell.Client {self.address}>"
 
+    def _list_checkpoints(self, model: str) -> Sequence[pb.Checkpoint]:
+        request = pb.ListCheckpointsRequest(model=_model_name(model))
+        response = self._connection.ask("ListCheckpoints", request, pb.ListCheckpointsResponse)
+        return response.checkpoints
+
     def _remove(self, method: str, request: Message, response: type[Message]) -> None:
+        """`request` says what its name stands for now, so that a retry spares a successor."""
         wait = self._connection.start_wait()
         attempts = 0
 

@@ -122,7 +122,7 @@ class Connection:
         keep_in_children(channel)
         return channel
 
-    def _reopen_channels(self) -> None:
+    def reopen_channels(self) -> None:
         """A channel never reads its certificates again, waits up to two minutes after a name has
         failed to resolve, and stays with an address that may by now be another server's."""
         if time.monotonic() > self._opened_at + 1:
@@ -156,7 +156,7 @@ class Connection:
                 return attempt()
             except Unavailable as error:
                 wait.reason = f"{self._answer} ({error}{self.proxy_advice()})"
-            self._reopen_channels()
+            self.reopen_channels()
             time.sleep(max(0, min(pause, wait.remaining())))
             if wait.remaining() <= 0:
                 raise wait.expired()

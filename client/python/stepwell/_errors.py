@@ -1,4 +1,4 @@
-"""The errors of every call. Each is one gRPC status code."""
+"""The errors of every call. Each but `Diverged` is one gRPC status code."""
 
 from collections.abc import Iterable
 
@@ -11,7 +11,7 @@ class Error(Exception):
     """The base of all Stepwell's errors. The message is for people, and the attributes for code."""
 
     #: Narrows the kind of error, if the server said more: "short_of_memory", "options_differ",
-    #: "values_differ", "gradient_edits_differ" or "wrong_server".
+    #: "values_differ", "gradient_edits_differ", "diverged" or "wrong_server".
     reason: str | None = None
     #: The name of the tensor at fault, if the server gave one.
     tensor: str | None = None
@@ -31,12 +31,16 @@ class NonFinite(Error, ArithmeticError):
     """A push held a NaN, an infinity, or a gradient too large to square. Push again, or skip."""
 
 
+class Diverged(Error, ArithmeticError):
+    """A step has left a value that is not finite. No push is taken until the model is restored."""
+
+
 class NotFound(Error, LookupError):
     """There is no such model or checkpoint."""
 
 
 class AlreadyExists(Error):
-    """The name belongs to another run or checkpoint."""
+    """The name belongs to another run, process or checkpoint."""
 
 
 class Unavailable(Error, ConnectionError):
@@ -93,6 +97,8 @@ def from_status(code: str, message: str, trailers: Iterable[tuple[str, str | byt
     for key, value in trailers:
         if key == _DETAIL_KEY and isinstance(value, bytes):
             detail = service_pb2.ErrorDetail.FromString(value)
+            if detail.reason == detail.REASON_DIVERGED:
+                error = Diverged(message)
             error.tensor = detail.tensor or None
             if detail.reason and detail.reason in detail.Reason.values():
                 error.reason = detail.Reason.Name(detail.reason).removeprefix("REASON_").lower()

@@ -46,7 +46,8 @@ class Model(View):
     Repeat the push, which then counts once, or call `pull`. After any other failure the round is
     still open, and the worker may push again or skip.
 
-    Outside `Sync`, a thread keeps the worker's lease until the handle is closed, left or dropped.
+    Until the handle is closed, left or dropped, a thread shows the server that the worker is alive.
+    That keeps its seat from other processes and, outside `Sync`, renews its lease.
     """
 
     def __init__(
@@ -76,13 +77,11 @@ class Model(View):
         self._stream: StepStreams | None = None
         self._closed = False
         self._mode = to_mode(seat.mode)
-        self._heartbeat = None
-        if not isinstance(self._mode, Sync):
-            self._heartbeat = Heartbeat(connection, seat.session, self._mode.lease)
+        self._heartbeat = Heartbeat(connection, seat.session)
         try:
             self._pull(wait)
         except BaseException:
-            self._stop_heartbeat()
+            self._heartbeat.stop()
             raise
 
     @property
@@ -227,7 +226,7 @@ class Model(View):
         request = service_pb2.CloseRequest(session=self._seat.session)
         self._connection.ask("Close", request, service_pb2.CloseResponse, wait)
         self._closed = True
-        self._stop_heartbeat()
+        self._heartbeat.stop()
 
     def __enter__(self) -> "Model":
         return self
@@ -489,11 +488,7 @@ class Model(View):
         """Ends the streams and the heartbeat. The worker keeps its seat."""
         self._drop_stream()
         self._lookups.cancel()
-        self._stop_heartbeat()
-
-    def _stop_heartbeat(self) -> None:
-        if self._heartbeat is not None:
-            self._heartbeat.stop()
+        self._heartbeat.stop()
 
     def _blame(self, error: Error) -> Error:
         """The server names the model and the worker in its errors, and the client does the same."""

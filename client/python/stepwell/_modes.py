@@ -58,12 +58,20 @@ class Async:
 Mode = Sync | Elastic | Async
 
 
-def mode_message(mode: Mode | None) -> pb.Mode:
-    if mode is None:
-        size = os.environ.get("WORLD_SIZE") or "1"
-        if not size.isdecimal():
-            raise InvalidArgument(f"WORLD_SIZE must be a number of workers, not {size!r}")
-        mode = Sync(int(size))
+def default_mode(worker: str | int | None) -> Sync | None:
+    """What a worker that gives no mode asks of a new model or a `Sync` one. None is the model's.
+
+    A script that has neither a launcher nor a worker's name is alone, whoever came before it.
+    """
+    size = os.environ.get("WORLD_SIZE")
+    if not size:
+        return Sync(1) if worker is None else None
+    if not size.isdecimal():
+        raise InvalidArgument(f"WORLD_SIZE must be a number of workers, not {size!r}")
+    return Sync(int(size))
+
+
+def mode_message(mode: Mode) -> pb.Mode:
     if isinstance(mode, Sync):
         workers = whole_number("workers", mode.workers, _WORKER_COUNTS)
         return pb.Mode(sync=pb.Mode.Sync(workers=workers))

@@ -1,16 +1,49 @@
 """The Open call."""
 
+import enum
+import functools
+import os
+import secrets
 from collections.abc import Sequence
+from typing import TypeVar
 
 from stepwell._arguments import optional_text, text
 from stepwell._call import Call, Wait
 from stepwell._connection import Connection
-from stepwell._modes import Mode, mode_message, worker_name
+from stepwell._modes import Mode, default_mode, mode_message, worker_name
 from stepwell._optimizers import Clip, Group, Optimizer, hyperparameters
 from stepwell._schedules import Schedule
 from stepwell._tables import Tables, table_groups
 from stepwell._upload import Upload
 from stepwell.v1 import service_pb2 as pb
+
+T = TypeVar("T")
+
+
+class Keep(enum.Enum):
+    """The default of an option that None removes."""
+
+    KEEP = "the model's"
+
+    def __repr__(self) -> str:
+        return f"<{self.value}>"
+
+
+KEEP = Keep.KEEP
+
+
+def process_id() -> int:
+    """Random, and the same for as long as this process lives."""
+    return _draw_for(os.getpid())
+
+
+@functools.cache
+def _draw_for(pid: int) -> int:
+    return secrets.randbits(63) + 1
+
+
+def _given(option: T | Keep) -> T | None:
+    return None if isinstance(option, Keep) else option
 
 
 def open_request(
@@ -19,21 +52,29 @@ def open_request(
     optimizer: Optimizer | None = None,
     mode: Mode | None = None,
     worker: str | int | None = None,
-    groups: Sequence[Group] | None = None,
+    groups: Sequence[Group] | Keep | None = KEEP,
     tables: Tables | None = None,
-    clip: Clip | None = None,
-    schedule: Schedule | None = None,
+    clip: Clip | Keep | None = KEEP,
+    schedule: Schedule | Keep | None = KEEP,
     run_id: str | None = None,
+    takeover: bool = False,
 ) -> pb.OpenRequest:
     """All of a request but its tensors. The arguments are those of `Client.open`."""
-    options = hyperparameters(optimizer, groups, clip, schedule)
+    options = hyperparameters(optimizer, _given(groups), _given(clip), _given(schedule))
     options.groups.extend(table_groups(tables))
+    asked = default_mode(worker) if mode is None else mode
     return pb.OpenRequest(
         model=text("the model's name", name),
         worker=worker_name(worker, mode),
         run_id=optional_text("run_id", run_id),
-        mode=mode_message(mode),
+        mode=None if asked is None else mode_message(asked),
+        mode_is_default=mode is None,
         hyperparameters=options if options.ListFields() else None,
+        remove_groups=groups is not KEEP,
+        remove_clip=clip is None,
+        remove_schedule=schedule is None,
+        process=process_id(),
+        takeover=bool(takeover),
     )
 
 

@@ -219,6 +219,8 @@ ConnectOptions Arguments::ForConnect() const {
 }
 
 OpenOptions Arguments::ForOpen() {
+  const Json removed = request_.value("remove", Json::array());
+  const auto removes = [&](const char* part) { return std::ranges::count(removed, part) > 0; };
   OpenOptions options{
       .groups = GroupsOf(request_), .buffers = Tensors("buffers"), .wire = WireOf(request_)};
   if (request_.contains("optimizer")) options.optimizer = ToOptimizer(request_.at("optimizer"));
@@ -232,6 +234,10 @@ OpenOptions Arguments::ForOpen() {
     options.tables.emplace_back(name, ToTable(table));
   Take(request_, "worker", options.worker);
   Take(request_, "run_id", options.run_id);
+  Take(request_, "takeover", options.takeover);
+  options.remove_groups = removes("groups");
+  options.remove_clip = removes("clip");
+  options.remove_schedule = removes("schedule");
   return options;
 }
 

@@ -164,7 +164,8 @@ Json ViewToJson(const View& view) {
 
 Json Answer(const absl::Status& status) {
   if (status.ok()) return {{"result", nullptr}};
-  return {{"error", ErrorName(status.code())}, {"message", std::string(status.message())}};
+  return {{"error", IsDiverged(status) ? "Diverged" : ErrorName(status.code())},
+          {"message", std::string(status.message())}};
 }
 
 template <typename T>
@@ -215,7 +216,8 @@ class Driver {
     if (call == "checkpoints") return Answer(client.Checkpoints(model));
     if (call == "restore") return Answer(client.Restore(model, name));
     if (call == "delete_checkpoint") return Answer(client.DeleteCheckpoint(model, name));
-    if (call == "delete") return Answer(client.Delete(model));
+    if (call == "delete")
+      return Answer(client.Delete(model, {.force = request.value("force", false)}));
     if (call == "drop") {
       model_.reset();
       return Answer(absl::OkStatus());

@@ -162,7 +162,9 @@ absl::Status CreateRestoreAndDelete(Registry& registry) {
   ASSIGN_OR_RETURN(const auto model, Create(registry, "brief"));
   RETURN_IF_ERROR(model->CreateCheckpoint("kept", 0).status());
   RETURN_IF_ERROR(model->Restore("kept", 0).status());
-  return registry.Delete("brief");
+  v1::DeleteRequest removal;
+  removal.set_model("brief");
+  return registry.Delete(removal);
 }
 
 absl::Status ReadIfThere(Registry& registry) {

@@ -14,7 +14,7 @@ TEST(Traffic, StreamsLeaveLessForWhatCanSpill) {
   Traffic traffic(budget);
   MemoryBudget::Reservation staged(budget);
   {
-    const MemoryBudget::Overhead stream = traffic.CountStream();
+    const MemoryBudget::Overhead stream(budget, traffic.stream_bytes());
     EXPECT_FALSE(staged.TryGrowIntoSpare(budget.limit() - traffic.frame_bytes()));
   }
   EXPECT_TRUE(staged.TryGrowIntoSpare(budget.limit()));

@@ -146,6 +146,7 @@ fn open(client: &Client, request: &Value) -> Result<Model> {
         schedule: None,
     });
     let workers = request["workers"].as_u64().map(|count| count as u32);
+    let removes = |part: &str| list(&request["remove"]).any(|each| each == part);
     let options = OpenOptions {
         worker: text(&request["worker"]),
         run_id: text(&request["run_id"]),
@@ -158,6 +159,10 @@ fn open(client: &Client, request: &Value) -> Result<Model> {
         mode: request.get("mode").map(mode).or(workers.map(|workers| Mode::Sync { workers })),
         lr: None,
         schedule: request.get("schedule").map(schedule),
+        takeover: request["takeover"] == true,
+        remove_groups: removes("groups"),
+        remove_clip: removes("clip"),
+        remove_schedule: removes("schedule"),
     };
     Model::open(
         client,

@@ -8,17 +8,18 @@
 //   }
 //   return model->Close();
 //
-// Each kind of error has a code of its own:
+// The kinds of error, by code:
 //
 //   kInvalidArgument     InvalidArgument    The message says what is wrong, and the remedy.
 //   kOutOfRange          NonFinite          A NaN, an infinity, or a gradient too large to square.
 //   kNotFound            NotFound           No such model or checkpoint.
-//   kAlreadyExists       AlreadyExists      The name belongs to another run or checkpoint.
+//   kAlreadyExists       AlreadyExists      The name belongs to another run, process or checkpoint.
 //   kResourceExhausted   ResourceExhausted  Memory, disk or a stated limit.
 //   kPermissionDenied    PermissionDenied   The token is missing, unknown, or not for this call.
 //   kUnavailable         Unavailable        Connect found no server.
 //   kDeadlineExceeded    Timeout            The message says who was awaited.
 //   kFailedPrecondition  Fenced             The worker has opened the model again elsewhere.
+//                        Diverged           If IsDiverged. A step overflowed: restore the model.
 //   kAborted             RolledBack         The model is in a new generation. Open it again.
 //   kDataLoss            StateLost          The server has less than it acknowledged.
 
@@ -82,6 +83,11 @@ struct CopyOptions {
   std::optional<DeviceKind> device;
 };
 
+struct DeleteOptions {
+  // Deletes the model even if another process is training it.
+  bool force = false;
+};
+
 // A connection to a server, or to all of a cluster.
 // Thread-safe and cheap to copy; models and readers may outlive it.
 // Every call blocks, and rides out a server restart, for up to the timeout.
@@ -94,7 +100,8 @@ class Client {
 
   // Takes a seat in the model's job, and fences this worker's earlier handle. If there is no such
   // model, creates it with the values of the first worker, which in Sync waits for them all.
-  // Otherwise resumes it: the values are ignored, and `params` may be empty.
+  // Otherwise resumes it: the values are ignored, and `params` may be empty. AlreadyExists if the
+  // worker is alive in another process.
   absl::StatusOr<Model> Open(const std::string& model, const std::vector<Tensor>& params = {},
                              const OpenOptions& options = {}) const;
 
@@ -123,8 +130,8 @@ class Client {
 
   absl::Status DeleteCheckpoint(const std::string& model, const std::string& name) const;
 
-  // Removes a model and its checkpoints.
-  absl::Status Delete(const std::string& model) const;
+  // Removes a model and its checkpoints. AlreadyExists if another process is training it.
+  absl::Status Delete(const std::string& model, const DeleteOptions& options = {}) const;
 
   const std::string& address() const;
 

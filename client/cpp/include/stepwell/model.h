@@ -20,19 +20,20 @@ namespace stepwell {
 inline namespace client {
 
 struct OpenOptions {
-  // Needed to create the model. On resuming, it replaces the model's, along with `groups`, `clip`
-  // and `schedule`; if it is unset, the model keeps its own, and takes those that are given.
+  // Needed to create the model. On resuming, each of `optimizer`, `groups`, `clip` and `schedule`
+  // that is given replaces the model's, and the model keeps the rest.
   std::optional<Optimizer> optimizer;
   std::vector<Group> groups;
   std::optional<Clip> clip;
   // Merged and never optimized: floats take the round's weighted mean, integers its maximum.
   std::vector<Tensor> buffers;
-  // Default: Sync with $WORLD_SIZE workers, or with one.
+  // Default: the model's. But a new model or a Sync one gets $WORLD_SIZE workers if that is set,
+  // and one if `worker` is not given either.
   std::optional<Mode> mode;
   // Default in Sync: $RANK, or "0". The other modes need it.
   std::string worker;
   Wire wire = Wire::kF32;
-  // If set, it must be the model's: a guard against resuming another run by accident.
+  // It must be the model's, or empty if that has none: a guard against resuming another run.
   std::string run_id;
   // Multiplies every learning rate, by the global step. A step may then change no rate.
   std::optional<Schedule> schedule;
@@ -40,7 +41,17 @@ struct OpenOptions {
   Tables tables;
   // Where the server keeps the tensors that this handle creates, and by default its tables.
   DeviceKind device = DeviceKind::kCpu;
+  // Takes the seat even if its worker is alive in another process.
+  bool takeover = false;
+  // Remove what the model has from an earlier Open. Tables keep their own optimizers.
+  bool remove_groups = false;
+  bool remove_clip = false;
+  bool remove_schedule = false;
 };
+
+// Whether a step has left a value that is not finite, so that the model must be restored. The code
+// of that error is kFailedPrecondition.
+bool IsDiverged(const absl::Status& status);
 
 // All of these but `values` are for one step only.
 struct StepOptions {

@@ -61,7 +61,7 @@ struct ModelStatus {
   // model for a shard.
   std::string waiting_for;
   bool finished = false;
-  // A step has left a parameter that is not finite. Automatic checkpoints have stopped.
+  // A step has left a value that is not finite. Pushes are refused until the model is restored.
   bool diverged = false;
   uint64_t snapshot_step = 0;
   uint64_t journal_bytes = 0;

@@ -35,8 +35,6 @@ class Groups:
         self._groups, self._defaults = optimizer.param_groups, optimizer.defaults
         self._translator, self._seat = translator, seat
         self._tables, self._gradients = tables, gradients
-        self._clip = seat.options.get("clip")
-        self._is_scheduled = seat.options.get("schedule") is not None
         self._listed: tuple[object, list[int], list[bool]] = (None, [], [])
         self._dropped: set[int] = set()  # The ids of those that have been taken out of the module.
         self._step_options: tuple[object, optimizer_pb2.Hyperparameters] | None = None
@@ -52,6 +50,9 @@ class Groups:
             rows=tables.initial_rows(),
             mirrored=tables.mirrored,
         )
+        # These are the model's, which it keeps if the script leaves them out.
+        self._opened = seat.model._seat.hyperparameters
+        self._is_scheduled = self._opened.HasField("schedule")
         tables.attach()
         if not seat.resumed:
             tables.load_state(optimizer.state)
@@ -114,13 +115,15 @@ class Groups:
             self._tables.check_still_lazy()
             kind = self._translator.kind
             if len(key[0]) == 1 and not self._tables.names and not self._is_scheduled:
-                message = hyperparameters(kind(**key[0][0]), None, self._clip)
+                message = hyperparameters(kind(**key[0][0]), None, None)
             else:
                 # Under a schedule, every rate in a push must be the model's.
                 base = kind(lr=self._opened_with.lr) if self._is_scheduled else kind()
-                message = hyperparameters(base, self._described(self._gradients.params), self._clip)
+                message = hyperparameters(base, self._described(self._gradients.params), None)
                 for name, optimizer in own.items():
                     message.groups.add(params=[name], optimizer=optimizer_message(optimizer))
+            if self._opened.HasField("clip"):
+                message.clip.CopyFrom(self._opened.clip)
             self._step_options = key, message
         return self._step_options[1]
 

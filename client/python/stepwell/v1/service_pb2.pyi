@@ -337,13 +337,14 @@ class ModelStatus(_message.Message):
     def __init__(self, name: _Optional[str] = ..., run_id: _Optional[str] = ..., generation: _Optional[int] = ..., step: _Optional[int] = ..., mode: _Optional[_Union[Mode, _Mapping]] = ..., optimizer: _Optional[str] = ..., tensors: _Optional[int] = ..., parameters: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., waiting_for: _Optional[str] = ..., finished: bool = ..., diverged: bool = ..., snapshot_step: _Optional[int] = ..., journal_bytes: _Optional[int] = ..., last_outcome: _Optional[_Union[Outcome, _Mapping]] = ..., shard_bytes: _Optional[_Iterable[int]] = ..., problem: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[TableStatus, _Mapping]]] = ..., unloaded: bool = ..., idle_seconds: _Optional[float] = ...) -> None: ...
 
 class OpenRequest(_message.Message):
-    __slots__ = ["attachments", "data", "hyperparameters", "lenient", "mode", "model", "process", "remove_clip", "remove_groups", "remove_schedule", "run_id", "slices", "takeover", "tensors", "worker"]
+    __slots__ = ["attachments", "data", "hyperparameters", "lenient", "mode", "mode_is_default", "model", "process", "remove_clip", "remove_groups", "remove_schedule", "run_id", "slices", "takeover", "tensors", "worker"]
     ATTACHMENTS_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     HYPERPARAMETERS_FIELD_NUMBER: _ClassVar[int]
     LENIENT_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     MODE_FIELD_NUMBER: _ClassVar[int]
+    MODE_IS_DEFAULT_FIELD_NUMBER: _ClassVar[int]
     PROCESS_FIELD_NUMBER: _ClassVar[int]
     REMOVE_CLIP_FIELD_NUMBER: _ClassVar[int]
     REMOVE_GROUPS_FIELD_NUMBER: _ClassVar[int]
@@ -358,6 +359,7 @@ class OpenRequest(_message.Message):
     hyperparameters: _optimizer_pb2.Hyperparameters
     lenient: bool
     mode: Mode
+    mode_is_default: bool
     model: str
     process: int
     remove_clip: bool
@@ -368,7 +370,7 @@ class OpenRequest(_message.Message):
     takeover: bool
     tensors: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
     worker: str
-    def __init__(self, model: _Optional[str] = ..., worker: _Optional[str] = ..., run_id: _Optional[str] = ..., mode: _Optional[_Union[Mode, _Mapping]] = ..., hyperparameters: _Optional[_Union[_optimizer_pb2.Hyperparameters, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., attachments: _Optional[_Iterable[_Union[_tensor_pb2.Attachment, _Mapping]]] = ..., lenient: bool = ..., process: _Optional[int] = ..., takeover: bool = ..., remove_groups: bool = ..., remove_clip: bool = ..., remove_schedule: bool = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, model: _Optional[str] = ..., worker: _Optional[str] = ..., run_id: _Optional[str] = ..., mode: _Optional[_Union[Mode, _Mapping]] = ..., hyperparameters: _Optional[_Union[_optimizer_pb2.Hyperparameters, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., attachments: _Optional[_Iterable[_Union[_tensor_pb2.Attachment, _Mapping]]] = ..., lenient: bool = ..., process: _Optional[int] = ..., takeover: bool = ..., remove_groups: bool = ..., remove_clip: bool = ..., remove_schedule: bool = ..., mode_is_default: bool = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class OpenResponse(_message.Message):
     __slots__ = ["opened", "send_values", "waiting"]
