@@ -223,3 +223,14 @@ def test_a_worker_that_restarts_after_another_has_closed_makes_the_last_edit_onc
 
     first, _ = run_workers(2, lambda rank, seat: run(seat, closes=rank == 0))
     assert torch.equal(run({"mode": stepwell.Sync(2), "worker": 1}, closes=True), first)
+
+
+def test_a_script_that_leaves_out_the_clipping_and_the_schedule_keeps_them(wrap):
+    net = torch.nn.Linear(1, 1, bias=False)
+    kept = {"clip": stepwell.ClipValue(2), "schedule": stepwell.ConstantLR(0.5)}
+    for options, moved in [(kept, 1), ({}, 1), ({"clip": None}, 50), ({"schedule": None}, 100)]:
+        with wrap(net, optim.SGD(net.parameters(), lr=1), **options) as optimizer:
+            before = net.weight.item()
+            net.weight.grad = torch.full((1, 1), 100.0)
+            optimizer.step()
+            assert before - net.weight.item() == pytest.approx(moved)
