@@ -28,6 +28,7 @@ add_subdirectory(tensor)
 add_subdirectory(proto EXCLUDE_FROM_ALL) # Only the messages that something links.
 if(STEPWELL_BUILD_SERVER)
   add_subdirectory(storage)
+  add_subdirectory(formats)
   add_subdirectory(server)
 endif()
 add_subdirectory(client)

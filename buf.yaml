@@ -6,6 +6,10 @@ modules:
 breaking:
   use:
     - FILE
+  # Servers of a cluster run one release, and tests/compatibility has the data of earlier ones.
+  ignore:
+    - proto/stepwell/peer
+    - proto/stepwell/stored
 lint:
   use:
     - STANDARD

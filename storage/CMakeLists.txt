@@ -1,3 +1,4 @@
 stepwell_library(storage PUBLIC stepwell_proto)
-add_subdirectory(formats)
-add_subdirectory(rocksdb)
+foreach(folder log volume rocksdb)
+  add_subdirectory(${folder})
+endforeach()

@@ -8,7 +8,7 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "proto/tensors.h"
-#include "storage/volume.h"
+#include "storage/format_version.h"
 #include "tensor/casts.h"
 
 namespace stepwell::storage {

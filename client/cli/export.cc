@@ -12,7 +12,7 @@
 #include "client/cli/progress.h"
 #include "client/cpp/download.h"
 #include "client/cpp/messages.h"
-#include "storage/formats/models/file_recorder.h"
+#include "formats/models/file_recorder.h"
 #include "tensor/cpu_device.h"
 
 namespace stepwell::cli {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "client/cpp/piece_stream.h"
-#include "storage/formats/models/naming.h"
+#include "formats/models/naming.h"
 #include "tensor/chunks.h"
 
 namespace stepwell::cli {

@@ -9,8 +9,8 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "proto/tensors.h"
-#include "storage/formats/models/checksums.h"
-#include "storage/formats/models/conflicts.h"
+#include "formats/models/checksums.h"
+#include "formats/models/conflicts.h"
 
 namespace stepwell::cli {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "client/cli/commands.h"
 #include "stepwell/stored/records.pb.h"
-#include "storage/formats/models/naming.h"
+#include "formats/models/naming.h"
 #include "storage/recorder.h"
 
 namespace stepwell::cli {

@@ -10,8 +10,8 @@
 #include "client/cli/progress.h"
 #include "client/cpp/copy.h"
 #include "client/cpp/messages.h"
-#include "storage/formats/models/attachment_tensors.h"
-#include "storage/formats/models/originals.h"
+#include "formats/models/attachment_tensors.h"
+#include "formats/models/originals.h"
 #include "tensor/cpu_device.h"
 
 namespace stepwell::cli {

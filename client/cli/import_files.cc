@@ -10,9 +10,9 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "client/cli/files.h"
-#include "storage/formats/models/attachment_tensors.h"
-#include "storage/formats/models/burn_ids.h"
-#include "storage/formats/models/originals.h"
+#include "formats/models/attachment_tensors.h"
+#include "formats/models/burn_ids.h"
+#include "formats/models/originals.h"
 
 namespace stepwell::cli {
 namespace {

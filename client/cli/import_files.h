@@ -2,7 +2,7 @@
 
 #include "absl/status/statusor.h"
 #include "client/cli/commands.h"
-#include "storage/formats/models/naming.h"
+#include "formats/models/naming.h"
 
 namespace stepwell::cli {
 

@@ -7,8 +7,8 @@
 #include "base/text.h"
 #include "client/cli/files.h"
 #include "client/cli/tables.h"
-#include "storage/formats/models/attachment_tensors.h"
-#include "storage/formats/models/naming.h"
+#include "formats/models/attachment_tensors.h"
+#include "formats/models/naming.h"
 
 namespace stepwell::cli {
 

@@ -15,7 +15,7 @@
 #include "client/cli/memlog_report.h"
 #include "client/cpp/connection.h"
 #include "stepwell/memlog/v1/service.pb.h"
-#include "storage/formats/memory_timeline.h"
+#include "formats/memory_timeline.h"
 
 namespace stepwell::cli {
 namespace {

@@ -4,8 +4,8 @@
 
 #include <string>
 
-#include "storage/formats/memory_ledger.h"
-#include "storage/formats/memory_reader.h"
+#include "formats/memory_ledger.h"
+#include "formats/memory_reader.h"
 
 namespace stepwell::cli {
 

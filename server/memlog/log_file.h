@@ -7,7 +7,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "storage/formats/memory_events.h"
+#include "formats/memory_events.h"
 
 namespace stepwell::server {
 

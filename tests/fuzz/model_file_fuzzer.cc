@@ -7,9 +7,9 @@
 #include <fstream>
 #include <string>
 
-#include "storage/formats/models/attachment_tensors.h"
-#include "storage/formats/models/conflicts.h"
-#include "storage/formats/models/naming.h"
+#include "formats/models/attachment_tensors.h"
+#include "formats/models/conflicts.h"
+#include "formats/models/naming.h"
 
 namespace stepwell::storage {
 namespace {

@@ -8,7 +8,7 @@
 #include <thread>
 
 #include "absl/strings/str_replace.h"
-#include "storage/formats/models/file_recorder.h"
+#include "formats/models/file_recorder.h"
 #include "storage/rocksdb/rocks_volume.h"
 #include "tensor/cpu_device.h"
 #include "tests/fakes/memory_recorder.h"

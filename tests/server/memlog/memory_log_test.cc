@@ -10,8 +10,8 @@
 
 #include "base/errors.h"
 #include "server/shard/shard.h"
-#include "storage/formats/memory_ledger.h"
-#include "storage/formats/memory_reader.h"
+#include "formats/memory_ledger.h"
+#include "formats/memory_reader.h"
 #include "tests/support/status_matchers.h"
 #include "tests/support/temp_dir.h"
 

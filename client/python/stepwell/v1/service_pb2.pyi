@@ -85,21 +85,24 @@ class Encoding(_message.Message):
     def __init__(self, wire: _Optional[_Union[_tensor_pb2.DType, str]] = ..., readable: bool = ..., attachments: bool = ..., touched: bool = ...) -> None: ...
 
 class ErrorDetail(_message.Message):
-    __slots__ = ["reason", "tensor"]
+    __slots__ = ["missing_bytes", "reason", "tensor"]
     class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = []
+    MISSING_BYTES_FIELD_NUMBER: _ClassVar[int]
     REASON_DIVERGED: ErrorDetail.Reason
     REASON_FIELD_NUMBER: _ClassVar[int]
     REASON_GRADIENT_EDITS_DIFFER: ErrorDetail.Reason
     REASON_OPTIONS_DIFFER: ErrorDetail.Reason
+    REASON_SHORT_OF_DISK: ErrorDetail.Reason
     REASON_SHORT_OF_MEMORY: ErrorDetail.Reason
     REASON_UNSPECIFIED: ErrorDetail.Reason
     REASON_VALUES_DIFFER: ErrorDetail.Reason
     REASON_WRONG_SERVER: ErrorDetail.Reason
     TENSOR_FIELD_NUMBER: _ClassVar[int]
+    missing_bytes: int
     reason: ErrorDetail.Reason
     tensor: str
-    def __init__(self, reason: _Optional[_Union[ErrorDetail.Reason, str]] = ..., tensor: _Optional[str] = ...) -> None: ...
+    def __init__(self, reason: _Optional[_Union[ErrorDetail.Reason, str]] = ..., tensor: _Optional[str] = ..., missing_bytes: _Optional[int] = ...) -> None: ...
 
 class GetClusterRequest(_message.Message):
     __slots__ = []

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "absl/status/status.h"
+#include "formats/models/contents.h"
+#include "formats/models/naming.h"
+
+namespace stepwell::storage {
+
+// Looks for what an edit can make a file say twice. InvalidArgument, naming them, if copies of a
+// tied weight differ or a table has an id twice. `record` was made from `contents`. Blocks.
+absl::Status CheckNoConflicts(const Contents& contents, const FileRecord& record);
+
+}  // namespace stepwell::storage

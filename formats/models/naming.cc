@@ -1,0 +1,371 @@
+#include "formats/models/naming.h"
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <optional>
+#include <set>
+#include <utility>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_split.h"
+#include "base/errors.h"
+#include "base/status_macros.h"
+#include "base/text.h"
+#include "proto/tensors.h"
+#include "formats/models/attachment_tensors.h"
+#include "formats/models/burn_ids.h"
+#include "formats/models/checksums.h"
+#include "storage/recorder.h"
+#include "storage/format_version.h"
+
+namespace stepwell::storage {
+namespace {
+
+constexpr const char* kStatePrefix = "optimizer";
+constexpr const char* kCountSlot = "step";
+
+// Where Burn keeps each slot, and the count of steps if it has one.
+struct BurnSlot {
+  const char* slot;
+  const char* path;
+  const char* count_path = nullptr;
+};
+constexpr std::array kBurnSlots = {
+    BurnSlot{"exp_avg", "momentum.moment_1", "momentum.time"},
+    BurnSlot{"exp_avg_sq", "momentum.moment_2", "momentum.time"},
+    BurnSlot{"max_exp_avg_sq", "momentum.max_moment_2", "momentum.time"},
+    BurnSlot{"sum", "lr_decay.sum", "lr_decay.time"},
+    BurnSlot{"square_avg", "square_avg.square_avg"},
+    BurnSlot{"grad_avg", "centered.grad_avg"},
+    BurnSlot{"momentum_buffer", "momentum.velocity"},
+    BurnSlot{"momentum_buffer", "momentum.buf"}};
+// RMSprop's record must have this, though no step reads it.
+constexpr const char* kUnusedBurnPath = "centered.avg";
+
+// Burn panics on an id that is neither of its own kinds.
+std::string SpelledIdOf(const v1::Tensor& tensor) {
+  constexpr size_t kUuidLength = 36;
+  if (tensor.id().size() == kUuidLength && tensor.id().find('.') == std::string::npos)
+    return tensor.id();
+  return SpellBurnId(BurnIdOf(tensor.id(), tensor.name()));
+}
+
+absl::Status AddBurnState(const FileRecord& record, Contents& contents) {
+  std::set<std::string> rmsprop;
+  for (const v1::Tensor& spec : record.manifest.tensors()) {
+    if (spec.slot() == "square_avg") rmsprop.insert(spec.name());
+  }
+  for (size_t index = 0; index < record.values.size(); ++index) {
+    const v1::Tensor& spec = record.manifest.tensors(static_cast<int>(index));
+    const auto* place = std::ranges::find(kBurnSlots, spec.slot(), &BurnSlot::slot);
+    if (place == kBurnSlots.end()) return InvalidArgument("Burn has no place for ", Describe(spec));
+    if (spec.slot() == "momentum_buffer" && rmsprop.contains(spec.name())) ++place;
+
+    FileTensor tensor = record.values[index];
+    tensor.id = SpelledIdOf(spec);
+    if (place->count_path != nullptr)
+      contents.counts[tensor.id + "." + place->count_path] = spec.steps();
+    if (spec.slot() == "square_avg") {
+      contents.tensors.emplace_back(tensor).name = tensor.id + "." + kUnusedBurnPath;
+    }
+    contents.tensors.emplace_back(tensor).name = tensor.id + "." + place->path;
+  }
+  return absl::OkStatus();
+}
+
+// In safetensors, which has it as optimizer/SLOT/NAME.
+bool NamesState(const std::string& name) {
+  return name.starts_with(absl::StrCat(kStatePrefix, "/")) && std::ranges::count(name, '/') >= 2;
+}
+
+absl::Status AddNamed(const FileRecord& record, Contents& contents) {
+  // A file from elsewhere may have brought a copy of a tied weight, which training has left behind.
+  std::set<std::string> aliases;
+  for (const v1::Tensor& spec : record.manifest.tensors()) {
+    aliases.insert(spec.aliases().begin(), spec.aliases().end());
+  }
+  std::set<std::string> counted;
+  std::shared_ptr<File> counts;
+  for (size_t index = 0; index < record.values.size(); ++index) {
+    const v1::Tensor& spec = record.manifest.tensors(static_cast<int>(index));
+    if (spec.role() == v1::ROLE_TABLE) continue;
+    FileTensor tensor = record.values[index];
+    tensor.id = SpelledIdOf(spec);
+    if (!IsState(spec)) {
+      if (contents.format == FileFormat::kSafetensors && NamesState(spec.name())) {
+        return InvalidArgument(Describe(spec),
+                               " would be read back as optimizer state; use one of ",
+                               "Burn's formats");
+      }
+      if (!aliases.contains(spec.name())) contents.tensors.emplace_back(tensor).name = spec.name();
+      for (const std::string& alias : spec.aliases())
+        contents.tensors.emplace_back(tensor).name = alias;
+      continue;
+    }
+    contents.tensors.emplace_back(tensor).name =
+        absl::StrCat(kStatePrefix, "/", spec.slot(), "/", spec.name());
+    if (!counted.insert(spec.name()).second) continue;
+    if (!counts) {
+      ASSIGN_OR_RETURN(counts, File::Temporary());
+    }
+    const uint64_t steps = spec.steps();
+    const ElementType i64 = ElementTypeOf(DType::kI64);
+    contents.tensors.push_back(
+        {.name = absl::StrCat(kStatePrefix, "/", kCountSlot, "/", spec.name()),
+         .type = i64,
+         .source = counts,
+         .offset = counts->size(),
+         .source_type = i64});
+    RETURN_IF_ERROR(counts->Append(std::as_bytes(std::span(&steps, 1))));
+  }
+  return absl::OkStatus();
+}
+
+// Adds `tensor` under its own name and under each of `aliases`, all with one id.
+void AddWithAliases(FileTensor tensor,
+                    const google::protobuf::RepeatedPtrField<std::string>& aliases,
+                    Contents& contents) {
+  tensor.id = SpellBurnId(BurnIdOf("", tensor.name));
+  contents.tensors.push_back(tensor);
+  for (const std::string& alias : aliases) contents.tensors.emplace_back(tensor).name = alias;
+}
+
+void AddAttachments(const FileRecord& record, Contents& contents) {
+  for (int index = 0; index < record.manifest.attachments_size(); ++index) {
+    const v1::Attachment& attachment = record.manifest.attachments(index);
+    if (IsWeight(attachment)) {
+      AddWithAliases(record.attachments[index], attachment.aliases(), contents);
+    } else if (HasContents(attachment)) {
+      AddWithAliases(record.attachments[index], {}, contents);
+    }
+  }
+}
+
+absl::Status AddTables(const FileRecord& record, Contents& contents) {
+  std::set<std::string> names;
+  for (const FileTensor& tensor : contents.tensors) names.insert(tensor.name);
+  for (const TableColumns& table : record.tables) {
+    const v1::Tensor& spec = record.manifest.tensors(static_cast<int>(table.index));
+    const std::string& name = spec.name();
+    // It would be read back as the table's.
+    const bool misleading = !table.rows.has_steps() && names.contains(name + ".steps");
+    for (FileTensor& column : table.All()) {
+      if (misleading || !names.insert(column.name).second) {
+        return InvalidArgument("table ", Quoted(name), " needs the name ",
+                               Quoted(misleading ? name + ".steps" : column.name),
+                               " in a file, and another tensor has it");
+      }
+      if (table.rows.is_dense()) {
+        AddWithAliases(std::move(column), spec.aliases(), contents);
+      } else {
+        AddWithAliases(std::move(column), {}, contents);
+      }
+    }
+  }
+  return absl::OkStatus();
+}
+
+v1::Tensor& AddSpec(FileRecord& record, const FileTensor& tensor, const std::string& name) {
+  record.values.push_back(tensor);
+  v1::Tensor& spec = *record.manifest.add_tensors();
+  spec.set_name(name);
+  spec.set_id(tensor.id);
+  spec.mutable_shape()->Add(tensor.shape.begin(), tensor.shape.end());
+  if (tensor.complex || tensor.type.floating != DType::kF32)
+    spec.set_file_dtype(tensor.ListedType());
+  if (!tensor.type.floating) {
+    spec.set_role(v1::ROLE_BUFFER);
+    spec.set_dtype(v1::DTYPE_I64);
+  }
+  return spec;
+}
+
+absl::Status AddState(FileRecord& record, const FileTensor& tensor, const std::string& name,
+                      const std::string& slot, uint64_t steps) {
+  if (!tensor.type.floating) {
+    return StateLost("the state ", Quoted(tensor.name), " is of ",
+                     tensor.type.opaque ? "floats of under 16 bits" : "integers");
+  }
+  v1::Tensor& spec = AddSpec(record, tensor, name);
+  spec.set_role(v1::ROLE_STATE);
+  if (!tensor.complex) spec.clear_file_dtype();
+  spec.set_slot(slot);
+  spec.set_steps(steps);
+  return absl::OkStatus();
+}
+
+absl::Status ReadBurnState(const Contents& contents, FileRecord& record) {
+  for (const FileTensor& tensor : contents.tensors) {
+    const std::string path = tensor.name.substr(std::min(tensor.id.size() + 1, tensor.name.size()));
+    if (path == kUnusedBurnPath) continue;
+    const auto* const place = std::ranges::find(kBurnSlots, path, &BurnSlot::path);
+    if (place == kBurnSlots.end()) {
+      return InvalidArgument("its ", Quoted(path), " is the state of an optimizer other than Sgd, ",
+                             "Adam, AdamW, AdaGrad and RmsProp");
+    }
+    uint64_t steps = 1;  // At least, where Burn does not count.
+    if (place->count_path != nullptr) {
+      const auto count = contents.counts.find(tensor.id + "." + place->count_path);
+      if (count == contents.counts.end()) return StateLost(Quoted(tensor.name), " has no time");
+      steps = count->second;
+    }
+    RETURN_IF_ERROR(AddState(record, tensor, tensor.id, place->slot, steps));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ReadNamed(const Contents& contents, FileRecord& record) {
+  std::vector<std::pair<const FileTensor*, std::vector<std::string>>> state;
+  std::map<std::string, uint64_t> counts;
+  for (const FileTensor& tensor : contents.tensors) {
+    std::vector<std::string> parts = absl::StrSplit(tensor.name, absl::MaxSplits('/', 2));
+    const bool of_state = contents.format == FileFormat::kSafetensors && NamesState(tensor.name);
+    if (!of_state && tensor.type.opaque) {
+      AddAttachment(record, tensor);
+    } else if (!of_state) {
+      AddSpec(record, tensor, tensor.name);
+    } else if (parts[1] != kCountSlot) {
+      state.emplace_back(&tensor, std::move(parts));
+    } else if (!tensor.type.is_integer() || tensor.elements() != 1) {
+      return StateLost(Quoted(tensor.name), " is not one integer");
+    } else {
+      RETURN_IF_ERROR(tensor.Read(0, std::as_writable_bytes(std::span(&counts[parts[2]], 1)),
+                                  ElementTypeOf(DType::kI64)));
+    }
+  }
+  for (const auto& [tensor, parts] : state) {
+    if (!counts.contains(parts[2]))
+      return StateLost(Quoted(tensor->name), " has no count of steps");
+    RETURN_IF_ERROR(AddState(record, *tensor, parts[2], parts[1], counts[parts[2]]));
+  }
+  return absl::OkStatus();
+}
+
+// Float32, unless all the floats are of another type.
+DType CommonFloatType(const Contents& contents) {
+  std::set<DType> types;
+  for (const FileTensor& tensor : contents.tensors) {
+    if (tensor.type.floating) types.insert(*tensor.type.floating);
+  }
+  return types.size() == 1 ? *types.begin() : DType::kF32;
+}
+
+// Attachments lose their inline contents, which are tensors, and their places on the server.
+absl::StatusOr<std::string> EncodeManifest(stored::Manifest manifest, const Contents& contents) {
+  // The file has these as entries of its own, but a Burn record replaces some, such as "format".
+  if (manifest.has_job() && !IsBurnRecord(contents.format))
+    manifest.mutable_job()->clear_metadata();
+  for (v1::Attachment& attachment : *manifest.mutable_attachments()) {
+    if (attachment.has_data()) attachment.set_data("");
+    attachment.set_step(std::min(attachment.step(), manifest.job().step()));  // 0 without a job.
+    attachment.clear_blob();
+    attachment.clear_offset();
+  }
+  ASSIGN_OR_RETURN(const std::string sealed, SealManifest(std::move(manifest), contents));
+  return absl::Base64Escape(sealed);
+}
+
+// The manifest that was written, with its attachments and tables, which are taken out of `tensors`.
+absl::StatusOr<FileRecord> ReadOwnManifest(const std::string& encoded,
+                                           std::vector<FileTensor>& tensors) {
+  FileRecord own;
+  std::string bytes;
+  if (!absl::Base64Unescape(encoded, &bytes) || !own.manifest.ParseFromString(bytes) ||
+      !IsSealIntact(bytes, own.manifest)) {
+    return StateLost("its metadata \"", kManifestKey, "\" is damaged");
+  }
+  RETURN_IF_ERROR(CheckNotNewer(own.manifest.metadata()));
+  ASSIGN_OR_RETURN(own.attachments, TakeAttachments(own.manifest, tensors));
+  for (int index = 0; index < own.manifest.tensors_size(); ++index) {
+    const v1::Tensor& spec = own.manifest.tensors(index);
+    if (spec.role() != v1::ROLE_TABLE) continue;
+    ASSIGN_OR_RETURN(own.tables.emplace_back(), TakeColumns(spec, index, tensors));
+  }
+  return own;
+}
+
+// Replaces the manifest that was inferred with the one that was written, if the two agree.
+absl::Status AdoptManifest(FileRecord own, bool by_id, FileRecord& record) {
+  const auto key_of = [&](const v1::Tensor& spec) {
+    return std::pair(by_id ? std::to_string(BurnIdOf(spec.id(), spec.name())) : spec.name(),
+                     spec.slot());
+  };
+  std::map<std::pair<std::string, std::string>, int> unclaimed;
+  for (int index = 0; index < record.manifest.tensors_size(); ++index) {
+    unclaimed[key_of(record.manifest.tensors(index))] = index;
+  }
+  for (const v1::Tensor& spec : own.manifest.tensors()) {
+    if (spec.role() == v1::ROLE_TABLE) {
+      own.values.push_back({.shape = {0}});
+      continue;
+    }
+    const auto found = unclaimed.extract(key_of(spec));
+    if (found.empty() || !std::ranges::equal(record.values[found.mapped()].shape, spec.shape()) ||
+        record.manifest.tensors(found.mapped()).dtype() != spec.dtype() || !spec.cuts().empty()) {
+      return StateLost("its metadata \"", kManifestKey, "\" lists ", Describe(spec),
+                       ", and its tensors differ; if they were edited, remove that entry");
+    }
+    own.values.push_back(record.values[found.mapped()]);
+  }
+  for (const v1::Tensor& spec : own.manifest.tensors()) {
+    for (const std::string& alias : spec.aliases()) unclaimed.erase({alias, ""});
+  }
+  for (const FileTensor& opaque : record.attachments)
+    unclaimed.emplace(std::pair(opaque.name, ""), 0);
+  if (!unclaimed.empty()) {
+    return StateLost("its metadata \"", kManifestKey, "\" lacks ",
+                     Quoted(unclaimed.begin()->first.first),
+                     "; if the tensors were edited, remove that entry");
+  }
+  record = std::move(own);
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+void AddAttachment(FileRecord& record, const FileTensor& tensor) {
+  record.attachments.push_back(tensor);
+  v1::Attachment& attachment = *record.manifest.add_attachments();
+  attachment.set_name(tensor.name);
+  attachment.set_size(tensor.bytes());
+  attachment.set_dtype(tensor.ListedType());
+  attachment.mutable_shape()->Add(tensor.shape.begin(), tensor.shape.end());
+}
+
+absl::StatusOr<Contents> ToContents(const FileRecord& record, FileFormat format) {
+  const auto& specs = record.manifest.tensors();
+  Contents contents{.format = format, .structure = record.manifest.job().structure()};
+  for (const auto& [key, value] : record.manifest.job().metadata()) contents.metadata[key] = value;
+  contents.optimizer = format != FileFormat::kSafetensors && std::ranges::any_of(specs, IsState);
+  if (contents.optimizer && !std::ranges::all_of(specs, IsState)) {
+    return InvalidArgument("Burn keeps a module and its optimizer's state in separate files");
+  }
+  RETURN_IF_ERROR(contents.optimizer ? AddBurnState(record, contents) : AddNamed(record, contents));
+  AddAttachments(record, contents);
+  RETURN_IF_ERROR(AddTables(record, contents));
+  ASSIGN_OR_RETURN(contents.metadata[kManifestKey], EncodeManifest(record.manifest, contents));
+  return contents;
+}
+
+absl::StatusOr<FileRecord> ToRecord(Contents contents) {
+  std::optional<FileRecord> own;
+  if (const auto entry = contents.metadata.find(kManifestKey); entry != contents.metadata.end()) {
+    ASSIGN_OR_RETURN(own, ReadOwnManifest(entry->second, contents.tensors));
+  }
+  FileRecord record;
+  record.manifest.mutable_metadata()->set_format_version(kFormatVersion);
+  record.manifest.mutable_metadata()->set_format(FormatName(contents.format));
+  record.manifest.mutable_metadata()->set_float_type(ToProto(CommonFloatType(contents)));
+  record.manifest.mutable_job()->set_structure(contents.structure);
+  RETURN_IF_ERROR(contents.optimizer ? ReadBurnState(contents, record)
+                                     : ReadNamed(contents, record));
+  if (own) RETURN_IF_ERROR(AdoptManifest(*std::move(own), contents.optimizer, record));
+  contents.metadata.erase(kManifestKey);
+  for (const auto& [key, value] : contents.metadata) {
+    (*record.manifest.mutable_job()->mutable_metadata())[key] = value;
+  }
+  return record;
+}
+
+}  // namespace stepwell::storage

@@ -1,0 +1,1 @@
+stepwell_library(log PUBLIC stepwell_storage)

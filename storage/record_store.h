@@ -1,0 +1,55 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "storage/recorder.h"
+#include "storage/row_store.h"
+#include "storage/volume_stats.h"
+
+namespace stepwell::storage {
+
+// All the rows of one model on one server. Thread-safe.
+class RowDatabase {
+ public:
+  virtual ~RowDatabase() = default;
+
+  // Number 2t has the rows of the table at position t in the model's list, and 2t + 1 its
+  // sightings. The store keeps the database open. Does no I/O.
+  virtual std::unique_ptr<RowStore> Store(uint32_t number) = 0;
+};
+
+// One model's records, of which those of its state may have rows as well. Records never change, and
+// share the files of what they have in common, so each costs only what differs from the one before:
+// the rows that were written since, and the tensors whose Manifest.versions differ.
+class RecordStore : public Recorder {
+ public:
+  // A working copy of the rows of record `key`, or for an empty key of none. Opening it takes no
+  // time in proportion to them. Writes to it are durable only through RecordRows.
+  virtual absl::StatusOr<std::shared_ptr<RowDatabase>> OpenRows(const std::string& key) = 0;
+
+  // Makes `rows`, as they stand, part of the record that the next Record under `key` commits. They
+  // came from OpenRows, and nothing may write to them meanwhile.
+  virtual absl::Status RecordRows(const std::string& key, RowDatabase& rows) = 0;
+
+  // Reads all of a record, and checks it. DataLoss if it is damaged.
+  virtual absl::Status Verify(const std::string& key) = 0;
+};
+
+// Makes the record stores of one volume, which share its memory and threads. Thread-safe; outlives
+// them.
+class RecordStores {
+ public:
+  virtual ~RecordStores() = default;
+
+  // The store in `directory`, which need not exist yet. It has that to itself, and clears away what
+  // a crash left there when it is first used. Does no I/O.
+  virtual std::unique_ptr<RecordStore> Open(const std::filesystem::path& directory) = 0;
+
+  // For monitoring. Does not wait for a write.
+  virtual VolumeStats Stats() const { return {}; }
+};
+
+}  // namespace stepwell::storage

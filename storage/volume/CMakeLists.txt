@@ -1,0 +1,1 @@
+stepwell_library(volume PUBLIC stepwell_log)

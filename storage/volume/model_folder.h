@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "stepwell/stored/records.pb.h"
+#include "storage/log/log.h"
+#include "storage/volume/volume.h"
+
+namespace stepwell::storage {
+
+// All that one server stores of one model. A follower has only records and logs, since the lead
+// alone knows which of them count. Thread-safe; calls block. A model has one of these at a time.
+class ModelFolder {
+ public:
+  // Does no I/O. The folder is made by the first write to it.
+  ModelFolder(Volume& volume, uint64_t model);
+
+  uint64_t id() const { return id_; }
+
+  // The model exists exactly while it has an entry, so these commit its creation, each snapshot
+  // and restore, and its deletion. NotFound if there is none.
+  absl::StatusOr<stored::CatalogEntry> ReadEntry() const;
+  absl::Status WriteEntry(const stored::CatalogEntry& entry);
+  absl::Status RemoveEntry();
+
+  // A checkpoint goes by its time of creation, which no other of the model's may share. Removing
+  // one needs no room on the disk.
+  absl::StatusOr<std::vector<uint64_t>> ListCheckpoints() const;
+  absl::StatusOr<stored::CheckpointEntry> ReadCheckpoint(uint64_t created) const;
+  absl::Status WriteCheckpoint(const stored::CheckpointEntry& checkpoint);
+  absl::Status RemoveCheckpoint(uint64_t created);
+
+  // The records of its states, by number, and its blobs.
+  RecordStore& records() const { return *records_; }
+  static std::string StateKey(uint64_t record);
+  absl::StatusOr<std::vector<uint64_t>> ListStates() const;
+
+  // Each timeline has a log of its own. See Log.
+  absl::StatusOr<std::unique_ptr<Log>> CreateLog(uint64_t timeline, uint64_t after = 0);
+  absl::StatusOr<std::unique_ptr<Log>> OpenLog(uint64_t timeline, uint64_t after);
+  absl::Status RemoveLogsBefore(uint64_t timeline);
+
+  // Removes the folder, which has no entry.
+  absl::Status RemoveAll();
+
+ private:
+  absl::Status Write(const FileSystem::Path& path, const google::protobuf::MessageLite& message);
+  absl::Status Remove(const FileSystem::Path& path);
+
+  Volume& volume_;
+  FileSystem& files_;
+  const uint64_t id_;
+  const FileSystem::Path path_;
+  const std::unique_ptr<RecordStore> records_;
+};
+
+}  // namespace stepwell::storage

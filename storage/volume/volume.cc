@@ -1,0 +1,104 @@
+#include "storage/volume/volume.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/numbers.h"
+#include "absl/time/clock.h"
+#include "base/errors.h"
+#include "base/random_id.h"
+#include "base/status_macros.h"
+#include "storage/format_version.h"
+
+namespace stepwell::storage {
+
+Volume::Volume(FileSystem& files, RecordStores& stores, FileSystem::Path directory,
+               const stored::VolumeLabel& label)
+    : files_(files),
+      stores_(stores),
+      directory_(std::move(directory)),
+      epoch_(label.epoch()),
+      label_(label) {}
+
+absl::StatusOr<std::unique_ptr<Volume>> Volume::Open(FileSystem& files, RecordStores& stores,
+                                                     const FileSystem::Path& directory) {
+  stored::VolumeLabel label;
+  const absl::Status read = ReadMessageFile(files, directory / kLabelFile, label);
+  if (absl::IsDataLoss(read)) {
+    return StateLost("its file \"", kLabelFile, "\" is damaged; put that back from a backup or, on ",
+                     "a server that is alone, remove it, which loses no model");
+  }
+  if (!absl::IsNotFound(read)) RETURN_IF_ERROR(read);
+  if (label.format_version() > kFormatVersion) {
+    return absl::UnimplementedError(absl::StrCat(
+        "written in the newer format ", label.format_version(),
+        ", and this release reads up to format ", kFormatVersion, "; upgrade Stepwell"));
+  }
+  RETURN_IF_ERROR(files.MakeDirectory(directory / kModelsFolder));
+  auto volume = std::make_unique<Volume>(files, stores, directory, label);
+  if (read.ok()) return volume;
+  RETURN_IF_ERROR(volume->EditLabel([](stored::VolumeLabel& fresh) {
+    fresh.set_format_version(kFormatVersion);
+    fresh.set_id(RandomId());
+    // Generations are times, so this covers those of any models that are here already.
+    fresh.set_last_generation(absl::ToUnixMicros(absl::Now()));
+  }));
+  return volume;
+}
+
+stored::VolumeLabel Volume::label() const {
+  const absl::MutexLock lock(&mu_);
+  return label_;
+}
+
+absl::Status Volume::EditLabel(absl::FunctionRef<void(stored::VolumeLabel&)> edit) {
+  const absl::MutexLock edit_lock(&edit_mu_);
+  stored::VolumeLabel edited = label();
+  edit(edited);
+  RETURN_IF_ERROR(
+      Commit([&] { return WriteMessageFile(files_, directory_ / kLabelFile, edited); }));
+  epoch_ = edited.epoch();
+  const absl::MutexLock lock(&mu_);
+  label_ = std::move(edited);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<uint64_t>> Volume::ListModels() const {
+  return ListNumbers(files_, directory_ / kModelsFolder);
+}
+
+VolumeStats Volume::Stats() const {
+  VolumeStats stats = stores_.Stats();
+  stats.disk_bytes = files_.SpaceOf(directory_).capacity;
+  return stats;
+}
+
+absl::Status Volume::health() const {
+  const absl::MutexLock lock(&mu_);
+  return health_;
+}
+
+absl::Status Volume::Commit(absl::FunctionRef<absl::Status()> write) {
+  RETURN_IF_ERROR(health());
+  absl::Status status = write();
+  if (status.ok() || absl::IsResourceExhausted(status)) return status;
+  const absl::MutexLock lock(&mu_);
+  health_.Update(Unavailable("storage takes no more writes until the server restarts, after: ",
+                             status.message()));
+  return health_;
+}
+
+absl::StatusOr<std::vector<uint64_t>> ListNumbers(FileSystem& files,
+                                                  const FileSystem::Path& directory) {
+  std::vector<uint64_t> numbers;
+  const absl::StatusOr<std::vector<std::string>> names = files.List(directory);
+  if (absl::IsNotFound(names.status())) return numbers;
+  RETURN_IF_ERROR(names.status());
+  for (const std::string& name : *names) {
+    if (uint64_t number = 0; absl::SimpleAtoi(name, &number)) numbers.push_back(number);
+  }
+  std::ranges::sort(numbers);
+  return numbers;
+}
+
+}  // namespace stepwell::storage

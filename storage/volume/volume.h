@@ -1,0 +1,73 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "stepwell/stored/records.pb.h"
+#include "storage/file_system.h"
+#include "storage/record_store.h"
+
+namespace stepwell::storage {
+
+// Where a data directory has its label, and a folder for each model.
+inline constexpr const char* kLabelFile = "label";
+inline constexpr const char* kModelsFolder = "models";
+
+// A server's data directory. Each model has a folder that stands alone, so damage stays in one.
+// Thread-safe, and calls may block unless they say otherwise.
+class Volume {
+ public:
+  // Labels the directory if it is new. Fails if its label is damaged, or of a newer format. `files`
+  // and `stores` must outlive the volume.
+  static absl::StatusOr<std::unique_ptr<Volume>> Open(FileSystem& files, RecordStores& stores,
+                                                      const FileSystem::Path& directory);
+
+  // Writes nothing, so `label` is not saved until it is edited.
+  Volume(FileSystem& files, RecordStores& stores, FileSystem::Path directory,
+         const stored::VolumeLabel& label);
+
+  // As last saved. These two do not block.
+  stored::VolumeLabel label() const ABSL_LOCKS_EXCLUDED(mu_);
+  uint64_t epoch() const { return epoch_; }
+  // Changes the label durably.
+  absl::Status EditLabel(absl::FunctionRef<void(stored::VolumeLabel&)> edit)
+      ABSL_LOCKS_EXCLUDED(edit_mu_);
+
+  // The ids of those that have folders, rising.
+  absl::StatusOr<std::vector<uint64_t>> ListModels() const;
+
+  // Cheap enough to ask at every step.
+  uint64_t FreeBytes() const { return files_.SpaceOf(directory_).free; }
+  VolumeStats Stats() const;
+
+  // Not OK once a commit has failed in a way that leaves its outcome in doubt. From then on reads
+  // work and commits fail with Unavailable, until the volume is opened again. Does not block.
+  absl::Status health() const ABSL_LOCKS_EXCLUDED(mu_);
+  // Runs a write that commits something, if the volume is healthy. Any failure but
+  // ResourceExhausted, which changes nothing, ends its health.
+  absl::Status Commit(absl::FunctionRef<absl::Status()> write) ABSL_LOCKS_EXCLUDED(mu_);
+
+ private:
+  friend class ModelFolder;
+
+  FileSystem& files_;
+  RecordStores& stores_;
+  const FileSystem::Path directory_;
+  std::atomic<uint64_t> epoch_;
+
+  absl::Mutex edit_mu_ ABSL_ACQUIRED_BEFORE(mu_);  // Keeps edits of the label in order.
+  mutable absl::Mutex mu_;
+  stored::VolumeLabel label_ ABSL_GUARDED_BY(mu_);
+  absl::Status health_ ABSL_GUARDED_BY(mu_);
+};
+
+// The names in `directory` that are numbers, rising. None if there is no such directory.
+absl::StatusOr<std::vector<uint64_t>> ListNumbers(FileSystem& files,
+                                                  const FileSystem::Path& directory);
+
+}  // namespace stepwell::storage
