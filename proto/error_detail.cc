@@ -13,6 +13,13 @@ absl::Status WithDetail(absl::Status status, v1::ErrorDetail::Reason reason,
   return status;
 }
 
+absl::Status WithMissingBytes(absl::Status status, uint64_t bytes) {
+  v1::ErrorDetail detail = DetailOf(status);
+  detail.set_missing_bytes(bytes);
+  status.SetPayload(kErrorDetailKey, absl::Cord(detail.SerializeAsString()));
+  return status;
+}
+
 v1::ErrorDetail DetailOf(const absl::Status& status) {
   v1::ErrorDetail detail;
   const auto payload = status.GetPayload(kErrorDetailKey);

@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <cstdint>
 #include <string>
 
 #include "absl/status/status.h"
@@ -15,6 +16,9 @@ inline constexpr const char* kErrorDetailKey = "stepwell-error-bin";
 // `status`, which is not OK, with a detail.
 absl::Status WithDetail(absl::Status status, v1::ErrorDetail::Reason reason,
                         const std::string& tensor = "");
+
+// `status`, which has a detail, saying how much more memory or disk it would take.
+absl::Status WithMissingBytes(absl::Status status, uint64_t bytes);
 
 // Empty if `status` has none.
 v1::ErrorDetail DetailOf(const absl::Status& status);

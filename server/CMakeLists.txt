@@ -1,3 +1,3 @@
-foreach(folder net optim tables shard rounds model follower memlog rpc telemetry app)
+foreach(folder net optim tables partition rounds replica commit job catalog memlog rpc telemetry app)
   add_subdirectory(${folder})
 endforeach()

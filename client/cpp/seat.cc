@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <chrono>
 #include <cstdlib>
 #include <memory>
 #include <utility>
@@ -46,6 +47,7 @@ absl::StatusOr<v1::OpenRequest> NewRequest(const std::string& model, const OpenO
   request.set_worker(worker);
   request.set_run_id(options.run_id);
   request.set_process(ProcessId());
+  request.set_count(std::chrono::steady_clock::now().time_since_epoch().count());
   request.set_takeover(options.takeover);
   request.set_remove_groups(options.remove_groups);
   request.set_remove_clip(options.remove_clip);
@@ -66,6 +68,9 @@ absl::Status TryOpen(Call& call, const v1::OpenRequest& request, std::span<const
   do {
     RETURN_IF_ERROR(call.Read(response, wait.deadline));
     wait.reason = response.waiting().reason();
+    if (response.waiting().wants_answer()) {
+      RETURN_IF_ERROR(call.Write(v1::OpenRequest(), wait.deadline));
+    }
     if (!response.send_values()) continue;
     if (std::exchange(sent_values, true)) return BrokenProtocol("it asked for the values twice");
     v1::OpenRequest frame;

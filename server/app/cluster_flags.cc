@@ -15,7 +15,7 @@
 #include "base/text.h"
 #include "server/app/quantities.h"
 #include "server/net/host_port.h"
-#include "server/shard/limits.h"
+#include "server/partition/limits.h"
 
 namespace stepwell::server {
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "server/model/point.h"
+#include "server/replica/point.h"
 
 namespace stepwell::server {
 

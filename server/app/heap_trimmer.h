@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "server/app/memory_plan.h"
-#include "server/model/ticker.h"
+#include "server/job/ticker.h"
 
 namespace stepwell::server {
 

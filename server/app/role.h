@@ -3,13 +3,13 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
-#include "server/model/observer.h"
-#include "server/model/options.h"
+#include "server/replica/observer.h"
+#include "server/replica/options.h"
 #include "server/net/host_port.h"
 #include "server/rpc/rpc_server.h"
 #include "server/rpc/security.h"
 #include "server/telemetry/admin_pages.h"
-#include "storage/volume.h"
+#include "storage/volume/volume.h"
 
 namespace stepwell::server {
 

@@ -6,7 +6,7 @@
 #include <string>
 
 #include "server/app/logging.h"
-#include "server/model/options.h"
+#include "server/replica/options.h"
 #include "server/net/host_port.h"
 #include "server/rpc/security.h"
 

@@ -14,7 +14,7 @@
 #include "server/app/memory_plan.h"
 #include "server/app/quantities.h"
 #include "server/memlog/log_file.h"
-#include "server/shard/limits.h"
+#include "server/partition/limits.h"
 
 namespace stepwell::server {
 namespace {

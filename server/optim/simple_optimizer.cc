@@ -9,7 +9,7 @@ Slot* State::Find(std::string_view name) {
   return nullptr;
 }
 
-State SimpleOptimizer::ToDevice(State state, Device& device) const {
+State SimpleOptimizer::ToDevice(State state, Device& device) {
   for (Slot& slot : state.slots) {
     if (&slot.values->device() != &device) slot.values = device.Copy(*slot.values);
   }

@@ -62,7 +62,7 @@ class SimpleOptimizer {
                                   State& state) const = 0;
 
   // `state` with every slot on `device`. Slots that are already there are not copied.
-  virtual State ToDevice(State state, Device& device) const;
+  static State ToDevice(State state, Device& device);
 };
 
 }  // namespace stepwell::optim

@@ -6,7 +6,6 @@
 #include <optional>
 #include <string>
 
-#include "absl/container/flat_hash_set.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "server/rounds/leases.h"
@@ -17,7 +16,7 @@
 namespace stepwell::server {
 
 // Decides which pushes make a step. It is a state machine: it does no I/O, sees no tensors and
-// reads no clock. What must last it only proposes, as a journal entry, and takes in once its owner
+// reads no clock. What must last it only proposes, as a log entry, and takes in once its owner
 // has committed that. The open round is not stored, because after a crash the workers send their
 // pushes again. Not thread-safe.
 class Coordinator {
@@ -40,7 +39,7 @@ class Coordinator {
   const Roster& roster() const { return roster_; }
   const Round& round() const { return round_; }
 
-  // Pushes and steps, in coordinator.cc.
+  // Pushes and steps.
 
   // What has become of a session's push. Fails if no such push can be accepted.
   absl::StatusOr<PushState> Lookup(const v1::Session& session, uint64_t sequence) const;
@@ -67,15 +66,19 @@ class Coordinator {
   // Forgets the round's pushes, when its step could not be committed.
   void AbortRound() { round_.clear(); }
 
+  // These take in what has been committed.
+  void Apply(const stored::LogEntry& entry);
   void Apply(const stored::Opened& opened);
   void Apply(const stored::Finished& finished);
   void Apply(const stored::Stepped& stepped);
   void EndSessions();
 
-  // Who counts, and who waits for whom, in coordinator_attendance.cc.
+  // Who counts, and who waits for whom.
 
   // Moves the clock on, and renews the leases of the sessions that have been `heard` meanwhile.
-  void AdvanceTo(absl::Time now, const absl::flat_hash_set<uint64_t>& heard);
+  void AdvanceTo(absl::Time now, const Heard& heard);
+  // How long until grace or a lease runs out, if nobody is heard meanwhile. May be infinite.
+  absl::Duration TimeToNextChange() const;
 
   // The entry that would seat `worker` under `mode`, which has its defaults, or why it gets no
   // seat.

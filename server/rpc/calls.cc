@@ -8,11 +8,11 @@
 #include "base/text.h"
 #include "proto/edition.h"
 #include "proto/error_detail.h"
-#include "server/model/membership.h"
+#include "server/commit/membership.h"
 
 namespace stepwell::server {
 
-void AddStatusCalls(Service& service, const ModelOptions& options, ShardLink* link,
+void AddStatusCalls(Service& service, const ModelOptions& options, PeerLink* link,
                     std::function<v1::GetStatusResponse(const std::string& model)> own_status) {
   service.AddUnary<v1::GetClusterRequest>(
       {kClientCalls, "GetCluster", Access::kRead},

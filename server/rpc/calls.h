@@ -6,21 +6,21 @@
 #include <string>
 
 #include "base/errors.h"
-#include "server/follower/follower.h"
-#include "server/model/registry.h"
+#include "server/commit/follower.h"
+#include "server/catalog/catalog.h"
 #include "server/rpc/service.h"
 #include "server/rpc/step_stream.h"
 
 namespace stepwell::server {
 
 // `link` is null for a server that is alone. All of the arguments must outlive the calls.
-void AddLeadCalls(Service& service, Registry& registry, ShardLink* link);
-void AddFollowerCalls(Service& service, Follower& follower, ShardLink& link);
+void AddLeadCalls(Service& service, Catalog& catalog, PeerLink* link);
+void AddFollowerCalls(Service& service, Follower& follower, PeerLink& link);
 
 // What the two have in common.
 
 // GetCluster and GetStatus. `own_status` describes this server and the models that it leads.
-void AddStatusCalls(Service& service, const ModelOptions& options, ShardLink* link,
+void AddStatusCalls(Service& service, const ModelOptions& options, PeerLink* link,
                     std::function<v1::GetStatusResponse(const std::string& model)> own_status);
 
 // The MemoryLog service, if `options` has a memory log.

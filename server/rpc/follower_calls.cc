@@ -5,8 +5,8 @@
 
 #include "base/errors.h"
 #include "base/status_macros.h"
-#include "server/model/membership.h"
-#include "server/model/requests.h"
+#include "server/commit/membership.h"
+#include "server/job/requests.h"
 #include "server/rpc/calls.h"
 
 namespace stepwell::server {
@@ -20,7 +20,7 @@ class PartTarget final : public StepTarget {
       : follower_(follower), session_(std::move(session)) {}
 
   absl::StatusOr<std::unique_ptr<StagedValues>> BeginPush() override {
-    const std::shared_ptr<ModelPart> part = follower_.Find(session_);
+    const std::shared_ptr<Participant> part = follower_.Find(session_);
     return part ? part->BeginPush(session_) : nullptr;
   }
 
@@ -63,7 +63,7 @@ absl::Status ServeClaim(Follower& follower, FrameStream& stream) {
 
 }  // namespace
 
-void AddFollowerCalls(Service& service, Follower& follower, ShardLink& link) {
+void AddFollowerCalls(Service& service, Follower& follower, PeerLink& link) {
   Context& context = follower.context();
   service.AddStream({kClientCalls, "Step", Access::kWrite}, [&](FrameStream& stream) {
     return ServeSteps(stream, context, [&](const v1::Session& session) {
@@ -86,9 +86,9 @@ void AddFollowerCalls(Service& service, Follower& follower, ShardLink& link) {
       [&](const peer::GreetRequest& request, Caller& /*caller*/) {
         return absl::StatusOr<peer::Greeting>(follower.Greet(request));
       });
-  service.AddUnary<peer::Order>(
-      {kPeerCalls, "Obey", Access::kPeer},
-      [&](const peer::Order& order, Caller& /*caller*/) { return follower.Obey(order); });
+  service.AddUnary<peer::Request>(
+      {kPeerCalls, "Handle", Access::kPeer},
+      [&](const peer::Request& request, Caller& /*caller*/) { return follower.Handle(request); });
 }
 
 }  // namespace stepwell::server

@@ -8,7 +8,6 @@
 namespace stepwell::server {
 namespace {
 
-constexpr absl::Duration kNoticeInterval = absl::Seconds(1);
 
 absl::Status Stopping() { return Unavailable("the server is stopping"); }
 absl::Status ClientGone() { return absl::CancelledError("the client has gone"); }
@@ -78,15 +77,6 @@ absl::Status FrameStream::CheckOpen() const {
   if (draining_) return Stopping();
   if (context_.IsCancelled()) return ClientGone();
   return caller_.Check().status();
-}
-
-absl::StatusOr<bool> FrameStream::NoticeIsDue(const std::string& reason) {
-  RETURN_IF_ERROR(CheckOpen());
-  const absl::Time now = absl::Now();
-  if (reason == last_reason_ && now < last_notice_ + kNoticeInterval) return false;
-  last_reason_ = reason;
-  last_notice_ = now;
-  return true;
 }
 
 }  // namespace stepwell::server

@@ -11,13 +11,13 @@
 #include "absl/status/statusor.h"
 #include "base/status_macros.h"
 #include "proto/frame_codec.h"
-#include "server/model/observer.h"
-#include "server/model/reading.h"
-#include "server/model/waiter.h"
+#include "server/replica/observer.h"
+#include "server/replica/reading.h"
+#include "server/job/waiter.h"
 #include "server/rpc/security.h"
 #include "server/rpc/traffic.h"
 #include "server/rpc/update_writer.h"
-#include "server/shard/staged_values.h"
+#include "server/partition/staged_values.h"
 
 namespace stepwell::server {
 
@@ -68,12 +68,9 @@ class FrameStream {
   // A waiter that keeps the client told, with `Response`s that have `waiting` set.
   template <typename Response>
   Waiter MakeWaiter();
-  void ReportWaitsAtOnce() { first_report_ = absl::InfinitePast(); }
+  void ReportWaitsAtOnce() { impatient_ = true; }
 
  private:
-  // Whether it is time to tell the client `reason`. Fails if the wait should end.
-  absl::StatusOr<bool> NoticeIsDue(const std::string& reason);
-
   grpc::ServerContext& context_;
   Caller& caller_;
   const RawRead read_;
@@ -84,9 +81,7 @@ class FrameStream {
   std::optional<MemoryBudget::Overhead> overhead_;
   FrameDecoder decoder_;
   std::optional<Traffic::Turn> turn_;  // For the frame in `decoder_`.
-  std::string last_reason_;
-  absl::Time last_notice_ = absl::InfinitePast();
-  absl::Time first_report_ = absl::InfiniteFuture();  // After the usual pause.
+  std::atomic<bool> impatient_ = false;
 };
 
 template <typename Request>
@@ -102,15 +97,13 @@ absl::Status FrameStream::StageAll(const Request& first, StagedValues& values) {
 
 template <typename Response>
 Waiter FrameStream::MakeWaiter() {
-  last_notice_ = absl::InfinitePast();
   const auto report = [this](const std::string& reason) -> absl::Status {
-    ASSIGN_OR_RETURN(const bool due, NoticeIsDue(reason));
-    if (!due) return absl::OkStatus();
+    RETURN_IF_ERROR(CheckOpen());
     Response notice;
     notice.mutable_waiting()->set_reason(reason);
     return Write(notice);
   };
-  return Waiter(report, first_report_);
+  return Waiter(report, impatient_ ? &impatient_ : &draining_);
 }
 
 }  // namespace stepwell::server

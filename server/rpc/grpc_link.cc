@@ -105,31 +105,36 @@ class Fan {
   std::deque<Call> calls_;
 };
 
-class GrpcLink final : public ShardLink {
+class GrpcLink final : public PeerLink {
  public:
   GrpcLink(const ModelOptions& options, const Credentials& credentials) : own_(options.shard) {
-    for (const std::string& address : options.cluster) channels_.emplace_back(address, credentials);
+    for (const std::string& address : options.cluster) {
+      channels_.emplace_back(address, credentials);
+      greeting_channels_.emplace_back(address, credentials);
+    }
   }
 
   std::vector<absl::StatusOr<peer::Greeting>> Greet(const peer::GreetRequest& request) override {
     Fan<peer::GreetRequest, peer::Greeting> fan("Greet");
     for (size_t shard = 0; shard < channels_.size(); ++shard) {
-      if (shard != own_) fan.Start(channels_[shard], request, Clock::now() + kGreetingTime);
+      if (shard != own_) fan.Start(greeting_channels_[shard], request, Clock::now() + kGreetingTime);
     }
     std::vector<absl::StatusOr<peer::Greeting>> greetings = fan.Finish([] { return true; });
     greetings.emplace(greetings.begin() + own_, Unavailable("it is this server"));
     for (size_t shard = 0; shard < channels_.size(); ++shard) {
-      if (shard != own_ && !LeadsTo(shard, greetings[shard])) channels_[shard].LookUpAgain();
+      if (shard == own_ || LeadsTo(shard, greetings[shard])) continue;
+      channels_[shard].LookUpAgain();
+      greeting_channels_[shard].LookUpAgain();
     }
     return greetings;
   }
 
-  std::vector<absl::StatusOr<peer::Report>> Send(std::span<const peer::Order> orders,
+  std::vector<absl::StatusOr<peer::Response>> Send(std::span<const peer::Request> requests,
                                                  absl::FunctionRef<void()> meanwhile,
                                                  absl::FunctionRef<bool()> worth_waiting) override {
-    Fan<peer::Order, peer::Report> fan("Obey");
-    for (size_t index = 0; index < orders.size(); ++index) {
-      fan.Start(channels_[index + 1], orders[index], Clock::time_point::max());
+    Fan<peer::Request, peer::Response> fan("Handle");
+    for (size_t index = 0; index < requests.size(); ++index) {
+      fan.Start(channels_[index + 1], requests[index], Clock::time_point::max());
     }
     meanwhile();
     return fan.Finish(worth_waiting);
@@ -144,12 +149,14 @@ class GrpcLink final : public ShardLink {
   }
 
   const uint32_t own_;
-  std::deque<Channel> channels_;  // By shard.
+  // By shard. Greetings have connections of their own, or they would queue behind large requests.
+  std::deque<Channel> channels_;
+  std::deque<Channel> greeting_channels_;
 };
 
 }  // namespace
 
-std::unique_ptr<ShardLink> NewGrpcLink(const ModelOptions& options,
+std::unique_ptr<PeerLink> NewGrpcLink(const ModelOptions& options,
                                        const Credentials& credentials) {
   return std::make_unique<GrpcLink>(options, credentials);
 }

@@ -3,12 +3,12 @@
 #include <memory>
 
 #include "proto/credentials.h"
-#include "server/model/options.h"
-#include "server/model/shard_link.h"
+#include "server/replica/options.h"
+#include "server/commit/peer_link.h"
 
 namespace stepwell::server {
 
 // The link from the shard in `options` to the others, over gRPC. It connects in the background.
-std::unique_ptr<ShardLink> NewGrpcLink(const ModelOptions& options, const Credentials& credentials);
+std::unique_ptr<PeerLink> NewGrpcLink(const ModelOptions& options, const Credentials& credentials);
 
 }  // namespace stepwell::server

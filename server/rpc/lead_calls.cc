@@ -6,7 +6,8 @@
 
 #include "base/errors.h"
 #include "base/status_macros.h"
-#include "server/model/membership.h"
+#include "server/commit/membership.h"
+#include "server/job/requests.h"
 #include "server/rpc/calls.h"
 
 namespace stepwell::server {
@@ -22,7 +23,8 @@ class ModelTarget final : public StepTarget {
       : model_(std::move(model)), session_(std::move(session)) {}
 
   absl::StatusOr<std::unique_ptr<StagedValues>> BeginPush() override {
-    return model_->BeginPush(session_);
+    ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, model_->job(/*repeating=*/true));
+    return job->Begin(session_, StagedValues::Purpose::kPush);
   }
 
   absl::StatusOr<std::optional<Reading>> Push(v1::Push push, std::unique_ptr<StagedValues> values,
@@ -41,54 +43,78 @@ class ModelTarget final : public StepTarget {
   const v1::Session session_;
 };
 
-absl::Status ServeOpen(Registry& registry, FrameStream& stream) {
+absl::StatusOr<Reading> Pull(Model& model, const v1::PullRequest& request, Waiter& waiter) {
+  RETURN_IF_ERROR(CheckEncoding(request.encoding()));
+  if (!request.checkpoint().empty()) return model.checkpoints().Read(request);
+  ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, model.job());
+  return job->Pull(request, waiter);
+}
+
+absl::StatusOr<Reading> LookUp(Model& model, const v1::LookupRequest& request,
+                               const RowQuery& query) {
+  RETURN_IF_ERROR(CheckEncoding(request.encoding()));
+  if (!request.checkpoint().empty()) return model.checkpoints().LookUp(request, query);
+  ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, model.job());
+  return job->LookUp(request, query);
+}
+
+absl::Status ServeOpen(Catalog& catalog, FrameStream& stream) {
   v1::OpenRequest request;
   RETURN_IF_ERROR(ReadFirst(stream, request));
   v1::OpenResponse response;
   Waiter waiter = stream.MakeWaiter<v1::OpenResponse>();
-  auto opened = registry.Open(request, waiter, [&](StagedValues& values) {
+  const auto receive = [&](StagedValues& values) {
     response.set_send_values(true);
     RETURN_IF_ERROR(stream.Write(response));
     return stream.StageAll(request, values);
-  });
+  };
+  const auto ask = [&]() -> absl::Status {
+    response.mutable_waiting()->set_reason("the other workers");
+    response.mutable_waiting()->set_wants_answer(true);
+    RETURN_IF_ERROR(stream.Write(response));
+    v1::OpenRequest answer;
+    ASSIGN_OR_RETURN(const bool answered, stream.Read(answer));
+    return answered ? absl::OkStatus() : Unavailable("the client did not answer");
+  };
+  auto opened = catalog.Open(request, waiter, receive, ask);
   RETURN_IF_ERROR(server::About(request.model(), request.worker(), opened.status()));
   *response.mutable_opened() = *std::move(opened);
   return stream.Write(response);
 }
 
-absl::Status ServeStep(Registry& registry, FrameStream& stream) {
-  return ServeSteps(stream, registry.context(),
+absl::Status ServeStep(Catalog& catalog, FrameStream& stream) {
+  return ServeSteps(stream, catalog.context(),
                     [&](const v1::Session& session) -> absl::StatusOr<std::unique_ptr<StepTarget>> {
-                      ASSIGN_OR_RETURN(std::shared_ptr<Model> model, registry.Find(session));
+                      ASSIGN_OR_RETURN(std::shared_ptr<Model> model, catalog.Find(session));
                       return std::make_unique<ModelTarget>(std::move(model), session);
                     });
 }
 
-absl::Status ServePull(Registry& registry, FrameStream& stream) {
+absl::Status ServePull(Catalog& catalog, FrameStream& stream) {
   v1::PullRequest request;
   RETURN_IF_ERROR(ReadFirst(stream, request));
   Waiter waiter = stream.MakeWaiter<v1::Update>();
   const auto find = [&] {
-    if (request.has_session()) return registry.Find(request.session());
-    return request.wait() ? registry.Await(request.model(), waiter)
-                          : registry.Find(request.model());
+    if (request.has_session()) return catalog.Find(request.session());
+    return request.wait() ? catalog.Await(request.model(), waiter)
+                          : catalog.Find(request.model());
   };
   const absl::Status status = [&] {
     ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, find());
-    ASSIGN_OR_RETURN(Reading reading, model->Pull(request, waiter));
+    ASSIGN_OR_RETURN(Reading reading, Pull(*model, request, waiter));
     return stream.Send(std::move(reading), request.encoding());
   }();
   return request.has_session() ? About(request.session(), status)
                                : server::About(request.model(), "", status);
 }
 
-absl::Status ServeLookups(Registry& registry, FrameStream& stream) {
+absl::Status ServeLookups(Catalog& catalog, FrameStream& stream) {
   v1::LookupRequest frame;
   RETURN_IF_ERROR(ReadFirst(stream, frame));
   v1::LookupRequest request = frame;
   request.clear_slices();
   const auto serve = [&]() -> absl::Status {
-    MemoryBudget& budget = registry.context().workspace.budget;
+    MemoryBudget& budget = catalog.context().workspace.budget;
     RowQuery query(budget);
     for (bool more = true; more;) {
       RETURN_IF_ERROR(query.Add(frame.slices(), stream.payload()));
@@ -96,10 +122,10 @@ absl::Status ServeLookups(Registry& registry, FrameStream& stream) {
         request.set_records(frame.records());
         *request.mutable_encoding() = frame.encoding();
         ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, request.has_session()
-                                                                 ? registry.Find(request.session())
-                                                                 : registry.Find(request.model()));
+                                                                 ? catalog.Find(request.session())
+                                                                 : catalog.Find(request.model()));
         ASSIGN_OR_RETURN(Reading reading,
-                         model->LookUp(request, std::exchange(query, RowQuery(budget))));
+                         LookUp(*model, request, std::exchange(query, RowQuery(budget))));
         RETURN_IF_ERROR(stream.Send(std::move(reading), request.encoding()));
       }
       ASSIGN_OR_RETURN(more, stream.Read(frame));
@@ -109,36 +135,39 @@ absl::Status ServeLookups(Registry& registry, FrameStream& stream) {
   return server::About(ModelOf(request), request.session().worker(), serve());
 }
 
-absl::Status ServeWriteRows(Registry& registry, FrameStream& stream) {
+absl::Status ServeWriteRows(Catalog& catalog, FrameStream& stream) {
   v1::WriteRowsRequest request;
   RETURN_IF_ERROR(ReadFirst(stream, request));
   const absl::Status status = [&] {
-    ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, registry.Find(request.session()));
-    return model->WriteRows(request.session(),
+    ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, catalog.Find(request.session()));
+    ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, model->JobWithRoom());
+    return job->WriteRows(request.session(),
                             [&](StagedValues& values) { return stream.StageAll(request, values); });
   }();
   RETURN_IF_ERROR(About(request.session(), status));
   return stream.Write(v1::WriteRowsResponse());
 }
 
-absl::Status ServeUpload(Registry& registry, FrameStream& stream) {
+absl::Status ServeUpload(Catalog& catalog, FrameStream& stream) {
   v1::UploadRequest request;
   RETURN_IF_ERROR(ReadFirst(stream, request));
   const absl::Status status = [&] {
-    ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, registry.Find(request.session()));
+    ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, catalog.Find(request.session()));
     const auto receive = [&](StagedValues& values) { return stream.StageAll(request, values); };
-    if (!request.attachments().empty()) return model->UploadContents(request, receive);
+    const bool contents = !request.attachments().empty();
+    ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, model->JobWithRoom(/*repeating=*/contents));
+    if (contents) return job->UploadContents(request, receive);
     ASSIGN_OR_RETURN(const TensorListRef tensors, TensorList::FromClient(request.tensors()));
-    return model->Upload(request.session(), tensors, receive);
+    return job->Upload(request.session(), tensors, receive);
   }();
   RETURN_IF_ERROR(About(request.session(), status));
   return stream.Write(v1::UploadResponse());
 }
 
-absl::Status ServeImport(Registry& registry, FrameStream& stream) {
+absl::Status ServeImport(Catalog& catalog, FrameStream& stream) {
   v1::ImportRequest request;
   RETURN_IF_ERROR(ReadFirst(stream, request));
-  const absl::Status status = registry.Import(
+  const absl::Status status = catalog.Import(
       request, [&](StagedValues& values) { return stream.StageAll(request, values); });
   RETURN_IF_ERROR(server::About(request.model(), "", status));
   for (bool more = true; more;) {  // A retry sends values that are not needed.
@@ -149,12 +178,12 @@ absl::Status ServeImport(Registry& registry, FrameStream& stream) {
 
 // Adds a call that `act` answers, given the model that its request names.
 template <typename Request, typename Act>
-void AddModelCall(Service& service, Registry& registry, const char* method, Access access,
+void AddModelCall(Service& service, Catalog& catalog, const char* method, Access access,
                   Act act) {
   service.AddUnary<Request>(
-      {kClientCalls, method, access}, [&registry, act](const Request& request, Caller& caller) {
+      {kClientCalls, method, access}, [&catalog, act](const Request& request, Caller& caller) {
         const absl::Status allowed = caller.Claim(request.model());
-        const auto model = allowed.ok() ? registry.Find(request.model()) : allowed;
+        const auto model = allowed.ok() ? catalog.Find(request.model()) : allowed;
         auto response = model.ok() ? act(**model, request) : model.status();
         if (!response.ok()) response = server::About(request.model(), "", response.status());
         return response;
@@ -167,20 +196,23 @@ absl::StatusOr<Response> EmptyUnless(const absl::Status& status) {
   return Response();
 }
 
-absl::Status ServeClose(Registry& registry, FrameStream& stream) {
+absl::Status ServeClose(Catalog& catalog, FrameStream& stream) {
   v1::CloseRequest request;
   RETURN_IF_ERROR(ReadFirst(stream, request));
-  const auto model = registry.Find(request.session());
-  RETURN_IF_ERROR(
-      About(request.session(), model.ok() ? (*model)->Close(request.session()) : model.status()));
+  const absl::Status status = [&] {
+    ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, catalog.Find(request.session()));
+    ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, model->job(/*repeating=*/true));
+    return job->Close(request.session());
+  }();
+  RETURN_IF_ERROR(About(request.session(), status));
   return stream.Write(v1::CloseResponse());
 }
 
-absl::Status ServeHeartbeat(Registry& registry, FrameStream& stream) {
+absl::Status ServeHeartbeat(Catalog& catalog, FrameStream& stream) {
   v1::HeartbeatRequest request;
   RETURN_IF_ERROR(ReadFirst(stream, request));
   const v1::Session& session = request.session();
-  const auto model = registry.Find(session);
+  const auto model = catalog.Find(session);
   RETURN_IF_ERROR(About(session, model.status()));
   v1::HeartbeatResponse response;
   if (request.hold()) {
@@ -194,40 +226,41 @@ absl::Status ServeHeartbeat(Registry& registry, FrameStream& stream) {
   return stream.Write(response);
 }
 
-void AddRecordCalls(Service& service, Registry& registry) {
+void AddRecordCalls(Service& service, Catalog& catalog) {
   AddModelCall<v1::CreateCheckpointRequest>(
-      service, registry, "CreateCheckpoint", Access::kWrite, [](Model& model, const auto& request) {
+      service, catalog, "CreateCheckpoint", Access::kWrite, [](Model& model, const auto& request) {
         return model.CreateCheckpoint(request.name(), request.request_id());
       });
   AddModelCall<v1::ListCheckpointsRequest>(
-      service, registry, "ListCheckpoints", Access::kRead,
+      service, catalog, "ListCheckpoints", Access::kRead,
       [](Model& model, const auto& /*request*/) -> absl::StatusOr<v1::ListCheckpointsResponse> {
-        ASSIGN_OR_RETURN(const std::vector<v1::Checkpoint> checkpoints, model.ListCheckpoints());
         v1::ListCheckpointsResponse response;
-        *response.mutable_checkpoints() = {checkpoints.begin(), checkpoints.end()};
+        for (const stored::CheckpointEntry& each : model.checkpoints().List()) {
+          *response.add_checkpoints() = each.checkpoint();
+        }
         return response;
       });
   AddModelCall<v1::DeleteCheckpointRequest>(
-      service, registry, "DeleteCheckpoint", Access::kAdmin, [](Model& model, const auto& request) {
+      service, catalog, "DeleteCheckpoint", Access::kAdmin, [](Model& model, const auto& request) {
         return EmptyUnless<v1::DeleteCheckpointResponse>(
             model.DeleteCheckpoint(request.name(), request.created_unix_micros()));
       });
-  AddModelCall<v1::RestoreRequest>(service, registry, "Restore", Access::kAdmin,
+  AddModelCall<v1::RestoreRequest>(service, catalog, "Restore", Access::kAdmin,
                                    [](Model& model, const auto& request) {
                                      return model.Restore(request.name(), request.request_id());
                                    });
   AddModelCall<v1::DeleteRequest>(
-      service, registry, "Delete", Access::kAdmin,
-      [&registry](Model& /*model*/, const auto& request) {
-        return EmptyUnless<v1::DeleteResponse>(registry.Delete(request));
+      service, catalog, "Delete", Access::kAdmin,
+      [&catalog](Model& /*model*/, const auto& request) {
+        return EmptyUnless<v1::DeleteResponse>(catalog.Delete(request));
       });
 }
 
 }  // namespace
 
-void AddLeadCalls(Service& service, Registry& registry, ShardLink* link) {
+void AddLeadCalls(Service& service, Catalog& catalog, PeerLink* link) {
   const auto add_stream = [&](const char* method, Access access, auto serve) {
-    service.AddStream({kClientCalls, method, access}, std::bind_front(serve, std::ref(registry)));
+    service.AddStream({kClientCalls, method, access}, std::bind_front(serve, std::ref(catalog)));
   };
   add_stream("Open", Access::kWrite, ServeOpen);
   add_stream("Step", Access::kWrite, ServeStep);
@@ -238,13 +271,13 @@ void AddLeadCalls(Service& service, Registry& registry, ShardLink* link) {
   add_stream("Import", Access::kWrite, ServeImport);
   add_stream("Close", Access::kWrite, ServeClose);
   add_stream("Heartbeat", Access::kWrite, ServeHeartbeat);
-  service.OnDrain([&registry] { registry.AnswerHeartbeats(); });
-  AddRecordCalls(service, registry);
-  service.SetRemedy(std::bind_front(&Registry::MakeRoom, std::ref(registry)));
+  service.OnDrain([&catalog] { catalog.WakeWaiters(); });
+  AddRecordCalls(service, catalog);
+  service.SetRemedy(std::bind_front(&Catalog::MakeRoom, std::ref(catalog)));
 
-  const Context& context = registry.context();
+  const Context& context = catalog.context();
   AddStatusCalls(service, context.options, link,
-                 [&](const std::string& model) { return registry.Status(model); });
+                 [&](const std::string& model) { return catalog.Status(model); });
   if (link == nullptr) return;
   service.AddUnary<peer::GreetRequest>({kPeerCalls, "Greet", Access::kPeer},
                                        [&](const peer::GreetRequest& request, Caller& /*caller*/) {
@@ -252,7 +285,7 @@ void AddLeadCalls(Service& service, Registry& registry, ShardLink* link) {
                                              Introduce(context.volume.label(), context.options);
                                          if (request.has_status())
                                            *greeting->mutable_status() =
-                                               registry.Status(request.status().model());
+                                               catalog.Status(request.status().model());
                                          return greeting;
                                        });
 }

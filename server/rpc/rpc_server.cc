@@ -132,15 +132,15 @@ absl::StatusOr<std::unique_ptr<RpcServer>> Listening(std::unique_ptr<GrpcServer>
 
 absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const HostPort& address,
                                                             const Security& security,
-                                                            Registry& registry, ShardLink* link) {
-  auto server = std::make_unique<GrpcServer>(registry.context(), security);
-  AddLeadCalls(server->service(), registry, link);
+                                                            Catalog& catalog, PeerLink* link) {
+  auto server = std::make_unique<GrpcServer>(catalog.context(), security);
+  AddLeadCalls(server->service(), catalog, link);
   return Listening(std::move(server), address);
 }
 
 absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const HostPort& address,
                                                             const Security& security,
-                                                            Follower& follower, ShardLink& link) {
+                                                            Follower& follower, PeerLink& link) {
   auto server = std::make_unique<GrpcServer>(follower.context(), security);
   AddFollowerCalls(server->service(), follower, link);
   return Listening(std::move(server), address);

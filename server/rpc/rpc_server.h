@@ -8,9 +8,9 @@
 namespace stepwell::server {
 
 class Follower;
-class Registry;
+class Catalog;
 class Security;
-class ShardLink;
+class PeerLink;
 
 // The gRPC listener: Stepwell's services, health and reflection.
 class RpcServer {
@@ -20,10 +20,10 @@ class RpcServer {
   // is taken or is not this machine's, with only the system's reason for a message.
   static absl::StatusOr<std::unique_ptr<RpcServer>> Start(const HostPort& address,
                                                           const Security& security,
-                                                          Registry& registry, ShardLink* link);
+                                                          Catalog& catalog, PeerLink* link);
   static absl::StatusOr<std::unique_ptr<RpcServer>> Start(const HostPort& address,
                                                           const Security& security,
-                                                          Follower& follower, ShardLink& link);
+                                                          Follower& follower, PeerLink& link);
 
   // Drains: reports NOT_SERVING, ends every wait with Unavailable, gives calls that are under way a
   // moment to finish, and returns once no handler is running.

@@ -7,7 +7,7 @@
 #include "base/errors.h"
 #include "proto/channel.h"
 #include "proto/grpc_status.h"
-#include "server/shard/limits.h"
+#include "server/partition/limits.h"
 
 namespace stepwell::server {
 namespace {

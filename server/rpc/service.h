@@ -10,7 +10,7 @@
 #include <string>
 #include <utility>
 
-#include "server/model/context.h"
+#include "server/replica/context.h"
 #include "server/rpc/frame_stream.h"
 #include "server/rpc/security.h"
 

@@ -10,7 +10,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
-#include "server/model/ticker.h"
+#include "server/job/ticker.h"
 
 namespace stepwell::server {
 

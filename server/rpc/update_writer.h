@@ -4,7 +4,7 @@
 #include <span>
 
 #include "absl/status/statusor.h"
-#include "server/model/reading.h"
+#include "server/replica/reading.h"
 
 namespace stepwell::server {
 

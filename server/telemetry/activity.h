@@ -13,7 +13,7 @@
 #include <vector>
 
 #include "absl/time/time.h"
-#include "server/model/observer.h"
+#include "server/replica/observer.h"
 #include "server/telemetry/pace.h"
 
 namespace stepwell::server {

@@ -7,7 +7,7 @@
 #include "absl/base/thread_annotations.h"
 #include "absl/status/status.h"
 #include "absl/synchronization/mutex.h"
-#include "server/model/overview.h"
+#include "server/replica/overview.h"
 #include "server/telemetry/http_server.h"
 #include "server/telemetry/metrics.h"
 

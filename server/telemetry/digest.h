@@ -8,7 +8,7 @@
 #include <string>
 #include <utility>
 
-#include "server/model/overview.h"
+#include "server/replica/overview.h"
 
 namespace stepwell::server {
 

@@ -8,7 +8,7 @@
 #include "absl/base/thread_annotations.h"
 #include "absl/container/flat_hash_map.h"
 #include "absl/synchronization/mutex.h"
-#include "server/model/observer.h"
+#include "server/replica/observer.h"
 #include "server/telemetry/activity.h"
 
 namespace stepwell::server {

@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "server/model/overview.h"
+#include "server/replica/overview.h"
 #include "server/telemetry/metrics.h"
 
 namespace stepwell::server {

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "server/model/overview.h"
+#include "server/replica/overview.h"
 #include "server/telemetry/metrics.h"
 
 namespace stepwell::server {

@@ -39,7 +39,7 @@ class Disk final : public storage::Volume, private storage::Journal {
   }
 
  private:
-  absl::Status Append(uint64_t model, uint64_t position, const stored::JournalEntry& entry,
+  absl::Status Append(uint64_t model, uint64_t position, const stored::LogEntry& entry,
                       std::span<const BufferRef> chunks) override {
     RETURN_IF_ERROR(health_);
     if (fate_.Strikes("write in doubt")) {

@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "server/model/reading.h"
-#include "server/shard/staged_values.h"
+#include "server/replica/reading.h"
+#include "server/partition/staged_values.h"
 #include "tests/simulation/world.h"
 
 namespace stepwell::simulation {

@@ -1,4 +1,4 @@
-#include "server/model/membership.h"
+#include "server/commit/membership.h"
 
 #include <gtest/gtest.h>
 

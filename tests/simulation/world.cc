@@ -39,7 +39,7 @@ void World::Restart(size_t shard) {
     followers_[shard] = server::Follower::Start(disks_[shard], options, observer_).value();
     return;
   }
-  auto lead = server::Registry::Recover(disks_[0], options, observer_, this);
+  auto lead = server::Catalog::Recover(disks_[0], options, observer_, this);
   if (lead.ok()) {
     lead_ = *std::move(lead);
   } else if (disks_[0].health().ok()) {
@@ -92,12 +92,12 @@ std::vector<absl::StatusOr<peer::Greeting>> World::Greet(const peer::GreetReques
   return greetings;
 }
 
-absl::StatusOr<peer::Report> World::SendOne(size_t shard, const peer::Order& order) {
+absl::StatusOr<peer::Response> World::SendOne(size_t shard, const peer::Request& order) {
   last_ticket_ = order.ticket();
   if (order.has_anchor()) last_decision_ = order.anchor().decision().ticket();
-  const auto report = std::make_shared<peer::Report>();
+  const auto report = std::make_shared<peer::Response>();
   RETURN_IF_ERROR(Deliver(shard, [this, shard, order, report] {
-    peer::Order arrived = order;
+    peer::Request arrived = order;
     if (fate_.removed == Removed::kLateOrdersAreRefused && order.has_step() &&
         order.ticket() < last_ticket_) {
       arrived.set_ticket(last_ticket_ + 1);
@@ -108,10 +108,10 @@ absl::StatusOr<peer::Report> World::SendOne(size_t shard, const peer::Order& ord
   return *report;
 }
 
-std::vector<absl::StatusOr<peer::Report>> World::Send(std::span<const peer::Order> orders,
+std::vector<absl::StatusOr<peer::Response>> World::Send(std::span<const peer::Request> orders,
                                                       absl::FunctionRef<void()> meanwhile,
                                                       absl::FunctionRef<bool()> /*worth_waiting*/) {
-  std::vector<absl::StatusOr<peer::Report>> reports;
+  std::vector<absl::StatusOr<peer::Response>> reports;
   const size_t lead_turn = fate_.Below(orders.size());
   for (size_t shard = 1; shard <= orders.size(); ++shard) {
     if (shard - 1 == lead_turn) meanwhile();

@@ -5,15 +5,15 @@
 #include <memory>
 #include <vector>
 
-#include "server/follower/follower.h"
-#include "server/model/registry.h"
+#include "server/commit/follower.h"
+#include "server/catalog/catalog.h"
 #include "tests/simulation/disk.h"
 #include "tests/simulation/fate.h"
 
 namespace stepwell::simulation {
 
 // A real lead and real followers on one thread, and the network between them and their clients.
-class World final : private server::ShardLink {
+class World final : private server::PeerLink {
  public:
   World(Fate& fate, size_t shards, server::Durability durability);
 
@@ -22,7 +22,7 @@ class World final : private server::ShardLink {
   storage::Volume& volume(size_t shard) { return disks_[shard]; }
 
   // For a message that has arrived at a server, which is therefore up.
-  server::Registry& lead() { return *lead_; }
+  server::Catalog& lead() { return *lead_; }
   server::Follower& follower(size_t shard) { return *followers_[shard]; }
 
   // Runs `handle` on a shard, unless it is down or the message is lost. The answer may be lost too,
@@ -48,10 +48,10 @@ class World final : private server::ShardLink {
   };
 
   std::vector<absl::StatusOr<peer::Greeting>> Greet(const peer::GreetRequest& request) override;
-  std::vector<absl::StatusOr<peer::Report>> Send(std::span<const peer::Order> orders,
+  std::vector<absl::StatusOr<peer::Response>> Send(std::span<const peer::Request> orders,
                                                  absl::FunctionRef<void()> meanwhile,
                                                  absl::FunctionRef<bool()> worth_waiting) override;
-  absl::StatusOr<peer::Report> SendOne(size_t shard, const peer::Order& order);
+  absl::StatusOr<peer::Response> SendOne(size_t shard, const peer::Request& order);
 
   bool IsUp(size_t shard) const {
     return shard == 0 ? lead_ != nullptr : followers_[shard] != nullptr;
@@ -65,7 +65,7 @@ class World final : private server::ShardLink {
   server::ModelOptions options_;
   server::Observer observer_;
   std::deque<Disk> disks_;
-  std::unique_ptr<server::Registry> lead_;
+  std::unique_ptr<server::Catalog> lead_;
   std::vector<std::unique_ptr<server::Follower>> followers_;  // By shard.
   std::vector<Late> late_;
   absl::Time now_;

@@ -4,6 +4,7 @@ import enum
 import functools
 import os
 import secrets
+import time
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -82,7 +83,9 @@ def take_seat(
     connection: Connection, request: pb.OpenRequest, upload: Upload, wait: Wait
 ) -> pb.OpenResponse.Opened:
     """Lists the tensors of `upload`, and sends their values if this worker creates the model."""
-    listed = pb.OpenRequest(tensors=upload.specs, attachments=upload.attachments)
+    listed = pb.OpenRequest(
+        tensors=upload.specs, attachments=upload.attachments, count=time.monotonic_ns()
+    )
     first = request.SerializeToString() + listed.SerializeToString()
 
     def converse(call: Call) -> pb.OpenResponse.Opened:
@@ -97,5 +100,7 @@ def take_seat(
                 call.end()
             else:
                 wait.reason = response.waiting.reason
+                if response.waiting.wants_answer:
+                    call.send([b""])
 
     return connection.exchange("Open", wait, converse)

@@ -12,7 +12,7 @@
 #include "base/check.h"
 #include "proto/tensors.h"
 #include "server/rpc/calls.h"
-#include "server/shard/limits.h"
+#include "server/partition/limits.h"
 #include "tests/fakes/memory_volume.h"
 
 namespace stepwell::fuzz {
@@ -104,10 +104,10 @@ class Player {
 
   void Start() {
     service_.reset();
-    registry_.reset();
-    registry_ = server::Registry::Recover(volume_, options_, observer_).value();
-    service_ = std::make_unique<server::Service>(registry_->context(), nullptr);
-    server::AddLeadCalls(*service_, *registry_, nullptr);
+    catalog_.reset();
+    catalog_ = server::Catalog::Recover(volume_, options_, observer_).value();
+    service_ = std::make_unique<server::Service>(catalog_->context(), nullptr);
+    server::AddLeadCalls(*service_, *catalog_, nullptr);
   }
 
   void Crash() {
@@ -117,9 +117,9 @@ class Player {
 
   std::vector<std::shared_ptr<server::Model>> Models() const {
     std::vector<std::shared_ptr<server::Model>> models;
-    const v1::GetStatusResponse status = registry_->Status();
+    const v1::GetStatusResponse status = catalog_->Status();
     for (const auto& model : status.models())
-      models.push_back(registry_->Find(model.name()).value());
+      models.push_back(catalog_->Find(model.name()).value());
     return models;
   }
 
@@ -151,7 +151,7 @@ class Player {
     if (MethodOf(piece.kind) != nullptr) return Call(piece);
     if (piece.kind == kTimePasses) {
       now_ += absl::Seconds(piece.bytes.size());
-      registry_->Tend();
+      catalog_->Tend();
       hashes_ = HashModels();
     } else if (piece.kind == kSnapshot) {
       for (const auto& model : Models()) STEPWELL_CHECK(model->Snapshot().ok());
@@ -230,7 +230,7 @@ class Player {
   server::ModelOptions options_;
   server::Observer observer_;
   SmallVolume volume_;
-  std::unique_ptr<server::Registry> registry_;
+  std::unique_ptr<server::Catalog> catalog_;
   std::unique_ptr<server::Service> service_;
 };
 

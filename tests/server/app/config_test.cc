@@ -9,7 +9,7 @@
 #include "base/errors.h"
 #include "server/app/command_line.h"
 #include "server/app/load_config.h"
-#include "server/shard/limits.h"
+#include "server/partition/limits.h"
 #include "tests/support/status_matchers.h"
 #include "tests/support/temp_dir.h"
 

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "base/errors.h"
-#include "server/shard/shard.h"
+#include "server/partition/dense_partition.h"
 #include "formats/memory_ledger.h"
 #include "formats/memory_reader.h"
 #include "tests/support/status_matchers.h"

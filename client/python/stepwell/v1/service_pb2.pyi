@@ -340,8 +340,9 @@ class ModelStatus(_message.Message):
     def __init__(self, name: _Optional[str] = ..., run_id: _Optional[str] = ..., generation: _Optional[int] = ..., step: _Optional[int] = ..., mode: _Optional[_Union[Mode, _Mapping]] = ..., optimizer: _Optional[str] = ..., tensors: _Optional[int] = ..., parameters: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., waiting_for: _Optional[str] = ..., finished: bool = ..., diverged: bool = ..., snapshot_step: _Optional[int] = ..., journal_bytes: _Optional[int] = ..., last_outcome: _Optional[_Union[Outcome, _Mapping]] = ..., shard_bytes: _Optional[_Iterable[int]] = ..., problem: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[TableStatus, _Mapping]]] = ..., unloaded: bool = ..., idle_seconds: _Optional[float] = ...) -> None: ...
 
 class OpenRequest(_message.Message):
-    __slots__ = ["attachments", "data", "hyperparameters", "lenient", "mode", "mode_is_default", "model", "process", "remove_clip", "remove_groups", "remove_schedule", "run_id", "slices", "takeover", "tensors", "worker"]
+    __slots__ = ["attachments", "count", "data", "hyperparameters", "lenient", "mode", "mode_is_default", "model", "process", "remove_clip", "remove_groups", "remove_schedule", "run_id", "slices", "takeover", "tensors", "worker"]
     ATTACHMENTS_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     HYPERPARAMETERS_FIELD_NUMBER: _ClassVar[int]
     LENIENT_FIELD_NUMBER: _ClassVar[int]
@@ -358,6 +359,7 @@ class OpenRequest(_message.Message):
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     WORKER_FIELD_NUMBER: _ClassVar[int]
     attachments: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Attachment]
+    count: int
     data: bytes
     hyperparameters: _optimizer_pb2.Hyperparameters
     lenient: bool
@@ -373,7 +375,7 @@ class OpenRequest(_message.Message):
     takeover: bool
     tensors: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
     worker: str
-    def __init__(self, model: _Optional[str] = ..., worker: _Optional[str] = ..., run_id: _Optional[str] = ..., mode: _Optional[_Union[Mode, _Mapping]] = ..., hyperparameters: _Optional[_Union[_optimizer_pb2.Hyperparameters, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., attachments: _Optional[_Iterable[_Union[_tensor_pb2.Attachment, _Mapping]]] = ..., lenient: bool = ..., process: _Optional[int] = ..., takeover: bool = ..., remove_groups: bool = ..., remove_clip: bool = ..., remove_schedule: bool = ..., mode_is_default: bool = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, model: _Optional[str] = ..., worker: _Optional[str] = ..., run_id: _Optional[str] = ..., mode: _Optional[_Union[Mode, _Mapping]] = ..., hyperparameters: _Optional[_Union[_optimizer_pb2.Hyperparameters, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., attachments: _Optional[_Iterable[_Union[_tensor_pb2.Attachment, _Mapping]]] = ..., lenient: bool = ..., process: _Optional[int] = ..., takeover: bool = ..., remove_groups: bool = ..., remove_clip: bool = ..., remove_schedule: bool = ..., mode_is_default: bool = ..., count: _Optional[int] = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class OpenResponse(_message.Message):
     __slots__ = ["opened", "send_values", "waiting"]
@@ -715,10 +717,12 @@ class Version(_message.Message):
     def __init__(self, generation: _Optional[int] = ..., step: _Optional[int] = ..., tensors: _Optional[int] = ..., revision: _Optional[int] = ...) -> None: ...
 
 class Waiting(_message.Message):
-    __slots__ = ["reason"]
+    __slots__ = ["reason", "wants_answer"]
     REASON_FIELD_NUMBER: _ClassVar[int]
+    WANTS_ANSWER_FIELD_NUMBER: _ClassVar[int]
     reason: str
-    def __init__(self, reason: _Optional[str] = ...) -> None: ...
+    wants_answer: bool
+    def __init__(self, reason: _Optional[str] = ..., wants_answer: bool = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
     __slots__ = ["finished", "lapsed", "name", "pushed", "step", "turned_away"]

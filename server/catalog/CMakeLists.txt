@@ -1,0 +1,1 @@
+stepwell_library(catalog PUBLIC stepwell_job PRIVATE absl::cleanup spdlog::spdlog)

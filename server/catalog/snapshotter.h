@@ -1,0 +1,103 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "server/catalog/checkpoints.h"
+#include "server/job/job.h"
+
+namespace stepwell::server {
+
+// What one model keeps on disk: when it takes a snapshot, which records stay, and going back to one.
+// In a cluster every shard writes its record at once, and the lead's catalog entry commits them all.
+//
+// One thread at a time makes the calls that block. A `job` that is null is not in memory.
+class Snapshotter {
+ public:
+  // How the snapshot stands to the job.
+  struct Lag {
+    uint64_t step = 0;  // The snapshot's.
+    absl::Time taken_at;
+    bool changed = false;
+    uint64_t logged_bytes = 0;  // Since.
+  };
+
+  Snapshotter(Cluster& cluster, std::shared_ptr<storage::ModelFolder> folder,
+              stored::CatalogEntry entry, Checkpoints& checkpoints);
+
+  // For any thread. These do not block. `now` is the summary of the job's replica.
+
+  Lag lag(const Replica::Summary& now) const ABSL_LOCKS_EXCLUDED(mu_);
+  // How long until Maintain has something to do, if the job changes no more. May be infinite.
+  absl::Duration TimeToNext(const Replica::Summary& now, bool finished) const;
+  // Whether the log is so long that changes must wait for a snapshot.
+  bool LogIsFull(const Replica::Summary& now) const;
+
+  // The rest block.
+
+  const stored::CatalogEntry& entry() const { return entry_; }
+  // Says that the snapshot, which is of `step`, has just been loaded or looked at.
+  void NoteLoaded(uint64_t step);
+  // Records whether the model is taking steps that no log has.
+  absl::Status SetUnlogged(bool unlogged);
+
+  // Takes the snapshot or the automatic checkpoint that is due, if any.
+  void Maintain(Job& job, bool finished);
+  // Replaces the snapshot and empties the log, if anything has changed. A new model's first one
+  // commits its creation.
+  absl::Status Snapshot(Job& job, bool for_checkpoint = false);
+
+  // Takes a snapshot, and gives it a name that is free.
+  absl::StatusOr<v1::Checkpoint> Checkpoint(Job* job, stored::CheckpointEntry checkpoint);
+  // Makes a checkpoint of the snapshot as it is, before the trouble that `kind` names, unless this
+  // `generation` has one.
+  absl::Status KeepSnapshotBefore(const std::string& kind, uint64_t generation);
+  absl::Status RemoveCheckpoint(Job* job, const std::string& name);
+
+  // Keeps the state that is replaced as a checkpoint, and starts a timeline from `checkpoint`, whose
+  // manifest that is. `job` is suspended, and must then be ended.
+  absl::StatusOr<v1::RestoreResponse> Restore(Job* job, const stored::CheckpointEntry& checkpoint,
+                                              const stored::Manifest& manifest,
+                                              uint64_t request_id);
+
+  // Frees the records, logs and blobs that nothing needs any more, on every shard. What it fails to
+  // free, the next one does.
+  void Prune(Job* job);
+
+ private:
+  absl::Status WriteEntry(stored::CatalogEntry entry);
+  absl::Status Save(Job& job, bool for_checkpoint);
+  absl::Duration TimeToSnapshot(const Replica::Summary& now, bool finished) const;
+  absl::Duration TimeToCheckpoint(const Replica::Summary& now) const;
+  absl::Status TakeAutomaticCheckpoint(Job& job);
+  absl::Status RemoveSurplus(const std::string& kind);
+  absl::Status PruneHere(Job* job);
+  absl::Status PruneFollowers(Job* job);
+  void WarnOnFailure(const absl::Status& status, const char* action) const;
+
+  Cluster& cluster_;
+  Context& context_;
+  const std::shared_ptr<storage::ModelFolder> folder_;
+  Checkpoints& checkpoints_;
+  stored::CatalogEntry entry_;
+
+  mutable absl::Mutex mu_;
+  // What the snapshot includes, in the counts of Replica::Summary.
+  uint64_t saved_changes_ ABSL_GUARDED_BY(mu_) = 0;
+  uint64_t saved_bytes_ ABSL_GUARDED_BY(mu_) = 0;
+  uint64_t saved_step_ ABSL_GUARDED_BY(mu_) = 0;
+  absl::Time saved_at_ ABSL_GUARDED_BY(mu_) = absl::Now();
+  absl::Time retry_at_ ABSL_GUARDED_BY(mu_) = absl::InfinitePast();
+  // The latest automatic checkpoint: stored, so that restarts do not put the next off.
+  absl::Time checkpointed_at_ ABSL_GUARDED_BY(mu_);
+  uint64_t checkpointed_step_ ABSL_GUARDED_BY(mu_) = 0;
+};
+
+// A number that this volume has never given out. It is at least the Unix time in microseconds, so
+// that a volume put back from a backup does not repeat one either. Blocks.
+absl::StatusOr<uint64_t> NewGeneration(storage::Volume& volume);
+
+}  // namespace stepwell::server

@@ -1,0 +1,1 @@
+stepwell_library(commit PUBLIC stepwell_replica PRIVATE absl::cleanup spdlog::spdlog)

@@ -1,0 +1,409 @@
+#include "server/commit/committer.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/time/clock.h"
+#include "base/errors.h"
+#include "base/status_macros.h"
+#include "base/text.h"
+#include "proto/tensors.h"
+#include "server/commit/row_lookup.h"
+#include "server/commit/step_fold.h"
+#include "server/optim/clipping.h"
+#include "server/partition/adoption.h"
+#include "server/partition/placement.h"
+#include "server/partition/table_spec.h"
+
+namespace stepwell::server {
+namespace {
+
+// Hands out each shard's batches of rows.
+class RowFeed {
+ public:
+  RowFeed(std::vector<RowBatch> batches, Context& context)
+      : by_shard_(
+            SplitByShard(std::move(batches), context.options.shards(), context.workspace.device)),
+        next_(by_shard_.size()) {}
+
+  absl::StatusOr<BufferRef> operator()(size_t shard) const {
+    if (next_[shard] == by_shard_[shard].size()) return BufferRef();
+    return by_shard_[shard][next_[shard]++].buffer();
+  }
+
+  std::vector<BufferRef> OfLead() const {
+    std::vector<BufferRef> buffers;
+    for (const RowBatch& batch : by_shard_.front()) buffers.push_back(batch.buffer());
+    return buffers;
+  }
+
+ private:
+  const RowsByShard by_shard_;
+  mutable std::vector<size_t> next_;
+};
+
+// Hands out each shard's chunks of the tensors that were `selected` from an upload, and `placed`.
+class UploadFeed {
+ public:
+  UploadFeed(StagedValues& values, std::span<const uint32_t> selected, const TensorList& placed,
+             size_t shards)
+      : values_(values), selected_(selected), placed_(placed), next_(shards) {}
+
+  absl::StatusOr<BufferRef> operator()(size_t shard) const {
+    auto& [position, chunk] = next_[shard];
+    for (; position < placed_.size(); ++position, chunk = 0) {
+      const Part part = PartOf(placed_[position], shard);
+      if (chunk == ChunkCount(part.count)) continue;
+      return values_.Take(selected_[position], part.offset / kChunkElements + chunk++);
+    }
+    return BufferRef();
+  }
+
+  // The tensor of the lead's latest chunk.
+  const v1::Tensor& current() const { return placed_[next_.front().first]; }
+
+ private:
+  StagedValues& values_;
+  const std::span<const uint32_t> selected_;
+  const TensorList& placed_;
+  mutable std::vector<std::pair<size_t, size_t>> next_;
+};
+
+absl::StatusOr<BufferRef> NoChunks(size_t /*shard*/) { return BufferRef(); }
+
+peer::Request RequestFor(const Committer::Step& step) {
+  peer::Request request;
+  peer::Request::PrepareStep& prepare = *request.mutable_prepare_step();
+  prepare.set_unanimous(step.unanimous);
+  stored::Stepped& shared = *prepare.mutable_stepped();
+  shared.mutable_outcome()->set_step(step.stepped.outcome().step());
+  *shared.mutable_hyperparameters() = step.stepped.hyperparameters();
+  *shared.mutable_tables() = step.stepped.tables();
+  *shared.mutable_amendments() = step.stepped.amendments();
+  shared.set_between_steps(step.stepped.between_steps());
+  for (const auto& [worker, session, sequence, contribution] : step.members) {
+    peer::Request::PrepareStep::Member& member = *prepare.add_members();
+    member.set_worker(worker);
+    member.set_session(session);
+    member.set_sequence(sequence);
+    member.set_weight(contribution.weight);
+    member.set_scale(contribution.scale);
+    member.set_counts(contribution.counts);
+    member.set_empty(contribution.values == nullptr);
+    member.set_complete(contribution.complete);
+  }
+  return request;
+}
+
+absl::Status CheckSameTensors(const TensorList& tensors, std::span<const Committer::Member> members,
+                              const Cluster::Responses& votes) {
+  for (int index = 0; index < std::ssize(members) && !votes.by_follower.empty(); ++index) {
+    const StagedValues* const values = members[index].contribution.values;
+    if (values == nullptr) continue;
+    const uint64_t digest = values->Digest(tensors);
+    for (const peer::Response& vote : votes.by_follower) {
+      if (index < vote.digests_size() && vote.digests(index) == digest) continue;
+      return InvalidArgument("worker ", Quoted(members[index].worker), " sent different tensors ",
+                             "to different shards, so the round was dropped; send each shard its ",
+                             "part of each");
+    }
+  }
+  return absl::OkStatus();
+}
+
+// The decision on a step, from what every participant has folded.
+absl::StatusOr<stored::Decision> Tally(const TensorList& tensors, const v1::Clip& clip,
+                                       const FoldedRound& own, const FoldedRows& rows,
+                                       const Cluster::Responses& votes) {
+  std::vector<std::span<const double>> by_shard = {own.sums_of_squares};
+  for (const peer::Response& vote : votes.by_follower) {
+    by_shard.emplace_back(vote.sums_of_squares().data(), vote.sums_of_squares().size());
+  }
+  ASSIGN_OR_RETURN(std::vector<double> sums, SumByTensor(tensors, own.tensors, std::move(by_shard)));
+  sums.insert(sums.end(), rows.sums_of_squares.begin(), rows.sums_of_squares.end());
+  stored::Decision decision;
+  decision.set_ticket(votes.ticket);
+  decision.set_grad_norm(optim::GlobalNorm(sums));
+  for (const float scale : optim::ClipScales(clip, sums)) decision.add_clip_scales(scale);
+  return decision;
+}
+
+}  // namespace
+
+Committer::Committer(Cluster& cluster, std::unique_ptr<Replica> replica, uint64_t snapshot,
+                     uint64_t recorded)
+    : cluster_(cluster),
+      context_(cluster.context()),
+      replica_(std::move(replica)),
+      followers_(cluster),
+      snapshot_(snapshot),
+      unsaved_(replica_->header().ticket() != recorded) {}
+
+peer::CommitPoint Committer::point() const {
+  const stored::ModelHeader& header = replica_->header();
+  peer::CommitPoint point;
+  point.set_model(header.id());
+  point.set_name(header.name());
+  point.set_generation(header.generation());
+  point.set_snapshot(snapshot_);
+  point.set_timeline(header.timeline());
+  *point.mutable_decision() = replica_->decision();
+  point.set_slots(replica_->slots());
+  return point;
+}
+
+bool Committer::diverged() const {
+  return replica_->header().diverged() ||
+         std::ranges::any_of(followers_.figures(), &peer::Response::diverged);
+}
+
+absl::Status Committer::Commit(const stored::LogEntry& entry) {
+  RETURN_IF_ERROR(replica_->Prepare(entry));
+  return Decide(0);
+}
+
+absl::Status Committer::Prepare(stored::LogEntry entry, uint64_t ticket,
+                                std::vector<BufferRef> chunks) {
+  entry.set_ticket(ticket);
+  return replica_->Prepare(std::move(entry), std::move(chunks));
+}
+
+absl::StatusOr<Cluster::Responses> Committer::CollectVotes(
+    std::vector<peer::Request> requests, RemoteReplicas::NextChunk next, uint32_t earlier,
+    absl::FunctionRef<absl::Status(uint64_t ticket)> prepare_here) {
+  if (requests.empty()) {
+    RETURN_IF_ERROR(prepare_here(0));
+    return Cluster::Responses();
+  }
+  ++votes_;
+  unsaved_ = true;
+  absl::Status own;
+  absl::StatusOr<Cluster::Responses> votes =
+      followers_.SendWithChunks(point(), std::move(requests), next, earlier, [&](uint64_t ticket) {
+        if (ticket != 0) own = prepare_here(ticket);
+      });
+  if (votes.ok() && !own.ok()) votes = own;
+  if (!votes.ok()) replica_->Abort();
+  return votes;
+}
+
+absl::Status Committer::Decide(uint64_t ticket) {
+  stored::Decision decision;
+  decision.set_ticket(ticket);
+  return Decide(decision).status();
+}
+
+absl::StatusOr<stored::LogEntry> Committer::Decide(const stored::Decision& decision,
+                                                   StepReport* report) {
+  const absl::Time start = absl::Now();
+  if (decision.ticket() != 0) {
+    const absl::Status logged = replica_->LogDecision(decision);
+    if (!logged.ok()) replica_->Abort();
+    RETURN_IF_ERROR(logged);
+  }
+  const absl::Time committed = absl::Now();
+  if (report != nullptr) context_.Pass(Point::kCommitted);
+
+  absl::StatusOr<stored::LogEntry> entry;
+  const auto apply_here = [&](uint64_t /*ticket*/) { entry = replica_->Apply(decision); };
+  if (decision.ticket() == 0) {
+    apply_here(0);
+  } else {
+    peer::CommitPoint decided = point();
+    *decided.mutable_decision() = decision;
+    peer::Request request;
+    request.mutable_catch_up();
+    // A follower that misses this learns the same from the next request.
+    followers_.SendToAll(decided, request, apply_here).IgnoreError();
+  }
+  if (report == nullptr) return entry;
+  context_.Pass(Point::kApplied);
+  report->commit += committed - start;
+  report->apply += absl::Now() - committed;
+  return entry;
+}
+
+absl::StatusOr<stored::LogEntry> Committer::CommitStep(
+    Step step, absl::FunctionRef<absl::Status(double norm)> accept, StepReport& report) {
+  const absl::Time start = absl::Now();
+  const TensorListRef tensors = replica_->summary()->tensors;
+  step.stepped.mutable_tables()->Add(step.rows.tables.begin(), step.rows.tables.end());
+  const v1::Clip clip = step.stepped.hyperparameters().clip();
+  const RowFeed rows(std::move(step.rows.batches), context_);
+  std::vector<Contribution> contributions;
+  for (const Member& member : step.members) contributions.push_back(member.contribution);
+  std::vector<peer::Request> requests;
+  if (cluster_.followers() > 0) requests.assign(cluster_.followers(), RequestFor(step));
+
+  stored::LogEntry entry;
+  stored::Stepped& stepped = *entry.mutable_stepped() = std::move(step.stepped);
+  FoldedRound folded;
+  const auto prepare_here = [&](uint64_t ticket) {
+    ASSIGN_OR_RETURN(folded, FoldStep(*tensors, contributions, rows.OfLead(), step.unanimous,
+                                      context_.workspace, stepped));
+    // A lone replica's frame commits the step, so it has to wait for the decision.
+    if (ticket != 0) RETURN_IF_ERROR(Prepare(entry, ticket, std::move(folded.chunks)));
+    context_.Pass(Point::kPrepared);
+    return absl::OkStatus();
+  };
+  ASSIGN_OR_RETURN(const Cluster::Responses votes,
+                   CollectVotes(std::move(requests), rows, 0, prepare_here));
+  context_.Pass(Point::kVoted);
+
+  const auto decide = [&]() -> absl::StatusOr<stored::Decision> {
+    RETURN_IF_ERROR(CheckSameTensors(*tensors, step.members, votes));
+    ASSIGN_OR_RETURN(stored::Decision decision, Tally(*tensors, clip, folded, step.rows, votes));
+    RETURN_IF_ERROR(accept(decision.grad_norm()));
+    return decision;
+  };
+  const absl::StatusOr<stored::Decision> decision = decide();
+  if (!decision.ok()) replica_->Abort();
+  RETURN_IF_ERROR(decision.status());
+  const absl::Time decided = absl::Now();
+  report.prepare += decided - start;
+  if (votes.ticket == 0) {
+    stepped.mutable_outcome()->set_grad_norm(decision->grad_norm());
+    *stepped.mutable_clip_scales() = decision->clip_scales();
+    RETURN_IF_ERROR(replica_->Prepare(std::move(entry), std::move(folded.chunks)));
+    report.commit += absl::Now() - decided;
+  }
+  return Decide(*decision, &report);
+}
+
+absl::StatusOr<TensorListRef> Committer::ReserveUpload(const TensorList& upload,
+                                                       std::span<const uint32_t> selected) {
+  std::vector<v1::Tensor> specs;
+  specs.reserve(selected.size());
+  for (const uint32_t index : selected) specs.push_back(upload[index]);
+  RETURN_IF_ERROR(LayOutTables(specs, replica_->header().hyperparameters()));
+  Place(specs, *replica_->summary()->tensors, context_.options.shards());
+  ASSIGN_OR_RETURN(TensorListRef placed, TensorList::Create(std::move(specs)));
+  RETURN_IF_ERROR(replica_->Reserve(*placed));
+  return placed;
+}
+
+absl::Status Committer::CommitUpload(StagedValues& values, std::span<const uint32_t> selected) {
+  ASSIGN_OR_RETURN(const TensorListRef placed, ReserveUpload(values.tensors(), selected));
+  stored::LogEntry entry;
+  *entry.mutable_uploaded()->mutable_tensors() = {placed->all().begin(), placed->all().end()};
+  std::vector<peer::Request> requests(cluster_.followers());
+  for (size_t index = 0; index < requests.size(); ++index) {
+    stored::Uploaded& uploaded = *requests[index].mutable_prepare_upload()->mutable_uploaded();
+    uploaded = entry.uploaded();
+    for (v1::Tensor& tensor : *uploaded.mutable_tensors()) tensor.set_shard(index + 1);
+  }
+  std::vector<peer::Request> reservations = requests;
+  for (peer::Request& request : reservations) request.mutable_prepare_upload()->set_reserve(true);
+  RETURN_IF_ERROR(followers_.SendEach(point(), std::move(reservations)).status());
+
+  const UploadFeed feed(values, selected, *placed, context_.options.shards());
+  const auto prepare_here = [&](uint64_t ticket) -> absl::Status {
+    std::vector<BufferRef> chunks(placed->first_chunk(placed->size()));
+    for (BufferRef& chunk : chunks) {
+      ASSIGN_OR_RETURN(chunk, feed(0));
+      // Nothing logs a new model's chunks, so those for the disk need never be in memory together.
+      if (!replica_->log()) chunk = ToDeviceOf(feed.current(), std::move(chunk), context_.workspace);
+    }
+    return Prepare(std::move(entry), ticket, std::move(chunks));
+  };
+  ASSIGN_OR_RETURN(const auto votes, CollectVotes(std::move(requests), feed, 1, prepare_here));
+  return Decide(votes.ticket);
+}
+
+absl::Status Committer::CommitAmendments(const stored::Uploaded& amendments) {
+  if (amendments.amended().empty()) return absl::OkStatus();
+  const TensorListRef tensors = replica_->summary()->tensors;
+  ASSIGN_OR_RETURN(const std::vector<uint64_t> own, replica_->SurveyAdoption(amendments));
+  stored::LogEntry entry;
+  *entry.mutable_uploaded() = amendments;
+  peer::Request request;
+  *request.mutable_prepare_upload()->mutable_uploaded() = amendments;
+  // It is prepared here only after the votes, which may yet refuse it.
+  ASSIGN_OR_RETURN(const auto votes,
+                   CollectVotes(std::vector(cluster_.followers(), request), NoChunks, 0,
+                                [](uint64_t /*ticket*/) { return absl::OkStatus(); }));
+  RETURN_IF_ERROR(CheckTies(*tensors, amendments, own, votes.by_follower));
+  RETURN_IF_ERROR(Prepare(std::move(entry), votes.ticket, {}));
+  return Decide(votes.ticket);
+}
+
+absl::Status Committer::CommitRows(StagedRows& rows, uint64_t bytes_at_once) {
+  for (size_t next = 0; next < rows.size();) {
+    std::vector<RowBatch> batches;
+    for (uint64_t bytes = 0; next < rows.size() && bytes < bytes_at_once;) {
+      ASSIGN_OR_RETURN(RowBatch batch, rows.Take(next++));
+      bytes += batch.buffer()->size();
+      batches.push_back(std::move(batch));
+    }
+    const RowFeed feed(std::move(batches), context_);
+    stored::LogEntry entry;
+    entry.mutable_rows_written()->set_step(replica_->header().rounds().step());
+    peer::Request request;
+    *request.mutable_prepare_rows() = entry.rows_written();
+    ASSIGN_OR_RETURN(
+        const auto votes,
+        CollectVotes(std::vector(cluster_.followers(), request), feed, 0,
+                     [&](uint64_t ticket) { return Prepare(entry, ticket, feed.OfLead()); }));
+    RETURN_IF_ERROR(Decide(votes.ticket));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Reading> Committer::Read(const Replica::Query& query, bool await_reader) {
+  peer::Claim claim;
+  ASSIGN_OR_RETURN(Reading reading, replica_->Read(query, claim));
+  if (cluster_.followers() == 0) return reading;
+  if (const peer::CommitPoint now = point(); !await_reader || !followers_.AreAt(now)) {
+    peer::Request request;
+    *request.mutable_pin()->mutable_claim() = claim;
+    const absl::StatusOr<Cluster::Responses> pinned = followers_.SendToAll(now, request);
+    if (absl::IsDataLoss(pinned.status())) return pinned.status();
+    // Any other code would tell a worker that its push was refused, and this may answer one.
+    if (!pinned.ok()) return Restate(pinned.status(), Unavailable.code, pinned.status().message());
+    claim.set_pin(pinned->ticket);
+  }
+  reading.header.set_claim(claim.SerializeAsString());
+  return reading;
+}
+
+absl::StatusOr<Reading> Committer::LookUp(const RowQuery& query, bool records) {
+  const auto look_here = [&](std::span<const RowBatch> ids, v1::Rows::Form form) {
+    return replica_->LookUp(ids, form);
+  };
+  const auto ask_followers = [&](std::vector<peer::Request> requests,
+                                 Cluster::Meanwhile meanwhile) {
+    return followers_.SendEach(point(), std::move(requests), meanwhile);
+  };
+  const auto now = replica_->summary();
+  return LookUpRows(query, records, {now->tensors, now->version, look_here, ask_followers},
+                    context_);
+}
+
+absl::StatusOr<Image> Committer::Capture() {
+  uint64_t record = snapshot_;
+  if (unsaved_) {
+    peer::Request request;
+    request.mutable_capture();
+    cluster_.EndEpoch();
+    ASSIGN_OR_RETURN(const Cluster::Responses captured, followers_.SendToAll(point(), request));
+    record = captured.ticket;
+  }
+  captured_votes_ = votes_;
+  ASSIGN_OR_RETURN(Image image, replica_->Capture());
+  image.manifest.set_followers_record(record);
+  image.manifest.mutable_model()->set_diverged(diverged());
+  return image;
+}
+
+void Committer::NoteSnapshot(uint64_t record) {
+  snapshot_ = record;
+  unsaved_ = votes_ != captured_votes_;
+}
+
+absl::Status Committer::CatchUp() {
+  peer::Request request;
+  request.mutable_catch_up();
+  return followers_.SendToAll(point(), request).status();
+}
+
+}  // namespace stepwell::server

@@ -1,0 +1,110 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "server/commit/remote_replicas.h"
+#include "server/partition/fold_rows.h"
+#include "server/partition/staged_values.h"
+#include "server/replica/replica.h"
+
+namespace stepwell::server {
+
+// Two-phase commit of one model's changes, over the lead's own replica and its followers'.
+//
+// Every participant prepares a change and logs it, all at once. When all have voted for it, the lead
+// logs a decision, which commits it, and every participant applies it. A change that is not decided
+// is dropped by the next request. None can vote on a change without having logged the decision on the
+// one before, so the latest decision is all that the lead has to keep.
+//
+// With one participant there is no vote to wait for, and one frame and one sync do for both phases.
+//
+// Calls block. One that fails has changed nothing, unless the volume has lost its health. It is the
+// writer of its replica, and so not thread-safe.
+class Committer {
+ public:
+  // A push that has a say in a step.
+  struct Member {
+    std::string worker;
+    uint64_t session = 0;
+    uint64_t sequence = 0;
+    Contribution contribution;
+  };
+
+  // A round that has closed.
+  struct Step {
+    stored::Stepped stepped;  // Short of what depends on tensors.
+    std::vector<Member> members;
+    FoldedRows rows;
+    bool unanimous = false;  // Whether members that set a parameter must set it alike.
+  };
+
+  // `snapshot` is the followers' record that `replica` was recovered from. `recorded` is the ticket
+  // that it was at then.
+  Committer(Cluster& cluster, std::unique_ptr<Replica> replica, uint64_t snapshot = 0,
+            uint64_t recorded = 0);
+
+  // Any thread may use it as a reader.
+  Replica& replica() const { return *replica_; }
+  const RemoteReplicas& followers() const { return followers_; }
+  peer::CommitPoint point() const;
+  // Whether a step has left a value that is not finite, on any shard.
+  bool diverged() const;
+
+  // Commits an entry that changes no tensor.
+  absl::Status Commit(const stored::LogEntry& entry);
+  // Folds and commits a step, and returns its entry. `accept` is given the gradient's norm once the
+  // members' values are no longer needed, and may yet refuse it. `report` gets the stages' times.
+  absl::StatusOr<stored::LogEntry> CommitStep(Step step,
+                                              absl::FunctionRef<absl::Status(double norm)> accept,
+                                              StepReport& report);
+  // Places the `selected` tensors of an upload on the shards, and reserves this one's memory.
+  absl::StatusOr<TensorListRef> ReserveUpload(const TensorList& upload,
+                                              std::span<const uint32_t> selected);
+  absl::Status CommitUpload(StagedValues& values, std::span<const uint32_t> selected);
+  absl::Status CommitAmendments(const stored::Uploaded& amendments);
+  // In commits of about that many bytes.
+  absl::Status CommitRows(StagedRows& rows, uint64_t bytes_at_once);
+
+  // These show one step on every shard. If the next step must `await_reader`, the followers need
+  // not pin it.
+  absl::StatusOr<Reading> Read(const Replica::Query& query, bool await_reader = false);
+  absl::StatusOr<Reading> LookUp(const RowQuery& query, bool records);
+
+  // Holds this step still on every shard. The image's manifest names the followers' record, which
+  // they have yet to write unless it is that of the commit point.
+  absl::StatusOr<Image> Capture();
+  // Says that the latest image has become the snapshot, with that record of the followers'.
+  void NoteSnapshot(uint64_t record);
+
+  // Brings every follower to the commit point.
+  absl::Status CatchUp();
+
+ private:
+  // Sends `requests` with the chunks that `next` gives, while `prepare_here` prepares the lead's own
+  // replica under their ticket. If any participant fails, the change is aborted.
+  absl::StatusOr<Cluster::Responses> CollectVotes(
+      std::vector<peer::Request> requests, RemoteReplicas::NextChunk next, uint32_t earlier,
+      absl::FunctionRef<absl::Status(uint64_t ticket)> prepare_here);
+  absl::StatusOr<stored::LogEntry> Decide(const stored::Decision& decision,
+                                          StepReport* report = nullptr);
+  absl::Status Decide(uint64_t ticket);
+  absl::Status Prepare(stored::LogEntry entry, uint64_t ticket, std::vector<BufferRef> chunks);
+
+  Cluster& cluster_;
+  Context& context_;
+  const std::unique_ptr<Replica> replica_;
+  RemoteReplicas followers_;
+  uint64_t snapshot_;
+  // Whether the followers' logs have anything that their record `snapshot_` does not.
+  bool unsaved_;
+  uint64_t votes_ = 0;           // How many times they have been asked for one,
+  uint64_t captured_votes_ = 0;  // and how many of those came before the latest capture.
+};
+
+}  // namespace stepwell::server

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "server/commit/participant.h"
+
+namespace stepwell::server {
+
+// A server of a cluster other than its lead: it has a participant in every model's
+// commits. Thread-safe. One that it gives out must be dropped before it is.
+class Follower {
+ public:
+  // `volume` and `observer` must outlive the follower. Fails if the volume is another shard's.
+  static absl::StatusOr<std::unique_ptr<Follower>> Start(storage::Volume& volume,
+                                                         const ModelOptions& options,
+                                                         Observer& observer);
+
+  Context& context() { return context_; }
+
+  // All that an operator is shown. Never waits for a request.
+  Overview Survey() const;
+
+  // Never blocks for long.
+  peer::Greeting Greet(const peer::GreetRequest& request);
+
+  // Blocks until the request has been carried out.
+  absl::StatusOr<peer::Response> Handle(const peer::Request& request);
+
+  // The one whose replica is in a session's generation, or null. Only the lead can say why there is none.
+  std::shared_ptr<Participant> Find(const v1::Session& session) const;
+
+  // This shard's part of the update that `claim` stands for. `model` is the name that it is for.
+  absl::StatusOr<Reading> Fetch(const std::string& model, const std::string& claim) const;
+
+  // Refuses new changes, and without a log waits for the lead to snapshot those that were made,
+  // unless it cannot. Requests must still be served meanwhile. False if steps will be lost.
+  bool PrepareToStop();
+
+  // After the last request: writes down the latest decisions, which would show up an older lead.
+  absl::Status Stop();
+
+ private:
+  Follower(storage::Volume& volume, const ModelOptions& options, Observer& observer);
+
+  absl::Status NoteLead(const peer::Request& request, bool changed);
+  absl::Status Sweep(const peer::Request& request);
+  std::vector<std::shared_ptr<Participant>> Participants() const;
+
+  Context context_;
+  const uint64_t boot_;
+  std::atomic<bool> stopping_ = false;
+
+  mutable absl::Mutex mu_;
+  std::map<uint64_t, std::shared_ptr<Participant>> participants_ ABSL_GUARDED_BY(mu_);  // By model id.
+  absl::CondVar handled_;  // A request, for PrepareToStop.
+  uint64_t heard_epoch_ ABSL_GUARDED_BY(mu_) = 0;
+  absl::Time all_present_at_ ABSL_GUARDED_BY(mu_) = absl::InfinitePast();
+};
+
+}  // namespace stepwell::server

@@ -1,0 +1,40 @@
+// Whether servers and volumes belong together. Nothing here changes anything.
+
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+#include "absl/status/status.h"
+#include "server/replica/options.h"
+#include "server/commit/peer_link.h"
+#include "storage/volume/volume.h"
+
+namespace stepwell::server {
+
+// A ticket is an epoch and a count within it. The lead begins an epoch, durably, when it starts and
+// before its followers write a record, and they store the latest that changed them. So tickets
+// never repeat, and a lead on an older volume gives itself away.
+inline constexpr int kTicketBits = 24;
+constexpr uint64_t EpochOf(uint64_t ticket) { return ticket >> kTicketBits; }
+
+// "shard 1 at host:7450".
+std::string DescribeShard(const ModelOptions& options, size_t shard);
+
+// At start-up: whether `volume` can be the shard that `options` says.
+absl::Status CheckVolumeFits(storage::Volume& volume, const ModelOptions& options);
+
+// The part of a server's greeting that its label and its flags give.
+peer::Greeting Introduce(const stored::VolumeLabel& label, const ModelOptions& options);
+
+// For a lead whose volume has `own` label: whether `greeting` is from its follower `shard`.
+// InvalidArgument if flags disagree, and StateLost if either server has the wrong volume.
+absl::Status CheckFollower(const peer::Greeting& greeting, size_t shard,
+                           const stored::VolumeLabel& own, const ModelOptions& options);
+
+// Makes the status of one server into that of its cluster, by asking the others. Blocks briefly.
+v1::GetStatusResponse GatherStatus(v1::GetStatusResponse own, const v1::GetStatusRequest& request,
+                                   const ModelOptions& options, PeerLink& link);
+
+}  // namespace stepwell::server

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <utility>
+
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/time/clock.h"
+#include "base/errors.h"
+
+namespace stepwell::server {
+
+// Keeps what one call has pinned until another comes for it, or for a while if none does.
+// Thread-safe, and never held up by a step: one may be waiting for a pin to expire.
+template <typename Pinned>
+class Parking {
+ public:
+  void Park(uint64_t ticket, Pinned pinned) {
+    const absl::MutexLock lock(&mu_);
+    parked_.emplace(ticket, Parked{std::move(pinned), absl::Now()});
+  }
+
+  absl::StatusOr<Pinned> Collect(uint64_t ticket) {
+    const absl::MutexLock lock(&mu_);
+    auto parked = parked_.extract(ticket);
+    if (parked.empty()) return Unavailable("the step that was held for this read is gone");
+    return std::move(parked.mapped().pinned);
+  }
+
+  // Returns whether any are left.
+  bool ExpireBefore(absl::Time cutoff) {
+    const absl::MutexLock lock(&mu_);
+    std::erase_if(parked_, [&](const auto& entry) { return entry.second.since < cutoff; });
+    return !parked_.empty();
+  }
+
+ private:
+  struct Parked {
+    Pinned pinned;
+    absl::Time since;
+  };
+
+  absl::Mutex mu_;
+  std::map<uint64_t, Parked> parked_ ABSL_GUARDED_BY(mu_);
+};
+
+}  // namespace stepwell::server

@@ -1,0 +1,104 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "server/commit/inbox.h"
+#include "server/commit/parking.h"
+#include "server/replica/replica.h"
+#include "server/replica/turnstile.h"
+
+namespace stepwell::server {
+
+// A follower's side of two-phase commit for one model: it does with its replica what the lead
+// requests. It has nothing in memory until a request says where the model is. Thread-safe; calls
+// may block.
+class Participant {
+ public:
+  Participant(Context& context, const peer::CommitPoint& point);
+
+  const std::string& name() const { return name_; }
+
+  // As of the latest request. These do not block.
+  uint64_t generation() const;
+  // Whether the replica has changes that the lead's snapshot lacks.
+  bool unsaved() const;
+  // Whether it has been asked to prepare a change that has not been applied.
+  bool undecided() const;
+  void ExpectChange(uint64_t ticket);
+  PartOverview Survey() const;
+
+  // Any request but a sweep. peer.proto has their contracts.
+  absl::StatusOr<peer::Response> Handle(const peer::Request& request);
+
+  // An empty push for the caller to fill, or null if the replica is not in the session's generation.
+  std::unique_ptr<StagedValues> BeginPush(const v1::Session& session);
+  void Stage(const v1::Session& session, uint64_t sequence, std::unique_ptr<StagedValues> values);
+
+  // Unavailable if the replica no longer has that step, or does not have it yet.
+  absl::StatusOr<PinnedTensors> Fetch(const peer::Claim& claim);
+
+  // As Replica's does.
+  bool GiveUpCaches();
+  // Logs the latest decision now, if no later change has.
+  absl::Status LogDecision();
+  // Frees its memory and disk, and refuses every later request.
+  absl::Status Remove();
+
+ private:
+  // The rest of these run in the turn of one of the requests that come in sequence.
+  absl::Status HandleInSequence(const peer::Request& request, peer::Response& response);
+  absl::Status CatchUp(const peer::CommitPoint& point);
+  absl::Status Recover(const peer::CommitPoint& point);
+  MemoryBudget::Reservation Unload();
+  absl::Status Receive(const peer::Request::Chunks& chunks);
+  absl::Status Prepare(const peer::Request& request, peer::Response& vote);
+  absl::Status FoldPushes(const peer::Request::PrepareStep& step, stored::Stepped& stepped,
+                          peer::Response& vote);
+
+  absl::Status LookUp(const peer::Request::LookUp& look_up, peer::Response& response);
+  absl::Status Save(const peer::Request::Save& save);
+  absl::Status Prune(const peer::Request& request);
+  template <typename Pinned>
+  void Park(Parking<Pinned>& parking, uint64_t ticket, Pinned pinned);
+  void ExpireParked(absl::Time cutoff);
+  std::shared_ptr<Replica> replica() const ABSL_LOCKS_EXCLUDED(mu_);
+
+  Context& context_;
+  const std::string name_;
+  const std::shared_ptr<storage::ModelFolder> folder_;
+
+  // For whoever has the turn, who is the replica's writer.
+  Turnstile turnstile_;
+  bool removed_ = false;
+  uint64_t last_request_ = 0;
+  bool decision_logged_ = true;
+  std::vector<BufferRef> chunks_;  // For the change that is arriving,
+  uint32_t chunk_requests_ = 0;    // from this many requests.
+  // The last commit point that proved out of reach, and why. Trying again would read all the model.
+  std::string unreachable_;
+  absl::Status why_unreachable_;
+
+  mutable absl::Mutex mu_;
+  std::shared_ptr<Replica> replica_ ABSL_GUARDED_BY(mu_);  // Null until a request needs it.
+  uint64_t generation_ ABSL_GUARDED_BY(mu_) = 0;
+  uint64_t timeline_ ABSL_GUARDED_BY(mu_) = 0;
+  // Tickets: of the latest change that was applied, and that was requested, and of the capture that
+  // became the lead's snapshot.
+  uint64_t applied_ ABSL_GUARDED_BY(mu_) = 0;
+  uint64_t expected_ ABSL_GUARDED_BY(mu_) = 0;
+  uint64_t snapshot_ ABSL_GUARDED_BY(mu_) = 0;
+  Inbox inbox_ ABSL_GUARDED_BY(mu_);
+  PartOverview overview_ ABSL_GUARDED_BY(mu_);
+  DiskBudget::Reservation snapshot_room_ ABSL_GUARDED_BY(mu_);  // From a save to its prune.
+
+  Parking<PinnedTensors> readings_;
+  Parking<Image> images_;
+  Alarm expiry_;
+};
+
+}  // namespace stepwell::server

@@ -1,1 +1,0 @@
-stepwell_library(follower PUBLIC stepwell_model PRIVATE spdlog::spdlog)

@@ -1,0 +1,1 @@
+stepwell_library(job PUBLIC stepwell_commit PRIVATE absl::cleanup spdlog::spdlog)

@@ -1,0 +1,538 @@
+#include "server/job/job.h"
+
+#include <vector>
+
+#include "absl/cleanup/cleanup.h"
+#include "base/errors.h"
+#include "base/status_macros.h"
+#include "proto/error_detail.h"
+#include "server/job/attachments.h"
+#include "server/job/job_message.h"
+#include "server/job/model_status.h"
+#include "server/job/opening.h"
+#include "server/job/requests.h"
+#include "server/job/uploads.h"
+#include "server/rounds/mode.h"
+
+namespace stepwell::server {
+namespace {
+
+using PushState = Coordinator::PushState;
+using Turn = Turnstile::Turn;
+
+constexpr const char* kOlderVolume =
+    ", so its data directory is older than the job; put back the right one, or open the model "
+    "again";
+
+// StateLost if a client holds more than the model does.
+absl::Status CheckHeld(const v1::Version& held, const v1::Version& now) {
+  const bool ahead = held.step() > now.step() || held.tensors() > now.tensors() ||
+                     held.revision() > now.revision();
+  if (held.generation() > now.generation() || (held.generation() == now.generation() && ahead)) {
+    return StateLost("the server is at step ", now.step(), ", behind the step ", held.step(),
+                     " that it gave this client", kOlderVolume);
+  }
+  return absl::OkStatus();
+}
+
+// A worker has changed what it pushes values for in its own copy, which has to be put right if those
+// do not count.
+Replica::Query QueryFor(const v1::Push& push, const StagedValues& values) {
+  Replica::Query query{.held = push.held(),
+                       .attachments = push.encoding().attachments(),
+                       .tensors_again = values.Valued()};
+  for (const v1::Attachment& each : push.attachments()) {
+    if (each.worker().empty()) query.attachments_again.insert(each.name());
+  }
+  return query;
+}
+
+Replica::Query QueryFor(const v1::PullRequest& request) {
+  return {.held = request.held(),
+          .optimizer_state = request.optimizer_state(),
+          .rows = request.rows(),
+          .attachments = request.encoding().attachments(),
+          .tensors_again = {request.resend().begin(), request.resend().end()}};
+}
+
+}  // namespace
+
+Job::Job(Context& context, std::shared_ptr<storage::ModelFolder> folder,
+         std::unique_ptr<Committer> committer, Coordinator coordinator, Presence& presence,
+         OnChange on_change)
+    : context_(context),
+      presence_(presence),
+      on_change_(std::move(on_change)),
+      blobs_(context, std::move(folder)),
+      committer_(std::move(committer)),
+      replica_(committer_->replica()),
+      coordinator_(std::move(coordinator)),
+      round_(std::in_place, context, coordinator_, *committer_, blobs_),
+      deadline_(context.scheduler, Scheduler::Lane::kPrompt, [this] { Tick(); }) {}
+
+absl::Status Job::Start() {
+  const Turn turn(turnstile_);
+  RETURN_IF_ERROR(round_->ReserveForWorkers());
+  const stored::ModelHeader& header = replica_.header();
+  presence_.Follow(header.generation(), coordinator_.roster());
+  context_.observer.OnLoaded(header.name(), header.generation(),
+                             coordinator_.roster().last_outcome());
+  AdvanceClock();
+  Publish();
+  return absl::OkStatus();
+}
+
+absl::Status Job::CheckSession(const v1::Session& session) const {
+  RETURN_IF_ERROR(suspension());
+  const stored::ModelHeader& header = replica_.header();
+  if (session.generation() < header.id()) {
+    return NotFound("the model was deleted, and another now has its name; open that one afresh");
+  }
+  if (session.generation() < header.generation()) {
+    return RolledBack("the model was restored or rolled back, and is now at step ",
+                      coordinator_.roster().step(), "; open it again and resume from its cursor");
+  }
+  if (session.generation() > header.generation()) {
+    return StateLost("the server has an earlier generation of the model", kOlderVolume);
+  }
+  return coordinator_.roster().Find(session.worker(), session.id()).status();
+}
+
+absl::Status Job::Hear(const v1::Session& session) {
+  if (presence_.Hear(session)) return suspension();
+  const Turn turn(turnstile_);
+  return CheckSession(session);
+}
+
+absl::Status Job::CheckFinite() const {
+  if (!committer_->diverged()) return absl::OkStatus();
+  return WithDetail(absl::FailedPreconditionError(absl::StrCat(
+                        "step ", coordinator_.roster().step(), " left a value that is not finite; ",
+                        "restore one of the model's checkpoints, and lower the learning rate")),
+                    v1::ErrorDetail::REASON_DIVERGED);
+}
+
+absl::Status Job::Commit(const stored::LogEntry& entry) {
+  RETURN_IF_ERROR(committer_->Commit(entry));
+  coordinator_.Apply(entry);
+  presence_.Follow(replica_.header().generation(), coordinator_.roster());
+  return absl::OkStatus();
+}
+
+void Job::AdvanceClock() {
+  if (!HasLeases(coordinator_.roster().mode())) return;
+  const Heard heard = presence_.TakeHeard();
+  coordinator_.AdvanceTo(context_.options.clock(), heard);
+  deadline_.RingWithin(coordinator_.TimeToNextChange());
+}
+
+void Job::Advance() {
+  if (!HasLeases(coordinator_.roster().mode())) return;
+  AdvanceClock();
+  if (round_->CloseIfReady()) Publish();
+}
+
+void Job::Tick() {
+  const Turn turn(turnstile_);
+  if (!suspension().ok() || !HasLeases(coordinator_.roster().mode())) return;
+  Advance();
+  Publish();  // A lease that has run out may free a worker that is held back.
+}
+
+absl::StatusOr<v1::OpenResponse::Opened> Job::Open(const v1::OpenRequest& request,
+                                                   const TensorList& declared) {
+  const auto rivals = [&] {
+    if (request.takeover()) return Presence::Sessions();
+    return presence_.OfOtherProcesses(request.process(), request.worker());
+  };
+  while (true) {
+    const Presence::Sessions asked = rivals();
+    if (presence_.FindAlive(asked)) return SeatIsTaken();
+    const Turn turn(turnstile_);
+    RETURN_IF_ERROR(suspension());
+    if (rivals() != asked) continue;  // A third process has taken the seat meanwhile.
+    const auto last = opens_.find(request.worker());
+    if (last != opens_.end() && last->second.first == request.process() &&
+        last->second.second > request.count()) {
+      return OpenIsLate();
+    }
+    Advance();
+    const absl::Cleanup publish = [this] { Publish(); };
+    stored::LogEntry entry;
+    ASSIGN_OR_RETURN(*entry.mutable_opened(),
+                     PlanOpen(request, declared, coordinator_, *committer_));
+    RETURN_IF_ERROR(Commit(entry));
+    opens_[request.worker()] = {request.process(), request.count()};
+    std::erase_if(opens_, [&](const auto& each) {
+      return !coordinator_.roster().seats().contains(each.first);
+    });
+    round_->Withdraw(request.worker());
+    v1::OpenResponse::Opened opened = DescribeSeat(request.worker(), replica_.header(),
+                                                   coordinator_, context_.volume.label().id());
+    presence_.Hear(opened.session());
+    Advance();
+    return opened;
+  }
+}
+
+absl::Status Job::Close(const v1::Session& session) {
+  const Turn turn(turnstile_);
+  RETURN_IF_ERROR(CheckSession(session));
+  Advance();
+  if (!coordinator_.roster().seats().at(session.worker()).working()) return absl::OkStatus();
+  stored::LogEntry entry;
+  entry.mutable_finished()->set_worker(session.worker());
+  RETURN_IF_ERROR(Commit(entry));
+  round_->Withdraw(session.worker());
+  round_->CloseIfReady();
+  Publish();
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::unique_ptr<StagedValues>> Job::Begin(const v1::Session& session,
+                                                         StagedValues::Purpose purpose) {
+  RETURN_IF_ERROR(Hear(session));
+  return std::make_unique<StagedValues>(summary()->tensors, purpose, context_.workspace);
+}
+
+absl::StatusOr<Reading> Job::Push(const v1::Session& session, v1::Push push,
+                                  std::unique_ptr<StagedValues> values, const absl::Status& room,
+                                  Waiter& waiter) {
+  RETURN_IF_ERROR(values->Finish());
+  RETURN_IF_ERROR(CheckPush(push, values->has_gradients()));
+  if (!push.attachments().empty()) {
+    RETURN_IF_ERROR(CheckAttachments(push.attachments(), {session.worker()}));
+  }
+  const absl::Status refusal = values->kept().ok() ? room : values->kept();
+  const Replica::Query query = QueryFor(push, *values);
+  const v1::Encoding encoding = push.encoding();
+  const uint64_t sequence = push.sequence();
+
+  if (push.between_steps()) {
+    const Turn turn(turnstile_);
+    RETURN_IF_ERROR(CheckSession(session));
+    RETURN_IF_ERROR(CheckHeld(query.held, summary()->version));
+    RETURN_IF_ERROR(round_->Admit(session, std::move(push), std::move(values), refusal).status());
+    Publish();
+    ASSIGN_OR_RETURN(Reading nothing, committer_->Read({.held = summary()->version}));
+    *nothing.header.mutable_version() = query.held;
+    nothing.header.set_finished(coordinator_.finished());
+    nothing.header.mutable_outcome()->set_step(coordinator_.roster().step());
+    return nothing;
+  }
+
+  std::optional<Round::Admission> admission;
+  bool held_back = false;
+  // Takes the push as far as it can go for now. Returns whether it is ready to be answered.
+  const auto proceed = [&]() -> absl::StatusOr<bool> {
+    RETURN_IF_ERROR(CheckSession(session));
+    presence_.Hear(session);
+    Advance();
+    RETURN_IF_ERROR(CheckFinite());
+    if (!admission) {
+      RETURN_IF_ERROR(CheckHeld(query.held, summary()->version));
+      ASSIGN_OR_RETURN(const PushState known, coordinator_.Lookup(session, sequence));
+      held_back = known == PushState::kUnknown && coordinator_.IsHeldBack(session.worker());
+      if (held_back) return false;
+      ASSIGN_OR_RETURN(admission,
+                       round_->Admit(session, std::move(push), std::move(values), refusal));
+      if (admission->turned_away) return true;
+      if (round_->CloseIfReady(session.worker())) {
+        Publish();
+        RETURN_IF_ERROR(CheckFinite());
+      } else {
+        AdvanceClock();  // Its grace may have begun.
+        const absl::MutexLock lock(&mu_);
+        reasons_are_current_ = false;
+      }
+    }
+    ASSIGN_OR_RETURN(const bool committed, round_->IsCommitted(session, sequence));
+    // A retry is answered, so that a worker who has given up waiting can learn the outcome and close.
+    held_back = committed && !admission->retry && coordinator_.IsHeldBack(session.worker());
+    return committed && !held_back;
+  };
+  while (true) {
+    uint64_t seen = 0;
+    {
+      const Turn turn(turnstile_);
+      ASSIGN_OR_RETURN(const bool ready, proceed());
+      if (ready) return Answer(session, query, encoding, admission.value());
+      seen = progress();
+    }
+    RETURN_IF_ERROR(AwaitProgress(seen, held_back, waiter));
+  }
+}
+
+absl::StatusOr<Reading> Job::Answer(const v1::Session& session, const Replica::Query& query,
+                                    const v1::Encoding& encoding,
+                                    const Round::Admission& admission) {
+  // A retry may mean that a follower was not where the lead thought, and a pin puts that right.
+  const bool awaited = !admission.retry && !HasLeases(coordinator_.roster().mode());
+  absl::StatusOr<Reading> read = committer_->Read(query, awaited);
+  if (committer_->followers().failed()) Publish();
+  ASSIGN_OR_RETURN(Reading reading, std::move(read));
+  if (!awaited) RETURN_IF_ERROR(CheckFinite());  // The pin may have been the first word of that.
+  AddTouchedRows(encoding, query.held, reading);
+  reading.header.set_finished(coordinator_.finished());
+  *reading.header.mutable_outcome() =
+      admission.turned_away ? *admission.turned_away : coordinator_.OutcomeFor(session.worker());
+  return reading;
+}
+
+void Job::AddTouchedRows(const v1::Encoding& encoding, const v1::Version& held, Reading& reading) {
+  const v1::Version& now = reading.header.version();
+  if (!encoding.touched() || held.generation() != now.generation()) return;
+  if (auto touched = round_->touched_rows().Between(held.step(), now.step())) {
+    *reading.header.mutable_touched() = *std::move(touched);
+  }
+}
+
+absl::StatusOr<Reading> Job::Pull(const v1::PullRequest& request, Waiter& waiter) {
+  bool finished = false;
+  while (true) {
+    const uint64_t seen = progress();
+    RETURN_IF_ERROR(request.has_session() ? Hear(request.session()) : suspension());
+    const v1::Version now = summary()->version;
+    RETURN_IF_ERROR(CheckHeld(request.held(), now));
+    {
+      const absl::MutexLock lock(&mu_);
+      finished = overview_.status.finished();
+    }
+    const uint64_t generation = request.held().generation();
+    if (!request.has_after() || now.step() > request.after() || finished ||
+        (generation != 0 && generation != now.generation())) {
+      break;
+    }
+    RETURN_IF_ERROR(AwaitProgress(seen, /*held_back=*/false, waiter));
+  }
+  if (context_.options.alone() && !request.job() && !request.has_contents() && !request.rows() &&
+      !request.encoding().touched()) {
+    peer::Claim unused;
+    ASSIGN_OR_RETURN(Reading reading, replica_.Read(QueryFor(request), unused));
+    reading.header.set_finished(finished);
+    return reading;
+  }
+  const Turn turn(turnstile_);
+  RETURN_IF_ERROR(request.has_session() ? CheckSession(request.session()) : suspension());
+  absl::StatusOr<Reading> reading = Read(request);
+  if (committer_->followers().failed()) Publish();
+  return reading;
+}
+
+absl::StatusOr<Reading> Job::Read(const v1::PullRequest& request) {
+  Reading reading;
+  if (WantsOnlyContents(request)) {
+    *reading.header.mutable_version() = summary()->version;
+  } else {
+    ASSIGN_OR_RETURN(reading, committer_->Read(QueryFor(request)));
+    reading.header.set_finished(coordinator_.finished());
+    AddTouchedRows(request.encoding(), request.held(), reading);
+  }
+  if (request.job()) {
+    ASSIGN_OR_RETURN(*reading.header.mutable_job(), JobOf(CurrentHeader()));
+  }
+  if (request.has_contents()) {
+    RETURN_IF_ERROR(blobs_.AddContents(CurrentHeader(), request, reading));
+  }
+  return reading;
+}
+
+absl::StatusOr<Reading> Job::LookUp(const v1::LookupRequest& request, const RowQuery& query) {
+  RETURN_IF_ERROR(request.has_session() ? Hear(request.session()) : suspension());
+  if (context_.options.alone()) return replica_.LookUp(query, FormOfLookUp(request.records()));
+  const Turn turn(turnstile_);
+  RETURN_IF_ERROR(suspension());
+  absl::StatusOr<Reading> reading = committer_->LookUp(query, request.records());
+  if (committer_->followers().failed()) Publish();
+  return reading;
+}
+
+absl::Status Job::Upload(const v1::Session& session, const TensorListRef& upload,
+                         ReceiveValues receive) {
+  {
+    const Turn turn(turnstile_);
+    RETURN_IF_ERROR(CheckSession(session));
+    RETURN_IF_ERROR(BeginUpload(*upload, *committer_));
+  }
+  StagedValues values(upload, StagedValues::Purpose::kUpload, context_.workspace);
+  absl::Status status = receive(values);
+
+  const Turn turn(turnstile_);
+  if (!round_) return suspension();
+  if (status.ok()) status = CheckSession(session);
+  if (status.ok()) status = FinishUpload(values, *committer_);
+  replica_.Abort();
+  Publish();
+  return status;
+}
+
+absl::Status Job::CheckPushIsToCome(const v1::Session& session, uint64_t sequence) {
+  const Turn turn(turnstile_);
+  RETURN_IF_ERROR(CheckSession(session));
+  ASSIGN_OR_RETURN(const PushState known, coordinator_.Lookup(session, sequence));
+  if (known == PushState::kUnknown) return absl::OkStatus();
+  return InvalidArgument("push ", sequence, " has been made; upload before pushing");
+}
+
+absl::Status Job::UploadContents(const v1::UploadRequest& request, ReceiveValues receive) {
+  const v1::Session& session = request.session();
+  if (!request.tensors().empty()) return InvalidArgument("upload tensors or attachments, not both");
+  RETURN_IF_ERROR(CheckAttachments(request.attachments(), {session.worker()}));
+  presence_.Hear(session);
+  RETURN_IF_ERROR(CheckPushIsToCome(session, request.sequence()));
+  ASSIGN_OR_RETURN(BlobWriter contents,
+                   blobs_.NewWriter(session, request.sequence(), request.attachments()));
+  StagedValues values(std::make_shared<TensorList>(), StagedValues::Purpose::kUpload,
+                      context_.workspace, &contents);
+  RETURN_IF_ERROR(receive(values));
+  RETURN_IF_ERROR(CheckPushIsToCome(session, request.sequence()));
+  RETURN_IF_ERROR(contents.Commit());
+  replica_.CountBlob(contents.bytes());
+  on_change_(*summary(), /*finished=*/false, /*followers_behind=*/false);
+  return suspension();
+}
+
+absl::Status Job::WriteRows(const v1::Session& session, ReceiveValues receive) {
+  ASSIGN_OR_RETURN(const auto values, Begin(session, StagedValues::Purpose::kRows));
+  RETURN_IF_ERROR(receive(*values));
+  const Turn turn(turnstile_);
+  RETURN_IF_ERROR(CheckSession(session));
+  if (context_.journaling()) {  // Once in the log, and once in a snapshot.
+    RETURN_IF_ERROR(context_.disk.CheckRoom(2 * values->rows().bytes(), "the rows"));
+  }
+  round_->touched_rows().NoteWrite(coordinator_.roster().step());
+  absl::Status status = committer_->CommitRows(values->rows(), /*bytes_at_once=*/UINT64_MAX);
+  Publish();
+  return status;
+}
+
+absl::Status Job::InTurn(absl::FunctionRef<absl::Status(Committer&, const Coordinator&)> work) {
+  const Turn turn(turnstile_);
+  if (!round_) return suspension();
+  return work(*committer_, coordinator_);
+}
+
+absl::StatusOr<Image> Job::Capture() {
+  const Turn turn(turnstile_);
+  ASSIGN_OR_RETURN(Image image, committer_->Capture());
+  *image.manifest.mutable_model()->mutable_rounds() = coordinator_.roster().Save();
+  const auto now = replica_.Survey();
+  DescribeTensors(*now, committer_->followers().figures(), context_.options.shards(),
+                  *image.manifest.mutable_status());
+  return image;
+}
+
+stored::ModelHeader Job::CurrentHeader() const {
+  stored::ModelHeader header = replica_.header();
+  *header.mutable_rounds() = coordinator_.roster().Save();
+  return header;
+}
+
+void Job::Suspend(absl::Status why) {
+  const Turn turn(turnstile_);
+  const absl::MutexLock lock(&mu_);
+  suspension_ = std::move(why);
+  ++progress_;
+  progressed_.SignalAll();
+  deadline_.RingWithin(absl::ZeroDuration());
+}
+
+bool Job::SuspendIfIdle(absl::Status why) {
+  const Turn turn(turnstile_, std::try_to_lock);
+  const absl::MutexLock lock(&mu_);
+  if (!turn || waiters_ > 0 || !coordinator_.round().empty()) return false;
+  suspension_ = std::move(why);
+  return true;
+}
+
+MemoryBudget::Reservation Job::End() {
+  deadline_.Stop();
+  const Turn turn(turnstile_);
+  round_.reset();
+  return replica_.Close();
+}
+
+absl::Status Job::suspension() const {
+  const absl::MutexLock lock(&mu_);
+  return suspension_;
+}
+
+uint64_t Job::progress() const {
+  const absl::MutexLock lock(&mu_);
+  return progress_;
+}
+
+absl::Status Job::AwaitProgress(uint64_t seen, bool held_back, Waiter& waiter) {
+  while (true) {
+    absl::ReleasableMutexLock lock(&mu_);
+    ++waiters_;
+    bool report = false;
+    while (progress_ == seen && suspension_.ok() && !report) report = waiter.Sleep(mu_, progressed_);
+    --waiters_;
+    if (!report) return absl::OkStatus();
+    const bool current = reasons_are_current_;
+    lock.Release();
+    if (!current) Refresh();
+    absl::ReleasableMutexLock relock(&mu_);
+    const std::string reason = held_back ? laggards_ : awaited_;
+    relock.Release();
+    RETURN_IF_ERROR(waiter.Tell(reason));
+  }
+}
+
+void Job::WakeWaiters() {
+  const absl::MutexLock lock(&mu_);
+  progressed_.SignalAll();
+}
+
+// A push that leaves its round open is not published, since that would cost every push as much as
+// the whole round.
+void Job::Refresh() {
+  const Turn turn(turnstile_, std::try_to_lock);
+  if (!turn || !round_) return;
+  AdvanceClock();
+  replica_.Survey();
+  Publish(/*progressed=*/false);
+  std::string awaited = coordinator_.DescribeAwaited();
+  std::string laggards = coordinator_.DescribeLaggards();
+  const absl::MutexLock lock(&mu_);
+  awaited_ = std::move(awaited);
+  laggards_ = std::move(laggards);
+  reasons_are_current_ = true;
+}
+
+void Job::Publish(bool progressed) {
+  const std::shared_ptr<const Replica::Summary> now = summary();
+  const RemoteReplicas& followers = committer_->followers();
+  ModelOverview overview{.memory = now->memory};
+  DescribeRun(replica_.header(), coordinator_, overview.status);
+  DescribeTensors(*now, followers.figures(), context_.options.shards(), overview.status);
+  overview.status.set_diverged(committer_->diverged());
+  overview.status.set_problem(std::string(followers.loss().message()));
+  const bool finished = overview.status.finished();
+  {
+    const absl::MutexLock lock(&mu_);
+    std::swap(overview_, overview);
+    pace_ = round_->pace();
+    reasons_are_current_ = false;
+    if (progressed) {
+      ++progress_;
+      progressed_.SignalAll();
+    }
+  }
+  if (progressed || followers.lost_steps()) on_change_(*now, finished, followers.failed());
+}
+
+ModelOverview Job::Survey() {
+  Refresh();
+  const absl::MutexLock lock(&mu_);
+  ModelOverview overview = overview_;
+  const absl::Time now = absl::Now();
+  if (!overview.status.waiting_for().empty()) overview.waiting = now - pace_.round_since;
+  overview.idle = now - pace_.idle_since;
+  overview.status.set_idle_seconds(absl::ToDoubleSeconds(overview.idle));
+  overview.dropped = pace_.dropped;
+  return overview;
+}
+
+}  // namespace stepwell::server

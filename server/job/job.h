@@ -1,0 +1,153 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "server/commit/committer.h"
+#include "server/job/presence.h"
+#include "server/job/round.h"
+#include "server/job/waiter.h"
+#include "server/replica/turnstile.h"
+
+namespace stepwell::server {
+
+// Reads frames from a client into `values`, until the client has no more.
+using ReceiveValues = absl::FunctionRef<absl::Status(StagedValues& values)>;
+
+// The training of a model that is in memory: its sessions, its round, and the calls that wait.
+//
+// Calls that change it take turns, which is the order of its log. The thread whose push completes a
+// round takes the step itself, so a small step changes threads nowhere. Values are received and
+// sent outside any turn, and a status takes none. Nor does a plain read on a server that is alone.
+//
+// Thread-safe. Calls may block, unless they say otherwise.
+class Job {
+ public:
+  // Called after each change, and when a follower may have to be brought back. It must not block.
+  using OnChange =
+      std::function<void(const Replica::Summary& now, bool finished, bool followers_behind)>;
+
+  // `presence` must outlive it.
+  Job(Context& context, std::shared_ptr<storage::ModelFolder> folder,
+      std::unique_ptr<Committer> committer, Coordinator coordinator, Presence& presence,
+      OnChange on_change);
+
+  // Reserves the memory for what its workers have left on the server, and starts their leases.
+  absl::Status Start();
+
+  // For workers and readers.
+
+  absl::StatusOr<v1::OpenResponse::Opened> Open(const v1::OpenRequest& request,
+                                                const TensorList& declared);
+  // Empty values for a push or a write of rows, for the caller to fill.
+  absl::StatusOr<std::unique_ptr<StagedValues>> Begin(const v1::Session& session,
+                                                      StagedValues::Purpose purpose);
+  // Hands in a push, waits for its round, and returns the answer to it. If the wait is given up, the
+  // push stays in the round. `room` is as for Round::Admit.
+  absl::StatusOr<Reading> Push(const v1::Session& session, v1::Push push,
+                               std::unique_ptr<StagedValues> values, const absl::Status& room,
+                               Waiter& waiter);
+  absl::StatusOr<Reading> Pull(const v1::PullRequest& request, Waiter& waiter);
+  absl::StatusOr<Reading> LookUp(const v1::LookupRequest& request, const RowQuery& query);
+  absl::Status Upload(const v1::Session& session, const TensorListRef& upload,
+                      ReceiveValues receive);
+  // Stores the contents of the attachments in `request`, for a push that is to come.
+  absl::Status UploadContents(const v1::UploadRequest& request, ReceiveValues receive);
+  absl::Status WriteRows(const v1::Session& session, ReceiveValues receive);
+  absl::Status Close(const v1::Session& session);
+
+  // For its model.
+
+  // While a step is under way, this is as of the one before. Does not block.
+  ModelOverview Survey();
+  std::shared_ptr<const Replica::Summary> summary() const { return replica_.summary(); }
+  // Lets leases and grace run out, which may take a step. Its own alarm calls this when they do.
+  void Tick();
+  // Makes the calls that wait look at their streams.
+  void WakeWaiters();
+  // Empties its tables' caches on this server, and returns whether that freed any memory.
+  bool GiveUpCaches() { return replica_.GiveUpCaches(); }
+
+  // Runs `work` in a turn of its own, even while the job is suspended.
+  absl::Status InTurn(absl::FunctionRef<absl::Status(Committer&, const Coordinator&)> work);
+  // Holds this step still on every shard, with all that a record has of the job.
+  absl::StatusOr<Image> Capture();
+
+  // Until Resume, calls fail with `why`, and those that wait do so at once.
+  void Suspend(absl::Status why);
+  // The same, unless a push or a reader is waiting.
+  bool SuspendIfIdle(absl::Status why);
+  // OK unless it is suspended. Does not block.
+  absl::Status suspension() const ABSL_LOCKS_EXCLUDED(mu_);
+  void Resume() { Suspend(absl::OkStatus()); }
+  // For a job that is suspended, and now stays so: frees its replica, and returns that memory.
+  MemoryBudget::Reservation End();
+
+ private:
+  // These run in a turn.
+
+  // Why the job is suspended, or else why the session is not current.
+  absl::Status CheckSession(const v1::Session& session) const;
+  absl::Status CheckFinite() const;
+  absl::Status Commit(const stored::LogEntry& entry);
+  // Outside Sync: brings leases up to the present, and then the round, which may take a step.
+  void AdvanceClock();
+  void Advance();
+  absl::StatusOr<Reading> Answer(const v1::Session& session, const Replica::Query& query,
+                                 const v1::Encoding& encoding, const Round::Admission& admission);
+  absl::StatusOr<Reading> Read(const v1::PullRequest& request);
+  void AddTouchedRows(const v1::Encoding& encoding, const v1::Version& held, Reading& reading);
+  stored::ModelHeader CurrentHeader() const;
+  // Refreshes what is shown without a turn. If the job has `progressed`, wakes whoever waits.
+  void Publish(bool progressed = true);
+
+  // These run outside one.
+
+  // As CheckSession, and renews its lease. For a worker that is at work it takes no turn.
+  absl::Status Hear(const v1::Session& session);
+  // Once a push has been made its blob may be in use, and must not be replaced.
+  absl::Status CheckPushIsToCome(const v1::Session& session, uint64_t sequence);
+  uint64_t progress() const ABSL_LOCKS_EXCLUDED(mu_);
+  // Sleeps until the job's progress is past `seen`. The worker is `held_back`, or awaits the round.
+  absl::Status AwaitProgress(uint64_t seen, bool held_back, Waiter& waiter);
+  // Publishes what has changed without any progress, unless a turn is under way.
+  void Refresh();
+
+  Context& context_;
+  Presence& presence_;
+  const OnChange on_change_;
+  const BlobStore blobs_;
+  const std::unique_ptr<Committer> committer_;
+  Replica& replica_;
+
+  // For whoever has the turn.
+  Turnstile turnstile_;
+  Coordinator coordinator_;
+  std::optional<Round> round_;  // Until the end.
+  // By worker, the process that last opened it and that one's count of Opens.
+  std::map<std::string, std::pair<uint64_t, uint64_t>> opens_;
+
+  mutable absl::Mutex mu_;
+  absl::CondVar progressed_;
+  uint64_t progress_ ABSL_GUARDED_BY(mu_) = 0;
+  int waiters_ ABSL_GUARDED_BY(mu_) = 0;
+  absl::Status suspension_ ABSL_GUARDED_BY(mu_);
+  ModelOverview overview_ ABSL_GUARDED_BY(mu_);
+  Round::Pace pace_ ABSL_GUARDED_BY(mu_);
+  // For those who wait: what the round awaits, and what a worker that is held back does.
+  std::string awaited_ ABSL_GUARDED_BY(mu_) = "the step";
+  std::string laggards_ ABSL_GUARDED_BY(mu_);
+  bool reasons_are_current_ ABSL_GUARDED_BY(mu_) = false;
+
+  Alarm deadline_;
+};
+
+}  // namespace stepwell::server

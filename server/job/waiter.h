@@ -1,0 +1,58 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <functional>
+#include <string>
+#include <utility>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/time/clock.h"
+
+namespace stepwell::server {
+
+// One call's wait for other workers. The server sets no deadline on it. The call sleeps until it is
+// woken, but for telling its client what it is waiting for: soon at first, and then once a second.
+class Waiter {
+ public:
+  // Called with no lock held. An error ends the wait.
+  using Report = std::function<absl::Status(const std::string& reason)>;
+
+  // While `urgent` is set, as when the server stops, a report is due at once. It may be null.
+  explicit Waiter(Report report, const std::atomic<bool>* urgent = nullptr)
+      : report_(std::move(report)), urgent_(urgent) {}
+
+  // Lets go of `mu` until `changed` is signalled. Returns whether a report is due instead.
+  bool Sleep(absl::Mutex& mu, absl::CondVar& changed) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu) {
+    if (urgent_ != nullptr && *urgent_) return true;
+    if (due_ == absl::InfiniteFuture()) due_ = absl::Now() + pause_;
+    return changed.WaitWithDeadline(&mu, due_);
+  }
+
+  absl::Status Tell(const std::string& reason) {
+    pause_ = std::min(2 * pause_, absl::Seconds(1));
+    due_ = absl::InfiniteFuture();
+    return report_(reason);
+  }
+
+  // Does both, so call it in a loop.
+  absl::Status Wait(absl::Mutex& mu, absl::CondVar& changed,
+                    absl::FunctionRef<std::string()> reason) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu) {
+    if (!Sleep(mu, changed)) return absl::OkStatus();
+    const std::string text = reason();
+    mu.Unlock();
+    absl::Status status = Tell(text);
+    mu.Lock();
+    return status;
+  }
+
+ private:
+  const Report report_;
+  const std::atomic<bool>* const urgent_;
+  absl::Duration pause_ = absl::Milliseconds(50);
+  absl::Time due_ = absl::InfiniteFuture();
+};
+
+}  // namespace stepwell::server

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "server/partition/dense_partition.h"
+#include "server/tables/table_set.h"
+#include "stepwell/stored/records.pb.h"
+
+namespace stepwell::server {
+
+// What a log entry does to a replica's partitions, in the two halves that a commit comes between.
+// The first can fail, and leaves nothing that a reader could see; the second cannot fail. The same
+// code serves a live change and a replay.
+class Change {
+ public:
+  // New parameters are promised `slots` slots of optimizer state. `entry` must outlive the change.
+  Change(const stored::LogEntry& entry, std::vector<BufferRef> chunks, size_t slots)
+      : entry_(entry), chunks_(std::move(chunks)), slots_(slots) {}
+
+  std::span<const BufferRef> chunks() const { return chunks_; }
+
+  // The first half, in this order. Preparing the dense partition again, as it must be if a reader
+  // has pinned it since, cannot fail.
+  absl::Status Prepare(DensePartition& dense);
+  absl::Status Prepare(TableSet& tables);
+
+  // The model is at `step` afterwards. Returns false if a new value is not finite.
+  [[nodiscard]] bool Apply(DensePartition& dense, TableSet& tables, ComputePool& pool,
+                           uint64_t step);
+
+ private:
+  absl::Status PrepareStep(DensePartition& dense);
+  bool StepRows(const DensePartition& dense, TableSet& tables, ComputePool& pool);
+
+  const stored::LogEntry& entry_;
+  std::vector<BufferRef> chunks_;
+  const size_t slots_;
+  std::optional<OptimizerAdaptor> adaptor_;
+  size_t dense_chunks_ = 0;  // The rest are rows.
+  TableSet::Plan rows_;
+  TensorListRef upload_;
+  TensorListRef amended_;
+};
+
+}  // namespace stepwell::server

@@ -1,0 +1,507 @@
+#include "server/partition/dense_partition.h"
+
+#include <algorithm>
+#include <atomic>
+#include <numeric>
+#include <optional>
+#include <set>
+#include <utility>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "base/check.h"
+#include "base/copy.h"
+#include "base/status_macros.h"
+#include "base/errors.h"
+#include "base/text.h"
+#include "server/tables/short_of_memory.h"
+#include "proto/tensors.h"
+#include "server/optim/gradient_kernels.h"
+
+namespace stepwell::server {
+namespace {
+
+// Whether anyone else holds `buffer`. If not, their reads of it are over: taking and dropping a
+// reference synchronizes with the last holder's release, which use_count() alone does not.
+bool IsShared(const BufferRef& buffer) { return BufferRef(buffer).use_count() > 2; }
+
+// A tensor's slots of optimizer state have the versions after its own.
+constexpr uint64_t kVersionsPerChange = 2 * kMaxSlots;
+
+// Roughly what a tensor costs besides its elements: its description, its entries in lists and pins.
+constexpr uint64_t kTensorOverhead = 1024;
+
+using SlotCounts = absl::flat_hash_map<std::string, size_t>;
+
+SlotCounts CountSlots(const TensorList& tensors) {
+  SlotCounts counts;
+  for (const v1::Tensor& state : tensors.state()) ++counts[state.name()];
+  return counts;
+}
+
+size_t SlotsToReserve(const v1::Tensor& tensor, SlotCounts& uploaded, size_t least) {
+  return tensor.role() == v1::ROLE_PARAMETER ? std::max(least, uploaded[tensor.name()]) : 0;
+}
+
+uint64_t TensorFootprint(const v1::Tensor& tensor, size_t slots) {
+  return kTensorOverhead + ByteCount(tensor) * (IsOnDisk(tensor) ? 1 : 2 + slots);
+}
+
+}  // namespace
+
+void ClipGradient(std::span<float> gradient, const stored::Stepped& step, int position) {
+  const v1::Clip& clip = step.hyperparameters().clip();
+  if (clip.has_value()) optim::Clamp(gradient, static_cast<float>(clip.value()));
+  if (!step.clip_scales().empty() && step.clip_scales(position) != 1) {
+    optim::Scale(gradient, step.clip_scales(position));
+  }
+}
+
+DensePartition::DensePartition(Workspace& workspace, absl::Duration pin_lease, std::string name)
+    : workspace_(workspace),
+      pin_lease_(pin_lease),
+      name_(std::move(name)),
+      memory_(workspace.budget),
+      pins_(workspace.device) {}
+
+DensePartition::~DensePartition() {
+  pins_.RevokeIdleSince(absl::InfiniteFuture());
+  for (size_t index = 0; index < tensors_.size(); ++index) {
+    const Origin origin{.operation = "unload", .tensor = (*list_)[index].name()};
+    for (const Chunk& chunk : tensors_[index].chunks) {
+      RetireIfPinned(chunk.values, origin);
+      for (const optim::Slot& slot : chunk.state.slots) RetireIfPinned(slot.values, origin);
+    }
+  }
+}
+
+void DensePartition::BeginStep(uint64_t number, size_t tensors) {
+  MemoryObserver* observer = workspace_.device.observer();
+  if (observer == nullptr) {
+    step_id_ = kUnknownStep;
+  } else if (step_id_ == kUnknownStep || open_step_ != number) {
+    step_id_ =
+        observer->BeginStep(absl::StrCat(name_, ": step ", number, ", ", tensors, " tensors"));
+    open_step_ = number;
+  }
+}
+
+void DensePartition::LogOutputs(uint32_t index, std::string_view operation) const {
+  MemoryObserver* observer = workspace_.device.observer();
+  if (observer == nullptr) return;
+  const v1::Tensor& spec = (*list_)[index];
+  const Origin origin{step_id_, operation, spec.name(), FromProto(spec.dtype())};
+  // The values come first, and then each slot, so that every buffer has an index of its own.
+  int output = 0;
+  for (const Chunk& chunk : tensors_[index].chunks)
+    observer->Output(*chunk.values, origin, output++);
+  for (const std::string& name : tensors_[index].slots) {
+    for (const Chunk& chunk : tensors_[index].chunks) {
+      const auto slot = std::ranges::find(chunk.state.slots, name, &optim::Slot::name);
+      observer->Output(*slot->values, origin, output++);
+    }
+  }
+}
+
+void DensePartition::RetireIfPinned(const BufferRef& buffer, const Origin& origin) {
+  if (buffer->allocation_id() != 0 && IsShared(buffer)) buffer->Retire({}, origin);
+}
+
+absl::Status DensePartition::PrepareStep(std::span<const uint32_t> tensors, const OptimizerAdaptor& adaptor,
+                                std::span<const uint32_t> set) {
+  pins_.RevokeIdleSince(absl::Now() - pin_lease_);
+
+  std::set<uint32_t> overwritten(set.begin(), set.end());
+  for (const std::vector<uint32_t>& sharers : list_->sharers()) {
+    overwritten.insert(sharers.begin(), sharers.end());
+  }
+
+  // In a steady step nothing is pinned and no state is missing, so this finds nothing to do.
+  struct Unready {
+    uint32_t index;
+    Chunk* chunk;
+    bool needs_state;
+  };
+  std::vector<Unready> unready;
+  uint64_t elements = 0;
+  const auto inspect = [&](uint32_t index, bool needs_state) {
+    for (Chunk& chunk : tensors_[index].chunks) {
+      const auto shared = [](const optim::Slot& slot) { return IsShared(slot.values); };
+      if (IsShared(chunk.values) || std::ranges::any_of(chunk.state.slots, shared) ||
+          (needs_state && !adaptor.IsEquipped(index, chunk))) {
+        unready.push_back({index, &chunk, needs_state});
+        elements += chunk.values->as<float>().size();
+      }
+    }
+  };
+  for (const uint32_t index : tensors) {
+    const bool parameter = (*list_)[index].role() == v1::ROLE_PARAMETER;
+    if (parameter) RETURN_IF_ERROR(ReserveSlots(index, adaptor.slots(index)));
+    inspect(index, parameter);
+    overwritten.erase(index);
+  }
+  for (const uint32_t index : overwritten) inspect(index, /*needs_state=*/false);
+
+  const auto ready_all = [&](bool within_budget) {
+    std::atomic<bool> ready = true;
+    workspace_.pool.ForEach(unready.size(), elements, [&](size_t i) {
+      const auto [index, chunk, needs_state] = unready[i];
+      if (!Unshare(index, *chunk, within_budget)) ready = false;
+      if (needs_state) {
+        adaptor.Equip(index, *chunk, {step_id_, "optimizer-state", (*list_)[index].name()});
+      }
+    });
+    return ready.load();
+  };
+  if (ready_all(/*within_budget=*/true)) return absl::OkStatus();
+  pins_.RevokeIdleSince(absl::InfiniteFuture());
+  if (ready_all(/*within_budget=*/true)) return absl::OkStatus();
+  pins_.AwaitServer();
+  // What is still shared is in the middle of a write: a frame or so for each reader.
+  ready_all(/*within_budget=*/false);
+  return absl::OkStatus();
+}
+
+absl::Status DensePartition::ReserveSlots(uint32_t index, const optim::SlotSpecs& needed) {
+  Tensor& tensor = tensors_[index];
+  if (tensor.chunks.empty()) return absl::OkStatus();
+  optim::State& state = tensor.chunks.front().state;
+  const size_t missing = std::ranges::count_if(
+      needed, [&](const optim::SlotSpec& spec) { return state.Find(spec.name) == nullptr; });
+  if (const size_t slots = state.slots.size() + missing; slots > tensor.reserved_slots) {
+    const uint64_t extra = (slots - tensor.reserved_slots) * ByteCount((*list_)[index]);
+    const bool on_disk = IsOnDisk((*list_)[index]);
+    if (!on_disk) RETURN_IF_ERROR(ReserveAtLeast(footprint_ + extra));
+    (on_disk ? disk_bytes_ : footprint_) += extra;
+    tensor.reserved_slots = slots;
+  }
+  return absl::OkStatus();
+}
+
+void DensePartition::NoteSlots(uint32_t index, const optim::SlotSpecs& used) {
+  std::vector<std::string>& slots = tensors_[index].slots;
+  for (const optim::SlotSpec& spec : used) {
+    if (std::ranges::find(slots, spec.name) == slots.end()) slots.emplace_back(spec.name);
+  }
+}
+
+bool DensePartition::Unshare(uint32_t index, Chunk& chunk, bool within_budget) {
+  const Origin origin{step_id_, "copy-on-write", (*list_)[index].name()};
+  const auto unshare = [&](BufferRef& buffer) {
+    if (!IsShared(buffer)) return true;
+    MemoryBudget::Reservation cost(workspace_.budget);
+    const size_t bytes = &buffer->device() == &workspace_.disk ? 0 : buffer->size();
+    if (!cost.TryGrowIntoSpare(bytes) && within_budget) return false;
+    const BufferRef pinned = std::exchange(buffer, buffer->device().Copy(*buffer, origin));
+    pinned->Retire(std::move(cost), origin);
+    return true;
+  };
+  return unshare(chunk.values) &&
+         std::ranges::all_of(chunk.state.slots, unshare, &optim::Slot::values);
+}
+
+std::span<const uint32_t> DensePartition::SharersOf(uint32_t index) const {
+  for (const std::vector<uint32_t>& sharers : list_->sharers()) {
+    if (std::ranges::binary_search(sharers, index)) return sharers;
+  }
+  return {};
+}
+
+void DensePartition::CopyToSharers(uint32_t index) {
+  const Tensor& source = tensors_[index];
+  for (const uint32_t sharer : SharersOf(index)) {
+    if (sharer == index) continue;
+    NoteChange(tensors_[sharer], source.changed_at);
+    for (size_t chunk = 0; chunk < source.chunks.size(); ++chunk) {
+      const Buffer& from = *source.chunks[chunk].values;
+      const Buffer& to = *tensors_[sharer].chunks[chunk].values;
+      CopyBlock(from.bytes(), to.bytes().data());
+      from.device().Rest(from);
+      to.device().Rest(to);
+    }
+  }
+}
+
+bool DensePartition::ApplyStep(const stored::Stepped& step, std::vector<BufferRef> folded,
+                      const OptimizerAdaptor& adaptor) {
+  size_t next = 0;
+  for (const uint32_t index : step.tensors()) next += tensors_[index].chunks.size();
+  for (const uint32_t index : step.set()) {
+    NoteChange(tensors_[index], step.outcome().step());
+    for (Chunk& chunk : tensors_[index].chunks) {
+      adaptor.SetValues(index, chunk, ToDeviceOf((*list_)[index], std::move(folded[next++])), workspace_);
+    }
+    CopyToSharers(index);
+  }
+  STEPWELL_CHECK(next == folded.size());
+  for (const uint32_t table : step.tables()) ++tensors_[table].steps;
+
+  struct Task {
+    int position;  // In `step`.
+    Chunk* chunk;
+    BufferRef* folded;
+  };
+  std::vector<Task> tasks;
+  tasks.reserve(folded.size());
+  uint64_t elements = 0;
+  std::atomic<bool> finite = true;
+  const auto run_tasks = [&] {
+    workspace_.pool.ForEach(tasks.size(), std::exchange(elements, 0), [&](size_t i) {
+      const Task& task = tasks[i];
+      const uint32_t index = step.tensors(task.position);
+      if ((*list_)[index].role() == v1::ROLE_BUFFER) {
+        task.chunk->values = ToDeviceOf((*list_)[index], std::move(*task.folded), workspace_);
+        return;
+      }
+      const std::span<float> gradient = (*task.folded)->as<float>();
+      ClipGradient(gradient, step, task.position);
+      if (!adaptor.Step(index, tensors_[index].steps, *task.chunk, gradient)) finite = false;
+    });
+    tasks.clear();
+  };
+  next = 0;
+  for (int position = 0; position < step.tensors().size(); ++position) {
+    const uint32_t index = step.tensors(position);
+    Tensor& tensor = tensors_[index];
+    ++tensor.steps;
+    NoteChange(tensor, step.outcome().step());
+    if ((*list_)[index].role() == v1::ROLE_PARAMETER) NoteSlots(index, adaptor.slots(index));
+    elements += list_->elements(index);
+    for (Chunk& chunk : tensor.chunks) tasks.push_back({position, &chunk, &folded[next++]});
+    if (SharersOf(index).empty()) continue;
+    run_tasks();  // The next of them steps from this one's result.
+    CopyToSharers(index);
+  }
+  run_tasks();
+  if (step_id_ != kUnknownStep) {
+    for (const uint32_t index : step.tensors()) LogOutputs(index, "apply");
+    step_id_ = kUnknownStep;
+  }
+  return finite;
+}
+
+PinnedTensors DensePartition::PinChanges(uint64_t step, size_t known_tensors,
+                                std::span<const uint32_t> resend) {
+  const std::set<uint32_t> wanted(resend.begin(), resend.end());
+  PinnedTensors pinned{.list = list_};
+  std::vector<BufferRef> chunks;
+  chunks.reserve(list_->first_chunk(list_->size()));
+  for (uint32_t index = 0; index < tensors_.size(); ++index) {
+    if (index < known_tensors && tensors_[index].changed_at <= step && !wanted.contains(index)) {
+      continue;
+    }
+    pinned.included.push_back(index);
+    for (const Chunk& chunk : tensors_[index].chunks) chunks.push_back(chunk.values);
+  }
+  pinned.chunks = pins_.Add(std::move(chunks), Holder::kClient);
+  return pinned;
+}
+
+std::vector<uint64_t> DensePartition::Versions() const {
+  std::vector<uint64_t> versions;
+  for (const Tensor& tensor : tensors_) versions.push_back(tensor.version);
+  for (const Tensor& tensor : tensors_) {
+    for (size_t slot = 1; slot <= tensor.slots.size(); ++slot) {
+      versions.push_back(tensor.version + slot);
+    }
+  }
+  return versions;
+}
+
+void DensePartition::NoteChange(Tensor& tensor, uint64_t step) {
+  tensor.changed_at = step;
+  tensor.version = last_version_ += kVersionsPerChange;
+}
+
+PinnedTensors DensePartition::PinWithState(Holder holder) {
+  std::vector<v1::Tensor> specs(list_->all().begin(), list_->all().end());
+  std::vector<BufferRef> chunks;
+  for (size_t index = 0; index < tensors_.size(); ++index) {
+    specs[index].set_steps(tensors_[index].steps);
+    for (const Chunk& chunk : tensors_[index].chunks) chunks.push_back(chunk.values);
+  }
+  for (size_t index = 0; index < tensors_.size(); ++index) {
+    for (const std::string& slot : tensors_[index].slots) {
+      v1::Tensor spec = specs[index];
+      spec.set_role(v1::ROLE_STATE);
+      spec.set_slot(slot);
+      spec.clear_aliases();
+      spec.clear_shares();
+      specs.push_back(std::move(spec));
+      for (Chunk& chunk : tensors_[index].chunks) chunks.push_back(chunk.state.Find(slot)->values);
+    }
+  }
+
+  PinnedTensors pinned;
+  pinned.included.resize(specs.size());
+  std::iota(pinned.included.begin(), pinned.included.end(), 0);
+  pinned.list = TensorList::Create(std::move(specs)).value();
+  pinned.chunks = pins_.Add(std::move(chunks), holder);
+  return pinned;
+}
+
+
+bool IsOnDisk(const v1::Tensor& tensor) {
+  return tensor.device() == v1::DEVICE_DISK && tensor.dtype() == v1::DTYPE_F32 &&
+         OwnPart(tensor).count >= kChunkElements;
+}
+
+Device& DeviceOf(const v1::Tensor& tensor, Workspace& workspace) {
+  return IsOnDisk(tensor) ? static_cast<Device&>(workspace.disk) : workspace.device;
+}
+
+BufferRef ToDeviceOf(const v1::Tensor& tensor, BufferRef chunk, Workspace& workspace) {
+  Device& device = DeviceOf(tensor, workspace);
+  return &chunk->device() == &device ? std::move(chunk) : device.Copy(*chunk);
+}
+
+ModelMemory DensePartition::memory() const {
+  const uint64_t with_state = state_bytes() - disk_bytes_;
+  ModelMemory memory{.parameters = value_bytes_ - disk_value_bytes_};
+  memory.optimizer_state = with_state - memory.parameters;
+  memory.gradient = memory_.bytes() - std::min(memory_.bytes(), with_state);
+  return memory;
+}
+
+uint64_t DensePartition::Footprint(const TensorList& tensors, size_t slots) {
+  SlotCounts uploaded = CountSlots(tensors);
+  uint64_t bytes = 0;
+  for (const v1::Tensor& tensor : tensors.values()) {
+    bytes += TensorFootprint(tensor, SlotsToReserve(tensor, uploaded, slots));
+  }
+  return bytes;
+}
+
+size_t DensePartition::PromisedSlots() const {
+  std::optional<size_t> fewest;
+  for (size_t index = 0; index < tensors_.size(); ++index) {
+    if ((*list_)[index].role() != v1::ROLE_PARAMETER) continue;
+    fewest = std::min(fewest.value_or(SIZE_MAX), tensors_[index].reserved_slots);
+  }
+  return fewest.value_or(0);
+}
+
+absl::Status DensePartition::ReserveAtLeast(uint64_t bytes) {
+  if (bytes <= memory_.bytes() || memory_.TryGrow(bytes - memory_.bytes())) return absl::OkStatus();
+  const MemoryBudget& budget = workspace_.budget;
+  return NoMemoryForModel(bytes, budget.limit() - budget.reserved() + memory_.bytes(),
+                          budget.limit());
+}
+
+absl::Status NoMemoryForModel(uint64_t needed, uint64_t available, uint64_t limit) {
+  return WithMissingBytes(ShortOfMemory("the model needs ", FormatBytes(needed),
+                       " for its parameters, optimizer state and one gradient, but only ",
+                       FormatBytes(available), " of the server's ", FormatBytes(limit),
+                       " for tensors is free; ", kRaiseMemoryLimit, ", or delete a model"), needed - available);
+}
+
+absl::StatusOr<TensorListRef> DensePartition::Extended(const TensorList& upload) const {
+  std::vector<v1::Tensor> specs(list_->all().begin(), list_->all().end());
+  for (const v1::Tensor& spec : upload.values()) specs.emplace_back(spec).clear_steps();
+  return TensorList::Create(std::move(specs));
+}
+
+absl::Status DensePartition::PrepareInstall(const TensorList& upload, size_t slots) {
+  ASSIGN_OR_RETURN(const TensorListRef extended, Extended(upload));
+  for (const v1::Tensor& state : upload.state()) {
+    const std::optional<uint32_t> owner = extended->Find(state.name());
+    if (!owner) return InvalidArgument(Describe(state), " has no parameter; add that first");
+    RETURN_IF_ERROR(extended->CheckMatches(*owner, state));
+  }
+  uint64_t extra = Footprint(upload, slots);
+  for (const auto& [name, count] : CountSlots(upload)) {
+    const std::optional<uint32_t> index = list_->Find(name);
+    if (index && !IsOnDisk((*list_)[*index]) && count > tensors_[*index].reserved_slots) {
+      extra += (count - tensors_[*index].reserved_slots) * ByteCount((*list_)[*index]);
+    }
+  }
+  return ReserveAtLeast(footprint_ + extra);
+}
+
+void DensePartition::Amend(TensorListRef list,
+                  const google::protobuf::RepeatedPtrField<v1::Tensor>& amendments) {
+  for (size_t index = 0; index < tensors_.size(); ++index) {
+    if (!(*list)[index].removed()) continue;
+    const Origin origin{.operation = "remove", .tensor = (*list_)[index].name()};
+    for (const Chunk& chunk : tensors_[index].chunks) {
+      RetireIfPinned(chunk.values, origin);
+      for (const optim::Slot& slot : chunk.state.slots) RetireIfPinned(slot.values, origin);
+    }
+    tensors_[index] = {};
+  }
+  list_ = std::move(list);
+  Measure();
+  for (const v1::Tensor& amendment : amendments) {
+    if (amendment.role() != v1::ROLE_TABLE || amendment.steps() == 0) continue;
+    tensors_[list_->Find(amendment.name()).value_or(0)].steps = amendment.steps();
+  }
+}
+
+void DensePartition::Install(const TensorList& upload, std::vector<BufferRef> chunks, size_t slots,
+                    uint64_t step) {
+  step_id_ = kUnknownStep;  // A step that is still open was refused.
+  list_ = Extended(upload).value();
+  auto next = chunks.begin();
+  for (const v1::Tensor& spec : upload.values()) {
+    Tensor& tensor = tensors_.emplace_back(Tensor{.steps = spec.steps()});
+    NoteChange(tensor, step);
+    tensor.chunks.resize(ChunkCount(OwnPart(spec).count));
+    for (Chunk& chunk : tensor.chunks) chunk.values = ToDeviceOf(spec, std::move(*next++), workspace_);
+  }
+
+  SlotCounts uploaded = CountSlots(upload);
+  const auto owner = [&](const v1::Tensor& state) -> Tensor& {
+    return tensors_[list_->Find(state.name()).value_or(0)];
+  };
+  for (const v1::Tensor& state : upload.state()) {
+    owner(state).slots.clear();
+    for (Chunk& chunk : owner(state).chunks) {
+      for (const optim::Slot& slot : chunk.state.slots) {
+        RetireIfPinned(slot.values, {.operation = "install", .tensor = state.name()});
+      }
+      chunk.state = {};
+    }
+  }
+  for (const v1::Tensor& state : upload.state()) {
+    Tensor& tensor = owner(state);
+    tensor.steps = state.steps();
+    tensor.slots.push_back(state.slot());
+    NoteChange(tensor, tensor.changed_at);
+    for (Chunk& chunk : tensor.chunks) {
+      chunk.state.slots.push_back({.name = state.slot(), .values = std::move(*next++)});
+      chunk.state =
+          optim::SimpleOptimizer::ToDevice(std::move(chunk.state), chunk.values->device());
+    }
+  }
+
+  const size_t first_new = tensors_.size() - upload.values().size();
+  for (size_t index = 0; index < tensors_.size(); ++index) {
+    size_t& reserved = tensors_[index].reserved_slots;
+    reserved = SlotsToReserve((*list_)[index], uploaded, index < first_new ? reserved : slots);
+    if (index >= first_new) LogOutputs(index, "install");
+  }
+  Measure();
+}
+
+void DensePartition::KeepVersions(const stored::Manifest& record) {
+  for (int index = 0; index < std::min<int>(tensors_.size(), record.versions_size()); ++index) {
+    tensors_[index].version = record.versions(index);
+  }
+}
+
+void DensePartition::Measure() {
+  footprint_ = value_bytes_ = disk_bytes_ = disk_value_bytes_ = 0;
+  for (size_t index = 0; index < tensors_.size(); ++index) {
+    const v1::Tensor& spec = (*list_)[index];
+    const size_t slots = tensors_[index].reserved_slots;
+    footprint_ += TensorFootprint(spec, slots);
+    value_bytes_ += ByteCount(spec);
+    if (IsOnDisk(spec)) {
+      disk_value_bytes_ += ByteCount(spec);
+      disk_bytes_ += ByteCount(spec) * (1 + slots);
+    }
+  }
+}
+
+}  // namespace stepwell::server

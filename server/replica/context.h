@@ -1,0 +1,42 @@
+#pragma once
+
+#include "server/partition/workspace.h"
+#include "server/replica/disk_budget.h"
+#include "server/replica/observer.h"
+#include "server/replica/options.h"
+#include "server/replica/overview.h"
+#include "server/replica/scheduler.h"
+#include "storage/volume/volume.h"
+
+namespace stepwell::server {
+
+// What all the models of a server share. Thread-safe.
+class Context {
+ public:
+  Context(storage::Volume& volume, const ModelOptions& options, Observer& observer);
+
+  void Pass(Point point) const {
+    if (options.at_point) options.at_point(point);
+  }
+
+  // The facts about this server, without models or shards.
+  v1::GetStatusResponse Status() const;
+  Overview Survey() const;
+
+  // Whether steps are logged.
+  bool journaling() const { return options.durability == Durability::kJournal; }
+
+  const ModelOptions options;
+  storage::Volume& volume;
+  Observer& observer;
+  Workspace workspace;
+  DiskBudget disk;
+  Scheduler scheduler;
+
+ private:
+  void TrimPooledMemory();
+
+  Alarm trim_{scheduler, Scheduler::Lane::kPrompt, [this] { TrimPooledMemory(); }};
+};
+
+}  // namespace stepwell::server

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <set>
+
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "storage/volume/volume.h"
+
+namespace stepwell::server {
+
+// Shares out the room on a server's disk before it is used. Only a snapshot frees a log, so the
+// room for the largest one that is to come is kept from everything else. Thread-safe; outlives its
+// reservations.
+class DiskBudget {
+ public:
+  // Keep it until the write has ended. Null stands for none.
+  using Reservation = std::shared_ptr<const void>;
+
+  explicit DiskBudget(const storage::Volume& volume) : volume_(volume) {}
+
+  // Notes about how much a model's next snapshot will write: 0 if it needs none.
+  void SetNextSnapshot(uint64_t model, uint64_t bytes) ABSL_LOCKS_EXCLUDED(mu_);
+  // With less than this free, only snapshots and small changes are written.
+  uint64_t kept_free() const ABSL_LOCKS_EXCLUDED(mu_);
+
+  // If there is no room it fails with ShortOfDisk, saying what that was wanted for.
+  absl::StatusOr<Reservation> Reserve(uint64_t bytes, const char* purpose) ABSL_LOCKS_EXCLUDED(mu_);
+  // The same, reserving nothing.
+  absl::Status CheckRoom(uint64_t bytes, const char* purpose) const ABSL_LOCKS_EXCLUDED(mu_);
+
+  // Takes the room that was kept. Hold it until what the snapshot replaces has been freed:
+  // meanwhile other reservations are judged as if it had written nothing. If snapshots that are
+  // under way leave too little, it waits a while for them to end.
+  Reservation ReserveForSnapshot(uint64_t bytes) ABSL_LOCKS_EXCLUDED(mu_);
+
+ private:
+  absl::Status Check(uint64_t bytes, const char* purpose) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  uint64_t KeptFree() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  // Counting what snapshots under way have taken, given what the file system says is free.
+  uint64_t Free(uint64_t measured) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+
+  const storage::Volume& volume_;
+  mutable absl::Mutex mu_;
+  std::map<uint64_t, uint64_t> next_snapshots_ ABSL_GUARDED_BY(mu_);  // By model.
+  std::multiset<uint64_t> sizes_ ABSL_GUARDED_BY(mu_);                // The same, in order.
+  uint64_t reserved_ ABSL_GUARDED_BY(mu_) = 0;
+  uint64_t for_snapshots_ ABSL_GUARDED_BY(mu_) = 0;
+  // What was free when the latest snapshot began, less what has been reserved since.
+  uint64_t free_before_snapshots_ ABSL_GUARDED_BY(mu_) = 0;
+};
+
+// `status`, a ResourceExhausted, marked as one that a snapshot may cure by freeing a log.
+absl::Status ShortOfDisk(absl::Status status, uint64_t missing_bytes = 0);
+
+}  // namespace stepwell::server

@@ -1,0 +1,76 @@
+#include "server/replica/header_change.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "server/rounds/attachment_list.h"
+
+namespace stepwell::server {
+namespace {
+
+void ApplyStep(const stored::Stepped& stepped, const TensorList& before,
+               stored::ModelHeader& header) {
+  ApplyChanges(*header.mutable_attachments(), stepped.attachments());
+  const bool changes_values =
+      !stepped.tensors().empty() || !stepped.set().empty() || !stepped.attachments().empty();
+  if (!stepped.amendments().empty() || (stepped.between_steps() && changes_values)) {
+    header.set_revision(header.revision() + 1);
+  }
+  if (stepped.amendments().empty()) return;
+  std::map<std::string, std::string> names;
+  for (const v1::Amendment& each : stepped.amendments()) {
+    names[before[each.index()].name()] = each.remove() ? "" : each.name();
+  }
+  RenameInGroups(*header.mutable_hyperparameters(), [&](const std::string& name) {
+    return names.contains(name) ? names[name] : name;
+  });
+}
+
+// Forgets the attachments whose names tensors have taken.
+void DropDisplacedAttachments(const TensorList& tensors, stored::ModelHeader& header) {
+  auto& attachments = *header.mutable_attachments();
+  const auto displaced = std::remove_if(
+      attachments.begin(), attachments.end(),
+      [&](const v1::Attachment& each) { return tensors.Find(each.name()).has_value(); });
+  if (displaced == attachments.end()) return;
+  attachments.erase(displaced, attachments.end());
+  header.set_revision(header.revision() + 1);
+}
+
+}  // namespace
+
+uint64_t StepAfter(const stored::LogEntry& entry, uint64_t step) {
+  if (entry.has_stepped()) return entry.stepped().outcome().step();
+  return entry.has_rows_written() ? entry.rows_written().step() : step;
+}
+
+void ApplyToHeader(const stored::LogEntry& entry, const TensorList& before, const TensorList& after,
+                   stored::ModelHeader& header) {
+  header.mutable_rounds()->set_step(StepAfter(entry, header.rounds().step()));
+  if (entry.ticket() != 0) header.set_ticket(entry.ticket());
+  if (entry.has_stepped()) ApplyStep(entry.stepped(), before, header);
+  if (const stored::Opened& opened = entry.opened(); entry.has_opened()) {
+    if (!opened.run_id().empty()) header.set_run_id(opened.run_id());
+    if (opened.has_hyperparameters()) *header.mutable_hyperparameters() = opened.hyperparameters();
+  }
+  if (const stored::RolledBack& rolled_back = entry.rolled_back(); entry.has_rolled_back()) {
+    header.set_generation(rolled_back.generation());
+    if (rolled_back.has_restore_response()) {
+      header.set_restore_request_id(rolled_back.restore_request_id());
+      *header.mutable_restore_response() = rolled_back.restore_response();
+    }
+  }
+  if (&before != &after) DropDisplacedAttachments(after, header);
+}
+
+void RenameInGroups(v1::Hyperparameters& hyperparameters,
+                    absl::FunctionRef<std::string(const std::string&)> rename) {
+  for (v1::Group& group : *hyperparameters.mutable_groups()) {
+    for (const std::string& old : std::exchange(*group.mutable_params(), {})) {
+      if (std::string name = rename(old); !name.empty()) group.add_params(std::move(name));
+    }
+  }
+}
+
+}  // namespace stepwell::server

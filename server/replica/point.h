@@ -1,0 +1,24 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+
+namespace stepwell::server {
+
+// The moments between the stages of a change, where a crash has the most to teach.
+enum class Point : uint8_t {
+  kStaged,     // This server has its part of a push.
+  kPrepared,   // It has folded a round and, in a cluster, logged that.
+  kVoted,      // The lead has every follower's vote on a step.
+  kCommitted,  // The lead has logged a step, or a follower has heard so.
+  kApplied,    // This server has applied a step, and has not yet sent it.
+  kSaved,      // A follower has written a record, or the lead knows that all have.
+  kRecorded,   // The lead has committed a snapshot in its catalog.
+};
+
+// In the same order.
+inline constexpr std::array<std::string_view, 7> kPointNames = {
+    "staged", "prepared", "voted", "committed", "applied", "saved", "recorded"};
+
+}  // namespace stepwell::server

@@ -1,0 +1,47 @@
+// Writing a replica's state to a record, and reading one without loading it. Every call blocks.
+
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "absl/status/statusor.h"
+#include "server/partition/row_query.h"
+#include "server/replica/context.h"
+#include "server/tables/table_set.h"
+#include "stepwell/peer/peer.pb.h"
+#include "storage/volume/model_folder.h"
+
+namespace stepwell::server {
+
+// One state of a replica, held still while it is written out.
+struct Image {
+  stored::Manifest manifest;
+  std::unique_ptr<ChunkSource> chunks;
+  std::unique_ptr<RowCapture> rows;
+  uint64_t bytes = 0;  // About the most that writing it takes.
+  // What it includes, in the counts of Replica::Summary.
+  uint64_t changes = 0;
+  uint64_t logged_bytes = 0;
+};
+
+absl::Status SaveRecord(storage::ModelFolder& folder, uint64_t record, Image image);
+
+// A record that the catalog or the lead names has been written, so if there is none these fail with
+// StateLost.
+absl::Status AsLoss(const absl::Status& status, const Context& context);
+absl::StatusOr<stored::Manifest> DescribeRecord(Context& context, storage::ModelFolder& folder,
+                                                uint64_t record);
+
+// A record as a client is sent it. `manifest`, if given, gets the record's.
+absl::StatusOr<PinnedTensors> PinRecord(Context& context,
+                                        std::shared_ptr<storage::ModelFolder> folder,
+                                        const peer::Request::Open& wanted,
+                                        stored::Manifest* manifest = nullptr);
+
+// This shard's answer to a lookup in a record.
+RowsOr LookUpInRecord(Context& context, storage::ModelFolder& folder, uint64_t record,
+                      std::span<const RowBatch> ids, v1::Rows::Form form);
+
+}  // namespace stepwell::server

@@ -1,0 +1,450 @@
+#include "server/replica/replica.h"
+
+#include <algorithm>
+
+#include "absl/time/clock.h"
+#include "base/check.h"
+#include "base/errors.h"
+#include "base/status_macros.h"
+#include "server/optim/optimizers.h"
+#include "server/partition/adoption.h"
+#include "server/replica/header_change.h"
+#include "server/tables/short_of_memory.h"
+
+namespace stepwell::server {
+namespace {
+
+absl::Status Closed() { return Unavailable("the model is leaving memory"); }
+
+uint64_t BytesOf(std::span<const BufferRef> chunks) {
+  uint64_t bytes = 0;
+  for (const BufferRef& chunk : chunks) bytes += chunk->size();
+  return bytes;
+}
+
+}  // namespace
+
+Replica::Replica(Context& context, std::shared_ptr<storage::ModelFolder> folder,
+                 stored::ModelHeader header)
+    : context_(context),
+      folder_(std::move(folder)),
+      header_(std::move(header)),
+      log_position_(header_.log_position()),
+      slots_(SlotsPerParameter(header_.hyperparameters())) {
+  decision_.set_ticket(header_.ticket());
+  const absl::MutexLock dense_lock(&dense_mu_);
+  const absl::MutexLock rows_lock(&rows_mu_);
+  dense_.emplace(context.workspace, context.options.pin_lease,
+                 header_.name().empty() ? absl::StrCat("model #", header_.id()) : header_.name());
+  tables_.emplace(context.workspace.rows, folder_->records());
+  Publish();
+}
+
+Replica::~Replica() { Close(); }
+
+size_t Replica::SlotsPerParameter(const v1::Hyperparameters& hyperparameters) {
+  const auto count = [](const v1::Optimizer& config) -> size_t {
+    const auto optimizer = optim::MakeOptimizer(config);
+    return optimizer.ok() ? (*optimizer)->slots().size() : 0;
+  };
+  size_t most = count(hyperparameters.optimizer());
+  for (const v1::Group& group : hyperparameters.groups()) {
+    // A group of another kind has only tables.
+    if (group.optimizer().kind_case() != hyperparameters.optimizer().kind_case()) continue;
+    most = std::max(most, count(group.optimizer()));
+  }
+  return most;
+}
+
+absl::StatusOr<std::unique_ptr<Replica>> Replica::Load(Context& context,
+                                                       std::shared_ptr<storage::ModelFolder> folder,
+                                                       uint64_t record,
+                                                       MemoryBudget::Reservation memory) {
+  const std::string key = storage::ModelFolder::StateKey(record);
+  const auto loaded = folder->records().Load(
+      key, [&](const v1::Tensor& tensor) -> Device& { return DeviceOf(tensor, context.workspace); });
+  RETURN_IF_ERROR(AsLoss(loaded.status(), context));
+  auto replica = std::make_unique<Replica>(context, std::move(folder), loaded->manifest.model());
+  {
+    const absl::MutexLock lock(&replica->dense_mu_);
+    replica->dense_->AdoptReservation(std::move(memory));
+  }
+  RETURN_IF_ERROR(replica->Install(key, *loaded));
+  return replica;
+}
+
+absl::Status Replica::Install(const std::string& key, const storage::LoadedRecord& record) {
+  const absl::MutexLock dense_lock(&dense_mu_);
+  const absl::MutexLock rows_lock(&rows_mu_);
+  ASSIGN_OR_RETURN(const TensorListRef list, TensorList::Create(record.manifest.tensors()));
+  RETURN_IF_ERROR(dense_->PrepareInstall(*list, header_.promised_slots()));
+  std::vector<BufferRef> chunks(list->first_chunk(list->size()));
+  for (BufferRef& chunk : chunks) {
+    ASSIGN_OR_RETURN(chunk, record.chunks->Next());
+  }
+  dense_->Install(*list, std::move(chunks), header_.promised_slots(), header_.rounds().step());
+  dense_->KeepVersions(record.manifest);
+  for (const uint32_t index : list->tables()) tables_->Add(index, (*list)[index]);
+  tables_->SetStep(header_.rounds().step());
+  RETURN_IF_ERROR(tables_->Open(key, record.manifest));
+  Publish();
+  return absl::OkStatus();
+}
+
+absl::Status Replica::Replay(uint64_t timeline,
+                             absl::FunctionRef<void(const stored::LogEntry&)> on_applied) {
+  const bool branches = header_.timeline() != timeline;
+  header_.set_timeline(timeline);
+  if (branches) log_position_ = 0;
+  auto opened = folder_->OpenLog(timeline, log_position_);
+  if (absl::IsNotFound(opened.status()) && branches && context_.options.shard > 0) {
+    opened = folder_->CreateLog(timeline);
+  }
+  RETURN_IF_ERROR(AsLoss(opened.status(), context_));
+  const std::shared_ptr<storage::Log> log = *std::move(opened);
+
+  const auto apply = [&](const stored::Decision& decision) {
+    ASSIGN_OR_RETURN(const stored::LogEntry applied, Apply(decision));
+    on_applied(applied);
+    return absl::OkStatus();
+  };
+  const auto replay = [&](storage::Log::Frame frame, storage::Log::LoadChunks load) {
+    const stored::LogEntry& entry = frame.entry;
+    if (IsPrepared(entry.decision().ticket())) RETURN_IF_ERROR(apply(entry.decision()));
+    if (pending_) Abort();  // Before the next chunks are read, so that one gradient has room.
+    ASSIGN_OR_RETURN(std::vector<BufferRef> chunks, load(context_.workspace.device));
+    log_position_ = frame.position;
+    CountFrame(entry, chunks);
+    // A change is good only on the state that it was prepared on.
+    if (entry.kind_case() == stored::LogEntry::KIND_NOT_SET ||
+        (entry.prepared() && entry.decision().ticket() != header_.ticket())) {
+      return absl::OkStatus();
+    }
+    const stored::Stepped& stepped = entry.stepped();
+    // A follower that has had no step yet does not know where an imported model started.
+    if (entry.has_stepped() && context_.options.shard == 0 &&
+        stepped.outcome().step() != header_.rounds().step() + (stepped.between_steps() ? 0 : 1)) {
+      return StateLost("log frame ", frame.position, " does not follow step ",
+                       header_.rounds().step());
+    }
+    const bool prepared = entry.prepared();
+    RETURN_IF_ERROR(PrepareInMemory(std::move(frame.entry), std::move(chunks)));
+    return prepared ? absl::OkStatus() : apply({});
+  };
+  const uint64_t recorded = log_position_;
+  RETURN_IF_ERROR(log->Read(recorded, replay));
+  log->Truncate(recorded).IgnoreError();  // A crash may have come before the snapshot did that.
+  if (!pending_) Abort();
+  const absl::MutexLock lock(&summary_mu_);
+  log_ = log;
+  return absl::OkStatus();
+}
+
+stored::Rounds Replica::TakeRounds() {
+  const absl::MutexLock lock(&dense_mu_);
+  stored::Rounds rounds = std::exchange(*header_.mutable_rounds(), {});
+  header_.mutable_rounds()->set_step(rounds.step());
+  return rounds;
+}
+
+absl::Status Replica::MakingRoom(absl::FunctionRef<absl::Status(DensePartition&)> reserve) {
+  const auto attempt = [&] {
+    const absl::MutexLock lock(&dense_mu_);
+    pinned_since_prepare_ = false;
+    return reserve(*dense_);
+  };
+  absl::Status status = attempt();
+  return IsShortOfMemory(status) && GiveUpCaches() ? attempt() : status;
+}
+
+absl::Status Replica::Reserve(const TensorList& upload) {
+  return MakingRoom([&](DensePartition& dense) { return dense.PrepareInstall(upload, slots_); });
+}
+
+absl::Status Replica::ReserveAtLeast(uint64_t bytes) {
+  return MakingRoom([&](DensePartition& dense) { return dense.ReserveAtLeast(bytes); });
+}
+
+absl::StatusOr<std::vector<uint64_t>> Replica::SurveyAdoption(const stored::Uploaded& adoption) {
+  const absl::MutexLock lock(&dense_mu_);
+  return server::SurveyAdoption(*dense_, adoption);
+}
+
+absl::Status Replica::PrepareInMemory(stored::LogEntry entry, std::vector<BufferRef> chunks) {
+  if (pending_) Abort();
+  Change& change = pending_.emplace(std::move(entry), std::move(chunks), slots_).change;
+  absl::Status status = MakingRoom([&](DensePartition& dense) { return change.Prepare(dense); });
+  if (status.ok()) {
+    const absl::MutexLock lock(&rows_mu_);
+    tables_->RevokePinsIdleSince(absl::Now() - context_.options.pin_lease);
+    status = change.Prepare(*tables_);
+    rows_free_ = false;
+  }
+  if (!status.ok()) Abort();
+  return status;
+}
+
+absl::Status Replica::Prepare(stored::LogEntry entry, std::vector<BufferRef> chunks) {
+  const bool logged = log() && (context_.journaling() || entry.has_rolled_back());
+  DiskBudget::Reservation room;
+  if (logged && !chunks.empty()) {
+    // New tensors take room again in the next snapshot.
+    ASSIGN_OR_RETURN(room, entry.has_uploaded()
+                               ? context_.disk.Reserve(2 * BytesOf(chunks), "the new tensors")
+                               : context_.disk.Reserve(BytesOf(chunks), "this step"));
+  }
+  if (entry.ticket() != 0) {
+    entry.set_prepared(true);
+    *entry.mutable_decision() = decision_;
+  }
+  RETURN_IF_ERROR(PrepareInMemory(std::move(entry), std::move(chunks)));
+  absl::Status status =
+      logged ? Append(pending_->entry, pending_->change.chunks()) : absl::OkStatus();
+  if (!status.ok()) Abort();
+  return status;
+}
+
+absl::Status Replica::LogDecision(const stored::Decision& decision) {
+  if (!log() || !context_.journaling()) return absl::OkStatus();
+  stored::LogEntry entry;
+  *entry.mutable_decision() = decision;
+  return Append(entry, {});
+}
+
+void Replica::LogDeletion() {
+  stored::LogEntry entry;
+  entry.mutable_deleted();
+  log()->Append(context_.volume.epoch(), entry, {}).IgnoreError();
+}
+
+absl::Status Replica::Append(const stored::LogEntry& entry, std::span<const BufferRef> chunks) {
+  const absl::Status status = context_.volume.Commit([&] {
+    ASSIGN_OR_RETURN(log_position_, log()->Append(context_.volume.epoch(), entry, chunks));
+    return absl::OkStatus();
+  });
+  if (status.ok()) CountFrame(entry, chunks);
+  return absl::IsResourceExhausted(status) ? ShortOfDisk(status) : status;
+}
+
+void Replica::CountFrame(const stored::LogEntry& entry, std::span<const BufferRef> chunks) {
+  logged_bytes_ += entry.ByteSizeLong() + BytesOf(chunks);
+}
+
+void Replica::CountBlob(uint64_t bytes) {
+  logged_bytes_ += bytes;
+  Survey();
+}
+
+absl::StatusOr<stored::LogEntry> Replica::Apply(const stored::Decision& decision) {
+  STEPWELL_CHECK(pending_.has_value());
+  stored::LogEntry& entry = pending_->entry;
+  if (entry.prepared() && entry.has_stepped()) {
+    stored::Stepped& step = *entry.mutable_stepped();
+    if (!decision.clip_scales().empty() &&
+        decision.clip_scales_size() != step.tensors_size() + step.tables_size()) {
+      return StateLost("a decision does not fit the step that it names");
+    }
+    *step.mutable_clip_scales() = decision.clip_scales();
+    step.mutable_outcome()->set_grad_norm(decision.grad_norm());
+  }
+  if (entry.ticket() != 0) {
+    decision_.set_ticket(entry.ticket());
+    *decision_.mutable_clip_scales() = entry.stepped().clip_scales();
+    decision_.set_grad_norm(entry.stepped().outcome().grad_norm());
+  }
+
+  const absl::MutexLock dense_lock(&dense_mu_);
+  if (pinned_since_prepare_ && entry.has_stepped()) {
+    STEPWELL_CHECK(pending_->change.Prepare(*dense_).ok());
+  }
+  const absl::MutexLock rows_lock(&rows_mu_);
+  const TensorListRef before = dense_->tensors();
+  if (!pending_->change.Apply(*dense_, *tables_, context_.workspace.pool,
+                              StepAfter(entry, header_.rounds().step()))) {
+    header_.set_diverged(true);
+  }
+  ApplyToHeader(entry, *before, *dense_->tensors(), header_);
+  if (entry.opened().has_hyperparameters()) slots_ = SlotsPerParameter(header_.hyperparameters());
+  ++changes_;
+  rows_free_ = true;
+  Publish();
+  stored::LogEntry applied = std::move(entry);
+  pending_.reset();
+  return applied;
+}
+
+void Replica::Abort() {
+  pending_.reset();
+  const absl::MutexLock dense_lock(&dense_mu_);
+  const absl::MutexLock rows_lock(&rows_mu_);
+  rows_free_ = true;
+  dense_->ReleaseSurplus();
+  Publish();
+}
+
+absl::StatusOr<Image> Replica::Capture() {
+  RETURN_IF_ERROR(context_.volume.health());  // The log may have more than this state does.
+  if (!log()) {
+    ASSIGN_OR_RETURN(std::shared_ptr<storage::Log> created, folder_->CreateLog(header_.timeline()));
+    stored::LogEntry entry;
+    entry.mutable_created();
+    ASSIGN_OR_RETURN(log_position_, created->Append(context_.volume.epoch(), entry, {}));
+    const absl::MutexLock lock(&summary_mu_);
+    log_ = std::move(created);
+  }
+  log()->Cut();
+
+  const absl::MutexLock dense_lock(&dense_mu_);
+  const absl::MutexLock rows_lock(&rows_mu_);
+  PinnedTensors pinned = dense_->PinWithState(Holder::kServer);
+  Image image{.chunks = std::move(pinned.chunks), .rows = tables_->Capture()};
+  image.changes = changes_;
+  image.logged_bytes = logged_bytes_;
+  image.bytes = dense_->state_bytes() + image.rows->bytes();
+  *image.manifest.mutable_tensors() = {pinned.list->all().begin(), pinned.list->all().end()};
+  for (const uint64_t version : dense_->Versions()) image.manifest.add_versions(version);
+  stored::ModelHeader& header = *image.manifest.mutable_model() = header_;
+  header.set_log_position(log_position_);
+  header.set_promised_slots(dense_->PromisedSlots());
+  return image;
+}
+
+MemoryBudget::Reservation Replica::Close() {
+  pending_.reset();
+  const absl::MutexLock dense_lock(&dense_mu_);
+  const absl::MutexLock rows_lock(&rows_mu_);
+  if (!dense_) return MemoryBudget::Reservation(context_.workspace.budget);
+  MemoryBudget::Reservation memory = dense_->TakeReservation();
+  tables_.reset();
+  dense_.reset();
+  rows_free_ = true;
+  context_.disk.SetNextSnapshot(folder_->id(), 0);
+  const absl::MutexLock lock(&summary_mu_);
+  log_.reset();
+  return memory;
+}
+
+void Replica::Publish() {
+  auto summary = std::make_shared<Summary>(Summary{.tensors = dense_->tensors(),
+                                                   .diverged = header_.diverged(),
+                                                   .memory = dense_->memory(),
+                                                   .value_bytes = dense_->value_bytes(),
+                                                   .state_bytes = dense_->state_bytes(),
+                                                   .tables = tables_->Status(),
+                                                   .changes = changes_,
+                                                   .logged_bytes = logged_bytes_});
+  summary->memory.tables = tables_->memory_bytes();
+  summary->version.set_generation(header_.generation());
+  summary->version.set_step(header_.rounds().step());
+  summary->version.set_tensors(summary->tensors->size());
+  summary->version.set_revision(header_.revision());
+  const absl::MutexLock lock(&summary_mu_);
+  if (log_) {
+    context_.disk.SetNextSnapshot(folder_->id(), summary->state_bytes + tables_->unsaved_bytes());
+  }
+  summary_ = std::move(summary);
+}
+
+std::shared_ptr<const Replica::Summary> Replica::summary() const {
+  const absl::MutexLock lock(&summary_mu_);
+  return summary_;
+}
+
+std::shared_ptr<const Replica::Summary> Replica::Survey() {
+  if (dense_mu_.TryLock()) {
+    if (rows_mu_.TryLock()) {
+      if (dense_) Publish();
+      rows_mu_.Unlock();
+    }
+    dense_mu_.Unlock();
+  }
+  return summary();
+}
+
+std::shared_ptr<storage::Log> Replica::log() const {
+  const absl::MutexLock lock(&summary_mu_);
+  return log_;
+}
+
+absl::StatusOr<Reading> Replica::Read(const Query& query, peer::Claim& claim) {
+  const absl::MutexLock lock(&dense_mu_);
+  const v1::Version& held = query.held;
+  // Whether the client's list of tensors is the start of the model's.
+  const bool current =
+      held.generation() == header_.generation() && held.revision() == header_.revision();
+  claim.set_model(header_.id());
+  claim.set_state(header_.ticket());
+  claim.set_held_step(held.step());
+  claim.set_optimizer_state(query.optimizer_state || query.rows);
+  claim.set_held_tensors(current && !claim.optimizer_state() ? held.tensors() : 0);
+  claim.set_rows(query.rows);
+  claim.mutable_resend()->Add(query.tensors_again.begin(), query.tensors_again.end());
+
+  Reading reading;
+  ASSIGN_OR_RETURN(reading.tensors, PinLocked(claim));
+  reading.header.set_first_tensor(claim.held_tensors());
+  *reading.header.mutable_version() = summary()->version;
+  if (!query.attachments) return reading;
+  reading.header.set_all_attachments(!current);
+  for (const v1::Attachment& each : header_.attachments()) {
+    if (!current || each.step() > held.step() || query.attachments_again.contains(each.name())) {
+      *reading.header.add_attachments() = each;
+    }
+  }
+  return reading;
+}
+
+absl::StatusOr<PinnedTensors> Replica::Pin(const peer::Claim& claim) {
+  const absl::MutexLock lock(&dense_mu_);
+  if (header_.ticket() == claim.state()) return PinLocked(claim);
+  return Unavailable("this shard is not at the step that the lead sent");
+}
+
+absl::StatusOr<PinnedTensors> Replica::PinLocked(const peer::Claim& claim) {
+  if (!dense_) return Closed();
+  pinned_since_prepare_ = true;
+  if (!claim.optimizer_state()) {
+    return dense_->PinChanges(claim.held_step(), claim.held_tensors(), AsSpan(claim.resend()));
+  }
+  PinnedTensors pinned = dense_->PinWithState(Holder::kClient);
+  if (!claim.rows()) return pinned;
+  const absl::MutexLock lock(&rows_mu_);
+  if (!rows_free_) return Unavailable("a step is under way");
+  pinned.source = folder_;
+  pinned.chunks = tables_->PinAfter(std::move(pinned.chunks));
+  pinned.with_rows = true;
+  return pinned;
+}
+
+absl::Status Replica::AwaitRows() {
+  // A cache could evict the rows that a prepared change is holding.
+  if (tables_ && !tables_->in_memory()) rows_mu_.Await(absl::Condition(&rows_free_));
+  return tables_ ? absl::OkStatus() : Closed();
+}
+
+absl::StatusOr<Reading> Replica::LookUp(const RowQuery& query, v1::Rows::Form form) {
+  const absl::MutexLock lock(&rows_mu_);
+  RETURN_IF_ERROR(AwaitRows());
+  TableSet& tables = *tables_;
+  const auto ask = [&](const RowsByShard& ids) -> absl::StatusOr<RowsByShard> {
+    RowsByShard found(1);
+    ASSIGN_OR_RETURN(found.front(), tables.LookUp(ids.front(), form));
+    return found;
+  };
+  const std::shared_ptr<const Summary> now = summary();
+  ASSIGN_OR_RETURN(PinnedTensors rows, query.Answer(now->tensors, form, 1, context_.workspace, ask));
+  return RowReading(std::move(rows), now->version);
+}
+
+RowsOr Replica::LookUp(std::span<const RowBatch> ids, v1::Rows::Form form) {
+  const absl::MutexLock lock(&rows_mu_);
+  RETURN_IF_ERROR(AwaitRows());
+  return tables_->LookUp(ids, form);
+}
+
+bool Replica::GiveUpCaches() {
+  const absl::MutexLock lock(&rows_mu_);
+  return tables_ && rows_free_ && tables_->GiveWay();
+}
+
+}  // namespace stepwell::server

@@ -1,0 +1,188 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <set>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "server/partition/change.h"
+#include "server/partition/row_query.h"
+#include "server/replica/context.h"
+#include "server/replica/reading.h"
+#include "server/replica/records.h"
+#include "stepwell/peer/peer.pb.h"
+#include "storage/volume/model_folder.h"
+
+namespace stepwell::server {
+
+// One server's part of one model: its partitions, its log, and at most one change that is prepared.
+// A lone server, a lead and a follower all run this class. It calls no other server.
+//
+// It changes only by log entries, and a live change and a replay run the same code, which is why
+// recovery ends on the same bits. A change goes through Prepare, is committed, and then goes through
+// Apply. One with no ticket has no other participant, so logging it in Prepare commits it.
+//
+// One thread at a time is its writer, whose calls block. Readers run beside the writer, and are not
+// held up while it waits for the log.
+class Replica {
+ public:
+  // Where it stands after a change.
+  struct Summary {
+    v1::Version version;
+    TensorListRef tensors;
+    bool diverged = false;
+    ModelMemory memory;
+    uint64_t value_bytes = 0;
+    uint64_t state_bytes = 0;             // With the values.
+    std::vector<v1::TableStatus> tables;  // With their figures alone.
+    // These count from the record that it was loaded from.
+    uint64_t changes = 0;
+    uint64_t logged_bytes = 0;
+  };
+
+  // What a client wants, and what it holds already.
+  struct Query {
+    v1::Version held;
+    bool optimizer_state = false;
+    bool rows = false;  // With the state. Only the writer may ask for these.
+    bool attachments = false;
+    // To be sent even if they have not changed.
+    std::vector<uint32_t> tensors_again;
+    std::set<std::string> attachments_again;
+  };
+
+  // For a model that is being created. It logs nothing until its first Capture.
+  Replica(Context& context, std::shared_ptr<storage::ModelFolder> folder,
+          stored::ModelHeader header);
+  ~Replica();
+
+  // As `record` has it, in `memory` and whatever more it needs. Replay comes next.
+  static absl::StatusOr<std::unique_ptr<Replica>> Load(Context& context,
+                                                       std::shared_ptr<storage::ModelFolder> folder,
+                                                       uint64_t record,
+                                                       MemoryBudget::Reservation memory);
+  // Replays the log of `timeline`, and shows `on_applied` each entry that takes effect. The last
+  // may be left prepared. A follower starts the log if the timeline is new to it.
+  absl::Status Replay(uint64_t timeline,
+                      absl::FunctionRef<void(const stored::LogEntry&)> on_applied);
+
+  // The optimizer state to reserve for a new parameter, in slots.
+  static size_t SlotsPerParameter(const v1::Hyperparameters& hyperparameters);
+
+  // For the writer.
+
+  // Of its `rounds`, only the step is kept up.
+  const stored::ModelHeader& header() const { return header_; }
+  // Hands over the rounds that it was made or loaded with.
+  stored::Rounds TakeRounds();
+  // The latest change with a ticket that was applied.
+  const stored::Decision& decision() const { return decision_; }
+  size_t slots() const { return slots_; }
+  // For a follower, which does not know the hyperparameters.
+  void SetSlots(size_t slots) { slots_ = slots; }
+
+  // Does all that can fail, and logs the change. It replaces any that is prepared. After a failure
+  // none is, and no reader can tell that it was tried.
+  absl::Status Prepare(stored::LogEntry entry, std::vector<BufferRef> chunks = {});
+  bool IsPrepared(uint64_t ticket) const { return pending_ && pending_->entry.ticket() == ticket; }
+  // Logs a decision in a frame of its own. On the lead that commits the change. A follower saves
+  // that sync: it logs the decision with its next change, and the lead repeats it until then.
+  absl::Status LogDecision(const stored::Decision& decision);
+  // Applies the change that is prepared, and returns its entry. Fails only if `decision` does not
+  // fit it.
+  absl::StatusOr<stored::LogEntry> Apply(const stored::Decision& decision);
+  // Forgets any change that is prepared, and gives back the memory for those that are not coming.
+  void Abort();
+
+  // Checks that the tensors could be added, and reserves their memory until Abort.
+  absl::Status Reserve(const TensorList& upload);
+  // Makes its dense partition's memory at least `bytes`, until Abort.
+  absl::Status ReserveAtLeast(uint64_t bytes);
+  // As the function of that name in adoption.h.
+  absl::StatusOr<std::vector<uint64_t>> SurveyAdoption(const stored::Uploaded& adoption);
+  // A snapshot frees the blobs that are no longer needed, so a new one counts as logged.
+  void CountBlob(uint64_t bytes);
+
+  // Holds this state still for a record. No change is prepared.
+  absl::StatusOr<Image> Capture();
+  // Marks the end of the log of a model that has been deleted, if it can.
+  void LogDeletion();
+  // Frees the partitions, and returns their memory. Readers then get Unavailable.
+  MemoryBudget::Reservation Close();
+
+  // For any thread.
+
+  // These do not block. The second brings the tables' figures up to date if nothing is in the way.
+  std::shared_ptr<const Summary> summary() const ABSL_LOCKS_EXCLUDED(summary_mu_);
+  std::shared_ptr<const Summary> Survey();
+
+  // What the client lacks. `claim` gets what stands for the same on the other shards.
+  absl::StatusOr<Reading> Read(const Query& query, peer::Claim& claim);
+  // This shard's part of that. Unavailable unless the replica is at the claim's state.
+  absl::StatusOr<PinnedTensors> Pin(const peer::Claim& claim);
+  // The whole answer to a lookup, on a server that is alone.
+  absl::StatusOr<Reading> LookUp(const RowQuery& query, v1::Rows::Form form);
+  // This shard's part of one: a batch of rows for each batch of ids.
+  RowsOr LookUp(std::span<const RowBatch> ids, v1::Rows::Form form);
+
+  // Empties its tables' caches, and returns whether that freed any memory.
+  bool GiveUpCaches();
+  // Null until it has a record. A snapshot truncates it.
+  std::shared_ptr<storage::Log> log() const ABSL_LOCKS_EXCLUDED(summary_mu_);
+
+ private:
+  struct Pending {
+    Pending(stored::LogEntry logged, std::vector<BufferRef> chunks, size_t slots)
+        : entry(std::move(logged)), change(entry, std::move(chunks), slots) {}
+
+    stored::LogEntry entry;
+    Change change;
+  };
+
+  absl::Status Install(const std::string& key, const storage::LoadedRecord& record);
+  absl::Status PrepareInMemory(stored::LogEntry entry, std::vector<BufferRef> chunks);
+  absl::Status Append(const stored::LogEntry& entry, std::span<const BufferRef> chunks);
+  void CountFrame(const stored::LogEntry& entry, std::span<const BufferRef> chunks);
+  // Runs `reserve` and, if that finds no memory, again without the tables' caches.
+  absl::Status MakingRoom(absl::FunctionRef<absl::Status(DensePartition&)> reserve);
+  absl::StatusOr<PinnedTensors> PinLocked(const peer::Claim& claim)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(dense_mu_);
+  absl::Status AwaitRows() ABSL_EXCLUSIVE_LOCKS_REQUIRED(rows_mu_);
+  void Publish() ABSL_EXCLUSIVE_LOCKS_REQUIRED(dense_mu_, rows_mu_);
+
+  Context& context_;
+  const std::shared_ptr<storage::ModelFolder> folder_;
+
+  // The writer's own. It changes `header_` under `dense_mu_`, which readers hold to see it, except
+  // for the log's position.
+  stored::ModelHeader header_;
+  uint64_t log_position_;
+  stored::Decision decision_;
+  size_t slots_;
+  std::optional<Pending> pending_;
+  std::atomic<uint64_t> changes_ = 0;
+  std::atomic<uint64_t> logged_bytes_ = 0;
+
+  absl::Mutex dense_mu_ ABSL_ACQUIRED_BEFORE(rows_mu_);
+  std::optional<DensePartition> dense_ ABSL_GUARDED_BY(dense_mu_);
+  bool pinned_since_prepare_ ABSL_GUARDED_BY(dense_mu_) = false;
+
+  absl::Mutex rows_mu_ ABSL_ACQUIRED_BEFORE(summary_mu_);
+  std::optional<TableSet> tables_ ABSL_GUARDED_BY(rows_mu_);
+  bool rows_free_ ABSL_GUARDED_BY(rows_mu_) = true;  // No prepared change needs them to stay put.
+
+  mutable absl::Mutex summary_mu_;
+  std::shared_ptr<const Summary> summary_ ABSL_GUARDED_BY(summary_mu_);
+  std::shared_ptr<storage::Log> log_ ABSL_GUARDED_BY(summary_mu_);
+};
+
+}  // namespace stepwell::server

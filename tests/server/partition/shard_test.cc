@@ -1,0 +1,186 @@
+#include "server/partition/dense_partition.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <thread>
+#include <vector>
+
+#include "base/errors.h"
+#include "server/partition/fold.h"
+#include "tests/support/status_matchers.h"
+#include "tests/support/temp_dir.h"
+
+namespace stepwell::server {
+namespace {
+
+using testing::FailsWith;
+
+constexpr size_t kChunks = 4;
+constexpr size_t kElements = kChunks * kChunkElements;
+constexpr size_t kBytes = kElements * sizeof(float);
+
+TensorListRef OneParameter() {
+  v1::Tensor spec;
+  spec.set_name("w");
+  spec.add_shape(kElements);
+  return TensorList::Create(std::vector{spec}).value();
+}
+
+// A parameter that starts at 0 and that each step lowers by 1, with `spare` bytes of memory
+// besides.
+struct Fixture {
+  explicit Fixture(uint64_t spare, absl::Duration lease = absl::InfiniteDuration())
+      : workspace(Shard::Footprint(*list, 0) + spare, 2, scratch.path()), shard(workspace, lease) {
+    EXPECT_OK(shard.PrepareInstall(*list, 0));
+    shard.Install(*list, Filled(0), 0, 0);
+  }
+
+  std::vector<BufferRef> Filled(float value) {
+    std::vector<BufferRef> chunks(kChunks);
+    for (BufferRef& chunk : chunks) {
+      chunk = workspace.device.Allocate(kBytes / kChunks);
+      std::ranges::fill(chunk->as<float>(), value);
+    }
+    return chunks;
+  }
+
+  void Step() {
+    stored::Stepped step;
+    step.add_tensors(0);
+    step.mutable_outcome()->set_step(++steps);
+    step.mutable_hyperparameters()->mutable_optimizer()->set_lr(1);
+    step.mutable_hyperparameters()->mutable_optimizer()->mutable_sgd();
+    const auto adaptor = OptimizerAdaptor::Create(step.hyperparameters(), *list);
+    ASSERT_OK(shard.PrepareStep(std::vector<uint32_t>{0}, adaptor.value()));
+    EXPECT_TRUE(shard.ApplyStep(step, Filled(1), *adaptor));
+  }
+
+  uint64_t spare_in_use() const { return workspace.budget.reserved() - shard.memory().total(); }
+
+  const testing::TempDir scratch;
+  const TensorListRef list = OneParameter();
+  Workspace workspace;
+  Shard shard;
+  uint64_t steps = 0;
+};
+
+void ExpectAll(const PinnedTensors& pinned, float value) {
+  for (size_t i = 0; i < kChunks; ++i) {
+    ASSERT_OK_AND_ASSIGN(const BufferRef chunk, pinned.chunks->Next());
+    EXPECT_EQ(std::ranges::count(chunk->as<float>(), value), kChunkElements);
+  }
+}
+
+TEST(Consistent, APinShowsItsOwnStepAndCostsOneCopyUntilItIsRead) {
+  Fixture fixture(/*spare=*/4 * kBytes);
+  fixture.Step();
+  EXPECT_EQ(fixture.spare_in_use(), 0);
+
+  const PinnedTensors pinned = fixture.shard.PinChanges(0, 0);
+  fixture.Step();
+  fixture.Step();
+  EXPECT_EQ(fixture.spare_in_use(), kBytes);
+  ExpectAll(pinned, -1);
+  EXPECT_EQ(fixture.spare_in_use(), 0);
+  ExpectAll(fixture.shard.PinChanges(0, 0), -3);
+}
+
+TEST(Bounded, AStepThatIsShortOfMemoryFailsTheReaderAndNotItself) {
+  Fixture fixture(/*spare=*/kBytes / 2);
+  const PinnedTensors pinned = fixture.shard.PinChanges(0, 0);
+  fixture.Step();
+  EXPECT_THAT(pinned.chunks->Next(), FailsWith(Unavailable.code, "read again"));
+  EXPECT_EQ(fixture.spare_in_use(), 0);
+  ExpectAll(fixture.shard.PinChanges(0, 0), -1);
+}
+
+TEST(Bounded, AnIdleReaderLosesItsLease) {
+  Fixture fixture(/*spare=*/4 * kBytes, /*lease=*/-absl::Hours(1));
+  const PinnedTensors pinned = fixture.shard.PinChanges(0, 0);
+  fixture.Step();
+  EXPECT_THAT(pinned.chunks->Next(), FailsWith(Unavailable.code, "too far behind"));
+}
+
+TEST(Bounded, AStepThatIsShortOfMemoryLetsTheSnapshotFinish) {
+  Fixture fixture(/*spare=*/0, /*lease=*/-absl::Hours(1));
+  const PinnedTensors pinned = fixture.shard.PinWithState(Holder::kServer);
+  std::jthread step([&] { fixture.Step(); });
+  ExpectAll(pinned, 0);
+  step.join();
+  ExpectAll(fixture.shard.PinChanges(0, 0), -1);
+}
+
+TEST(Shard, AClientThatIsUpToDateIsSentNothing) {
+  Fixture fixture(/*spare=*/0);
+  fixture.Step();
+  EXPECT_EQ(fixture.shard.PinChanges(0, 1).included.size(), 1);
+  EXPECT_TRUE(fixture.shard.PinChanges(1, 1).included.empty());
+}
+
+// Stages `values` in slices that are no multiple of a chunk.
+absl::Status Stage(StagedValues& staged, const std::vector<float>& values) {
+  constexpr size_t kSlice = 50'001;
+  for (size_t offset = 0; offset < values.size(); offset += kSlice) {
+    Slices slices;
+    v1::Slice& slice = *slices.Add();
+    slice.set_offset(offset);
+    slice.set_count(std::min(kSlice, values.size() - offset));
+    Payload data(std::as_bytes(std::span(values).subspan(offset, slice.count())));
+    RETURN_IF_ERROR(staged.Add(slices, data));
+  }
+  return staged.Finish();
+}
+
+class Staging : public ::testing::TestWithParam<uint64_t> {
+ protected:
+  StagedValues NewPush() {
+    return {fixture_.list, StagedValues::Purpose::kPush, fixture_.workspace};
+  }
+
+  Fixture fixture_{GetParam()};
+};
+
+INSTANTIATE_TEST_SUITE_P(SpareMemory, Staging, ::testing::Values(0, kBytes / 2, 2 * kBytes));
+
+TEST_P(Staging, FoldsToTheWeightedMeanWhereverThePushesWereKept) {
+  std::vector<float> ramp(kElements);
+  for (size_t i = 0; i < kElements; ++i) ramp[i] = static_cast<float>(4 * i);
+  StagedValues first = NewPush();
+  StagedValues second = NewPush();
+  ASSERT_OK(Stage(first, ramp));
+  ASSERT_OK(Stage(second, std::vector<float>(kElements, 4)));
+  EXPECT_EQ(fixture_.spare_in_use(), GetParam());
+  EXPECT_TRUE(std::filesystem::is_empty(fixture_.scratch.path()));
+
+  const std::vector<Contribution> round = {{&first, 1}, {&second, 3}};
+  ASSERT_OK_AND_ASSIGN(const FoldedRound folded, Fold(*fixture_.list, round, fixture_.workspace));
+  size_t wrong = 0;
+  for (size_t i = 0; i < kElements; ++i) {
+    const float mean = folded.chunks[i / kChunkElements]->as<float>()[i % kChunkElements];
+    wrong += mean != static_cast<float>(i + 3) ? 1 : 0;
+  }
+  EXPECT_EQ(wrong, 0);
+}
+
+TEST(Once, APushThatCannotBeKeptIsStillReadToItsEnd) {
+  Fixture fixture(/*spare=*/0);
+  std::filesystem::remove(fixture.scratch.path());
+  StagedValues push(fixture.list, StagedValues::Purpose::kPush, fixture.workspace);
+  EXPECT_OK(Stage(push, std::vector<float>(kElements, 1)));
+  EXPECT_THAT(push.kept(), FailsWith(Unavailable.code, "scratch file"));
+}
+
+TEST_P(Staging, RefusesAValueWhoseSquareOverflowsButNotManyThatOnlySumTooHigh) {
+  std::vector<float> values(kElements, 1e19F);
+  StagedValues large = NewPush();
+  EXPECT_OK(Stage(large, values));
+
+  values[200'000] = 1e21F;
+  StagedValues too_large = NewPush();
+  EXPECT_THAT(Stage(too_large, values), FailsWith(NonFinite.code, "1e+21 at element 200000"));
+}
+
+}  // namespace
+}  // namespace stepwell::server
