@@ -165,6 +165,17 @@ def test_the_status_counts_the_pushes_of_a_site_that_is_always_late(site, client
     assert {each.name: each.turned_away for each in workers} == {"fast": 0, "slow": 3}
 
 
+def test_a_site_that_leaves_out_the_groups_and_the_clipping_keeps_them(site):
+    net = nn.Linear(1, 1)
+    kept = {"groups": [{"params": ["bias"], "lr": 0.5}], "clip": stepwell.ClipValue(2)}
+    for options, moved in [(kept, 1), ({}, 1), ({"clip": None}, 5), ({"groups": None}, 10)]:
+        with site(net, torch.optim.SGD(net.parameters(), lr=1), every=1, **options) as optimizer:
+            before = net.bias.item()
+            net.bias.grad = torch.tensor([10.0])
+            optimizer.step()
+            assert before - net.bias.item() == pytest.approx(moved)
+
+
 def test_in_async_every_fragment_gets_its_turn(site, client, name):
     nets = [mlp(), mlp()]
     sites = [

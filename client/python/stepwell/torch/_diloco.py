@@ -72,7 +72,6 @@ class DiLoCo(Wrapper):
         self._inner = inner
         self.param_groups, self.state = inner.param_groups, inner.state
         _state.load_in_place(inner)
-        groups = options.pop("groups", None)
         seat = Seat(
             mirror, name, narrow, {"address": address, "mode": mode, "worker": worker, **options}
         )
@@ -89,7 +88,7 @@ class DiLoCo(Wrapper):
         self._steps_since_push = 0
         self._pushes = 0
 
-        seat.open(optimizer=outer, groups=groups)
+        seat.open(optimizer=outer)
         self._seat = seat
         self._resume = Resume(seat, self, steps_per_push=self._interval)
         if any(isinstance(part, nn.parallel.DistributedDataParallel) for part in module.modules()):
