@@ -222,6 +222,16 @@ absl::Status CheckTargets(const Arguments& arguments) {
                          "it, and give `docker compose run` -T, or `kubectl exec` no -t");
 }
 
+// Such a file serves to find what overflowed, but must not pass for a backup.
+absl::Status WarnIfDiverged(const Client& client, const std::string& model) {
+  ASSIGN_OR_RETURN(const ServerStatus status, client.Status(model));
+  if (std::ranges::any_of(status.models, &ModelStatus::diverged)) {
+    Warn(absl::StrCat("model ", Quoted(model), " has diverged, and `import` refuses values that ",
+                      "are not finite; for a backup, give --checkpoint"));
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 Output Export(const Client& client, const Arguments& arguments) {
@@ -229,6 +239,7 @@ Output Export(const Client& client, const Arguments& arguments) {
   RETURN_IF_ERROR(CheckTargets(arguments));
   RETURN_IF_ERROR(CheckName("model", arguments.model));
   RETURN_IF_ERROR(CheckName("checkpoint", arguments.checkpoint));
+  if (arguments.checkpoint.empty()) RETURN_IF_ERROR(WarnIfDiverged(client, arguments.model));
   ASSIGN_OR_RETURN(const auto connection, Connection::Open(client.address(), arguments.connect));
   v1::PullRequest request;
   request.set_model(arguments.model);

@@ -41,6 +41,20 @@ def test_a_backup_needs_no_folder_to_write_in(server, cli, client, name, path, w
     np.testing.assert_array_equal(twin.lookup("t", [5]), model.lookup("t", [5]))
 
 
+def test_the_backup_of_a_diverged_model_comes_with_a_warning(server, client, name):
+    model = client.open(name, {"w": WEIGHT}, optimizer=stepwell.SGD(lr=1e30))
+    with pytest.raises(stepwell.Diverged):
+        model.step({"w": np.full_like(WEIGHT, 1e18)})
+    spoiled = run(server, "export", name, "-")
+    assert (spoiled.returncode, b"has diverged" in spoiled.stderr) == (0, True)
+    assert run(server, "import", f"{name}-twin", "-", input=spoiled.stdout).returncode == 1
+
+    (kept,) = client.checkpoints(name)
+    backup = run(server, "export", name, "-", "--checkpoint", kept.name)
+    assert b"warning" not in backup.stderr
+    assert run(server, "import", f"{name}-twin", "-", input=backup.stdout).returncode == 0
+
+
 def test_a_full_disk_or_a_terminal_fails_the_backup(server, client, name):
     client.open(name, {"w": WEIGHT}, optimizer=stepwell.SGD())
     with open("/dev/full", "wb") as full:
