@@ -67,10 +67,10 @@ def test_restoring_rolls_back_workers_and_carries_readers_along(connect, name):
     assert worker.values() == {"w": [-6]}
 
 
-def test_deleting_frees_the_name(connect, name):
+def test_deleting_frees_the_name(connect, name, language):
     worker, reader = connect().create(name), connect()
     reader.read(model=name)
-    worker.delete(model=name)
+    worker.delete(model=name, force=language == "burn")  # Another process deletes for the crate.
     for call in (reader.pull, lambda: worker.step({"w": [1]}), lambda: worker.delete(model=name)):
         with pytest.raises(stepwell.NotFound, match=name):
             call()

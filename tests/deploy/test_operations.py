@@ -38,7 +38,8 @@ def test_a_diverged_model_returns_to_a_checkpoint():
         with pytest.raises(stepwell.NonFinite):
             step(model, np.nan)
         assert not status(server)["diverged"]
-        step(model, 1e15, lr=1e30)
+        with pytest.raises(stepwell.Diverged):
+            step(model, 1e15, lr=1e30)
         assert status(server)["diverged"]
 
         command(server, "restore", "m", "good")

@@ -53,6 +53,7 @@ fn optimizer(options: &Value) -> v1::Optimizer {
         "SGD" => Kind::Sgd(v1::Sgd {
             weight_decay,
             momentum: options["momentum"].as_f64(),
+            maximize: options["maximize"].as_bool(),
             ..Default::default()
         }),
         "Adam" => Kind::Adam(v1::Adam { weight_decay, ..Default::default() }),
