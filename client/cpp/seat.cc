@@ -47,7 +47,6 @@ absl::StatusOr<v1::OpenRequest> NewRequest(const std::string& model, const OpenO
   request.set_worker(worker);
   request.set_run_id(options.run_id);
   request.set_process(ProcessId());
-  request.set_count(std::chrono::steady_clock::now().time_since_epoch().count());
   request.set_takeover(options.takeover);
   request.set_remove_groups(options.remove_groups);
   request.set_remove_clip(options.remove_clip);
@@ -104,7 +103,9 @@ absl::StatusOr<v1::OpenResponse::Opened> TakeSeat(const Connection& connection,
 
   v1::OpenResponse response;
   RETURN_IF_ERROR(connection.Retry(
-      wait, [&] { return TryOpen(*connection.Start("Open"), request, *values, response, wait); }));
+      wait, [&] {
+ request.set_count(std::chrono::steady_clock::now().time_since_epoch().count());
+ return TryOpen(*connection.Start("Open"), request, *values, response, wait); }));
   return std::move(*response.mutable_opened());
 }
 

@@ -1,5 +1,8 @@
 //! One attempt at each streaming call, across all the shards.
 
+use std::sync::LazyLock;
+use std::time::Instant;
+
 use futures::channel::mpsc::{self, UnboundedSender};
 use futures::future::{try_join, try_join_all};
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
@@ -71,13 +74,18 @@ pub async fn open(
     awaited: &Awaited,
 ) -> Result<Opened> {
     let (sender, requests) = mpsc::unbounded();
-    send(&sender, [request.clone()]);
+    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+    let count = START.elapsed().as_nanos() as u64;
+    send(&sender, [OpenRequest { count, ..request.clone() }]);
     let (mut stub, requests) = (client.stub(0), client.request(0, requests)?);
     let mut responses = answers(async move { stub.open(requests).await });
     loop {
         match next(&mut responses).await?.kind {
             Some(Kind::Opened(opened)) => return Ok(opened),
-            Some(Kind::Waiting(waiting)) => drop(awaited.replace(waiting.reason)),
+            Some(Kind::Waiting(waiting)) => {
+                send(&sender, waiting.wants_answer.then(OpenRequest::default));
+                awaited.replace(waiting.reason);
+            }
             Some(Kind::SendValues(_)) => {
                 let whole =
                     arrays.iter().enumerate().map(|(index, array)| (index, array, 0..array.len()));

@@ -83,13 +83,11 @@ def take_seat(
     connection: Connection, request: pb.OpenRequest, upload: Upload, wait: Wait
 ) -> pb.OpenResponse.Opened:
     """Lists the tensors of `upload`, and sends their values if this worker creates the model."""
-    listed = pb.OpenRequest(
-        tensors=upload.specs, attachments=upload.attachments, count=time.monotonic_ns()
-    )
+    listed = pb.OpenRequest(tensors=upload.specs, attachments=upload.attachments)
     first = request.SerializeToString() + listed.SerializeToString()
 
     def converse(call: Call) -> pb.OpenResponse.Opened:
-        call.send([first])
+        call.send([first + pb.OpenRequest(count=time.monotonic_ns()).SerializeToString()])
         while True:
             response = pb.OpenResponse.FromString(call.read(wait))
             if response.HasField("opened"):
