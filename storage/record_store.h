@@ -21,17 +21,32 @@ class RowDatabase {
   virtual std::unique_ptr<RowStore> Store(uint32_t number) = 0;
 };
 
+// What a RowDatabase will be used for.
+struct RowUse {
+  bool read_only = false;
+  // Steps read and write it, and not only snapshots.
+  bool paged = false;
+  // Memory that the caller has set aside for it. While any database is open with such a loan, the
+  // bound that all share is higher by the largest.
+  uint64_t lent_bytes = 0;
+};
+
 // One model's records, of which those of its state may have rows as well. Records never change, and
 // share the files of what they have in common, so each costs only what differs from the one before:
 // the rows that were written since, and the tensors whose Manifest.versions differ.
 class RecordStore : public Recorder {
  public:
   // A working copy of the rows of record `key`, or for an empty key of none. Opening it takes no
-  // time in proportion to them. Writes to it are durable only through RecordRows.
-  virtual absl::StatusOr<std::shared_ptr<RowDatabase>> OpenRows(const std::string& key) = 0;
+  // time in proportion to them. Writes to it are durable only through RecordRows. It may outlive
+  // the record and this store. For an empty key, this does no I/O and cannot fail.
+  virtual absl::StatusOr<std::shared_ptr<RowDatabase>> OpenRows(const std::string& key,
+                                                                const RowUse& use) = 0;
+  absl::StatusOr<std::shared_ptr<RowDatabase>> OpenRows(const std::string& key) {
+    return OpenRows(key, {});
+  }
 
   // Makes `rows`, as they stand, part of the record that the next Record under `key` commits. They
-  // came from OpenRows, and nothing may write to them meanwhile.
+  // came from OpenRows, and a write to them that runs meanwhile may or may not be included.
   virtual absl::Status RecordRows(const std::string& key, RowDatabase& rows) = 0;
 
   // Reads all of a record, and checks it. DataLoss if it is damaged.

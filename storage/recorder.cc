@@ -65,8 +65,8 @@ absl::StatusOr<std::span<const std::byte>> EncodeChunk(const v1::Tensor& tensor,
 template <typename Reader>
 class DecodedChunks final : public ChunkSource {
  public:
-  DecodedChunks(std::string key, std::unique_ptr<Reader> items, Device& device)
-      : key_(std::move(key)), items_(std::move(items)), device_(device) {}
+  DecodedChunks(std::string key, std::unique_ptr<Reader> items, Recorder::ChooseDevice choose)
+      : key_(std::move(key)), items_(std::move(items)), choose_(std::move(choose)) {}
 
   absl::StatusOr<BufferRef> Next() override {
     absl::StatusOr<BufferRef> chunk = Decode();
@@ -90,7 +90,7 @@ class DecodedChunks final : public ChunkSource {
     }
     ASSIGN_OR_RETURN(const std::span<const std::byte> item, items_->Next());
     ++row_batches_;
-    BufferRef rows = device_.Allocate(item.size());
+    BufferRef rows = choose_(v1::Tensor::default_instance()).Allocate(item.size());
     CopyBlock(item, rows->bytes().data());
     return rows;
   }
@@ -116,18 +116,19 @@ class DecodedChunks final : public ChunkSource {
       return StateLost("chunk ", index, " of ", Describe(tensor), " has ", item->size(),
                        " bytes instead of ", elements * ElementBytes(stored));
     }
-    BufferRef chunk = device_.Allocate(elements * ElementBytes(held));
+    BufferRef chunk = choose_(tensor).Allocate(elements * ElementBytes(held));
     if (stored == held) {
       std::memcpy(chunk->bytes().data(), item->data(), item->size());
     } else {
       DecodeFloats(*item, stored, chunk->as<float>());
     }
+    chunk->device().Rest(*chunk);
     return chunk;
   }
 
   const std::string key_;
   const std::unique_ptr<Reader> items_;
-  Device& device_;
+  const Recorder::ChooseDevice choose_;
   int tensor_ = 0;
   size_t chunk_ = 0;
   uint64_t row_batches_ = 0;
@@ -182,6 +183,7 @@ absl::Status Recorder::Record(const std::string& key, stored::Manifest manifest,
   const auto save = [&]() -> absl::Status {
     RETURN_IF_ERROR(CheckTensors(manifest, InvalidArgument.code));
     ASSIGN_OR_RETURN(const auto writer, SaveItems(key));
+    writer->Begin(manifest);
     std::vector<std::byte> scratch;
     for (const v1::Tensor& tensor : manifest.tensors()) {
       for (size_t index = 0; index < ChunkCount(OwnPart(tensor).count); ++index) {
@@ -206,9 +208,14 @@ absl::StatusOr<std::unique_ptr<Recorder::ItemWriter>> Recorder::RecordPieces(
 }
 
 absl::StatusOr<LoadedRecord> Recorder::Load(const std::string& key, Device& device) {
+  return Load(key, [&device](const v1::Tensor&) -> Device& { return device; });
+}
+
+absl::StatusOr<LoadedRecord> Recorder::Load(const std::string& key, ChooseDevice choose) {
   ASSIGN_OR_RETURN(auto items, OpenChecked(key));
   LoadedRecord record{.manifest = items->manifest()};
-  record.chunks = std::make_unique<DecodedChunks<ItemReader>>(key, std::move(items), device);
+  record.chunks =
+      std::make_unique<DecodedChunks<ItemReader>>(key, std::move(items), std::move(choose));
   return record;
 }
 

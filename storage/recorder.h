@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -39,9 +40,13 @@ class Recorder {
   class ItemWriter {
    public:
     virtual ~ItemWriter() = default;
+    // Before the items of a record that has tensors, for an adapter that lays them out by those.
+    virtual void Begin(const stored::Manifest& /*manifest*/) {}
     virtual absl::Status Append(std::span<const std::byte> item) = 0;
     virtual absl::Status Commit(const stored::Manifest& manifest) = 0;
   };
+
+  using ChooseDevice = std::function<Device&(const v1::Tensor&)>;
 
   virtual ~Recorder() = default;
 
@@ -58,6 +63,9 @@ class Recorder {
 
   // Opens a record. Its chunks are read, checked and allocated on `device` as they are asked for.
   absl::StatusOr<LoadedRecord> Load(const std::string& key, Device& device);
+  // As above, with each tensor's chunks at rest on the device that `choose` gives for it. Batches
+  // of rows go where a default v1::Tensor would.
+  absl::StatusOr<LoadedRecord> Load(const std::string& key, ChooseDevice choose);
 
   // A record's manifest alone.
   absl::StatusOr<stored::Manifest> Describe(const std::string& key);

@@ -7,12 +7,13 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "base/status_macros.h"
 
 namespace stepwell::storage {
 
-// Room on disk for the rows that do not fit in memory. It is a working copy, which goes with this
-// object or the process: what makes rows durable is the journal and the snapshot. So no write to it
-// is synced or logged, and a crash in the middle of one harms nothing.
+// The rows of one table in a RowDatabase, in the order of their ids taken as unsigned. It is a
+// working copy: what makes rows durable is RecordStore::RecordRows. So no write to it is logged,
+// and a crash in the middle of one harms nothing.
 //
 // Thread-safe. Every call may block on I/O, and errors are typed as Recorder's are.
 class RowStore {
@@ -42,6 +43,17 @@ class RowStore {
 
   // All of them, or none.
   virtual absl::Status Write(std::span<const Row> rows) = 0;
+
+  // Writes what `next` yields, until that is empty: about `bytes` of rows, in the store's order. It
+  // is far quicker than Write for many. After a failure, any of them may have been written.
+  using NextRows = absl::FunctionRef<absl::StatusOr<std::span<const Row>>()>;
+  virtual absl::Status WriteSorted(uint64_t /*bytes*/, NextRows next) {
+    while (true) {
+      ASSIGN_OR_RETURN(const std::span<const Row> rows, next());
+      if (rows.empty()) return absl::OkStatus();
+      RETURN_IF_ERROR(Write(rows));
+    }
+  }
 
   // Does no I/O.
   virtual std::unique_ptr<View> Freeze() = 0;

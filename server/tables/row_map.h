@@ -9,31 +9,29 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
+#include "server/tables/row_capture.h"
 #include "server/tables/row_pages.h"
 #include "server/tables/row_pin.h"
 #include "server/tables/row_space.h"
 
 namespace stepwell::server {
 
-// Records of one width, by id. In memory it grows with them. On disk it is a write-back cache in
-// front of a row store.
+// Records of one width, by id: a write-back cache in front of a row store. In memory, the cache
+// has every row, and only captures write to the store.
 //
-// Rows are used in two halves, as tensors are. Hold does all that can fail or block, and changes no
-// row; after it, the records are plain memory. Not thread-safe, though it writes rows back on a
+// Rows are used in two halves, as tensors are. Acquire does all that can fail or block, and changes
+// no row; after it, the records are plain memory. Not thread-safe, though it writes rows back on a
 // thread of its own.
 class RowMap {
  public:
   struct Options {
-    size_t width = 0;
+    uint32_t store = 0;     // Its number in the database.
+    RowBatch::Shape shape;  // Of the batches that its pins give.
     bool on_disk = false;
     uint64_t cache_bytes = 0;  // As in v1::Table.
   };
 
-  enum class Intent : uint8_t {
-    kRead,
-    kWrite,
-    kLoad,  // To write rows that are known to be new.
-  };
+  enum class Intent : uint8_t { kRead, kWrite };
   static constexpr uint32_t kNoSlot = UINT32_MAX;
 
   RowMap(RowSpace& space, const Options& options);
@@ -41,11 +39,21 @@ class RowMap {
   RowMap& operator=(const RowMap&) = delete;
   ~RowMap();
 
-  // The slot of each id, good until LetGo. An id that has no row gets a record that was never
-  // touched or, just for reading, maybe kNoSlot.
-  absl::StatusOr<std::vector<uint32_t>> Hold(std::span<const int64_t> ids, Intent intent);
+  // Takes its store from a database that has none of its rows. On disk, this comes before any use.
+  void Attach(storage::RowDatabase& database);
+  // Right after that, for a store that has `rows` rows after all. In memory it reads the live ones.
+  absl::Status Load(uint64_t rows, int64_t oldest);
+  // Hands over what has changed. The capture before must be done. Releases all slots.
+  std::shared_ptr<RowChanges> Capture();
+  // As in RowChanges, for the next capture.
+  uint64_t unsaved_bytes() const;
+
+  // Brings rows into memory and holds them there. Returns the slot of each id, good until
+  // ReleaseAll. An id that has no row gets a record that was never touched or, just for reading,
+  // maybe kNoSlot.
+  absl::StatusOr<std::vector<uint32_t>> Acquire(std::span<const int64_t> ids, Intent intent);
   // Also frees the slots that are left without a row, by a change or for want of one.
-  void LetGo();
+  void ReleaseAll();
 
   // How many rows can be held together without straining the cache.
   size_t room() const { return options_.on_disk ? uses_.size() / 4 : SIZE_MAX; }
@@ -64,8 +72,8 @@ class RowMap {
   // On disk: writes the whole cache back, and gives up its memory. Lets go of what is held.
   absl::Status EmptyCache();
 
-  // The live rows as they are now, in batches of `shape`. Not while any is held for writing.
-  std::shared_ptr<RowPin> Pin(const RowBatch::Shape& shape, int64_t oldest, Holder holder);
+  // The live rows as they are now, for a client. Not while any is held for writing.
+  std::shared_ptr<RowPin> Pin(int64_t oldest);
   void RevokePinsIdleSince(absl::Time cutoff);
 
   uint64_t size() const { return size_; }
@@ -80,34 +88,42 @@ class RowMap {
     uint32_t round = 0;  // It is held if this is `round_`.
     uint8_t heat = 0;    // How many more times eviction passes it over.
     bool taken = false;
-    bool stored = false;   // The store may have a version of the row.
     bool leaving = false;  // It is in `leaving_`, and must not change.
   };
 
   std::vector<uint32_t> Find(std::span<const int64_t> ids) const;
-  absl::Status Admit(std::span<const int64_t> ids, Intent intent);
+  absl::Status AssignSlots(std::span<const int64_t> ids, Intent intent);
   absl::Status MakeRoom(size_t slots);
   bool AddPage(bool beyond_cache);
-  absl::Status Fetch(std::span<const int64_t> ids, std::span<const uint32_t> slots);
+  absl::Status ReadFromStore(std::span<const int64_t> ids, std::span<const uint32_t> slots);
   void ChooseVictims(size_t count);
   void BeginEviction(size_t count, std::launch how);
   absl::Status FinishEviction();
   absl::Status SweepStore(size_t count, int64_t oldest);
   void Preserve(std::span<const uint32_t> slots);
   void Free(uint32_t slot);
+  void MarkDirty(uint32_t slot) { dirty_count_ += dirty_.test_set(slot) ? 0 : 1; }
+  // Takes in the outcome of the capture, if it has one or if told to wait for it.
+  void SettleCapture(bool wait);
+  absl::Status Evict(size_t count);
 
   RowSpace& space_;
   const Options options_;
   MemoryBudget::Reservation memory_;
   MemoryBudget::Reservation cache_share_;
-  RowSpace::Store store_;  // Made when first needed.
+  std::unique_ptr<storage::RowStore> store_;
 
   RowPages pages_;
   absl::flat_hash_map<int64_t, uint32_t> slots_;
   std::vector<Use> uses_;
-  std::vector<bool> dirty_;  // It differs from the store or, with none, is taken.
+  SlotSet dirty_;     // Changed since it was last read, written back or captured.
+  SlotSet captured_;  // In `capture_`, so the store may not have this version yet.
+  SlotSet stored_;    // The store may have some version of the row.
+  uint64_t dirty_count_ = 0;
+  std::vector<int64_t> erased_;  // In memory: rows that the store may have, whose slots are freed.
+  std::shared_ptr<RowChanges> capture_;  // Until it is settled.
   std::vector<uint32_t> free_;
-  std::vector<uint32_t> maybe_empty_;  // For LetGo.
+  std::vector<uint32_t> maybe_empty_;  // For ReleaseAll.
   std::vector<std::shared_ptr<RowPin>> pins_;
 
   bool full_ = false;  // The cache could not grow when it last tried.

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <boost/dynamic_bitset.hpp>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <span>
 #include <vector>
 
@@ -11,16 +13,27 @@
 
 namespace stepwell::server {
 
-// The start of a row as a table keeps it, in memory and in a row store. Its floats follow.
+// The start of a row as a table keeps it, in memory and in a row store. Its floats follow,
+// padded with a zero to an even count.
 struct Record {
   int64_t id;
   int64_t touched;  // The step that last did, or kNeverTouched.
+
+  // Of a record that need not be aligned.
+  static Record HeadOf(std::span<const std::byte> bytes) {
+    Record head{};
+    std::memcpy(&head, bytes.data(), sizeof(head));
+    return head;
+  }
 
   float* floats() { return reinterpret_cast<float*>(this + 1); }
 
   // Whether it counts, if rows that were last touched before `oldest` have expired.
   bool IsLive(int64_t oldest) const { return touched >= oldest; }
 };
+
+// Some of the slots of a RowPages.
+using SlotSet = boost::dynamic_bitset<uint64_t>;
 
 // Numbered slots for records of one width, in pages that never move. Copies share the pages.
 class RowPages {

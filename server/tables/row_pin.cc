@@ -36,7 +36,9 @@ void RowPin::Preserve(std::span<const uint32_t> slots) {
       MemoryBudget::Reservation memory(space_.budget);
       if (!space_.TryGrowIntoSpare(memory, block_bytes) && set_aside_bytes_ > kFreeSetAsideBytes) {
         if (holder_ == Holder::kClient) ReleaseLocked();
+        awaited_ = true;
         mu_.Await(absl::Condition(this, &RowPin::Drained));
+        awaited_ = false;
         if (slot >= owed_.size() || !owed_[slot]) continue;
       }
       set_aside_.push_back({.memory = std::move(memory)});
@@ -127,9 +129,43 @@ absl::StatusOr<bool> RowPin::ReadStore(std::vector<RowBatch>& out) {
   return more;
 }
 
+std::vector<RowPin::Owed> RowPin::SortOwed() const {
+  constexpr size_t kSlotsAtOnce = 16384;  // So that no step waits long for the lock.
+  std::vector<Owed> owed;
+  for (size_t first = 0;; first += kSlotsAtOnce) {
+    const absl::MutexLock lock(&mu_);
+    if (first == 0) owed.reserve(owed_.count());
+    if (first >= owed_.size()) break;
+    for (uint32_t slot = first; slot < std::min(first + kSlotsAtOnce, owed_.size()); ++slot) {
+      if (owed_[slot]) owed.push_back({static_cast<uint64_t>(pages_[slot].id), slot});
+    }
+  }
+  std::ranges::sort(owed, {}, &Owed::id);
+  return owed;
+}
+
+void RowPin::TakeOwed(std::span<const Owed>& rest, std::vector<std::byte>& records) {
+  const absl::MutexLock lock(&mu_);
+  records.clear();
+  for (; !rest.empty() && records.size() < batch_rows_ * record_bytes_; rest = rest.subspan(1)) {
+    if (rest.size() > 8) pages_.Prefetch(rest[8].slot, record_bytes_);
+    if (!owed_.test_set(rest.front().slot, false)) continue;
+    const std::span<const std::byte> record = pages_.bytes(rest.front().slot);
+    records.insert(records.end(), record.begin(), record.end());
+  }
+}
+
+bool RowPin::TakeSetAside(std::vector<std::byte>& records, bool only_if_awaited) {
+  const absl::MutexLock lock(&mu_);
+  if (set_aside_.empty() || (only_if_awaited && !awaited_)) return false;
+  records = std::move(set_aside_.front().records);
+  set_aside_.pop_front();
+  set_aside_bytes_ -= batch_rows_ * record_bytes_;
+  return true;
+}
+
 void RowPin::Emit(std::span<const std::byte> record, bool from_store) {
-  Record head{};
-  std::memcpy(&head, record.data(), sizeof(head));
+  const Record head = Record::HeadOf(record);
   if (has_store_ && !from_store) shadowed_.insert(head.id);
   if (!head.IsLive(oldest_) || (from_store && shadowed_.contains(head.id))) return;
   const std::span<float> floats = writer_.Append(head.id, head.touched);

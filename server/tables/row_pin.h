@@ -13,6 +13,7 @@
 #include "absl/time/clock.h"
 #include "server/tables/row_pages.h"
 #include "server/tables/row_space.h"
+#include "storage/row_store.h"
 
 namespace stepwell::server {
 
@@ -33,9 +34,14 @@ class RowPin {
  public:
   struct Source {
     RowPages pages;
-    std::vector<bool> owed;                           // The slots that differ from `stored`.
+    SlotSet owed;                                     // The slots that differ from `stored`.
     std::unique_ptr<storage::RowStore::View> stored;  // May be null.
     int64_t oldest = 0;                               // As in Record::IsLive.
+  };
+
+  struct Owed {
+    uint64_t id;
+    uint32_t slot;
   };
 
   RowPin(RowSpace& space, Source source, const RowBatch::Shape& shape, Holder holder);
@@ -57,6 +63,15 @@ class RowPin {
   void Renew();
   void Release();
 
+  // For a reader that wants the records themselves, of deleted rows too, in place of ReadMemory.
+  size_t record_bytes() const { return record_bytes_; }
+  std::vector<Owed> SortOwed() const;
+  // Replaces `records` with a batch from the front of `rest`, less those that have been set aside.
+  // It is empty only at the end.
+  void TakeOwed(std::span<const Owed>& rest, std::vector<std::byte>& records);
+  // Replaces them with a batch that was set aside, if there is one.
+  bool TakeSetAside(std::vector<std::byte>& records, bool only_if_awaited);
+
  private:
   struct SetAside {
     std::vector<std::byte> records;
@@ -76,12 +91,13 @@ class RowPin {
 
   mutable absl::Mutex mu_;
   RowPages pages_ ABSL_GUARDED_BY(mu_);
-  std::vector<bool> owed_ ABSL_GUARDED_BY(mu_);
+  SlotSet owed_ ABSL_GUARDED_BY(mu_);
   size_t next_slot_ ABSL_GUARDED_BY(mu_) = 0;
   std::deque<SetAside> set_aside_ ABSL_GUARDED_BY(mu_);
   size_t set_aside_bytes_ ABSL_GUARDED_BY(mu_) = 0;
   std::shared_ptr<const storage::RowStore::View> stored_ ABSL_GUARDED_BY(mu_);
   absl::Time last_read_ ABSL_GUARDED_BY(mu_) = absl::Now();
+  bool awaited_ ABSL_GUARDED_BY(mu_) = false;  // Preserve is waiting for the reader.
   bool released_ ABSL_GUARDED_BY(mu_) = false;
 
   // The reader's own.

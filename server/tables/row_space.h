@@ -7,39 +7,28 @@
 #include <utility>
 
 #include "absl/functional/function_ref.h"
-#include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
-#include "storage/row_store.h"
 #include "tensor/buffer.h"
 #include "tensor/memory_budget.h"
 
 namespace stepwell::server {
 
-// The memory and disk that all the tables of a server share. Thread-safe.
+// The memory that all the tables of a server share. Thread-safe.
 class RowSpace {
  public:
-  // A row store, and the claim on the memory that it shares with the others.
-  struct Store {
-    std::shared_ptr<MemoryBudget::Reservation> memory;
-    std::unique_ptr<storage::RowStore> rows;
-  };
-
   // Calls its second argument for each index below its first, on as many threads as it has.
   using ForEach = std::function<void(size_t, absl::FunctionRef<void(size_t)>)>;
 
-  // As Volume::NewRowStore.
-  using MakeStore = std::function<absl::StatusOr<std::unique_ptr<storage::RowStore>>(uint64_t)>;
-
   // `budget` and `device` must outlive it.
-  RowSpace(MemoryBudget& budget, Device& device, MakeStore make_store, ForEach for_each)
+  RowSpace(MemoryBudget& budget, Device& device, ForEach for_each)
       : budget(budget),
         cache_share(budget.limit() / 8 * 3),
         device(device),
-        for_each(std::move(for_each)),
-        make_store_(std::move(make_store)) {}
+        for_each(std::move(for_each)) {}
 
-  // Blocks.
-  absl::StatusOr<Store> NewStore();
+  // The memory that all tables on disk lend to their databases, for as long as any of them keeps
+  // this. It is empty if there is none to spare, and they are then slower.
+  std::shared_ptr<const MemoryBudget::Reservation> ReserveForDatabases();
 
   // For what has another way to go: grows `memory` only if that leaves some for what has none.
   bool TryGrowIntoSpare(MemoryBudget::Reservation& memory, uint64_t bytes) const {
@@ -61,10 +50,9 @@ class RowSpace {
   const ForEach for_each;
 
  private:
-  const MakeStore make_store_;
   std::atomic<int64_t> claim_ends_at_ = 0;  // In nanoseconds of Unix time.
   absl::Mutex mu_;
-  std::weak_ptr<MemoryBudget::Reservation> store_memory_ ABSL_GUARDED_BY(mu_);
+  std::weak_ptr<MemoryBudget::Reservation> database_memory_ ABSL_GUARDED_BY(mu_);
 };
 
 }  // namespace stepwell::server

@@ -17,11 +17,12 @@ using Intent = RowMap::Intent;
 constexpr size_t kElementsAtOnce = 2048;
 constexpr size_t kRowsAhead = 8;
 
-RowMap::Options MapOptions(const v1::Tensor& spec, v1::Rows::Form form) {
+RowMap::Options MapOptions(uint32_t index, const v1::Tensor& spec, v1::Rows::Form form) {
   // Counts are a tenth of a cache that has both.
   const uint64_t cache = spec.table().cache_bytes();
   const uint64_t for_counts = spec.table().admit_after() > 1 ? (cache + 9) / 10 : 0;
-  return {.width = WidthOf(spec, form),
+  return {.store = 2 * index + (form == v1::Rows::FORM_SIGHTINGS ? 1 : 0),
+          .shape = {index, form, WidthOf(spec, form)},
           .on_disk = spec.device() == v1::DEVICE_DISK,
           .cache_bytes = form == v1::Rows::FORM_SIGHTINGS
                              ? for_counts
@@ -50,11 +51,30 @@ Table::Table(RowSpace& space, uint32_t index, const v1::Tensor& spec)
       spec_(spec),
       dim_(DimOf(spec)),
       initializer_(spec),
-      rows_(space, MapOptions(spec, v1::Rows::FORM_RECORDS)),
-      sightings_(space, MapOptions(spec, v1::Rows::FORM_SIGHTINGS)) {
+      rows_(space, MapOptions(index, spec, v1::Rows::FORM_RECORDS)),
+      sightings_(space, MapOptions(index, spec, v1::Rows::FORM_SIGHTINGS)) {
   for (const v1::Table::Slot& slot : spec.table().slots()) {
     initial_state_.insert(initial_state_.end(), slot.width(), slot.initial_value());
   }
+}
+
+void Table::Attach(storage::RowDatabase& database) {
+  rows_.Attach(database);
+  sightings_.Attach(database);
+}
+
+absl::Status Table::Load(const stored::Manifest& manifest, int64_t now) {
+  for (const uint32_t store : {2 * index_, 2 * index_ + 1}) {
+    const uint64_t rows =
+        manifest.row_counts().contains(store) ? manifest.row_counts().at(store) : 0;
+    RETURN_IF_ERROR((store % 2 == 0 ? rows_ : sightings_).Load(rows, OldestLive(now)));
+  }
+  return absl::OkStatus();
+}
+
+void Table::Capture(std::vector<std::shared_ptr<RowChanges>>& changes) {
+  changes.push_back(rows_.Capture());
+  if (counts_sightings()) changes.push_back(sightings_.Capture());
 }
 
 int64_t Table::OldestLive(int64_t now) const {
@@ -73,36 +93,36 @@ absl::Status Table::CheckFits(const RowBatch& batch) const {
 
 absl::Status Table::BeginChange(size_t rows, int64_t now) {
   for (RowMap* map : {&rows_, &sightings_}) {
-    map->LetGo();
+    map->ReleaseAll();
     // At this pace, no more than half of the room is ever held by rows that have expired.
     if (OldestLive(now) > 0) RETURN_IF_ERROR(map->Sweep(2 * rows + 256, OldestLive(now)));
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<Table::Held> Table::HoldToStep(RowBatch batch, int64_t now) {
+absl::StatusOr<Table::Held> Table::PrepareStep(RowBatch batch, int64_t now) {
   RETURN_IF_ERROR(CheckFits(batch));
   if (batch.shape().form != v1::Rows::FORM_VALUES) return StateLost("a step has no gradients");
   Held held{.batch = std::move(batch)};
-  ASSIGN_OR_RETURN(held.slots, rows_.Hold(held.batch.ids(), Intent::kWrite));
+  ASSIGN_OR_RETURN(held.slots, rows_.Acquire(held.batch.ids(), Intent::kWrite));
   if (!counts_sightings()) return held;
   std::vector<int64_t> strangers;
   for (const uint32_t slot : held.slots) {
     if (!rows_[slot].IsLive(OldestLive(now))) strangers.push_back(rows_[slot].id);
   }
-  ASSIGN_OR_RETURN(held.sightings, sightings_.Hold(strangers, Intent::kWrite));
+  ASSIGN_OR_RETURN(held.sightings, sightings_.Acquire(strangers, Intent::kWrite));
   return held;
 }
 
-absl::StatusOr<Table::Held> Table::HoldToWrite(RowBatch batch, Intent intent) {
+absl::StatusOr<Table::Held> Table::PrepareWrite(RowBatch batch) {
   RETURN_IF_ERROR(CheckFits(batch));
   Held held{.batch = std::move(batch)};
   const bool counts = held.batch.shape().form == v1::Rows::FORM_SIGHTINGS;
   if (!counts) {
-    ASSIGN_OR_RETURN(held.slots, rows_.Hold(held.batch.ids(), intent));
+    ASSIGN_OR_RETURN(held.slots, rows_.Acquire(held.batch.ids(), Intent::kWrite));
   }
-  if (counts_sightings() && (counts || intent != Intent::kLoad)) {
-    ASSIGN_OR_RETURN(held.sightings, sightings_.Hold(held.batch.ids(), intent));
+  if (counts_sightings()) {
+    ASSIGN_OR_RETURN(held.sightings, sightings_.Acquire(held.batch.ids(), Intent::kWrite));
   }
   return held;
 }
@@ -195,9 +215,9 @@ void Table::Write(const Held& held, int64_t now) {
 }
 
 absl::Status Table::DropExpired(int64_t now) {
-  if (OldestLive(now) == 0 || spec_.device() == v1::DEVICE_DISK) return absl::OkStatus();
+  if (OldestLive(now) == 0 || on_disk()) return absl::OkStatus();
   for (RowMap* map : {&rows_, &sightings_}) {
-    map->LetGo();
+    map->ReleaseAll();
     RETURN_IF_ERROR(map->Sweep(SIZE_MAX, OldestLive(now)));
   }
   return absl::OkStatus();
@@ -222,8 +242,8 @@ absl::Status Table::LookUp(std::span<const RowBatch> ids, v1::Rows::Form form, i
       ids = ids.subspan(1);
     } while (!ids.empty() && together.size() + ids.front().size() <= rows_.room());
 
-    rows_.LetGo();
-    ASSIGN_OR_RETURN(const std::vector<uint32_t> slots, rows_.Hold(together, Intent::kRead));
+    if (on_disk()) rows_.ReleaseAll();
+    ASSIGN_OR_RETURN(const std::vector<uint32_t> slots, rows_.Acquire(together, Intent::kRead));
     const std::span<const RowBatch> batches = std::span(found).last(starts.size());
     space_.for_each(batches.size(), [&](size_t i) {
       Gather(std::span(slots).subspan(starts[i], batches[i].size()), OldestLive(now), batches[i]);
@@ -250,10 +270,9 @@ void Table::Gather(std::span<const uint32_t> slots, int64_t oldest, const RowBat
   }
 }
 
-void Table::Pin(int64_t now, Holder holder, std::vector<std::shared_ptr<RowPin>>& pins) {
-  pins.push_back(rows_.Pin(ShapeOf(v1::Rows::FORM_RECORDS), OldestLive(now), holder));
-  if (!counts_sightings()) return;
-  pins.push_back(sightings_.Pin(ShapeOf(v1::Rows::FORM_SIGHTINGS), OldestLive(now), holder));
+void Table::Pin(int64_t now, std::vector<std::shared_ptr<RowPin>>& pins) {
+  pins.push_back(rows_.Pin(OldestLive(now)));
+  if (counts_sightings()) pins.push_back(sightings_.Pin(OldestLive(now)));
 }
 
 void Table::RevokePinsIdleSince(absl::Time cutoff) {

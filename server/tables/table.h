@@ -38,11 +38,18 @@ class Table {
   // `spec` is sound, and is at `index` in the model's list.
   Table(RowSpace& space, uint32_t index, const v1::Tensor& spec);
 
+  // As in RowMap.
+  void Attach(storage::RowDatabase& database);
+  absl::Status Load(const stored::Manifest& manifest, int64_t now);
+  void Capture(std::vector<std::shared_ptr<RowChanges>>& changes);
+  uint64_t unsaved_bytes() const { return rows_.unsaved_bytes() + sightings_.unsaved_bytes(); }
+  bool on_disk() const { return spec_.device() == v1::DEVICE_DISK; }
+
   // Lets go of what is held, and frees some expired rows: enough to keep up with `rows` new ones.
   absl::Status BeginChange(size_t rows, int64_t now);
   // For a batch of gradients, each for a different row, or of rows to write.
-  absl::StatusOr<Held> HoldToStep(RowBatch batch, int64_t now);
-  absl::StatusOr<Held> HoldToWrite(RowBatch batch, RowMap::Intent intent = RowMap::Intent::kWrite);
+  absl::StatusOr<Held> PrepareStep(RowBatch batch, int64_t now);
+  absl::StatusOr<Held> PrepareWrite(RowBatch batch);
 
   // The step from `now` comes in two parts. The second may run for several batches at once.
   void Admit(Held& held, int64_t now);
@@ -55,13 +62,13 @@ class Table {
   // Frees every row in memory that has expired, which a change does only by and by.
   absl::Status DropExpired(int64_t now);
 
-  // Adds to `found` a batch of rows, in FORM_VALUES or FORM_RECORDS, for each batch of `ids`. Lets
-  // go of what is held. May block.
+  // Adds to `found` a batch of rows, in FORM_VALUES or FORM_RECORDS, for each batch of `ids`. On
+  // disk, it lets go of what is held, and may block.
   absl::Status LookUp(std::span<const RowBatch> ids, v1::Rows::Form form, int64_t now,
                       std::vector<RowBatch>& found);
 
   // Adds pins that between them have all that the table is.
-  void Pin(int64_t now, Holder holder, std::vector<std::shared_ptr<RowPin>>& pins);
+  void Pin(int64_t now, std::vector<std::shared_ptr<RowPin>>& pins);
   void RevokePinsIdleSince(absl::Time cutoff);
 
   // The size of all its records, and the memory that it takes.
@@ -73,7 +80,7 @@ class Table {
  private:
   bool counts_sightings() const { return spec_.table().admit_after() > 1; }
   int64_t OldestLive(int64_t now) const;
-  RowBatch::Shape ShapeOf(v1::Rows::Form form, size_t count = 0) const;
+  RowBatch::Shape ShapeOf(v1::Rows::Form form, size_t count) const;
   absl::Status CheckFits(const RowBatch& batch) const;
   bool Sight(uint32_t slot, int64_t now);
   void Gather(std::span<const uint32_t> slots, int64_t oldest, const RowBatch& found) const;

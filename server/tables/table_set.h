@@ -16,13 +16,24 @@ namespace stepwell::server {
 // One shard's part of all the tables of a model. Errors name the table. Not thread-safe.
 class TableSet {
  public:
-  // The rows of one change, ready for it until the next call that holds or looks up any.
+  // The rows of one change, ready for it until the next call that prepares, captures or, unless
+  // the set is in_memory(), looks up any.
   using Plan = std::vector<Table::Held>;
   enum class Purpose : uint8_t { kStep, kWrite };
 
-  explicit TableSet(RowSpace& space) : space_(space) {}
+  // Starts with no rows. `records` must outlive it and its captures.
+  TableSet(RowSpace& space, storage::RecordStore& records) : space_(space), records_(records) {}
+
+  // The tables of a record, only for reading, in bounded memory. They outlast the record. Blocks.
+  static absl::StatusOr<std::unique_ptr<TableSet>> OpenRecord(RowSpace& space,
+                                                              storage::RecordStore& records,
+                                                              const std::string& key,
+                                                              const stored::Manifest& manifest);
 
   bool empty() const { return tables_.empty(); }
+  // Whether no table is on disk. LookUp then never blocks, and shows the rows as they were before
+  // any plan, which it leaves valid.
+  bool in_memory() const;
   // An empty table, which is at `index` in the model's list.
   void Add(uint32_t index, const v1::Tensor& spec);
   // Follows the model's step.
@@ -36,15 +47,20 @@ class TableSet {
   [[nodiscard]] bool Step(const Table::Held& held, Table::Stepper stepper) const;
   void Write(const Plan& plan);
 
-  // Writes a batch from a record, whose rows are not here yet. May block.
-  absl::Status Load(const RowBatch& batch);
+  // Takes the rows of a record. Call it at most once, right after Add and SetStep. Blocks.
+  absl::Status Open(const std::string& key, const stored::Manifest& manifest);
+  // The rows as they are now, for a record. No plan may be outstanding, and the capture before must
+  // have been saved or dropped. Does no I/O.
+  std::unique_ptr<RowCapture> Capture();
+  // About the disk that the next capture needs.
+  uint64_t unsaved_bytes() const;
 
   // A batch of rows in `form` for each batch of ids. May block.
   absl::StatusOr<std::vector<RowBatch>> LookUp(std::span<const RowBatch> ids, v1::Rows::Form form);
 
-  // `chunks`, followed by every row as it is now. It may be read on any thread, and outlive the
-  // set.
-  std::unique_ptr<ChunkSource> PinAfter(std::unique_ptr<ChunkSource> chunks, Holder holder);
+  // `chunks`, followed by every row as it is now, for a client. It may be read on any thread, and
+  // outlive the set, though that ends its lease.
+  std::unique_ptr<ChunkSource> PinAfter(std::unique_ptr<ChunkSource> chunks);
   void RevokePinsIdleSince(absl::Time cutoff);
 
   // Empties the caches as far as the disk allows, and returns whether that freed any memory. It
@@ -52,8 +68,8 @@ class TableSet {
   bool GiveWay();
 
   // As in Table, for them all.
-  uint64_t bytes() const;
-  uint64_t memory_bytes() const;
+  uint64_t bytes() const { return Sum(&Table::bytes); }
+  uint64_t memory_bytes() const { return Sum(&Table::memory_bytes); }
   // In the model's order, with their figures alone.
   std::vector<v1::TableStatus> Status() const;
 
@@ -63,10 +79,16 @@ class TableSet {
     std::unique_ptr<Table> table;
   };
 
+  // Opens the rows of record `key`, or none for an empty key, and gives each table its part.
+  absl::Status OpenDatabase(const std::string& key);
+  // At first use, when it is known which tables there are.
+  void EnsureDatabase();
+  bool IsMostlyChanged() const;
+  uint64_t Sum(uint64_t (Table::*figure)() const) const;
   absl::Status EmptyCaches();
-  absl::StatusOr<Plan> Hold(std::span<const RowBatch> batches, Purpose purpose);
+  absl::StatusOr<Plan> MakePlan(std::span<const RowBatch> batches, Purpose purpose);
   // Runs `attempt`. If it finds no memory, runs it again without the caches and the expired rows.
-  absl::Status Insisting(absl::FunctionRef<absl::Status()> attempt);
+  absl::Status RetryWithMoreRoom(absl::FunctionRef<absl::Status()> attempt);
   // Calls `act` on the table that `batch` is for.
   absl::Status OnTable(const RowBatch& batch, absl::FunctionRef<absl::Status(Table&)> act);
   Table& TableOf(const Table::Held& held) const {
@@ -74,8 +96,19 @@ class TableSet {
   }
 
   RowSpace& space_;
+  storage::RecordStore& records_;
+  bool read_only_ = false;
+  std::shared_ptr<const MemoryBudget::Reservation> lent_;  // To the database.
+  std::shared_ptr<storage::RowDatabase> database_;
   std::map<uint32_t, Entry> tables_;
   int64_t now_ = 0;
 };
+
+// `chunks`, followed by every live row of a record, as from PinAfter but with no lease. Blocks.
+absl::StatusOr<std::unique_ptr<ChunkSource>> ReadRecordRows(RowSpace& space,
+                                                            storage::RecordStore& records,
+                                                            const std::string& key,
+                                                            const stored::Manifest& manifest,
+                                                            std::unique_ptr<ChunkSource> chunks);
 
 }  // namespace stepwell::server

@@ -1,4 +1,4 @@
-#include "storage/rocksdb/directory_lock.h"
+#include "storage/directory_lock.h"
 
 #include <fcntl.h>
 #include <sys/file.h>
@@ -14,8 +14,7 @@ namespace stepwell::storage {
 absl::StatusOr<DirectoryLock> DirectoryLock::Acquire(const std::filesystem::path& directory) {
   DirectoryLock lock(open(directory.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   if (lock.descriptor_ < 0) return Unavailable(std::generic_category().message(errno));
-  // Any other failure means a file system that cannot lock directories, as NFS cannot. There
-  // RocksDB's lock has to do.
+  // Any other failure means a file system that cannot lock directories, as NFS cannot.
   if (flock(lock.descriptor_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
     return Unavailable("locked by another process; stop it, or choose another directory");
   }

@@ -8,7 +8,6 @@
 namespace stepwell::storage {
 
 // Keeps a directory from any other holder, in this process or another, without writing to it.
-// RocksDB has a lock too, but takes it only after it has begun to change files.
 class DirectoryLock {
  public:
   // Does not wait: fails with Unavailable if the directory is taken.

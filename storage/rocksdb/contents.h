@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+
+#include "stepwell/stored/records.pb.h"
+#include "storage/rocksdb/disk.h"
+
+namespace stepwell::storage {
+
+// The one file in a record's directory that is not a table file. It accounts for all the others.
+struct RecordContents {
+  // DataLoss if it is damaged, or if a table file is missing or has another size.
+  static absl::StatusOr<RecordContents> Read(RocksDisk& disk, const RocksDisk::Path& directory);
+  // Notes the files that `directory` has, and adds this one, synced.
+  absl::Status Write(RocksDisk& disk, const RocksDisk::Path& directory);
+
+  stored::Manifest manifest;
+  // For each tensor, a byte with the number of the file that has its chunks.
+  std::string homes;
+  // The MANIFEST of the database of rows, or nothing. RocksDB would take a damaged end of it for an
+  // unfinished write and open with fewer rows, so it is kept under this file's checksum.
+  std::string row_catalog;
+  std::map<std::string, uint64_t> file_sizes;
+};
+
+}  // namespace stepwell::storage

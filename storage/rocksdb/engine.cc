@@ -1,0 +1,145 @@
+#include "storage/rocksdb/engine.h"
+
+#include <rocksdb/cache.h>
+#include <rocksdb/filter_policy.h>
+#include <rocksdb/table.h>
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+
+namespace stepwell::storage {
+namespace {
+
+constexpr size_t kKiB = 1024;
+constexpr size_t kMiB = 1024 * kKiB;
+
+// RocksDB's own log would sit on the disk that its errors are about, and a build with assertions
+// ends the process if it writes there again after a failure.
+class NoLog final : public rocksdb::Logger {
+ public:
+  using Logger::Logv;
+  void Logv(const char* /*format*/, va_list /*arguments*/) override {}
+};
+
+// Makes a failed flush or compaction stop the database until the next write resumes it. Left alone,
+// RocksDB polls a full disk, and never gets over any other error, such as a quota's.
+class ResumeOnDemand final : public rocksdb::EventListener {
+ public:
+  void OnBackgroundError(rocksdb::BackgroundErrorReason /*why*/, rocksdb::Status* error) override {
+    spdlog::warn("RocksDB: {}", error->ToString());
+    if (error->IsIOError()) *error = rocksdb::Status(*error, rocksdb::Status::kHardError);
+  }
+  void OnErrorRecoveryBegin(rocksdb::BackgroundErrorReason /*why*/, rocksdb::Status /*error*/,
+                            bool* automatic) override {
+    *automatic = false;
+  }
+};
+
+rocksdb::Options WithTables(rocksdb::Env& env, rocksdb::BlockBasedTableOptions table) {
+  table.format_version = 5;  // So that the oldest supported RocksDB reads what the newest writes.
+  table.checksum = rocksdb::kXXH3;
+  rocksdb::Options options;
+  options.env = &env;
+  options.table_factory.reset(rocksdb::NewBlockBasedTableFactory(table));
+  options.compression = rocksdb::kNoCompression;  // Floats barely compress.
+  return options;
+}
+
+}  // namespace
+
+RocksEngine::RocksEngine(const RocksOptions& options)
+    : disk(options.env != nullptr ? *options.env : *rocksdb::Env::Default()),
+      memory_bytes_(options.memory_bytes),
+      cache_(rocksdb::NewLRUCache(memory_bytes_ / 8 * 3, /*num_shard_bits=*/2,
+                                  /*strict_capacity_limit=*/false, /*high_pri_pool_ratio=*/0.9)),
+      memtables_(std::make_shared<rocksdb::WriteBufferManager>(memory_bytes_ / 8 * 3)) {}
+
+rocksdb::Options RocksEngine::ForItems() const {
+  rocksdb::BlockBasedTableOptions table;
+  table.block_size = 32 * kKiB;
+  table.no_block_cache = true;
+  return WithTables(disk.env, table);
+}
+
+rocksdb::Options RocksEngine::ForRows(const RowUse& use) const {
+  // The rows have a cache of their own, so this one is for indexes and filters. Those come in
+  // partitions, so that a table of any size can be read with a part of them.
+  rocksdb::BlockBasedTableOptions table;
+  table.block_cache = cache_;
+  table.cache_index_and_filter_blocks = true;
+  table.index_type = rocksdb::BlockBasedTableOptions::kTwoLevelIndexSearch;
+  table.partition_filters = true;
+  table.filter_policy.reset(rocksdb::NewBloomFilterPolicy(/*bits_per_key=*/10));
+
+  rocksdb::Options options = WithTables(disk.env, table);
+  options.info_log = std::make_shared<NoLog>();
+  options.listeners.push_back(std::make_shared<ResumeOnDemand>());
+  options.stats_dump_period_sec = options.stats_persist_period_sec = 0;
+  options.avoid_flush_during_shutdown = true;
+  options.allow_fallocate = false;
+  options.allow_concurrent_memtable_write = false;
+  options.write_buffer_manager = memtables_;
+  options.arena_block_size = 64 * kKiB;
+  options.max_manifest_file_size = 64 * kKiB;  // Each record has a copy.
+  options.max_open_files = use.paged ? 512 : 24;
+  options.table_cache_numshardbits = use.paged ? 2 : 0;
+  options.max_file_opening_threads = 1;
+  options.level0_file_num_compaction_trigger = use.paged ? 12 : 6;
+  options.level0_slowdown_writes_trigger = 40;
+  options.level0_stop_writes_trigger = 48;
+  // Levels keep the files close to the size of the rows, and are compacted a little at a time.
+  options.level_compaction_dynamic_level_bytes = !use.paged;
+  options.max_bytes_for_level_base = 16 * kMiB;
+  options.target_file_size_base = (use.paged ? 64 : 16) * kMiB;
+  options.max_compaction_bytes = 4 * options.target_file_size_base;
+  if (!use.paged) return options;
+
+  // Training rewrites rows at random. This style copies each far fewer times than levels do, and
+  // for that lets the files outgrow the rows by two fifths.
+  options.compaction_style = rocksdb::kCompactionStyleUniversal;
+  options.compaction_options_universal.max_size_amplification_percent = 40;
+  options.compaction_options_universal.size_ratio = 20;
+  options.compaction_options_universal.min_merge_width = 4;
+  options.compaction_options_universal.allow_trivial_move = true;
+  options.compaction_options_universal.incremental = true;
+  return options;
+}
+
+void RocksEngine::Join(rocksdb::DB& db, uint64_t lent_bytes) {
+  const absl::MutexLock lock(&mu_);
+  loans_[&db] = lent_bytes;
+  Resize();
+}
+
+void RocksEngine::Leave(rocksdb::DB& db) {
+  const absl::MutexLock lock(&mu_);
+  loans_.erase(&db);
+  Resize();
+}
+
+// The last quarter is for the buffers of flushes, compactions and records in the making.
+void RocksEngine::Resize() {
+  uint64_t lent = 0;
+  for (const auto& [db, loan] : loans_) lent = std::max(lent, loan);
+  cache_->SetCapacity((memory_bytes_ + lent) / 8 * 3);
+  memtables_->SetBufferSize((memory_bytes_ + lent) / 8 * 3);
+}
+
+VolumeStats RocksEngine::Stats() const {
+  const absl::MutexLock lock(&mu_);
+  const auto sum = [&loans = loans_](const std::string& property) {
+    uint64_t total = 0;
+    for (const auto& [db, loan] : loans) {
+      if (uint64_t value = 0; db->GetIntProperty(property, &value)) total += value;
+    }
+    return total;
+  };
+  using Names = rocksdb::DB::Properties;
+  return {.table_bytes = sum(Names::kLiveSstFilesSize),
+          .memtable_bytes = memtables_->memory_usage(),
+          .pending_compaction_bytes = sum(Names::kEstimatePendingCompactionBytes),
+          .background_errors = sum(Names::kBackgroundErrors),
+          .writes_stalled = sum(Names::kIsWriteStopped) + sum(Names::kActualDelayedWriteRate) > 0};
+}
+
+}  // namespace stepwell::storage

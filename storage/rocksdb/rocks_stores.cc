@@ -1,0 +1,260 @@
+#include "storage/rocksdb/rocks_stores.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "absl/base/call_once.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
+#include "base/errors.h"
+#include "base/text.h"
+#include "proto/tensors.h"
+#include "storage/rocksdb/items.h"
+#include "storage/rocksdb/row_database.h"
+#include "tensor/cpu_device.h"
+
+namespace stepwell::storage {
+namespace {
+
+// Record "state/7" is the directory "state-7.1". It is made under a temporary name, and renaming it
+// commits it. One that replaces it has the next edition, "state-7.2", and the highest counts.
+class RocksStore final : public RecordStore {
+ public:
+  using Path = RocksDisk::Path;
+
+  RocksStore(RocksEngine& engine, Path directory)
+      : engine_(engine), disk_(engine.disk), directory_(std::move(directory)) {}
+
+  absl::StatusOr<std::vector<std::string>> List(const std::string& prefix) override {
+    const absl::ReaderMutexLock lock(&mu_);
+    ASSIGN_OR_RETURN(const auto records, Survey());
+    std::vector<std::string> keys;
+    for (const auto& [key, editions] : records) {
+      if (key.starts_with(prefix)) keys.push_back(key);
+    }
+    return keys;
+  }
+
+  absl::Status Remove(const std::string& key) override {
+    std::vector<RocksDisk::Scratch> discarded;  // Deleting them takes long, so it follows the lock.
+    const absl::MutexLock lock(&mu_);
+    ASSIGN_OR_RETURN(auto records, Survey());
+    if (!records.contains(key)) return NotFound("record ", Quoted(key), ": not found");
+    for (const auto& [edition, path] : records[key]) {
+      ASSIGN_OR_RETURN(discarded.emplace_back(), disk_.Discard(path));
+    }
+    return disk_.SyncDirectory(directory_);
+  }
+
+  absl::StatusOr<std::shared_ptr<RowDatabase>> OpenRows(const std::string& key,
+                                                        const RowUse& use) override {
+    auto rows = std::make_shared<RocksRows>(engine_, directory_, use);
+    if (key.empty()) return rows;
+    const absl::ReaderMutexLock lock(&mu_);
+    const absl::StatusOr<Path> path = Find(key);
+    RETURN_IF_ERROR(
+        Annotate(path.ok() ? rows->Restore(*path) : path.status(), "record ", Quoted(key)));
+    return rows;
+  }
+
+  absl::Status RecordRows(const std::string& key, RowDatabase& rows) override {
+    Draft draft{.source = &rows};
+    ASSIGN_OR_RETURN(draft.directory, NewDirectory());
+    ASSIGN_OR_RETURN(draft.row_catalog, static_cast<RocksRows&>(rows).Checkpoint(*draft.directory));
+    const absl::MutexLock lock(&memo_mu_);
+    // An earlier draft of the same rows has been given up.
+    std::erase_if(drafts_, [&](const auto& entry) { return entry.second.source == &rows; });
+    drafts_[key] = std::move(draft);
+    return absl::OkStatus();
+  }
+
+  absl::Status Verify(const std::string& key) override {
+    CpuDevice device;
+    ASSIGN_OR_RETURN(const LoadedRecord record, Load(key, device));
+    for (const v1::Tensor& tensor : record.manifest.tensors()) {
+      for (size_t left = ChunkCount(OwnPart(tensor).count); left > 0; --left) {
+        RETURN_IF_ERROR(record.chunks->Next().status());
+      }
+    }
+    for (uint64_t left = record.manifest.row_batches(); left > 0; --left) {
+      RETURN_IF_ERROR(record.chunks->NextRows().status());
+    }
+    ASSIGN_OR_RETURN(const auto rows, OpenRows(key, {.read_only = true}));
+    return Annotate(static_cast<RocksRows&>(*rows).Verify(), "record ", Quoted(key));
+  }
+
+ private:
+  struct Draft {
+    const RowDatabase* source = nullptr;
+    RocksDisk::Scratch directory;
+    std::string row_catalog;
+  };
+
+  class Writer final : public ItemWriter {
+   public:
+    Writer(RocksStore& store, std::string key, Draft draft)
+        : store_(store),
+          key_(std::move(key)),
+          directory_(std::move(draft.directory)),
+          contents_{.row_catalog = std::move(draft.row_catalog)},
+          items_(store.engine_, *directory_, contents_) {}
+
+    void Begin(const stored::Manifest& manifest) override {
+      contents_.manifest = manifest;
+      contents_.homes.resize(manifest.tensors_size());
+      const absl::ReaderMutexLock lock(&store_.mu_);
+      if (const Path base = store_.base(); !base.empty()) items_.Share(base);
+    }
+
+    absl::Status Append(std::span<const std::byte> item) override { return items_.Append(item); }
+
+    absl::Status Commit(const stored::Manifest& manifest) override {
+      for (const auto& [store, count] : manifest.row_counts()) {
+        if (count > 0 && contents_.row_catalog.empty())
+          return InvalidArgument("its rows were not recorded");
+      }
+      contents_.manifest = manifest;
+      RETURN_IF_ERROR(items_.Finish());
+      RETURN_IF_ERROR(contents_.Write(store_.disk_, *directory_));
+      RETURN_IF_ERROR(store_.disk_.SyncDirectory(*directory_));
+      ASSIGN_OR_RETURN(const Path path, store_.Publish(key_, *directory_));
+      if (!manifest.versions().empty()) store_.SetBase(path);
+      return absl::OkStatus();
+    }
+
+   private:
+    RocksStore& store_;
+    const std::string key_;
+    const RocksDisk::Scratch directory_;
+    RecordContents contents_;
+    ItemFilesWriter items_;
+  };
+
+  struct Reader final : ItemReader {
+    Reader(RocksStore& store, Path path) : store(store), path(std::move(path)) {}
+
+    const stored::Manifest& manifest() const override { return items.contents().manifest; }
+
+    absl::StatusOr<std::span<const std::byte>> Next() override {
+      absl::StatusOr<std::span<const std::byte>> item = items.Next();
+      // A record that is only described is no base, and nor is one that turns out to be damaged.
+      if (!manifest().versions().empty()) store.SetBase(item.ok() ? path : Path());
+      return item;
+    }
+
+    RocksStore& store;
+    const Path path;
+    ItemFilesReader items;
+  };
+
+  std::string format() const override { return "rocksdb"; }
+
+  absl::StatusOr<std::unique_ptr<ItemWriter>> SaveItems(const std::string& key) override {
+    const auto plain = [](char c) { return absl::ascii_isalnum(c) || c == '/'; };
+    if (key.empty() || !std::ranges::all_of(key, plain)) return InvalidArgument("it is no key");
+    absl::ReleasableMutexLock lock(&memo_mu_);
+    auto found = drafts_.extract(key);
+    lock.Release();
+    Draft draft = found ? std::move(found.mapped()) : Draft();
+    if (!draft.directory) {
+      ASSIGN_OR_RETURN(draft.directory, NewDirectory());
+    }
+    return std::make_unique<Writer>(*this, key, std::move(draft));
+  }
+
+  absl::StatusOr<std::unique_ptr<ItemReader>> LoadItems(const std::string& key) override {
+    const absl::ReaderMutexLock lock(&mu_);
+    ASSIGN_OR_RETURN(const Path path, Find(key));
+    auto reader = std::make_unique<Reader>(*this, path);
+    RETURN_IF_ERROR(reader->items.Open(engine_, path));
+    return reader;
+  }
+
+  void SweepOnce() {
+    absl::call_once(swept_, [this] { disk_.Sweep(directory_); });
+  }
+
+  absl::StatusOr<RocksDisk::Scratch> NewDirectory() {
+    SweepOnce();
+    return disk_.NewScratch(directory_);
+  }
+
+  // The directories of the records, by key and edition.
+  absl::StatusOr<std::map<std::string, std::map<uint64_t, Path>>> Survey()
+      ABSL_SHARED_LOCKS_REQUIRED(mu_) {
+    SweepOnce();
+    ASSIGN_OR_RETURN(const std::vector<std::string> names, disk_.List(directory_));
+    std::map<std::string, std::map<uint64_t, Path>> records;
+    for (const std::string& name : names) {
+      const std::pair<std::string, std::string> parts = absl::StrSplit(name, '.');
+      if (uint64_t edition = 0; absl::SimpleAtoi(parts.second, &edition)) {
+        records[absl::StrReplaceAll(parts.first, {{"-", "/"}})][edition] = directory_ / name;
+      }
+    }
+    return records;
+  }
+
+  absl::StatusOr<Path> Find(const std::string& key) ABSL_SHARED_LOCKS_REQUIRED(mu_) {
+    ASSIGN_OR_RETURN(auto records, Survey());
+    if (!records.contains(key)) return NotFound("not found");
+    return records[key].rbegin()->second;
+  }
+
+  absl::StatusOr<Path> Publish(const std::string& key, const Path& draft) {
+    std::vector<absl::StatusOr<RocksDisk::Scratch>> discarded;
+    const absl::MutexLock lock(&mu_);
+    ASSIGN_OR_RETURN(auto records, Survey());
+    const std::map<uint64_t, Path>& older = records[key];
+    const Path path = directory_ / absl::StrCat(absl::StrReplaceAll(key, {{"/", "-"}}), ".",
+                                                older.empty() ? 1 : older.rbegin()->first + 1);
+    RETURN_IF_ERROR(FromRocks(disk_.env.RenameFile(draft, path)));
+    if (const absl::Status synced = disk_.SyncDirectory(directory_); !synced.ok()) {
+      discarded.push_back(disk_.Discard(path));
+      return synced;
+    }
+    for (const auto& [edition, replaced] : older) discarded.push_back(disk_.Discard(replaced));
+    return path;
+  }
+
+  Path base() {
+    const absl::MutexLock lock(&memo_mu_);
+    return base_;
+  }
+  void SetBase(const Path& path) {
+    const absl::MutexLock lock(&memo_mu_);
+    base_ = path;
+  }
+
+  RocksEngine& engine_;
+  RocksDisk& disk_;
+  const Path directory_;
+  absl::once_flag swept_;
+  absl::Mutex mu_;  // Keeps records where they are while their files are opened or linked.
+  absl::Mutex memo_mu_ ABSL_ACQUIRED_AFTER(mu_);
+  Path base_ ABSL_GUARDED_BY(memo_mu_);  // The record whose files the next one may share.
+  std::map<std::string, Draft> drafts_ ABSL_GUARDED_BY(memo_mu_);  // From RecordRows, by key.
+};
+
+class RocksStores final : public RecordStores {
+ public:
+  explicit RocksStores(const RocksOptions& options) : engine_(options) {}
+
+  std::unique_ptr<RecordStore> Open(const std::filesystem::path& directory) override {
+    return std::make_unique<RocksStore>(engine_, directory);
+  }
+  VolumeStats Stats() const override { return engine_.Stats(); }
+
+ private:
+  RocksEngine engine_;
+};
+
+}  // namespace
+
+std::unique_ptr<RecordStores> NewRocksStores(const RocksOptions& options) {
+  return std::make_unique<RocksStores>(options);
+}
+
+}  // namespace stepwell::storage

@@ -1,0 +1,221 @@
+#include "storage/rocksdb/row_database.h"
+
+#include <rocksdb/perf_level.h>
+#include <rocksdb/snapshot.h>
+#include <rocksdb/version.h>
+
+#include <algorithm>
+#include <optional>
+
+#include "absl/cleanup/cleanup.h"
+#include "base/errors.h"
+#include "storage/rocksdb/items.h"
+
+namespace stepwell::storage {
+
+// A snapshot, and not an iterator, since that would keep memtables and replaced files for as long.
+class RocksRows::Frozen final : public RowStore::View {
+ public:
+  Frozen(std::shared_ptr<RocksRows> rows, uint32_t number)
+      : rows_(std::move(rows)), number_(number) {
+    if (rocksdb::DB* db = rows_->db_) snapshot_.emplace(db);
+  }
+
+  absl::StatusOr<bool> Scan(uint64_t& position, size_t most,
+                            absl::FunctionRef<void(RowStore::Bytes)> visit) const override {
+    if (!snapshot_) return false;
+    const TableKey end(number_ + 1, 0);
+    const rocksdb::Slice bound = end.slice();
+    rocksdb::ReadOptions options;
+    options.fill_cache = false;
+    options.snapshot = snapshot_->snapshot();
+    options.iterate_upper_bound = &bound;
+    const std::unique_ptr<rocksdb::Iterator> row(rows_->db_.load()->NewIterator(options));
+    for (row->Seek(TableKey(number_, position).slice()); row->Valid() && most-- > 0; row->Next()) {
+      visit(AsBytes(row->value()));
+    }
+    RETURN_IF_ERROR(FromRocks(row->status()));
+    if (row->Valid()) position = TableKey::MemberOf(row->key());
+    return row->Valid();
+  }
+
+ private:
+  const std::shared_ptr<RocksRows> rows_;
+  const uint32_t number_;
+  mutable std::optional<rocksdb::ManagedSnapshot> snapshot_;
+};
+
+class RocksRows::Rows final : public RowStore {
+ public:
+  Rows(std::shared_ptr<RocksRows> rows, uint32_t number)
+      : rows_(std::move(rows)), number_(number) {}
+
+  absl::Status Read(std::span<const int64_t> ids,
+                    absl::FunctionRef<void(size_t, Bytes)> found) override {
+    rocksdb::DB* const db = rows_->db_;
+    rocksdb::SetPerfLevel(rocksdb::PerfLevel::kDisable);  // For this thread.
+    constexpr size_t kAtOnce = 256;  // Each pins a block until its batch is done.
+    for (size_t first = 0; db != nullptr && first < ids.size(); first += kAtOnce) {
+      const size_t count = std::min(kAtOnce, ids.size() - first);
+      std::vector<TableKey> keys;
+      for (const int64_t id : ids.subspan(first, count)) keys.emplace_back(number_, id);
+      std::vector<rocksdb::Slice> slices(count);
+      std::ranges::transform(keys, slices.begin(), &TableKey::slice);
+      std::vector<rocksdb::PinnableSlice> values(count);
+      std::vector<rocksdb::Status> statuses(count);
+      // A block of rows is seldom wanted twice, but only a read that would cache those brings back
+      // the parts of an index that have left the cache.
+      rocksdb::ReadOptions options;
+      options.fill_cache = batches_read_++ % 32 == 0;
+      db->MultiGet(options, db->DefaultColumnFamily(), count, slices.data(), values.data(),
+                   statuses.data());
+      for (size_t i = 0; i < count; ++i) {
+        if (statuses[i].IsNotFound()) continue;
+        RETURN_IF_ERROR(FromRocks(statuses[i]));
+        found(first + i, AsBytes(values[i]));
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Write(std::span<const Row> rows) override {
+    if (rows.empty()) return absl::OkStatus();
+    ASSIGN_OR_RETURN(rocksdb::DB* const db, rows_->Writable());
+    rocksdb::SetPerfLevel(rocksdb::PerfLevel::kDisable);
+    rocksdb::WriteBatch batch(rows.size() * (rows.front().bytes.size() + 24));
+    RETURN_IF_ERROR(AddTo(batch, rows));
+    rocksdb::WriteOptions options;
+    options.disableWAL = true;
+    return FromRocks(db->Write(options, &batch));
+  }
+
+  absl::Status WriteSorted(uint64_t bytes, NextRows next) override {
+    if (bytes < uint64_t{2} << 20) return RowStore::WriteSorted(bytes, next);
+    ASSIGN_OR_RETURN(rocksdb::DB* const db, rows_->Writable());
+    ASSIGN_OR_RETURN(const auto scratch, rows_->engine_.disk.NewScratch(rows_->parent_));
+    const rocksdb::Options options = db->GetOptions();
+    // Each file may count as a sorted run, and too many of those would stall a paged table's steps.
+    const uint64_t file_bytes = options.target_file_size_base * (rows_->use_.paged ? 4 : 2);
+    std::vector<std::string> paths;
+    ASSIGN_OR_RETURN(std::span<const Row> rows, next());
+    while (!rows.empty()) {
+      rocksdb::SstFileWriter file({}, options, nullptr, /*invalidate_page_cache=*/false);
+      RETURN_IF_ERROR(
+          FromRocks(file.Open(paths.emplace_back(*scratch / std::to_string(paths.size())))));
+      while (!rows.empty() && file.FileSize() < file_bytes) {
+        RETURN_IF_ERROR(AddTo(file, rows));
+        ASSIGN_OR_RETURN(rows, next());
+      }
+      RETURN_IF_ERROR(FromRocks(file.Finish()));
+    }
+    rocksdb::IngestExternalFileOptions how;
+    how.move_files = true;
+#if ROCKSDB_MAJOR < 9
+    how.write_global_seqno = false;  // Later releases leave the file alone by default.
+#endif
+    if (paths.empty() || db->IngestExternalFile(paths, how).ok()) return absl::OkStatus();
+    how.move_files = false;  // RocksDB does not fall back on a copy if links give EPERM.
+    RETURN_IF_ERROR(rows_->Writable().status());
+    return FromRocks(db->IngestExternalFile(paths, how));
+  }
+
+  std::unique_ptr<View> Freeze() override { return std::make_unique<Frozen>(rows_, number_); }
+
+ private:
+  absl::Status AddTo(auto& batch_or_file, std::span<const Row> rows) const {
+    for (const auto& [id, bytes] : rows) {
+      const TableKey key(number_, id);
+      const rocksdb::Status status = bytes.empty() ? batch_or_file.Delete(key.slice())
+                                                   : batch_or_file.Put(key.slice(), AsSlice(bytes));
+      if (!status.ok()) return FromRocks(status);
+    }
+    return absl::OkStatus();
+  }
+
+  const std::shared_ptr<RocksRows> rows_;
+  const uint32_t number_;
+  std::atomic<uint32_t> batches_read_ = 0;
+};
+
+RocksRows::~RocksRows() {
+  if (owned_) engine_.Leave(*owned_);
+}
+
+std::unique_ptr<RowStore> RocksRows::Store(uint32_t number) {
+  return std::make_unique<Rows>(shared_from_this(), number);
+}
+
+absl::Status RocksRows::Open(RocksDisk::Scratch directory, bool create) {
+  rocksdb::Options options = engine_.ForRows(use_);
+  options.create_if_missing = create;
+#if ROCKSDB_MAJOR >= 10
+  std::unique_ptr<rocksdb::DB> db;
+#else
+  rocksdb::DB* db = nullptr;
+#endif
+  RETURN_IF_ERROR(FromRocks(use_.read_only ? rocksdb::DB::OpenForReadOnly(options, *directory, &db)
+                                           : rocksdb::DB::Open(options, *directory, &db)));
+  owned_ = std::unique_ptr<rocksdb::DB>(std::exchange(db, nullptr));
+  directory_ = std::move(directory);
+  engine_.Join(*owned_, use_.lent_bytes);
+  db_ = owned_.get();
+  return absl::OkStatus();
+}
+
+absl::StatusOr<rocksdb::DB*> RocksRows::Writable() {
+  const absl::MutexLock lock(&mu_);
+  if (!owned_) {
+    ASSIGN_OR_RETURN(RocksDisk::Scratch directory, engine_.disk.NewScratch(parent_));
+    RETURN_IF_ERROR(Open(std::move(directory), /*create=*/true));
+  }
+  RETURN_IF_ERROR(FromRocks(owned_->Resume()));
+  return owned_.get();
+}
+
+absl::Status RocksRows::Restore(const RocksDisk::Path& directory) {
+  RocksDisk& disk = engine_.disk;
+  ASSIGN_OR_RETURN(const RecordContents contents, RecordContents::Read(disk, directory));
+  if (contents.row_catalog.empty()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(RocksDisk::Scratch copy, disk.NewScratch(parent_));
+  for (const auto& [name, size] : contents.file_sizes) {
+    if (!IsItemFile(name)) RETURN_IF_ERROR(disk.Link(directory / name, *copy / name));
+  }
+  const auto write = [&](const std::string& name, const std::string& bytes) {
+    return FromRocks(rocksdb::WriteStringToFile(&disk.env, bytes, *copy / name));
+  };
+  RETURN_IF_ERROR(write("MANIFEST-000001", contents.row_catalog));
+  RETURN_IF_ERROR(write("CURRENT", "MANIFEST-000001\n"));
+  const absl::MutexLock lock(&mu_);
+  return Open(std::move(copy), /*create=*/false);
+}
+
+// As rocksdb::Checkpoint, which fails where links give EPERM and syncs three more files.
+absl::StatusOr<std::string> RocksRows::Checkpoint(const RocksDisk::Path& directory) {
+  std::string catalog;
+  if (db_ == nullptr) return catalog;
+  ASSIGN_OR_RETURN(rocksdb::DB* const db, Writable());
+  rocksdb::FlushOptions at_once;
+  at_once.allow_write_stall = true;
+  RETURN_IF_ERROR(FromRocks(db->Flush(at_once)));
+  RETURN_IF_ERROR(FromRocks(db->DisableFileDeletions()));
+  const absl::Cleanup enable = [db] { db->EnableFileDeletions().PermitUncheckedError(); };
+  std::vector<std::string> files;
+  uint64_t catalog_bytes = 0;
+  RETURN_IF_ERROR(FromRocks(db->GetLiveFiles(files, &catalog_bytes, /*flush_memtable=*/false)));
+  for (const std::string& file : files) {
+    const RocksDisk::Path path = db->GetName() + file;
+    if (file.ends_with(".sst")) {
+      RETURN_IF_ERROR(engine_.disk.Link(path, directory / path.filename()));
+    } else if (file.starts_with("/MANIFEST")) {
+      RETURN_IF_ERROR(FromRocks(rocksdb::ReadFileToString(&engine_.disk.env, path, &catalog)));
+    }
+  }
+  if (catalog.size() < catalog_bytes) return StateLost("the catalog of its rows is cut short");
+  return catalog.substr(0, catalog_bytes);
+}
+
+absl::Status RocksRows::Verify() {
+  return db_ == nullptr ? absl::OkStatus() : FromRocks(db_.load()->VerifyChecksum());
+}
+
+}  // namespace stepwell::storage

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <string>
+
+#include "storage/rocksdb/contents.h"
+#include "storage/rocksdb/engine.h"
+
+namespace stepwell::storage {
+
+// A model's working copy of its rows: a RocksDB with no write-ahead log, in a temporary directory
+// under `parent`. An empty one has no files until its first write.
+class RocksRows final : public RowDatabase, public std::enable_shared_from_this<RocksRows> {
+ public:
+  RocksRows(RocksEngine& engine, RocksDisk::Path parent, const RowUse& use)
+      : engine_(engine), parent_(std::move(parent)), use_(use) {}
+  ~RocksRows() override;
+
+  // Before all else: starts from the rows of the record in `directory`, by linking its files.
+  absl::Status Restore(const RocksDisk::Path& directory);
+  // Flushes, links the table files into `directory`, and returns the catalog that goes with them.
+  absl::StatusOr<std::string> Checkpoint(const RocksDisk::Path& directory);
+  absl::Status Verify();
+
+  std::unique_ptr<RowStore> Store(uint32_t number) override;
+
+ private:
+  class Rows;
+  class Frozen;
+
+  absl::Status Open(RocksDisk::Scratch directory, bool create) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  // The database, which it creates if need be, and resumes if a flush or compaction has failed.
+  absl::StatusOr<rocksdb::DB*> Writable();
+
+  RocksEngine& engine_;
+  const RocksDisk::Path parent_;
+  const RowUse use_;
+  absl::Mutex mu_;
+  RocksDisk::Scratch directory_ ABSL_GUARDED_BY(mu_);
+  std::unique_ptr<rocksdb::DB> owned_ ABSL_GUARDED_BY(mu_);
+  std::atomic<rocksdb::DB*> db_ = nullptr;  // The same, for readers, who wait for no write.
+};
+
+}  // namespace stepwell::storage
