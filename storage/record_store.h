@@ -19,6 +19,8 @@ class RowDatabase {
   // Number 2t has the rows of the table at position t in the model's list, and 2t + 1 its
   // sightings. The store keeps the database open. Does no I/O.
   virtual std::unique_ptr<RowStore> Store(uint32_t number) = 0;
+  // The size of its files, with the old versions of rows that they still have. Does no I/O.
+  virtual uint64_t file_bytes() const { return 0; }
 };
 
 // What a RowDatabase will be used for.

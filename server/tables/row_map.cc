@@ -97,6 +97,8 @@ void RowMap::SettleCapture(bool wait) {
   std::erase(pins_, std::exchange(capture_, nullptr)->pin);
 }
 
+uint64_t RowMap::disk_bytes() const { return bytes() + size_ * kStoredRowOverhead; }
+
 uint64_t RowMap::unsaved_bytes() const {
   const uint64_t each = pages_.record_bytes() + kStoredRowOverhead;
   const bool failed = capture_ && capture_->done.HasBeenNotified() && !capture_->saved;

@@ -45,8 +45,9 @@ class RowMap {
   absl::Status Load(uint64_t rows, int64_t oldest);
   // Hands over what has changed. The capture before must be done. Releases all slots.
   std::shared_ptr<RowChanges> Capture();
-  // As in RowChanges, for the next capture.
+  // About the disk that the next capture takes, and that all the rows would.
   uint64_t unsaved_bytes() const;
+  uint64_t disk_bytes() const;
 
   // Brings rows into memory and holds them there. Returns the slot of each id, good until
   // ReleaseAll. An id that has no row gets a record that was never touched or, just for reading,

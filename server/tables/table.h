@@ -43,6 +43,7 @@ class Table {
   absl::Status Load(const stored::Manifest& manifest, int64_t now);
   void Capture(std::vector<std::shared_ptr<RowChanges>>& changes);
   uint64_t unsaved_bytes() const { return rows_.unsaved_bytes() + sightings_.unsaved_bytes(); }
+  uint64_t disk_bytes() const { return rows_.disk_bytes() + sightings_.disk_bytes(); }
   bool on_disk() const { return spec_.device() == v1::DEVICE_DISK; }
 
   // Lets go of what is held, and frees some expired rows: enough to keep up with `rows` new ones.

@@ -131,13 +131,17 @@ absl::Status TableSet::Open(const std::string& key, const stored::Manifest& mani
   return absl::OkStatus();
 }
 
-// Writing all the rows into a new database then takes less time and disk than compaction would.
-bool TableSet::IsMostlyChanged() const {
-  return in_memory() && Sum(&Table::unsaved_bytes) > std::max(bytes() / 2, uint64_t{4} << 20);
+// Once a third of the files would be old versions, writing all the rows into a new database takes
+// less time and disk than a compaction.
+bool TableSet::ShouldRewrite() const {
+  constexpr uint64_t kSlack = uint64_t{4} << 20;
+  return database_ && in_memory() &&
+         database_->file_bytes() + Sum(&Table::unsaved_bytes) >
+             Sum(&Table::disk_bytes) / 2 * 3 + kSlack;
 }
 
 std::unique_ptr<RowCapture> TableSet::Capture() {
-  const auto replaced = IsMostlyChanged() ? std::exchange(database_, nullptr) : nullptr;
+  const auto replaced = ShouldRewrite() ? std::exchange(database_, nullptr) : nullptr;
   EnsureDatabase();
   std::vector<std::shared_ptr<RowChanges>> changes;
   for (const auto& [index, entry] : tables_) entry.table->Capture(changes);
@@ -145,7 +149,7 @@ std::unique_ptr<RowCapture> TableSet::Capture() {
 }
 
 uint64_t TableSet::unsaved_bytes() const {
-  return std::max(Sum(&Table::unsaved_bytes), IsMostlyChanged() ? bytes() : 0);
+  return Sum(ShouldRewrite() ? &Table::disk_bytes : &Table::unsaved_bytes);
 }
 
 absl::Status TableSet::OnTable(const RowBatch& batch, absl::FunctionRef<absl::Status(Table&)> act) {

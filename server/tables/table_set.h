@@ -52,7 +52,8 @@ class TableSet {
   // The rows as they are now, for a record. No plan may be outstanding, and the capture before must
   // have been saved or dropped. Does no I/O.
   std::unique_ptr<RowCapture> Capture();
-  // About the disk that the next capture needs.
+  // About the disk that the next capture needs. For a set in memory, that is now and then all its
+  // rows, in place of a compaction.
   uint64_t unsaved_bytes() const;
 
   // A batch of rows in `form` for each batch of ids. May block.
@@ -83,7 +84,7 @@ class TableSet {
   absl::Status OpenDatabase(const std::string& key);
   // At first use, when it is known which tables there are.
   void EnsureDatabase();
-  bool IsMostlyChanged() const;
+  bool ShouldRewrite() const;
   uint64_t Sum(uint64_t (Table::*figure)() const) const;
   absl::Status EmptyCaches();
   absl::StatusOr<Plan> MakePlan(std::span<const RowBatch> batches, Purpose purpose);

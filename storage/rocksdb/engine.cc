@@ -3,7 +3,6 @@
 #include <rocksdb/cache.h>
 #include <rocksdb/filter_policy.h>
 #include <rocksdb/table.h>
-#include <spdlog/spdlog.h>
 
 #include <algorithm>
 
@@ -19,20 +18,6 @@ class NoLog final : public rocksdb::Logger {
  public:
   using Logger::Logv;
   void Logv(const char* /*format*/, va_list /*arguments*/) override {}
-};
-
-// Makes a failed flush or compaction stop the database until the next write resumes it. Left alone,
-// RocksDB polls a full disk, and never gets over any other error, such as a quota's.
-class ResumeOnDemand final : public rocksdb::EventListener {
- public:
-  void OnBackgroundError(rocksdb::BackgroundErrorReason /*why*/, rocksdb::Status* error) override {
-    spdlog::warn("RocksDB: {}", error->ToString());
-    if (error->IsIOError()) *error = rocksdb::Status(*error, rocksdb::Status::kHardError);
-  }
-  void OnErrorRecoveryBegin(rocksdb::BackgroundErrorReason /*why*/, rocksdb::Status /*error*/,
-                            bool* automatic) override {
-    *automatic = false;
-  }
 };
 
 rocksdb::Options WithTables(rocksdb::Env& env, rocksdb::BlockBasedTableOptions table) {
@@ -73,12 +58,12 @@ rocksdb::Options RocksEngine::ForRows(const RowUse& use) const {
 
   rocksdb::Options options = WithTables(disk.env, table);
   options.info_log = std::make_shared<NoLog>();
-  options.listeners.push_back(std::make_shared<ResumeOnDemand>());
   options.stats_dump_period_sec = options.stats_persist_period_sec = 0;
   options.avoid_flush_during_shutdown = true;
   options.allow_fallocate = false;
   options.allow_concurrent_memtable_write = false;
   options.write_buffer_manager = memtables_;
+  options.write_buffer_size = std::min((memory_bytes_ + use.lent_bytes) / 6, uint64_t{64} * kMiB);
   options.arena_block_size = 64 * kKiB;
   options.max_manifest_file_size = 64 * kKiB;  // Each record has a copy.
   options.max_open_files = use.paged ? 512 : 24;
@@ -87,17 +72,14 @@ rocksdb::Options RocksEngine::ForRows(const RowUse& use) const {
   options.level0_file_num_compaction_trigger = use.paged ? 12 : 6;
   options.level0_slowdown_writes_trigger = 40;
   options.level0_stop_writes_trigger = 48;
-  // Levels keep the files close to the size of the rows, and are compacted a little at a time.
-  options.level_compaction_dynamic_level_bytes = !use.paged;
-  options.max_bytes_for_level_base = 16 * kMiB;
-  options.target_file_size_base = (use.paged ? 64 : 16) * kMiB;
-  options.max_compaction_bytes = 4 * options.target_file_size_base;
-  if (!use.paged) return options;
+  options.target_file_size_base = 64 * kMiB;
+  options.max_compaction_bytes = 256 * kMiB;
 
   // Training rewrites rows at random. This style copies each far fewer times than levels do, and
-  // for that lets the files outgrow the rows by two fifths.
+  // for that lets the files outgrow the rows by two fifths. Tables in memory do not wait for it:
+  // they start a new database, in a snapshot for which there is known to be room.
   options.compaction_style = rocksdb::kCompactionStyleUniversal;
-  options.compaction_options_universal.max_size_amplification_percent = 40;
+  options.compaction_options_universal.max_size_amplification_percent = use.paged ? 40 : 200;
   options.compaction_options_universal.size_ratio = 20;
   options.compaction_options_universal.min_merge_width = 4;
   options.compaction_options_universal.allow_trivial_move = true;

@@ -24,6 +24,7 @@ class RocksEngine {
   void Join(rocksdb::DB& db, uint64_t lent_bytes);
   void Leave(rocksdb::DB& db);
   VolumeStats Stats() const;
+  bool MemtablesAreFull() const { return memtables_->memory_usage() > memtables_->buffer_size(); }
 
   RocksDisk disk;
 

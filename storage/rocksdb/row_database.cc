@@ -3,6 +3,7 @@
 #include <rocksdb/perf_level.h>
 #include <rocksdb/snapshot.h>
 #include <rocksdb/version.h>
+#include <spdlog/spdlog.h>
 
 #include <algorithm>
 #include <optional>
@@ -12,6 +13,38 @@
 #include "storage/rocksdb/items.h"
 
 namespace stepwell::storage {
+
+// Makes a failed flush or compaction stop the database until the next write resumes it. Left alone,
+// RocksDB polls a full disk, and never gets over any other error, such as a quota's.
+//
+// RocksDB 7.8 takes itself for stopped even once it is resumed. It then ends the process at an
+// ingestion, and Flush reports success without waiting. So neither is relied on after a failure.
+class RocksRows::Failures final : public rocksdb::EventListener {
+ public:
+  void OnBackgroundError(rocksdb::BackgroundErrorReason /*why*/, rocksdb::Status* error) override {
+    spdlog::warn("RocksDB: {}", error->ToString());
+    if (error->IsIOError()) *error = rocksdb::Status(*error, rocksdb::Status::kHardError);
+    const absl::MutexLock lock(&mu_);
+    latest_ = FromRocks(*error);
+    stopped = true;
+  }
+  void OnErrorRecoveryBegin(rocksdb::BackgroundErrorReason /*why*/, rocksdb::Status /*error*/,
+                            bool* automatic) override {
+    *automatic = false;
+  }
+
+  // OK if there has never been one.
+  absl::Status latest() const {
+    const absl::MutexLock lock(&mu_);
+    return latest_;
+  }
+
+  std::atomic<bool> stopped = false;
+
+ private:
+  mutable absl::Mutex mu_;
+  absl::Status latest_ ABSL_GUARDED_BY(mu_);
+};
 
 // A snapshot, and not an iterator, since that would keep memtables and replaced files for as long.
 class RocksRows::Frozen final : public RowStore::View {
@@ -86,37 +119,33 @@ class RocksRows::Rows final : public RowStore {
     RETURN_IF_ERROR(AddTo(batch, rows));
     rocksdb::WriteOptions options;
     options.disableWAL = true;
-    return FromRocks(db->Write(options, &batch));
+    RETURN_IF_ERROR(FromRocks(db->Write(options, &batch)));
+    // RocksDB flushes only before a write, so each idle database could keep a memtable.
+    return rows_->engine_.MemtablesAreFull() ? rows_->Flush() : absl::OkStatus();
   }
 
   absl::Status WriteSorted(uint64_t bytes, NextRows next) override {
-    if (bytes < uint64_t{2} << 20) return RowStore::WriteSorted(bytes, next);
+    if (bytes < uint64_t{2} << 20 || !rows_->failures_->latest().ok()) {
+      return RowStore::WriteSorted(bytes, next);
+    }
     ASSIGN_OR_RETURN(rocksdb::DB* const db, rows_->Writable());
     ASSIGN_OR_RETURN(const auto scratch, rows_->engine_.disk.NewScratch(rows_->parent_));
     const rocksdb::Options options = db->GetOptions();
-    // Each file may count as a sorted run, and too many of those would stall a paged table's steps.
-    const uint64_t file_bytes = options.target_file_size_base * (rows_->use_.paged ? 4 : 2);
+    // Each file may count as a sorted run, and too many of those would stall writes.
+    constexpr uint64_t kFileBytes = uint64_t{256} << 20;
     std::vector<std::string> paths;
     ASSIGN_OR_RETURN(std::span<const Row> rows, next());
     while (!rows.empty()) {
       rocksdb::SstFileWriter file({}, options, nullptr, /*invalidate_page_cache=*/false);
       RETURN_IF_ERROR(
           FromRocks(file.Open(paths.emplace_back(*scratch / std::to_string(paths.size())))));
-      while (!rows.empty() && file.FileSize() < file_bytes) {
+      while (!rows.empty() && file.FileSize() < kFileBytes) {
         RETURN_IF_ERROR(AddTo(file, rows));
         ASSIGN_OR_RETURN(rows, next());
       }
       RETURN_IF_ERROR(FromRocks(file.Finish()));
     }
-    rocksdb::IngestExternalFileOptions how;
-    how.move_files = true;
-#if ROCKSDB_MAJOR < 9
-    how.write_global_seqno = false;  // Later releases leave the file alone by default.
-#endif
-    if (paths.empty() || db->IngestExternalFile(paths, how).ok()) return absl::OkStatus();
-    how.move_files = false;  // RocksDB does not fall back on a copy if links give EPERM.
-    RETURN_IF_ERROR(rows_->Writable().status());
-    return FromRocks(db->IngestExternalFile(paths, how));
+    return paths.empty() ? absl::OkStatus() : rows_->Ingest(paths);
   }
 
   std::unique_ptr<View> Freeze() override { return std::make_unique<Frozen>(rows_, number_); }
@@ -137,6 +166,12 @@ class RocksRows::Rows final : public RowStore {
   std::atomic<uint32_t> batches_read_ = 0;
 };
 
+RocksRows::RocksRows(RocksEngine& engine, RocksDisk::Path parent, const RowUse& use)
+    : engine_(engine),
+      parent_(std::move(parent)),
+      use_(use),
+      failures_(std::make_shared<Failures>()) {}
+
 RocksRows::~RocksRows() {
   if (owned_) engine_.Leave(*owned_);
 }
@@ -145,9 +180,16 @@ std::unique_ptr<RowStore> RocksRows::Store(uint32_t number) {
   return std::make_unique<Rows>(shared_from_this(), number);
 }
 
+uint64_t RocksRows::file_bytes() const {
+  rocksdb::DB* const db = db_;
+  uint64_t bytes = 0;
+  return db && db->GetIntProperty(rocksdb::DB::Properties::kLiveSstFilesSize, &bytes) ? bytes : 0;
+}
+
 absl::Status RocksRows::Open(RocksDisk::Scratch directory, bool create) {
   rocksdb::Options options = engine_.ForRows(use_);
   options.create_if_missing = create;
+  options.listeners.push_back(failures_);
 #if ROCKSDB_MAJOR >= 10
   std::unique_ptr<rocksdb::DB> db;
 #else
@@ -168,8 +210,33 @@ absl::StatusOr<rocksdb::DB*> RocksRows::Writable() {
     ASSIGN_OR_RETURN(RocksDisk::Scratch directory, engine_.disk.NewScratch(parent_));
     RETURN_IF_ERROR(Open(std::move(directory), /*create=*/true));
   }
-  RETURN_IF_ERROR(FromRocks(owned_->Resume()));
-  return owned_.get();
+  if (!failures_->stopped.exchange(false)) return owned_.get();
+  const rocksdb::Status resumed = owned_->Resume();
+  if (resumed.ok()) return owned_.get();
+  failures_->stopped = true;
+  return FromRocks(resumed);
+}
+
+absl::Status RocksRows::Flush() {
+  rocksdb::FlushOptions at_once;
+  at_once.allow_write_stall = true;
+  RETURN_IF_ERROR(FromRocks(db_.load()->Flush(at_once)));
+  if (failures_->latest().ok()) return absl::OkStatus();
+  const absl::MutexLock lock(&mu_);
+  return FromRocks(owned_->Resume());  // Where Flush does not wait, this flushes and waits.
+}
+
+absl::Status RocksRows::Ingest(const std::vector<std::string>& paths) {
+  const absl::MutexLock lock(&mu_);  // Or another thread could resume it after a failure.
+  rocksdb::IngestExternalFileOptions how;
+  how.move_files = true;
+#if ROCKSDB_MAJOR < 9
+  how.write_global_seqno = false;  // Later releases leave the file alone by default.
+#endif
+  RETURN_IF_ERROR(failures_->latest());
+  if (owned_->IngestExternalFile(paths, how).ok()) return absl::OkStatus();
+  how.move_files = false;  // RocksDB does not fall back on a copy if links give EPERM.
+  return FromRocks(owned_->IngestExternalFile(paths, how));
 }
 
 absl::Status RocksRows::Restore(const RocksDisk::Path& directory) {
@@ -194,9 +261,7 @@ absl::StatusOr<std::string> RocksRows::Checkpoint(const RocksDisk::Path& directo
   std::string catalog;
   if (db_ == nullptr) return catalog;
   ASSIGN_OR_RETURN(rocksdb::DB* const db, Writable());
-  rocksdb::FlushOptions at_once;
-  at_once.allow_write_stall = true;
-  RETURN_IF_ERROR(FromRocks(db->Flush(at_once)));
+  RETURN_IF_ERROR(Flush());
   RETURN_IF_ERROR(FromRocks(db->DisableFileDeletions()));
   const absl::Cleanup enable = [db] { db->EnableFileDeletions().PermitUncheckedError(); };
   std::vector<std::string> files;

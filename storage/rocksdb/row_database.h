@@ -13,8 +13,7 @@ namespace stepwell::storage {
 // under `parent`. An empty one has no files until its first write.
 class RocksRows final : public RowDatabase, public std::enable_shared_from_this<RocksRows> {
  public:
-  RocksRows(RocksEngine& engine, RocksDisk::Path parent, const RowUse& use)
-      : engine_(engine), parent_(std::move(parent)), use_(use) {}
+  RocksRows(RocksEngine& engine, RocksDisk::Path parent, const RowUse& use);
   ~RocksRows() override;
 
   // Before all else: starts from the rows of the record in `directory`, by linking its files.
@@ -24,18 +23,23 @@ class RocksRows final : public RowDatabase, public std::enable_shared_from_this<
   absl::Status Verify();
 
   std::unique_ptr<RowStore> Store(uint32_t number) override;
+  uint64_t file_bytes() const override;
 
  private:
   class Rows;
   class Frozen;
+  class Failures;
 
   absl::Status Open(RocksDisk::Scratch directory, bool create) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   // The database, which it creates if need be, and resumes if a flush or compaction has failed.
   absl::StatusOr<rocksdb::DB*> Writable();
+  absl::Status Flush();
+  absl::Status Ingest(const std::vector<std::string>& paths);
 
   RocksEngine& engine_;
   const RocksDisk::Path parent_;
   const RowUse use_;
+  const std::shared_ptr<Failures> failures_;
   absl::Mutex mu_;
   RocksDisk::Scratch directory_ ABSL_GUARDED_BY(mu_);
   std::unique_ptr<rocksdb::DB> owned_ ABSL_GUARDED_BY(mu_);

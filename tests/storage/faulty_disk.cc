@@ -2,6 +2,7 @@
 
 #include <sys/stat.h>
 
+#include <system_error>
 #include <utility>
 
 #include "base/check.h"
@@ -20,7 +21,33 @@ struct stat Stat(const std::string& path) {
   return facts;
 }
 
+IOStatus Errno(int number) {
+  return IOStatus::IOError("injected", std::generic_category().message(number));
+}
+
 }  // namespace
+
+class FaultyDisk::Directory final : public rocksdb::FSDirectory {
+ public:
+  Directory(FaultyDisk& disk, std::string path) : disk_(disk), path_(std::move(path)) {}
+
+  IOStatus Fsync(const IOOptions& /*options*/, IODebugContext* /*debug*/) override {
+    if (disk_.Strikes(Fault::kSyncFails, path_)) return Errno(EIO);
+    ++disk_.syncs_;
+    std::set<std::string> names;
+    for (const auto& entry : fs::directory_iterator(path_)) names.insert(entry.path().filename());
+    const absl::MutexLock lock(&disk_.mu_);
+    disk_.synced_names_[Stat(path_).st_ino] = std::move(names);
+    return IOStatus::OK();
+  }
+  IOStatus Close(const IOOptions& /*options*/, IODebugContext* /*debug*/) override {
+    return IOStatus::OK();
+  }
+
+ private:
+  FaultyDisk& disk_;
+  const std::string path_;
+};
 
 class FaultyDisk::File final : public rocksdb::FSWritableFileOwnerWrapper {
  public:
@@ -29,6 +56,7 @@ class FaultyDisk::File final : public rocksdb::FSWritableFileOwnerWrapper {
 
   IOStatus Append(const rocksdb::Slice& data, const IOOptions& options,
                   IODebugContext* debug) override {
+    if (disk_.Strikes(Fault::kQuota, path_)) return Errno(EDQUOT);
     if (!disk_.Strikes(Fault::kFull, path_)) return target()->Append(data, options, debug);
     STEPWELL_CHECK(target()->Append({data.data(), data.size() / 2}, options, debug).ok());
     return IOStatus::NoSpace("injected");
@@ -41,6 +69,7 @@ class FaultyDisk::File final : public rocksdb::FSWritableFileOwnerWrapper {
   // Only noted: a real sync would slow the tests and show them nothing.
   IOStatus Sync(const IOOptions& /*options*/, IODebugContext* /*debug*/) override {
     if (disk_.Strikes(Fault::kSyncFails, path_)) return IOStatus::IOError("injected");
+    ++disk_.syncs_;
     disk_.NoteSynced(path_);
     return IOStatus::OK();
   }
@@ -66,15 +95,41 @@ void FaultyDisk::Heal() {
 }
 
 void FaultyDisk::CopySynced(const fs::path& from, const fs::path& to) {
-  const absl::MutexLock lock(&mu_);
-  fs::copy(from, to, fs::copy_options::recursive);
-  for (const fs::directory_entry& file : fs::recursive_directory_iterator(from)) {
-    if (!file.is_regular_file()) continue;
-    const fs::path copy = to / file.path().lexically_relative(from);
-    const uint64_t synced = synced_bytes_[Stat(file.path()).st_ino];
-    fs::resize_file(copy, synced);
-    synced_bytes_[Stat(copy).st_ino] = synced;  // For the next cut.
+  absl::ReleasableMutexLock lock(&mu_);
+  if (!fs::is_directory(from)) {
+    fs::copy(from, to);
+    const uint64_t synced = synced_bytes_[Stat(from).st_ino];
+    fs::resize_file(to, synced);
+    synced_bytes_[Stat(to).st_ino] = synced;  // For the next cut.
+    return;
   }
+  fs::create_directory(to);
+  const std::set<std::string> names = synced_names_[Stat(from).st_ino];
+  synced_names_[Stat(to).st_ino] = names;
+  lock.Release();
+  for (const std::string& name : names) {
+    if (fs::exists(from / name)) CopySynced(from / name, to / name);
+  }
+}
+
+IOStatus FaultyDisk::NewDirectory(const std::string& path, const IOOptions& /*options*/,
+                                  std::unique_ptr<rocksdb::FSDirectory>* directory,
+                                  IODebugContext* /*debug*/) {
+  *directory = std::make_unique<Directory>(*this, path);
+  return IOStatus::OK();
+}
+
+IOStatus FaultyDisk::LinkFile(const std::string& from, const std::string& to,
+                              const IOOptions& options, IODebugContext* debug) {
+  return Strikes(Fault::kNoLinks, to) ? Errno(EPERM) : target()->LinkFile(from, to, options, debug);
+}
+
+IOStatus FaultyDisk::CreateDir(const std::string& path, const IOOptions& options,
+                               IODebugContext* debug) {
+  IOStatus status = target()->CreateDir(path, options, debug);
+  const absl::MutexLock lock(&mu_);
+  if (status.ok()) synced_names_.erase(Stat(path).st_ino);  // The inode may have been another's.
+  return status;
 }
 
 IOStatus FaultyDisk::NewWritableFile(const std::string& path, const rocksdb::FileOptions& options,

@@ -1,4 +1,4 @@
-// The disk space that a RocksDB volume takes and gives back.
+// The disk, memory, syncs and descriptors that RocksDB's records take and give back.
 
 #include <fstream>
 
@@ -7,79 +7,92 @@
 namespace stepwell::testing {
 namespace {
 
-using ::testing::ElementsAre;
 using ::testing::IsEmpty;
-using ::testing::SizeIs;
 
 using Bounded = RocksFixture;
 
+// Tensors of 64 KiB, whose values follow from their versions.
+SampleRecord Versioned(const std::vector<uint64_t>& versions) {
+  SampleRecord record;
+  for (const uint64_t version : versions) {
+    record.Add(std::to_string(record.chunks.size()), {16 * kKiB});
+    record.chunks.back() = RandomChunk(64 * kKiB, version * 100 + record.chunks.size());
+    record.manifest.add_versions(version);
+  }
+  return record;
+}
+
 TEST_F(Bounded, ARecordTakesItsSizeOnceAndGivesItBack) {
-  for (uint64_t seed = 0; seed < 10; ++seed) ASSERT_OK(Sample(seed, kMiB).Save(recorder(), "key"));
-  EXPECT_LT(Bytes(), kMiB + 100 * kKiB);
-  ASSERT_OK(recorder().Remove("key"));
-  EXPECT_THAT(Files(".sst"), IsEmpty());
+  for (uint64_t seed = 0; seed < 10; ++seed) ASSERT_OK(Sample(seed, kMiB).Save(*store_, "key"));
+  EXPECT_LT(Bytes(), kMiB + 10 * kKiB);
+  ASSERT_OK(store_->Remove("key"));
+  EXPECT_THAT(Files(), IsEmpty());
 }
 
-TEST_F(Bounded, ARemovedRecordIsFreedWhenItsReaderCloses) {
-  ASSERT_OK(Sample(1).Save(recorder(), "key"));
-  ASSERT_OK_AND_ASSIGN(auto loaded, recorder().Load("key", Cpu()));
-  ASSERT_OK(recorder().Remove("key"));
-  EXPECT_THAT(Files(".sst"), SizeIs(1));
-  loaded.chunks.reset();
-  EXPECT_THAT(Files(".sst"), IsEmpty());
-}
-
-TEST_F(Bounded, LargeEntriesTakeTheirSizeOnceAndGiveItBack) {
-  const Sizes mebibyte(4, 256 * kKiB);
-  ASSERT_OK(Append(1, 3, mebibyte));
-  journal().Cut(1);
-  ASSERT_OK(Append(4, 5, mebibyte));
-  EXPECT_LT(Bytes(), 5 * kMiB + 100 * kKiB);
-  ASSERT_OK(journal().Truncate(1, 3));
-  EXPECT_EQ(Bytes("/journal/"), 2 * kMiB);
-
-  ASSERT_OK(Reopen());
-  ASSERT_OK(journal().Truncate(1, 5));
-  EXPECT_THAT(Files("/journal/"), IsEmpty());
-}
-
-TEST_F(Bounded, DiskUseLevelsOffUnderSmallEntries) {
-  ASSERT_OK(Reopen(/*memory_bytes=*/kMiB));
-  uint64_t peak = 0;
-  // 32 MiB in all, of which at most 400 KiB is needed at a time.
-  for (uint64_t last = 0; last < 8000; last += 50) {
-    journal().Cut(1);
-    ASSERT_OK(Append(last + 1, last + 50, Small()));
-    ASSERT_OK(journal().Truncate(1, last));
-    peak = std::max(peak, Bytes());
+TEST_F(Bounded, ASmallChangeWritesLittleAlsoAfterARestart) {
+  std::vector<uint64_t> versions(40, 1);
+  ASSERT_OK(Put(*rows_, 0, 2000, 'a'));
+  ASSERT_OK(Snapshot("state/0", Versioned(versions)));
+  for (const std::string key : {"state/1", "state/2", "state/3"}) {
+    const uint64_t before = Bytes("state");
+    ++versions[7];
+    ASSERT_OK(Put(*rows_, 5, 2, 'b'));
+    ASSERT_OK(Snapshot(key, Versioned(versions)));
+    EXPECT_LT(Bytes("state") - before, 100 * kKiB);
+    Restart();
+    EXPECT_OK(Versioned(versions).Compare(*store_, key));
+    rows_ = store_->OpenRows(key).value();
   }
-  EXPECT_LT(peak, 10 * kMiB);
-  ASSERT_OK(Reopen());
-  EXPECT_THAT(Replay(7950).value(), SizeIs(50));
 }
 
-TEST_F(Bounded, LeftoversAreSweptButOtherFoldersAreNot) {
-  ASSERT_OK(Append(1, 1, Large()));
-  Close();
-  std::filesystem::create_directory(directory() / "scratch");
-  for (const char* file : {"incoming/77", "journal/77", "scratch/77"}) {
-    std::ofstream(directory() / file) << "left over";
+TEST_F(Bounded, FrozenTensorsAmongChangingOnesComeToBeShared) {
+  for (uint64_t step = 1; step <= 4; ++step) {
+    const uint64_t before = Bytes();
+    const SampleRecord record = Versioned({step, 1, step, 1, 0});
+    ASSERT_OK(record.Save(*store_, std::to_string(step)));
+    EXPECT_EQ((Bytes() - before) / (64 * kKiB), step <= 2 ? 5 : 3);
+    EXPECT_OK(record.Compare(*store_, std::to_string(step)));
   }
-  ASSERT_OK(Reopen());
-  EXPECT_THAT(Files("/77"), ElementsAre(directory() / "scratch/77"));
-  EXPECT_THAT(Replay().value(), ElementsAre(1));
 }
 
-TEST_F(Bounded, RocksDbKeepsNoLogFileThatAFullDiskCouldFail) {
-  ASSERT_OK(Reopen());
-  const auto rows = volume().NewRowStore(uint64_t{8} << 20);
-  ASSERT_OK(rows);
-  EXPECT_THAT(Files("/LOG"), ::testing::IsEmpty());
+TEST_F(Bounded, ARecordHasFewFilesWhateverTheOrderOfChanges) {
+  std::vector<uint64_t> versions(100, 1);
+  for (uint64_t& version : versions) {
+    ++version;
+    ASSERT_OK(Versioned(versions).Save(*store_, "key"));
+    ASSERT_LT(Files().size(), 36);
+    ASSERT_LT(Bytes(), versions.size() * 90 * kKiB);
+  }
+  EXPECT_OK(Versioned(versions).Compare(*store_, "key"));
 }
 
-TEST_F(Bounded, FreeBytesIsWhatTheDiskHasLeft) {
-  EXPECT_GT(volume().FreeBytes(), 0);
-  EXPECT_LE(volume().FreeBytes(), std::filesystem::space(directory()).capacity);
+TEST_F(Bounded, AModelWithoutRowsOpensNoDatabaseAndTakesFewSyncs) {
+  ASSERT_OK(Snapshot("state/1", Sample(1, 64)));
+  EXPECT_EQ(Files().size(), 2);
+  EXPECT_EQ(disk().syncs(), 6);  // Two of them make its directories.
+}
+
+TEST_F(Bounded, AHundredModelsShareTheirMemoryAndTakeFewDescriptors) {
+  const auto descriptors = [] {
+    return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {});
+  };
+  const auto before = descriptors();
+  std::vector<std::shared_ptr<storage::RowDatabase>> open;
+  for (int model = 0; model < 100; ++model) {
+    open.push_back(stores_->Open(top_ / std::to_string(model))->OpenRows("").value());
+    for (int64_t batch = 0; batch < 8; ++batch) ASSERT_OK(Put(*open.back(), 10 * batch, 10, 'a'));
+  }
+  EXPECT_LT(stores_->Stats().memtable_bytes, 4 * kMiB);
+  EXPECT_LT(descriptors() - before, 100 * 24);
+}
+
+TEST_F(Bounded, WhatACrashLeftIsSwept) {
+  ASSERT_OK(Sample(1).Save(*store_, "key"));
+  std::filesystem::create_directory(directory() / "_1_1");
+  std::ofstream(directory() / "_1_1" / "left") << "over";
+  Restart();
+  EXPECT_OK(Sample(1).Compare(*store_, "key"));
+  EXPECT_THAT(Files("/left"), IsEmpty());
 }
 
 }  // namespace

@@ -4,7 +4,6 @@
 #include <cstring>
 #include <random>
 
-#include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "proto/tensors.h"
 #include "tensor/cpu_device.h"
@@ -16,23 +15,6 @@ bool SameBytes(const BufferRef& left, const BufferRef& right) {
   return left->size() == right->size() &&
          (left->size() == 0 ||
           std::memcmp(left->bytes().data(), right->bytes().data(), left->size()) == 0);
-}
-
-// The entry lists the sizes of its chunks, so that a replay knows what to expect.
-stored::JournalEntry SampleEntry(uint64_t model, uint64_t position, const Sizes& sizes) {
-  stored::JournalEntry entry;
-  v1::Tensor& tensor = *entry.mutable_uploaded()->add_tensors();
-  tensor.set_name(absl::StrCat(model, "/", position));
-  for (const size_t size : sizes) tensor.add_shape(size);
-  return entry;
-}
-
-std::vector<BufferRef> SampleChunks(uint64_t model, uint64_t position, const Sizes& sizes) {
-  std::vector<BufferRef> chunks;
-  for (const size_t size : sizes) {
-    chunks.push_back(RandomChunk(size, (model * 1009 + position) * 1009 + chunks.size()));
-  }
-  return chunks;
 }
 
 }  // namespace
@@ -103,33 +85,6 @@ SampleRecord Sample(uint64_t seed, size_t bytes) {
   record.manifest.set_request_id(seed);
   record.Add("w", {bytes / sizeof(float)});
   return record;
-}
-
-absl::Status AppendSamples(storage::Journal& journal, uint64_t model, uint64_t first, uint64_t last,
-                           const Sizes& sizes) {
-  for (uint64_t position = first; position <= last; ++position) {
-    RETURN_IF_ERROR(journal.Append(model, position, SampleEntry(model, position, sizes),
-                                   SampleChunks(model, position, sizes)));
-  }
-  return absl::OkStatus();
-}
-
-absl::StatusOr<Positions> ReplaySamples(storage::Journal& journal, uint64_t model, uint64_t after) {
-  Positions positions;
-  const auto check = [&](uint64_t position, const stored::JournalEntry& entry,
-                         storage::Journal::Load load) {
-    ASSIGN_OR_RETURN(const std::vector<BufferRef> chunks, load());
-    Sizes sizes;
-    for (const BufferRef& chunk : chunks) sizes.push_back(chunk->size());
-    if (entry.SerializeAsString() != SampleEntry(model, position, sizes).SerializeAsString() ||
-        !std::ranges::equal(chunks, SampleChunks(model, position, sizes), SameBytes)) {
-      return absl::UnknownError(absl::StrCat("entry ", position, " differs"));
-    }
-    positions.push_back(position);
-    return absl::OkStatus();
-  };
-  RETURN_IF_ERROR(journal.Replay(model, after, Cpu(), check));
-  return positions;
 }
 
 }  // namespace stepwell::testing

@@ -1,4 +1,4 @@
-// Records and journal entries whose every byte follows from a seed, and checks that they came back.
+// Records whose every byte follows from a seed, and checks that they came back.
 
 #pragma once
 
@@ -8,20 +8,12 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "storage/journal.h"
 #include "storage/recorder.h"
 
 namespace stepwell::testing {
 
 inline constexpr size_t kKiB = 1024;
 inline constexpr size_t kMiB = 1024 * kKiB;
-
-// The sizes of an entry's chunks, on either side of what a RocksDB journal keeps inline.
-using Sizes = std::vector<size_t>;
-inline Sizes Small() { return {40, 4 * kKiB}; }
-inline Sizes Large() { return {256 * kKiB, 12, 0, 256 * kKiB, 256 * kKiB, 256 * kKiB, 100}; }
-
-using Positions = std::vector<uint64_t>;
 
 Device& Cpu();
 
@@ -57,12 +49,5 @@ struct SampleRecord {
 
 // A record of one float tensor that takes `bytes`.
 SampleRecord Sample(uint64_t seed, size_t bytes = 600 * kKiB);
-
-// Appends entries `first` to `last`, each with chunks of `sizes`.
-absl::Status AppendSamples(storage::Journal& journal, uint64_t model, uint64_t first, uint64_t last,
-                           const Sizes& sizes);
-
-// The positions that a replay visits. Fails with Unknown if an entry is not as it was appended.
-absl::StatusOr<Positions> ReplaySamples(storage::Journal& journal, uint64_t model, uint64_t after);
 
 }  // namespace stepwell::testing

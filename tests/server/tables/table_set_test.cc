@@ -1,10 +1,11 @@
-// A table against a plain map, under seeded steps, writes, lookups and slow readers.
+// A table against a plain map, under seeded steps, writes, lookups, captures and slow readers.
 
 #include "server/tables/table_set.h"
 
 #include <gtest/gtest.h>
 
 #include <atomic>
+#include <future>
 #include <map>
 #include <random>
 #include <set>
@@ -12,8 +13,9 @@
 
 #include "base/errors.h"
 #include "base/status_macros.h"
-#include "storage/rocksdb/rocks_volume.h"
+#include "storage/rocksdb/rocks_stores.h"
 #include "tensor/cpu_device.h"
+#include "tests/fakes/memory_record_store.h"
 #include "tests/support/status_matchers.h"
 #include "tests/support/temp_dir.h"
 
@@ -71,26 +73,6 @@ struct SlowReader {
   Entries sightings;
 };
 
-// Refuses writes while `full` is set.
-class FillingStore final : public storage::RowStore {
- public:
-  FillingStore(std::unique_ptr<RowStore> store, const std::atomic<bool>& full)
-      : store_(std::move(store)), full_(full) {}
-
-  absl::Status Read(std::span<const int64_t> ids,
-                    absl::FunctionRef<void(size_t, Bytes)> found) override {
-    return store_->Read(ids, found);
-  }
-  absl::Status Write(std::span<const Row> rows) override {
-    return full_ ? Unavailable("the disk is full") : store_->Write(rows);
-  }
-  std::unique_ptr<View> Freeze() override { return store_->Freeze(); }
-
- private:
-  const std::unique_ptr<RowStore> store_;
-  const std::atomic<bool>& full_;
-};
-
 class Tables : public ::testing::TestWithParam<std::tuple<v1::Device, int, int>> {
  protected:
   Tables() {
@@ -102,7 +84,64 @@ class Tables : public ::testing::TestWithParam<std::tuple<v1::Device, int, int>>
     spec_.mutable_table()->set_admit_after(reference_.admit_after);
     spec_.mutable_table()->set_expire_after(reference_.expire_after);
     spec_.mutable_table()->set_cache_bytes(1);
-    tables_.Add(0, spec_);
+    Reopen();
+  }
+
+  // Starts again from the latest record, if there is one.
+  void Reopen() {
+    tables_ = std::make_unique<TableSet>(space_, *records_);
+    tables_->Add(0, spec_);
+    tables_->SetStep(reference_.now);
+    if (!key_.empty()) {
+      ASSERT_OK(tables_->Open(key_, records_->Describe(key_).value()));
+    }
+  }
+
+  void UseMemoryStores() {
+    tables_.reset();
+    records_ = memory_.Open("model");
+    Reopen();
+  }
+
+  absl::Status Save(RowCapture& capture, const std::string& key, int64_t step) {
+    struct NoChunks final : ChunkSource {
+      absl::StatusOr<BufferRef> Next() override { return absl::InternalError("no chunks"); }
+    } none;
+    stored::Manifest manifest;
+    *manifest.add_tensors() = spec_;
+    manifest.mutable_model()->mutable_rounds()->set_step(step);
+    RETURN_IF_ERROR(capture.Save(key, manifest));
+    return records_->Record(key, manifest, none);
+  }
+
+  absl::Status Snapshot(const std::string& key) {
+    RETURN_IF_ERROR(Save(*tables_->Capture(), key, reference_.now));
+    key_ = key;
+    return absl::OkStatus();
+  }
+
+  void ExpectRecord(const std::string& key, const Reference& expected) {
+    const stored::Manifest manifest = records_->Describe(key).value();
+    SlowReader reader{ReadRecordRows(space_, *records_, key, manifest, nullptr).value()};
+    while (reader.ReadOne()) {
+    }
+    EXPECT_EQ(reader.rows, expected.rows);
+    EXPECT_EQ(reader.sightings, expected.sightings);
+  }
+
+  void ChangeSomething(int turn) {
+    const std::set<int64_t> ids = SomeIds(-100);
+    const size_t choice = random_() % 14;
+    if (choice < 10) Step(ids, static_cast<float>(turn));
+    if (choice == 10) Write(ids, v1::Rows::FORM_VALUES);
+    if (choice == 11) Write(ids, v1::Rows::FORM_IDS);
+    if (choice == 12) Prepare(BatchOf(ids, v1::Rows::FORM_VALUES), TableSet::Purpose::kStep);
+  }
+
+  static std::set<int64_t> Range(int64_t first, int64_t count) {
+    std::set<int64_t> ids;
+    while (count > 0) ids.insert(first + --count);
+    return ids;
   }
 
   std::set<int64_t> SomeIds(int64_t from) {
@@ -122,24 +161,24 @@ class Tables : public ::testing::TestWithParam<std::tuple<v1::Device, int, int>>
   }
 
   TableSet::Plan Prepare(const RowBatch& batch, TableSet::Purpose purpose) {
-    return tables_.Prepare(std::array{batch.buffer()}, purpose).value();
+    return tables_->Prepare(std::array{batch.buffer()}, purpose).value();
   }
 
   void Step(const std::set<int64_t>& ids, float gradient) {
     TableSet::Plan plan =
         Prepare(BatchOf(ids, v1::Rows::FORM_VALUES, gradient), TableSet::Purpose::kStep);
-    tables_.Admit(plan);
-    ASSERT_TRUE(tables_.Step(plan[0], [](optim::Chunk& rows, std::span<float> gradients) {
+    tables_->Admit(plan);
+    ASSERT_TRUE(tables_->Step(plan[0], [](optim::Chunk& rows, std::span<float> gradients) {
       for (size_t i = 0; i < gradients.size(); i += kDim)
         rows.values->as<float>()[i] += gradients[i];
       return true;
     }));
     reference_.Step(ids, gradient);
-    tables_.SetStep(reference_.now);
+    tables_->SetStep(reference_.now);
   }
 
   void Write(const std::set<int64_t>& ids, v1::Rows::Form form) {
-    tables_.Write(Prepare(BatchOf(ids, form, 1000), TableSet::Purpose::kWrite));
+    tables_->Write(Prepare(BatchOf(ids, form, 1000), TableSet::Purpose::kWrite));
     for (const int64_t id : ids) {
       reference_.sightings.erase(id);
       reference_.rows[id] = {1000, reference_.now};
@@ -159,19 +198,16 @@ class Tables : public ::testing::TestWithParam<std::tuple<v1::Device, int, int>>
   }
 
   testing::TempDir directory_;
-  std::unique_ptr<storage::Volume> volume_ = storage::OpenRocksVolume(directory_.path()).value();
+  std::unique_ptr<storage::RecordStores> rocks_ = storage::NewRocksStores();
+  storage::MemoryRecordStores memory_;
+  std::unique_ptr<storage::RecordStore> records_ = rocks_->Open(directory_.path());
+  std::string key_;
   MemoryBudget budget_{32 << 20};
   CpuDevice device_;
-  std::atomic<bool> disk_full_ = false;
-  RowSpace space_{budget_, device_,
-                  [this](uint64_t bytes) {
-                    return std::make_unique<FillingStore>(volume_->NewRowStore(bytes).value(),
-                                                          disk_full_);
-                  },
-                  [](size_t count, auto work) {
+  RowSpace space_{budget_, device_, [](size_t count, auto work) {
                     while (count > 0) work(--count);
                   }};
-  TableSet tables_{space_};
+  std::unique_ptr<TableSet> tables_;
   v1::Tensor spec_;
   Reference reference_{std::get<1>(GetParam()), std::get<2>(GetParam())};
   std::mt19937 random_{1};  // NOLINT(cert-msc32-c,cert-msc51-cpp)
@@ -181,14 +217,9 @@ TEST_P(Tables, LookupsAndSlowReadersSeeExactlyOneStep) {
   std::vector<SlowReader> readers;
   size_t finished = 0;
   for (int turn = 1; turn <= 600; ++turn) {
-    const std::set<int64_t> ids = SomeIds(-100);
-    const size_t choice = random_() % 20;
-    if (choice < 10) Step(ids, static_cast<float>(turn));
-    if (choice == 10) Write(ids, v1::Rows::FORM_VALUES);
-    if (choice == 11) Write(ids, v1::Rows::FORM_IDS);
-    if (choice == 12) Prepare(BatchOf(ids, v1::Rows::FORM_VALUES), TableSet::Purpose::kStep);
-    if (choice == 13) readers.push_back({tables_.PinAfter(nullptr, Holder::kClient), reference_});
-    ExpectLookUp(tables_, SomeIds(-100));
+    ChangeSomething(turn);
+    if (random_() % 20 == 0) readers.push_back({tables_->PinAfter(nullptr), reference_});
+    ExpectLookUp(*tables_, SomeIds(-100));
     std::erase_if(readers, [&](SlowReader& reader) {
       if (random_() % 2 == 0 || reader.ReadOne()) return false;
       EXPECT_EQ(reader.rows, reader.expected.rows);
@@ -198,54 +229,158 @@ TEST_P(Tables, LookupsAndSlowReadersSeeExactlyOneStep) {
     });
   }
   EXPECT_GT(finished, 10);
-  EXPECT_EQ(tables_.Status()[0].cache_misses() > 1000, spec_.device() == v1::DEVICE_DISK);
+  EXPECT_EQ(tables_->Status()[0].cache_misses() > 1000, spec_.device() == v1::DEVICE_DISK);
   if (reference_.expire_after == 0) {
-    EXPECT_EQ(tables_.Status()[0].rows(), reference_.rows.size());
+    EXPECT_EQ(tables_->Status()[0].rows(), reference_.rows.size());
   }
 }
 
 TEST_P(Tables, RowsThatCannotBeWrittenBackAreKept) {
+  UseMemoryStores();
   int refused = 0;
   for (int turn = 0; turn < 40; ++turn) {
     for (int step = 0; step < 3; ++step) Step(SomeIds(0), 1);
-    disk_full_ = true;
+    memory_.SetWriteHook([](uint64_t) { return Unavailable("the disk is full"); });
     for (int lookup = 0; lookup < 4; ++lookup) {
       const std::array ids{BatchOf(SomeIds(0), v1::Rows::FORM_IDS)};
-      const absl::Status status = tables_.LookUp(ids, v1::Rows::FORM_VALUES).status();
+      const absl::Status status = tables_->LookUp(ids, v1::Rows::FORM_VALUES).status();
       if (status.ok()) continue;
       EXPECT_THAT(status, testing::FailsWith(Unavailable.code, "the disk is full"));
       ++refused;
     }
-    disk_full_ = false;
-    for (int lookup = 0; lookup < 3; ++lookup) ExpectLookUp(tables_, SomeIds(0));
+    memory_.SetWriteHook(nullptr);
+    for (int lookup = 0; lookup < 3; ++lookup) ExpectLookUp(*tables_, SomeIds(0));
   }
   EXPECT_EQ(refused > 0, spec_.device() == v1::DEVICE_DISK);
 }
 
-TEST_P(Tables, ATableIsLoadedAgainFromItsPin) {
-  for (int turn = 0; turn < 60; ++turn) Step(SomeIds(0), 1);
-  TableSet loaded(space_);
-  loaded.Add(0, spec_);
-  loaded.SetStep(reference_.now);
-  const std::unique_ptr<ChunkSource> source = tables_.PinAfter(nullptr, Holder::kServer);
-  while (const BufferRef rows = source->NextRows().value()) {
-    ASSERT_OK(loaded.Load(RowBatch::Parse(rows).value()));
+TEST_P(Tables, ARecordHasTheRowsOfItsCaptureWhateverRacesIt) {
+  for (int round = 0; round < 60; ++round) {
+    SCOPED_TRACE(round);
+    if (round == 30) {  // Only these can be made to fail halfway.
+      key_.clear();
+      reference_ = {reference_.admit_after, reference_.expire_after};
+      UseMemoryStores();
+    }
+    const std::string key = std::to_string(round);
+    const Reference captured = reference_;
+    const bool dropped = random_() % 5 == 0;
+    std::future<absl::Status> saved =
+        std::async(std::launch::async, [&, capture = tables_->Capture(),
+                                        delay = absl::Milliseconds(random_() % 8),
+                                        spared = random_() % 8]() mutable {
+          absl::SleepFor(delay);
+          const std::unique_ptr<RowCapture> own = std::move(capture);
+          thread_local size_t writes = 0;  // Of this thread alone, so evictions do not fail.
+          writes = spared + 1;
+          memory_.SetWriteHook([](uint64_t) {
+            return writes > 0 && --writes == 0 ? Unavailable("injected") : absl::OkStatus();
+          });
+          return dropped ? absl::CancelledError() : Save(*own, key, captured.now);
+        });
+    SlowReader reader{tables_->PinAfter(nullptr)};
+    for (int turn = 0; turn < 8; ++turn) {
+      ChangeSomething(turn);
+      ExpectLookUp(*tables_, SomeIds(-100));
+    }
+    while (reader.ReadOne()) {
+    }
+    ASSERT_EQ(reader.rows, captured.rows);
+    const bool reopen = !dropped && round < 30 && random_() % 3 == 0;
+    if (reopen) tables_.reset();
+    const absl::Status status = saved.get();
+    ASSERT_TRUE(status.ok() || dropped || status.message().find("injected") != std::string::npos)
+        << status;
+    if (!status.ok()) continue;
+    ExpectRecord(key_ = key, captured);
+    if (reopen || random_() % 4 == 0) {
+      reference_ = captured;
+      Reopen();
+    }
+    if (reference_.expire_after == 0) {
+      ASSERT_EQ(tables_->Status()[0].rows(), reference_.rows.size());
+    }
   }
-  for (int turn = 0; turn < 20; ++turn) ExpectLookUp(loaded, SomeIds(0));
-  EXPECT_EQ(loaded.Status()[0].rows(), reference_.rows.size());
+}
+
+TEST_P(Tables, ASecondSnapshotWritesOnlyWhatHasChanged) {
+  UseMemoryStores();
+  for (int64_t first = 0; first < 2000; first += 50) Write(Range(first, 50), v1::Rows::FORM_VALUES);
+  ASSERT_OK(Snapshot("1"));
+  EXPECT_EQ(tables_->unsaved_bytes(), 0);
+  Reopen();
+  std::atomic<uint64_t> written = 0;
+  memory_.SetWriteHook([&](uint64_t bytes) {
+    written += bytes;
+    return absl::OkStatus();
+  });
+  Step({3, 1500}, 1);
+  Write({7}, v1::Rows::FORM_IDS);
+  const uint64_t expected = tables_->Capture()->bytes();
+
+  EXPECT_EQ(tables_->unsaved_bytes(), expected);
+  ASSERT_OK(Snapshot("2"));
+  EXPECT_LT(written, 3 * kDim * sizeof(float));
+  EXPECT_LT(expected, 4 * kDim * sizeof(float));
+  ExpectRecord("2", reference_);
+}
+
+// Memory is too short to set all of them aside, so the step waits for the capture.
+TEST_P(Tables, ManyRowsAreSavedWhileAllOfThemChange) {
+  const auto change_all = [&](float gradient) {
+    for (int64_t first = -3000; first < 3000; first += 600) Step(Range(first, 600), gradient);
+  };
+  for (int64_t first = -3000; first < 3000; first += 600)
+    Write(Range(first, 600), v1::Rows::FORM_VALUES);
+  for (const std::string key : {"1", "2", "3"}) {
+    const Reference captured = reference_;
+    const std::unique_ptr<RowCapture> capture = tables_->Capture();
+    auto saved = std::async(std::launch::async, [&] { return Save(*capture, key, captured.now); });
+    change_all(1);
+    ASSERT_OK(saved.get());
+    ExpectRecord(key, captured);
+    Write(Range(-3000, 10), v1::Rows::FORM_IDS);
+    if (tables_->in_memory()) {
+      EXPECT_LT(rocks_->Stats().table_bytes, tables_->bytes() * 3 / 2);
+    }
+  }
+}
+
+TEST_P(Tables, ARecordIsLookedUpBesideTheLiveSetAndItsOwnRemoval) {
+  for (int turn = 0; turn < 60; ++turn) ChangeSomething(turn);
+  ASSERT_OK(Snapshot("1"));
+  const Reference captured = reference_;
+  const auto old = TableSet::OpenRecord(space_, *records_, "1", records_->Describe("1").value());
+  ASSERT_OK(old);
+  for (int turn = 0; turn < 60; ++turn) ChangeSomething(turn);
+  ASSERT_OK(Snapshot("2"));
+  ASSERT_OK(records_->Remove("1"));
+  reference_ = captured;
+  ExpectLookUp(**old, Range(-100, 400));
+}
+
+TEST_P(Tables, ALookupInMemoryLeavesAPlanValid) {
+  if (!tables_->in_memory()) return;
+  Write({1}, v1::Rows::FORM_VALUES);
+  const TableSet::Plan plan =
+      Prepare(BatchOf({1, 2}, v1::Rows::FORM_VALUES, 5), TableSet::Purpose::kWrite);
+  ExpectLookUp(*tables_, {1, 2});
+  tables_->Write(plan);
+  reference_.rows = {{1, {5, 0}}, {2, {5, 0}}};
+  ExpectLookUp(*tables_, {1, 2});
 }
 
 TEST_P(Tables, OnlyExpiryKeepsEverNewIdsFromGrowingIt) {
   for (int64_t turn = 0; turn < 300; ++turn) Step(SomeIds(turn * 20), 1);
-  const uint64_t rows = tables_.Status()[0].rows();
+  const uint64_t rows = tables_->Status()[0].rows();
   EXPECT_GE(rows, reference_.rows.size());
   EXPECT_EQ(rows<500, reference_.expire_after> 0) << rows;
 }
 
 TEST_P(Tables, AnIdleReaderLosesItsLease) {
   Write(SomeIds(0), v1::Rows::FORM_VALUES);
-  const std::unique_ptr<ChunkSource> source = tables_.PinAfter(nullptr, Holder::kClient);
-  tables_.RevokePinsIdleSince(absl::InfiniteFuture());
+  const std::unique_ptr<ChunkSource> source = tables_->PinAfter(nullptr);
+  tables_->RevokePinsIdleSince(absl::InfiniteFuture());
   EXPECT_THAT(source->NextRows(), testing::FailsWith(Unavailable.code, "read again"));
 }
 
@@ -253,7 +388,7 @@ TEST_P(Tables, ACacheGivesWayToATableInMemoryAndARefusedChangeLeavesItsRoom) {
   v1::Tensor in_memory = spec_;
   in_memory.clear_device();
   spec_.mutable_table()->set_cache_bytes(spec_.device() == v1::DEVICE_DISK ? 16 << 20 : 0);
-  TableSet tables(space_);
+  TableSet tables(space_, *records_);
   tables.Add(0, spec_);
   tables.Add(1, in_memory);
   const auto write = [&](uint32_t table, int64_t first, uint32_t count) {
