@@ -1,0 +1,324 @@
+#include "storage/log/log.h"
+
+#include <algorithm>
+#include <optional>
+#include <utility>
+
+#include "absl/strings/numbers.h"
+#include "base/errors.h"
+#include "base/status_macros.h"
+
+namespace stepwell::storage {
+namespace {
+
+// Changing files costs two more syncs, which is not worth it for less than this.
+constexpr uint64_t kWorthFreeing = uint64_t{256} << 10;
+// A file that has this much takes no more frames.
+constexpr uint64_t kFullFile = uint64_t{1} << 30;
+constexpr size_t kMostSpares = 4;
+
+absl::Status InDoubt(const absl::Status& cause) {
+  return Unavailable("the log takes no more until it is opened again, after: ", cause.message());
+}
+
+}  // namespace
+
+// An append that waits for its turn, or for another thread to do it.
+struct Log::Pending {
+  uint64_t epoch;
+  std::string entry;
+  std::span<const BufferRef> chunks;
+  absl::StatusOr<uint64_t> position = 0;
+  bool done = false;
+};
+
+Log::Log(FileSystem& files, FileSystem::Path directory, uint64_t after)
+    : files_(files), directory_(std::move(directory)), last_(after), truncated_(after) {}
+
+Log::~Log() = default;
+
+absl::StatusOr<std::unique_ptr<Log>> Log::Create(FileSystem& files,
+                                                 const FileSystem::Path& directory,
+                                                 uint64_t after) {
+  // A log comes and goes by renaming, so a directory that lacks files has lost them.
+  const FileSystem::Path draft = directory.string() + ".new";
+  RETURN_IF_ERROR(files.Remove(draft));
+  if (const absl::Status moved = files.Rename(directory, draft); !absl::IsNotFound(moved)) {
+    RETURN_IF_ERROR(moved);
+    RETURN_IF_ERROR(files.SyncDirectory(directory.parent_path()));
+    RETURN_IF_ERROR(files.Remove(draft));
+  }
+  RETURN_IF_ERROR(files.MakeDirectory(draft));
+  Segment segment(files, draft, 1);
+  RETURN_IF_ERROR(segment.Create());
+  RETURN_IF_ERROR(segment.Begin(after, 0));
+  RETURN_IF_ERROR(files.Rename(draft, directory));
+  return Open(files, directory, after);
+}
+
+absl::StatusOr<std::unique_ptr<Log>> Log::Open(FileSystem& files, const FileSystem::Path& directory,
+                                               uint64_t after) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> names, files.List(directory));
+  std::unique_ptr<Log> log(new Log(files, directory, after));
+  RETURN_IF_ERROR(log->Recover(names));
+  RETURN_IF_ERROR(log->Truncate(after));
+  return log;
+}
+
+absl::Status Log::Recover(const std::vector<std::string>& names) {
+  std::deque<std::unique_ptr<Segment>> segments;
+  for (const std::string& name : names) {
+    uint64_t number = 0;
+    if (!absl::SimpleAtoi(name, &number) || name != std::to_string(number)) continue;
+    last_number_ = std::max(last_number_, number);
+    segments.push_back(std::make_unique<Segment>(files_, directory_, number));
+    RETURN_IF_ERROR(segments.back()->Load());
+  }
+  std::ranges::stable_sort(segments, {}, &Segment::first);
+
+  const uint64_t after = last_;
+  const auto lacks_frame = [&] {
+    return StateLost("the file in ", directory_.string(), " that has frame ", last_ + 1,
+                     " is missing or damaged");
+  };
+  auto it = std::ranges::upper_bound(segments, after + 1, {}, &Segment::first);
+  if (it == segments.begin() || (*--it)->first() == 0) return lacks_frame();
+  std::deque<FramePlace> places;
+  for (const auto start = it; it != segments.end(); ++it) {
+    if (it != start && (*it)->first() != last_ + 1) return lacks_frame();
+    RETURN_IF_ERROR((*it)->Scan(after, places));
+    if ((*it)->last() < after) return lacks_frame();
+    last_ = (*it)->last();
+  }
+  if (segments.back()->sealed()) return lacks_frame();
+
+  // The process before this one may have died ahead of any of these syncs.
+  current_ = std::move(segments.back());
+  segments.pop_back();
+  RETURN_IF_ERROR(files_.SyncDirectory(directory_.parent_path()));
+  if (!segments.empty()) RETURN_IF_ERROR(files_.SyncDirectory(directory_));
+  RETURN_IF_ERROR(current_->Resume());
+  for (const std::unique_ptr<Segment>& segment : segments) {
+    if (segment->sealed() || segment->first() == 0) continue;
+    RETURN_IF_ERROR(segment->Resume());
+    RETURN_IF_ERROR(segment->Seal());
+  }
+  const absl::MutexLock lock(&mu_);
+  places_ = std::move(places);
+  sealed_ = std::move(segments);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<uint64_t> Log::Append(uint64_t epoch, const stored::LogEntry& entry,
+                                     std::span<const BufferRef> chunks) {
+  Pending mine = {epoch, entry.SerializeAsString(), chunks};
+  std::vector<Pending*> batch;
+  absl::Status status;
+  {
+    const absl::MutexLock lock(&mu_);
+    queue_.push_back(&mine);
+    const auto ready = [&]() ABSL_SHARED_LOCKS_REQUIRED(mu_) { return mine.done || !writing_; };
+    mu_.Await(absl::Condition(&ready));
+    if (mine.done) return mine.position;
+    writing_ = true;
+    batch.swap(queue_);
+    status = health_;
+  }
+  std::vector<FramePlace> places;
+  if (status.ok()) status = WriteBatch(batch, places);
+
+  const absl::MutexLock lock(&mu_);
+  if (status.ok()) {
+    places_.insert(places_.end(), places.begin(), places.end());
+    last_ += places.size();
+  } else {
+    health_.Update(InDoubt(status));
+  }
+  for (Pending* pending : batch) {
+    if (!status.ok()) pending->position = health_;
+    pending->done = true;
+  }
+  writing_ = false;
+  return mine.position;
+}
+
+absl::Status Log::WriteBatch(std::span<Pending* const> batch, std::vector<FramePlace>& places) {
+  // Without room for another file, the one in use may yet have some.
+  if (absl::Status status = ChangeFileIfDue(); !absl::IsResourceExhausted(status)) {
+    RETURN_IF_ERROR(status);
+  }
+  for (Pending* pending : batch) {
+    const auto add = [&] { return current_->Add(pending->epoch, pending->entry, pending->chunks); };
+    absl::StatusOr<FramePlace> place = add();
+    if (absl::IsResourceExhausted(place.status()) && RemoveSpares(0) > 0) place = add();
+    if (absl::IsResourceExhausted(place.status())) {
+      pending->position = place.status();
+      continue;
+    }
+    RETURN_IF_ERROR(place.status());
+    places.push_back(*place);
+    pending->position = current_->last();
+  }
+  return places.empty() ? absl::OkStatus() : current_->Commit();
+}
+
+// Starting the same file again needs no room, so a log that fills the disk can always be emptied.
+absl::StatusOr<bool> Log::RewindIfUnneeded() {
+  if (current_->last() < current_->first()) return false;
+  {
+    const absl::MutexLock lock(&mu_);
+    if (Unneeded() < last_) return false;
+    places_.clear();
+  }
+  RETURN_IF_ERROR(current_->Begin(last_, current_->epoch()));
+  return true;
+}
+
+absl::Status Log::ChangeFileIfDue() {
+  const uint64_t used = current_->used_bytes();
+  const bool cut = cut_.exchange(false);
+  if (used < kWorthFreeing && used < current_->file_bytes() / 2) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const bool rewound, RewindIfUnneeded());
+  if (!rewound) {
+    if (used < (cut ? kWorthFreeing : kFullFile)) return absl::OkStatus();
+    std::unique_ptr<Segment> next;
+    if (const absl::MutexLock lock(&mu_); !spares_.empty()) {
+      next = std::move(spares_.back());
+      spares_.pop_back();
+    }
+    absl::Status status;
+    if (next == nullptr) {
+      next = std::make_unique<Segment>(files_, directory_, ++last_number_);
+      status = next->Create();
+    }
+    if (status.ok()) status = next->Begin(last_, current_->epoch());
+    if (absl::IsResourceExhausted(status)) next->Remove().IgnoreError();
+    RETURN_IF_ERROR(status);
+    // The seal is what shows that a newer file is missing. There is no way back from here.
+    if (status = current_->Seal(); !status.ok()) return Unavailable(status.message());
+    const absl::MutexLock lock(&mu_);
+    sealed_.push_back(std::exchange(current_, std::move(next)));
+  }
+  if (current_->file_bytes() > 4 * used) current_->Shrink(2 * used);  // A burst has passed.
+  return absl::OkStatus();
+}
+
+absl::Status Log::Read(uint64_t after, Visitor visit) {
+  ASSIGN_OR_RETURN(const std::unique_ptr<Tail> tail, Follow(after));
+  return tail->Read(absl::ZeroDuration(), visit);
+}
+
+absl::StatusOr<std::unique_ptr<Log::Tail>> Log::Follow(uint64_t after) {
+  const absl::MutexLock lock(&mu_);
+  if (after < last_ - places_.size()) {
+    return StateLost("the log in ", directory_.string(), " no longer has frame ", after + 1);
+  }
+  return std::unique_ptr<Tail>(new Tail(*this, holds_.insert(after)));
+}
+
+Log::Tail::~Tail() {
+  const absl::MutexLock lock(&log_.mu_);
+  log_.holds_.erase(hold_);
+}
+
+void Log::Tail::Cancel() {
+  const absl::MutexLock lock(&log_.mu_);
+  cancelled_ = true;
+}
+
+absl::Status Log::Tail::Read(absl::Duration patience, Visitor visit) {
+  uint64_t position = 0;
+  std::vector<FramePlace> places;
+  {
+    const absl::MutexLock lock(&log_.mu_);
+    const auto ready = [&]() ABSL_SHARED_LOCKS_REQUIRED(log_.mu_) {
+      return cancelled_ || log_.last_ > *hold_;
+    };
+    if (!log_.mu_.AwaitWithTimeout(absl::Condition(&ready), patience)) return absl::OkStatus();
+    if (cancelled_) return absl::CancelledError("the log is no longer followed");
+    position = *hold_;
+    places.assign(log_.places_.end() - (log_.last_ - position), log_.places_.end());
+  }
+  std::unique_ptr<File> file;
+  std::optional<uint64_t> opened;
+  for (const FramePlace& place : places) {
+    const FileSystem::Path path = log_.directory_ / std::to_string(place.file);
+    const auto explain = [&](const absl::Status& status) {
+      return Annotate(absl::IsNotFound(status) ? StateLost(status.message()) : status, "frame ",
+                      position, " in ", path.string());
+    };
+    ++position;
+    if (std::exchange(opened, place.file) != place.file) {
+      auto next = log_.files_.Open(path, FileSystem::Mode::kRead);
+      RETURN_IF_ERROR(explain(next.status()));
+      file = *std::move(next);
+    }
+    const absl::StatusOr<FrameReader> reader = FrameReader::Open(*file, place);
+    RETURN_IF_ERROR(explain(reader.status()));
+    Frame frame = {position, reader->header().epoch, {}};
+    if (reader->header().position != position || !frame.entry.ParseFromString(reader->entry())) {
+      return explain(StateLost("it is malformed"));
+    }
+    RETURN_IF_ERROR(visit(std::move(frame), [&](Device& device) {
+      auto chunks = reader->LoadChunks(device);
+      if (!chunks.ok()) chunks = explain(chunks.status());
+      return chunks;
+    }));
+    const absl::MutexLock lock(&log_.mu_);
+    log_.holds_.erase(std::exchange(hold_, log_.holds_.insert(position)));
+  }
+  return absl::OkStatus();
+}
+
+void Log::Cut() { cut_ = true; }
+
+uint64_t Log::Unneeded() const {
+  return holds_.empty() ? truncated_ : std::min(truncated_, *holds_.begin());
+}
+
+absl::Status Log::Truncate(uint64_t through) {
+  {
+    const absl::MutexLock lock(&mu_);
+    truncated_ = std::max(truncated_, std::min<uint64_t>(through, last_));
+    for (; !sealed_.empty() && sealed_.front()->last() <= Unneeded(); sealed_.pop_front()) {
+      while (last_ - places_.size() < sealed_.front()->last()) places_.pop_front();
+      spares_.push_back(std::move(sealed_.front()));
+    }
+    // What is left in the file in use can go only once later frames are in another.
+    if (sealed_.empty() && last_ - places_.size() < truncated_) cut_ = true;
+  }
+  RemoveSpares(kMostSpares);
+  return absl::OkStatus();
+}
+
+uint64_t Log::RemoveSpares(size_t keep) {
+  std::vector<std::unique_ptr<Segment>> extra;
+  for (const absl::MutexLock lock(&mu_); spares_.size() > keep; spares_.pop_front()) {
+    extra.push_back(std::move(spares_.front()));
+  }
+  uint64_t bytes = 0;
+  for (const std::unique_ptr<Segment>& spare : extra) {
+    // One that stays does no harm, and is found again when the log is next opened.
+    if (spare->Remove().ok()) bytes += spare->file_bytes();
+  }
+  return bytes;
+}
+
+uint64_t Log::DropSpareFiles() {
+  Truncate(0).IgnoreError();  // A tail may have moved on since the last one.
+  uint64_t bytes = RemoveSpares(0);
+  {
+    const auto idle = [&]() ABSL_SHARED_LOCKS_REQUIRED(mu_) { return !writing_; };
+    const absl::MutexLock lock(&mu_, absl::Condition(&idle));
+    if (!health_.ok()) return bytes;
+    writing_ = true;
+  }
+  const absl::Status status = RewindIfUnneeded().status();
+  if (status.ok()) bytes += current_->Shrink(0);
+  const absl::MutexLock lock(&mu_);
+  if (!status.ok() && !absl::IsResourceExhausted(status)) health_ = InDoubt(status);
+  writing_ = false;
+  return bytes;
+}
+
+}  // namespace stepwell::storage

@@ -1,14 +1,19 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
+#include <deque>
 #include <memory>
+#include <set>
 #include <span>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
 #include "stepwell/stored/records.pb.h"
 #include "storage/file_system.h"
+#include "storage/log/segment.h"
 #include "tensor/buffer.h"
 
 namespace stepwell::storage {
@@ -30,6 +35,29 @@ class Log {
   using LoadChunks = absl::FunctionRef<absl::StatusOr<std::vector<BufferRef>>(Device& device)>;
   using Visitor = absl::FunctionRef<absl::Status(Frame frame, LoadChunks load)>;
 
+  // A reader that follows the log. Truncate keeps the frames that it has yet to visit. It must not
+  // outlive the log.
+  class Tail {
+   public:
+    Tail(const Tail&) = delete;
+    Tail& operator=(const Tail&) = delete;
+    ~Tail();
+
+    // Waits up to `patience` for a new durable frame, then visits all that there are, if any. It
+    // stops at the first error, and the next call starts with that frame. One thread at a time.
+    absl::Status Read(absl::Duration patience, Visitor visit);
+    // Makes any Read that is waiting, and all later ones, return Cancelled. Does not block.
+    void Cancel();
+
+   private:
+    friend class Log;
+    Tail(Log& log, std::multiset<uint64_t>::iterator hold) : log_(log), hold_(hold) {}
+
+    Log& log_;
+    std::multiset<uint64_t>::iterator hold_ ABSL_GUARDED_BY(log_.mu_);
+    bool cancelled_ ABSL_GUARDED_BY(log_.mu_) = false;
+  };
+
   // Durably makes an empty log in `directory`, whose first frame will be at `after` + 1. It
   // replaces any that is there. `files` must outlive the log.
   static absl::StatusOr<std::unique_ptr<Log>> Create(FileSystem& files,
@@ -37,7 +65,8 @@ class Log {
                                                      uint64_t after = 0);
   // Opens a log that a snapshot includes up to position `after`, so that damage before there does
   // not matter. It drops a last frame that a crash tore, and makes the rest durable. NotFound if
-  // there is none. A log that is refused is left as it was.
+  // there is none. A log that is refused is left as it was. Damage to chunks may show only when
+  // they are loaded.
   static absl::StatusOr<std::unique_ptr<Log>> Open(FileSystem& files,
                                                    const FileSystem::Path& directory,
                                                    uint64_t after);
@@ -45,7 +74,7 @@ class Log {
   ~Log();
 
   // That of the last durable frame. Does not block.
-  uint64_t last_position() const;
+  uint64_t last_position() const { return last_; }
 
   // Adds a frame with one sync, which appends on other threads may share, and returns its position.
   // After ResourceExhausted nothing was added. After any other failure the frame is in doubt, and
@@ -55,8 +84,10 @@ class Log {
                                   std::span<const BufferRef> chunks);
 
   // Visits the durable frames past position `after` in order, and stops at the first error. It may
-  // run beside appends.
+  // run beside appends. DataLoss if the first of them has been let go.
   absl::Status Read(uint64_t after, Visitor visit);
+  // A tail that starts past position `after`. DataLoss as for Read. Does not block.
+  absl::StatusOr<std::unique_ptr<Tail>> Follow(uint64_t after);
 
   // Says that a Truncate through the last frame is to come, so that later frames go to another file
   // if that frees enough. Does not block.
@@ -65,7 +96,42 @@ class Log {
   // reuse. It does not hold up an append.
   absl::Status Truncate(uint64_t through);
   // Gives the files that are kept for reuse back to the disk, and returns how many bytes that was.
+  // The unused part of the file in use goes too, so this waits for an append that is under way.
   uint64_t DropSpareFiles();
+
+ private:
+  struct Pending;
+
+  Log(FileSystem& files, FileSystem::Path directory, uint64_t after);
+
+  absl::Status Recover(const std::vector<std::string>& names) ABSL_LOCKS_EXCLUDED(mu_);
+  // The last position that neither the owner nor a tail needs.
+  uint64_t Unneeded() const ABSL_SHARED_LOCKS_REQUIRED(mu_);
+  uint64_t RemoveSpares(size_t keep) ABSL_LOCKS_EXCLUDED(mu_);
+
+  // These are for the thread that has set `writing_`.
+  absl::Status WriteBatch(std::span<Pending* const> batch, std::vector<FramePlace>& places);
+  absl::StatusOr<bool> RewindIfUnneeded() ABSL_LOCKS_EXCLUDED(mu_);
+  absl::Status ChangeFileIfDue() ABSL_LOCKS_EXCLUDED(mu_);
+
+  FileSystem& files_;
+  const FileSystem::Path directory_;
+  std::atomic<uint64_t> last_;  // Changes only under `mu_`.
+  std::atomic<bool> cut_ = false;
+
+  // These two belong to the thread that has set `writing_`.
+  std::unique_ptr<Segment> current_;
+  uint64_t last_number_ = 0;
+
+  mutable absl::Mutex mu_;  // Never held across I/O.
+  bool writing_ ABSL_GUARDED_BY(mu_) = false;
+  std::vector<Pending*> queue_ ABSL_GUARDED_BY(mu_);
+  absl::Status health_ ABSL_GUARDED_BY(mu_);
+  std::deque<FramePlace> places_ ABSL_GUARDED_BY(mu_);  // Of the frames that end with `last_`.
+  std::deque<std::unique_ptr<Segment>> sealed_ ABSL_GUARDED_BY(mu_);
+  std::deque<std::unique_ptr<Segment>> spares_ ABSL_GUARDED_BY(mu_);
+  uint64_t truncated_ ABSL_GUARDED_BY(mu_);
+  std::multiset<uint64_t> holds_ ABSL_GUARDED_BY(mu_);  // The last position that each tail visited.
 };
 
 }  // namespace stepwell::storage
