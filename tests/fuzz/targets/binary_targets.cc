@@ -1,4 +1,4 @@
-// The parsers of what programs write: frames, memory logs, journal rows and records.
+// The parsers of what programs write: frames, memory logs and records.
 
 #include <google/protobuf/io/coded_stream.h>
 #include <google/protobuf/io/zero_copy_stream_impl_lite.h>
@@ -15,7 +15,6 @@
 #include "formats/memory_timeline.h"
 #include "formats/tfrecord.h"
 #include "storage/rocksdb/coding.h"
-#include "storage/rocksdb/journal_row.h"
 #include "tensor/cpu_device.h"
 #include "tests/fakes/memory_recorder.h"
 #include "tests/fuzz/targets/requests.h"
@@ -146,39 +145,6 @@ std::vector<Input> MemoryLineSeeds() {
   return {lines, {utf16}};
 }
 
-// Segment 1, which holds `chunks`, in a folder in memory.
-struct OneSegment {
-  OneSegment() {
-    for (const size_t size : {8, 0, 20}) {
-      std::ranges::fill(chunks.emplace_back(device.Allocate(size))->bytes(), std::byte{1});
-    }
-    extent = storage::AppendToSegment(folder, 1, 0, chunks).value();
-  }
-
-  CpuDevice device;
-  std::vector<BufferRef> chunks;
-  const std::unique_ptr<rocksdb::Env> env{rocksdb::NewMemEnv(rocksdb::Env::Default())};
-  const storage::Folder folder{*env, "/segments"};
-  storage::Extent extent;
-};
-
-bool RunJournalRow(const Input& input) {
-  const std::string bytes = Concatenate(input);
-  const auto row = storage::JournalRow::Decode(bytes);
-  if (!Accepted(row.status())) return false;
-  OneSegment segment;
-  const auto chunks = storage::LoadChunks(*row, segment.folder, segment.device);
-  if (!Accepted(chunks.status())) return false;
-  STEPWELL_CHECK(storage::JournalRow::Encode(row->entry, *chunks, row->extent) == bytes);
-  return true;
-}
-
-std::vector<Input> JournalRowSeeds() {
-  const OneSegment segment;
-  return {{{.bytes = storage::JournalRow::Encode("entry", segment.chunks, {})}},
-          {{.bytes = storage::JournalRow::Encode("entry", segment.chunks, segment.extent)}}};
-}
-
 // Holds a record that nothing has checked: a manifest, and plain pieces as its items.
 class ForgedRecorder final : public storage::MemoryRecorder {
  public:
@@ -231,7 +197,7 @@ std::vector<Target> BinaryTargets() {
       {"frame", RunFrame, FrameSeeds, RequestOf},
       {"memory-records", RunMemoryRecords, MemoryRecordSeeds, FirstKindIs<formats::MemoryEvent>},
       {"memory-lines", RunMemoryLines, MemoryLineSeeds},
-      {"journal-row", RunJournalRow, JournalRowSeeds},
+      LogTarget(),
       {"record", RunRecord, RecordSeeds, FirstKindIs<stored::Manifest>}};
 }
 
