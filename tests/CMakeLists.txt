@@ -12,6 +12,8 @@ find_package(RocksDB CONFIG REQUIRED)
 stepwell_test(storage stepwell_model stepwell_model_files stepwell_rocksdb stepwell_fakes
               stepwell_support spdlog::spdlog RocksDB::rocksdb-shared)
 stepwell_test(log stepwell_volume stepwell_faulty_files)
+stepwell_test(migrate stepwell_migrate stepwell_volume stepwell_rocksdb stepwell_support
+              spdlog::spdlog RocksDB::rocksdb-shared)
 stepwell_test(formats stepwell_formats)
 stepwell_test(server/memlog stepwell_memlog stepwell_shard)
 stepwell_test(server/optim stepwell_optim hwy::hwy nlohmann_json::nlohmann_json)
