@@ -14,8 +14,12 @@ absl::Status FromRocks(const rocksdb::Status& status) {
   if (status.ok()) return absl::OkStatus();
   std::string message = status.ToString();
   std::ranges::replace(message, '\n', ' ');
-  // RocksDB has no code for a quota, and passes on only the system's words for it.
-  if (status.IsNoSpace() || absl::StrContains(message, std::generic_category().message(EDQUOT))) {
+  // For a quota, and for a full disk while it opens a database, RocksDB has only the system's
+  // words.
+  const auto says = [&](int error) {
+    return absl::StrContains(message, std::generic_category().message(error));
+  };
+  if (status.IsNoSpace() || says(ENOSPC) || says(EDQUOT)) {
     return ResourceExhausted("the disk is full: ", message);
   }
   const bool lost = status.IsCorruption() || status.IsPathNotFound() || status.IsNotSupported();

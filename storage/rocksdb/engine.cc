@@ -6,6 +6,10 @@
 
 #include <algorithm>
 
+#if __has_include(<rocksdb/advanced_cache.h>)  // Where releases from 8 define Cache.
+#include <rocksdb/advanced_cache.h>
+#endif
+
 namespace stepwell::storage {
 namespace {
 
