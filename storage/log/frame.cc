@@ -1,13 +1,16 @@
 #include "storage/log/frame.h"
 
+#include <sys/mman.h>
 #include <xxhash.h>
 
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cstdlib>
 #include <cstring>
 #include <future>
 
+#include "base/check.h"
 #include "base/errors.h"
 #include "base/status_macros.h"
 
@@ -17,12 +20,24 @@ namespace {
 static_assert(std::endian::native == std::endian::little);
 
 constexpr uint64_t kSumBytes = sizeof(uint64_t);
+constexpr uint64_t kHugePageBytes = uint64_t{2} << 20;
 constexpr uint64_t kStripeBytes = uint64_t{4} << 20;
 
 // The size of a frame without its padding.
 uint64_t UnpaddedBytes(uint64_t entry_bytes, uint64_t chunks, uint64_t chunk_bytes) {
   return sizeof(FrameHeader) + entry_bytes + chunk_bytes + chunks * sizeof(uint64_t) +
          (chunks + 4) * kSumBytes;
+}
+
+using AlignedMemory = std::unique_ptr<std::byte, void (*)(void*)>;
+
+// Huge pages are contiguous, so the disk takes a stripe of them in far fewer requests.
+AlignedMemory AllocateAligned(uint64_t bytes) {
+  const bool huge = bytes >= kHugePageBytes;
+  void* memory = nullptr;
+  STEPWELL_CHECK(posix_memalign(&memory, huge ? kHugePageBytes : kBlockBytes, bytes) == 0);
+  if (huge) madvise(memory, bytes, MADV_HUGEPAGE);
+  return {static_cast<std::byte*>(memory), &std::free};
 }
 
 // Gathers a frame's pieces into aligned stripes. One is written while the next is filled.
@@ -32,7 +47,7 @@ class StripeWriter {
       : file_(file),
         offset_(offset),
         left_(bytes),
-        memory_(new Block[std::min(bytes, 2 * kStripeBytes) / kBlockBytes]) {}
+        memory_(AllocateAligned(std::min(bytes, 2 * kStripeBytes))) {}
 
   // Adds a piece and its checksum, and returns that.
   uint64_t AddPiece(std::span<const std::byte> piece, uint64_t seed) {
@@ -47,13 +62,9 @@ class StripeWriter {
   const absl::Status& status() const { return status_; }
 
  private:
-  struct alignas(kBlockBytes) Block {
-    std::byte bytes[kBlockBytes];
-  };
-
   void Add(std::span<const std::byte> bytes) {
     while (!bytes.empty() && status_.ok()) {
-      std::byte* const stripe = reinterpret_cast<std::byte*>(memory_.get()) + half_ * kStripeBytes;
+      std::byte* const stripe = memory_.get() + half_ * kStripeBytes;
       const size_t taken = std::min(bytes.size(), kStripeBytes - filled_);
       std::memcpy(stripe + filled_, bytes.data(), taken);
       bytes = bytes.subspan(taken);
@@ -79,7 +90,7 @@ class StripeWriter {
   File& file_;
   uint64_t offset_;
   uint64_t left_;
-  const std::unique_ptr<Block[]> memory_;
+  const AlignedMemory memory_;
   size_t half_ = 0;
   size_t filled_ = 0;
   absl::Status status_;
