@@ -49,6 +49,13 @@ groups:
           summary: "Model {{ $labels.model }} has lost a part."
           description: Put back the shard's data directory, or a backup of them all.
 
+      - alert: StepwellModelQuarantined
+        expr: stepwell_model_quarantined == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "Model {{ $labels.model }} is damaged, or does not fit."
+          description: The status page says which. Restore a checkpoint, make room, or delete it.
+
       - alert: StepwellModelDiverged
         expr: stepwell_model_diverged == 1
         labels: {severity: critical}

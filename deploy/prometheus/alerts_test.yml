@@ -106,6 +106,25 @@ tests:
               summary: Model m has lost a part.
               description: Put back the shard's data directory, or a backup of them all.
 
+  - name: ModelQuarantined
+    interval: 1m
+    input_series:
+      - series: 'stepwell_model_quarantined{job="stepwell", instance="ps-0", model="m"}'
+        values: 1x40 0x20
+      - series: 'stepwell_model_quarantined{job="stepwell", instance="ps-0", model="sound"}'
+        values: 0x60
+    alert_rule_test:
+      - alertname: StepwellModelQuarantined
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: stepwell, instance: ps-0, model: m}
+            exp_annotations:
+              summary: Model m is damaged, or does not fit.
+              description: The status page says which. Restore a checkpoint, make room, or delete it.
+      - alertname: StepwellModelQuarantined
+        eval_time: 50m
+        exp_alerts: []
+
   - name: ModelDiverged
     interval: 1m
     input_series:

@@ -34,7 +34,8 @@ size_t KeepModels(Overview& overview, const std::string& prefix, size_t most) {
   std::ranges::stable_sort(models, std::greater(), [](const ModelOverview& model) {
     const bool working = !model.status.finished() && model.status.workers_size() > 0;
     const int64_t idle_minutes = working ? absl::ToInt64Minutes(model.idle) : 0;
-    return std::tuple(working, -idle_minutes, model.status.generation());
+    const bool broken = !model.status.problem().empty();
+    return std::tuple(broken, working, -idle_minutes, model.status.generation());
   });
 
   // Parts come oldest first. A name has two for a moment, if its model is deleted and made again.
@@ -56,6 +57,10 @@ size_t KeepModels(Overview& overview, const std::string& prefix, size_t most) {
   dropped += models.size() - most;
   models.resize(most);
   return dropped;
+}
+
+bool IsQuarantined(const v1::ModelStatus& model) {
+  return model.unloaded() && !model.problem().empty();
 }
 
 bool IsAwaited(const ModelOverview& model, const v1::WorkerStatus& worker) {

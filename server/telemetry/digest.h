@@ -16,10 +16,14 @@ namespace stepwell::server {
 std::array<std::pair<const char*, uint64_t>, 6> MemoryByPurpose(const Overview& overview);
 
 // Drops the models and parts whose names do not start with `prefix`, and all but `most` of the
-// rest. Those that have workers at work are kept first, by the whole minutes since they last
-// stepped, and then the newest, so that the choice does not change from step to step. Returns how
-// many it dropped for want of room.
+// rest. Those that have a problem are kept first, so that their alerts fire. Next come those that
+// have workers at work, by the whole minutes since they last stepped, and then the newest, so that
+// the choice does not change from step to step. Returns how many it dropped for want of room.
 size_t KeepModels(Overview& overview, const std::string& prefix, size_t most);
+
+// Whether this server could not load the model. One that is loaded has a problem only if another
+// shard has lost its part.
+bool IsQuarantined(const v1::ModelStatus& model);
 
 // Whether a round is open, and needs a push from `worker`.
 bool IsAwaited(const ModelOverview& model, const v1::WorkerStatus& worker);

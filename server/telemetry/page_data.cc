@@ -60,8 +60,8 @@ std::vector<Subject> RankSubjects(const Metrics& metrics, const Overview& overvi
   std::ranges::sort(subjects, {}, [&](const Subject& subject) {
     const ModelOverview& model = *subject.model;
     const std::string_view name = model.status.name();
-    return std::tuple(name != chosen, !subject.live(), model.forming,
-                      subject.live() ? absl::ZeroDuration() : model.idle, name);
+    return std::tuple(name != chosen, !subject.live(), model.status.problem().empty(),
+                      model.forming, subject.live() ? absl::ZeroDuration() : model.idle, name);
   });
   return subjects;
 }
@@ -185,6 +185,7 @@ Json SummaryData(const Subject& subject) {
       {"finished", status.finished()},
       {"diverged", status.diverged()},
       {"problem", status.problem()},
+      {"quarantined", IsQuarantined(status)},
       {"dropped", DroppedData(subject)},
       {"waiting_for", status.waiting_for()},
       {"waiting", absl::ToDoubleSeconds(model.waiting)},

@@ -65,7 +65,8 @@ void ExposeStorage(const Overview& overview, Exposition& out) {
             overview.disk_needed_bytes);
   out.Gauge("storage_failed", "1 if storage refuses writes until the server restarts.", {},
             !overview.server.storage_error().empty());
-  out.Gauge("rocksdb_table_bytes", "RocksDB's live table files.", {}, volume.table_bytes);
+  out.Gauge("rocksdb_table_bytes", "RocksDB's live files for the tables in use.", {},
+            volume.table_bytes);
   out.Gauge("rocksdb_memtable_bytes", "RocksDB's unflushed memtables.", {}, volume.memtable_bytes);
   out.Gauge("rocksdb_pending_compaction_bytes", "What RocksDB estimates it has yet to compact.", {},
             volume.pending_compaction_bytes);
@@ -112,7 +113,9 @@ void ExposeModel(const ModelOverview& model, Exposition& out) {
   out.Gauge("model_diverged", "1 if a step has left a parameter that is not finite.", labels,
             status.diverged());
   out.Gauge("model_state_lost", "1 if a shard has lost its part of the model.", labels,
-            !status.problem().empty());
+            !status.problem().empty() && !IsQuarantined(status));
+  out.Gauge("model_quarantined", "1 if the model is damaged, or does not fit.", labels,
+            IsQuarantined(status));
   out.Gauge("model_parameters", "Elements in all the model's parameters.", labels,
             status.parameters());
   out.Gauge("model_memory_bytes", "Memory that the model holds on this server.", labels,

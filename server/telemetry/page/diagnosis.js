@@ -19,10 +19,17 @@ const DIVERGED =
   "model is restored. A finite checkpoint is kept for that: see stepwell checkpoints, and then " +
   "stepwell restore.";
 
+const QUARANTINED =
+  "Other models are not affected. If it does not fit, make room: its next call loads it. If it " +
+  "is damaged, see stepwell checkpoints, and then stepwell restore, export or delete.";
+
 const verdict = (tone, label, ...why) => ({ tone, label, why });
 
 /** What no worker can mend, or null. */
 function fault(model, server) {
+  if (model.quarantined) {
+    return verdict("bad", "Quarantined", `It cannot be loaded: ${model.problem}. `, QUARANTINED);
+  }
   if (model.problem) return verdict("bad", "State lost", model.problem);
   if (model.diverged) return verdict("bad", "Diverged", DIVERGED);
   if (model.finished) return null;
