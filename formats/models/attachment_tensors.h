@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "stepwell/stored/records.pb.h"
 #include "formats/models/contents.h"
+#include "stepwell/stored/records.pb.h"
 
 namespace stepwell::storage {
 

@@ -7,9 +7,9 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "stepwell/stored/records.pb.h"
 #include "formats/models/contents.h"
 #include "formats/models/naming.h"
+#include "stepwell/stored/records.pb.h"
 
 namespace stepwell::storage {
 

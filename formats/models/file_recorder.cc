@@ -12,9 +12,9 @@
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
-#include "proto/tensors.h"
 #include "formats/models/checksums.h"
 #include "formats/models/originals.h"
+#include "proto/tensors.h"
 
 namespace stepwell::storage {
 namespace {

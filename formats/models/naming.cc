@@ -12,12 +12,12 @@
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
-#include "proto/tensors.h"
 #include "formats/models/attachment_tensors.h"
 #include "formats/models/burn_ids.h"
 #include "formats/models/checksums.h"
-#include "storage/recorder.h"
+#include "proto/tensors.h"
 #include "storage/format_version.h"
+#include "storage/recorder.h"
 
 namespace stepwell::storage {
 namespace {

@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "stepwell/stored/records.pb.h"
 #include "formats/models/contents.h"
 #include "formats/models/table_columns.h"
+#include "stepwell/stored/records.pb.h"
 
 namespace stepwell::storage {
 

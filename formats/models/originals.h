@@ -7,8 +7,8 @@
 #include <filesystem>
 
 #include "absl/status/status.h"
-#include "stepwell/v1/tensor.pb.h"
 #include "formats/models/naming.h"
+#include "stepwell/v1/tensor.pb.h"
 
 namespace stepwell::storage {
 

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "stepwell/v1/tensor.pb.h"
 #include "formats/models/contents.h"
+#include "stepwell/v1/tensor.pb.h"
 
 namespace stepwell::storage {
 

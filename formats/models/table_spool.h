@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "stepwell/stored/records.pb.h"
 #include "formats/models/table_columns.h"
+#include "stepwell/stored/records.pb.h"
 #include "storage/recorder.h"
 
 namespace stepwell::storage {

@@ -20,9 +20,13 @@ void TrimHeapAbove([[maybe_unused]] uint64_t resident_bytes) {
 }  // namespace
 
 HeapTrimmer::HeapTrimmer(const MemoryPlan& memory)
-    : ticker_(absl::Milliseconds(50), Ticker::kPrompt,
-              [most = memory.tensors + memory.allowance - memory.spare_heap() * 3 / 2] {
-                TrimHeapAbove(most);
-              }) {}
+    : most_resident_bytes_(memory.tensors + memory.allowance - memory.spare_heap() * 3 / 2) {
+  alarm_.RingWithin(absl::ZeroDuration());
+}
+
+void HeapTrimmer::Trim() {
+  TrimHeapAbove(most_resident_bytes_);
+  alarm_.RingWithin(absl::Milliseconds(50));  // The kernel tells nobody of a growing heap.
+}
 
 }  // namespace stepwell::server

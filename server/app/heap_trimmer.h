@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "server/app/memory_plan.h"
-#include "server/job/ticker.h"
+#include "server/replica/scheduler.h"
 
 namespace stepwell::server {
 
@@ -14,7 +14,11 @@ class HeapTrimmer {
   explicit HeapTrimmer(const MemoryPlan& memory);
 
  private:
-  Ticker ticker_;
+  void Trim();
+
+  const uint64_t most_resident_bytes_;
+  Scheduler scheduler_{false};
+  Alarm alarm_{scheduler_, Scheduler::Lane::kWatch, [this] { Trim(); }};
 };
 
 }  // namespace stepwell::server

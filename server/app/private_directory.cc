@@ -14,9 +14,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// As docs/storage.md lists them.
-constexpr std::array kVolumeEntries = {"db",      "journal", "incoming",     "rows",
-                                       "scratch", "witness", "flush-witness"};
+// As docs/storage.md lists them, with those that hold data of format 1 until it is migrated.
+constexpr std::array kVolumeEntries = {"label", "models", "scratch", "db", "journal"};
 
 // Returns whether no other user has access to `path` now.
 bool CloseToOthers(const fs::path& path) {

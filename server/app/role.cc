@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "base/status_macros.h"
-#include "server/commit/follower.h"
 #include "server/catalog/catalog.h"
+#include "server/commit/follower.h"
 #include "server/rpc/grpc_link.h"
 
 namespace stepwell::server {

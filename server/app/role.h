@@ -3,9 +3,9 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
+#include "server/net/host_port.h"
 #include "server/replica/observer.h"
 #include "server/replica/options.h"
-#include "server/net/host_port.h"
 #include "server/rpc/rpc_server.h"
 #include "server/rpc/security.h"
 #include "server/telemetry/admin_pages.h"

@@ -4,8 +4,8 @@
 
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
-#include <system_error>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
@@ -28,7 +28,11 @@
 #include "server/telemetry/admin_pages.h"
 #include "server/telemetry/http_server.h"
 #include "server/telemetry/metrics.h"
-#include "storage/rocksdb/rocks_volume.h"
+#include "storage/directory_lock.h"
+#include "storage/file_system.h"
+#include "storage/migrate/migrate.h"
+#include "storage/rocksdb/rocks_stores.h"
+#include "storage/volume/volume.h"
 #include "tensor/simd.h"
 
 namespace stepwell::server {
@@ -39,13 +43,6 @@ absl::Status ExplainListenFailure(const absl::Status& status, const HostPort& ad
   if (status.ok()) return status;
   return Unavailable("cannot listen on ", address.ToString(), ": ", status.message(),
                      "; choose another address with ", flag);
-}
-
-absl::Status CreateScratchDirectory(const std::filesystem::path& path) {
-  std::error_code error;
-  std::filesystem::create_directories(path, error);
-  if (error) return Unavailable("cannot create ", Quoted(path), ": ", error.message());
-  return absl::OkStatus();
 }
 
 // The life of one server, in the order that its parts start.
@@ -61,10 +58,11 @@ class Server {
 
   absl::Status Run() {
     RETURN_IF_ERROR(StartAdmin());
-    // gRPC binds only after recovery, which can take minutes. A taken port should not wait for it.
+    // A migration can take minutes. A taken port should not wait for it.
     RETURN_IF_ERROR(
         ExplainListenFailure(CheckCanListen(config_.listen), config_.listen, "--listen"));
-    RETURN_IF_ERROR(Recover());
+    RETURN_IF_ERROR(Annotate(OpenVolume(), "data directory " + Quoted(config_.data_dir)));
+    RETURN_IF_ERROR(AssumeRole());
 
     // Stop even if serving failed, or the next start would take this one for a crash.
     absl::Status status = ServeUntilSignalled();
@@ -89,11 +87,19 @@ class Server {
     return absl::OkStatus();
   }
 
-  absl::Status Recover() {
-    ASSIGN_OR_RETURN(
-        volume_, storage::OpenRocksVolume(config_.data_dir, {.memory_bytes = memory_.rocksdb()}));
-    RETURN_IF_ERROR(CreateScratchDirectory(options_.scratch_dir));
-    MakeDataPrivate(config_.data_dir);
+  absl::Status OpenVolume() {
+    const std::filesystem::path& directory = config_.data_dir;
+    RETURN_IF_ERROR(files_->MakeDirectory(directory));
+    ASSIGN_OR_RETURN(storage::DirectoryLock lock, storage::DirectoryLock::Acquire(directory));
+    lock_.emplace(std::move(lock));
+    MakeDataPrivate(directory);
+    stores_ = storage::NewRocksStores({.memory_bytes = memory_.rocksdb()});
+    RETURN_IF_ERROR(storage::MigrateIfNeeded(*files_, *stores_, directory));
+    ASSIGN_OR_RETURN(volume_, storage::Volume::Open(*files_, *stores_, directory));
+    return files_->MakeDirectory(options_.scratch_dir);
+  }
+
+  absl::Status AssumeRole() {
     // Once the volume is locked, so that a second server cannot take the first one's log.
     if (!config_.memory_log.empty()) {
       auto file = MemoryLogFile::Create(config_.memory_log, config_.memory_log_limit);
@@ -147,6 +153,9 @@ class Server {
   AdminPages pages_{metrics_};
   EventLoop loop_;
   const HeapTrimmer trimmer_{memory_};
+  const std::unique_ptr<storage::FileSystem> files_ = storage::NewPosixFileSystem();
+  std::optional<storage::DirectoryLock> lock_;
+  std::unique_ptr<storage::RecordStores> stores_;
   std::unique_ptr<storage::Volume> volume_;
   std::unique_ptr<Role> role_;
 };

@@ -6,8 +6,8 @@
 #include <string>
 
 #include "server/app/logging.h"
-#include "server/replica/options.h"
 #include "server/net/host_port.h"
+#include "server/replica/options.h"
 #include "server/rpc/security.h"
 
 namespace stepwell::server {

@@ -18,8 +18,8 @@
 #include "server/job/hyperparameters.h"
 #include "server/job/job_message.h"
 #include "server/job/requests.h"
-#include "server/partition/table_spec.h"
 #include "server/partition/limits.h"
+#include "server/partition/table_spec.h"
 #include "server/tables/short_of_memory.h"
 
 namespace stepwell::server {
@@ -97,7 +97,8 @@ absl::Status Catalog::Stop() {
   for (const auto& model : Models()) {
     const absl::Status saved = model->Stop();
     // Followers stop without waiting for a snapshot when their logs have everything.
-    if (context_.journaling() && context_.volume.health().ok() && cluster_.followers() > 0) continue;
+    if (context_.journaling() && context_.volume.health().ok() && cluster_.followers() > 0)
+      continue;
     status.Update(Annotate(saved, "cannot snapshot model ", Quoted(model->name())));
   }
   watch_.Stop();
@@ -111,13 +112,14 @@ void Catalog::Insert(std::shared_ptr<Model> model) {
 }
 
 absl::StatusOr<v1::OpenResponse::Opened> Catalog::Open(const v1::OpenRequest& request,
-                                                        Waiter& waiter, ReceiveValues receive, Lobby::Ask ask) {
+                                                       Waiter& waiter, ReceiveValues receive,
+                                                       Lobby::Ask ask) {
   ASSIGN_OR_RETURN(const TensorListRef tensors, CheckOpen(request));
   for (bool resumed = true;; resumed = false) {
     if (const auto model = Find(request.model()); model.ok()) {
       const auto job = (*model)->job();
       absl::StatusOr<v1::OpenResponse::Opened> opened =
- job.ok() ? (*job)->Open(request, *tensors) : job.status();
+          job.ok() ? (*job)->Open(request, *tensors) : job.status();
       if (opened.ok()) opened->set_resumed(resumed);
       if (opened.ok() || !(*model)->deleted()) return opened;
     }
@@ -136,8 +138,7 @@ absl::StatusOr<v1::OpenResponse::Opened> Catalog::Open(const v1::OpenRequest& re
       RETURN_IF_ERROR(CheckCreation(hyperparameters, *tensors, context_));
       RETURN_IF_ERROR(CheckNamesAreFree(request.attachments(), *tensors));
     }
-    ASSIGN_OR_RETURN(const std::unique_ptr<Lobby::Place> place,
-                     lobby_.Enter(request, has_values));
+    ASSIGN_OR_RETURN(const std::unique_ptr<Lobby::Place> place, lobby_.Enter(request, has_values));
     // The model may have appeared between the look and the entry, its room having been dismissed.
     if (Find(request.model()).ok()) continue;
     ASSIGN_OR_RETURN(const bool my_turn, place->AwaitTurn(waiter, ask));
@@ -284,7 +285,8 @@ absl::Status Catalog::MakeRoom(const absl::Status& failure, const std::string& m
   const bool disk = DetailOf(failure).reason() == v1::ErrorDetail::REASON_SHORT_OF_DISK;
   if (!disk && !IsShortOfMemory(failure)) return failure;
   const Turnstile::Turn turn(making_room_);
-  if (disk ? FreeDisk(failure, Models()) : FreeMemory(failure, model, Models(), context_.workspace)) {
+  if (disk ? FreeDisk(failure, Models())
+           : FreeMemory(failure, model, Models(), context_.workspace)) {
     made_room_at_ = absl::Now();
   }
   // All the workers of a round fail together, and only the first of them finds room to make.

@@ -20,7 +20,8 @@ namespace stepwell::server {
 class Catalog {
  public:
   // Reads the entries on `volume`, and no more: models are loaded when they are needed. `volume`,
-  // `observer` and `link`, which only the lead of a cluster needs, must outlive the catalog. Blocks.
+  // `observer` and `link`, which only the lead of a cluster needs, must outlive the catalog.
+  // Blocks.
   static absl::StatusOr<std::unique_ptr<Catalog>> Start(storage::Volume& volume,
                                                         const ModelOptions& options,
                                                         Observer& observer,

@@ -81,7 +81,8 @@ CheckpointSummary Checkpoints::Summarize() const {
   CheckpointSummary summary{.count = entries_.size()};
   for (auto entry = entries_.rbegin(); entry != entries_.rend(); ++entry) {
     summary.bytes += entry->checkpoint().bytes();
-    if (summary.latest.size() < kCheckpointsSummarized) summary.latest.push_back(entry->checkpoint());
+    if (summary.latest.size() < kCheckpointsSummarized)
+      summary.latest.push_back(entry->checkpoint());
   }
   return summary;
 }
@@ -199,7 +200,8 @@ absl::StatusOr<stored::Manifest> Checkpoints::Verify(
   absl::Status status;
   cluster_.EndEpoch();
   const auto verified = cluster_.SendToAll(request, [&](uint64_t /*ticket*/) {
-    status = AsLoss(folder_->records().Verify(storage::ModelFolder::StateKey(record.lead())), context_);
+    status =
+        AsLoss(folder_->records().Verify(storage::ModelFolder::StateKey(record.lead())), context_);
   });
   status.Update(verified.status());
   RETURN_IF_ERROR(Annotate(status, "checkpoint ", Quoted(checkpoint.checkpoint().name())));

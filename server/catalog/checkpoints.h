@@ -21,7 +21,8 @@ class Checkpoints {
  public:
   Checkpoints(Cluster& cluster, std::shared_ptr<storage::ModelFolder> folder, std::string model);
 
-  // Reads them from the disk. One that is damaged is listed with no record, so that it can be removed.
+  // Reads them from the disk. One that is damaged is listed with no record, so that it can be
+  // removed.
   absl::Status Load();
 
   // These do not block. The oldest comes first.

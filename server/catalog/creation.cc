@@ -11,8 +11,8 @@
 
 namespace stepwell::server {
 
-absl::Status CheckCreation(const v1::Hyperparameters& hyperparameters,
-                                     const TensorList& tensors, Context& context) {
+absl::Status CheckCreation(const v1::Hyperparameters& hyperparameters, const TensorList& tensors,
+                           Context& context) {
   if (hyperparameters.has_optimizer()) {
     ASSIGN_OR_RETURN(const auto adaptor, OptimizerAdaptor::Create(hyperparameters, tensors));
     RETURN_IF_ERROR(adaptor.CheckState(tensors));

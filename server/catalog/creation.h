@@ -10,8 +10,8 @@
 
 namespace stepwell::server {
 
-// What would make the creation fail, so that every worker hears of it at once, and not only the first
-// in order.
+// What would make the creation fail, so that every worker hears of it at once, and not only the
+// first in order.
 absl::Status CheckCreation(const v1::Hyperparameters& hyperparameters, const TensorList& tensors,
                            Context& context);
 

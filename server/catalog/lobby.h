@@ -8,8 +8,8 @@
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
-#include "server/replica/overview.h"
 #include "server/job/waiter.h"
+#include "server/replica/overview.h"
 #include "server/rounds/worker_order.h"
 
 namespace stepwell::server {

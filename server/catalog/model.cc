@@ -87,7 +87,8 @@ void Model::Inspect() {
 
 absl::Status Model::LookAtSnapshot() {
   const stored::CatalogEntry& entry = snapshotter_.entry();
-  ASSIGN_OR_RETURN(const auto snapshot, DescribeRecord(context_, *folder_, entry.snapshot().lead()));
+  ASSIGN_OR_RETURN(const auto snapshot,
+                   DescribeRecord(context_, *folder_, entry.snapshot().lead()));
   ShowUnloaded(snapshot);
   const stored::ModelHeader& header = snapshot.model();
   if (!damage_.ok() || entry.unlogged() || header.timeline() != entry.timeline() ||
@@ -120,7 +121,8 @@ absl::Status Model::CheckFits(Job* job, const stored::Manifest& record) {
   ASSIGN_OR_RETURN(const TensorListRef tensors, TensorList::Create(record.tensors()));
   const uint64_t needed = DensePartition::Footprint(*tensors, record.model().promised_slots());
   const uint64_t limit = context_.workspace.budget.limit();
-  if (needed > limit) return NoMemoryForModel(needed, limit - context_.workspace.budget.reserved(), limit);
+  if (needed > limit)
+    return NoMemoryForModel(needed, limit - context_.workspace.budget.reserved(), limit);
   if (job == nullptr) return absl::OkStatus();
   return job->InTurn([&](Committer& committer, const Coordinator& /*coordinator*/) {
     return committer.replica().ReserveAtLeast(needed);
@@ -189,7 +191,8 @@ absl::StatusOr<std::shared_ptr<Job>> Model::Load(MemoryBudget::Reservation memor
     return job;
   };
   absl::StatusOr<std::shared_ptr<Job>> job = attempt();
-  while (absl::IsResourceExhausted(job.status()) && make_room_(job.status(), *this)) job = attempt();
+  while (absl::IsResourceExhausted(job.status()) && make_room_(job.status(), *this))
+    job = attempt();
   followers_loaded_ = !job.ok();
   if (!job.ok()) {
     if (!absl::IsUnavailable(job.status())) Quarantine(job.status());
@@ -204,8 +207,8 @@ absl::StatusOr<std::shared_ptr<Job>> Model::Load(MemoryBudget::Reservation memor
 absl::StatusOr<std::shared_ptr<Job>> Model::StartJob(Recovered recovered) {
   snapshotter_.NoteLoaded(recovered.snapshot_step);
   auto job = std::make_shared<Job>(
-      context_, folder_, std::move(recovered.committer), std::move(recovered.coordinator), presence_,
-      [this](const Replica::Summary& now, bool finished, bool followers_behind) {
+      context_, folder_, std::move(recovered.committer), std::move(recovered.coordinator),
+      presence_, [this](const Replica::Summary& now, bool finished, bool followers_behind) {
         maintenance_.RingWithin(followers_behind ? absl::ZeroDuration()
                                                  : snapshotter_.TimeToNext(now, finished));
       });
@@ -325,9 +328,8 @@ absl::StatusOr<v1::RestoreResponse> Model::Restore(const std::string& name, uint
   used_at_ = absl::GetCurrentTimeNanos();
   const absl::StatusOr<std::shared_ptr<Job>> current = EnsureLoaded();
   // The last snapshot stands in for a state that is damaged, or that this server can never load.
-  const bool never_fits =
-      absl::IsResourceExhausted(current.status()) &&
-      (snapshot_is_all_ || context_.workspace.budget.reserved() == 0);
+  const bool never_fits = absl::IsResourceExhausted(current.status()) &&
+                          (snapshot_is_all_ || context_.workspace.budget.reserved() == 0);
   if (!current.ok() && (deleted() || (damage_.ok() && !never_fits))) return current.status();
   Job* const job = current.ok() ? current->get() : nullptr;
   if (job != nullptr && request_id != 0) {
@@ -351,7 +353,8 @@ absl::StatusOr<v1::RestoreResponse> Model::Restore(const std::string& name, uint
     job->InTurn([](Committer& committer, const Coordinator& /*coordinator*/) {
          committer.replica().Abort();
          return absl::OkStatus();
-       }).IgnoreError();
+       })
+        .IgnoreError();
     job->Resume();
     return response;
   }
@@ -380,7 +383,8 @@ absl::Status Model::Delete() {
       job->InTurn([](Committer& committer, const Coordinator& /*coordinator*/) {
            committer.replica().LogDeletion();
            return absl::OkStatus();
-         }).IgnoreError();
+         })
+          .IgnoreError();
       EndJob(*job);
     }
     presence_.Follow(UINT64_MAX, Roster(stored::Rounds()));

@@ -20,7 +20,8 @@ namespace stepwell::server {
 //
 //   unloaded     On disk only. The next call that needs its job loads it.
 //   ready        It has a job.
-//   quarantined  It is damaged, or does not fit. Its checkpoints can be read, and it can be restored
+//   quarantined  It is damaged, or does not fit. Its checkpoints can be read, and it can be
+//   restored
 //                or deleted. One that does not fit is tried again by each call.
 //
 // Whatever changes its state or its records takes turns. Thread-safe; calls block, unless they say
@@ -124,8 +125,8 @@ class Model {
 
   // For whoever has the turn.
   Turnstile turnstile_;
-  absl::Status damage_;          // Which only a restore mends.
-  bool snapshot_is_all_ = false;  // It is unloaded, and its log has nothing more.
+  absl::Status damage_;            // Which only a restore mends.
+  bool snapshot_is_all_ = false;   // It is unloaded, and its log has nothing more.
   bool followers_loaded_ = false;  // It is unloaded here, and a follower may not have heard.
 
   mutable absl::Mutex mu_;

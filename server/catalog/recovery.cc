@@ -24,9 +24,9 @@ absl::StatusOr<Recovered> RecoverHere(Cluster& cluster,
   if (replica->header().generation() < entry.timeline()) {
     return StateLost("its log lacks the restore that began it");
   }
-  return Recovered{
-      std::make_unique<Committer>(cluster, std::move(replica), entry.snapshot().followers(), recorded),
-      std::move(coordinator), snapshot_step};
+  return Recovered{std::make_unique<Committer>(cluster, std::move(replica),
+                                               entry.snapshot().followers(), recorded),
+                   std::move(coordinator), snapshot_step};
 }
 
 }  // namespace

@@ -11,7 +11,7 @@
 namespace stepwell::server {
 namespace {
 
-using Checkpoints = std::span<const v1::Checkpoint>;
+using CheckpointSpan = std::span<const v1::Checkpoint>;
 using Places = std::set<size_t>;  // In a list of checkpoints.
 
 constexpr size_t kNewestKept = 3;
@@ -25,7 +25,7 @@ struct Tier {
 };
 constexpr std::array kTiers = {Tier{absl::Hours(2), absl::Hours(4)}, Tier{absl::Hours(8), kReach}};
 
-Places NewestOf(Checkpoints all, size_t count) {
+Places NewestOf(CheckpointSpan all, size_t count) {
   Places places;
   for (size_t place = all.size() - std::min(count, all.size()); place < all.size(); ++place) {
     places.insert(place);
@@ -33,7 +33,7 @@ Places NewestOf(Checkpoints all, size_t count) {
   return places;
 }
 
-Places Thinned(Checkpoints all) {
+Places Thinned(CheckpointSpan all) {
   const auto made = [&](size_t place) {
     return absl::Microseconds(all[place].created_unix_micros());
   };
@@ -51,7 +51,7 @@ Places Thinned(Checkpoints all) {
   return kept;
 }
 
-std::vector<std::string> NamesBesides(Checkpoints all, const Places& kept) {
+std::vector<std::string> NamesBesides(CheckpointSpan all, const Places& kept) {
   std::vector<std::string> names;
   for (size_t place = 0; place < all.size(); ++place) {
     if (!kept.contains(place)) names.push_back(all[place].name());
@@ -61,7 +61,7 @@ std::vector<std::string> NamesBesides(Checkpoints all, const Places& kept) {
 
 }  // namespace
 
-std::vector<std::string> SurplusAutomatic(Checkpoints automatic, std::optional<int> keep,
+std::vector<std::string> SurplusAutomatic(CheckpointSpan automatic, std::optional<int> keep,
                                           bool short_of_room) {
   if (keep) return NamesBesides(automatic, NewestOf(automatic, std::max(*keep, 1)));
   Places kept = Thinned(automatic);
@@ -71,7 +71,7 @@ std::vector<std::string> SurplusAutomatic(Checkpoints automatic, std::optional<i
   return NamesBesides(automatic, kept);
 }
 
-std::vector<std::string> SurplusReplaced(Checkpoints replaced) {
+std::vector<std::string> SurplusReplaced(CheckpointSpan replaced) {
   Places kept = NewestOf(replaced, kNewestKept);
   kept.insert(std::ranges::max_element(replaced, {}, &v1::Checkpoint::step) - replaced.begin());
   return NamesBesides(replaced, kept);

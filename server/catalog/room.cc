@@ -13,7 +13,8 @@ bool FreeMemory(const absl::Status& shortfall, const std::string& needy,
   uint64_t most = 0;
   std::multimap<absl::Time, Model*> idle;
   for (const auto& model : models) {
-    const std::optional<absl::Time> since = model->name() == needy ? std::nullopt : model->IdleSince();
+    const std::optional<absl::Time> since =
+        model->name() == needy ? std::nullopt : model->IdleSince();
     if (since) idle.emplace(*since, model.get());
     const ModelOverview overview = model->Survey();
     most += since ? overview.status.memory_bytes() : overview.memory.tables;
@@ -21,7 +22,8 @@ bool FreeMemory(const absl::Status& shortfall, const std::string& needy,
     if (!overview.status.tables().empty()) most += workspace.budget.reserved();
   }
   if (DetailOf(shortfall).missing_bytes() > most) return false;
-  return std::ranges::any_of(idle, [](const auto& entry) { return entry.second->UnloadIfIdle(); }) ||
+  return std::ranges::any_of(idle,
+                             [](const auto& entry) { return entry.second->UnloadIfIdle(); }) ||
          (workspace.rows.ClaimCaches() && std::ranges::count_if(models, &Model::GiveUpCaches) > 0);
 }
 

@@ -171,12 +171,11 @@ absl::Status Snapshotter::Save(Job& job, bool for_checkpoint) {
   request.mutable_save()->set_checkpoint(for_checkpoint);
   const bool followers_save = numbers.followers() != entry_.snapshot().followers();
   absl::Status status;
-  const auto saved =
-      cluster_.Send(std::vector(followers_save ? cluster_.followers() : 0, request),
-                    [&](uint64_t ticket) {
-                      if (ticket == 0 && followers_save) return;
-                      status = SaveRecord(*folder_, numbers.lead(), std::move(image));
-                    });
+  const auto saved = cluster_.Send(
+      std::vector(followers_save ? cluster_.followers() : 0, request), [&](uint64_t ticket) {
+        if (ticket == 0 && followers_save) return;
+        status = SaveRecord(*folder_, numbers.lead(), std::move(image));
+      });
   status.Update(saved.status());
   if (!status.ok()) {
     folder_->records().Remove(storage::ModelFolder::StateKey(numbers.lead())).IgnoreError();
@@ -217,7 +216,8 @@ absl::StatusOr<v1::Checkpoint> Snapshotter::Checkpoint(Job* job,
 absl::Status Snapshotter::TakeAutomaticCheckpoint(Job& job) {
   RETURN_IF_ERROR(context_.disk.CheckRoom(job.summary()->state_bytes, "a checkpoint"));
   RETURN_IF_ERROR(Snapshot(job, /*for_checkpoint=*/true));
-  ASSIGN_OR_RETURN(const auto manifest, DescribeRecord(context_, *folder_, entry_.snapshot().lead()));
+  ASSIGN_OR_RETURN(const auto manifest,
+                   DescribeRecord(context_, *folder_, entry_.snapshot().lead()));
   const uint64_t step = manifest.model().rounds().step();
   const absl::Time now = absl::Now();
   if (!manifest.model().diverged()) {
@@ -256,7 +256,8 @@ absl::Status Snapshotter::KeepSnapshotBefore(const std::string& kind, uint64_t g
     return absl::OkStatus();
   }
   if (kind == "divergence") {
-    ASSIGN_OR_RETURN(const auto saved, DescribeRecord(context_, *folder_, entry_.snapshot().lead()));
+    ASSIGN_OR_RETURN(const auto saved,
+                     DescribeRecord(context_, *folder_, entry_.snapshot().lead()));
     if (saved.model().diverged()) return absl::OkStatus();
   }
   RETURN_IF_ERROR(Checkpoint(nullptr, std::move(checkpoint)).status());

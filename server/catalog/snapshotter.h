@@ -11,8 +11,9 @@
 
 namespace stepwell::server {
 
-// What one model keeps on disk: when it takes a snapshot, which records stay, and going back to one.
-// In a cluster every shard writes its record at once, and the lead's catalog entry commits them all.
+// What one model keeps on disk: when it takes a snapshot, which records stay, and going back to
+// one. In a cluster every shard writes its record at once, and the lead's catalog entry commits
+// them all.
 //
 // One thread at a time makes the calls that block. A `job` that is null is not in memory.
 class Snapshotter {
@@ -57,8 +58,8 @@ class Snapshotter {
   absl::Status KeepSnapshotBefore(const std::string& kind, uint64_t generation);
   absl::Status RemoveCheckpoint(Job* job, const std::string& name);
 
-  // Keeps the state that is replaced as a checkpoint, and starts a timeline from `checkpoint`, whose
-  // manifest that is. `job` is suspended, and must then be ended.
+  // Keeps the state that is replaced as a checkpoint, and starts a timeline from `checkpoint`,
+  // whose manifest that is. `job` is suspended, and must then be ended.
   absl::StatusOr<v1::RestoreResponse> Restore(Job* job, const stored::CheckpointEntry& checkpoint,
                                               const stored::Manifest& manifest,
                                               uint64_t request_id);

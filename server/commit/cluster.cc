@@ -153,11 +153,12 @@ bool Cluster::WorthWaiting(uint64_t starts) const {
 }
 
 absl::StatusOr<Cluster::Responses> Cluster::Send(std::vector<peer::Request> requests,
-                                               Meanwhile meanwhile) {
+                                                 Meanwhile meanwhile) {
   // With a commit of its own in doubt, the lead does not know where a model is, and must not say.
   absl::Status status = ConfirmHealth();
   if (!requests.empty()) status.Update(context_.volume.health());
-  const absl::StatusOr<uint64_t> ticket = requests.empty() ? 0 : (status.ok() ? NewTicket() : status);
+  const absl::StatusOr<uint64_t> ticket =
+      requests.empty() ? 0 : (status.ok() ? NewTicket() : status);
   if (requests.empty() || !ticket.ok()) {
     meanwhile(0);
     RETURN_IF_ERROR(ticket.status());
@@ -171,8 +172,8 @@ absl::StatusOr<Cluster::Responses> Cluster::Send(std::vector<peer::Request> requ
     requests[index].set_boot(boots_[index]);
     requests[index].set_ticket(*ticket);
   }
-  std::vector<absl::StatusOr<peer::Response>> answers =
-      link_->Send(requests, [&] { meanwhile(*ticket); }, [&] { return WorthWaiting(starts); });
+  std::vector<absl::StatusOr<peer::Response>> answers = link_->Send(
+      requests, [&] { meanwhile(*ticket); }, [&] { return WorthWaiting(starts); });
 
   Responses responses{.ticket = *ticket};
   for (size_t index = 0; index < answers.size(); ++index) {
@@ -188,7 +189,7 @@ absl::StatusOr<Cluster::Responses> Cluster::Send(std::vector<peer::Request> requ
 }
 
 absl::StatusOr<Cluster::Responses> Cluster::SendToAll(const peer::Request& request,
-                                                    Meanwhile meanwhile) {
+                                                      Meanwhile meanwhile) {
   return Send(std::vector(followers(), request), meanwhile);
 }
 

@@ -8,13 +8,14 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
-#include "server/replica/context.h"
 #include "server/commit/peer_link.h"
+#include "server/replica/context.h"
 
 namespace stepwell::server {
 
-// The lead's followers, as a whole: who is there, and the tickets that put its requests in sequence.
-// It sends no request until it has checked all of them. A server that is alone has none. Thread-safe.
+// The lead's followers, as a whole: who is there, and the tickets that put its requests in
+// sequence. It sends no request until it has checked all of them. A server that is alone has none.
+// Thread-safe.
 class Cluster {
  public:
   struct Responses {
@@ -56,9 +57,10 @@ class Cluster {
   // Makes the next request begin an epoch.
   void EndEpoch();
 
-  // Addresses `requests`, one for each follower, gives them one new ticket, and has them all carried
-  // out. After a failure any of them may have been, or may be yet. Blocks.
-  absl::StatusOr<Responses> Send(std::vector<peer::Request> requests, Meanwhile meanwhile = Nothing);
+  // Addresses `requests`, one for each follower, gives them one new ticket, and has them all
+  // carried out. After a failure any of them may have been, or may be yet. Blocks.
+  absl::StatusOr<Responses> Send(std::vector<peer::Request> requests,
+                                 Meanwhile meanwhile = Nothing);
   // The same, with one request for all.
   absl::StatusOr<Responses> SendToAll(const peer::Request& request, Meanwhile meanwhile = Nothing);
 

@@ -119,7 +119,8 @@ absl::StatusOr<stored::Decision> Tally(const TensorList& tensors, const v1::Clip
   for (const peer::Response& vote : votes.by_follower) {
     by_shard.emplace_back(vote.sums_of_squares().data(), vote.sums_of_squares().size());
   }
-  ASSIGN_OR_RETURN(std::vector<double> sums, SumByTensor(tensors, own.tensors, std::move(by_shard)));
+  ASSIGN_OR_RETURN(std::vector<double> sums,
+                   SumByTensor(tensors, own.tensors, std::move(by_shard)));
   sums.insert(sums.end(), rows.sums_of_squares.begin(), rows.sums_of_squares.end());
   stored::Decision decision;
   decision.set_ticket(votes.ticket);
@@ -302,7 +303,8 @@ absl::Status Committer::CommitUpload(StagedValues& values, std::span<const uint3
     for (BufferRef& chunk : chunks) {
       ASSIGN_OR_RETURN(chunk, feed(0));
       // Nothing logs a new model's chunks, so those for the disk need never be in memory together.
-      if (!replica_->log()) chunk = ToDeviceOf(feed.current(), std::move(chunk), context_.workspace);
+      if (!replica_->log())
+        chunk = ToDeviceOf(feed.current(), std::move(chunk), context_.workspace);
     }
     return Prepare(std::move(entry), ticket, std::move(chunks));
   };
@@ -340,10 +342,10 @@ absl::Status Committer::CommitRows(StagedRows& rows, uint64_t bytes_at_once) {
     entry.mutable_rows_written()->set_step(replica_->header().rounds().step());
     peer::Request request;
     *request.mutable_prepare_rows() = entry.rows_written();
-    ASSIGN_OR_RETURN(
-        const auto votes,
-        CollectVotes(std::vector(cluster_.followers(), request), feed, 0,
-                     [&](uint64_t ticket) { return Prepare(entry, ticket, feed.OfLead()); }));
+    ASSIGN_OR_RETURN(const auto votes, CollectVotes(std::vector(cluster_.followers(), request),
+                                                    feed, 0, [&](uint64_t ticket) {
+                                                      return Prepare(entry, ticket, feed.OfLead());
+                                                    }));
     RETURN_IF_ERROR(Decide(votes.ticket));
   }
   return absl::OkStatus();

@@ -17,10 +17,10 @@ namespace stepwell::server {
 
 // Two-phase commit of one model's changes, over the lead's own replica and its followers'.
 //
-// Every participant prepares a change and logs it, all at once. When all have voted for it, the lead
-// logs a decision, which commits it, and every participant applies it. A change that is not decided
-// is dropped by the next request. None can vote on a change without having logged the decision on the
-// one before, so the latest decision is all that the lead has to keep.
+// Every participant prepares a change and logs it, all at once. When all have voted for it, the
+// lead logs a decision, which commits it, and every participant applies it. A change that is not
+// decided is dropped by the next request. None can vote on a change without having logged the
+// decision on the one before, so the latest decision is all that the lead has to keep.
 //
 // With one participant there is no vote to wait for, and one frame and one sync do for both phases.
 //
@@ -86,8 +86,8 @@ class Committer {
   absl::Status CatchUp();
 
  private:
-  // Sends `requests` with the chunks that `next` gives, while `prepare_here` prepares the lead's own
-  // replica under their ticket. If any participant fails, the change is aborted.
+  // Sends `requests` with the chunks that `next` gives, while `prepare_here` prepares the lead's
+  // own replica under their ticket. If any participant fails, the change is aborted.
   absl::StatusOr<Cluster::Responses> CollectVotes(
       std::vector<peer::Request> requests, RemoteReplicas::NextChunk next, uint32_t earlier,
       absl::FunctionRef<absl::Status(uint64_t ticket)> prepare_here);

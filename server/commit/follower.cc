@@ -43,9 +43,10 @@ Overview Follower::Survey() const {
 peer::Greeting Follower::Greet(const peer::GreetRequest& request) {
   peer::Greeting greeting = Introduce(context_.volume.label(), context_.options);
   greeting.set_boot(boot_);
-  greeting.set_wants_snapshots(context_.journaling()
-                                   ? !context_.disk.CheckRoom(context_.disk.kept_free() - kDiskMargin, "").ok()
-                                   : stopping_.load());
+  greeting.set_wants_snapshots(
+      context_.journaling()
+          ? !context_.disk.CheckRoom(context_.disk.kept_free() - kDiskMargin, "").ok()
+          : stopping_.load());
   greeting.set_storage_error(std::string(context_.volume.health().message()));
   if (request.has_status()) *greeting.mutable_status() = context_.Status();
   const absl::MutexLock lock(&mu_);
@@ -54,8 +55,8 @@ peer::Greeting Follower::Greet(const peer::GreetRequest& request) {
   return greeting;
 }
 
-// An epoch is stored only once it has changed something. A lead on an older volume may send requests
-// before it is found out, and they must not make the right volume look older in its turn.
+// An epoch is stored only once it has changed something. A lead on an older volume may send
+// requests before it is found out, and they must not make the right volume look older in its turn.
 absl::Status Follower::NoteLead(const peer::Request& request, bool changed) {
   const stored::VolumeLabel label = context_.volume.label();
   const uint64_t epoch = changed ? EpochOf(request.ticket()) : 0;
@@ -115,7 +116,8 @@ absl::Status Follower::Sweep(const peer::Request& request) {
 
   absl::Status status = NoteLead(request, !doomed.empty());
   for (const uint64_t id : doomed) {
-    status.Update(loaded.contains(id) ? loaded[id]->Remove() : storage::ModelFolder(context_.volume, id).RemoveAll());
+    status.Update(loaded.contains(id) ? loaded[id]->Remove()
+                                      : storage::ModelFolder(context_.volume, id).RemoveAll());
   }
   return status;
 }

@@ -33,7 +33,8 @@ class Follower {
   // Blocks until the request has been carried out.
   absl::StatusOr<peer::Response> Handle(const peer::Request& request);
 
-  // The one whose replica is in a session's generation, or null. Only the lead can say why there is none.
+  // The one whose replica is in a session's generation, or null. Only the lead can say why there is
+  // none.
   std::shared_ptr<Participant> Find(const v1::Session& session) const;
 
   // This shard's part of the update that `claim` stands for. `model` is the name that it is for.
@@ -58,8 +59,9 @@ class Follower {
   std::atomic<bool> stopping_ = false;
 
   mutable absl::Mutex mu_;
-  std::map<uint64_t, std::shared_ptr<Participant>> participants_ ABSL_GUARDED_BY(mu_);  // By model id.
-  absl::CondVar handled_;  // A request, for PrepareToStop.
+  std::map<uint64_t, std::shared_ptr<Participant>> participants_
+      ABSL_GUARDED_BY(mu_);  // By model id.
+  absl::CondVar handled_;    // A request, for PrepareToStop.
   uint64_t heard_epoch_ ABSL_GUARDED_BY(mu_) = 0;
   absl::Time all_present_at_ ABSL_GUARDED_BY(mu_) = absl::InfinitePast();
 };

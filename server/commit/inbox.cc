@@ -17,7 +17,8 @@ void Inbox::Put(const v1::Session& session, uint64_t sequence,
   if (sequence >= push.sequence && !worse) push = {sequence, std::move(values)};
 }
 
-absl::StatusOr<std::unique_ptr<StagedValues>> Inbox::Take(const peer::Request::PrepareStep::Member& member) {
+absl::StatusOr<std::unique_ptr<StagedValues>> Inbox::Take(
+    const peer::Request::PrepareStep::Member& member) {
   const auto found = pushes_.find({member.worker(), member.session()});
   if (found == pushes_.end() || found->second.sequence != member.sequence()) {
     if (found != pushes_.end())

@@ -19,7 +19,8 @@ class Inbox {
   void Put(const v1::Session& session, uint64_t sequence, std::unique_ptr<StagedValues> values);
 
   // Unavailable if the push is not here, or whatever kept it from being stored.
-  absl::StatusOr<std::unique_ptr<StagedValues>> Take(const peer::Request::PrepareStep::Member& member);
+  absl::StatusOr<std::unique_ptr<StagedValues>> Take(
+      const peer::Request::PrepareStep::Member& member);
 
   // Drops the pushes that no round can take any more.
   void Prune(const peer::Request::Prune& prune);

@@ -98,8 +98,9 @@ absl::Status CheckFollower(const peer::Greeting& greeting, size_t shard,
                      "; put back the right one");
   }
   if (label.epoch() > own.epoch()) {
-    return StateLost("it has followed a later lead, so the data directory of shard 0 is older than ",
-                     "the cluster; put back the right one");
+    return StateLost(
+        "it has followed a later lead, so the data directory of shard 0 is older than ",
+        "the cluster; put back the right one");
   }
   return absl::OkStatus();
 }

@@ -7,8 +7,8 @@
 #include <string>
 
 #include "absl/status/status.h"
-#include "server/replica/options.h"
 #include "server/commit/peer_link.h"
+#include "server/replica/options.h"
 #include "storage/volume/volume.h"
 
 namespace stepwell::server {

@@ -95,7 +95,8 @@ absl::Status Participant::HandleInSequence(const peer::Request& request, peer::R
   }
   if (request.has_load()) {
     const std::shared_ptr<Replica> loaded = replica();
-    if (loaded && loaded->header().timeline() == request.point().timeline()) return absl::OkStatus();
+    if (loaded && loaded->header().timeline() == request.point().timeline())
+      return absl::OkStatus();
     return Recover(request.point());
   }
   RETURN_IF_ERROR(CatchUp(request.point()));

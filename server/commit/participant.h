@@ -35,7 +35,8 @@ class Participant {
   // Any request but a sweep. peer.proto has their contracts.
   absl::StatusOr<peer::Response> Handle(const peer::Request& request);
 
-  // An empty push for the caller to fill, or null if the replica is not in the session's generation.
+  // An empty push for the caller to fill, or null if the replica is not in the session's
+  // generation.
   std::unique_ptr<StagedValues> BeginPush(const v1::Session& session);
   void Stage(const v1::Session& session, uint64_t sequence, std::unique_ptr<StagedValues> values);
 

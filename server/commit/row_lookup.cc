@@ -19,9 +19,10 @@ absl::StatusOr<Reading> LookUpRows(const RowQuery& query, bool records, const Ro
       }
     }
     RowsOr own;
-    ASSIGN_OR_RETURN(const Cluster::Responses responses, source.ask_followers(std::move(requests), [&](uint64_t /*ticket*/) {
-      own = source.look_here(ids.front(), form);
-    }));
+    ASSIGN_OR_RETURN(const Cluster::Responses responses,
+                     source.ask_followers(std::move(requests), [&](uint64_t /*ticket*/) {
+                       own = source.look_here(ids.front(), form);
+                     }));
     RowsByShard found;
     ASSIGN_OR_RETURN(found.emplace_back(), std::move(own));
     for (const peer::Response& response : responses.by_follower) {

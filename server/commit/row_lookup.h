@@ -6,8 +6,8 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "server/commit/cluster.h"
-#include "server/replica/reading.h"
 #include "server/partition/row_query.h"
+#include "server/replica/reading.h"
 
 namespace stepwell::server {
 
@@ -19,7 +19,7 @@ struct RowSource {
   absl::FunctionRef<RowsOr(std::span<const RowBatch> ids, v1::Rows::Form form)> look_here;
   // Addresses and sends a LookUp request for each follower, and runs `meanwhile`.
   absl::FunctionRef<absl::StatusOr<Cluster::Responses>(std::vector<peer::Request> requests,
-                                                     Cluster::Meanwhile meanwhile)>
+                                                       Cluster::Meanwhile meanwhile)>
       ask_followers;
 };
 

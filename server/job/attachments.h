@@ -7,9 +7,9 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "server/rounds/roster.h"
 #include "server/partition/blob.h"
 #include "server/partition/tensor_list.h"
+#include "server/rounds/roster.h"
 #include "stepwell/stored/records.pb.h"
 
 namespace stepwell::server {

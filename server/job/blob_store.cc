@@ -70,8 +70,8 @@ absl::Status BlobStore::AddContents(const stored::ModelHeader& header,
                    SelectAttachments(header, request.contents(), request.session().worker()));
   reading.header.clear_all_attachments();
   reading.tensors.source = folder_;
-  ASSIGN_OR_RETURN(reading.contents, BlobReader::Open(folder_->records(),
-                                                      context_.workspace.device, selected));
+  ASSIGN_OR_RETURN(reading.contents,
+                   BlobReader::Open(folder_->records(), context_.workspace.device, selected));
   return absl::OkStatus();
 }
 

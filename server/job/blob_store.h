@@ -3,14 +3,14 @@
 #include <cstdint>
 #include <memory>
 #include <set>
-#include <utility>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "server/partition/blob.h"
 #include "server/replica/context.h"
 #include "server/replica/reading.h"
-#include "server/partition/blob.h"
 #include "stepwell/stored/records.pb.h"
 #include "storage/volume/model_folder.h"
 

@@ -35,8 +35,8 @@ absl::Status CheckHeld(const v1::Version& held, const v1::Version& now) {
   return absl::OkStatus();
 }
 
-// A worker has changed what it pushes values for in its own copy, which has to be put right if those
-// do not count.
+// A worker has changed what it pushes values for in its own copy, which has to be put right if
+// those do not count.
 Replica::Query QueryFor(const v1::Push& push, const StagedValues& values) {
   Replica::Query query{.held = push.held(),
                        .attachments = push.encoding().attachments(),
@@ -247,7 +247,8 @@ absl::StatusOr<Reading> Job::Push(const v1::Session& session, v1::Push push,
       }
     }
     ASSIGN_OR_RETURN(const bool committed, round_->IsCommitted(session, sequence));
-    // A retry is answered, so that a worker who has given up waiting can learn the outcome and close.
+    // A retry is answered, so that a worker who has given up waiting can learn the outcome and
+    // close.
     held_back = committed && !admission->retry && coordinator_.IsHeldBack(session.worker());
     return committed && !held_back;
   };
@@ -467,7 +468,8 @@ absl::Status Job::AwaitProgress(uint64_t seen, bool held_back, Waiter& waiter) {
     absl::ReleasableMutexLock lock(&mu_);
     ++waiters_;
     bool report = false;
-    while (progress_ == seen && suspension_.ok() && !report) report = waiter.Sleep(mu_, progressed_);
+    while (progress_ == seen && suspension_.ok() && !report)
+      report = waiter.Sleep(mu_, progressed_);
     --waiters_;
     if (!report) return absl::OkStatus();
     const bool current = reasons_are_current_;

@@ -50,8 +50,8 @@ class Job {
   // Empty values for a push or a write of rows, for the caller to fill.
   absl::StatusOr<std::unique_ptr<StagedValues>> Begin(const v1::Session& session,
                                                       StagedValues::Purpose purpose);
-  // Hands in a push, waits for its round, and returns the answer to it. If the wait is given up, the
-  // push stays in the round. `room` is as for Round::Admit.
+  // Hands in a push, waits for its round, and returns the answer to it. If the wait is given up,
+  // the push stays in the round. `room` is as for Round::Admit.
   absl::StatusOr<Reading> Push(const v1::Session& session, v1::Push push,
                                std::unique_ptr<StagedValues> values, const absl::Status& room,
                                Waiter& waiter);

@@ -7,8 +7,8 @@
 #include "base/status_macros.h"
 #include "proto/known_fields.h"
 #include "server/job/requests.h"
-#include "server/rounds/mode.h"
 #include "server/partition/limits.h"
+#include "server/rounds/mode.h"
 
 namespace stepwell::server {
 

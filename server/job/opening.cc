@@ -101,8 +101,8 @@ absl::StatusOr<stored::Opened> PlanOpen(const v1::OpenRequest& request, const Te
   const bool adopting = !own.has_optimizer();
   if (const std::string& run = replica.header().run_id(); !adopting && request.run_id() != run) {
     const auto describe = [](const std::string& id) { return id.empty() ? "none" : Quoted(id); };
-    return AlreadyExists("the model belongs to another run: its run_id is ", describe(run), ", not ",
-                         describe(request.run_id()),
+    return AlreadyExists("the model belongs to another run: its run_id is ", describe(run),
+                         ", not ", describe(request.run_id()),
                          "; give its run_id to resume it, or use another name");
   }
   ASSIGN_OR_RETURN(v1::Hyperparameters hyperparameters,
@@ -114,10 +114,10 @@ absl::StatusOr<stored::Opened> PlanOpen(const v1::OpenRequest& request, const Te
   const v1::Mode& current = coordinator.roster().mode();
   const bool keeps_mode =
       !IsSet(request.mode()) || (request.mode_is_default() && HasLeases(current));
-  ASSIGN_OR_RETURN(stored::Opened opened,
-                   coordinator.PlanOpen(request.worker(),
-                                        keeps_mode ? current : WithDefaults(request.mode()),
-                                        kMaxWorkers));
+  ASSIGN_OR_RETURN(
+      stored::Opened opened,
+      coordinator.PlanOpen(request.worker(), keeps_mode ? current : WithDefaults(request.mode()),
+                           kMaxWorkers));
   opened.set_process(request.process());
   if (!request.has_hyperparameters() && !request.remove_groups() && !request.remove_clip() &&
       !request.remove_schedule()) {

@@ -11,7 +11,8 @@
 
 namespace stepwell::server {
 
-// The entry that would seat the worker, or why it gets no seat. `declared` are the request's tensors.
+// The entry that would seat the worker, or why it gets no seat. `declared` are the request's
+// tensors.
 //
 // An imported model has no optimizer, and knows only the names and shapes of its tensors. Its first
 // worker says the rest, which this commits. Blocks.

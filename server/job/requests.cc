@@ -9,8 +9,8 @@
 #include "base/text.h"
 #include "proto/known_fields.h"
 #include "server/job/attachments.h"
-#include "server/rounds/mode.h"
 #include "server/partition/limits.h"
+#include "server/rounds/mode.h"
 
 namespace stepwell::server {
 namespace {

@@ -22,8 +22,9 @@ namespace {
 // Outside Sync, how many steps a worker may miss and still be told which rows they changed.
 constexpr size_t kStepsOfTouchedRows = 256;
 
-// What a worker keeps on the server is copied into its push, the log entry, a snapshot's manifest and
-// the encodings of those. Up to a small size for each worker, the server's allowance covers that.
+// What a worker keeps on the server is copied into its push, the log entry, a snapshot's manifest
+// and the encodings of those. Up to a small size for each worker, the server's allowance covers
+// that.
 constexpr uint64_t kCopiesOfWorkerState = 6;
 constexpr uint64_t kUncountedWorkerBytes = uint64_t{2} << 20;
 
@@ -106,12 +107,13 @@ absl::Status Round::ReserveForWorkers(const v1::Push& push) {
   uint64_t pushed = WorkerBytes(push);
   for (const auto& [worker, seat] : coordinator_.roster().seats()) kept += WorkerBytes(seat.stored);
   for (const auto& [worker, pending] : coordinator_.round()) pushed += WorkerBytes(pending.push);
-  const uint64_t needed =
-      kCopiesOfWorkerState * (std::max({kept, pushed, kUncountedWorkerBytes}) - kUncountedWorkerBytes);
+  const uint64_t needed = kCopiesOfWorkerState *
+                          (std::max({kept, pushed, kUncountedWorkerBytes}) - kUncountedWorkerBytes);
   workers_memory_.ShrinkTo(needed);
   if (workers_memory_.TryGrow(needed - workers_memory_.bytes())) return absl::OkStatus();
   return ShortOfMemory("the workers' cursors and small attachments need ", FormatBytes(needed),
-                       " of memory, which is not free; ", kRaiseMemoryLimit, ", or keep less in them");
+                       " of memory, which is not free; ", kRaiseMemoryLimit,
+                       ", or keep less in them");
 }
 
 absl::Status Round::CheckChanges(

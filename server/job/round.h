@@ -43,8 +43,9 @@ class Round {
   const Pace& pace() const { return pace_; }
   TouchedRows& touched_rows() { return touched_rows_; }
 
-  // Puts a push of a current session in the round, unless it is a retry or too stale. One that comes
-  // between steps is committed at once. `room` is its refusal, if it needs room and there is none.
+  // Puts a push of a current session in the round, unless it is a retry or too stale. One that
+  // comes between steps is committed at once. `room` is its refusal, if it needs room and there is
+  // none.
   absl::StatusOr<Admission> Admit(const v1::Session& session, v1::Push push,
                                   std::unique_ptr<StagedValues> values, const absl::Status& room);
 

@@ -35,7 +35,8 @@ class OptimizerAdaptor {
   // Whether Equip would have nothing to do.
   bool IsEquipped(uint32_t tensor, Chunk& chunk) const;
 
-  // Gives `chunk` the state that it lacks, on the chunk's device. A slot made here is not part of the model until a step has used it.
+  // Gives `chunk` the state that it lacks, on the chunk's device. A slot made here is not part of
+  // the model until a step has used it.
   void Equip(uint32_t tensor, Chunk& chunk, const Origin& origin = {}) const;
 
   // Gives other `values` to a parameter's chunk that nobody else holds. Where they differ, state

@@ -81,7 +81,8 @@ absl::Status Change::Prepare(TableSet& tables) {
   const stored::Stepped& step = entry_.stepped();
   if (!adaptor_ || step.between_steps()) return absl::OkStatus();
   tables.SetStep(step.outcome().step() - 1);
-  ASSIGN_OR_RETURN(rows_, tables.Prepare(chunks().subspan(dense_chunks_), TableSet::Purpose::kStep));
+  ASSIGN_OR_RETURN(rows_,
+                   tables.Prepare(chunks().subspan(dense_chunks_), TableSet::Purpose::kStep));
   const auto listed = [&](const auto& planned) {
     return std::ranges::binary_search(step.tables(), planned.batch.shape().table);
   };

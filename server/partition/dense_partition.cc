@@ -12,12 +12,12 @@
 #include "absl/time/clock.h"
 #include "base/check.h"
 #include "base/copy.h"
-#include "base/status_macros.h"
 #include "base/errors.h"
+#include "base/status_macros.h"
 #include "base/text.h"
-#include "server/tables/short_of_memory.h"
 #include "proto/tensors.h"
 #include "server/optim/gradient_kernels.h"
+#include "server/tables/short_of_memory.h"
 
 namespace stepwell::server {
 namespace {
@@ -108,8 +108,9 @@ void DensePartition::RetireIfPinned(const BufferRef& buffer, const Origin& origi
   if (buffer->allocation_id() != 0 && IsShared(buffer)) buffer->Retire({}, origin);
 }
 
-absl::Status DensePartition::PrepareStep(std::span<const uint32_t> tensors, const OptimizerAdaptor& adaptor,
-                                std::span<const uint32_t> set) {
+absl::Status DensePartition::PrepareStep(std::span<const uint32_t> tensors,
+                                         const OptimizerAdaptor& adaptor,
+                                         std::span<const uint32_t> set) {
   pins_.RevokeIdleSince(absl::Now() - pin_lease_);
 
   std::set<uint32_t> overwritten(set.begin(), set.end());
@@ -224,13 +225,14 @@ void DensePartition::CopyToSharers(uint32_t index) {
 }
 
 bool DensePartition::ApplyStep(const stored::Stepped& step, std::vector<BufferRef> folded,
-                      const OptimizerAdaptor& adaptor) {
+                               const OptimizerAdaptor& adaptor) {
   size_t next = 0;
   for (const uint32_t index : step.tensors()) next += tensors_[index].chunks.size();
   for (const uint32_t index : step.set()) {
     NoteChange(tensors_[index], step.outcome().step());
     for (Chunk& chunk : tensors_[index].chunks) {
-      adaptor.SetValues(index, chunk, ToDeviceOf((*list_)[index], std::move(folded[next++])), workspace_);
+      adaptor.SetValues(index, chunk,
+                        ToDeviceOf((*list_)[index], std::move(folded[next++]), workspace_));
     }
     CopyToSharers(index);
   }
@@ -282,7 +284,7 @@ bool DensePartition::ApplyStep(const stored::Stepped& step, std::vector<BufferRe
 }
 
 PinnedTensors DensePartition::PinChanges(uint64_t step, size_t known_tensors,
-                                std::span<const uint32_t> resend) {
+                                         std::span<const uint32_t> resend) {
   const std::set<uint32_t> wanted(resend.begin(), resend.end());
   PinnedTensors pinned{.list = list_};
   std::vector<BufferRef> chunks;
@@ -341,7 +343,6 @@ PinnedTensors DensePartition::PinWithState(Holder holder) {
   return pinned;
 }
 
-
 bool IsOnDisk(const v1::Tensor& tensor) {
   return tensor.device() == v1::DEVICE_DISK && tensor.dtype() == v1::DTYPE_F32 &&
          OwnPart(tensor).count >= kChunkElements;
@@ -390,10 +391,12 @@ absl::Status DensePartition::ReserveAtLeast(uint64_t bytes) {
 }
 
 absl::Status NoMemoryForModel(uint64_t needed, uint64_t available, uint64_t limit) {
-  return WithMissingBytes(ShortOfMemory("the model needs ", FormatBytes(needed),
-                       " for its parameters, optimizer state and one gradient, but only ",
-                       FormatBytes(available), " of the server's ", FormatBytes(limit),
-                       " for tensors is free; ", kRaiseMemoryLimit, ", or delete a model"), needed - available);
+  return WithMissingBytes(
+      ShortOfMemory("the model needs ", FormatBytes(needed),
+                    " for its parameters, optimizer state and one gradient, but only ",
+                    FormatBytes(available), " of the server's ", FormatBytes(limit),
+                    " for tensors is free; ", kRaiseMemoryLimit, ", or delete a model"),
+      needed - available);
 }
 
 absl::StatusOr<TensorListRef> DensePartition::Extended(const TensorList& upload) const {
@@ -420,7 +423,7 @@ absl::Status DensePartition::PrepareInstall(const TensorList& upload, size_t slo
 }
 
 void DensePartition::Amend(TensorListRef list,
-                  const google::protobuf::RepeatedPtrField<v1::Tensor>& amendments) {
+                           const google::protobuf::RepeatedPtrField<v1::Tensor>& amendments) {
   for (size_t index = 0; index < tensors_.size(); ++index) {
     if (!(*list)[index].removed()) continue;
     const Origin origin{.operation = "remove", .tensor = (*list_)[index].name()};
@@ -439,7 +442,7 @@ void DensePartition::Amend(TensorListRef list,
 }
 
 void DensePartition::Install(const TensorList& upload, std::vector<BufferRef> chunks, size_t slots,
-                    uint64_t step) {
+                             uint64_t step) {
   step_id_ = kUnknownStep;  // A step that is still open was refused.
   list_ = Extended(upload).value();
   auto next = chunks.begin();
@@ -447,7 +450,8 @@ void DensePartition::Install(const TensorList& upload, std::vector<BufferRef> ch
     Tensor& tensor = tensors_.emplace_back(Tensor{.steps = spec.steps()});
     NoteChange(tensor, step);
     tensor.chunks.resize(ChunkCount(OwnPart(spec).count));
-    for (Chunk& chunk : tensor.chunks) chunk.values = ToDeviceOf(spec, std::move(*next++), workspace_);
+    for (Chunk& chunk : tensor.chunks)
+      chunk.values = ToDeviceOf(spec, std::move(*next++), workspace_);
   }
 
   SlotCounts uploaded = CountSlots(upload);

@@ -27,7 +27,7 @@ inline std::span<const uint32_t> AsSpan(
 
 // Some tensors of one step, held still while they are read.
 struct PinnedTensors {
-  std::shared_ptr<const void> source;   // What `chunks` must not outlive, if anything.
+  std::shared_ptr<const void> source;  // What `chunks` must not outlive, if anything.
   TensorListRef list;
   std::vector<uint32_t> included;       // Positions in `list`, rising.
   std::unique_ptr<ChunkSource> chunks;  // Of the included tensors.
@@ -68,8 +68,8 @@ class DensePartition {
   // Gives back what was reserved for a change that is not coming.
   void ReleaseSurplus() { memory_.ShrinkTo(footprint_); }
 
-  // Passes a share from a partition that is about to be destroyed to the one that replaces it, so that
-  // nobody else can take it in between.
+  // Passes a share from a partition that is about to be destroyed to the one that replaces it, so
+  // that nobody else can take it in between.
   MemoryBudget::Reservation TakeReservation() { return std::move(memory_); }
   void AdoptReservation(MemoryBudget::Reservation memory) { memory_ = std::move(memory); }
 

@@ -62,6 +62,7 @@ class StagedValues {
 
   // Tables are here alone: it never Has one.
   StagedRows& rows() { return rows_; }
+  const StagedRows& rows() const { return rows_; }
 
   // Stands for the tensors that it Has and Sets, so that shards can check that they got the same.
   // Those that the `current` list has removed do not count, as one shard may have known already.

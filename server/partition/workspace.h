@@ -22,9 +22,8 @@ struct Workspace {
         device(memory),
         disk(scratch_dir),
         pool(threads),
-        rows(
-            budget, device,
-            [this](size_t count, auto work) { pool.ForEach(count, UINT64_MAX, work); }),
+        rows(budget, device,
+             [this](size_t count, auto work) { pool.ForEach(count, UINT64_MAX, work); }),
         scratch_dir(std::move(scratch_dir)) {
     device.SetObserver(observer);
   }

@@ -20,7 +20,8 @@ Context::Context(storage::Volume& volume, const ModelOptions& options, Observer&
 void Context::TrimPooledMemory() {
   workspace.device.Trim();
   // Longer than the time between snapshots, so that the memory for their copies stays in the pool.
-  trim_.RingWithin(2 * std::clamp(options.snapshot_every, absl::Milliseconds(25), absl::Minutes(5)));
+  trim_.RingWithin(2 *
+                   std::clamp(options.snapshot_every, absl::Milliseconds(25), absl::Minutes(5)));
 }
 
 v1::GetStatusResponse Context::Status() const {

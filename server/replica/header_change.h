@@ -17,7 +17,8 @@ void ApplyToHeader(const stored::LogEntry& entry, const TensorList& before, cons
 // The step that a model at `step` is at after `entry`.
 uint64_t StepAfter(const stored::LogEntry& entry, uint64_t step);
 
-// Gives each member of a group the name that `rename` returns for it, and drops it if that is empty.
+// Gives each member of a group the name that `rename` returns for it, and drops it if that is
+// empty.
 void RenameInGroups(v1::Hyperparameters& hyperparameters,
                     absl::FunctionRef<std::string(const std::string&)> rename);
 

@@ -32,8 +32,9 @@ struct StepReport {
   const v1::Hyperparameters* hyperparameters = nullptr;
 };
 
-// Hears what the server does. Called on the threads that do it, often in the middle of a commit, so an
-// implementation is thread-safe, quick, and never calls back. This base class ignores everything.
+// Hears what the server does. Called on the threads that do it, often in the middle of a commit, so
+// an implementation is thread-safe, quick, and never calls back. This base class ignores
+// everything.
 class Observer {
  public:
   virtual ~Observer() = default;

@@ -61,8 +61,9 @@ absl::StatusOr<std::unique_ptr<Replica>> Replica::Load(Context& context,
                                                        uint64_t record,
                                                        MemoryBudget::Reservation memory) {
   const std::string key = storage::ModelFolder::StateKey(record);
-  const auto loaded = folder->records().Load(
-      key, [&](const v1::Tensor& tensor) -> Device& { return DeviceOf(tensor, context.workspace); });
+  const auto loaded = folder->records().Load(key, [&](const v1::Tensor& tensor) -> Device& {
+    return DeviceOf(tensor, context.workspace);
+  });
   RETURN_IF_ERROR(AsLoss(loaded.status(), context));
   auto replica = std::make_unique<Replica>(context, std::move(folder), loaded->manifest.model());
   {
@@ -432,7 +433,8 @@ absl::StatusOr<Reading> Replica::LookUp(const RowQuery& query, v1::Rows::Form fo
     return found;
   };
   const std::shared_ptr<const Summary> now = summary();
-  ASSIGN_OR_RETURN(PinnedTensors rows, query.Answer(now->tensors, form, 1, context_.workspace, ask));
+  ASSIGN_OR_RETURN(PinnedTensors rows,
+                   query.Answer(now->tensors, form, 1, context_.workspace, ask));
   return RowReading(std::move(rows), now->version);
 }
 

@@ -28,8 +28,8 @@ namespace stepwell::server {
 // A lone server, a lead and a follower all run this class. It calls no other server.
 //
 // It changes only by log entries, and a live change and a replay run the same code, which is why
-// recovery ends on the same bits. A change goes through Prepare, is committed, and then goes through
-// Apply. One with no ticket has no other participant, so logging it in Prepare commits it.
+// recovery ends on the same bits. A change goes through Prepare, is committed, and then goes
+// through Apply. One with no ticket has no other participant, so logging it in Prepare commits it.
 //
 // One thread at a time is its writer, whose calls block. Readers run beside the writer, and are not
 // held up while it waits for the log.

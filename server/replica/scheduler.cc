@@ -57,7 +57,8 @@ class Alarm::Timer : public std::enable_shared_from_this<Timer> {
       idle_ = false;
     }
     // A snapshot can wait for a core, and a step cannot. On Linux, 0 is the calling thread alone.
-    if (yields_) setpriority(PRIO_PROCESS, 0, std::min(getpriority(PRIO_PROCESS, getpid()) + 10, 19));
+    if (yields_)
+      setpriority(PRIO_PROCESS, 0, std::min(getpriority(PRIO_PROCESS, getpid()) + 10, 19));
     work_();
     const absl::MutexLock lock(&mu_);
     idle_ = true;

@@ -231,7 +231,8 @@ absl::Duration Coordinator::TimeToNextChange() const {
 
 bool Coordinator::HoldsLease(const Roster::Seat& seat) const {
   const v1::Mode& mode = roster_.mode();
-  return !HasLeases(mode) || leases_.Left(seat.stored.session(), LeaseOf(mode)) > absl::ZeroDuration();
+  return !HasLeases(mode) ||
+         leases_.Left(seat.stored.session(), LeaseOf(mode)) > absl::ZeroDuration();
 }
 
 bool Coordinator::IsLive(const Roster::Seat& seat) const {

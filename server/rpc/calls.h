@@ -6,8 +6,8 @@
 #include <string>
 
 #include "base/errors.h"
-#include "server/commit/follower.h"
 #include "server/catalog/catalog.h"
+#include "server/commit/follower.h"
 #include "server/rpc/service.h"
 #include "server/rpc/step_stream.h"
 

@@ -8,7 +8,6 @@
 namespace stepwell::server {
 namespace {
 
-
 absl::Status Stopping() { return Unavailable("the server is stopping"); }
 absl::Status ClientGone() { return absl::CancelledError("the client has gone"); }
 

@@ -11,13 +11,13 @@
 #include "absl/status/statusor.h"
 #include "base/status_macros.h"
 #include "proto/frame_codec.h"
+#include "server/job/waiter.h"
+#include "server/partition/staged_values.h"
 #include "server/replica/observer.h"
 #include "server/replica/reading.h"
-#include "server/job/waiter.h"
 #include "server/rpc/security.h"
 #include "server/rpc/traffic.h"
 #include "server/rpc/update_writer.h"
-#include "server/partition/staged_values.h"
 
 namespace stepwell::server {
 

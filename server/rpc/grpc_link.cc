@@ -117,7 +117,8 @@ class GrpcLink final : public PeerLink {
   std::vector<absl::StatusOr<peer::Greeting>> Greet(const peer::GreetRequest& request) override {
     Fan<peer::GreetRequest, peer::Greeting> fan("Greet");
     for (size_t shard = 0; shard < channels_.size(); ++shard) {
-      if (shard != own_) fan.Start(greeting_channels_[shard], request, Clock::now() + kGreetingTime);
+      if (shard != own_)
+        fan.Start(greeting_channels_[shard], request, Clock::now() + kGreetingTime);
     }
     std::vector<absl::StatusOr<peer::Greeting>> greetings = fan.Finish([] { return true; });
     greetings.emplace(greetings.begin() + own_, Unavailable("it is this server"));
@@ -129,9 +130,9 @@ class GrpcLink final : public PeerLink {
     return greetings;
   }
 
-  std::vector<absl::StatusOr<peer::Response>> Send(std::span<const peer::Request> requests,
-                                                 absl::FunctionRef<void()> meanwhile,
-                                                 absl::FunctionRef<bool()> worth_waiting) override {
+  std::vector<absl::StatusOr<peer::Response>> Send(
+      std::span<const peer::Request> requests, absl::FunctionRef<void()> meanwhile,
+      absl::FunctionRef<bool()> worth_waiting) override {
     Fan<peer::Request, peer::Response> fan("Handle");
     for (size_t index = 0; index < requests.size(); ++index) {
       fan.Start(channels_[index + 1], requests[index], Clock::time_point::max());
@@ -156,8 +157,7 @@ class GrpcLink final : public PeerLink {
 
 }  // namespace
 
-std::unique_ptr<PeerLink> NewGrpcLink(const ModelOptions& options,
-                                       const Credentials& credentials) {
+std::unique_ptr<PeerLink> NewGrpcLink(const ModelOptions& options, const Credentials& credentials) {
   return std::make_unique<GrpcLink>(options, credentials);
 }
 

@@ -3,8 +3,8 @@
 #include <memory>
 
 #include "proto/credentials.h"
-#include "server/replica/options.h"
 #include "server/commit/peer_link.h"
+#include "server/replica/options.h"
 
 namespace stepwell::server {
 

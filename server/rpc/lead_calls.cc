@@ -96,8 +96,7 @@ absl::Status ServePull(Catalog& catalog, FrameStream& stream) {
   Waiter waiter = stream.MakeWaiter<v1::Update>();
   const auto find = [&] {
     if (request.has_session()) return catalog.Find(request.session());
-    return request.wait() ? catalog.Await(request.model(), waiter)
-                          : catalog.Find(request.model());
+    return request.wait() ? catalog.Await(request.model(), waiter) : catalog.Find(request.model());
   };
   const absl::Status status = [&] {
     ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, find());
@@ -142,7 +141,7 @@ absl::Status ServeWriteRows(Catalog& catalog, FrameStream& stream) {
     ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, catalog.Find(request.session()));
     ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, model->JobWithRoom());
     return job->WriteRows(request.session(),
-                            [&](StagedValues& values) { return stream.StageAll(request, values); });
+                          [&](StagedValues& values) { return stream.StageAll(request, values); });
   }();
   RETURN_IF_ERROR(About(request.session(), status));
   return stream.Write(v1::WriteRowsResponse());
@@ -178,8 +177,7 @@ absl::Status ServeImport(Catalog& catalog, FrameStream& stream) {
 
 // Adds a call that `act` answers, given the model that its request names.
 template <typename Request, typename Act>
-void AddModelCall(Service& service, Catalog& catalog, const char* method, Access access,
-                  Act act) {
+void AddModelCall(Service& service, Catalog& catalog, const char* method, Access access, Act act) {
   service.AddUnary<Request>(
       {kClientCalls, method, access}, [&catalog, act](const Request& request, Caller& caller) {
         const absl::Status allowed = caller.Claim(request.model());
@@ -249,11 +247,10 @@ void AddRecordCalls(Service& service, Catalog& catalog) {
                                    [](Model& model, const auto& request) {
                                      return model.Restore(request.name(), request.request_id());
                                    });
-  AddModelCall<v1::DeleteRequest>(
-      service, catalog, "Delete", Access::kAdmin,
-      [&catalog](Model& /*model*/, const auto& request) {
-        return EmptyUnless<v1::DeleteResponse>(catalog.Delete(request));
-      });
+  AddModelCall<v1::DeleteRequest>(service, catalog, "Delete", Access::kAdmin,
+                                  [&catalog](Model& /*model*/, const auto& request) {
+                                    return EmptyUnless<v1::DeleteResponse>(catalog.Delete(request));
+                                  });
 }
 
 }  // namespace

@@ -22,6 +22,8 @@
 namespace stepwell::server {
 namespace {
 
+constexpr absl::Duration kRefreshInterval = absl::Seconds(1);
+
 constexpr size_t kShortestToken = 16;
 constexpr std::array<const char*, 4> kRoleNames = {"read", "write", "admin", "peer"};
 
@@ -68,8 +70,7 @@ absl::StatusOr<std::unique_ptr<Tokens>> Tokens::Load(const std::filesystem::path
     return InvalidArgument("cannot use the --tokens file: it has no tokens");
   }
   if (std::error_code ignored; std::filesystem::is_regular_file(path, ignored)) {  // Not a pipe.
-    tokens->refreshing_.emplace(absl::Seconds(1), Ticker::kPrompt,
-                                [self = tokens.get()] { self->Refresh(); });
+    tokens->refresh_.RingWithin(kRefreshInterval);
   }
   return tokens;
 }
@@ -114,6 +115,7 @@ absl::Status Tokens::Read() {
 }
 
 void Tokens::Refresh() {
+  refresh_.RingWithin(kRefreshInterval);
   const absl::Status status = Read();
   if (std::exchange(last_failure_, status) == status || status.ok()) return;
   spdlog::error("{}; the earlier tokens stay in force", std::string(status.message()));

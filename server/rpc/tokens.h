@@ -10,7 +10,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
-#include "server/job/ticker.h"
+#include "server/replica/scheduler.h"
 
 namespace stepwell::server {
 
@@ -63,8 +63,9 @@ class Tokens {
   const std::filesystem::path path_;
   absl::Mutex mu_;
   Contents contents_ ABSL_GUARDED_BY(mu_);
-  absl::Status last_failure_;         // For Refresh alone.
-  std::optional<Ticker> refreshing_;  // So that no call waits for a slow disk.
+  absl::Status last_failure_;   // For Refresh alone.
+  Scheduler scheduler_{false};  // So that no call waits for a slow disk.
+  Alarm refresh_{scheduler_, Scheduler::Lane::kWatch, [this] { Refresh(); }};
 };
 
 }  // namespace stepwell::server

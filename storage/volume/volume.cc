@@ -25,7 +25,8 @@ absl::StatusOr<std::unique_ptr<Volume>> Volume::Open(FileSystem& files, RecordSt
   stored::VolumeLabel label;
   const absl::Status read = ReadMessageFile(files, directory / kLabelFile, label);
   if (absl::IsDataLoss(read)) {
-    return StateLost("its file \"", kLabelFile, "\" is damaged; put that back from a backup or, on ",
+    return StateLost("its file \"", kLabelFile,
+                     "\" is damaged; put that back from a backup or, on ",
                      "a server that is alone, remove it, which loses no model");
   }
   if (!absl::IsNotFound(read)) RETURN_IF_ERROR(read);
