@@ -1,38 +1,32 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <filesystem>
 #include <memory>
-#include <string>
-#include <utility>
 
 #include "base/errors.h"
 #include "server/catalog/catalog.h"
-#include "tests/fakes/memory_volume.h"
+#include "tests/server/catalog/memory_volume.h"
 #include "tests/support/status_matchers.h"
 
 namespace stepwell::server {
 namespace {
 
-// Like a disk with room for the checkpoint that a restore saves, and then none for its snapshot.
-class NearlyFullRecorder final : public storage::MemoryRecorder {
- public:
-  explicit NearlyFullRecorder(const bool& full) : full_(full) {}
-
- private:
-  absl::StatusOr<std::unique_ptr<ItemWriter>> SaveItems(const std::string& key) override {
-    if (full_ && key.starts_with("snapshot/")) return ResourceExhausted("the disk is full");
-    return MemoryRecorder::SaveItems(key);
-  }
-
-  const bool& full_;
-};
+// A disk that is full once it has taken `writes` more.
+storage::FaultyFileSystem::Hook FullAfter(int writes) {
+  using enum storage::FaultyFileSystem::Operation;
+  return [left = std::make_shared<int>(writes)](auto operation, const std::filesystem::path&) {
+    const bool takes_room = operation == kCreate || operation == kWrite || operation == kResize ||
+                            operation == kMakeDirectory;
+    return takes_room && --*left < 0 ? ResourceExhausted("the disk is full") : absl::OkStatus();
+  };
+}
 
 TEST(Restore, OneThatFailsLeavesNoCheckpointBehind) {
-  bool full = false;
-  const auto volume = storage::NewMemoryVolume(std::make_unique<NearlyFullRecorder>(full));
+  MemoryVolume disk;
   Observer observer;
-  const ModelOptions options;
-  ASSERT_OK_AND_ASSIGN(const auto catalog, Catalog::Recover(*volume, options, observer));
+  ASSERT_OK_AND_ASSIGN(const auto catalog,
+                       Catalog::Start(*disk.volume, {.manual = true}, observer));
   v1::ImportRequest empty;
   empty.set_model("m");
   empty.add_tensors()->set_name("nothing");
@@ -40,14 +34,27 @@ TEST(Restore, OneThatFailsLeavesNoCheckpointBehind) {
   ASSERT_OK(catalog->Import(empty, [](StagedValues&) { return absl::OkStatus(); }));
   ASSERT_OK_AND_ASSIGN(const auto model, catalog->Find("m"));
   ASSERT_OK(model->CreateCheckpoint("kept", 0));
+  const storage::ModelFolder folder(*disk.volume, model->id());
 
-  full = true;
-  EXPECT_EQ(model->Restore("kept", 0).status().code(), absl::StatusCode::kResourceExhausted);
-  EXPECT_EQ(volume->recorder().List("checkpoint/")->size(), 1);
+  // The disk fills at each of its writes in turn.
+  int writes = 0;
+  for (;; ++writes) {
+    SCOPED_TRACE(writes);
+    disk.files.SetHook(FullAfter(writes));
+    const absl::Status status = model->Restore("kept", 0).status();
+    if (status.ok()) break;
+    ASSERT_EQ(status.code(), absl::StatusCode::kResourceExhausted) << status;
+    ASSERT_EQ(folder.ListCheckpoints()->size(), 1);
+    ASSERT_EQ(model->checkpoints().List().size(), 1);
+    ASSERT_EQ(model->Status().generation(), model->id());
+    ASSERT_LT(writes, 100);
+  }
+  EXPECT_GT(writes, 0);
+  EXPECT_EQ(folder.ListCheckpoints()->size(), 2);
 
-  full = false;
-  EXPECT_OK(model->Restore("kept", 0));
-  EXPECT_EQ(volume->recorder().List("checkpoint/")->size(), 2);
+  disk.files.SetHook(nullptr);
+  EXPECT_OK(model->job());
+  EXPECT_GT(model->Status().generation(), model->id());
 }
 
 }  // namespace

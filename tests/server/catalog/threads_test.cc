@@ -14,8 +14,8 @@
 #include "absl/time/clock.h"
 #include "base/errors.h"
 #include "server/catalog/catalog.h"
-#include "storage/rocksdb/rocks_volume.h"
-#include "tests/fakes/memory_volume.h"
+#include "storage/rocksdb/rocks_stores.h"
+#include "tests/server/catalog/memory_volume.h"
 #include "tests/support/status_matchers.h"
 #include "tests/support/temp_dir.h"
 
@@ -99,6 +99,17 @@ absl::Status UnlessCutShort(const absl::Status& status) {
   return absl::IsUnavailable(status) ? absl::OkStatus() : status;
 }
 
+// A job that leaves memory turns calls away, and a client then repeats them.
+template <typename Call>
+auto OnJob(Model& model, Call call) -> decltype(call(**model.job())) {
+  const absl::Time deadline = absl::Now() + absl::Minutes(1);
+  while (true) {
+    ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, model.job());
+    auto result = call(*job);
+    if (!absl::IsUnavailable(testing::StatusOf(result)) || absl::Now() > deadline) return result;
+  }
+}
+
 Waiter Patient() {
   return Waiter([deadline = absl::Now() + absl::Minutes(1)](const std::string& reason) {
     return absl::Now() < deadline ? absl::OkStatus() : Timeout(reason);
@@ -110,7 +121,8 @@ absl::Status PullWhole(Model& model, const std::string& checkpoint = "") {
   request.set_rows(true);
   request.set_checkpoint(checkpoint);
   Waiter waiter = Patient();
-  return CheckWhole(model.Pull(request, waiter));
+  if (!checkpoint.empty()) return CheckWhole(model.checkpoints().Read(request));
+  return CheckWhole(OnJob(model, [&](Job& job) { return job.Pull(request, waiter); }));
 }
 
 absl::Status LookUpWhole(Model& model) {
@@ -125,26 +137,30 @@ absl::Status LookUpWhole(Model& model) {
   MemoryBudget budget(uint64_t{1} << 20);
   RowQuery query(budget);
   RETURN_IF_ERROR(query.Add(slices, data));
-  return CheckWhole(model.LookUp(v1::LookupRequest(), query));
+  return CheckWhole(OnJob(model, [&](Job& job) { return job.LookUp({}, query); }));
 }
 
 absl::Status Train(Model& model, uint32_t rank) {
   v1::OpenRequest request;
   request.set_worker(std::to_string(rank));
-  ASSIGN_OR_RETURN(const auto opened, model.Open(request, TensorList()));
+  ASSIGN_OR_RETURN(const auto opened,
+                   OnJob(model, [&](Job& job) { return job.Open(request, TensorList()); }));
   for (uint64_t step = 0; step < kSteps; ++step) {
     v1::Push push;
     push.set_sequence(step + 1);
     push.set_weight(1);
     push.mutable_held()->set_generation(opened.session().generation());
     push.mutable_held()->set_step(step);
-    ASSIGN_OR_RETURN(auto values, model.BeginPush(opened.session()));
-    RETURN_IF_ERROR(Fill(*values, -1));
-    Waiter waiter = Patient();
-    ASSIGN_OR_RETURN(Reading update, model.Push(opened.session(), push, std::move(values), waiter));
+    const auto send = [&](Job& job) -> absl::StatusOr<Reading> {
+      ASSIGN_OR_RETURN(auto values, job.Begin(opened.session(), StagedValues::Purpose::kPush));
+      RETURN_IF_ERROR(Fill(*values, -1));
+      Waiter waiter = Patient();
+      return model.Push(opened.session(), push, std::move(values), waiter);
+    };
+    ASSIGN_OR_RETURN(Reading update, OnJob(model, send));
     RETURN_IF_ERROR(UnlessCutShort(CheckWhole(std::move(update))));
   }
-  return model.Close(opened.session());
+  return OnJob(model, [&](Job& job) { return job.Close(opened.session()); });
 }
 
 absl::StatusOr<std::shared_ptr<Model>> Create(Catalog& catalog, const std::string& name) {
@@ -186,7 +202,7 @@ void TrainAmidEveryOtherCall(storage::Volume& volume) {
                              .threads = 2,
                              .scratch_dir = scratch.path(),
                              .idle_after = absl::ZeroDuration()};
-  ASSERT_OK_AND_ASSIGN(const auto catalog, Catalog::Recover(volume, options, observer));
+  ASSERT_OK_AND_ASSIGN(const auto catalog, Catalog::Start(volume, options, observer));
   ASSERT_OK_AND_ASSIGN(const auto model, Create(*catalog, "m"));
 
   const std::vector<std::function<absl::Status()>> chores = {
@@ -224,12 +240,15 @@ void TrainAmidEveryOtherCall(storage::Volume& volume) {
 
 // RocksDB's locks order many things by chance, so a race can show here alone.
 TEST(Threads, EveryReadIsOfOneStepOnAVolumeInMemory) {
-  TrainAmidEveryOtherCall(*storage::NewMemoryVolume());
+  const MemoryVolume disk;
+  TrainAmidEveryOtherCall(*disk.volume);
 }
 
 TEST(Threads, EveryReadIsOfOneStepOnRocksDb) {
   const testing::TempDir directory;
-  ASSERT_OK_AND_ASSIGN(const auto volume, storage::OpenRocksVolume(directory.path()));
+  const auto files = storage::NewPosixFileSystem();
+  const auto stores = storage::NewRocksStores();
+  ASSERT_OK_AND_ASSIGN(const auto volume, storage::Volume::Open(*files, *stores, directory.path()));
   TrainAmidEveryOtherCall(*volume);
 }
 

@@ -9,9 +9,9 @@
 #include <vector>
 
 #include "base/errors.h"
-#include "server/partition/dense_partition.h"
 #include "formats/memory_ledger.h"
 #include "formats/memory_reader.h"
+#include "server/partition/dense_partition.h"
 #include "tests/support/status_matchers.h"
 #include "tests/support/temp_dir.h"
 
@@ -84,18 +84,18 @@ TEST(MemoryLog, DefersABufferThatAReaderPins) {
     std::ranges::fill(chunk->as<float>(), 0.F);
     return std::vector{chunk};
   };
-  auto shard = std::make_unique<Shard>(workspace, absl::Hours(1));
-  ASSERT_OK(shard->PrepareInstall(*list, 0));
-  shard->Install(*list, zeros(), 0, 0);
-  PinnedTensors snapshot = shard->PinWithState(Holder::kServer);
+  auto partition = std::make_unique<DensePartition>(workspace, absl::Hours(1));
+  ASSERT_OK(partition->PrepareInstall(*list, 0));
+  partition->Install(*list, zeros(), 0, 0);
+  PinnedTensors snapshot = partition->PinWithState(Holder::kServer);
   Drain(watch);
 
   v1::Hyperparameters sgd;
   sgd.mutable_optimizer()->mutable_sgd();
-  shard->BeginStep(1, 1);
-  shard->BeginStep(1, 1);
-  ASSERT_OK(
-      shard->PrepareStep(std::vector<uint32_t>{0}, OptimizerAdaptor::Create(sgd, *list).value()));
+  partition->BeginStep(1, 1);
+  partition->BeginStep(1, 1);
+  ASSERT_OK(partition->PrepareStep(std::vector<uint32_t>{0},
+                                   OptimizerAdaptor::Create(sgd, *list).value()));
   const std::vector<MemoryEventRef> events = Drain(watch);
   ASSERT_EQ(events.size(), 3);
   EXPECT_EQ(events[1]->raw_allocation().step_id(), events[0]->step().step_id());
@@ -110,8 +110,8 @@ TEST(MemoryLog, DefersABufferThatAReaderPins) {
   freed.set_deferred(false);
   EXPECT_EQ(Drain(watch).at(0)->raw_deallocation().SerializeAsString(), freed.SerializeAsString());
 
-  const BufferRef being_sent = shard->PinChanges(0, 0).chunks->Next().value();
-  shard.reset();
+  const BufferRef being_sent = partition->PinChanges(0, 0).chunks->Next().value();
+  partition.reset();
   EXPECT_TRUE(Drain(watch).at(0)->raw_deallocation().deferred());
 }
 

@@ -32,9 +32,10 @@ TensorListRef OneParameter() {
 // besides.
 struct Fixture {
   explicit Fixture(uint64_t spare, absl::Duration lease = absl::InfiniteDuration())
-      : workspace(Shard::Footprint(*list, 0) + spare, 2, scratch.path()), shard(workspace, lease) {
-    EXPECT_OK(shard.PrepareInstall(*list, 0));
-    shard.Install(*list, Filled(0), 0, 0);
+      : workspace(DensePartition::Footprint(*list, 0) + spare, 2, scratch.path()),
+        partition(workspace, lease) {
+    EXPECT_OK(partition.PrepareInstall(*list, 0));
+    partition.Install(*list, Filled(0), 0, 0);
   }
 
   std::vector<BufferRef> Filled(float value) {
@@ -53,16 +54,16 @@ struct Fixture {
     step.mutable_hyperparameters()->mutable_optimizer()->set_lr(1);
     step.mutable_hyperparameters()->mutable_optimizer()->mutable_sgd();
     const auto adaptor = OptimizerAdaptor::Create(step.hyperparameters(), *list);
-    ASSERT_OK(shard.PrepareStep(std::vector<uint32_t>{0}, adaptor.value()));
-    EXPECT_TRUE(shard.ApplyStep(step, Filled(1), *adaptor));
+    ASSERT_OK(partition.PrepareStep(std::vector<uint32_t>{0}, adaptor.value()));
+    EXPECT_TRUE(partition.ApplyStep(step, Filled(1), *adaptor));
   }
 
-  uint64_t spare_in_use() const { return workspace.budget.reserved() - shard.memory().total(); }
+  uint64_t spare_in_use() const { return workspace.budget.reserved() - partition.memory().total(); }
 
   const testing::TempDir scratch;
   const TensorListRef list = OneParameter();
   Workspace workspace;
-  Shard shard;
+  DensePartition partition;
   uint64_t steps = 0;
 };
 
@@ -78,45 +79,45 @@ TEST(Consistent, APinShowsItsOwnStepAndCostsOneCopyUntilItIsRead) {
   fixture.Step();
   EXPECT_EQ(fixture.spare_in_use(), 0);
 
-  const PinnedTensors pinned = fixture.shard.PinChanges(0, 0);
+  const PinnedTensors pinned = fixture.partition.PinChanges(0, 0);
   fixture.Step();
   fixture.Step();
   EXPECT_EQ(fixture.spare_in_use(), kBytes);
   ExpectAll(pinned, -1);
   EXPECT_EQ(fixture.spare_in_use(), 0);
-  ExpectAll(fixture.shard.PinChanges(0, 0), -3);
+  ExpectAll(fixture.partition.PinChanges(0, 0), -3);
 }
 
 TEST(Bounded, AStepThatIsShortOfMemoryFailsTheReaderAndNotItself) {
   Fixture fixture(/*spare=*/kBytes / 2);
-  const PinnedTensors pinned = fixture.shard.PinChanges(0, 0);
+  const PinnedTensors pinned = fixture.partition.PinChanges(0, 0);
   fixture.Step();
   EXPECT_THAT(pinned.chunks->Next(), FailsWith(Unavailable.code, "read again"));
   EXPECT_EQ(fixture.spare_in_use(), 0);
-  ExpectAll(fixture.shard.PinChanges(0, 0), -1);
+  ExpectAll(fixture.partition.PinChanges(0, 0), -1);
 }
 
 TEST(Bounded, AnIdleReaderLosesItsLease) {
   Fixture fixture(/*spare=*/4 * kBytes, /*lease=*/-absl::Hours(1));
-  const PinnedTensors pinned = fixture.shard.PinChanges(0, 0);
+  const PinnedTensors pinned = fixture.partition.PinChanges(0, 0);
   fixture.Step();
   EXPECT_THAT(pinned.chunks->Next(), FailsWith(Unavailable.code, "too far behind"));
 }
 
 TEST(Bounded, AStepThatIsShortOfMemoryLetsTheSnapshotFinish) {
   Fixture fixture(/*spare=*/0, /*lease=*/-absl::Hours(1));
-  const PinnedTensors pinned = fixture.shard.PinWithState(Holder::kServer);
+  const PinnedTensors pinned = fixture.partition.PinWithState(Holder::kServer);
   std::jthread step([&] { fixture.Step(); });
   ExpectAll(pinned, 0);
   step.join();
-  ExpectAll(fixture.shard.PinChanges(0, 0), -1);
+  ExpectAll(fixture.partition.PinChanges(0, 0), -1);
 }
 
-TEST(Shard, AClientThatIsUpToDateIsSentNothing) {
+TEST(DensePartition, AClientThatIsUpToDateIsSentNothing) {
   Fixture fixture(/*spare=*/0);
   fixture.Step();
-  EXPECT_EQ(fixture.shard.PinChanges(0, 1).included.size(), 1);
-  EXPECT_TRUE(fixture.shard.PinChanges(1, 1).included.empty());
+  EXPECT_EQ(fixture.partition.PinChanges(0, 1).included.size(), 1);
+  EXPECT_TRUE(fixture.partition.PinChanges(1, 1).included.empty());
 }
 
 // Stages `values` in slices that are no multiple of a chunk.
