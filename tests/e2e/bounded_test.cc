@@ -130,6 +130,25 @@ TEST(Bounded, AModelThatFillsTheLimitCanBeRecoveredCheckpointedAndRestored) {
   ExpectWithinTheLimit(server);
 }
 
+TEST(Bounded, AModelThatNoLongerFitsIsQuarantinedUntilThereIsRoom) {
+  TestServer server;
+  const Tensors ones = Filled(ZerosOf(40), 1);
+  Model worker = server.Create(ones, {.optimizer = Adam{}});
+  Model small = server.Create({{"w", {0}}}, {}, "small");
+  Must(Step(worker, ones));
+
+  server.Restart(kTightMemory);
+
+  EXPECT_THAT(server.client().Read("m"), FailsWith(ResourceExhausted.code, "--memory-limit"));
+  EXPECT_THAT(server.Status().problem, ::testing::HasSubstr("--memory-limit"));
+  EXPECT_EQ(Must(Step(small, kOne)).global_step, 1);
+  ExpectWithinTheLimit(server);
+
+  server.Restart({});
+  EXPECT_EQ(Must(Step(worker, ones)).global_step, 2);
+  EXPECT_EQ(server.Status().problem, "");
+}
+
 TEST(Bounded, AbandonedPushesGiveTheirMemoryBack) {
   const TestServer server(kTightMemory);
   server.Create(ZerosOf(32));

@@ -6,7 +6,8 @@
 #include <filesystem>
 #include <fstream>
 
-#include "storage/rocksdb/rocks_volume.h"
+#include "storage/format_version.h"
+#include "storage/volume/volume.h"
 #include "tests/e2e/harness.h"
 #include "tests/e2e/raw_call.h"
 
@@ -102,21 +103,42 @@ TEST(Guarded, AVolumeThatLacksASessionAGenerationOrAModelIsStateLost) {
   EXPECT_THAT(Step(created, kOne), FailsWith(StateLost.code, "\"created\""));
 }
 
-TEST(Guarded, ACorruptJournalRefusesStartUp) {
+// Restarts a server whose model "m" is damaged. No start may tidy the damage away.
+void ExpectQuarantine(TestServer& server, const std::string& mention) {
+  for (int start = 0; start < 2; ++start) {
+    server.Restart();
+    EXPECT_THAT(server.client().Read("m"), FailsWith(StateLost.code, "quarantined"));
+    EXPECT_THAT(server.client().Open("m", {}), FailsWith(StateLost.code, mention));
+    EXPECT_THAT(server.Status().problem, ::testing::HasSubstr(mention));
+  }
+}
+
+TEST(Guarded, ACorruptLogQuarantinesItsModelAloneUntilItIsRestored) {
   TestServer server;
+  Model bystander = server.Create({{"w", {0}}}, {}, "bystander");
   Model worker = server.Create({{"w", {0}}});
-  for (const char* cursor : {"the first step", "the second step", "the third step"}) {
+  Must(Step(worker, kOne));
+  Must(server.client().Checkpoint("m", "sound"));
+  for (const char* cursor : {"the second step", "the third step", "the fourth step"}) {
     Must(Step(worker, kOne, {.cursor = cursor}));
   }
   server.Kill();
-  ASSERT_GT(Damage(server.data_dir(), "the second step"), 0);
+  ASSERT_GT(Damage(server.data_dir(), "the third step"), 0);
 
-  // The first attempt must not tidy the damage away.
-  EXPECT_THAT(server.TryRestart(), FailsWith(Unavailable.code, "checksum"));
-  EXPECT_THAT(server.TryRestart(), FailsWith(Unavailable.code, "checksum"));
+  ExpectQuarantine(server, "checksum");
+
+  EXPECT_THAT(Step(worker, kOne), FailsWith(StateLost.code, "quarantined"));
+  EXPECT_EQ(Must(Step(bystander, kOne)).global_step, 1);
+  EXPECT_EQ(server.Read("m", "sound"), (Tensors{{"w", {-1}}}));
+  Must(server.client().Restore("m", "sound"));
+  EXPECT_EQ(server.Status().problem, "");
+  worker = server.Resume();
+  Must(Step(worker, kOne));
+  server.Restart();
+  EXPECT_EQ(server.Read(), (Tensors{{"w", {-2}}}));
 }
 
-TEST(Guarded, ACorruptGradientInTheLastStepRefusesStartUp) {
+TEST(Guarded, ACorruptGradientInTheLastStepQuarantinesTheModel) {
   TestServer server;
   const Tensors gradients = Noise({{"w", Floats(kFloatsPerMiB)}}, 1);
   Model worker = server.Create(Filled(gradients, 0));
@@ -124,29 +146,32 @@ TEST(Guarded, ACorruptGradientInTheLastStepRefusesStartUp) {
   server.Kill();
   ASSERT_GT(Damage(server.data_dir(), SomeBytesOf(gradients)), 0);
 
-  EXPECT_THAT(server.TryRestart(), FailsWith(Unavailable.code, "checksum"));
+  ExpectQuarantine(server, "checksum");
 }
 
-TEST(Guarded, ACorruptSnapshotRefusesStartUp) {
+TEST(Guarded, ACorruptSnapshotQuarantinesTheModelUntilItIsDeleted) {
   TestServer server({"--durability", "snapshot"});
   const Tensors params = Noise({{"w", Floats(kFloatsPerMiB)}}, 1);
   server.Create(params);
   ASSERT_EQ(server.Terminate(), 0);
   ASSERT_GT(Damage(server.data_dir(), SomeBytesOf(params)), 0);
 
-  EXPECT_THAT(server.TryRestart(), FailsWith(Unavailable.code, "checksum"));
+  ExpectQuarantine(server, "checksum");
+
+  Must(server.client().Delete("m"));
+  server.Create({{"w", {5}}});
+  EXPECT_EQ(server.Read(), (Tensors{{"w", {5}}}));
 }
 
 TEST(Guarded, ANewerFormatRefusesStartUp) {
   TestServer server;
   ASSERT_EQ(server.Terminate(), 0);
-  {
-    const std::unique_ptr<storage::Volume> volume =
-        Must(storage::OpenRocksVolume(server.data_dir()));
-    stored::VolumeLabel label = volume->label();
-    label.set_format_version(storage::kFormatVersion + 1);
-    Must(volume->SaveLabel(label));
-  }
+  const auto files = storage::NewPosixFileSystem();
+  const fs::path path = server.data_dir() / storage::kLabelFile;
+  stored::VolumeLabel label;
+  Must(storage::ReadMessageFile(*files, path, label));
+  label.set_format_version(storage::kFormatVersion + 1);
+  Must(storage::WriteMessageFile(*files, path, label));
 
   EXPECT_THAT(server.TryRestart(), FailsWith(Unavailable.code, "format"));
 }
