@@ -24,7 +24,7 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} is recovering, stopping or out of descriptors."
+          summary: "{{ $labels.instance }} is migrating, stopping or out of descriptors."
           description: Its log says which.
 
       - alert: StepwellShardDown

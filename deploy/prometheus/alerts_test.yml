@@ -55,7 +55,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: stepwell, instance: ps-0}
             exp_annotations:
-              summary: ps-0 is recovering, stopping or out of descriptors.
+              summary: ps-0 is migrating, stopping or out of descriptors.
               description: Its log says which.
 
   - name: ShardDown
