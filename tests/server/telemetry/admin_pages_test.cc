@@ -218,5 +218,17 @@ TEST_F(AdminPagesTest, ThePageShowsOnlyTheModelsUnderAPrefix) {
   EXPECT_EQ(pages_.Get("/status.json/theirs", "ours/").code, 404U);
 }
 
+TEST_F(AdminPagesTest, AQuarantinedModelIsScrapedAmongManyAndIsNotTakenForALostPart) {
+  v1::ModelStatus& damaged = AddModel("damaged").status;
+  damaged.set_unloaded(true);
+  damaged.set_problem("its catalog entry is damaged");
+  AddModel("partial").status.set_problem("shard 1 has lost its part");
+  for (int index = 0; index < 200; ++index) AddModel(absl::StrCat("newer-", index));
+  EXPECT_THAT(Scrape(), IsSupersetOf({R"(stepwell_model_quarantined{model="damaged"} 1)",
+                                      R"(stepwell_model_state_lost{model="damaged"} 0)",
+                                      R"(stepwell_model_quarantined{model="partial"} 0)",
+                                      R"(stepwell_model_state_lost{model="partial"} 1)"}));
+}
+
 }  // namespace
 }  // namespace stepwell::server
