@@ -92,14 +92,25 @@ def push(target, **fields):
     target.call("Step", pb.StepRequest(session=target.create(), push={"sequence": 1, **fields}))
 
 
+def crowded(target, workers, push_of, **pulled):
+    """Pulls a model once each worker has pushed.
+
+    What they leave counts towards the memory limit, so the model is deleted to make room for more.
+    """
+    model = "crowded"
+    try:
+        for worker in map(str, range(workers)):
+            session = target.create(model=model, worker=worker, mode={"asynchronous": {}})
+            pushed = {"sequence": 1, **push_of(worker)}
+            target.call("Step", pb.StepRequest(session=session, push=pushed))
+        target.call("Pull", pb.PullRequest(model=model, **pulled))
+    finally:
+        target.call("Delete", pb.DeleteRequest(model=model, force=True))
+
+
 def job_mebibytes(target, n):
     """Each cursor leaves room for its worker's name."""
-    model = f"job-{n}"
-    for worker in range(n):
-        session = target.create(model=model, worker=str(worker), mode={"asynchronous": {}})
-        pushed = {"sequence": 1, "skip": True, "cursor": bytes(MIB - 64)}
-        target.call("Step", pb.StepRequest(session=session, push=pushed))
-    target.call("Pull", pb.PullRequest(model=model, job=True))
+    crowded(target, n, lambda _: {"skip": True, "cursor": bytes(MIB - 64)}, job=True)
 
 
 def attachment(name="a", inline=0, **fields):
@@ -118,12 +129,11 @@ def inline_kibibytes(count, **fields):
 
 def listed_mebibytes(target, n):
     """Each worker leaves room for the descriptions."""
-    model = f"listed-{n}"
-    for worker in map(str, range(n)):
-        session = target.create(model=model, worker=worker, mode={"asynchronous": {}})
-        pushed = {"sequence": 1, "attachments": inline_kibibytes(1020, worker=worker)}
-        target.call("Step", pb.StepRequest(session=session, push=pushed))
-    target.call("Pull", pb.PullRequest(model=model, contents={"everything": True}))
+
+    def attaching(worker):
+        return {"attachments": inline_kibibytes(1020, worker=worker)}
+
+    crowded(target, n, attaching, contents={"everything": True})
 
 
 def scheduled(target, schedule):
