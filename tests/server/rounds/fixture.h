@@ -58,9 +58,10 @@ class Rounds : public ::testing::Test {
 
   // Lets time go by, at the end of which these workers are heard from.
   void Pass(double seconds, std::initializer_list<std::string> heard = {}) {
-    absl::flat_hash_set<uint64_t> ids;
-    for (const std::string& worker : heard) ids.insert(sessions_[worker].id());
-    coordinator_.AdvanceTo(now_ += absl::Seconds(seconds), ids);
+    now_ += absl::Seconds(seconds);
+    Heard sessions;
+    for (const std::string& worker : heard) sessions[sessions_[worker].id()] = now_;
+    coordinator_.AdvanceTo(now_, sessions);
     StepIfReady();
   }
 
