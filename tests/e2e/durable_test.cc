@@ -49,6 +49,21 @@ TEST(Durable, RecoveryReplaysOnlyWhatTheSnapshotLacks) {
   EXPECT_EQ(server.Read(), (Tensors{{"w", {-11}}}));
 }
 
+TEST(Durable, AfterACleanStopAModelStaysOnDiskUntilItIsNeeded) {
+  TestServer server;
+  Model worker = server.Create({{"w", {0}}});
+  Must(Step(worker, kOne));
+  ASSERT_EQ(server.Terminate(), 0);
+  const auto reserved = [&] { return Must(server.client().Status()).memory_reserved_bytes; };
+
+  server.Restart();
+
+  EXPECT_EQ(server.Status().global_step, 1);
+  EXPECT_EQ(reserved(), 0);
+  EXPECT_EQ(Must(Step(worker, kOne)).global_step, 2);
+  EXPECT_GT(reserved(), 0);
+}
+
 TEST(Durable, AModelSurvivesKillBeforeItsFirstStep) {
   TestServer server;
   Model worker = server.Create({{"w", {7}}});

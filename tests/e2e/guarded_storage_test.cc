@@ -163,6 +163,24 @@ TEST(Guarded, ACorruptSnapshotQuarantinesTheModelUntilItIsDeleted) {
   EXPECT_EQ(server.Read(), (Tensors{{"w", {5}}}));
 }
 
+TEST(Guarded, AModelWhoseCatalogEntryIsLostKeepsItsNameAndCanBeRestored) {
+  TestServer server;
+  Model worker = server.Create({{"w", {0}}});
+  Must(Step(worker, kOne));
+  Must(server.client().Checkpoint("m", "sound"));
+  server.Kill();
+  const fs::path entry =
+      server.data_dir() / storage::kModelsFolder / std::to_string(worker.generation()) / "entry";
+  const std::string garbage(fs::file_size(entry), 'x');
+  std::ofstream(entry) << garbage;
+
+  ExpectQuarantine(server, "catalog entry");
+
+  Must(server.client().Restore("m", "sound"));
+  server.Restart();
+  EXPECT_EQ(server.Read(), (Tensors{{"w", {-1}}}));
+}
+
 TEST(Guarded, ANewerFormatRefusesStartUp) {
   TestServer server;
   ASSERT_EQ(server.Terminate(), 0);
