@@ -171,7 +171,7 @@ TEST_F(AdminPagesTest, AModelsSeriesAreBoundedWhateverItReports) {
                           .outcome = &outcome,
                           .hyperparameters = &hyperparameters});
   }
-  EXPECT_THAT(Scrape(), Contains(HasSubstr(R"(model="m")")).Times(170));  // As in docs/metrics.md.
+  EXPECT_THAT(Scrape(), Contains(HasSubstr(R"(model="m")")).Times(171));  // As in docs/metrics.md.
   EXPECT_THAT(Scrape(),
               IsSupersetOf({R"(stepwell_reported_scalar{model="m",scalar="loss"} 2)",
                             R"(stepwell_worker_delay_seconds_total{model="m",worker="200"} 200)"}));
