@@ -36,7 +36,8 @@ std::vector<uint64_t> ReadCpuQuota(const fs::path& group) {
 }
 
 void LowerToGroup(const fs::path& group, MachineLimits& limits) {
-  for (const char* file : {"memory.max", "memory.limit_in_bytes"}) {
+  // Above memory.high the kernel slows a process almost to a stop.
+  for (const char* file : {"memory.max", "memory.high", "memory.limit_in_bytes"}) {
     for (const uint64_t bytes : ReadNumbers(group / file)) {
       limits.memory_bytes = std::min(limits.memory_bytes, bytes);
     }

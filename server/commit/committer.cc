@@ -300,6 +300,8 @@ absl::Status Committer::CommitUpload(StagedValues& values, std::span<const uint3
   const UploadFeed feed(values, selected, *placed, context_.options.shards());
   const auto prepare_here = [&](uint64_t ticket) -> absl::Status {
     std::vector<BufferRef> chunks(placed->first_chunk(placed->size()));
+    DiskDevice& disk = context_.workspace.disk;
+    ASSIGN_OR_RETURN(const auto room, disk.Reserve(replica_->log() ? 0 : ChunksOnDisk(*placed)));
     for (BufferRef& chunk : chunks) {
       ASSIGN_OR_RETURN(chunk, feed(0));
       // Nothing logs a new model's chunks, so those for the disk need never be in memory together.

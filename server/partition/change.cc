@@ -49,6 +49,7 @@ absl::Status Change::Prepare(DensePartition& dense) {
     ASSIGN_OR_RETURN(upload_, TensorList::Create(entry_.uploaded().tensors()));
     ASSIGN_OR_RETURN(dense_chunks_, MatchChunks(*upload_, Positions(upload_->size()), chunks_));
     if (dense_chunks_ != chunks_.size()) return Misfit();
+    RETURN_IF_ERROR(dense.ReserveDisk(*upload_, chunks_));
     return dense.PrepareInstall(*upload_, slots_);
   }
   return absl::OkStatus();

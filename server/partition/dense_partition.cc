@@ -26,6 +26,11 @@ namespace {
 // reference synchronizes with the last holder's release, which use_count() alone does not.
 bool IsShared(const BufferRef& buffer) { return BufferRef(buffer).use_count() > 2; }
 
+void RestAll(const Chunk& chunk) {
+  chunk.values->device().Rest(*chunk.values);
+  for (const optim::Slot& slot : chunk.state.slots) slot.values->device().Rest(*slot.values);
+}
+
 // A tensor's slots of optimizer state have the versions after its own.
 constexpr uint64_t kVersionsPerChange = 2 * kMaxSlots;
 
@@ -126,6 +131,7 @@ absl::Status DensePartition::PrepareStep(std::span<const uint32_t> tensors,
   };
   std::vector<Unready> unready;
   uint64_t elements = 0;
+  size_t new_on_disk = 0;
   const auto inspect = [&](uint32_t index, bool needs_state) {
     for (Chunk& chunk : tensors_[index].chunks) {
       const auto shared = [](const optim::Slot& slot) { return IsShared(slot.values); };
@@ -133,6 +139,10 @@ absl::Status DensePartition::PrepareStep(std::span<const uint32_t> tensors,
           (needs_state && !adaptor.IsEquipped(index, chunk))) {
         unready.push_back({index, &chunk, needs_state});
         elements += chunk.values->as<float>().size();
+        if (!needs_state || &chunk.values->device() != &workspace_.disk) continue;
+        new_on_disk += std::ranges::count_if(
+            adaptor.slots(index),
+            [&](const optim::SlotSpec& slot) { return chunk.state.Find(slot.name) == nullptr; });
       }
     }
   };
@@ -144,15 +154,19 @@ absl::Status DensePartition::PrepareStep(std::span<const uint32_t> tensors,
   }
   for (const uint32_t index : overwritten) inspect(index, /*needs_state=*/false);
 
+  ASSIGN_OR_RETURN(DiskDevice::Reservation room, workspace_.disk.Reserve(new_on_disk));
   const auto ready_all = [&](bool within_budget) {
     std::atomic<bool> ready = true;
     workspace_.pool.ForEach(unready.size(), elements, [&](size_t i) {
       const auto [index, chunk, needs_state] = unready[i];
+      CheckIntact(*chunk);
       if (!Unshare(index, *chunk, within_budget)) ready = false;
       if (needs_state) {
         adaptor.Equip(index, *chunk, {step_id_, "optimizer-state", (*list_)[index].name()});
       }
+      RestAll(*chunk);
     });
+    room.reset();
     return ready.load();
   };
   if (ready_all(/*within_budget=*/true)) return absl::OkStatus();
@@ -187,13 +201,23 @@ void DensePartition::NoteSlots(uint32_t index, const optim::SlotSpecs& used) {
   }
 }
 
+void DensePartition::CheckIntact(const Chunk& chunk) {
+  if (&chunk.values->device() != &workspace_.disk) return;
+  const auto intact = [](const BufferRef& buffer) { return DiskDevice::IsIntact(*buffer); };
+  if (intact(chunk.values) && std::ranges::all_of(chunk.state.slots, intact, &optim::Slot::values))
+    return;
+  pins_.NoteDamage();
+}
+
 bool DensePartition::Unshare(uint32_t index, Chunk& chunk, bool within_budget) {
   const Origin origin{step_id_, "copy-on-write", (*list_)[index].name()};
   const auto unshare = [&](BufferRef& buffer) {
     if (!IsShared(buffer)) return true;
     MemoryBudget::Reservation cost(workspace_.budget);
-    const size_t bytes = &buffer->device() == &workspace_.disk ? 0 : buffer->size();
-    if (!cost.TryGrowIntoSpare(bytes) && within_budget) return false;
+    const bool on_disk = &buffer->device() == &workspace_.disk;
+    const auto room = workspace_.disk.Reserve(on_disk ? 1 : 0);
+    const bool fits = on_disk ? room.ok() : cost.TryGrowIntoSpare(buffer->size());
+    if (!fits && within_budget) return false;
     const BufferRef pinned = std::exchange(buffer, buffer->device().Copy(*buffer, origin));
     pinned->Retire(std::move(cost), origin);
     return true;
@@ -231,8 +255,10 @@ bool DensePartition::ApplyStep(const stored::Stepped& step, std::vector<BufferRe
   for (const uint32_t index : step.set()) {
     NoteChange(tensors_[index], step.outcome().step());
     for (Chunk& chunk : tensors_[index].chunks) {
+      CheckIntact(chunk);
       adaptor.SetValues(index, chunk,
                         ToDeviceOf((*list_)[index], std::move(folded[next++]), workspace_));
+      RestAll(chunk);
     }
     CopyToSharers(index);
   }
@@ -256,6 +282,7 @@ bool DensePartition::ApplyStep(const stored::Stepped& step, std::vector<BufferRe
         task.chunk->values = ToDeviceOf((*list_)[index], std::move(*task.folded), workspace_);
         return;
       }
+      CheckIntact(*task.chunk);
       const std::span<float> gradient = (*task.folded)->as<float>();
       ClipGradient(gradient, step, task.position);
       if (!adaptor.Step(index, tensors_[index].steps, *task.chunk, gradient)) finite = false;
@@ -352,6 +379,14 @@ Device& DeviceOf(const v1::Tensor& tensor, Workspace& workspace) {
   return IsOnDisk(tensor) ? static_cast<Device&>(workspace.disk) : workspace.device;
 }
 
+size_t ChunksOnDisk(const TensorList& tensors) {
+  size_t chunks = 0;
+  for (const v1::Tensor& tensor : tensors.all()) {
+    if (IsOnDisk(tensor)) chunks += ChunkCount(OwnPart(tensor).count);
+  }
+  return chunks;
+}
+
 BufferRef ToDeviceOf(const v1::Tensor& tensor, BufferRef chunk, Workspace& workspace) {
   Device& device = DeviceOf(tensor, workspace);
   return &chunk->device() == &device ? std::move(chunk) : device.Copy(*chunk);
@@ -388,6 +423,20 @@ absl::Status DensePartition::ReserveAtLeast(uint64_t bytes) {
   const MemoryBudget& budget = workspace_.budget;
   return NoMemoryForModel(bytes, budget.limit() - budget.reserved() + memory_.bytes(),
                           budget.limit());
+}
+
+void DensePartition::ReleaseSurplus() {
+  memory_.ShrinkTo(footprint_);
+  install_room_.reset();
+}
+
+absl::Status DensePartition::ReserveDisk(const TensorList& upload,
+                                         std::span<const BufferRef> chunks) {
+  const size_t there = std::ranges::count(chunks, &workspace_.disk,
+                                          [](const BufferRef& chunk) { return &chunk->device(); });
+  install_room_.reset();
+  ASSIGN_OR_RETURN(install_room_, workspace_.disk.Reserve(ChunksOnDisk(upload) - there));
+  return absl::OkStatus();
 }
 
 absl::Status NoMemoryForModel(uint64_t needed, uint64_t available, uint64_t limit) {
@@ -485,6 +534,7 @@ void DensePartition::Install(const TensorList& upload, std::vector<BufferRef> ch
     reserved = SlotsToReserve((*list_)[index], uploaded, index < first_new ? reserved : slots);
     if (index >= first_new) LogOutputs(index, "install");
   }
+  install_room_.reset();
   Measure();
 }
 

@@ -66,7 +66,9 @@ class DensePartition {
   // Makes its share of the memory budget at least `bytes`, until ReleaseSurplus.
   absl::Status ReserveAtLeast(uint64_t bytes);
   // Gives back what was reserved for a change that is not coming.
-  void ReleaseSurplus() { memory_.ShrinkTo(footprint_); }
+  void ReleaseSurplus();
+  // Takes room on the disk for those of `upload`'s `chunks` that Install will move there.
+  absl::Status ReserveDisk(const TensorList& upload, std::span<const BufferRef> chunks);
 
   // Passes a share from a partition that is about to be destroyed to the one that replaces it, so
   // that nobody else can take it in between.
@@ -130,6 +132,8 @@ class DensePartition {
   // does.
   std::span<const uint32_t> SharersOf(uint32_t index) const;
   void CopyToSharers(uint32_t index);
+  // Before a chunk is changed or copied, which would give any damage a new checksum.
+  void CheckIntact(const Chunk& chunk);
   bool Unshare(uint32_t index, Chunk& chunk, bool within_budget);
 
   // These tell the memory log, if it is listening.
@@ -142,6 +146,7 @@ class DensePartition {
   uint64_t open_step_ = 0;            // The model's number for it.
   int64_t step_id_ = kUnknownStep;    // The memory log's.
   MemoryBudget::Reservation memory_;  // At least `footprint_`.
+  DiskDevice::Reservation install_room_;
   uint64_t footprint_ = 0;
   uint64_t value_bytes_ = 0;
   uint64_t disk_bytes_ = 0;  // Of values and state, which `footprint_` leaves out.
@@ -155,6 +160,8 @@ class DensePartition {
 // Whether a tensor's values and state are on the disk device. Small ones are not worth it.
 bool IsOnDisk(const v1::Tensor& tensor);
 Device& DeviceOf(const v1::Tensor& tensor, Workspace& workspace);
+// How many chunks `tensors` have there.
+size_t ChunksOnDisk(const TensorList& tensors);
 // `chunk` of `tensor`, or a copy of it, on that device.
 BufferRef ToDeviceOf(const v1::Tensor& tensor, BufferRef chunk, Workspace& workspace);
 

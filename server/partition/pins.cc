@@ -7,6 +7,7 @@
 #include "absl/time/clock.h"
 #include "base/errors.h"
 #include "base/status_macros.h"
+#include "server/partition/disk_device.h"
 
 namespace stepwell::server {
 
@@ -55,17 +56,24 @@ class Pins::Pin {
 
 class Pins::Reader final : public ChunkSource {
  public:
-  Reader(std::shared_ptr<Pin> pin, Device& memory) : pin_(std::move(pin)), memory_(memory) {}
+  Reader(std::shared_ptr<Pin> pin, Device& memory, std::shared_ptr<std::atomic<bool>> damaged)
+      : pin_(std::move(pin)), memory_(memory), damaged_(std::move(damaged)) {}
   ~Reader() override { pin_->ReleaseIfIdleSince(absl::InfiniteFuture()); }
 
   absl::StatusOr<BufferRef> Next() override {
     ASSIGN_OR_RETURN(const BufferRef chunk, pin_->Take());
+    if (!DiskDevice::IsIntact(*chunk)) *damaged_ = true;
+    if (*damaged_) {
+      return StateLost("the disk has damaged the working copy of a tensor; restart the server, ",
+                       "which builds it again from the snapshot and the log");
+    }
     return &chunk->device() == &memory_ ? chunk : memory_.Copy(*chunk);
   }
 
  private:
   const std::shared_ptr<Pin> pin_;
   Device& memory_;
+  const std::shared_ptr<std::atomic<bool>> damaged_;
 };
 
 std::unique_ptr<ChunkSource> Pins::Add(std::vector<BufferRef> chunks, Holder holder) {
@@ -74,7 +82,7 @@ std::unique_ptr<ChunkSource> Pins::Add(std::vector<BufferRef> chunks, Holder hol
     sweep_at_ = 2 * pins_.size();
   }
   pins_.push_back(std::make_shared<Pin>(std::move(chunks), holder));
-  return std::make_unique<Reader>(pins_.back(), memory_);
+  return std::make_unique<Reader>(pins_.back(), memory_, damaged_);
 }
 
 void Pins::RevokeIdleSince(absl::Time cutoff) {

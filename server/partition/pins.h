@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <vector>
 
@@ -28,11 +29,15 @@ class Pins {
   // Blocks until the server's own pins have been read or dropped.
   void AwaitServer();
 
+  // From now on every read fails with DataLoss, a snapshot's too. Thread-safe.
+  void NoteDamage() { *damaged_ = true; }
+
  private:
   class Pin;
   class Reader;
 
   Device& memory_;
+  const std::shared_ptr<std::atomic<bool>> damaged_ = std::make_shared<std::atomic<bool>>();
   std::vector<std::shared_ptr<Pin>> pins_;
   size_t sweep_at_ = 0;
 };

@@ -80,6 +80,7 @@ absl::Status Replica::Install(const std::string& key, const storage::LoadedRecor
   ASSIGN_OR_RETURN(const TensorListRef list, TensorList::Create(record.manifest.tensors()));
   RETURN_IF_ERROR(dense_->PrepareInstall(*list, header_.promised_slots()));
   std::vector<BufferRef> chunks(list->first_chunk(list->size()));
+  ASSIGN_OR_RETURN(const auto room, context_.workspace.disk.Reserve(ChunksOnDisk(*list)));
   for (BufferRef& chunk : chunks) {
     ASSIGN_OR_RETURN(chunk, record.chunks->Next());
   }
