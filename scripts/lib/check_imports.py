@@ -31,12 +31,12 @@ USES: dict[str, list[str]] = {
     "server/telemetry": ["server/replica", "formats"],
     "server/app": ["server/rpc", "server/telemetry", "storage/migrate"],
     "client/cpp": ["proto"],
-    "client/cli": ["client/cpp", "storage/formats", "storage/formats/models"],
+    "client/cli": ["client/cpp", "formats", "formats/models"],
 }
 # These may include anything, and no folder above may include them.
 OUTSIDERS = ["tests", "bench", "examples"]
-# Libraries that only one folder may include.
-CONFINED = {"rocksdb": "storage/rocksdb"}
+# Libraries that only some folders may include.
+CONFINED = {"rocksdb": ["storage/rocksdb", "storage/migrate"]}
 
 INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)[">]')
 
@@ -62,9 +62,9 @@ def objection(folder: str, header: str) -> str | None:
     """Why a file in `folder` may not include `header`, if it may not."""
     if ".." in PurePosixPath(header).parts:
         return "include it by its path from the repository's root"
-    home = CONFINED.get(header.split("/")[0], folder)
-    if home != folder:
-        return f"only {home} may include this library"
+    homes = CONFINED.get(header.split("/")[0], [folder])
+    if folder not in homes:
+        return f"only {' and '.join(homes)} may include this library"
     provider = provider_of(header)
     if provider is not None and provider not in reachable_from(folder):
         return f"{folder} may not depend on {provider}"

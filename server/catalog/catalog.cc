@@ -60,14 +60,13 @@ absl::Status Catalog::ReadEntries() {
   for (const uint64_t id : ids) {
     auto folder = std::make_shared<storage::ModelFolder>(context_.volume, id);
     absl::StatusOr<stored::CatalogEntry> entry = folder->ReadEntry();
-    if (absl::IsNotFound(entry.status())) {  // A crash interrupted its creation or its deletion.
-      RETURN_IF_ERROR(folder->RemoveAll());
-    } else if (absl::IsDataLoss(entry.status())) {
-      Insert(NewModel(folder, RebuildEntry(context_, *folder),
-                      StateLost("its catalog entry is damaged")));
-    } else {
-      RETURN_IF_ERROR(entry.status());
+    if (entry.ok()) {
       Insert(NewModel(folder, *std::move(entry)));
+    } else if (absl::IsNotFound(entry.status()) && folder->IsUnlisted()) {
+      RETURN_IF_ERROR(folder->RemoveAll());  // A crash interrupted its creation or its deletion.
+    } else {
+      Insert(NewModel(folder, RebuildEntry(context_, *folder),
+                      StateLost("its catalog entry is damaged: ", entry.status().message())));
     }
   }
   return absl::OkStatus();
@@ -208,6 +207,7 @@ absl::Status Catalog::Create(stored::ModelHeader header, uint64_t import_request
   const auto folder = std::make_shared<storage::ModelFolder>(context_.volume, id);
 
   const auto create = [&] {
+    RETURN_IF_ERROR(folder->Unlist());
     ASSIGN_OR_RETURN(Recovered fresh,
                      Populate(cluster_, folder, std::move(header), tensors, attachments, receive));
     std::shared_ptr<Model> model = NewModel(folder, entry);

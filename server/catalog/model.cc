@@ -75,6 +75,7 @@ void Model::Inspect() {
   const Turnstile::Turn turn(turnstile_);
   if (inspected_) return;
   absl::Status status = checkpoints_.Load();
+  checkpoints_unread_ = !status.ok();
   if (status.ok()) status = LookAtSnapshot();
   if (!damage_.ok()) status = damage_;
   if (!status.ok()) {
@@ -144,7 +145,7 @@ void Model::Quarantine(const absl::Status& problem) {
   snapshot_is_all_ = false;
   // Going back to the snapshot is the operator's choice, and a checkpoint gives them that.
   const std::string key = storage::ModelFolder::StateKey(snapshotter_.entry().snapshot().lead());
-  if (folder_->records().Verify(key).ok()) {
+  if (!checkpoints_unread_ && folder_->records().Verify(key).ok()) {
     snapshotter_.KeepSnapshotBefore("damage", generation).IgnoreError();
   }
 }
@@ -169,6 +170,9 @@ absl::StatusOr<std::shared_ptr<Job>> Model::Load(MemoryBudget::Reservation memor
     return StateLost("the model is quarantined: ", damage_.message(),
                      "; restore one of its checkpoints, or delete it");
   }
+  // A prune would take the records of checkpoints that are not listed.
+  if (checkpoints_unread_) RETURN_IF_ERROR(checkpoints_.Load());
+  checkpoints_unread_ = false;
   // With a commit in doubt the log may have what followers and workers must not hear of yet.
   if (!snapshot_is_all_ || cluster_.followers() > 0) RETURN_IF_ERROR(context_.volume.health());
   const auto attempt = [&]() -> absl::StatusOr<std::shared_ptr<Job>> {
@@ -376,7 +380,7 @@ absl::Status Model::Delete() {
   {
     const Turnstile::Turn turn(turnstile_);
     if (deleted()) return WasDeleted();
-    RETURN_IF_ERROR(folder_->RemoveEntry());
+    RETURN_IF_ERROR(folder_->Unlist());
     deleted_ = true;
     if (const std::shared_ptr<Job> job = loaded()) {
       job->Suspend(WasDeleted());

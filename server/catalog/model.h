@@ -21,8 +21,7 @@ namespace stepwell::server {
 //   unloaded     On disk only. The next call that needs its job loads it.
 //   ready        It has a job.
 //   quarantined  It is damaged, or does not fit. Its checkpoints can be read, and it can be
-//   restored
-//                or deleted. One that does not fit is tried again by each call.
+//                restored or deleted. One that does not fit is tried again by each call.
 //
 // Whatever changes its state or its records takes turns. Thread-safe; calls block, unless they say
 // otherwise. All fail with NotFound once the model is deleted.
@@ -125,9 +124,10 @@ class Model {
 
   // For whoever has the turn.
   Turnstile turnstile_;
-  absl::Status damage_;            // Which only a restore mends.
-  bool snapshot_is_all_ = false;   // It is unloaded, and its log has nothing more.
-  bool followers_loaded_ = false;  // It is unloaded here, and a follower may not have heard.
+  absl::Status damage_;              // Which only a restore mends.
+  bool snapshot_is_all_ = false;     // It is unloaded, and its log has nothing more.
+  bool checkpoints_unread_ = false;  // The disk failed when they were listed.
+  bool followers_loaded_ = false;    // It is unloaded here, and a follower may not have heard.
 
   mutable absl::Mutex mu_;
   std::shared_ptr<Job> job_ ABSL_GUARDED_BY(mu_);

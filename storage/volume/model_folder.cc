@@ -11,9 +11,16 @@ namespace stepwell::storage {
 namespace {
 
 constexpr const char* kEntry = "entry";
+constexpr const char* kUnlisted = "unlisted";
 constexpr const char* kCheckpoints = "checkpoints";
 constexpr const char* kLogs = "logs";
 constexpr const char* kStatePrefix = "state/";
+
+// A process that died may have left names that a power cut would still take back or bring back.
+absl::Status Settle(FileSystem& files, const FileSystem::Path& directory) {
+  const absl::Status synced = files.SyncDirectory(directory);
+  return absl::IsNotFound(synced) ? absl::OkStatus() : synced;
+}
 
 }  // namespace
 
@@ -46,12 +53,33 @@ absl::StatusOr<stored::CatalogEntry> ModelFolder::ReadEntry() const {
 }
 
 absl::Status ModelFolder::WriteEntry(const stored::CatalogEntry& entry) {
-  return Write(path_ / kEntry, entry);
+  RETURN_IF_ERROR(Write(path_ / kEntry, entry));
+  files_.Remove(path_ / kUnlisted).IgnoreError();  // It means nothing beside an entry.
+  return absl::OkStatus();
 }
 
-absl::Status ModelFolder::RemoveEntry() { return Remove(path_ / kEntry); }
+absl::Status ModelFolder::Unlist() {
+  return volume_.Commit([&] {
+    RETURN_IF_ERROR(files_.MakeDirectory(path_));
+    ASSIGN_OR_RETURN(const std::vector<std::string> names, files_.List(path_));
+    // A rename needs no room, so a full disk cannot refuse a delete.
+    RETURN_IF_ERROR(std::ranges::count(names, kEntry) > 0
+                        ? files_.Rename(path_ / kEntry, path_ / kUnlisted)
+                        : files_.Open(path_ / kUnlisted, FileSystem::Mode::kCreate).status());
+    return files_.SyncDirectory(path_);
+  });
+}
+
+bool ModelFolder::IsUnlisted() const {
+  const absl::StatusOr<std::vector<std::string>> names = files_.List(path_);
+  return names.ok() && (names->empty() || std::ranges::count(*names, kUnlisted) > 0);
+}
 
 absl::StatusOr<std::vector<uint64_t>> ModelFolder::ListCheckpoints() const {
+  // A model is not used before this, so the entry is settled here too. ReadEntry is on the way to
+  // listening, which must not take a sync for each model.
+  RETURN_IF_ERROR(Settle(files_, path_));
+  RETURN_IF_ERROR(Settle(files_, path_ / kCheckpoints));
   return ListNumbers(files_, path_ / kCheckpoints);
 }
 
@@ -103,6 +131,15 @@ absl::Status ModelFolder::RemoveLogsBefore(uint64_t timeline) {
 
 absl::Status ModelFolder::RemoveAll() {
   RETURN_IF_ERROR(volume_.health());  // An entry that is in doubt may yet need the rest.
+  const absl::StatusOr<std::vector<std::string>> names = files_.List(path_);
+  if (absl::IsNotFound(names.status())) return absl::OkStatus();
+  RETURN_IF_ERROR(names.status());
+  // The mark goes last, or what a crash left would look like a model that has lost its entry.
+  for (const std::string& name : *names) {
+    if (name != kUnlisted) RETURN_IF_ERROR(files_.Remove(path_ / name));
+  }
+  RETURN_IF_ERROR(files_.SyncDirectory(path_));
+  RETURN_IF_ERROR(Settle(files_, path_));
   return files_.Remove(path_);
 }
 

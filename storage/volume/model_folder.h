@@ -25,7 +25,10 @@ class ModelFolder {
   // and restore, and its deletion. NotFound if there is none.
   absl::StatusOr<stored::CatalogEntry> ReadEntry() const;
   absl::Status WriteEntry(const stored::CatalogEntry& entry);
-  absl::Status RemoveEntry();
+  // Durably marks the folder as no model's, in place of any entry: before a creation, and to commit
+  // a deletion. A folder with neither an entry nor the mark has been damaged.
+  absl::Status Unlist();
+  bool IsUnlisted() const;
 
   // A checkpoint goes by its time of creation, which no other of the model's may share. Removing
   // one needs no room on the disk.

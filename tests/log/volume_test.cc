@@ -71,7 +71,7 @@ TEST_F(VolumeTest, AFolderKeepsItsEntriesDurablyAndDropsThemOnAFullDisk) {
 
   disk_.SetCapacity(0);
   ASSERT_OK(folder.RemoveCheckpoint(20));
-  ASSERT_OK(folder.RemoveEntry());
+  ASSERT_OK(folder.Unlist());
   disk_.CutPower();
   EXPECT_THAT(*folder.ListCheckpoints(), ::testing::ElementsAre(100));
   EXPECT_THAT(folder.ReadEntry(), FailsWith(Code::kNotFound, ""));

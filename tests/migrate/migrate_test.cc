@@ -378,7 +378,7 @@ TEST_F(MigrateTest, DamageStaysInItsRecordAndTheOldDataIsKept) {
     }
   }
   // What is kept is never migrated again, over later steps.
-  ASSERT_OK(folder_->RemoveEntry());
+  ASSERT_OK(folder_->Unlist());
   fs::remove(data_ / "label");
   ASSERT_OK(Migrate());
   EXPECT_THAT(folder_->ReadEntry(), FailsWith(Code::kNotFound, ""));
