@@ -64,6 +64,25 @@ WRAP("_ZN4absl7debian35Mutex6UnlockEv", void, Unlock, Mutex* mu) {
   __tsan_mutex_post_unlock(mu, 0);
 }
 
+WRAP("_ZN4absl7debian35Mutex8LockWhenERKNS0_9ConditionE", void, LockWhen, Mutex* mu,
+     const Condition& condition) {
+  __tsan_mutex_pre_lock(mu, 0);
+  RealLockWhen(mu, condition);
+  __tsan_mutex_post_lock(mu, 0, 0);
+}
+
+WRAP("_ZN4absl7debian35Mutex10ReaderLockEv", void, ReaderLock, Mutex* mu) {
+  __tsan_mutex_pre_lock(mu, __tsan_mutex_read_lock);
+  RealReaderLock(mu);
+  __tsan_mutex_post_lock(mu, __tsan_mutex_read_lock, 0);
+}
+
+WRAP("_ZN4absl7debian35Mutex12ReaderUnlockEv", void, ReaderUnlock, Mutex* mu) {
+  __tsan_mutex_pre_unlock(mu, __tsan_mutex_read_lock);
+  RealReaderUnlock(mu);
+  __tsan_mutex_post_unlock(mu, __tsan_mutex_read_lock);
+}
+
 WRAP("_ZN4absl7debian319ReleasableMutexLock7ReleaseEv", void, Release,
      absl::ReleasableMutexLock* lock) {
   static_assert(sizeof(*lock) == sizeof(void*));
@@ -94,6 +113,11 @@ WRAP("_ZN4absl7debian35Mutex17AwaitWithDeadlineERKNS0_9ConditionENS0_4TimeE", bo
      Mutex* mu, const Condition& condition, Time deadline) {
   const Relocking relocking(mu);
   return RealAwaitUntil(mu, condition, deadline);
+}
+
+WRAP("_ZN4absl7debian37CondVar4WaitEPNS0_5MutexE", void, Wait, CondVar* changed, Mutex* mu) {
+  const Relocking relocking(mu);
+  RealWait(changed, mu);
 }
 
 WRAP("_ZN4absl7debian37CondVar16WaitWithDeadlineEPNS0_5MutexENS0_4TimeE", bool, WaitUntil,
