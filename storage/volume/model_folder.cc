@@ -131,6 +131,7 @@ absl::Status ModelFolder::RemoveLogsBefore(uint64_t timeline) {
 
 absl::Status ModelFolder::RemoveAll() {
   RETURN_IF_ERROR(volume_.health());  // An entry that is in doubt may yet need the rest.
+  RETURN_IF_ERROR(Settle(files_, path_));
   const absl::StatusOr<std::vector<std::string>> names = files_.List(path_);
   if (absl::IsNotFound(names.status())) return absl::OkStatus();
   RETURN_IF_ERROR(names.status());
@@ -139,7 +140,6 @@ absl::Status ModelFolder::RemoveAll() {
     if (name != kUnlisted) RETURN_IF_ERROR(files_.Remove(path_ / name));
   }
   RETURN_IF_ERROR(files_.SyncDirectory(path_));
-  RETURN_IF_ERROR(Settle(files_, path_));
   return files_.Remove(path_);
 }
 

@@ -37,7 +37,11 @@ absl::StatusOr<std::unique_ptr<Volume>> Volume::Open(FileSystem& files, RecordSt
   }
   RETURN_IF_ERROR(files.MakeDirectory(directory / kModelsFolder));
   auto volume = std::make_unique<Volume>(files, stores, directory, label);
-  if (read.ok()) return volume;
+  if (read.ok()) {
+    // Whoever saved the label may have died before the sync.
+    RETURN_IF_ERROR(files.SyncDirectory(directory));
+    return volume;
+  }
   RETURN_IF_ERROR(volume->EditLabel([](stored::VolumeLabel& fresh) {
     fresh.set_format_version(kFormatVersion);
     fresh.set_id(RandomId());
