@@ -473,8 +473,9 @@ bool Model::UnloadIfIdle() {
       !job->SuspendIfIdle(Unavailable("the model is leaving memory"))) {
     return false;
   }
-  if (!context_.journaling() &&
-      !(snapshotter_.Snapshot(*job).ok() && snapshotter_.SetUnlogged(false).ok())) {
+  // If the entry may now say that nothing is unlogged, the job must take no more changes.
+  if (!context_.journaling() && (!snapshotter_.Snapshot(*job).ok() ||
+                                 absl::IsResourceExhausted(snapshotter_.SetUnlogged(false)))) {
     job->Resume();
     return false;
   }
