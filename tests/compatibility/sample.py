@@ -7,6 +7,7 @@ later build to open. Add a sample with each format version, and never replace on
 import hashlib
 import json
 import shutil
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -18,6 +19,8 @@ from stepwell import Normal, Rows, Table
 from tests.cluster import Cluster
 
 FOLDER = Path(__file__).parent
+#: Written by the server and the client of release 0.1, with this file as it was then.
+RELEASED = "release-0.1.tar.gz"
 SHARDS = (1, 3)
 CHECKPOINT, SNAPSHOT, KILLED, LAST = 2, 4, 7, 9
 LARGE = 70_000  # Two chunks, and a journal segment.
@@ -69,6 +72,29 @@ def digest(view):
         records = view.get_rows(name, IDS)
         arrays += [records.values, records.steps, *records.state.values()]
     return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
+
+
+def unpack(archive, folder):
+    """Puts a sample's data directories in the folder, and returns the digest of each state."""
+    folder.mkdir(exist_ok=True)
+    subprocess.run(["tar", "-xf", FOLDER / archive, "-C", folder], check=True)
+    return json.loads((folder / "digests.json").read_text())
+
+
+def check_carries_on(address, digests):
+    """The stored job is whole, and trains on to the same bits, from its checkpoint too."""
+    client = stepwell.connect(address, timeout=60)
+    assert digest(client.read("sample", checkpoint="early")) == digests["checkpoint"]
+    with reopen(client) as model:
+        assert (model.global_step, model.cursor) == (KILLED, b"after 6")
+        assert digest(model) == digests["killed"]
+        train(model, LAST)
+        assert digest(model) == digests["last"]
+
+    client.restore("sample", "early")
+    with reopen(client) as model:
+        train(model, LAST)
+        assert digest(model) == digests["last"]
 
 
 def _store(folder, shards):
