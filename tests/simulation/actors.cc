@@ -3,6 +3,8 @@
 #include <memory>
 #include <utility>
 
+#include "base/status_macros.h"
+
 namespace stepwell::simulation {
 namespace {
 
@@ -12,11 +14,15 @@ absl::Status FillInitial(server::StagedValues& values) { return Fill(values, 0);
 
 absl::Status BeginPull(Scene& scene, const v1::PullRequest& request, Incoming& update) {
   return OnModel(scene.world, [&](server::Model& model) {
+    if (!request.checkpoint().empty()) {
+      ASSIGN_OR_RETURN(server::Reading reading, model.checkpoints().Read(request));
+      return update.Begin(std::move(reading));
+    }
+    ASSIGN_OR_RETURN(const auto job, model.job());
     server::Waiter waiter = Impatient();
-    ASSIGN_OR_RETURN(server::Reading reading, model.Pull(request, waiter));
+    ASSIGN_OR_RETURN(server::Reading reading, job->Pull(request, waiter));
     const v1::Version& version = reading.header.version();
-    if (request.checkpoint().empty())
-      scene.judge.CheckVersion(version.generation(), version.step());
+    scene.judge.CheckVersion(version.generation(), version.step());
     return update.Begin(std::move(reading));
   });
 }
@@ -28,7 +34,7 @@ void Worker::Act() {
     phase_ = Phase::kOpening;
   const absl::Status status = Advance();
   if (status.ok() || (phase_ == Phase::kOpening && absl::IsNotFound(status))) return;
-  Judge::CheckError(status, {kStillWaiting, RolledBack.code});
+  Judge::CheckError(scene_.fate, status, {kStillWaiting, RolledBack.code});
   if (status.code() != kStillWaiting) scene_.last_setback = status;
   if (status.code() == RolledBack.code) {
     scene_.fate.Note("worker rolled back");
@@ -71,8 +77,8 @@ absl::Status Worker::Open() {
   v1::OpenRequest request;
   request.set_worker(std::to_string(rank_));
   v1::OpenResponse::Opened opened;
-  RETURN_IF_ERROR(OnModel(scene_.world, [&](server::Model& model) {
-    ASSIGN_OR_RETURN(opened, model.Open(request, server::TensorList()));
+  RETURN_IF_ERROR(OnJob(scene_.world, [&](server::Job& job) {
+    ASSIGN_OR_RETURN(opened, job.Open(request, server::TensorList()));
     return absl::OkStatus();
   }));
   scene_.judge.CheckVersion(opened.session().generation(), opened.step());
@@ -99,7 +105,8 @@ absl::Status Worker::Pull() {
 absl::Status Worker::Grow() {
   RETURN_IF_ERROR(scene_.world.Deliver(0, [&world = scene_.world, session = session_] {
     ASSIGN_OR_RETURN(const auto model, world.lead().Find(session));
-    return model->Upload(session, LateTensor(), FillInitial);
+    ASSIGN_OR_RETURN(const auto job, model->JobWithRoom());
+    return job->Upload(session, LateTensor(), FillInitial);
   }));
   BeginAttempt();
   return absl::OkStatus();
@@ -163,7 +170,7 @@ void Reader::Act() {
     scene_.fate.Note("read checked");
     update_.reset();
   }
-  Judge::CheckError(status, {NotFound.code});
+  Judge::CheckError(scene_.fate, status, {NotFound.code});
   if (!status.ok()) update_.reset();
 }
 
@@ -171,15 +178,16 @@ void ShowJudge(Scene& scene) {
   v1::PullRequest request;
   request.set_rows(true);
   Incoming update;
-  Judge::CheckError(BeginPull(scene, request, update));
+  Judge::CheckError(scene.fate, BeginPull(scene, request, update));
   scene.judge.CheckValues(update);
 }
 
 void CreateModel(Scene& scene, const std::string& name) {
   v1::ImportRequest request = NewModel(name, scene.workers);
   if (scene.with_table) AddTable(request);
-  Judge::CheckError(
-      scene.world.Call(0, [&] { return scene.world.lead().Import(request, FillInitial); }));
+  Judge::CheckError(scene.fate, scene.world.Call(0, [&] {
+    return scene.world.lead().Import(request, FillInitial);
+  }));
 }
 
 void Administer(Scene& scene) {
@@ -192,12 +200,12 @@ void Administer(Scene& scene) {
     if (choice == 4 && model.UnloadIfIdle()) scene.fate.Note("model unloaded");
     if (choice == 2) return model.DeleteCheckpoint(kCheckpoint);
     if (choice == 3) {
-      if (model.ListCheckpoints()->empty()) return absl::OkStatus();
+      if (model.checkpoints().List().empty()) return absl::OkStatus();
       return model.Restore(kCheckpoint, ++scene.restores).status();
     }
     return choice < 7 ? model.CreateCheckpoint(kCheckpoint, 0).status() : model.Snapshot();
   });
-  Judge::CheckError(status, {NotFound.code, AlreadyExists.code});
+  Judge::CheckError(scene.fate, status, {NotFound.code, AlreadyExists.code});
   if (status.ok() && choice >= 7) scene.fate.Note("snapshot");
 }
 

@@ -1,81 +1,52 @@
 #pragma once
 
+#include <cstddef>
+#include <map>
 #include <memory>
-#include <span>
-#include <utility>
-#include <vector>
+#include <string>
 
-#include "base/errors.h"
-#include "base/status_macros.h"
-#include "tests/fakes/memory_volume.h"
+#include "storage/volume/volume.h"
+#include "tests/fakes/faulty_file_system.h"
+#include "tests/fakes/memory_record_store.h"
 #include "tests/simulation/fate.h"
 
 namespace stepwell::simulation {
 
-// A volume that outlives its server, and whose journal's writes may fail with the outcome in doubt.
-class Disk final : public storage::Volume, private storage::Journal {
+// The disk of one server, which outlives it. Any operation on it may fail, or throw Crash.
+class Disk {
  public:
-  // Unless `syncs`, the latest entry of the journal is lost in a crash.
-  Disk(Fate& fate, bool syncs) : fate_(fate), syncs_(syncs) {}
+  Disk(Fate& fate, size_t shard);
 
-  void Reopen() {
-    health_ = absl::OkStatus();
-    lost_ = unsynced_;
-  }
+  // For a server that is starting. The volume lasts until Close.
+  absl::Status Open();
+  storage::Volume& volume() { return *volume_; }
 
-  storage::Recorder& recorder() override { return memory_->recorder(); }
-  storage::Journal& journal() override { return *this; }
-  stored::VolumeLabel label() const override { return memory_->label(); }
-  uint64_t FreeBytes() const override { return memory_->FreeBytes(); }
-  absl::Status health() const override { return health_; }
+  // The server has died. The power may have gone too, which tears or loses what was not synced.
+  void Close();
 
-  absl::StatusOr<std::unique_ptr<storage::RowStore>> NewRowStore(uint64_t memory_bytes) override {
-    return memory_->NewRowStore(memory_bytes);
-  }
+  // Something else may fill the disk or use up its quota, or give the room back.
+  void Stir();
+  void MakeRoom();
 
-  absl::Status SaveLabel(const stored::VolumeLabel& label) override {
-    RETURN_IF_ERROR(health_);
-    return memory_->SaveLabel(label);
-  }
+  // While this is off, the next power cut undoes what is written to a log, unless a later sync of
+  // that file has come first.
+  void SetLogSyncs(bool on) { log_syncs_ = on; }
 
  private:
-  absl::Status Append(uint64_t model, uint64_t position, const stored::LogEntry& entry,
-                      std::span<const BufferRef> chunks) override {
-    RETURN_IF_ERROR(health_);
-    if (fate_.Strikes("write in doubt")) {
-      health_ = Unavailable("a write failed");
-      if (fate_.Below(2) == 0) return health_;
-    }
-    RETURN_IF_ERROR(memory_->journal().Append(model, position, entry, chunks));
-    if (!syncs_) unsynced_ = {model, position};
-    if (lost_ == unsynced_) lost_ = {};
-    return health_;
-  }
+  using Operation = storage::FaultyFileSystem::Operation;
+  using Path = storage::FileSystem::Path;
 
-  absl::Status Replay(uint64_t model, uint64_t after, Device& device, Visitor visit) override {
-    return memory_->journal().Replay(model, after, device,
-                                     [&](uint64_t position, const auto& entry, Load load) {
-                                       if (lost_ == std::pair(model, position))
-                                         return absl::OkStatus();
-                                       return visit(position, entry, load);
-                                     });
-  }
-
-  void Cut(uint64_t model) override { memory_->journal().Cut(model); }
-
-  absl::Status Truncate(uint64_t model, uint64_t through) override {
-    RETURN_IF_ERROR(health_);
-    return memory_->journal().Truncate(model, through);
-  }
-
-  absl::StatusOr<std::vector<uint64_t>> Models() override { return memory_->journal().Models(); }
+  absl::Status BeforeOperation(Operation operation, const Path& path);
+  absl::Status ChooseFault(Operation operation);
 
   Fate& fate_;
-  const bool syncs_;
-  const std::unique_ptr<storage::Volume> memory_ = storage::NewMemoryVolume();
-  absl::Status health_;
-  std::pair<uint64_t, uint64_t> unsynced_;  // A model and a position, as is `lost_`.
-  std::pair<uint64_t, uint64_t> lost_;
+  const size_t shard_;
+  storage::FaultyFileSystem files_;
+  storage::MemoryRecordStores records_;
+  std::unique_ptr<storage::Volume> volume_;
+  bool over_quota_ = false;
+  bool log_syncs_ = true;
+  std::map<Path, std::string> last_synced_;  // The contents of the files that have missed a sync.
 };
 
 }  // namespace stepwell::simulation

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <spdlog/spdlog.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -12,8 +14,10 @@ namespace stepwell::simulation {
 // A rule of the protocol that a schedule can do without, to show that the checks would notice.
 enum class Removed : uint8_t {
   kNothing,
-  kLateOrdersAreRefused,
+  kLateRequestsAreRefused,
   kVotesAreDurable,
+  kEveryVoteIsNeeded,
+  kDecisionsAreDurable,
   kRetriesKeepTheirNumber,
   kReadsPinEveryShard,
 };
@@ -35,7 +39,11 @@ using Tally = std::map<std::string, uint64_t>;
 class Fate {
  public:
   Fate(uint64_t seed, Removed removed, Tally& tally)
-      : removed(removed), random_(seed), tally_(tally), fault_percent_(1 + Below(8)) {}
+      : removed(removed),
+        disks_fill(seed % 3 == 1),
+        random_(seed),
+        tally_(tally),
+        fault_percent_(1 + Below(8)) {}
 
   size_t Below(size_t bound) { return random_() % bound; }
 
@@ -46,7 +54,10 @@ class Fate {
     return true;
   }
 
-  void Note(const char* event) { ++tally_[event]; }
+  void Note(const char* event) {
+    spdlog::debug("{}", event);
+    ++tally_[event];
+  }
 
   // No more faults.
   void Calm() { calm_ = true; }
@@ -56,6 +67,7 @@ class Fate {
   uint64_t Fingerprint() { return random_(); }
 
   const Removed removed;
+  const bool disks_fill;
 
  private:
   std::mt19937_64 random_;

@@ -1,8 +1,10 @@
 #include "tests/simulation/job.h"
 
 #include <array>
+#include <atomic>
 #include <utility>
 
+#include "base/status_macros.h"
 #include "proto/tensors.h"
 
 namespace stepwell::simulation {
@@ -72,14 +74,22 @@ absl::Status Fill(server::StagedValues& values, uint64_t salt) {
 }
 
 server::Waiter Impatient() {
-  return {[](const std::string& reason) { return absl::CancelledError(reason); },
-          absl::InfinitePast()};
+  static const std::atomic<bool> at_once = true;
+  return server::Waiter([](const std::string& reason) { return absl::CancelledError(reason); },
+                        &at_once);
 }
 
 absl::Status OnModel(World& world, const std::function<absl::Status(server::Model&)>& act) {
   return world.Call(0, [&] {
     ASSIGN_OR_RETURN(const auto model, world.lead().Find(kModel));
     return act(*model);
+  });
+}
+
+absl::Status OnJob(World& world, const std::function<absl::Status(server::Job&)>& act) {
+  return OnModel(world, [&](server::Model& model) {
+    ASSIGN_OR_RETURN(const auto job, model.job());
+    return act(*job);
   });
 }
 
@@ -100,7 +110,8 @@ absl::StatusOr<Incoming> PushToLead(World& world, const v1::Session& session, co
   const auto update = std::make_shared<Incoming>();
   RETURN_IF_ERROR(world.Deliver(0, [&world, session, push, fill, update] {
     ASSIGN_OR_RETURN(const auto model, world.lead().Find(session));
-    ASSIGN_OR_RETURN(std::unique_ptr<server::StagedValues> values, model->BeginPush(session));
+    ASSIGN_OR_RETURN(const auto job, model->job(/*repeating=*/true));
+    ASSIGN_OR_RETURN(auto values, job->Begin(session, server::StagedValues::Purpose::kPush));
     RETURN_IF_ERROR(fill(*values));
     server::Waiter waiter = Impatient();
     ASSIGN_OR_RETURN(server::Reading reading,

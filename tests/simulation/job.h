@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "server/replica/reading.h"
 #include "server/partition/staged_values.h"
+#include "server/replica/reading.h"
 #include "tests/simulation/world.h"
 
 namespace stepwell::simulation {
@@ -43,6 +43,8 @@ server::Waiter Impatient();
 
 // Runs `act` on the model, if the lead gets the message.
 absl::Status OnModel(World& world, const std::function<absl::Status(server::Model&)>& act);
+// The same for its job, which may have to be loaded.
+absl::Status OnJob(World& world, const std::function<absl::Status(server::Job&)>& act);
 
 // The two kinds of message in a push, whose values `fill` gives. Copies may arrive at any later
 // time.

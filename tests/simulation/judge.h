@@ -5,6 +5,7 @@
 #include <initializer_list>
 #include <map>
 
+#include "base/errors.h"
 #include "tests/simulation/job.h"
 
 namespace stepwell::simulation {
@@ -40,9 +41,11 @@ class Judge {
   }
 
   // Nothing but a loss of state, or a fault in the server, gives any other error.
-  static void CheckError(const absl::Status& status,
+  static void CheckError(Fate& fate, const absl::Status& status,
                          std::initializer_list<absl::StatusCode> expected = {}) {
+    if (!status.ok()) spdlog::debug("a client hears {}", status.ToString());
     if (status.ok() || absl::IsUnavailable(status)) return;
+    if (fate.disks_fill && absl::IsResourceExhausted(status)) return fate.Note("refused for room");
     if (std::ranges::count(expected, status.code()) > 0) return;
     throw Violation((status.code() == StateLost.code ? "Durable: " : "Once: ") + status.ToString());
   }

@@ -3,7 +3,6 @@
 // model is then a ledger of what has counted, and how often.
 
 #include <gtest/gtest.h>
-#include <spdlog/spdlog.h>
 
 #include <algorithm>
 #include <deque>
@@ -11,9 +10,11 @@
 #include <optional>
 
 #include "base/locks.h"
+#include "base/status_macros.h"
 #include "proto/tensors.h"
 #include "tests/simulation/job.h"
 #include "tests/simulation/judge.h"
+#include "tests/simulation/seeds.h"
 
 namespace stepwell::simulation {
 namespace {
@@ -54,7 +55,7 @@ class Site {
     if (closed_) return;
     if (fate_.Below(4) == 0 && fate_.Strikes("worker restarted")) session_.Clear();
     const absl::Status status = session_.id() == 0 ? Open() : Advance();
-    Judge::CheckError(status, {kStillWaiting, NotFound.code});
+    Judge::CheckError(fate_, status, {kStillWaiting, NotFound.code});
     if (!status.ok()) next_shard_ = 1;
     if (status.message().find("catch up") != std::string::npos) fate_.Note("held back");
   }
@@ -64,8 +65,8 @@ class Site {
     v1::OpenRequest request;
     request.set_worker(std::to_string(rank_));
     v1::OpenResponse::Opened opened;
-    RETURN_IF_ERROR(OnModel(world_, [&](server::Model& model) {
-      ASSIGN_OR_RETURN(opened, model.Open(request, server::TensorList()));
+    RETURN_IF_ERROR(OnJob(world_, [&](server::Job& job) {
+      ASSIGN_OR_RETURN(opened, job.Open(request, server::TensorList()));
       return absl::OkStatus();
     }));
     // The cursor is how a new process learns the fate of the old one's last push.
@@ -80,7 +81,7 @@ class Site {
 
   absl::Status Advance() {
     if (element_ == (rank_ + 1) * kPushesEach) {
-      RETURN_IF_ERROR(OnModel(world_, [&](server::Model& model) { return model.Close(session_); }));
+      RETURN_IF_ERROR(OnJob(world_, [&](server::Job& job) { return job.Close(session_); }));
       closed_ = true;
       return absl::OkStatus();
     }
@@ -148,9 +149,9 @@ v1::ImportRequest NewLedgerModel(Fate& fate, bool elastic) {
 // Every tensor has the same pushes, wherever it is, so a whole step leaves them all alike.
 absl::StatusOr<std::vector<float>> ReadLedger(World& world, Fate& fate) {
   Incoming update;
-  RETURN_IF_ERROR(OnModel(world, [&](server::Model& model) {
+  RETURN_IF_ERROR(OnJob(world, [&](server::Job& job) {
     server::Waiter waiter = Impatient();
-    ASSIGN_OR_RETURN(server::Reading reading, model.Pull({}, waiter));
+    ASSIGN_OR_RETURN(server::Reading reading, job.Pull({}, waiter));
     return update.Begin(std::move(reading));
   }));
   while (!update.complete(world)) RETURN_IF_ERROR(update.FetchNext(world, fate));
@@ -185,11 +186,12 @@ void PlayLeased(Fate& fate, bool elastic) {
     if (const size_t choice = fate.Below(40); choice < 10) {
       world.Stir();
     } else if (choice < 12) {
-      Judge::CheckError(ReadLedger(world, fate).status(), {NotFound.code});
+      Judge::CheckError(fate, ReadLedger(world, fate).status(), {NotFound.code});
     } else if (choice < 13) {
-      Judge::CheckError(OnModel(world, &server::Model::Snapshot), {NotFound.code});
+      Judge::CheckError(fate, OnModel(world, &server::Model::Snapshot), {NotFound.code});
     } else if (choice < 15) {
-      Judge::CheckError(world.Call(0, [&] { return world.lead().Import(creation, OneHot({})); }));
+      Judge::CheckError(fate,
+                        world.Call(0, [&] { return world.lead().Import(creation, OneHot({})); }));
     } else {
       sites[fate.Below(kSites)].Act();
     }
@@ -199,31 +201,25 @@ void PlayLeased(Fate& fate, bool elastic) {
   CheckLedger(ledger, ReadLedger(world, fate).value());
 }
 
-Tally PlayAllLeased(bool elastic) {
-  spdlog::set_level(spdlog::level::off);
+void PlayAllLeased(bool elastic) {
   TurnOffDeadlockDetection();
   Tally tally;
-  for (uint64_t seed = 0; seed < kLeasedSchedules; ++seed) {
+  const auto play = [&](uint64_t seed) {
     Fate fate(seed, Removed::kNothing, tally);
-    try {
-      PlayLeased(fate, elastic);
-    } catch (const Violation& violation) {
-      ADD_FAILURE() << "seed " << seed << ": " << violation.what();
-      break;
-    }
-  }
+    PlayLeased(fate, elastic);
+  };
+  if (!PlaySeeds(0, kLeasedSchedules, play)) return;
   for (const char* event : {"push applied", "push turned away", "answer lost", "message duplicated",
                             "lead killed in mid-change", "write in doubt", "worker restarted"}) {
     EXPECT_GT(tally[event], kLeasedSchedules / 4) << event;
   }
-  return tally;
+  if (elastic) return;
+  EXPECT_GT(tally["held back"], kLeasedSchedules / 4);
 }
 
 TEST(LeasedSimulation, ElasticEndsAtTheSumOfTheAcknowledgedPushes) { PlayAllLeased(true); }
 
-TEST(LeasedSimulation, AsyncEndsAtTheSumOfTheAcknowledgedPushes) {
-  EXPECT_GT(PlayAllLeased(false)["held back"], kLeasedSchedules / 4);
-}
+TEST(LeasedSimulation, AsyncEndsAtTheSumOfTheAcknowledgedPushes) { PlayAllLeased(false); }
 
 }  // namespace
 }  // namespace stepwell::simulation

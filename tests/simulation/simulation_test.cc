@@ -1,5 +1,6 @@
-// Seeded schedules of loss, duplication, delay and restart, through the real coordinator, driver
-// and followers. A failure names its seed, and the same seed always gives the same schedule.
+// Seeded schedules of loss, duplication, delay, restart and faults of the disk, through the real
+// catalog, followers and logs. A failure names its seed, and the same seed always gives the same
+// schedule.
 
 #include <gtest/gtest.h>
 #include <spdlog/spdlog.h>
@@ -10,8 +11,8 @@
 #include <string_view>
 
 #include "base/locks.h"
-#include "server/follower/part_store.h"
 #include "tests/simulation/actors.h"
+#include "tests/simulation/seeds.h"
 
 namespace stepwell::simulation {
 namespace {
@@ -22,6 +23,8 @@ constexpr uint64_t kBatches = 10;
 constexpr uint64_t kSchedulesPerBatch = 1000;
 constexpr int kStormyTurns = 400;
 constexpr int kCalmRounds = 400;
+
+bool IsAlone(uint64_t seed) { return seed % 16 == 0; }
 
 // The last of the schedule: with no more faults, the job must end, and leave nothing behind.
 void Finish(Scene& scene, std::deque<Worker>& workers) {
@@ -41,7 +44,7 @@ void Finish(Scene& scene, std::deque<Worker>& workers) {
     if (status.models().empty() || !std::ranges::all_of(workers, done)) continue;
     world.Mend();
     for (size_t shard = 1; shard < world.shards(); ++shard) {
-      const size_t held = server::PartStore::ListModels(world.volume(shard))->size();
+      const size_t held = world.volume(shard).ListModels()->size();
       if (std::cmp_not_equal(held, status.models_size()))
         throw Violation("Bounded: a part is left");
     }
@@ -98,7 +101,7 @@ class Simulation : public ::testing::TestWithParam<uint64_t> {
   // Returns the schedule's fingerprint.
   uint64_t RunSchedule(uint64_t seed, Removed removed = Removed::kNothing) {
     Fate fate(seed, removed, tally_);
-    const size_t shards = seed % 16 == 0 ? 1 : 2 + fate.Below(2);
+    const size_t shards = IsAlone(seed) ? 1 : 2 + fate.Below(2);
     const Durability durability = fate.Below(3) == 0 ? Durability::kSnapshot : Durability::kJournal;
     const uint32_t workers = 1 + fate.Below(3);
     const bool table = seed % 5 == 0;  // Such a schedule takes several times as long.
@@ -107,10 +110,11 @@ class Simulation : public ::testing::TestWithParam<uint64_t> {
     return fate.Fingerprint();
   }
 
-  // Whether, without this rule, some schedule is seen to break that guarantee. One fault can break
+  // Whether, without this rule, some cluster is seen to break that guarantee. One fault can break
   // several, and which shows first depends on the seed.
   bool Breaks(Removed removed, std::string_view guarantee) {
     for (uint64_t seed = 0; seed < kBatches * kSchedulesPerBatch; ++seed) {
+      if (IsAlone(seed)) continue;
       try {
         RunSchedule(seed, removed);
       } catch (const Violation& violation) {
@@ -126,20 +130,15 @@ class Simulation : public ::testing::TestWithParam<uint64_t> {
 };
 
 TEST_P(Simulation, KeepsAtomicDurableOnceAndProgress) {
-  for (uint64_t index = 0; index < kSchedulesPerBatch; ++index) {
-    const uint64_t seed = GetParam() * kSchedulesPerBatch + index;
-    try {
-      RunSchedule(seed);
-    } catch (const Violation& violation) {
-      FAIL() << "seed " << seed << ": " << violation.what();
-    }
-  }
+  const auto play = [&](uint64_t seed) { RunSchedule(seed); };
+  if (!PlaySeeds(GetParam() * kSchedulesPerBatch, kSchedulesPerBatch, play)) return;
   for (const auto& [event, count] : tally_) std::cout << event << ": " << count << '\n';
   EXPECT_GT(tally_["model unloaded"], 0);
   for (const char* event :
        {"message lost", "answer lost", "message duplicated", "message delayed", "write in doubt",
         "lead killed in mid-change", "follower killed in mid-change", "worker restarted",
-        "worker rolled back", "push answered", "read checked", "snapshot"}) {
+        "worker rolled back", "push answered", "read checked", "snapshot", "power cut",
+        "killed in mid-write", "read failed", "disk filled", "write refused", "refused for room"}) {
     EXPECT_GT(tally_[event], kSchedulesPerBatch / 4) << event;
   }
 }
@@ -151,8 +150,16 @@ TEST_F(Simulation, ASeedAlwaysGivesTheSameSchedule) {
     EXPECT_EQ(RunSchedule(seed), RunSchedule(seed)) << seed;
 }
 
-TEST_F(Simulation, CatchesALateProposalThatIsNotRefused) {
-  EXPECT_TRUE(Breaks(Removed::kLateOrdersAreRefused, "Durable"));
+TEST_F(Simulation, CatchesALatePrepareThatIsNotRefused) {
+  EXPECT_TRUE(Breaks(Removed::kLateRequestsAreRefused, "Durable"));
+}
+
+TEST_F(Simulation, CatchesACommitThatLacksAVote) {
+  EXPECT_TRUE(Breaks(Removed::kEveryVoteIsNeeded, "Durable"));
+}
+
+TEST_F(Simulation, CatchesADecisionThatIsNotDurable) {
+  EXPECT_TRUE(Breaks(Removed::kDecisionsAreDurable, "Durable"));
 }
 
 TEST_F(Simulation, CatchesAVoteThatIsNotDurable) {

@@ -3,6 +3,9 @@
 #include <string>
 #include <utility>
 
+#include "base/errors.h"
+#include "base/status_macros.h"
+
 namespace stepwell::simulation {
 
 World::World(Fate& fate, size_t shards, server::Durability durability)
@@ -13,7 +16,7 @@ World::World(Fate& fate, size_t shards, server::Durability durability)
   options_.clock = [this] { return now_; };
   for (size_t shard = 0; shard < shards; ++shard) {
     options_.cluster.push_back(absl::StrCat("server-", shard, ":7450"));
-    disks_.emplace_back(fate, shard == 0 || fate.removed != Removed::kVotesAreDurable);
+    disks_.emplace_back(fate, shard);
   }
 }
 
@@ -23,27 +26,43 @@ void World::Kill(size_t shard) {
   } else {
     followers_[shard].reset();
   }
+  disks_[shard].Close();
 }
 
 void World::Restart(size_t shard) {
   Kill(shard);
-  disks_[shard].Reopen();
-  server::ModelOptions options = options_;
-  options.shard = shard;
-  options.at_point = [this, shard](server::Point /*point*/) {
-    if (fate_.Strikes(shard == 0 ? "lead killed in mid-change" : "follower killed in mid-change")) {
-      throw Crash{shard};
-    }
-  };
-  if (shard > 0) {
-    followers_[shard] = server::Follower::Start(disks_[shard], options, observer_).value();
+  spdlog::debug("shard {} starts", shard);
+  absl::Status status;
+  try {
+    status = Start(shard);
+  } catch (const Crash&) {
     return;
   }
-  auto lead = server::Catalog::Recover(disks_[0], options, observer_, this);
-  if (lead.ok()) {
-    lead_ = *std::move(lead);
-  } else if (disks_[0].health().ok()) {
-    throw Violation("Durable: " + lead.status().ToString());
+  if (status.ok()) return;
+  if (fate_.calm()) throw Violation("Progress: a server cannot start: " + status.ToString());
+  if (absl::IsUnavailable(status) || absl::IsResourceExhausted(status)) return;
+  throw Violation("Durable: " + status.ToString());
+}
+
+absl::Status World::Start(size_t shard) {
+  RETURN_IF_ERROR(disks_[shard].Open());
+  server::ModelOptions options = options_;
+  options.shard = shard;
+  options.at_point = [this, shard](server::Point point) { Pass(shard, point); };
+  if (shard == 0) {
+    ASSIGN_OR_RETURN(lead_, server::Catalog::Start(volume(0), options, observer_, this));
+  } else {
+    ASSIGN_OR_RETURN(followers_[shard], server::Follower::Start(volume(shard), options, observer_));
+  }
+  return absl::OkStatus();
+}
+
+void World::Pass(size_t shard, server::Point point) {
+  if (shard == 0 && fate_.removed == Removed::kDecisionsAreDurable) {
+    disks_[0].SetLogSyncs(point != server::Point::kVoted);
+  }
+  if (fate_.Strikes(shard == 0 ? "lead killed in mid-change" : "follower killed in mid-change")) {
+    throw Crash{shard};
   }
 }
 
@@ -80,6 +99,16 @@ void World::DeliverLate(bool to_lead_too) {
   RunOn(message.shard, message.handle).IgnoreError();
 }
 
+void World::DeliverAllLate(size_t shard) {
+  for (Late& message : std::exchange(late_, {})) {
+    if (message.shard == shard) {
+      RunOn(shard, message.handle).IgnoreError();
+    } else {
+      late_.push_back(std::move(message));
+    }
+  }
+}
+
 std::vector<absl::StatusOr<peer::Greeting>> World::Greet(const peer::GreetRequest& request) {
   std::vector<absl::StatusOr<peer::Greeting>> greetings(shards());
   for (size_t shard = 1; shard < shards(); ++shard) {
@@ -92,43 +121,51 @@ std::vector<absl::StatusOr<peer::Greeting>> World::Greet(const peer::GreetReques
   return greetings;
 }
 
-absl::StatusOr<peer::Response> World::SendOne(size_t shard, const peer::Request& order) {
-  last_ticket_ = order.ticket();
-  if (order.has_anchor()) last_decision_ = order.anchor().decision().ticket();
-  const auto report = std::make_shared<peer::Response>();
-  RETURN_IF_ERROR(Deliver(shard, [this, shard, order, report] {
-    peer::Request arrived = order;
-    if (fate_.removed == Removed::kLateOrdersAreRefused && order.has_step() &&
-        order.ticket() < last_ticket_) {
+absl::StatusOr<peer::Response> World::SendOne(size_t shard, const peer::Request& request) {
+  last_ticket_ = request.ticket();
+  if (request.point().has_decision()) last_decision_ = request.point().decision().ticket();
+  const auto response = std::make_shared<peer::Response>();
+  const absl::Status status = Deliver(shard, [this, shard, request, response] {
+    peer::Request arrived = request;
+    if (fate_.removed == Removed::kLateRequestsAreRefused && request.has_prepare_step() &&
+        request.ticket() < last_ticket_) {
       arrived.set_ticket(last_ticket_ + 1);
     }
-    ASSIGN_OR_RETURN(*report, followers_[shard]->Obey(arrived));
+    disks_[shard].SetLogSyncs(fate_.removed != Removed::kVotesAreDurable ||
+                              !server::Prepares(request));
+    ASSIGN_OR_RETURN(*response, followers_[shard]->Handle(arrived));
     return absl::OkStatus();
-  }));
-  return *report;
+  });
+  // The vote on an upload says nothing that the lead needs, so silence can pass for one.
+  if (fate_.removed == Removed::kEveryVoteIsNeeded && request.has_prepare_upload())
+    return *response;
+  RETURN_IF_ERROR(status);
+  return *response;
 }
 
-std::vector<absl::StatusOr<peer::Response>> World::Send(std::span<const peer::Request> orders,
-                                                      absl::FunctionRef<void()> meanwhile,
-                                                      absl::FunctionRef<bool()> /*worth_waiting*/) {
-  std::vector<absl::StatusOr<peer::Response>> reports;
-  const size_t lead_turn = fate_.Below(orders.size());
-  for (size_t shard = 1; shard <= orders.size(); ++shard) {
+std::vector<absl::StatusOr<peer::Response>> World::Send(
+    std::span<const peer::Request> requests, absl::FunctionRef<void()> meanwhile,
+    absl::FunctionRef<bool()> /*worth_waiting*/) {
+  std::vector<absl::StatusOr<peer::Response>> responses;
+  const size_t lead_turn = fate_.Below(requests.size());
+  for (size_t shard = 1; shard <= requests.size(); ++shard) {
     if (shard - 1 == lead_turn) meanwhile();
-    reports.push_back(SendOne(shard, orders[shard - 1]));
+    responses.push_back(SendOne(shard, requests[shard - 1]));
     // The world does not stand still between a vote and its decision.
     if (fate_.Below(8) == 0) DeliverLate(/*to_lead_too=*/false);
     if (fate_.Strikes("follower restarted in mid-change")) Restart(shard);
+    if (server::Prepares(requests[shard - 1]) && fate_.Below(2) == 0) DeliverAllLate(shard);
     if (fate_.Strikes("lead killed between followers")) throw Crash{0};
   }
-  return reports;
+  return responses;
 }
 
 void World::Stir() {
   const size_t shard = fate_.Below(shards());
-  if (!IsUp(shard) || !disks_[shard].health().ok() || fate_.Strikes("server restarted")) {
+  if (NeedsRestart(shard) || fate_.Strikes("server restarted")) {
     Restart(shard);
   }
+  disks_[shard].Stir();
   if (fate_.Below(4) == 0) DeliverLate(/*to_lead_too=*/true);
   RunOn(0, [&] {
     if (shards() > 1 && fate_.Below(3) > 0) lead_->Watch();
@@ -139,7 +176,8 @@ void World::Stir() {
 
 void World::Mend() {
   for (size_t shard = 0; shard < shards(); ++shard) {
-    if (!IsUp(shard) || !disks_[shard].health().ok()) Restart(shard);
+    disks_[shard].MakeRoom();
+    if (NeedsRestart(shard)) Restart(shard);
   }
   RunOn(0, [&] {
     if (shards() > 1) lead_->Watch();

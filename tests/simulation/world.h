@@ -5,8 +5,8 @@
 #include <memory>
 #include <vector>
 
-#include "server/commit/follower.h"
 #include "server/catalog/catalog.h"
+#include "server/commit/follower.h"
 #include "tests/simulation/disk.h"
 #include "tests/simulation/fate.h"
 
@@ -19,7 +19,7 @@ class World final : private server::PeerLink {
 
   size_t shards() const { return disks_.size(); }
   bool journaling() const { return options_.durability == server::Durability::kJournal; }
-  storage::Volume& volume(size_t shard) { return disks_[shard]; }
+  storage::Volume& volume(size_t shard) { return disks_[shard].volume(); }
 
   // For a message that has arrived at a server, which is therefore up.
   server::Catalog& lead() { return *lead_; }
@@ -31,9 +31,11 @@ class World final : private server::PeerLink {
   // As above, with no copies.
   absl::Status Call(size_t shard, const std::function<absl::Status()>& handle);
 
-  // Lets one thing happen by itself: a late message, a restart, or a turn of a background thread.
+  // Lets one thing happen by itself: a late message, a restart, a full disk, or a turn of a
+  // background thread.
   void Stir();
-  // Restarts whatever is down or has a failed disk, and gives the background threads a turn.
+  // Gives every disk its room back, restarts whatever is down or has a failed disk, and gives the
+  // background threads a turn.
   void Mend();
 
   void Pass(absl::Duration time) { now_ += time; }
@@ -48,18 +50,23 @@ class World final : private server::PeerLink {
   };
 
   std::vector<absl::StatusOr<peer::Greeting>> Greet(const peer::GreetRequest& request) override;
-  std::vector<absl::StatusOr<peer::Response>> Send(std::span<const peer::Request> orders,
-                                                 absl::FunctionRef<void()> meanwhile,
-                                                 absl::FunctionRef<bool()> worth_waiting) override;
-  absl::StatusOr<peer::Response> SendOne(size_t shard, const peer::Request& order);
+  std::vector<absl::StatusOr<peer::Response>> Send(
+      std::span<const peer::Request> requests, absl::FunctionRef<void()> meanwhile,
+      absl::FunctionRef<bool()> worth_waiting) override;
+  absl::StatusOr<peer::Response> SendOne(size_t shard, const peer::Request& request);
 
   bool IsUp(size_t shard) const {
     return shard == 0 ? lead_ != nullptr : followers_[shard] != nullptr;
   }
+  bool NeedsRestart(size_t shard) { return !IsUp(shard) || !volume(shard).health().ok(); }
   absl::Status RunOn(size_t shard, const std::function<absl::Status()>& handle);
   void DeliverLate(bool to_lead_too);
+  // As a connection does that had stalled.
+  void DeliverAllLate(size_t shard);
   void Kill(size_t shard);
   void Restart(size_t shard);
+  absl::Status Start(size_t shard);
+  void Pass(size_t shard, server::Point point);
 
   Fate& fate_;
   server::ModelOptions options_;

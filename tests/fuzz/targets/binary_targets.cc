@@ -8,15 +8,15 @@
 #include <sstream>
 
 #include "base/check.h"
-#include "proto/frame_codec.h"
-#include "proto/parsed_size.h"
-#include "server/tables/row_batch.h"
+#include "base/errors.h"
 #include "formats/memory_reader.h"
 #include "formats/memory_timeline.h"
 #include "formats/tfrecord.h"
-#include "storage/rocksdb/coding.h"
+#include "proto/frame_codec.h"
+#include "proto/parsed_size.h"
+#include "server/tables/row_batch.h"
+#include "storage/recorder.h"
 #include "tensor/cpu_device.h"
-#include "tests/fakes/memory_recorder.h"
 #include "tests/fuzz/targets/requests.h"
 
 namespace stepwell::fuzz {
@@ -146,20 +146,50 @@ std::vector<Input> MemoryLineSeeds() {
 }
 
 // Holds a record that nothing has checked: a manifest, and plain pieces as its items.
-class ForgedRecorder final : public storage::MemoryRecorder {
+class ForgedRecorder final : public storage::Recorder {
  public:
-  explicit ForgedRecorder(const Input& input) {
-    const auto writer = MemoryRecorder::SaveItems("key").value();
-    stored::Manifest manifest;
-    for (const Piece& piece : input) {
+  explicit ForgedRecorder(const Input& input) : input_(input) {}
+
+  absl::StatusOr<std::vector<std::string>> List(const std::string& /*prefix*/) override {
+    return ReadOnly();
+  }
+  absl::Status Remove(const std::string& /*key*/) override { return ReadOnly(); }
+
+ private:
+  struct Reader final : ItemReader {
+    const stored::Manifest& manifest() const override { return forged; }
+
+    absl::StatusOr<std::span<const std::byte>> Next() override {
+      if (next == items.size()) return StateLost("item ", next, " is missing");
+      return items[next++];
+    }
+
+    stored::Manifest forged;
+    std::vector<std::span<const std::byte>> items;
+    size_t next = 0;
+  };
+
+  static absl::Status ReadOnly() { return absl::UnimplementedError("it only loads"); }
+
+  std::string format() const override { return "forged"; }
+
+  absl::StatusOr<std::unique_ptr<ItemWriter>> SaveItems(const std::string& /*key*/) override {
+    return ReadOnly();
+  }
+
+  absl::StatusOr<std::unique_ptr<ItemReader>> LoadItems(const std::string& /*key*/) override {
+    auto reader = std::make_unique<Reader>();
+    for (const Piece& piece : input_) {
       if (piece.kind != 0) {
-        STEPWELL_CHECK(writer->Append(storage::AsBytes(piece.bytes)).ok());
-      } else if (!manifest.ParseFromString(piece.bytes)) {
-        manifest.Clear();
+        reader->items.push_back(std::as_bytes(std::span(piece.bytes)));
+      } else if (!reader->forged.ParseFromString(piece.bytes)) {
+        reader->forged.Clear();
       }
     }
-    STEPWELL_CHECK(writer->Commit(manifest).ok());
+    return reader;
   }
+
+  const Input& input_;
 };
 
 bool RunRecord(const Input& input) {

@@ -1,7 +1,7 @@
 // Plays a script against the handlers of a server that is alone, on one thread. Besides not
 // crashing, the server must keep to these:
 //   - A call that it refuses, or that only reads, changes no model.
-//   - After a crash, it recovers every model, bit for bit.
+//   - After a power cut, it recovers every model, bit for bit.
 
 #include "tests/fuzz/targets/requests.h"
 
@@ -12,38 +12,10 @@
 #include "base/check.h"
 #include "proto/tensors.h"
 #include "server/rpc/calls.h"
-#include "server/partition/limits.h"
-#include "tests/fakes/memory_volume.h"
+#include "tests/fuzz/targets/small_disk.h"
 
 namespace stepwell::fuzz {
 namespace {
-
-// A memory volume with little room, and with the same ids in every run.
-class SmallVolume final : public storage::Volume {
- public:
-  SmallVolume() {
-    label_.set_format_version(storage::kFormatVersion);
-    label_.set_id(1);
-    label_.set_last_generation(uint64_t{1} << 60);  // Later than the clock.
-  }
-
-  storage::Recorder& recorder() override { return memory_->recorder(); }
-  storage::Journal& journal() override { return memory_->journal(); }
-  absl::StatusOr<std::unique_ptr<storage::RowStore>> NewRowStore(uint64_t bytes) override {
-    return memory_->NewRowStore(bytes);
-  }
-  stored::VolumeLabel label() const override { return label_; }
-  absl::Status SaveLabel(const stored::VolumeLabel& label) override {
-    label_ = label;
-    return absl::OkStatus();
-  }
-  uint64_t FreeBytes() const override { return server::kDiskMargin + (uint64_t{16} << 20); }
-  absl::Status health() const override { return absl::OkStatus(); }
-
- private:
-  const std::unique_ptr<storage::Volume> memory_ = storage::NewMemoryVolume();
-  stored::VolumeLabel label_;
-};
 
 template <typename Element>
 uint64_t HashOf(std::span<Element> elements) {
@@ -105,7 +77,8 @@ class Player {
   void Start() {
     service_.reset();
     catalog_.reset();
-    catalog_ = server::Catalog::Recover(volume_, options_, observer_).value();
+    disk_.CutPower();
+    catalog_ = server::Catalog::Start(disk_.volume(), options_, observer_).value();
     service_ = std::make_unique<server::Service>(catalog_->context(), nullptr);
     server::AddLeadCalls(*service_, *catalog_, nullptr);
   }
@@ -131,7 +104,7 @@ class Player {
     server::Waiter waiter([](const std::string& reason) { return absl::InternalError(reason); });
     Hashes hashes;
     for (const auto& model : Models()) {
-      server::Reading reading = model->Pull(everything, waiter).value();
+      server::Reading reading = model->job().value()->Pull(everything, waiter).value();
       const auto tensors = reading.tensors.list->values();
       repairer_.NoteModel(model->name(), reading.header.version().generation(),
                           {tensors.begin(), tensors.end()});
@@ -229,7 +202,7 @@ class Player {
   absl::Time now_ = absl::UnixEpoch();
   server::ModelOptions options_;
   server::Observer observer_;
-  SmallVolume volume_;
+  SmallDisk disk_;
   std::unique_ptr<server::Catalog> catalog_;
   std::unique_ptr<server::Service> service_;
 };

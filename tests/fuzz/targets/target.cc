@@ -53,7 +53,7 @@ std::string Concatenate(const Input& input) {
 }
 
 std::vector<Target> AllTargets() {
-  std::vector<Target> all = {RequestTarget()};
+  std::vector<Target> all = {RequestTarget(), PeerTarget()};
   for (const auto& some : {TextTargets(), BinaryTargets()}) {
     all.insert(all.end(), some.begin(), some.end());
   }

@@ -51,6 +51,7 @@ std::vector<Target> AllTargets();
 std::vector<Target> TextTargets();
 std::vector<Target> BinaryTargets();
 Target LogTarget();
+Target PeerTarget();
 Target RequestTarget();
 
 // Whether `status` is OK. Aborts if it blames the product itself, or is not safe to print.
