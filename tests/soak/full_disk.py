@@ -10,7 +10,6 @@ import random
 import shutil
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -71,7 +70,7 @@ class Job:
         ballast.unlink(missing_ok=True)
         if self._storage_error():
             self._restart()
-        eventually(self._takes_steps)
+        self._carry_on(lambda: self.train(20))
         self._reference.check(self._model)
 
     def crash(self):
@@ -86,19 +85,9 @@ class Job:
         try:
             self._reference.check_rows(reader)
         except stepwell.ResourceExhausted as error:
-            # A lookup makes room in the cache by writing rows back.
-            assert "/rows/" in str(error), error
+            # A lookup makes room in the cache by writing rows back, to the table's working copy.
+            assert "/records/_" in str(error), error
             self.counts["refused a lookup too"] += 1
-
-    def _takes_steps(self):
-        """Once a flush has failed, RocksDB looks for room only every five seconds."""
-        try:
-            self._carry_on(lambda: self.train(20))
-        except stepwell.ResourceExhausted as error:
-            assert "/rows/" in str(error), error
-            time.sleep(0.1)
-            return False
-        return True
 
     def _storage_error(self):
         assert ending(self.cluster.servers[0].pid) is None, self.cluster.servers[0].log()
