@@ -160,7 +160,7 @@ absl::Status Participant::CatchUp(const peer::CommitPoint& point) {
   ASSIGN_OR_RETURN(const bool reached, reach());
   if (!reached) {
     std::string wanted = point.SerializeAsString();
-    if (wanted == unreachable_) return why_unreachable_;
+    if (!why_unreachable_.ok() && wanted == unreachable_) return why_unreachable_;
     const absl::Status status = recover();
     if (status.code() == StateLost.code || status.code() == RolledBack.code) {
       unreachable_ = std::move(wanted);
