@@ -155,7 +155,7 @@ def test_durability_that_disagrees_is_named(cluster):
 
 def test_restores_that_keep_failing_leave_one_copy_on_a_follower(new_cluster):
     def records(shard):
-        return set((cluster.data_dirs[shard] / "db").glob("*.sst"))
+        return set(cluster.data_dirs[shard].glob("models/*/records/state-*/*.sst"))
 
     cluster = new_cluster(2).start()
     client = job.connect(cluster)
@@ -172,5 +172,5 @@ def test_restores_that_keep_failing_leave_one_copy_on_a_follower(new_cluster):
         with pytest.raises(stepwell.StateLost):
             client.restore("m", "damaged")
         counts.append(len(records(1)))
-    assert len(set(counts)) == 1
+    assert len(set(counts)) == 1 and counts[0] > 0
     assert [each.name for each in client.checkpoints("m")] == ["damaged"]

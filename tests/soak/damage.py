@@ -44,6 +44,7 @@ class Sample:
                 if ending == signal.SIGTERM:
                     self._train(client, "busy")
                     client.checkpoint("busy", CHECKPOINT)
+                    [self._early_record] = data_dir.glob("models/*/records/state-*")
                     self._early = copy.deepcopy(self._latest["busy"])
                 for name in names:
                     self._train(client, name)
@@ -109,7 +110,7 @@ class Sample:
         assert name == CHECKPOINT or name == f"damaged-{hit.partition('/checkpoints/')[2]}", name
         if self._restores(client, "busy", name, self._early):
             return "recovered"
-        assert hit.startswith(self._folders["busy"]) and "/logs/" not in hit
+        assert "/checkpoints/" in hit or self._is_in_checkpoint(hit)
         self._check(client, "busy", self._latest["busy"])
         return "reported the checkpoint lost"
 
@@ -127,7 +128,9 @@ class Sample:
         assert sorted(names) == sorted(ways_back), names
         restored = [n for n, state in ways_back.items() if self._restores(client, name, n, state)]
         assert kept.keys() <= set(restored), "a damaged snapshot was kept"
-        assert len(restored) == len(ways_back) or "/records/" in hit, "the checkpoint was lost too"
+        assert len(restored) == len(ways_back) or self._is_in_checkpoint(hit), (
+            "a checkpoint was lost"
+        )
         if restored:
             assert not client.status(name).models[name].problem
             self._train_on(client, name, ways_back[restored[-1]])
@@ -135,6 +138,9 @@ class Sample:
         client.delete(name)
         assert list(client.status().models) == [other]
         return "quarantined, then deleted"
+
+    def _is_in_checkpoint(self, hit):
+        return any(map((self._data_dir / hit).samefile, self._early_record.iterdir()))
 
     def _restores(self, client, name, checkpoint, reference):
         try:
