@@ -10,7 +10,7 @@ from typing import Any
 
 from stepwell._errors import Timeout, Unavailable, from_status
 from stepwell._grpc import grpc, keep_in_children
-from stepwell._threads import PAUSE, spawn
+from stepwell._threads import next_pause, spawn
 
 _MOST_UNREAD = 2  # Messages. Beyond these, gRPC's flow control holds the server back.
 
@@ -72,7 +72,7 @@ class Call:
         pipe = self._pipe
         while (remaining := wait.remaining()) > 0:
             try:
-                message = pipe.inbox.get(timeout=min(remaining, PAUSE))
+                message = pipe.inbox.get(timeout=next_pause(remaining))
             except queue.Empty:
                 continue
             if isinstance(message, Exception):

@@ -141,12 +141,15 @@ class Connection:
         return Wait(self._timeout if timeout is None else timeout, self._answer)
 
     def start(self, method: str, shard: int | None = 0) -> Call:
+        return Call(self.route(method, shard))
+
+    def route(self, method: str, shard: int | None = 0) -> Route:
         """Shard 0 is the lead, and None the server whose address the user gave."""
         path = f"/stepwell.v1.ParameterServer/{method}"
         signed = self._credentials.metadata()
         if shard is None or self.shards == 1:
-            return Call(Route(self._entry, path, signed))
-        return Call(Route(self._channels[shard], path, (*signed, ("stepwell-shard", str(shard)))))
+            return Route(self._entry, path, signed)
+        return Route(self._channels[shard], path, (*signed, ("stepwell-shard", str(shard))))
 
     def retry(self, wait: Wait, attempt: Callable[[], T]) -> T:
         """Repeats `attempt` for as long as the server is unavailable and there is time."""

@@ -3,10 +3,10 @@
 import contextlib
 import queue
 import weakref
+from typing import Any
 
-from stepwell._call import Call
-from stepwell._connection import Connection, one_answer
-from stepwell._errors import NotFound
+from stepwell._connection import Connection
+from stepwell._grpc import grpc, keep_in_children
 from stepwell._threads import spawn
 from stepwell.v1 import service_pb2 as pb
 
@@ -31,38 +31,41 @@ class _Beats:
 
     def __init__(self, connection: Connection, session: pb.Session) -> None:
         self._connection = connection
-        self._request = pb.HeartbeatRequest(session=session, hold=True)
-        self._stops: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._call: Call | None = None
+        self._request = pb.HeartbeatRequest(session=session, hold=True).SerializeToString()
+        self._is_stopped = False
+        self._wakes: queue.SimpleQueue[object] = queue.SimpleQueue()
 
     def stop(self) -> None:
-        self._stops.put(None)
-        if (call := self._call) is not None:
-            call.cancel()
+        self._is_stopped = True
+        self._wakes.put(None)
 
     def run(self) -> None:
-        while self._stops.empty() and self._keep_up():
+        while not self._is_stopped and self._keep_up():
             pass
 
     def _keep_up(self) -> bool:
         """Sends one heartbeat, and returns whether to send another."""
         try:
-            return not self._beat().ended
-        except NotFound:
-            return False
-        except Exception:  # The worker's own calls report what is wrong.
-            self._connection.reopen_channels()
+            return self._beat()
+        except Exception as error:  # The worker's own calls report what is wrong.
+            if isinstance(error, grpc.RpcError) and error.code() == grpc.StatusCode.NOT_FOUND:
+                return False
+            error.__traceback__ = None  # It may be the call, which this would keep in a cycle.
+        self._connection.reopen_channels()
         with contextlib.suppress(queue.Empty):
-            self._stops.get(timeout=_PAUSE_AFTER_FAILURE)
-            return False
+            self._wakes.get(timeout=_PAUSE_AFTER_FAILURE)
         return True
 
-    def _beat(self) -> pb.HeartbeatResponse:
-        call = self._call = self._connection.start("Heartbeat")
-        try:
-            if not self._stops.empty():  # It may have missed this call.
-                return pb.HeartbeatResponse(ended=True)
-            wait = self._connection.start_wait(_LONGEST_WAIT)
-            return one_answer(call, self._request, pb.HeartbeatResponse, wait)
-        finally:
-            call.cancel()
+    def _beat(self) -> bool:
+        # A future needs no thread, and wakes nobody while the server holds it. A process may have
+        # hundreds of workers.
+        route = self._connection.route("Heartbeat")
+        method: Any = route.channel.unary_unary(route.path)
+        rpc = method.future(self._request, timeout=_LONGEST_WAIT, metadata=route.metadata)
+        keep_in_children(rpc)
+        rpc.add_done_callback(lambda _: self._wakes.put(None))
+        self._wakes.get()
+        if self._is_stopped:
+            rpc.cancel()
+            return False
+        return not pb.HeartbeatResponse.FromString(rpc.result()).ended

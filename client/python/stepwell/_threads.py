@@ -17,6 +17,12 @@ T = TypeVar("T")
 PAUSE = 0.1
 
 
+def next_pause(remaining: float) -> float:
+    """How long to block for. Handlers run on the main thread alone, so no other need wake."""
+    on_main = threading.get_ident() == threading.main_thread().ident
+    return min(remaining, PAUSE if on_main else threading.TIMEOUT_MAX)
+
+
 def spawn(name: str, work: Callable[[], object]) -> None:
     """The thread does not hold up the exit of a script."""
     thread = threading.Thread(target=work, name=f"stepwell-{name}", daemon=True)
