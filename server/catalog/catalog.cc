@@ -66,7 +66,8 @@ absl::Status Catalog::ReadEntries() {
       RETURN_IF_ERROR(folder->RemoveAll());  // A crash interrupted its creation or its deletion.
     } else {
       Insert(NewModel(folder, RebuildEntry(context_, *folder),
-                      StateLost("its catalog entry is damaged: ", entry.status().message())));
+                      StateLost("its catalog entry cannot be read (", entry.status().message(),
+                                "), which a restart tries again")));
     }
   }
   return absl::OkStatus();

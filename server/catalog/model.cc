@@ -19,6 +19,13 @@ constexpr absl::Duration kCatchUpPause = absl::Milliseconds(250);
 
 absl::Status WasDeleted() { return NotFound("the model was deleted"); }
 
+// Whether a load that failed would fail on a server with nothing else to do.
+bool IsLasting(const absl::Status& failure, const MemoryBudget& budget) {
+  if (!absl::IsResourceExhausted(failure)) return !absl::IsUnavailable(failure);
+  return IsShortOfMemory(failure) &&
+         (budget.reserved() == 0 || DetailOf(failure).missing_bytes() > budget.reserved());
+}
+
 }  // namespace
 
 Model::Model(Cluster& cluster, std::shared_ptr<storage::ModelFolder> folder,
@@ -199,7 +206,7 @@ absl::StatusOr<std::shared_ptr<Job>> Model::Load(MemoryBudget::Reservation memor
     job = attempt();
   followers_loaded_ = !job.ok();
   if (!job.ok()) {
-    if (!absl::IsUnavailable(job.status())) Quarantine(job.status());
+    if (IsLasting(job.status(), context_.workspace.budget)) Quarantine(job.status());
     return damage_.ok() ? job.status() : Load(std::move(memory));
   }
   snapshot_is_all_ = false;

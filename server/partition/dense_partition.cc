@@ -34,8 +34,9 @@ void RestAll(const Chunk& chunk) {
 // A tensor's slots of optimizer state have the versions after its own.
 constexpr uint64_t kVersionsPerChange = 2 * kMaxSlots;
 
-// Roughly what a tensor costs besides its elements: its description, its entries in lists and pins.
-constexpr uint64_t kTensorOverhead = 1024;
+// What a tensor costs besides its elements: its description and those of its slots, in each of the
+// lists, pins and manifests that a restore holds at once. Measured with Adam, whose slots are two.
+constexpr uint64_t kTensorOverhead = 7 << 10;
 
 using SlotCounts = absl::flat_hash_map<std::string, size_t>;
 
