@@ -8,9 +8,9 @@
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
-#include "proto/tensors.h"
 #include "formats/models/checksums.h"
 #include "formats/models/conflicts.h"
+#include "proto/tensors.h"
 
 namespace stepwell::cli {
 namespace {

@@ -6,8 +6,8 @@
 #include <string>
 
 #include "client/cli/commands.h"
-#include "stepwell/stored/records.pb.h"
 #include "formats/models/naming.h"
+#include "stepwell/stored/records.pb.h"
 #include "storage/recorder.h"
 
 namespace stepwell::cli {

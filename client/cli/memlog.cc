@@ -14,8 +14,8 @@
 #include "base/text.h"
 #include "client/cli/memlog_report.h"
 #include "client/cpp/connection.h"
-#include "stepwell/memlog/v1/service.pb.h"
 #include "formats/memory_timeline.h"
+#include "stepwell/memlog/v1/service.pb.h"
 
 namespace stepwell::cli {
 namespace {

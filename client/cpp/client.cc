@@ -105,16 +105,12 @@ absl::StatusOr<Restored> Client::Restore(const std::string& model, const std::st
 
 absl::Status Client::DeleteCheckpoint(const std::string& model, const std::string& name) const {
   ASSIGN_OR_RETURN(auto request, About<v1::DeleteCheckpointRequest>(model, name));
-  const auto listed = Checkpoints(model);
-  // A damaged checkpoint may spoil the list, and must still be removable.
-  if (!absl::IsDataLoss(listed.status())) {
-    RETURN_IF_ERROR(listed.status());
-    const auto found = std::ranges::find(*listed, name, &CheckpointInfo::name);
-    if (found == listed->end()) {
-      return NotFound("model ", Quoted(model), ": there is no checkpoint ", Quoted(name));
-    }
-    request.set_created_unix_micros(absl::ToUnixMicros(found->created));
+  ASSIGN_OR_RETURN(const auto listed, Checkpoints(model));
+  const auto found = std::ranges::find(listed, name, &CheckpointInfo::name);
+  if (found == listed.end()) {
+    return NotFound("model ", Quoted(model), ": there is no checkpoint ", Quoted(name));
   }
+  request.set_created_unix_micros(absl::ToUnixMicros(found->created));
   return Remove<v1::DeleteCheckpointResponse>(*connection_, "DeleteCheckpoint", request);
 }
 

@@ -102,10 +102,10 @@ absl::StatusOr<v1::OpenResponse::Opened> TakeSeat(const Connection& connection,
   RETURN_IF_ERROR(Annotate(values.status(), "worker ", Quoted(request.worker())));
 
   v1::OpenResponse response;
-  RETURN_IF_ERROR(connection.Retry(
-      wait, [&] {
- request.set_count(std::chrono::steady_clock::now().time_since_epoch().count());
- return TryOpen(*connection.Start("Open"), request, *values, response, wait); }));
+  RETURN_IF_ERROR(connection.Retry(wait, [&] {
+    request.set_count(std::chrono::steady_clock::now().time_since_epoch().count());
+    return TryOpen(*connection.Start("Open"), request, *values, response, wait);
+  }));
   return std::move(*response.mutable_opened());
 }
 

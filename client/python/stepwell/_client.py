@@ -1,6 +1,5 @@
 """The way in: `connect`, and the calls that need no seat."""
 
-import contextlib
 import os
 import secrets
 from collections.abc import Sequence
@@ -13,7 +12,7 @@ from stepwell._arrays import reply_code, warn_if_rounded, wire_dtype
 from stepwell._call import Call
 from stepwell._connection import Connection, one_answer
 from stepwell._credentials import Credentials, File
-from stepwell._errors import Error, NotFound, StateLost, Timeout, Unavailable
+from stepwell._errors import Error, NotFound, Timeout, Unavailable
 from stepwell._model import Model
 from stepwell._modes import Mode
 from stepwell._opening import KEEP, Keep, open_request, process_id, take_seat
@@ -220,12 +219,10 @@ class Client:
         request = pb.DeleteCheckpointRequest(
             model=_model_name(model), name=text("the checkpoint's name", name)
         )
-        # A damaged checkpoint may spoil the list, and must still be removable.
-        with contextlib.suppress(StateLost):
-            kept = {each.name: each for each in self._list_checkpoints(model)}
-            if name not in kept:
-                raise NotFound(f'model "{model}": there is no checkpoint "{name}"')
-            request.created_unix_micros = kept[name].created_unix_micros
+        kept = {each.name: each for each in self._list_checkpoints(model)}
+        if name not in kept:
+            raise NotFound(f'model "{model}": there is no checkpoint "{name}"')
+        request.created_unix_micros = kept[name].created_unix_micros
         self._remove("DeleteCheckpoint", request, pb.DeleteCheckpointResponse)
 
     def delete(self, model: str, *, force: bool = False) -> None:

@@ -69,7 +69,7 @@ class ModelStatus:
     journal_bytes: int
     last_step: Reply | None
     shard_bytes: list[int]  #: In a cluster, each shard's bytes of parameters, buffers and tables.
-    problem: str  #: Why the model cannot go on, if a shard has lost its part.
+    problem: str  #: Why the model cannot go on: it is quarantined, or a shard has lost its part.
     tables: dict[str, TableStatus] = field(default_factory=dict)
     unloaded: bool = False  #: It was idle and has left memory. Its next call brings it back.
     idle: float = field(default=0, compare=False)  #: Seconds since its last step, open or load.
