@@ -5,6 +5,8 @@ import signal
 import pytest
 
 import stepwell
+from tests.python.waiting import eventually, in_background
+from tests.telemetry.tools import get
 
 
 @pytest.mark.parametrize(
@@ -16,6 +18,17 @@ def test_a_second_process_cannot_take_a_live_workers_seat(connect, connect_in, n
         connect_in("cpp").create(name, worker="a", **mode)
     worker.step({"w": [1]})
     assert worker.values() == {"w": [-1]}
+
+
+def test_a_seat_is_kept_while_its_worker_waits_for_the_others(connect, connect_in, name):
+    with stepwell.serve() as server:
+        first, rival = connect(server.address), connect_in("cpp", server.address)
+        opening = in_background(first.create, name, worker="a", workers=2)
+        eventually(lambda: name in get(server.admin_address, "/metrics"))
+        with pytest.raises(stepwell.AlreadyExists, match="takeover"):
+            rival.create(name, worker="a", workers=2)
+        rival.create(name, worker="b", workers=2)
+        assert opening.result().values() == {"w": [0]}
 
 
 def test_takeover_fences_a_live_worker(connect, connect_in, name):

@@ -14,15 +14,19 @@ from tests.soak import usage
 from tests.soak.usage import MIB
 
 W = {"w": [0.0]}
+DRAFTS = "models/*/records/_*/*"
 
 
-def blob_files(data_dir, pattern="db/*.sst"):
-    """The sizes of the large files, in whole MiB, by name."""
+def blob_files(data_dir, pattern="models/*/records/[!_]*/*.sst"):
+    """The sizes of the large files, in whole MiB, by inode."""
     sizes = {}
-    for path in data_dir.glob(pattern):
-        with contextlib.suppress(FileNotFoundError):
-            sizes[path.name] = path.stat().st_size // MIB
-    return {name: size for name, size in sizes.items() if size}
+    with contextlib.suppress(FileNotFoundError):
+        for path in data_dir.glob(pattern):
+            with contextlib.suppress(FileNotFoundError):
+                found = path.stat()
+                sizes[found.st_ino] = found.st_size // MIB
+        return {inode: size for inode, size in sizes.items() if size}
+    return blob_files(data_dir, pattern)  # A folder went while it was listed.
 
 
 def await_blobs(server, *mebibytes):
@@ -111,13 +115,13 @@ def test_an_upload_that_is_cut_short_leaves_nothing(start, cut_by):
     request = pb.UploadRequest(session=model._seat.session, attachments=[sent.spec], sequence=1)
     call = client._connection.start("Upload", 0)
     call.send([request.SerializeToString(), *list(content_frames([sent]))[:-1]])
-    eventually(lambda: blob_files(server.process.data_dir, "incoming/*"))
+    eventually(lambda: blob_files(server.process.data_dir, DRAFTS))
     if cut_by == "kill":
         server.kill()
         server.start()
     call.cancel()
 
-    eventually(lambda: not blob_files(server.process.data_dir, "incoming/*"))
+    eventually(lambda: not blob_files(server.process.data_dir, DRAFTS))
     with pytest.raises(stepwell.InvalidArgument, match="lacks the contents"):
         push(model, {}, attachments=[Outgoing(sent.spec)])
     assert blob_files(server.process.data_dir) == {}
@@ -149,8 +153,8 @@ def test_a_creation_that_a_kill_cuts_short_leaves_nothing(new_cluster):
 def test_a_rollback_finds_the_contents_of_its_snapshot(start):
     server, client = start(durability="snapshot", snapshot_every="1h")
     model = join(client, "m", W, attachments=[attachment("a", b"saved")])
-    push(model, {}, attachments=[attachment("a", b"lost")])
     client.checkpoint("m", "any")
+    push(model, {}, attachments=[attachment("a", b"lost")])
     client.delete_checkpoint("m", "any")  # Which frees what it can.
     server.kill()
     server.start()

@@ -30,7 +30,10 @@ def test_a_clean_run_balances_to_zero_and_so_does_its_recovery(tmp_path, file):
     first = assert_balanced(path)
     assert first["steps"] == 3
 
-    stepwell.serve(tmp_path / "data", memory_log=path).stop()
+    with stepwell.serve(tmp_path / "data", memory_log=path) as server:
+        client = stepwell.connect(server.address, timeout=PATIENCE)
+        for name in client.status().models:
+            client.read(name)  # A model is loaded when it is first used.
     assert_balanced(path)
     assert logs.report(f"{path}.previous") == first
 

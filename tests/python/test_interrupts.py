@@ -6,6 +6,7 @@ import pathlib
 import random
 import signal
 import traceback
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -77,3 +78,11 @@ def test_the_model_is_the_sum_of_the_acknowledged_pushes(request, name, servers)
             interrupter.repeat(model.close)
     assert interrupter.counts.keys() == {"open", "lookup", "step", "close"}
     assert (client.read(name).params["w"] == -total).all()
+
+
+def test_an_open_that_arrives_after_its_successor_does_not_fence_it(client, name, monkeypatch):
+    model = client.open(name, {"w": [0.0]}, optimizer=stepwell.SGD(lr=1))
+    with monkeypatch.context() as patch, pytest.raises(stepwell.Fenced):
+        patch.setattr(stepwell._opening, "time", SimpleNamespace(monotonic_ns=lambda: 1))
+        client.open(name)
+    assert model.step({"w": [1.0]}).global_step == 1

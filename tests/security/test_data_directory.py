@@ -42,7 +42,8 @@ def test_one_of_the_first_release_becomes_private(tmp_path):
     with stepwell.serve(data) as server:
         assert stepwell.connect(server.address).read("sample").global_step == sample.KILLED
         assert mode(data) == 0o700
-        assert sorted(open_to_others(data)) == [data / "db/link", data / "notes"]
+        assert sorted(open_to_others(data)) == [data / "notes"]
+        assert mode(tmp_path / "outside") == 0o755
 
 
 def test_a_directory_that_all_share_keeps_its_mode(tmp_path):

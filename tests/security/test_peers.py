@@ -33,7 +33,7 @@ def test_under_mutual_tls_only_a_shards_certificate_is_a_peers(new_cluster, auth
     lead, follower = cluster.addresses
     assert is_taken_for_a_peer(follower, authority.ca, shards[0])
     for identity in (worker, neighbour):
-        for address, method in ((lead, "Greet"), (follower, "Greet"), (follower, "Obey")):
+        for address, method in ((lead, "Greet"), (follower, "Greet"), (follower, "Handle")):
             assert not is_taken_for_a_peer(address, authority.ca, identity, method)
 
 

@@ -232,7 +232,7 @@ def test_followers_check_tokens_and_obey_only_peers(new_cluster, tokens_file):
         path, request = f"/stepwell.v1.ParameterServer/{method}", request_about(method, "team-b/m")
         for token in (None, TOKENS["admin team-a/"]):
             assert is_denied(cluster.addresses[1], path, token, request)
-    for method in ("Greet", "Obey"):
+    for method in ("Greet", "Handle"):
         assert is_denied(cluster.addresses[1], f"/stepwell.peer.Peer/{method}", TOKENS["admin"])
         assert not is_denied(cluster.addresses[1], f"/stepwell.peer.Peer/{method}", TOKENS["peer"])
 

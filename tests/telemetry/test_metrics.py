@@ -70,8 +70,16 @@ def test_every_shard_accounts_for_its_part(busy_cluster):
     assert held == 4 * (200_000 + 4)
     for found in shards:
         assert 0 < found["disk_free_bytes"] <= found["disk_size_bytes"]
-        assert found["rocksdb_table_bytes"] > 0
     assert all(found['part_votes_total{model="training"}'] >= 10 for found in shards[1:])
+
+
+def test_the_files_of_saved_rows_are_counted():
+    with stepwell.serve() as server:
+        client = stepwell.connect(server.address)
+        model = client.open("m", tables={"t": stepwell.Table(4, stepwell.SGD(), device="disk")})
+        model.step({"t": stepwell.Rows(np.arange(100), np.ones((100, 4), "f4"))})
+        client.checkpoint("m", "kept")
+        assert samples(server.admin_address)["rocksdb_table_bytes"] > 0
 
 
 def test_a_model_reports_its_latest_step_and_its_checkpoints():

@@ -52,6 +52,13 @@ TEST_F(CgroupTest, Version2RoundsPartOfACpuUp) {
   ExpectLimits(5000, 3);
 }
 
+TEST_F(CgroupTest, TheLevelAtWhichTheKernelThrottlesIsALimit) {
+  SetMemberships("0::/");
+  Set("memory.max", "5000");
+  Set("memory.high", "3000");
+  ExpectLimits(3000, kHardware.cpus);
+}
+
 TEST_F(CgroupTest, TheTightestAncestorCounts) {
   SetMemberships("0::/pod/container");
   Set("pod/memory.max", "4000");

@@ -21,8 +21,9 @@ constexpr size_t kChunks = 4;
 constexpr size_t kElements = kChunks * kChunkElements;
 constexpr size_t kBytes = kElements * sizeof(float);
 
-TensorListRef OneParameter() {
+TensorListRef OneParameter(v1::Device device = {}) {
   v1::Tensor spec;
+  spec.set_device(device);
   spec.set_name("w");
   spec.add_shape(kElements);
   return TensorList::Create(std::vector{spec}).value();
@@ -47,15 +48,16 @@ struct Fixture {
     return chunks;
   }
 
-  void Step() {
+  void Step() { Step(partition); }
+  void Step(DensePartition& target) {
     stored::Stepped step;
     step.add_tensors(0);
     step.mutable_outcome()->set_step(++steps);
     step.mutable_hyperparameters()->mutable_optimizer()->set_lr(1);
     step.mutable_hyperparameters()->mutable_optimizer()->mutable_sgd();
     const auto adaptor = OptimizerAdaptor::Create(step.hyperparameters(), *list);
-    ASSERT_OK(partition.PrepareStep(std::vector<uint32_t>{0}, adaptor.value()));
-    EXPECT_TRUE(partition.ApplyStep(step, Filled(1), *adaptor));
+    ASSERT_OK(target.PrepareStep(std::vector<uint32_t>{0}, adaptor.value()));
+    EXPECT_TRUE(target.ApplyStep(step, Filled(1), *adaptor));
   }
 
   uint64_t spare_in_use() const { return workspace.budget.reserved() - partition.memory().total(); }
@@ -181,6 +183,34 @@ TEST_P(Staging, RefusesAValueWhoseSquareOverflowsButNotManyThatOnlySumTooHigh) {
   values[200'000] = 1e21F;
   StagedValues too_large = NewPush();
   EXPECT_THAT(Stage(too_large, values), FailsWith(NonFinite.code, "1e+21 at element 200000"));
+}
+
+TEST(WorkingCopy, DamageOnTheDiskIsNeverRead) {
+  for (const bool stepped_since : {false, true}) {
+    Fixture f(kBytes);
+    const TensorListRef list = OneParameter(v1::DEVICE_DISK);
+    std::vector<BufferRef> chunks = f.Filled(0);
+    for (BufferRef& chunk : chunks) chunk = ToDeviceOf((*list)[0], chunk, f.workspace);
+    float& stored = chunks.back()->as<float>()[7];
+    DensePartition partition(f.workspace, absl::InfiniteDuration());
+    partition.Install(*list, std::move(chunks), 0, 0);
+    f.Step(partition);
+    ExpectAll(partition.PinChanges(0, 0), -1);
+
+    stored = 5;
+    if (stepped_since) f.Step(partition);
+    const PinnedTensors pinned = partition.PinWithState(Holder::kServer);
+    absl::Status status;
+    for (size_t i = 0; i < kChunks; ++i) status.Update(pinned.chunks->Next().status());
+    EXPECT_TRUE(absl::IsDataLoss(status)) << status;
+  }
+}
+
+TEST(WorkingCopy, RoomIsRefusedIfTheDiskCannotGiveIt) {
+  const testing::TempDir scratch;
+  DiskDevice disk(scratch.path());
+  EXPECT_OK(disk.Reserve(200).status());
+  EXPECT_TRUE(absl::IsUnavailable(DiskDevice(scratch.path() / "absent").Reserve(1).status()));
 }
 
 }  // namespace
