@@ -211,6 +211,7 @@ absl::StatusOr<std::shared_ptr<Job>> Model::Load(MemoryBudget::Reservation memor
   }
   snapshot_is_all_ = false;
   SetJob(*job);
+  snapshotter_.Prune(job->get());  // A crash may have left a record in the next snapshot's room.
   MaintainSoon();
   return job;
 }
@@ -339,8 +340,9 @@ absl::StatusOr<v1::RestoreResponse> Model::Restore(const std::string& name, uint
   used_at_ = absl::GetCurrentTimeNanos();
   const absl::StatusOr<std::shared_ptr<Job>> current = EnsureLoaded();
   // The last snapshot stands in for a state that is damaged, or that this server can never load.
-  const bool never_fits = absl::IsResourceExhausted(current.status()) &&
-                          (snapshot_is_all_ || context_.workspace.budget.reserved() == 0);
+  const bool never_fits =
+      absl::IsResourceExhausted(current.status()) &&
+      (snapshot_is_all_ || IsLasting(current.status(), context_.workspace.budget));
   if (!current.ok() && (deleted() || (damage_.ok() && !never_fits))) return current.status();
   Job* const job = current.ok() ? current->get() : nullptr;
   if (job != nullptr && request_id != 0) {
@@ -379,7 +381,7 @@ absl::StatusOr<v1::RestoreResponse> Model::Restore(const std::string& name, uint
   const Roster roster(manifest.model().rounds());
   context_.observer.OnLoaded(name_, response->generation(), roster.last_outcome());
   // If its tables are larger than they were, it may have to stay on disk for now.
-  snapshotter_.Prune(Load(std::move(memory)).value_or(nullptr).get());
+  if (!Load(std::move(memory)).ok()) snapshotter_.Prune(nullptr);
   return response;
 }
 

@@ -141,7 +141,9 @@ absl::Status Snapshotter::Snapshot(Job& job, bool for_checkpoint) {
   const absl::Time start = absl::Now();
   const bool creates = !entry_.has_snapshot();
   absl::Status status = Save(job, for_checkpoint);
-  if (!creates) context_.observer.OnSnapshot(status, absl::Now() - start);
+  if (creates) return status;
+  context_.observer.OnSnapshot(status, absl::Now() - start);
+  if (!status.ok()) Prune(&job);  // Or each try would leave a record on the shards that succeeded.
   return status;
 }
 

@@ -6,7 +6,9 @@
 #include <iterator>
 
 #include "base/check.h"
+#include "base/errors.h"
 #include "base/status_macros.h"
+#include "proto/error_detail.h"
 #include "server/partition/scratch_file.h"
 #include "tensor/chunks.h"
 
@@ -35,7 +37,16 @@ absl::StatusOr<DiskDevice::Reservation> DiskDevice::Reserve(size_t chunks) {
     reserved_ -= chunks;
     Trim();
   });
-  for (; !enough; enough = has_room(0)) RETURN_IF_ERROR(MapSlab());
+  for (; !enough; enough = has_room(0)) {
+    const absl::Status mapped = MapSlab();
+    if (absl::IsResourceExhausted(mapped)) {
+      return WithDetail(
+          ResourceExhausted("the server's disk has no room for the tensors that are kept on it; ",
+                            "delete checkpoints or models, or enlarge the volume"),
+          v1::ErrorDetail::REASON_SHORT_OF_DISK);
+    }
+    RETURN_IF_ERROR(mapped);
+  }
   return reservation;
 }
 

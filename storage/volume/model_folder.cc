@@ -72,7 +72,10 @@ absl::Status ModelFolder::Unlist() {
 
 bool ModelFolder::IsUnlisted() const {
   const absl::StatusOr<std::vector<std::string>> names = files_.List(path_);
-  return names.ok() && (names->empty() || std::ranges::count(*names, kUnlisted) > 0);
+  if (names.ok() && std::ranges::count(*names, kUnlisted) > 0) return true;
+  // An upload that outlives a delete makes the folder again. Every model has a state record.
+  const absl::StatusOr<std::vector<uint64_t>> states = ListStates();
+  return states.ok() && states->empty();
 }
 
 absl::StatusOr<std::vector<uint64_t>> ModelFolder::ListCheckpoints() const {
