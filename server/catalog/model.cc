@@ -211,6 +211,8 @@ absl::StatusOr<std::shared_ptr<Job>> Model::Load(MemoryBudget::Reservation memor
   }
   snapshot_is_all_ = false;
   SetJob(*job);
+  // Models load side by side, and one that was short of memory could not reach this one's caches.
+  if (context_.workspace.rows.CachesAreClaimed()) (*job)->GiveUpCaches();
   snapshotter_.Prune(job->get());  // A crash may have left a record in the next snapshot's room.
   MaintainSoon();
   return job;

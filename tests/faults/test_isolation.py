@@ -1,12 +1,13 @@
 """What goes wrong with one model stays in it."""
 
+import resource
 import shutil
 
 import numpy as np
 import pytest
 
 import stepwell
-from tests.python.waiting import PATIENCE
+from tests.python.waiting import PATIENCE, eventually
 
 ONE = {"w": np.ones(4, "f4")}
 
@@ -55,3 +56,15 @@ def test_a_record_that_a_crash_left_is_freed_when_the_model_loads(mortal_server)
     server.start()
     assert client.open("m").global_step == 1
     assert not orphan.exists()
+
+
+def test_snapshots_that_fail_on_one_shard_do_not_fill_another(new_cluster):
+    cluster = new_cluster(2).start(durability="snapshot")
+    client = stepwell.connect(cluster.address, timeout=PATIENCE)
+    values = {"w": np.ones(4 << 20, "f4")}
+    client.open("m", values, optimizer=stepwell.SGD()).step(values)
+    resource.prlimit(cluster.servers[0].pid, resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+    for _ in range(3):
+        with pytest.raises(stepwell.Error):
+            stepwell.connect(cluster.address, timeout=2).checkpoint("m", "refused")
+    eventually(lambda: len(list(cluster.data_dirs[1].glob("models/*/records/state-*"))) == 1)
