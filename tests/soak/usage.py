@@ -33,9 +33,11 @@ def cpu_seconds(server):
 
 
 def disk(server):
-    total = 0
+    """Records share files through hard links, and each of those counts once."""
+    sizes = {}
     for folder, _, names in os.walk(server.data_dir):
         for name in names:
             with contextlib.suppress(FileNotFoundError):
-                total += os.stat(os.path.join(folder, name)).st_blocks * 512
-    return total
+                file = os.stat(os.path.join(folder, name))
+                sizes[file.st_ino] = file.st_blocks * 512
+    return sum(sizes.values())
