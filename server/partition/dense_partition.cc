@@ -34,9 +34,9 @@ void RestAll(const Chunk& chunk) {
 // A tensor's slots of optimizer state have the versions after its own.
 constexpr uint64_t kVersionsPerChange = 2 * kMaxSlots;
 
-// What a tensor costs besides its elements: its description and those of its slots, in each of the
-// lists, pins and manifests that a restore holds at once. Measured with Adam, whose slots are two.
-constexpr uint64_t kTensorOverhead = 7 << 10;
+// What a tensor or one of its slots costs besides its elements, as measured: its description in
+// each of the lists, pins and manifests that a restore holds at once.
+constexpr uint64_t kDescriptionBytes = 2400;
 
 using SlotCounts = absl::flat_hash_map<std::string, size_t>;
 
@@ -51,7 +51,7 @@ size_t SlotsToReserve(const v1::Tensor& tensor, SlotCounts& uploaded, size_t lea
 }
 
 uint64_t TensorFootprint(const v1::Tensor& tensor, size_t slots) {
-  return kTensorOverhead + ByteCount(tensor) * (IsOnDisk(tensor) ? 1 : 2 + slots);
+  return kDescriptionBytes * (1 + slots) + ByteCount(tensor) * (IsOnDisk(tensor) ? 1 : 2 + slots);
 }
 
 }  // namespace
@@ -186,10 +186,12 @@ absl::Status DensePartition::ReserveSlots(uint32_t index, const optim::SlotSpecs
   const size_t missing = std::ranges::count_if(
       needed, [&](const optim::SlotSpec& spec) { return state.Find(spec.name) == nullptr; });
   if (const size_t slots = state.slots.size() + missing; slots > tensor.reserved_slots) {
-    const uint64_t extra = (slots - tensor.reserved_slots) * ByteCount((*list_)[index]);
-    const bool on_disk = IsOnDisk((*list_)[index]);
-    if (!on_disk) RETURN_IF_ERROR(ReserveAtLeast(footprint_ + extra));
-    (on_disk ? disk_bytes_ : footprint_) += extra;
+    const v1::Tensor& spec = (*list_)[index];
+    const uint64_t extra =
+        TensorFootprint(spec, slots) - TensorFootprint(spec, tensor.reserved_slots);
+    RETURN_IF_ERROR(ReserveAtLeast(footprint_ + extra));
+    footprint_ += extra;
+    if (IsOnDisk(spec)) disk_bytes_ += (slots - tensor.reserved_slots) * ByteCount(spec);
     tensor.reserved_slots = slots;
   }
   return absl::OkStatus();
@@ -465,8 +467,9 @@ absl::Status DensePartition::PrepareInstall(const TensorList& upload, size_t slo
   uint64_t extra = Footprint(upload, slots);
   for (const auto& [name, count] : CountSlots(upload)) {
     const std::optional<uint32_t> index = list_->Find(name);
-    if (index && !IsOnDisk((*list_)[*index]) && count > tensors_[*index].reserved_slots) {
-      extra += (count - tensors_[*index].reserved_slots) * ByteCount((*list_)[*index]);
+    if (index && count > tensors_[*index].reserved_slots) {
+      extra += TensorFootprint((*list_)[*index], count) -
+               TensorFootprint((*list_)[*index], tensors_[*index].reserved_slots);
     }
   }
   return ReserveAtLeast(footprint_ + extra);

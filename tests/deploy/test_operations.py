@@ -64,6 +64,7 @@ def test_training_goes_on_once_a_full_disk_has_room(tmp_path, monkeypatch):
                 step(model)
 
         for number in range(12):
+            step(model)  # Checkpoints of one step would share their files.
             command(server, "checkpoint", "m", f"c{number}")
         fill()
         for number in range(12):
@@ -72,7 +73,7 @@ def test_training_goes_on_once_a_full_disk_has_room(tmp_path, monkeypatch):
         fill()
         leave_free(64)
         step(model)
-        assert (model.global_step, model.params["w"][0]) == (2, -2)
+        assert (model.global_step, model.params["w"][0]) == (14, -14)
 
 
 def test_a_lost_shard_needs_the_backup_of_every_shard(new_cluster, tmp_path):

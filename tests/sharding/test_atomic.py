@@ -111,15 +111,18 @@ def test_a_restore_returns_every_shard_and_outlasts_a_kill(cluster, name):
     assert job.digest(model) == job.expected(3)
 
 
-def test_a_checkpoint_and_a_restore_wait_for_a_follower(cluster, name):
+def test_a_checkpoint_and_a_restore_wait_for_a_follower(cluster, name, request):
     client = job.connect(cluster)
     model = job.join(client, name)
     job.advance(model, 1)
     cluster.stop(1)
     saving = in_background(client.checkpoint, name, "one")
-    assert client.checkpoints(name) == []
+    # Without a journal the follower took a snapshot as it stopped, which the checkpoint just names.
+    if request.node.callspec.params["cluster"] == "journal":
+        assert client.checkpoints(name) == []
     cluster.start()
     assert saving.result().global_step == 1
+    assert job.digest(client.read(name, checkpoint="one")) == job.expected(1)
 
     job.advance(model, 2)
     cluster.stop(2)
