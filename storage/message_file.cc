@@ -38,7 +38,7 @@ absl::Status WriteMessageFile(FileSystem& files, const FileSystem::Path& path,
   const std::string both = copy + copy;
 
   const FileSystem::Path draft = path.string() + ".new";
-  const absl::Status status = [&]() -> absl::Status {
+  absl::Status status = [&]() -> absl::Status {
     ASSIGN_OR_RETURN(const auto file, files.Open(draft, FileSystem::Mode::kCreate));
     RETURN_IF_ERROR(file->Write(0, std::as_bytes(std::span(both))));
     RETURN_IF_ERROR(file->Sync());

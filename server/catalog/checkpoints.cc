@@ -1,6 +1,7 @@
 #include "server/catalog/checkpoints.h"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include "absl/time/clock.h"
@@ -79,10 +80,10 @@ absl::StatusOr<stored::CheckpointEntry> Checkpoints::Find(const std::string& nam
 CheckpointSummary Checkpoints::Summarize() const {
   const absl::MutexLock lock(&mu_);
   CheckpointSummary summary{.count = entries_.size()};
-  for (auto entry = entries_.rbegin(); entry != entries_.rend(); ++entry) {
-    summary.bytes += entry->checkpoint().bytes();
+  for (const stored::CheckpointEntry& entry : std::views::reverse(entries_)) {
+    summary.bytes += entry.checkpoint().bytes();
     if (summary.latest.size() < kCheckpointsSummarized)
-      summary.latest.push_back(entry->checkpoint());
+      summary.latest.push_back(entry.checkpoint());
   }
   return summary;
 }

@@ -362,7 +362,7 @@ absl::StatusOr<v1::RestoreResponse> Model::Restore(const std::string& name, uint
 
   // Calls that come from here on wait for the turn, and then find the new generation.
   if (job != nullptr) job->Suspend(Unavailable("the model is being restored"));
-  const auto response = snapshotter_.Restore(job, checkpoint, manifest, request_id);
+  auto response = snapshotter_.Restore(job, checkpoint, manifest, request_id);
   if (!response.ok()) {
     if (job == nullptr) return response;
     job->InTurn([](Committer& committer, const Coordinator& /*coordinator*/) {

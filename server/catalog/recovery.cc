@@ -1,5 +1,6 @@
 #include "server/catalog/recovery.h"
 
+#include <ranges>
 #include <utility>
 #include <vector>
 
@@ -57,11 +58,11 @@ stored::CatalogEntry RebuildEntry(Context& context, storage::ModelFolder& folder
   stored::CatalogEntry entry;
   entry.set_name(absl::StrCat("damaged-", folder.id()));
   const std::vector<uint64_t> records = folder.ListStates().value_or(std::vector<uint64_t>());
-  for (auto record = records.rbegin(); record != records.rend(); ++record) {
-    const absl::StatusOr<stored::Manifest> manifest = DescribeRecord(context, folder, *record);
+  for (const uint64_t record : std::views::reverse(records)) {
+    const absl::StatusOr<stored::Manifest> manifest = DescribeRecord(context, folder, record);
     if (!manifest.ok()) continue;
     entry.set_name(manifest->model().name());
-    entry.mutable_snapshot()->set_lead(*record);
+    entry.mutable_snapshot()->set_lead(record);
     entry.mutable_snapshot()->set_followers(manifest->followers_record());
     break;
   }

@@ -232,6 +232,7 @@ absl::StatusOr<stored::LogEntry> Committer::CommitStep(
   const v1::Clip clip = step.stepped.hyperparameters().clip();
   const RowFeed rows(std::move(step.rows.batches), context_);
   std::vector<Contribution> contributions;
+  contributions.reserve(step.members.size());
   for (const Member& member : step.members) contributions.push_back(member.contribution);
   std::vector<peer::Request> requests;
   if (cluster_.followers() > 0) requests.assign(cluster_.followers(), RequestFor(step));

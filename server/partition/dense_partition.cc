@@ -332,6 +332,7 @@ PinnedTensors DensePartition::PinChanges(uint64_t step, size_t known_tensors,
 
 std::vector<uint64_t> DensePartition::Versions() const {
   std::vector<uint64_t> versions;
+  versions.reserve(tensors_.size());
   for (const Tensor& tensor : tensors_) versions.push_back(tensor.version);
   for (const Tensor& tensor : tensors_) {
     for (size_t slot = 1; slot <= tensor.slots.size(); ++slot) {

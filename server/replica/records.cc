@@ -46,8 +46,7 @@ absl::StatusOr<PinnedTensors> PinRecord(Context& context, std::shared_ptr<ModelF
       specs.push_back(spec);
     }
   }
-  PinnedTensors pinned{.source = folder,
-                       .included = std::vector<uint32_t>(specs.size()),
+  PinnedTensors pinned{.included = std::vector<uint32_t>(specs.size()),
                        .chunks = std::move(record->chunks),
                        .with_rows = wanted.rows()};
   std::iota(pinned.included.begin(), pinned.included.end(), 0);
@@ -56,6 +55,7 @@ absl::StatusOr<PinnedTensors> PinRecord(Context& context, std::shared_ptr<ModelF
     ASSIGN_OR_RETURN(pinned.chunks, ReadRecordRows(context.workspace.rows, folder->records(), key,
                                                    record->manifest, std::move(pinned.chunks)));
   }
+  pinned.source = std::move(folder);
   if (manifest != nullptr) *manifest = std::move(record->manifest);
   return pinned;
 }

@@ -53,7 +53,8 @@ absl::Status RowMap::Load(uint64_t rows, int64_t oldest) {
     if (!status.ok()) return;
     const Record head = Record::HeadOf(record);
     if (!head.IsLive(oldest)) return erased_.push_back(head.id);
-    if (free_.empty() && !(status = MakeRoom(1)).ok()) return;
+    if (free_.empty()) status = MakeRoom(1);
+    if (!status.ok()) return;
     const uint32_t slot = slots_[head.id] = free_.back();
     free_.pop_back();
     CopyBlock(record, pages_.bytes(slot).data());

@@ -96,7 +96,7 @@ absl::Status Migrate(FileSystem& files, RecordStores& stores, const Path& direct
   ASSIGN_OR_RETURN(const bool labelled, Has(files, directory, kLabelFile));
   ASSIGN_OR_RETURN(bool retired, Has(files, directory, kRetiredDatabase));
   // Only a file opens for writing, and only a directory lists.
-  const absl::Status as_file = files.Open(directory / kDatabase, FileSystem::Mode::kWrite).status();
+  absl::Status as_file = files.Open(directory / kDatabase, FileSystem::Mode::kWrite).status();
   const bool live = !as_file.ok() && !absl::IsNotFound(as_file);
   if (live && !files.List(directory / kDatabase).ok()) return as_file;
   if (live && (labelled || retired)) {

@@ -1,5 +1,7 @@
 #include "storage/rocksdb/contents.h"
 
+#include <string_view>
+
 #include <google/protobuf/unknown_field_set.h>
 #include <xxhash.h>
 
@@ -36,8 +38,9 @@ absl::StatusOr<RecordContents> RecordContents::Read(RocksDisk& disk,
     if (field.type() == google::protobuf::UnknownField::TYPE_VARINT) {
       contents.file_sizes[name] = field.varint();
     } else if (field.type() == google::protobuf::UnknownField::TYPE_LENGTH_DELIMITED) {
-      const std::string value(field.length_delimited());
-      if (field.number() == kManifest) sound = contents.manifest.ParseFromString(value);
+      const std::string_view value = field.length_delimited();
+      if (field.number() == kManifest)
+        sound = contents.manifest.ParseFromString(std::string(value));
       if (field.number() == kHomes) contents.homes = value;
       if (field.number() == kRowCatalog) contents.row_catalog = value;
       if (field.number() == kFileName) name = value;

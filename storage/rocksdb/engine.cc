@@ -113,7 +113,8 @@ void RocksEngine::Resize() {
 
 VolumeStats RocksEngine::Stats() const {
   const absl::MutexLock lock(&mu_);
-  const auto sum = [&loans = loans_](const std::string& property) {
+  const auto& loans = loans_;
+  const auto sum = [&loans](const std::string& property) {
     uint64_t total = 0;
     for (const auto& [db, loan] : loans) {
       if (uint64_t value = 0; db->GetIntProperty(property, &value)) total += value;

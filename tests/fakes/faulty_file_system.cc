@@ -4,6 +4,7 @@
 #include <array>
 #include <cstring>
 #include <map>
+#include <ranges>
 #include <utility>
 #include <vector>
 
@@ -123,8 +124,8 @@ struct FaultyFileSystem::Node {
     const uint64_t percent = std::array{0, 3, 50, 100}[random() % 4];
     const auto lost = [&] { return random() % 100 < percent; };
     const bool zeroes = random() % 2 == 0;
-    for (auto it = overwritten.rbegin(); it != overwritten.rend(); ++it) {
-      if (lost()) Put(it->first, zeroes && random() % 2 == 0 ? nullptr : it->second);
+    for (const auto& [place, before] : std::views::reverse(overwritten)) {
+      if (lost()) Put(place, zeroes && random() % 2 == 0 ? nullptr : before);
     }
     Resize(lost() ? synced_size : size);
     std::erase_if(moves, [&](const Move&) { return lost(); });

@@ -70,7 +70,7 @@ class FailingFiles final : public FileSystem {
       return real->Read(offset, out);
     }
     absl::Status Write(uint64_t offset, std::span<const std::byte> bytes) override {
-      const absl::Status status = fuse.Pass();
+      absl::Status status = fuse.Pass();
       RETURN_IF_ERROR(real->Write(offset, status.ok() ? bytes : bytes.first(bytes.size() / 2)));
       return status;
     }

@@ -64,10 +64,9 @@ class MigrateTest : public ::testing::Test {
  protected:
   void SetUp() override {
     spdlog::set_level(spdlog::level::off);
-    const testing::Subprocess tar(
-        {"tar", "-xf", STEPWELL_SOURCE_DIR "/tests/compatibility/format-1.tar.gz", "-C",
-         temp_.path()},
-        temp_.path() / "out", temp_.path() / "out");
+    const std::string archive = STEPWELL_SOURCE_DIR "/tests/compatibility/format-1.tar.gz";
+    const testing::Subprocess tar({"tar", "-xf", archive, "-C", temp_.path()}, temp_.path() / "out",
+                                  temp_.path() / "out");
     ASSERT_EQ(tar.Wait(), 0);
   }
 
@@ -97,6 +96,7 @@ class MigrateTest : public ::testing::Test {
     ASSERT_TRUE(rocksdb::DB::Open({}, data_ / "db", {{"default", family}, {"items", family}},
                                   &handles, &opened)
                     .ok());
+    // NOLINTNEXTLINE(performance-move-const-arg): later releases of RocksDB give a unique_ptr.
     const std::unique_ptr<rocksdb::DB> db(std::move(opened));
     edit(*db);
     for (rocksdb::ColumnFamilyHandle* handle : handles) delete handle;
