@@ -113,10 +113,10 @@ void RocksEngine::Resize() {
 
 VolumeStats RocksEngine::Stats() const {
   const absl::MutexLock lock(&mu_);
-  const auto& loans = loans_;
-  const auto sum = [&loans](const std::string& property) {
+  const auto sum = [this](const std::string& property) {
+    mu_.AssertHeld();
     uint64_t total = 0;
-    for (const auto& [db, loan] : loans) {
+    for (const auto& [db, loan] : loans_) {
       if (uint64_t value = 0; db->GetIntProperty(property, &value)) total += value;
     }
     return total;
