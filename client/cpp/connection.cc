@@ -152,7 +152,11 @@ absl::Status Connection::DescribeTimeout(const Wait& wait, const absl::Status& l
   if (ChannelTo(0).get()->GetState(false) != GRPC_CHANNEL_READY) {
     return Timeout(timed_out, ": ", Describe(0), " is unreachable", ChannelTo(0).ProxyAdvice());
   }
-  if (!wait.reason.empty()) return Timeout(timed_out, " waiting for ", wait.reason);
+  if (!wait.reason.empty()) {
+    // The last attempt may have run out of time before it met the cause.
+    return Timeout(timed_out, " waiting for ", wait.reason, last_failure.ok() ? "" : ", after: ",
+                   last_failure.message());
+  }
   return Timeout(timed_out, " waiting for ", Describe(0),
                  last_failure.ok() ? "" : ", which was unavailable: ", last_failure.message());
 }

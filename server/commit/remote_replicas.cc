@@ -24,6 +24,11 @@ absl::StatusOr<bool> Fill(peer::Request::Chunks& chunks, size_t shard,
 
 }  // namespace
 
+absl::Status RemoteReplicas::CheckUp() const {
+  absl::Status health = cluster_.health();
+  return absl::IsUnavailable(health) ? health : absl::OkStatus();
+}
+
 bool RemoteReplicas::AreAt(const peer::CommitPoint& point) const {
   return cluster_.followers() == 0 ||
          (reached_ && starts_ == cluster_.starts() && ticket_ == point.decision().ticket() &&

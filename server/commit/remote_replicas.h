@@ -22,6 +22,8 @@ class RemoteReplicas {
 
   explicit RemoteReplicas(Cluster& cluster) : cluster_(cluster) {}
 
+  // Unavailable if one is known to be down. Unlike the rest, it is for any thread.
+  absl::Status CheckUp() const;
   // Whether every follower is at `point`, as far as the lead knows.
   bool AreAt(const peer::CommitPoint& point) const;
   // Whether the latest request has failed.

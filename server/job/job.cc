@@ -313,6 +313,8 @@ absl::StatusOr<Reading> Job::Pull(const v1::PullRequest& request, Waiter& waiter
     reading.header.set_finished(finished);
     return reading;
   }
+  // The turn may be held up by the same follower, and then the reader would not be told which.
+  if (!WantsOnlyContents(request)) RETURN_IF_ERROR(committer_->followers().CheckUp());
   const Turn turn(turnstile_);
   RETURN_IF_ERROR(request.has_session() ? CheckSession(request.session()) : suspension());
   absl::StatusOr<Reading> reading = Read(request);
@@ -341,6 +343,7 @@ absl::StatusOr<Reading> Job::Read(const v1::PullRequest& request) {
 absl::StatusOr<Reading> Job::LookUp(const v1::LookupRequest& request, const RowQuery& query) {
   RETURN_IF_ERROR(request.has_session() ? Hear(request.session()) : suspension());
   if (context_.options.alone()) return replica_.LookUp(query, FormOfLookUp(request.records()));
+  RETURN_IF_ERROR(committer_->followers().CheckUp());
   const Turn turn(turnstile_);
   RETURN_IF_ERROR(suspension());
   absl::StatusOr<Reading> reading = committer_->LookUp(query, request.records());

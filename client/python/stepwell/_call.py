@@ -18,16 +18,18 @@ _MOST_UNREAD = 2  # Messages. Beyond these, gRPC's flow control holds the server
 class Wait:
     """The deadline of one call of the user's, and what that call was last waiting for."""
 
-    __slots__ = ("deadline", "reason", "timeout")
+    __slots__ = ("deadline", "reason", "timeout", "trouble")
 
     def __init__(self, timeout: float, reason: str) -> None:
         self.timeout = timeout
         self.deadline = time.monotonic() + timeout
         self.reason = reason
+        #: Why the last attempt failed, in brackets. The next may run out of time before it learns.
+        self.trouble = ""
 
     def for_another(self, reason: str) -> "Wait":
         """The same deadline, for a thread that waits for something else."""
-        other = Wait(self.timeout, reason)
+        other = Wait(self.timeout, reason + self.trouble)
         other.deadline = self.deadline
         return other
 

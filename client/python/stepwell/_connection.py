@@ -158,7 +158,8 @@ class Connection:
             try:
                 return attempt()
             except Unavailable as error:
-                wait.reason = f"{self._answer} ({error}{self.proxy_advice()})"
+                wait.trouble = f" ({error}{self.proxy_advice()})"
+                wait.reason = self._answer + wait.trouble
             self.reopen_channels()
             time.sleep(max(0, min(pause, wait.remaining())))
             if wait.remaining() <= 0:

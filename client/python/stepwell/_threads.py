@@ -6,6 +6,7 @@ handler can leave held. `SimpleQueue` and a plain lock are each one call into C.
 
 import _thread
 import contextlib
+import math
 import queue
 import threading
 from collections.abc import Callable
@@ -45,7 +46,7 @@ class Task(Generic[T]):
     def wait(self) -> None:
         while self._outcome is None:
             with contextlib.suppress(queue.Empty):
-                self._ended.get(timeout=PAUSE)
+                self._ended.get(timeout=next_pause(math.inf))
 
     def result(self) -> T:
         """Waits, and returns or raises what the work did."""
