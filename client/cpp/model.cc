@@ -115,7 +115,7 @@ class Model::Impl {
 
   absl::Status WriteRows(const absl::StatusOr<RowSpan>& rows, Wait& wait) {
     if (!rows.ok()) return Blame(rows.status());
-    return NoteFencing(WriteRowsInCalls(*connection_, seat_.session(), *rows, wait));
+    return NoteFencing(SendRows(*connection_, seat_.session(), *rows, wait));
   }
 
   absl::Status Close(const Wait& wait) {

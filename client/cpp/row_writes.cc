@@ -13,9 +13,6 @@ namespace stepwell {
 inline namespace client {
 namespace {
 
-// A call holds up the model's steps while it commits.
-constexpr size_t kWriteCallBytes = size_t{8} << 20;
-
 absl::Status CheckRowCount(const std::string& table, size_t ids, size_t width, size_t given,
                            const std::string& what) {
   if (given == ids * width) return absl::OkStatus();
@@ -107,16 +104,12 @@ absl::StatusOr<RowSpan> RowsOfRecords(const Replica& replica, const std::string&
   return rows;
 }
 
-absl::Status WriteRowsInCalls(const Connection& connection, const v1::Session& session,
-                              const RowSpan& rows, Wait& wait) {
-  const size_t most = std::max<size_t>(kWriteCallBytes / rows.RowBytes(), 1);
-  for (size_t done = 0; done < rows.ids.size(); done += most) {
-    const RowSpan part = rows.Part(done, std::min(most, rows.ids.size() - done));
-    RETURN_IF_ERROR(connection.Retry(wait, [&] {
-      return TryWriteRows(*connection.Start("WriteRows"), session, part, wait.deadline);
-    }));
-  }
-  return absl::OkStatus();
+absl::Status SendRows(const Connection& connection, const v1::Session& session, const RowSpan& rows,
+                      Wait& wait) {
+  if (rows.ids.empty()) return absl::OkStatus();
+  return connection.Retry(wait, [&] {
+    return TryWriteRows(*connection.Start("WriteRows"), session, rows, wait.deadline);
+  });
 }
 
 }  // namespace client

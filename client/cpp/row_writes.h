@@ -30,9 +30,9 @@ absl::StatusOr<RowSpan> RowsToLoad(const Replica& replica, const std::string& ta
 absl::StatusOr<RowSpan> RowsOfRecords(const Replica& replica, const std::string& table,
                                       const RowRecords& records, std::vector<float>& joined);
 
-// Makes as many WriteRows calls as `rows` need, each with retries.
-absl::Status WriteRowsInCalls(const Connection& connection, const v1::Session& session,
-                              const RowSpan& rows, Wait& wait);
+// Makes a WriteRows call, with retries.
+absl::Status SendRows(const Connection& connection, const v1::Session& session, const RowSpan& rows,
+                      Wait& wait);
 
 }  // namespace client
 }  // namespace stepwell

@@ -52,7 +52,7 @@ absl::StatusOr<Recovered> Populate(Cluster& cluster,
   RETURN_IF_ERROR(receive(values));
   RETURN_IF_ERROR(contents.Commit());
   RETURN_IF_ERROR(committer->CommitUpload(values, all));
-  RETURN_IF_ERROR(committer->CommitRows(values.rows(), kMaxRowSliceBytes));
+  RETURN_IF_ERROR(committer->CommitRows(values.rows(), /*logged=*/false));
   return Recovered{std::move(committer), std::move(coordinator)};
 }
 

@@ -4,6 +4,7 @@
 
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
@@ -18,6 +19,11 @@ namespace {
 constexpr absl::Duration kCatchUpPause = absl::Milliseconds(250);
 
 absl::Status WasDeleted() { return NotFound("the model was deleted"); }
+
+// A frame is in memory all at once. A larger write of rows is committed by a snapshot.
+uint64_t MostRowBytesInAFrame(const Context& context) {
+  return std::max(uint64_t{8} << 20, context.workspace.budget.limit() / 64);
+}
 
 // Whether a load that failed would fail on a server with nothing else to do.
 bool IsLasting(const absl::Status& failure, const MemoryBudget& budget) {
@@ -276,6 +282,31 @@ absl::StatusOr<Reading> Model::Push(const v1::Session& session, v1::Push push,
     snapshotter_.KeepSnapshotBefore("divergence", session.generation()).IgnoreError();
   }
   return answer;
+}
+
+absl::Status Model::WriteRows(const v1::Session& session, ReceiveValues receive) {
+  ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, JobWithRoom());
+  ASSIGN_OR_RETURN(const auto values, job->Begin(session, StagedValues::Purpose::kRows));
+  RETURN_IF_ERROR(receive(*values));
+  StagedRows& rows = values->rows();
+  if (rows.bytes() <= MostRowBytesInAFrame(context_)) return job->WriteRows(session, rows);
+
+  const Turnstile::Turn turn(turnstile_);
+  RETURN_IF_ERROR(context_.disk.CheckRoom(rows.bytes(), "the rows"));
+  RETURN_IF_ERROR(job->SuspendFor(session, Unavailable("rows are being written")));
+  absl::Cleanup resume = [&] { job->Resume(); };
+  // Loading the model again is what takes back a write that fails, so the disk must have all else.
+  if (!context_.journaling()) RETURN_IF_ERROR(snapshotter_.Snapshot(*job));
+  absl::Status status = job->WriteUnloggedRows(rows);
+  if (status.ok()) status = snapshotter_.Snapshot(*job);
+  if (status.ok()) return status;
+
+  std::move(resume).Cancel();
+  MemoryBudget::Reservation memory = EndJob(*job);
+  snapshot_is_all_ = false;
+  snapshotter_.SetUnlogged(false).IgnoreError();
+  Load(std::move(memory)).IgnoreError();
+  return status;
 }
 
 ModelOverview Model::Survey() {

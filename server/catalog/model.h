@@ -58,6 +58,8 @@ class Model {
   // As Job::Push, once the log has room. If the model diverges, its last finite snapshot is kept.
   absl::StatusOr<Reading> Push(const v1::Session& session, v1::Push push,
                                std::unique_ptr<StagedValues> values, Waiter& waiter);
+  // Writes all the rows or none. Other calls wait for a write that is too large for the log.
+  absl::Status WriteRows(const v1::Session& session, ReceiveValues receive);
   // The job, once its log has room for more.
   absl::StatusOr<std::shared_ptr<Job>> JobWithRoom(bool repeating = false);
 

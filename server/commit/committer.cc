@@ -332,10 +332,10 @@ absl::Status Committer::CommitAmendments(const stored::Uploaded& amendments) {
   return Decide(votes.ticket);
 }
 
-absl::Status Committer::CommitRows(StagedRows& rows, uint64_t bytes_at_once) {
+absl::Status Committer::CommitRows(StagedRows& rows, bool logged) {
   for (size_t next = 0; next < rows.size();) {
     std::vector<RowBatch> batches;
-    for (uint64_t bytes = 0; next < rows.size() && bytes < bytes_at_once;) {
+    for (uint64_t bytes = 0; next < rows.size() && (logged || bytes < kMaxRowSliceBytes);) {
       ASSIGN_OR_RETURN(RowBatch batch, rows.Take(next++));
       bytes += batch.buffer()->size();
       batches.push_back(std::move(batch));
@@ -343,6 +343,7 @@ absl::Status Committer::CommitRows(StagedRows& rows, uint64_t bytes_at_once) {
     const RowFeed feed(std::move(batches), context_);
     stored::LogEntry entry;
     entry.mutable_rows_written()->set_step(replica_->header().rounds().step());
+    entry.mutable_rows_written()->set_unlogged(!logged);
     peer::Request request;
     *request.mutable_prepare_rows() = entry.rows_written();
     ASSIGN_OR_RETURN(const auto votes, CollectVotes(std::vector(cluster_.followers(), request),
@@ -401,6 +402,7 @@ absl::StatusOr<Image> Committer::Capture() {
 }
 
 void Committer::NoteSnapshot(uint64_t record) {
+  replica_->NoteSnapshot();
   snapshot_ = record;
   unsaved_ = votes_ != captured_votes_;
 }

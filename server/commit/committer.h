@@ -68,8 +68,9 @@ class Committer {
                                               std::span<const uint32_t> selected);
   absl::Status CommitUpload(StagedValues& values, std::span<const uint32_t> selected);
   absl::Status CommitAmendments(const stored::Uploaded& amendments);
-  // In commits of about that many bytes.
-  absl::Status CommitRows(StagedRows& rows, uint64_t bytes_at_once);
+  // Rows that are not `logged` are applied a part at a time, and only a snapshot commits them. A
+  // failure may then leave some applied.
+  absl::Status CommitRows(StagedRows& rows, bool logged);
 
   // These show one step on every shard. If the next step must `await_reader`, the followers need
   // not pin it.

@@ -144,7 +144,9 @@ absl::Status Participant::CatchUp(const peer::CommitPoint& point) {
       if (point.snapshot() != 0) context_.Pass(Point::kApplied);
     }
     // Its log may not have the latest decision, so this could not be noticed after a recovery.
-    if (own->header().ticket() > ticket && context_.journaling()) return LeadIsOlder();
+    if (own->header().ticket() > ticket && context_.journaling() && !own->has_unlogged_rows()) {
+      return LeadIsOlder();
+    }
     return own->header().ticket() == ticket;
   };
   const auto recover = [&]() -> absl::Status {

@@ -396,16 +396,23 @@ absl::Status Job::UploadContents(const v1::UploadRequest& request, ReceiveValues
   return suspension();
 }
 
-absl::Status Job::WriteRows(const v1::Session& session, ReceiveValues receive) {
-  ASSIGN_OR_RETURN(const auto values, Begin(session, StagedValues::Purpose::kRows));
-  RETURN_IF_ERROR(receive(*values));
+absl::Status Job::WriteRows(const v1::Session& session, StagedRows& rows) {
   const Turn turn(turnstile_);
   RETURN_IF_ERROR(CheckSession(session));
   if (context_.journaling()) {  // Once in the log, and once in a snapshot.
-    RETURN_IF_ERROR(context_.disk.CheckRoom(2 * values->rows().bytes(), "the rows"));
+    RETURN_IF_ERROR(context_.disk.CheckRoom(2 * rows.bytes(), "the rows"));
   }
+  return CommitRows(rows, /*logged=*/true);
+}
+
+absl::Status Job::WriteUnloggedRows(StagedRows& rows) {
+  const Turn turn(turnstile_);
+  return CommitRows(rows, /*logged=*/false);
+}
+
+absl::Status Job::CommitRows(StagedRows& rows, bool logged) {
   round_->touched_rows().NoteWrite(coordinator_.roster().step());
-  absl::Status status = committer_->CommitRows(values->rows(), /*bytes_at_once=*/UINT64_MAX);
+  absl::Status status = committer_->CommitRows(rows, logged);
   Publish();
   return status;
 }
@@ -439,6 +446,14 @@ void Job::Suspend(absl::Status why) {
   ++progress_;
   progressed_.SignalAll();
   deadline_.RingWithin(absl::ZeroDuration());
+}
+
+absl::Status Job::SuspendFor(const v1::Session& session, absl::Status why) {
+  const Turn turn(turnstile_);
+  RETURN_IF_ERROR(CheckSession(session));
+  const absl::MutexLock lock(&mu_);
+  suspension_ = std::move(why);
+  return absl::OkStatus();
 }
 
 bool Job::SuspendIfIdle(absl::Status why) {

@@ -61,7 +61,7 @@ class Job {
                       ReceiveValues receive);
   // Stores the contents of the attachments in `request`, for a push that is to come.
   absl::Status UploadContents(const v1::UploadRequest& request, ReceiveValues receive);
-  absl::Status WriteRows(const v1::Session& session, ReceiveValues receive);
+  absl::Status WriteRows(const v1::Session& session, StagedRows& rows);
   absl::Status Close(const v1::Session& session);
 
   // For its model.
@@ -85,6 +85,10 @@ class Job {
   void Suspend(absl::Status why);
   // The same, unless a push or a reader is waiting.
   bool SuspendIfIdle(absl::Status why);
+  // The same, if `session` is current.
+  absl::Status SuspendFor(const v1::Session& session, absl::Status why);
+  // For a job that is suspended. It must stay so until a snapshot has the rows, or else be ended.
+  absl::Status WriteUnloggedRows(StagedRows& rows);
   // OK unless it is suspended. Does not block.
   absl::Status suspension() const ABSL_LOCKS_EXCLUDED(mu_);
   void Resume() { Suspend(absl::OkStatus()); }
@@ -98,6 +102,7 @@ class Job {
   absl::Status CheckSession(const v1::Session& session) const;
   absl::Status CheckFinite() const;
   absl::Status Commit(const stored::LogEntry& entry);
+  absl::Status CommitRows(StagedRows& rows, bool logged);
   // Outside Sync: brings leases up to the present, and then the round, which may take a step.
   void AdvanceClock();
   void Advance();

@@ -25,7 +25,6 @@ inline constexpr size_t kMaxDim = 16384;
 inline constexpr size_t kMaxRecordWidth = 65000;  // A row's floats, with its optimizer state.
 inline constexpr uint32_t kMaxAdmitAfter = 1'000'000;
 inline constexpr size_t kMaxRowSliceBytes = size_t{4} << 20;
-inline constexpr size_t kMaxRowWriteBytes = size_t{32} << 20;
 inline constexpr size_t kMaxLookupIds = size_t{1} << 22;
 inline constexpr size_t kMaxWorkers = 1024;
 inline constexpr size_t kMaxCursorBytes = size_t{1} << 20;

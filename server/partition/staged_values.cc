@@ -154,9 +154,7 @@ absl::Status StagedValues::AddSlice(const v1::Slice& slice, Payload& data) {
     if (purpose_ == Purpose::kUpload && !slice.has_rows() && slice.count() == 0) {
       return absl::OkStatus();
     }
-    RETURN_IF_ERROR(rows_.Add(tensor, spec, slice, data));
-    if (purpose_ != Purpose::kRows || rows_.bytes() <= kMaxRowWriteBytes) return absl::OkStatus();
-    return InvalidArgument("one call writes at most ", FormatBytes(kMaxRowWriteBytes), " of rows");
+    return rows_.Add(tensor, spec, slice, data);
   }
   if (slice.has_rows() || purpose_ == Purpose::kRows) {
     return InvalidArgument(Describe(spec), " is not a table, and so takes no rows");

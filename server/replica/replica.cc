@@ -187,7 +187,8 @@ absl::Status Replica::PrepareInMemory(stored::LogEntry entry, std::vector<Buffer
 }
 
 absl::Status Replica::Prepare(stored::LogEntry entry, std::vector<BufferRef> chunks) {
-  const bool logged = log() && (context_.journaling() || entry.has_rolled_back());
+  const bool logged = log() && (context_.journaling() || entry.has_rolled_back()) &&
+                      !entry.rows_written().unlogged();
   DiskBudget::Reservation room;
   if (logged && !chunks.empty()) {
     // New tensors take room again in the next snapshot.
@@ -207,7 +208,9 @@ absl::Status Replica::Prepare(stored::LogEntry entry, std::vector<BufferRef> chu
 }
 
 absl::Status Replica::LogDecision(const stored::Decision& decision) {
-  if (!log() || !context_.journaling()) return absl::OkStatus();
+  const bool unlogged = IsPrepared(decision.ticket()) ? pending_->entry.rows_written().unlogged()
+                                                      : has_unlogged_rows();
+  if (!log() || !context_.journaling() || unlogged) return absl::OkStatus();
   stored::LogEntry entry;
   *entry.mutable_decision() = decision;
   return Append(entry, {});
@@ -267,6 +270,7 @@ absl::StatusOr<stored::LogEntry> Replica::Apply(const stored::Decision& decision
   }
   ApplyToHeader(entry, *before, *dense_->tensors(), header_);
   if (entry.opened().has_hyperparameters()) slots_ = SlotsPerParameter(header_.hyperparameters());
+  has_unlogged_rows_ = entry.rows_written().unlogged();
   ++changes_;
   rows_free_ = true;
   Publish();
@@ -427,6 +431,7 @@ absl::Status Replica::AwaitRows() {
 absl::StatusOr<Reading> Replica::LookUp(const RowQuery& query, v1::Rows::Form form) {
   const absl::MutexLock lock(&rows_mu_);
   RETURN_IF_ERROR(AwaitRows());
+  if (has_unlogged_rows_) return Unavailable("rows are being written");
   TableSet& tables = *tables_;
   const auto ask = [&](const RowsByShard& ids) -> absl::StatusOr<RowsByShard> {
     RowsByShard found(1);

@@ -114,6 +114,9 @@ class Replica {
 
   // Holds this state still for a record. No change is prepared.
   absl::StatusOr<Image> Capture();
+  // Whether the latest change wrote rows that are not durable until a snapshot has them.
+  bool has_unlogged_rows() const { return has_unlogged_rows_; }
+  void NoteSnapshot() { has_unlogged_rows_ = false; }
   // Marks the end of the log of a model that has been deleted, if it can.
   void LogDeletion();
   // Frees the partitions, and returns their memory. Readers then get Unavailable.
@@ -169,6 +172,7 @@ class Replica {
   stored::Decision decision_;
   size_t slots_;
   std::optional<Pending> pending_;
+  std::atomic<bool> has_unlogged_rows_ = false;
   std::atomic<uint64_t> changes_ = 0;
   std::atomic<uint64_t> logged_bytes_ = 0;
 

@@ -139,9 +139,8 @@ absl::Status ServeWriteRows(Catalog& catalog, FrameStream& stream) {
   RETURN_IF_ERROR(ReadFirst(stream, request));
   const absl::Status status = [&] {
     ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, catalog.Find(request.session()));
-    ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, model->JobWithRoom());
-    return job->WriteRows(request.session(),
-                          [&](StagedValues& values) { return stream.StageAll(request, values); });
+    return model->WriteRows(request.session(),
+                            [&](StagedValues& values) { return stream.StageAll(request, values); });
   }();
   RETURN_IF_ERROR(About(request.session(), status));
   return stream.Write(v1::WriteRowsResponse());

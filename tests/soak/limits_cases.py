@@ -201,9 +201,6 @@ LIMITS = {
     ),
     "floats in a row": Limit(row_floats, 65_000, (65_001, 8 * 16_384), "floats.*65000"),
     "KiB in a slice": Limit(lambda t, n: write_rows(t, [n]), 4096, (4097, 30_000), "4.0 MiB"),
-    "KiB in WriteRows": Limit(
-        lambda t, n: write_rows(t, in_parts(n, 1024)), 32_768, (32_769, 600_000), "32.0 MiB of rows"
-    ),
     "ids in a lookup": Limit(lookup_ids, 2**22, (2**22 + 1, 2**24), "4194304 ids"),
     "workers in Sync": Limit(
         lambda t, n: t.declare(mode={"sync": {"workers": n}}),

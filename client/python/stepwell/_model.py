@@ -180,10 +180,8 @@ class Model(View):
     def load_rows(self, table: str, ids: Any, values: Any) -> None:
         """Sets rows, admits them, and gives them new optimizer state. It takes no step.
 
-        An id that comes twice is refused.
-
-        As with `put_rows` and `delete_rows`, each part of about 8 MiB is atomic and as durable as a
-        step. After a failure, make the whole call again.
+        An id that comes twice is refused. Like `put_rows` and `delete_rows`, it writes all the rows
+        or none, as durably as a step.
         """
         self._begin()
         entry, flat = self._replica.table(table), as_ids(table, ids)

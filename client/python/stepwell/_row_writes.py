@@ -1,5 +1,6 @@
 """Replacing and deleting rows, outside any step."""
 
+import math
 from collections.abc import Sequence
 
 from stepwell._arrays import F32, Array
@@ -8,7 +9,8 @@ from stepwell._connection import Connection
 from stepwell._row_frames import IDS, RowRun, RowsPlan
 from stepwell.v1 import service_pb2, tensor_pb2
 
-_CALL_BYTES = 8 << 20
+# A write is allowed the client's timeout once for each so many bytes.
+_BYTES_PER_TIMEOUT = 8 << 20
 
 
 def write_rows(
@@ -18,21 +20,19 @@ def write_rows(
     form: "tensor_pb2.Rows.Form",
     columns: Sequence[Array],
 ) -> None:
-    """`columns` are the arrays that `form` has. Each call is atomic, with its own timeout."""
+    """`columns` are the arrays that `form` has."""
+    count = len(columns[0])
+    if count == 0:
+        return
     first = service_pb2.WriteRowsRequest(session=session).SerializeToString()
     width, dtype = (0, F32) if form == IDS else (columns[-1].shape[1], columns[-1].dtype)
-    most = _CALL_BYTES // RowRun(table, form, 0, 0, width).row_bytes(F32)
+    run = RowRun(table, form, 0, count, width, dtype)
+    timeouts = math.ceil(count * run.row_bytes(F32) / _BYTES_PER_TIMEOUT)
+    wait = connection.start_wait(connection.start_wait().timeout * timeouts)
 
-    def write(batch: Sequence[Array]) -> None:
-        plan = RowsPlan([RowRun(table, form, 0, len(batch[0]), width, dtype)])
-        wait = connection.start_wait()
+    def converse(call: Call) -> None:
+        call.send(RowsPlan([run]).frames(columns, first, b""))
+        call.end()
+        call.read(wait)
 
-        def converse(call: Call) -> None:
-            call.send(plan.frames(batch, first, b""))
-            call.end()
-            call.read(wait)
-
-        connection.exchange("WriteRows", wait, converse)
-
-    for start in range(0, len(columns[0]), most):
-        write([column[start : start + most] for column in columns])
+    connection.exchange("WriteRows", wait, converse)

@@ -224,7 +224,7 @@ class Rehearsal final : private server::PeerLink {
                      server::TensorList::Create(std::vector{Parsed<v1::Tensor>(
                          absl::StrCat("shape: 3 name: 'late", opened.step(), "'"))}));
     RETURN_IF_ERROR(job->Upload(session, late, AddDense));
-    RETURN_IF_ERROR(job->WriteRows(session, AddRows));
+    RETURN_IF_ERROR(model.WriteRows(session, AddRows));
 
     ASSIGN_OR_RETURN(auto values, job->Begin(session, server::StagedValues::Purpose::kPush));
     v1::StepRequest part;

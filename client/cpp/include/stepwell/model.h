@@ -135,8 +135,7 @@ class Model {
   // Rows with their optimizer state, always as float32.
   absl::StatusOr<RowRecords> GetRows(const std::string& table, std::span<const int64_t> ids);
 
-  // These three change rows outside any step, as durably as one. Each 8 MiB or so is written whole
-  // or not at all, so after a failure repeat the call.
+  // These three change rows outside any step, as durably as one. Each writes all or none.
 
   // Sets rows, and gives them new optimizer state.
   absl::Status LoadRows(const std::string& table, std::span<const int64_t> ids,
