@@ -1,10 +1,6 @@
 // AdaGrad (Duchi, Hazan and Singer, 2011), as in torch.optim.Adagrad.
 
-#include "base/status_macros.h"
 #include "server/optim/kernel_optimizer.h"
-#include "server/optim/options.h"
-#include "stepwell/v1/optimizer.pb.h"
-#include "tensor/simd_targets.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "server/optim/adagrad.cc"
@@ -37,27 +33,18 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace stepwell::optim {
-namespace {
 
 HWY_EXPORT(StepAdagrad);
 
-SlotSpecs SlotsOf(const v1::Adagrad& options) {
-  return {{"sum", static_cast<float>(options.initial_accumulator_value())}};
-}
-
-}  // namespace
-
 template <>
 OptimizerOr FromOptions(const v1::Adagrad& options) {
-  RETURN_IF_ERROR(CheckOptions(
-      "adagrad",
-      {{"lr_decay", options.lr_decay(), Range::kNonNegative},
-       {"eps", options.eps(), Range::kNonNegative},
-       {"weight_decay", options.weight_decay(), Range::kNonNegative},
-       {"initial_accumulator_value", options.initial_accumulator_value(), Range::kNonNegative}}));
-  return WithKernel(options, SlotsOf(options), [](auto&... arguments) {
-    return HWY_DYNAMIC_DISPATCH(StepAdagrad)(arguments...);
-  });
+  RETURN_IF_ERROR(CheckOptions("adagrad", {{"lr_decay", options.lr_decay(), kNonNegative},
+                                           {"eps", options.eps(), kNonNegative},
+                                           {"weight_decay", options.weight_decay(), kNonNegative},
+                                           {"initial_accumulator_value",
+                                            options.initial_accumulator_value(), kNonNegative}}));
+  const SlotSpecs slots = {{"sum", static_cast<float>(options.initial_accumulator_value())}};
+  return WithKernel(options, slots, STEPWELL_DISPATCH(StepAdagrad));
 }
 
 }  // namespace stepwell::optim

@@ -9,8 +9,7 @@
 
 #include <cmath>
 
-#include "absl/status/status.h"
-#include "server/optim/options.h"
+#include "server/optim/kernel_optimizer.h"
 #include "server/optim/power.h"
 #include "server/optim/update_rule-inl.h"
 
@@ -66,18 +65,15 @@ HWY_AFTER_NAMESPACE();
 #if HWY_TARGET == HWY_STATIC_TARGET  // Once, for all targets.
 namespace stepwell::optim {
 
-inline SlotSpecs AdamSlots(bool amsgrad) {
+template <class Options, class Kernel>
+OptimizerOr WithAdamKernel(const char* owner, const Options& options, Kernel kernel) {
+  RETURN_IF_ERROR(CheckOptions(owner, {{"beta1", options.beta1(), kBelowOne},
+                                       {"beta2", options.beta2(), kBelowOne},
+                                       {"eps", options.eps(), kNonNegative},
+                                       {"weight_decay", options.weight_decay(), kNonNegative}}));
   SlotSpecs slots = {{"exp_avg"}, {"exp_avg_sq"}};
-  if (amsgrad) slots.push_back({"max_exp_avg_sq"});
-  return slots;
-}
-
-template <class Options>
-absl::Status CheckAdamOptions(const char* owner, const Options& options) {
-  return CheckOptions(owner, {{"beta1", options.beta1(), Range::kBelowOne},
-                              {"beta2", options.beta2(), Range::kBelowOne},
-                              {"eps", options.eps(), Range::kNonNegative},
-                              {"weight_decay", options.weight_decay(), Range::kNonNegative}});
+  if (options.amsgrad()) slots.push_back({"max_exp_avg_sq"});
+  return WithKernel(options, slots, kernel);
 }
 
 }  // namespace stepwell::optim

@@ -1,10 +1,6 @@
 // Adam with decoupled weight decay (Loshchilov and Hutter, 2019), as in torch.optim.AdamW.
 
-#include "base/status_macros.h"
 #include "server/optim/kernel_optimizer.h"
-#include "server/optim/options.h"
-#include "stepwell/v1/optimizer.pb.h"
-#include "tensor/simd_targets.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "server/optim/adamw.cc"
@@ -27,20 +23,12 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace stepwell::optim {
-namespace {
 
 HWY_EXPORT(StepAdamW);
 
-SlotSpecs SlotsOf(const v1::AdamW& options) { return AdamSlots(options.amsgrad()); }
-
-}  // namespace
-
 template <>
 OptimizerOr FromOptions(const v1::AdamW& options) {
-  RETURN_IF_ERROR(CheckAdamOptions("adamw", options));
-  return WithKernel(options, SlotsOf(options), [](auto&... arguments) {
-    return HWY_DYNAMIC_DISPATCH(StepAdamW)(arguments...);
-  });
+  return WithAdamKernel("adamw", options, STEPWELL_DISPATCH(StepAdamW));
 }
 
 }  // namespace stepwell::optim

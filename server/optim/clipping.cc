@@ -16,7 +16,7 @@ float ScaleFor(double norm, double limit) {
 }
 
 absl::Status CheckLimit(const char* name, double limit) {
-  return CheckOptions("clip", {{name, limit, Range::kPositive}});
+  return CheckOptions("clip", {{name, limit, kPositive}});
 }
 
 }  // namespace

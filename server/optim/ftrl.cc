@@ -5,11 +5,7 @@
 // cannot have given, as one that was loaded, first gets the z that gives it. That never happens in
 // a run from zeros, which therefore has the paper's bits.
 
-#include "base/status_macros.h"
 #include "server/optim/kernel_optimizer.h"
-#include "server/optim/options.h"
-#include "stepwell/v1/optimizer.pb.h"
-#include "tensor/simd_targets.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "server/optim/ftrl.cc"
@@ -73,28 +69,19 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace stepwell::optim {
-namespace {
 
 HWY_EXPORT(StepFtrl);
-
-SlotSpecs SlotsOf(const v1::Ftrl& options) {
-  return {{"sum", static_cast<float>(options.initial_accumulator_value())},
-          {.name = "linear", .implies_value = !options.from_zero()}};
-}
-
-}  // namespace
 
 template <>
 OptimizerOr FromOptions(const v1::Ftrl& options) {
   RETURN_IF_ERROR(CheckOptions(
-      "ftrl",
-      {{"l1", options.l1(), Range::kNonNegative},
-       {"l2", options.l2(), Range::kNonNegative},
-       {"beta", options.beta(), Range::kNonNegative},
-       {"initial_accumulator_value", options.initial_accumulator_value(), Range::kNonNegative}}));
-  return WithKernel(options, SlotsOf(options), [](auto&... arguments) {
-    return HWY_DYNAMIC_DISPATCH(StepFtrl)(arguments...);
-  });
+      "ftrl", {{"l1", options.l1(), kNonNegative},
+               {"l2", options.l2(), kNonNegative},
+               {"beta", options.beta(), kNonNegative},
+               {"initial_accumulator_value", options.initial_accumulator_value(), kNonNegative}}));
+  const SlotSpecs slots = {{"sum", static_cast<float>(options.initial_accumulator_value())},
+                           {.name = "linear", .implies_value = !options.from_zero()}};
+  return WithKernel(options, slots, STEPWELL_DISPATCH(StepFtrl));
 }
 
 }  // namespace stepwell::optim

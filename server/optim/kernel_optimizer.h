@@ -1,10 +1,19 @@
+// All that an optimizer's file needs, short of SIMD code. Include it before any Highway header.
+
 #pragma once
 
 #include <memory>
 #include <span>
 #include <utility>
 
-#include "server/optim/simple_optimizer.h"
+#include "base/status_macros.h"
+#include "server/optim/optimizers.h"
+#include "server/optim/options.h"
+#include "tensor/simd_targets.h"
+
+// The kernel that calls this CPU's version of `function`, which has had its HWY_EXPORT.
+#define STEPWELL_DISPATCH(function) \
+  [](auto&... arguments) { return HWY_DYNAMIC_DISPATCH(function)(arguments...); }
 
 namespace stepwell::optim {
 
@@ -30,9 +39,8 @@ class KernelOptimizer final : public SimpleOptimizer {
 };
 
 template <class Options, class Kernel>
-std::unique_ptr<const SimpleOptimizer> WithKernel(const Options& options, SlotSpecs slots,
-                                                  Kernel kernel) {
-  return std::make_unique<KernelOptimizer<Options, Kernel>>(options, std::move(slots), kernel);
+OptimizerOr WithKernel(const Options& options, const SlotSpecs& slots, Kernel kernel) {
+  return std::make_unique<KernelOptimizer<Options, Kernel>>(options, slots, kernel);
 }
 
 }  // namespace stepwell::optim

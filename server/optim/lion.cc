@@ -1,10 +1,6 @@
 // Lion (Chen and others, 2023).
 
-#include "base/status_macros.h"
 #include "server/optim/kernel_optimizer.h"
-#include "server/optim/options.h"
-#include "stepwell/v1/optimizer.pb.h"
-#include "tensor/simd_targets.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "server/optim/lion.cc"
@@ -40,23 +36,15 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace stepwell::optim {
-namespace {
 
 HWY_EXPORT(StepLion);
 
-SlotSpecs SlotsOf(const v1::Lion& /*options*/) { return {{"exp_avg"}}; }
-
-}  // namespace
-
 template <>
 OptimizerOr FromOptions(const v1::Lion& options) {
-  RETURN_IF_ERROR(
-      CheckOptions("lion", {{"beta1", options.beta1(), Range::kBelowOne},
-                            {"beta2", options.beta2(), Range::kBelowOne},
-                            {"weight_decay", options.weight_decay(), Range::kNonNegative}}));
-  return WithKernel(options, SlotsOf(options), [](auto&... arguments) {
-    return HWY_DYNAMIC_DISPATCH(StepLion)(arguments...);
-  });
+  RETURN_IF_ERROR(CheckOptions("lion", {{"beta1", options.beta1(), kBelowOne},
+                                        {"beta2", options.beta2(), kBelowOne},
+                                        {"weight_decay", options.weight_decay(), kNonNegative}}));
+  return WithKernel(options, {{"exp_avg"}}, STEPWELL_DISPATCH(StepLion));
 }
 
 }  // namespace stepwell::optim

@@ -6,8 +6,8 @@
 
 namespace stepwell::optim {
 
-absl::StatusOr<std::unique_ptr<const SimpleOptimizer>> MakeOptimizer(const v1::Optimizer& config) {
-  RETURN_IF_ERROR(CheckOptions("optimizer", {{"lr", config.lr(), Range::kNonNegative}}));
+OptimizerOr MakeOptimizer(const v1::Optimizer& config) {
+  RETURN_IF_ERROR(CheckOptions("optimizer", {{"lr", config.lr(), kNonNegative}}));
   if (config.has_sgd()) return FromOptions(config.sgd());
   if (config.has_adam()) return FromOptions(config.adam());
   if (config.has_adamw()) return FromOptions(config.adamw());

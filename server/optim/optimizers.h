@@ -10,8 +10,15 @@
 
 namespace stepwell::optim {
 
+using OptimizerOr = absl::StatusOr<std::unique_ptr<const SimpleOptimizer>>;
+
 // InvalidArgument, naming the option, its value and its range, if `config` names no optimizer or
 // if the learning rate or an option is out of range or not finite as a float32.
-absl::StatusOr<std::unique_ptr<const SimpleOptimizer>> MakeOptimizer(const v1::Optimizer& config);
+OptimizerOr MakeOptimizer(const v1::Optimizer& config);
+
+// Checks `options` and makes the optimizer that they configure. Each optimizer's file specializes
+// this for its message.
+template <class Options>
+OptimizerOr FromOptions(const Options& options);
 
 }  // namespace stepwell::optim

@@ -1,26 +1,22 @@
-// From an optimizer's config message to the optimizer.
-
 #pragma once
 
-#include <cstdint>
+#include <cfloat>
 #include <initializer_list>
-#include <memory>
 
 #include "absl/status/status.h"
-#include "absl/status/statusor.h"
-#include "server/optim/simple_optimizer.h"
 
 namespace stepwell::optim {
 
-using OptimizerOr = absl::StatusOr<std::unique_ptr<const SimpleOptimizer>>;
-
-// Checks `options` and makes the optimizer that they configure. Each optimizer's file specializes
-// this for its message.
-template <class Options>
-OptimizerOr FromOptions(const Options& options);
-
-// Every range holds only numbers that are finite as a float32.
-enum class Range : uint8_t { kNonNegative, kPositive, kBelowOne, kUpToOne };
+// It includes both its ends, and holds only numbers that are finite as a float32.
+struct Range {
+  double least;
+  double most;
+  const char* text;
+};
+inline constexpr Range kNonNegative = {0, FLT_MAX, "at least 0 and finite as a float32"};
+inline constexpr Range kPositive = {FLT_TRUE_MIN, FLT_MAX, "above 0 and finite as a float32"};
+inline constexpr Range kBelowOne = {0, 1 - DBL_EPSILON / 2, "in [0, 1)"};
+inline constexpr Range kUpToOne = {0, 1, "in [0, 1]"};
 
 struct Option {
   const char* name;

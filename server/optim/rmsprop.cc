@@ -1,10 +1,6 @@
 // RMSprop, plain or centered, as in torch.optim.RMSprop.
 
-#include "base/status_macros.h"
 #include "server/optim/kernel_optimizer.h"
-#include "server/optim/options.h"
-#include "stepwell/v1/optimizer.pb.h"
-#include "tensor/simd_targets.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "server/optim/rmsprop.cc"
@@ -53,29 +49,19 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace stepwell::optim {
-namespace {
 
 HWY_EXPORT(StepRmsProp);
 
-SlotSpecs SlotsOf(const v1::RmsProp& options) {
+template <>
+OptimizerOr FromOptions(const v1::RmsProp& options) {
+  RETURN_IF_ERROR(CheckOptions("rmsprop", {{"alpha", options.alpha(), kUpToOne},
+                                           {"eps", options.eps(), kNonNegative},
+                                           {"weight_decay", options.weight_decay(), kNonNegative},
+                                           {"momentum", options.momentum(), kNonNegative}}));
   SlotSpecs slots = {{"square_avg"}};
   if (options.centered()) slots.push_back({"grad_avg"});
   if (options.momentum() != 0) slots.push_back({"momentum_buffer"});
-  return slots;
-}
-
-}  // namespace
-
-template <>
-OptimizerOr FromOptions(const v1::RmsProp& options) {
-  RETURN_IF_ERROR(
-      CheckOptions("rmsprop", {{"alpha", options.alpha(), Range::kUpToOne},
-                               {"eps", options.eps(), Range::kNonNegative},
-                               {"weight_decay", options.weight_decay(), Range::kNonNegative},
-                               {"momentum", options.momentum(), Range::kNonNegative}}));
-  return WithKernel(options, SlotsOf(options), [](auto&... arguments) {
-    return HWY_DYNAMIC_DISPATCH(StepRmsProp)(arguments...);
-  });
+  return WithKernel(options, slots, STEPWELL_DISPATCH(StepRmsProp));
 }
 
 }  // namespace stepwell::optim

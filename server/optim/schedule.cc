@@ -17,7 +17,7 @@ constexpr int kMostSchedules = 256;
 constexpr int kDeepestSchedule = 8;
 
 Option Count(const char* name, uint64_t value) {
-  return {name, static_cast<double>(value), Range::kPositive};
+  return {name, static_cast<double>(value), kPositive};
 }
 
 // `seen` counts the schedules so far, in the whole tree.
@@ -27,25 +27,22 @@ absl::Status ValidateTree(const v1::Schedule& schedule, int depth, int& seen) {
     return InvalidArgument("a sequence has at most ", kMostSchedules, " schedules, nested ",
                            kDeepestSchedule, " deep");
   }
-  const auto factor = [](const char* name, double value) {
-    return Option{name, value, Range::kNonNegative};
-  };
-  const auto gamma = [](double value) { return Option{"gamma", value, Range::kUpToOne}; };
   switch (schedule.kind_case()) {
     case v1::Schedule::kConstant:
-      return CheckOptions("constant", {factor("factor", schedule.constant().factor())});
+      return CheckOptions("constant", {{"factor", schedule.constant().factor(), kNonNegative}});
     case v1::Schedule::kLinear:
-      return CheckOptions("linear", {Count("steps", schedule.linear().steps()),
-                                     factor("start_factor", schedule.linear().start_factor()),
-                                     factor("end_factor", schedule.linear().end_factor())});
+      return CheckOptions("linear",
+                          {Count("steps", schedule.linear().steps()),
+                           {"start_factor", schedule.linear().start_factor(), kNonNegative},
+                           {"end_factor", schedule.linear().end_factor(), kNonNegative}});
     case v1::Schedule::kCosine:
       return CheckOptions("cosine", {Count("steps", schedule.cosine().steps()),
-                                     factor("end_factor", schedule.cosine().end_factor())});
+                                     {"end_factor", schedule.cosine().end_factor(), kNonNegative}});
     case v1::Schedule::kExponential:
-      return CheckOptions("exponential", {gamma(schedule.exponential().gamma())});
+      return CheckOptions("exponential", {{"gamma", schedule.exponential().gamma(), kUpToOne}});
     case v1::Schedule::kStep:
       return CheckOptions("step", {Count("step_size", schedule.step().step_size()),
-                                   gamma(schedule.step().gamma())});
+                                   {"gamma", schedule.step().gamma(), kUpToOne}});
     case v1::Schedule::kNoam:
       return CheckOptions("noam", {Count("model_size", schedule.noam().model_size()),
                                    Count("warmup_steps", schedule.noam().warmup_steps())});

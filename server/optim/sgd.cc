@@ -1,11 +1,7 @@
 // Stochastic gradient descent, with momentum as in torch.optim.SGD.
 
 #include "base/errors.h"
-#include "base/status_macros.h"
 #include "server/optim/kernel_optimizer.h"
-#include "server/optim/options.h"
-#include "stepwell/v1/optimizer.pb.h"
-#include "tensor/simd_targets.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "server/optim/sgd.cc"
@@ -46,29 +42,20 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace stepwell::optim {
-namespace {
 
 HWY_EXPORT(StepSgd);
 
-SlotSpecs SlotsOf(const v1::Sgd& options) {
-  SlotSpecs slots;
-  if (options.momentum() != 0) slots.push_back({"momentum_buffer"});
-  return slots;
-}
-
-}  // namespace
-
 template <>
 OptimizerOr FromOptions(const v1::Sgd& options) {
-  RETURN_IF_ERROR(
-      CheckOptions("sgd", {{"momentum", options.momentum(), Range::kNonNegative},
-                           {"dampening", options.dampening(), Range::kUpToOne},
-                           {"weight_decay", options.weight_decay(), Range::kNonNegative}}));
+  RETURN_IF_ERROR(CheckOptions("sgd", {{"momentum", options.momentum(), kNonNegative},
+                                       {"dampening", options.dampening(), kUpToOne},
+                                       {"weight_decay", options.weight_decay(), kNonNegative}}));
   if (options.nesterov() && options.momentum() == 0) {
     return InvalidArgument("sgd.momentum is 0, but must be above 0 with sgd.nesterov");
   }
-  return WithKernel(options, SlotsOf(options),
-                    [](auto&... arguments) { return HWY_DYNAMIC_DISPATCH(StepSgd)(arguments...); });
+  SlotSpecs slots;
+  if (options.momentum() != 0) slots.push_back({"momentum_buffer"});
+  return WithKernel(options, slots, STEPWELL_DISPATCH(StepSgd));
 }
 
 }  // namespace stepwell::optim

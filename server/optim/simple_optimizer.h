@@ -45,7 +45,7 @@ struct SlotSpec {
 using SlotSpecs = absl::InlinedVector<SlotSpec, 3>;
 
 // An update rule for one tensor, after Burn's trait of the same name. It knows nothing of missing
-// gradients, names, shards or storage: the adaptor in server/shard does that for every optimizer.
+// gradients, names, shards or storage: OptimizerAdaptor does that for every optimizer.
 // Immutable, and so safe to share between threads.
 class SimpleOptimizer {
  public:
