@@ -35,7 +35,7 @@ struct Lobby::Room {
   bool complete() const { return guests.size() >= mode.sync().workers(); }
 
   std::string DescribeAwaited() const {
-    if (!complete()) return server::DescribeAwaited(Names(), {}, mode.sync().workers());
+    if (!complete()) return DescribeAbsent(Names(), mode.sync().workers()) + " to join";
     return "the first worker to send the initial values";
   }
 

@@ -12,8 +12,7 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
-#include "server/rounds/leases.h"
-#include "server/rounds/roster.h"
+#include "server/rounds/coordinator.h"
 #include "stepwell/v1/service.pb.h"
 
 namespace stepwell::server {

@@ -4,13 +4,9 @@
 #include <set>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
 #include "base/text.h"
 
 namespace stepwell::server {
-namespace {
-
-constexpr size_t kMostNamed = 8;
 
 // Workers that have not joined have no names yet. But if the others are ranks, so are they.
 std::string DescribeAbsent(const std::vector<std::string>& present, size_t expected) {
@@ -24,26 +20,8 @@ std::string DescribeAbsent(const std::vector<std::string>& present, size_t expec
   return absl::StrCat(absent, " more of ", expected, " workers");
 }
 
-}  // namespace
-
-std::string DescribeAwaited(const std::vector<std::string>& present,
-                            const std::vector<std::string>& silent, size_t expected) {
-  std::vector<std::string> parts;
-  if (!silent.empty()) parts.push_back(DescribeWorkers(silent) + " to push");
-  if (present.size() < expected) parts.push_back(DescribeAbsent(present, expected) + " to join");
-  return absl::StrJoin(parts, " and ");
-}
-
-std::string DescribeAwaitedQuorum(const std::vector<std::string>& silent, size_t missing) {
-  std::vector<std::string> parts;
-  if (!silent.empty()) parts.push_back(DescribeWorkers(silent) + " to push");
-  if (missing > 0) {
-    parts.push_back(absl::StrCat(missing, " more worker", missing == 1 ? "" : "s", " to join"));
-  }
-  return absl::StrJoin(parts, " and ");
-}
-
 std::string DescribeWorkers(const std::vector<std::string>& workers) {
+  constexpr size_t kMostNamed = 8;
   std::string text = workers.size() == 1 ? "worker " : "workers ";
   const size_t named = std::min(workers.size(), kMostNamed);
   for (size_t i = 0; i < named; ++i) absl::StrAppend(&text, i > 0 ? ", " : "", Quoted(workers[i]));

@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "base/errors.h"
 #include "base/status_macros.h"
@@ -143,7 +144,7 @@ absl::Status Coordinator::Admit(const std::string& worker, v1::Push push) {
   // Only the lead works this out, and what it scales is journaled, so libm can do no harm here.
   const double scale = std::pow(1 + static_cast<double>(staleness),
                                 -roster_.mode().asynchronous().staleness_exponent());
-  round_.emplace(worker, Pending{std::move(push), staleness, scale, leases_.now()});
+  round_.emplace(worker, Pending{std::move(push), staleness, scale, now_});
   return absl::OkStatus();
 }
 
@@ -190,7 +191,7 @@ void Coordinator::Apply(const stored::LogEntry& entry) {
 void Coordinator::Apply(const stored::Opened& opened) {
   for (const std::string& worker : {opened.worker(), opened.evicted()}) {
     const auto seat = roster_.seats().find(worker);
-    if (seat != roster_.seats().end()) leases_.End(seat->second.stored.session());
+    if (seat != roster_.seats().end()) heard_.erase(seat->second.stored.session());
     round_.erase(worker);
     turned_away_.erase(worker);
   }
@@ -209,30 +210,30 @@ void Coordinator::Apply(const stored::Stepped& stepped) {
 
 void Coordinator::EndSessions() {
   round_.clear();
-  leases_.EndAll();
+  heard_.clear();
   turned_away_.clear();
   roster_.EndSessions();
 }
 
 void Coordinator::AdvanceTo(absl::Time now, const Heard& heard) {
-  leases_.AdvanceTo(now);
-  for (const auto& [session, when] : heard) leases_.Renew(session, when);
+  now_ = std::max(now_, now);
+  start_ = std::min(start_, now_);
+  for (const auto& [session, when] : heard) heard_[session] = std::min(when, now_);
 }
 
 absl::Duration Coordinator::TimeToNextChange() const {
   absl::Duration least = GraceLeft();
   if (!HasLeases(roster_.mode())) return least;
   for (const auto& [worker, seat] : roster_.seats()) {
-    const absl::Duration left = leases_.Left(seat.stored.session(), LeaseOf(roster_.mode()));
-    if (seat.working() && left > absl::ZeroDuration()) least = std::min(least, left);
+    if (seat.working() && HoldsLease(seat)) least = std::min(least, LeaseLeft(seat));
   }
   return least;
 }
 
-bool Coordinator::HoldsLease(const Roster::Seat& seat) const {
-  const v1::Mode& mode = roster_.mode();
-  return !HasLeases(mode) ||
-         leases_.Left(seat.stored.session(), LeaseOf(mode)) > absl::ZeroDuration();
+absl::Duration Coordinator::LeaseLeft(const Roster::Seat& seat) const {
+  if (!HasLeases(roster_.mode())) return absl::InfiniteDuration();
+  const auto heard = heard_.find(seat.stored.session());
+  return (heard == heard_.end() ? start_ : heard->second) + LeaseOf(roster_.mode()) - now_;
 }
 
 bool Coordinator::IsLive(const Roster::Seat& seat) const {
@@ -254,8 +255,6 @@ absl::StatusOr<stored::Opened> Coordinator::PlanOpen(const std::string& worker,
                                                      const v1::Mode& mode,
                                                      size_t most_seats) const {
   const v1::Mode& current = roster_.mode();
-  if (!HasLeases(mode) && !HasLeases(current)) return roster_.PlanSyncOpen(worker, mode);
-
   std::vector<std::string> others;
   const stored::Seat* oldest = nullptr;
   for (const auto& [name, seat] : roster_.seats()) {
@@ -266,16 +265,26 @@ absl::StatusOr<stored::Opened> Coordinator::PlanOpen(const std::string& worker,
       oldest = &seat.stored;
     }
   }
-  if (mode.kind_case() != current.kind_case() && !others.empty()) {
+  const bool leased = HasLeases(mode) || HasLeases(current);
+  const auto own = roster_.seats().find(worker);
+  const bool seated = own != roster_.seats().end();
+  const bool under_way = !others.empty() || (!leased && seated && IsLive(own->second));
+  if (under_way && roster_.NeedsNewRun(worker, mode)) {
+    const std::string from = DescribeMode(current);
+    const std::string to = DescribeMode(mode);
     return InvalidArgument(
-        "the model is in a run of ", DescribeMode(current), " with ", DescribeWorkers(others),
-        ", and cannot change to ", DescribeMode(mode),
+        "the model is in a run of ", from, " with ",
+        DescribeWorkers(leased ? others : roster_.Joined()),
+        from == to ? ", and has no seat for another" : ", and cannot change to " + to,
         "; open it as they did, or checkpoint and restore it to start a new run");
   }
 
-  stored::Opened opened = roster_.NextSession(worker, mode);
-  const auto own = roster_.seats().find(worker);
-  const bool seated = own != roster_.seats().end();
+  stored::Opened opened;
+  opened.set_worker(worker);
+  opened.set_session(roster_.last_session() + 1);
+  *opened.mutable_mode() = mode;
+  if (!leased) return opened;
+
   opened.set_new_run(finished() && !(seated && own->second.working()));
   if (!opened.new_run() && mode.has_asynchronous()) opened.set_clock(SurveyField().slowest);
   if (!seated && roster_.seats().size() >= most_seats) {
@@ -329,7 +338,7 @@ absl::Duration Coordinator::GraceLeft() const {
   arrivals.reserve(round_.size());
   for (const auto& [worker, pending] : round_) arrivals.push_back(pending.arrived);
   std::ranges::sort(arrivals);
-  return arrivals[quorum - 1] + absl::Seconds(roster_.mode().elastic().grace()) - leases_.now();
+  return arrivals[quorum - 1] + absl::Seconds(roster_.mode().elastic().grace()) - now_;
 }
 
 bool Coordinator::CanClose() const {
@@ -349,9 +358,17 @@ std::string Coordinator::DescribeAwaited() const {
     const bool able = leased ? IsLive(seat) && !field.HoldsBack(seat) : seat.working();
     if (able && !round_.contains(worker)) silent.push_back(worker);
   }
-  if (!leased) return server::DescribeAwaited(roster_.Joined(), silent, roster_.expected());
-  const auto [able, quorum] = CountTurnout();
-  return DescribeAwaitedQuorum(silent, Shortfall(std::max<size_t>(quorum, 1), able));
+  std::vector<std::string> parts;
+  if (!silent.empty()) parts.push_back(DescribeWorkers(silent) + " to push");
+  if (leased) {
+    const auto [able, quorum] = CountTurnout();
+    if (const size_t missing = Shortfall(std::max<size_t>(quorum, 1), able); missing > 0) {
+      parts.push_back(absl::StrCat(missing, " more worker", missing == 1 ? "" : "s", " to join"));
+    }
+  } else if (roster_.joined() < roster_.expected()) {
+    parts.push_back(DescribeAbsent(roster_.Joined(), roster_.expected()) + " to join");
+  }
+  return absl::StrJoin(parts, " and ");
 }
 
 std::string Coordinator::DescribeLaggards() const {

@@ -6,14 +6,17 @@
 #include <optional>
 #include <string>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "server/rounds/leases.h"
 #include "server/rounds/roster.h"
 #include "server/rounds/worker_order.h"
 #include "stepwell/stored/records.pb.h"
 
 namespace stepwell::server {
+
+// When some sessions were last heard from.
+using Heard = absl::flat_hash_map<uint64_t, absl::Time>;
 
 // Decides which pushes make a step. It is a state machine: it does no I/O, sees no tensors and
 // reads no clock. What must last it only proposes, as a log entry, and takes in once its owner
@@ -123,7 +126,9 @@ class Coordinator {
     uint64_t in_a_row = 0;
   };
 
-  bool HoldsLease(const Roster::Seat& seat) const;
+  // Not positive once it has run out. Infinite in Sync.
+  absl::Duration LeaseLeft(const Roster::Seat& seat) const;
+  bool HoldsLease(const Roster::Seat& seat) const { return LeaseLeft(seat) > absl::ZeroDuration(); }
   uint64_t StalenessOf(const v1::Push& push) const;
   Field SurveyField() const;
   Turnout CountTurnout() const;
@@ -131,8 +136,12 @@ class Coordinator {
 
   Roster roster_;
   Round round_;
-  Leases leases_;
   std::map<std::string, TurnedAway> turned_away_;  // By worker.
+
+  // Leases are not stored, so after a restart every session has a whole one, from `start_`.
+  Heard heard_;
+  absl::Time start_ = absl::InfiniteFuture();
+  absl::Time now_ = absl::InfinitePast();
 };
 
 }  // namespace stepwell::server

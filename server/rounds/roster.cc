@@ -4,7 +4,6 @@
 
 #include "base/errors.h"
 #include "server/rounds/attachment_list.h"
-#include "server/rounds/awaited.h"
 
 namespace stepwell::server {
 namespace {
@@ -63,30 +62,6 @@ bool Roster::NeedsNewRun(const std::string& worker, const v1::Mode& mode) const 
   const auto seat = seats_.find(worker);
   const bool stranger = seat == seats_.end() || seat->second.stored.standing() == kAbsent;
   return finished() || mode.sync().workers() != expected() || (stranger && full());
-}
-
-absl::StatusOr<stored::Opened> Roster::PlanSyncOpen(const std::string& worker,
-                                                    const v1::Mode& mode) const {
-  const bool under_way = std::ranges::any_of(seats_, [](const auto& entry) {
-    return entry.second.working() && entry.second.stored.session() != 0;
-  });
-  if (under_way && NeedsNewRun(worker, mode)) {
-    return InvalidArgument(
-        "the model is in a run of Sync(", expected(), ") with ", DescribeWorkers(Joined()),
-        mode.sync().workers() == expected()
-            ? ", and has no seat for another"
-            : absl::StrCat(", and cannot change to Sync(", mode.sync().workers(), ")"),
-        "; open it as they did, or checkpoint and restore it to start a new run");
-  }
-  return NextSession(worker, mode);
-}
-
-stored::Opened Roster::NextSession(const std::string& worker, const v1::Mode& mode) const {
-  stored::Opened opened;
-  opened.set_worker(worker);
-  opened.set_session(last_session_ + 1);
-  *opened.mutable_mode() = mode;
-  return opened;
 }
 
 absl::StatusOr<const Roster::Seat*> Roster::Find(const std::string& worker,

@@ -49,12 +49,9 @@ class Roster {
   size_t expected() const { return mode_.sync().workers(); }
   bool full() const { return !HasLeases(mode_) && joined_ == expected(); }
   bool finished() const { return full() && working_ == 0; }
-  // The entry that would seat `worker` under `mode`, or why there is no seat for it.
-  absl::StatusOr<stored::Opened> PlanSyncOpen(const std::string& worker,
-                                              const v1::Mode& mode) const;
 
-  // That entry, with no questions asked.
-  stored::Opened NextSession(const std::string& worker, const v1::Mode& mode) const;
+  // Whether this run has no place for `worker` under `mode`, so that to seat it starts another.
+  bool NeedsNewRun(const std::string& worker, const v1::Mode& mode) const;
 
   // The seat of a current session. Fenced if there is a newer one, and StateLost if it was never
   // given out.
@@ -71,7 +68,6 @@ class Roster {
   void EndSessions();
 
  private:
-  bool NeedsNewRun(const std::string& worker, const v1::Mode& mode) const;
   size_t Count(stored::Seat::Standing standing) const;
   void Restand(stored::Seat::Standing from, stored::Seat::Standing to);
   void Recount();

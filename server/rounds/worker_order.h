@@ -14,15 +14,12 @@ struct WorkerOrder {
            std::tuple<size_t, const std::string&>(Rank(b), b);
   }
 
-  // Decimal digits, without a leading zero.
-  static bool IsNumber(const std::string& name) {
-    return !name.empty() && (name[0] != '0' || name.size() == 1) &&
-           std::all_of(name.begin(), name.end(), [](char c) { return c >= '0' && c <= '9'; });
-  }
-
  private:
+  // The length of a number, which is decimal digits without a leading zero. Other names come last.
   static size_t Rank(const std::string& name) {
-    return IsNumber(name) ? name.size() : std::string::npos;
+    const bool number = !name.empty() && (name[0] != '0' || name.size() == 1) &&
+                        std::ranges::all_of(name, [](char c) { return c >= '0' && c <= '9'; });
+    return number ? name.size() : std::string::npos;
   }
 };
 
