@@ -3,6 +3,7 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
+#include <numeric>
 #include <set>
 #include <utility>
 
@@ -11,23 +12,72 @@
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
-#include "server/catalog/creation.h"
-#include "server/catalog/room.h"
+#include "proto/error_detail.h"
+#include "proto/tensors.h"
 #include "server/commit/membership.h"
 #include "server/job/attachments.h"
 #include "server/job/hyperparameters.h"
 #include "server/job/job_message.h"
 #include "server/job/requests.h"
 #include "server/partition/limits.h"
+#include "server/partition/placement.h"
 #include "server/partition/table_spec.h"
-#include "server/tables/short_of_memory.h"
+#include "server/tables/shortages.h"
 
 namespace stepwell::server {
-
 namespace {
 
 // How often the lead greets its followers, which is how it notices one that has gone.
 constexpr absl::Duration kWatchPause = absl::Milliseconds(100);
+
+// What would make the creation fail, so that every worker hears of it at once, and not only the
+// first in order.
+absl::Status CheckCreation(const v1::Hyperparameters& hyperparameters, const TensorList& tensors,
+                           Context& context) {
+  if (hyperparameters.has_optimizer()) {
+    ASSIGN_OR_RETURN(const auto adaptor, OptimizerAdaptor::Create(hyperparameters, tensors));
+    RETURN_IF_ERROR(adaptor.CheckState(tensors));
+  }
+
+  std::vector specs(tensors.all().begin(), tensors.all().end());
+  Place(specs, TensorList(), context.options.shards());
+  ASSIGN_OR_RETURN(const TensorListRef own, TensorList::Create(std::move(specs)));
+  const size_t slots = Replica::SlotsPerParameter(hyperparameters);
+  const uint64_t needed = DensePartition::Footprint(*own, slots);
+  if (const MemoryBudget& budget = context.workspace.budget; needed > budget.limit()) {
+    return NoMemoryForModel(needed, budget.limit() - budget.reserved(), budget.limit());
+  }
+  uint64_t bytes = 0;
+  for (const v1::Tensor& tensor : own->all()) {
+    const bool working_copy = IsOnDisk(tensor) && tensor.role() != v1::ROLE_STATE;
+    bytes += ByteCount(tensor) * (working_copy ? 2 + slots : 1);
+  }
+  return context.disk.CheckRoom(bytes, "the new model");
+}
+
+// Gives every shard its part of the values that `receive` brings. `header` has the model's id.
+// Blocks.
+absl::StatusOr<Recovered> Populate(Cluster& cluster,
+                                   const std::shared_ptr<storage::ModelFolder>& folder,
+                                   stored::ModelHeader header, const TensorListRef& tensors,
+                                   const Attachments& attachments, ReceiveValues receive) {
+  Context& context = cluster.context();
+  ASSIGN_OR_RETURN(BlobWriter contents, BlobStore(context, folder).NewWriter({}, 0, attachments));
+  Distribute(contents.attachments(), header);
+  auto replica = std::make_unique<Replica>(context, folder, std::move(header));
+  Coordinator coordinator(replica->TakeRounds());
+  auto committer = std::make_unique<Committer>(cluster, std::move(replica));
+
+  std::vector<uint32_t> all(tensors->size());
+  std::iota(all.begin(), all.end(), 0);
+  RETURN_IF_ERROR(committer->ReserveUpload(*tensors, all).status());
+  StagedValues values(tensors, StagedValues::Purpose::kUpload, context.workspace, &contents);
+  RETURN_IF_ERROR(receive(values));
+  RETURN_IF_ERROR(contents.Commit());
+  RETURN_IF_ERROR(committer->CommitUpload(values, all));
+  RETURN_IF_ERROR(committer->CommitRows(values.rows(), kMaxRowSliceBytes));
+  return Recovered{std::move(committer), std::move(coordinator)};
+}
 
 }  // namespace
 
@@ -77,8 +127,7 @@ std::shared_ptr<Model> Catalog::NewModel(std::shared_ptr<storage::ModelFolder> f
                                          stored::CatalogEntry entry, absl::Status damage) {
   // Idle models give up disk too, for the working copies of their tensors.
   const auto make_room = [this](const absl::Status& shortfall, const Model& needy) {
-    return FreeMemory(IsShortOfMemory(shortfall) ? shortfall : absl::OkStatus(), needy.name(),
-                      Models(), context_.workspace);
+    return FreeMemory(IsShortOfMemory(shortfall) ? shortfall : absl::OkStatus(), needy.name());
   };
   return std::make_shared<Model>(cluster_, std::move(folder), std::move(entry), make_room,
                                  std::move(damage));
@@ -286,14 +335,42 @@ absl::Status Catalog::MakeRoom(const absl::Status& failure, const std::string& m
   const bool disk = DetailOf(failure).reason() == v1::ErrorDetail::REASON_SHORT_OF_DISK;
   if (!disk && !IsShortOfMemory(failure)) return failure;
   const Turnstile::Turn turn(making_room_);
-  if (disk ? FreeDisk(failure, Models())
-           : FreeMemory(failure, model, Models(), context_.workspace)) {
-    made_room_at_ = absl::Now();
-  }
+  if (disk ? FreeDisk(failure) : FreeMemory(failure, model)) made_room_at_ = absl::Now();
   // All the workers of a round fail together, and only the first of them finds room to make.
   if (absl::Now() > made_room_at_ + absl::Milliseconds(500)) return failure;
   return Unavailable(disk ? "a snapshot has freed some disk"
                           : "an idle model or a cache has left memory, to make room");
+}
+
+bool Catalog::FreeMemory(const absl::Status& shortfall, const std::string& needy) {
+  const std::vector<std::shared_ptr<Model>> models = Models();
+  // A follower's shortfall is judged by the lead's memory, which holds about as much.
+  uint64_t most = 0;
+  std::multimap<absl::Time, Model*> idle;
+  for (const auto& model : models) {
+    const std::optional<absl::Time> since =
+        model->name() == needy ? std::nullopt : model->IdleSince();
+    if (since) idle.emplace(*since, model.get());
+    const ModelOverview overview = model->Survey();
+    most += since ? overview.status.memory_bytes() : overview.memory.tables;
+    // Tables on disk share some memory that is no one model's.
+    if (!overview.status.tables().empty()) most += context_.workspace.budget.reserved();
+  }
+  if (DetailOf(shortfall).missing_bytes() > most) return false;
+  return std::ranges::any_of(idle,
+                             [](const auto& entry) { return entry.second->UnloadIfIdle(); }) ||
+         (context_.workspace.rows.ClaimCaches() &&
+          std::ranges::count_if(models, &Model::GiveUpCaches) > 0);
+}
+
+bool Catalog::FreeDisk(const absl::Status& shortfall) {
+  const std::vector<std::shared_ptr<Model>> models = Models();
+  uint64_t logged = 0;
+  for (const auto& model : models) logged += model->FreeableBytes();
+  if (logged == 0 || logged < DetailOf(shortfall).missing_bytes()) return false;
+  return std::ranges::count_if(models, [](const auto& model) {
+           return model->FreeableBytes() > 0 && model->Snapshot().ok();
+         }) > 0;
 }
 
 v1::GetStatusResponse Catalog::Status(const std::string& model) const {

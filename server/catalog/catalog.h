@@ -85,6 +85,12 @@ class Catalog {
                       ReceiveValues receive);
   absl::StatusOr<uint64_t> ReserveName(const std::string& name);
 
+  // Each returns whether it has freed any, and frees none if all that there is would not meet the
+  // `shortfall`. Memory comes from the model that has been idle longest, other than `needy`, or
+  // else from tables' caches; disk from snapshots, which empty the logs.
+  bool FreeMemory(const absl::Status& shortfall, const std::string& needy);
+  bool FreeDisk(const absl::Status& shortfall);
+
   Context context_;
   Cluster cluster_;
   Lobby lobby_;
