@@ -10,7 +10,7 @@ import stepwell
 
 
 @contextlib.contextmanager
-def serve_on_small_disk(folder, monkeypatch):
+def serve_on_small_disk(folder, monkeypatch, **flags):
     """Yields the server, and a function that leaves so many MiB of its disk free."""
     disk, wrapper = folder / "disk", folder / "server"
     disk.mkdir()
@@ -20,7 +20,7 @@ def serve_on_small_disk(folder, monkeypatch):
     wrapper.chmod(0o755)
     monkeypatch.setenv("STEPWELL_SERVER", str(wrapper))
 
-    with stepwell.serve(disk / "data") as server:
+    with stepwell.serve(disk / "data", **flags) as server:
 
         def leave_free(mebibytes):
             size = shutil.disk_usage(f"/proc/{server.pid}/root{disk}").used + (mebibytes << 20)

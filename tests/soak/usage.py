@@ -32,6 +32,16 @@ def cpu_seconds(server):
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
+def wake_ups(server):
+    """By thread, how often it has gone to sleep. A busy machine does not add to that."""
+    counts = {}
+    for task in Path(f"/proc/{server.pid}/task").iterdir():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            after = (task / "status").read_text().split("\nvoluntary_ctxt_switches:")[1]
+            counts[task.name] = int(after.split()[0])
+    return counts
+
+
 def disk(server):
     """Records share files through hard links, and each of those counts once."""
     sizes = {}
