@@ -48,3 +48,18 @@ def test_cursors_are_refused_once_they_would_not_fit(client):
         for worker in workers:
             worker.step({"w": [1.0]}, cursor=bytes(MIB))
     assert workers[0].step({"w": [1.0]}, cursor=b"short").global_step > 4
+
+
+def test_many_tensors_and_long_cursors_are_replayed_within_the_limit(mortal_server):
+    server = mortal_server(memory_limit="128MiB")
+    client = stepwell.connect(server.address, timeout=PATIENCE)
+    tensors = small_tensors(8000)
+    model = client.open("m", tensors, optimizer=stepwell.Adam())
+    model.step(tensors)
+    for step in range(128):  # More cursors than the memory could hold at once.
+        model.step(small_tensors(1), cursor=bytes([step]) * MIB)
+    assert client.status("m").models["m"].journal_bytes > 128 * MIB
+    server.kill()
+    server.start()
+    assert client.open("m").cursor == bytes([127]) * MIB
+    assert peak_memory(server.process) < 128 * MIB
