@@ -11,6 +11,8 @@ import stepwell
 from tests.compatibility import sample
 from tests.security.secrets import train_a_step
 
+NEEDS_ROOT = "only root can give a folder away"
+
 
 def mode(path):
     return stat.S_IMODE(path.stat().st_mode)
@@ -53,9 +55,10 @@ def test_a_directory_that_all_share_keeps_its_mode(tmp_path):
         assert open_to_others(tmp_path) == []
 
 
-@pytest.mark.skipif(os.getuid() != 0, reason="only root can give a folder away")
+@pytest.mark.skipif(os.getuid() != 0 and not os.environ.get("CI"), reason=NEEDS_ROOT)
 def test_a_mount_that_the_server_does_not_own_serves(tmp_path, monkeypatch):
     """As under fsGroup, where the kubelet may also open the files to the group before a start."""
+    assert os.getuid() == 0, f"{NEEDS_ROOT}, and CI may leave no test out"
     mount, program = tmp_path / "mount", tmp_path / "without-privileges"
     mount.mkdir()
     os.chown(mount, 12345, os.getgid())
