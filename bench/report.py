@@ -8,7 +8,7 @@ from pathlib import Path
 
 from matplotlib import pyplot
 
-from bench import stragglers
+from bench import startup, stragglers
 from bench.row_workloads import FRESH, ROWS
 from bench.workloads import WORKLOADS, Result
 
@@ -145,6 +145,9 @@ class Report:
             yield f"p99 step during snapshots ÷ median step: {name}", tail, "≤", 2
         late = ms("paused", "tiny") - ms("quiet", "tiny")
         yield "ms that a 2 s pause adds to the next step", late, "≤", 5
+
+        few, many = (ms("startup", name) for name in startup.WORKLOADS)
+        yield "Time until ready with 100 stored models ÷ with one", many / few, "≤", 2
 
         for name in ("large", "gpt2"):
             held = 4 * WORKLOADS[name].bytes / _MIB  # Parameters, two moments and one push.

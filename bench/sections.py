@@ -6,7 +6,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
 
-from bench import floors, overlap, stragglers, tables, wrapper
+from bench import floors, overlap, startup, stragglers, tables, wrapper
 from bench.contestant import PROGRAMS, Stepwell
 from bench.network import LOOPBACK, Link, bridged_links, shaped_link
 from bench.row_workloads import ROWS
@@ -139,5 +139,6 @@ SECTIONS: dict[str, tuple[Callable[[], Iterator[Result]], bool]] = {
     "shaped": (shaped, False),
     "shards": (shards, False),
     "stragglers": (stragglers.measure, False),
+    "startup": (startup.measure, True),
     "kernels": (kernels, True),
 }
