@@ -10,11 +10,16 @@
 #include <vector>
 
 #include "absl/strings/str_split.h"
+#include "base/errors.h"
+#include "base/text.h"
 
 namespace stepwell::server {
 namespace {
 
 namespace fs = std::filesystem;
+
+constexpr uint64_t kSmallestLimit = uint64_t{64} << 20;
+constexpr uint64_t kFullAllowance = uint64_t{128} << 20;
 
 // The positive numbers that a file starts with. "max" and "-1", which mean no limit, give none.
 std::vector<uint64_t> ReadNumbers(const fs::path& path) {
@@ -82,6 +87,15 @@ MachineLimits WithinCgroups(MachineLimits limits, const fs::path& root) {
     }
   }
   return limits;
+}
+
+absl::StatusOr<MemoryPlan> PlanMemory(uint64_t limit) {
+  if (limit < kSmallestLimit) {
+    return InvalidArgument("the server needs at least ", FormatBytes(kSmallestLimit),
+                           " of memory, and this is ", FormatBytes(limit));
+  }
+  const uint64_t allowance = std::min(kFullAllowance, limit / 2);
+  return MemoryPlan{.tensors = limit - allowance, .allowance = allowance};
 }
 
 }  // namespace stepwell::server

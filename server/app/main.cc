@@ -4,7 +4,6 @@
 #include <iostream>
 #include <string>
 
-#include "server/app/command_line.h"
 #include "server/app/load_config.h"
 #include "server/app/logging.h"
 #include "server/app/run_server.h"

@@ -3,8 +3,10 @@
 #include <malloc.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <csignal>
+#include <fstream>
 
 #include "base/locks.h"
 #include "server/rpc/traffic.h"
@@ -40,6 +42,15 @@ void KeepFramesOnTheHeap([[maybe_unused]] uint64_t spare_bytes) {
 #endif
 }
 
+void TrimHeapAbove([[maybe_unused]] uint64_t resident_bytes) {
+#ifdef __GLIBC__
+  uint64_t mapped_pages = 0;
+  uint64_t resident_pages = 0;
+  std::ifstream("/proc/self/statm") >> mapped_pages >> resident_pages;
+  if (resident_pages * getpagesize() > resident_bytes) malloc_trim(0);
+#endif
+}
+
 }  // namespace
 
 void SetUpProcess(const MemoryPlan& memory) {
@@ -49,6 +60,16 @@ void SetUpProcess(const MemoryPlan& memory) {
   RaiseDescriptorLimit();
   KeepFramesOnTheHeap(memory.spare_heap());
   Traffic::PrepareGrpc(memory.tensors);
+}
+
+HeapTrimmer::HeapTrimmer(const MemoryPlan& memory)
+    : most_resident_bytes_(memory.tensors + memory.allowance - memory.spare_heap() * 3 / 2) {
+  alarm_.RingWithin(absl::ZeroDuration());
+}
+
+void HeapTrimmer::Trim() {
+  TrimHeapAbove(most_resident_bytes_);
+  alarm_.RingWithin(absl::Milliseconds(50));  // The kernel tells nobody of a growing heap.
 }
 
 }  // namespace stepwell::server

@@ -8,7 +8,6 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/charconv.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "base/errors.h"
 
@@ -76,14 +75,6 @@ absl::StatusOr<absl::Duration> ParseInterval(const std::string& text) {
     return InvalidArgument("expected a duration of up to a year, such as 500ms, 60s, 30m or 1h30m");
   }
   return *interval;
-}
-
-absl::StatusOr<int> ParseCount(const std::string& text, int lowest, int highest) {
-  int count = 0;
-  if (!absl::SimpleAtoi(text, &count) || count < lowest || count > highest) {
-    return InvalidArgument("expected a whole number from ", lowest, " to ", highest);
-  }
-  return count;
 }
 
 }  // namespace stepwell::server

@@ -17,7 +17,4 @@ absl::StatusOr<uint64_t> ParseByteSize(const std::string& text);
 // "500ms", "30 min", "1h30m", or a bare number of seconds. Never negative, nor above a year.
 absl::StatusOr<absl::Duration> ParseInterval(const std::string& text);
 
-// A whole number from `lowest` to `highest`.
-absl::StatusOr<int> ParseCount(const std::string& text, int lowest, int highest);
-
 }  // namespace stepwell::server

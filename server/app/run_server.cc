@@ -12,23 +12,21 @@
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
-#include "server/app/admin_gate.h"
 #include "server/app/event_loop.h"
 #include "server/app/exposure.h"
-#include "server/app/heap_trimmer.h"
 #include "server/app/machine_limits.h"
-#include "server/app/memory_plan.h"
 #include "server/app/port_file.h"
 #include "server/app/private_directory.h"
 #include "server/app/process_setup.h"
-#include "server/app/role.h"
 #include "server/memlog/memory_log.h"
 #include "server/net/descriptor_budget.h"
 #include "server/net/listener.h"
+#include "server/rpc/calls.h"
+#include "server/rpc/grpc_link.h"
+#include "server/rpc/rpc_server.h"
 #include "server/telemetry/admin_pages.h"
 #include "server/telemetry/http_server.h"
 #include "server/telemetry/metrics.h"
-#include "storage/directory_lock.h"
 #include "storage/file_system.h"
 #include "storage/migrate/migrate.h"
 #include "storage/rocksdb/rocks_stores.h"
@@ -66,7 +64,8 @@ class Server {
 
     // Stop even if serving failed, or the next start would take this one for a crash.
     absl::Status status = ServeUntilSignalled();
-    status.Update(Annotate(role_->Stop(), "cannot stop cleanly"));
+    status.Update(
+        Annotate(follower_ ? follower_->Stop() : catalog_->Stop(), "cannot stop cleanly"));
     return status;
   }
 
@@ -90,8 +89,7 @@ class Server {
   absl::Status OpenVolume() {
     const std::filesystem::path& directory = config_.data_dir;
     RETURN_IF_ERROR(files_->MakeDirectory(directory));
-    ASSIGN_OR_RETURN(storage::DirectoryLock lock, storage::DirectoryLock::Acquire(directory));
-    lock_.emplace(std::move(lock));
+    ASSIGN_OR_RETURN(lock_, storage::LockDirectory(directory));
     MakeDataPrivate(directory);
     stores_ = storage::NewRocksStores({.memory_bytes = memory_.rocksdb()});
     RETURN_IF_ERROR(storage::MigrateIfNeeded(*files_, *stores_, directory));
@@ -106,24 +104,37 @@ class Server {
       RETURN_IF_ERROR(Annotate(file.status(), "--memory-log"));
       memory_log_.WriteTo(*std::move(file));
     }
-    ASSIGN_OR_RETURN(role_, Role::Assume(*volume_, options_, security_, metrics_));
+    if (!options_.alone()) link_ = NewGrpcLink(options_, security_.PeerCredentials());
+    if (options_.shard > 0) {
+      ASSIGN_OR_RETURN(follower_, Follower::Start(*volume_, options_, metrics_));
+    } else {
+      ASSIGN_OR_RETURN(catalog_, Catalog::Start(*volume_, options_, metrics_, link_.get()));
+    }
     return absl::OkStatus();
   }
 
   absl::Status ServeUntilSignalled() {
     if (loop_.stop_requested().HasBeenNotified()) return absl::OkStatus();
     // Its destructor drains, after the cleanup below has turned /readyz to 503.
-    const absl::StatusOr<std::unique_ptr<RpcServer>> rpc = role_->Serve(config_.listen, security_);
-    RETURN_IF_ERROR(ExplainListenFailure(rpc.status(), config_.listen, "--listen"));
-    AdminPages::Probes probes = role_->Probes();
-    probes.has_room = HasRoomForConnection;
-    pages_.SetReady(std::move(probes));
+    RpcServer rpc(follower_ ? follower_->context() : catalog_->context(), security_);
+    if (follower_) {
+      AddFollowerCalls(rpc.service(), *follower_, *link_);
+    } else {
+      AddLeadCalls(rpc.service(), *catalog_, link_.get());
+    }
+    RETURN_IF_ERROR(ExplainListenFailure(rpc.Listen(config_.listen), config_.listen, "--listen"));
+    pages_.SetReady(
+        {.overview = [this] { return follower_ ? follower_->Survey() : catalog_->Survey(); },
+         .health = [this] { return volume_->health(); },
+         .has_room = HasRoomForConnection});
     const absl::Cleanup withdraw = [this] { pages_.SetNotReady(); };
 
-    RETURN_IF_ERROR(Announce({config_.listen.host, (*rpc)->port()}));
+    RETURN_IF_ERROR(Announce({config_.listen.host, rpc.port()}));
     loop_.stop_requested().WaitForNotification();
     spdlog::info("stopping: draining calls, then taking snapshots");
-    role_->PrepareToStop();
+    if (follower_ && !follower_->PrepareToStop()) {
+      spdlog::warn("the lead took no last snapshot, so the models will go back to the one before");
+    }
     return absl::OkStatus();
   }
 
@@ -154,10 +165,12 @@ class Server {
   EventLoop loop_;
   const HeapTrimmer trimmer_{memory_};
   const std::unique_ptr<storage::FileSystem> files_ = storage::NewPosixFileSystem();
-  std::optional<storage::DirectoryLock> lock_;
+  storage::DirectoryLock lock_;
   std::unique_ptr<storage::RecordStores> stores_;
   std::unique_ptr<storage::Volume> volume_;
-  std::unique_ptr<Role> role_;
+  std::unique_ptr<PeerLink> link_;      // Null if the server is alone.
+  std::unique_ptr<Catalog> catalog_;    // On a lead, as is a server that is alone.
+  std::unique_ptr<Follower> follower_;  // On any other shard.
 };
 
 }  // namespace

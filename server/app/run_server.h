@@ -1,7 +1,7 @@
 #pragma once
 
 #include "absl/status/status.h"
-#include "server/app/server_config.h"
+#include "server/app/settings.h"
 
 namespace stepwell::server {
 

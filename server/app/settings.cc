@@ -1,20 +1,30 @@
 #include "server/app/settings.h"
 
+#include <algorithm>
 #include <array>
+#include <atomic>
+#include <csignal>
+#include <functional>
 #include <initializer_list>
+#include <limits>
+#include <memory>
 #include <utility>
+#include <vector>
 
+#include "absl/status/statusor.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "base/errors.h"
 #include "base/status_macros.h"
-#include "server/app/cluster_flags.h"
-#include "server/app/memory_plan.h"
+#include "base/text.h"
+#include "server/app/machine_limits.h"
 #include "server/app/quantities.h"
 #include "server/memlog/log_file.h"
 #include "server/partition/limits.h"
+#include "server/replica/point.h"
 
 namespace stepwell::server {
 namespace {
@@ -22,10 +32,11 @@ namespace {
 constexpr int kMostThreads = 1024;
 constexpr int kMostCheckpoints = 1'000'000;
 
-template <typename Field, typename Value>
-absl::Status Store(Field& field, absl::StatusOr<Value> parsed) {
-  ASSIGN_OR_RETURN(field, std::move(parsed));
-  return absl::OkStatus();
+template <int kLowest, int kHighest>
+absl::StatusOr<int> ParseCount(const std::string& text) {
+  int count = 0;
+  if (absl::SimpleAtoi(text, &count) && count >= kLowest && count <= kHighest) return count;
+  return InvalidArgument("expected a whole number from ", kLowest, " to ", kHighest);
 }
 
 template <typename Value>
@@ -36,6 +47,24 @@ absl::StatusOr<Value> ParseChoice(const std::string& text,
   }
   const auto append_name = [](std::string* out, const auto& choice) { *out += choice.first; };
   return InvalidArgument("expected ", absl::StrJoin(choices, " or ", append_name));
+}
+
+absl::StatusOr<Durability> ParseDurability(const std::string& text) {
+  return ParseChoice<Durability>(
+      text, {{"journal", Durability::kJournal}, {"snapshot", Durability::kSnapshot}});
+}
+
+absl::StatusOr<LogFormat> ParseLogFormat(const std::string& text) {
+  return ParseChoice<LogFormat>(text, {{"text", LogFormat::kText}, {"json", LogFormat::kJson}});
+}
+
+absl::StatusOr<bool> ParseTruth(const std::string& text) {
+  if (bool truth = false; absl::SimpleAtob(text, &truth)) return truth;
+  return InvalidArgument("expected true or false");
+}
+
+absl::StatusOr<std::string> ParseSimd(const std::string& text) {
+  return absl::AsciiStrToLower(text);  // SelectSimdTarget judges it.
 }
 
 absl::StatusOr<std::filesystem::path> ParsePath(const std::string& text) {
@@ -65,114 +94,109 @@ absl::StatusOr<uint64_t> ParseMemoryLogLimit(const std::string& text) {
   return bytes;
 }
 
+// Reads "a:7450, b:7450".
+absl::StatusOr<std::vector<std::string>> ParseCluster(const std::string& text) {
+  std::vector<std::string> addresses;
+  for (const auto piece : absl::StrSplit(text, absl::ByAnyChar(",\n"), absl::SkipWhitespace())) {
+    const std::string given(absl::StripAsciiWhitespace(piece));
+    const absl::StatusOr<HostPort> parsed = HostPort::Parse(given);
+    RETURN_IF_ERROR(Annotate(parsed.status(), Quoted(given)));
+    if (parsed->port == 0 || parsed->host == "0.0.0.0" || parsed->host == "::") {
+      return InvalidArgument("workers and other servers cannot connect to ", Quoted(given));
+    }
+    const std::string address = absl::AsciiStrToLower(parsed->ToString());
+    if (std::ranges::count(addresses, address) > 0) {
+      return InvalidArgument(Quoted(given), " is listed twice");
+    }
+    addresses.push_back(address);
+    if (addresses.size() > kMaxShards)
+      return InvalidArgument("the limit is ", kMaxShards, " shards");
+  }
+  if (addresses.empty()) return InvalidArgument("expected HOST:PORT of each shard, with commas");
+  return addresses;
+}
+
+// Reads "prepared:3". The function kills this process the third time that it is given that point.
+absl::StatusOr<std::function<void(Point)>> ParseFailPoint(const std::string& text) {
+  const std::pair<std::string, std::string> parts = absl::StrSplit(text, absl::MaxSplits(':', 1));
+  const auto* const name = std::ranges::find(kPointNames, parts.first);
+  const absl::StatusOr<int> count = ParseCount<1, std::numeric_limits<int>::max()>(parts.second);
+  if (name == kPointNames.end() || !count.ok()) {
+    const auto append = [](std::string* out, std::string_view each) { *out += each; };
+    return InvalidArgument("expected POINT:N, with one of ",
+                           absl::StrJoin(kPointNames, ", ", append));
+  }
+  return [fatal = static_cast<Point>(name - kPointNames.begin()),
+          left = std::make_shared<std::atomic<int>>(*count)](Point point) {
+    if (point == fatal && --*left == 0) static_cast<void>(std::raise(SIGKILL));
+  };
+}
+
+// Puts what `kParse` makes of `text` in the field that the members of `kPath` lead to.
+template <auto kParse, auto... kPath>
+absl::Status Store(const std::string& text, ServerConfig& config) {
+  auto& field = (config.*....*kPath);  // As in config.*first.*second.
+  ASSIGN_OR_RETURN(field, kParse(text));
+  return absl::OkStatus();
+}
+
+constexpr auto kModels = &ServerConfig::models;
+constexpr auto kSecurity = &ServerConfig::security;
+
 constexpr std::array kSettings = {
     Setting{"listen", "HOST:PORT", "Where to serve gRPC; port 0 picks one (127.0.0.1:7450)",
-            [](const std::string& text, ServerConfig& config) {
-              return Store(config.listen, HostPort::Parse(text));
-            }},
+            Store<HostPort::Parse, &ServerConfig::listen>},
     Setting{"admin", "HOST:PORT", "Where to serve /metrics, /healthz and /readyz (127.0.0.1:7451)",
-            [](const std::string& text, ServerConfig& config) {
-              return Store(config.admin, HostPort::Parse(text));
-            }},
+            Store<HostPort::Parse, &ServerConfig::admin>},
     Setting{"data-dir", "DIR", "Where models are stored; created if missing (stepwell-data)",
-            [](const std::string& text, ServerConfig& config) {
-              return Store(config.data_dir, ParsePath(text));
-            }},
+            Store<ParsePath, &ServerConfig::data_dir>},
     Setting{"durability", "journal|snapshot",
             "Whether a crash keeps every step, or only the last snapshot (journal)",
-            [](const std::string& text, ServerConfig& config) {
-              return Store(config.models.durability,
-                           ParseChoice<Durability>(text, {{"journal", Durability::kJournal},
-                                                          {"snapshot", Durability::kSnapshot}}));
-            }},
+            Store<ParseDurability, kModels, &ModelOptions::durability>},
     Setting{"snapshot-every", "DURATION", "The time between a model's snapshots (60s)",
-            [](const std::string& text, ServerConfig& config) {
-              return Store(config.models.snapshot_every, ParseSnapshotInterval(text));
-            }},
+            Store<ParseSnapshotInterval, kModels, &ModelOptions::snapshot_every>},
     Setting{"checkpoint-every", "DURATION",
             "The time between automatic checkpoints; 0 for never (30m)",
-            [](const std::string& text, ServerConfig& config) {
-              return Store(config.models.checkpoint_every, ParseInterval(text));
-            }},
+            Store<ParseInterval, kModels, &ModelOptions::checkpoint_every>},
     Setting{"keep-checkpoints", "N",
             "Keep only the newest N automatic checkpoints (they thin out over a day)",
-            [](const std::string& text, ServerConfig& config) {
-              return Store(config.models.keep_checkpoints, ParseCount(text, 1, kMostCheckpoints));
-            }},
+            Store<ParseCount<1, kMostCheckpoints>, kModels, &ModelOptions::keep_checkpoints>},
     Setting{"memory-limit", "SIZE", "For the whole process (what the cgroup or machine allows)",
-            [](const std::string& text, ServerConfig& config) {
-              return Store(config.memory_limit, ParseMemoryLimit(text));
-            }},
+            Store<ParseMemoryLimit, &ServerConfig::memory_limit>},
     Setting{"idle-after", "DURATION", "Until an unused model may have to leave memory (30s)",
-            [](const std::string& text, ServerConfig& config) {
-              return Store(config.models.idle_after, ParseInterval(text));
-            }},
+            Store<ParseInterval, kModels, &ModelOptions::idle_after>},
     Setting{"threads", "N", "Threads that work on a step (what the cgroup or machine allows)",
-            [](const std::string& text, ServerConfig& config) {
-              return Store(config.threads, ParseCount(text, 1, kMostThreads));
-            }},
+            Store<ParseCount<1, kMostThreads>, &ServerConfig::threads>},
     Setting{"simd", "auto|avx512|avx2|neon|scalar", "The kernels' instruction set (auto)",
-            [](const std::string& text, ServerConfig& config) {
-              config.simd = absl::AsciiStrToLower(text);  // SelectSimdTarget judges it.
-              return absl::OkStatus();
-            }},
+            Store<ParseSimd, &ServerConfig::simd>},
     Setting{"cluster", "HOST:PORT,...", "Every shard, in order, as workers and servers reach it",
-            [](const std::string& text, ServerConfig& config) {
-              return Store(config.models.cluster, ParseCluster(text));
-            }},
+            Store<ParseCluster, kModels, &ModelOptions::cluster>},
     Setting{"shard", "INDEX", "This server's place in --cluster, from 0",
-            [](const std::string& text, ServerConfig& config) {
-              return Store(config.models.shard, ParseCount(text, 0, kMaxShards - 1));
-            }},
+            Store<ParseCount<0, kMaxShards - 1>, kModels, &ModelOptions::shard>},
     Setting{"tls-cert", "FILE",
             "Serve TLS with this PEM certificate chain; reloaded when it changes",
-            [](const std::string& text, ServerConfig& config) {
-              return Store(config.security.cert, ParsePath(text));
-            }},
+            Store<ParsePath, kSecurity, &SecurityOptions::cert>},
     Setting{"tls-key", "FILE", "Its private key",
-            [](const std::string& text, ServerConfig& config) {
-              return Store(config.security.key, ParsePath(text));
-            }},
+            Store<ParsePath, kSecurity, &SecurityOptions::key>},
     Setting{"tls-client-ca", "FILE", "Require clients to have a certificate from this CA",
-            [](const std::string& text, ServerConfig& config) {
-              return Store(config.security.client_ca, ParsePath(text));
-            }},
+            Store<ParsePath, kSecurity, &SecurityOptions::client_ca>},
     Setting{"tls-peer-ca", "FILE", "The CA of the other shards (the client CA, or else --tls-cert)",
-            [](const std::string& text, ServerConfig& config) {
-              return Store(config.security.peer_ca, ParsePath(text));
-            }},
+            Store<ParsePath, kSecurity, &SecurityOptions::peer_ca>},
     Setting{"tokens", "FILE", "Require a token from this file, of lines TOKEN ROLE [MODEL-PREFIX]",
-            [](const std::string& text, ServerConfig& config) {
-              return Store(config.security.tokens, ParsePath(text));
-            }},
+            Store<ParsePath, kSecurity, &SecurityOptions::tokens>},
     Setting{"insecure", nullptr, "Allow addresses off loopback without TLS and authentication",
-            [](const std::string& text, ServerConfig& config) {
-              if (absl::SimpleAtob(text, &config.insecure)) return absl::OkStatus();
-              return InvalidArgument("expected true or false");
-            }},
+            Store<ParseTruth, &ServerConfig::insecure>},
     Setting{"memory-log", "FILE",
             "Write memory events here: TFRecords, or lines if it ends in .log",
-            [](const std::string& text, ServerConfig& config) {
-              return Store(config.memory_log, ParsePath(text));
-            }},
+            Store<ParsePath, &ServerConfig::memory_log>},
     Setting{"memory-log-limit", "SIZE", "Past this size, that file only counts events (256MiB)",
-            [](const std::string& text, ServerConfig& config) {
-              return Store(config.memory_log_limit, ParseMemoryLogLimit(text));
-            }},
+            Store<ParseMemoryLogLimit, &ServerConfig::memory_log_limit>},
     Setting{"log-format", "text|json", "The form of the log, on standard error (text)",
-            [](const std::string& text, ServerConfig& config) {
-              return Store(config.log_format,
-                           ParseChoice<LogFormat>(
-                               text, {{"text", LogFormat::kText}, {"json", LogFormat::kJson}}));
-            }},
+            Store<ParseLogFormat, &ServerConfig::log_format>},
     Setting{"port-file", "FILE", "Once ready, write the gRPC and admin addresses to this file",
-            [](const std::string& text, ServerConfig& config) {
-              return Store(config.port_file, ParsePath(text));
-            }},
+            Store<ParsePath, &ServerConfig::port_file>},
     Setting{"fail-at", "POINT:N", "To test recovery: die on passing a point for the Nth time",
-            [](const std::string& text, ServerConfig& config) {
-              return Store(config.models.at_point, ParseFailPoint(text));
-            }},
+            Store<ParseFailPoint, kModels, &ModelOptions::at_point>},
 };
 
 }  // namespace

@@ -4,10 +4,14 @@
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <spdlog/spdlog.h>
+#include <sys/socket.h>
 
-#include <thread>
+#include <bit>
+#include <filesystem>
+#include <system_error>
 #include <utility>
 
+#include "absl/strings/numbers.h"
 #include "absl/time/clock.h"
 #include "base/status_macros.h"
 #include "server/net/descriptor_budget.h"
@@ -20,63 +24,67 @@ using boost::asio::ip::tcp;
 
 constexpr absl::Duration kTimeBetweenWarnings = absl::Minutes(1);
 
-class AsioGate final : public ConnectionGate {
- public:
-  AsioGate(absl::Duration patience, Receiver receiver)
-      : patience_ms_(static_cast<int>(absl::ToInt64Milliseconds(patience))),
-        receiver_(std::move(receiver)) {}
+// Returns whether it is fit to be handed over, and then `socket` no longer owns its descriptor.
+bool SetUpAndRelease(tcp::socket& socket, absl::Duration patience) {
+  const int descriptor = socket.native_handle();
+  const auto patience_ms = static_cast<int>(absl::ToInt64Milliseconds(patience));
+  fcntl(descriptor, F_SETFD, FD_CLOEXEC);
+  setsockopt(descriptor, IPPROTO_TCP, TCP_USER_TIMEOUT, &patience_ms, sizeof(patience_ms));
+  boost::system::error_code error;
+  socket.set_option(tcp::no_delay(true), error);
+  if (!error) socket.native_non_blocking(true, error);
+  if (!error) socket.release(error);
+  return !error;
+}
 
-  ~AsioGate() override {
-    io_.stop();
-    if (thread_.joinable()) thread_.join();
-  }
-
-  absl::Status Start(const HostPort& address) {
-    const auto admit = [this](tcp::socket socket, int listener) {
-      Admit(std::move(socket), listener);
-    };
-    ASSIGN_OR_RETURN(port_, Listen(io_, address, admit));
-    thread_ = std::thread([this] { io_.run(); });
-    return absl::OkStatus();
-  }
-
-  int port() const override { return port_; }
-
- private:
-  void Admit(tcp::socket socket, int listener) {
-    const int descriptor = socket.native_handle();
-    if (!MayKeepDescriptor(descriptor, DescriptorUse::kConnection)) return WarnOfRefusal();
-    fcntl(descriptor, F_SETFD, FD_CLOEXEC);
-    setsockopt(descriptor, IPPROTO_TCP, TCP_USER_TIMEOUT, &patience_ms_, sizeof(patience_ms_));
-    boost::system::error_code error;
-    socket.set_option(tcp::no_delay(true), error);
-    if (!error) socket.native_non_blocking(true, error);
-    if (!error) socket.release(error);
-    if (!error) receiver_(descriptor, listener);
-  }
-
-  void WarnOfRefusal() {
-    if (absl::Now() < warned_at_ + kTimeBetweenWarnings) return;
-    warned_at_ = absl::Now();
-    spdlog::warn("refusing new connections until some close; to allow more, raise `ulimit -n`");
-  }
-
-  const int patience_ms_;
-  const Receiver receiver_;
-  int port_ = 0;
-  absl::Time warned_at_ = absl::InfinitePast();  // For the thread alone.
-  boost::asio::io_context io_;
-  std::thread thread_;
-};
+bool WasAcceptedOn(int descriptor, int port) {
+  sockaddr_in6 local{};  // An IPv4 address has its family and port in the same places.
+  sockaddr peer{};
+  socklen_t local_size = sizeof(local);
+  socklen_t peer_size = sizeof(peer);
+  return getsockname(descriptor, std::bit_cast<sockaddr*>(&local), &local_size) == 0 &&
+         (local.sin6_family == AF_INET || local.sin6_family == AF_INET6) &&
+         ntohs(local.sin6_port) == port && getpeername(descriptor, &peer, &peer_size) == 0;
+}
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<ConnectionGate>> ConnectionGate::Open(const HostPort& address,
-                                                                     absl::Duration patience,
-                                                                     Receiver receiver) {
-  auto gate = std::make_unique<AsioGate>(patience, std::move(receiver));
-  RETURN_IF_ERROR(gate->Start(address.host == "0.0.0.0" ? HostPort{"::", address.port} : address));
-  return gate;
+absl::Status ConnectionGate::Open(const HostPort& address, absl::Duration patience,
+                                  Receiver receiver) {
+  const auto admit = [this, patience, receiver = std::move(receiver)](tcp::socket socket,
+                                                                      int listener) {
+    const int descriptor = socket.native_handle();
+    if (!MayKeepDescriptor(descriptor, DescriptorUse::kConnection)) return WarnOfRefusal();
+    if (SetUpAndRelease(socket, patience)) receiver(descriptor, listener);
+  };
+  const HostPort widened = address.host == "0.0.0.0" ? HostPort{"::", address.port} : address;
+  ASSIGN_OR_RETURN(port_, Listen(io_.emplace(), widened, admit));
+  thread_ = std::thread([this] { io_->run(); });
+  return absl::OkStatus();
+}
+
+void ConnectionGate::WarnOfRefusal() {
+  if (absl::Now() < warned_at_ + kTimeBetweenWarnings) return;
+  warned_at_ = absl::Now();
+  spdlog::warn("refusing new connections until some close; to allow more, raise `ulimit -n`");
+}
+
+void ConnectionGate::Close() {
+  if (io_) io_->stop();
+  if (thread_.joinable()) thread_.join();
+  io_.reset();
+}
+
+void ConnectionGate::HangUp() const {
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry("/proc/self/fd", error), end; entry != end;
+       entry.increment(error)) {
+    int descriptor = 0;
+    if (absl::SimpleAtoi(entry->path().filename().native(), &descriptor) &&
+        WasAcceptedOn(descriptor, port_)) {
+      shutdown(descriptor, SHUT_RDWR);
+    }
+  }
 }
 
 }  // namespace stepwell::server

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <boost/asio/io_context.hpp>
 #include <functional>
-#include <memory>
+#include <optional>
+#include <thread>
 
-#include "absl/status/statusor.h"
+#include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "server/net/host_port.h"
 
@@ -17,16 +19,27 @@ class ConnectionGate {
   // Takes over a connected socket, which is set up as gRPC sets up its own. `listener` accepted it.
   using Receiver = std::function<void(int descriptor, int listener)>;
 
+  ~ConnectionGate() { Close(); }
+
   // Listens as Listen does, except that 0.0.0.0 takes IPv6 too. A connection breaks once what is
-  // sent on it has gone unacknowledged for `patience`.
-  static absl::StatusOr<std::unique_ptr<ConnectionGate>> Open(const HostPort& address,
-                                                              absl::Duration patience,
-                                                              Receiver receiver);
+  // sent on it has gone unacknowledged for `patience`. At most once.
+  absl::Status Open(const HostPort& address, absl::Duration patience, Receiver receiver);
+  int port() const { return port_; }
 
   // Closes the port. Once it returns, the receiver is not running and will not run again.
-  virtual ~ConnectionGate() = default;
+  void Close();
 
-  virtual int port() const = 0;
+  // Breaks every connection that this process has accepted on the port, so that their reads and
+  // writes fail. Their descriptors stay open, for their owner to close.
+  void HangUp() const;
+
+ private:
+  void WarnOfRefusal();
+
+  int port_ = 0;
+  absl::Time warned_at_ = absl::InfinitePast();  // For the thread alone.
+  std::optional<boost::asio::io_context> io_;    // It owns the listening sockets.
+  std::thread thread_;
 };
 
 }  // namespace stepwell::server

@@ -22,32 +22,18 @@ using boost::system::error_code;
 // An accept fails when descriptors have run out, and would fail again if it were retried at once.
 constexpr std::chrono::milliseconds kAcceptRetryDelay{100};
 
-// Its pending accept or pause keeps it alive.
-class AcceptLoop : public std::enable_shared_from_this<AcceptLoop> {
- public:
-  AcceptLoop(tcp::acceptor acceptor, ConnectionHandler handler)
-      : handler_(std::move(handler)),
-        acceptor_(std::move(acceptor)),
-        pause_(acceptor_.get_executor()) {}
-
-  void Accept() {
-    acceptor_.async_accept([self = shared_from_this()](error_code error, tcp::socket socket) {
-      if (error) return self->AcceptLater();
-      self->handler_(std::move(socket), self->acceptor_.native_handle());
-      self->Accept();
-    });
-  }
-
- private:
-  void AcceptLater() {
-    pause_.expires_after(kAcceptRetryDelay);
-    pause_.async_wait([self = shared_from_this()](error_code) { self->Accept(); });
-  }
-
-  const ConnectionHandler handler_;
-  tcp::acceptor acceptor_;
-  asio::steady_timer pause_;
-};
+// The pending accept or pause keeps `acceptor` alive.
+void KeepAccepting(const std::shared_ptr<tcp::acceptor>& acceptor,
+                   const ConnectionHandler& handler) {
+  acceptor->async_accept([acceptor, handler](error_code error, tcp::socket socket) {
+    if (!error) {
+      handler(std::move(socket), acceptor->native_handle());
+      return KeepAccepting(acceptor, handler);
+    }
+    auto pause = std::make_shared<asio::steady_timer>(acceptor->get_executor(), kAcceptRetryDelay);
+    pause->async_wait([acceptor, handler, pause](error_code) { KeepAccepting(acceptor, handler); });
+  });
+}
 
 error_code Bind(tcp::acceptor& acceptor, const tcp::endpoint& endpoint) {
   error_code error;
@@ -89,7 +75,7 @@ absl::StatusOr<int> Listen(asio::io_context& io, const HostPort& address,
   }
   if (acceptors.empty()) return Unavailable(error.message());
   for (tcp::acceptor& acceptor : acceptors) {
-    std::make_shared<AcceptLoop>(std::move(acceptor), handler)->Accept();
+    KeepAccepting(std::make_shared<tcp::acceptor>(std::move(acceptor)), handler);
   }
   return port;
 }

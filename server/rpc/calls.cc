@@ -3,14 +3,46 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/time/clock.h"
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "proto/edition.h"
 #include "proto/error_detail.h"
 #include "server/commit/membership.h"
+#include "server/memlog/memory_log.h"
+#include "stepwell/memlog/v1/service.pb.h"
 
 namespace stepwell::server {
+namespace {
+
+constexpr absl::Duration kGatherEventsFor = absl::Milliseconds(50);
+constexpr absl::Duration kLongestSilence = absl::Seconds(1);
+constexpr size_t kEventsInResponse = 512;
+
+absl::Status WatchMemory(FrameStream& stream, MemoryLog& log) {
+  RETURN_IF_ERROR(stream.caller().Claim(""));  // The events name every model.
+  memlog::v1::WatchRequest request;
+  RETURN_IF_ERROR(stream.Read(request).status());
+  ASSIGN_OR_RETURN(const MemoryLog::Watch watch, log.StartWatch());
+
+  for (absl::Time last_sign = absl::InfinitePast();;) {
+    if (absl::Now() > last_sign + kLongestSilence) {
+      RETURN_IF_ERROR(stream.Write(memlog::v1::WatchResponse()));
+      last_sign = absl::Now();
+    }
+    const std::vector<MemoryEventRef> events = watch->Take(kGatherEventsFor);
+    RETURN_IF_ERROR(stream.CheckOpen());
+    for (size_t first = 0; first < events.size(); first += kEventsInResponse) {
+      memlog::v1::WatchResponse response;
+      const size_t end = std::min(events.size(), first + kEventsInResponse);
+      for (size_t index = first; index < end; ++index) *response.add_events() = *events[index];
+      RETURN_IF_ERROR(stream.Write(response));
+    }
+  }
+}
+
+}  // namespace
 
 void AddStatusCalls(Service& service, const ModelOptions& options, PeerLink* link,
                     std::function<v1::GetStatusResponse(const std::string& model)> own_status) {
@@ -41,6 +73,14 @@ void AddStatusCalls(Service& service, const ModelOptions& options, PeerLink* lin
         if (request.model().empty() || !status.models().empty() || !known) return status;
         return About(request.model(), "", NotFound("there is no such model"));
       });
+}
+
+void AddMemoryLogCalls(Service& service, const ModelOptions& options) {
+  // The models know it only as an observer.
+  auto* log = dynamic_cast<MemoryLog*>(options.memory_observer);
+  if (log == nullptr) return;
+  service.AddStream({"/stepwell.memlog.v1.MemoryLog/", "Watch", Access::kAdmin},
+                    [log](FrameStream& stream) { return WatchMemory(stream, *log); });
 }
 
 absl::Status About(const std::string& model, const std::string& worker,

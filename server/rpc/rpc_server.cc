@@ -5,18 +5,13 @@
 #include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/security/tls_credentials_options.h>
-#include <grpcpp/server.h>
-#include <grpcpp/server_builder.h>
 
 #include <chrono>
 #include <future>
 
 #include "base/errors.h"
-#include "base/status_macros.h"
 #include "proto/frame_codec.h"
-#include "server/net/connection_gate.h"
 #include "server/rpc/calls.h"
-#include "server/rpc/hang_up.h"
 
 namespace stepwell::server {
 namespace {
@@ -58,92 +53,51 @@ std::shared_ptr<grpc::ServerCredentials> ServerCredentials(const SecurityOptions
   return tls::TlsServerCredentials(options);
 }
 
-class GrpcServer final : public RpcServer {
- public:
-  GrpcServer(Context& context, const Security& security)
-      : security_(security.options()),
-        service_(context, security.tokens(), security.peer_certificates()) {
-    AddMemoryLogCalls(service_, context.options);
-  }
-
-  Service& service() { return service_; }
-
-  ~GrpcServer() override {
-    if (!server_) return;
-    gate_.reset();
-    server_->GetHealthCheckService()->Shutdown();
-    service_.Drain();
-    // Deferred only if the system has no thread to give, which must not cost the last snapshot.
-    std::future<void> stopped = std::async(std::launch::async | std::launch::deferred, [this] {
-      server_->Shutdown(std::chrono::system_clock::now() + kDrainTime);
-      server_->Wait();
-    });
-    // Past its deadline, gRPC still waits for a write to a frozen client, until the keepalive.
-    if (stopped.wait_for(2 * kDrainTime) == std::future_status::timeout) HangUp(port_);
-    stopped.wait();
-  }
-
-  absl::Status Listen(const HostPort& address) {
-    // Never undone. After a write that filled a socket, gRPC's own shutdown waits up to ten seconds
-    // for a poller, which would hold up the last snapshot for as long as `docker stop` allows.
-    grpc_init();
-    grpc::EnableDefaultHealthCheckService(true);
-    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-    grpc::ServerBuilder builder;
-    Configure(builder, service_.traffic());
-    acceptor_ = builder.experimental().AddExternalConnectionAcceptor(
-        grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
-        ServerCredentials(security_));
-    builder.RegisterService(&service_);
-    server_ = builder.BuildAndStart();
-    if (!server_) return Unavailable("gRPC did not start");
-    server_->GetHealthCheckService()->SetServingStatus("stepwell.v1.ParameterServer", true);
-
-    const auto hand_over = [this](int descriptor, int listener) {
-      grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;
-      connection.fd = descriptor;
-      connection.listener_fd = listener;  // Current gRPC ignores a connection without one.
-      acceptor_->HandleNewConnection(&connection);
-    };
-    ASSIGN_OR_RETURN(gate_,
-                     ConnectionGate::Open(address, absl::Milliseconds(kPatienceMs), hand_over));
-    port_ = gate_->port();
-    return absl::OkStatus();
-  }
-
-  int port() const override { return port_; }
-
- private:
-  const SecurityOptions security_;
-  Service service_;
-  int port_ = 0;
-  std::unique_ptr<grpc::Server> server_;
-  std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor_;
-  std::unique_ptr<ConnectionGate> gate_;
-};
-
-absl::StatusOr<std::unique_ptr<RpcServer>> Listening(std::unique_ptr<GrpcServer> server,
-                                                     const HostPort& address) {
-  RETURN_IF_ERROR(server->Listen(address));
-  return server;
-}
-
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const HostPort& address,
-                                                            const Security& security,
-                                                            Catalog& catalog, PeerLink* link) {
-  auto server = std::make_unique<GrpcServer>(catalog.context(), security);
-  AddLeadCalls(server->service(), catalog, link);
-  return Listening(std::move(server), address);
+RpcServer::RpcServer(Context& context, const Security& security)
+    : security_(security.options()),
+      service_(context, security.tokens(), security.peer_certificates()) {
+  AddMemoryLogCalls(service_, context.options);
 }
 
-absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const HostPort& address,
-                                                            const Security& security,
-                                                            Follower& follower, PeerLink& link) {
-  auto server = std::make_unique<GrpcServer>(follower.context(), security);
-  AddFollowerCalls(server->service(), follower, link);
-  return Listening(std::move(server), address);
+RpcServer::~RpcServer() {
+  if (!server_) return;
+  gate_.Close();
+  server_->GetHealthCheckService()->Shutdown();
+  service_.Drain();
+  // Deferred only if the system has no thread to give, which must not cost the last snapshot.
+  std::future<void> stopped = std::async(std::launch::async | std::launch::deferred, [this] {
+    server_->Shutdown(std::chrono::system_clock::now() + kDrainTime);
+    server_->Wait();
+  });
+  // Past its deadline, gRPC still waits for a write to a frozen client, until the keepalive.
+  if (stopped.wait_for(2 * kDrainTime) == std::future_status::timeout) gate_.HangUp();
+  stopped.wait();
+}
+
+absl::Status RpcServer::Listen(const HostPort& address) {
+  // Never undone. After a write that filled a socket, gRPC's own shutdown waits up to ten seconds
+  // for a poller, which would hold up the last snapshot for as long as `docker stop` allows.
+  grpc_init();
+  grpc::EnableDefaultHealthCheckService(true);
+  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+  grpc::ServerBuilder builder;
+  Configure(builder, service_.traffic());
+  acceptor_ = builder.experimental().AddExternalConnectionAcceptor(
+      grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
+      ServerCredentials(security_));
+  builder.RegisterService(&service_);
+  server_ = builder.BuildAndStart();
+  if (!server_) return Unavailable("gRPC did not start");
+  server_->GetHealthCheckService()->SetServingStatus("stepwell.v1.ParameterServer", true);
+
+  return gate_.Open(address, absl::Milliseconds(kPatienceMs), [this](int descriptor, int listener) {
+    grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;
+    connection.fd = descriptor;
+    connection.listener_fd = listener;  // Current gRPC ignores a connection without one.
+    acceptor_->HandleNewConnection(&connection);
+  });
 }
 
 }  // namespace stepwell::server

@@ -1,35 +1,38 @@
 #pragma once
 
+#include <grpcpp/server.h>
+#include <grpcpp/server_builder.h>
+
 #include <memory>
 
-#include "absl/status/statusor.h"
-#include "server/net/host_port.h"
+#include "server/net/connection_gate.h"
+#include "server/rpc/service.h"
 
 namespace stepwell::server {
-
-class Follower;
-class Catalog;
-class Security;
-class PeerLink;
 
 // The gRPC listener: Stepwell's services, health and reflection.
 class RpcServer {
  public:
-  // Listens on `address` and serves the other arguments,
-  // which must outlive the server. `link` is null for a server that is alone. Fails if the address
-  // is taken or is not this machine's, with only the system's reason for a message.
-  static absl::StatusOr<std::unique_ptr<RpcServer>> Start(const HostPort& address,
-                                                          const Security& security,
-                                                          Catalog& catalog, PeerLink* link);
-  static absl::StatusOr<std::unique_ptr<RpcServer>> Start(const HostPort& address,
-                                                          const Security& security,
-                                                          Follower& follower, PeerLink& link);
-
+  // The arguments must outlive the server.
+  RpcServer(Context& context, const Security& security);
   // Drains: reports NOT_SERVING, ends every wait with Unavailable, gives calls that are under way a
   // moment to finish, and returns once no handler is running.
-  virtual ~RpcServer() = default;
+  ~RpcServer();
 
-  virtual int port() const = 0;
+  // For adding the calls of a lead or a follower, before Listen.
+  Service& service() { return service_; }
+
+  // Fails if the address is taken or is not this machine's, with only the system's reason for a
+  // message.
+  absl::Status Listen(const HostPort& address);
+  int port() const { return gate_.port(); }
+
+ private:
+  const SecurityOptions security_;
+  Service service_;
+  std::unique_ptr<grpc::Server> server_;
+  std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor_;
+  ConnectionGate gate_;
 };
 
 }  // namespace stepwell::server

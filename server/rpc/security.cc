@@ -6,18 +6,6 @@
 #include "server/net/host_port.h"
 
 namespace stepwell::server {
-namespace {
-
-absl::StatusOr<std::vector<std::string>> HostsOf(const std::vector<std::string>& cluster) {
-  std::vector<std::string> hosts;
-  for (const std::string& address : cluster) {
-    ASSIGN_OR_RETURN(const HostPort parsed, HostPort::Parse(address));
-    hosts.push_back(parsed.host);
-  }
-  return hosts;
-}
-
-}  // namespace
 
 absl::StatusOr<Security> Security::Load(const SecurityOptions& options,
                                         const std::vector<std::string>& cluster) {
@@ -36,7 +24,11 @@ absl::StatusOr<Security> Security::Load(const SecurityOptions& options,
   RETURN_IF_ERROR((Credentials{options.peer_ca, options.cert, options.key}.Check()));
   if (!options.authenticated()) return security;
   if (options.tokens.empty()) {
-    ASSIGN_OR_RETURN(const std::vector<std::string> hosts, HostsOf(cluster));
+    std::vector<std::string> hosts;
+    for (const std::string& address : cluster) {
+      ASSIGN_OR_RETURN(const HostPort parsed, HostPort::Parse(address));
+      hosts.push_back(parsed.host);
+    }
     security.peer_certificates_ =
         std::make_shared<PeerCertificates>(security.PeerCredentials().ca, hosts);
     return security;

@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "base/errors.h"
-#include "server/app/command_line.h"
 #include "server/app/load_config.h"
 #include "server/partition/limits.h"
 #include "tests/support/status_matchers.h"

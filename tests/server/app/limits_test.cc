@@ -7,7 +7,6 @@
 
 #include "base/errors.h"
 #include "server/app/machine_limits.h"
-#include "server/app/memory_plan.h"
 #include "server/rpc/traffic.h"
 #include "tests/support/status_matchers.h"
 #include "tests/support/temp_dir.h"
