@@ -42,6 +42,36 @@ void DescribeChunk(const Buffer& buffer, const Origin& origin, int64_t id,
 
 }  // namespace
 
+size_t MemoryEventQueue::Weigh(const formats::MemoryEvent& event) {
+  constexpr size_t kObjectBytes = 448;  // The messages and strings of an event with a tensor.
+  return kObjectBytes + event.ByteSizeLong();
+}
+
+void MemoryEventQueue::Push(const MemoryEventRef& event, size_t weight) {
+  const absl::MutexLock lock(&mu_);
+  // After one drop even an event that fits is dropped, so that the count marks a single gap.
+  if (dropped_ > 0 || weight_ + weight > capacity_) {
+    ++dropped_;
+    last_drop_micros_ = event->time_micros();
+    return;
+  }
+  events_.push_back(event);
+  weight_ += weight;
+}
+
+std::vector<MemoryEventRef> MemoryEventQueue::Take(absl::Duration patience) {
+  const absl::MutexLock lock(&mu_);
+  mu_.AwaitWithTimeout(absl::Condition(this, &MemoryEventQueue::Filling), patience);
+  if (dropped_ > 0) {
+    auto gap = std::make_shared<formats::MemoryEvent>();
+    gap->set_dropped(std::exchange(dropped_, 0));
+    gap->set_time_micros(last_drop_micros_);
+    events_.push_back(std::move(gap));
+  }
+  weight_ = 0;
+  return std::exchange(events_, {});
+}
+
 // A raw buffer's free names whoever retired it, or else whoever allocated it.
 class MemoryLog::BufferTrace final : public Trace {
  public:
@@ -88,15 +118,10 @@ class MemoryLog::BufferTrace final : public Trace {
   std::string operation_;
 };
 
-MemoryLog::~MemoryLog() {
-  stopping_ = true;
-  if (writer_.joinable()) writer_.join();
-}
-
 void MemoryLog::WriteTo(std::unique_ptr<MemoryLogFile> file) {
   const absl::MutexLock lock(&mu_);
-  writer_ = std::thread([this, file = std::move(file), queue = AddQueue()] {
-    while (!stopping_) file->Append(queue->Take(kWriteEvery));
+  writer_ = std::jthread([file = std::move(file), queue = AddQueue()](const std::stop_token& stop) {
+    while (!stop.stop_requested()) file->Append(queue->Take(kWriteEvery));
     file->Append(queue->Take(absl::ZeroDuration()));
   });
 }

@@ -51,9 +51,18 @@ void AdminPages::SetNotReady() {
 HttpResponse AdminPages::Get(const std::string& path, const std::string& model_prefix) const {
   const absl::MutexLock lock(&mutex_);
   if (path == "/metrics") return MetricsPage(model_prefix);
-  if (path == "/healthz") return HealthPage();
   if (path == "/readyz") return ReadinessPage();
-  if (const auto chosen = ParseDataPath(path)) return DataPage(model_prefix, *chosen);
+  if (path == "/healthz") {
+    // A server that is recovering or draining is healthy: a restart would only undo that work.
+    const absl::Status health = probes_ ? probes_->health() : absl::OkStatus();
+    if (!health.ok()) return {503, absl::StrCat(health.message(), "\n")};
+    return {200, "ok\n"};
+  }
+  if (const auto chosen = ParseDataPath(path)) {
+    if (!probes_) return ReadinessPage();
+    return PageResponse("status.json",
+                        PageData(metrics_, probes_->overview(), model_prefix, *chosen));
+  }
   if (path.starts_with('/')) {
     const std::string name = path == "/" ? "index.html" : path.substr(1);
     if (const auto text = PageFile(name)) return PageResponse(name, std::string(*text));
@@ -67,25 +76,11 @@ HttpResponse AdminPages::PublicMetrics() const {
 }
 
 HttpResponse AdminPages::MetricsPage(const std::optional<std::string>& model_prefix) const {
-  const ScrapeOptions options{.ready = probes_ && probes_->has_room(),
-                              .model_prefix = model_prefix};
+  const bool ready = probes_ && probes_->has_room();
+  auto overview = probes_ ? std::optional(probes_->overview()) : std::nullopt;
   // Prometheus 3 refuses a scrape that does not name its format.
-  return {200,
-          Scrape(metrics_, probes_ ? std::optional(probes_->overview()) : std::nullopt, options),
+  return {200, Scrape(metrics_, std::move(overview), ready, model_prefix),
           "text/plain; version=0.0.4; charset=utf-8"};
-}
-
-HttpResponse AdminPages::DataPage(const std::string& model_prefix,
-                                  const std::string& chosen) const {
-  if (!probes_) return ReadinessPage();
-  return PageResponse("status.json", PageData(metrics_, probes_->overview(), model_prefix, chosen));
-}
-
-// A server that is recovering or draining is healthy: a restart would only undo that work.
-HttpResponse AdminPages::HealthPage() const {
-  const absl::Status health = probes_ ? probes_->health() : absl::OkStatus();
-  if (!health.ok()) return {503, absl::StrCat(health.message(), "\n")};
-  return {200, "ok\n"};
 }
 
 HttpResponse AdminPages::ReadinessPage() const {

@@ -39,9 +39,6 @@ class AdminPages {
  private:
   HttpResponse MetricsPage(const std::optional<std::string>& model_prefix) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  HttpResponse DataPage(const std::string& model_prefix, const std::string& chosen) const
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  HttpResponse HealthPage() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   HttpResponse ReadinessPage() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Metrics& metrics_;

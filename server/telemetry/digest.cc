@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <set>
 #include <tuple>
 #include <vector>
 
@@ -39,24 +40,17 @@ size_t KeepModels(Overview& overview, const std::string& prefix, size_t most) {
   });
 
   // Parts come oldest first. A name has two for a moment, if its model is deleted and made again.
-  std::vector<PartOverview> parts;
-  size_t dropped = 0;
-  std::ranges::reverse(overview.parts);
-  for (PartOverview& part : overview.parts) {
-    if (!part.model.starts_with(prefix)) continue;
-    if (std::ranges::find(parts, part.model, &PartOverview::model) != parts.end()) continue;
-    if (parts.size() < most) {
-      parts.push_back(std::move(part));
-    } else {
-      ++dropped;
-    }
-  }
-  overview.parts = std::move(parts);
+  auto& parts = overview.parts;
+  std::ranges::reverse(parts);
+  std::set<std::string> seen;
+  std::erase_if(parts, [&](const PartOverview& part) {
+    return !part.model.starts_with(prefix) || !seen.insert(part.model).second;
+  });
 
-  if (models.size() <= most) return dropped;
-  dropped += models.size() - most;
-  models.resize(most);
-  return dropped;
+  const size_t covered = models.size() + parts.size();
+  models.resize(std::min(models.size(), most));
+  parts.resize(std::min(parts.size(), most));
+  return covered - models.size() - parts.size();
 }
 
 bool IsQuarantined(const v1::ModelStatus& model) {

@@ -1,6 +1,6 @@
 #include "server/telemetry/metrics.h"
 
-#include <array>
+#include <utility>
 
 #include "absl/time/clock.h"
 #include "base/errors.h"
@@ -9,36 +9,32 @@
 namespace stepwell::server {
 namespace {
 
-struct Refusal {
-  absl::StatusCode code;
-  const char* label;
+constexpr const char* kOtherRefusal = "other";
+constexpr std::pair<absl::StatusCode, const char*> kRefusals[] = {
+    {InvalidArgument.code, "invalid_argument"},
+    {NonFinite.code, "non_finite"},
+    {NotFound.code, "not_found"},
+    {ResourceExhausted.code, "resource_exhausted"},
+    {Fenced.code, "fenced"},
+    {RolledBack.code, "rolled_back"},
+    {StateLost.code, "state_lost"},
+    {absl::StatusCode::kPermissionDenied, "permission_denied"},
+    {absl::StatusCode::kUnauthenticated, "permission_denied"},
+    {absl::StatusCode::kUnknown, kOtherRefusal},
 };
 
-constexpr std::array kRefusals = {
-    Refusal{InvalidArgument.code, "invalid_argument"},
-    Refusal{NonFinite.code, "non_finite"},
-    Refusal{NotFound.code, "not_found"},
-    Refusal{ResourceExhausted.code, "resource_exhausted"},
-    Refusal{Fenced.code, "fenced"},
-    Refusal{RolledBack.code, "rolled_back"},
-    Refusal{StateLost.code, "state_lost"},
-    Refusal{absl::StatusCode::kPermissionDenied, "permission_denied"},
-    Refusal{absl::StatusCode::kUnknown, "other"},
-};
-
-const char* RefusalLabel(absl::StatusCode code) {
-  if (code == absl::StatusCode::kUnauthenticated) code = absl::StatusCode::kPermissionDenied;
-  for (const Refusal& refusal : kRefusals) {
-    if (refusal.code == code) return refusal.label;
+const char* RefusalLabel(absl::StatusCode reason) {
+  for (const auto& [code, label] : kRefusals) {
+    if (code == reason) return label;
   }
-  return kRefusals.back().label;
+  return kOtherRefusal;
 }
 
 }  // namespace
 
 Metrics::Metrics() {
   // A series that appears at 1 shows no increase, so an alert would miss the first failure.
-  for (const Refusal& refusal : kRefusals) totals_.refusals[refusal.label] = 0;
+  for (const auto& [code, label] : kRefusals) totals_.refusals[label] = 0;
 }
 
 void Metrics::OnLoaded(const std::string& model, uint64_t generation, const v1::Outcome* last) {

@@ -1,20 +1,70 @@
 #include "server/telemetry/scrape.h"
 
+#include <prometheus/metric_family.h>
+#include <prometheus/text_serializer.h>
+
 #include <algorithm>
+#include <cmath>
 #include <functional>
+#include <map>
 #include <numeric>
 #include <utility>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
 #include "server/telemetry/digest.h"
-#include "server/telemetry/exposition.h"
 
 namespace stepwell::server {
 namespace {
 
-using Labels = Exposition::Labels;
+using Labels = std::vector<prometheus::ClientMetric::Label>;
+using prometheus::MetricType;
 
 constexpr int kMostTablesScraped = 32;  // Of each model.
+
+// Gathers samples, in any order, into the families of one scrape. Names get the prefix `stepwell_`.
+class Exposition {
+ public:
+  template <typename Number>
+  void Gauge(const char* name, const char* help, const Labels& labels, Number value) {
+    Add(MetricType::Gauge, name, help, labels).gauge.value = static_cast<double>(value);
+  }
+
+  template <typename Number>
+  void Counter(const char* name, const char* help, const Labels& labels, Number value) {
+    Add(MetricType::Counter, name, help, labels).counter.value = static_cast<double>(value);
+  }
+
+  template <const auto& kEdges>
+  void Histogram(const char* name, const char* help, const Labels& labels,
+                 const Distribution<kEdges>& values) {
+    auto& histogram = Add(MetricType::Histogram, name, help, labels).histogram;
+    histogram.sample_sum = values.sum;
+    for (size_t bucket = 0; bucket < values.counts.size(); ++bucket) {
+      histogram.sample_count += values.counts[bucket];
+      const double bound = bucket < kEdges.size() ? kEdges[bucket] : HUGE_VAL;
+      histogram.bucket.push_back({histogram.sample_count, bound});
+    }
+  }
+
+  // In the text format.
+  std::string Finish() && {
+    std::vector<prometheus::MetricFamily> families;
+    families.reserve(families_.size());
+    for (auto& [name, family] : families_) families.push_back(std::move(family));
+    return prometheus::TextSerializer().Serialize(families);
+  }
+
+ private:
+  prometheus::ClientMetric& Add(MetricType type, const char* name, const char* help,
+                                const Labels& labels) {
+    const auto [entry, is_new] = families_.try_emplace(name);
+    if (is_new) entry->second = {absl::StrCat("stepwell_", name), help, type};
+    return entry->second.metric.emplace_back(prometheus::ClientMetric{.label = labels});
+  }
+
+  std::map<std::string, prometheus::MetricFamily> families_;
+};
 
 void ExposeTotals(const Metrics::Totals& totals, Exposition& out) {
   for (const auto& [reason, count] : totals.refusals) {
@@ -197,19 +247,19 @@ void ExposePart(const PartOverview& part, Exposition& out) {
 
 }  // namespace
 
-std::string Scrape(const Metrics& metrics, std::optional<Overview> overview,
-                   const ScrapeOptions& options) {
+std::string Scrape(const Metrics& metrics, std::optional<Overview> overview, bool ready,
+                   const std::optional<std::string>& model_prefix) {
   Exposition out;
   ExposeTotals(metrics.totals(), out);
-  out.Gauge("ready", "1 if the server has recovered and accepts calls.", {}, options.ready);
+  out.Gauge("ready", "1 if the server has recovered and accepts calls.", {}, ready);
   if (!overview) return std::move(out).Finish();
 
   ExposeServer(*overview, out);
   ExposeStorage(*overview, out);
-  if (!options.model_prefix) return std::move(out).Finish();
+  if (!model_prefix) return std::move(out).Finish();
 
   out.Gauge("models_omitted", "Models that have no series, because there are too many.", {},
-            KeepModels(*overview, *options.model_prefix, kMostModelsScraped));
+            KeepModels(*overview, *model_prefix, kMostModelsScraped));
   for (const ModelOverview& model : overview->models) {
     ExposeWorkers(model, out);
     if (model.forming) continue;
