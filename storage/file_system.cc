@@ -1,6 +1,7 @@
 #include "storage/file_system.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
@@ -177,5 +178,19 @@ class PosixFileSystem final : public FileSystem {
 }  // namespace
 
 std::unique_ptr<FileSystem> NewPosixFileSystem() { return std::make_unique<PosixFileSystem>(); }
+
+absl::StatusOr<DirectoryLock> LockDirectory(const FileSystem::Path& directory) {
+  const int fd = open(directory.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (fd < 0) return Unavailable(std::generic_category().message(errno));
+  DirectoryLock lock(nullptr, [fd](const void* /*nothing*/) {
+    flock(fd, LOCK_UN);  // Closing is not enough while a forked child shares the descriptor.
+    close(fd);
+  });
+  // Any other failure means a file system that cannot lock directories, as NFS cannot.
+  if (flock(fd, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    return Unavailable("locked by another process; stop it, or choose another directory");
+  }
+  return lock;
+}
 
 }  // namespace stepwell::storage

@@ -77,6 +77,11 @@ class FileSystem {
 // The machine's own. What it creates is private to the user.
 std::unique_ptr<FileSystem> NewPosixFileSystem();
 
+// Keeps a directory from any other holder, in this process or another, without writing to it. Does
+// not wait: fails with Unavailable if the directory is taken.
+using DirectoryLock = std::shared_ptr<const void>;
+absl::StatusOr<DirectoryLock> LockDirectory(const FileSystem::Path& directory);
+
 // Replaces the file at `path` with `message`, atomically and durably. The file has two checksummed
 // copies, so it outlasts damage to either. After ResourceExhausted nothing has changed. After any
 // other failure the file may be the old one or the new.

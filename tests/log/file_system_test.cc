@@ -129,5 +129,13 @@ TEST(FaultyFileSystem, APowerCutTearsWhatWasNotSyncedAndACrashDoesNot) {
   EXPECT_EQ(outcomes.size(), 2 * 3 * 3);
 }
 
+TEST(GuardedDirectory, ItHasOneHolderAtATime) {
+  const testing::TempDir directory;
+  const auto acquire = [&] { return LockDirectory(directory.path()); };
+  ASSERT_OK(acquire());
+  const auto held = acquire();
+  EXPECT_THAT(acquire(), FailsWith(Code::kUnavailable, "locked by another process"));
+}
+
 }  // namespace
 }  // namespace stepwell::storage

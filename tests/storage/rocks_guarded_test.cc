@@ -2,7 +2,6 @@
 
 #include <fstream>
 
-#include "storage/directory_lock.h"
 #include "tests/storage/rocks_fixture.h"
 
 namespace stepwell::testing {
@@ -79,14 +78,6 @@ TEST_F(GuardedRecord, ADamagedRecordCanBeRemoved) {
 
 TEST_F(GuardedRecord, AKeyCannotLeaveTheDirectory) {
   EXPECT_THAT(record_.Save(*store_, "../key"), FailsWith(StatusCode::kInvalidArgument, "no key"));
-}
-
-TEST(GuardedDirectory, ItHasOneHolderAtATime) {
-  const TempDir directory;
-  const auto acquire = [&] { return storage::DirectoryLock::Acquire(directory.path()); };
-  ASSERT_OK(acquire());
-  const auto held = acquire();
-  EXPECT_THAT(acquire(), FailsWith(StatusCode::kUnavailable, "locked by another process"));
 }
 
 }  // namespace
