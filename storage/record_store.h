@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <memory>
 #include <string>
@@ -7,7 +8,6 @@
 #include "absl/status/statusor.h"
 #include "storage/recorder.h"
 #include "storage/row_store.h"
-#include "storage/volume_stats.h"
 
 namespace stepwell::storage {
 
@@ -42,10 +42,7 @@ class RecordStore : public Recorder {
   // time in proportion to them. Writes to it are durable only through RecordRows. It may outlive
   // the record and this store. For an empty key, this does no I/O and cannot fail.
   virtual absl::StatusOr<std::shared_ptr<RowDatabase>> OpenRows(const std::string& key,
-                                                                const RowUse& use) = 0;
-  absl::StatusOr<std::shared_ptr<RowDatabase>> OpenRows(const std::string& key) {
-    return OpenRows(key, {});
-  }
+                                                                const RowUse& use = {}) = 0;
 
   // Makes `rows`, as they stand, part of the record that the next Record under `key` commits. They
   // came from OpenRows, and a write to them that runs meanwhile may or may not be included.
@@ -53,6 +50,16 @@ class RecordStore : public Recorder {
 
   // Reads all of a record, and checks it. DataLoss if it is damaged.
   virtual absl::Status Verify(const std::string& key) = 0;
+};
+
+// How a volume's disk and database are doing. What a volume does not have is 0.
+struct VolumeStats {
+  uint64_t disk_bytes = 0;  // The size of the file system.
+  uint64_t table_bytes = 0;
+  uint64_t memtable_bytes = 0;
+  uint64_t pending_compaction_bytes = 0;
+  uint64_t background_errors = 0;
+  bool writes_stalled = false;  // Slowed or stopped, until flushes and compactions catch up.
 };
 
 // Makes the record stores of one volume, which share its memory and threads. Thread-safe; outlives

@@ -1,6 +1,7 @@
 #include "storage/recorder.h"
 
-#include <cstring>
+#include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "base/copy.h"
@@ -41,31 +42,36 @@ absl::Status CheckReadable(const stored::Manifest& manifest) {
   return CheckTensors(manifest, StateLost.code);
 }
 
+// That `bytes` is the size of chunk `index` of `tensor`, as `type`.
+absl::Status CheckSize(const v1::Tensor& tensor, size_t index, DType type, size_t bytes,
+                       absl::StatusCode code) {
+  const size_t expected = ChunkElements(OwnPart(tensor).count, index) * ElementBytes(type);
+  if (bytes == expected) return absl::OkStatus();
+  return {code, absl::StrCat("chunk ", index, " of ", Describe(tensor), " has ", bytes,
+                             " bytes instead of ", expected)};
+}
+
 // The item for chunk `index` of `tensor`: the chunk's own bytes, or a conversion in `scratch`.
 absl::StatusOr<std::span<const std::byte>> EncodeChunk(const v1::Tensor& tensor, size_t index,
                                                        const Buffer& chunk, DType float_type,
                                                        std::vector<std::byte>& scratch) {
   const DType held = FromProto(tensor.dtype());
   const DType stored = StoredType(tensor, float_type);
-  const size_t elements = ChunkElements(OwnPart(tensor).count, index);
-  if (chunk.size() != elements * ElementBytes(held)) {
-    return InvalidArgument("chunk ", index, " of ", Describe(tensor), " has ", chunk.size(),
-                           " bytes instead of ", elements * ElementBytes(held));
-  }
+  RETURN_IF_ERROR(CheckSize(tensor, index, held, chunk.size(), InvalidArgument.code));
   if (stored == held) return chunk.bytes();
 
   const std::span<const float> floats = chunk.as<const float>();
   RETURN_IF_ERROR(CheckFits(Describe(tensor), floats, stored));
-  scratch.resize(elements * ElementBytes(stored));
+  scratch.resize(floats.size() * ElementBytes(stored));
   EncodeFloats(floats, stored, scratch);
   return scratch;
 }
 
-// Turns a record's items back into chunks. A template, as Recorder::ItemReader is protected.
-template <typename Reader>
+// Turns a record's items back into chunks.
 class DecodedChunks final : public ChunkSource {
  public:
-  DecodedChunks(std::string key, std::unique_ptr<Reader> items, Recorder::ChooseDevice choose)
+  DecodedChunks(std::string key, std::unique_ptr<Recorder::ItemReader> items,
+                Recorder::ChooseDevice choose)
       : key_(std::move(key)), items_(std::move(items)), choose_(std::move(choose)) {}
 
   absl::StatusOr<BufferRef> Next() override {
@@ -108,17 +114,14 @@ class DecodedChunks final : public ChunkSource {
   absl::StatusOr<BufferRef> Decode(const v1::Tensor& tensor, size_t index) {
     const DType held = FromProto(tensor.dtype());
     const DType stored = StoredType(tensor, FromProto(items_->manifest().metadata().float_type()));
-    const size_t elements = ChunkElements(OwnPart(tensor).count, index);
 
     const absl::StatusOr<std::span<const std::byte>> item = items_->Next();
     if (!item.ok()) return Annotate(item.status(), "chunk ", index, " of ", Describe(tensor));
-    if (item->size() != elements * ElementBytes(stored)) {
-      return StateLost("chunk ", index, " of ", Describe(tensor), " has ", item->size(),
-                       " bytes instead of ", elements * ElementBytes(stored));
-    }
+    RETURN_IF_ERROR(CheckSize(tensor, index, stored, item->size(), StateLost.code));
+    const size_t elements = item->size() / ElementBytes(stored);
     BufferRef chunk = choose_(tensor).Allocate(elements * ElementBytes(held));
     if (stored == held) {
-      std::memcpy(chunk->bytes().data(), item->data(), item->size());
+      CopyBlock(*item, chunk->bytes().data());
     } else {
       DecodeFloats(*item, stored, chunk->as<float>());
     }
@@ -127,7 +130,7 @@ class DecodedChunks final : public ChunkSource {
   }
 
   const std::string key_;
-  const std::unique_ptr<Reader> items_;
+  const std::unique_ptr<Recorder::ItemReader> items_;
   const Recorder::ChooseDevice choose_;
   int tensor_ = 0;
   size_t chunk_ = 0;
@@ -167,6 +170,25 @@ class PieceWriter final : public Recorder::ItemWriter {
 };
 
 }  // namespace
+
+DType FloatType(Precision precision) {
+  if (precision == Precision::kFull) return DType::kF32;
+  if (precision == Precision::kBFloat16) return DType::kBF16;
+  return precision == Precision::kHalf ? DType::kF16 : DType::kF64;
+}
+
+absl::Status CheckFits(const std::string& holder, std::span<const float> floats, DType type) {
+  if (type != DType::kF16 && type != DType::kBF16) return absl::OkStatus();
+  const bool half = type == DType::kF16;
+  // Halfway between the type's largest value and the next power of two, so it rounds to infinity.
+  const float first_overflow = half ? 0x1.ffep15F : 0x1.ffp127F;
+  const auto large = std::ranges::find_if(floats, [&](float value) {
+    return std::isfinite(value) && std::abs(value) >= first_overflow;
+  });
+  if (large == floats.end()) return absl::OkStatus();
+  return NonFinite(holder, " holds ", *large, ", which overflows ",
+                   half ? "half precision" : "bfloat16", "; use full precision");
+}
 
 absl::Status CheckNotNewer(const stored::RecordMetadata& metadata) {
   if (metadata.format_version() <= kFormatVersion) return absl::OkStatus();
@@ -214,8 +236,7 @@ absl::StatusOr<LoadedRecord> Recorder::Load(const std::string& key, Device& devi
 absl::StatusOr<LoadedRecord> Recorder::Load(const std::string& key, ChooseDevice choose) {
   ASSIGN_OR_RETURN(auto items, OpenChecked(key));
   LoadedRecord record{.manifest = items->manifest()};
-  record.chunks =
-      std::make_unique<DecodedChunks<ItemReader>>(key, std::move(items), std::move(choose));
+  record.chunks = std::make_unique<DecodedChunks>(key, std::move(items), std::move(choose));
   return record;
 }
 

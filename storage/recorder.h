@@ -9,11 +9,19 @@
 
 #include "absl/status/statusor.h"
 #include "stepwell/stored/records.pb.h"
-#include "storage/precision.h"
 #include "tensor/buffer.h"
 #include "tensor/chunks.h"
+#include "tensor/dtype.h"
 
 namespace stepwell::storage {
+
+// How floats are stored. Integers are always kept whole. Only kFull and kDouble lose nothing.
+enum class Precision { kFull, kHalf, kBFloat16, kDouble };
+
+DType FloatType(Precision precision);
+
+// OutOfRange, naming `holder`, if a finite value would become infinite as `type`.
+absl::Status CheckFits(const std::string& holder, std::span<const float> floats, DType type);
 
 // A record that is open for reading. It stays readable even if it is replaced or removed, but
 // must not outlive its recorder.
@@ -44,6 +52,14 @@ class Recorder {
     virtual void Begin(const stored::Manifest& /*manifest*/) {}
     virtual absl::Status Append(std::span<const std::byte> item) = 0;
     virtual absl::Status Commit(const stored::Manifest& manifest) = 0;
+  };
+
+  class ItemReader {
+   public:
+    virtual ~ItemReader() = default;
+    virtual const stored::Manifest& manifest() const = 0;
+    // The next item, valid until the following call.
+    virtual absl::StatusOr<std::span<const std::byte>> Next() = 0;
   };
 
   using ChooseDevice = std::function<Device&(const v1::Tensor&)>;
@@ -77,14 +93,6 @@ class Recorder {
   virtual absl::Status Remove(const std::string& key) = 0;
 
  protected:
-  class ItemReader {
-   public:
-    virtual ~ItemReader() = default;
-    virtual const stored::Manifest& manifest() const = 0;
-    // The next item, valid until the following call.
-    virtual absl::StatusOr<std::span<const std::byte>> Next() = 0;
-  };
-
   // For a record's metadata: "rocksdb", "memory".
   virtual std::string format() const = 0;
   virtual absl::StatusOr<std::unique_ptr<ItemWriter>> SaveItems(const std::string& key) = 0;

@@ -10,7 +10,7 @@
 #include "absl/strings/match.h"
 #include "base/errors.h"
 #include "base/status_macros.h"
-#include "storage/precision.h"
+#include "storage/recorder.h"
 #include "tensor/casts.h"
 
 namespace stepwell::storage {

@@ -6,7 +6,6 @@
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
-#include "storage/precision.h"
 #include "tensor/casts.h"
 
 namespace stepwell::storage {

@@ -10,7 +10,7 @@
 #include "absl/time/time.h"
 #include "server/partition/model_memory.h"
 #include "stepwell/v1/service.pb.h"
-#include "storage/volume_stats.h"
+#include "storage/record_store.h"
 
 namespace stepwell::server {
 

@@ -25,4 +25,7 @@ struct RecordContents {
   std::map<std::string, uint64_t> file_sizes;
 };
 
+// Whether a file of a record has items, and not rows.
+inline bool IsItemFile(const std::string& name) { return name.starts_with("items-"); }
+
 }  // namespace stepwell::storage

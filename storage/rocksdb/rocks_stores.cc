@@ -1,5 +1,8 @@
 #include "storage/rocksdb/rocks_stores.h"
 
+#include <rocksdb/sst_file_reader.h>
+#include <rocksdb/sst_file_writer.h>
+
 #include <algorithm>
 #include <map>
 #include <utility>
@@ -12,12 +15,44 @@
 #include "base/errors.h"
 #include "base/text.h"
 #include "proto/tensors.h"
-#include "storage/rocksdb/items.h"
 #include "storage/rocksdb/row_database.h"
+#include "storage/rocksdb/table_key.h"
 #include "tensor/cpu_device.h"
 
 namespace stepwell::storage {
 namespace {
+
+// Tensors that have not changed but must be written again get a file apart from those that have,
+// which the next record can then link.
+constexpr char kChangedFile = 0;
+constexpr char kSettledFile = 1;
+constexpr char kFirstLinkedFile = 2;
+
+std::string ItemFile(char number) { return absl::StrCat("items-", int{number}, ".sst"); }
+
+bool SameValues(const stored::Manifest& a, const stored::Manifest& b, int tensor) {
+  return tensor < std::min({a.versions_size(), b.versions_size(), b.tensors_size()}) &&
+         a.versions(tensor) != 0 && a.versions(tensor) == b.versions(tensor) &&
+         a.metadata().float_type() == b.metadata().float_type() &&
+         a.tensors(tensor).SerializeAsString() == b.tensors(tensor).SerializeAsString();
+}
+
+// Says where each item of a record is, in turn: the number of its file, and its key there.
+class ItemCursor {
+ public:
+  std::pair<char, TableKey> Next(const RecordContents& contents) {
+    for (; tensor_ < contents.manifest.tensors_size(); ++tensor_, index_ = 0) {
+      if (index_ < ChunkCount(OwnPart(contents.manifest.tensors(tensor_)).count)) {
+        return {contents.homes[tensor_], TableKey(tensor_, index_++)};
+      }
+    }
+    return {kChangedFile, TableKey(tensor_, index_++)};
+  }
+
+ private:
+  int tensor_ = 0;  // Batches of rows count as one more, after the last.
+  uint64_t index_ = 0;
+};
 
 // Record "state/7" is the directory "state-7.1". It is made under a temporary name, and renaming it
 // commits it. One that replaces it has the next edition, "state-7.2", and the highest counts.
@@ -93,23 +128,31 @@ class RocksStore final : public RecordStore {
     std::string row_catalog;
   };
 
+  // Writes the items in at most two new table files, which later records may share.
   class Writer final : public ItemWriter {
    public:
     Writer(RocksStore& store, std::string key, Draft draft)
         : store_(store),
           key_(std::move(key)),
           directory_(std::move(draft.directory)),
-          contents_{.row_catalog = std::move(draft.row_catalog)},
-          items_(store.engine_, *directory_, contents_) {}
+          contents_{.row_catalog = std::move(draft.row_catalog)} {}
 
     void Begin(const stored::Manifest& manifest) override {
       contents_.manifest = manifest;
       contents_.homes.resize(manifest.tensors_size());
       const absl::ReaderMutexLock lock(&store_.mu_);
-      if (const Path base = store_.base(); !base.empty()) items_.Share(base);
+      if (const Path base = store_.base(); !base.empty()) Share(base);
     }
 
-    absl::Status Append(std::span<const std::byte> item) override { return items_.Append(item); }
+    absl::Status Append(std::span<const std::byte> item) override {
+      const auto [number, key] = cursor_.Next(contents_);
+      if (number >= kFirstLinkedFile) return absl::OkStatus();
+      if (!files_.contains(number)) {  // On demand, since a table file cannot be empty.
+        files_.try_emplace(number, rocksdb::EnvOptions(), store_.engine_.ForItems());
+        RETURN_IF_ERROR(FromRocks(files_.at(number).Open(*directory_ / ItemFile(number))));
+      }
+      return FromRocks(files_.at(number).Put(key.slice(), AsSlice(item)));
+    }
 
     absl::Status Commit(const stored::Manifest& manifest) override {
       for (const auto& [store, count] : manifest.row_counts()) {
@@ -117,7 +160,7 @@ class RocksStore final : public RecordStore {
           return InvalidArgument("its rows were not recorded");
       }
       contents_.manifest = manifest;
-      RETURN_IF_ERROR(items_.Finish());
+      for (auto& [number, file] : files_) RETURN_IF_ERROR(FromRocks(file.Finish()));
       RETURN_IF_ERROR(contents_.Write(store_.disk_, *directory_));
       RETURN_IF_ERROR(store_.disk_.SyncDirectory(*directory_));
       ASSIGN_OR_RETURN(const Path path, store_.Publish(key_, *directory_));
@@ -126,28 +169,85 @@ class RocksStore final : public RecordStore {
     }
 
    private:
+    // Links those files of the record in `base` that are worth it. Append then drops the items that
+    // they have. Whatever cannot be linked is written.
+    void Share(const Path& base) {
+      absl::StatusOr<RecordContents> old = RecordContents::Read(store_.disk_, base);
+      if (!old.ok()) return;
+      const stored::Manifest& manifest = contents_.manifest;
+      // Bytes and tensors, by file.
+      std::map<char, std::pair<uint64_t, std::vector<int>>> unchanged;
+      uint64_t total = 0;
+      for (int i = 0; i < manifest.tensors_size(); ++i) {
+        const uint64_t bytes = ByteCount(manifest.tensors(i));
+        total += bytes;
+        if (!SameValues(manifest, old->manifest, i)) continue;
+        unchanged[old->homes[i]].first += bytes;
+        unchanged[old->homes[i]].second.push_back(i);
+      }
+      char next = kFirstLinkedFile;
+      for (const auto& [file, part] : unchanged) {
+        // These bound the room that stale tensors take, and the number of files.
+        const bool worthwhile =
+            part.first > old->file_sizes[ItemFile(file)] / 4 * 3 && part.first > total / 32;
+        const Path link = *directory_ / ItemFile(next);
+        const bool linked =
+            worthwhile && store_.disk_.env.LinkFile(base / ItemFile(file), link).ok();
+        for (const int tensor : part.second) contents_.homes[tensor] = linked ? next : kSettledFile;
+        if (linked) ++next;
+      }
+    }
+
     RocksStore& store_;
     const std::string key_;
     const RocksDisk::Scratch directory_;
     RecordContents contents_;
-    ItemFilesWriter items_;
+    ItemCursor cursor_;
+    std::map<char, rocksdb::SstFileWriter> files_;
   };
 
-  struct Reader final : ItemReader {
-    Reader(RocksStore& store, Path path) : store(store), path(std::move(path)) {}
+  // Keeps the files of the items open, and so outlasts the record.
+  class Reader final : public ItemReader {
+   public:
+    Reader(RocksStore& store, Path path) : store_(store), path_(std::move(path)) {}
 
-    const stored::Manifest& manifest() const override { return items.contents().manifest; }
+    absl::Status Open() {
+      ASSIGN_OR_RETURN(contents_, RecordContents::Read(store_.disk_, path_));
+      for (const auto& [name, size] : contents_.file_sizes) {
+        if (!IsItemFile(name)) continue;
+        auto& file = files_.try_emplace(name, store_.engine_.ForItems()).first->second;
+        RETURN_IF_ERROR(FromRocks(file.Open(path_ / name)));
+        iterators_[name].reset(file.NewIterator(rocksdb::ReadOptions()));
+      }
+      return absl::OkStatus();
+    }
+
+    const stored::Manifest& manifest() const override { return contents_.manifest; }
 
     absl::StatusOr<std::span<const std::byte>> Next() override {
-      absl::StatusOr<std::span<const std::byte>> item = items.Next();
+      absl::StatusOr<std::span<const std::byte>> item = Seek();
       // A record that is only described is no base, and nor is one that turns out to be damaged.
-      if (!manifest().versions().empty()) store.SetBase(item.ok() ? path : Path());
+      if (!manifest().versions().empty()) store_.SetBase(item.ok() ? path_ : Path());
       return item;
     }
 
-    RocksStore& store;
-    const Path path;
-    ItemFilesReader items;
+   private:
+    absl::StatusOr<std::span<const std::byte>> Seek() {
+      const auto [number, key] = cursor_.Next(contents_);
+      if (const std::unique_ptr<rocksdb::Iterator>& item = iterators_[ItemFile(number)]) {
+        item->Seek(key.slice());
+        RETURN_IF_ERROR(FromRocks(item->status()));
+        if (item->Valid() && item->key() == key.slice()) return AsBytes(item->value());
+      }
+      return StateLost("an item is missing from ", ItemFile(number));
+    }
+
+    RocksStore& store_;
+    const Path path_;
+    RecordContents contents_;
+    ItemCursor cursor_;
+    std::map<std::string, rocksdb::SstFileReader> files_;
+    std::map<std::string, std::unique_ptr<rocksdb::Iterator>> iterators_;
   };
 
   std::string format() const override { return "rocksdb"; }
@@ -169,7 +269,7 @@ class RocksStore final : public RecordStore {
     const absl::ReaderMutexLock lock(&mu_);
     ASSIGN_OR_RETURN(const Path path, Find(key));
     auto reader = std::make_unique<Reader>(*this, path);
-    RETURN_IF_ERROR(reader->items.Open(engine_, path));
+    RETURN_IF_ERROR(reader->Open());
     return reader;
   }
 

@@ -2,6 +2,7 @@
 
 #include <rocksdb/perf_level.h>
 #include <rocksdb/snapshot.h>
+#include <rocksdb/sst_file_writer.h>
 #include <rocksdb/version.h>
 #include <spdlog/spdlog.h>
 
@@ -10,7 +11,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "base/errors.h"
-#include "storage/rocksdb/items.h"
+#include "storage/rocksdb/table_key.h"
 
 namespace stepwell::storage {
 

@@ -65,16 +65,21 @@ class AnyRecorder : public ::testing::TestWithParam<Adapter> {
   std::shared_ptr<Recorder> recorder_ = GetParam().open(directory_.path());
 };
 
-INSTANTIATE_TEST_SUITE_P(
-    Adapters, AnyRecorder,
-    ::testing::Values(Adapter{"memory", OpenMemory}, Adapter{"rocksdb", OpenRocks},
-                      Adapter{"safetensors", OpenFiles<FileFormat::kSafetensors>},
-                      Adapter{"bpk", OpenFiles<FileFormat::kBurnpack>},
-                      Adapter{"mpk", OpenFiles<FileFormat::kMessagePack>},
-                      Adapter{"mpk.gz", OpenFiles<FileFormat::kMessagePackGz>},
-                      Adapter{"json", OpenFiles<FileFormat::kJson>},
-                      Adapter{"json.gz", OpenFiles<FileFormat::kJsonGz>}),
-    NameOf);
+// The adapters whose keys users choose. Only the server makes RocksDB's.
+class AnyKeyRecorder : public AnyRecorder {};
+
+const auto kAnyKeyAdapters = ::testing::Values(
+    Adapter{"memory", OpenMemory}, Adapter{"safetensors", OpenFiles<FileFormat::kSafetensors>},
+    Adapter{"bpk", OpenFiles<FileFormat::kBurnpack>},
+    Adapter{"mpk", OpenFiles<FileFormat::kMessagePack>},
+    Adapter{"mpk.gz", OpenFiles<FileFormat::kMessagePackGz>},
+    Adapter{"json", OpenFiles<FileFormat::kJson>},
+    Adapter{"json.gz", OpenFiles<FileFormat::kJsonGz>});
+
+INSTANTIATE_TEST_SUITE_P(Adapters, AnyKeyRecorder, kAnyKeyAdapters, NameOf);
+INSTANTIATE_TEST_SUITE_P(Adapters, AnyRecorder, kAnyKeyAdapters, NameOf);
+INSTANTIATE_TEST_SUITE_P(Rocks, AnyRecorder, ::testing::Values(Adapter{"rocksdb", OpenRocks}),
+                         NameOf);
 
 SampleRecord Floats(const std::vector<float>& values) {
   SampleRecord record = Sample(1, values.size() * sizeof(float));
@@ -177,8 +182,7 @@ TEST_P(AnyRecorder, ListsByPrefixInByteOrder) {
   EXPECT_THAT(recorder().List("c").value(), IsEmpty());
 }
 
-TEST_P(AnyRecorder, AnyBytesMakeAKey) {
-  if (GetParam().open == OpenRocks) GTEST_SKIP() << "Only the server makes its keys.";
+TEST_P(AnyKeyRecorder, AnyBytesMakeAKey) {
   const std::array<std::string, 6> keys = {
       "", "a/../b", "a", std::string("a\0b", 3), "\xff\n", std::string(5000, 'k')};
   for (size_t i = 0; i < keys.size(); ++i) ASSERT_OK(Sample(i, 64).Save(recorder(), keys[i]));
