@@ -48,6 +48,7 @@ Checkpoints::Checkpoints(Cluster& cluster, std::shared_ptr<storage::ModelFolder>
       model_(std::move(model)) {}
 
 absl::Status Checkpoints::Load() {
+  RETURN_IF_ERROR(folder_->Settle());
   ASSIGN_OR_RETURN(const std::vector<uint64_t> times, folder_->ListCheckpoints());
   std::vector<stored::CheckpointEntry> entries;
   for (const uint64_t created : times) {

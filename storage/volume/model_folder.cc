@@ -17,7 +17,7 @@ constexpr const char* kLogs = "logs";
 constexpr const char* kStatePrefix = "state/";
 
 // A process that died may have left names that a power cut would still take back or bring back.
-absl::Status Settle(FileSystem& files, const FileSystem::Path& directory) {
+absl::Status SyncIfPresent(FileSystem& files, const FileSystem::Path& directory) {
   const absl::Status synced = files.SyncDirectory(directory);
   return absl::IsNotFound(synced) ? absl::OkStatus() : synced;
 }
@@ -36,13 +36,6 @@ absl::Status ModelFolder::Write(const FileSystem::Path& path,
   return volume_.Commit([&] {
     RETURN_IF_ERROR(files_.MakeDirectory(path.parent_path()));
     return WriteMessageFile(files_, path, message);
-  });
-}
-
-absl::Status ModelFolder::Remove(const FileSystem::Path& path) {
-  return volume_.Commit([&] {
-    RETURN_IF_ERROR(files_.Remove(path));
-    return files_.SyncDirectory(path.parent_path());
   });
 }
 
@@ -78,11 +71,12 @@ bool ModelFolder::IsUnlisted() const {
   return states.ok() && states->empty();
 }
 
+absl::Status ModelFolder::Settle() const {
+  RETURN_IF_ERROR(SyncIfPresent(files_, path_));
+  return SyncIfPresent(files_, path_ / kCheckpoints);
+}
+
 absl::StatusOr<std::vector<uint64_t>> ModelFolder::ListCheckpoints() const {
-  // A model is not used before this, so the entry is settled here too. ReadEntry is on the way to
-  // listening, which must not take a sync for each model.
-  RETURN_IF_ERROR(Settle(files_, path_));
-  RETURN_IF_ERROR(Settle(files_, path_ / kCheckpoints));
   return ListNumbers(files_, path_ / kCheckpoints);
 }
 
@@ -99,7 +93,10 @@ absl::Status ModelFolder::WriteCheckpoint(const stored::CheckpointEntry& checkpo
 }
 
 absl::Status ModelFolder::RemoveCheckpoint(uint64_t created) {
-  return Remove(path_ / kCheckpoints / std::to_string(created));
+  return volume_.Commit([&] {
+    RETURN_IF_ERROR(files_.Remove(path_ / kCheckpoints / std::to_string(created)));
+    return files_.SyncDirectory(path_ / kCheckpoints);
+  });
 }
 
 std::string ModelFolder::StateKey(uint64_t record) { return absl::StrCat(kStatePrefix, record); }
@@ -134,7 +131,7 @@ absl::Status ModelFolder::RemoveLogsBefore(uint64_t timeline) {
 
 absl::Status ModelFolder::RemoveAll() {
   RETURN_IF_ERROR(volume_.health());  // An entry that is in doubt may yet need the rest.
-  RETURN_IF_ERROR(Settle(files_, path_));
+  RETURN_IF_ERROR(SyncIfPresent(files_, path_));
   const absl::StatusOr<std::vector<std::string>> names = files_.List(path_);
   if (absl::IsNotFound(names.status())) return absl::OkStatus();
   RETURN_IF_ERROR(names.status());

@@ -30,6 +30,10 @@ class ModelFolder {
   absl::Status Unlist();
   bool IsUnlisted() const;
 
+  // Makes durable the entry and the checkpoints that a process which died has left. Call it before
+  // the model is used, and not on the way to listening, which must not take a sync for each model.
+  absl::Status Settle() const;
+
   // A checkpoint goes by its time of creation, which no other of the model's may share. Removing
   // one needs no room on the disk.
   absl::StatusOr<std::vector<uint64_t>> ListCheckpoints() const;
@@ -52,7 +56,6 @@ class ModelFolder {
 
  private:
   absl::Status Write(const FileSystem::Path& path, const google::protobuf::MessageLite& message);
-  absl::Status Remove(const FileSystem::Path& path);
 
   Volume& volume_;
   FileSystem& files_;
