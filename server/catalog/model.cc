@@ -9,7 +9,7 @@
 #include "base/text.h"
 #include "proto/error_detail.h"
 #include "server/job/model_status.h"
-#include "server/tables/short_of_memory.h"
+#include "server/tables/shortages.h"
 
 namespace stepwell::server {
 namespace {

@@ -11,7 +11,7 @@
 #include "base/status_macros.h"
 #include "server/commit/membership.h"
 #include "server/commit/peer_link.h"
-#include "server/tables/short_of_memory.h"
+#include "server/tables/shortages.h"
 
 namespace stepwell::server {
 namespace {

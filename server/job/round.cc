@@ -14,7 +14,7 @@
 #include "server/job/hyperparameters.h"
 #include "server/job/left_behind.h"
 #include "server/rounds/mode.h"
-#include "server/tables/short_of_memory.h"
+#include "server/tables/shortages.h"
 
 namespace stepwell::server {
 namespace {

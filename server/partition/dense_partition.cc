@@ -17,7 +17,7 @@
 #include "base/text.h"
 #include "proto/tensors.h"
 #include "server/optim/gradient_kernels.h"
-#include "server/tables/short_of_memory.h"
+#include "server/tables/shortages.h"
 
 namespace stepwell::server {
 namespace {

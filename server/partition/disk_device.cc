@@ -8,8 +8,8 @@
 #include "base/check.h"
 #include "base/errors.h"
 #include "base/status_macros.h"
-#include "proto/error_detail.h"
 #include "server/partition/scratch_file.h"
+#include "server/tables/shortages.h"
 #include "tensor/chunks.h"
 
 namespace stepwell::server {
@@ -40,10 +40,9 @@ absl::StatusOr<DiskDevice::Reservation> DiskDevice::Reserve(size_t chunks) {
   for (; !enough; enough = has_room(0)) {
     const absl::Status mapped = MapSlab();
     if (absl::IsResourceExhausted(mapped)) {
-      return WithDetail(
+      return ShortOfDisk(
           ResourceExhausted("the server's disk has no room for the tensors that are kept on it; ",
-                            "delete checkpoints or models, or enlarge the volume"),
-          v1::ErrorDetail::REASON_SHORT_OF_DISK);
+                            "delete checkpoints or models, or enlarge the volume"));
     }
     RETURN_IF_ERROR(mapped);
   }

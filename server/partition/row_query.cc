@@ -12,7 +12,7 @@
 #include "server/partition/fold_rows.h"
 #include "server/partition/limits.h"
 #include "server/tables/row_hash.h"
-#include "server/tables/short_of_memory.h"
+#include "server/tables/shortages.h"
 
 namespace stepwell::server {
 namespace {

@@ -14,7 +14,7 @@
 #include "base/status_macros.h"
 #include "server/net/descriptor_budget.h"
 #include "server/partition/limits.h"
-#include "server/tables/short_of_memory.h"
+#include "server/tables/shortages.h"
 
 namespace stepwell::server {
 namespace {

@@ -6,15 +6,10 @@
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
-#include "proto/error_detail.h"
 #include "server/partition/limits.h"
+#include "server/tables/shortages.h"
 
 namespace stepwell::server {
-
-absl::Status ShortOfDisk(absl::Status status, uint64_t missing_bytes) {
-  return WithMissingBytes(WithDetail(std::move(status), v1::ErrorDetail::REASON_SHORT_OF_DISK),
-                          missing_bytes);
-}
 
 void DiskBudget::SetNextSnapshot(uint64_t model, uint64_t bytes) {
   const absl::MutexLock lock(&mu_);

@@ -52,7 +52,4 @@ class DiskBudget {
   uint64_t free_before_snapshots_ ABSL_GUARDED_BY(mu_) = 0;
 };
 
-// `status`, a ResourceExhausted, marked as one that a snapshot may cure by freeing a log.
-absl::Status ShortOfDisk(absl::Status status, uint64_t missing_bytes = 0);
-
 }  // namespace stepwell::server

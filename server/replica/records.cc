@@ -7,6 +7,7 @@
 
 #include "base/errors.h"
 #include "base/status_macros.h"
+#include "server/tables/shortages.h"
 
 namespace stepwell::server {
 

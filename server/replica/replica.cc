@@ -9,7 +9,7 @@
 #include "server/optim/optimizers.h"
 #include "server/partition/adoption.h"
 #include "server/replica/header_change.h"
-#include "server/tables/short_of_memory.h"
+#include "server/tables/shortages.h"
 
 namespace stepwell::server {
 namespace {

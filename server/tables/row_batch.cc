@@ -75,11 +75,6 @@ std::span<float> RowBatchWriter::Append(int64_t id, int64_t step) {
   return batch.row(filled_++);
 }
 
-void RowBatchWriter::Append(const RowBatch& source, size_t from) {
-  Append(0);
-  batches_.back().CopyRow(filled_ - 1, source, from);
-}
-
 void RowBatchWriter::Finish(std::vector<RowBatch>& out) {
   if (!batches_.empty() && filled_ < shape_.count) {
     RowBatch::Shape shape = shape_;

@@ -76,7 +76,6 @@ class RowBatchWriter {
 
   // Returns the row's floats, for the caller to fill. They stay where they are until Finish.
   std::span<float> Append(int64_t id, int64_t step = kNeverTouched);
-  void Append(const RowBatch& source, size_t from);
 
   uint64_t bytes() const { return batches_.size() * shape_.bytes(); }
 

@@ -7,7 +7,7 @@
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
-#include "server/tables/short_of_memory.h"
+#include "server/tables/shortages.h"
 
 namespace stepwell::server {
 namespace {
@@ -40,7 +40,9 @@ void RowMap::Attach(storage::RowDatabase& database) {
   erased_.clear();
 }
 
-absl::Status RowMap::Load(uint64_t rows, int64_t oldest) {
+absl::Status RowMap::Load(const stored::Manifest& manifest, int64_t oldest) {
+  const auto& counts = manifest.row_counts();
+  const uint64_t rows = counts.contains(options_.store) ? counts.at(options_.store) : 0;
   if (options_.on_disk) {
     size_ = rows;
     return absl::OkStatus();

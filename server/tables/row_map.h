@@ -9,12 +9,25 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
-#include "server/tables/row_capture.h"
+#include "absl/synchronization/notification.h"
 #include "server/tables/row_pages.h"
 #include "server/tables/row_pin.h"
 #include "server/tables/row_space.h"
+#include "storage/record_store.h"
 
 namespace stepwell::server {
+
+// What a RowMap had that its store did not, at one step. The map writes nothing to the store until
+// this is `done`, and takes the changes back unless they were `saved`.
+struct RowChanges {
+  uint32_t store = 0;
+  uint64_t rows = 0;            // How many the store has once it is up to date.
+  uint64_t bytes = 0;           // About the disk that they take.
+  std::vector<int64_t> erased;  // Those of `pin` come after, and may bring these back.
+  std::shared_ptr<RowPin> pin;
+  absl::Notification done;
+  bool saved = false;
+};
 
 // Records of one width, by id: a write-back cache in front of a row store. In memory, the cache
 // has every row, and only captures write to the store.
@@ -41,8 +54,8 @@ class RowMap {
 
   // Takes its store from a database that has none of its rows. On disk, this comes before any use.
   void Attach(storage::RowDatabase& database);
-  // Right after that, for a store that has `rows` rows after all. In memory it reads the live ones.
-  absl::Status Load(uint64_t rows, int64_t oldest);
+  // Right after that, if the database is a record's after all. In memory it reads the live rows.
+  absl::Status Load(const stored::Manifest& manifest, int64_t oldest);
   // Hands over what has changed. The capture before must be done. Releases all slots.
   std::shared_ptr<RowChanges> Capture();
   // About the disk that the next capture takes, and that all the rows would.

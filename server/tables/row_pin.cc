@@ -34,7 +34,8 @@ void RowPin::Preserve(std::span<const uint32_t> slots) {
     const size_t block_bytes = batch_rows_ * record_bytes_;
     if (set_aside_.empty() || set_aside_.back().records.size() == block_bytes) {
       MemoryBudget::Reservation memory(space_.budget);
-      if (!space_.TryGrowIntoSpare(memory, block_bytes) && set_aside_bytes_ > kFreeSetAsideBytes) {
+      if (!space_.TryGrowIntoSpare(memory, block_bytes) &&
+          set_aside_.size() * block_bytes > kFreeSetAsideBytes) {
         if (holder_ == Holder::kClient) ReleaseLocked();
         awaited_ = true;
         mu_.Await(absl::Condition(this, &RowPin::Drained));
@@ -43,7 +44,6 @@ void RowPin::Preserve(std::span<const uint32_t> slots) {
       }
       set_aside_.push_back({.memory = std::move(memory)});
       set_aside_.back().records.reserve(block_bytes);
-      set_aside_bytes_ += block_bytes;
     }
     const std::span<const std::byte> record = pages_.bytes(slot);
     std::vector<std::byte>& records = set_aside_.back().records;
@@ -96,7 +96,6 @@ absl::StatusOr<bool> RowPin::ReadMemory(std::vector<RowBatch>& out) {
       Emit(records.subspan(first, record_bytes_), /*from_store=*/false);
     }
     set_aside_.pop_front();
-    set_aside_bytes_ -= batch_rows_ * record_bytes_;
   } else {
     for (size_t taken = 0; taken < batch_rows_ && next_slot_ < owed_.size(); ++next_slot_) {
       if (!owed_[next_slot_]) continue;
@@ -127,6 +126,35 @@ absl::StatusOr<bool> RowPin::ReadStore(std::vector<RowBatch>& out) {
   const absl::MutexLock relock(&mu_);
   if (!more) stored_.reset();
   return more;
+}
+
+absl::Status RowPin::WriteTo(storage::RowStore& store, uint64_t bytes) {
+  using Rows = std::span<const storage::RowStore::Row>;
+  std::vector<storage::RowStore::Row> rows;
+  std::vector<std::byte> records;
+  const auto split = [&]() -> Rows {
+    rows.clear();
+    for (size_t first = 0; first < records.size(); first += record_bytes_) {
+      const auto record = std::span(records).subspan(first, record_bytes_);
+      const Record head = Record::HeadOf(record);
+      rows.push_back({head.id, head.IsLive(0) ? record : record.first(0)});
+    }
+    return rows;
+  };
+  // Rows that a step has set aside are in no order. They go last unless it needs their memory,
+  // since a large file on top of a small one would soon be compacted.
+  const auto write_set_aside = [&](bool only_if_awaited) -> absl::Status {
+    while (TakeSetAside(records, only_if_awaited)) RETURN_IF_ERROR(store.Write(split()));
+    return absl::OkStatus();
+  };
+  const std::vector<Owed> sorted = SortOwed();
+  std::span<const Owed> rest = sorted;
+  RETURN_IF_ERROR(store.WriteSorted(bytes, [&]() -> absl::StatusOr<Rows> {
+    RETURN_IF_ERROR(write_set_aside(/*only_if_awaited=*/true));
+    TakeOwed(rest, records);
+    return split();
+  }));
+  return write_set_aside(/*only_if_awaited=*/false);
 }
 
 std::vector<RowPin::Owed> RowPin::SortOwed() const {
@@ -160,7 +188,6 @@ bool RowPin::TakeSetAside(std::vector<std::byte>& records, bool only_if_awaited)
   if (set_aside_.empty() || (only_if_awaited && !awaited_)) return false;
   records = std::move(set_aside_.front().records);
   set_aside_.pop_front();
-  set_aside_bytes_ -= batch_rows_ * record_bytes_;
   return true;
 }
 

@@ -39,11 +39,6 @@ class RowPin {
     int64_t oldest = 0;                               // As in Record::IsLive.
   };
 
-  struct Owed {
-    uint64_t id;
-    uint32_t slot;
-  };
-
   RowPin(RowSpace& space, Source source, const RowBatch::Shape& shape, Holder holder);
 
   // For the map.
@@ -63,16 +58,16 @@ class RowPin {
   void Renew();
   void Release();
 
-  // For a reader that wants the records themselves, of deleted rows too, in place of ReadMemory.
-  size_t record_bytes() const { return record_bytes_; }
-  std::vector<Owed> SortOwed() const;
-  // Replaces `records` with a batch from the front of `rest`, less those that have been set aside.
-  // It is empty only at the end.
-  void TakeOwed(std::span<const Owed>& rest, std::vector<std::byte>& records);
-  // Replaces them with a batch that was set aside, if there is one.
-  bool TakeSetAside(std::vector<std::byte>& records, bool only_if_awaited);
+  // In place of ReadMemory: writes the records themselves, of about `bytes`, and erases the rows
+  // that were deleted.
+  absl::Status WriteTo(storage::RowStore& store, uint64_t bytes);
 
  private:
+  struct Owed {
+    uint64_t id;
+    uint32_t slot;
+  };
+
   struct SetAside {
     std::vector<std::byte> records;
     MemoryBudget::Reservation memory;
@@ -82,6 +77,12 @@ class RowPin {
   void ReleaseLocked() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   absl::Status CheckHeld() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void Emit(std::span<const std::byte> record, bool from_store);
+  std::vector<Owed> SortOwed() const;
+  // Replaces `records` with a batch from the front of `rest`, less those that have been set aside.
+  // It is empty only at the end.
+  void TakeOwed(std::span<const Owed>& rest, std::vector<std::byte>& records);
+  // Replaces them with a batch that was set aside, if there is one.
+  bool TakeSetAside(std::vector<std::byte>& records, bool only_if_awaited);
 
   RowSpace& space_;
   const Holder holder_;
@@ -94,7 +95,6 @@ class RowPin {
   SlotSet owed_ ABSL_GUARDED_BY(mu_);
   size_t next_slot_ ABSL_GUARDED_BY(mu_) = 0;
   std::deque<SetAside> set_aside_ ABSL_GUARDED_BY(mu_);
-  size_t set_aside_bytes_ ABSL_GUARDED_BY(mu_) = 0;
   std::shared_ptr<const storage::RowStore::View> stored_ ABSL_GUARDED_BY(mu_);
   absl::Time last_read_ ABSL_GUARDED_BY(mu_) = absl::Now();
   bool awaited_ ABSL_GUARDED_BY(mu_) = false;  // Preserve is waiting for the reader.

@@ -49,6 +49,7 @@ Table::Table(RowSpace& space, uint32_t index, const v1::Tensor& spec)
     : space_(space),
       index_(index),
       spec_(spec),
+      description_(Describe(spec)),
       dim_(DimOf(spec)),
       initializer_(spec),
       rows_(space, MapOptions(index, spec, v1::Rows::FORM_RECORDS)),
@@ -56,25 +57,7 @@ Table::Table(RowSpace& space, uint32_t index, const v1::Tensor& spec)
   for (const v1::Table::Slot& slot : spec.table().slots()) {
     initial_state_.insert(initial_state_.end(), slot.width(), slot.initial_value());
   }
-}
-
-void Table::Attach(storage::RowDatabase& database) {
-  rows_.Attach(database);
-  sightings_.Attach(database);
-}
-
-absl::Status Table::Load(const stored::Manifest& manifest, int64_t now) {
-  for (const uint32_t store : {2 * index_, 2 * index_ + 1}) {
-    const uint64_t rows =
-        manifest.row_counts().contains(store) ? manifest.row_counts().at(store) : 0;
-    RETURN_IF_ERROR((store % 2 == 0 ? rows_ : sightings_).Load(rows, OldestLive(now)));
-  }
-  return absl::OkStatus();
-}
-
-void Table::Capture(std::vector<std::shared_ptr<RowChanges>>& changes) {
-  changes.push_back(rows_.Capture());
-  if (counts_sightings()) changes.push_back(sightings_.Capture());
+  if (counts_sightings()) maps_.push_back(&sightings_);
 }
 
 int64_t Table::OldestLive(int64_t now) const {
@@ -82,20 +65,15 @@ int64_t Table::OldestLive(int64_t now) const {
   return life == 0 || std::cmp_greater(life, now) ? 0 : now - static_cast<int64_t>(life) + 1;
 }
 
-RowBatch::Shape Table::ShapeOf(v1::Rows::Form form, size_t count) const {
-  return {index_, form, WidthOf(spec_, form), static_cast<uint32_t>(count)};
-}
-
 absl::Status Table::CheckFits(const RowBatch& batch) const {
   if (batch.shape().width == WidthOf(spec_, batch.shape().form)) return absl::OkStatus();
   return StateLost("a batch of rows has the wrong width");
 }
 
-absl::Status Table::BeginChange(size_t rows, int64_t now) {
-  for (RowMap* map : {&rows_, &sightings_}) {
+absl::Status Table::Sweep(size_t count, int64_t now) {
+  for (RowMap* map : maps_) {
     map->ReleaseAll();
-    // At this pace, no more than half of the room is ever held by rows that have expired.
-    if (OldestLive(now) > 0) RETURN_IF_ERROR(map->Sweep(2 * rows + 256, OldestLive(now)));
+    if (OldestLive(now) > 0) RETURN_IF_ERROR(map->Sweep(count, OldestLive(now)));
   }
   return absl::OkStatus();
 }
@@ -214,22 +192,9 @@ void Table::Write(const Held& held, int64_t now) {
   for (const uint32_t slot : held.sightings) sightings_.Touch(slot, kNeverTouched);
 }
 
-absl::Status Table::DropExpired(int64_t now) {
-  if (OldestLive(now) == 0 || on_disk()) return absl::OkStatus();
-  for (RowMap* map : {&rows_, &sightings_}) {
-    map->ReleaseAll();
-    RETURN_IF_ERROR(map->Sweep(SIZE_MAX, OldestLive(now)));
-  }
-  return absl::OkStatus();
-}
-
-absl::Status Table::EmptyCache() {
-  RETURN_IF_ERROR(rows_.EmptyCache());
-  return sightings_.EmptyCache();
-}
-
 absl::Status Table::LookUp(std::span<const RowBatch> ids, v1::Rows::Form form, int64_t now,
                            std::vector<RowBatch>& found) {
+  RowBatch::Shape shape{index_, form, WidthOf(spec_, form)};
   while (!ids.empty()) {
     // Batches are held together, so that their misses are read together and none evicts another.
     std::vector<int64_t> together;
@@ -237,7 +202,8 @@ absl::Status Table::LookUp(std::span<const RowBatch> ids, v1::Rows::Form form, i
     do {
       starts.push_back(together.size());
       together.insert(together.end(), ids.front().ids().begin(), ids.front().ids().end());
-      found.emplace_back(space_.device, ShapeOf(form, ids.front().size()));
+      shape.count = ids.front().size();
+      found.emplace_back(space_.device, shape);
       std::ranges::copy(ids.front().ids(), found.back().ids().begin());
       ids = ids.subspan(1);
     } while (!ids.empty() && together.size() + ids.front().size() <= rows_.room());
@@ -270,21 +236,11 @@ void Table::Gather(std::span<const uint32_t> slots, int64_t oldest, const RowBat
   }
 }
 
-void Table::Pin(int64_t now, std::vector<std::shared_ptr<RowPin>>& pins) {
-  pins.push_back(rows_.Pin(OldestLive(now)));
-  if (counts_sightings()) pins.push_back(sightings_.Pin(OldestLive(now)));
-}
-
-void Table::RevokePinsIdleSince(absl::Time cutoff) {
-  rows_.RevokePinsIdleSince(cutoff);
-  sightings_.RevokePinsIdleSince(cutoff);
-}
-
 v1::TableStatus Table::Status() const {
   v1::TableStatus status;
   status.set_rows(rows_.size());
-  status.set_bytes(bytes());
-  status.set_memory_bytes(memory_bytes());
+  status.set_bytes(rows_.bytes() + sightings_.bytes());
+  status.set_memory_bytes(rows_.memory_bytes() + sightings_.memory_bytes());
   status.set_cache_hits(rows_.hits());
   status.set_cache_misses(rows_.misses());
   return status;

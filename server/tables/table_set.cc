@@ -69,7 +69,50 @@ struct RecordRows final : ChunkSource {
   std::unique_ptr<ChunkSource> pinned;
 };
 
+absl::Status WriteChanges(const RowChanges& changes, storage::RowStore& store) {
+  std::vector<storage::RowStore::Row> rows;
+  for (const int64_t id : changes.erased) {
+    rows.push_back({id, {}});
+    if (rows.size() == 4096) RETURN_IF_ERROR(store.Write(std::exchange(rows, {})));
+  }
+  RETURN_IF_ERROR(store.Write(rows));
+  return changes.pin->WriteTo(store, changes.bytes);
+}
+
 }  // namespace
+
+RowCapture::RowCapture(storage::RecordStore& records,
+                       std::shared_ptr<storage::RowDatabase> database,
+                       std::shared_ptr<storage::RowDatabase> replaced,
+                       std::vector<std::shared_ptr<RowChanges>> changes)
+    : records_(records),
+      database_(std::move(database)),
+      replaced_(std::move(replaced)),
+      changes_(std::move(changes)) {
+  for (const std::shared_ptr<RowChanges>& each : changes_) bytes_ += each->bytes;
+}
+
+absl::Status RowCapture::Save(const std::string& key, stored::Manifest& manifest) {
+  replaced_.reset();
+  manifest.clear_row_counts();
+  absl::Status status;
+  for (const std::shared_ptr<RowChanges>& each : changes_) {
+    if (status.ok()) status = WriteChanges(*each, *database_->Store(each->store));
+    (*manifest.mutable_row_counts())[each->store] = each->rows;
+  }
+  if (status.ok() && !changes_.empty()) status = records_.RecordRows(key, *database_);
+  Finish(status.ok());
+  return status;
+}
+
+void RowCapture::Finish(bool saved) {
+  for (const std::shared_ptr<RowChanges>& each : std::exchange(changes_, {})) {
+    each->pin->Release();
+    each->saved = saved;
+    each->done.Notify();
+  }
+  database_.reset();
+}
 
 absl::StatusOr<std::unique_ptr<ChunkSource>> ReadRecordRows(RowSpace& space,
                                                             storage::RecordStore& records,
@@ -101,20 +144,22 @@ absl::StatusOr<std::unique_ptr<TableSet>> TableSet::OpenRecord(RowSpace& space,
 }
 
 void TableSet::Add(uint32_t index, const v1::Tensor& spec) {
-  tables_[index] = {Describe(spec), std::make_unique<Table>(space_, index, spec)};
-  if (database_) tables_[index].table->Attach(*database_);
+  const Table& table = tables_.try_emplace(index, space_, index, spec).first->second;
+  for (RowMap* map : table.maps()) {
+    maps_.push_back(map);
+    if (database_) map->Attach(*database_);
+  }
 }
 
 bool TableSet::in_memory() const {
-  return std::ranges::none_of(tables_,
-                              [](const auto& each) { return each.second.table->on_disk(); });
+  return std::ranges::none_of(tables_, [](const auto& each) { return each.second.on_disk(); });
 }
 
 absl::Status TableSet::OpenDatabase(const std::string& key) {
   storage::RowUse use{.read_only = read_only_, .paged = !in_memory()};
   if (use.paged && !read_only_) use.lent_bytes = (lent_ = space_.ReserveForDatabases())->bytes();
   ASSIGN_OR_RETURN(database_, records_.OpenRows(key, use));
-  for (const auto& [index, entry] : tables_) entry.table->Attach(*database_);
+  for (RowMap* map : maps_) map->Attach(*database_);
   return absl::OkStatus();
 }
 
@@ -125,8 +170,10 @@ void TableSet::EnsureDatabase() {
 absl::Status TableSet::Open(const std::string& key, const stored::Manifest& manifest) {
   if (empty()) return absl::OkStatus();
   RETURN_IF_ERROR(OpenDatabase(key));
-  for (const auto& [index, entry] : tables_) {
-    RETURN_IF_ERROR(Annotate(entry.table->Load(manifest, now_), entry.description));
+  for (const auto& [index, table] : tables_) {
+    for (RowMap* map : table.maps()) {
+      RETURN_IF_ERROR(Annotate(map->Load(manifest, table.OldestLive(now_)), table.description()));
+    }
   }
   return absl::OkStatus();
 }
@@ -136,32 +183,35 @@ absl::Status TableSet::Open(const std::string& key, const stored::Manifest& mani
 bool TableSet::ShouldRewrite() const {
   constexpr uint64_t kSlack = uint64_t{4} << 20;
   return database_ && in_memory() &&
-         database_->file_bytes() + Sum(&Table::unsaved_bytes) >
-             Sum(&Table::disk_bytes) / 2 * 3 + kSlack;
+         database_->file_bytes() + Sum(&RowMap::unsaved_bytes) >
+             Sum(&RowMap::disk_bytes) / 2 * 3 + kSlack;
 }
 
 std::unique_ptr<RowCapture> TableSet::Capture() {
   const auto replaced = ShouldRewrite() ? std::exchange(database_, nullptr) : nullptr;
   EnsureDatabase();
   std::vector<std::shared_ptr<RowChanges>> changes;
-  for (const auto& [index, entry] : tables_) entry.table->Capture(changes);
+  changes.reserve(maps_.size());
+  for (RowMap* map : maps_) changes.push_back(map->Capture());
   return std::make_unique<RowCapture>(records_, database_, replaced, std::move(changes));
 }
 
 uint64_t TableSet::unsaved_bytes() const {
-  return Sum(ShouldRewrite() ? &Table::disk_bytes : &Table::unsaved_bytes);
+  return Sum(ShouldRewrite() ? &RowMap::disk_bytes : &RowMap::unsaved_bytes);
 }
 
 absl::Status TableSet::OnTable(const RowBatch& batch, absl::FunctionRef<absl::Status(Table&)> act) {
   const auto found = tables_.find(batch.shape().table);
   if (found == tables_.end()) return StateLost("a batch of rows is for no table of the model");
-  return Annotate(act(*found->second.table), found->second.description);
+  return Annotate(act(found->second), found->second.description());
 }
 
 absl::Status TableSet::RetryWithMoreRoom(absl::FunctionRef<absl::Status()> attempt) {
   if (absl::Status status = attempt(); !absl::IsResourceExhausted(status)) return status;
   RETURN_IF_ERROR(EmptyCaches());
-  for (const auto& [index, entry] : tables_) RETURN_IF_ERROR(entry.table->DropExpired(now_));
+  for (auto& [index, table] : tables_) {
+    if (!table.on_disk()) RETURN_IF_ERROR(table.Sweep(SIZE_MAX, now_));
+  }
   return attempt();
 }
 
@@ -172,7 +222,7 @@ bool TableSet::GiveWay() {
 }
 
 absl::Status TableSet::EmptyCaches() {
-  for (const auto& [index, entry] : tables_) RETURN_IF_ERROR(entry.table->EmptyCache());
+  for (RowMap* map : maps_) RETURN_IF_ERROR(map->EmptyCache());
   return absl::OkStatus();
 }
 
@@ -197,7 +247,8 @@ absl::StatusOr<TableSet::Plan> TableSet::MakePlan(std::span<const RowBatch> batc
   for (const RowBatch& batch : batches) {
     RETURN_IF_ERROR(OnTable(batch, [&](Table& table) {
       if (const auto first = rows_by_table.extract(batch.shape().table)) {
-        RETURN_IF_ERROR(table.BeginChange(first.mapped(), now_));
+        // At this pace, no more than half of the room is ever held by rows that have expired.
+        RETURN_IF_ERROR(table.Sweep(2 * first.mapped() + 256, now_));
       }
       ASSIGN_OR_RETURN(Table::Held held, purpose == Purpose::kStep ? table.PrepareStep(batch, now_)
                                                                    : table.PrepareWrite(batch));
@@ -209,15 +260,15 @@ absl::StatusOr<TableSet::Plan> TableSet::MakePlan(std::span<const RowBatch> batc
 }
 
 void TableSet::Admit(Plan& plan) {
-  for (Table::Held& held : plan) TableOf(held).Admit(held, now_);
+  for (Table::Held& held : plan) tables_.at(held.batch.shape().table).Admit(held, now_);
 }
 
 bool TableSet::Step(const Table::Held& held, Table::Stepper stepper) const {
-  return TableOf(held).Step(held, stepper);
+  return tables_.at(held.batch.shape().table).Step(held, stepper);
 }
 
 void TableSet::Write(const Plan& plan) {
-  for (const Table::Held& held : plan) TableOf(held).Write(held, now_);
+  for (const Table::Held& held : plan) tables_.at(held.batch.shape().table).Write(held, now_);
 }
 
 absl::StatusOr<std::vector<RowBatch>> TableSet::LookUp(std::span<const RowBatch> ids,
@@ -243,24 +294,26 @@ std::unique_ptr<ChunkSource> TableSet::PinAfter(std::unique_ptr<ChunkSource> chu
   if (empty()) return chunks;
   EnsureDatabase();
   std::vector<std::shared_ptr<RowPin>> pins;
-  for (const auto& [index, entry] : tables_) entry.table->Pin(now_, pins);
+  for (const auto& [index, table] : tables_) {
+    for (RowMap* map : table.maps()) pins.push_back(map->Pin(table.OldestLive(now_)));
+  }
   return std::make_unique<PinnedRows>(std::move(chunks), std::move(pins));
 }
 
 void TableSet::RevokePinsIdleSince(absl::Time cutoff) {
-  for (const auto& [index, entry] : tables_) entry.table->RevokePinsIdleSince(cutoff);
+  for (RowMap* map : maps_) map->RevokePinsIdleSince(cutoff);
 }
 
-uint64_t TableSet::Sum(uint64_t (Table::*figure)() const) const {
+uint64_t TableSet::Sum(uint64_t (RowMap::*figure)() const) const {
   uint64_t total = 0;
-  for (const auto& [index, entry] : tables_) total += (*entry.table.*figure)();
+  for (const RowMap* map : maps_) total += (map->*figure)();
   return total;
 }
 
 std::vector<v1::TableStatus> TableSet::Status() const {
   std::vector<v1::TableStatus> statuses;
   statuses.reserve(tables_.size());
-  for (const auto& [index, entry] : tables_) statuses.push_back(entry.table->Status());
+  for (const auto& [index, table] : tables_) statuses.push_back(table.Status());
   return statuses;
 }
 

@@ -13,6 +13,35 @@
 
 namespace stepwell::server {
 
+// A model's rows at one step, on their way into a record. It may be saved or dropped on any thread,
+// and may outlive its TableSet. Until then, a step that must evict a changed row waits.
+class RowCapture {
+ public:
+  // `replaced` is a database to close, which is I/O, and may be null.
+  RowCapture(storage::RecordStore& records, std::shared_ptr<storage::RowDatabase> database,
+             std::shared_ptr<storage::RowDatabase> replaced,
+             std::vector<std::shared_ptr<RowChanges>> changes);
+  RowCapture(const RowCapture&) = delete;
+  RowCapture& operator=(const RowCapture&) = delete;
+  ~RowCapture() { Finish(/*saved=*/false); }
+
+  // About the disk that Save needs.
+  uint64_t bytes() const { return bytes_; }
+
+  // Makes the rows part of the record that is next written under `key`, and fills in the manifest's
+  // row_counts. Call it once. After a failure, or without it, the next capture has these changes.
+  absl::Status Save(const std::string& key, stored::Manifest& manifest);
+
+ private:
+  void Finish(bool saved);
+
+  storage::RecordStore& records_;
+  std::shared_ptr<storage::RowDatabase> database_;
+  std::shared_ptr<storage::RowDatabase> replaced_;
+  std::vector<std::shared_ptr<RowChanges>> changes_;
+  uint64_t bytes_ = 0;
+};
+
 // One shard's part of all the tables of a model. Errors name the table. Not thread-safe.
 class TableSet {
  public:
@@ -68,40 +97,31 @@ class TableSet {
   // ends any plan. Blocks.
   bool GiveWay();
 
-  // As in Table, for them all.
-  uint64_t bytes() const { return Sum(&Table::bytes); }
-  uint64_t memory_bytes() const { return Sum(&Table::memory_bytes); }
+  uint64_t memory_bytes() const { return Sum(&RowMap::memory_bytes); }
   // In the model's order, with their figures alone.
   std::vector<v1::TableStatus> Status() const;
 
  private:
-  struct Entry {
-    std::string description;
-    std::unique_ptr<Table> table;
-  };
-
   // Opens the rows of record `key`, or none for an empty key, and gives each table its part.
   absl::Status OpenDatabase(const std::string& key);
   // At first use, when it is known which tables there are.
   void EnsureDatabase();
   bool ShouldRewrite() const;
-  uint64_t Sum(uint64_t (Table::*figure)() const) const;
+  uint64_t Sum(uint64_t (RowMap::*figure)() const) const;
   absl::Status EmptyCaches();
   absl::StatusOr<Plan> MakePlan(std::span<const RowBatch> batches, Purpose purpose);
   // Runs `attempt`. If it finds no memory, runs it again without the caches and the expired rows.
   absl::Status RetryWithMoreRoom(absl::FunctionRef<absl::Status()> attempt);
   // Calls `act` on the table that `batch` is for.
   absl::Status OnTable(const RowBatch& batch, absl::FunctionRef<absl::Status(Table&)> act);
-  Table& TableOf(const Table::Held& held) const {
-    return *tables_.at(held.batch.shape().table).table;
-  }
 
   RowSpace& space_;
   storage::RecordStore& records_;
   bool read_only_ = false;
   std::shared_ptr<const MemoryBudget::Reservation> lent_;  // To the database.
   std::shared_ptr<storage::RowDatabase> database_;
-  std::map<uint32_t, Entry> tables_;
+  std::map<uint32_t, Table> tables_;
+  std::vector<RowMap*> maps_;  // Those of all the tables.
   int64_t now_ = 0;
 };
 

@@ -341,7 +341,7 @@ TEST_P(Tables, ManyRowsAreSavedWhileAllOfThemChange) {
     ExpectRecord(key, captured);
     Write(Range(-3000, 10), v1::Rows::FORM_IDS);
     if (tables_->in_memory()) {
-      EXPECT_LT(rocks_->Stats().table_bytes, tables_->bytes() * 3 / 2);
+      EXPECT_LT(rocks_->Stats().table_bytes, tables_->Status()[0].bytes() * 3 / 2);
     }
   }
 }

@@ -1,4 +1,9 @@
+// The refusals for want of room that freeing some may cure.
+
 #pragma once
+
+#include <cstdint>
+#include <utility>
 
 #include "absl/status/status.h"
 #include "base/errors.h"
@@ -17,6 +22,12 @@ absl::Status ShortOfMemory(const Parts&... parts) {
 
 inline bool IsShortOfMemory(const absl::Status& status) {
   return DetailOf(status).reason() == v1::ErrorDetail::REASON_SHORT_OF_MEMORY;
+}
+
+// `status`, a ResourceExhausted, marked as one that a snapshot may cure by freeing a log.
+inline absl::Status ShortOfDisk(absl::Status status, uint64_t missing_bytes = 0) {
+  return WithMissingBytes(WithDetail(std::move(status), v1::ErrorDetail::REASON_SHORT_OF_DISK),
+                          missing_bytes);
 }
 
 }  // namespace stepwell::server
