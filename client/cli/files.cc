@@ -18,7 +18,7 @@ namespace {
 absl::StatusOr<storage::Contents> OpenContents(const std::filesystem::path& path) {
   if (path != kStandardStream) return storage::ReadContents(path);
   if (isatty(STDIN_FILENO) != 0) return InvalidArgument("it is a terminal; redirect a file to it");
-  ASSIGN_OR_RETURN(const auto copy, storage::File::Drain(STDIN_FILENO));
+  ASSIGN_OR_RETURN(const auto copy, storage::SharedFile::Drain(STDIN_FILENO));
   return storage::ReadContents(copy, ".");
 }
 

@@ -12,7 +12,7 @@ absl::StatusOr<AttachmentSpool> AttachmentSpool::Create(const std::filesystem::p
   AttachmentSpool spool;
   spool.tensors_ = AttachmentTensors(manifest);
   if (spool.tensors_.empty()) return spool;
-  ASSIGN_OR_RETURN(spool.file_, File::Unnamed(folder));
+  ASSIGN_OR_RETURN(spool.file_, SharedFile::Unnamed(folder));
   for (int index = 0; index < manifest.attachments_size(); ++index) {
     const v1::Attachment& attachment = manifest.attachments(index);
     if (!attachment.has_data() || !HasContents(attachment)) continue;

@@ -29,7 +29,7 @@ class AttachmentSpool {
  private:
   AttachmentSpool() = default;
 
-  std::shared_ptr<File> file_;
+  std::shared_ptr<SharedFile> file_;
   std::vector<FileTensor> tensors_;
 };
 

@@ -91,7 +91,7 @@ class TensorCollector {
     if (!absl::StrContains(type, "f16") || tensor.elements() == 0) return absl::OkStatus();
 
     if (!halves_) {
-      ASSIGN_OR_RETURN(halves_, File::Temporary());
+      ASSIGN_OR_RETURN(halves_, SharedFile::Temporary());
     }
     const uint64_t offset = halves_->size();
     RETURN_IF_ERROR(tensor.WriteTo([&](std::span<const std::byte> piece) {
@@ -115,7 +115,7 @@ class TensorCollector {
   const std::vector<Blob>& blobs_;
   Contents& contents_;
   std::vector<Found> found_;
-  std::shared_ptr<File> halves_;
+  std::shared_ptr<SharedFile> halves_;
 };
 
 }  // namespace

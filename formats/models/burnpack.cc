@@ -72,7 +72,7 @@ absl::Status CheckBurnCanRead(const Contents& contents, uint64_t header_bytes,
 
 }  // namespace
 
-absl::StatusOr<Contents> ReadBurnpack(const std::shared_ptr<const File>& file) {
+absl::StatusOr<Contents> ReadBurnpack(const std::shared_ptr<const SharedFile>& file) {
   uint16_t version = 0;
   uint32_t header_bytes = 0;
   RETURN_IF_ERROR(file->Read(4, std::as_writable_bytes(std::span(&version, 1))));

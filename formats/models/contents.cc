@@ -78,7 +78,7 @@ absl::Status ExplainForeign(std::string_view start) {
       "it is not safetensors, a burnpack, or a Burn record in MessagePack or JSON");
 }
 
-absl::StatusOr<Contents> ReadAnyFormat(const std::shared_ptr<const File>& file,
+absl::StatusOr<Contents> ReadAnyFormat(const std::shared_ptr<const SharedFile>& file,
                                        const std::filesystem::path& folder) {
   // Before any unpacking, since the length of a header may look like gzip's magic number.
   std::string raw(std::min<uint64_t>(file->size(), 16), '\0');
@@ -171,11 +171,11 @@ absl::Status FileTensor::WriteTo(
 }
 
 absl::StatusOr<Contents> ReadContents(const std::filesystem::path& path) {
-  ASSIGN_OR_RETURN(const std::shared_ptr<const File> file, File::Open(path));
+  ASSIGN_OR_RETURN(const std::shared_ptr<const SharedFile> file, SharedFile::Open(path));
   return ReadContents(file, path.parent_path());
 }
 
-absl::StatusOr<Contents> ReadContents(const std::shared_ptr<const File>& file,
+absl::StatusOr<Contents> ReadContents(const std::shared_ptr<const SharedFile>& file,
                                       const std::filesystem::path& folder) {
   try {
     ASSIGN_OR_RETURN(Contents contents, ReadAnyFormat(file, folder));
@@ -193,7 +193,7 @@ absl::StatusOr<Contents> ReadContents(const std::shared_ptr<const File>& file,
 }
 
 absl::Status WriteContents(const Contents& contents, const std::filesystem::path& path) {
-  ASSIGN_OR_RETURN(const std::shared_ptr<File> file, File::Unnamed(path.parent_path()));
+  ASSIGN_OR_RETURN(const std::shared_ptr<SharedFile> file, SharedFile::Unnamed(path.parent_path()));
   RETURN_IF_ERROR(StreamContents(contents, file->descriptor()));
   return file->Publish(path);
 }

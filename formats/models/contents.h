@@ -13,7 +13,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "formats/models/elements.h"
-#include "formats/models/file.h"
+#include "formats/models/shared_file.h"
 
 namespace stepwell::storage {
 
@@ -70,7 +70,7 @@ struct FileTensor {
   // Its last dimension is of the real and the imaginary part, and `type` is F32.
   bool complex = false;
 
-  std::shared_ptr<const File> source;
+  std::shared_ptr<const SharedFile> source;
   uint64_t offset = 0;
   ElementType source_type;
 };
@@ -94,7 +94,7 @@ struct Contents {
 // past a limit, and InvalidArgument if it is of another kind. Blocks.
 absl::StatusOr<Contents> ReadContents(const std::filesystem::path& path);
 // The same for a file that is open. The parts that an index names are in `folder`.
-absl::StatusOr<Contents> ReadContents(const std::shared_ptr<const File>& file,
+absl::StatusOr<Contents> ReadContents(const std::shared_ptr<const SharedFile>& file,
                                       const std::filesystem::path& folder);
 
 // The file appears whole or not at all. Blocks.

@@ -105,7 +105,7 @@ bool DocumentBuilder::AddNumber(Json number) {
 
 bool DocumentBuilder::Spill() {
   if (!spool_) {
-    auto spool = File::Temporary();
+    auto spool = SharedFile::Temporary();
     if (!spool.ok())
       return Fail(Unavailable("cannot unpack it in $TMPDIR: ", spool.status().message()));
     spool_ = *std::move(spool);
@@ -174,7 +174,8 @@ absl::StatusOr<Document> ParseJson(ByteStream& stream) {
   return builder.Finish();
 }
 
-absl::StatusOr<Json> ParseHeader(const File& file, uint64_t offset, uint64_t size, bool cbor) {
+absl::StatusOr<Json> ParseHeader(const SharedFile& file, uint64_t offset, uint64_t size,
+                                 bool cbor) {
   if (size > kMaxHeaderBytes) {
     return StateLost("its header has ", FormatBytes(size), ", and the limit is ",
                      FormatBytes(kMaxHeaderBytes));

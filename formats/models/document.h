@@ -19,7 +19,7 @@ using Json = nlohmann::json;
 
 // A run of bytes that was left out of a tree.
 struct Blob {
-  std::shared_ptr<const File> file;
+  std::shared_ptr<const SharedFile> file;
   uint64_t offset = 0;
   uint64_t size = 0;
   bool doubles = false;  // It was a list of numbers, under the key "value".
@@ -82,14 +82,14 @@ class DocumentBuilder final : public nlohmann::json_sax<Json> {
   bool may_be_blob_ = false;  // The innermost list has one of those keys, and only numbers so far.
   uint64_t blob_bytes_ = 0;   // Of that list.
   std::vector<std::byte> tail_;  // Not yet in the spool.
-  std::shared_ptr<File> spool_;
+  std::shared_ptr<SharedFile> spool_;
 };
 
 // Each is DataLoss, with the cause, unless all of its input is one well-formed value.
 absl::StatusOr<Document> ParseJson(ByteStream& stream);
 absl::StatusOr<Document> ParseMessagePack(ByteStream& stream);
 // The `size` bytes at `offset`, as CBOR or else as JSON.
-absl::StatusOr<Json> ParseHeader(const File& file, uint64_t offset, uint64_t size, bool cbor);
+absl::StatusOr<Json> ParseHeader(const SharedFile& file, uint64_t offset, uint64_t size, bool cbor);
 absl::StatusOr<Json> ParseText(const std::string& json);
 void ParseCbor(std::string_view bytes, DocumentBuilder& builder);
 

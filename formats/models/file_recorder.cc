@@ -57,7 +57,7 @@ bool IsComplex(const v1::Tensor& spec) {
 // spool.
 class FileRecorder::Writer final : public ItemWriter {
  public:
-  Writer(const FileRecorder& recorder, std::string key, std::shared_ptr<File> spool)
+  Writer(const FileRecorder& recorder, std::string key, std::shared_ptr<SharedFile> spool)
       : recorder_(recorder), key_(std::move(key)), spool_(std::move(spool)) {}
 
   absl::Status Append(std::span<const std::byte> item) override { return spool_->Append(item); }
@@ -101,7 +101,7 @@ class FileRecorder::Writer final : public ItemWriter {
  private:
   const FileRecorder& recorder_;
   const std::string key_;
-  const std::shared_ptr<File> spool_;
+  const std::shared_ptr<SharedFile> spool_;
 };
 
 class FileRecorder::Reader final : public ItemReader {
@@ -134,7 +134,7 @@ FileRecorder::FileRecorder(std::filesystem::path folder, FileFormat format, File
 
 absl::StatusOr<std::unique_ptr<Recorder::ItemWriter>> FileRecorder::SaveItems(
     const std::string& key) {
-  absl::StatusOr<std::shared_ptr<File>> spool = File::Unnamed(SpoolFolder());
+  absl::StatusOr<std::shared_ptr<SharedFile>> spool = SharedFile::Unnamed(SpoolFolder());
   RETURN_IF_ERROR(Annotate(spool.status(), "cannot write in ", Quoted(folder_)));
   return std::make_unique<Writer>(*this, key, *std::move(spool));
 }

@@ -43,7 +43,7 @@ class FileRecorder final : public Recorder {
   class Writer;
   class Reader;
 
-  // As File::Unnamed takes it.
+  // As SharedFile::Unnamed takes it.
   std::filesystem::path SpoolFolder() const { return options_.stream ? "" : folder_; }
 
   std::string format() const override { return FormatName(format_); }

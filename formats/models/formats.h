@@ -8,12 +8,12 @@
 
 namespace stepwell::storage {
 
-absl::StatusOr<Contents> ReadSafetensors(const std::shared_ptr<const File>& file);
+absl::StatusOr<Contents> ReadSafetensors(const std::shared_ptr<const SharedFile>& file);
 // A sharded checkpoint of Hugging Face's, whose files are in `folder`.
 absl::StatusOr<Contents> ReadIndex(const Json& index, const std::filesystem::path& folder);
 absl::Status WriteSafetensors(const Contents& contents, ByteSink& sink);
 
-absl::StatusOr<Contents> ReadBurnpack(const std::shared_ptr<const File>& file);
+absl::StatusOr<Contents> ReadBurnpack(const std::shared_ptr<const SharedFile>& file);
 absl::Status WriteBurnpack(const Contents& contents, ByteSink& sink);
 
 // In MessagePack or JSON.
@@ -31,7 +31,7 @@ absl::StatusOr<FileTensor> DescribeTensor(const std::string& name, const Json& d
 absl::StatusOr<std::vector<FileTensor>> ListTensors(const Json& table);
 
 // Moves `tensors` to `start` in `file`, which they must not pass the end of.
-absl::Status Locate(std::vector<FileTensor>& tensors, const std::shared_ptr<const File>& file,
+absl::Status Locate(std::vector<FileTensor>& tensors, const std::shared_ptr<const SharedFile>& file,
                     uint64_t start);
 
 // The strings of an object, or nothing for null.

@@ -86,7 +86,7 @@ absl::Status AddNamed(const FileRecord& record, Contents& contents) {
     aliases.insert(spec.aliases().begin(), spec.aliases().end());
   }
   std::set<std::string> counted;
-  std::shared_ptr<File> counts;
+  std::shared_ptr<SharedFile> counts;
   for (size_t index = 0; index < record.values.size(); ++index) {
     const v1::Tensor& spec = record.manifest.tensors(static_cast<int>(index));
     if (spec.role() == v1::ROLE_TABLE) continue;
@@ -107,7 +107,7 @@ absl::Status AddNamed(const FileRecord& record, Contents& contents) {
         absl::StrCat(kStatePrefix, "/", spec.slot(), "/", spec.name());
     if (!counted.insert(spec.name()).second) continue;
     if (!counts) {
-      ASSIGN_OR_RETURN(counts, File::Temporary());
+      ASSIGN_OR_RETURN(counts, SharedFile::Temporary());
     }
     const uint64_t steps = spec.steps();
     const ElementType i64 = ElementTypeOf(DType::kI64);

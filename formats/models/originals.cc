@@ -37,7 +37,8 @@ absl::StatusOr<bool> SurvivesFloat32(const FileTensor& tensor) {
 
 // Appends `values` to `spool`, with the element of `original` wherever a value is still what that
 // was imported as.
-absl::Status MergeOriginal(const FileTensor& original, const FileTensor& values, File& spool) {
+absl::Status MergeOriginal(const FileTensor& original, const FileTensor& values,
+                           SharedFile& spool) {
   const size_t width = values.type.bytes;
   uint64_t first = 0;
   std::vector<float> imported;
@@ -101,7 +102,7 @@ absl::Status AddOriginals(FileRecord& record) {
 absl::Status RestoreOriginals(const std::filesystem::path& folder, FileRecord& record) {
   const std::map<std::string, FileTensor> originals = TakeOriginals(record);
   if (originals.empty()) return absl::OkStatus();
-  ASSIGN_OR_RETURN(const std::shared_ptr<File> spool, File::Unnamed(folder));
+  ASSIGN_OR_RETURN(const std::shared_ptr<SharedFile> spool, SharedFile::Unnamed(folder));
   for (int index = 0; index < record.manifest.tensors_size(); ++index) {
     const v1::Tensor& spec = record.manifest.tensors(index);
     auto found = originals.find(kOriginalPrefix + spec.name());

@@ -18,7 +18,7 @@ bool IsOriginal(const v1::Attachment& attachment);
 absl::Status AddOriginals(FileRecord& record);
 
 // Takes the originals out of `record`, and puts their elements in the tensors that are being
-// written in the same type. Those wait in a file in `folder`, as for File::Unnamed. Blocks.
+// written in the same type. Those wait in a file in `folder`, as for SharedFile::Unnamed. Blocks.
 absl::Status RestoreOriginals(const std::filesystem::path& folder, FileRecord& record);
 
 }  // namespace stepwell::storage

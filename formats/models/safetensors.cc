@@ -27,13 +27,13 @@ absl::StatusOr<Contents> ReadIndexedFile(const std::string& name,
     return StateLost("it is not a file beside the index");
   }
   if (name.ends_with(".bin")) return InvalidArgument("it is a pickle; use the .safetensors index");
-  ASSIGN_OR_RETURN(const std::shared_ptr<const File> file, File::Open(folder / name));
+  ASSIGN_OR_RETURN(const std::shared_ptr<const SharedFile> file, SharedFile::Open(folder / name));
   return ReadSafetensors(file);
 }
 
 }  // namespace
 
-absl::StatusOr<Contents> ReadSafetensors(const std::shared_ptr<const File>& file) {
+absl::StatusOr<Contents> ReadSafetensors(const std::shared_ptr<const SharedFile>& file) {
   uint64_t header_bytes = 0;
   RETURN_IF_ERROR(file->Read(0, std::as_writable_bytes(std::span(&header_bytes, 1))));
   ASSIGN_OR_RETURN(Json header, ParseHeader(*file, sizeof(header_bytes), header_bytes, false));

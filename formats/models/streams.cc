@@ -36,7 +36,7 @@ absl::Status GzipStatus(gzFile file) {
 
 void CloseGzip::operator()(gzFile_s* file) const { gzclose(file); }
 
-ByteStream::ByteStream(std::shared_ptr<const File> file) : file_(std::move(file)) {
+ByteStream::ByteStream(std::shared_ptr<const SharedFile> file) : file_(std::move(file)) {
   lseek(file_->descriptor(), 0, SEEK_SET);
   gzip_.reset(OpenGzip(file_->descriptor(), "rb"));
   if (!gzip_) status_ = FileError(errno);

@@ -10,7 +10,7 @@
 #include <string_view>
 
 #include "absl/status/status.h"
-#include "formats/models/file.h"
+#include "formats/models/shared_file.h"
 
 struct gzFile_s;
 
@@ -23,9 +23,9 @@ struct CloseGzip {
 // A failure looks like the end of the file, and status() tells them apart.
 class ByteStream final : public std::streambuf {
  public:
-  explicit ByteStream(std::shared_ptr<const File> file);
+  explicit ByteStream(std::shared_ptr<const SharedFile> file);
 
-  const std::shared_ptr<const File>& file() const { return file_; }
+  const std::shared_ptr<const SharedFile>& file() const { return file_; }
   bool compressed() const;
   const absl::Status& status() const { return status_; }
 
@@ -44,7 +44,7 @@ class ByteStream final : public std::streambuf {
  private:
   int_type underflow() override;
 
-  const std::shared_ptr<const File> file_;
+  const std::shared_ptr<const SharedFile> file_;
   std::unique_ptr<gzFile_s, CloseGzip> gzip_;
   absl::Status status_;
   std::array<char, 1 << 16> block_{};

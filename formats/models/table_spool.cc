@@ -79,27 +79,27 @@ absl::Status TableSpool::Finish() {
   return absl::OkStatus();
 }
 
-absl::StatusOr<File*> TableSpool::FileOf(FileTensor& column) {
-  std::shared_ptr<File>& file = files_[&column];
+absl::StatusOr<SharedFile*> TableSpool::FileOf(FileTensor& column) {
+  std::shared_ptr<SharedFile>& file = files_[&column];
   if (file) return file.get();
   if (column.shape.front() > kLargestColumn / ColumnWidth(column) / column.type.bytes) {
     return ResourceExhausted(Quoted(column.name), " is too large for a file");
   }
-  ASSIGN_OR_RETURN(file, File::Unnamed(folder_));
+  ASSIGN_OR_RETURN(file, SharedFile::Unnamed(folder_));
   column.source = file;
   RETURN_IF_ERROR(file->Grow(column.bytes()));
   return file.get();
 }
 
 absl::Status TableSpool::Append(FileTensor& column, size_t rows, std::span<const std::byte> bytes) {
-  ASSIGN_OR_RETURN(File* const file, FileOf(column));
+  ASSIGN_OR_RETURN(SharedFile* const file, FileOf(column));
   column.shape.front() += rows;
   return file->Append(bytes);
 }
 
 absl::Status TableSpool::Place(FileTensor& column, std::span<const int64_t> ids,
                                std::span<const std::byte> bytes) {
-  ASSIGN_OR_RETURN(File* const file, FileOf(column));
+  ASSIGN_OR_RETURN(SharedFile* const file, FileOf(column));
   for (const int64_t id : ids) {
     if (id < 0 || std::cmp_greater_equal(id, column.shape.front())) {
       return InvalidArgument("it stands for a tensor of ", column.shape.front(),

@@ -42,7 +42,7 @@ class TableSpool {
     uint64_t placed = 0;  // The rows that have come, if it is dense.
   };
 
-  absl::StatusOr<File*> FileOf(FileTensor& column);
+  absl::StatusOr<SharedFile*> FileOf(FileTensor& column);
   absl::Status Append(FileTensor& column, size_t rows, std::span<const std::byte> bytes);
   // Writes each row of a dense column at its id.
   absl::Status Place(FileTensor& column, std::span<const int64_t> ids,
@@ -50,7 +50,7 @@ class TableSpool {
 
   const std::filesystem::path folder_;
   std::map<std::string, Table> tables_;
-  std::map<const FileTensor*, std::shared_ptr<File>> files_;
+  std::map<const FileTensor*, std::shared_ptr<SharedFile>> files_;
 };
 
 }  // namespace stepwell::storage

@@ -79,7 +79,7 @@ absl::StatusOr<std::vector<FileTensor>> ListTensors(const Json& table) {
   return tensors;
 }
 
-absl::Status Locate(std::vector<FileTensor>& tensors, const std::shared_ptr<const File>& file,
+absl::Status Locate(std::vector<FileTensor>& tensors, const std::shared_ptr<const SharedFile>& file,
                     uint64_t start) {
   for (FileTensor& tensor : tensors) {
     tensor.source = file;

@@ -1,4 +1,4 @@
-#include "formats/models/file.h"
+#include "formats/models/shared_file.h"
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -33,29 +33,30 @@ absl::Status FileError(int error) {
   return Unavailable(reason);
 }
 
-absl::StatusOr<std::shared_ptr<File>> File::Open(const std::filesystem::path& path) {
+absl::StatusOr<std::shared_ptr<SharedFile>> SharedFile::Open(const std::filesystem::path& path) {
   const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
   if (descriptor < 0) return FileError(errno);
   struct stat facts = {};
   const bool regular = fstat(descriptor, &facts) == 0 && S_ISREG(facts.st_mode);
-  auto file = std::make_shared<File>(descriptor, facts.st_size);
+  auto file = std::make_shared<SharedFile>(descriptor, facts.st_size);
   if (regular) return file;
   return InvalidArgument("it is ", S_ISDIR(facts.st_mode) ? "a folder" : "not a regular file");
 }
 
-absl::StatusOr<std::shared_ptr<File>> File::Unnamed(const std::filesystem::path& folder) {
+absl::StatusOr<std::shared_ptr<SharedFile>> SharedFile::Unnamed(
+    const std::filesystem::path& folder) {
   if (folder.empty()) return Temporary();
   int descriptor = open(folder.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0666);
-  if (descriptor >= 0) return std::make_shared<File>(descriptor, 0);
+  if (descriptor >= 0) return std::make_shared<SharedFile>(descriptor, 0);
   const std::filesystem::path name = InterimName(folder);
   descriptor = open(name.c_str(), O_CREAT | O_EXCL | O_RDWR | O_CLOEXEC, 0666);
   if (descriptor < 0) return FileError(errno);
-  auto file = std::make_shared<File>(descriptor, 0);
+  auto file = std::make_shared<SharedFile>(descriptor, 0);
   file->interim_name_ = name;
   return file;
 }
 
-absl::StatusOr<std::shared_ptr<File>> File::Temporary() {
+absl::StatusOr<std::shared_ptr<SharedFile>> SharedFile::Temporary() {
   std::error_code no_folder;
   const std::filesystem::path folder = std::filesystem::temp_directory_path(no_folder);
   if (!folder.empty()) {
@@ -63,13 +64,13 @@ absl::StatusOr<std::shared_ptr<File>> File::Temporary() {
   }
   const int descriptor = memfd_create("stepwell", MFD_CLOEXEC);
   if (descriptor < 0) return FileError(errno);
-  auto file = std::make_shared<File>(descriptor, 0);
+  auto file = std::make_shared<SharedFile>(descriptor, 0);
   file->in_memory_ = true;
   return file;
 }
 
-absl::StatusOr<std::shared_ptr<File>> File::Drain(int descriptor) {
-  ASSIGN_OR_RETURN(std::shared_ptr<File> file, Temporary());
+absl::StatusOr<std::shared_ptr<SharedFile>> SharedFile::Drain(int descriptor) {
+  ASSIGN_OR_RETURN(std::shared_ptr<SharedFile> file, Temporary());
   std::vector<std::byte> block(size_t{1} << 20);
   while (true) {
     const ssize_t got = read(descriptor, block.data(), block.size());
@@ -79,19 +80,19 @@ absl::StatusOr<std::shared_ptr<File>> File::Drain(int descriptor) {
   }
 }
 
-absl::Status File::CheckRoom(uint64_t size) const {
+absl::Status SharedFile::CheckRoom(uint64_t size) const {
   constexpr uint64_t kLargestInMemory = uint64_t{1} << 30;
   if (!in_memory_ || size <= kLargestInMemory) return absl::OkStatus();
   return ResourceExhausted("it needs over ", FormatBytes(kLargestInMemory), " of scratch space; ",
                            "set TMPDIR to a folder that can be written to");
 }
 
-File::~File() {
+SharedFile::~SharedFile() {
   if (!interim_name_.empty()) unlink(interim_name_.c_str());
   close(descriptor_);
 }
 
-absl::Status File::Read(uint64_t offset, std::span<std::byte> out) const {
+absl::Status SharedFile::Read(uint64_t offset, std::span<std::byte> out) const {
   while (!out.empty()) {
     const ssize_t got = pread(descriptor_, out.data(), out.size(), static_cast<off_t>(offset));
     if (got < 0 && errno == EINTR) continue;
@@ -102,7 +103,7 @@ absl::Status File::Read(uint64_t offset, std::span<std::byte> out) const {
   return absl::OkStatus();
 }
 
-absl::Status File::Write(uint64_t offset, std::span<const std::byte> bytes) {
+absl::Status SharedFile::Write(uint64_t offset, std::span<const std::byte> bytes) {
   RETURN_IF_ERROR(CheckRoom(offset + bytes.size()));
   while (!bytes.empty()) {
     const ssize_t put = pwrite(descriptor_, bytes.data(), bytes.size(), static_cast<off_t>(offset));
@@ -115,14 +116,14 @@ absl::Status File::Write(uint64_t offset, std::span<const std::byte> bytes) {
   return absl::OkStatus();
 }
 
-absl::Status File::Grow(uint64_t size) {
+absl::Status SharedFile::Grow(uint64_t size) {
   RETURN_IF_ERROR(CheckRoom(size));
   if (ftruncate(descriptor_, static_cast<off_t>(size)) != 0) return FileError(errno);
   size_ = size;
   return absl::OkStatus();
 }
 
-absl::Status File::Publish(const std::filesystem::path& path) {
+absl::Status SharedFile::Publish(const std::filesystem::path& path) {
   // What was private stays so. Not every file system has modes.
   if (struct stat old = {}; stat(path.c_str(), &old) == 0) fchmod(descriptor_, old.st_mode & 0777);
   if (fsync(descriptor_) != 0) return FileError(errno);
@@ -142,7 +143,7 @@ absl::Status File::Publish(const std::filesystem::path& path) {
 absl::Status SyncFolder(const std::filesystem::path& path) {
   const int folder = open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
   if (folder < 0) return FileError(errno);
-  const File closer(folder, 0);
+  const SharedFile closer(folder, 0);
   return fsync(folder) == 0 || errno == EINVAL ? absl::OkStatus() : FileError(errno);
 }
 

@@ -12,24 +12,24 @@ namespace stepwell::storage {
 
 // An open file. It stays readable if its name is replaced or removed. Any thread may read it, and
 // one at a time write to it. Calls block, and their errors are typed as Recorder's are.
-class File {
+class SharedFile {
  public:
   // For reading. It must be a regular file, since its parts are read in any order.
-  static absl::StatusOr<std::shared_ptr<File>> Open(const std::filesystem::path& path);
+  static absl::StatusOr<std::shared_ptr<SharedFile>> Open(const std::filesystem::path& path);
 
   // An empty file in `folder` that has no name, and so goes with this object or the process. With
   // an empty `folder`, it is a temporary one.
-  static absl::StatusOr<std::shared_ptr<File>> Unnamed(const std::filesystem::path& folder);
+  static absl::StatusOr<std::shared_ptr<SharedFile>> Unnamed(const std::filesystem::path& folder);
   // As above, in the temporary directory. If that cannot be written to, as in a read-only
   // container, it is in memory, and refuses to grow past 1 GiB.
-  static absl::StatusOr<std::shared_ptr<File>> Temporary();
+  static absl::StatusOr<std::shared_ptr<SharedFile>> Temporary();
   // A temporary file with all that can be read from `descriptor`, which may be a pipe.
-  static absl::StatusOr<std::shared_ptr<File>> Drain(int descriptor);
+  static absl::StatusOr<std::shared_ptr<SharedFile>> Drain(int descriptor);
 
-  File(int descriptor, uint64_t size) : descriptor_(descriptor), size_(size) {}
-  File(const File&) = delete;
-  File& operator=(const File&) = delete;
-  ~File();
+  SharedFile(int descriptor, uint64_t size) : descriptor_(descriptor), size_(size) {}
+  SharedFile(const SharedFile&) = delete;
+  SharedFile& operator=(const SharedFile&) = delete;
+  ~SharedFile();
 
   int descriptor() const { return descriptor_; }
   uint64_t size() const { return size_; }
