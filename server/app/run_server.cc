@@ -178,11 +178,11 @@ class Server {
 absl::Status RunServer(const ServerConfig& config) {
   RETURN_IF_ERROR(Annotate(SelectSimdTarget(config.simd), "--simd"));
   RETURN_IF_ERROR(CheckExposure(config));
-  ASSIGN_OR_RETURN(Security security, Security::Load(config.security, config.models.cluster));
   const MachineLimits machine = WithinCgroups(HardwareLimits());
   ASSIGN_OR_RETURN(const MemoryPlan memory,
                    PlanMemory(config.memory_limit.value_or(machine.memory_bytes)));
   SetUpProcess(memory);
+  ASSIGN_OR_RETURN(Security security, Security::Load(config.security, config.models.cluster));
   RETURN_IF_ERROR(
       Server(config, std::move(security), memory, config.threads.value_or(machine.cpus)).Run());
   spdlog::info("stopped");

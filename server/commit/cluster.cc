@@ -39,7 +39,13 @@ void Cluster::Watch() {
   peer::GreetRequest request;
   request.set_all_present(health().ok());
   if (!context_.options.manual && watches_++ % kWatchesPerStatus == 0) request.mutable_status();
-  const std::vector<absl::StatusOr<peer::Greeting>> greetings = link_->Greet(request);
+  // A request that fills a slow link holds up the greetings too, and a late answer still shows that
+  // the request is getting through.
+  const bool queued = sending_ > 0 && last_greeting_took_ > kGreetingTime / 2;
+  const absl::Time start = absl::Now();
+  const std::vector<absl::StatusOr<peer::Greeting>> greetings =
+      link_->Greet(request, queued ? kLongestSilenceInARequest - kGreetingTime : kGreetingTime);
+  last_greeting_took_ = absl::Now() - start;
   const stored::VolumeLabel label = context_.volume.label();
 
   std::vector<absl::Status> found;
@@ -172,9 +178,11 @@ absl::StatusOr<Cluster::Responses> Cluster::Send(std::vector<peer::Request> requ
     requests[index].set_boot(boots_[index]);
     requests[index].set_ticket(*ticket);
   }
+  ++sending_;
   std::vector<absl::StatusOr<peer::Response>> answers = link_->Send(
       requests, [&] { meanwhile(*ticket); }, [&] { return WorthWaiting(starts); });
 
+  --sending_;
   Responses responses{.ticket = *ticket};
   for (size_t index = 0; index < answers.size(); ++index) {
     if (answers[index].ok()) {

@@ -72,12 +72,14 @@ class Cluster {
   Context& context_;
   PeerLink* const link_;
   std::atomic<uint64_t> starts_ = 0;
+  std::atomic<int> sending_ = 0;  // Requests that are under way.
   std::atomic<bool> wants_snapshots_ = false;
   std::atomic<uint64_t> heard_epoch_ = 0;
   std::vector<std::atomic<uint64_t>> boots_;
 
   absl::Mutex watch_mu_ ABSL_ACQUIRED_BEFORE(problems_mu_);  // Held through a Watch.
   uint64_t watches_ ABSL_GUARDED_BY(watch_mu_) = 0;
+  absl::Duration last_greeting_took_ ABSL_GUARDED_BY(watch_mu_);
   mutable absl::Mutex problems_mu_;
   std::vector<v1::GetStatusResponse> statuses_ ABSL_GUARDED_BY(problems_mu_);
   std::vector<absl::Status> problems_ ABSL_GUARDED_BY(problems_mu_);

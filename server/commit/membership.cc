@@ -109,7 +109,7 @@ v1::GetStatusResponse GatherStatus(v1::GetStatusResponse own, const v1::GetStatu
                                    const ModelOptions& options, PeerLink& link) {
   peer::GreetRequest greet;
   *greet.mutable_status() = request;
-  std::vector<absl::StatusOr<peer::Greeting>> greetings = link.Greet(greet);
+  std::vector<absl::StatusOr<peer::Greeting>> greetings = link.Greet(greet, kGreetingTime);
   peer::Greeting& self = greetings[options.shard].emplace(Introduce({}, options));
   *self.mutable_status() = std::move(own);
 

@@ -5,9 +5,13 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "stepwell/peer/peer.pb.h"
 
 namespace stepwell::server {
+
+// How long a server is usually given to answer a greeting.
+inline constexpr absl::Duration kGreetingTime = absl::Seconds(2);
 
 // Whether a follower holds the change that `request` makes until a decision names it.
 inline bool Prepares(const peer::Request& request) {
@@ -21,9 +25,10 @@ class PeerLink {
  public:
   virtual ~PeerLink() = default;
 
-  // Greets every other server at once, and waits a few seconds at most. The answers are by shard,
-  // with an error in this server's own place.
-  virtual std::vector<absl::StatusOr<peer::Greeting>> Greet(const peer::GreetRequest& request) = 0;
+  // Greets every other server at once, and waits no longer than `patience`. The answers are by
+  // shard, with an error in this server's own place.
+  virtual std::vector<absl::StatusOr<peer::Greeting>> Greet(const peer::GreetRequest& request,
+                                                            absl::Duration patience) = 0;
 
   // Gives each follower its request, `requests[0]` to shard 1, and runs `meanwhile` once while they
   // work. A request may take any time, so it waits for as long as `worth_waiting` says.

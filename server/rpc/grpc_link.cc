@@ -1,5 +1,6 @@
 #include "server/rpc/grpc_link.h"
 
+#include <grpcpp/channel.h>
 #include <grpcpp/client_context.h>
 #include <grpcpp/completion_queue.h>
 #include <grpcpp/generic/generic_stub.h>
@@ -21,7 +22,6 @@ namespace {
 
 using Clock = std::chrono::system_clock;
 
-constexpr std::chrono::seconds kGreetingTime(2);
 constexpr std::chrono::milliseconds kPollTime(100);
 
 // Unary calls to several servers at once, driven by the calling thread.
@@ -114,11 +114,12 @@ class GrpcLink final : public PeerLink {
     }
   }
 
-  std::vector<absl::StatusOr<peer::Greeting>> Greet(const peer::GreetRequest& request) override {
+  std::vector<absl::StatusOr<peer::Greeting>> Greet(const peer::GreetRequest& request,
+                                                    absl::Duration patience) override {
     Fan<peer::GreetRequest, peer::Greeting> fan("Greet");
     for (size_t shard = 0; shard < channels_.size(); ++shard) {
-      if (shard != own_)
-        fan.Start(greeting_channels_[shard], request, Clock::now() + kGreetingTime);
+      if (shard == own_) continue;
+      fan.Start(greeting_channels_[shard], request, absl::ToChronoTime(absl::Now() + patience));
     }
     std::vector<absl::StatusOr<peer::Greeting>> greetings = fan.Finish([] { return true; });
     greetings.emplace(greetings.begin() + own_, Unavailable("it is this server"));

@@ -13,11 +13,6 @@ pytestmark = pytest.mark.slow
 
 RATE = 128 << 10
 DIM = 64
-ONLY_GREETINGS_COUNT = pytest.mark.xfail(
-    reason="the lead gives a request up after 10 s with no greeting, even while it is arriving",
-    raises=AssertionError,
-    strict=True,
-)
 
 
 @pytest.mark.parametrize(
@@ -27,7 +22,7 @@ ONLY_GREETINGS_COUNT = pytest.mark.xfail(
         pytest.param(13, 0.05, id="slow"),
         # Greetings queue for longer than the 2 s that the lead allows them.
         pytest.param(6, 3, id="briefly-busy"),
-        pytest.param(18, 3, id="busy", marks=ONLY_GREETINGS_COUNT),
+        pytest.param(18, 3, id="busy"),
     ],
 )
 def test_a_request_that_makes_progress_is_sent_once(new_cluster, seconds, queue_seconds):

@@ -109,7 +109,8 @@ void World::DeliverAllLate(size_t shard) {
   }
 }
 
-std::vector<absl::StatusOr<peer::Greeting>> World::Greet(const peer::GreetRequest& request) {
+std::vector<absl::StatusOr<peer::Greeting>> World::Greet(const peer::GreetRequest& request,
+                                                         absl::Duration /*patience*/) {
   std::vector<absl::StatusOr<peer::Greeting>> greetings(shards());
   for (size_t shard = 1; shard < shards(); ++shard) {
     const absl::Status status = Call(shard, [&] {

@@ -49,7 +49,8 @@ class World final : private server::PeerLink {
     std::function<absl::Status()> handle;
   };
 
-  std::vector<absl::StatusOr<peer::Greeting>> Greet(const peer::GreetRequest& request) override;
+  std::vector<absl::StatusOr<peer::Greeting>> Greet(const peer::GreetRequest& request,
+                                                    absl::Duration patience) override;
   std::vector<absl::StatusOr<peer::Response>> Send(
       std::span<const peer::Request> requests, absl::FunctionRef<void()> meanwhile,
       absl::FunctionRef<bool()> worth_waiting) override;

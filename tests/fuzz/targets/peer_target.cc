@@ -259,8 +259,8 @@ class Rehearsal final : private server::PeerLink {
     return absl::OkStatus();
   }
 
-  std::vector<absl::StatusOr<peer::Greeting>> Greet(
-      const peer::GreetRequest& /*request*/) override {
+  std::vector<absl::StatusOr<peer::Greeting>> Greet(const peer::GreetRequest& /*request*/,
+                                                    absl::Duration /*patience*/) override {
     return {Unavailable("that is this server"), follower_.Greet()};
   }
 
