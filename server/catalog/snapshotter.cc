@@ -141,6 +141,7 @@ absl::Status Snapshotter::Snapshot(Job& job, bool for_checkpoint) {
   const absl::Time start = absl::Now();
   const bool creates = !entry_.has_snapshot();
   absl::Status status = Save(job, for_checkpoint);
+  job.EndCapture();
   if (creates) return status;
   context_.observer.OnSnapshot(status, absl::Now() - start);
   if (!status.ok()) Prune(&job);  // Or each try would leave a record on the shards that succeeded.
@@ -151,6 +152,7 @@ absl::Status Snapshotter::Save(Job& job, bool for_checkpoint) {
   const absl::Time start = absl::Now();
   ASSIGN_OR_RETURN(const std::vector<uint64_t> records, folder_->ListStates());
   ASSIGN_OR_RETURN(Image image, job.Capture());
+  context_.Pass(Point::kCaptured);
   const uint64_t changes = image.changes;
   const uint64_t logged_bytes = image.logged_bytes;
   const uint64_t step = image.manifest.model().rounds().step();

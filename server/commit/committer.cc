@@ -147,6 +147,7 @@ peer::CommitPoint Committer::point() const {
   point.set_name(header.name());
   point.set_generation(header.generation());
   point.set_snapshot(snapshot_);
+  point.set_capture(capture_);
   point.set_timeline(header.timeline());
   *point.mutable_decision() = replica_->decision();
   point.set_slots(replica_->slots());
@@ -396,6 +397,7 @@ absl::StatusOr<Image> Committer::Capture() {
   }
   captured_votes_ = votes_;
   ASSIGN_OR_RETURN(Image image, replica_->Capture());
+  capture_ = record;
   image.manifest.set_followers_record(record);
   image.manifest.mutable_model()->set_diverged(diverged());
   return image;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <span>
@@ -80,6 +81,8 @@ class Committer {
   // Holds this step still on every shard. The image's manifest names the followers' record, which
   // they have yet to write unless it is that of the commit point.
   absl::StatusOr<Image> Capture();
+  // Says that the followers have been asked to save that, or never will be. For any thread.
+  void EndCapture() { capture_ = 0; }
   // Says that the latest image has become the snapshot, with that record of the followers'.
   void NoteSnapshot(uint64_t record);
 
@@ -102,6 +105,7 @@ class Committer {
   const std::unique_ptr<Replica> replica_;
   RemoteReplicas followers_;
   uint64_t snapshot_;
+  std::atomic<uint64_t> capture_ = 0;
   // Whether the followers' logs have anything that their record `snapshot_` does not.
   bool unsaved_;
   uint64_t votes_ = 0;           // How many times they have been asked for one,

@@ -28,6 +28,13 @@ class Parking {
     return std::move(parked.mapped().pinned);
   }
 
+  // Drops those that were parked before `ticket`, other than `kept`.
+  void DropBefore(uint64_t ticket, uint64_t kept) {
+    const absl::MutexLock lock(&mu_);
+    std::erase_if(parked_,
+                  [&](const auto& entry) { return entry.first < ticket && entry.first != kept; });
+  }
+
   // Returns whether any are left.
   bool ExpireBefore(absl::Time cutoff) {
     const absl::MutexLock lock(&mu_);

@@ -84,6 +84,8 @@ absl::StatusOr<peer::Response> Participant::Handle(const peer::Request& request)
 }
 
 absl::Status Participant::HandleInSequence(const peer::Request& request, peer::Response& response) {
+  // Before the turn, since whoever has that may be waiting for a capture to let go of its rows.
+  images_.DropBefore(request.ticket(), request.point().capture());
   const Turnstile::Turn turn(turnstile_);
   if (removed_) return Unavailable("the model was deleted");
   // A change that the lead gave up on could otherwise displace the one that it goes on to commit.

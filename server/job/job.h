@@ -80,6 +80,8 @@ class Job {
   absl::Status InTurn(absl::FunctionRef<absl::Status(Committer&, const Coordinator&)> work);
   // Holds this step still on every shard, with all that a record has of the job.
   absl::StatusOr<Image> Capture();
+  // Follows that, whatever has become of the record. Does not block.
+  void EndCapture() { committer_->EndCapture(); }
 
   // Until Resume, calls fail with `why`, and those that wait do so at once.
   void Suspend(absl::Status why);

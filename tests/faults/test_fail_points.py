@@ -62,7 +62,7 @@ def test_a_server_killed_in_a_step_changes_no_bit(run_until_death, durability, s
 
 
 @either_durability
-@at({LEAD: ["saved", "recorded"], FOLLOWER: ["saved"]})
+@at({LEAD: ["captured", "saved", "recorded"], FOLLOWER: ["saved"]})
 def test_a_server_killed_in_a_snapshot_changes_no_bit(run_until_death, durability, shard, point):
     job = run_until_death(shard, f"{point}:4", durability=durability, snapshot_every="30ms")
     assert job.furthest() > 0
@@ -76,7 +76,7 @@ def test_a_server_killed_in_a_snapshot_changes_no_bit(run_until_death, durabilit
         assert 0 not in reopened_at, "the earlier snapshots were lost"
 
 
-@at({LEAD: ["saved", "recorded"], FOLLOWER: ["saved"]})
+@at({LEAD: ["captured", "saved", "recorded"], FOLLOWER: ["saved"]})
 def test_a_server_killed_in_creating_the_model_changes_no_bit(run_until_death, shard, point):
     job = run_until_death(shard, f"{point}:1")
     assert not job.said("opened")

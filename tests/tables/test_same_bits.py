@@ -84,6 +84,21 @@ def test_killed_shards_change_nothing(new_cluster, expected):
     assert killed_job(cluster.address, 3, restart) == expected
 
 
+def test_a_capture_that_is_never_saved_holds_up_no_step(new_cluster, expected):
+    cluster = new_cluster(3).start(0, fail_at="captured:2").start()
+
+    def before_push(step):
+        if step == STEPS // 2:
+            with pytest.raises(stepwell.Timeout):
+                stepwell.connect(cluster.address, timeout=0.5).checkpoint("m", "half")
+            cluster.kill(0)
+            cluster.start()
+
+    # A follower lets a capture go by itself only after 30 s.
+    client = stepwell.connect(cluster.address, timeout=20)
+    assert run_job(client, "m", "disk", before_push) == expected
+
+
 @pytest.mark.parametrize("stride", [1, 3, 3 << 32])
 def test_shards_hold_equal_shares_of_regular_ids(three_shards, name, stride):
     client = stepwell.connect(three_shards.address, timeout=60)
