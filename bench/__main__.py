@@ -5,43 +5,57 @@ import dataclasses
 import json
 import socket
 import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from bench.report import Report
+from bench import report
 from bench.sections import SECTIONS
+from bench.summary import Summary
+from bench.workloads import Result
+
+
+def _run(names: Sequence[str], rounds: int) -> Iterator[Result]:
+    """Each round goes through the sections, so that drift falls on all of them alike."""
+    for turn in range(rounds):
+        for name in names:
+            section, repeated = SECTIONS[name]
+            if repeated or turn == 0:
+                yield from section()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; default: all")
-    parser.add_argument("--rounds", type=int, default=3, help="of the quicker sections")
+    parser.add_argument("--quick", action="store_true", help="only the section steps, for tuning")
+    parser.add_argument("--rounds", type=int, help="of the shorter sections (3; 2 if quick)")
     parser.add_argument("--out", type=Path, default=Path("build/benchmark"), help="a folder")
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - SECTIONS.keys():
         parser.error(f"there is no section {', '.join(unknown)}")
+    if arguments.rounds is not None and arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if arguments.quick and arguments.sections:
+        parser.error("--quick chooses the section; give one or the other")
     # Some peers probe outside addresses, or listen on every interface.
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
         parser.error("this needs a network with only loopback; run scripts/bench")
 
+    names = ["steps"] if arguments.quick else arguments.sections or list(SECTIONS)
+    rounds = arguments.rounds or (2 if arguments.quick else 3)
     arguments.out.mkdir(parents=True, exist_ok=True)
     results = []
     with (arguments.out / "results.jsonl").open("w") as raw:
-        for name in arguments.sections or SECTIONS:
-            section, repeated = SECTIONS[name]
-            for _ in range(arguments.rounds if repeated else 1):
-                for result in section():
-                    print(
-                        f"{result.system:35}{result.workload:18}{result.ms:9.3f} ms",
-                        file=sys.stderr,
-                    )
-                    print(json.dumps(dataclasses.asdict(result)), file=raw, flush=True)
-                    results.append(result)
+        for result in _run(names, rounds):
+            print(f"{result.system:35}{result.workload:18}{result.ms:9.3f} ms", file=sys.stderr)
+            print(json.dumps(dataclasses.asdict(result)), file=raw, flush=True)
+            results.append(result)
 
-    report = Report(results)
-    print(report.markdown())
-    (arguments.out / "tables.md").write_text(report.markdown(), "utf-8")
-    if "steps" in (arguments.sections or SECTIONS):
-        report.chart(arguments.out / "steps.png")
+    summary = Summary(results)
+    tables = report.markdown(summary)
+    print(tables)
+    (arguments.out / "tables.md").write_text(tables, "utf-8")
+    if "steps" in names:
+        report.chart(summary, arguments.out / "steps.png")
 
 
 if __name__ == "__main__":

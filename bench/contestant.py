@@ -1,102 +1,68 @@
-"""Stepwell as a contestant: fresh servers, and a worker in Python or C++."""
+"""Stepwell as a contestant: a fresh server, and workers that are timed in their steady state."""
 
-import json
-import os
-import signal
-import subprocess
+import dataclasses
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
-import numpy as np
-
 import stepwell
+from bench.certificates import Certificate
 from bench.network import LOOPBACK, Link
-from bench.workloads import GRADIENT, INITIAL, Result, Workload
-
-PROGRAMS = Path(__file__).resolve().parent.parent / "build" / "bin"
-
-
-@contextmanager
-def running_server(link: Link, **flags: object) -> Iterator[stepwell.Server]:
-    with link.far_end():
-        server = stepwell.serve(None, **{"listen": f"{link.host}:0", "insecure": True, **flags})
-    with server:
-        try:
-            yield server
-        finally:
-            os.kill(server.pid, signal.SIGKILL)  # Nothing needs its last snapshot.
-
-
-@contextmanager
-def running_cluster(links: Sequence[Link], **flags: object) -> Iterator[stepwell.Server]:
-    """Runs a shard at the end of each link, and yields the lead."""
-    # Shards need each other's ports in advance. Nothing else on this network can have taken them.
-    addresses = [f"{link.host}:{7450 + shard}" for shard, link in enumerate(links)]
-    flags["cluster"] = ",".join(addresses)
-    with ExitStack() as stack:
-        servers = [
-            stack.enter_context(running_server(link, listen=addresses[shard], shard=shard, **flags))
-            for shard, link in enumerate(links)
-        ]
-        yield servers[0]
+from bench.servers import cpu_seconds, recycle_logs, running_cluster, running_server
+from bench.workers import CppWorkers, Mode, PythonWorker, Transport, Wire, cpp_workers
+from bench.workloads import Result, Workload
 
 
 @dataclass(frozen=True)
 class Stepwell:
+    """What is left out has Stepwell's default."""
+
     client: Literal["python", "cpp"]
-    transport: Literal["tcp", "auto"]
-    durability: Literal["snapshot", "journal"] = "snapshot"
-    wire: Literal["f32", "bf16"] = "f32"  # Python only.
-    workers: int = 1  # C++ only.
-    pause: float = 0  # Seconds before each timed step. Python only.
-    snapshot_every: str = "60s"
+    transport: Transport
+    journal: bool = True
+    wire: Wire = "f32"  # Python only.
+    tls: Certificate | None = None  # Python only.
+    workers: int = 1  # Of each model. C++ only.
+    models: int = 1  # C++ only.
+    mode: Mode = "sync"  # C++ only.
     link: Link = LOOPBACK
     followers: Sequence[Link] = ()  # Where the other shards are, if there are any.
 
     def measure(self, system: str, workload: Workload) -> Result:
-        flags = {"durability": self.durability, "snapshot_every": self.snapshot_every}
-        with (
-            running_cluster([self.link, *self.followers], **flags)
-            if self.followers
-            else running_server(self.link, **flags)
-        ) as server:
-            run = self._run_python if self.client == "python" else self._run_cpp
-            return Result.of(system, workload, run(server.address, workload), server.pid)
+        """The mean and the CPU time are those in which every worker takes one step."""
+        with self._server() as server:
+            ca = self.tls.cert if self.tls else None
+            client = stepwell.connect(server.address, transport=self.transport, ca=ca)
+            with self._workers(client, workload) as workers:
+                workers.take_steps(workload.steps)
+                recycle_logs(client)  # A long job's log is written over recycled files.
+                cpu, start = cpu_seconds(server), time.perf_counter()
+                seconds = workers.take_steps(workload.repeats)
+                elapsed, cpu = time.perf_counter() - start, cpu_seconds(server) - cpu
+                steps = workload.steps + workload.repeats
+                steps *= self.workers if self.mode == "async" else 1
+                workload.check(workers.final_params(), steps=steps)
+            return dataclasses.replace(
+                Result.of_timed(system, workload.name, seconds, server.pid),
+                mean_ms=1e3 * elapsed / workload.repeats,
+                server_cpu_ms=None if self.followers else 1e3 * cpu / workload.repeats,
+            )
 
-    def _run_python(self, address: str, workload: Workload) -> list[float]:
-        names = [str(index) for index in range(len(workload.sizes))]
-        model = stepwell.connect(address, transport=self.transport).open(
-            "bench",
-            dict(zip(names, workload.initial(), strict=True)),
-            optimizer=stepwell.AdamW(),
-            wire=self.wire,
+    def _server(self) -> AbstractContextManager[stepwell.Server]:
+        flags: dict[str, object] = {} if self.journal else {"durability": "snapshot"}
+        if self.tls:
+            flags |= {"tls_cert": self.tls.cert, "tls_key": self.tls.key}
+        if self.followers:
+            return running_cluster([self.link, *self.followers], **flags)
+        return running_server(self.link, **flags)
+
+    def _workers(
+        self, client: stepwell.Client, workload: Workload
+    ) -> AbstractContextManager[PythonWorker | CppWorkers]:
+        if self.client == "python":
+            return nullcontext(PythonWorker(client, workload, self.wire))
+        return cpp_workers(
+            client.address, self.transport, workload.sizes, self.workers, self.models, self.mode
         )
-        gradients = dict(zip(names, workload.gradients(), strict=True))
-        seconds = []
-        for step in range(workload.steps):
-            if self.pause and step >= workload.warmups:
-                time.sleep(self.pause)
-            start = time.perf_counter()
-            model.step(gradients)
-            seconds.append(time.perf_counter() - start)
-        workload.check(model.params.values())
-        return seconds
-
-    def _run_cpp(self, address: str, workload: Workload) -> list[float]:
-        job = {
-            "address": address,
-            "transport": self.transport,
-            "workers": self.workers,
-            "sizes": workload.sizes,
-            "steps": workload.steps,
-            "initial": INITIAL.tolist(),
-            "gradient": GRADIENT.tolist(),
-        }
-        program = PROGRAMS / "stepwell-bench-worker"
-        output = json.loads(subprocess.check_output([program], input=json.dumps(job), text=True))
-        workload.check([np.array(output["pattern"], np.float32)])
-        return list(output["seconds"])

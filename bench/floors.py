@@ -1,52 +1,105 @@
-"""What a step's bytes cost with no work done on them: over TCP and back, and onto the disk."""
+"""What a step's bytes cost with no work done on them: over a socket and back, and onto the disk."""
 
+import mmap
+import multiprocessing
 import os
 import socket
+import ssl
 import tempfile
-import threading
+from collections.abc import Iterator
+from pathlib import Path
 
+import numpy as np
+
+from bench.certificates import Certificate
 from bench.network import LOOPBACK, Link
 from bench.workloads import Result, Workload
 
+_BLOCK = 4096
+_HUGE_PAGE = 2 << 20
 
-def _receive(peer: socket.socket, buffer: bytearray) -> bool:
-    return peer.recv_into(buffer, 0, socket.MSG_WAITALL) == len(buffer)
 
-
-def plain_tcp(system: str, workload: Workload, link: Link = LOOPBACK) -> Result:
-    """Both ends spend their time in system calls, so a thread serves as well as a process."""
+def plain_socket(
+    system: str, workload: Workload, link: Link = LOOPBACK, tls: Certificate | None = None
+) -> Result:
+    payload = _payload(workload)
+    answer = bytearray(len(payload))
     with link.far_end():
         listener = socket.create_server((link.host, 0))
-    with listener, socket.create_connection(listener.getsockname()) as near:
-        far = listener.accept()[0]
-        for end in (near, far):
-            end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        payload = b"".join(gradient.tobytes() for gradient in workload.gradients())
+    # A process, since with TLS each end would take Python's lock for every record.
+    echo = multiprocessing.get_context("spawn").Process(
+        target=_echo, args=(listener, len(payload), tls), daemon=True
+    )
+    with listener:
+        echo.start()
+        near = socket.create_connection(listener.getsockname())
+    near.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if tls:
+        context = ssl.create_default_context(cafile=tls.cert)
+        near = context.wrap_socket(near, server_hostname=link.host)
 
-        def echo() -> None:
-            with far:
-                buffer = bytearray(payload)
-                while _receive(far, buffer):
-                    far.sendall(buffer)
+    def step() -> None:
+        near.sendall(payload)
+        _receive(near, answer)
 
-        def step() -> None:
-            near.sendall(payload)
-            _receive(near, answer)
-
-        answer = bytearray(len(payload))
-        threading.Thread(target=echo, daemon=True).start()
+    with near:
         seconds = workload.time(step)
+    echo.join()
     if answer != payload:
         raise RuntimeError("the echo is wrong")
     return Result.of(system, workload, seconds)
 
 
-def write_and_fsync(workload: Workload) -> Result:
-    payload = b"".join(gradient.tobytes() for gradient in workload.gradients())
-    with tempfile.TemporaryFile(buffering=0) as file:
+def _echo(listener: socket.socket, size: int, tls: Certificate | None) -> None:
+    far = listener.accept()[0]
+    far.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if tls:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(tls.cert, tls.key)
+        far = context.wrap_socket(far, server_side=True)
+    buffer = bytearray(size)
+    with far:
+        while _receive(far, buffer):
+            far.sendall(buffer)
 
-        def step() -> None:
-            file.write(payload)
-            os.fsync(file.fileno())
 
-        return Result.of("fsync", workload, workload.time(step))
+def _receive(peer: socket.socket, buffer: bytearray) -> bool:
+    """Fills the buffer. False if the peer closes first."""
+    flags = 0 if isinstance(peer, ssl.SSLSocket) else socket.MSG_WAITALL
+    rest = memoryview(buffer)
+    while rest and (count := peer.recv_into(rest, len(rest), flags)):
+        rest = rest[count:]
+    return not rest
+
+
+def direct_write(workload: Workload) -> Iterator[Result]:
+    """Each step's bytes after the last's, and fdatasync: on a fresh file, and then over it."""
+    payload = _in_huge_pages(_payload(workload))
+    with tempfile.TemporaryDirectory() as folder:
+        descriptor = os.open(Path(folder, "log"), os.O_WRONLY | os.O_CREAT | os.O_DIRECT, 0o600)
+        with open(descriptor, "wb", buffering=0) as file:
+            os.posix_fallocate(descriptor, 0, workload.steps * len(payload))
+            os.fsync(descriptor)
+
+            def step() -> None:
+                if file.write(payload) != len(payload):
+                    raise RuntimeError("a direct write was cut short")
+                os.fdatasync(descriptor)
+
+            for system in ("direct-write+fresh", "direct-write"):
+                file.seek(0)
+                yield Result.of(system, workload, workload.time(step))
+
+
+def _in_huge_pages(payload: bytes) -> memoryview:
+    """A copy that starts on a huge page, with zeros up to a whole block."""
+    memory = mmap.mmap(-1, len(payload) + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    memory.madvise(mmap.MADV_HUGEPAGE)
+    start = -np.frombuffer(memory, np.uint8).ctypes.data % _HUGE_PAGE
+    end = start + len(payload)
+    memory[start:end] = payload
+    return memoryview(memory)[start : end + -end % _BLOCK]
+
+
+def _payload(workload: Workload) -> bytes:
+    return b"".join(gradient.tobytes() for gradient in workload.gradients())

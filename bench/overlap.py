@@ -3,8 +3,8 @@
 import torch
 
 import stepwell.torch
-from bench.contestant import running_server
 from bench.network import Link
+from bench.servers import running_server
 from bench.workloads import Result, Workload
 
 _LAYERS, _WIDTH, _BATCH = 8, 1024, 512
@@ -17,7 +17,7 @@ def measure(link: Link) -> list[Result]:
     for system, overlap in (("shaped/pytorch", False), ("shaped/pytorch+overlap", True)):
         torch.manual_seed(0)
         net = torch.nn.Sequential(*(torch.nn.Linear(_WIDTH, _WIDTH) for _ in range(_LAYERS)))
-        with running_server(link, durability="snapshot") as server:
+        with running_server(link) as server:
             results.append(Result.of(system, WORKLOAD, _train(net, server.address, overlap)))
         weights.append(torch.nn.utils.parameters_to_vector(net.parameters()))
     if not torch.equal(*weights):

@@ -1,176 +1,92 @@
 """Turns results into Markdown tables and a chart."""
 
-import itertools
 import math
-import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from matplotlib import pyplot
 
-from bench import startup, stragglers
-from bench.row_workloads import FRESH, ROWS
-from bench.workloads import WORKLOADS, Result
+from bench import operations
+from bench.row_workloads import ROWS
+from bench.summary import Summary
+from bench.systems import OURS, PEERS, SYSTEMS
+from bench.targets import targets
+from bench.workloads import CORE, WORKLOADS
 
-SYSTEMS = {
-    "python/tcp": "Stepwell, Python, TCP",
-    "python/tcp+bf16": "Stepwell, Python, TCP, bf16 wire",
-    "python/tcp+journal": "Stepwell, Python, TCP, journal",
-    "cpp/tcp": "Stepwell, C++, TCP",
-    "cpp/tcp+journal": "Stepwell, C++, TCP, journal",
-    "torch-rpc/tcp": "PyTorch RPC, TCP",
-    "tensorflow/tcp": "TensorFlow, TCP",
-    "python/local": "Stepwell, Python, same host",
-    "python/local+journal": "Stepwell, Python, same host, journal",
-    "cpp/local": "Stepwell, C++, same host",
-    "cpp/local+journal": "Stepwell, C++, same host, journal",
-    "torch-rpc/local": "PyTorch RPC, same host",
-    "ray/local": "Ray, same host",
-    "gloo": "gloo all-reduce, two workers",
-    "plain-tcp": "Plain TCP, the bytes alone",
-    "fsync": "Plain write and fsync",
-}
-_PEERS = {"tcp": ("torch-rpc/tcp", "tensorflow/tcp"), "local": ("torch-rpc/local", "ray/local")}
-_SPEEDUPS = {
-    "python/tcp": {"large": 1.1, "many": 2.5, "tiny": 3},
-    "python/tcp+bf16": {"large": 1.7},
-    "cpp/tcp": {"large": 1.25, "many": 4, "tiny": 6},
-    "python/local": {"large": 1.5, "many": 4},
-}
 _COLUMNS = (*WORKLOADS, ROWS.name)
-_MIB = 1 << 20
-
-# What is measured, its value, and the least (≥) or the most (≤) that it should be.
-Target = tuple[str, float, str, float]
+_KERNELS = ("kernel", "streaming", "torch-fused")
 
 
-class Report:
-    def __init__(self, results: Iterable[Result]) -> None:
-        self._runs: dict[tuple[str, str], list[Result]] = {}
-        for result in results:
-            self._runs.setdefault((result.system, result.workload), []).append(result)
+def markdown(summary: Summary) -> str:
+    tables = (part(summary) for part in (_steps, _speedups, _targets, _operations, _others))
+    return "\n".join(table for table in tables if table)
 
-    def ms(self, system: str, workload: str) -> float:
-        return self._median("ms", system, workload)
 
-    def peak(self, system: str, workload: str) -> float:
-        return self._median("server_mib", system, workload)
+def chart(summary: Summary, path: Path) -> None:
+    """Stepwell with default settings, beside the peers."""
+    systems = [system for system in OURS | PEERS if (system, CORE[0]) in summary.measured()]
+    systems.sort(key=lambda system: system.endswith("/tcp"))
+    colours = ["#1f6feb" if system in OURS else "#9aa0a6" for system in systems]
+    figure, axes = pyplot.subplots(1, 3, figsize=(10, 3), sharey=True, layout="constrained")
+    for axis, name in zip(axes, CORE, strict=True):
+        times = [summary.ms(system, name) for system in systems]
+        bars = axis.barh([SYSTEMS[system] for system in systems], times, color=colours)
+        axis.bar_label(bars, [_figure(time) for time in times], padding=2, fontsize=8)
+        axis.set(title=name, xlabel="ms a step", xlim=(0, 1.2 * max(times)))
+        axis.spines[["top", "right"]].set_visible(False)
+    axes[0].invert_yaxis()
+    figure.savefig(path, dpi=110)
 
-    def _median(self, field: str, system: str, workload: str) -> float:
-        """Over the rounds. NaN if it was not measured."""
-        values = [getattr(run, field) for run in self._runs.get((system, workload), ())]
-        return statistics.median(values) if values and None not in values else math.nan
 
-    def markdown(self) -> str:
-        steps = [
-            [
-                label,
-                *(_figure(self.ms(system, name)) for name in _COLUMNS),
-                _figure(self.peak(system, "large")),
-            ]
-            for system, label in SYSTEMS.items()
+def _steps(summary: Summary) -> str:
+    rows = [
+        [
+            label,
+            *(_figure(summary.ms(system, name)) for name in _COLUMNS),
+            _figure(summary.median("server_mib", system, "large")),
         ]
-        others = [
-            [system, workload, _figure(self.ms(system, workload))]
-            for system, workload in self._runs
-            if system.startswith(("workers/", "shaped/", "shards/", "pace/", "tables/", "wrapper/"))
+        for system, label in SYSTEMS.items()
+    ]
+    return _table(["ms a step (a peer's best round)", *_COLUMNS, "Server MiB, large"], rows)
+
+
+def _speedups(summary: Summary) -> str:
+    rows = [
+        [label, *(_figure(summary.speedup(system, name)) for name in _COLUMNS)]
+        for system, label in OURS.items()
+    ]
+    return _table(["Fastest peer's best round ÷ our median round", *_COLUMNS], rows)
+
+
+def _targets(summary: Summary) -> str:
+    rows = [
+        [
+            target.measure,
+            _figure(target.value),
+            f"{target.relation} {float(_figure(target.bound)):g}",
+            "yes" if target.met else "**no**",
         ]
-        return "\n".join(
-            [
-                _table(["ms a step", *_COLUMNS, "Server MiB, large"], steps),
-                _table(["Measure", "Result", "Target", "Met"], list(self._target_rows())),
-                _table(["Run", "Workload", "ms a step"], others),
-            ]
-        )
+        for target in targets(summary)
+    ]
+    return _table(["Measure", "Result", "Target", "Met"], rows)
 
-    def chart(self, path: Path) -> None:
-        names = ("large", "many", "tiny")
-        systems = [system for system in SYSTEMS if "/" in system and "+" not in system]
-        figure, axes = pyplot.subplots(1, 3, figsize=(10, 3), sharey=True, layout="constrained")
-        for axis, name in zip(axes, names, strict=True):
-            colours = ["#1f6feb" if s.startswith(("python", "cpp")) else "#9aa0a6" for s in systems]
-            times = [self.ms(system, name) for system in systems]
-            bars = axis.barh([SYSTEMS[system] for system in systems], times, color=colours)
-            axis.bar_label(bars, [_figure(time) for time in times], padding=2, fontsize=8)
-            axis.set(title=name, xlabel="ms a step", xlim=(0, 1.2 * max(times)))
-            axis.spines[["top", "right"]].set_visible(False)
-        axes[0].invert_yaxis()
-        figure.savefig(path, dpi=110)
 
-    def _target_rows(self) -> Iterator[list[str]]:
-        for measure, value, relation, bound in self._targets():
-            if not math.isnan(value):
-                met = value >= bound if relation == "≥" else value <= bound
-                yield [measure, _figure(value), f"{relation} {bound:g}", "yes" if met else "**no**"]
+def _operations(summary: Summary) -> str:
+    rows = [
+        [label, *(_figure(summary.ms(f"operation/{key}", name)) for name in operations.NAMES)]
+        for key, label in operations.OPERATIONS.items()
+    ]
+    return _table(["ms", *operations.NAMES], rows)
 
-    def _targets(self) -> Iterator[Target]:
-        ms = self.ms
-        for system, bounds in _SPEEDUPS.items():
-            peers = _PEERS["local" if "local" in system else "tcp"]
-            for name, bound in bounds.items():
-                speedup = min(ms(peer, name) for peer in peers) / ms(system, name)
-                yield f"Fastest peer ÷ {SYSTEMS[system]}: {name}", speedup, "≥", bound
-        speedup = ms("torch-rpc/tcp", ROWS.name) / ms("python/tcp", ROWS.name)
-        yield f"PyTorch RPC ÷ {SYSTEMS['python/tcp']}: rows", speedup, "≥", 2
-        for transport, name in itertools.product(("tcp", "local"), ("large", "many", "tiny")):
-            plain, wrapped = (ms(f"wrapper/{transport}/{c}", name) for c in ("model", "pytorch"))
-            allowed = 1.1 + (0.1 + len(WORKLOADS[name].sizes) / 1000) / plain
-            measure = f"`RemoteOptimizer.step` ÷ `Model.step`, {transport}: {name}"
-            yield measure, wrapped / plain, "≤", round(allowed, 2)
-        for transport in ("tcp", "local"):
-            added = self._median("worker_mib", f"wrapper/{transport}/pytorch", "large")
-            share = added * _MIB / WORKLOADS["large"].bytes
-            yield f"Memory that wrapping adds ÷ the model, {transport}: large", share, "≤", 0.25
-        for workload in FRESH:
-            share = ms("tables/cpu", workload.name) / ms("tables/disk", workload.name)
-            yield f"Rate on disk ÷ rate on cpu: {workload.name}", share, "≥", 0.5
-        for name in ("large", "many", "tiny"):
-            cost = (ms("cpp/tcp+journal", name) - ms("cpp/tcp", name)) / ms("fsync", name)
-            yield f"Time that the journal adds ÷ write and fsync: {name}", cost, "≤", 1.2
-        for client in ("python", "cpp"):
-            share = ms("shaped/plain-tcp", "large") / ms(f"shaped/{client}", "large")
-            yield f"At 1 Gbit/s, plain TCP ÷ {SYSTEMS[f'{client}/tcp']}", share, "≥", 0.9
-        for system in ("python/tcp", "python/tcp+journal", "cpp/tcp", "cpp/tcp+journal"):
-            speedup = ms(f"shards/1/{system}", "large") / ms(f"shards/3/{system}", "large")
-            yield f"At 1 Gbit/s each, one server ÷ three: {SYSTEMS[system]}", speedup, "≥", 2.5
 
-        for mode in ("async", "elastic"):
-            alone = ms(f"pace/{mode}/alone", stragglers.WORKLOAD)
-            for company in ("straggler", "reader"):
-                pace = alone / ms(f"pace/{mode}/{company}", stragglers.WORKLOAD)
-                yield f"Pace with a {company} ÷ pace alone: {mode.title()}", pace, "≥", 0.9
-
-        for name in ("large", "many"):
-            tail = self._median("p99_ms", "snapshotting", name) / ms("quiet", name)
-            yield f"p99 step during snapshots ÷ median step: {name}", tail, "≤", 2
-        late = ms("paused", "tiny") - ms("quiet", "tiny")
-        yield "ms that a 2 s pause adds to the next step", late, "≤", 5
-
-        few, many = (ms("startup", name) for name in startup.WORKLOADS)
-        yield "Time until ready with 100 stored models ÷ with one", many / few, "≤", 2
-
-        for name in ("large", "gpt2"):
-            held = 4 * WORKLOADS[name].bytes / _MIB  # Parameters, two moments and one push.
-            peak = max(self.peak("python/tcp", name), self.peak("python/local", name))
-            yield f"Server MiB: {name}", peak, "≤", round(1.15 * held + 150)
-        for what, growth in (
-            ("model", ms("scaling", "large") / ms("scaling", "large/10")),
-            ("tensors", ms("scaling", "many*10") / ms("scaling", "many")),
-            ("rows", ms("python/tcp", ROWS.name) / ms("scaling", "rows/10")),
-            ("workers", ms("workers/60", "many") / ms("workers/6", "many")),
-        ):
-            yield f"Time for ten times the {what}", growth, "≤", 12
-
-        for peer, label, bound in (
-            ("streaming", "Streaming loop", 0.9),
-            ("torch-fused", "PyTorch fused", 1),
-        ):
-            ratios = [
-                (ms(peer, n) / ms("kernel", n), n) for system, n in self._runs if system == peer
-            ]
-            if ratios:
-                ratio, worst = min(ratios)
-                yield f"{label} ÷ kernel, at worst ({worst})", ratio, "≥", bound
+def _others(summary: Summary) -> str:
+    fields = ("ms", "mean_ms", "p99_ms", "server_cpu_ms")
+    rows = [
+        [system, workload, *(_figure(summary.median(field, system, workload)) for field in fields)]
+        for system, workload in summary.measured()
+        if system not in (*SYSTEMS, *_KERNELS) and not system.startswith("operation/")
+    ]
+    return _table(["Run", "Workload", "ms a step", "Mean", "p99", "Server's CPU ms"], rows)
 
 
 def _figure(value: float) -> str:
@@ -180,5 +96,10 @@ def _figure(value: float) -> str:
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Leaves out the rows and the columns in which nothing was measured."""
+    rows = [row for row in rows if any(row[1:])]
+    if not rows:
+        return ""
+    kept = [column for column in range(len(header)) if any(row[column] for row in rows)]
     lines = [header, ["---", *["---:"] * (len(header) - 1)], *rows]
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    return "".join(f"| {' | '.join(line[column] for column in kept)} |\n" for line in lines)

@@ -6,23 +6,33 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
 
-from bench import floors, overlap, startup, stragglers, tables, wrapper
-from bench.contestant import PROGRAMS, Stepwell
+from bench import (
+    floors,
+    latency,
+    operations,
+    overlap,
+    scaling,
+    startup,
+    stragglers,
+    tables,
+    wrapper,
+)
+from bench.certificates import self_signed
+from bench.contestant import Stepwell
 from bench.network import LOOPBACK, Link, bridged_links, shaped_link
 from bench.row_workloads import ROWS
-from bench.workloads import WORKLOADS, Result, Workload
+from bench.servers import PROGRAMS
+from bench.workloads import CORE, WORKLOADS, Result, Workload
 
-STEPWELL = {
-    "python/tcp": Stepwell("python", "tcp"),
-    "python/tcp+journal": Stepwell("python", "tcp", "journal"),
+_STEPWELL = {
     "python/local": Stepwell("python", "auto"),
-    "python/local+journal": Stepwell("python", "auto", "journal"),
-    "cpp/tcp": Stepwell("cpp", "tcp"),
-    "cpp/tcp+journal": Stepwell("cpp", "tcp", "journal"),
+    "python/local+no-journal": Stepwell("python", "auto", journal=False),
+    "python/tcp": Stepwell("python", "tcp"),
+    "python/tcp+no-journal": Stepwell("python", "tcp", journal=False),
+    "python/tcp+bf16": Stepwell("python", "tcp", wire="bf16"),
     "cpp/local": Stepwell("cpp", "auto"),
-    "cpp/local+journal": Stepwell("cpp", "auto", "journal"),
+    "cpp/tcp": Stepwell("cpp", "tcp"),
 }
-WORKER_COUNTS = (1, 2, 4, 6, 8, 16, 32, 60, 64)
 
 
 def _peer(module: str, *arguments: str) -> Iterator[Result]:
@@ -33,83 +43,82 @@ def _peer(module: str, *arguments: str) -> Iterator[Result]:
     return (Result(**json.loads(line)) for line in run.stdout.splitlines() if line.startswith("{"))
 
 
-def _against_peers(*names: str) -> Iterator[Result]:
-    workloads = [WORKLOADS[name] for name in names]
-    systems = list(STEPWELL.items())
-    # A peer between every two of Stepwell's runs, so that drift falls on both alike.
-    for turn, peer in enumerate(("torch_rpc", "tensorflow_ps", "ray_actor", "gloo")):
-        yield from _peer(peer, *names)
-        for system, contestant in systems[2 * turn : 2 * turn + 2]:
-            yield from (contestant.measure(system, workload) for workload in workloads)
-    for workload in workloads:
-        yield floors.plain_tcp("plain-tcp", workload)
-        yield floors.write_and_fsync(workload)
+def _ours(systems: Sequence[str], names: Sequence[str]) -> Iterator[Result]:
+    for name in names:
+        yield from (_STEPWELL[system].measure(system, WORKLOADS[name]) for system in systems)
+
+
+def _floors(names: Sequence[str]) -> Iterator[Result]:
+    for name in names:
+        yield floors.plain_socket("plain-tcp", WORKLOADS[name])
+        yield from floors.direct_write(WORKLOADS[name])
 
 
 def steps() -> Iterator[Result]:
-    yield from _against_peers("large", "many", "tiny")
-    yield Stepwell("python", "tcp", wire="bf16").measure("python/tcp+bf16", WORKLOADS["large"])
+    # The peers run between Stepwell's runs, so that drift falls on both alike.
+    yield from _ours(("python/local", "cpp/local"), CORE)
+    yield from _peer("torch_rpc", *CORE)
+    yield from _ours(("python/tcp", "cpp/tcp"), CORE)
+    yield from _peer("ray_actor", *CORE)
+    yield from _floors(CORE)
+
+
+def variants() -> Iterator[Result]:
+    yield from _ours(("python/local+no-journal", "python/tcp+no-journal"), CORE)
+    yield from _ours(("python/tcp+bf16",), ("large",))
+    with self_signed() as tls:
+        yield Stepwell("python", "tcp", tls=tls).measure("python/tcp+tls", WORKLOADS["large"])
+        yield floors.plain_socket("plain-tls", WORKLOADS["large"], tls=tls)
+
+
+def other_peers() -> Iterator[Result]:
+    yield from _peer("tensorflow_ps", *CORE)
+    yield from _peer("gloo", *CORE)
 
 
 def rows() -> Iterator[Result]:
     yield tables.measure("python/tcp", ROWS)
-    yield tables.measure("python/tcp+journal", ROWS, durability="journal")
     yield from _peer("torch_rpc", ROWS.name)
     yield tables.measure("python/local", ROWS, "auto")
-    yield tables.measure("python/local+journal", ROWS, "auto", "journal")
-    yield tables.measure(
-        "scaling", dataclasses.replace(ROWS, name="rows/10", batch=ROWS.batch // 10)
-    )
+    tenth = dataclasses.replace(ROWS, name="rows/10", batch=ROWS.batch // 10)
+    yield tables.measure("tables/cpu", tenth)
 
 
 def models() -> Iterator[Result]:
-    return _against_peers("resnet50", "gpt2")
+    names = ("resnet50", "gpt2")
+    yield from _ours(("python/local",), names)
+    yield from _peer("torch_rpc", *names)
+    yield from _ours(("python/tcp",), names)
+    yield from _peer("ray_actor", *names)
+    yield from _floors(names)
 
 
-def scaling() -> Iterator[Result]:
-    large, many = WORKLOADS["large"], WORKLOADS["many"]
-    for count in WORKER_COUNTS:
-        brief = dataclasses.replace(many, warmups=3, repeats=11)
-        yield Stepwell("cpp", "tcp", workers=count).measure(f"workers/{count}", brief)
-    for workload in (
-        Workload("large/10", [size // 10 for size in large.sizes], 5, 21),
-        large,
-        many,
-        Workload("many*10", many.sizes * 10, 5, 21),
-    ):
-        yield STEPWELL["cpp/tcp"].measure("scaling", workload)
-
-
-def latency() -> Iterator[Result]:
-    quiet = STEPWELL["python/tcp"]
-    for name, repeats in (("large", 20), ("many", 400)):
-        workload = dataclasses.replace(WORKLOADS[name], repeats=repeats)
-        yield quiet.measure("quiet", workload)
-        # One snapshot follows another with no gap.
-        yield dataclasses.replace(quiet, snapshot_every="1ms").measure("snapshotting", workload)
-    yield quiet.measure("quiet", WORKLOADS["tiny"])
-    paused = dataclasses.replace(WORKLOADS["tiny"], repeats=3)
-    yield dataclasses.replace(quiet, pause=2).measure("paused", paused)
+def eight_async_workers() -> Iterator[Result]:
+    workload = dataclasses.replace(WORKLOADS["many"], warmups=3, repeats=25)
+    for transport in ("local", "tcp"):
+        eight = dataclasses.replace(_STEPWELL[f"cpp/{transport}"], workers=8, mode="async")
+        yield eight.measure(f"async/{transport}", workload)
+        without = dataclasses.replace(eight, journal=False)
+        yield without.measure(f"async/{transport}+no-journal", workload)
 
 
 def shaped() -> Iterator[Result]:
     workload = dataclasses.replace(WORKLOADS["large"], warmups=1, repeats=2)
     with shaped_link("1gbit") as link:
         yield Stepwell("python", "tcp", link=link).measure("shaped/python", workload)
-        yield floors.plain_tcp("shaped/plain-tcp", workload, link)
+        yield floors.plain_socket("shaped/plain-tcp", workload, link)
         yield Stepwell("cpp", "tcp", link=link).measure("shaped/cpp", workload)
         yield from overlap.measure(link)
 
 
 def _sharded(links: Sequence[Link], workload: Workload) -> Iterator[Result]:
-    for system, contestant in STEPWELL.items():
-        if contestant.transport == "tcp":
-            sharded = dataclasses.replace(contestant, link=links[0], followers=links[1:])
-            yield sharded.measure(f"shards/{len(links)}/{system}", workload)
+    for system in ("python/tcp", "cpp/tcp"):
+        sharded = dataclasses.replace(_STEPWELL[system], link=links[0], followers=links[1:])
+        yield sharded.measure(f"shards/{len(links)}/{system}", workload)
 
 
 def shards() -> Iterator[Result]:
-    large = dataclasses.replace(WORKLOADS["large"], warmups=1, repeats=3)
+    large = dataclasses.replace(WORKLOADS["large"], warmups=1, repeats=2)
     with bridged_links(3, "1gbit") as links:
         for count in (1, 3):
             yield from _sharded(links[:count], large)
@@ -130,15 +139,19 @@ def kernels() -> Iterator[Result]:
 #: Each section, and whether it is repeated in every round. The others take too long for that.
 SECTIONS: dict[str, tuple[Callable[[], Iterator[Result]], bool]] = {
     "steps": (steps, True),
+    "variants": (variants, True),
+    "peers": (other_peers, False),
     "rows": (rows, True),
     "wrapper": (wrapper.measure, True),
+    "async": (eight_async_workers, True),
     "tables": (tables.disk_against_cpu, False),
     "models": (models, False),
-    "scaling": (scaling, False),
-    "latency": (latency, True),
+    "scaling": (scaling.measure, False),
+    "latency": (latency.measure, False),
+    "operations": (operations.measure, False),
     "shaped": (shaped, False),
     "shards": (shards, False),
     "stragglers": (stragglers.measure, False),
-    "startup": (startup.measure, True),
+    "startup": (startup.measure, False),
     "kernels": (kernels, True),
 }

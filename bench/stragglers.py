@@ -12,8 +12,7 @@ from concurrent.futures import Executor, ProcessPoolExecutor
 import numpy as np
 
 import stepwell
-from bench.contestant import running_server
-from bench.network import LOOPBACK
+from bench.servers import running_server
 from bench.workloads import Result
 
 WORKLOAD = "50 ms of compute"
@@ -46,7 +45,7 @@ def _start_up(_: int) -> None:
 
 
 def _run(pool: Executor, mode: str, company: str) -> Result:
-    with running_server(LOOPBACK) as server:
+    with running_server() as server:
         job = (server.address, mode, time.monotonic() + _WARMUP)
         fast = [pool.submit(_work, *job, str(rank), _COMPUTE) for rank in range(_FAST_WORKERS)]
         if company == "straggler":

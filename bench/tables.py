@@ -6,9 +6,9 @@ from typing import Literal
 import numpy as np
 
 import stepwell
-from bench.contestant import running_server
-from bench.network import LOOPBACK
 from bench.row_workloads import DIM, FRESH, LR, RowWorkload
+from bench.servers import running_server
+from bench.workers import Transport
 from bench.workloads import Result
 
 _LOAD_ROWS = 100_000
@@ -17,15 +17,14 @@ _LOAD_ROWS = 100_000
 def measure(
     system: str,
     workload: RowWorkload,
-    transport: Literal["tcp", "auto"] = "tcp",
-    durability: Literal["snapshot", "journal"] = "snapshot",
+    transport: Transport = "tcp",
     loaded_on: Literal["cpu", "disk"] | None = None,
 ) -> Result:
     """With `loaded_on`, every row is stored beforehand, and a cache holds a tenth of them."""
     table_bytes = workload.rows * DIM * 4 * 2  # With Adagrad's sums.
     cache_bytes = table_bytes // 10 if loaded_on == "disk" else None
     table = stepwell.Table(DIM, stepwell.Adagrad(lr=LR), device=loaded_on, cache_bytes=cache_bytes)
-    with running_server(LOOPBACK, durability=durability, snapshot_every="1h") as server:
+    with running_server() as server:
         client = stepwell.connect(server.address, transport=transport)
         model = client.open("bench", tables={"t": table})
         if loaded_on:

@@ -1,11 +1,14 @@
-// The C++ contestant of scripts/bench. It reads a job as JSON, runs a thread for each worker, and
-// prints the first worker's step times and the start of its parameters for the harness to check.
+// The C++ contestant of scripts/bench, with a thread for each worker. It reads and writes lines of
+// JSON. The first line is the job, and each further one asks for some steps and gets their times.
+// When the input ends, it prints the start of each model's parameters for the harness to check.
 
 #include <algorithm>
 #include <chrono>
 #include <cstdlib>
+#include <functional>
 #include <iostream>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <string>
 #include <thread>
 #include <vector>
@@ -16,6 +19,15 @@
 namespace {
 
 using nlohmann::json;
+using Clock = std::chrono::steady_clock;
+using Seconds = std::chrono::duration<double>;
+
+struct Worker {
+  std::optional<stepwell::Model> model;
+  std::vector<std::vector<float>> storage;  // As with real gradients, each has memory of its own.
+  std::vector<stepwell::NamedValues> gradients;
+  std::vector<double> seconds;  // Of its latest steps.
+};
 
 // `size` floats that go through `pattern` over and over.
 std::vector<float> Repeat(const std::vector<float>& pattern, size_t size) {
@@ -36,17 +48,16 @@ absl::StatusOr<std::vector<float>> PatternOf(const stepwell::ParamViews& params,
   return pattern;
 }
 
-absl::StatusOr<json> Work(const json& job, int worker) {
+// The workers of the first model have the first indexes, and so on.
+absl::Status Open(const json& job, size_t index, Worker& worker) {
   const std::vector<size_t> sizes = job.at("sizes");
   const std::vector<float> initial = Repeat(job.at("initial"), std::ranges::max(sizes));
-  std::vector<std::vector<float>>
-      storage;  // Each gradient has memory of its own, as a real one does.
   std::vector<stepwell::Tensor> params;
-  std::vector<stepwell::NamedValues> gradients;
   for (const size_t size : sizes) {
     const std::string name = std::to_string(params.size());
     params.push_back({name, {size}, std::span(initial).first(size)});
-    gradients.push_back({name, storage.emplace_back(Repeat(job.at("gradient"), size))});
+    worker.gradients.push_back(
+        {name, worker.storage.emplace_back(Repeat(job.at("gradient"), size))});
   }
 
   const bool tcp = job.at("transport") == "tcp";
@@ -54,34 +65,65 @@ absl::StatusOr<json> Work(const json& job, int worker) {
                    stepwell::Client::Connect(job.at("address"),
                                              {.transport = tcp ? stepwell::Transport::kTcp
                                                                : stepwell::Transport::kAuto}));
-  ASSIGN_OR_RETURN(stepwell::Model model, client.Open("bench", params,
-                                                      {.optimizer = stepwell::AdamW{},
-                                                       .mode = stepwell::Sync{job.at("workers")},
-                                                       .worker = std::to_string(worker)}));
-  std::vector<double> seconds(job.at("steps").get<size_t>());
-  for (double& elapsed : seconds) {
-    const auto start = std::chrono::steady_clock::now();
-    RETURN_IF_ERROR(model.Step(gradients).status());
-    elapsed = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  const uint32_t workers = job.at("workers");
+  stepwell::Mode mode = stepwell::Sync{workers};
+  if (job.at("mode") == "async") mode = stepwell::Async{};
+  ASSIGN_OR_RETURN(worker.model, client.Open(job.at("models").at(index / workers), params,
+                                             {.optimizer = stepwell::AdamW{},
+                                              .mode = mode,
+                                              .worker = std::to_string(index % workers)}));
+  return absl::OkStatus();
+}
+
+absl::Status TakeSteps(size_t count, Worker& worker) {
+  worker.seconds.resize(count);
+  for (double& elapsed : worker.seconds) {
+    const auto start = Clock::now();
+    RETURN_IF_ERROR(worker.model->Step(worker.gradients).status());
+    elapsed = Seconds(Clock::now() - start).count();
   }
-  ASSIGN_OR_RETURN(const auto pattern, PatternOf(model.params(), job.at("gradient").size()));
-  return json{{"seconds", seconds}, {"pattern", pattern}};
+  return absl::OkStatus();
+}
+
+void InParallel(size_t count, const std::function<absl::Status(size_t)>& work) {
+  std::vector<std::jthread> threads(count);
+  for (size_t index = 0; index < count; ++index) {
+    threads[index] = std::jthread([&work, index] {
+      if (const absl::Status status = work(index); !status.ok()) {
+        std::cerr << status << '\n';
+        std::_Exit(EXIT_FAILURE);  // The other workers would wait for this one.
+      }
+    });
+  }
 }
 
 }  // namespace
 
 int main() {
-  const json job = json::parse(std::cin);
-  std::vector<std::jthread> threads(job.at("workers").get<size_t>());
-  for (size_t worker = 0; worker < threads.size(); ++worker) {
-    threads[worker] = std::jthread([&job, worker] {
-      const absl::StatusOr<json> result = Work(job, static_cast<int>(worker));
-      if (!result.ok()) {
-        std::cerr << result.status() << '\n';
-        std::_Exit(EXIT_FAILURE);  // The other workers would wait for this one.
-      }
-      if (worker == 0) std::cout << *result << '\n';
+  std::string line;
+  std::getline(std::cin, line);
+  const json job = json::parse(line);
+  const size_t models = job.at("models").size();
+  const size_t workers_each = job.at("workers");
+  std::vector<Worker> workers(models * workers_each);
+  InParallel(workers.size(), [&](size_t index) { return Open(job, index, workers[index]); });
+
+  while (std::getline(std::cin, line)) {  // This flushes the last answer, as cin is tied to cout.
+    const json request = json::parse(line);
+    InParallel(workers.size(), [&](size_t index) {
+      if (index == 0) std::this_thread::sleep_for(Seconds(request.at("delay").get<double>()));
+      return TakeSteps(request.at("steps"), workers[index]);
     });
+    std::cout << json(workers.front().seconds) << '\n';
   }
-  threads.clear();
+
+  std::vector<std::vector<float>> patterns(models);
+  InParallel(models, [&](size_t index) -> absl::Status {
+    stepwell::Model& model = *workers[index * workers_each].model;
+    // In Async, other workers may have stepped since this one did.
+    if (job.at("mode") == "async") RETURN_IF_ERROR(model.Pull());
+    ASSIGN_OR_RETURN(patterns[index], PatternOf(model.params(), job.at("gradient").size()));
+    return absl::OkStatus();
+  });
+  std::cout << json(patterns) << '\n';
 }
