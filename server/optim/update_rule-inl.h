@@ -26,14 +26,22 @@ inline float* SlotValues(State& state, std::string_view name, size_t count) {
   return slot->values->as<float>().data();
 }
 
+template <class D>
+using Bits = hn::Vec<hn::RebindToUnsigned<D>>;
+
+template <class D>
+HWY_INLINE bool AllFinite(D d, Bits<D> bits) {
+  return hn::AllTrue(d, hn::IsFinite(hn::BitCast(d, bits)));
+}
+
 // A rule's access to its slots at one position.
 template <class D>
 class StateAccess {
  public:
   using Vector = hn::Vec<D>;
 
-  // A NaN is left in `alarm` once a value that is not finite has been seen.
-  HWY_INLINE StateAccess(Position<D> at, Vector& alarm) : at_(at), alarm_(alarm) {}
+  // `largest` keeps the bits of the largest magnitude that has been seen. A NaN's are above all.
+  HWY_INLINE StateAccess(Position<D> at, Bits<D>& largest) : at_(at), largest_(largest) {}
 
   HWY_INLINE Vector Zero() const { return hn::Zero(D()); }
   HWY_INLINE Vector Load(const float* slot) const { return at_.Load(slot); }
@@ -52,12 +60,13 @@ class StateAccess {
     at_.Store(slot, hn::IfThenZeroElse(denormal, v));
   }
 
-  // Zero times a finite value is zero, and times any other is NaN.
-  HWY_INLINE void Watch(Vector v) const { alarm_ = hn::Or(alarm_, Zero() * v); }
+  HWY_INLINE void Watch(Vector v) const {
+    largest_ = hn::Max(largest_, hn::BitCast(hn::RebindToUnsigned<D>(), hn::Abs(v)));
+  }
 
  private:
   Position<D> at_;
-  Vector& alarm_;
+  Bits<D>& largest_;
 };
 
 // Sets each element p of `param` to `rule(slots, p, g)`, where `slots` is a StateAccess and p and g
@@ -65,22 +74,21 @@ class StateAccess {
 template <class Rule>
 HWY_INLINE bool ApplyRule(std::span<float> param, std::span<const float> grad, Rule rule) {
   STEPWELL_CHECK(param.size() == grad.size());
-  auto vector_alarm = hn::Zero(FullVector());
-  auto lane_alarm = hn::Zero(OneLane());
+  auto vector_largest = hn::Zero(hn::RebindToUnsigned<FullVector>());
+  auto lane_largest = hn::Zero(hn::RebindToUnsigned<OneLane>());
   ForEachPosition(param.size(), [&]<class D>(Position<D> at) HWY_ATTR {
-    hn::Vec<D>* alarm = nullptr;
+    Bits<D>* largest = nullptr;
     if constexpr (std::same_as<D, FullVector>) {
-      alarm = &vector_alarm;
+      largest = &vector_largest;
     } else {
-      alarm = &lane_alarm;
+      largest = &lane_largest;
     }
-    const StateAccess<D> slots(at, *alarm);
+    const StateAccess<D> slots(at, *largest);
     const auto updated = rule(slots, at.Load(param.data()), at.Load(grad.data()));
     slots.Watch(updated);
     at.Store(param.data(), updated);
   });
-  return hn::AllFalse(FullVector(), hn::IsNaN(vector_alarm)) &&
-         hn::AllFalse(OneLane(), hn::IsNaN(lane_alarm));
+  return AllFinite(FullVector(), vector_largest) && AllFinite(OneLane(), lane_largest);
 }
 
 // The gradient that a rule descends: negated to maximize, plus the gradient of the L2 penalty.
