@@ -199,7 +199,11 @@ def test_a_pull_that_fails_halfway_leaves_a_reader_at_one_step(client, name, mon
     assert (reader.global_step, reader.params["w"].max()) == (1, 0)
 
 
-def test_a_failure_to_make_a_frame_is_raised_and_not_retried(client, name, monkeypatch):
+@pytest.mark.parametrize(("transport", "maker"), [("tcp", "cast"), ("auto", "assign")])
+def test_a_failure_to_make_a_frame_is_raised_and_not_retried(
+    server, name, monkeypatch, transport, maker
+):
+    client = stepwell.connect(server.address, transport=transport)
     model = client.open(name, {"w": [0]}, optimizer=PLAIN, wire="bf16")
     attempts = []
 
@@ -208,7 +212,7 @@ def test_a_failure_to_make_a_frame_is_raised_and_not_retried(client, name, monke
         raise MemoryError
 
     with monkeypatch.context() as patched, pytest.raises(MemoryError):
-        patched.setattr(_frames, "cast", run_out_of_memory)
+        patched.setattr(_frames, maker, run_out_of_memory)
         model.step({"w": [1]})
     assert len(attempts) == 1
 

@@ -1,5 +1,6 @@
 """Turns what users hold into arrays that can be sent."""
 
+import sys
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -29,6 +30,8 @@ CODES = {
     I64: tensor_pb2.DTYPE_I64,
 }
 DTYPES = {code: dtype for dtype, code in CODES.items()}
+
+_LEAST_FOR_TORCH = 1 << 15  # In elements. It takes some microseconds to start.
 
 
 def wire_dtype(wire: str) -> DType:
@@ -94,13 +97,30 @@ def warn_if_rounded(*groups: Mapping[str, Any] | None) -> None:
 
 def cast(array: Array, dtype: DType) -> Array:
     """Rounds to nearest even. An overflow becomes an infinity, which the server refuses by name."""
-    with np.errstate(over="ignore", invalid="ignore"):
+    if array.dtype == dtype:
         return array.astype(dtype, order="C", copy=False)
+    result = np.empty(array.shape, dtype)
+    assign(result, array)
+    return result
 
 
 def assign(target: Array, values: Array) -> None:
-    """`target[:] = values`, for flat arrays."""
-    if values.dtype == BF16:  # A shift is three times as quick as ml_dtypes' conversion.
+    """`target[...] = values`, rounded as by `cast`. `target` is C-contiguous."""
+    if target.dtype == values.dtype:
+        target[...] = values
+    elif values.dtype == BF16 and target.dtype == F32:  # Three times as quick as ml_dtypes' way.
         np.left_shift(values.view(np.uint16), 16, out=target.view(np.uint32), dtype=np.uint32)
-    else:
-        target[:] = values
+    elif not _narrow_with_torch(target, values):
+        with np.errstate(over="ignore", invalid="ignore"):
+            np.copyto(target, values, casting="unsafe")
+
+
+def _narrow_with_torch(target: Array, values: Array) -> bool:
+    """PyTorch is 6 to 20 times as quick, and is used if the script has imported it anyway."""
+    torch = sys.modules.get("torch")
+    suits = values.dtype == F32 and values.size >= _LEAST_FOR_TORCH and values.flags.carray
+    if torch is None or not suits or target.dtype not in (BF16, F16):
+        return False
+    dtype = torch.bfloat16 if target.dtype == BF16 else torch.float16
+    torch.from_numpy(target.view(np.int16)).view(dtype).copy_(torch.from_numpy(values))
+    return True

@@ -4,19 +4,21 @@ A job sends the same tensors in every step, so whatever depends only on their si
 once, as a `Plan`.
 """
 
-import itertools
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from stepwell._arrays import BF16, CODES, Q8, Array, DType, cast
+from stepwell._arrays import BF16, CODES, Q8, Array, DType, assign, cast
 from stepwell._errors import Error
 from stepwell._quantize import elements_in_whole_blocks, quantize, quantized_bytes
 from stepwell.v1 import service_pb2, tensor_pb2
 
 FRAME_BYTES = 1 << 20
+# Each message is dear in Python, so a push of this size goes in frames of twice that.
+_LARGE_PUSH_BYTES = 32 << 20
 
 _SLICES_FIELD = 14
 _DATA_FIELD = 15
@@ -91,11 +93,19 @@ class Piece:
     as_is: bool  # It is the whole array, which has that type and can lend its memory.
 
     def of(self, arrays: Sequence[Array]) -> Array:
-        values = arrays[self.position].reshape(-1)[self.start : self.stop]
+        values = self.source(arrays)
         return quantize(values) if self.dtype is Q8 else cast(values, self.dtype)
 
+    def source(self, arrays: Sequence[Array]) -> Array:
+        return arrays[self.position].reshape(-1)[self.start : self.stop]
 
-@dataclass(frozen=True, slots=True)
+    @property
+    def size(self) -> int:
+        count = self.stop - self.start
+        return quantized_bytes(count) if self.dtype is Q8 else count * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
 class Frame:
     slices: bytes  # Serialized. Every kind of frame gives that field the same number.
     pieces: list[Piece]
@@ -103,12 +113,29 @@ class Frame:
 
     def fill(self, data: Array, arrays: Sequence[Array]) -> None:
         """Writes the frame's data at the start of the bytes `data`."""
-        start = 0
-        for dtype, pieces in itertools.groupby(self.pieces, lambda piece: piece.dtype):
-            parts = [arrays[p.position] if p.as_is else p.of(arrays) for p in pieces]
-            target = np.frombuffer(data, dtype, sum(part.size for part in parts), start)
-            np.concatenate([part.ravel() for part in parts], out=target)
-            start += target.nbytes
+        for where, piece, count in self._runs:
+            target = data[where].view(piece.dtype)
+            if piece.as_is:
+                whole = arrays[piece.position : piece.position + count]
+                np.concatenate(whole, axis=None, out=target)
+            else:
+                assign(target, piece.of(arrays) if piece.dtype is Q8 else piece.source(arrays))
+
+    @functools.cached_property
+    def _runs(self) -> list[tuple[slice, Piece, int]]:
+        """Where the bytes go, the first piece, and how many whole arrays are copied with it."""
+        runs: list[tuple[slice, Piece, int]] = []
+        end = 0
+        for piece in self.pieces:
+            start, end = end, end + piece.size
+            if runs and piece.as_is:
+                where, first, count = runs[-1]
+                follows = piece.position == first.position + count
+                if first.as_is and first.dtype == piece.dtype and follows:
+                    runs[-1] = slice(where.start, end), first, count + 1
+                    continue
+            runs.append((slice(start, end), piece, 1))
+        return runs
 
 
 class Plan:
@@ -131,6 +158,8 @@ class Plan:
             (index, part, dtype, array.dtype == dtype != BF16 and len(part) == array.size)
             for index, array, dtype, part in zip(indices, arrays, dtypes, parts, strict=True)
         ]
+        large = sum(map(len, parts)) * 4 >= _LARGE_PUSH_BYTES
+        self._frame_bytes = 2 * FRAME_BYTES if large else FRAME_BYTES
         self._first_set = len(arrays) - sets
         self._cuts: dict[int, list[Frame]] = {}
 
@@ -142,7 +171,7 @@ class Plan:
 
     def frames(self, arrays: Sequence[Array], first: bytes, last: bytes) -> Iterator[bytes]:
         """Makes messages one by one. `first` and `last` are serialized fields to add to those."""
-        frames = self.cut(FRAME_BYTES)
+        frames = self.cut(self._frame_bytes)
         for frame in frames:
             parts: list[Any] = [
                 arrays[p.position] if p.as_is else p.of(arrays).view("u1") for p in frame.pieces
