@@ -4,12 +4,17 @@
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
+#include <climits>
 #include <system_error>
 #include <utility>
 
+#include "absl/base/call_once.h"
+#include "absl/container/inlined_vector.h"
 #include "base/errors.h"
 #include "base/status_macros.h"
 
@@ -38,9 +43,20 @@ int ErrnoOf(const auto& call) {
   return 0;
 }
 
+// Takes `bytes` off the front of `vectors`.
+void Consume(std::span<iovec>& vectors, size_t bytes) {
+  for (; !vectors.empty() && bytes >= vectors.front().iov_len; vectors = vectors.subspan(1)) {
+    bytes -= vectors.front().iov_len;
+  }
+  if (bytes == 0) return;
+  iovec& first = vectors.front();
+  first = {static_cast<std::byte*>(first.iov_base) + bytes, first.iov_len - bytes};
+}
+
 class PosixFile final : public File {
  public:
-  PosixFile(int fd, FileSystem::Path path) : fd_(fd), path_(std::move(path)) {}
+  PosixFile(int fd, FileSystem::Path path, std::function<void()> on_no_direct_io = nullptr)
+      : fd_(fd), path_(std::move(path)), on_no_direct_io_(std::move(on_no_direct_io)) {}
   PosixFile(const PosixFile&) = delete;
   PosixFile& operator=(const PosixFile&) = delete;
   ~PosixFile() override { close(fd_); }
@@ -62,19 +78,35 @@ class PosixFile final : public File {
   }
 
   absl::Status Write(uint64_t offset, std::span<const std::byte> bytes) override {
-    while (!bytes.empty()) {
-      const bool large = bytes.size() >= kDirectBytes;
-      const auto address = reinterpret_cast<uintptr_t>(bytes.data());
-      SetDirect(large && allows_direct_ && (offset | bytes.size() | address) % kBlockBytes == 0);
+    return WritePieces(offset, {&bytes, 1});
+  }
+
+  absl::Status WritePieces(uint64_t offset,
+                           std::span<const std::span<const std::byte>> pieces) override {
+    absl::InlinedVector<iovec, 4> vectors;
+    uint64_t bytes = 0;
+    uint64_t alignment = offset;
+    for (const std::span<const std::byte> piece : pieces) {
+      vectors.push_back({const_cast<std::byte*>(piece.data()), piece.size()});
+      bytes += piece.size();
+      alignment |= piece.size() | reinterpret_cast<uintptr_t>(piece.data());
+    }
+    const bool large = bytes >= kDirectBytes;
+    for (std::span<iovec> rest(vectors); bytes > 0;) {
+      SetDirect(large && allows_direct_ && (alignment | offset) % kBlockBytes == 0);
+      const int count = std::min<int>(rest.size(), IOV_MAX);
       ssize_t put = 0;
-      const int error =
-          ErrnoOf([&] { return put = pwrite(fd_, bytes.data(), bytes.size(), offset); });
-      if (error == EINVAL && direct_ && std::exchange(allows_direct_, false)) continue;
+      const int error = ErrnoOf([&] { return put = pwritev(fd_, rest.data(), count, offset); });
+      if (error == EINVAL && direct_ && allows_direct_) {
+        GiveUpDirect();
+        continue;
+      }
       RETURN_IF_ERROR(FromErrno(error, "write", path_));
       // The disk starts now, so that the sync has less to wait for.
       if (large && !direct_) sync_file_range(fd_, offset, put, SYNC_FILE_RANGE_WRITE);
       offset += put;
-      bytes = bytes.subspan(put);
+      bytes -= put;
+      Consume(rest, put);
     }
     return absl::OkStatus();
   }
@@ -109,25 +141,35 @@ class PosixFile final : public File {
 
   void SetDirect(bool direct) {
     if (direct == direct_) return;
-    allows_direct_ &= fcntl(fd_, F_SETFL, direct ? O_DIRECT : 0) == 0;
+    if (fcntl(fd_, F_SETFL, direct ? O_DIRECT : 0) != 0) GiveUpDirect();
     direct_ = direct && allows_direct_;
+  }
+
+  void GiveUpDirect() {
+    allows_direct_ = false;
+    on_no_direct_io_();
   }
 
   const int fd_;
   const FileSystem::Path path_;
+  const std::function<void()> on_no_direct_io_;
   bool direct_ = false;
   bool allows_direct_ = true;
 };
 
 class PosixFileSystem final : public FileSystem {
  public:
+  explicit PosixFileSystem(std::function<void()> on_no_direct_io)
+      : on_no_direct_io_(std::move(on_no_direct_io)) {}
+
   absl::StatusOr<std::unique_ptr<File>> Open(const Path& path, Mode mode) override {
     const int flags = (mode == Mode::kRead ? O_RDONLY : O_RDWR) |
                       (mode == Mode::kCreate ? O_CREAT | O_TRUNC : 0) | O_CLOEXEC;
     int fd = -1;
     RETURN_IF_ERROR(
         FromErrno(ErrnoOf([&] { return fd = open(path.c_str(), flags, 0600); }), "open", path));
-    return std::make_unique<PosixFile>(fd, path);
+    return std::make_unique<PosixFile>(fd, path,
+                                       [this] { absl::call_once(told_, on_no_direct_io_); });
   }
 
   absl::Status Rename(const Path& from, const Path& to) override {
@@ -173,11 +215,25 @@ class PosixFileSystem final : public FileSystem {
     if (statvfs(directory.c_str(), &info) != 0 || info.f_blocks == 0) return {};
     return {.capacity = info.f_blocks * info.f_frsize, .free = info.f_bavail * info.f_frsize};
   }
+
+ private:
+  const std::function<void()> on_no_direct_io_;
+  absl::once_flag told_;
 };
 
 }  // namespace
 
-std::unique_ptr<FileSystem> NewPosixFileSystem() { return std::make_unique<PosixFileSystem>(); }
+absl::Status File::WritePieces(uint64_t offset,
+                               std::span<const std::span<const std::byte>> pieces) {
+  for (const std::span<const std::byte> piece : pieces) {
+    RETURN_IF_ERROR(Write(std::exchange(offset, offset + piece.size()), piece));
+  }
+  return absl::OkStatus();
+}
+
+std::unique_ptr<FileSystem> NewPosixFileSystem(std::function<void()> on_no_direct_io) {
+  return std::make_unique<PosixFileSystem>(std::move(on_no_direct_io));
+}
 
 absl::StatusOr<DirectoryLock> LockDirectory(const FileSystem::Path& directory) {
   const int fd = open(directory.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);

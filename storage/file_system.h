@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -9,6 +10,7 @@
 
 #include "absl/status/statusor.h"
 #include "google/protobuf/message_lite.h"
+#include "tensor/cpu_device.h"
 
 namespace stepwell::storage {
 
@@ -30,6 +32,9 @@ class File {
   // A failure may leave a prefix written. A large write of whole blocks, from memory that is
   // aligned to a block, bypasses the page cache where the file system allows that.
   virtual absl::Status Write(uint64_t offset, std::span<const std::byte> bytes) = 0;
+  // The same for several pieces, back to back.
+  virtual absl::Status WritePieces(uint64_t offset,
+                                   std::span<const std::span<const std::byte>> pieces);
   // Cuts the file, or extends it with zeros and reserves their room where the file system can.
   virtual absl::Status Resize(uint64_t size) = 0;
   // Makes the contents and the size durable, but not the name. A failure leaves them in doubt, so
@@ -72,10 +77,17 @@ class FileSystem {
   virtual absl::Status SyncDirectory(const Path& directory) = 0;
   // Cheap enough to ask at every step.
   virtual Space SpaceOf(const Path& directory) = 0;
+
+  // Memory in which to gather large writes. It outlives the files.
+  Device& write_buffers() { return write_buffers_; }
+
+ private:
+  CpuDevice write_buffers_{uint64_t{8} << 20};
 };
 
-// The machine's own. What it creates is private to the user.
-std::unique_ptr<FileSystem> NewPosixFileSystem();
+// The machine's own. What it creates is private to the user. `on_no_direct_io` is called the first
+// time that direct I/O is refused, on any thread.
+std::unique_ptr<FileSystem> NewPosixFileSystem(std::function<void()> on_no_direct_io = [] {});
 
 // Keeps a directory from any other holder, in this process or another, without writing to it. Does
 // not wait: fails with Unavailable if the directory is taken.

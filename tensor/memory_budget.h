@@ -37,6 +37,14 @@ class MemoryBudget {
       return TryGrowLeaving(more, budget_->overhead_ + margin);
     }
 
+    // Moves up to `bytes` of it into another.
+    Reservation Split(uint64_t bytes) {
+      Reservation part(*budget_);
+      part.bytes_ = std::min(bytes, bytes_);
+      bytes_ -= part.bytes_;
+      return part;
+    }
+
     // Gives back whatever it holds beyond `bytes`.
     void ShrinkTo(uint64_t bytes) {
       if (bytes < bytes_) budget_->reserved_ -= std::exchange(bytes_, bytes) - bytes;

@@ -7,6 +7,7 @@ import signal
 import socket
 
 import stepwell
+from tests.python.waiting import eventually, is_stopped
 
 _hosts = itertools.count(1)
 
@@ -42,7 +43,10 @@ class Cluster:
         return self
 
     def send(self, shard, number):
-        os.kill(self.servers[shard].pid, number)
+        pid = self.servers[shard].pid
+        os.kill(pid, number)
+        if number == signal.SIGSTOP:
+            eventually(lambda: is_stopped(pid))
 
     def stop(self, *shards, how=signal.SIGTERM):
         """Ends those shards, or all that are up, at once."""

@@ -71,6 +71,8 @@ class Model::Impl {
     if (!push.ok()) return Blame(push.status());
     push->header.set_sequence(++sequence_);
     push->header.mutable_encoding()->set_wire(ParameterType(wire_));
+    push->header.mutable_encoding()->set_provisional(true);
+    push->header.set_known_contributors(contributors_step_);
     return CarryThrough(*push, wait);
   }
 
@@ -149,13 +151,14 @@ class Model::Impl {
   absl::StatusOr<Reply> CarryThrough(Push& push, Wait& wait) {
     absl::StatusOr<v1::Outcome> outcome;
     const absl::Status status = connection_->Retry(wait, [&] {
+      if (replica_.uncommitted()) RETURN_IF_ERROR(Pull(wait));
       outcome = streams_.Exchange(push, replica_, wait);
       return outcome.status();
     });
 
     if (absl::IsDeadlineExceeded(status) || absl::IsPermissionDenied(status) ||
-        absl::IsUnauthenticated(status)) {
-      push.OwnValues();
+        absl::IsUnauthenticated(status) || (replica_.uncommitted() && final_.ok())) {
+      push.OwnValues(replica_);
       unanswered_ = Unanswered{std::move(push), std::nullopt};
       return Blame(
           Restate(status, status.code(),
@@ -165,7 +168,14 @@ class Model::Impl {
     if (push.header.has_cursor() && (outcome->applied() || push.header.skip())) {
       cursor_ = push.header.cursor();
     }
-    return FromMessage(*outcome);
+    Reply reply = FromMessage(*outcome);
+    if (outcome->same_contributors()) {
+      reply.contributors = contributors_;
+    } else if (!reply.contributors.empty()) {
+      contributors_ = reply.contributors;
+      contributors_step_ = reply.global_step;
+    }
+    return reply;
   }
 
   absl::Status NoteFencing(absl::Status status) {
@@ -192,6 +202,8 @@ class Model::Impl {
   Replica replica_;
   std::optional<std::string> cursor_;
   uint64_t sequence_ = 0;
+  std::vector<std::string> contributors_;  // The last that the server listed, and their step.
+  uint64_t contributors_step_ = 0;
   std::optional<Unanswered> unanswered_;
   // Once it is an error, every call returns it.
   absl::Status final_;

@@ -109,6 +109,7 @@ absl::StatusOr<v1::Push> NewHeader(const StepOptions& options,
 v1::Push IntentOf(v1::Push header) {
   header.clear_sequence();
   header.clear_encoding();
+  header.clear_known_contributors();
   header.clear_scalars();
   return header;
 }
@@ -137,9 +138,12 @@ bool Push::Repeats(const Push& other) const {
          std::ranges::is_permutation(rows, other.rows, same_rows);
 }
 
-void Push::OwnValues() {
+void Push::OwnValues(const Replica& replica) {
   if (!copies.empty()) return;
-  for (Outgoing& tensor : tensors) copies.emplace_back(tensor.values);
+  for (Outgoing& tensor : tensors) {
+    if (replica.uncommitted() && replica.Holds(BytesOf(tensor.values).data())) continue;
+    copies.emplace_back(tensor.values);
+  }
   for (RowSpan& table : rows) {
     OwnSpan(table.ids, copies);
     OwnSpan(table.floats, copies);

@@ -14,8 +14,9 @@ inline namespace client {
 
 // A push with all that it takes to send it, and to send it again.
 struct Push {
-  // Copies the values, which until now were the user's.
-  void OwnValues();
+  // Copies the values, which until now were the user's. Views of an uncommitted `replica` are left
+  // as they are, since only a pull can give them their values back.
+  void OwnValues(const Replica& replica);
 
   // Whether both ask for the same, bit for bit. Scalars and the order of tensors do not count.
   bool Repeats(const Push& other) const;

@@ -91,6 +91,8 @@ absl::Status Replica::Pull(const Connection& connection, v1::PullRequest request
   return connection.Retry(wait, [&]() -> absl::Status {
     request.clear_held();
     if (held_) *request.mutable_held() = *held_;
+    request.clear_resend();
+    for (uint32_t index = 0; uncommitted_ && index < size(); ++index) request.add_resend(index);
     std::vector<std::unique_ptr<Call>> calls(connection.shards());
     calls[0] = connection.Start("Pull");
     RETURN_IF_ERROR(calls[0]->WriteLast(request, wait.deadline));
@@ -101,6 +103,14 @@ absl::Status Replica::Pull(const Connection& connection, v1::PullRequest request
     RETURN_IF_ERROR(Receive(*calls[0], wait, connection, claim).status());
     for (const std::unique_ptr<Call>& call : calls) call->AwaitEnd(wait.deadline);
     return absl::OkStatus();
+  });
+}
+
+bool Replica::Holds(const void* memory) const {
+  return std::ranges::any_of(entries_, [&](const Entry& entry) {
+    const auto start = reinterpret_cast<uintptr_t>(entry.memory.get());
+    return reinterpret_cast<uintptr_t>(memory) - start <
+           entry.count * ElementBytes(FromProto(entry.tensor.dtype()));
   });
 }
 
@@ -133,6 +143,7 @@ absl::Status Replica::Begin(const v1::Update::Header& header) {
     RETURN_IF_ERROR(Relist(header));
   }
   for (Entry& entry : entries_) std::ranges::fill(entry.received, 0);
+  uncommitted_ |= header.provisional();
   return absl::OkStatus();
 }
 
@@ -265,6 +276,7 @@ absl::Status Replica::Complete(const v1::Update::Header& header) {
     }
   }
   held_ = version_ = header.version();
+  uncommitted_ = false;
   finished_ = header.finished();
   return absl::OkStatus();
 }

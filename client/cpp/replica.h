@@ -46,6 +46,11 @@ class Replica {
   // What to tell the server that this copy holds. Empty if it needs everything.
   const std::optional<v1::Version>& held() const { return held_; }
 
+  // Whether a provisional update was cut short, so that the values may be those of a step that has
+  // been lost. A pull mends that.
+  bool uncommitted() const { return uncommitted_; }
+  // Whether updates write to `memory`.
+  bool Holds(const void* memory) const;
   // As of the last complete update.
   const v1::Version& version() const { return version_; }
   bool finished() const { return finished_; }
@@ -97,6 +102,7 @@ class Replica {
 
   std::optional<v1::Version> held_;
   v1::Version version_;
+  bool uncommitted_ = false;
   bool finished_ = false;
   v1::Update frame_;  // Kept for its allocations.
 };

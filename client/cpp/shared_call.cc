@@ -1,21 +1,29 @@
 #include "client/cpp/shared_call.h"
 
 #include <algorithm>
+#include <atomic>
 #include <utility>
 
+#include "absl/time/clock.h"
 #include "base/copy.h"
 #include "base/status_macros.h"
+#include "proto/message_pipes.h"
 #include "proto/shared_ring.h"
 
 namespace stepwell {
 inline namespace client {
 namespace {
 
-// A Step call that keeps each frame's data in a slot of a ring, and sends only the rest.
+// How soon a wait on a pipe notices that another thread has cancelled it.
+constexpr absl::Duration kCancelPause = absl::Milliseconds(100);
+
+// A Step call that keeps each frame's data in a slot of a ring, and sends only the rest: through
+// pipes, if it has any.
 class SharedCall final : public Call {
  public:
-  SharedCall(std::unique_ptr<Call> call, std::unique_ptr<SharedRing> ring)
-      : call_(std::move(call)), ring_(std::move(ring)) {}
+  SharedCall(std::unique_ptr<Call> call, std::unique_ptr<SharedRing> ring,
+             std::unique_ptr<MessagePipes> pipes)
+      : call_(std::move(call)), ring_(std::move(ring)), pipes_(std::move(pipes)) {}
 
   void Borrow(std::span<const std::byte> bytes) override {
     CopyBlock(bytes, Extend(bytes.size()).data());
@@ -32,12 +40,12 @@ class SharedCall final : public Call {
   absl::Status Write(const Message& header, absl::Time deadline) override {
     request_.Clear();
     request_.CheckTypeAndMergeFrom(header);
-    if (!request_.claim().empty()) return call_->Write(request_, deadline);  // Not a frame.
+    if (!request_.claim().empty()) return SendRequest(deadline);  // Not a frame.
     *request_.mutable_shared() = ring_->Send(std::exchange(filled_, 0));
-    RETURN_IF_ERROR(call_->Write(request_, deadline));
+    RETURN_IF_ERROR(SendRequest(deadline));
     if (request_.has_push()) ring_->Restart();
     while (ring_->full()) {
-      RETURN_IF_ERROR(call_->Read(update_, deadline));
+      RETURN_IF_ERROR(ReadUpdate(deadline));
       if (!update_.released()) return BrokenProtocol("an update began in the middle of a push");
       ring_->NoteReleased();
     }
@@ -53,10 +61,10 @@ class SharedCall final : public Call {
     if (update_.has_shared() && !update_.last()) {
       request_.Clear();
       request_.set_released(true);
-      RETURN_IF_ERROR(call_->Write(request_, deadline));
+      RETURN_IF_ERROR(SendRequest(deadline));
     }
     do {
-      RETURN_IF_ERROR(call_->Read(update_, deadline));
+      RETURN_IF_ERROR(ReadUpdate(deadline));
     } while (update_.released());
     header.Clear();
     header.CheckTypeAndMergeFrom(update_);
@@ -69,13 +77,44 @@ class SharedCall final : public Call {
   }
 
   Payload& payload() override { return call_->payload(); }
-  bool GiveBack(absl::Time deadline) override { return call_->GiveBack(deadline); }
+  bool GiveBack(absl::Time deadline) override { return pipes_ || call_->GiveBack(deadline); }
   void AwaitEnd(absl::Time deadline) override { call_->AwaitEnd(deadline); }
-  void Cancel() override { call_->Cancel(); }
+  void Cancel() override {
+    cancelled_ = true;
+    call_->Cancel();
+  }
 
  private:
+  absl::Status SendRequest(absl::Time deadline) {
+    if (!pipes_) return call_->Write(request_, deadline);
+    const auto goes_on = [&] { return GoesOn(deadline); };
+    if (pipes_->Write(request_.SerializeAsString(), {kCancelPause, goes_on}))
+      return absl::OkStatus();
+    return WhyPipesFailed(deadline);
+  }
+
+  absl::Status ReadUpdate(absl::Time deadline) {
+    if (!pipes_) return call_->Read(update_, deadline);
+    const auto message = pipes_->Read(
+        {std::min(kCancelPause, deadline - absl::Now()), [&] { return GoesOn(deadline); }});
+    if (!message) return WhyPipesFailed(deadline);
+    if (update_.ParseFromArray(message->data(), static_cast<int>(message->size()))) {
+      return absl::OkStatus();
+    }
+    return BrokenProtocol("a message is not a valid update");
+  }
+
+  bool GoesOn(absl::Time deadline) const { return !cancelled_ && absl::Now() < deadline; }
+
+  absl::Status WhyPipesFailed(absl::Time deadline) {
+    RETURN_IF_ERROR(call_->Read(update_, deadline));
+    return BrokenProtocol("a message came after the pipes had been closed");
+  }
+
   const std::unique_ptr<Call> call_;
   const std::unique_ptr<SharedRing> ring_;
+  const std::unique_ptr<MessagePipes> pipes_;  // May be null.
+  std::atomic<bool> cancelled_ = false;
   size_t filled_ = 0;  // Of the next slot.
   v1::StepRequest request_;
   v1::Update update_;  // The last that was read.
@@ -89,13 +128,23 @@ absl::StatusOr<std::unique_ptr<Call>> TryToShareMemory(std::unique_ptr<Call> cal
   v1::StepRequest request;
   *request.mutable_session() = session;
   request.set_want_shared_memory(true);
+  request.set_want_pipes(true);
   RETURN_IF_ERROR(call->Write(request, deadline));
   v1::Update answer;
   RETURN_IF_ERROR(call->Read(answer, deadline));
 
   auto ring = SharedRing::Attach(answer.shared_memory());
   if (!ring.ok()) return call;
-  return std::make_unique<SharedCall>(std::move(call), *std::move(ring));
+  std::unique_ptr<MessagePipes> pipes =
+      MessagePipes::Attach(answer.shared_memory()).value_or(nullptr);
+  if (pipes) {
+    request.Clear();
+    request.set_use_pipes(true);
+    RETURN_IF_ERROR(call->Write(request, deadline));
+    static_cast<void>(
+        call->GiveBack(deadline));  // Drives the write. The next read reports a failure.
+  }
+  return std::make_unique<SharedCall>(std::move(call), *std::move(ring), std::move(pipes));
 }
 
 }  // namespace client

@@ -1,6 +1,7 @@
 #include "server/app/process_setup.h"
 
 #include <malloc.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -42,6 +43,14 @@ void KeepFramesOnTheHeap([[maybe_unused]] uint64_t spare_bytes) {
 #endif
 }
 
+// From Linux 6.17 a process's sleeping threads are hashed into a few buckets for each core. A
+// server has a thread for each worker, and so each wake-up would search through dozens.
+void WidenFutexHash() {
+  constexpr int kFutexHash = 78;  // PR_FUTEX_HASH, which older headers lack.
+  constexpr uint64_t kSetSlots = 1;
+  prctl(kFutexHash, kSetSlots, uint64_t{4096}, uint64_t{0}, uint64_t{0});
+}
+
 void TrimHeapAbove([[maybe_unused]] uint64_t resident_bytes) {
 #ifdef __GLIBC__
   uint64_t mapped_pages = 0;
@@ -58,6 +67,7 @@ void SetUpProcess(const MemoryPlan& memory) {
   IgnoreWriteSignals();
   MakeNewFilesPrivate();
   RaiseDescriptorLimit();
+  WidenFutexHash();
   KeepFramesOnTheHeap(memory.spare_heap());
   Traffic::PrepareGrpc(memory.tensors);
 }

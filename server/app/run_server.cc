@@ -164,7 +164,9 @@ class Server {
   AdminPages pages_{metrics_};
   EventLoop loop_;
   const HeapTrimmer trimmer_{memory_};
-  const std::unique_ptr<storage::FileSystem> files_ = storage::NewPosixFileSystem();
+  const std::unique_ptr<storage::FileSystem> files_ = storage::NewPosixFileSystem([] {
+    spdlog::info("the data directory's file system refuses direct I/O, so large steps are slower");
+  });
   storage::DirectoryLock lock_;
   std::unique_ptr<storage::RecordStores> stores_;
   std::unique_ptr<storage::Volume> volume_;

@@ -18,10 +18,15 @@ namespace {
 
 constexpr absl::Duration kRetryAfterFailure = absl::Seconds(5);
 
-// A log this long brings the next snapshot forward, which bounds disk use and recovery time while
-// adding an eighth to what is written. At twice this length, changes wait for the snapshot.
-uint64_t LogTarget(const Replica::Summary& now) {
-  return std::max(uint64_t{256} << 20, 8 * now.state_bytes);
+// About ten seconds' worth of replay.
+constexpr uint64_t kQuickReplayBytes = uint64_t{8} << 30;
+
+// A log this long brings the next snapshot forward, which bounds disk use and recovery time.
+// Snapshots then add an eighth to what is written, and less where a longer log is quick to replay
+// and takes little of the disk. At twice this length, changes wait for the snapshot.
+uint64_t LogTarget(const Replica::Summary& now, uint64_t disk_bytes) {
+  const uint64_t affordable = std::min({24 * now.state_bytes, kQuickReplayBytes, disk_bytes / 16});
+  return std::max({uint64_t{256} << 20, 8 * now.state_bytes, affordable});
 }
 
 std::string PrefixOf(const std::string& kind) { return absl::StrCat("before-", kind, "-"); }
@@ -43,6 +48,7 @@ Snapshotter::Snapshotter(Cluster& cluster, std::shared_ptr<storage::ModelFolder>
       context_(cluster.context()),
       folder_(std::move(folder)),
       checkpoints_(checkpoints),
+      disk_bytes_(context_.volume.CapacityBytes()),
       entry_(std::move(entry)),
       // An id is a time of creation.
       checkpointed_at_(absl::FromUnixMicros(static_cast<int64_t>(folder_->id()))) {}
@@ -75,12 +81,12 @@ Snapshotter::Lag Snapshotter::lag(const Replica::Summary& now) const {
 }
 
 bool Snapshotter::LogIsFull(const Replica::Summary& now) const {
-  return context_.journaling() && lag(now).logged_bytes >= 2 * LogTarget(now);
+  return context_.journaling() && lag(now).logged_bytes >= 2 * LogTarget(now, disk_bytes_);
 }
 
 absl::Duration Snapshotter::TimeToSnapshot(const Replica::Summary& now, bool finished) const {
   const Lag behind = lag(now);
-  if (behind.logged_bytes >= LogTarget(now)) return absl::ZeroDuration();
+  if (behind.logged_bytes >= LogTarget(now, disk_bytes_)) return absl::ZeroDuration();
   if (!behind.changed && behind.logged_bytes == 0) return absl::InfiniteDuration();
   // Without a log, a job's result should not have to wait for the timer.
   if (behind.changed && ((finished && !context_.journaling()) || cluster_.wants_snapshots())) {

@@ -83,6 +83,7 @@ class Snapshotter {
   Context& context_;
   const std::shared_ptr<storage::ModelFolder> folder_;
   Checkpoints& checkpoints_;
+  const uint64_t disk_bytes_;
   stored::CatalogEntry entry_;
 
   mutable absl::Mutex mu_;

@@ -267,7 +267,7 @@ absl::StatusOr<stored::LogEntry> Committer::CommitStep(
   if (votes.ticket == 0) {
     stepped.mutable_outcome()->set_grad_norm(decision->grad_norm());
     *stepped.mutable_clip_scales() = decision->clip_scales();
-    RETURN_IF_ERROR(replica_->Prepare(std::move(entry), std::move(folded.chunks)));
+    RETURN_IF_ERROR(replica_->Prepare(std::move(entry), std::move(folded.chunks), step.syncing));
     report.commit += absl::Now() - decided;
   }
   return Decide(*decision, &report);

@@ -43,6 +43,8 @@ class Committer {
     std::vector<Member> members;
     FoldedRows rows;
     bool unanimous = false;  // Whether members that set a parameter must set it alike.
+    // For a server that is alone. Unless it is at once, the caller sees to the summary's receipt.
+    Replica::Syncing syncing = Replica::Syncing::kAtOnce;
   };
 
   // `snapshot` is the followers' record that `replica` was recovered from. `recorded` is the ticket

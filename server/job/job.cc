@@ -24,6 +24,9 @@ constexpr const char* kOlderVolume =
     ", so its data directory is older than the job; put back the right one, or open the model "
     "again";
 
+// A smaller push has arrived before the disk could get much of a start.
+constexpr uint64_t kLeastLoggedAhead = uint64_t{2} << 20;
+
 // StateLost if a client holds more than the model does.
 absl::Status CheckHeld(const v1::Version& held, const v1::Version& now) {
   const bool ahead = held.step() > now.step() || held.tensors() > now.tensors() ||
@@ -56,6 +59,22 @@ Replica::Query QueryFor(const v1::PullRequest& request) {
 }
 
 }  // namespace
+
+// How many tensors of the answer to a push may be sent before the step is durable. Should it be
+// lost, the worker sends the push again, so what it pushed values for must not have been
+// overwritten.
+uint32_t ProvisionalTensors(const v1::Push& push, const StagedValues& values) {
+  if (!push.encoding().provisional() || values.SetsAParameter()) return 0;
+  const std::vector<uint32_t> buffers = values.Valued();
+  return buffers.empty() ? UINT32_MAX : buffers.front();
+}
+
+// Whether `header` only says that a client which holds `held` is sent new values.
+bool HasOnlyValues(const v1::Update::Header& header, const v1::Version& held) {
+  const v1::Version& now = header.version();
+  return now.generation() == held.generation() && now.revision() == held.revision() &&
+         now.tensors() == held.tensors() && header.attachments().empty();
+}
 
 Job::Job(Context& context, std::shared_ptr<storage::ModelFolder> folder,
          std::unique_ptr<Committer> committer, Coordinator coordinator, Presence& presence,
@@ -192,7 +211,24 @@ absl::Status Job::Close(const v1::Session& session) {
 absl::StatusOr<std::unique_ptr<StagedValues>> Job::Begin(const v1::Session& session,
                                                          StagedValues::Purpose purpose) {
   RETURN_IF_ERROR(Hear(session));
-  return std::make_unique<StagedValues>(summary()->tensors, purpose, context_.workspace);
+  auto values = std::make_unique<StagedValues>(summary()->tensors, purpose, context_.workspace);
+  if (purpose == StagedValues::Purpose::kPush) LogAhead(*values);
+  return values;
+}
+
+void Job::LogAhead(StagedValues& values) {
+  const uint64_t bytes = summary()->value_bytes;
+  if (bytes < kLeastLoggedAhead) return;
+  absl::ReleasableMutexLock lock(&mu_);
+  const uint64_t position = lone_position_;
+  lock.Release();
+  // The room that this takes is not reserved, so it must leave the step its own.
+  const std::shared_ptr<LogWriter> writer = replica_.log_writer();
+  if (position == 0 || !writer || !context_.disk.CheckRoom(2 * bytes, "").ok()) return;
+  // Padding, the index and a usual entry come to less than this.
+  const uint64_t expected = bytes + bytes / 64 + (uint64_t{64} << 10);
+  values.WatchGradients(
+      [=](std::span<const BufferRef> chunks) { writer->WriteAhead(position, chunks, expected); });
 }
 
 absl::StatusOr<Reading> Job::Push(const v1::Session& session, v1::Push push,
@@ -206,7 +242,9 @@ absl::StatusOr<Reading> Job::Push(const v1::Session& session, v1::Push push,
   const absl::Status refusal = values->kept().ok() ? room : values->kept();
   const Replica::Query query = QueryFor(push, *values);
   const v1::Encoding encoding = push.encoding();
+  const uint64_t known_contributors = push.known_contributors();
   const uint64_t sequence = push.sequence();
+  const uint32_t provisional_tensors = ProvisionalTensors(push, *values);
 
   if (push.between_steps()) {
     const Turn turn(turnstile_);
@@ -218,7 +256,7 @@ absl::StatusOr<Reading> Job::Push(const v1::Session& session, v1::Push push,
     *nothing.header.mutable_version() = query.held;
     nothing.header.set_finished(coordinator_.finished());
     nothing.header.mutable_outcome()->set_step(coordinator_.roster().step());
-    return nothing;
+    return OnceDurable(std::move(nothing));
   }
 
   std::optional<Round::Admission> admission;
@@ -254,18 +292,31 @@ absl::StatusOr<Reading> Job::Push(const v1::Session& session, v1::Push push,
   };
   while (true) {
     uint64_t seen = 0;
+    absl::StatusOr<bool> ready;
+    absl::StatusOr<Reading> answer;
     {
       const Turn turn(turnstile_);
-      ASSIGN_OR_RETURN(const bool ready, proceed());
-      if (ready) return Answer(session, query, encoding, admission.value());
+      ready = proceed();
       seen = progress();
+      if (ready.value_or(false))
+        answer = Answer(session, query, encoding, known_contributors, admission.value());
     }
+    if (answer.ok()) {
+      answer->provisional_tensors = provisional_tensors;
+      if (provisional_tensors == 0) answer->header.clear_provisional();
+      if (!answer->header.provisional()) RETURN_IF_ERROR(answer->receipt.Await());
+      return answer;
+    }
+    // A refusal may tell of the latest step too, and nobody else may be about to sync it.
+    RETURN_IF_ERROR(summary()->receipt.Await());
+    RETURN_IF_ERROR(ready.status());
+    if (*ready) return answer;
     RETURN_IF_ERROR(AwaitProgress(seen, held_back, waiter));
   }
 }
 
 absl::StatusOr<Reading> Job::Answer(const v1::Session& session, const Replica::Query& query,
-                                    const v1::Encoding& encoding,
+                                    const v1::Encoding& encoding, uint64_t known_contributors,
                                     const Round::Admission& admission) {
   // A retry may mean that a follower was not where the lead thought, and a pin puts that right.
   const bool awaited = !admission.retry && !HasLeases(coordinator_.roster().mode());
@@ -276,7 +327,11 @@ absl::StatusOr<Reading> Job::Answer(const v1::Session& session, const Replica::Q
   AddTouchedRows(encoding, query.held, reading);
   reading.header.set_finished(coordinator_.finished());
   *reading.header.mutable_outcome() =
-      admission.turned_away ? *admission.turned_away : coordinator_.OutcomeFor(session.worker());
+      admission.turned_away ? *admission.turned_away
+                            : coordinator_.OutcomeFor(session.worker(), known_contributors);
+  reading.receipt = summary()->receipt;
+  reading.header.set_provisional(awaited && !reading.receipt.durable() &&
+                                 HasOnlyValues(reading.header, query.held));
   return reading;
 }
 
@@ -288,7 +343,20 @@ void Job::AddTouchedRows(const v1::Encoding& encoding, const v1::Version& held, 
   }
 }
 
+absl::StatusOr<Reading> Job::OnceDurable(absl::StatusOr<Reading> reading) const {
+  if (reading.ok()) RETURN_IF_ERROR(summary()->receipt.Await());
+  return reading;
+}
+
 absl::StatusOr<Reading> Job::Pull(const v1::PullRequest& request, Waiter& waiter) {
+  return OnceDurable(ReadWhenDue(request, waiter));
+}
+
+absl::StatusOr<Reading> Job::LookUp(const v1::LookupRequest& request, const RowQuery& query) {
+  return OnceDurable(ReadRows(request, query));
+}
+
+absl::StatusOr<Reading> Job::ReadWhenDue(const v1::PullRequest& request, Waiter& waiter) {
   bool finished = false;
   while (true) {
     const uint64_t seen = progress();
@@ -297,7 +365,7 @@ absl::StatusOr<Reading> Job::Pull(const v1::PullRequest& request, Waiter& waiter
     RETURN_IF_ERROR(CheckHeld(request.held(), now));
     {
       const absl::MutexLock lock(&mu_);
-      finished = overview_.status.finished();
+      finished = overviews_.back().second.status.finished();
     }
     const uint64_t generation = request.held().generation();
     if (!request.has_after() || now.step() > request.after() || finished ||
@@ -340,7 +408,7 @@ absl::StatusOr<Reading> Job::Read(const v1::PullRequest& request) {
   return reading;
 }
 
-absl::StatusOr<Reading> Job::LookUp(const v1::LookupRequest& request, const RowQuery& query) {
+absl::StatusOr<Reading> Job::ReadRows(const v1::LookupRequest& request, const RowQuery& query) {
   RETURN_IF_ERROR(request.has_session() ? Hear(request.session()) : suspension());
   if (context_.options.alone()) return replica_.LookUp(query, FormOfLookUp(request.records()));
   RETURN_IF_ERROR(committer_->followers().CheckUp());
@@ -486,8 +554,9 @@ absl::Status Job::AwaitProgress(uint64_t seen, bool held_back, Waiter& waiter) {
     absl::ReleasableMutexLock lock(&mu_);
     ++waiters_;
     bool report = false;
-    while (progress_ == seen && suspension_.ok() && !report)
-      report = waiter.Sleep(mu_, progressed_);
+    while (progress_ == seen && suspension_.ok() && !report) {
+      report = waiter.Sleep(mu_, progressed_, waiters_);
+    }
     --waiters_;
     if (!report) return absl::OkStatus();
     const bool current = reasons_are_current_;
@@ -530,9 +599,16 @@ void Job::Publish(bool progressed) {
   overview.status.set_diverged(committer_->diverged());
   overview.status.set_problem(std::string(followers.loss().message()));
   const bool finished = overview.status.finished();
+  const bool lone = context_.options.alone() && context_.journaling() &&
+                    coordinator_.roster().mode().sync().workers() == 1;
   {
     const absl::MutexLock lock(&mu_);
-    std::swap(overview_, overview);
+    if (!overviews_.empty() && overviews_.back().first.position == now->receipt.position) {
+      overviews_.pop_back();
+    }
+    overviews_.emplace_back(now->receipt, std::move(overview));
+    DropOutdatedOverviews();
+    lone_position_ = lone ? replica_.next_position() : 0;
     pace_ = round_->pace();
     reasons_are_current_ = false;
     if (progressed) {
@@ -543,10 +619,15 @@ void Job::Publish(bool progressed) {
   if (progressed || followers.lost_steps()) on_change_(*now, finished, followers.failed());
 }
 
+void Job::DropOutdatedOverviews() {
+  while (overviews_.size() > 1 && overviews_[1].first.durable()) overviews_.pop_front();
+}
+
 ModelOverview Job::Survey() {
   Refresh();
   const absl::MutexLock lock(&mu_);
-  ModelOverview overview = overview_;
+  DropOutdatedOverviews();
+  ModelOverview overview = overviews_.front().second;
   const absl::Time now = absl::Now();
   if (!overview.status.waiting_for().empty()) overview.waiting = now - pace_.round_since;
   overview.idle = now - pace_.idle_since;

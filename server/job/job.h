@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <functional>
 #include <map>
 #include <memory>
@@ -109,7 +110,8 @@ class Job {
   void AdvanceClock();
   void Advance();
   absl::StatusOr<Reading> Answer(const v1::Session& session, const Replica::Query& query,
-                                 const v1::Encoding& encoding, const Round::Admission& admission);
+                                 const v1::Encoding& encoding, uint64_t known_contributors,
+                                 const Round::Admission& admission);
   absl::StatusOr<Reading> Read(const v1::PullRequest& request);
   void AddTouchedRows(const v1::Encoding& encoding, const v1::Version& held, Reading& reading);
   stored::ModelHeader CurrentHeader() const;
@@ -117,6 +119,13 @@ class Job {
   void Publish(bool progressed = true);
 
   // These run outside one.
+
+  // Has the gradients that are staged in `values` logged as they arrive, if they can be.
+  void LogAhead(StagedValues& values);
+  // What Pull and LookUp return, once it is durable.
+  absl::StatusOr<Reading> ReadWhenDue(const v1::PullRequest& request, Waiter& waiter);
+  absl::StatusOr<Reading> ReadRows(const v1::LookupRequest& request, const RowQuery& query);
+  absl::StatusOr<Reading> OnceDurable(absl::StatusOr<Reading> reading) const;
 
   // As CheckSession, and renews its lease. For a worker that is at work it takes no turn.
   absl::Status Hear(const v1::Session& session);
@@ -127,6 +136,7 @@ class Job {
   absl::Status AwaitProgress(uint64_t seen, bool held_back, Waiter& waiter);
   // Publishes what has changed without any progress, unless a turn is under way.
   void Refresh();
+  void DropOutdatedOverviews() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
   Context& context_;
   Presence& presence_;
@@ -147,7 +157,10 @@ class Job {
   uint64_t progress_ ABSL_GUARDED_BY(mu_) = 0;
   int waiters_ ABSL_GUARDED_BY(mu_) = 0;
   absl::Status suspension_ ABSL_GUARDED_BY(mu_);
-  ModelOverview overview_ ABSL_GUARDED_BY(mu_);
+  // Oldest first. The latest that is durable is the one to show.
+  std::deque<std::pair<Receipt, ModelOverview>> overviews_ ABSL_GUARDED_BY(mu_);
+  // Where the next step will be logged, if a push is sure to be all of it. Otherwise 0.
+  uint64_t lone_position_ ABSL_GUARDED_BY(mu_) = 0;
   Round::Pace pace_ ABSL_GUARDED_BY(mu_);
   // For those who wait: what the round awaits, and what a worker that is held back does.
   std::string awaited_ ABSL_GUARDED_BY(mu_) = "the step";

@@ -163,7 +163,13 @@ Committer::Member Round::MemberFor(const std::string& worker, const v1::Push& pu
 absl::Status Round::TakeStep(stored::Stepped stepped, std::string_view last_worker) {
   const absl::Time start = absl::Now();
   RETURN_IF_ERROR(CheckRoomForMembers(coordinator_.roster(), stepped));
+  RETURN_IF_ERROR(committer_.replica().AwaitBacklog());
   Committer::Step step{.stepped = std::move(stepped)};
+  // Only a pusher is sure to await the sync. Outside Sync, others may push meanwhile and share it.
+  if (!last_worker.empty()) {
+    step.syncing = HasLeases(coordinator_.roster().mode()) ? Replica::Syncing::kLater
+                                                           : Replica::Syncing::kLaterIfLarge;
+  }
   std::vector<const v1::Push*> pushes;
   std::vector<Contribution> contributions;
   std::vector<uint64_t> staleness;
@@ -181,9 +187,15 @@ absl::Status Round::TakeStep(stored::Stepped stepped, std::string_view last_work
   v1::Update::Touched touched;
   if (wants_touched) touched = TouchedRows::Of(step.rows.batches);
 
-  StepReport report{.compute = pace_.round_since - pace_.idle_since,
+  const absl::Duration idle = pace_.round_since - pace_.idle_since;
+  // The step before may have been waiting for the disk through some of that time.
+  const absl::Duration syncing =
+      std::clamp(committer_.replica().log_writer()->synced_at() - pace_.idle_since,
+                 absl::ZeroDuration(), std::max(idle, absl::ZeroDuration()));
+  StepReport report{.compute = idle - syncing,
                     .wait = start - pace_.round_since,
                     .prepare = absl::Now() - start,
+                    .commit = syncing,
                     .last_worker = last_worker,
                     .last_worker_delay = push_gap_,
                     .staleness = staleness};
@@ -193,7 +205,7 @@ absl::Status Round::TakeStep(stored::Stepped stepped, std::string_view last_work
     touched_rows_.Add(roster.step(), std::move(touched),
                       HasLeases(roster.mode()) ? kStepsOfTouchedRows : 0);
   }
-  pace_.idle_since = start + report.prepare + report.commit + report.apply;
+  pace_.idle_since = start + report.prepare + (report.commit - syncing) + report.apply;
   // Options that applied to no parameter would only mislead whoever is shown them.
   v1::Hyperparameters& used = *entry.mutable_stepped()->mutable_hyperparameters();
   if (GroupsCoverAll(used, *tensors())) used.clear_optimizer();

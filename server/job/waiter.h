@@ -24,10 +24,13 @@ class Waiter {
   explicit Waiter(Report report, const std::atomic<bool>* urgent = nullptr)
       : report_(std::move(report)), urgent_(urgent) {}
 
-  // Lets go of `mu` until `changed` is signalled. Returns whether a report is due instead.
-  bool Sleep(absl::Mutex& mu, absl::CondVar& changed) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu) {
+  // Lets go of `mu` until `changed` is signalled. Returns whether a report is due instead. In a
+  // `crowd` of calls that wait for the same, reports are spaced out so that all cost no more
+  // than 50.
+  bool Sleep(absl::Mutex& mu, absl::CondVar& changed, int crowd = 1)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu) {
     if (urgent_ != nullptr && *urgent_) return true;
-    if (due_ == absl::InfiniteFuture()) due_ = absl::Now() + pause_;
+    if (due_ == absl::InfiniteFuture()) due_ = absl::Now() + pause_ * std::max(1, crowd / 50);
     return changed.WaitWithDeadline(&mu, due_);
   }
 

@@ -26,6 +26,19 @@ namespace {
 // reference synchronizes with the last holder's release, which use_count() alone does not.
 bool IsShared(const BufferRef& buffer) { return BufferRef(buffer).use_count() > 2; }
 
+bool Clips(const stored::Stepped& step, int position) {
+  return step.hyperparameters().clip().has_value() ||
+         (!step.clip_scales().empty() && step.clip_scales(position) != 1);
+}
+
+uint64_t SharedBytes(const Chunk& chunk) {
+  uint64_t bytes = IsShared(chunk.values) ? chunk.values->size() : 0;
+  for (const optim::Slot& slot : chunk.state.slots) {
+    if (IsShared(slot.values)) bytes += slot.values->size();
+  }
+  return bytes;
+}
+
 void RestAll(const Chunk& chunk) {
   chunk.values->device().Rest(*chunk.values);
   for (const optim::Slot& slot : chunk.state.slots) slot.values->device().Rest(*slot.values);
@@ -69,6 +82,7 @@ DensePartition::DensePartition(Workspace& workspace, absl::Duration pin_lease, s
       pin_lease_(pin_lease),
       name_(std::move(name)),
       memory_(workspace.budget),
+      copies_(workspace.budget),
       pins_(workspace.device) {}
 
 DensePartition::~DensePartition() {
@@ -119,6 +133,7 @@ absl::Status DensePartition::PrepareStep(std::span<const uint32_t> tensors,
                                          std::span<const uint32_t> set) {
   pins_.RevokeIdleSince(absl::Now() - pin_lease_);
 
+  copies_.ShrinkTo(0);
   std::set<uint32_t> overwritten(set.begin(), set.end());
   for (const std::vector<uint32_t>& sharers : list_->sharers()) {
     overwritten.insert(sharers.begin(), sharers.end());
@@ -135,9 +150,14 @@ absl::Status DensePartition::PrepareStep(std::span<const uint32_t> tensors,
   size_t new_on_disk = 0;
   const auto inspect = [&](uint32_t index, bool needs_state) {
     for (Chunk& chunk : tensors_[index].chunks) {
-      const auto shared = [](const optim::Slot& slot) { return IsShared(slot.values); };
-      if (IsShared(chunk.values) || std::ranges::any_of(chunk.state.slots, shared) ||
-          (needs_state && !adaptor.IsEquipped(index, chunk))) {
+      const uint64_t shared = SharedBytes(chunk);
+      const bool lacks_state = needs_state && !adaptor.IsEquipped(index, chunk);
+      // A copy that is made just before its step is still in cache for that.
+      if (shared > 0 && needs_state && !lacks_state && !overwritten.contains(index) &&
+          !IsOnDisk((*list_)[index]) && copies_.TryGrowIntoSpare(shared)) {
+        continue;
+      }
+      if (shared > 0 || lacks_state) {
         unready.push_back({index, &chunk, needs_state});
         elements += chunk.values->as<float>().size();
         if (!needs_state || &chunk.values->device() != &workspace_.disk) continue;
@@ -213,7 +233,6 @@ void DensePartition::CheckIntact(const Chunk& chunk) {
 }
 
 bool DensePartition::Unshare(uint32_t index, Chunk& chunk, bool within_budget) {
-  const Origin origin{step_id_, "copy-on-write", (*list_)[index].name()};
   const auto unshare = [&](BufferRef& buffer) {
     if (!IsShared(buffer)) return true;
     MemoryBudget::Reservation cost(workspace_.budget);
@@ -221,12 +240,31 @@ bool DensePartition::Unshare(uint32_t index, Chunk& chunk, bool within_budget) {
     const auto room = workspace_.disk.Reserve(on_disk ? 1 : 0);
     const bool fits = on_disk ? room.ok() : cost.TryGrowIntoSpare(buffer->size());
     if (!fits && within_budget) return false;
-    const BufferRef pinned = std::exchange(buffer, buffer->device().Copy(*buffer, origin));
-    pinned->Retire(std::move(cost), origin);
+    ReplaceWithCopy(index, buffer, std::move(cost));
     return true;
   };
   return unshare(chunk.values) &&
          std::ranges::all_of(chunk.state.slots, unshare, &optim::Slot::values);
+}
+
+void DensePartition::ReplaceWithCopy(uint32_t index, BufferRef& buffer,
+                                     MemoryBudget::Reservation cost) {
+  const Origin origin{step_id_, "copy-on-write", (*list_)[index].name()};
+  const BufferRef pinned = std::exchange(buffer, buffer->device().Copy(*buffer, origin));
+  pinned->Retire(std::move(cost), origin);
+}
+
+bool DensePartition::StepChunk(const stored::Stepped& step, int position, Chunk& chunk,
+                               std::span<const float> gradient, const OptimizerAdaptor& adaptor) {
+  CheckIntact(chunk);
+  std::vector<float> clipped;  // The log may still be reading the gradient.
+  if (Clips(step, position)) {
+    clipped.assign(gradient.begin(), gradient.end());
+    ClipGradient(clipped, step, position);
+    gradient = clipped;
+  }
+  const uint32_t index = step.tensors(position);
+  return adaptor.Step(index, tensors_[index].steps, chunk, gradient);
 }
 
 std::span<const uint32_t> DensePartition::SharersOf(uint32_t index) const {
@@ -272,6 +310,7 @@ bool DensePartition::ApplyStep(const stored::Stepped& step, std::vector<BufferRe
     int position;  // In `step`.
     Chunk* chunk;
     BufferRef* folded;
+    MemoryBudget::Reservation copies;
   };
   std::vector<Task> tasks;
   tasks.reserve(folded.size());
@@ -279,16 +318,21 @@ bool DensePartition::ApplyStep(const stored::Stepped& step, std::vector<BufferRe
   std::atomic<bool> finite = true;
   const auto run_tasks = [&] {
     workspace_.pool.ForEach(tasks.size(), std::exchange(elements, 0), [&](size_t i) {
-      const Task& task = tasks[i];
+      Task& task = tasks[i];
       const uint32_t index = step.tensors(task.position);
       if ((*list_)[index].role() == v1::ROLE_BUFFER) {
         task.chunk->values = ToDeviceOf((*list_)[index], std::move(*task.folded), workspace_);
         return;
       }
-      CheckIntact(*task.chunk);
-      const std::span<float> gradient = (*task.folded)->as<float>();
-      ClipGradient(gradient, step, task.position);
-      if (!adaptor.Step(index, tensors_[index].steps, *task.chunk, gradient)) finite = false;
+      const auto unshare = [&](BufferRef& buffer) {
+        if (task.copies.bytes() == 0 || !IsShared(buffer)) return;
+        ReplaceWithCopy(index, buffer, task.copies.Split(buffer->size()));
+      };
+      unshare(task.chunk->values);
+      for (optim::Slot& slot : task.chunk->state.slots) unshare(slot.values);
+      if (!StepChunk(step, task.position, *task.chunk, (*task.folded)->as<float>(), adaptor)) {
+        finite = false;
+      }
     });
     tasks.clear();
   };
@@ -300,12 +344,17 @@ bool DensePartition::ApplyStep(const stored::Stepped& step, std::vector<BufferRe
     NoteChange(tensor, step.outcome().step());
     if ((*list_)[index].role() == v1::ROLE_PARAMETER) NoteSlots(index, adaptor.slots(index));
     elements += list_->elements(index);
-    for (Chunk& chunk : tensor.chunks) tasks.push_back({position, &chunk, &folded[next++]});
+    const bool may_copy = copies_.bytes() > 0 && (*list_)[index].role() == v1::ROLE_PARAMETER;
+    for (Chunk& chunk : tensor.chunks) {
+      tasks.push_back(
+          {position, &chunk, &folded[next++], copies_.Split(may_copy ? SharedBytes(chunk) : 0)});
+    }
     if (SharersOf(index).empty()) continue;
     run_tasks();  // The next of them steps from this one's result.
     CopyToSharers(index);
   }
   run_tasks();
+  copies_.ShrinkTo(0);
   if (step_id_ != kUnknownStep) {
     for (const uint32_t index : step.tensors()) LogOutputs(index, "apply");
     step_id_ = kUnknownStep;
@@ -431,6 +480,7 @@ absl::Status DensePartition::ReserveAtLeast(uint64_t bytes) {
 
 void DensePartition::ReleaseSurplus() {
   memory_.ShrinkTo(footprint_);
+  copies_.ShrinkTo(0);
   install_room_.reset();
 }
 

@@ -13,6 +13,7 @@
 #include "base/random_id.h"
 #include "server/partition/adaptor.h"
 #include "server/partition/model_memory.h"
+#include "server/partition/narrowed_chunks.h"
 #include "server/partition/pins.h"
 #include "server/partition/tensor_list.h"
 #include "server/partition/workspace.h"
@@ -29,9 +30,10 @@ inline std::span<const uint32_t> AsSpan(
 struct PinnedTensors {
   std::shared_ptr<const void> source;  // What `chunks` must not outlive, if anything.
   TensorListRef list;
-  std::vector<uint32_t> included;       // Positions in `list`, rising.
-  std::unique_ptr<ChunkSource> chunks;  // Of the included tensors.
-  bool with_rows = false;               // Whether the reader wants the rows that follow them.
+  std::vector<uint32_t> included;            // Positions in `list`, rising.
+  std::unique_ptr<ChunkSource> chunks;       // Of the included tensors.
+  bool with_rows = false;                    // Whether the reader wants the rows that follow them.
+  std::shared_ptr<NarrowedChunks> narrowed;  // Shared by the readers of that step. May be null.
 };
 
 // The dense tensors of one model on one server, with their optimizer state. It lists the model's
@@ -93,8 +95,8 @@ class DensePartition {
              const google::protobuf::RepeatedPtrField<v1::Tensor>& amendments = {});
 
   // Gets `tensors` ready to be stepped, and `set` to be replaced: creates missing state, and copies
-  // what readers have pinned. Short of memory for that, it ends clients' leases, and then blocks on
-  // the server's.
+  // what readers have pinned, or reserves the memory to. Short of memory for that, it ends clients'
+  // leases, and then blocks on the server's.
   absl::Status PrepareStep(std::span<const uint32_t> tensors, const OptimizerAdaptor& adaptor,
                            std::span<const uint32_t> set = {});
   // Applies a step right after PrepareStep: first the values that it sets, and then its gradients.
@@ -135,6 +137,9 @@ class DensePartition {
   // Before a chunk is changed or copied, which would give any damage a new checksum.
   void CheckIntact(const Chunk& chunk);
   bool Unshare(uint32_t index, Chunk& chunk, bool within_budget);
+  void ReplaceWithCopy(uint32_t index, BufferRef& buffer, MemoryBudget::Reservation cost);
+  bool StepChunk(const stored::Stepped& step, int position, Chunk& chunk,
+                 std::span<const float> gradient, const OptimizerAdaptor& adaptor);
 
   // These tell the memory log, if it is listening.
   void LogOutputs(uint32_t index, std::string_view operation) const;
@@ -146,6 +151,7 @@ class DensePartition {
   uint64_t open_step_ = 0;            // The model's number for it.
   int64_t step_id_ = kUnknownStep;    // The memory log's.
   MemoryBudget::Reservation memory_;  // At least `footprint_`.
+  MemoryBudget::Reservation copies_;  // For the pinned chunks that ApplyStep is to copy.
   DiskDevice::Reservation install_room_;
   uint64_t footprint_ = 0;
   uint64_t value_bytes_ = 0;

@@ -67,7 +67,9 @@ StagedValues::StagedValues(TensorListRef tensors, Purpose purpose, Workspace& wo
       rows_(workspace, /*gradients=*/purpose == Purpose::kPush) {}
 
 absl::Status StagedValues::Add(const Slices& slices, Payload& data) {
+  const size_t watched = watched_.size();
   for (const v1::Slice& slice : slices) RETURN_IF_ERROR(AddSlice(slice, data));
+  if (watched_.size() > watched) watcher_(watched_);
   if (data.size() > 0) {
     return InvalidArgument("a frame has ", data.size(), " more bytes of data than its slices ",
                            "describe; check their counts and dtypes");
@@ -243,6 +245,10 @@ absl::Status StagedValues::AppendToChunk(uint32_t tensor, size_t count, v1::DTyp
   if (floats && offset + count * width == chunk.buffer->size()) {
     ASSIGN_OR_RETURN(chunk.sum_of_squares,
                      Check(tensor, index * kChunkElements, chunk.buffer->as<float>()));
+    if (watcher_ && (*tensors_)[tensor].role() == v1::ROLE_PARAMETER &&
+        tensors_->first_chunk(tensor) + index == watched_.size()) {
+      watched_.push_back(chunk.buffer);
+    }
   }
   return absl::OkStatus();
 }

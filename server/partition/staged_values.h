@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -36,6 +37,12 @@ class StagedValues {
   // The contents of any attachments go to `contents`, which must outlive the filling.
   StagedValues(TensorListRef tensors, Purpose purpose, Workspace& workspace,
                BlobWriter* contents = nullptr);
+
+  // After each frame that adds to them, `watcher` is shown the gradients that have arrived, from
+  // the model's first chunk up to the first gap.
+  void WatchGradients(std::function<void(std::span<const BufferRef>)> watcher) {
+    watcher_ = std::move(watcher);
+  }
 
   // Takes in one frame. May block on the scratch file. An error names the tensor and the remedy,
   // and leaves this object fit only to be destroyed.
@@ -98,6 +105,8 @@ class StagedValues {
   MemoryBudget::Reservation memory_;
   std::vector<std::optional<uint64_t>> sent_;  // Elements so far, for each tensor that has begun.
   std::vector<Chunk> chunks_;
+  std::function<void(std::span<const BufferRef>)> watcher_;
+  std::vector<BufferRef> watched_;
   StagedRows rows_;
   std::unique_ptr<StagedValues> sets_;
   bool empty_ = true;

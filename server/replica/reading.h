@@ -6,6 +6,7 @@
 
 #include "server/partition/blob.h"
 #include "server/partition/dense_partition.h"
+#include "server/replica/log_writer.h"
 #include "stepwell/v1/service.pb.h"
 
 namespace stepwell::server {
@@ -15,6 +16,10 @@ struct Reading {
   v1::Update::Header header;  // Without `tensors`, which are the list's from `first_tensor` on.
   PinnedTensors tensors = {.list = std::make_shared<TensorList>()};
   std::optional<BlobReader> contents;  // Of the header's attachments, if they are to be sent.
+  // If the header is `provisional`, the tensors before this position may be sent at once. All else
+  // waits for the receipt.
+  uint32_t provisional_tensors = 0;
+  Receipt receipt;
 };
 
 // The answer to a lookup, whose `rows` are those of `version`.

@@ -138,7 +138,7 @@ absl::Status Replica::Replay(uint64_t timeline,
   log->Truncate(recorded).IgnoreError();  // A crash may have come before the snapshot did that.
   if (!pending_) Abort();
   const absl::MutexLock lock(&summary_mu_);
-  log_ = log;
+  log_writer_ = std::make_shared<LogWriter>(context_, log);
   return absl::OkStatus();
 }
 
@@ -186,7 +186,8 @@ absl::Status Replica::PrepareInMemory(stored::LogEntry entry, std::vector<Buffer
   return status;
 }
 
-absl::Status Replica::Prepare(stored::LogEntry entry, std::vector<BufferRef> chunks) {
+absl::Status Replica::Prepare(stored::LogEntry entry, std::vector<BufferRef> chunks,
+                              Syncing syncing) {
   const bool logged = log() && (context_.journaling() || entry.has_rolled_back()) &&
                       !entry.rows_written().unlogged();
   DiskBudget::Reservation room;
@@ -202,7 +203,7 @@ absl::Status Replica::Prepare(stored::LogEntry entry, std::vector<BufferRef> chu
   }
   RETURN_IF_ERROR(PrepareInMemory(std::move(entry), std::move(chunks)));
   absl::Status status =
-      logged ? Append(pending_->entry, pending_->change.chunks()) : absl::OkStatus();
+      logged ? Append(pending_->entry, pending_->change.chunks(), syncing) : absl::OkStatus();
   if (!status.ok()) Abort();
   return status;
 }
@@ -222,13 +223,28 @@ void Replica::LogDeletion() {
   log()->Append(context_.volume.epoch(), entry, {}).IgnoreError();
 }
 
-absl::Status Replica::Append(const stored::LogEntry& entry, std::span<const BufferRef> chunks) {
-  const absl::Status status = context_.volume.Commit([&] {
-    ASSIGN_OR_RETURN(log_position_, log()->Append(context_.volume.epoch(), entry, chunks));
-    return absl::OkStatus();
-  });
-  if (status.ok()) CountFrame(entry, chunks);
-  return absl::IsResourceExhausted(status) ? ShortOfDisk(status) : status;
+absl::Status Replica::Append(const stored::LogEntry& entry, std::span<const BufferRef> chunks,
+                             Syncing syncing) {
+  const std::shared_ptr<LogWriter> writer = log_writer();
+  const bool large = BytesOf(chunks) >= LogWriter::kLargeFrameBytes;
+  // A value that is set becomes the model's own memory, which a step would change under the log.
+  const auto is_parameter = [this](uint32_t index) {
+    return (*summary()->tensors)[index].role() == v1::ROLE_PARAMETER;
+  };
+  const bool later = (syncing == Syncing::kLater || (syncing == Syncing::kLaterIfLarge && large)) &&
+                     std::ranges::none_of(entry.stepped().set(), is_parameter);
+  ASSIGN_OR_RETURN(log_position_,
+                   later ? writer->Add(entry, chunks) : writer->Append(entry, chunks));
+  if (later) pending_->receipt = {writer, log_position_};
+  CountFrame(entry, chunks);
+  return absl::OkStatus();
+}
+
+absl::Status Replica::AwaitBacklog() {
+  // Only one gradient has memory reserved for it.
+  const uint64_t most = std::min(uint64_t{32} << 20, context_.workspace.budget.limit() / 32);
+  const Receipt receipt = summary()->receipt;
+  return receipt.durable() || log()->unsynced_bytes() <= most ? absl::OkStatus() : receipt.Await();
 }
 
 void Replica::CountFrame(const stored::LogEntry& entry, std::span<const BufferRef> chunks) {
@@ -271,6 +287,8 @@ absl::StatusOr<stored::LogEntry> Replica::Apply(const stored::Decision& decision
   ApplyToHeader(entry, *before, *dense_->tensors(), header_);
   if (entry.opened().has_hyperparameters()) slots_ = SlotsPerParameter(header_.hyperparameters());
   has_unlogged_rows_ = entry.rows_written().unlogged();
+  if (pending_->receipt.writer) receipt_ = std::move(pending_->receipt);
+  narrowed_.reset();
   ++changes_;
   rows_free_ = true;
   Publish();
@@ -290,13 +308,14 @@ void Replica::Abort() {
 
 absl::StatusOr<Image> Replica::Capture() {
   RETURN_IF_ERROR(context_.volume.health());  // The log may have more than this state does.
+  RETURN_IF_ERROR(summary()->receipt.Await());
   if (!log()) {
     ASSIGN_OR_RETURN(std::shared_ptr<storage::Log> created, folder_->CreateLog(header_.timeline()));
     stored::LogEntry entry;
     entry.mutable_created();
     ASSIGN_OR_RETURN(log_position_, created->Append(context_.volume.epoch(), entry, {}));
     const absl::MutexLock lock(&summary_mu_);
-    log_ = std::move(created);
+    log_writer_ = std::make_shared<LogWriter>(context_, std::move(created));
   }
   log()->Cut();
 
@@ -317,6 +336,7 @@ absl::StatusOr<Image> Replica::Capture() {
 
 MemoryBudget::Reservation Replica::Close() {
   pending_.reset();
+  if (const std::shared_ptr<storage::Log> own = log()) own->Close();
   const absl::MutexLock dense_lock(&dense_mu_);
   const absl::MutexLock rows_lock(&rows_mu_);
   if (!dense_) return MemoryBudget::Reservation(context_.workspace.budget);
@@ -326,7 +346,7 @@ MemoryBudget::Reservation Replica::Close() {
   rows_free_ = true;
   context_.disk.SetNextSnapshot(folder_->id(), 0);
   const absl::MutexLock lock(&summary_mu_);
-  log_.reset();
+  log_writer_.reset();
   return memory;
 }
 
@@ -338,14 +358,15 @@ void Replica::Publish() {
                                                    .state_bytes = dense_->state_bytes(),
                                                    .tables = tables_->Status(),
                                                    .changes = changes_,
-                                                   .logged_bytes = logged_bytes_});
+                                                   .logged_bytes = logged_bytes_,
+                                                   .receipt = receipt_});
   summary->memory.tables = tables_->memory_bytes();
   summary->version.set_generation(header_.generation());
   summary->version.set_step(header_.rounds().step());
   summary->version.set_tensors(summary->tensors->size());
   summary->version.set_revision(header_.revision());
   const absl::MutexLock lock(&summary_mu_);
-  if (log_) {
+  if (log_writer_) {
     context_.disk.SetNextSnapshot(folder_->id(), summary->state_bytes + tables_->unsaved_bytes());
   }
   summary_ = std::move(summary);
@@ -367,9 +388,14 @@ std::shared_ptr<const Replica::Summary> Replica::Survey() {
   return summary();
 }
 
-std::shared_ptr<storage::Log> Replica::log() const {
+std::shared_ptr<LogWriter> Replica::log_writer() const {
   const absl::MutexLock lock(&summary_mu_);
-  return log_;
+  return log_writer_;
+}
+
+std::shared_ptr<storage::Log> Replica::log() const {
+  const std::shared_ptr<LogWriter> writer = log_writer();
+  return writer ? writer->log() : nullptr;
 }
 
 absl::StatusOr<Reading> Replica::Read(const Query& query, peer::Claim& claim) {
@@ -410,7 +436,13 @@ absl::StatusOr<PinnedTensors> Replica::PinLocked(const peer::Claim& claim) {
   if (!dense_) return Closed();
   pinned_since_prepare_ = true;
   if (!claim.optimizer_state()) {
-    return dense_->PinChanges(claim.held_step(), claim.held_tensors(), AsSpan(claim.resend()));
+    PinnedTensors changes =
+        dense_->PinChanges(claim.held_step(), claim.held_tensors(), AsSpan(claim.resend()));
+    changes.narrowed = narrowed_.lock();
+    if (!changes.narrowed) {
+      narrowed_ = changes.narrowed = std::make_shared<NarrowedChunks>(context_.workspace);
+    }
+    return changes;
   }
   PinnedTensors pinned = dense_->PinWithState(Holder::kClient);
   if (!claim.rows()) return pinned;

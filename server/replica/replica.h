@@ -17,6 +17,7 @@
 #include "server/partition/change.h"
 #include "server/partition/row_query.h"
 #include "server/replica/context.h"
+#include "server/replica/log_writer.h"
 #include "server/replica/reading.h"
 #include "server/replica/records.h"
 #include "stepwell/peer/peer.pb.h"
@@ -31,8 +32,8 @@ namespace stepwell::server {
 // recovery ends on the same bits. A change goes through Prepare, is committed, and then goes
 // through Apply. One with no ticket has no other participant, so logging it in Prepare commits it.
 //
-// One thread at a time is its writer, whose calls block. Readers run beside the writer, and are not
-// held up while it waits for the log.
+// One thread at a time is its writer, whose calls block. Readers run beside the writer. A step
+// may be applied before it is durable, so they await the summary's receipt before they show it.
 class Replica {
  public:
   // Where it stands after a change.
@@ -47,6 +48,7 @@ class Replica {
     // These count from the record that it was loaded from.
     uint64_t changes = 0;
     uint64_t logged_bytes = 0;
+    Receipt receipt;
   };
 
   // What a client wants, and what it holds already.
@@ -59,6 +61,10 @@ class Replica {
     std::vector<uint32_t> tensors_again;
     std::set<std::string> attachments_again;
   };
+
+  // When Prepare syncs the log. A step that is synced later is applied and sent meanwhile, and may
+  // share its sync with others.
+  enum class Syncing : uint8_t { kAtOnce, kLaterIfLarge, kLater };
 
   // For a model that is being created. It logs nothing until its first Capture.
   Replica(Context& context, std::shared_ptr<storage::ModelFolder> folder,
@@ -92,7 +98,12 @@ class Replica {
 
   // Does all that can fail, and logs the change. It replaces any that is prepared. After a failure
   // none is, and no reader can tell that it was tried.
-  absl::Status Prepare(stored::LogEntry entry, std::vector<BufferRef> chunks = {});
+  absl::Status Prepare(stored::LogEntry entry, std::vector<BufferRef> chunks = {},
+                       Syncing syncing = Syncing::kAtOnce);
+  // Blocks while the steps that are not yet durable take more than a little memory.
+  absl::Status AwaitBacklog();
+  // Where the next change will be logged.
+  uint64_t next_position() const { return log_position_ + 1; }
   bool IsPrepared(uint64_t ticket) const { return pending_ && pending_->entry.ticket() == ticket; }
   // Logs a decision in a frame of its own. On the lead that commits the change. A follower saves
   // that sync: it logs the decision with its next change, and the lead repeats it until then.
@@ -139,8 +150,9 @@ class Replica {
 
   // Empties its tables' caches, and returns whether that freed any memory.
   bool GiveUpCaches();
-  // Null until it has a record. A snapshot truncates it.
-  std::shared_ptr<storage::Log> log() const ABSL_LOCKS_EXCLUDED(summary_mu_);
+  // Both are null until it has a record. A snapshot truncates the log.
+  std::shared_ptr<LogWriter> log_writer() const ABSL_LOCKS_EXCLUDED(summary_mu_);
+  std::shared_ptr<storage::Log> log() const;
 
  private:
   struct Pending {
@@ -149,11 +161,13 @@ class Replica {
 
     stored::LogEntry entry;
     Change change;
+    Receipt receipt;
   };
 
   absl::Status Install(const std::string& key, const storage::LoadedRecord& record);
   absl::Status PrepareInMemory(stored::LogEntry entry, std::vector<BufferRef> chunks);
-  absl::Status Append(const stored::LogEntry& entry, std::span<const BufferRef> chunks);
+  absl::Status Append(const stored::LogEntry& entry, std::span<const BufferRef> chunks,
+                      Syncing syncing = Syncing::kAtOnce);
   void CountFrame(const stored::LogEntry& entry, std::span<const BufferRef> chunks);
   // Runs `reserve` and, if that finds no memory, again without the tables' caches.
   absl::Status MakingRoom(absl::FunctionRef<absl::Status(DensePartition&)> reserve);
@@ -178,6 +192,8 @@ class Replica {
 
   absl::Mutex dense_mu_ ABSL_ACQUIRED_BEFORE(rows_mu_);
   std::optional<DensePartition> dense_ ABSL_GUARDED_BY(dense_mu_);
+  std::weak_ptr<NarrowedChunks> narrowed_ ABSL_GUARDED_BY(dense_mu_);
+  Receipt receipt_ ABSL_GUARDED_BY(dense_mu_);
   bool pinned_since_prepare_ ABSL_GUARDED_BY(dense_mu_) = false;
 
   absl::Mutex rows_mu_ ABSL_ACQUIRED_BEFORE(summary_mu_);
@@ -186,7 +202,7 @@ class Replica {
 
   mutable absl::Mutex summary_mu_;
   std::shared_ptr<const Summary> summary_ ABSL_GUARDED_BY(summary_mu_);
-  std::shared_ptr<storage::Log> log_ ABSL_GUARDED_BY(summary_mu_);
+  std::shared_ptr<LogWriter> log_writer_ ABSL_GUARDED_BY(summary_mu_);
 };
 
 }  // namespace stepwell::server

@@ -15,7 +15,7 @@ Scheduler::Scheduler(bool manual) : manual_(manual) {}
 Scheduler::~Scheduler() = default;
 
 boost::asio::thread_pool& Scheduler::PoolOf(Lane lane) {
-  constexpr std::array<size_t, 4> kThreads = {1, 2, 2, 4};
+  constexpr std::array<size_t, 5> kThreads = {1, 2, 2, 4, 4};
   const auto index = static_cast<size_t>(lane);
   const absl::MutexLock lock(&mu_);
   if (!pools_[index]) pools_[index] = std::make_unique<boost::asio::thread_pool>(kThreads[index]);

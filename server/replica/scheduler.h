@@ -18,7 +18,7 @@ namespace stepwell::server {
 class Scheduler {
  public:
   // Each has threads of its own, so that slow work in one holds up none in another.
-  enum class Lane : uint8_t { kWatch, kPrompt, kRecovery, kSnapshots };
+  enum class Lane : uint8_t { kWatch, kPrompt, kRecovery, kSnapshots, kLogs };
 
   // If it is `manual`, no alarm ever rings.
   explicit Scheduler(bool manual);
@@ -30,7 +30,7 @@ class Scheduler {
 
   const bool manual_;
   absl::Mutex mu_;
-  std::array<std::unique_ptr<boost::asio::thread_pool>, 4> pools_ ABSL_GUARDED_BY(mu_);
+  std::array<std::unique_ptr<boost::asio::thread_pool>, 5> pools_ ABSL_GUARDED_BY(mu_);
 };
 
 // Work that runs when its time has come, never twice at once. Thread-safe.

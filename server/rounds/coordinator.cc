@@ -87,12 +87,16 @@ absl::StatusOr<Coordinator::PushState> Coordinator::Lookup(const v1::Session& se
                          " cannot join; repeat the first to learn its outcome");
 }
 
-v1::Outcome Coordinator::OutcomeFor(const std::string& worker) const {
+v1::Outcome Coordinator::OutcomeFor(const std::string& worker, uint64_t known_contributors) const {
   const Roster::Seat& seat = roster_.seats().at(worker);
-  v1::Outcome outcome = seat.outcome ? *seat.outcome : v1::Outcome();
+  const v1::Outcome& whole = seat.outcome ? *seat.outcome : v1::Outcome::default_instance();
+  // To send every worker the list of all would take time in the square of their number.
+  const v1::Outcome* const brief =
+      &whole == roster_.last_outcome() ? roster_.BriefOutcome(known_contributors) : nullptr;
+  v1::Outcome outcome = brief != nullptr ? *brief : whole;
   outcome.set_staleness(seat.stored.staleness());
-  outcome.set_applied(std::binary_search(outcome.contributors().begin(),
-                                         outcome.contributors().end(), worker, WorkerOrder()));
+  outcome.set_applied(std::binary_search(whole.contributors().begin(), whole.contributors().end(),
+                                         worker, WorkerOrder()));
   return outcome;
 }
 

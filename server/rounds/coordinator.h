@@ -48,7 +48,7 @@ class Coordinator {
   absl::StatusOr<PushState> Lookup(const v1::Session& session, uint64_t sequence) const;
 
   // The outcome of a worker's last committed push, as that worker sees it.
-  v1::Outcome OutcomeFor(const std::string& worker) const;
+  v1::Outcome OutcomeFor(const std::string& worker, uint64_t known_contributors = 0) const;
 
   // The outcome of an unknown push, if it is too stale to be admitted.
   std::optional<v1::Outcome> TurnAway(const v1::Session& session, const v1::Push& push,

@@ -114,8 +114,19 @@ void Roster::Apply(const stored::Finished& finished) {
   Recount();
 }
 
+void Roster::SetLastOutcome(const v1::Outcome& outcome) {
+  if (same_since_ == 0 ||
+      !std::ranges::equal(outcome.contributors(), last_outcome_->contributors())) {
+    same_since_ = outcome.step();
+  }
+  last_outcome_ = std::make_shared<v1::Outcome>(outcome);
+  brief_outcome_ = outcome;
+  brief_outcome_.clear_contributors();
+  brief_outcome_.set_same_contributors(true);
+}
+
 void Roster::Apply(const stored::Stepped& stepped) {
-  if (!stepped.between_steps()) last_outcome_ = std::make_shared<v1::Outcome>(stepped.outcome());
+  if (!stepped.between_steps()) SetLastOutcome(stepped.outcome());
   for (const stored::Stepped::Member& member : stepped.members()) {
     Seat& seat = seats_[member.worker()];
     seat.stored.set_sequence(member.sequence());

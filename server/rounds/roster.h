@@ -36,6 +36,10 @@ class Roster {
 
   uint64_t step() const { return last_outcome_ ? last_outcome_->step() : 0; }
   const v1::Outcome* last_outcome() const { return last_outcome_.get(); }
+  // That outcome without its contributors, if they are the same as at step `known`. Otherwise null.
+  const v1::Outcome* BriefOutcome(uint64_t known) const {
+    return same_since_ != 0 && known >= same_since_ ? &brief_outcome_ : nullptr;
+  }
   const v1::Mode& mode() const { return mode_; }
   uint64_t last_session() const { return last_session_; }
   const Seats& seats() const { return seats_; }
@@ -72,9 +76,13 @@ class Roster {
   void Restand(stored::Seat::Standing from, stored::Seat::Standing to);
   void Recount();
 
+  void SetLastOutcome(const v1::Outcome& outcome);
+
   v1::Mode mode_;
   uint64_t last_session_;
   std::shared_ptr<const v1::Outcome> last_outcome_;
+  v1::Outcome brief_outcome_;
+  uint64_t same_since_ = 0;  // The first step of those that have had the last one's contributors.
   Seats seats_;
   size_t joined_ = 0;
   size_t working_ = 0;

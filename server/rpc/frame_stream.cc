@@ -8,32 +8,46 @@
 namespace stepwell::server {
 namespace {
 
+// A client that goes closes its pipes, unless a child that it has forked holds them too.
+constexpr absl::Duration kPipePause = absl::Seconds(5);
+
 absl::Status Stopping() { return Unavailable("the server is stopping"); }
 absl::Status ClientGone() { return absl::CancelledError("the client has gone"); }
 
 }  // namespace
 
 FrameStream::FrameStream(grpc::ServerContext& context, Caller& caller, RawRead read, RawWrite write,
-                         const std::atomic<bool>& draining, Observer& observer, Traffic& traffic)
+                         const std::atomic<bool>& draining, int drain_alert, Observer& observer,
+                         Traffic& traffic)
     : context_(context),
       caller_(caller),
       read_(std::move(read)),
       write_(std::move(write)),
       draining_(draining),
+      drain_alert_(drain_alert),
       observer_(observer),
       traffic_(traffic),
       overhead_(std::in_place, traffic.budget(), traffic.stream_bytes()) {}
 
 absl::StatusOr<bool> FrameStream::Read(google::protobuf::MessageLite& message) {
   grpc::ByteBuffer frame;
-  const bool more = read_(frame);
+  const bool more = pipes_ ? ReadFromPipe(frame) : read_(frame);
   if (draining_) return Stopping();
   if (!more) {
-    if (context_.IsCancelled()) return ClientGone();
+    if (pipes_) RETURN_IF_ERROR(CheckOpen());
+    if (pipes_ || context_.IsCancelled()) return ClientGone();
     return false;
   }
   RETURN_IF_ERROR(caller_.Check().status());
   RETURN_IF_ERROR(decoder_.Decode(frame, message));
+  return true;
+}
+
+bool FrameStream::ReadFromPipe(grpc::ByteBuffer& frame) {
+  const auto message = pipes_->Read({kPipePause, [&] { return CheckOpen().ok(); }, drain_alert_});
+  if (!message) return false;
+  const grpc::Slice bytes(message->data(), message->size());
+  frame = grpc::ByteBuffer(&bytes, 1);
   return true;
 }
 
@@ -53,6 +67,13 @@ absl::Status FrameStream::Stage(const Slices& slices, StagedValues& values) {
 }
 
 absl::Status FrameStream::Write(const google::protobuf::MessageLite& message) {
+  if (pipes_) {
+    const auto is_open = [&] { return CheckOpen().ok(); };
+    if (pipes_->Write(message.SerializeAsString(), {kPipePause, is_open, drain_alert_})) {
+      return absl::OkStatus();
+    }
+    return draining_ ? Stopping() : ClientGone();
+  }
   const grpc::Slice bytes(message.SerializeAsString());
   return WriteFrame(grpc::ByteBuffer(&bytes, 1));
 }

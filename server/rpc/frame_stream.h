@@ -5,12 +5,14 @@
 
 #include <atomic>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
 #include "base/status_macros.h"
 #include "proto/frame_codec.h"
+#include "proto/message_pipes.h"
 #include "server/job/waiter.h"
 #include "server/partition/staged_values.h"
 #include "server/replica/observer.h"
@@ -28,18 +30,24 @@ class FrameStream {
   using RawRead = std::function<bool(grpc::ByteBuffer&)>;
   using RawWrite = std::function<bool(const grpc::ByteBuffer&)>;
 
-  // `draining` is the server's: once it is set, every wait ends with Unavailable.
+  // `draining` is the server's: once it is set, every wait ends with Unavailable. The
+  // descriptor `drain_alert` is readable from then on.
   FrameStream(grpc::ServerContext& context, Caller& caller, RawRead read, RawWrite write,
-              const std::atomic<bool>& draining, Observer& observer, Traffic& traffic);
+              const std::atomic<bool>& draining, int drain_alert, Observer& observer,
+              Traffic& traffic);
 
   Caller& caller() { return caller_; }
   size_t frame_bytes() const { return traffic_.frame_bytes(); }
 
+  bool is_tight() const { return traffic_.tight(); }
   // Fails if the server is stopping, the client has gone, or its token no longer allows the call.
   absl::Status CheckOpen() const;
 
   // Gives back the memory that is counted for frames, for a long call that has none.
   void CarryNoFrames() { overhead_.reset(); }
+
+  // From now on messages go through these, and not through gRPC.
+  void UsePipes(std::unique_ptr<MessagePipes> pipes) { pipes_ = std::move(pipes); }
 
   // Reads the next message, leaving its data for Stage. False if the client has sent its last.
   absl::StatusOr<bool> Read(google::protobuf::MessageLite& message);
@@ -59,6 +67,7 @@ class FrameStream {
   // Writes a message that has no data.
   absl::Status Write(const google::protobuf::MessageLite& message);
 
+  // One with its data. Not with pipes.
   absl::Status WriteFrame(const grpc::ByteBuffer& frame);
 
   // Writes a whole update, with its data in the messages or wherever `sink` puts it.
@@ -71,14 +80,18 @@ class FrameStream {
   void ReportWaitsAtOnce() { impatient_ = true; }
 
  private:
+  bool ReadFromPipe(grpc::ByteBuffer& frame);
+
   grpc::ServerContext& context_;
   Caller& caller_;
   const RawRead read_;
   const RawWrite write_;
   const std::atomic<bool>& draining_;
+  const int drain_alert_;
   Observer& observer_;
   Traffic& traffic_;
   std::optional<MemoryBudget::Overhead> overhead_;
+  std::unique_ptr<MessagePipes> pipes_;
   FrameDecoder decoder_;
   std::optional<Traffic::Turn> turn_;  // For the frame in `decoder_`.
   std::atomic<bool> impatient_ = false;

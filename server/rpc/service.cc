@@ -3,6 +3,8 @@
 #include <grpcpp/impl/rpc_service_method.h>
 #include <grpcpp/support/method_handler.h>
 #include <grpcpp/support/sync_stream.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
 
 #include "base/errors.h"
 #include "proto/channel.h"
@@ -23,6 +25,21 @@ std::string HeaderOf(const grpc::ServerContext& call, const char* name) {
 using grpc::ByteBuffer;
 using grpc::internal::RpcMethod;
 using grpc::internal::RpcServiceMethod;
+
+Service::Service(Context& context, Tokens* tokens, PeerCertificates* peers)
+    : context_(context),
+      tokens_(tokens),
+      peers_(peers),
+      traffic_(context.workspace.budget),
+      drain_alert_(eventfd(0, EFD_CLOEXEC)) {}
+
+Service::~Service() { close(drain_alert_); }
+
+void Service::Drain() {
+  draining_ = true;
+  eventfd_write(drain_alert_, 1);
+  if (on_drain_) on_drain_();
+}
 
 // On the wire, a call that streams one way is a two-way stream with one message the other way.
 void Service::AddStream(const Method& method, Handler handler) {
@@ -88,8 +105,8 @@ absl::Status Service::Serve(grpc::ServerContext& call, Access access, const Hand
   if (access == Access::kPeer && peers_ != nullptr) RETURN_IF_ERROR(peers_->Check(call));
   RETURN_IF_ERROR(CheckAddressee(call));
 
-  FrameStream stream(call, caller, std::move(read), std::move(write), draining_, context_.observer,
-                     traffic_);
+  FrameStream stream(call, caller, std::move(read), std::move(write), draining_, drain_alert_,
+                     context_.observer, traffic_);
   // Not ResourceExhausted, which would tell a client that is retrying a push that it was refused.
   absl::Status status = ++calls_ <= kMaxCalls
                             ? handler(stream)

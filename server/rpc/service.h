@@ -37,8 +37,8 @@ class Service final : public grpc::Service {
   using Handler = std::function<absl::Status(FrameStream&)>;
 
   // `tokens` and `peers` may be null. All three must outlive the service.
-  Service(Context& context, Tokens* tokens, PeerCertificates* peers = nullptr)
-      : context_(context), tokens_(tokens), peers_(peers), traffic_(context.workspace.budget) {}
+  Service(Context& context, Tokens* tokens, PeerCertificates* peers = nullptr);
+  ~Service() override;
 
   const Traffic& traffic() const { return traffic_; }
 
@@ -59,10 +59,7 @@ class Service final : public grpc::Service {
                             FrameStream::RawWrite write);
 
   // Refuses new calls and ends all waits.
-  void Drain() {
-    draining_ = true;
-    if (on_drain_) on_drain_();
-  }
+  void Drain();
   // `wake` makes the calls that are asleep look at their streams.
   void OnDrain(std::function<void()> wake) { on_drain_ = std::move(wake); }
 
@@ -82,6 +79,7 @@ class Service final : public grpc::Service {
   Remedy remedy_;
   std::function<void()> on_drain_;
   std::atomic<bool> draining_ = false;
+  const int drain_alert_;  // An eventfd.
   std::atomic<size_t> calls_ = 0;
 };
 

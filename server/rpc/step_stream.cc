@@ -12,7 +12,7 @@
 namespace stepwell::server {
 namespace {
 
-// A smaller model's values ride along in a message for less than a second copy would cost.
+// A smaller model's values ride along in gRPC's messages for less than a second copy would cost.
 constexpr uint64_t kLeastShared = uint64_t{64} << 10;
 
 // Small slots stay in cache, and large ones take fewer messages, so the client chooses within
@@ -20,10 +20,11 @@ constexpr uint64_t kLeastShared = uint64_t{64} << 10;
 constexpr uint64_t kSmallestSlot = uint64_t{1} << 20;
 constexpr uint64_t kLargestSlot = uint64_t{8} << 20;
 constexpr uint64_t kMostSlots = 4;
+// What a push is taken to have, if the model has tables.
+constexpr uint64_t kUsualRowBytes = 3 * kSmallestSlot;
 
-bool MayKeep(const SharedRing& ring) {
-  const auto descriptor = static_cast<int>(ring.offer().descriptor_number());
-  return MayKeepDescriptor(descriptor, DescriptorUse::kConnection);
+bool MayKeep(uint32_t descriptor) {
+  return MayKeepDescriptor(static_cast<int>(descriptor), DescriptorUse::kConnection);
 }
 
 }  // namespace
@@ -31,7 +32,11 @@ bool MayKeep(const SharedRing& ring) {
 absl::Status StepStream::Serve(v1::StepRequest& frame) {
   for (bool more = true; more;) {
     if (frame.want_shared_memory()) {
-      RETURN_IF_ERROR(OfferSharedMemory(frame.preferred_slot_bytes()));
+      RETURN_IF_ERROR(OfferSharedMemory(frame));
+    } else if (frame.use_pipes()) {
+      if (!offered_pipes_) return InvalidArgument("this stream has not been offered pipes");
+      stream_.UsePipes(std::move(offered_pipes_));
+      piped_ = true;
     } else if (!frame.claim().empty()) {
       ASSIGN_OR_RETURN(Reading reading, target_.Fetch(frame.claim()));
       RETURN_IF_ERROR(Send(std::move(reading)));
@@ -47,29 +52,44 @@ absl::Status StepStream::Serve(v1::StepRequest& frame) {
                          "on a push's last frame");
 }
 
-absl::Status StepStream::OfferSharedMemory(uint64_t preferred_slot_bytes) {
+absl::Status StepStream::OfferSharedMemory(const v1::StepRequest& request) {
   ASSIGN_OR_RETURN(const auto empty_push, target_.BeginPush());
   uint64_t bytes = 0;
   if (empty_push) {
     for (const v1::Tensor& tensor : empty_push->tensors().all()) bytes += ByteCount(tensor);
   }
-  const uint64_t slot_bytes = std::clamp(
-      std::min(preferred_slot_bytes, bytes + kSmallestSlot) / kSmallestSlot * kSmallestSlot,
-      kSmallestSlot, kLargestSlot);
+  // Pipes make any model quicker, but where memory is tight its tensors need it more.
+  const bool worthwhile = bytes >= kLeastShared || (request.want_pipes() && !stream_.is_tight());
+  if (empty_push && !empty_push->tensors().tables().empty()) bytes += kUsualRowBytes;
+  const uint64_t wanted = std::min(request.preferred_slot_bytes(), bytes / kMostSlots);
+  const uint64_t slot_bytes =
+      std::clamp(wanted / kSmallestSlot * kSmallestSlot, kSmallestSlot, kLargestSlot);
   const uint64_t slots = std::min(bytes / slot_bytes + 1, kMostSlots);
-
-  if (!ring_ && bytes >= kLeastShared) {
+  const bool first = !ring_;
+  if (first && empty_push && worthwhile) {
     auto share = workspace_.ring_share.TryReserve(slots * slot_bytes);
     MemoryBudget::Reservation memory(workspace_.budget);
     auto ring = SharedRing::Create(slots, slot_bytes);
-    if (share && ring.ok() && MayKeep(**ring) && memory.TryGrowIntoSpare(slots * slot_bytes)) {
+    if (share && ring.ok() && MayKeep((*ring)->offer().descriptor_number()) &&
+        memory.TryGrowIntoSpare(slots * slot_bytes)) {
       ring_share_ = *std::move(share);
       ring_memory_ = std::move(memory);
       ring_ = *std::move(ring);
     }
   }
+
   v1::Update answer;
-  *answer.mutable_shared_memory() = ring_ ? ring_->offer() : v1::SharedMemory();
+  v1::SharedMemory& offer = *answer.mutable_shared_memory();
+  if (ring_) offer = ring_->offer();
+  if (first && ring_ && request.want_pipes()) {
+    auto pipes = MessagePipes::Create(offer);
+    if (pipes.ok() && MayKeep(std::max(offer.requests().descriptor_number(),
+                                       offer.updates().descriptor_number()))) {
+      offered_pipes_ = *std::move(pipes);
+    } else {
+      offer = ring_->offer();
+    }
+  }
   return stream_.Write(answer);
 }
 
@@ -90,7 +110,8 @@ absl::Status StepStream::Stage(const v1::StepRequest& frame) {
 }
 
 absl::Status StepStream::Answer(v1::StepRequest& last_frame) {
-  if (ring_ && !last_frame.has_shared()) {  // The client could not attach.
+  offered_pipes_.reset();
+  if (ring_ && !piped_ && !last_frame.has_shared()) {  // The client could not attach.
     ring_.reset();
     ring_memory_.ShrinkTo(0);
     ring_share_.ShrinkTo(0);

@@ -37,7 +37,7 @@ class StepStream {
   absl::Status Serve(v1::StepRequest& frame);
 
  private:
-  absl::Status OfferSharedMemory(uint64_t preferred_slot_bytes);
+  absl::Status OfferSharedMemory(const v1::StepRequest& request);
   absl::Status Stage(const v1::StepRequest& frame);
   absl::Status Answer(v1::StepRequest& last_frame);
   absl::Status Send(Reading reading);
@@ -51,6 +51,8 @@ class StepStream {
   MemoryBudget::Reservation ring_memory_;
   MemoryBudget::Reservation ring_share_;
   std::unique_ptr<SharedRing> ring_;
+  std::unique_ptr<MessagePipes> offered_pipes_;
+  bool piped_ = false;
 };
 
 }  // namespace stepwell::server

@@ -22,8 +22,8 @@ class UpdateWriter {
     }
     for (const uint32_t index : reading.tensors.included) {
       if (list[index].role() == v1::ROLE_TABLE) continue;
-      RETURN_IF_ERROR(
-          WriteTensor(index, list[index], list.elements(index), *reading.tensors.chunks));
+      if (index >= reading.provisional_tensors) RETURN_IF_ERROR(AwaitDurable(reading.receipt));
+      RETURN_IF_ERROR(WriteTensor(index, reading.tensors));
     }
     while (reading.tensors.with_rows) {
       ASSIGN_OR_RETURN(BufferRef rows, reading.tensors.chunks->NextRows());
@@ -35,14 +35,23 @@ class UpdateWriter {
       if (!reading.contents || !HasFramedContents(attachments[index])) continue;
       RETURN_IF_ERROR(WriteContents(index, attachments[index], *reading.contents));
     }
+    RETURN_IF_ERROR(AwaitDurable(reading.receipt));
     frame_.set_last(true);
     RETURN_IF_ERROR(Flush());
     return total_bytes_;
   }
 
  private:
-  absl::Status WriteTensor(uint32_t index, const v1::Tensor& spec, uint64_t elements,
-                           ChunkSource& chunks) {
+  // Sends what there is first, so that the client copies it while the disk works.
+  absl::Status AwaitDurable(const Receipt& receipt) {
+    if (receipt.durable()) return absl::OkStatus();
+    if (frame_bytes_ > 0) RETURN_IF_ERROR(Flush());
+    return receipt.Await();
+  }
+
+  absl::Status WriteTensor(uint32_t index, const PinnedTensors& tensors) {
+    const v1::Tensor& spec = (*tensors.list)[index];
+    const uint64_t elements = tensors.list->elements(index);
     const bool narrowed = spec.role() == v1::ROLE_PARAMETER && !encoding_.readable();
     const v1::DType dtype = narrowed ? encoding_.wire() : spec.dtype();
     v1::Slice* slice = nullptr;
@@ -62,8 +71,13 @@ class UpdateWriter {
         if (encoding_.readable()) slice->set_name(spec.name());
       }
       if (count == 0) break;
-      ASSIGN_OR_RETURN(const BufferRef chunk, chunks.Next());
-      Append(chunk, bytes, spec.dtype(), *slice);
+      ASSIGN_OR_RETURN(const BufferRef chunk, tensors.chunks->Next());
+      BufferRef shared;
+      if (dtype != spec.dtype() && tensors.narrowed.use_count() > 1) {
+        const size_t number = tensors.list->first_chunk(index) + offset / kChunkElements;
+        shared = tensors.narrowed->Get(number, *chunk, FromProto(dtype));
+      }
+      Append(shared ? shared : chunk, bytes, shared ? dtype : spec.dtype(), *slice);
       slice->set_count(slice->count() + count);
       frame_bytes_ += bytes;
       offset += count;

@@ -1,16 +1,11 @@
 #include "storage/log/frame.h"
 
-#include <sys/mman.h>
 #include <xxhash.h>
 
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cstdlib>
-#include <cstring>
-#include <future>
 
-#include "base/check.h"
 #include "base/errors.h"
 #include "base/status_macros.h"
 
@@ -19,168 +14,100 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little);
 
-constexpr uint64_t kSumBytes = sizeof(uint64_t);
-constexpr uint64_t kHugePageBytes = uint64_t{2} << 20;
-constexpr uint64_t kStripeBytes = uint64_t{4} << 20;
-
-// The size of a frame without its padding.
-uint64_t UnpaddedBytes(uint64_t entry_bytes, uint64_t chunks, uint64_t chunk_bytes) {
-  return sizeof(FrameHeader) + entry_bytes + chunk_bytes + chunks * sizeof(uint64_t) +
-         (chunks + 4) * kSumBytes;
+uint64_t EntryOffset(const FrameHeader& header) {
+  return header.index_offset + header.chunks * sizeof(ChunkNote) + kChecksumBytes;
 }
 
-using AlignedMemory = std::unique_ptr<std::byte, void (*)(void*)>;
-
-// Huge pages are contiguous, so the disk takes a stripe of them in far fewer requests.
-AlignedMemory AllocateAligned(uint64_t bytes) {
-  const bool huge = bytes >= kHugePageBytes;
-  void* memory = nullptr;
-  STEPWELL_CHECK(posix_memalign(&memory, huge ? kHugePageBytes : kBlockBytes, bytes) == 0);
-  if (huge) madvise(memory, bytes, MADV_HUGEPAGE);
-  return {static_cast<std::byte*>(memory), &std::free};
+uint64_t PaddingOffset(const FrameHeader& header) {
+  return EntryOffset(header) + header.entry_bytes + kChecksumBytes;
 }
-
-// Gathers a frame's pieces into aligned stripes. One is written while the next is filled.
-class StripeWriter {
- public:
-  StripeWriter(File& file, uint64_t offset, uint64_t bytes)
-      : file_(file),
-        offset_(offset),
-        left_(bytes),
-        memory_(AllocateAligned(std::min(bytes, 2 * kStripeBytes))) {}
-
-  // Adds a piece and its checksum, and returns that.
-  uint64_t AddPiece(std::span<const std::byte> piece, uint64_t seed) {
-    const uint64_t sum = XXH3_64bits_withSeed(piece.data(), piece.size(), seed);
-    Add(piece);
-    Add(std::as_bytes(std::span(&sum, 1)));
-    return sum;
-  }
-
-  // Those that are still to be added.
-  uint64_t left() const { return left_; }
-  const absl::Status& status() const { return status_; }
-
- private:
-  void Add(std::span<const std::byte> bytes) {
-    while (!bytes.empty() && status_.ok()) {
-      std::byte* const stripe = memory_.get() + half_ * kStripeBytes;
-      const size_t taken = std::min(bytes.size(), kStripeBytes - filled_);
-      std::memcpy(stripe + filled_, bytes.data(), taken);
-      bytes = bytes.subspan(taken);
-      filled_ += taken;
-      left_ -= taken;
-      if (filled_ == kStripeBytes || left_ == 0) Flush({stripe, filled_});
-    }
-  }
-
-  void Flush(std::span<const std::byte> stripe) {
-    if (under_way_.valid()) status_ = under_way_.get();
-    if (!status_.ok()) return;
-    const auto write = [this, stripe, offset = offset_] { return file_.Write(offset, stripe); };
-    if (left_ == 0) {
-      status_ = write();
-    } else {
-      under_way_ = std::async(write);
-    }
-    offset_ += std::exchange(filled_, 0);
-    half_ ^= 1;
-  }
-
-  File& file_;
-  uint64_t offset_;
-  uint64_t left_;
-  const AlignedMemory memory_;
-  size_t half_ = 0;
-  size_t filled_ = 0;
-  absl::Status status_;
-  std::future<absl::Status> under_way_;
-};
 
 }  // namespace
 
-FrameHeader MeasureFrame(const std::string& entry, std::span<const BufferRef> chunks) {
-  uint64_t chunk_bytes = 0;
-  for (const BufferRef& chunk : chunks) chunk_bytes += chunk->size();
-  return {.bytes = RoundUpToBlocks(UnpaddedBytes(entry.size(), chunks.size(), chunk_bytes)),
-          .entry_bytes = entry.size(),
-          .chunks = chunks.size()};
+uint64_t FrameHeader::bytes() const { return RoundUpToBlocks(PaddingOffset(*this)); }
+
+uint64_t Checksum(std::span<const std::byte> bytes, uint64_t seed) {
+  return XXH3_64bits_withSeed(bytes.data(), bytes.size(), seed);
 }
 
-absl::Status WriteFrame(File& file, const FramePlace& place, const FrameHeader& header,
-                        const std::string& entry, std::span<const BufferRef> chunks) {
-  static constexpr std::array<std::byte, kBlockBytes> kPadding{};
-  std::vector<uint64_t> sizes;
-  for (const BufferRef& chunk : chunks) sizes.push_back(chunk->size());
-
-  StripeWriter out(file, place.offset, header.bytes);
-  uint64_t seed = out.AddPiece(std::as_bytes(std::span(&header, 1)), place.salt);
-  out.AddPiece(std::as_bytes(std::span(sizes)), seed++);
-  out.AddPiece(std::as_bytes(std::span(entry)), seed++);
-  for (const BufferRef& chunk : chunks) {
-    out.AddPiece(chunk->bytes(), seed++);
-    RETURN_IF_ERROR(out.status());
-  }
-  if (out.status().ok()) out.AddPiece(std::span(kPadding).first(out.left() - kSumBytes), seed);
-  return out.status();
+FrameHeader MeasureFrame(const std::string& entry, std::span<const BufferRef> chunks) {
+  uint64_t end = kHeaderBytes;
+  for (const BufferRef& chunk : chunks) end = ChunkOffset(end, chunk->size()) + chunk->size();
+  return {.chunks = chunks.size(), .index_offset = end, .entry_bytes = entry.size()};
 }
 
 absl::StatusOr<FrameReader> FrameReader::Open(File& file, const FramePlace& place) {
-  FrameReader reader(file);
+  FrameReader reader(file, place.offset);
   FrameHeader& header = reader.header_;
-  Cursor& at = reader.rest_ = {place.offset, place.salt};
-  ASSIGN_OR_RETURN(at.seed, reader.ReadPiece(at, std::as_writable_bytes(std::span(&header, 1))));
+  ASSIGN_OR_RETURN(const uint64_t seed,
+                   reader.ReadPiece(0, std::as_writable_bytes(std::span(&header, 1)), place.salt));
 
   // Nothing is allocated for a size that the file cannot hold.
   ASSIGN_OR_RETURN(const uint64_t size, file.Size());
-  if (header.bytes > size - place.offset) return StateLost("the file ends early");
-  const auto wrong_sizes = [] { return StateLost("its sizes do not add up"); };
-  if (header.entry_bytes > header.bytes || header.chunks > header.bytes / (2 * kSumBytes)) {
-    return wrong_sizes();
+  const uint64_t room = size - place.offset;
+  if (std::max({header.index_offset, header.entry_bytes, header.chunks}) > room ||
+      header.bytes() > room) {
+    return StateLost("the file ends early");
   }
-  reader.sizes_.resize(header.chunks);
+  reader.index_.resize(header.chunks);
   reader.entry_.resize(header.entry_bytes);
-  RETURN_IF_ERROR(reader.ReadPiece(at, std::as_writable_bytes(std::span(reader.sizes_))).status());
-  RETURN_IF_ERROR(reader.ReadPiece(at, std::as_writable_bytes(std::span(reader.entry_))).status());
-  uint64_t chunk_bytes = 0;
-  for (const uint64_t each : reader.sizes_) {
-    if (each > header.bytes - chunk_bytes) return wrong_sizes();
-    chunk_bytes += each;
+  const std::span index = std::as_writable_bytes(std::span(reader.index_));
+  RETURN_IF_ERROR(reader.ReadPiece(header.index_offset, index, seed).status());
+  const std::span entry = std::as_writable_bytes(std::span(reader.entry_));
+  RETURN_IF_ERROR(reader.ReadPiece(EntryOffset(header), entry, seed + 1).status());
+
+  uint64_t end = kHeaderBytes;
+  for (const ChunkNote& chunk : reader.index_) {
+    end = std::min(ChunkOffset(end, chunk.bytes) + std::min(chunk.bytes, room), room);
   }
-  const uint64_t unpadded = UnpaddedBytes(header.entry_bytes, header.chunks, chunk_bytes);
-  if (RoundUpToBlocks(unpadded) != header.bytes) return wrong_sizes();
-  reader.padding_ = header.bytes - unpadded;
+  if (end != header.index_offset) return StateLost("its sizes do not add up");
   return reader;
 }
 
-absl::StatusOr<uint64_t> FrameReader::ReadPiece(Cursor& at, std::span<std::byte> out) const {
+absl::StatusOr<uint64_t> FrameReader::ReadPiece(uint64_t at, std::span<std::byte> out,
+                                                uint64_t seed) const {
+  at += offset_;
   uint64_t sum = 0;
-  RETURN_IF_ERROR(file_->Read(at.offset, out));
-  RETURN_IF_ERROR(file_->Read(at.offset + out.size(), std::as_writable_bytes(std::span(&sum, 1))));
-  if (sum != XXH3_64bits_withSeed(out.data(), out.size(), at.seed++)) {
-    return StateLost("wrong checksum at byte ", at.offset);
-  }
-  at.offset += out.size() + kSumBytes;
+  RETURN_IF_ERROR(file_->Read(at, out));
+  RETURN_IF_ERROR(file_->Read(at + out.size(), std::as_writable_bytes(std::span(&sum, 1))));
+  if (sum != Checksum(out, seed)) return StateLost("wrong checksum at byte ", at);
   return sum;
 }
 
-absl::Status FrameReader::ReadRest(const auto& allocate) const {
-  Cursor at = rest_;
-  for (const uint64_t size : sizes_) RETURN_IF_ERROR(ReadPiece(at, allocate(size)).status());
-  std::array<std::byte, kBlockBytes> padding;
-  return ReadPiece(at, std::span(padding).first(padding_)).status();
+absl::Status FrameReader::CheckZeros(uint64_t from, uint64_t to) const {
+  if (from == to) return absl::OkStatus();
+  std::array<std::byte, kBlockBytes> block;
+  const std::span gap = std::span(block).first(to - from);
+  RETURN_IF_ERROR(file_->Read(offset_ + from, gap));
+  if (std::ranges::all_of(gap, [](std::byte each) { return each == std::byte{0}; })) {
+    return absl::OkStatus();
+  }
+  return StateLost("wrong padding at byte ", offset_ + from);
+}
+
+absl::Status FrameReader::ReadChunks(const auto& allocate) const {
+  uint64_t end = kHeaderBytes;
+  for (const ChunkNote& chunk : index_) {
+    const uint64_t at = ChunkOffset(end, chunk.bytes);
+    RETURN_IF_ERROR(CheckZeros(end, at));
+    const std::span<std::byte> out = allocate(chunk.bytes);
+    RETURN_IF_ERROR(file_->Read(offset_ + at, out));
+    if (chunk.checksum != Checksum(out)) return StateLost("wrong checksum at byte ", offset_ + at);
+    end = at + chunk.bytes;
+  }
+  return CheckZeros(PaddingOffset(header_), header_.bytes());
 }
 
 absl::StatusOr<std::vector<BufferRef>> FrameReader::LoadChunks(Device& device) const {
   std::vector<BufferRef> chunks;
   RETURN_IF_ERROR(
-      ReadRest([&](size_t size) { return chunks.emplace_back(device.Allocate(size))->bytes(); }));
+      ReadChunks([&](size_t size) { return chunks.emplace_back(device.Allocate(size))->bytes(); }));
   return chunks;
 }
 
 absl::Status FrameReader::Verify() const {
   std::vector<std::byte> chunk;
-  return ReadRest([&](size_t size) {
+  return ReadChunks([&](size_t size) {
     chunk.resize(size);
     return std::span(chunk);
   });

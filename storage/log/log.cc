@@ -4,6 +4,7 @@
 #include <optional>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/numbers.h"
 #include "base/errors.h"
 #include "base/status_macros.h"
@@ -14,7 +15,7 @@ namespace {
 // Changing files costs two more syncs, which is not worth it for less than this.
 constexpr uint64_t kWorthFreeing = uint64_t{256} << 10;
 // A file that has this much takes no more frames.
-constexpr uint64_t kFullFile = uint64_t{1} << 30;
+constexpr uint64_t kFullFile = uint64_t{4} << 30;
 constexpr size_t kMostSpares = 4;
 
 absl::Status InDoubt(const absl::Status& cause) {
@@ -22,15 +23,6 @@ absl::Status InDoubt(const absl::Status& cause) {
 }
 
 }  // namespace
-
-// An append that waits for its turn, or for another thread to do it.
-struct Log::Pending {
-  uint64_t epoch;
-  std::string entry;
-  std::span<const BufferRef> chunks;
-  absl::StatusOr<uint64_t> position = 0;
-  bool done = false;
-};
 
 Log::Log(FileSystem& files, FileSystem::Path directory, uint64_t after)
     : files_(files), directory_(std::move(directory)), last_(after), truncated_(after) {}
@@ -109,57 +101,139 @@ absl::Status Log::Recover(const std::vector<std::string>& names) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<uint64_t> Log::Append(uint64_t epoch, const stored::LogEntry& entry,
-                                     std::span<const BufferRef> chunks) {
-  Pending mine = {epoch, entry.SerializeAsString(), chunks};
-  std::vector<Pending*> batch;
-  absl::Status status;
-  {
-    const absl::MutexLock lock(&mu_);
-    queue_.push_back(&mine);
-    const auto ready = [&]() ABSL_SHARED_LOCKS_REQUIRED(mu_) { return mine.done || !writing_; };
-    mu_.Await(absl::Condition(&ready));
-    if (mine.done) return mine.position;
-    writing_ = true;
-    batch.swap(queue_);
-    status = health_;
-  }
-  std::vector<FramePlace> places;
-  if (status.ok()) status = WriteBatch(batch, places);
-
+uint64_t Log::unsynced_bytes() const {
   const absl::MutexLock lock(&mu_);
-  if (status.ok()) {
-    places_.insert(places_.end(), places.begin(), places.end());
-    last_ += places.size();
-  } else {
-    health_.Update(InDoubt(status));
-  }
-  for (Pending* pending : batch) {
-    if (!status.ok()) pending->position = health_;
-    pending->done = true;
-  }
-  writing_ = false;
-  return mine.position;
+  uint64_t bytes = 0;
+  for (const Queued& frame : queue_) bytes += frame.bytes;
+  return bytes;
 }
 
-absl::Status Log::WriteBatch(std::span<Pending* const> batch, std::vector<FramePlace>& places) {
-  // Without room for another file, the one in use may yet have some.
-  if (absl::Status status = ChangeFileIfDue(); !absl::IsResourceExhausted(status)) {
-    RETURN_IF_ERROR(status);
+void Log::AwaitIdle() {
+  const auto idle = [&]() ABSL_SHARED_LOCKS_REQUIRED(mu_) { return !writing_; };
+  mu_.Await(absl::Condition(&idle));
+}
+
+absl::Status Log::AsWriter(absl::FunctionRef<absl::Status()> work) ABSL_NO_THREAD_SAFETY_ANALYSIS {
+  RETURN_IF_ERROR(health_);
+  absl::Status status = absl::AbortedError("a write was cut short");
+  {
+    writing_ = true;
+    mu_.Unlock();
+    const absl::Cleanup relock = [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
+      mu_.Lock();
+      writing_ = false;
+      if (!status.ok()) room_ = 0;
+      if (!status.ok() && !absl::IsResourceExhausted(status)) status = health_ = InDoubt(status);
+    };
+    status = work();
   }
-  for (Pending* pending : batch) {
-    const auto add = [&] { return current_->Add(pending->epoch, pending->entry, pending->chunks); };
+  return status;
+}
+
+bool Log::HasRoom(uint64_t bytes) const { return health_.ok() && bytes <= room_ && !cut_; }
+
+absl::Status Log::MakeRoom(uint64_t bytes) {
+  room_ = 0;
+  RETURN_IF_ERROR(AsWriter([&] {
+    // Without room for another file, the one in use may yet have some.
+    if (absl::Status status = ChangeFileIfDue(); !absl::IsResourceExhausted(status)) {
+      RETURN_IF_ERROR(status);
+    }
+    const absl::Status status = current_->Reserve(bytes);
+    const bool freed = absl::IsResourceExhausted(status) && RemoveSpares(0) > 0;
+    return freed ? current_->Reserve(bytes) : status;
+  }));
+  room_ = current_->file_bytes() - current_->used_bytes();
+  return absl::OkStatus();
+}
+
+absl::StatusOr<uint64_t> Log::Add(uint64_t epoch, const stored::LogEntry& entry,
+                                  std::span<const BufferRef> chunks) {
+  Queued frame = {epoch, entry.SerializeAsString(), {chunks.begin(), chunks.end()}, 0};
+  frame.bytes = MeasureFrame(frame.entry, chunks).bytes();
+  const absl::MutexLock lock(&mu_);
+  if (!HasRoom(frame.bytes)) {
+    RETURN_IF_ERROR(SyncLocked(last_ + queue_.size()));
+    AwaitIdle();
+    RETURN_IF_ERROR(MakeRoom(frame.bytes));
+  }
+  room_ -= frame.bytes;
+  queue_.push_back(std::move(frame));
+  return last_ + queue_.size();
+}
+
+absl::StatusOr<uint64_t> Log::Append(uint64_t epoch, const stored::LogEntry& entry,
+                                     std::span<const BufferRef> chunks) {
+  ASSIGN_OR_RETURN(const uint64_t position, Add(epoch, entry, chunks));
+  const absl::MutexLock lock(&mu_);
+  const absl::Status status = SyncLocked(position);
+  if (absl::IsResourceExhausted(status)) queue_.pop_back();
+  RETURN_IF_ERROR(status);
+  return position;
+}
+
+absl::Status Log::Sync(uint64_t position) {
+  if (last_ >= position) return absl::OkStatus();
+  const absl::MutexLock lock(&mu_);
+  return SyncLocked(position);
+}
+
+absl::Status Log::SyncLocked(uint64_t position) {
+  const auto ready = [&]()
+                         ABSL_SHARED_LOCKS_REQUIRED(mu_) { return last_ >= position || !writing_; };
+  mu_.Await(absl::Condition(&ready));
+  if (last_ >= position) return absl::OkStatus();
+
+  std::vector<const Queued*> batch;  // Adding to a deque moves none of its elements.
+  for (const Queued& frame : queue_) batch.push_back(&frame);
+  std::vector<FramePlace> places;
+  const absl::Status status = AsWriter([&] { return WriteBatch(batch, places); });
+  if (!health_.ok()) {
+    queue_.clear();
+    return health_;
+  }
+  places_.insert(places_.end(), places.begin(), places.end());
+  queue_.erase(queue_.begin(), queue_.begin() + std::ssize(places));
+  last_ += places.size();
+  return last_ >= position ? absl::OkStatus() : status;
+}
+
+absl::Status Log::WriteBatch(std::span<const Queued* const> batch,
+                             std::vector<FramePlace>& places) {
+  absl::Status full;
+  for (const Queued* frame : batch) {
+    const auto add = [&] { return current_->Add(frame->epoch, frame->entry, frame->chunks); };
     absl::StatusOr<FramePlace> place = add();
     if (absl::IsResourceExhausted(place.status()) && RemoveSpares(0) > 0) place = add();
     if (absl::IsResourceExhausted(place.status())) {
-      pending->position = place.status();
-      continue;
+      full = place.status();
+      break;
     }
     RETURN_IF_ERROR(place.status());
     places.push_back(*place);
-    pending->position = current_->last();
   }
-  return places.empty() ? absl::OkStatus() : current_->Commit();
+  if (!places.empty()) RETURN_IF_ERROR(current_->Commit());
+  return full;
+}
+
+void Log::WriteAhead(uint64_t position, std::span<const BufferRef> chunks,
+                     uint64_t expected_bytes) {
+  const absl::MutexLock lock(&mu_);
+  AwaitIdle();
+  if (!queue_.empty() || position != last_ + 1) return;
+  if (!HasRoom(expected_bytes) && !MakeRoom(expected_bytes).ok()) return;
+  AsWriter([&] {
+    current_->WriteAhead(chunks, expected_bytes);
+    return absl::OkStatus();
+  }).IgnoreError();
+}
+
+void Log::Close() {
+  const absl::MutexLock lock(&mu_);
+  AwaitIdle();
+  queue_.clear();
+  current_.reset();
+  health_.Update(absl::CancelledError("the log has been closed"));
 }
 
 // Starting the same file again needs no room, so a log that fills the disk can always be emptied.
@@ -279,6 +353,7 @@ uint64_t Log::Unneeded() const {
 absl::Status Log::Truncate(uint64_t through) {
   {
     const absl::MutexLock lock(&mu_);
+    room_ = 0;
     truncated_ = std::max(truncated_, std::min<uint64_t>(through, last_));
     for (; !sealed_.empty() && sealed_.front()->last() <= Unneeded(); sealed_.pop_front()) {
       while (last_ - places_.size() < sealed_.front()->last()) places_.pop_front();
@@ -307,17 +382,15 @@ uint64_t Log::RemoveSpares(size_t keep) {
 uint64_t Log::DropSpareFiles() {
   Truncate(0).IgnoreError();  // A tail may have moved on since the last one.
   uint64_t bytes = RemoveSpares(0);
-  {
-    const auto idle = [&]() ABSL_SHARED_LOCKS_REQUIRED(mu_) { return !writing_; };
-    const absl::MutexLock lock(&mu_, absl::Condition(&idle));
-    if (!health_.ok()) return bytes;
-    writing_ = true;
-  }
-  const absl::Status status = RewindIfUnneeded().status();
-  if (status.ok()) bytes += current_->Shrink(0);
   const absl::MutexLock lock(&mu_);
-  if (!status.ok() && !absl::IsResourceExhausted(status)) health_ = InDoubt(status);
-  writing_ = false;
+  AwaitIdle();
+  if (!queue_.empty()) return bytes;  // Those have been promised their room.
+  room_ = 0;
+  AsWriter([&] {
+    RETURN_IF_ERROR(RewindIfUnneeded().status());
+    bytes += current_->Shrink(0);
+    return absl::OkStatus();
+  }).IgnoreError();
   return bytes;
 }
 

@@ -6,6 +6,7 @@
 #include <memory>
 #include <set>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -76,12 +77,32 @@ class Log {
   // That of the last durable frame. Does not block.
   uint64_t last_position() const { return last_; }
 
-  // Adds a frame with one sync, which appends on other threads may share, and returns its position.
-  // After ResourceExhausted nothing was added. After any other failure the frame is in doubt, and
-  // the log takes no more until it is opened again. An epoch lower than an earlier one is stored as
-  // that one.
+  // The size of the frames that are queued. Does not block.
+  uint64_t unsynced_bytes() const ABSL_LOCKS_EXCLUDED(mu_);
+
+  // One thread at a time calls these two. An epoch lower than an earlier one is stored as that one.
+
+  // Takes room on the disk for a frame, queues it for Sync, and returns its position. The chunks
+  // must not change until it is durable. After a failure nothing was added.
+  absl::StatusOr<uint64_t> Add(uint64_t epoch, const stored::LogEntry& entry,
+                               std::span<const BufferRef> chunks);
+  // Add and Sync, except that after ResourceExhausted nothing was added.
   absl::StatusOr<uint64_t> Append(uint64_t epoch, const stored::LogEntry& entry,
                                   std::span<const BufferRef> chunks);
+
+  // Makes the frames up to `position` durable. All that are queued share one sync. A file system
+  // that cannot reserve room may yet say ResourceExhausted, and then they stay queued for the next
+  // call. After any other failure they are in doubt, and the log takes no more until it is opened
+  // again.
+  absl::Status Sync(uint64_t position);
+
+  // Saves time if the frame at `position`, of about `expected_bytes`, is the next and turns out to
+  // begin with these very buffers, which must not change meanwhile. Each call has all so far.
+  void WriteAhead(uint64_t position, std::span<const BufferRef> chunks, uint64_t expected_bytes);
+
+  // Waits for any write, and never makes another, so that the log may be opened anew. Frames that
+  // are queued are dropped as in a crash, and a Sync of one is Cancelled.
+  void Close();
 
   // Visits the durable frames past position `after` in order, and stops at the first error. It may
   // run beside appends. DataLoss if the first of them has been let go.
@@ -100,7 +121,12 @@ class Log {
   uint64_t DropSpareFiles();
 
  private:
-  struct Pending;
+  struct Queued {
+    uint64_t epoch;
+    std::string entry;
+    std::vector<BufferRef> chunks;
+    uint64_t bytes;
+  };
 
   Log(FileSystem& files, FileSystem::Path directory, uint64_t after);
 
@@ -109,8 +135,18 @@ class Log {
   uint64_t Unneeded() const ABSL_SHARED_LOCKS_REQUIRED(mu_);
   uint64_t RemoveSpares(size_t keep) ABSL_LOCKS_EXCLUDED(mu_);
 
+  // Waits for `writing_` to be clear.
+  void AwaitIdle() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  // Sets `writing_` and lets go of `mu_` while `work` runs. A failure other than ResourceExhausted
+  // ends the log's health.
+  absl::Status AsWriter(absl::FunctionRef<absl::Status()> work) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  absl::Status SyncLocked(uint64_t position) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  bool HasRoom(uint64_t bytes) const ABSL_SHARED_LOCKS_REQUIRED(mu_);
+  // The log is idle, and nothing is queued.
+  absl::Status MakeRoom(uint64_t bytes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+
   // These are for the thread that has set `writing_`.
-  absl::Status WriteBatch(std::span<Pending* const> batch, std::vector<FramePlace>& places);
+  absl::Status WriteBatch(std::span<const Queued* const> batch, std::vector<FramePlace>& places);
   absl::StatusOr<bool> RewindIfUnneeded() ABSL_LOCKS_EXCLUDED(mu_);
   absl::Status ChangeFileIfDue() ABSL_LOCKS_EXCLUDED(mu_);
 
@@ -125,7 +161,9 @@ class Log {
 
   mutable absl::Mutex mu_;  // Never held across I/O.
   bool writing_ ABSL_GUARDED_BY(mu_) = false;
-  std::vector<Pending*> queue_ ABSL_GUARDED_BY(mu_);
+  std::deque<Queued> queue_ ABSL_GUARDED_BY(mu_);  // The frames after `last_`.
+  // What the file in use is known to have room for, after those. 0 if it may be time to change it.
+  uint64_t room_ ABSL_GUARDED_BY(mu_) = 0;
   absl::Status health_ ABSL_GUARDED_BY(mu_);
   std::deque<FramePlace> places_ ABSL_GUARDED_BY(mu_);  // Of the frames that end with `last_`.
   std::deque<std::unique_ptr<Segment>> sealed_ ABSL_GUARDED_BY(mu_);

@@ -54,7 +54,7 @@ absl::Status Segment::Scan(uint64_t after, std::deque<FramePlace>& places) {
     if (found >= position && found <= std::max(position, after + 1)) {
       if (found > after) places.push_back(place);
       position = found + 1;
-      place.offset += frame->header().bytes;
+      place.offset += frame->header().bytes();
     } else if (position <= after && place.offset < std::min(mark_.end, size_)) {
       place.offset += kBlockBytes;  // The snapshot has this frame, so look for a later one.
     } else {
@@ -74,7 +74,7 @@ absl::Status Segment::Scan(uint64_t after, std::deque<FramePlace>& places) {
     if (!whole.ok()) return absl::IsDataLoss(whole) ? absl::OkStatus() : whole;
     if (++mark_.last > after) places.push_back(place);
     mark_.epoch = frame->header().epoch;
-    mark_.end += frame->header().bytes;
+    mark_.end += frame->header().bytes();
   }
 }
 
@@ -87,6 +87,7 @@ absl::Status Segment::Resume() {
 }
 
 absl::Status Segment::Begin(uint64_t after, uint64_t epoch) {
+  frame_.reset();
   RETURN_IF_ERROR(Attach());
   RETURN_IF_ERROR(WriteMark({.salt = RandomId(),
                              .writer = RandomId(),
@@ -97,6 +98,16 @@ absl::Status Segment::Begin(uint64_t after, uint64_t epoch) {
   return Sync();
 }
 
+FrameWriter& Segment::WriterFor(std::span<const BufferRef> chunks, uint64_t expected_bytes) {
+  if (frame_ && frame_->IsContinuedBy(chunks)) return *frame_;
+  return frame_.emplace(*file_, files_.write_buffers(), mark_.end, expected_bytes);
+}
+
+void Segment::WriteAhead(std::span<const BufferRef> chunks, uint64_t expected_bytes) {
+  // Add starts over, and meets the error again if it lasts.
+  if (!WriterFor(chunks, expected_bytes).WriteAhead(chunks).ok()) frame_.reset();
+}
+
 absl::StatusOr<FramePlace> Segment::Add(uint64_t epoch, const std::string& entry,
                                         std::span<const BufferRef> chunks) {
   FrameHeader header = MeasureFrame(entry, chunks);
@@ -105,11 +116,14 @@ absl::StatusOr<FramePlace> Segment::Add(uint64_t epoch, const std::string& entry
   header.writer = mark_.writer;
   header.attempt = ++attempts_;
   const FramePlace place = {number_, mark_.salt, mark_.end};
-  RETURN_IF_ERROR(Reserve(header.bytes));
-  RETURN_IF_ERROR(WriteFrame(*file_, place, header, entry, chunks));
+  RETURN_IF_ERROR(Reserve(header.bytes()));
+  const absl::Status written =
+      WriterFor(chunks, header.bytes()).Finish(header, place.salt, entry, chunks);
+  frame_.reset();
+  RETURN_IF_ERROR(written);
   mark_.last = header.position;
   mark_.epoch = header.epoch;
-  mark_.end += header.bytes;
+  mark_.end += header.bytes();
   return place;
 }
 
@@ -125,11 +139,13 @@ absl::Status Segment::Seal() {
   mark.sealed = 1;
   RETURN_IF_ERROR(WriteMark(mark));
   RETURN_IF_ERROR(Sync());
+  frame_.reset();
   file_.reset();
   return absl::OkStatus();
 }
 
 uint64_t Segment::Shrink(uint64_t bytes) {
+  frame_.reset();
   const uint64_t size = std::max({bytes, mark_.end, kSmallestFile});
   if (size >= size_ || !file_->Resize(size).ok()) return 0;
   return std::exchange(size_, size) - size;

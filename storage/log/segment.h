@@ -3,12 +3,14 @@
 #include <cstdint>
 #include <deque>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 
 #include "absl/status/statusor.h"
 #include "storage/file_system.h"
 #include "storage/log/frame.h"
+#include "storage/log/frame_writer.h"
 
 namespace stepwell::storage {
 
@@ -44,6 +46,10 @@ class Segment {
 
   // Durably empties the file, for frames past position `after`. It keeps its blocks.
   absl::Status Begin(uint64_t after, uint64_t epoch);
+  // Grows the file, if it must, so that frames of that size fit after its last.
+  absl::Status Reserve(uint64_t frame_bytes);
+  // Writes chunks that may begin the next frame, for which `expected_bytes` have been reserved.
+  void WriteAhead(std::span<const BufferRef> chunks, uint64_t expected_bytes);
   // Writes the next frame, and grows the file if it must.
   absl::StatusOr<FramePlace> Add(uint64_t epoch, const std::string& entry,
                                  std::span<const BufferRef> chunks);
@@ -74,12 +80,14 @@ class Segment {
   absl::Status Attach();
   absl::Status WriteMark(Mark mark);
   absl::Status Sync();
-  absl::Status Reserve(uint64_t frame_bytes);
+  // Has `frame_` ready for these chunks, with any of them that were written ahead.
+  FrameWriter& WriterFor(std::span<const BufferRef> chunks, uint64_t expected_bytes);
 
   FileSystem& files_;
   const FileSystem::Path path_;
   const uint64_t number_;
   std::unique_ptr<File> file_;
+  std::optional<FrameWriter> frame_;  // The next one, if it has been begun.
   uint64_t size_ = 0;
   Mark mark_;  // Ahead of the file's between Add and Commit.
   bool mark_unsynced_ = false;

@@ -42,6 +42,7 @@ class Volume {
   absl::StatusOr<std::vector<uint64_t>> ListModels() const;
 
   // Cheap enough to ask at every step.
+  uint64_t CapacityBytes() const { return files_.SpaceOf(directory_).capacity; }
   uint64_t FreeBytes() const { return files_.SpaceOf(directory_).free; }
   VolumeStats Stats() const;
 

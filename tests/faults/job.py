@@ -20,10 +20,6 @@ def ending(pid):
     return os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
 
 
-def is_stopped(pid):
-    return os.waitid(os.P_PID, pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
-
-
 def reopen(path):
     """Opens a worker's output for its next life, without any last line that SIGKILL tore."""
     output = path.open("ab")

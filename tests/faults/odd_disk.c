@@ -6,7 +6,21 @@
 #include <fcntl.h>
 #include <stdlib.h>
 #include <sys/statvfs.h>
+#include <sys/uio.h>
 #include <unistd.h>
+
+// Whether the folder $ODD_DISK has a file of that name.
+static int IsOn(const char* fault) {
+  const int folder = open(getenv("ODD_DISK"), O_DIRECTORY);
+  const int found = faccessat(folder, fault, F_OK, 0) == 0;
+  close(folder);
+  return found;
+}
+
+static int Fail(int error) {
+  errno = error;
+  return -1;
+}
 
 // As on virtiofs, the best size for a write is 256 times the unit that blocks are counted in.
 int statvfs(const char* path, struct statvfs* info) {
@@ -15,11 +29,21 @@ int statvfs(const char* path, struct statvfs* info) {
   return result;
 }
 
-// No file may reserve more room while the file $QUOTA_USED_UP exists.
 int fallocate(int fd, int mode, off_t offset, off_t size) {
-  if (access(getenv("QUOTA_USED_UP"), F_OK) == 0) {
-    errno = EDQUOT;
-    return -1;
-  }
+  if (IsOn("quota-used-up")) return Fail(EDQUOT);
   return ((typeof(&fallocate))dlsym(RTLD_NEXT, "fallocate"))(fd, mode, offset, size);
+}
+
+// With "reserved-room-gone" it is like a file system that copies on write, and is full.
+ssize_t pwritev(int fd, const struct iovec* pieces, int count, off_t offset) {
+  while (IsOn("writes-stall")) usleep(1000);
+  if (IsOn("reserved-room-gone")) return Fail(ENOSPC);
+  if (IsOn("no-direct-io") && (fcntl(fd, F_GETFL) & O_DIRECT) != 0) return Fail(EINVAL);
+  return ((typeof(&pwritev))dlsym(RTLD_NEXT, "pwritev"))(fd, pieces, count, offset);
+}
+
+int fdatasync(int fd) {
+  while (IsOn("syncs-stall")) usleep(1000);
+  if (IsOn("syncs-fail")) return Fail(EIO);
+  return ((typeof(&fdatasync))dlsym(RTLD_NEXT, "fdatasync"))(fd);
 }

@@ -9,10 +9,10 @@ import time
 
 import pytest
 
-from tests.faults.job import ending, is_stopped
+from tests.faults.job import ending
 from tests.faults.network import isolated, partition, spread_cluster
 from tests.faults.training import WORKERS
-from tests.python.waiting import eventually
+from tests.python.waiting import eventually, is_stopped
 
 pytestmark = pytest.mark.slow
 

@@ -5,9 +5,8 @@ import signal
 
 import pytest
 
-from tests.faults.job import is_stopped
 from tests.faults.training import WORKERS
-from tests.python.waiting import eventually
+from tests.python.waiting import eventually, is_stopped
 
 pytestmark = pytest.mark.slow
 

@@ -7,9 +7,9 @@ import sys
 import pytest
 
 import stepwell
-from tests.faults.job import ROOT, ending, is_stopped
+from tests.faults.job import ROOT, ending
 from tests.faults.partial_push import push, take_seat
-from tests.python.waiting import PATIENCE, eventually, in_background
+from tests.python.waiting import PATIENCE, eventually, in_background, is_stopped
 
 
 @pytest.mark.parametrize("blow", ["SIGKILL", "SIGSTOP"])

@@ -30,17 +30,28 @@ inline Contents Sample(uint64_t tag, const std::vector<size_t>& sizes = {100}) {
   return contents;
 }
 
+// Contents as a log takes them. `device` must outlive the log.
+struct Parts {
+  Parts(const Contents& contents, Device& device) {
+    entry.mutable_finished()->set_worker(contents[0]);
+    for (size_t i = 1; i < contents.size(); ++i) {
+      chunks.push_back(device.Allocate(contents[i].size()));
+      contents[i].copy(chunks.back()->as<char>().data(), contents[i].size());
+    }
+  }
+
+  stored::LogEntry entry;
+  std::vector<BufferRef> chunks;
+};
+
 inline absl::StatusOr<uint64_t> Append(Log& log, const Contents& contents, uint64_t epoch = 0) {
   CpuDevice device;
-  stored::LogEntry entry;
-  entry.mutable_finished()->set_worker(contents[0]);
-  std::vector<BufferRef> chunks;
-  for (size_t i = 1; i < contents.size(); ++i) {
-    chunks.push_back(device.Allocate(contents[i].size()));
-    contents[i].copy(chunks.back()->as<char>().data(), contents[i].size());
-  }
-  return log.Append(epoch, entry, chunks);
+  const Parts parts(contents, device);
+  return log.Append(epoch, parts.entry, parts.chunks);
 }
+
+// The size of a full chunk, which is written from where it is.
+inline constexpr size_t kFullChunk = 256 << 10;
 
 // A visitor that adds each frame to `frames`.
 inline auto CollectInto(std::vector<Contents>& frames) {

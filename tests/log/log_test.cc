@@ -3,7 +3,6 @@
 #include <thread>
 
 #include "absl/synchronization/notification.h"
-#include "absl/time/clock.h"
 #include "tests/log/fixture.h"
 
 namespace stepwell::storage {
@@ -32,6 +31,12 @@ class LogTest : public ::testing::Test {
     ASSERT_THAT(*disk_.List("/log"), ElementsAre("1", "2", "3"));
   }
 
+  uint64_t Queue(const Contents& contents) {
+    const Parts parts(contents, device_);
+    return log_->Add(0, parts.entry, parts.chunks).value();
+  }
+
+  CpuDevice device_;
   FaultyFileSystem disk_;
   std::unique_ptr<Log> log_ = Log::Create(disk_, "/log").value();
   std::map<Operation, int> counts_;
@@ -39,6 +44,7 @@ class LogTest : public ::testing::Test {
 
 TEST_F(LogTest, GivesBackFramesOfEverySize) {
   std::vector<Contents> frames = {Sample(1, {}), Sample(2, {0, 1, 0}), Sample(3, {9 << 20, 5})};
+  frames.push_back(Sample(4, {kFullChunk, 7, kFullChunk, kFullChunk, 64 << 10, 4096, kFullChunk}));
   for (size_t size = 3970; size < 4000; ++size) frames.push_back(Sample(size, {size}));
   for (const Contents& frame : frames) ASSERT_OK(Append(*log_, frame));
   EXPECT_EQ(log_->last_position(), frames.size());
@@ -153,8 +159,7 @@ TEST_F(LogTest, TakesNoMoreAfterAFailedSync) {
   EXPECT_THAT(*Recover(disk_), ElementsAre(Sample(1)));
 }
 
-TEST_F(LogTest, AppendsThatWaitShareASyncAndHoldUpNoReader) {
-  Add(0);
+TEST_F(LogTest, FramesThatAreAddedDuringASyncShareTheNextAndNoneIsReadSooner) {
   absl::Notification syncing;
   absl::Notification go_on;
   std::atomic<int> syncs = 0;
@@ -165,21 +170,72 @@ TEST_F(LogTest, AppendsThatWaitShareASyncAndHoldUpNoReader) {
     }
     return absl::OkStatus();
   });
-  std::vector<uint64_t> positions(9);
+  std::vector<Contents> frames;
   {
     std::vector<std::jthread> threads;
-    for (size_t i = 0; i < positions.size(); ++i) {
-      threads.emplace_back([&, i] { positions[i] = Append(*log_, Sample(i)).value(); });
+    for (uint64_t tag = 0; tag < 9; ++tag) {
+      const uint64_t position = Queue(frames.emplace_back(Sample(tag)));
+      threads.emplace_back([&, position] { EXPECT_OK(log_->Sync(position)); });
       syncing.WaitForNotification();
     }
-    EXPECT_THAT(*ReadAll(*log_, 0), ElementsAre(Sample(0)));
+    EXPECT_THAT(*ReadAll(*log_, 0), IsEmpty());
     EXPECT_OK(log_->Truncate(0));
-    absl::SleepFor(absl::Milliseconds(200));
     go_on.Notify();
   }
-  EXPECT_LT(syncs, positions.size());
-  const std::vector<Contents> frames = *Recover(disk_);
-  for (size_t i = 0; i < positions.size(); ++i) EXPECT_EQ(frames.at(positions[i] - 1), Sample(i));
+  EXPECT_EQ(syncs, 2);
+  disk_.CutPower();
+  EXPECT_TRUE(*Recover(disk_) == frames);
+}
+
+TEST_F(LogTest, AFrameThatFindsItsRoomGoneStaysQueuedUntilThereIsSome) {
+  const uint64_t position = Queue(Sample(1));
+  FailAt(disk_, 0, absl::ResourceExhaustedError("full"), /*for_good=*/true);
+  EXPECT_THAT(log_->Sync(position), FailsWith(Code::kResourceExhausted, "full"));
+  EXPECT_THAT(Append(*log_, Sample(2)), FailsWith(Code::kResourceExhausted, "full"));
+  disk_.SetHook(nullptr);
+  Add(3);
+  EXPECT_THAT(*Recover(disk_), ElementsAre(Sample(1), Sample(3)));
+}
+
+TEST_F(LogTest, AClosedLogWritesNothingThatWasLeft) {
+  const uint64_t position = Queue(Sample(1));
+  log_->Close();
+  EXPECT_THAT(log_->Sync(position), FailsWith(Code::kCancelled, ""));
+  EXPECT_THAT(*Recover(disk_), IsEmpty());
+}
+
+TEST_F(LogTest, ChunksThatWereWrittenAheadAreNotWrittenAgain) {
+  const Contents contents = Sample(1, std::vector<size_t>(20, kFullChunk));
+  const Parts parts(contents, device_);
+  for (const size_t arrived : {1, 7, 20}) {
+    log_->WriteAhead(1, std::span(parts.chunks).first(arrived), 21 * kFullChunk);
+  }
+  CountOperations();
+  ASSERT_OK(log_->Append(0, parts.entry, parts.chunks));
+  EXPECT_EQ(counts_[Operation::kWrite], 3);  // The frame's end, its header and the mark.
+  EXPECT_EQ(counts_[Operation::kSync], 1);
+  EXPECT_TRUE(*Recover(disk_) == std::vector<Contents>{contents});
+}
+
+TEST_F(LogTest, ChunksThatWereWrittenAheadCountOnlyForTheirOwnFrame) {
+  const Parts dropped(Sample(1, {kFullChunk}), device_);
+  log_->WriteAhead(1, dropped.chunks, 2 * kFullChunk);
+  Add(2, kFullChunk);
+
+  // Once another frame has come between, whoever owns the chunks may change them.
+  log_->WriteAhead(1, dropped.chunks, 2 * kFullChunk);
+  Sample(3, {kFullChunk})[1].copy(dropped.chunks[0]->as<char>().data(), kFullChunk);
+  ASSERT_OK(log_->Append(0, Parts(Sample(3, {}), device_).entry, dropped.chunks));
+  EXPECT_TRUE((*Recover(disk_) == std::vector{Sample(2, {kFullChunk}), Sample(3, {kFullChunk})}));
+}
+
+TEST_F(LogTest, AFrameWhoseEntryReachedTheDiskBeforeItsChunksIsDropped) {
+  Add(1);
+  const std::string marks = disk_.Contents("/log/1").substr(0, 2 * kBlockBytes);
+  Add(2, kFullChunk);
+  std::string torn = disk_.Contents("/log/1").replace(0, marks.size(), marks);
+  disk_.SetContents("/log/1", torn.replace(kFullChunk / 2, 512, 512, '\0'));
+  EXPECT_THAT(*Recover(disk_), ElementsAre(Sample(1)));
 }
 
 TEST_F(LogTest, ATailHoldsWhatItHasYetToVisit) {

@@ -1,6 +1,7 @@
 // Seeded lives of a log, on a disk that fills, fails, loses power and is damaged.
 
-#include <optional>
+#include <deque>
+#include <span>
 
 #include "tests/log/fixture.h"
 
@@ -45,30 +46,55 @@ class Life {
     const auto opened = Log::Open(disk_, "/log", snapshot_);
     if (!Survives(opened.status())) return;
     Log& log = **opened;
-    if (in_doubt_ && log.last_position() > frames_.size()) frames_.push_back(*in_doubt_);
-    in_doubt_.reset();
+    NoteDurable(log);
+    unsynced_.clear();
     ASSERT_EQ(log.last_position(), frames_.size());
     if (const auto read = ReadAll(log, snapshot_); Survives(read.status())) {
       ASSERT_TRUE(*read == Needed());
     }
     for (int step = 0; step < steps; ++step) {
-      // Few tags and sizes, so that what a file held before often looks like the new frame.
-      const size_t size = Chance(6) ? 270'000 : random_() % 3 * 3000;
-      const Contents frame = Sample(random_() % 3, {size, 8});
-      const auto position = Append(log, frame);
-      if (Survives(position.status())) {
-        frames_.push_back(frame);
-        ASSERT_EQ(*position, frames_.size());
-      } else if (!absl::IsResourceExhausted(position.status())) {
-        in_doubt_ = frame;
-        return;
-      }
+      const absl::Status status = AddFrame(log);
+      NoteDurable(log);
+      if (!Survives(status) && !absl::IsResourceExhausted(status)) return;
       if (Chance(3)) log.Cut();
       if (Chance(3)) {
         snapshot_ = std::max(snapshot_, frames_.size() - std::min(frames_.size(), random_() % 4));
         ASSERT_OK(log.Truncate(snapshot_));
       }
       if (Chance(12)) log.DropSpareFiles();
+    }
+  }
+
+  // Adds a frame in one of the ways that a step can, and may leave it unsynced.
+  absl::Status AddFrame(Log& log) {
+    // Few tags and sizes, so that what a file held before often looks like the new frame.
+    const size_t size = Chance(6) ? (Chance(2) ? 270'000 : kFullChunk) : random_() % 3 * 3000;
+    const Contents frame = Sample(random_() % 3, {size, 8});
+    const uint64_t expected = frames_.size() + unsynced_.size() + 1;
+    const Parts parts(frame, device_);
+    if (Chance(3)) {
+      const Parts other(Sample(random_() % 3, {size, 8}), device_);
+      const std::span arrived = std::span((Chance(4) ? other : parts).chunks).first(1 + Chance(2));
+      log.WriteAhead(expected, arrived, size + kBlockBytes);
+    }
+    const bool at_once = Chance(2);
+    const auto position =
+        at_once ? log.Append(0, parts.entry, parts.chunks) : log.Add(0, parts.entry, parts.chunks);
+    if (position.ok() || (at_once && !absl::IsResourceExhausted(position.status()))) {
+      unsynced_.push_back(frame);
+    }
+    RETURN_IF_ERROR(position.status());
+    EXPECT_EQ(*position, expected);
+    if (!at_once && Chance(2)) return absl::OkStatus();
+    RETURN_IF_ERROR(log.Sync(*position));
+    EXPECT_EQ(log.last_position(), *position);
+    return absl::OkStatus();
+  }
+
+  void NoteDurable(const Log& log) {
+    while (frames_.size() < log.last_position() && !unsynced_.empty()) {
+      frames_.push_back(unsynced_.front());
+      unsynced_.pop_front();
     }
   }
 
@@ -89,10 +115,11 @@ class Life {
     ASSERT_TRUE(read.ok() ? *read == Needed() : absl::IsDataLoss(read.status())) << read.status();
   }
 
+  CpuDevice device_;
   FaultyFileSystem disk_;
   std::mt19937_64 random_;
-  std::vector<Contents> frames_;  // Those that were acknowledged, or found by a recovery.
-  std::optional<Contents> in_doubt_;
+  std::vector<Contents> frames_;   // Those that were acknowledged, or found by a recovery.
+  std::deque<Contents> unsynced_;  // Those after them, which a crash may or may not leave.
   size_t snapshot_ = 0;
   int errors_ = 0;
 };

@@ -1,5 +1,6 @@
 """Shared memory and TCP give the same steps."""
 
+import importlib
 import os
 from pathlib import Path
 
@@ -7,8 +8,9 @@ import numpy as np
 import pytest
 
 import stepwell
-from stepwell import _arrays, _shared
+from stepwell import _arrays, _pipes, _shared
 from stepwell.v1 import service_pb2
+from tests.python.waiting import eventually
 
 SIZES = {"several_rings": 9_000_001, "small": 3, "empty": 0}
 
@@ -80,7 +82,7 @@ def test_a_client_that_cannot_attach_uses_tcp_and_the_memory_is_let_go(mortal_se
 
 
 def test_a_server_that_is_short_of_memory_offers_none(mortal_server):
-    server = mortal_server(durability="snapshot", memory_limit="256MiB")
+    server = mortal_server(durability="snapshot", memory_limit="200MiB")
     model, params = train(server, "model", "auto")
     np.testing.assert_array_equal(model.params["several_rings"], -params["several_rings"])
     assert not rings_of(server.process.pid)
@@ -99,4 +101,45 @@ def test_every_bfloat16_is_widened_as_ml_dtypes_does_it():
     everything = np.arange(1 << 16, dtype=np.uint16).view(_arrays.BF16)
     widened = np.empty(len(everything), np.float32)
     _arrays.assign(widened, everything)
-    np.testing.assert_array_equal(widened, _arrays.cast(everything, _arrays.F32))
+    np.testing.assert_array_equal(widened, everything.astype(np.float32))
+
+
+@pytest.mark.parametrize("dtype", [_arrays.BF16, _arrays.F16])
+def test_pytorch_narrows_to_the_bits_that_numpy_does(dtype):
+    importlib.import_module("torch")
+    values = np.random.default_rng(0).integers(2**32, size=1 << 20, dtype=np.uint32).view("f")
+    values = np.concatenate([values[~np.isnan(values)], np.float32([1 + 2**-8, 1 + 2**-11, 7e4])])
+    with np.errstate(over="ignore"):
+        assert _arrays.cast(values, dtype).tobytes() == values.astype(dtype).tobytes()
+
+
+def pipes_of(pid):
+    links = (os.readlink(path) for path in Path(f"/proc/{pid}/fd").iterdir() if path.exists())
+    return {link for link in links if link.startswith("pipe:")}
+
+
+def test_pipes_carry_messages_of_any_size_and_go_with_their_stream(mortal_server):
+    server = mortal_server()
+    model = stepwell.connect(server.address).open("m", {"w": [0]}, optimizer=stepwell.SGD(lr=1))
+    before = pipes_of(server.process.pid)
+    cursor = bytes(range(256)) * 4096  # Far more than a pipe holds.
+    model.step({"w": [1]}, cursor=cursor)
+    assert len((pipes_of(server.process.pid) - before) & pipes_of(os.getpid())) == 2
+
+    model.close()
+    eventually(lambda: pipes_of(server.process.pid) == before)
+    assert stepwell.connect(server.address).open("m").cursor == cursor
+
+
+def test_a_client_that_cannot_open_the_pipes_still_shares_memory(mortal_server, monkeypatch):
+    attach = _pipes.attach
+
+    def with_another_pipe(call, offer):
+        offer.updates.inode += 1
+        return attach(call, offer)
+
+    monkeypatch.setattr(_pipes, "attach", with_another_pipe)
+    server = mortal_server(durability="snapshot")
+    model, params = train(server, "model", "auto")
+    np.testing.assert_array_equal(model.params["several_rings"], -params["several_rings"])
+    assert rings_of(server.process.pid)

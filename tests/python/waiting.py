@@ -1,5 +1,6 @@
 """Waiting for things that happen elsewhere."""
 
+import os
 import threading
 import time
 from concurrent.futures import Future
@@ -28,6 +29,11 @@ def eventually(condition, patience=PATIENCE):
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.005)
+
+
+def is_stopped(pid):
+    """Whether all of a child's threads have stopped, which may be a while after SIGSTOP."""
+    return os.waitid(os.P_PID, pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
 
 
 def despite_timeouts(call):

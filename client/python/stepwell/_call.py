@@ -6,7 +6,7 @@ import time
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from stepwell._errors import Timeout, Unavailable, from_status
 from stepwell._grpc import grpc, keep_in_children
@@ -47,6 +47,14 @@ class Route:
     channel: grpc.Channel
     path: str
     metadata: tuple[tuple[str, str], ...]
+
+
+class Messages(Protocol):
+    """A `Call`, or what stands in for one."""
+
+    def send(self, messages: Iterable[bytes]) -> None: ...
+    def read(self, wait: Wait) -> bytes: ...
+    def cancel(self) -> None: ...
 
 
 class Call:

@@ -3,14 +3,14 @@
 import functools
 from collections.abc import Callable, Sequence
 
-from stepwell._call import Call, Wait
+from stepwell._call import Messages, Wait
 from stepwell._connection import Connection
 from stepwell._errors import Unavailable
 from stepwell._threads import Task
 
 
 def on_each_shard(
-    connection: Connection, calls: Sequence[Call], wait: Wait, work: Callable[[int, Wait], None]
+    connection: Connection, calls: Sequence[Messages], wait: Wait, work: Callable[[int, Wait], None]
 ) -> None:
     """Runs `work` for each shard on a thread of its own, where it may block on that one of `calls`.
 

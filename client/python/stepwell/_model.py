@@ -71,6 +71,7 @@ class Model(View):
         self._cursor = seat.cursor if seat.HasField("cursor") else None
         self._sequence = 0
         self._late_pushes = 0  # In a row.
+        self._contributors: tuple[int, Sequence[str]] = 0, ()  # The last listed, after their step.
         # A push whose outcome the caller has not been told, and that outcome if it is known.
         self._unanswered: Push | None = None
         self._outcome: Reply | None = None
@@ -311,6 +312,7 @@ class Model(View):
         self._sequence += 1
         push.sequence = self._sequence
         push.encoding.CopyFrom(self._encoding)
+        push.encoding.provisional = True
         if isinstance(cursor, bytes | bytearray | memoryview):
             push.cursor = bytes(cursor)
         elif cursor is not None:
@@ -356,7 +358,7 @@ class Model(View):
             reply = self._carry_through(packed, wait, settling=False)
         except BaseException:
             if self._unanswered is packed:
-                packed.own_values()
+                packed.own_values(self._replica)
             raise
         # No call follows, so no signal's handler runs between this and the caller's next line.
         self._unanswered = None
@@ -388,13 +390,17 @@ class Model(View):
             )
             raise self._blame(error.restated(f"{error}; {doubt}")) from None
         except Error as error:
-            self._unanswered = None
+            if not self._replica.uncommitted:  # Or the next push would be made from those values.
+                self._unanswered = None
             if settling:
                 raise error.restated(
                     f"{error} (that was the push in doubt; this call did nothing of its own)"
                 ) from None
             raise
-        sent, reply = push.request.push, to_reply(self._replica.header.outcome)
+        outcome = self._replica.header.outcome
+        sent, reply = push.request.push, to_reply(outcome, self._contributors[1])
+        if outcome.contributors:
+            self._contributors = outcome.step, tuple(reply.contributors)
         if sent.HasField("cursor") and (reply.applied or reply.vetoed or sent.skip):
             self._cursor = sent.cursor
         self._note_lateness(not (reply.applied or reply.vetoed or sent.skip))
@@ -413,8 +419,11 @@ class Model(View):
             )
 
     def _try_push(self, push: Push, wait: Wait) -> None:
+        if self._replica.uncommitted:
+            self._pull(wait, resend=sorted(self._replica.uncommitted))
         if (held := self._replica.held) is not None:
             push.request.push.held.CopyFrom(held)
+        push.request.push.known_contributors = self._contributors[0]
         if push.rest is None:
             self._withdraw()
         # It is kept only once it has answered, wherever Ctrl-C may come.

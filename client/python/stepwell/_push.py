@@ -40,8 +40,13 @@ class Push:
             and _gist(self.request.push) == _gist(other.request.push)
         )
 
-    def own_values(self) -> None:
-        self.arrays = [array.copy() for array in self.arrays]
+    def own_values(self, replica: Receiver) -> None:
+        """A gradient that is a view of uncommitted values stays one, for a pull to put right."""
+        mendable = len(self.names[0]) if replica.uncommitted else 0
+        self.arrays = [
+            array if position < mendable and replica.writes_to(array) else array.copy()
+            for position, array in enumerate(self.arrays)
+        ]
         self.rest = None
 
     def _by_name(self) -> dict[tuple[int, str], Array]:
@@ -155,7 +160,7 @@ def _same_values(a: Array, b: Array) -> bool:
 def _gist(push: service_pb2.Push) -> service_pb2.Push:
     gist = service_pb2.Push()
     gist.CopyFrom(push)
-    for field in ("sequence", "held", "scalars"):
+    for field in ("sequence", "held", "known_contributors", "scalars"):
         gist.ClearField(field)
     return gist
 

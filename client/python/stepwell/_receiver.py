@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from stepwell._arrays import DTYPES, Array, DType
-from stepwell._call import Call, Wait
+from stepwell._call import Messages, Wait
 from stepwell._connection import Connection
 from stepwell._errors import Error, InvalidArgument
 from stepwell._fan import on_each_shard
@@ -28,7 +28,7 @@ Store = Callable[[memoryview], None]
 class Source:
     """A call on which an update comes, and the slots of its shared memory if it has any."""
 
-    call: Call
+    call: Messages
     slots: Sequence[Array] = ()
 
 
@@ -38,6 +38,15 @@ class Followers:
 
     connection: Connection
     claim: Callable[[bytes], Sequence[Source]]
+
+
+@dataclass(frozen=True, slots=True)
+class _Layout:
+    """What a frame's slices meant the last time."""
+
+    slices: bytes
+    store: Store
+    tensors: frozenset[int]
 
 
 class Entry:
@@ -81,9 +90,13 @@ class Receiver(ABC):
         #: Whether to hold an update's frames until all have come, so that a failure tears none.
         self.stages = False
         self._staged: list[tuple[_Key, bytes, int]] = []
-        # For each frame of the last update: the bytes of its slices, and the copies they meant.
-        self._layouts: dict[_Key, tuple[bytes, Store]] = {}
-        self._shared_layouts: dict[_Key, tuple[bytes, Store]] = {}
+        #: The positions of the tensors that a provisional update wrote to before it was cut short.
+        #: They may have the values of a step that has been lost, until they are pulled again.
+        self.uncommitted: set[int] = set()
+        self._is_provisional = False
+        # For each frame of the last update.
+        self._layouts: dict[_Key, _Layout] = {}
+        self._shared_layouts: dict[_Key, _Layout] = {}
 
     @property
     def held(self) -> service_pb2.Version | None:
@@ -111,6 +124,7 @@ class Receiver(ABC):
         header = message.header
         if header.tensors or header.version.tensors < len(self.entries):
             self._learn(header)
+        self._is_provisional = header.provisional
         self._begin(header)
         if followers is None:
             self._read_part(0, lead, first, wait)
@@ -135,6 +149,11 @@ class Receiver(ABC):
             self._staged.pop()
         self.header = header
         self._whole = True
+        self.uncommitted.clear()
+
+    @abstractmethod
+    def writes_to(self, array: Array) -> bool:
+        """Whether updates may change `array`."""
 
     @abstractmethod
     def _relist(self) -> None:
@@ -185,18 +204,26 @@ class Receiver(ABC):
 
     def _copy(self, key: _Key, frame: bytes, at: int) -> None:
         layout = self._layouts.get(key)
-        if layout is None or not layout[0] or not frame.startswith(layout[0], at):
+        if layout is None or not layout.slices or not frame.startswith(layout.slices, at):
             slices, data = parse_slices(frame, at)
-            store = self._plan(list(self._arrivals(slices, len(frame) - data)))
-            layout = self._layouts[key] = frame[at:data], store
-        layout[1](memoryview(frame)[at + len(layout[0]) :])
+            layout = self._layouts[key] = self._lay_out(frame[at:data], slices, len(frame) - data)
+        self._store(layout, memoryview(frame)[at + len(layout.slices) :])
 
     def _copy_shared(self, key: _Key, frame: bytes, at: int, data: Array) -> None:
         layout = self._shared_layouts.get(key)
-        if layout is None or layout[0] != frame[at:]:
-            store = self._plan(list(self._arrivals(parse_slices(frame, at)[0], len(data))))
-            layout = self._shared_layouts[key] = frame[at:], store
-        layout[1](data.data)
+        if layout is None or layout.slices != frame[at:]:
+            slices = parse_slices(frame, at)[0]
+            layout = self._shared_layouts[key] = self._lay_out(frame[at:], slices, len(data))
+        self._store(layout, data.data)
+
+    def _lay_out(self, serialized: bytes, slices: Sequence[tensor_pb2.Slice], size: int) -> _Layout:
+        store = self._plan(list(self._arrivals(slices, size)))
+        return _Layout(serialized, store, frozenset(part.index for part in slices))
+
+    def _store(self, layout: _Layout, data: memoryview) -> None:
+        if self._is_provisional:
+            self.uncommitted |= layout.tensors
+        layout.store(data)
 
     def _arrivals(self, slices: Sequence[tensor_pb2.Slice], data_bytes: int) -> Iterator[Arrival]:
         offset = 0
@@ -212,7 +239,7 @@ class Receiver(ABC):
             raise Error("the server sent a frame whose slices do not match its data")
 
 
-def read_frame(call: Call, wait: Wait) -> _Received:
+def read_frame(call: Messages, wait: Wait) -> _Received:
     frame = call.read(wait)
     at = find_slices(frame)
     return frame, at, service_pb2.Update.FromString(frame[:at])

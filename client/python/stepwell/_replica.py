@@ -42,6 +42,10 @@ class Replica(Receiver):
     def array(self, entry: Entry) -> Array:
         return self._homes[entry.index].array
 
+    def writes_to(self, array: Array) -> bool:
+        blocks = {id(home.block): home.block for home in self._homes}
+        return any(np.may_share_memory(array, block) for block in blocks.values())
+
     def _relist(self) -> None:
         """Keeps the arrays that still fit."""
         kept = 0

@@ -1,5 +1,6 @@
 """What the server says: replies, status and checkpoints."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 
@@ -121,12 +122,13 @@ class Restored:
     saved_as: str  #: The checkpoint that holds the state that was replaced.
 
 
-def to_reply(outcome: service_pb2.Outcome) -> Reply:
+def to_reply(outcome: service_pb2.Outcome, known: Sequence[str] = ()) -> Reply:
+    """`known` are the contributors that the push said it knew."""
     scalars = outcome.scalars
     return Reply(
         global_step=outcome.step,
         applied=outcome.applied,
-        contributors=outcome.contributors[:],
+        contributors=list(known) if outcome.same_contributors else outcome.contributors[:],
         staleness=outcome.staleness,
         grad_norm=outcome.grad_norm,
         scalars=dict(scalars) if scalars else {},

@@ -3,9 +3,9 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
-from stepwell import _shared
+from stepwell import _pipes, _shared
 from stepwell._arrays import Array
-from stepwell._call import Call, Wait
+from stepwell._call import Call, Messages, Wait
 from stepwell._connection import Connection, one_answer
 from stepwell._fan import on_each_shard
 from stepwell._frames import FRAME_BYTES, Frame, Plan
@@ -13,8 +13,8 @@ from stepwell._push import Push
 from stepwell._receiver import Followers, Receiver, Source
 from stepwell.v1 import service_pb2
 
-# Each slot costs two messages, which are dear in Python.
-_SLOT_BYTES = 8 << 20
+# Each slot costs two messages, which are dear in Python, and all should stay in cache.
+_SLOT_BYTES = 2 << 20
 # A push of more starts with a frame that has no data, so that the server can make the rest wait.
 _UNANNOUNCED_BYTES = 128 << 10
 
@@ -68,7 +68,7 @@ class StepStreams:
 
     def cancel(self) -> None:
         for stream in self._streams:
-            stream.call.cancel()
+            stream.close()
 
     def _stage(self, push: Push, wait: Wait) -> None:
         whole = push.request.push
@@ -105,7 +105,8 @@ class _Stream:
     """The call to one shard, with its shared memory if it gets any."""
 
     def __init__(self, call: Call, session: service_pb2.Session, transport: str) -> None:
-        self.call = call
+        self.call: Messages = call
+        self._grpc_call = call
         self.slots: list[Array] = []
         self._first = service_pb2.StepRequest(session=session).SerializeToString()
         self._wants_memory = transport == "auto"
@@ -138,12 +139,21 @@ class _Stream:
         shared = service_pb2.StepRequest(shared=service_pb2.SharedData() if self.slots else None)
         self.call.send([request.SerializeToString() + shared.SerializeToString()])
 
+    def close(self) -> None:
+        self.call.cancel()
+        if isinstance(self.call, _pipes.PipedCall):
+            self.call.close()
+
     def _ask_for_memory(self, wait: Wait) -> None:
         self._wants_memory = False
-        request = service_pb2.StepRequest(want_shared_memory=True, preferred_slot_bytes=_SLOT_BYTES)
+        request = service_pb2.StepRequest(
+            want_shared_memory=True, want_pipes=True, preferred_slot_bytes=_SLOT_BYTES
+        )
         self.call.send([self._take_first() + request.SerializeToString()])
         answer = service_pb2.Update.FromString(self.call.read(wait))
         self.slots = _shared.attach(answer.shared_memory)
+        if self.slots:
+            self.call = _pipes.attach(self._grpc_call, answer.shared_memory) or self.call
 
     def _take_first(self) -> bytes:
         first, self._first = self._first, b""

@@ -88,16 +88,21 @@ TEST(MemoryLog, DefersABufferThatAReaderPins) {
   ASSERT_OK(partition->PrepareInstall(*list, 0));
   partition->Install(*list, zeros(), 0, 0);
   PinnedTensors snapshot = partition->PinWithState(Holder::kServer);
+  const BufferRef gradient = zeros().front();
   Drain(watch);
 
   v1::Hyperparameters sgd;
   sgd.mutable_optimizer()->mutable_sgd();
   partition->BeginStep(1, 1);
   partition->BeginStep(1, 1);
-  ASSERT_OK(partition->PrepareStep(std::vector<uint32_t>{0},
-                                   OptimizerAdaptor::Create(sgd, *list).value()));
+  const OptimizerAdaptor adaptor = OptimizerAdaptor::Create(sgd, *list).value();
+  ASSERT_OK(partition->PrepareStep(std::vector<uint32_t>{0}, adaptor));
+  stored::Stepped step;
+  step.add_tensors(0);
+  ASSERT_TRUE(partition->ApplyStep(step, {gradient}, adaptor));
   const std::vector<MemoryEventRef> events = Drain(watch);
-  ASSERT_EQ(events.size(), 3);
+  ASSERT_EQ(events.size(), 4);
+  EXPECT_TRUE(events[3]->has_tensor_output());
   EXPECT_EQ(events[1]->raw_allocation().step_id(), events[0]->step().step_id());
   tensorflow::MemoryLogRawDeallocation freed = events[2]->raw_deallocation();
   EXPECT_EQ(freed.step_id(), 1);

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from stepwell._arrays import Array
 from stepwell._receiver import Arrival, Receiver, Store
 from stepwell.torch._host import Target
 from stepwell.v1 import service_pb2, tensor_pb2
@@ -44,6 +45,10 @@ class TensorReplica(Receiver):
         other.entries, other.header, other._whole = self.entries, self.header, self._whole
         other.aim(targets)
         return other
+
+    def writes_to(self, array: Array) -> bool:
+        memories = (target.memory(array.dtype) for target in self._targets.values())
+        return any(each is not None and np.may_share_memory(array, each) for each in memories)
 
     def _relist(self) -> None:
         if self._on_relist and (on_relist := self._on_relist()):

@@ -73,16 +73,18 @@ class DeleteResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class Encoding(_message.Message):
-    __slots__ = ["attachments", "readable", "touched", "wire"]
+    __slots__ = ["attachments", "provisional", "readable", "touched", "wire"]
     ATTACHMENTS_FIELD_NUMBER: _ClassVar[int]
+    PROVISIONAL_FIELD_NUMBER: _ClassVar[int]
     READABLE_FIELD_NUMBER: _ClassVar[int]
     TOUCHED_FIELD_NUMBER: _ClassVar[int]
     WIRE_FIELD_NUMBER: _ClassVar[int]
     attachments: bool
+    provisional: bool
     readable: bool
     touched: bool
     wire: _tensor_pb2.DType
-    def __init__(self, wire: _Optional[_Union[_tensor_pb2.DType, str]] = ..., readable: bool = ..., attachments: bool = ..., touched: bool = ...) -> None: ...
+    def __init__(self, wire: _Optional[_Union[_tensor_pb2.DType, str]] = ..., readable: bool = ..., attachments: bool = ..., touched: bool = ..., provisional: bool = ...) -> None: ...
 
 class ErrorDetail(_message.Message):
     __slots__ = ["missing_bytes", "reason", "tensor"]
@@ -407,7 +409,7 @@ class OpenResponse(_message.Message):
     def __init__(self, waiting: _Optional[_Union[Waiting, _Mapping]] = ..., send_values: bool = ..., opened: _Optional[_Union[OpenResponse.Opened, _Mapping]] = ...) -> None: ...
 
 class Outcome(_message.Message):
-    __slots__ = ["applied", "contributors", "grad_norm", "lr_scale", "scalars", "staleness", "step", "vetoed"]
+    __slots__ = ["applied", "contributors", "grad_norm", "lr_scale", "same_contributors", "scalars", "staleness", "step", "vetoed"]
     class ScalarsEntry(_message.Message):
         __slots__ = ["key", "value"]
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -419,6 +421,7 @@ class Outcome(_message.Message):
     CONTRIBUTORS_FIELD_NUMBER: _ClassVar[int]
     GRAD_NORM_FIELD_NUMBER: _ClassVar[int]
     LR_SCALE_FIELD_NUMBER: _ClassVar[int]
+    SAME_CONTRIBUTORS_FIELD_NUMBER: _ClassVar[int]
     SCALARS_FIELD_NUMBER: _ClassVar[int]
     STALENESS_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
@@ -427,11 +430,12 @@ class Outcome(_message.Message):
     contributors: _containers.RepeatedScalarFieldContainer[str]
     grad_norm: float
     lr_scale: float
+    same_contributors: bool
     scalars: _containers.ScalarMap[str, float]
     staleness: int
     step: int
     vetoed: bool
-    def __init__(self, step: _Optional[int] = ..., applied: bool = ..., contributors: _Optional[_Iterable[str]] = ..., staleness: _Optional[int] = ..., grad_norm: _Optional[float] = ..., scalars: _Optional[_Mapping[str, float]] = ..., lr_scale: _Optional[float] = ..., vetoed: bool = ...) -> None: ...
+    def __init__(self, step: _Optional[int] = ..., applied: bool = ..., contributors: _Optional[_Iterable[str]] = ..., staleness: _Optional[int] = ..., grad_norm: _Optional[float] = ..., scalars: _Optional[_Mapping[str, float]] = ..., lr_scale: _Optional[float] = ..., vetoed: bool = ..., same_contributors: bool = ...) -> None: ...
 
 class PullRequest(_message.Message):
     __slots__ = ["after", "checkpoint", "claim", "contents", "encoding", "held", "job", "model", "optimizer_state", "resend", "rows", "session", "wait"]
@@ -473,7 +477,7 @@ class PullRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ..., session: _Optional[_Union[Session, _Mapping]] = ..., checkpoint: _Optional[str] = ..., held: _Optional[_Union[Version, _Mapping]] = ..., encoding: _Optional[_Union[Encoding, _Mapping]] = ..., wait: bool = ..., after: _Optional[int] = ..., optimizer_state: bool = ..., job: bool = ..., claim: _Optional[bytes] = ..., rows: bool = ..., resend: _Optional[_Iterable[int]] = ..., contents: _Optional[_Union[PullRequest.Contents, _Mapping]] = ...) -> None: ...
 
 class Push(_message.Message):
-    __slots__ = ["amendments", "attachments", "between_steps", "complete", "cursor", "encoding", "gradient_edits", "held", "hyperparameters", "overrides", "scalars", "sequence", "skip", "veto", "weight"]
+    __slots__ = ["amendments", "attachments", "between_steps", "complete", "cursor", "encoding", "gradient_edits", "held", "hyperparameters", "known_contributors", "overrides", "scalars", "sequence", "skip", "veto", "weight"]
     class ScalarsEntry(_message.Message):
         __slots__ = ["key", "value"]
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -490,6 +494,7 @@ class Push(_message.Message):
     GRADIENT_EDITS_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
     HYPERPARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    KNOWN_CONTRIBUTORS_FIELD_NUMBER: _ClassVar[int]
     OVERRIDES_FIELD_NUMBER: _ClassVar[int]
     SCALARS_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
@@ -505,13 +510,14 @@ class Push(_message.Message):
     gradient_edits: GradientEdits
     held: Version
     hyperparameters: _optimizer_pb2.Hyperparameters
+    known_contributors: int
     overrides: _containers.RepeatedCompositeFieldContainer[_optimizer_pb2.Override]
     scalars: _containers.ScalarMap[str, float]
     sequence: int
     skip: bool
     veto: bool
     weight: float
-    def __init__(self, sequence: _Optional[int] = ..., skip: bool = ..., weight: _Optional[float] = ..., hyperparameters: _Optional[_Union[_optimizer_pb2.Hyperparameters, _Mapping]] = ..., cursor: _Optional[bytes] = ..., scalars: _Optional[_Mapping[str, float]] = ..., held: _Optional[_Union[Version, _Mapping]] = ..., encoding: _Optional[_Union[Encoding, _Mapping]] = ..., overrides: _Optional[_Iterable[_Union[_optimizer_pb2.Override, _Mapping]]] = ..., attachments: _Optional[_Iterable[_Union[_tensor_pb2.Attachment, _Mapping]]] = ..., amendments: _Optional[_Iterable[_Union[_tensor_pb2.Amendment, _Mapping]]] = ..., complete: bool = ..., veto: bool = ..., between_steps: bool = ..., gradient_edits: _Optional[_Union[GradientEdits, _Mapping]] = ...) -> None: ...
+    def __init__(self, sequence: _Optional[int] = ..., skip: bool = ..., weight: _Optional[float] = ..., hyperparameters: _Optional[_Union[_optimizer_pb2.Hyperparameters, _Mapping]] = ..., cursor: _Optional[bytes] = ..., scalars: _Optional[_Mapping[str, float]] = ..., held: _Optional[_Union[Version, _Mapping]] = ..., encoding: _Optional[_Union[Encoding, _Mapping]] = ..., overrides: _Optional[_Iterable[_Union[_optimizer_pb2.Override, _Mapping]]] = ..., attachments: _Optional[_Iterable[_Union[_tensor_pb2.Attachment, _Mapping]]] = ..., amendments: _Optional[_Iterable[_Union[_tensor_pb2.Amendment, _Mapping]]] = ..., complete: bool = ..., veto: bool = ..., between_steps: bool = ..., gradient_edits: _Optional[_Union[GradientEdits, _Mapping]] = ..., known_contributors: _Optional[int] = ...) -> None: ...
 
 class RestoreRequest(_message.Message):
     __slots__ = ["model", "name", "request_id"]
@@ -570,21 +576,32 @@ class SharedData(_message.Message):
     def __init__(self, slot: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
 
 class SharedMemory(_message.Message):
-    __slots__ = ["descriptor_number", "name", "pid", "slot_bytes", "slots"]
+    __slots__ = ["descriptor_number", "name", "pid", "requests", "slot_bytes", "slots", "updates"]
+    class Pipe(_message.Message):
+        __slots__ = ["descriptor_number", "inode"]
+        DESCRIPTOR_NUMBER_FIELD_NUMBER: _ClassVar[int]
+        INODE_FIELD_NUMBER: _ClassVar[int]
+        descriptor_number: int
+        inode: int
+        def __init__(self, descriptor_number: _Optional[int] = ..., inode: _Optional[int] = ...) -> None: ...
     DESCRIPTOR_NUMBER_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
     SLOTS_FIELD_NUMBER: _ClassVar[int]
     SLOT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    UPDATES_FIELD_NUMBER: _ClassVar[int]
     descriptor_number: int
     name: str
     pid: int
+    requests: SharedMemory.Pipe
     slot_bytes: int
     slots: int
-    def __init__(self, pid: _Optional[int] = ..., descriptor_number: _Optional[int] = ..., name: _Optional[str] = ..., slots: _Optional[int] = ..., slot_bytes: _Optional[int] = ...) -> None: ...
+    updates: SharedMemory.Pipe
+    def __init__(self, pid: _Optional[int] = ..., descriptor_number: _Optional[int] = ..., name: _Optional[str] = ..., slots: _Optional[int] = ..., slot_bytes: _Optional[int] = ..., requests: _Optional[_Union[SharedMemory.Pipe, _Mapping]] = ..., updates: _Optional[_Union[SharedMemory.Pipe, _Mapping]] = ...) -> None: ...
 
 class StepRequest(_message.Message):
-    __slots__ = ["claim", "data", "preferred_slot_bytes", "push", "released", "session", "shared", "slices", "want_shared_memory"]
+    __slots__ = ["claim", "data", "preferred_slot_bytes", "push", "released", "session", "shared", "slices", "use_pipes", "want_pipes", "want_shared_memory"]
     CLAIM_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     PREFERRED_SLOT_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -593,6 +610,8 @@ class StepRequest(_message.Message):
     SESSION_FIELD_NUMBER: _ClassVar[int]
     SHARED_FIELD_NUMBER: _ClassVar[int]
     SLICES_FIELD_NUMBER: _ClassVar[int]
+    USE_PIPES_FIELD_NUMBER: _ClassVar[int]
+    WANT_PIPES_FIELD_NUMBER: _ClassVar[int]
     WANT_SHARED_MEMORY_FIELD_NUMBER: _ClassVar[int]
     claim: bytes
     data: bytes
@@ -602,8 +621,10 @@ class StepRequest(_message.Message):
     session: Session
     shared: SharedData
     slices: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Slice]
+    use_pipes: bool
+    want_pipes: bool
     want_shared_memory: bool
-    def __init__(self, session: _Optional[_Union[Session, _Mapping]] = ..., push: _Optional[_Union[Push, _Mapping]] = ..., want_shared_memory: bool = ..., released: bool = ..., preferred_slot_bytes: _Optional[int] = ..., claim: _Optional[bytes] = ..., shared: _Optional[_Union[SharedData, _Mapping]] = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, session: _Optional[_Union[Session, _Mapping]] = ..., push: _Optional[_Union[Push, _Mapping]] = ..., want_shared_memory: bool = ..., released: bool = ..., use_pipes: bool = ..., want_pipes: bool = ..., preferred_slot_bytes: _Optional[int] = ..., claim: _Optional[bytes] = ..., shared: _Optional[_Union[SharedData, _Mapping]] = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class TableStatus(_message.Message):
     __slots__ = ["bytes", "cache_hits", "cache_misses", "device", "dim", "memory_bytes", "name", "rows", "shard_rows"]
@@ -630,7 +651,7 @@ class TableStatus(_message.Message):
 class Update(_message.Message):
     __slots__ = ["data", "header", "last", "released", "shared", "shared_memory", "slices", "staged", "waiting"]
     class Header(_message.Message):
-        __slots__ = ["all_attachments", "attachments", "claim", "finished", "first_tensor", "job", "outcome", "tensors", "touched", "version"]
+        __slots__ = ["all_attachments", "attachments", "claim", "finished", "first_tensor", "job", "outcome", "provisional", "tensors", "touched", "version"]
         ALL_ATTACHMENTS_FIELD_NUMBER: _ClassVar[int]
         ATTACHMENTS_FIELD_NUMBER: _ClassVar[int]
         CLAIM_FIELD_NUMBER: _ClassVar[int]
@@ -638,6 +659,7 @@ class Update(_message.Message):
         FIRST_TENSOR_FIELD_NUMBER: _ClassVar[int]
         JOB_FIELD_NUMBER: _ClassVar[int]
         OUTCOME_FIELD_NUMBER: _ClassVar[int]
+        PROVISIONAL_FIELD_NUMBER: _ClassVar[int]
         TENSORS_FIELD_NUMBER: _ClassVar[int]
         TOUCHED_FIELD_NUMBER: _ClassVar[int]
         VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -648,10 +670,11 @@ class Update(_message.Message):
         first_tensor: int
         job: Job
         outcome: Outcome
+        provisional: bool
         tensors: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
         touched: Update.Touched
         version: Version
-        def __init__(self, version: _Optional[_Union[Version, _Mapping]] = ..., first_tensor: _Optional[int] = ..., tensors: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., finished: bool = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., claim: _Optional[bytes] = ..., job: _Optional[_Union[Job, _Mapping]] = ..., attachments: _Optional[_Iterable[_Union[_tensor_pb2.Attachment, _Mapping]]] = ..., all_attachments: bool = ..., touched: _Optional[_Union[Update.Touched, _Mapping]] = ...) -> None: ...
+        def __init__(self, version: _Optional[_Union[Version, _Mapping]] = ..., first_tensor: _Optional[int] = ..., tensors: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., finished: bool = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., claim: _Optional[bytes] = ..., job: _Optional[_Union[Job, _Mapping]] = ..., attachments: _Optional[_Iterable[_Union[_tensor_pb2.Attachment, _Mapping]]] = ..., all_attachments: bool = ..., touched: _Optional[_Union[Update.Touched, _Mapping]] = ..., provisional: bool = ...) -> None: ...
     class Touched(_message.Message):
         __slots__ = ["tables"]
         class Ids(_message.Message):

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/time/time.h"
+#include "server/replica/context.h"
+#include "server/replica/scheduler.h"
+#include "storage/log/log.h"
+
+namespace stepwell::server {
+
+// Writes a replica's log, and has the disk work while a step is received, applied and sent. A
+// failure that leaves a frame in doubt ends the volume's health. Thread-safe, but for one thread at
+// a time adding frames.
+class LogWriter {
+ public:
+  // From this size on, a frame repays handing it to another thread.
+  static constexpr uint64_t kLargeFrameBytes = uint64_t{256} << 10;
+
+  LogWriter(Context& context, std::shared_ptr<storage::Log> log);
+
+  const std::shared_ptr<storage::Log>& log() const { return log_; }
+  // When AwaitDurable last made a frame so.
+  absl::Time synced_at() const { return absl::FromUnixNanos(synced_at_); }
+
+  // As Log's. A large frame that is added starts on its way to the disk at once. A small one is
+  // written by whoever awaits it.
+  absl::StatusOr<uint64_t> Append(const stored::LogEntry& entry, std::span<const BufferRef> chunks);
+  absl::StatusOr<uint64_t> Add(const stored::LogEntry& entry, std::span<const BufferRef> chunks);
+
+  // Blocks. Any failure is Unavailable, since the frame may yet count.
+  absl::Status AwaitDurable(uint64_t position);
+
+  // As Log's, on another thread. Does not block.
+  void WriteAhead(uint64_t position, std::span<const BufferRef> chunks, uint64_t expected_bytes)
+      ABSL_LOCKS_EXCLUDED(mu_);
+
+ private:
+  struct Ahead {
+    uint64_t position = 0;
+    std::vector<BufferRef> chunks;
+    uint64_t expected_bytes = 0;
+  };
+
+  absl::StatusOr<uint64_t> Commit(absl::FunctionRef<absl::StatusOr<uint64_t>()> write);
+  void Work() ABSL_LOCKS_EXCLUDED(mu_);
+
+  storage::Volume& volume_;
+  const std::shared_ptr<storage::Log> log_;
+  std::atomic<uint64_t> wanted_ = 0;  // The position that Work is to make durable.
+  std::atomic<int64_t> synced_at_ = 0;
+  absl::Mutex mu_;
+  Ahead ahead_ ABSL_GUARDED_BY(mu_);
+  Alarm alarm_;
+};
+
+// Stands for a step that was applied before it was durable. Nothing may tell of that step until it
+// is. An empty one is durable. Thread-safe.
+struct Receipt {
+  bool durable() const { return !writer || writer->log()->last_position() >= position; }
+  absl::Status Await() const {
+    return durable() ? absl::OkStatus() : writer->AwaitDurable(position);
+  }
+
+  std::shared_ptr<LogWriter> writer;
+  uint64_t position = 0;
+};
+
+}  // namespace stepwell::server
