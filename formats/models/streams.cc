@@ -89,10 +89,15 @@ absl::StatusOr<uint64_t> ByteStream::Skip(uint64_t bytes) {
 
 // Floats barely compress, so the quickest level loses little.
 ByteSink::ByteSink(int descriptor, bool compress)
-    : gzip_(OpenGzip(descriptor, compress ? "wb1" : "wbT")) {}
+    : descriptor_(descriptor), gzip_(OpenGzip(descriptor, compress ? "wb1" : "wbT")) {}
 
 absl::Status ByteSink::Write(std::span<const std::byte> bytes) {
   if (!gzip_) return FileError(EMFILE);
+  // The disk starts now, so that the sync at the end has little to wait for. A pipe refuses this.
+  constexpr uint64_t kWritebackBytes = uint64_t{16} << 20;
+  if (written_ % kWritebackBytes + bytes.size() >= kWritebackBytes) {
+    sync_file_range(descriptor_, 0, 0, SYNC_FILE_RANGE_WRITE);
+  }
   written_ += bytes.size();
   if (bytes.empty() || gzfwrite(bytes.data(), bytes.size(), 1, gzip_.get()) == 1) {
     return absl::OkStatus();

@@ -65,6 +65,7 @@ class ByteSink {
   uint64_t written() const { return written_; }
 
  private:
+  const int descriptor_;
   std::unique_ptr<gzFile_s, CloseGzip> gzip_;
   uint64_t written_ = 0;
 };
