@@ -497,6 +497,7 @@ absl::Status Model::Stop() {
   if (!job) return absl::OkStatus();
   job->Suspend(Unavailable("the server is stopping"));
   RETURN_IF_ERROR(snapshotter_.Snapshot(*job));
+  snapshotter_.TrimLogs(*job);
   return snapshotter_.SetUnlogged(false);
 }
 
@@ -521,6 +522,7 @@ bool Model::UnloadIfIdle() {
     job->Resume();
     return false;
   }
+  snapshotter_.TrimLogs(*job);
   EndJob(*job);
   spdlog::info("model {} has left memory, to make room", Quoted(name_));
   followers_loaded_ = true;

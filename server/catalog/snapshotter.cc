@@ -95,6 +95,13 @@ absl::Duration Snapshotter::TimeToSnapshot(const Replica::Summary& now, bool fin
   return behind.taken_at + context_.options.snapshot_every - absl::Now();
 }
 
+absl::Duration Snapshotter::TimeToTrim(const Replica::Summary& now) const {
+  const Lag behind = lag(now);
+  const absl::MutexLock lock(&mu_);
+  if (trimmed_ || behind.changed || !context_.journaling()) return absl::InfiniteDuration();
+  return behind.taken_at + context_.options.snapshot_every - absl::Now();
+}
+
 absl::Duration Snapshotter::TimeToCheckpoint(const Replica::Summary& now) const {
   const absl::Duration every = context_.options.checkpoint_every;
   const uint64_t step = now.version.step();
@@ -106,7 +113,8 @@ absl::Duration Snapshotter::TimeToCheckpoint(const Replica::Summary& now) const 
 }
 
 absl::Duration Snapshotter::TimeToNext(const Replica::Summary& now, bool finished) const {
-  const absl::Duration next = std::min(TimeToSnapshot(now, finished), TimeToCheckpoint(now));
+  const absl::Duration next =
+      std::min({TimeToSnapshot(now, finished), TimeToCheckpoint(now), TimeToTrim(now)});
   const absl::MutexLock lock(&mu_);
   return std::max(next, retry_at_ - absl::Now());
 }
@@ -114,6 +122,7 @@ absl::Duration Snapshotter::TimeToNext(const Replica::Summary& now, bool finishe
 void Snapshotter::Maintain(Job& job, bool finished) {
   const std::shared_ptr<const Replica::Summary> now = job.summary();
   if (TimeToNext(*now, finished) > absl::ZeroDuration()) return;
+  if (TimeToTrim(*now) <= absl::ZeroDuration()) TrimLogs(job);
   absl::Status status;
   if (TimeToCheckpoint(*now) <= absl::ZeroDuration()) {
     status = TakeAutomaticCheckpoint(job);
@@ -195,20 +204,20 @@ absl::Status Snapshotter::Save(Job& job, bool for_checkpoint) {
   RETURN_IF_ERROR(WriteEntry(entry));
   context_.Pass(Point::kRecorded);
 
-  std::shared_ptr<storage::Log> log;
   RETURN_IF_ERROR(job.InTurn([&](Committer& committer, const Coordinator& /*coordinator*/) {
     committer.NoteSnapshot(numbers.followers());
-    log = committer.replica().log();
     return absl::OkStatus();
   }));
   Prune(&job);
+  const std::shared_ptr<storage::Log> log = job.log();
   WarnOnFailure(log->Truncate(position), "empty the log of");
-  if (!context_.disk.CheckRoom(context_.disk.kept_free(), "").ok()) log->DropSpareFiles();
+  if (context_.disk.IsShort()) log->DropSpareFiles();
   const absl::MutexLock lock(&mu_);
   saved_changes_ = changes;
   saved_bytes_ = logged_bytes;
   saved_step_ = step;
   saved_at_ = start;
+  trimmed_ = false;
   return absl::OkStatus();
 }
 
@@ -343,6 +352,13 @@ void Snapshotter::Prune(Job* job) {
   WarnOnFailure(PruneHere(job), "free the space of");
 }
 
+void Snapshotter::TrimLogs(Job& job) {
+  PruneFollowers(&job, /*idle=*/true).IgnoreError();  // One that misses this only keeps its files.
+  if (const std::shared_ptr<storage::Log> log = job.log()) log->DropSpareFiles();
+  const absl::MutexLock lock(&mu_);
+  trimmed_ = true;
+}
+
 absl::Status Snapshotter::PruneHere(Job* job) {
   std::set<uint64_t> kept = {entry_.snapshot().lead()};
   for (const stored::CheckpointEntry& each : checkpoints_.List()) kept.insert(each.record().lead());
@@ -373,7 +389,7 @@ absl::Status Snapshotter::PruneHere(Job* job) {
   return blobs.Prune(keys, needed, current);
 }
 
-absl::Status Snapshotter::PruneFollowers(Job* job) {
+absl::Status Snapshotter::PruneFollowers(Job* job, bool idle) {
   if (cluster_.followers() == 0) return absl::OkStatus();
   peer::Request request;
   peer::CommitPoint& point = *request.mutable_point();
@@ -382,6 +398,7 @@ absl::Status Snapshotter::PruneFollowers(Job* job) {
   point.set_snapshot(entry_.snapshot().followers());
   point.set_timeline(entry_.timeline());
   peer::Request::Prune& prune = *request.mutable_prune();
+  prune.set_idle(idle);
   prune.add_records(point.snapshot());
   for (const stored::CheckpointEntry& each : checkpoints_.List()) {
     prune.add_records(each.record().followers());

@@ -45,7 +45,7 @@ class Snapshotter {
   // Records whether the model is taking steps that no log has.
   absl::Status SetUnlogged(bool unlogged);
 
-  // Takes the snapshot or the automatic checkpoint that is due, if any.
+  // Takes the snapshot or the automatic checkpoint that is due, if any, or trims idle logs.
   void Maintain(Job& job, bool finished);
   // Replaces the snapshot and empties the log, if anything has changed. A new model's first one
   // commits its creation.
@@ -67,16 +67,19 @@ class Snapshotter {
   // Frees the records, logs and blobs that nothing needs any more, on every shard. What it fails to
   // free, the next one does.
   void Prune(Job* job);
+  // Gives back the files that an idle model's logs keep for reuse, on every shard.
+  void TrimLogs(Job& job);
 
  private:
   absl::Status WriteEntry(stored::CatalogEntry entry);
   absl::Status Save(Job& job, bool for_checkpoint);
   absl::Duration TimeToSnapshot(const Replica::Summary& now, bool finished) const;
+  absl::Duration TimeToTrim(const Replica::Summary& now) const;
   absl::Duration TimeToCheckpoint(const Replica::Summary& now) const;
   absl::Status TakeAutomaticCheckpoint(Job& job);
   absl::Status RemoveSurplus(const std::string& kind);
   absl::Status PruneHere(Job* job);
-  absl::Status PruneFollowers(Job* job);
+  absl::Status PruneFollowers(Job* job, bool idle = false);
   void WarnOnFailure(const absl::Status& status, const char* action) const;
 
   Cluster& cluster_;
@@ -92,6 +95,7 @@ class Snapshotter {
   uint64_t saved_bytes_ ABSL_GUARDED_BY(mu_) = 0;
   uint64_t saved_step_ ABSL_GUARDED_BY(mu_) = 0;
   absl::Time saved_at_ ABSL_GUARDED_BY(mu_) = absl::Now();
+  bool trimmed_ ABSL_GUARDED_BY(mu_) = false;  // Since the snapshot.
   absl::Time retry_at_ ABSL_GUARDED_BY(mu_) = absl::InfinitePast();
   // The latest automatic checkpoint: stored, so that restarts do not put the next off.
   absl::Time checkpointed_at_ ABSL_GUARDED_BY(mu_);

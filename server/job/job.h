@@ -70,6 +70,8 @@ class Job {
   // While a step is under way, this is as of the one before. Does not block.
   ModelOverview Survey();
   std::shared_ptr<const Replica::Summary> summary() const { return replica_.summary(); }
+  // Null once it has ended.
+  std::shared_ptr<storage::Log> log() const { return replica_.log(); }
   // Lets leases and grace run out, which may take a step. Its own alarm calls this when they do.
   void Tick();
   // Makes the calls that wait look at their streams.

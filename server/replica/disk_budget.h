@@ -31,6 +31,9 @@ class DiskBudget {
   // The same, reserving nothing.
   absl::Status CheckRoom(uint64_t bytes, const char* purpose) const ABSL_LOCKS_EXCLUDED(mu_);
 
+  // Whether it has less than twice what is kept free, so that no file should be kept for reuse.
+  bool IsShort() const ABSL_LOCKS_EXCLUDED(mu_) { return !CheckRoom(kept_free(), "").ok(); }
+
   // Takes the room that was kept. Hold it until what the snapshot replaces has been freed:
   // meanwhile other reservations are judged as if it had written nothing. If snapshots that are
   // under way leave too little, it waits a while for them to end.
