@@ -108,12 +108,16 @@ bool MessagePipes::Receive(size_t bytes, const Patience& patience) {
   return true;
 }
 
-std::optional<std::string_view> MessagePipes::Read(const Patience& patience) {
+absl::StatusOr<std::string_view> MessagePipes::Read(const Patience& patience) {
   Length length = 0;
-  if (!Receive(sizeof(length), patience)) return std::nullopt;
+  const auto ended = [] { return absl::CancelledError("no message came"); };
+  if (!Receive(sizeof(length), patience)) return ended();
   std::memcpy(&length, received_.data() + next_, sizeof(length));
   next_ += sizeof(length);
-  if (length > kMaxMessageBytes || !Receive(length, patience)) return std::nullopt;
+  if (length > kMaxMessageBytes) {
+    return ResourceExhausted("a message has ", length, " bytes, and may have ", kMaxMessageBytes);
+  }
+  if (!Receive(length, patience)) return ended();
   return std::string_view(received_).substr(std::exchange(next_, next_ + length), length);
 }
 

@@ -2,7 +2,6 @@
 
 #include <cstddef>
 #include <memory>
-#include <optional>
 #include <string>
 #include <string_view>
 
@@ -33,9 +32,10 @@ class MessagePipes {
   MessagePipes& operator=(const MessagePipes&) = delete;
   ~MessagePipes();
 
-  // The next message, which lasts until the next Read. Both fail if the other end has gone or
-  // patience has run out, and the pipes are then of no further use.
-  std::optional<std::string_view> Read(const Patience& patience);
+  // The next message, which lasts until the next Read. It is ResourceExhausted if it is too large.
+  // Both also fail if the other end has gone or patience has run out. After any failure the pipes
+  // are of no further use.
+  absl::StatusOr<std::string_view> Read(const Patience& patience);
   [[nodiscard]] bool Write(std::string_view message, const Patience& patience);
 
  private:

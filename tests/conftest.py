@@ -56,8 +56,8 @@ class MortalServer:
         os.kill(self.process.pid, signal.SIGKILL)
         self.process.stop()
 
-    def start(self):
-        self.process = stepwell.serve(self._data_dir, listen=self.address, **self._flags)
+    def start(self, **flags):
+        self.process = stepwell.serve(self._data_dir, listen=self.address, **self._flags | flags)
 
 
 @pytest.fixture(scope="session")

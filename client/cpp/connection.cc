@@ -154,8 +154,8 @@ absl::Status Connection::DescribeTimeout(const Wait& wait, const absl::Status& l
   }
   if (!wait.reason.empty()) {
     // The last attempt may have run out of time before it met the cause.
-    return Timeout(timed_out, " waiting for ", wait.reason, last_failure.ok() ? "" : ", after: ",
-                   last_failure.message());
+    return Timeout(timed_out, " waiting for ", wait.reason,
+                   last_failure.ok() ? "" : ", after: ", last_failure.message());
   }
   return Timeout(timed_out, " waiting for ", Describe(0),
                  last_failure.ok() ? "" : ", which was unavailable: ", last_failure.message());

@@ -151,7 +151,11 @@ class Model::Impl {
   absl::StatusOr<Reply> CarryThrough(Push& push, Wait& wait) {
     absl::StatusOr<v1::Outcome> outcome;
     const absl::Status status = connection_->Retry(wait, [&] {
-      if (replica_.uncommitted()) RETURN_IF_ERROR(Pull(wait));
+      if (const absl::Status pulled = replica_.uncommitted() ? Pull(wait) : absl::OkStatus();
+          !pulled.ok()) {
+        // This must not be taken for a refusal of the push.
+        return absl::IsResourceExhausted(pulled) ? Unavailable(pulled.message()) : pulled;
+      }
       outcome = streams_.Exchange(push, replica_, wait);
       return outcome.status();
     });

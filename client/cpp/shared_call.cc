@@ -97,7 +97,7 @@ class SharedCall final : public Call {
     if (!pipes_) return call_->Read(update_, deadline);
     const auto message = pipes_->Read(
         {std::min(kCancelPause, deadline - absl::Now()), [&] { return GoesOn(deadline); }});
-    if (!message) return WhyPipesFailed(deadline);
+    if (!message.ok()) return WhyPipesFailed(deadline);
     if (update_.ParseFromArray(message->data(), static_cast<int>(message->size()))) {
       return absl::OkStatus();
     }

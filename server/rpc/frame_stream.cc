@@ -31,11 +31,11 @@ FrameStream::FrameStream(grpc::ServerContext& context, Caller& caller, RawRead r
 
 absl::StatusOr<bool> FrameStream::Read(google::protobuf::MessageLite& message) {
   grpc::ByteBuffer frame;
-  const bool more = pipes_ ? ReadFromPipe(frame) : read_(frame);
+  if (pipes_) RETURN_IF_ERROR(ReadFromPipe(frame));
+  const bool more = pipes_ || read_(frame);
   if (draining_) return Stopping();
   if (!more) {
-    if (pipes_) RETURN_IF_ERROR(CheckOpen());
-    if (pipes_ || context_.IsCancelled()) return ClientGone();
+    if (context_.IsCancelled()) return ClientGone();
     return false;
   }
   RETURN_IF_ERROR(caller_.Check().status());
@@ -43,12 +43,13 @@ absl::StatusOr<bool> FrameStream::Read(google::protobuf::MessageLite& message) {
   return true;
 }
 
-bool FrameStream::ReadFromPipe(grpc::ByteBuffer& frame) {
+absl::Status FrameStream::ReadFromPipe(grpc::ByteBuffer& frame) {
   const auto message = pipes_->Read({kPipePause, [&] { return CheckOpen().ok(); }, drain_alert_});
-  if (!message) return false;
+  if (absl::IsCancelled(message.status())) RETURN_IF_ERROR(CheckOpen());
+  RETURN_IF_ERROR(message.status());
   const grpc::Slice bytes(message->data(), message->size());
   frame = grpc::ByteBuffer(&bytes, 1);
-  return true;
+  return absl::OkStatus();
 }
 
 absl::StatusOr<bool> FrameStream::ReadInTurn(google::protobuf::MessageLite& message) {

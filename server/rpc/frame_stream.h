@@ -80,7 +80,7 @@ class FrameStream {
   void ReportWaitsAtOnce() { impatient_ = true; }
 
  private:
-  bool ReadFromPipe(grpc::ByteBuffer& frame);
+  absl::Status ReadFromPipe(grpc::ByteBuffer& frame);
 
   grpc::ServerContext& context_;
   Caller& caller_;

@@ -1,5 +1,9 @@
 """A large step is applied and sent while the disk works. Only its being durable makes it count."""
 
+import contextlib
+import math
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -50,9 +54,9 @@ def stall(odd_disk, mortal_server):
     stall.heal()
 
 
-def open_at_step_one(client):
+def open_at_step_one(client, size=SIZE):
     """Each step halves "w", by a gradient that is the worker's own view of it."""
-    model = client.open("m", {"w": np.full(SIZE, 16, "f")}, optimizer=HALF)
+    model = client.open("m", {"w": np.full(size, 16, "f")}, optimizer=HALF)
     halve(model)
     return model
 
@@ -101,6 +105,35 @@ def test_a_worker_that_gave_up_pushes_nothing_that_it_made_from_a_lost_step(stal
     with pytest.raises(stepwell.InvalidArgument, match="was not sent"):
         model.step({"w": model.params["w"] + 1})
     assert model.global_step == 2
+    assert_all(model, 4)
+
+
+def test_a_buffer_that_views_a_parameter_is_pushed_again_as_it_was(stall):
+    values = {"w": np.full(SIZE, 16, "f")}
+    model = stall.connect(timeout=2).open("m", values, buffers={"old": values["w"]}, optimizer=HALF)
+    step = partial(model.step, values, buffers={"old": model.params["w"]})
+    stepping = stall.during(step, lambda: model.params["w"][-1] == 8)
+    stall.crash()
+    with pytest.raises(stepwell.Timeout, match="in doubt"):
+        stepping.result(PATIENCE)
+
+    stall.server.start()
+    despite_timeouts(model.pull)
+    assert_all(model, 8)
+    assert (model.buffers["old"] == 16).all()
+
+
+@pytest.mark.slow
+def test_a_lost_step_stays_in_doubt_while_its_model_does_not_fit(stall):
+    model = open_at_step_one(stall.connect(timeout=5), 9 * SIZE)
+    stepping = stall.during(lambda: halve(model), lambda: model.params["w"][-1] == 4)
+    stall.crash()
+    stall.server.start(memory_limit="128MiB")
+    with pytest.raises(stepwell.Timeout, match="in doubt"):
+        stepping.result(PATIENCE)
+
+    stall.restart()
+    despite_timeouts(model.pull)
     assert_all(model, 4)
 
 
@@ -157,6 +190,22 @@ def test_the_log_has_a_clipped_step_and_a_set_value_as_they_were_pushed(stall):
         model.step(gradient, values=values)
         stall.restart()
         assert stall.connect().read("m").params["w"].tobytes() == model.params["w"].tobytes()
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_an_idle_model_gives_back_the_files_of_its_log(new_cluster, shards):
+    cluster = new_cluster(shards, snapshot_every="200ms").start()
+    model = open_at_step_one(stepwell.connect(cluster.address))
+    halve(model)
+
+    def log_bytes():
+        with contextlib.suppress(FileNotFoundError):
+            logs = (path for each in cluster.data_dirs for path in each.glob("models/*/logs/*/*"))
+            return sum(path.stat().st_size for path in logs)
+        return math.inf
+
+    eventually(lambda: log_bytes() <= shards * (64 << 10))
+    assert halve(model).global_step == 3
 
 
 def test_async_pushes_that_share_a_sync_all_count(stall):

@@ -131,6 +131,15 @@ def test_pipes_carry_messages_of_any_size_and_go_with_their_stream(mortal_server
     assert stepwell.connect(server.address).open("m").cursor == cursor
 
 
+@pytest.mark.parametrize("transport", ["tcp", "auto"])
+def test_a_message_that_is_too_large_is_refused(server, name, transport):
+    client = stepwell.connect(server.address, transport=transport)
+    model = client.open(name, {"w": [0]}, optimizer=stepwell.SGD(lr=1))
+    with pytest.raises(stepwell.ResourceExhausted):
+        model.step({"w": [1]}, cursor=bytes(33 << 20))
+    assert model.step({"w": [1]}).global_step == 1
+
+
 def test_a_client_that_cannot_open_the_pipes_still_shares_memory(mortal_server, monkeypatch):
     attach = _pipes.attach
 

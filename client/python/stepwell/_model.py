@@ -17,6 +17,8 @@ from stepwell._errors import (
     Error,
     InvalidArgument,
     NotFound,
+    ResourceExhausted,
+    Unavailable,
 )
 from stepwell._heartbeat import Heartbeat
 from stepwell._modes import Mode, Sync, to_mode
@@ -420,7 +422,7 @@ class Model(View):
 
     def _try_push(self, push: Push, wait: Wait) -> None:
         if self._replica.uncommitted:
-            self._pull(wait, resend=sorted(self._replica.uncommitted))
+            self._pull_uncommitted(wait)
         if (held := self._replica.held) is not None:
             push.request.push.held.CopyFrom(held)
         push.request.push.known_contributors = self._contributors[0]
@@ -440,6 +442,12 @@ class Model(View):
         """`resend` are the positions of tensors to get even if they have not changed."""
         self._withdraw()  # The list of tensors may grow, and the caller may reuse what it lent.
         self._pull_into(self._replica, self._request_for(resend), wait)
+
+    def _pull_uncommitted(self, wait: Wait) -> None:
+        try:
+            self._pull(wait, resend=sorted(self._replica.uncommitted))
+        except ResourceExhausted as error:  # This must not be taken for a refusal of the push.
+            raise Unavailable(str(error)) from None
 
     def _pull_exactly(self, receiver: Receiver, resend: Sequence[int]) -> None:
         """Gives another receiver those tensors in float32, whatever the wire."""

@@ -41,11 +41,9 @@ class Push:
         )
 
     def own_values(self, replica: Receiver) -> None:
-        """A gradient that is a view of uncommitted values stays one, for a pull to put right."""
-        mendable = len(self.names[0]) if replica.uncommitted else 0
+        """A view of uncommitted values stays one, for a pull to put right."""
         self.arrays = [
-            array if position < mendable and replica.writes_to(array) else array.copy()
-            for position, array in enumerate(self.arrays)
+            array if replica.is_uncommitted(array) else array.copy() for array in self.arrays
         ]
         self.rest = None
 

@@ -152,8 +152,8 @@ class Receiver(ABC):
         self.uncommitted.clear()
 
     @abstractmethod
-    def writes_to(self, array: Array) -> bool:
-        """Whether updates may change `array`."""
+    def is_uncommitted(self, array: Array) -> bool:
+        """Whether `array` may share memory with a tensor that is in `uncommitted`."""
 
     @abstractmethod
     def _relist(self) -> None:

@@ -42,9 +42,8 @@ class Replica(Receiver):
     def array(self, entry: Entry) -> Array:
         return self._homes[entry.index].array
 
-    def writes_to(self, array: Array) -> bool:
-        blocks = {id(home.block): home.block for home in self._homes}
-        return any(np.may_share_memory(array, block) for block in blocks.values())
+    def is_uncommitted(self, array: Array) -> bool:
+        return any(np.may_share_memory(array, self._homes[at].array) for at in self.uncommitted)
 
     def _relist(self) -> None:
         """Keeps the arrays that still fit."""

@@ -46,8 +46,9 @@ class TensorReplica(Receiver):
         other.aim(targets)
         return other
 
-    def writes_to(self, array: Array) -> bool:
-        memories = (target.memory(array.dtype) for target in self._targets.values())
+    def is_uncommitted(self, array: Array) -> bool:
+        written = self.uncommitted & self._targets.keys()
+        memories = (self._targets[index].memory(array.dtype) for index in written)
         return any(each is not None and np.may_share_memory(array, each) for each in memories)
 
     def _relist(self) -> None:
