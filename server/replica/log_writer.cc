@@ -39,7 +39,7 @@ absl::StatusOr<uint64_t> LogWriter::Add(const stored::LogEntry& entry,
 
 absl::Status LogWriter::AwaitDurable(uint64_t position) {
   if (log_->last_position() >= position) return absl::OkStatus();
-  const absl::Status status = log_->Sync(position);
+  absl::Status status = log_->Sync(position);
   if (status.ok()) {
     synced_at_ = absl::GetCurrentTimeNanos();
     return status;
@@ -47,7 +47,7 @@ absl::Status LogWriter::AwaitDurable(uint64_t position) {
   if (absl::IsResourceExhausted(status) || absl::IsCancelled(status)) {
     return Unavailable("the latest step is not durable: ", status.message());
   }
-  return volume_.Commit([&] { return status; });
+  return volume_.Commit([&] { return std::move(status); });
 }
 
 void LogWriter::WriteAhead(uint64_t position, std::span<const BufferRef> chunks,

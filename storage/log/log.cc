@@ -185,6 +185,7 @@ absl::Status Log::SyncLocked(uint64_t position) {
   if (last_ >= position) return absl::OkStatus();
 
   std::vector<const Queued*> batch;  // Adding to a deque moves none of its elements.
+  batch.reserve(queue_.size());
   for (const Queued& frame : queue_) batch.push_back(&frame);
   std::vector<FramePlace> places;
   const absl::Status status = AsWriter([&] { return WriteBatch(batch, places); });
