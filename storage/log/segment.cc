@@ -17,7 +17,7 @@ constexpr uint64_t kFramesOffset = 2 * kBlockBytes;
 constexpr uint64_t kSmallestFile = uint64_t{64} << 10;
 // A file doubles, but reserves no more than about 16 frames ahead, within these bounds.
 constexpr uint64_t kLeastGrowth = uint64_t{1} << 20;
-constexpr uint64_t kMostGrowth = uint64_t{64} << 20;
+constexpr uint64_t kMostGrowth = uint64_t{16} << 20;
 
 }  // namespace
 
