@@ -104,7 +104,8 @@ class Reference:
         """Compares the dense tensors' optimizer state, which only a worker can read."""
         state = model.optimizer_state()
         for name in self.values.keys() - TABLES:
-            momenta = state[name]["momentum_buffer"]
+            unstepped = {"momentum_buffer": np.zeros_like(self.values[name])}
+            momenta = state.get(name, unstepped)["momentum_buffer"]
             assert np.array_equal(momenta, self._momenta[name]), f"{name} has wrong state"
 
     def _move(self, name, where, mean):
