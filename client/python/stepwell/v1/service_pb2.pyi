@@ -92,6 +92,7 @@ class ErrorDetail(_message.Message):
         __slots__ = []
     MISSING_BYTES_FIELD_NUMBER: _ClassVar[int]
     REASON_DIVERGED: ErrorDetail.Reason
+    REASON_FEED_BROKEN: ErrorDetail.Reason
     REASON_FIELD_NUMBER: _ClassVar[int]
     REASON_GRADIENT_EDITS_DIFFER: ErrorDetail.Reason
     REASON_OPTIONS_DIFFER: ErrorDetail.Reason
@@ -239,24 +240,42 @@ class ListCheckpointsResponse(_message.Message):
     def __init__(self, checkpoints: _Optional[_Iterable[_Union[Checkpoint, _Mapping]]] = ...) -> None: ...
 
 class LookupRequest(_message.Message):
-    __slots__ = ["checkpoint", "data", "encoding", "last", "model", "records", "session", "slices"]
+    __slots__ = ["checkpoint", "data", "direct", "encoding", "held", "last", "model", "preferred_slot_bytes", "records", "released", "session", "shared", "slices", "state", "use_pipes", "want_pipes", "want_shared_memory"]
     CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
+    DIRECT_FIELD_NUMBER: _ClassVar[int]
     ENCODING_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
     LAST_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    PREFERRED_SLOT_BYTES_FIELD_NUMBER: _ClassVar[int]
     RECORDS_FIELD_NUMBER: _ClassVar[int]
+    RELEASED_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
     SLICES_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    USE_PIPES_FIELD_NUMBER: _ClassVar[int]
+    WANT_PIPES_FIELD_NUMBER: _ClassVar[int]
+    WANT_SHARED_MEMORY_FIELD_NUMBER: _ClassVar[int]
     checkpoint: str
     data: bytes
+    direct: bool
     encoding: Encoding
+    held: Version
     last: bool
     model: str
+    preferred_slot_bytes: int
     records: bool
+    released: bool
     session: Session
+    shared: SharedData
     slices: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Slice]
-    def __init__(self, model: _Optional[str] = ..., session: _Optional[_Union[Session, _Mapping]] = ..., checkpoint: _Optional[str] = ..., last: bool = ..., records: bool = ..., encoding: _Optional[_Union[Encoding, _Mapping]] = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    state: int
+    use_pipes: bool
+    want_pipes: bool
+    want_shared_memory: bool
+    def __init__(self, model: _Optional[str] = ..., session: _Optional[_Union[Session, _Mapping]] = ..., checkpoint: _Optional[str] = ..., last: bool = ..., records: bool = ..., encoding: _Optional[_Union[Encoding, _Mapping]] = ..., held: _Optional[_Union[Version, _Mapping]] = ..., direct: bool = ..., state: _Optional[int] = ..., want_shared_memory: bool = ..., released: bool = ..., use_pipes: bool = ..., want_pipes: bool = ..., preferred_slot_bytes: _Optional[int] = ..., shared: _Optional[_Union[SharedData, _Mapping]] = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Mode(_message.Message):
     __slots__ = ["asynchronous", "elastic", "sync"]
@@ -342,7 +361,7 @@ class ModelStatus(_message.Message):
     def __init__(self, name: _Optional[str] = ..., run_id: _Optional[str] = ..., generation: _Optional[int] = ..., step: _Optional[int] = ..., mode: _Optional[_Union[Mode, _Mapping]] = ..., optimizer: _Optional[str] = ..., tensors: _Optional[int] = ..., parameters: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., waiting_for: _Optional[str] = ..., finished: bool = ..., diverged: bool = ..., snapshot_step: _Optional[int] = ..., journal_bytes: _Optional[int] = ..., last_outcome: _Optional[_Union[Outcome, _Mapping]] = ..., shard_bytes: _Optional[_Iterable[int]] = ..., problem: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[TableStatus, _Mapping]]] = ..., unloaded: bool = ..., idle_seconds: _Optional[float] = ...) -> None: ...
 
 class OpenRequest(_message.Message):
-    __slots__ = ["attachments", "count", "data", "hyperparameters", "lenient", "mode", "mode_is_default", "model", "process", "remove_clip", "remove_groups", "remove_schedule", "run_id", "slices", "takeover", "tensors", "worker"]
+    __slots__ = ["attachments", "count", "data", "hyperparameters", "lenient", "mode", "mode_is_default", "model", "process", "remove_clip", "remove_groups", "remove_schedule", "run_id", "slices", "table_changes", "takeover", "tensors", "worker"]
     ATTACHMENTS_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
@@ -357,6 +376,7 @@ class OpenRequest(_message.Message):
     REMOVE_SCHEDULE_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     SLICES_FIELD_NUMBER: _ClassVar[int]
+    TABLE_CHANGES_FIELD_NUMBER: _ClassVar[int]
     TAKEOVER_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     WORKER_FIELD_NUMBER: _ClassVar[int]
@@ -374,10 +394,11 @@ class OpenRequest(_message.Message):
     remove_schedule: bool
     run_id: str
     slices: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Slice]
+    table_changes: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.TableChange]
     takeover: bool
     tensors: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
     worker: str
-    def __init__(self, model: _Optional[str] = ..., worker: _Optional[str] = ..., run_id: _Optional[str] = ..., mode: _Optional[_Union[Mode, _Mapping]] = ..., hyperparameters: _Optional[_Union[_optimizer_pb2.Hyperparameters, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., attachments: _Optional[_Iterable[_Union[_tensor_pb2.Attachment, _Mapping]]] = ..., lenient: bool = ..., process: _Optional[int] = ..., takeover: bool = ..., remove_groups: bool = ..., remove_clip: bool = ..., remove_schedule: bool = ..., mode_is_default: bool = ..., count: _Optional[int] = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, model: _Optional[str] = ..., worker: _Optional[str] = ..., run_id: _Optional[str] = ..., mode: _Optional[_Union[Mode, _Mapping]] = ..., hyperparameters: _Optional[_Union[_optimizer_pb2.Hyperparameters, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., attachments: _Optional[_Iterable[_Union[_tensor_pb2.Attachment, _Mapping]]] = ..., lenient: bool = ..., process: _Optional[int] = ..., takeover: bool = ..., remove_groups: bool = ..., remove_clip: bool = ..., remove_schedule: bool = ..., mode_is_default: bool = ..., count: _Optional[int] = ..., table_changes: _Optional[_Iterable[_Union[_tensor_pb2.TableChange, _Mapping]]] = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class OpenResponse(_message.Message):
     __slots__ = ["opened", "send_values", "waiting"]
@@ -438,7 +459,7 @@ class Outcome(_message.Message):
     def __init__(self, step: _Optional[int] = ..., applied: bool = ..., contributors: _Optional[_Iterable[str]] = ..., staleness: _Optional[int] = ..., grad_norm: _Optional[float] = ..., scalars: _Optional[_Mapping[str, float]] = ..., lr_scale: _Optional[float] = ..., vetoed: bool = ..., same_contributors: bool = ...) -> None: ...
 
 class PullRequest(_message.Message):
-    __slots__ = ["after", "checkpoint", "claim", "contents", "encoding", "held", "job", "model", "optimizer_state", "resend", "rows", "session", "wait"]
+    __slots__ = ["after", "checkpoint", "claim", "contents", "encoding", "held", "job", "list_only", "model", "optimizer_state", "resend", "rows", "scan", "session", "wait"]
     class Contents(_message.Message):
         __slots__ = ["everything", "names", "own"]
         EVERYTHING_FIELD_NUMBER: _ClassVar[int]
@@ -448,6 +469,15 @@ class PullRequest(_message.Message):
         names: _containers.RepeatedScalarFieldContainer[str]
         own: _containers.RepeatedScalarFieldContainer[str]
         def __init__(self, names: _Optional[_Iterable[str]] = ..., own: _Optional[_Iterable[str]] = ..., everything: bool = ...) -> None: ...
+    class Scan(_message.Message):
+        __slots__ = ["generation", "since", "table"]
+        GENERATION_FIELD_NUMBER: _ClassVar[int]
+        SINCE_FIELD_NUMBER: _ClassVar[int]
+        TABLE_FIELD_NUMBER: _ClassVar[int]
+        generation: int
+        since: int
+        table: str
+        def __init__(self, table: _Optional[str] = ..., since: _Optional[int] = ..., generation: _Optional[int] = ...) -> None: ...
     AFTER_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     CLAIM_FIELD_NUMBER: _ClassVar[int]
@@ -455,10 +485,12 @@ class PullRequest(_message.Message):
     ENCODING_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
+    LIST_ONLY_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     OPTIMIZER_STATE_FIELD_NUMBER: _ClassVar[int]
     RESEND_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
+    SCAN_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     WAIT_FIELD_NUMBER: _ClassVar[int]
     after: int
@@ -468,16 +500,32 @@ class PullRequest(_message.Message):
     encoding: Encoding
     held: Version
     job: bool
+    list_only: bool
     model: str
     optimizer_state: bool
     resend: _containers.RepeatedScalarFieldContainer[int]
     rows: bool
+    scan: PullRequest.Scan
     session: Session
     wait: bool
-    def __init__(self, model: _Optional[str] = ..., session: _Optional[_Union[Session, _Mapping]] = ..., checkpoint: _Optional[str] = ..., held: _Optional[_Union[Version, _Mapping]] = ..., encoding: _Optional[_Union[Encoding, _Mapping]] = ..., wait: bool = ..., after: _Optional[int] = ..., optimizer_state: bool = ..., job: bool = ..., claim: _Optional[bytes] = ..., rows: bool = ..., resend: _Optional[_Iterable[int]] = ..., contents: _Optional[_Union[PullRequest.Contents, _Mapping]] = ...) -> None: ...
+    def __init__(self, model: _Optional[str] = ..., session: _Optional[_Union[Session, _Mapping]] = ..., checkpoint: _Optional[str] = ..., held: _Optional[_Union[Version, _Mapping]] = ..., encoding: _Optional[_Union[Encoding, _Mapping]] = ..., wait: bool = ..., after: _Optional[int] = ..., optimizer_state: bool = ..., job: bool = ..., claim: _Optional[bytes] = ..., rows: bool = ..., resend: _Optional[_Iterable[int]] = ..., contents: _Optional[_Union[PullRequest.Contents, _Mapping]] = ..., scan: _Optional[_Union[PullRequest.Scan, _Mapping]] = ..., list_only: bool = ...) -> None: ...
+
+class PurgeRequest(_message.Message):
+    __slots__ = ["delete_checkpoints", "model"]
+    DELETE_CHECKPOINTS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    delete_checkpoints: bool
+    model: str
+    def __init__(self, model: _Optional[str] = ..., delete_checkpoints: bool = ...) -> None: ...
+
+class PurgeResponse(_message.Message):
+    __slots__ = ["checkpoints"]
+    CHECKPOINTS_FIELD_NUMBER: _ClassVar[int]
+    checkpoints: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, checkpoints: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Push(_message.Message):
-    __slots__ = ["amendments", "attachments", "between_steps", "complete", "cursor", "encoding", "gradient_edits", "held", "hyperparameters", "known_contributors", "overrides", "scalars", "sequence", "skip", "veto", "weight"]
+    __slots__ = ["amendments", "answer_ahead", "attachments", "between_steps", "complete", "cursor", "encoding", "gradient_edits", "held", "hyperparameters", "known_contributors", "overrides", "scalars", "sequence", "skip", "veto", "weight"]
     class ScalarsEntry(_message.Message):
         __slots__ = ["key", "value"]
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -486,6 +534,7 @@ class Push(_message.Message):
         value: float
         def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     AMENDMENTS_FIELD_NUMBER: _ClassVar[int]
+    ANSWER_AHEAD_FIELD_NUMBER: _ClassVar[int]
     ATTACHMENTS_FIELD_NUMBER: _ClassVar[int]
     BETWEEN_STEPS_FIELD_NUMBER: _ClassVar[int]
     COMPLETE_FIELD_NUMBER: _ClassVar[int]
@@ -502,6 +551,7 @@ class Push(_message.Message):
     VETO_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_FIELD_NUMBER: _ClassVar[int]
     amendments: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Amendment]
+    answer_ahead: bool
     attachments: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Attachment]
     between_steps: bool
     complete: bool
@@ -517,7 +567,7 @@ class Push(_message.Message):
     skip: bool
     veto: bool
     weight: float
-    def __init__(self, sequence: _Optional[int] = ..., skip: bool = ..., weight: _Optional[float] = ..., hyperparameters: _Optional[_Union[_optimizer_pb2.Hyperparameters, _Mapping]] = ..., cursor: _Optional[bytes] = ..., scalars: _Optional[_Mapping[str, float]] = ..., held: _Optional[_Union[Version, _Mapping]] = ..., encoding: _Optional[_Union[Encoding, _Mapping]] = ..., overrides: _Optional[_Iterable[_Union[_optimizer_pb2.Override, _Mapping]]] = ..., attachments: _Optional[_Iterable[_Union[_tensor_pb2.Attachment, _Mapping]]] = ..., amendments: _Optional[_Iterable[_Union[_tensor_pb2.Amendment, _Mapping]]] = ..., complete: bool = ..., veto: bool = ..., between_steps: bool = ..., gradient_edits: _Optional[_Union[GradientEdits, _Mapping]] = ..., known_contributors: _Optional[int] = ...) -> None: ...
+    def __init__(self, sequence: _Optional[int] = ..., skip: bool = ..., weight: _Optional[float] = ..., hyperparameters: _Optional[_Union[_optimizer_pb2.Hyperparameters, _Mapping]] = ..., cursor: _Optional[bytes] = ..., scalars: _Optional[_Mapping[str, float]] = ..., held: _Optional[_Union[Version, _Mapping]] = ..., encoding: _Optional[_Union[Encoding, _Mapping]] = ..., overrides: _Optional[_Iterable[_Union[_optimizer_pb2.Override, _Mapping]]] = ..., attachments: _Optional[_Iterable[_Union[_tensor_pb2.Attachment, _Mapping]]] = ..., amendments: _Optional[_Iterable[_Union[_tensor_pb2.Amendment, _Mapping]]] = ..., complete: bool = ..., veto: bool = ..., between_steps: bool = ..., gradient_edits: _Optional[_Union[GradientEdits, _Mapping]] = ..., known_contributors: _Optional[int] = ..., answer_ahead: bool = ...) -> None: ...
 
 class RestoreRequest(_message.Message):
     __slots__ = ["model", "name", "request_id"]
@@ -627,31 +677,47 @@ class StepRequest(_message.Message):
     def __init__(self, session: _Optional[_Union[Session, _Mapping]] = ..., push: _Optional[_Union[Push, _Mapping]] = ..., want_shared_memory: bool = ..., released: bool = ..., use_pipes: bool = ..., want_pipes: bool = ..., preferred_slot_bytes: _Optional[int] = ..., claim: _Optional[bytes] = ..., shared: _Optional[_Union[SharedData, _Mapping]] = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class TableStatus(_message.Message):
-    __slots__ = ["bytes", "cache_hits", "cache_misses", "device", "dim", "memory_bytes", "name", "rows", "shard_rows"]
+    __slots__ = ["admit_after", "bytes", "cache_hits", "cache_misses", "device", "dim", "dtype", "earliest_since", "evictions", "expire_after", "lookup_seconds", "lookups", "max_rows", "memory_bytes", "name", "rows", "shard_rows"]
+    ADMIT_AFTER_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
     CACHE_HITS_FIELD_NUMBER: _ClassVar[int]
     CACHE_MISSES_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     DIM_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    EARLIEST_SINCE_FIELD_NUMBER: _ClassVar[int]
+    EVICTIONS_FIELD_NUMBER: _ClassVar[int]
+    EXPIRE_AFTER_FIELD_NUMBER: _ClassVar[int]
+    LOOKUPS_FIELD_NUMBER: _ClassVar[int]
+    LOOKUP_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    MAX_ROWS_FIELD_NUMBER: _ClassVar[int]
     MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     SHARD_ROWS_FIELD_NUMBER: _ClassVar[int]
+    admit_after: int
     bytes: int
     cache_hits: int
     cache_misses: int
     device: _tensor_pb2.Device
     dim: int
+    dtype: _tensor_pb2.DType
+    earliest_since: int
+    evictions: int
+    expire_after: int
+    lookup_seconds: float
+    lookups: _containers.RepeatedScalarFieldContainer[int]
+    max_rows: int
     memory_bytes: int
     name: str
     rows: int
     shard_rows: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, name: _Optional[str] = ..., dim: _Optional[int] = ..., device: _Optional[_Union[_tensor_pb2.Device, str]] = ..., rows: _Optional[int] = ..., bytes: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., cache_hits: _Optional[int] = ..., cache_misses: _Optional[int] = ..., shard_rows: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., dim: _Optional[int] = ..., device: _Optional[_Union[_tensor_pb2.Device, str]] = ..., rows: _Optional[int] = ..., bytes: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., cache_hits: _Optional[int] = ..., cache_misses: _Optional[int] = ..., shard_rows: _Optional[_Iterable[int]] = ..., dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ..., max_rows: _Optional[int] = ..., admit_after: _Optional[int] = ..., expire_after: _Optional[int] = ..., earliest_since: _Optional[int] = ..., evictions: _Optional[int] = ..., lookups: _Optional[_Iterable[int]] = ..., lookup_seconds: _Optional[float] = ...) -> None: ...
 
 class Update(_message.Message):
     __slots__ = ["data", "header", "last", "released", "shared", "shared_memory", "slices", "staged", "waiting"]
     class Header(_message.Message):
-        __slots__ = ["all_attachments", "attachments", "claim", "finished", "first_tensor", "job", "outcome", "provisional", "tensors", "touched", "version"]
+        __slots__ = ["all_attachments", "attachments", "claim", "finished", "first_tensor", "job", "outcome", "provisional", "state", "table", "tensors", "touched", "version"]
         ALL_ATTACHMENTS_FIELD_NUMBER: _ClassVar[int]
         ATTACHMENTS_FIELD_NUMBER: _ClassVar[int]
         CLAIM_FIELD_NUMBER: _ClassVar[int]
@@ -660,6 +726,8 @@ class Update(_message.Message):
         JOB_FIELD_NUMBER: _ClassVar[int]
         OUTCOME_FIELD_NUMBER: _ClassVar[int]
         PROVISIONAL_FIELD_NUMBER: _ClassVar[int]
+        STATE_FIELD_NUMBER: _ClassVar[int]
+        TABLE_FIELD_NUMBER: _ClassVar[int]
         TENSORS_FIELD_NUMBER: _ClassVar[int]
         TOUCHED_FIELD_NUMBER: _ClassVar[int]
         VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -671,10 +739,12 @@ class Update(_message.Message):
         job: Job
         outcome: Outcome
         provisional: bool
+        state: int
+        table: _tensor_pb2.Tensor
         tensors: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
         touched: Update.Touched
         version: Version
-        def __init__(self, version: _Optional[_Union[Version, _Mapping]] = ..., first_tensor: _Optional[int] = ..., tensors: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., finished: bool = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., claim: _Optional[bytes] = ..., job: _Optional[_Union[Job, _Mapping]] = ..., attachments: _Optional[_Iterable[_Union[_tensor_pb2.Attachment, _Mapping]]] = ..., all_attachments: bool = ..., touched: _Optional[_Union[Update.Touched, _Mapping]] = ..., provisional: bool = ...) -> None: ...
+        def __init__(self, version: _Optional[_Union[Version, _Mapping]] = ..., first_tensor: _Optional[int] = ..., tensors: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., finished: bool = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., claim: _Optional[bytes] = ..., job: _Optional[_Union[Job, _Mapping]] = ..., attachments: _Optional[_Iterable[_Union[_tensor_pb2.Attachment, _Mapping]]] = ..., all_attachments: bool = ..., touched: _Optional[_Union[Update.Touched, _Mapping]] = ..., provisional: bool = ..., state: _Optional[int] = ..., table: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
     class Touched(_message.Message):
         __slots__ = ["tables"]
         class Ids(_message.Message):
@@ -708,20 +778,22 @@ class Update(_message.Message):
     def __init__(self, waiting: _Optional[_Union[Waiting, _Mapping]] = ..., header: _Optional[_Union[Update.Header, _Mapping]] = ..., last: bool = ..., shared_memory: _Optional[_Union[SharedMemory, _Mapping]] = ..., released: bool = ..., staged: bool = ..., shared: _Optional[_Union[SharedData, _Mapping]] = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class UploadRequest(_message.Message):
-    __slots__ = ["attachments", "data", "sequence", "session", "slices", "tensors"]
+    __slots__ = ["attachments", "data", "groups", "sequence", "session", "slices", "tensors"]
     ATTACHMENTS_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     SLICES_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     attachments: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Attachment]
     data: bytes
+    groups: _containers.RepeatedCompositeFieldContainer[_optimizer_pb2.Group]
     sequence: int
     session: Session
     slices: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Slice]
     tensors: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
-    def __init__(self, session: _Optional[_Union[Session, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., attachments: _Optional[_Iterable[_Union[_tensor_pb2.Attachment, _Mapping]]] = ..., sequence: _Optional[int] = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, session: _Optional[_Union[Session, _Mapping]] = ..., tensors: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., attachments: _Optional[_Iterable[_Union[_tensor_pb2.Attachment, _Mapping]]] = ..., sequence: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[_optimizer_pb2.Group, _Mapping]]] = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class UploadResponse(_message.Message):
     __slots__ = []
@@ -764,14 +836,18 @@ class WorkerStatus(_message.Message):
     def __init__(self, name: _Optional[str] = ..., pushed: bool = ..., finished: bool = ..., step: _Optional[int] = ..., lapsed: bool = ..., turned_away: _Optional[int] = ...) -> None: ...
 
 class WriteRowsRequest(_message.Message):
-    __slots__ = ["data", "session", "slices"]
+    __slots__ = ["changes", "data", "model", "session", "slices"]
+    CHANGES_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     SLICES_FIELD_NUMBER: _ClassVar[int]
+    changes: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.TableChange]
     data: bytes
+    model: str
     session: Session
     slices: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Slice]
-    def __init__(self, session: _Optional[_Union[Session, _Mapping]] = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, session: _Optional[_Union[Session, _Mapping]] = ..., model: _Optional[str] = ..., changes: _Optional[_Iterable[_Union[_tensor_pb2.TableChange, _Mapping]]] = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class WriteRowsResponse(_message.Message):
     __slots__ = []

@@ -70,18 +70,25 @@ class Attachment(_message.Message):
     def __init__(self, name: _Optional[str] = ..., worker: _Optional[str] = ..., removed: bool = ..., size: _Optional[int] = ..., digest: _Optional[bytes] = ..., data: _Optional[bytes] = ..., digest_only: bool = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., aliases: _Optional[_Iterable[str]] = ..., parameter: bool = ..., hidden: bool = ..., encoded: bool = ..., step: _Optional[int] = ..., blob: _Optional[str] = ..., offset: _Optional[int] = ...) -> None: ...
 
 class Rows(_message.Message):
-    __slots__ = ["form", "width"]
+    __slots__ = ["form", "ids", "narrow_ids", "weighted", "width"]
     class Form(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = []
+    FORM_BAGS: Rows.Form
     FORM_FIELD_NUMBER: _ClassVar[int]
     FORM_IDS: Rows.Form
     FORM_RECORDS: Rows.Form
     FORM_SIGHTINGS: Rows.Form
     FORM_VALUES: Rows.Form
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    NARROW_IDS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTED_FIELD_NUMBER: _ClassVar[int]
     WIDTH_FIELD_NUMBER: _ClassVar[int]
     form: Rows.Form
+    ids: int
+    narrow_ids: bool
+    weighted: bool
     width: int
-    def __init__(self, form: _Optional[_Union[Rows.Form, str]] = ..., width: _Optional[int] = ...) -> None: ...
+    def __init__(self, form: _Optional[_Union[Rows.Form, str]] = ..., width: _Optional[int] = ..., ids: _Optional[int] = ..., narrow_ids: bool = ..., weighted: bool = ...) -> None: ...
 
 class Slice(_message.Message):
     __slots__ = ["count", "dtype", "floats", "index", "ints", "name", "offset", "rows", "sets"]
@@ -106,7 +113,18 @@ class Slice(_message.Message):
     def __init__(self, index: _Optional[int] = ..., offset: _Optional[int] = ..., count: _Optional[int] = ..., dtype: _Optional[_Union[DType, str]] = ..., rows: _Optional[_Union[Rows, _Mapping]] = ..., sets: bool = ..., name: _Optional[str] = ..., floats: _Optional[_Iterable[float]] = ..., ints: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Table(_message.Message):
-    __slots__ = ["admit_after", "cache_bytes", "dense_rows", "expire_after", "init", "optimizer", "slots"]
+    __slots__ = ["admit_after", "cache_bytes", "cutoff", "dense_rows", "dtype", "expire_after", "init", "max_rows", "optimizer", "slots"]
+    class Cutoff(_message.Message):
+        __slots__ = ["bins", "end", "first", "oldest"]
+        BINS_FIELD_NUMBER: _ClassVar[int]
+        END_FIELD_NUMBER: _ClassVar[int]
+        FIRST_FIELD_NUMBER: _ClassVar[int]
+        OLDEST_FIELD_NUMBER: _ClassVar[int]
+        bins: int
+        end: int
+        first: int
+        oldest: int
+        def __init__(self, oldest: _Optional[int] = ..., first: _Optional[int] = ..., end: _Optional[int] = ..., bins: _Optional[int] = ...) -> None: ...
     class Normal(_message.Message):
         __slots__ = ["seed", "std"]
         SEED_FIELD_NUMBER: _ClassVar[int]
@@ -125,27 +143,52 @@ class Table(_message.Message):
         def __init__(self, name: _Optional[str] = ..., width: _Optional[int] = ..., initial_value: _Optional[float] = ...) -> None: ...
     ADMIT_AFTER_FIELD_NUMBER: _ClassVar[int]
     CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CUTOFF_FIELD_NUMBER: _ClassVar[int]
     DENSE_ROWS_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
     EXPIRE_AFTER_FIELD_NUMBER: _ClassVar[int]
     INIT_FIELD_NUMBER: _ClassVar[int]
+    MAX_ROWS_FIELD_NUMBER: _ClassVar[int]
     OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
     SLOTS_FIELD_NUMBER: _ClassVar[int]
     admit_after: int
     cache_bytes: int
+    cutoff: Table.Cutoff
     dense_rows: int
+    dtype: DType
     expire_after: int
     init: Table.Normal
+    max_rows: int
     optimizer: str
     slots: _containers.RepeatedCompositeFieldContainer[Table.Slot]
-    def __init__(self, init: _Optional[_Union[Table.Normal, _Mapping]] = ..., admit_after: _Optional[int] = ..., expire_after: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., optimizer: _Optional[str] = ..., slots: _Optional[_Iterable[_Union[Table.Slot, _Mapping]]] = ..., dense_rows: _Optional[int] = ...) -> None: ...
+    def __init__(self, init: _Optional[_Union[Table.Normal, _Mapping]] = ..., admit_after: _Optional[int] = ..., expire_after: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., optimizer: _Optional[str] = ..., slots: _Optional[_Iterable[_Union[Table.Slot, _Mapping]]] = ..., dense_rows: _Optional[int] = ..., dtype: _Optional[_Union[DType, str]] = ..., max_rows: _Optional[int] = ..., cutoff: _Optional[_Union[Table.Cutoff, _Mapping]] = ...) -> None: ...
+
+class TableChange(_message.Message):
+    __slots__ = ["admit_after", "cache_bytes", "device", "drop", "expire_after", "max_rows", "table"]
+    ADMIT_AFTER_FIELD_NUMBER: _ClassVar[int]
+    CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    DROP_FIELD_NUMBER: _ClassVar[int]
+    EXPIRE_AFTER_FIELD_NUMBER: _ClassVar[int]
+    MAX_ROWS_FIELD_NUMBER: _ClassVar[int]
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    admit_after: int
+    cache_bytes: int
+    device: Device
+    drop: bool
+    expire_after: int
+    max_rows: int
+    table: str
+    def __init__(self, table: _Optional[str] = ..., drop: bool = ..., admit_after: _Optional[int] = ..., expire_after: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., max_rows: _Optional[int] = ..., device: _Optional[_Union[Device, str]] = ...) -> None: ...
 
 class Tensor(_message.Message):
-    __slots__ = ["aliases", "cuts", "device", "dtype", "file_dtype", "id", "name", "removed", "role", "shape", "shard", "shares", "slot", "steps", "table"]
+    __slots__ = ["aliases", "cuts", "device", "dtype", "file_dtype", "former_name", "id", "name", "removed", "role", "shape", "shard", "shares", "slot", "steps", "table"]
     ALIASES_FIELD_NUMBER: _ClassVar[int]
     CUTS_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     FILE_DTYPE_FIELD_NUMBER: _ClassVar[int]
+    FORMER_NAME_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     REMOVED_FIELD_NUMBER: _ClassVar[int]
@@ -161,6 +204,7 @@ class Tensor(_message.Message):
     device: Device
     dtype: DType
     file_dtype: str
+    former_name: str
     id: str
     name: str
     removed: bool
@@ -171,7 +215,7 @@ class Tensor(_message.Message):
     slot: str
     steps: int
     table: Table
-    def __init__(self, name: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[_Union[DType, str]] = ..., role: _Optional[_Union[Role, str]] = ..., slot: _Optional[str] = ..., steps: _Optional[int] = ..., cuts: _Optional[_Iterable[int]] = ..., shard: _Optional[int] = ..., aliases: _Optional[_Iterable[str]] = ..., id: _Optional[str] = ..., file_dtype: _Optional[str] = ..., table: _Optional[_Union[Table, _Mapping]] = ..., device: _Optional[_Union[Device, str]] = ..., shares: _Optional[str] = ..., removed: bool = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[_Union[DType, str]] = ..., role: _Optional[_Union[Role, str]] = ..., slot: _Optional[str] = ..., steps: _Optional[int] = ..., cuts: _Optional[_Iterable[int]] = ..., shard: _Optional[int] = ..., aliases: _Optional[_Iterable[str]] = ..., id: _Optional[str] = ..., file_dtype: _Optional[str] = ..., table: _Optional[_Union[Table, _Mapping]] = ..., device: _Optional[_Union[Device, str]] = ..., shares: _Optional[str] = ..., removed: bool = ..., former_name: _Optional[str] = ...) -> None: ...
 
 class DType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = []
