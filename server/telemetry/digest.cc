@@ -6,6 +6,9 @@
 #include <tuple>
 #include <vector>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/strip.h"
+
 namespace stepwell::server {
 
 std::array<std::pair<const char*, uint64_t>, 6> MemoryByPurpose(const Overview& overview) {
@@ -68,6 +71,18 @@ uint64_t AbsentWorkers(const v1::ModelStatus& model) {
   const uint64_t wanted = std::max(
       {mode.sync().workers(), mode.elastic().min_workers(), mode.asynchronous().pushes_per_step()});
   return std::max(wanted, present) - present;
+}
+
+std::string DtypeLabel(const v1::TableStatus& table) {
+  return absl::AsciiStrToLower(absl::StripPrefix(v1::DType_Name(table.dtype()), "DTYPE_"));
+}
+
+LookupTimings LookupTimingsOf(const v1::TableStatus& table) {
+  LookupTimings timings;
+  const size_t known = std::min<size_t>(table.lookups_size(), timings.counts.size());
+  std::copy_n(table.lookups().begin(), known, timings.counts.begin());
+  timings.sum = table.lookup_seconds();
+  return timings;
 }
 
 }  // namespace stepwell::server

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "server/replica/overview.h"
+#include "server/telemetry/activity.h"
 
 namespace stepwell::server {
 
@@ -30,5 +31,17 @@ bool IsAwaited(const ModelOverview& model, const v1::WorkerStatus& worker);
 
 // How many more workers must join before the model can step.
 uint64_t AbsentWorkers(const v1::ModelStatus& model);
+
+// How the table's values are held, as users write it: "f32", "f16" or "bf16".
+std::string DtypeLabel(const v1::TableStatus& table);
+
+// Those of TableStatus.lookups, in seconds.
+inline constexpr std::array kLookupSecondsEdges = {0.0001, 0.0002, 0.0004, 0.0008, 0.0016,
+                                                   0.0032, 0.0064, 0.0128, 0.0256, 0.0512,
+                                                   0.1024, 0.2048, 0.4096, 0.8192};
+using LookupTimings = Distribution<kLookupSecondsEdges>;
+
+// How long the table's lookups have taken. Counts that the status lacks are zero.
+LookupTimings LookupTimingsOf(const v1::TableStatus& table);
 
 }  // namespace stepwell::server

@@ -138,6 +138,21 @@ Json CheckpointsData(const CheckpointSummary& summary) {
   return {{"count", summary.count}, {"bytes", summary.bytes}, {"latest", latest}};
 }
 
+// The edge of the bucket that holds the `percent`th percentile of the lookups, and whether that
+// percentile is over the edge, as it is in the last bucket. Null if there have been none.
+Json PercentileData(const LookupTimings& lookups, uint64_t percent) {
+  const uint64_t total = std::reduce(lookups.counts.begin(), lookups.counts.end());
+  if (total == 0) return {};
+  uint64_t within = 0;
+  for (size_t bucket = 0; bucket < kLookupSecondsEdges.size(); ++bucket) {
+    within += lookups.counts[bucket];
+    if (100 * within >= percent * total) {
+      return {{"edge", kLookupSecondsEdges[bucket]}, {"over", false}};
+    }
+  }
+  return {{"edge", kLookupSecondsEdges.back()}, {"over", true}};
+}
+
 Json TablesData(const v1::ModelStatus& model) {
   Json first = Json::array();
   uint64_t rows = 0;
@@ -146,13 +161,19 @@ Json TablesData(const v1::ModelStatus& model) {
     if (first.size() == kMostTablesShown) continue;
     const uint64_t reads = table.cache_hits() + table.cache_misses();
     const double hit_share = static_cast<double>(table.cache_hits()) / std::max<double>(reads, 1);
+    const LookupTimings lookups = LookupTimingsOf(table);
     first.push_back({{"name", table.name()},
                      {"dim", table.dim()},
+                     {"dtype", DtypeLabel(table)},
                      {"on_disk", table.device() == v1::DEVICE_DISK},
                      {"rows", table.rows()},
+                     {"max_rows", table.max_rows()},
+                     {"evictions", table.evictions()},
                      {"bytes", table.bytes()},
                      {"memory", table.memory_bytes()},
                      {"hit_share", reads > 0 ? Json(hit_share) : Json()},
+                     {"lookup_median", PercentileData(lookups, 50)},
+                     {"lookup_p99", PercentileData(lookups, 99)},
                      // A lead that has restarted knows only its own part, until every shard is up.
                      {"partial", table.shard_rows_size() < model.shard_bytes_size()}});
   }

@@ -20,7 +20,7 @@ namespace {
 using Labels = std::vector<prometheus::ClientMetric::Label>;
 using prometheus::MetricType;
 
-constexpr int kMostTablesScraped = 32;  // Of each model.
+constexpr size_t kMostTablesScraped = 3200;  // Each model in a scrape may have an equal share.
 
 // Gathers samples, in any order, into the families of one scrape. Names get the prefix `stepwell_`.
 class Exposition {
@@ -182,17 +182,33 @@ void ExposeModel(const ModelOverview& model, Exposition& out) {
             model.checkpoints.bytes);
 }
 
-void ExposeTables(const v1::ModelStatus& model, Exposition& out) {
-  for (int index = 0; index < std::min(model.tables_size(), kMostTablesScraped); ++index) {
-    const v1::TableStatus& table = model.tables(index);
-    const Labels labels = {{"model", model.name()}, {"table", table.name()}};
-    out.Gauge("table_rows", "Rows that take room, on all shards.", labels, table.rows());
-    out.Gauge("table_bytes", "Their size, with optimizer state.", labels, table.bytes());
-    out.Counter("table_cache_hits_total", "Rows of a table on disk that were found in its cache.",
-                labels, table.cache_hits());
-    out.Counter("table_cache_misses_total", "Rows of a table on disk that were sought there.",
-                labels, table.cache_misses());
+void ExposeTable(const std::string& model, const v1::TableStatus& table, Exposition& out) {
+  const Labels labels = {{"model", model}, {"table", table.name()}};
+  out.Gauge("table_info", "Always 1. The labels say how the table's rows are held.",
+            {{"model", model},
+             {"table", table.name()},
+             {"dtype", DtypeLabel(table)},
+             {"device", table.device() == v1::DEVICE_DISK ? "disk" : "cpu"}},
+            1);
+  out.Gauge("table_rows", "Rows that take room, on all shards.", labels, table.rows());
+  if (table.max_rows() > 0) {
+    out.Gauge("table_max_rows", "The most rows that the table keeps.", labels, table.max_rows());
   }
+  out.Gauge("table_bytes", "The size of the rows, with optimizer state.", labels, table.bytes());
+  out.Counter("table_cache_hits_total", "Rows of a table on disk that were found in its cache.",
+              labels, table.cache_hits());
+  out.Counter("table_cache_misses_total", "Rows of a table on disk that were sought there.", labels,
+              table.cache_misses());
+  out.Counter("table_evictions_total", "Rows that were forgotten to keep the table in its bound.",
+              labels, table.evictions());
+  out.Histogram("table_lookup_duration_seconds", "Time that a shard took to answer a lookup.",
+                labels, LookupTimingsOf(table));
+}
+
+// The first `most` of them.
+void ExposeTables(const v1::ModelStatus& model, size_t most, Exposition& out) {
+  const int scraped = std::min(model.tables_size(), static_cast<int>(most));
+  for (int index = 0; index < scraped; ++index) ExposeTable(model.name(), model.tables(index), out);
 }
 
 void ExposeActivity(const std::string& model, const Activity& activity, Exposition& out) {
@@ -264,7 +280,7 @@ std::string Scrape(const Metrics& metrics, std::optional<Overview> overview, boo
     ExposeWorkers(model, out);
     if (model.forming) continue;
     ExposeModel(model, out);
-    ExposeTables(model.status, out);
+    ExposeTables(model.status, kMostTablesScraped / overview->models.size(), out);
     ExposeActivity(model.status.name(), metrics.ActivityOf(model.status.name()), out);
   }
   for (const PartOverview& part : overview->parts) ExposePart(part, out);

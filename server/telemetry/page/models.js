@@ -55,23 +55,32 @@ function workers(model, stuck) {
   );
 }
 
+/** The server knows only which bucket a percentile is in. */
+const percentile = (bucket) =>
+  bucket === null ? "–" : `${bucket.over ? ">" : "≤"} ${duration(bucket.edge)}`;
+
+const atLeast = (each) => (each.partial ? "at least " : "");
+
+const TABLE_COLUMNS = {
+  Name: (each) => name(each.name),
+  Rows: (each) => atLeast(each) + count(each.rows),
+  Width: (each) => `${count(each.dim)} × ${each.dtype}`,
+  Size: (each) => atLeast(each) + bytes(each.bytes),
+  Memory: (each) => atLeast(each) + bytes(each.memory),
+  Device: (each) => (each.on_disk ? "disk" : "cpu"),
+  "Hit rate": (each) => (each.hit_share === null ? "–" : percent(each.hit_share)),
+  "Max rows": (each) => (each.max_rows > 0 ? count(each.max_rows) : "–"),
+  Evictions: (each) => count(each.evictions),
+  "Lookup p50": (each) => percentile(each.lookup_median),
+  "Lookup p99": (each) => percentile(each.lookup_p99),
+};
+
 function tables({ count: total, first }) {
-  const rows = first.map((each) => {
-    const bound = each.partial ? "at least " : "";
-    const hits = each.hit_share === null ? "" : `, ${percent(each.hit_share)} cache hits`;
-    return [
-      name(each.name),
-      bound + count(each.rows),
-      count(each.dim),
-      bound + bytes(each.bytes),
-      bound + bytes(each.memory),
-      each.on_disk ? `disk${hits}` : "cpu",
-    ];
-  });
+  const rows = first.map((each) => Object.values(TABLE_COLUMNS).map((cell) => cell(each)));
   return el(
     "div.tables",
     el("h3", "Tables"),
-    table(["Name", "Rows", "Width", "Size", "Memory", "Device"], rows),
+    table(Object.keys(TABLE_COLUMNS), rows),
     unlisted(total - rows.length),
   );
 }

@@ -177,6 +177,64 @@ TEST_F(AdminPagesTest, AModelsSeriesAreBoundedWhateverItReports) {
                             R"(stepwell_worker_delay_seconds_total{model="m",worker="200"} 200)"}));
 }
 
+TEST_F(AdminPagesTest, ATableHasItsFormItsBoundAndAHistogramOfItsLookups) {
+  v1::ModelStatus& model = AddModel("m").status;
+  model.add_tables()->set_name("plain");
+  v1::TableStatus& table = *model.add_tables();
+  table.set_name(R"(a"b)");
+  table.set_dtype(v1::DTYPE_BF16);
+  table.set_device(v1::DEVICE_DISK);
+  table.set_max_rows(1000);
+  table.set_evictions(7);
+  table.mutable_lookups()->Resize(15, 0);
+  table.set_lookups(0, 2);
+  table.set_lookups(13, 3);
+  table.set_lookups(14, 1);
+  table.set_lookup_seconds(4);
+
+  const std::string lookups = "stepwell_table_lookup_duration_seconds";
+  EXPECT_THAT(Scrape(),
+              IsSupersetOf(std::vector<std::string>{
+                  R"(stepwell_table_info{model="m",table="plain",dtype="f32",device="cpu"} 1)",
+                  R"(stepwell_table_info{model="m",table="a\"b",dtype="bf16",device="disk"} 1)",
+                  R"(stepwell_table_max_rows{model="m",table="a\"b"} 1000)",
+                  R"(stepwell_table_evictions_total{model="m",table="a\"b"} 7)",
+                  lookups + R"(_bucket{model="m",table="a\"b",le="0.4096"} 2)",
+                  lookups + R"(_bucket{model="m",table="a\"b",le="0.8192"} 5)",
+                  lookups + R"(_bucket{model="m",table="a\"b",le="+Inf"} 6)",
+                  lookups + R"(_sum{model="m",table="a\"b"} 4)",
+                  lookups + R"(_count{model="m",table="plain"} 0)",
+              }));
+  EXPECT_THAT(Scrape(), Contains(StartsWith("stepwell_table_max_rows{")).Times(1));
+  EXPECT_THAT(Scrape(), Contains(HasSubstr(R"(table="a\"b")")).Times(24));  // As in the docs.
+}
+
+TEST_F(AdminPagesTest, ModelsShareTheTablesThatAScrapeHasRoomFor) {
+  v1::ModelStatus& model = AddModel("wide").status;
+  model.add_workers();
+  for (int table = 0; table < 200; ++table) model.add_tables()->set_name(absl::StrCat(table));
+  EXPECT_THAT(Scrape(), Contains(StartsWith("stepwell_table_rows{")).Times(200));
+
+  for (int other = 0; other < 150; ++other) AddModel(absl::StrCat(other));
+  EXPECT_THAT(Scrape(), Contains(StartsWith("stepwell_table_rows{")).Times(32));
+}
+
+TEST_F(AdminPagesTest, ThePageHasTheBucketsOfALookupsPercentiles) {
+  v1::TableStatus& table = *AddModel("m").status.add_tables();
+  const auto data = [&] { return pages_.Get("/status.json").body; };
+  EXPECT_THAT(data(), HasSubstr(R"("lookup_median":null,"lookup_p99":null)"));
+
+  table.mutable_lookups()->Resize(15, 0);
+  table.set_lookups(1, 50);
+  table.set_lookups(4, 49);
+  table.set_lookups(14, 1);
+  EXPECT_THAT(data(), HasSubstr(R"("lookup_median":{"edge":0.0002,"over":false})"));
+  EXPECT_THAT(data(), HasSubstr(R"("lookup_p99":{"edge":0.0016,"over":false})"));
+
+  table.set_lookups(14, 2);
+  EXPECT_THAT(data(), HasSubstr(R"("lookup_p99":{"edge":0.8192,"over":true})"));
+}
+
 TEST_F(AdminPagesTest, OfTooManyModelsThoseAtWorkAndTheNewestAreScraped) {
   AddModel("at work").status.add_workers();
   for (int model = 0; model < 150; ++model) AddModel(absl::StrCat(model));
