@@ -44,6 +44,7 @@ install_extras() {
   echo "import site; site.addsitedir('$(.venv/bin/python -c "$site")')" \
     >"$("$EXTRAS/bin/python" -c "$site")/venv.pth"
   pip_install "$EXTRAS" --group extras
+  pip_install "$EXTRAS" --no-deps --group extras-no-deps
   ln -sf ../../../build/bin/stepwell-server "$EXTRAS/bin/"
 }
 
