@@ -13,6 +13,7 @@ from stepwell._errors import (
     AlreadyExists,
     Diverged,
     Error,
+    FeedBroken,
     Fenced,
     InvalidArgument,
     NonFinite,
@@ -50,6 +51,7 @@ from stepwell._results import (
     TableStatus,
     WorkerStatus,
 )
+from stepwell._row_writer import Editor
 from stepwell._schedules import (
     ConstantLR,
     CosineLR,
@@ -61,7 +63,7 @@ from stepwell._schedules import (
     StepLR,
 )
 from stepwell._serve import Server, serve
-from stepwell._tables import Normal, RowRecords, Rows, Table
+from stepwell._tables import Normal, RowBatch, RowRecords, Rows, Table
 
 __version__ = "0.1.0"
 
@@ -80,9 +82,11 @@ __all__ = [
     "ConstantLR",
     "CosineLR",
     "Diverged",
+    "Editor",
     "Elastic",
     "Error",
     "ExponentialLR",
+    "FeedBroken",
     "Fenced",
     "InvalidArgument",
     "LinearLR",
@@ -101,6 +105,7 @@ __all__ = [
     "ResourceExhausted",
     "Restored",
     "RolledBack",
+    "RowBatch",
     "RowRecords",
     "Rows",
     "RowwiseAdagrad",

@@ -1,10 +1,23 @@
 """Checks of plain arguments, whose errors name them. protobuf's own do not."""
 
+import enum
 import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from stepwell._errors import InvalidArgument
+
+
+class Keep(enum.Enum):
+    """The default of an option that None removes."""
+
+    KEEP = "the model's"
+
+    def __repr__(self) -> str:
+        return f"<{self.value}>"
+
+
+KEEP = Keep.KEEP
 
 
 def text(what: str, value: Any) -> str:

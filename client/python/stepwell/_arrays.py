@@ -19,6 +19,8 @@ F32: DType = np.dtype("<f4")
 BF16: DType = np.dtype(ml_dtypes.bfloat16)
 F16: DType = np.dtype("<f2")
 I64: DType = np.dtype("<i8")
+U32: DType = np.dtype("<u4")
+U64: DType = np.dtype("<u8")
 #: Stands for blocks of int8 with their scales, which only a push has. See _quantize.py.
 Q8: DType = np.dtype("i1")
 
@@ -76,7 +78,7 @@ def as_array(what: str, value: Any, integers: bool | None) -> Array:
         dtype = F32  # Plain Python numbers: [1, 2, 3].
     else:
         if type(value).__name__ == "Table":
-            raise InvalidArgument(f"{what} is a Table; give it in tables= when creating the model")
+            raise InvalidArgument(f"{what} is a Table; give it in tables=")
         wanted = "integers" if integers else "floats"
         raise InvalidArgument(f"{what} has dtype {array.dtype}; convert it to {wanted}")
     return cast(array, dtype)
@@ -106,7 +108,7 @@ def cast(array: Array, dtype: DType) -> Array:
 
 def assign(target: Array, values: Array) -> None:
     """`target[...] = values`, rounded as by `cast`. `target` is C-contiguous."""
-    if target.dtype == values.dtype:
+    if target.dtype == values.dtype or target.dtype == U32:
         target[...] = values
     elif values.dtype == BF16 and target.dtype == F32:  # Three times as quick as ml_dtypes' way.
         np.left_shift(values.view(np.uint16), 16, out=target.view(np.uint32), dtype=np.uint32)

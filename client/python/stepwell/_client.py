@@ -7,7 +7,7 @@ from typing import Literal
 
 from google.protobuf.message import Message
 
-from stepwell._arguments import optional_text, seconds, text
+from stepwell._arguments import KEEP, Keep, optional_text, seconds, text
 from stepwell._arrays import reply_code, warn_if_rounded, wire_dtype
 from stepwell._call import Call
 from stepwell._connection import Connection, one_answer
@@ -15,7 +15,7 @@ from stepwell._credentials import Credentials, File
 from stepwell._errors import Error, NotFound, Timeout, Unavailable
 from stepwell._model import Model
 from stepwell._modes import Mode
-from stepwell._opening import KEEP, Keep, open_request, process_id, take_seat
+from stepwell._opening import open_request, process_id, take_seat
 from stepwell._optimizers import Clip, Group, Optimizer
 from stepwell._reader import Reader
 from stepwell._results import (
@@ -25,6 +25,7 @@ from stepwell._results import (
     to_checkpoint,
     to_server_status,
 )
+from stepwell._row_writer import Editor
 from stepwell._schedules import Schedule
 from stepwell._tables import Device, Tables
 from stepwell._upload import Aliases, InitialRows, OptimizerState, Tensors, Upload
@@ -56,7 +57,7 @@ def connect(
         connect_timeout: How long to wait here for a server to appear. Default: 3 seconds; but the
             whole of `timeout` in a worker that torchrun has restarted, since whatever killed it may
             have killed the server too.
-        transport: With "auto", a step's values go through shared memory if the server is on this
+        transport: With "auto", steps and lookups go through shared memory if the server is on this
             host, and otherwise over TCP.
         token: For a server with tokens. Default: $STEPWELL_TOKEN.
         token_file: Has the token, and is read again for each call. Default: $STEPWELL_TOKEN_FILE.
@@ -134,7 +135,8 @@ class Client:
             worker: This worker's name. Default, in `Sync` only: $RANK, or "0".
             groups: Parameters with options of their own: `[{"params": ["b"], "weight_decay": 0}]`.
             buffers: Tensors that are merged and never optimized.
-            tables: Embedding tables by name. They too may be left out to resume.
+            tables: Embedding tables by name. They too may be left out to resume. A table that the
+                model has takes any limit that is not at its default, and any device that is named.
             rows: Initial values for some rows of `tables`: `{"users": (ids, values)}`.
             device: Where the server keeps the tensors, and tables that do not say: "cpu" or "disk".
             clip: A limit on each round's mean gradient.
@@ -180,6 +182,10 @@ class Client:
         )
         return Reader(self._connection, request)
 
+    def edit(self, name: str) -> Editor:
+        """Reads and writes the rows of a model's tables, and changes the tables, with no seat."""
+        return Editor(self._connection, _model_name(name))
+
     def status(self, model: str | None = None) -> ServerStatus:
         """Describes the server and one of its models, or all of them."""
         request = pb.GetStatusRequest(model=optional_text("the model's name", model))
@@ -224,6 +230,17 @@ class Client:
             raise NotFound(f'model "{model}": there is no checkpoint "{name}"')
         request.created_unix_micros = kept[name].created_unix_micros
         self._remove("DeleteCheckpoint", request, pb.DeleteCheckpointResponse)
+
+    def purge(self, name: str, *, delete_checkpoints: bool = False) -> list[str]:
+        """Removes from a model's snapshot and log the values of every row that has been deleted.
+
+        Returns the names of the checkpoints that are left, which keep the rows that they were made
+        with. With `delete_checkpoints` there are none.
+        """
+        request = pb.PurgeRequest(
+            model=_model_name(name), delete_checkpoints=bool(delete_checkpoints)
+        )
+        return list(self._connection.ask("Purge", request, pb.PurgeResponse).checkpoints)
 
     def delete(self, model: str, *, force: bool = False) -> None:
         """Removes a model and its checkpoints.

@@ -1,4 +1,4 @@
-"""The errors of every call. Each but `Diverged` is one gRPC status code."""
+"""The errors of every call. Each but `Diverged` and `FeedBroken` is one gRPC status code."""
 
 from collections.abc import Iterable
 
@@ -11,7 +11,8 @@ class Error(Exception):
     """The base of all Stepwell's errors. The message is for people, and the attributes for code."""
 
     #: Narrows the kind of error, if the server said more: "short_of_memory", "short_of_disk",
-    #: "options_differ", "values_differ", "gradient_edits_differ", "diverged" or "wrong_server".
+    #: "options_differ", "values_differ", "gradient_edits_differ", "diverged", "feed_broken" or
+    #: "wrong_server".
     reason: str | None = None
     #: The name of the tensor at fault, if the server gave one.
     tensor: str | None = None
@@ -67,6 +68,10 @@ class RolledBack(Error):
     """The model was restored or rolled back. Open it again, and resume from its cursor."""
 
 
+class FeedBroken(RolledBack):
+    """The server cannot tell which rows have changed since that step. Scan the whole table."""
+
+
 class StateLost(Error):
     """The server has less than it acknowledged: its volume is empty, older or damaged."""
 
@@ -99,6 +104,8 @@ def from_status(code: str, message: str, trailers: Iterable[tuple[str, str | byt
             detail = service_pb2.ErrorDetail.FromString(value)
             if detail.reason == detail.REASON_DIVERGED:
                 error = Diverged(message)
+            elif detail.reason == detail.REASON_FEED_BROKEN:
+                error = FeedBroken(message)
             error.tensor = detail.tensor or None
             if detail.reason and detail.reason in detail.Reason.values():
                 error.reason = detail.Reason.Name(detail.reason).removeprefix("REASON_").lower()

@@ -25,7 +25,8 @@ _DATA_FIELD = 15
 _DATA_TAG = bytes([_DATA_FIELD << 3 | 2])
 
 
-def _varint(number: int) -> bytes:
+@functools.lru_cache(maxsize=4096)
+def varint(number: int) -> bytes:
     encoded = bytearray()
     while number >= 0x80:
         encoded.append(number & 0x7F | 0x80)
@@ -75,7 +76,7 @@ def parse_slices(frame: bytes, at: int) -> tuple[Sequence[tensor_pb2.Slice], int
 
 def with_data(fields: bytes, parts: Sequence[Any], size: int) -> bytes:
     """A message of serialized `fields`, whose data is `parts`, of `size` bytes in all."""
-    return b"".join([fields, _DATA_TAG, _varint(size), *parts])
+    return b"".join([fields, _DATA_TAG, varint(size), *parts])
 
 
 def _elements_in(room: int, dtype: DType) -> int:
@@ -105,11 +106,17 @@ class Piece:
         return quantized_bytes(count) if self.dtype is Q8 else count * self.dtype.itemsize
 
 
-@dataclass(frozen=True)
 class Frame:
-    slices: bytes  # Serialized. Every kind of frame gives that field the same number.
-    pieces: list[Piece]
-    size: int  # Of its data.
+    """One message's slices, and how to make its data from the arrays of a `Plan`."""
+
+    def __init__(self, slices: bytes, pieces: list[Piece], size: int) -> None:
+        self.slices = slices  # Serialized. Every kind of frame gives that field the same number.
+        self.pieces = pieces
+        self.size = size  # Of its data.
+
+    def parts(self, arrays: Sequence[Array]) -> list[Any]:
+        """The frame's data, as buffers to join."""
+        return [arrays[p.position] if p.as_is else p.of(arrays).view("u1") for p in self.pieces]
 
     def fill(self, data: Array, arrays: Sequence[Array]) -> None:
         """Writes the frame's data at the start of the bytes `data`."""
@@ -158,8 +165,7 @@ class Plan:
             (index, part, dtype, array.dtype == dtype != BF16 and len(part) == array.size)
             for index, array, dtype, part in zip(indices, arrays, dtypes, parts, strict=True)
         ]
-        large = sum(map(len, parts)) * 4 >= _LARGE_PUSH_BYTES
-        self._frame_bytes = 2 * FRAME_BYTES if large else FRAME_BYTES
+        self.size = sum(map(len, parts)) * 4  # In bytes, roughly.
         self._first_set = len(arrays) - sets
         self._cuts: dict[int, list[Frame]] = {}
 
@@ -171,13 +177,10 @@ class Plan:
 
     def frames(self, arrays: Sequence[Array], first: bytes, last: bytes) -> Iterator[bytes]:
         """Makes messages one by one. `first` and `last` are serialized fields to add to those."""
-        frames = self.cut(self._frame_bytes)
+        frames = self.cut(2 * FRAME_BYTES if self.size >= _LARGE_PUSH_BYTES else FRAME_BYTES)
         for frame in frames:
-            parts: list[Any] = [
-                arrays[p.position] if p.as_is else p.of(arrays).view("u1") for p in frame.pieces
-            ]
             ending = last if frame is frames[-1] else b""
-            yield with_data(first + ending + frame.slices, parts, frame.size)
+            yield with_data(first + ending + frame.slices, frame.parts(arrays), frame.size)
             first = b""
 
     def _cut(self, frame_bytes: int) -> Iterator[Frame]:

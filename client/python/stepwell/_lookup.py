@@ -1,17 +1,34 @@
-"""The Lookup call that a handle keeps from one lookup to the next."""
+"""The Lookup calls that a handle keeps from one lookup to the next, up to one to each shard."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from stepwell._arrays import DTYPES, F32, I64, Array, assign
+from stepwell._arrays import F32, I64, Array, assign, cast
 from stepwell._call import Call, Wait
 from stepwell._connection import Connection
-from stepwell._errors import Error
-from stepwell._frames import find_slices, parse_slices
-from stepwell._row_frames import IDS, RowRun, RowsPlan
+from stepwell._errors import Error, InvalidArgument, Timeout
+from stepwell._fan import at_once, in_turn
+from stepwell._frames import parse_slices
+from stepwell._receiver import read_frame
+from stepwell._routing import bag_sizes, route
+from stepwell._row_frames import BAGS, IDS, MOST_BAG_IDS, RowRun, RowsPlan, unpack_rows
+from stepwell._stream import Stream
 from stepwell.v1 import service_pb2, tensor_pb2
+
+_MOST_IDS = 1 << 22  # In one lookup.
+_MOST_REPEATS = 2  # For shards that are behind.
+# A shard can send this much before it is read, so it is not kept waiting by the others.
+_BYTES_AHEAD = 2 << 20
+# Shared memory counts against the server's, so a stream asks for it only once it has had so many
+# lookups, or one of so many bytes.
+_LOOKUPS_FOR_MEMORY = 8
+_BYTES_FOR_MEMORY = 256 << 10
+
+_RELEASED = service_pb2.LookupRequest(released=True).SerializeToString()
+_DIRECT = service_pb2.LookupRequest(direct=True).SerializeToString()
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +36,7 @@ class Found:
     """Flat rows by table, all of one step."""
 
     version: service_pb2.Version
+    ids: Mapping[str, Array]
     floats: dict[str, Array]
     steps: dict[str, Array]  # Empty unless records were asked for.
 
@@ -34,85 +52,264 @@ class Lookups:
     ) -> None:
         """`subject` has the fields of a stream's first message."""
         self._connection = connection
-        self._first = subject.SerializeToString()
+        self._subject = subject
         self._last = {
             False: service_pb2.LookupRequest(last=True, encoding=encoding).SerializeToString(),
             True: service_pb2.LookupRequest(last=True, records=True).SerializeToString(),
         }
-        self._call: Call | None = None
+        self._pools = connection.shards == 1 and encoding.wire == tensor_pb2.DTYPE_F32
+        self._is_direct = connection.shards > 1 and not subject.checkpoint
+        self._streams: dict[int, _LookupStream] = {}
+
+    def can_pool(self, ends: Array) -> bool:
+        """Whether the server can sum the bags that end there, to the bits that a worker gets."""
+        if not self._pools or not len(ends):
+            return self._pools
+        return bool(ends[-1] <= MOST_BAG_IDS or bag_sizes(ends).max() <= MOST_BAG_IDS)
 
     def find(
-        self, ids: Mapping[str, Array], widths: Mapping[str, int], wait: Wait, records: bool = False
+        self,
+        ids: Mapping[str, Array],
+        widths: Mapping[str, int],
+        wait: Wait,
+        records: bool = False,
+        *,
+        ends: Mapping[str, Array] | None = None,
+        held: service_pb2.Version | None = None,
     ) -> Found:
-        """`ids` are contiguous int64s, and `widths` the floats that each table's rows will have."""
-        plan = RowsPlan([RowRun(name, IDS, at, ids[name].size) for at, name in enumerate(ids)])
+        """Looks up rows, and returns them in new arrays.
+
+        Args:
+            ids: Contiguous int64s, by table.
+            widths: The floats that each table's rows will have.
+            wait: The deadline.
+            records: Asks for optimizer state and steps too.
+            ends: Where each bag ends among the ids, as int64s, for tables that are to have a row
+                for each bag, its sum. Only if `can_pool`.
+            held: A version at which the caller has these rows. The result may then lack those that
+                have not changed since, and has the rest in any order. Not with `ends`.
+        """
+        runs = []
+        for name, wanted in ids.items():
+            bags = ends.get(name) if ends else None
+            run = RowRun(name, IDS if bags is None else BAGS, wanted.reshape(-1), ends=bags)
+            if run.count:
+                runs.append(run)
+        last = self._last[records]
+        if held is None:
+            answer: _Answer = _AllRows(ids, widths, records, runs)
+        else:
+            answer = _ChangedRows(ids, widths, records)
+            last += service_pb2.LookupRequest(held=held).SerializeToString()
 
         def attempt() -> Found:
-            first = self._first if self._call is None else b""
-            # It is kept only once it has answered, wherever Ctrl-C may come.
-            call, self._call = self._call or self._connection.start("Lookup"), None
-            try:
-                call.send(plan.frames(list(ids.values()), first, self._last[records]))
-                found = _Answer(ids, widths, records).read(call, wait)
-            except BaseException:
-                call.cancel()
-                raise
-            self._call = call
-            return found
+            # One that is too large goes to the lead, to be refused as a server alone would.
+            if self._is_direct and sum(len(run.ids) for run in runs) <= _MOST_IDS:
+                version = self._ask_owners(runs, last + _DIRECT, answer, wait)
+                if version is not None:
+                    return answer.found(version)
+                answer.forget()
+            return answer.found(self._ask({0: runs}, last, answer, wait)[0].version)
 
         return self._connection.retry(wait, attempt)
 
     def cancel(self) -> None:
-        """The next lookup starts a new call."""
-        call, self._call = self._call, None
-        if call is not None:
-            call.cancel()
+        """The next lookup starts new calls."""
+        streams, self._streams = self._streams, {}
+        for stream in streams.values():
+            stream.close()
+
+    def _ask_owners(
+        self, runs: Sequence[RowRun], last: bytes, answer: "_Answer", wait: Wait
+    ) -> service_pb2.Version | None:
+        """None if the shards did not all answer at one step."""
+        routed = route(runs, self._connection.shards)
+        asked = {shard: own for shard, own in enumerate(routed) if own or shard == 0}
+        headers: dict[int, service_pb2.Update.Header] = {}
+        state = b""
+        for _ in range(1 + _MOST_REPEATS):
+            try:
+                headers |= self._ask(asked, last + state, answer, wait)
+            except Timeout:
+                raise
+            except Error:  # If the trouble is not a follower's own, the lead will report it.
+                self._connection.reopen_channels()
+                return None
+            highest = max(header.state for header in headers.values())
+            asked = {shard: routed[shard] for shard in headers if headers[shard].state < highest}
+            if not asked:
+                return headers[0].version
+            state = service_pb2.LookupRequest(state=highest).SerializeToString()
+        return None
+
+    def _ask(
+        self, runs: Mapping[int, Sequence[RowRun]], last: bytes, answer: "_Answer", wait: Wait
+    ) -> dict[int, service_pb2.Update.Header]:
+        """Sends each shard its runs, and reads their rows into `answer`."""
+        connection, headers = self._connection, {}
+        size = answer.size // len(runs)
+
+        def send(shard: int, wait: Wait) -> None:
+            streams[shard].ask(RowsPlan(runs[shard]), last, size, wait)
+
+        def read(shard: int, wait: Wait) -> None:
+            answer.take(shard, runs[shard], streams[shard].read_rows(wait))
+            headers[shard] = streams[shard].header
+
+        # They are kept only once they have answered, wherever Ctrl-C may come.
+        streams, self._streams = self._streams, {}
+        try:
+            for shard in runs.keys() - streams.keys():
+                call = connection.start("Lookup", shard)
+                streams[shard] = _LookupStream(call, self._subject, connection.transport)
+            if runs.keys() == {0}:
+                send(0, wait)
+                read(0, wait)
+            else:
+                calls = {shard: streams[shard].call for shard in runs}
+                (at_once if size > _BYTES_AHEAD else in_turn)(connection, calls, wait, send, read)
+        except BaseException:
+            for stream in streams.values():
+                stream.close()
+            raise
+        self._streams = streams
+        return headers
 
 
-class _Answer:
-    """Collects the slices of one update, which come in the order that was asked."""
+# A slice, and views of its ids, any steps and its floats, which last until the next is read.
+_Rows = Iterator[tuple[tensor_pb2.Slice, Array, Array | None, Array]]
 
-    def __init__(self, ids: Mapping[str, Array], widths: Mapping[str, int], records: bool) -> None:
-        self._floats = {name: np.empty((ids[name].size, widths[name]), F32) for name in ids}
-        self._steps = {name: np.empty(ids[name].size, I64) for name in ids if records}
-        self._awaited = [name for name in reversed(list(ids)) if ids[name].size]
-        self._filled = 0  # Rows of the last of those.
 
-    def read(self, call: Call, wait: Wait) -> Found:
-        version = service_pb2.Version()
+class _LookupStream(Stream):
+    """The Lookup call to one shard."""
+
+    def __init__(self, call: Call, subject: service_pb2.LookupRequest, transport: str) -> None:
+        super().__init__(call, subject)
+        self.header = service_pb2.Update.Header()  # Of the last answer.
+        self._may_ask_for_memory = transport == "auto"
+        self._lookups = 0
+
+    def ask(self, plan: RowsPlan, last: bytes, answer_bytes: int, wait: Wait) -> None:
+        self._lookups += 1
+        if self._may_ask_for_memory and (
+            self._lookups >= _LOOKUPS_FOR_MEMORY or plan.size + answer_bytes >= _BYTES_FOR_MEMORY
+        ):
+            self._may_ask_for_memory, self.wants_memory = False, True
+        self.send(plan, (), last, wait)
+
+    def read_rows(self, wait: Wait) -> _Rows:
         while True:
-            frame = call.read(wait)
-            at = find_slices(frame)
-            message = service_pb2.Update.FromString(frame[:at])
+            data: Any
+            if self.slots:  # The message is small, so protobuf may as well parse all of it.
+                message = service_pb2.Update.FromString(self.call.read(wait))
+                slices: Sequence[tensor_pb2.Slice] = message.slices
+                data = message.data
+            else:
+                frame, at, message = read_frame(self.call, wait)
+                slices, at = parse_slices(frame, at)
+                data = memoryview(frame)[at:]
             if message.HasField("waiting"):
                 wait.reason = message.waiting.reason
             elif message.HasField("header"):
-                version = message.header.version
-            slices, at = parse_slices(frame, at)
-            for part in slices:
-                at = self._copy(part, frame, at) if part.count else at
+                self.header = message.header
+            if is_shared := message.HasField("shared"):
+                data = self.slots[message.shared.slot][: message.shared.size]
+            yield from unpack_rows(slices, data)
             if message.last:
-                if self._awaited:
-                    raise Error(f"the server sent too few rows of table {self._awaited[-1]!r}")
-                return Found(version, self._floats, self._steps)
+                return
+            if is_shared:
+                self.call.send([_RELEASED])
 
-    def _copy(self, part: tensor_pb2.Slice, frame: bytes, at: int) -> int:
-        """Returns where the next slice's data begins."""
-        if not self._awaited or part.dtype not in DTYPES:
-            raise Error("the server sent rows that were not asked for")
-        name, count = self._awaited[-1], part.count
-        rows = slice(self._filled, self._filled + count)
-        target = self._floats[name][rows]
-        if target.shape != (count, part.rows.width):
-            raise Error(f"table {name!r} is not the one that this handle knows; pull it again")
-        at += count * I64.itemsize  # The ids.
-        if self._steps:
-            self._steps[name][rows] = np.frombuffer(frame, I64, count, at)
-            at += count * I64.itemsize
-        values = np.frombuffer(frame, DTYPES[part.dtype], target.size, at)
-        assign(target.reshape(-1), values)
-        self._filled += count
-        if self._filled == len(self._floats[name]):
-            self._awaited.pop()
-            self._filled = 0
-        return at + values.nbytes
+
+class _AllRows:
+    """Collects a row for each id or bag. A shard sends them in the order in which it was asked."""
+
+    def __init__(
+        self,
+        ids: Mapping[str, Array],
+        widths: Mapping[str, int],
+        records: bool,
+        runs: Sequence[RowRun],
+    ) -> None:
+        counts: dict[Any, int] = dict.fromkeys(ids, 0)
+        counts.update((run.table, run.count) for run in runs)
+        self._ids = ids
+        self._floats = {
+            name: np.empty((count, widths[name]), F32) for name, count in counts.items()
+        }
+        self._steps = {name: np.empty(count, I64) for name, count in counts.items() if records}
+        self.size = sum(floats.nbytes for floats in self._floats.values())
+
+    def take(self, shard: int, runs: Sequence[RowRun], rows: _Rows) -> None:
+        """Replaces whatever the shard has sent before."""
+        awaited, start = list(reversed(runs)), 0
+        for _, _, steps, floats in rows:
+            stop = start + len(floats)
+            if not awaited or stop > awaited[-1].count:
+                raise Error("the server sent rows that were not asked for")
+            run = awaited[-1]
+            target = self._floats[run.table]
+            _check_width(run.table, floats, target.shape[1])
+            if run.places is None:
+                assign(target[start:stop], floats)
+            else:  # NumPy is quicker with a row that is one element.
+                row = np.dtype((np.void, target.strides[0]))
+                target.view(row).put(run.places[start:stop], cast(floats, F32).view(row), "clip")
+            if steps is not None:
+                places = slice(start, stop) if run.places is None else run.places[start:stop]
+                self._steps[run.table][places] = steps
+            start = stop
+            if stop == run.count:
+                awaited.pop()
+                start = 0
+        if awaited:
+            raise Error(f"the server sent too few rows of table {awaited[-1].table!r}")
+
+    def forget(self) -> None:
+        """Nothing is to be done, since the next answer overwrites every row."""
+
+    def found(self, version: service_pb2.Version) -> Found:
+        return Found(version, self._ids, self._floats, self._steps)
+
+
+class _ChangedRows:
+    """Collects the rows that shards choose to send. Their slices name their tables."""
+
+    def __init__(self, ids: Mapping[str, Array], widths: Mapping[str, int], records: bool) -> None:
+        self._widths = {name: widths[name] for name in ids}
+        self._records = records
+        self._sent: dict[int, list[tuple[str, Array, Array, Array]]] = {}  # By shard.
+        self.size = sum(ids[name].size * widths[name] for name in ids) * F32.itemsize  # At most.
+
+    def take(self, shard: int, runs: Sequence[RowRun], rows: _Rows) -> None:
+        """Replaces whatever the shard has sent before."""
+        sent = self._sent[shard] = []
+        for part, ids, steps, floats in rows:
+            if part.name not in self._widths:
+                raise Error("the server sent rows that were not asked for")
+            _check_width(part.name, floats, self._widths[part.name])
+            steps = np.empty(0, I64) if steps is None else steps.copy()
+            sent.append((part.name, ids.copy(), steps, floats.astype(F32)))
+
+    def forget(self) -> None:
+        self._sent.clear()
+
+    def found(self, version: service_pb2.Version) -> Found:
+        none = np.empty(0, I64)
+        parts = {name: [(none, none, np.empty((0, w), F32))] for name, w in self._widths.items()}
+        for shard in sorted(self._sent):
+            for name, *columns in self._sent[shard]:
+                parts[name].append((columns[0], columns[1], columns[2]))
+        ids, steps, floats = (
+            {name: np.concatenate([part[column] for part in own]) for name, own in parts.items()}
+            for column in range(3)
+        )
+        return Found(version, ids, floats, steps if self._records else {})
+
+
+_Answer = _AllRows | _ChangedRows
+
+
+def _check_width(table: int | str, floats: Array, width: int) -> None:
+    if floats.shape[1] != width:
+        raise InvalidArgument(f"table {table!r} is not the one that this handle knows; pull again")

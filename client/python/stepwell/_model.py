@@ -10,7 +10,7 @@ from typing import Any
 from stepwell._arguments import named_items, number
 from stepwell._arrays import DType, reply_code, warn_if_rounded
 from stepwell._attachments import Outgoing
-from stepwell._call import Call, Wait
+from stepwell._call import Wait
 from stepwell._connection import Connection
 from stepwell._errors import (
     IN_DOUBT,
@@ -22,25 +22,23 @@ from stepwell._errors import (
 )
 from stepwell._heartbeat import Heartbeat
 from stepwell._modes import Mode, Sync, to_mode
-from stepwell._optimizers import Group, overrides
+from stepwell._optimizers import Group, leave_groups, overrides
 from stepwell._push import Packer, Push
 from stepwell._reader import View
 from stepwell._receiver import Receiver
 from stepwell._replica import Replica
 from stepwell._results import Reply, to_reply
-from stepwell._row_frames import IDS, RECORDS, VALUES
-from stepwell._row_writes import write_rows
-from stepwell._rows import as_ids, as_rows, check_one_row_for_each_id, join_records
+from stepwell._row_writer import RowWriter
 from stepwell._step_stream import StepStreams
-from stepwell._tables import Device, RowRecords
+from stepwell._tables import Device, Tables
 from stepwell._upload import Aliases, OptimizerState, Tensors, Upload, optimizer_state_of
-from stepwell.v1 import service_pb2
+from stepwell.v1 import service_pb2, tensor_pb2
 
 _log = logging.getLogger("stepwell")
 _MOST_LATE_PUSHES = 3  # In a row, before a warning.
 
 
-class Model(View):
+class Model(View, RowWriter):
     """A worker's handle on a model, from `Client.open`. For one thread at a time.
 
     Every call rides out a server restart, for up to the client's timeout. A push that ends in
@@ -168,43 +166,18 @@ class Model(View):
         *,
         buffers: Tensors | None = None,
         aliases: Aliases | None = None,
+        tables: Tables | None = None,
     ) -> None:
         """Grows the model.
 
-        A tensor that it already has keeps its value, so every worker may add it. The first to do
-        so sets that value: for a reproducible job, give them all the same.
+        A tensor or table that it already has is kept, so every worker may add it. The first to do
+        so sets its value: for a reproducible job, give them all the same.
         """
         wait = self._begin()
-        upload = Upload(params, buffers, None, aliases, self._device)
+        upload = Upload(params, buffers, None, aliases, self._device, tables)
         warn_if_rounded(params, buffers)
         self._upload(upload, wait)
         self._pull(wait)
-
-    def load_rows(self, table: str, ids: Any, values: Any) -> None:
-        """Sets rows, admits them, and gives them new optimizer state. It takes no step.
-
-        An id that comes twice is refused. Like `put_rows` and `delete_rows`, it writes all the rows
-        or none, as durably as a step.
-        """
-        self._begin()
-        entry, flat = self._replica.table(table), as_ids(table, ids)
-        columns = [flat.reshape(-1), as_rows(table, "values", values, flat, entry.spec.shape[1])]
-        check_one_row_for_each_id(table, flat)
-        warn_if_rounded({table: values})
-        write_rows(self._connection, self._seat.session, entry.index, VALUES, columns)
-
-    def put_rows(self, table: str, records: RowRecords) -> None:
-        """Sets rows with their optimizer state, as `get_rows` returns them."""
-        self._begin()
-        entry = self._replica.table(table)
-        columns = join_records(entry.spec, records)
-        write_rows(self._connection, self._seat.session, entry.index, RECORDS, columns)
-
-    def delete_rows(self, table: str, ids: Any) -> None:
-        """Returns rows to their initial values and state, in which they take no room."""
-        self._begin()
-        entry, flat = self._replica.table(table), as_ids(table, ids).reshape(-1)
-        write_rows(self._connection, self._seat.session, entry.index, IDS, [flat])
 
     def optimizer_state(self) -> dict[str, dict[str, Any]]:
         """A copy of the optimizer's state: the slots and "step" of each parameter that has any."""
@@ -327,8 +300,14 @@ class Model(View):
         return request
 
     def _echo_options(self, push: service_pb2.Push) -> None:
-        """Sync compares the workers' options. Elsewhere the latest to open the model sets them."""
+        """Sync compares the workers' options. Elsewhere the latest to open the model sets them.
+
+        A table that has been added since, perhaps under the name of one that was dropped, is in no
+        group here, and so keeps the model's.
+        """
         if isinstance(self._mode, Sync):
+            if dropped := self._replica.dropped:
+                leave_groups(self._seat.hyperparameters, dropped.difference(self._replica.by_name))
             push.hyperparameters.CopyFrom(self._seat.hyperparameters)
 
     def _submit(
@@ -430,9 +409,13 @@ class Model(View):
             self._withdraw()
         # It is kept only once it has answered, wherever Ctrl-C may come.
         stream, self._stream = self._stream, None
+        # A follower can answer ahead only if this push is sure to make the next step that it takes.
+        is_new, push.was_sent = stream is not None and not push.was_sent, True
+        makes_step = isinstance(self._mode, Sync) and not push.request.push.between_steps
         stream = stream or StepStreams(self._connection, self._seat.session, wait)
+        part = push.rest if push.rest and stream.ahead else push
         try:
-            stream.exchange(push.rest if push.rest and stream.ahead else push, self._replica, wait)
+            stream.exchange(part, self._replica, wait, is_new and makes_step and held is not None)
         except BaseException:
             stream.cancel()
             raise
@@ -479,20 +462,12 @@ class Model(View):
         self._send_upload(upload, wait)
 
     def _send_upload(self, upload: Upload, wait: Wait, sequence: int = 0) -> None:
-        """`sequence` is that of the push which needs the attachments."""
-        request = service_pb2.UploadRequest(
-            session=self._seat.session,
-            tensors=upload.specs,
-            attachments=upload.attachments,
-            sequence=sequence,
-        )
+        upload.send(self._connection, self._seat.session, wait, sequence)
 
-        def converse(call: Call) -> None:
-            call.send(upload.frames(request.SerializeToString()))
-            call.end()
-            call.read(wait)
-
-        self._connection.exchange("Upload", wait, converse)
+    def _change_table(self, change: tensor_pb2.TableChange, wait: Wait) -> None:
+        self._withdraw()  # It was staged against the list of tensors that is about to change.
+        super()._change_table(change, wait)
+        self._pull(wait)
 
     def _drop_stream(self) -> None:
         stream, self._stream = self._stream, None

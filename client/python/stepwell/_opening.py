@@ -1,6 +1,5 @@
 """The Open call."""
 
-import enum
 import functools
 import os
 import secrets
@@ -8,7 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import TypeVar
 
-from stepwell._arguments import optional_text, text
+from stepwell._arguments import KEEP, Keep, optional_text, text
 from stepwell._call import Call, Wait
 from stepwell._connection import Connection
 from stepwell._modes import Mode, default_mode, mode_message, worker_name
@@ -19,18 +18,6 @@ from stepwell._upload import Upload
 from stepwell.v1 import service_pb2 as pb
 
 T = TypeVar("T")
-
-
-class Keep(enum.Enum):
-    """The default of an option that None removes."""
-
-    KEEP = "the model's"
-
-    def __repr__(self) -> str:
-        return f"<{self.value}>"
-
-
-KEEP = Keep.KEEP
 
 
 def process_id() -> int:
@@ -83,7 +70,9 @@ def take_seat(
     connection: Connection, request: pb.OpenRequest, upload: Upload, wait: Wait
 ) -> pb.OpenResponse.Opened:
     """Lists the tensors of `upload`, and sends their values if this worker creates the model."""
-    listed = pb.OpenRequest(tensors=upload.specs, attachments=upload.attachments)
+    listed = pb.OpenRequest(
+        tensors=upload.specs, attachments=upload.attachments, table_changes=upload.table_changes
+    )
     first = request.SerializeToString() + listed.SerializeToString()
 
     def converse(call: Call) -> pb.OpenResponse.Opened:

@@ -230,6 +230,15 @@ def hyperparameters(
     return message
 
 
+def leave_groups(message: optimizer_pb2.Hyperparameters, names: set[str]) -> None:
+    """Takes `names` out of their groups, and removes the groups that this empties."""
+    for at, group in reversed(list(enumerate(message.groups))):
+        if not names.isdisjoint(group.params):
+            group.params[:] = [name for name in group.params if name not in names]
+            if not group.params:
+                del message.groups[at]
+
+
 def overrides(lr: float | None, groups: Sequence[Group] | None) -> Iterator[optimizer_pb2.Override]:
     """A step's `lr` for every parameter, and then each group's options for those that it names."""
     if lr is not None:

@@ -1,4 +1,4 @@
-"""The pipes that carry a Step stream's messages on one host. service.proto has the rules.
+"""The pipes that carry a stream's messages on one host. service.proto has the rules.
 
 The caller's own thread reads and writes them, where gRPC would pass each message through three.
 """
@@ -34,7 +34,7 @@ class _Pipe:
 
 
 class PipedCall:
-    """Stands in for a Step `Call`, on which only its end is still to come."""
+    """Stands in for a `Call`, on which only its end is still to come."""
 
     def __init__(self, call: Call, offer: service_pb2.SharedMemory) -> None:
         self._call = call
@@ -98,8 +98,6 @@ class PipedCall:
 def attach(call: Call, offer: service_pb2.SharedMemory) -> PipedCall | None:
     """For a client that has attached to the offer's memory. None if it has no pipes."""
     try:
-        piped = PipedCall(call, offer)
+        return PipedCall(call, offer)
     except OSError:
         return None
-    call.send([service_pb2.StepRequest(use_pipes=True).SerializeToString()])
-    return piped

@@ -1,6 +1,8 @@
 """One push: the user's values, checked against the model and ready to be cut into frames."""
 
+import dataclasses
 import difflib
+import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,17 +10,19 @@ from typing import Any
 import numpy as np
 
 from stepwell._arguments import named_items
-from stepwell._arrays import BF16, F32, I64, Q8, Array, DType, as_array
+from stepwell._arrays import F32, I64, Array, DType, as_array
 from stepwell._errors import InvalidArgument
 from stepwell._frames import Plan
 from stepwell._receiver import Entry, Receiver
+from stepwell._routing import route
 from stepwell._row_frames import VALUES, RowRun, RowsPlan
-from stepwell._rows import as_ids, as_rows
+from stepwell._rows import gradient_run
 from stepwell._tables import Rows
 from stepwell._upload import Tensors
 from stepwell.v1 import service_pb2
 
 _MOST_PLANS = 256
+_ROW_ARRAYS = ("ids", "floats", "ends", "weights", "places")
 
 
 @dataclass(slots=True)
@@ -26,10 +30,25 @@ class Push:
     """It refers to the user's arrays, until `own_values`."""
 
     request: service_pb2.StepRequest  # With `push` set.
-    plans: list[Plan]  # One for each shard.
+    dense: list[Plan]  # One for each shard.
     arrays: list[Array]
-    names: Sequence[Sequence[str]]  # Of those: the gradients, the buffers, the values, and rows.
+    names: Sequence[Sequence[str]]  # Of those: the gradients, the buffers and the values.
+    rows: Sequence[RowRun] = ()
     rest: "Push | None" = None  # All that is left to send, on a stream that has had the others.
+    was_sent: bool = False
+    _plans: list[Plan] | None = None
+
+    @property
+    def plans(self) -> list[Plan]:
+        """For each shard, its parts of the dense tensors and its own rows."""
+        if not self.rows:
+            return self.dense
+        if self._plans is None:
+            routed = (
+                [list(self.rows)] if len(self.dense) == 1 else _route(self.rows, len(self.dense))
+            )
+            self._plans = list(map(RowsPlan, routed, self.dense))
+        return self._plans
 
     def repeats(self, other: "Push") -> bool:
         """Whether it says what `other` does, apart from its scalars."""
@@ -42,14 +61,37 @@ class Push:
 
     def own_values(self, replica: Receiver) -> None:
         """A view of uncommitted values stays one, for a pull to put right."""
-        self.arrays = [
-            array if replica.is_uncommitted(array) else array.copy() for array in self.arrays
-        ]
-        self.rest = None
 
-    def _by_name(self) -> dict[tuple[int, str], Array]:
+        def own(array: Array) -> Array:
+            return array if replica.is_uncommitted(array) else array.copy()
+
+        self.arrays = list(map(own, self.arrays))
+        self.rows = [
+            dataclasses.replace(run, **{part: own(array) for part, array in _arrays_of(run)})
+            for run in self.rows
+        ]
+        self.rest = self._plans = None
+
+    def _by_name(self) -> dict[Hashable, Array]:
         keys = ((kind, name) for kind, names in enumerate(self.names) for name in names)
-        return dict(zip(keys, self.arrays, strict=True))
+        rows = {(part, run.table): array for run in self.rows for part, array in _arrays_of(run)}
+        return dict(itertools.chain(zip(keys, self.arrays, strict=True), rows.items()))
+
+
+def _arrays_of(run: RowRun) -> list[tuple[str, Any]]:
+    return [(part, array) for part in _ROW_ARRAYS if (array := getattr(run, part)) is not None]
+
+
+def _route(runs: Sequence[RowRun], shards: int) -> list[list[RowRun]]:
+    """The lead hears of every table that has rows, if only by an empty slice."""
+    routed = route(runs, shards)
+    at_lead = {run.table for run in routed[0]}
+    routed[0] += [
+        RowRun(run.table, VALUES, run.ids[:0], np.empty((0, run.width), F32))
+        for run in runs
+        if run.table not in at_lead
+    ]
+    return routed
 
 
 class Packer:
@@ -76,24 +118,12 @@ class Packer:
         dense = {name: grad for name, grad in grads.items() if name not in tables}
         push = self._pack_dense(request, dense, buffers, values)
         runs = [
-            self._add_rows(push.arrays, tables[name], grads[name])
-            for name in grads
-            if name in tables
+            gradient_run(table.index, name, table.shape[1], rows, self._wire)
+            for name, rows in grads.items()
+            if (table := tables.get(name)) is not None
         ]
-        push.plans = [RowsPlan(runs, push.plans[0]), *push.plans[1:]]  # Rows go to the lead alone.
-        rows = [f"{part} {name}" for name in grads if name in tables for part in ("ids", "rows")]
-        push.names = (*push.names, rows)
+        push.rows = [run for run in runs if len(run.ids)]
         return push
-
-    def _add_rows(self, arrays: list[Array], table: Entry, rows: Any) -> RowRun:
-        name, dim = table.spec.name, table.spec.shape[1]
-        if not isinstance(rows, Rows):
-            raise InvalidArgument(f"{name!r} is a table; send stepwell.Rows(ids, grads)")
-        ids = as_ids(name, rows.ids)
-        grads = as_rows(name, "gradients", rows.grads, ids, dim)
-        dtype = {F32: grads.dtype, Q8: BF16}.get(self._wire, self._wire)
-        arrays += [ids, grads]
-        return RowRun(table.index, VALUES, len(arrays) - 2, ids.size, dim, dtype)
 
     def _pack_dense(
         self, request: service_pb2.StepRequest, grads: Tensors, buffers: Tensors, values: Tensors
@@ -141,6 +171,7 @@ class Packer:
         if name in self._replica.tables:
             raise InvalidArgument(f"{name!r} is a table; send its gradients, or write its rows")
         if entry is None:
+            self._replica.check_not_dropped(name)
             close = difflib.get_close_matches(name, self._replica.by_name | self._replica.tables, 1)
             hint = f"did you mean {close[0]!r}?" if close else "add it to the model first"
             raise InvalidArgument(f"the model has no tensor {name!r}; {hint}")

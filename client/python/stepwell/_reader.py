@@ -3,23 +3,19 @@
 import contextlib
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
-from typing import Any, overload
 
-from stepwell._arguments import named_items, whole_number
+from stepwell._arguments import whole_number
 from stepwell._arrays import Array
 from stepwell._attachments import Take, is_framed, receive_contents, take_inline
 from stepwell._call import Call, Wait
 from stepwell._connection import Connection
-from stepwell._errors import InvalidArgument
-from stepwell._lookup import Lookups
-from stepwell._receiver import Followers, Receiver, Source
+from stepwell._receiver import Followers, Receiver, Source, claim_parts
 from stepwell._replica import Replica
-from stepwell._rows import as_ids, record_width, split_records
-from stepwell._tables import RowRecords
+from stepwell._row_reader import RowReader
 from stepwell.v1 import service_pb2, tensor_pb2
 
 
-class View:
+class View(RowReader):
     """A copy of a model at exactly one step, refreshed in place."""
 
     def __init__(
@@ -29,15 +25,8 @@ class View:
         receiver: Receiver | None = None,
     ) -> None:
         """`subject` names the model. With a `receiver`, the values go there and not to `params`."""
-        self._connection = connection
-        self._subject = subject
-        session = subject.session if subject.HasField("session") else None
-        lookup = service_pb2.LookupRequest(
-            model=subject.model, checkpoint=subject.checkpoint, session=session
-        )
-        self._lookups = Lookups(connection, lookup, subject.encoding)
         own = Replica()
-        self._replica = receiver or own
+        super().__init__(connection, subject, receiver or own)
         self._params = MappingProxyType(own.params)
         self._buffers = MappingProxyType(own.buffers)
 
@@ -60,37 +49,6 @@ class View:
     def generation(self) -> int:
         """A number that changes when the model is created, restored or rolled back."""
         return self._replica.header.version.generation
-
-    @overload
-    def lookup(self, table: str, ids: Any) -> Array: ...
-    @overload
-    def lookup(self, table: Mapping[str, Any]) -> dict[str, Array]: ...
-    def lookup(self, table: str | Mapping[str, Any], ids: Any = None) -> Array | dict[str, Array]:
-        """The rows of `ids`, as a new float32 array of shape `ids.shape + (dim,)`.
-
-        Given a dict of ids by table, it returns a dict of rows, all of one step. That step is the
-        server's latest, which may be later than `global_step`. A lookup creates no rows.
-        """
-        if isinstance(table, str) == (ids is None):
-            raise InvalidArgument('call lookup("table", ids), or lookup({"table": ids, ...})')
-        wait = self._begin()
-        given = named_items("ids", {table: ids} if isinstance(table, str) else table)
-        wanted = {name: as_ids(name, value) for name, value in given}
-        dims = {name: self._replica.table(name).spec.shape[1] for name in wanted}
-        found = self._lookups.find(wanted, dims, wait).floats
-        rows = {name: found[name].reshape(*wanted[name].shape, dims[name]) for name in wanted}
-        return rows[table] if isinstance(table, str) else rows
-
-    def get_rows(self, table: str, ids: Any) -> RowRecords:
-        """The rows of `ids` with their optimizer state, in float32 whatever the wire."""
-        wait = self._begin()
-        spec = self._replica.table(table).spec
-        wanted = as_ids(table, ids)
-        found = self._lookups.find({table: wanted}, {table: record_width(spec)}, wait, records=True)
-        return split_records(spec, wanted, found.steps[table], found.floats[table])
-
-    def _begin(self) -> Wait:
-        return self._connection.start_wait()
 
     def _fetch(self, specs: Iterable[tensor_pb2.Attachment], take: Take, wait: Wait) -> None:
         """Gives `take` the contents of attachments, which are the model's or this worker's."""
@@ -120,20 +78,11 @@ class View:
             call.send([attempt.SerializeToString()])
             call.end()
             with contextlib.ExitStack() as calls:
-                followers = Followers(connection, lambda claim: claim_parts(claim, calls))
+                followers = Followers(connection, lambda claim: pull_parts(claim, calls))
                 replica.receive(Source(call), wait, followers if connection.shards > 1 else None)
 
-        def claim_parts(claim: bytes, calls: contextlib.ExitStack) -> list[Source]:
-            model = request.model or request.session.model
-            part = service_pb2.PullRequest(model=model, claim=claim, encoding=request.encoding)
-            sources = []
-            for shard in range(1, connection.shards):
-                call = connection.start("Pull", shard)
-                calls.callback(call.cancel)
-                call.send([part.SerializeToString()])
-                call.end()
-                sources.append(Source(call))
-            return sources
+        def pull_parts(claim: bytes, calls: contextlib.ExitStack) -> list[Source]:
+            return [Source(call) for call in claim_parts(connection, request, claim, calls)]
 
         connection.exchange("Pull", wait, converse)
 

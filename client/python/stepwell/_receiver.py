@@ -1,5 +1,6 @@
 """Reads updates: the model's list of tensors, and their values frame by frame."""
 
+import contextlib
 import difflib
 import itertools
 import math
@@ -8,17 +9,17 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from stepwell._arrays import DTYPES, Array, DType
-from stepwell._call import Messages, Wait
+from stepwell._call import Call, Messages, Wait
 from stepwell._connection import Connection
 from stepwell._errors import Error, InvalidArgument
-from stepwell._fan import on_each_shard
+from stepwell._fan import LEAST_FOR_THREADS, at_once, in_turn
 from stepwell._frames import find_slices, parse_slices
 from stepwell.v1 import service_pb2, tensor_pb2
 
 _RELEASED = service_pb2.StepRequest(released=True).SerializeToString()
 
 _Key = tuple[int, int]  # A shard, and the number of a frame in its part of an update.
-_Received = tuple[bytes, int, service_pb2.Update]  # A frame, where its slices begin, and the rest.
+Received = tuple[bytes, int, service_pb2.Update]  # A frame, where its slices begin, and the rest.
 
 #: Puts the data of a frame where it belongs.
 Store = Callable[[memoryview], None]
@@ -30,6 +31,26 @@ class Source:
 
     call: Messages
     slots: Sequence[Array] = ()
+    is_ahead: bool = (
+        False  # It sends a part unasked, which may not be the one that the lead claims.
+    )
+
+    def claim(self, claim: bytes) -> None:
+        """Asks a follower's Step stream for its part of an update."""
+        self.call.send([service_pb2.StepRequest(claim=claim).SerializeToString()])
+
+    def open_part(self, claim: bytes, wait: Wait) -> Received:
+        """The first frame of the part that answers `claim`."""
+        first = read_first_frame(self.call, wait)
+        if not self.is_ahead or first[2].header.claim == claim:
+            return first
+        message = first[2]
+        while not message.last:
+            if message.HasField("shared"):
+                self.call.send([_RELEASED])
+            message = read_frame(self.call, wait)[2]
+        self.claim(claim)
+        return read_first_frame(self.call, wait)
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +107,9 @@ class Receiver(ABC):
         self.by_name: dict[str, Entry] = {}  # Parameters and buffers.
         self.tables: dict[str, Entry] = {}
         self.header = service_pb2.Update.Header()  # Of the last complete update.
+        #: The names of tables that were dropped. Others may have those names now.
+        self.dropped: set[str] = set()
+        self._size = 0  # Of all the values, in bytes.
         self._whole = False
         #: Whether to hold an update's frames until all have come, so that a failure tears none.
         self.stages = False
@@ -106,22 +130,25 @@ class Receiver(ABC):
     def table(self, name: str) -> Entry:
         entry = self.tables.get(name) if isinstance(name, str) else None
         if entry is None:
+            self.check_not_dropped(name)
             close = difflib.get_close_matches(str(name), self.tables, 1)
             hint = f"did you mean {close[0]!r}?" if close else f"it has {list(self.tables)}"
             raise InvalidArgument(f"the model has no table {name!r}; {hint}")
         return entry
 
+    def has_dropped(self, table: str) -> bool:
+        return isinstance(table, str) and table in self.dropped
+
+    def check_not_dropped(self, name: str) -> None:
+        """For a name that the model does not have."""
+        if self.has_dropped(name):
+            raise InvalidArgument(f"table {name!r} has been dropped; leave it out, or add it again")
+
     def receive(self, lead: Source, wait: Wait, followers: Followers | None = None) -> None:
         """Reads one update. Unless it `stages`, a failure may leave a mix of two steps."""
         self._staged = []
-        while True:
-            first = read_frame(lead.call, wait)
-            message = first[2]
-            if message.HasField("waiting"):
-                wait.reason = message.waiting.reason
-            elif not message.released:
-                break
-        header = message.header
+        first = read_first_frame(lead.call, wait)
+        header = first[2].header
         if header.tensors or header.version.tensors < len(self.entries):
             self._learn(header)
         self._is_provisional = header.provisional
@@ -133,10 +160,11 @@ class Receiver(ABC):
 
             def read(shard: int, wait: Wait) -> None:
                 source = sources[shard]
-                start = first if shard == 0 else read_frame(source.call, wait)
+                start = first if shard == 0 else source.open_part(header.claim, wait)
                 self._read_part(shard, source, start, wait)
 
-            on_each_shard(followers.connection, [source.call for source in sources], wait, read)
+            fan = at_once if self._size >= LEAST_FOR_THREADS else in_turn
+            fan(followers.connection, dict(enumerate(s.call for s in sources)), wait, read)
         try:
             self._complete(header)
         except (KeyboardInterrupt, SystemExit):
@@ -170,7 +198,7 @@ class Receiver(ABC):
         self._layouts.clear()
         self._shared_layouts.clear()
 
-    def _read_part(self, shard: int, source: Source, first: _Received, wait: Wait) -> None:
+    def _read_part(self, shard: int, source: Source, first: Received, wait: Wait) -> None:
         frame, at, message = first
         for number in itertools.count():
             if source.slots and message.HasField("shared"):
@@ -199,6 +227,8 @@ class Receiver(ABC):
         present = [entry for entry in self.entries if not entry.spec.removed]
         self.by_name = {e.spec.name: e for e in present if e.spec.role in dense}
         self.tables = {e.spec.name: e for e in present if e.spec.role == tensor_pb2.ROLE_TABLE}
+        self.dropped = {e.spec.former_name for e in self.entries if e.spec.former_name}
+        self._size = sum(entry.size * entry.dtype.itemsize for entry in present)
         self._forget_plans()
         self._relist()
 
@@ -239,7 +269,50 @@ class Receiver(ABC):
             raise Error("the server sent a frame whose slices do not match its data")
 
 
-def read_frame(call: Messages, wait: Wait) -> _Received:
+class Listing(Receiver):
+    """Takes the model's list of tensors, and no values."""
+
+    def is_uncommitted(self, array: Array) -> bool:
+        return False
+
+    def _relist(self) -> None:
+        pass
+
+    def _plan(self, arrivals: Sequence[Arrival]) -> Store:
+        return lambda data: None
+
+
+def claim_parts(
+    connection: Connection,
+    request: service_pb2.PullRequest,
+    claim: bytes,
+    calls: contextlib.ExitStack,
+) -> list[Call]:
+    """Pulls each follower's part of the lead's answer to `request`. `calls` will cancel them."""
+    model = request.model or request.session.model
+    part = service_pb2.PullRequest(model=model, claim=claim, encoding=request.encoding)
+    followers = []
+    for shard in range(1, connection.shards):
+        call = connection.start("Pull", shard)
+        calls.callback(call.cancel)
+        call.send([part.SerializeToString()])
+        call.end()
+        followers.append(call)
+    return followers
+
+
+def read_first_frame(call: Messages, wait: Wait) -> Received:
+    """Passes over the messages that may come before an update."""
+    while True:
+        first = read_frame(call, wait)
+        message = first[2]
+        if message.HasField("waiting"):
+            wait.reason = message.waiting.reason
+        elif not message.released:
+            return first
+
+
+def read_frame(call: Messages, wait: Wait) -> Received:
     frame = call.read(wait)
     at = find_slices(frame)
     return frame, at, service_pb2.Update.FromString(frame[:at])

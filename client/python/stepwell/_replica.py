@@ -37,7 +37,7 @@ class Replica(Receiver):
         super().__init__()
         self.params: dict[str, Array] = {}  # Read-only views.
         self.buffers: dict[str, Array] = {}
-        self._homes: list[_Home] = []  # One for each entry.
+        self._homes: dict[int, _Home] = {}  # One for each entry, by its index.
 
     def array(self, entry: Entry) -> Array:
         return self._homes[entry.index].array
@@ -47,13 +47,13 @@ class Replica(Receiver):
 
     def _relist(self) -> None:
         """Keeps the arrays that still fit."""
-        kept = 0
-        for home, now in zip(self._homes, self.entries, strict=False):
-            if (home.array.shape, home.array.dtype) != (now.shape, now.dtype):
-                break
-            kept += 1
-        del self._homes[kept:]
-        self._allocate(self.entries[kept:])
+        self._homes = {
+            entry.index: home
+            for entry in self.entries
+            if (home := self._homes.get(entry.index))
+            and (home.array.shape, home.array.dtype) == (entry.shape, entry.dtype)
+        }
+        self._allocate([entry for entry in self.entries if entry.index not in self._homes])
         for views, is_param in ((self.params, True), (self.buffers, False)):
             views.clear()
             for name, entry in self.by_name.items():
@@ -71,7 +71,7 @@ class Replica(Receiver):
         for entry, start in zip(entries, starts, strict=True):
             block = blocks[entry.dtype]
             array = block[start : start + entry.size].reshape(entry.shape)
-            self._homes.append(_Home(block, start, array, _read_only(array)))
+            self._homes[entry.index] = _Home(block, start, array, _read_only(array))
 
     def _plan(self, arrivals: Sequence[Arrival]) -> Store:
         runs: list[_Run] = []

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timezone
 
 from stepwell._modes import Mode, to_mode
+from stepwell._tables import ROW_DTYPES
 from stepwell.v1 import service_pb2, tensor_pb2
 
 
@@ -47,6 +48,12 @@ class TableStatus:
     cache_hits: int  #: On "disk", since the model was loaded: rows that were found in the cache,
     cache_misses: int  #: and that were not.
     shard_rows: list[int]  #: In a cluster, `rows` for each shard.
+    dtype: str = "f32"
+    max_rows: int | None = None
+    admit_after: int = 1
+    expire_after: int | None = None
+    earliest_since: int = 0  #: The earliest step that a scan may give as `since`.
+    evictions: int = 0  #: The rows that `max_rows` has evicted since the model was loaded.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,6 +166,12 @@ def _to_table_status(table: service_pb2.TableStatus) -> TableStatus:
         cache_hits=table.cache_hits,
         cache_misses=table.cache_misses,
         shard_rows=table.shard_rows[:],
+        dtype=next((name for name, code in ROW_DTYPES.items() if code == table.dtype), "unknown"),
+        max_rows=table.max_rows or None,
+        admit_after=table.admit_after or 1,
+        expire_after=table.expire_after or None,
+        earliest_since=table.earliest_since,
+        evictions=table.evictions,
     )
 
 

@@ -6,14 +6,21 @@ from typing import Any
 import numpy as np
 
 from stepwell._arguments import named_items
-from stepwell._arrays import F32, I64, Array, as_array
+from stepwell._arrays import BF16, F32, I64, Q8, Array, DType, as_array, cast
 from stepwell._errors import InvalidArgument
-from stepwell._tables import RowRecords
+from stepwell._row_frames import BAGS, MOST_BAG_IDS, RECORDS, VALUES, RowRun
+from stepwell._tables import RowRecords, Rows
 from stepwell.v1 import tensor_pb2
+
+
+def _is_ready(value: Any, dtype: DType) -> bool:
+    return type(value) is np.ndarray and value.dtype is dtype and value.flags.c_contiguous
 
 
 def as_ids(table: str, ids: Any) -> Array:
     """C-contiguous int64s of the same shape. A uint64 is read as the int64 with its bits."""
+    if _is_ready(ids, I64):
+        return ids  # type: ignore[no-any-return]
     what = f"the ids of table {table!r}"
     try:
         array = np.asarray(ids)
@@ -31,15 +38,21 @@ def as_ids(table: str, ids: Any) -> Array:
     return array.astype(I64, order="C", copy=False)
 
 
-def as_rows(table: str, kind: str, values: Any, ids: Array, width: int) -> Array:
-    """One row for each of `ids`, in two dimensions. `kind` names the values in errors."""
-    array = as_array(f"the {kind} of table {table!r}", values, integers=False)
+def _as_floats(table: str, kind: str, values: Any) -> Array:
+    if _is_ready(values, F32):
+        return values  # type: ignore[no-any-return]
+    return as_array(f"the {kind} of table {table!r}", values, integers=False)
+
+
+def as_rows(table: str, kind: str, values: Any, ids: Array, width: int, of: str = "ids") -> Array:
+    """One row for each of `ids`, in two dimensions. `kind` and `of` name the two in errors."""
+    array = _as_floats(table, kind, values)
     wanted = (*ids.shape, width)
     if array.shape != wanted and (array.size or ids.size):
         problem = (
             f"rows of width {array.shape[-1]}, and not {width}"
             if array.shape[:-1] == ids.shape and array.ndim
-            else f"shape {array.shape} for ids of shape {ids.shape}"
+            else f"shape {array.shape} for {of} of shape {ids.shape}"
         )
         raise InvalidArgument(
             f"the {kind} of table {table!r}: {problem}; the shape must be {wanted}"
@@ -47,7 +60,75 @@ def as_rows(table: str, kind: str, values: Any, ids: Array, width: int) -> Array
     return array.reshape(ids.size, width)
 
 
-def check_one_row_for_each_id(table: str, ids: Array, records: Sequence[Array] = ()) -> None:
+def gradient_run(index: int, name: str, dim: int, rows: Any, wire: DType) -> RowRun:
+    """What a push sends for the table at `index`."""
+    if not isinstance(rows, Rows):
+        raise InvalidArgument(f"{name!r} is a table; send stepwell.Rows(ids, grads)")
+    ids = as_ids(name, rows.ids)
+    if rows.offsets is not None:
+        run = _bag_run(index, name, dim, rows, ids)
+    elif rows.weights is not None:
+        raise InvalidArgument(f"table {name!r} has weights, which are for bags; give offsets too")
+    else:
+        grads = as_rows(name, "gradients", rows.grads, ids, dim)
+        run = RowRun(index, VALUES, ids.reshape(-1), grads, grads.dtype)
+    if wire is not F32:
+        run.dtype = BF16 if wire is Q8 else wire
+    return run
+
+
+def _bag_run(index: int, name: str, dim: int, rows: Rows, ids: Array) -> RowRun:
+    """Leaves out bags that are empty, and splits those that are too large for a frame."""
+    if ids.ndim != 1:
+        raise InvalidArgument(f"the ids of table {name!r} have shape {ids.shape}; flatten them")
+    ends, sizes = _bag_bounds(name, rows.offsets, len(ids))
+    grads = as_rows(name, "gradients", rows.grads, ends, dim, of="offsets")
+    run = RowRun(index, BAGS, ids, grads, grads.dtype, ends=ends)
+    if rows.weights is not None:
+        run.weights = cast(_as_floats(name, "weights", rows.weights), F32)
+        if run.weights.shape != ids.shape:
+            raise InvalidArgument(
+                f"the weights of table {name!r} have shape {run.weights.shape}; give one for each "
+                f"of the {len(ids)} ids"
+            )
+    if not sizes.all() or (len(ids) > MOST_BAG_IDS and sizes.max() > MOST_BAG_IDS):
+        parts = -(-sizes // MOST_BAG_IDS)
+        run.places = np.repeat(np.arange(len(ends)), parts)
+        later_parts = np.cumsum(parts)[run.places] - np.arange(len(run.places)) - 1
+        run.ends = ends[run.places] - later_parts * MOST_BAG_IDS
+    return run
+
+
+def _bag_bounds(table: str, offsets: Any, ids: int) -> tuple[Array, Array]:
+    """Where each bag ends, and its size."""
+    what = f"the offsets of table {table!r}"
+    starts = offsets if _is_ready(offsets, I64) else as_array(what, offsets, integers=None)
+    if starts.ndim != 1 or (starts.dtype != I64 and starts.size):
+        raise InvalidArgument(f"{what} must be integers in one dimension, one for each bag")
+    if (starts[0] != 0) if len(starts) else ids:
+        raise InvalidArgument(f"{what} must start at 0, so that every id is in a bag")
+    ends = np.empty(len(starts), I64)
+    ends[:-1], ends[-1:] = starts[1:], ids
+    if (ends < starts).any():
+        bag = int((ends < starts).argmax())
+        problem = (
+            f"run past the end of its {ids} ids, to {starts[bag]}"
+            if starts[bag] > ids
+            else f"run backwards, from {starts[bag]} to {ends[bag]}"
+        )
+        raise InvalidArgument(f"{what} {problem}; give the position at which each bag starts")
+    return ends, ends - starts
+
+
+def value_run(spec: tensor_pb2.Tensor, ids: Any, values: Any) -> RowRun:
+    """What sets the values of rows."""
+    ids = as_ids(spec.name, ids)
+    floats = as_rows(spec.name, "values", values, ids, spec.shape[1])
+    _check_one_row_for_each_id(spec.name, ids)
+    return RowRun(spec.name, VALUES, ids.reshape(-1), floats, floats.dtype)
+
+
+def _check_one_row_for_each_id(table: str, ids: Array, records: Sequence[Array] = ()) -> None:
     """Refuses an id that comes twice, unless there are `records`, and each has it alike."""
     flat = ids.reshape(-1)
     repeats = np.flatnonzero(np.diff(np.sort(flat)) == 0)
@@ -79,8 +160,8 @@ def split_records(spec: tensor_pb2.Tensor, ids: Array, steps: Array, floats: Arr
     return RowRecords(ids.copy(), values, state, steps.reshape(ids.shape))
 
 
-def join_records(spec: tensor_pb2.Tensor, records: RowRecords) -> list[Array]:
-    """The ids, the steps and the floats."""
+def record_run(spec: tensor_pb2.Tensor, records: RowRecords) -> RowRun:
+    """What sets rows with their state."""
     name = spec.name
     if not isinstance(records, RowRecords):
         raise InvalidArgument(
@@ -99,5 +180,5 @@ def join_records(spec: tensor_pb2.Tensor, records: RowRecords) -> list[Array]:
     parts = [as_rows(name, "values", records.values, ids, spec.shape[1])]
     parts += [as_rows(name, f"state {s!r}", state[s], ids, width) for s, width in widths.items()]
     floats = np.concatenate([part.astype(F32, copy=False) for part in parts], axis=1)
-    check_one_row_for_each_id(name, ids, [steps.reshape(-1), floats])
-    return [ids.reshape(-1), steps.reshape(-1), floats]
+    _check_one_row_for_each_id(name, ids, [steps.reshape(-1), floats])
+    return RowRun(name, RECORDS, ids.reshape(-1), floats, steps=steps.reshape(-1))

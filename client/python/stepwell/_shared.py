@@ -1,4 +1,4 @@
-"""The memory that carries a Step stream's data on one host. service.proto has the rules."""
+"""The memory that carries a stream's data on one host. service.proto has the rules."""
 
 import mmap
 import os

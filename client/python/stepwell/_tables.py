@@ -1,10 +1,11 @@
 """Embedding tables: how one is declared, and the forms in which users hold its rows."""
 
+import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
-from stepwell._arguments import named_items, number, whole_number
+from stepwell._arguments import KEEP, Keep, named_items, number, text, whole_number
 from stepwell._arrays import Array
 from stepwell._errors import InvalidArgument
 from stepwell._optimizers import Optimizer, optimizer_message
@@ -13,6 +14,11 @@ from stepwell.v1 import optimizer_pb2, tensor_pb2
 Device = Literal["cpu", "disk"]
 
 _DEVICES = {"cpu": tensor_pb2.DEVICE_CPU, "disk": tensor_pb2.DEVICE_DISK}
+ROW_DTYPES = {
+    "f32": tensor_pb2.DTYPE_F32,
+    "f16": tensor_pb2.DTYPE_F16,
+    "bf16": tensor_pb2.DTYPE_BF16,
+}
 _MOST_DIM = 16_384
 
 
@@ -40,6 +46,9 @@ class Table:
         expire_after: A row that this many steps have left alone is forgotten.
         cache_bytes: On "disk", the most memory for its rows on each shard. By default such tables
             share three eighths of the server's.
+        dtype: How the server holds the rows. "f16" and "bf16" halve them and their state, and each
+            step then rounds stochastically, to the same bits in every run.
+        max_rows: Beyond this many rows, those that were touched longest ago are forgotten.
     """
 
     dim: int
@@ -50,14 +59,26 @@ class Table:
     admit_after: int = 1
     expire_after: int | None = None
     cache_bytes: int | None = None
+    dtype: Literal["f32", "f16", "bf16"] = "f32"
+    max_rows: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """A table's gradient: `grads` has the shape `ids.shape + (dim,)`. Duplicates are summed."""
+    """A table's gradient. Duplicate ids are summed.
+
+    Args:
+        ids: Of any shape, or with `offsets` flat.
+        grads: A row for each id, in the shape `ids.shape + (dim,)`. With `offsets`, a row for each
+            bag, which is the gradient of each of its ids.
+        offsets: Where each bag starts among the ids, as for `torch.nn.EmbeddingBag`.
+        weights: With `offsets`, a factor on each id's gradient.
+    """
 
     ids: Any
     grads: Any
+    offsets: Any = None
+    weights: Any = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +89,17 @@ class RowRecords:
     values: Array
     state: dict[str, Array]  #: The optimizer's slots, named as torch.optim names them.
     steps: Array  #: The step that last touched each row, or -1 if the row takes no room.
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RowBatch:
+    """A part of a scan. All the batches of one have the same step and generation."""
+
+    ids: Array
+    values: Array  #: A row of float32s for each of `ids`.
+    deleted: Array  #: In a scan `since` a step, ids that have been deleted or forgotten.
+    global_step: int  #: The step that the scan shows, to give as the next `since`.
+    generation: int
 
 
 Tables = Mapping[str, Table]
@@ -82,10 +114,34 @@ def device_code(device: str | None) -> "tensor_pb2.Device":
 
 def table_specs(tables: Tables | None, device: Device | None) -> Iterator[tensor_pb2.Tensor]:
     for name, table in _checked(tables):
-        try:
-            yield _spec(name, table, device)
-        except InvalidArgument as error:  # noqa: PERF203
-            raise InvalidArgument(f"table {name!r}: {error}") from None
+        with _naming(name):
+            spec = _spec(name, table, device)
+        yield spec
+
+
+def table_changes(tables: Tables | None, device: Device | None) -> list[tensor_pb2.TableChange]:
+    """Changes that set each option which is not at its default, and any device that is named."""
+    return [
+        table_change(name, table.device or device or KEEP, **options)
+        for name, table in _checked(tables)
+        if (options := _limits_of(table)) or table.device or device
+    ]
+
+
+def table_change(
+    table: str, device: Device | Keep, **options: int | Keep | None
+) -> tensor_pb2.TableChange:
+    """The arguments are those of `Model.alter_table`."""
+    change = tensor_pb2.TableChange(table=text("the table's name", table))
+    with _naming(table):
+        if device is None:
+            raise InvalidArgument('device must be "cpu" or "disk", or be left out')
+        if not isinstance(device, Keep):
+            change.device = device_code(device)
+        for option, value in options.items():
+            if value is not KEEP:
+                setattr(change, option, 0 if value is None else _limit(option, value))
+    return change
 
 
 def table_groups(tables: Tables | None) -> list[optimizer_pb2.Group]:
@@ -106,16 +162,36 @@ def _checked(tables: Tables | None) -> Iterator[tuple[str, Table]]:
         yield name, table
 
 
+@contextlib.contextmanager
+def _naming(table: str) -> Iterator[None]:
+    try:
+        yield
+    except InvalidArgument as error:
+        raise InvalidArgument(f"table {table!r}: {error}") from None
+
+
+def _limit(option: str, value: Any) -> int:
+    return whole_number(option, value, range(1, 2**32 if option == "admit_after" else 2**63))
+
+
+def _limits_of(table: Table) -> dict[str, Any]:
+    """The numbers that can be changed later, if they are not at their defaults."""
+    limits = {
+        option: _limit(option, value)
+        for option in ("expire_after", "cache_bytes", "max_rows")
+        if (value := getattr(table, option)) is not None
+    }
+    if (admit_after := _limit("admit_after", table.admit_after)) > 1:
+        limits["admit_after"] = admit_after
+    return limits
+
+
 def _spec(name: str, table: Table, device: Device | None) -> tensor_pb2.Tensor:
     if (dim := whole_number("dim", table.dim, range(1, 2**63))) > _MOST_DIM:
         raise InvalidArgument(f"dim must be at most {_MOST_DIM}, not {dim}")
-    options = tensor_pb2.Table(
-        admit_after=whole_number("admit_after", table.admit_after, range(1, 2**32))
-    )
-    if table.expire_after is not None:
-        options.expire_after = whole_number("expire_after", table.expire_after, range(1, 2**63))
-    if table.cache_bytes is not None:
-        options.cache_bytes = whole_number("cache_bytes", table.cache_bytes, range(1, 2**63))
+    if not isinstance(table.dtype, str) or table.dtype not in ROW_DTYPES:
+        raise InvalidArgument(f'dtype must be "f32", "f16" or "bf16", not {table.dtype!r}')
+    options = tensor_pb2.Table(dtype=ROW_DTYPES[table.dtype], **_limits_of(table))
     if isinstance(table.init, Normal):
         options.init.std = number("std", table.init.std)
         options.init.seed = whole_number("seed", table.init.seed, range(2**64))

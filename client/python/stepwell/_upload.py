@@ -6,13 +6,15 @@ from typing import Any
 from stepwell._arguments import named_items, number
 from stepwell._arrays import I64, Array, as_array
 from stepwell._attachments import Outgoing, content_frames
+from stepwell._call import Call, Wait
+from stepwell._connection import Connection
 from stepwell._errors import InvalidArgument
 from stepwell._frames import Plan
 from stepwell._replica import Replica
-from stepwell._row_frames import VALUES, RowRun, RowsPlan
-from stepwell._rows import as_ids, as_rows, check_one_row_for_each_id
-from stepwell._tables import Device, Tables, device_code, table_specs
-from stepwell.v1 import tensor_pb2
+from stepwell._row_frames import RowRun, RowsPlan
+from stepwell._rows import value_run
+from stepwell._tables import Device, Tables, device_code, table_changes, table_groups, table_specs
+from stepwell.v1 import service_pb2, tensor_pb2
 
 #: Arrays, or anything that NumPy can read as one, by name.
 Tensors = Mapping[str, Any]
@@ -48,7 +50,6 @@ class Upload:
         self._indices: list[int] = []  # Of the dense tensors.
         self._arrays: list[Array] = []  # Theirs.
         self._runs: list[RowRun] = []
-        self._row_arrays: list[Array] = []
         for name, value in named_items("parameters", params):
             array = as_array(f"parameter {name!r}", value, integers=False)
             self._add(array, name=name, role=tensor_pb2.ROLE_PARAMETER)
@@ -56,6 +57,9 @@ class Upload:
             array = as_array(f"buffer {name!r}", value, integers=None)
             self._add(array, name=name, role=tensor_pb2.ROLE_BUFFER)
         self.specs += table_specs(tables, device)
+        self.table_groups = table_groups(tables)
+        #: What opening a model that has these tables does to them.
+        self.table_changes = table_changes(tables, device)
         own = {spec.name: spec for spec in self.specs}
         for alias, name in named_items("aliases", aliases):
             if not isinstance(name, str) or name not in own:
@@ -84,18 +88,35 @@ class Upload:
             raise InvalidArgument(f"there are rows for {name!r}, which is not in tables=")
         if not isinstance(pair, tuple) or len(pair) != 2:
             raise InvalidArgument(f"the rows of table {name!r} must be a pair: (ids, values)")
-        ids, dim = as_ids(name, pair[0]), self.specs[tables[name]].shape[1]
-        values = as_rows(name, "values", pair[1], ids, dim)
-        check_one_row_for_each_id(name, ids)
-        position = len(self._arrays) + len(self._row_arrays)
-        self._runs.append(RowRun(tables[name], VALUES, position, ids.size, dim, values.dtype))
-        self._row_arrays += [ids, values]
+        run = value_run(self.specs[tables[name]], *pair)
+        run.table = tables[name]
+        if run.count:
+            self._runs.append(run)
 
     def frames(self, first: bytes = b"") -> Iterator[bytes]:
         dtypes = [array.dtype for array in self._arrays]
         plan = RowsPlan(self._runs, Plan(self._indices, self._arrays, dtypes))
-        yield from plan.frames(self._arrays + self._row_arrays, first, b"")
+        yield from plan.frames(self._arrays, first, b"")
         yield from content_frames(self._attachments)
+
+    def send(
+        self, connection: Connection, session: service_pb2.Session, wait: Wait, sequence: int = 0
+    ) -> None:
+        """Makes the Upload call. `sequence` is that of the push which needs the attachments."""
+        request = service_pb2.UploadRequest(
+            session=session,
+            tensors=self.specs,
+            attachments=self.attachments,
+            sequence=sequence,
+            groups=self.table_groups,
+        )
+
+        def converse(call: Call) -> None:
+            call.send(self.frames(request.SerializeToString()))
+            call.end()
+            call.read(wait)
+
+        connection.exchange("Upload", wait, converse)
 
 
 def _step_count(name: str, value: Any) -> int:

@@ -1,0 +1,119 @@
+"""The calls that write rows and change tables, outside any step."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from stepwell._arguments import KEEP, Keep
+from stepwell._arrays import warn_if_rounded
+from stepwell._call import Call, Wait
+from stepwell._connection import Connection
+from stepwell._receiver import Listing, Receiver
+from stepwell._row_frames import IDS, RowRun, RowsPlan
+from stepwell._row_reader import RowReader
+from stepwell._rows import as_ids, record_run, value_run
+from stepwell._tables import Device, RowRecords, table_change
+from stepwell.v1 import service_pb2, tensor_pb2
+
+# A write is allowed the client's timeout once for each so many bytes.
+_BYTES_PER_TIMEOUT = 8 << 20
+
+
+class RowWriter(RowReader):
+    """The base of `Model` and `Editor`. Each call does all or nothing, as durably as a step."""
+
+    def load_rows(self, table: str, ids: Any, values: Any) -> None:
+        """Sets rows, admits them, and gives them new optimizer state. It takes no step.
+
+        An id that comes twice is refused.
+        """
+        warn_if_rounded({table: values} if isinstance(table, str) else None)
+        self._write_rows(table, lambda spec: value_run(spec, ids, values))
+
+    def put_rows(self, table: str, records: RowRecords) -> None:
+        """Sets rows with their optimizer state, as `get_rows` returns them."""
+        self._write_rows(table, lambda spec: record_run(spec, records))
+
+    def delete_rows(self, table: str, ids: Any) -> None:
+        """Returns rows to their initial values and state, in which they take no room."""
+        run = RowRun(table, IDS, as_ids(table, ids).reshape(-1))
+        self._write_rows(table, lambda spec: run)
+
+    def alter_table(
+        self,
+        table: str,
+        *,
+        admit_after: int | Keep | None = KEEP,
+        expire_after: int | Keep | None = KEEP,
+        cache_bytes: int | Keep | None = KEEP,
+        max_rows: int | Keep | None = KEEP,
+        device: Device | Keep = KEEP,
+    ) -> None:
+        """Changes options of a `Table`. It keeps those that are left out, and None removes one.
+
+        Rows that have been forgotten do not come back.
+        """
+        change = table_change(
+            table,
+            device,
+            admit_after=admit_after,
+            expire_after=expire_after,
+            cache_bytes=cache_bytes,
+            max_rows=max_rows,
+        )
+
+        def alter(listed: Receiver, wait: Wait) -> None:
+            listed.table(table)
+            self._change_table(change, wait)
+
+        self._with_tables(alter)
+
+    def drop_table(self, table: str) -> None:
+        """Removes a table and its rows. Dropping it again does nothing, so every worker may."""
+
+        def drop(listed: Receiver, wait: Wait) -> None:
+            if not listed.has_dropped(table):
+                listed.table(table)
+            self._change_table(tensor_pb2.TableChange(table=table, drop=True), wait)
+
+        self._with_tables(drop)
+
+    def _change_table(self, change: tensor_pb2.TableChange, wait: Wait) -> None:
+        self._write(service_pb2.WriteRowsRequest(changes=[change]), RowsPlan([]), wait)
+        self._relist(wait)
+
+    def _write_rows(self, table: str, make_run: Callable[[tensor_pb2.Tensor], RowRun]) -> None:
+        def write(listed: Receiver, wait: Wait) -> None:
+            run = make_run(listed.table(table).spec)
+            if run.count:
+                timeouts = math.ceil(run.count * (16 + 4 * run.width) / _BYTES_PER_TIMEOUT)
+                wait = self._connection.start_wait(wait.timeout * timeouts)
+                self._write(service_pb2.WriteRowsRequest(), RowsPlan([run]), wait)
+
+        self._with_tables(write)
+
+    def _write(self, request: service_pb2.WriteRowsRequest, rows: RowsPlan, wait: Wait) -> None:
+        if self._subject.HasField("session"):
+            request.session.CopyFrom(self._subject.session)
+        request.model = self._subject.model
+
+        def converse(call: Call) -> None:
+            call.send(rows.frames((), request.SerializeToString(), b""))
+            call.end()
+            call.read(wait)
+
+        self._connection.exchange("WriteRows", wait, converse)
+
+
+class Editor(RowWriter):
+    """Reads and writes a model's tables with no seat. For one thread at a time. See `Client.edit`.
+
+    It holds no dense values, no round waits for it, and it follows the model through a restore.
+    """
+
+    def __init__(self, connection: Connection, model: str) -> None:
+        super().__init__(connection, service_pb2.PullRequest(model=model), Listing())
+        self._relist(self._begin())
+
+    def __repr__(self) -> str:
+        return f"<stepwell.Editor {self._subject.model!r}>"
