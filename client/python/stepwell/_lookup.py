@@ -1,22 +1,22 @@
 """The Lookup calls that a handle keeps from one lookup to the next, up to one to each shard."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from stepwell._arrays import F32, I64, Array, assign, cast
+from stepwell._arrays import Array
 from stepwell._call import Call, Wait
 from stepwell._connection import Connection
-from stepwell._errors import Error, InvalidArgument, Timeout
+from stepwell._errors import Error, Timeout
 from stepwell._fan import at_once, in_turn
+from stepwell._found import AllRows, Answer, ChangedRows, Found
 from stepwell._frames import parse_slices
 from stepwell._receiver import read_frame
 from stepwell._routing import bag_sizes, route
-from stepwell._row_frames import BAGS, IDS, MOST_BAG_IDS, RowRun, RowsPlan, unpack_rows
+from stepwell._row_frames import BAGS, IDS, MOST_BAG_IDS, RowRun, RowsPlan, Unpacked, unpack_rows
 from stepwell._stream import Stream
 from stepwell.v1 import service_pb2, tensor_pb2
+
+__all__ = ["Found", "Lookups"]
 
 _MOST_IDS = 1 << 22  # In one lookup.
 _MOST_REPEATS = 2  # For shards that are behind.
@@ -29,16 +29,6 @@ _BYTES_FOR_MEMORY = 256 << 10
 
 _RELEASED = service_pb2.LookupRequest(released=True).SerializeToString()
 _DIRECT = service_pb2.LookupRequest(direct=True).SerializeToString()
-
-
-@dataclass(frozen=True, slots=True)
-class Found:
-    """Flat rows by table, all of one step."""
-
-    version: service_pb2.Version
-    ids: Mapping[str, Array]
-    floats: dict[str, Array]
-    steps: dict[str, Array]  # Empty unless records were asked for.
 
 
 class Lookups:
@@ -97,9 +87,9 @@ class Lookups:
                 runs.append(run)
         last = self._last[records]
         if held is None:
-            answer: _Answer = _AllRows(ids, widths, records, runs)
+            answer: Answer = AllRows(ids, widths, records, runs)
         else:
-            answer = _ChangedRows(ids, widths, records)
+            answer = ChangedRows(ids, widths, records)
             last += service_pb2.LookupRequest(held=held).SerializeToString()
 
         def attempt() -> Found:
@@ -120,7 +110,7 @@ class Lookups:
             stream.close()
 
     def _ask_owners(
-        self, runs: Sequence[RowRun], last: bytes, answer: "_Answer", wait: Wait
+        self, runs: Sequence[RowRun], last: bytes, answer: Answer, wait: Wait
     ) -> service_pb2.Version | None:
         """None if the shards did not all answer at one step."""
         routed = route(runs, self._connection.shards)
@@ -143,10 +133,11 @@ class Lookups:
         return None
 
     def _ask(
-        self, runs: Mapping[int, Sequence[RowRun]], last: bytes, answer: "_Answer", wait: Wait
+        self, runs: Mapping[int, Sequence[RowRun]], last: bytes, answer: Answer, wait: Wait
     ) -> dict[int, service_pb2.Update.Header]:
         """Sends each shard its runs, and reads their rows into `answer`."""
-        connection, headers = self._connection, {}
+        connection = self._connection
+        headers: dict[int, service_pb2.Update.Header] = {}
         size = answer.size // len(runs)
 
         def send(shard: int, wait: Wait) -> None:
@@ -176,10 +167,6 @@ class Lookups:
         return headers
 
 
-# A slice, and views of its ids, any steps and its floats, which last until the next is read.
-_Rows = Iterator[tuple[tensor_pb2.Slice, Array, Array | None, Array]]
-
-
 class _LookupStream(Stream):
     """The Lookup call to one shard."""
 
@@ -197,7 +184,8 @@ class _LookupStream(Stream):
             self._may_ask_for_memory, self.wants_memory = False, True
         self.send(plan, (), last, wait)
 
-    def read_rows(self, wait: Wait) -> _Rows:
+    def read_rows(self, wait: Wait) -> Iterator[Unpacked]:
+        """The answer's slices. The views of each last until the next is read."""
         while True:
             data: Any
             if self.slots:  # The message is small, so protobuf may as well parse all of it.
@@ -219,97 +207,3 @@ class _LookupStream(Stream):
                 return
             if is_shared:
                 self.call.send([_RELEASED])
-
-
-class _AllRows:
-    """Collects a row for each id or bag. A shard sends them in the order in which it was asked."""
-
-    def __init__(
-        self,
-        ids: Mapping[str, Array],
-        widths: Mapping[str, int],
-        records: bool,
-        runs: Sequence[RowRun],
-    ) -> None:
-        counts: dict[Any, int] = dict.fromkeys(ids, 0)
-        counts.update((run.table, run.count) for run in runs)
-        self._ids = ids
-        self._floats = {
-            name: np.empty((count, widths[name]), F32) for name, count in counts.items()
-        }
-        self._steps = {name: np.empty(count, I64) for name, count in counts.items() if records}
-        self.size = sum(floats.nbytes for floats in self._floats.values())
-
-    def take(self, shard: int, runs: Sequence[RowRun], rows: _Rows) -> None:
-        """Replaces whatever the shard has sent before."""
-        awaited, start = list(reversed(runs)), 0
-        for _, _, steps, floats in rows:
-            stop = start + len(floats)
-            if not awaited or stop > awaited[-1].count:
-                raise Error("the server sent rows that were not asked for")
-            run = awaited[-1]
-            target = self._floats[run.table]
-            _check_width(run.table, floats, target.shape[1])
-            if run.places is None:
-                assign(target[start:stop], floats)
-            else:  # NumPy is quicker with a row that is one element.
-                row = np.dtype((np.void, target.strides[0]))
-                target.view(row).put(run.places[start:stop], cast(floats, F32).view(row), "clip")
-            if steps is not None:
-                places = slice(start, stop) if run.places is None else run.places[start:stop]
-                self._steps[run.table][places] = steps
-            start = stop
-            if stop == run.count:
-                awaited.pop()
-                start = 0
-        if awaited:
-            raise Error(f"the server sent too few rows of table {awaited[-1].table!r}")
-
-    def forget(self) -> None:
-        """Nothing is to be done, since the next answer overwrites every row."""
-
-    def found(self, version: service_pb2.Version) -> Found:
-        return Found(version, self._ids, self._floats, self._steps)
-
-
-class _ChangedRows:
-    """Collects the rows that shards choose to send. Their slices name their tables."""
-
-    def __init__(self, ids: Mapping[str, Array], widths: Mapping[str, int], records: bool) -> None:
-        self._widths = {name: widths[name] for name in ids}
-        self._records = records
-        self._sent: dict[int, list[tuple[str, Array, Array, Array]]] = {}  # By shard.
-        self.size = sum(ids[name].size * widths[name] for name in ids) * F32.itemsize  # At most.
-
-    def take(self, shard: int, runs: Sequence[RowRun], rows: _Rows) -> None:
-        """Replaces whatever the shard has sent before."""
-        sent = self._sent[shard] = []
-        for part, ids, steps, floats in rows:
-            if part.name not in self._widths:
-                raise Error("the server sent rows that were not asked for")
-            _check_width(part.name, floats, self._widths[part.name])
-            steps = np.empty(0, I64) if steps is None else steps.copy()
-            sent.append((part.name, ids.copy(), steps, floats.astype(F32)))
-
-    def forget(self) -> None:
-        self._sent.clear()
-
-    def found(self, version: service_pb2.Version) -> Found:
-        none = np.empty(0, I64)
-        parts = {name: [(none, none, np.empty((0, w), F32))] for name, w in self._widths.items()}
-        for shard in sorted(self._sent):
-            for name, *columns in self._sent[shard]:
-                parts[name].append((columns[0], columns[1], columns[2]))
-        ids, steps, floats = (
-            {name: np.concatenate([part[column] for part in own]) for name, own in parts.items()}
-            for column in range(3)
-        )
-        return Found(version, ids, floats, steps if self._records else {})
-
-
-_Answer = _AllRows | _ChangedRows
-
-
-def _check_width(table: int | str, floats: Array, width: int) -> None:
-    if floats.shape[1] != width:
-        raise InvalidArgument(f"table {table!r} is not the one that this handle knows; pull again")

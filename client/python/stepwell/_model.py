@@ -464,10 +464,10 @@ class Model(View, RowWriter):
     def _send_upload(self, upload: Upload, wait: Wait, sequence: int = 0) -> None:
         upload.send(self._connection, self._seat.session, wait, sequence)
 
-    def _change_table(self, change: tensor_pb2.TableChange, wait: Wait) -> None:
+    def _change_table(self, change: tensor_pb2.TableChange) -> None:
         self._withdraw()  # It was staged against the list of tensors that is about to change.
-        super()._change_table(change, wait)
-        self._pull(wait)
+        super()._change_table(change)
+        self._pull(self._begin())
 
     def _drop_stream(self) -> None:
         stream, self._stream = self._stream, None

@@ -62,7 +62,7 @@ class Push:
     def own_values(self, replica: Receiver) -> None:
         """A view of uncommitted values stays one, for a pull to put right."""
 
-        def own(array: Array) -> Array:
+        def own(array: Array) -> Any:
             return array if replica.is_uncommitted(array) else array.copy()
 
         self.arrays = list(map(own, self.arrays))

@@ -25,6 +25,8 @@ _SLICE_BYTES = 2 << 20
 # The tags of a frame's `slices`, and of a slice's `count`, `rows` and `rows.ids`.
 _SLICE, _COUNT, _ROWS, _ROWS_IDS = b"\x72", b"\x18", b"\x42", b"\x18"
 
+#: A slice, with views of its ids, its steps if it has any, and its floats.
+Unpacked = tuple[tensor_pb2.Slice, Array, Array | None, Array]
 # An array, what it is sent as, and the positions of the rows to send if not all.
 _Column = tuple[Array, DType, Array | None]
 _NO_FRAME = Frame(b"", [], 0)
@@ -188,10 +190,8 @@ class RowsPlan(Plan):
         yield frame
 
 
-def unpack_rows(
-    slices: Sequence[tensor_pb2.Slice], data: Any
-) -> Iterator[tuple[tensor_pb2.Slice, Array, Array | None, Array]]:
-    """Each slice that has rows, with views of its ids, its steps if any, and its floats."""
+def unpack_rows(slices: Sequence[tensor_pb2.Slice], data: Any) -> Iterator[Unpacked]:
+    """Each of a frame's slices that has rows. `data` is the frame's, as a buffer of bytes."""
     at = 0
     for part in slices:
         if not (count := part.count):

@@ -13,7 +13,7 @@ from stepwell._receiver import Listing, Receiver, Source
 from stepwell._rows import as_ids, record_width, split_records
 from stepwell._scan import scan_rows
 from stepwell._tables import RowBatch, RowRecords
-from stepwell.v1 import service_pb2
+from stepwell.v1 import service_pb2, tensor_pb2
 
 T = TypeVar("T")
 
@@ -62,14 +62,10 @@ class RowReader:
 
     def get_rows(self, table: str, ids: Any) -> RowRecords:
         """The rows of `ids` with their optimizer state, in float32 whatever the wire."""
-        wanted = as_ids(table, ids)
-
-        def find(listed: Receiver, wait: Wait) -> RowRecords:
-            spec = listed.table(table).spec
-            found = self._lookups.find({table: wanted}, {table: record_width(spec)}, wait, True)
-            return split_records(spec, wanted, found.steps[table], found.floats[table])
-
-        return self._with_tables(find)
+        wanted, wait = as_ids(table, ids), self._begin()
+        spec = self._latest_spec(table, wait)
+        found = self._lookups.find({table: wanted}, {table: record_width(spec)}, wait, records=True)
+        return split_records(spec, wanted, found.steps[table], found.floats[table])
 
     def scan(
         self, table: str, since: int | None = None, *, generation: int | None = None
@@ -124,6 +120,10 @@ class RowReader:
             if [e.spec for e in latest.entries] == [e.spec for e in listed.entries]:
                 raise
         return work(latest, wait)
+
+    def _latest_spec(self, table: str, wait: Wait) -> tensor_pb2.Tensor:
+        """For records. Those of a table that was made again may be as wide, but laid out anew."""
+        return self._relist(wait).table(table).spec
 
     def _relist(self, wait: Wait) -> Receiver:
         request = service_pb2.PullRequest(list_only=True)

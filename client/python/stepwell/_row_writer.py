@@ -1,14 +1,13 @@
 """The calls that write rows and change tables, outside any step."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 from stepwell._arguments import KEEP, Keep
 from stepwell._arrays import warn_if_rounded
 from stepwell._call import Call, Wait
 from stepwell._connection import Connection
-from stepwell._receiver import Listing, Receiver
+from stepwell._receiver import Listing
 from stepwell._row_frames import IDS, RowRun, RowsPlan
 from stepwell._row_reader import RowReader
 from stepwell._rows import as_ids, record_run, value_run
@@ -28,16 +27,18 @@ class RowWriter(RowReader):
         An id that comes twice is refused.
         """
         warn_if_rounded({table: values} if isinstance(table, str) else None)
-        self._write_rows(table, lambda spec: value_run(spec, ids, values))
+        self._with_tables(
+            lambda listed, _: self._write_rows(value_run(listed.table(table).spec, ids, values))
+        )
 
     def put_rows(self, table: str, records: RowRecords) -> None:
         """Sets rows with their optimizer state, as `get_rows` returns them."""
-        self._write_rows(table, lambda spec: record_run(spec, records))
+        self._write_rows(record_run(self._latest_spec(table, self._begin()), records))
 
     def delete_rows(self, table: str, ids: Any) -> None:
         """Returns rows to their initial values and state, in which they take no room."""
-        run = RowRun(table, IDS, as_ids(table, ids).reshape(-1))
-        self._write_rows(table, lambda spec: run)
+        self._with_tables(lambda listed, _: listed.table(table))
+        self._write_rows(RowRun(table, IDS, as_ids(table, ids).reshape(-1)))
 
     def alter_table(
         self,
@@ -61,36 +62,24 @@ class RowWriter(RowReader):
             cache_bytes=cache_bytes,
             max_rows=max_rows,
         )
-
-        def alter(listed: Receiver, wait: Wait) -> None:
-            listed.table(table)
-            self._change_table(change, wait)
-
-        self._with_tables(alter)
+        self._with_tables(lambda listed, _: listed.table(table))
+        self._change_table(change)
 
     def drop_table(self, table: str) -> None:
         """Removes a table and its rows. Dropping it again does nothing, so every worker may."""
+        self._with_tables(lambda listed, _: listed.has_dropped(table) or listed.table(table))
+        self._change_table(tensor_pb2.TableChange(table=table, drop=True))
 
-        def drop(listed: Receiver, wait: Wait) -> None:
-            if not listed.has_dropped(table):
-                listed.table(table)
-            self._change_table(tensor_pb2.TableChange(table=table, drop=True), wait)
-
-        self._with_tables(drop)
-
-    def _change_table(self, change: tensor_pb2.TableChange, wait: Wait) -> None:
+    def _change_table(self, change: tensor_pb2.TableChange) -> None:
+        wait = self._begin()
         self._write(service_pb2.WriteRowsRequest(changes=[change]), RowsPlan([]), wait)
         self._relist(wait)
 
-    def _write_rows(self, table: str, make_run: Callable[[tensor_pb2.Tensor], RowRun]) -> None:
-        def write(listed: Receiver, wait: Wait) -> None:
-            run = make_run(listed.table(table).spec)
-            if run.count:
-                timeouts = math.ceil(run.count * (16 + 4 * run.width) / _BYTES_PER_TIMEOUT)
-                wait = self._connection.start_wait(wait.timeout * timeouts)
-                self._write(service_pb2.WriteRowsRequest(), RowsPlan([run]), wait)
-
-        self._with_tables(write)
+    def _write_rows(self, run: RowRun) -> None:
+        if run.count:
+            timeouts = math.ceil(run.count * (16 + 4 * run.width) / _BYTES_PER_TIMEOUT)
+            wait = self._connection.start_wait(self._begin().timeout * timeouts)
+            self._write(service_pb2.WriteRowsRequest(), RowsPlan([run]), wait)
 
     def _write(self, request: service_pb2.WriteRowsRequest, rows: RowsPlan, wait: Wait) -> None:
         if self._subject.HasField("session"):

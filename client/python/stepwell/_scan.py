@@ -26,25 +26,22 @@ def scan_rows(connection: Connection, request: service_pb2.PullRequest) -> Itera
     wait = connection.start_wait()
     scan = connection.retry(wait, lambda: _Scan(connection, request, wait))
     with scan.calls:
-        batch = scan.first_batch
-        del scan.first_batch
-        yield batch
-        while True:
-            try:
-                later = scan.read(connection.start_wait())
-            except Unavailable as error:
-                raise error.restated(
-                    f"the scan of table {request.scan.table!r} was cut short ({error}); scan again"
-                ) from None
-            if later is None:
-                return
-            yield later
+        try:
+            while (batch := scan.read(connection.start_wait())) is not None:
+                yield batch
+        except Unavailable as error:
+            raise error.restated(
+                f"the scan of table {request.scan.table!r} was cut short ({error}); scan again"
+            ) from None
 
 
 class _Scan:
     """The calls of one scan, which are read in turn, so that no shard is left waiting for long."""
 
-    def __init__(self, connection: Connection, request: service_pb2.PullRequest, wait: Wait):
+    def __init__(
+        self, connection: Connection, request: service_pb2.PullRequest, wait: Wait
+    ) -> None:
+        """Waits for every shard's first frame and for a batch, while a failure can be retried."""
         self._connection = connection
         with contextlib.ExitStack() as calls:
             lead = connection.start("Pull")
@@ -57,15 +54,17 @@ class _Scan:
             self._shards = dict(enumerate([lead, *followers]))
             self._frames: deque[tuple[int, Received]] = deque([(0, first)])
             self._due = deque(range(1, connection.shards))  # Shards whose next frame is unread.
-            while (
-                self._due
-            ):  # So that a shard which is down fails the scan while it can be retried.
+            while self._due:
                 self._read_frame(wait)
-            self.first_batch = self.read(wait) or self._to_batch(b"", 0)
+            self._first: RowBatch | None = self._read_batch(wait) or self._to_batch(b"", 0)
             self.calls = calls.pop_all()
 
     def read(self, wait: Wait) -> RowBatch | None:
-        """The next batch that is not empty, if there is one."""
+        """None at the end. Only the first batch can be empty."""
+        first, self._first = self._first, None
+        return first or self._read_batch(wait)
+
+    def _read_batch(self, wait: Wait) -> RowBatch | None:
         while self._frames or self._due:
             if not self._frames:
                 self._read_frame(wait)
