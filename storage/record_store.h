@@ -11,18 +11,6 @@
 
 namespace stepwell::storage {
 
-// All the rows of one model on one server. Thread-safe.
-class RowDatabase {
- public:
-  virtual ~RowDatabase() = default;
-
-  // Number 2t has the rows of the table at position t in the model's list, and 2t + 1 its
-  // sightings. The store keeps the database open. Does no I/O.
-  virtual std::unique_ptr<RowStore> Store(uint32_t number) = 0;
-  // The size of its files, with the old versions of rows that they still have. Does no I/O.
-  virtual uint64_t file_bytes() const { return 0; }
-};
-
 // What a RowDatabase will be used for.
 struct RowUse {
   bool read_only = false;
@@ -31,6 +19,27 @@ struct RowUse {
   // Memory that the caller has set aside for it. While any database is open with such a loan, the
   // bound that all share is higher by the largest.
   uint64_t lent_bytes = 0;
+};
+
+// All the rows of one model on one server. Thread-safe.
+class RowDatabase {
+ public:
+  virtual ~RowDatabase() = default;
+
+  // Number 2t has the rows of the table at position t in the model's list, 2t + 1 its sightings,
+  // and 2^20 + t the heads of the rows that have left it. The store keeps the database open. Does
+  // no I/O.
+  virtual std::unique_ptr<RowStore> Store(uint32_t number) = 0;
+  // The size of its files, with the old versions of rows that they still have. Does no I/O.
+  virtual uint64_t file_bytes() const { return 0; }
+
+  // These change only its speed and its size.
+
+  virtual void SetUse(const RowUse& /*use*/) {}
+  // For a store that will never be read again.
+  virtual absl::Status Discard(uint32_t /*number*/) { return absl::OkStatus(); }
+  // Rewrites its files, with no old version of any row but those that a view still shows.
+  virtual absl::Status Compact() { return absl::OkStatus(); }
 };
 
 // One model's records, of which those of its state may have rows as well. Records never change, and

@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <utility>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
@@ -19,6 +21,9 @@ namespace stepwell::storage {
 class RowStore {
  public:
   using Bytes = std::span<const std::byte>;
+
+  // Where a row's bytes have the step at which it last changed, as an int64.
+  static constexpr size_t kChangedOffset = 16;
 
   struct Row {
     int64_t id;
@@ -44,6 +49,16 @@ class RowStore {
   // All of them, or none.
   virtual absl::Status Write(std::span<const Row> rows) = 0;
 
+  // After a failure, any of them may be gone, if there were over a few thousand.
+  absl::Status Erase(std::span<const int64_t> ids) {
+    std::vector<Row> rows;
+    for (const int64_t id : ids) {
+      rows.push_back({id, {}});
+      if (rows.size() == 4096) RETURN_IF_ERROR(Write(std::exchange(rows, {})));
+    }
+    return Write(rows);
+  }
+
   // Writes what `next` yields, until that is empty: about `bytes` of rows, in the store's order. It
   // is far quicker than Write for many. After a failure, any of them may have been written.
   using NextRows = absl::FunctionRef<absl::StatusOr<std::span<const Row>>()>;
@@ -55,8 +70,10 @@ class RowStore {
     }
   }
 
-  // Does no I/O.
-  virtual std::unique_ptr<View> Freeze() = 0;
+  // Does no I/O. Of a row that last changed at step `unwanted_until` or before, the view may show
+  // nothing, or an older version.
+  virtual std::unique_ptr<View> Freeze(int64_t unwanted_until) = 0;
+  std::unique_ptr<View> Freeze() { return Freeze(-1); }
 };
 
 }  // namespace stepwell::storage

@@ -19,15 +19,6 @@ namespace {
 
 constexpr size_t kCheckpointsSummarized = 5;
 
-v1::Version VersionOf(const stored::ModelHeader& header, const TensorList& tensors) {
-  v1::Version version;
-  version.set_generation(header.generation());
-  version.set_step(header.rounds().step());
-  version.set_tensors(tensors.values().size());
-  version.set_revision(header.revision());
-  return version;
-}
-
 // What it would take by itself, on all the shards.
 uint64_t SizeOf(const stored::Manifest& manifest) {
   uint64_t bytes = 0;
@@ -105,6 +96,7 @@ absl::StatusOr<v1::Checkpoint> Checkpoints::Add(stored::CheckpointEntry entry) {
 absl::Status Checkpoints::Remove(const std::string& name) {
   ASSIGN_OR_RETURN(const stored::CheckpointEntry doomed, Find(name));
   RETURN_IF_ERROR(folder_->RemoveCheckpoint(doomed.checkpoint().created_unix_micros()));
+  CloseTables();
   const absl::MutexLock lock(&mu_);
   std::erase_if(entries_, [&](const auto& entry) { return entry.checkpoint().name() == name; });
   return absl::OkStatus();
@@ -134,10 +126,15 @@ absl::StatusOr<Reading> Checkpoints::Read(const v1::PullRequest& request) const 
     open.mutable_open()->set_record(checkpoint.record().lead());
     open.mutable_open()->set_optimizer_state(request.optimizer_state());
     open.mutable_open()->set_rows(request.rows());
+    if (request.has_scan()) *open.mutable_open()->mutable_scan() = request.scan();
     stored::Manifest manifest;
     ASSIGN_OR_RETURN(PinnedTensors pinned, PinRecord(context_, folder_, open.open(), &manifest));
     const stored::ModelHeader& header = manifest.model();
+    if (request.list_only()) return Listing(pinned.list, VersionOf(header, *pinned.list));
     Reading reading;
+    if (request.has_scan()) {
+      ASSIGN_OR_RETURN(reading.header, BeginScan(request.scan(), header, *pinned.list));
+    }
     if (request.encoding().attachments()) {
       *reading.header.mutable_attachments() = header.attachments();
       reading.header.set_all_attachments(true);
@@ -171,9 +168,6 @@ absl::StatusOr<Reading> Checkpoints::LookUp(const v1::LookupRequest& request,
                                             const RowQuery& query) const {
   ASSIGN_OR_RETURN(const stored::CheckpointEntry checkpoint, Find(request.checkpoint()));
   const stored::RecordNumbers& record = checkpoint.record();
-  const auto look_here = [&](std::span<const RowBatch> ids, v1::Rows::Form form) {
-    return LookUpInRecord(context_, *folder_, record.lead(), ids, form);
-  };
   const auto ask_followers = [&](std::vector<peer::Request> requests,
                                  Cluster::Meanwhile meanwhile) {
     for (peer::Request& each : requests) {
@@ -183,11 +177,14 @@ absl::StatusOr<Reading> Checkpoints::LookUp(const v1::LookupRequest& request,
     return cluster_.Send(std::move(requests), meanwhile);
   };
   const auto look_up = [&]() -> absl::StatusOr<Reading> {
-    ASSIGN_OR_RETURN(const auto manifest, DescribeRecord(context_, *folder_, record.lead()));
-    ASSIGN_OR_RETURN(const TensorListRef tensors, TensorList::Create(manifest.tensors()));
-    return LookUpRows(query, request.records(),
-                      {tensors, VersionOf(manifest.model(), *tensors), look_here, ask_followers},
-                      context_);
+    ASSIGN_OR_RETURN(const auto own, tables_.Open(record.lead()));
+    ASSIGN_OR_RETURN(ResolvedQuery resolved,
+                     query.Resolve(own->tensors, request, context_.workspace));
+    const auto look_here = [&](std::span<const RowRequest> requests) {
+      return own->LookUp(requests, resolved.form);
+    };
+    ASSIGN_OR_RETURN(const auto found, LookUpRows(resolved, {look_here, ask_followers}, context_));
+    return RowReading(std::move(resolved).Answer(found), own->version);
   };
   absl::StatusOr<Reading> reading = look_up();
   if (!reading.ok()) return Explain(reading.status(), checkpoint);

@@ -10,6 +10,7 @@
 #include "server/commit/cluster.h"
 #include "server/partition/row_query.h"
 #include "server/replica/reading.h"
+#include "server/replica/record_tables.h"
 #include "storage/volume/model_folder.h"
 
 namespace stepwell::server {
@@ -38,6 +39,8 @@ class Checkpoints {
   // The checkpoint that `request` names as an update, streamed from the disks.
   absl::StatusOr<Reading> Read(const v1::PullRequest& request) const;
   absl::StatusOr<Reading> LookUp(const v1::LookupRequest& request, const RowQuery& query) const;
+  // Lets go of the files that lookups have left open.
+  void CloseTables() { tables_.Close(); }
   // Reads all of its record on every shard, and returns the lead's manifest.
   absl::StatusOr<stored::Manifest> Verify(const stored::CheckpointEntry& checkpoint) const;
 
@@ -50,6 +53,7 @@ class Checkpoints {
   Context& context_;
   const std::shared_ptr<storage::ModelFolder> folder_;
   const std::string model_;
+  mutable RecordTables tables_{context_, *folder_};
 
   mutable absl::Mutex mu_;
   std::vector<stored::CheckpointEntry> entries_ ABSL_GUARDED_BY(mu_);

@@ -284,12 +284,12 @@ absl::StatusOr<Reading> Model::Push(const v1::Session& session, v1::Push push,
   return answer;
 }
 
-absl::Status Model::WriteRows(const v1::Session& session, ReceiveValues receive) {
+absl::Status Model::WriteRows(const v1::Session* session, ReceiveValues receive) {
   ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, JobWithRoom());
-  ASSIGN_OR_RETURN(const auto values, job->Begin(session, StagedValues::Purpose::kRows));
+  ASSIGN_OR_RETURN(const auto values, job->BeginWrite(session));
   RETURN_IF_ERROR(receive(*values));
   StagedRows& rows = values->rows();
-  if (rows.bytes() <= MostRowBytesInAFrame(context_)) return job->WriteRows(session, rows);
+  if (rows.footprint() <= MostRowBytesInAFrame(context_)) return job->WriteRows(session, rows);
 
   const Turnstile::Turn turn(turnstile_);
   RETURN_IF_ERROR(context_.disk.CheckRoom(rows.bytes(), "the rows"));
@@ -418,6 +418,20 @@ absl::StatusOr<v1::RestoreResponse> Model::Restore(const std::string& name, uint
   return response;
 }
 
+absl::StatusOr<v1::PurgeResponse> Model::Purge(bool delete_checkpoints) {
+  const Turnstile::Turn turn(turnstile_);
+  ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, EnsureLoaded());
+  v1::PurgeResponse response;
+  for (const stored::CheckpointEntry& each : checkpoints_.List()) {
+    const std::string& name = each.checkpoint().name();
+    if (delete_checkpoints) RETURN_IF_ERROR(checkpoints_.Remove(name));
+    if (!delete_checkpoints) response.add_checkpoints(name);
+  }
+  RETURN_IF_ERROR(snapshotter_.Purge(*job));
+  spdlog::info("purged model {}", Quoted(name_));
+  return response;
+}
+
 absl::Status Model::Delete() {
   {
     const Turnstile::Turn turn(turnstile_);
@@ -433,6 +447,7 @@ absl::Status Model::Delete() {
           .IgnoreError();
       EndJob(*job);
     }
+    checkpoints_.CloseTables();
     presence_.Follow(UINT64_MAX, Roster(stored::Rounds()));
     context_.observer.OnModelDeleted(name_);
     spdlog::info("deleted model {}", Quoted(name_));

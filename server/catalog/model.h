@@ -59,7 +59,8 @@ class Model {
   absl::StatusOr<Reading> Push(const v1::Session& session, v1::Push push,
                                std::unique_ptr<StagedValues> values, Waiter& waiter);
   // Writes all the rows or none. Other calls wait for a write that is too large for the log.
-  absl::Status WriteRows(const v1::Session& session, ReceiveValues receive);
+  // `session` is null for a client that has no seat.
+  absl::Status WriteRows(const v1::Session* session, ReceiveValues receive);
   // The job, once its log has room for more.
   absl::StatusOr<std::shared_ptr<Job>> JobWithRoom(bool repeating = false);
 
@@ -73,6 +74,7 @@ class Model {
   // NotFound if it was not `created` at that time, unless that is 0.
   absl::Status DeleteCheckpoint(const std::string& name, int64_t created = 0);
   absl::StatusOr<v1::RestoreResponse> Restore(const std::string& name, uint64_t request_id);
+  absl::StatusOr<v1::PurgeResponse> Purge(bool delete_checkpoints);
   absl::Status Delete();
 
   // Brings back followers that have restarted, and takes a snapshot or a checkpoint if one is due.

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
@@ -26,7 +27,9 @@ constexpr uint64_t kQuickReplayBytes = uint64_t{8} << 30;
 // and takes little of the disk. At twice this length, changes wait for the snapshot.
 uint64_t LogTarget(const Replica::Summary& now, uint64_t disk_bytes) {
   const uint64_t affordable = std::min({24 * now.state_bytes, kQuickReplayBytes, disk_bytes / 16});
-  return std::max({uint64_t{256} << 20, 8 * now.state_bytes, affordable});
+  // Rows in memory may all have changed, and all have to be loaded before any replay.
+  const uint64_t for_rows = std::min({now.memory.tables / 2, kQuickReplayBytes, disk_bytes / 16});
+  return std::max({uint64_t{256} << 20, 8 * now.state_bytes, affordable, for_rows});
 }
 
 std::string PrefixOf(const std::string& kind) { return absl::StrCat("before-", kind, "-"); }
@@ -150,12 +153,13 @@ absl::Status Snapshotter::SetUnlogged(bool unlogged) {
   return WriteEntry(std::move(entry));
 }
 
-absl::Status Snapshotter::Snapshot(Job& job, bool for_checkpoint) {
+absl::Status Snapshotter::Snapshot(Job& job, Occasion occasion) {
   const Lag behind = lag(*job.summary());
-  if (entry_.has_snapshot() && !behind.changed && behind.logged_bytes == 0) return absl::OkStatus();
+  const bool current = entry_.has_snapshot() && !behind.changed && behind.logged_bytes == 0;
+  if (current && occasion != Occasion::kPurge) return absl::OkStatus();
   const absl::Time start = absl::Now();
   const bool creates = !entry_.has_snapshot();
-  absl::Status status = Save(job, for_checkpoint);
+  absl::Status status = Save(job, occasion);
   job.EndCapture();
   if (creates) return status;
   context_.observer.OnSnapshot(status, absl::Now() - start);
@@ -163,10 +167,23 @@ absl::Status Snapshotter::Snapshot(Job& job, bool for_checkpoint) {
   return status;
 }
 
-absl::Status Snapshotter::Save(Job& job, bool for_checkpoint) {
+absl::Status Snapshotter::Purge(Job& job) {
+  RETURN_IF_ERROR(Snapshot(job, Occasion::kPurge));
+  // The file that a log is writing is emptied only if none of it is needed.
+  job.Suspend(Unavailable("the model is being purged"));
+  const absl::Cleanup resume = [&] { job.Resume(); };
+  RETURN_IF_ERROR(Snapshot(job));
+  RETURN_IF_ERROR(PruneFollowers(&job, /*idle=*/true));
+  RETURN_IF_ERROR(PruneHere(&job));
+  job.log()->DropSpareFiles();
+  return absl::OkStatus();
+}
+
+absl::Status Snapshotter::Save(Job& job, Occasion occasion) {
+  const bool for_checkpoint = occasion == Occasion::kCheckpoint;
   const absl::Time start = absl::Now();
   ASSIGN_OR_RETURN(const std::vector<uint64_t> records, folder_->ListStates());
-  ASSIGN_OR_RETURN(Image image, job.Capture());
+  ASSIGN_OR_RETURN(Image image, job.Capture(occasion == Occasion::kPurge));
   context_.Pass(Point::kCaptured);
   const uint64_t changes = image.changes;
   const uint64_t logged_bytes = image.logged_bytes;
@@ -226,7 +243,7 @@ absl::StatusOr<v1::Checkpoint> Snapshotter::Checkpoint(Job* job,
   // It keeps the snapshot's record, so the next snapshot needs room beside that and the one after.
   if (job != nullptr) {
     RETURN_IF_ERROR(context_.disk.CheckRoom(job->summary()->state_bytes, "a checkpoint"));
-    RETURN_IF_ERROR(Snapshot(*job, /*for_checkpoint=*/true));
+    RETURN_IF_ERROR(Snapshot(*job, Occasion::kCheckpoint));
   }
   *checkpoint.mutable_record() = entry_.snapshot();
   return checkpoints_.Add(std::move(checkpoint));
@@ -234,7 +251,7 @@ absl::StatusOr<v1::Checkpoint> Snapshotter::Checkpoint(Job* job,
 
 absl::Status Snapshotter::TakeAutomaticCheckpoint(Job& job) {
   RETURN_IF_ERROR(context_.disk.CheckRoom(job.summary()->state_bytes, "a checkpoint"));
-  RETURN_IF_ERROR(Snapshot(job, /*for_checkpoint=*/true));
+  RETURN_IF_ERROR(Snapshot(job, Occasion::kCheckpoint));
   ASSIGN_OR_RETURN(const auto manifest,
                    DescribeRecord(context_, *folder_, entry_.snapshot().lead()));
   const uint64_t step = manifest.model().rounds().step();
@@ -308,7 +325,7 @@ absl::StatusOr<v1::RestoreResponse> Snapshotter::Restore(Job* job,
                                                          const stored::Manifest& manifest,
                                                          uint64_t request_id) {
   // A state that a shard has lost cannot be kept, so the last snapshot stands in for it.
-  if (const absl::Status saved = job ? Snapshot(*job, /*for_checkpoint=*/true) : absl::OkStatus();
+  if (const absl::Status saved = job ? Snapshot(*job, Occasion::kCheckpoint) : absl::OkStatus();
       !absl::IsDataLoss(saved)) {
     RETURN_IF_ERROR(saved);
   }
@@ -321,6 +338,13 @@ absl::StatusOr<v1::RestoreResponse> Snapshotter::Restore(Job* job,
   restored.set_generation(generation);
   *restored.mutable_record() = checkpoint.record();
   restored.set_restore_request_id(request_id);
+  if (job != nullptr) {
+    RETURN_IF_ERROR(job->InTurn([&](Committer& committer, const Coordinator& /*coordinator*/) {
+      const stored::ModelHeader& header = committer.replica().header();
+      restored.set_reused_steps(std::max(header.reused_steps(), header.rounds().step() + 1));
+      return absl::OkStatus();
+    }));
+  }
   v1::RestoreResponse& response = *restored.mutable_restore_response();
   response.set_generation(generation);
   response.set_step(manifest.model().rounds().step());

@@ -26,6 +26,9 @@ class Snapshotter {
     uint64_t logged_bytes = 0;  // Since.
   };
 
+  // Why a snapshot is taken.
+  enum class Occasion : uint8_t { kRoutine, kCheckpoint, kPurge };
+
   Snapshotter(Cluster& cluster, std::shared_ptr<storage::ModelFolder> folder,
               stored::CatalogEntry entry, Checkpoints& checkpoints);
 
@@ -49,7 +52,9 @@ class Snapshotter {
   void Maintain(Job& job, bool finished);
   // Replaces the snapshot and empties the log, if anything has changed. A new model's first one
   // commits its creation.
-  absl::Status Snapshot(Job& job, bool for_checkpoint = false);
+  absl::Status Snapshot(Job& job, Occasion occasion = Occasion::kRoutine);
+  // Leaves no deleted row in the snapshot or the log, on any shard. It suspends the job briefly.
+  absl::Status Purge(Job& job);
 
   // Takes a snapshot, and gives it a name that is free.
   absl::StatusOr<v1::Checkpoint> Checkpoint(Job* job, stored::CheckpointEntry checkpoint);
@@ -72,7 +77,7 @@ class Snapshotter {
 
  private:
   absl::Status WriteEntry(stored::CatalogEntry entry);
-  absl::Status Save(Job& job, bool for_checkpoint);
+  absl::Status Save(Job& job, Occasion occasion);
   absl::Duration TimeToSnapshot(const Replica::Summary& now, bool finished) const;
   absl::Duration TimeToTrim(const Replica::Summary& now) const;
   absl::Duration TimeToCheckpoint(const Replica::Summary& now) const;

@@ -1,6 +1,7 @@
 #include "server/commit/committer.h"
 
 #include <algorithm>
+#include <queue>
 #include <utility>
 
 #include "absl/time/clock.h"
@@ -38,8 +39,39 @@ class RowFeed {
   }
 
  private:
-  const RowsByShard by_shard_;
+  const std::vector<std::vector<RowBatch>> by_shard_;
   mutable std::vector<size_t> next_;
+};
+
+// Hands out the gradients that a round's members have sent to the lead for each follower's rows.
+class ForwardFeed {
+ public:
+  // Says in each follower's request whose they are.
+  ForwardFeed(std::span<const Committer::Member> members, std::span<peer::Request> requests)
+      : by_shard_(requests.size() + 1) {
+    for (int index = 0; index < std::ssize(members) && !requests.empty(); ++index) {
+      const Contribution& push = members[index].contribution;
+      if (push.values == nullptr || !push.counts) continue;
+      StagedRows& rows = push.values->rows();
+      for (size_t batch = 0; batch < rows.size(); ++batch) {
+        const uint32_t shard = rows.batches()[batch].forward_to;
+        if (shard == 0) continue;
+        by_shard_[shard].emplace(&rows, batch);
+        auto& member = *requests[shard - 1].mutable_prepare_step()->mutable_members(index);
+        member.set_forwarded(member.forwarded() + 1);
+      }
+    }
+  }
+
+  absl::StatusOr<BufferRef> operator()(size_t shard) const {
+    if (by_shard_[shard].empty()) return BufferRef();
+    const auto [rows, batch] = by_shard_[shard].front();
+    by_shard_[shard].pop();
+    return rows->Take(batch);
+  }
+
+ private:
+  mutable std::vector<std::queue<std::pair<StagedRows*, size_t>>> by_shard_;
 };
 
 // Hands out each shard's chunks of the tensors that were `selected` from an upload, and `placed`.
@@ -75,6 +107,7 @@ peer::Request RequestFor(const Committer::Step& step) {
   peer::Request request;
   peer::Request::PrepareStep& prepare = *request.mutable_prepare_step();
   prepare.set_unanimous(step.unanimous);
+  prepare.set_touched(step.touched != nullptr);
   stored::Stepped& shared = *prepare.mutable_stepped();
   shared.mutable_outcome()->set_step(step.stepped.outcome().step());
   *shared.mutable_hyperparameters() = step.stepped.hyperparameters();
@@ -112,20 +145,27 @@ absl::Status CheckSameTensors(const TensorList& tensors, std::span<const Committ
 }
 
 // The decision on a step, from what every participant has folded.
-absl::StatusOr<stored::Decision> Tally(const TensorList& tensors, const v1::Clip& clip,
-                                       const FoldedRound& own, const FoldedRows& rows,
-                                       const Cluster::Responses& votes) {
-  std::vector<std::span<const double>> by_shard = {own.sums_of_squares};
+absl::StatusOr<stored::Decision> Tally(const TensorList& tensors, const stored::Stepped& stepped,
+                                       FoldedStep& own, const Cluster::Responses& votes) {
+  std::vector<std::span<const double>> by_shard = {own.dense.sums_of_squares};
   for (const peer::Response& vote : votes.by_follower) {
     by_shard.emplace_back(vote.sums_of_squares().data(), vote.sums_of_squares().size());
   }
   ASSIGN_OR_RETURN(std::vector<double> sums,
-                   SumByTensor(tensors, own.tensors, std::move(by_shard)));
-  sums.insert(sums.end(), rows.sums_of_squares.begin(), rows.sums_of_squares.end());
+                   SumByTensor(tensors, own.dense.tensors, std::move(by_shard)));
+  for (int index = 0; index < stepped.tables_size(); ++index) {
+    ExactSum& sum = own.rows.sums_of_squares[stepped.tables(index)];
+    for (const peer::Response& vote : votes.by_follower) {
+      if (index < vote.row_sums_size() && sum.Add(vote.row_sums(index))) continue;
+      return StateLost("a follower has other tables than the lead");
+    }
+    sums.push_back(sum.Rounded());
+  }
   stored::Decision decision;
   decision.set_ticket(votes.ticket);
   decision.set_grad_norm(optim::GlobalNorm(sums));
-  for (const float scale : optim::ClipScales(clip, sums)) decision.add_clip_scales(scale);
+  for (const float scale : optim::ClipScales(stepped.hyperparameters().clip(), sums))
+    decision.add_clip_scales(scale);
   return decision;
 }
 
@@ -165,9 +205,10 @@ absl::Status Committer::Commit(const stored::LogEntry& entry) {
 }
 
 absl::Status Committer::Prepare(stored::LogEntry entry, uint64_t ticket,
-                                std::vector<BufferRef> chunks) {
+                                std::vector<BufferRef> chunks, std::vector<RowBatch> rows) {
   entry.set_ticket(ticket);
-  return replica_->Prepare(std::move(entry), std::move(chunks));
+  return replica_->Prepare(std::move(entry), std::move(chunks), Replica::Syncing::kAtOnce,
+                           std::move(rows));
 }
 
 absl::StatusOr<Cluster::Responses> Committer::CollectVotes(
@@ -229,65 +270,99 @@ absl::StatusOr<stored::LogEntry> Committer::CommitStep(
     Step step, absl::FunctionRef<absl::Status(double norm)> accept, StepReport& report) {
   const absl::Time start = absl::Now();
   const TensorListRef tensors = replica_->summary()->tensors;
-  step.stepped.mutable_tables()->Add(step.rows.tables.begin(), step.rows.tables.end());
-  const v1::Clip clip = step.stepped.hyperparameters().clip();
-  const RowFeed rows(std::move(step.rows.batches), context_);
   std::vector<Contribution> contributions;
   contributions.reserve(step.members.size());
   for (const Member& member : step.members) contributions.push_back(member.contribution);
+  for (const uint32_t table : TablesOf(*tensors, contributions)) step.stepped.add_tables(table);
   std::vector<peer::Request> requests;
   if (cluster_.followers() > 0) requests.assign(cluster_.followers(), RequestFor(step));
+  const ForwardFeed forwarded(step.members, requests);
 
   stored::LogEntry entry;
   stored::Stepped& stepped = *entry.mutable_stepped() = std::move(step.stepped);
-  FoldedRound folded;
+  FoldedStep folded;
   const auto prepare_here = [&](uint64_t ticket) {
-    ASSIGN_OR_RETURN(folded, FoldStep(*tensors, contributions, rows.OfLead(), step.unanimous,
-                                      context_.workspace, stepped));
+    ASSIGN_OR_RETURN(
+        folded, FoldStep(*tensors, contributions, step.unanimous, context_.workspace, stepped));
     // A lone replica's frame commits the step, so it has to wait for the decision.
-    if (ticket != 0) RETURN_IF_ERROR(Prepare(entry, ticket, std::move(folded.chunks)));
+    if (ticket != 0)
+      RETURN_IF_ERROR(Prepare(entry, ticket, std::move(folded.dense.chunks), folded.rows.batches));
     context_.Pass(Point::kPrepared);
     return absl::OkStatus();
   };
   ASSIGN_OR_RETURN(const Cluster::Responses votes,
-                   CollectVotes(std::move(requests), rows, 0, prepare_here));
+                   CollectVotes(std::move(requests), forwarded, 0, prepare_here));
   context_.Pass(Point::kVoted);
 
   const auto decide = [&]() -> absl::StatusOr<stored::Decision> {
     RETURN_IF_ERROR(CheckSameTensors(*tensors, step.members, votes));
-    ASSIGN_OR_RETURN(stored::Decision decision, Tally(*tensors, clip, folded, step.rows, votes));
+    ASSIGN_OR_RETURN(stored::Decision decision, Tally(*tensors, stepped, folded, votes));
+    RETURN_IF_ERROR(DecideEvictions(votes, decision));
     RETURN_IF_ERROR(accept(decision.grad_norm()));
     return decision;
   };
   const absl::StatusOr<stored::Decision> decision = decide();
   if (!decision.ok()) replica_->Abort();
   RETURN_IF_ERROR(decision.status());
+  if (step.touched != nullptr) {
+    AddTouched(folded.rows, *step.touched);
+    for (const peer::Response& vote : votes.by_follower) step.touched->MergeFrom(vote.touched());
+  }
   const absl::Time decided = absl::Now();
   report.prepare += decided - start;
   if (votes.ticket == 0) {
     stepped.mutable_outcome()->set_grad_norm(decision->grad_norm());
     *stepped.mutable_clip_scales() = decision->clip_scales();
-    RETURN_IF_ERROR(replica_->Prepare(std::move(entry), std::move(folded.chunks), step.syncing));
+    RETURN_IF_ERROR(replica_->Prepare(std::move(entry), std::move(folded.dense.chunks),
+                                      step.syncing, std::move(folded.rows.batches)));
     report.commit += absl::Now() - decided;
   }
   return Decide(*decision, &report);
 }
 
+absl::Status Committer::DecideEvictions(const Cluster::Responses& votes,
+                                        stored::Decision& decision) {
+  if (votes.ticket == 0) return absl::OkStatus();
+  RowCounts elsewhere;
+  for (const peer::Response& vote : votes.by_follower) {
+    for (const auto& [table, rows] : vote.bounded_rows()) elsewhere[table] += rows;
+  }
+  const RowCounts excess = replica_->tables().Excess(elsewhere);
+  if (excess.empty()) return absl::OkStatus();
+  peer::Request request;
+  request.mutable_count_oldest()->set_ticket(votes.ticket);
+  *request.mutable_count_oldest()->mutable_rows() = excess;
+  ASSIGN_OR_RETURN(const Cluster::Responses counts, followers_.SendToAll(point(), request));
+  std::vector<const OldestRows*> oldest;
+  oldest.reserve(counts.by_follower.size());
+  for (const peer::Response& each : counts.by_follower) oldest.push_back(&each.oldest());
+  ASSIGN_OR_RETURN(*decision.mutable_cutoffs(), replica_->tables().ChooseCutoffs(excess, oldest));
+  return absl::OkStatus();
+}
+
 absl::StatusOr<TensorListRef> Committer::ReserveUpload(const TensorList& upload,
-                                                       std::span<const uint32_t> selected) {
+                                                       std::span<const uint32_t> selected,
+                                                       const Groups& groups) {
   std::vector<v1::Tensor> specs;
   specs.reserve(selected.size());
   for (const uint32_t index : selected) specs.push_back(upload[index]);
-  RETURN_IF_ERROR(LayOutTables(specs, replica_->header().hyperparameters()));
+  v1::Hyperparameters hyperparameters = replica_->header().hyperparameters();
+  hyperparameters.mutable_groups()->MergeFrom(groups);
+  RETURN_IF_ERROR(LayOutTables(specs, hyperparameters));
   Place(specs, *replica_->summary()->tensors, context_.options.shards());
   ASSIGN_OR_RETURN(TensorListRef placed, TensorList::Create(std::move(specs)));
   RETURN_IF_ERROR(replica_->Reserve(*placed));
   return placed;
 }
 
-absl::Status Committer::CommitUpload(StagedValues& values, std::span<const uint32_t> selected) {
-  ASSIGN_OR_RETURN(const TensorListRef placed, ReserveUpload(values.tensors(), selected));
+absl::Status Committer::CommitUpload(StagedValues& values, std::span<const uint32_t> selected,
+                                     const Groups& groups) {
+  ASSIGN_OR_RETURN(const TensorListRef placed, ReserveUpload(values.tensors(), selected, groups));
   stored::LogEntry entry;
+  *entry.mutable_uploaded()->mutable_groups() = groups;
+  // A scan of this step may have been of a table with the same name.
+  entry.mutable_uploaded()->set_earliest_since(
+      std::max(replica_->header().rounds().step(), replica_->header().after_drop()));
   *entry.mutable_uploaded()->mutable_tensors() = {placed->all().begin(), placed->all().end()};
   std::vector<peer::Request> requests(cluster_.followers());
   for (size_t index = 0; index < requests.size(); ++index) {
@@ -336,24 +411,45 @@ absl::Status Committer::CommitAmendments(const stored::Uploaded& amendments) {
 absl::Status Committer::CommitRows(StagedRows& rows, bool logged) {
   for (size_t next = 0; next < rows.size();) {
     std::vector<RowBatch> batches;
-    for (uint64_t bytes = 0; next < rows.size() && (logged || bytes < kMaxRowSliceBytes);) {
-      ASSIGN_OR_RETURN(RowBatch batch, rows.Take(next++));
-      bytes += batch.buffer()->size();
+    for (uint64_t bytes = 0; next < rows.size() && (logged || bytes < kMaxRowSliceBytes); ++next) {
+      bytes += rows.batches()[next].footprint;
+      if (!std::ranges::binary_search(replica_->summary()->tensors->tables(),
+                                      rows.batches()[next].table)) {
+        return InvalidArgument("the table was dropped while its rows were being sent");
+      }
+      ASSIGN_OR_RETURN(BufferRef buffer, rows.Take(next));
+      ASSIGN_OR_RETURN(RowBatch batch, RowBatch::Parse(std::move(buffer)));
       batches.push_back(std::move(batch));
     }
-    const RowFeed feed(std::move(batches), context_);
-    stored::LogEntry entry;
-    entry.mutable_rows_written()->set_step(replica_->header().rounds().step());
-    entry.mutable_rows_written()->set_unlogged(!logged);
-    peer::Request request;
-    *request.mutable_prepare_rows() = entry.rows_written();
-    ASSIGN_OR_RETURN(const auto votes, CollectVotes(std::vector(cluster_.followers(), request),
-                                                    feed, 0, [&](uint64_t ticket) {
-                                                      return Prepare(entry, ticket, feed.OfLead());
-                                                    }));
-    RETURN_IF_ERROR(Decide(votes.ticket));
+    stored::RowsWritten write;
+    write.set_unlogged(!logged);
+    write.set_initial(replica_->log() == nullptr);
+    RETURN_IF_ERROR(CommitWrite(std::move(write), std::move(batches)));
   }
   return absl::OkStatus();
+}
+
+absl::Status Committer::CommitTableChanges(const TableChanges& changes) {
+  if (changes.empty()) return absl::OkStatus();
+  stored::RowsWritten write;
+  *write.mutable_changes() = changes;
+  return CommitWrite(std::move(write), {});
+}
+
+absl::Status Committer::CommitWrite(stored::RowsWritten write, std::vector<RowBatch> batches) {
+  write.set_step(replica_->header().rounds().step());
+  const RowFeed feed(std::move(batches), context_);
+  stored::LogEntry entry;
+  peer::Request request;
+  *entry.mutable_rows_written() = *request.mutable_prepare_rows() = std::move(write);
+  const auto prepare_here = [&](uint64_t ticket) { return Prepare(entry, ticket, feed.OfLead()); };
+  ASSIGN_OR_RETURN(const auto votes,
+                   CollectVotes(std::vector(cluster_.followers(), request), feed, 0, prepare_here));
+  stored::Decision decision;
+  decision.set_ticket(votes.ticket);
+  const absl::Status decided = DecideEvictions(votes, decision);
+  if (!decided.ok()) replica_->Abort();
+  return decided.ok() ? Decide(decision).status() : decided;
 }
 
 absl::StatusOr<Reading> Committer::Read(const Replica::Query& query, bool await_reader) {
@@ -364,7 +460,7 @@ absl::StatusOr<Reading> Committer::Read(const Replica::Query& query, bool await_
     peer::Request request;
     *request.mutable_pin()->mutable_claim() = claim;
     const absl::StatusOr<Cluster::Responses> pinned = followers_.SendToAll(now, request);
-    if (absl::IsDataLoss(pinned.status())) return pinned.status();
+    if (absl::IsDataLoss(pinned.status()) || IsFeedBroken(pinned.status())) return pinned.status();
     // Any other code would tell a worker that its push was refused, and this may answer one.
     if (!pinned.ok()) return Restate(pinned.status(), Unavailable.code, pinned.status().message());
     claim.set_pin(pinned->ticket);
@@ -373,30 +469,33 @@ absl::StatusOr<Reading> Committer::Read(const Replica::Query& query, bool await_
   return reading;
 }
 
-absl::StatusOr<Reading> Committer::LookUp(const RowQuery& query, bool records) {
-  const auto look_here = [&](std::span<const RowBatch> ids, v1::Rows::Form form) {
-    return replica_->LookUp(ids, form);
+absl::StatusOr<Reading> Committer::LookUp(const v1::LookupRequest& request, const RowQuery& query) {
+  const auto now = replica_->summary();
+  ASSIGN_OR_RETURN(ResolvedQuery resolved,
+                   query.Resolve(now->tensors, request, context_.workspace));
+  const auto look_here = [&](std::span<const RowRequest> requests) -> RowsOr {
+    ASSIGN_OR_RETURN(RowReaders::Found found, replica_->LookUp(requests, {.form = resolved.form}));
+    return std::move(found.batches);
   };
   const auto ask_followers = [&](std::vector<peer::Request> requests,
                                  Cluster::Meanwhile meanwhile) {
     return followers_.SendEach(point(), std::move(requests), meanwhile);
   };
-  const auto now = replica_->summary();
-  return LookUpRows(query, records, {now->tensors, now->version, look_here, ask_followers},
-                    context_);
+  ASSIGN_OR_RETURN(const auto found, LookUpRows(resolved, {look_here, ask_followers}, context_));
+  return RowReading(std::move(resolved).Answer(found), now->version);
 }
 
-absl::StatusOr<Image> Committer::Capture() {
+absl::StatusOr<Image> Committer::Capture(bool purge) {
   uint64_t record = snapshot_;
-  if (unsaved_) {
+  if (unsaved_ || (purge && cluster_.followers() > 0)) {
     peer::Request request;
-    request.mutable_capture();
+    request.mutable_capture()->set_purge(purge);
     cluster_.EndEpoch();
     ASSIGN_OR_RETURN(const Cluster::Responses captured, followers_.SendToAll(point(), request));
     record = captured.ticket;
   }
   captured_votes_ = votes_;
-  ASSIGN_OR_RETURN(Image image, replica_->Capture());
+  ASSIGN_OR_RETURN(Image image, replica_->Capture(purge));
   capture_ = record;
   image.manifest.set_followers_record(record);
   image.manifest.mutable_model()->set_diverged(diverged());

@@ -10,11 +10,13 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "server/commit/remote_replicas.h"
-#include "server/partition/fold_rows.h"
+#include "server/partition/fold.h"
 #include "server/partition/staged_values.h"
 #include "server/replica/replica.h"
 
 namespace stepwell::server {
+
+using Groups = google::protobuf::RepeatedPtrField<v1::Group>;
 
 // Two-phase commit of one model's changes, over the lead's own replica and its followers'.
 //
@@ -41,7 +43,7 @@ class Committer {
   struct Step {
     stored::Stepped stepped;  // Short of what depends on tensors.
     std::vector<Member> members;
-    FoldedRows rows;
+    v1::Update::Touched* touched = nullptr;  // If set, it gets the ids of the step's rows.
     bool unanimous = false;  // Whether members that set a parameter must set it alike.
     // For a server that is alone. Unless it is at once, the caller sees to the summary's receipt.
     Replica::Syncing syncing = Replica::Syncing::kAtOnce;
@@ -67,22 +69,26 @@ class Committer {
                                               absl::FunctionRef<absl::Status(double norm)> accept,
                                               StepReport& report);
   // Places the `selected` tensors of an upload on the shards, and reserves this one's memory.
+  // `groups` are those of its new tables.
   absl::StatusOr<TensorListRef> ReserveUpload(const TensorList& upload,
-                                              std::span<const uint32_t> selected);
-  absl::Status CommitUpload(StagedValues& values, std::span<const uint32_t> selected);
+                                              std::span<const uint32_t> selected,
+                                              const Groups& groups = {});
+  absl::Status CommitUpload(StagedValues& values, std::span<const uint32_t> selected,
+                            const Groups& groups = {});
   absl::Status CommitAmendments(const stored::Uploaded& amendments);
   // Rows that are not `logged` are applied a part at a time, and only a snapshot commits them. A
   // failure may then leave some applied.
   absl::Status CommitRows(StagedRows& rows, bool logged);
+  absl::Status CommitTableChanges(const TableChanges& changes);
 
   // These show one step on every shard. If the next step must `await_reader`, the followers need
   // not pin it.
   absl::StatusOr<Reading> Read(const Replica::Query& query, bool await_reader = false);
-  absl::StatusOr<Reading> LookUp(const RowQuery& query, bool records);
+  absl::StatusOr<Reading> LookUp(const v1::LookupRequest& request, const RowQuery& query);
 
   // Holds this step still on every shard. The image's manifest names the followers' record, which
   // they have yet to write unless it is that of the commit point.
-  absl::StatusOr<Image> Capture();
+  absl::StatusOr<Image> Capture(bool purge = false);
   // Says that the followers have been asked to save that, or never will be. For any thread.
   void EndCapture() { capture_ = 0; }
   // Says that the latest image has become the snapshot, with that record of the followers'.
@@ -100,7 +106,11 @@ class Committer {
   absl::StatusOr<stored::LogEntry> Decide(const stored::Decision& decision,
                                           StepReport* report = nullptr);
   absl::Status Decide(uint64_t ticket);
-  absl::Status Prepare(stored::LogEntry entry, uint64_t ticket, std::vector<BufferRef> chunks);
+  absl::Status CommitWrite(stored::RowsWritten write, std::vector<RowBatch> batches);
+  // Adds to `decision` what keeps tables within their bounds, once every shard has prepared.
+  absl::Status DecideEvictions(const Cluster::Responses& votes, stored::Decision& decision);
+  absl::Status Prepare(stored::LogEntry entry, uint64_t ticket, std::vector<BufferRef> chunks,
+                       std::vector<RowBatch> rows = {});
 
   Cluster& cluster_;
   Context& context_;

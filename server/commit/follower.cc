@@ -1,6 +1,7 @@
 #include "server/commit/follower.h"
 
 #include <algorithm>
+#include <ranges>
 #include <set>
 #include <utility>
 
@@ -126,6 +127,14 @@ std::shared_ptr<Participant> Follower::Find(const v1::Session& session) const {
   const absl::MutexLock lock(&mu_);
   for (const auto& [id, part] : participants_) {
     if (part->generation() == session.generation() && part->name() == session.model()) return part;
+  }
+  return nullptr;
+}
+
+std::shared_ptr<Participant> Follower::Find(const std::string& model) const {
+  const absl::MutexLock lock(&mu_);
+  for (const auto& [id, part] : std::views::reverse(participants_)) {
+    if (part->name() == model) return part;
   }
   return nullptr;
 }

@@ -37,6 +37,9 @@ class Follower {
   // none.
   std::shared_ptr<Participant> Find(const v1::Session& session) const;
 
+  // That of the latest model with this name, or null.
+  std::shared_ptr<Participant> Find(const std::string& model) const;
+
   // This shard's part of the update that `claim` stands for. `model` is the name that it is for.
   absl::StatusOr<Reading> Fetch(const std::string& model, const std::string& claim) const;
 

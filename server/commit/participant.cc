@@ -11,6 +11,7 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "server/commit/peer_link.h"
+#include "server/commit/row_lookup.h"
 #include "server/commit/step_fold.h"
 
 namespace stepwell::server {
@@ -101,9 +102,23 @@ absl::Status Participant::HandleInSequence(const peer::Request& request, peer::R
       return absl::OkStatus();
     return Recover(request.point());
   }
-  RETURN_IF_ERROR(CatchUp(request.point()));
-  RETURN_IF_ERROR(Receive(request.chunks()));
+  if (const auto& count = request.count_oldest(); request.has_count_oldest()) {
+    const std::shared_ptr<Replica> own = replica();
+    if (!own || !own->IsPrepared(count.ticket())) return Unavailable("it has lost the change");
+    own->tables().CountOldest(count.rows(), *response.mutable_oldest());
+  } else {
+    RETURN_IF_ERROR(CatchUp(request.point()));
+    RETURN_IF_ERROR(Receive(request.chunks()));
+    RETURN_IF_ERROR(Act(request, response));
+  }
+  const std::shared_ptr<const Replica::Summary> now = replica()->Survey();
+  *response.mutable_tables() = {now->tables.begin(), now->tables.end()};
+  response.set_memory_bytes(now->memory.total());
+  response.set_diverged(now->diverged);
+  return absl::OkStatus();
+}
 
+absl::Status Participant::Act(const peer::Request& request, peer::Response& response) {
   const std::shared_ptr<Replica> own = replica();
   if (Prepares(request)) {
     const absl::Status prepared = Prepare(request, response);
@@ -119,17 +134,16 @@ absl::Status Participant::HandleInSequence(const peer::Request& request, peer::R
   } else if (request.has_pin()) {
     ASSIGN_OR_RETURN(PinnedTensors pinned, own->Pin(request.pin().claim()));
     Park(readings_, request.ticket(), std::move(pinned));
+    const absl::MutexLock lock(&mu_);
+    ++pins_;
+    caught_up_.SignalAll();
   } else if (request.has_capture()) {
     images_.ExpireBefore(absl::InfiniteFuture());  // The lead writes one record at a time.
-    ASSIGN_OR_RETURN(Image image, own->Capture());
+    ASSIGN_OR_RETURN(Image image, own->Capture(request.capture().purge()));
     Park(images_, request.ticket(), std::move(image));
   } else if (!request.has_catch_up()) {
     return Unavailable("it does not know this request; run the same release on every server");
   }
-  const std::shared_ptr<const Replica::Summary> now = own->Survey();
-  *response.mutable_tables() = {now->tables.begin(), now->tables.end()};
-  response.set_memory_bytes(now->memory.total());
-  response.set_diverged(now->diverged);
   return absl::OkStatus();
 }
 
@@ -175,7 +189,7 @@ absl::Status Participant::CatchUp(const peer::CommitPoint& point) {
   const absl::MutexLock lock(&mu_);
   replica_->SetSlots(point.slots());
   if (std::exchange(generation_, point.generation()) != point.generation()) inbox_.Clear();
-  applied_ = ticket;
+  if (std::exchange(applied_, ticket) != ticket) caught_up_.SignalAll();
   snapshot_ = point.snapshot();
   return absl::OkStatus();
 }
@@ -235,8 +249,9 @@ absl::Status Participant::Prepare(const peer::Request& request, peer::Response& 
   const std::shared_ptr<Replica> own = replica();
   stored::LogEntry entry;
   entry.set_ticket(request.ticket());
+  FoldedRows rows;
   if (request.has_prepare_step()) {
-    RETURN_IF_ERROR(FoldPushes(request.prepare_step(), *entry.mutable_stepped(), vote));
+    ASSIGN_OR_RETURN(rows, FoldPushes(request.prepare_step(), *entry.mutable_stepped(), vote));
   } else if (request.has_prepare_rows()) {
     *entry.mutable_rows_written() = request.prepare_rows();
   } else {
@@ -244,48 +259,69 @@ absl::Status Participant::Prepare(const peer::Request& request, peer::Response& 
     ASSIGN_OR_RETURN(const auto ties, own->SurveyAdoption(entry.uploaded()));
     vote.mutable_digests()->Add(ties.begin(), ties.end());
   }
-  RETURN_IF_ERROR(own->Prepare(std::move(entry), std::exchange(chunks_, {})));
+  RETURN_IF_ERROR(own->Prepare(std::move(entry), std::exchange(chunks_, {}),
+                               Replica::Syncing::kAtOnce, std::move(rows.batches)));
+  *vote.mutable_bounded_rows() = own->tables().PlannedRows();
   decision_logged_ = true;
   if (!request.has_prepare_step()) return absl::OkStatus();
   context_.Pass(Point::kPrepared);
 
   const absl::MutexLock lock(&mu_);
   overview_.step = request.prepare_step().stepped().outcome().step();
+  stepped_.clear();
+  for (const auto& member : request.prepare_step().members())
+    stepped_[member.session()] = member.sequence();
+  stepped_ticket_ = request.ticket();
   ++overview_.votes;
   overview_.preparing += absl::Now() - start;
   return absl::OkStatus();
 }
 
-absl::Status Participant::FoldPushes(const peer::Request::PrepareStep& step,
-                                     stored::Stepped& stepped, peer::Response& vote) {
+absl::StatusOr<FoldedRows> Participant::FoldPushes(const peer::Request::PrepareStep& step,
+                                                   stored::Stepped& stepped, peer::Response& vote) {
   const TensorListRef tensors = replica()->summary()->tensors;
   std::vector<std::unique_ptr<StagedValues>> pushes;
   std::vector<Contribution> contributions;
+  auto forwarded = chunks_.begin();
   for (const peer::Request::PrepareStep::Member& member : step.members()) {
     std::unique_ptr<StagedValues>& push = pushes.emplace_back();
     if (!member.empty()) {
       const absl::MutexLock lock(&mu_);
       ASSIGN_OR_RETURN(push, inbox_.Take(member));
     }
+    for (uint32_t left = member.forwarded(); left > 0; --left) {
+      if (!push || forwarded == chunks_.end()) return InvalidArgument("a step lacks some rows");
+      ASSIGN_OR_RETURN(const RowBatch rows, RowBatch::Parse(std::move(*forwarded++)));
+      push->rows().AddForwarded(rows);
+    }
     contributions.push_back(
         {push.get(), member.weight(), member.scale(), member.counts(), member.complete()});
     vote.add_digests(push ? push->Digest(*tensors) : 0);
   }
   stepped = step.stepped();
-  ASSIGN_OR_RETURN(FoldedRound folded, FoldStep(*tensors, contributions, std::move(chunks_),
-                                                step.unanimous(), context_.workspace, stepped));
-  vote.mutable_sums_of_squares()->Add(folded.sums_of_squares.begin(), folded.sums_of_squares.end());
-  chunks_ = std::move(folded.chunks);
-  return absl::OkStatus();
+  ASSIGN_OR_RETURN(FoldedStep folded, FoldStep(*tensors, contributions, step.unanimous(),
+                                               context_.workspace, stepped));
+  const std::vector<double>& sums = folded.dense.sums_of_squares;
+  vote.mutable_sums_of_squares()->Add(sums.begin(), sums.end());
+  for (const uint32_t table : stepped.tables()) {
+    vote.add_row_sums(folded.rows.sums_of_squares[table].Serialize());
+  }
+  if (step.touched()) AddTouched(folded.rows, *vote.mutable_touched());
+  chunks_ = std::move(folded.dense.chunks);
+  return std::move(folded.rows);
 }
 
 absl::Status Participant::LookUp(const peer::Request::LookUp& look_up, peer::Response& response) {
   ASSIGN_OR_RETURN(const auto ids, RowBatch::Copy(context_.workspace.device, look_up.ids()));
   const v1::Rows::Form form = FormOfLookUp(look_up.records());
-  ASSIGN_OR_RETURN(const std::vector<RowBatch> found,
-                   look_up.record() == 0
-                       ? replica()->LookUp(ids, form)
-                       : LookUpInRecord(context_, *folder_, look_up.record(), ids, form));
+  std::vector<RowBatch> found;
+  if (look_up.record() == 0) {
+    ASSIGN_OR_RETURN(RowReaders::Found live, replica()->LookUp(RequestsFor(ids), {.form = form}));
+    found = std::move(live.batches);
+  } else {
+    ASSIGN_OR_RETURN(const auto record, record_tables_.Open(look_up.record()));
+    ASSIGN_OR_RETURN(found, record->LookUp(RequestsFor(ids), form));
+  }
   for (const RowBatch& rows : found) {
     response.add_rows(rows.buffer()->bytes().data(), rows.buffer()->size());
   }
@@ -325,6 +361,7 @@ absl::Status Participant::Prune(const peer::Request& request) {
     if (record > request.ticket() || std::ranges::count(request.prune().records(), record) > 0) {
       continue;
     }
+    record_tables_.Close();
     RETURN_IF_ERROR(folder_->records().Remove(storage::ModelFolder::StateKey(record)));
   }
   RETURN_IF_ERROR(folder_->RemoveLogsBefore(point.timeline()));
@@ -370,6 +407,45 @@ absl::StatusOr<PinnedTensors> Participant::Fetch(const peer::Claim& claim) {
   return own ? own->Pin(claim) : Unavailable("this shard has not loaded the model");
 }
 
+uint64_t Participant::pins() const {
+  const absl::MutexLock lock(&mu_);
+  return pins_;
+}
+
+absl::StatusOr<Reading> Participant::AnswerAhead(const v1::Session& session, Ahead ahead,
+                                                 absl::FunctionRef<absl::Status()> check_open) {
+  while (ahead.claim.state() == 0) {
+    RETURN_IF_ERROR(check_open());
+    const absl::MutexLock lock(&mu_);
+    const auto member = stepped_.find(session.id());
+    if (member != stepped_.end() && member->second == ahead.sequence &&
+        applied_ >= stepped_ticket_) {
+      ahead.claim.set_state(applied_);
+    } else if (pins_ != ahead.pins || generation_ != session.generation()) {
+      return Reading();
+    } else {
+      caught_up_.WaitWithTimeout(&mu_, absl::Seconds(1));
+    }
+  }
+  ahead.claim.set_model(folder_->id());
+  absl::StatusOr<PinnedTensors> part = Fetch(ahead.claim);
+  if (!part.ok()) return Reading();
+  Reading reading{.tensors = *std::move(part)};
+  reading.header.set_first_tensor(reading.tensors.list->size());
+  reading.header.set_claim(ahead.claim.SerializeAsString());
+  return reading;
+}
+
+absl::StatusOr<Reading> Participant::LookUp(const v1::LookupRequest& request,
+                                            const RowQuery& query) {
+  absl::ReleasableMutexLock lock(&mu_);
+  const std::shared_ptr<Replica> own = replica_;
+  const uint64_t generation = generation_;
+  lock.Release();
+  if (!own || generation == 0) return Unavailable("this shard has not loaded the model");
+  return own->LookUp(request, query, generation);
+}
+
 bool Participant::GiveUpCaches() {
   const std::shared_ptr<Replica> own = replica();
   return own && own->GiveUpCaches();
@@ -386,6 +462,7 @@ absl::Status Participant::Remove() {
   const Turnstile::Turn turn(turnstile_);
   removed_ = true;
   Unload();
+  record_tables_.Close();
   return folder_->RemoveAll();
 }
 

@@ -5,10 +5,13 @@
 #include <string>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "server/commit/inbox.h"
 #include "server/commit/parking.h"
+#include "server/partition/fold_rows.h"
+#include "server/replica/record_tables.h"
 #include "server/replica/replica.h"
 #include "server/replica/turnstile.h"
 
@@ -43,6 +46,22 @@ class Participant {
   // Unavailable if the replica no longer has that step, or does not have it yet.
   absl::StatusOr<PinnedTensors> Fetch(const peer::Claim& claim);
 
+  // A push that is to be answered unasked.
+  struct Ahead {
+    uint64_t sequence = 0;
+    peer::Claim claim;  // What the worker holds.
+    uint64_t pins = 0;  // As it was before the push was staged.
+  };
+  // How many times the lead has had it pin a step.
+  uint64_t pins() const;
+  // Waits for the push's step to be applied, and returns this shard's part, with the claim that it
+  // answers. After a pin, which may be the answer to that push, it returns an update with neither.
+  // `check_open` is called now and then, and ends the wait if it fails.
+  absl::StatusOr<Reading> AnswerAhead(const v1::Session& session, Ahead ahead,
+                                      absl::FunctionRef<absl::Status()> check_open);
+  // For a lookup that is `direct`.
+  absl::StatusOr<Reading> LookUp(const v1::LookupRequest& request, const RowQuery& query);
+
   // As Replica's does.
   bool GiveUpCaches();
   // Logs the latest decision now, if no later change has.
@@ -58,8 +77,9 @@ class Participant {
   MemoryBudget::Reservation Unload();
   absl::Status Receive(const peer::Request::Chunks& chunks);
   absl::Status Prepare(const peer::Request& request, peer::Response& vote);
-  absl::Status FoldPushes(const peer::Request::PrepareStep& step, stored::Stepped& stepped,
-                          peer::Response& vote);
+  absl::StatusOr<FoldedRows> FoldPushes(const peer::Request::PrepareStep& step,
+                                        stored::Stepped& stepped, peer::Response& vote);
+  absl::Status Act(const peer::Request& request, peer::Response& response);
 
   absl::Status LookUp(const peer::Request::LookUp& look_up, peer::Response& response);
   absl::Status Save(const peer::Request::Save& save);
@@ -94,9 +114,16 @@ class Participant {
   uint64_t expected_ ABSL_GUARDED_BY(mu_) = 0;
   uint64_t snapshot_ ABSL_GUARDED_BY(mu_) = 0;
   Inbox inbox_ ABSL_GUARDED_BY(mu_);
+  // For AnswerAhead: by session, the push in the latest step that was prepared, and that one's
+  // ticket.
+  absl::flat_hash_map<uint64_t, uint64_t> stepped_ ABSL_GUARDED_BY(mu_);
+  uint64_t stepped_ticket_ ABSL_GUARDED_BY(mu_) = 0;
+  uint64_t pins_ ABSL_GUARDED_BY(mu_) = 0;
+  absl::CondVar caught_up_;
   PartOverview overview_ ABSL_GUARDED_BY(mu_);
   DiskBudget::Reservation snapshot_room_ ABSL_GUARDED_BY(mu_);  // From a save to its prune.
 
+  RecordTables record_tables_{context_, *folder_};
   Parking<PinnedTensors> readings_;
   Parking<Image> images_;
   Alarm expiry_;

@@ -4,6 +4,7 @@
 
 #include "base/errors.h"
 #include "base/status_macros.h"
+#include "server/tables/table.h"
 
 namespace stepwell::server {
 namespace {
@@ -56,7 +57,7 @@ absl::StatusOr<Cluster::Responses> RemoteReplicas::SendEach(const peer::CommitPo
     }
   } else if (responses.status().code() == StateLost.code) {
     loss_ = responses.status();
-  } else if (responses.status().code() == RolledBack.code) {
+  } else if (responses.status().code() == RolledBack.code && !IsFeedBroken(responses.status())) {
     // Workers hear of it once the new generation is committed.
     lost_steps_ = true;
     return Unavailable(responses.status().message());

@@ -7,24 +7,23 @@
 #include "absl/status/statusor.h"
 #include "server/commit/cluster.h"
 #include "server/partition/row_query.h"
-#include "server/replica/reading.h"
 
 namespace stepwell::server {
 
-// Where a lookup finds its rows: in a live model, or in the records of a checkpoint.
+// Where a lookup through the lead finds its rows: in a live model, or in a checkpoint's records.
 struct RowSource {
-  TensorListRef tensors;
-  v1::Version version;
   // This server's.
-  absl::FunctionRef<RowsOr(std::span<const RowBatch> ids, v1::Rows::Form form)> look_here;
+  absl::FunctionRef<RowsOr(std::span<const RowRequest> requests)> look_here;
   // Addresses and sends a LookUp request for each follower, and runs `meanwhile`.
   absl::FunctionRef<absl::StatusOr<Cluster::Responses>(std::vector<peer::Request> requests,
                                                        Cluster::Meanwhile meanwhile)>
       ask_followers;
 };
 
-// The answer to `query`, from every shard. Blocks.
-absl::StatusOr<Reading> LookUpRows(const RowQuery& query, bool records, const RowSource& source,
-                                   Context& context);
+// The rows for `query`, from every shard. Blocks.
+RowsOr LookUpRows(const ResolvedQuery& query, const RowSource& source, Context& context);
+
+// One for each batch of ids, from which they borrow.
+std::vector<RowRequest> RequestsFor(std::span<const RowBatch> ids);
 
 }  // namespace stepwell::server

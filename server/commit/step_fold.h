@@ -1,26 +1,27 @@
 #pragma once
 
 #include <span>
-#include <vector>
 
 #include "absl/status/statusor.h"
-#include "server/partition/fold.h"
+#include "server/partition/fold_rows.h"
 #include "stepwell/stored/records.pb.h"
+#include "stepwell/v1/service.pb.h"
 
 namespace stepwell::server {
 
-// Folds one shard's part of a round into the chunks of its log entry, which end with that shard's
-// `rows`, and lists in `stepped` the tensors that they are for.
-inline absl::StatusOr<FoldedRound> FoldStep(const TensorList& tensors,
-                                            std::span<const Contribution> contributions,
-                                            std::vector<BufferRef> rows, bool unanimous,
-                                            Workspace& workspace, stored::Stepped& stepped) {
-  absl::StatusOr<FoldedRound> folded = Fold(tensors, contributions, workspace, unanimous);
-  if (!folded.ok()) return folded;
-  stepped.mutable_tensors()->Add(folded->tensors.begin(), folded->tensors.end());
-  stepped.mutable_set()->Add(folded->set.begin(), folded->set.end());
-  folded->chunks.insert(folded->chunks.end(), rows.begin(), rows.end());
-  return folded;
-}
+// One shard's part of a round, folded.
+struct FoldedStep {
+  FoldedRound dense;  // Its chunks are all those of the log entry, the rows' too.
+  FoldedRows rows;
+};
+
+// Lists in `stepped`, which has its tables, what the chunks are for.
+absl::StatusOr<FoldedStep> FoldStep(const TensorList& tensors,
+                                    std::span<const Contribution> contributions, bool unanimous,
+                                    Workspace& workspace, stored::Stepped& stepped);
+
+// No worker is told of more ids than take this much. Past it, AddTouched stops.
+inline constexpr size_t kMostTouchedBytes = size_t{8} << 20;
+void AddTouched(const FoldedRows& rows, v1::Update::Touched& touched);
 
 }  // namespace stepwell::server

@@ -14,6 +14,7 @@
 #include "proto/tensors.h"
 #include "server/optim/schedule.h"
 #include "server/partition/adaptor.h"
+#include "server/replica/header_change.h"
 
 namespace stepwell::server {
 namespace {
@@ -219,6 +220,10 @@ absl::Status SettleHyperparameters(v1::Push& push, const v1::Hyperparameters& ow
   if (!has_own) pushed = own;
   if (!has_own && push.overrides().empty()) return absl::OkStatus();
   pushed.clear_schedule();
+  for (const v1::Tensor& tensor : tensors.values()) {  // The worker may not have heard of a drop.
+    const std::string& dropped = tensor.former_name();
+    if (!dropped.empty() && !tensors.Find(dropped)) RemoveFromGroups(pushed, dropped);
+  }
   const bool partial = own.has_schedule() && !pushed.groups().empty();
   Inherit(pushed, own, tensors, partial ? NamesOf(tensors) : Names());
   for (const v1::Override& change : std::exchange(*push.mutable_overrides(), {})) {

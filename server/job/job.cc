@@ -11,6 +11,7 @@
 #include "server/job/model_status.h"
 #include "server/job/opening.h"
 #include "server/job/requests.h"
+#include "server/job/table_changes.h"
 #include "server/job/uploads.h"
 #include "server/rounds/mode.h"
 
@@ -55,6 +56,7 @@ Replica::Query QueryFor(const v1::PullRequest& request) {
           .optimizer_state = request.optimizer_state(),
           .rows = request.rows(),
           .attachments = request.encoding().attachments(),
+          .scan = request.has_scan() ? std::optional(request.scan()) : std::nullopt,
           .tensors_again = {request.resend().begin(), request.resend().end()}};
 }
 
@@ -115,6 +117,10 @@ absl::Status Job::CheckSession(const v1::Session& session) const {
     return StateLost("the server has an earlier generation of the model", kOlderVolume);
   }
   return coordinator_.roster().Find(session.worker(), session.id()).status();
+}
+
+absl::Status Job::CheckWriter(const v1::Session* session) const {
+  return session != nullptr ? CheckSession(*session) : suspension();
 }
 
 absl::Status Job::Hear(const v1::Session& session) {
@@ -208,11 +214,11 @@ absl::Status Job::Close(const v1::Session& session) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::unique_ptr<StagedValues>> Job::Begin(const v1::Session& session,
-                                                         StagedValues::Purpose purpose) {
+absl::StatusOr<std::unique_ptr<StagedValues>> Job::BeginPush(const v1::Session& session) {
   RETURN_IF_ERROR(Hear(session));
-  auto values = std::make_unique<StagedValues>(summary()->tensors, purpose, context_.workspace);
-  if (purpose == StagedValues::Purpose::kPush) LogAhead(*values);
+  auto values = std::make_unique<StagedValues>(summary()->tensors, StagedValues::Purpose::kPush,
+                                               context_.workspace);
+  LogAhead(*values);
   return values;
 }
 
@@ -352,10 +358,6 @@ absl::StatusOr<Reading> Job::Pull(const v1::PullRequest& request, Waiter& waiter
   return OnceDurable(ReadWhenDue(request, waiter));
 }
 
-absl::StatusOr<Reading> Job::LookUp(const v1::LookupRequest& request, const RowQuery& query) {
-  return OnceDurable(ReadRows(request, query));
-}
-
 absl::StatusOr<Reading> Job::ReadWhenDue(const v1::PullRequest& request, Waiter& waiter) {
   bool finished = false;
   while (true) {
@@ -374,8 +376,9 @@ absl::StatusOr<Reading> Job::ReadWhenDue(const v1::PullRequest& request, Waiter&
     }
     RETURN_IF_ERROR(AwaitProgress(seen, /*held_back=*/false, waiter));
   }
+  if (const auto now = summary(); request.list_only()) return Listing(now->tensors, now->version);
   if (context_.options.alone() && !request.job() && !request.has_contents() && !request.rows() &&
-      !request.encoding().touched()) {
+      !request.has_scan() && !request.encoding().touched()) {
     peer::Claim unused;
     ASSIGN_OR_RETURN(Reading reading, replica_.Read(QueryFor(request), unused));
     reading.header.set_finished(finished);
@@ -408,23 +411,27 @@ absl::StatusOr<Reading> Job::Read(const v1::PullRequest& request) {
   return reading;
 }
 
-absl::StatusOr<Reading> Job::ReadRows(const v1::LookupRequest& request, const RowQuery& query) {
+absl::StatusOr<Reading> Job::LookUp(const v1::LookupRequest& request, const RowQuery& query) {
   RETURN_IF_ERROR(request.has_session() ? Hear(request.session()) : suspension());
-  if (context_.options.alone()) return replica_.LookUp(query, FormOfLookUp(request.records()));
+  if (context_.options.alone() || request.direct()) {
+    // With a decision in doubt, the lead does not know which step is the latest.
+    if (!context_.options.alone()) RETURN_IF_ERROR(context_.volume.health());
+    return replica_.LookUp(request, query, summary()->version.generation());
+  }
   RETURN_IF_ERROR(committer_->followers().CheckUp());
   const Turn turn(turnstile_);
   RETURN_IF_ERROR(suspension());
-  absl::StatusOr<Reading> reading = committer_->LookUp(query, request.records());
+  absl::StatusOr<Reading> reading = committer_->LookUp(request, query);
   if (committer_->followers().failed()) Publish();
   return reading;
 }
 
 absl::Status Job::Upload(const v1::Session& session, const TensorListRef& upload,
-                         ReceiveValues receive) {
+                         ReceiveValues receive, const Groups& groups) {
   {
     const Turn turn(turnstile_);
     RETURN_IF_ERROR(CheckSession(session));
-    RETURN_IF_ERROR(BeginUpload(*upload, *committer_));
+    RETURN_IF_ERROR(BeginUpload(*upload, groups, *committer_));
   }
   StagedValues values(upload, StagedValues::Purpose::kUpload, context_.workspace);
   absl::Status status = receive(values);
@@ -432,7 +439,7 @@ absl::Status Job::Upload(const v1::Session& session, const TensorListRef& upload
   const Turn turn(turnstile_);
   if (!round_) return suspension();
   if (status.ok()) status = CheckSession(session);
-  if (status.ok()) status = FinishUpload(values, *committer_);
+  if (status.ok()) status = FinishUpload(values, groups, *committer_);
   replica_.Abort();
   Publish();
   return status;
@@ -464,9 +471,26 @@ absl::Status Job::UploadContents(const v1::UploadRequest& request, ReceiveValues
   return suspension();
 }
 
-absl::Status Job::WriteRows(const v1::Session& session, StagedRows& rows) {
+absl::StatusOr<std::unique_ptr<StagedValues>> Job::BeginWrite(const v1::Session* session) {
+  RETURN_IF_ERROR(session != nullptr ? Hear(*session) : suspension());
+  return std::make_unique<StagedValues>(summary()->tensors, StagedValues::Purpose::kRows,
+                                        context_.workspace);
+}
+
+absl::Status Job::ChangeTables(const v1::Session* session, const TableChanges& changes) {
   const Turn turn(turnstile_);
-  RETURN_IF_ERROR(CheckSession(session));
+  RETURN_IF_ERROR(CheckWriter(session));
+  ASSIGN_OR_RETURN(const TableChanges selected,
+                   SelectTableChanges(changes, *summary(), /*opening=*/false));
+  round_->touched_rows().NoteWrite(coordinator_.roster().step());
+  absl::Status status = committer_->CommitTableChanges(selected);
+  Publish();
+  return status;
+}
+
+absl::Status Job::WriteRows(const v1::Session* session, StagedRows& rows) {
+  const Turn turn(turnstile_);
+  RETURN_IF_ERROR(CheckWriter(session));
   if (context_.journaling()) {  // Once in the log, and once in a snapshot.
     RETURN_IF_ERROR(context_.disk.CheckRoom(2 * rows.bytes(), "the rows"));
   }
@@ -491,9 +515,9 @@ absl::Status Job::InTurn(absl::FunctionRef<absl::Status(Committer&, const Coordi
   return work(*committer_, coordinator_);
 }
 
-absl::StatusOr<Image> Job::Capture() {
+absl::StatusOr<Image> Job::Capture(bool purge) {
   const Turn turn(turnstile_);
-  ASSIGN_OR_RETURN(Image image, committer_->Capture());
+  ASSIGN_OR_RETURN(Image image, committer_->Capture(purge));
   *image.manifest.mutable_model()->mutable_rounds() = coordinator_.roster().Save();
   const auto now = replica_.Survey();
   DescribeTensors(*now, committer_->followers().figures(), context_.options.shards(),
@@ -516,9 +540,9 @@ void Job::Suspend(absl::Status why) {
   deadline_.RingWithin(absl::ZeroDuration());
 }
 
-absl::Status Job::SuspendFor(const v1::Session& session, absl::Status why) {
+absl::Status Job::SuspendFor(const v1::Session* session, absl::Status why) {
   const Turn turn(turnstile_);
-  RETURN_IF_ERROR(CheckSession(session));
+  RETURN_IF_ERROR(CheckWriter(session));
   const absl::MutexLock lock(&mu_);
   suspension_ = std::move(why);
   return absl::OkStatus();

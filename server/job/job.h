@@ -27,7 +27,8 @@ using ReceiveValues = absl::FunctionRef<absl::Status(StagedValues& values)>;
 //
 // Calls that change it take turns, which is the order of its log. The thread whose push completes a
 // round takes the step itself, so a small step changes threads nowhere. Values are received and
-// sent outside any turn, and a status takes none. Nor does a plain read on a server that is alone.
+// sent outside any turn, and a status takes none. Nor does a lookup that is direct, or a plain
+// read on a server that is alone.
 //
 // Thread-safe. Calls may block, unless they say otherwise.
 class Job {
@@ -48,9 +49,8 @@ class Job {
 
   absl::StatusOr<v1::OpenResponse::Opened> Open(const v1::OpenRequest& request,
                                                 const TensorList& declared);
-  // Empty values for a push or a write of rows, for the caller to fill.
-  absl::StatusOr<std::unique_ptr<StagedValues>> Begin(const v1::Session& session,
-                                                      StagedValues::Purpose purpose);
+  // Empty values for a push, for the caller to fill.
+  absl::StatusOr<std::unique_ptr<StagedValues>> BeginPush(const v1::Session& session);
   // Hands in a push, waits for its round, and returns the answer to it. If the wait is given up,
   // the push stays in the round. `room` is as for Round::Admit.
   absl::StatusOr<Reading> Push(const v1::Session& session, v1::Push push,
@@ -59,10 +59,13 @@ class Job {
   absl::StatusOr<Reading> Pull(const v1::PullRequest& request, Waiter& waiter);
   absl::StatusOr<Reading> LookUp(const v1::LookupRequest& request, const RowQuery& query);
   absl::Status Upload(const v1::Session& session, const TensorListRef& upload,
-                      ReceiveValues receive);
+                      ReceiveValues receive, const Groups& groups = {});
   // Stores the contents of the attachments in `request`, for a push that is to come.
   absl::Status UploadContents(const v1::UploadRequest& request, ReceiveValues receive);
-  absl::Status WriteRows(const v1::Session& session, StagedRows& rows);
+  // In these three, `session` is null for a client that has no seat.
+  absl::StatusOr<std::unique_ptr<StagedValues>> BeginWrite(const v1::Session* session);
+  absl::Status WriteRows(const v1::Session* session, StagedRows& rows);
+  absl::Status ChangeTables(const v1::Session* session, const TableChanges& changes);
   absl::Status Close(const v1::Session& session);
 
   // For its model.
@@ -82,7 +85,7 @@ class Job {
   // Runs `work` in a turn of its own, even while the job is suspended.
   absl::Status InTurn(absl::FunctionRef<absl::Status(Committer&, const Coordinator&)> work);
   // Holds this step still on every shard, with all that a record has of the job.
-  absl::StatusOr<Image> Capture();
+  absl::StatusOr<Image> Capture(bool purge = false);
   // Follows that, whatever has become of the record. Does not block.
   void EndCapture() { committer_->EndCapture(); }
 
@@ -90,8 +93,8 @@ class Job {
   void Suspend(absl::Status why);
   // The same, unless a push or a reader is waiting.
   bool SuspendIfIdle(absl::Status why);
-  // The same, if `session` is current.
-  absl::Status SuspendFor(const v1::Session& session, absl::Status why);
+  // The same, if `session` is current or null.
+  absl::Status SuspendFor(const v1::Session* session, absl::Status why);
   // For a job that is suspended. It must stay so until a snapshot has the rows, or else be ended.
   absl::Status WriteUnloggedRows(StagedRows& rows);
   // OK unless it is suspended. Does not block.
@@ -105,6 +108,7 @@ class Job {
 
   // Why the job is suspended, or else why the session is not current.
   absl::Status CheckSession(const v1::Session& session) const;
+  absl::Status CheckWriter(const v1::Session* session) const;
   absl::Status CheckFinite() const;
   absl::Status Commit(const stored::LogEntry& entry);
   absl::Status CommitRows(StagedRows& rows, bool logged);
@@ -124,9 +128,8 @@ class Job {
 
   // Has the gradients that are staged in `values` logged as they arrive, if they can be.
   void LogAhead(StagedValues& values);
-  // What Pull and LookUp return, once it is durable.
+  // What Pull returns, once it is durable.
   absl::StatusOr<Reading> ReadWhenDue(const v1::PullRequest& request, Waiter& waiter);
-  absl::StatusOr<Reading> ReadRows(const v1::LookupRequest& request, const RowQuery& query);
   absl::StatusOr<Reading> OnceDurable(absl::StatusOr<Reading> reading) const;
 
   // As CheckSession, and renews its lease. For a worker that is at work it takes no turn.

@@ -1,5 +1,6 @@
 #include "server/job/model_status.h"
 
+#include <algorithm>
 #include <vector>
 
 #include "proto/tensors.h"
@@ -8,6 +9,24 @@
 #include "server/rounds/mode.h"
 
 namespace stepwell::server {
+namespace {
+
+void AddPart(const v1::TableStatus& part, v1::TableStatus& table) {
+  if (part.device() == v1::DEVICE_DISK) table.set_device(v1::DEVICE_DISK);
+  table.set_rows(table.rows() + part.rows());
+  table.set_bytes(table.bytes() + part.bytes());
+  table.set_memory_bytes(table.memory_bytes() + part.memory_bytes());
+  table.set_cache_hits(table.cache_hits() + part.cache_hits());
+  table.set_cache_misses(table.cache_misses() + part.cache_misses());
+  table.set_earliest_since(std::max(table.earliest_since(), part.earliest_since()));
+  table.set_evictions(table.evictions() + part.evictions());
+  for (int bucket = 0; bucket < std::min(table.lookups_size(), part.lookups_size()); ++bucket) {
+    table.set_lookups(bucket, table.lookups(bucket) + part.lookups(bucket));
+  }
+  table.set_lookup_seconds(table.lookup_seconds() + part.lookup_seconds());
+}
+
+}  // namespace
 
 void DescribeRun(const stored::ModelHeader& header, const Coordinator& coordinator,
                  v1::ModelStatus& status) {
@@ -48,7 +67,10 @@ void DescribeTensors(const Replica::Summary& own, std::span<const peer::Response
     const v1::Tensor& spec = tensors[tensors.tables()[index]];
     table.set_name(spec.name());
     table.set_dim(DimOf(spec));
-    table.set_device(spec.device());
+    table.set_dtype(spec.table().dtype());
+    table.set_max_rows(spec.table().max_rows());
+    table.set_admit_after(std::max(spec.table().admit_after(), 1U));
+    table.set_expire_after(spec.table().expire_after());
     if (shards > 1) table.add_shard_rows(table.rows());
     bytes.front() += table.bytes();
     for (size_t shard = 1; shard <= followers.size(); ++shard) {
@@ -56,11 +78,7 @@ void DescribeTensors(const Replica::Summary& own, std::span<const peer::Response
       const v1::TableStatus part = index < parts.size() ? parts[index] : v1::TableStatus();
       bytes[shard] += part.bytes();
       table.add_shard_rows(part.rows());
-      table.set_rows(table.rows() + part.rows());
-      table.set_bytes(table.bytes() + part.bytes());
-      table.set_memory_bytes(table.memory_bytes() + part.memory_bytes());
-      table.set_cache_hits(table.cache_hits() + part.cache_hits());
-      table.set_cache_misses(table.cache_misses() + part.cache_misses());
+      AddPart(part, table);
     }
   }
   if (shards > 1) status.mutable_shard_bytes()->Add(bytes.begin(), bytes.end());

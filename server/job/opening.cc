@@ -10,6 +10,7 @@
 #include "proto/tensors.h"
 #include "server/job/attachments.h"
 #include "server/job/hyperparameters.h"
+#include "server/job/table_changes.h"
 #include "server/partition/adoption.h"
 #include "server/replica/header_change.h"
 #include "server/rounds/mode.h"
@@ -81,8 +82,8 @@ absl::StatusOr<v1::Hyperparameters> Adopt(const v1::OpenRequest& request,
 
 absl::Status CheckDeclared(const TensorList& declared, bool lenient, const TensorList& tensors) {
   for (const v1::Tensor& tensor : declared.values()) {
-    if (lenient && tensor.role() != v1::ROLE_TABLE) continue;
     const std::optional<uint32_t> index = tensors.Find(tensor.name());
+    if (lenient && (tensor.role() != v1::ROLE_TABLE || !index)) continue;
     if (!index) {
       return InvalidArgument("the model has no ", Describe(tensor),
                              "; open it without that and then add it, or use a new model name");
@@ -108,7 +109,13 @@ absl::StatusOr<stored::Opened> PlanOpen(const v1::OpenRequest& request, const Te
   ASSIGN_OR_RETURN(v1::Hyperparameters hyperparameters,
                    adopting ? Adopt(request, declared, committer)
                             : Merged(request, declared, own, *replica.summary()->tensors));
-  const TensorListRef tensors = replica.summary()->tensors;
+  ASSIGN_OR_RETURN(
+      const TableChanges changes,
+      SelectTableChanges(request.table_changes(), *replica.summary(), /*opening=*/true));
+  TensorListRef tensors = replica.summary()->tensors;
+  if (!changes.empty()) {
+    ASSIGN_OR_RETURN(tensors, tensors->Amended(changes));
+  }
   RETURN_IF_ERROR(CheckDeclared(declared, request.lenient(), *tensors));
 
   const v1::Mode& current = coordinator.roster().mode();
@@ -119,16 +126,13 @@ absl::StatusOr<stored::Opened> PlanOpen(const v1::OpenRequest& request, const Te
       coordinator.PlanOpen(request.worker(), keeps_mode ? current : WithDefaults(request.mode()),
                            kMaxWorkers));
   opened.set_process(request.process());
-  if (!request.has_hyperparameters() && !request.remove_groups() && !request.remove_clip() &&
-      !request.remove_schedule()) {
-    return opened;
+  if (request.has_hyperparameters() || request.remove_groups() || request.remove_clip() ||
+      request.remove_schedule()) {
+    if (adopting) opened.set_run_id(request.run_id());
+    if (!adopting) RETURN_IF_ERROR(CheckHyperparameters(hyperparameters, own, *tensors));
+    *opened.mutable_hyperparameters() = std::move(hyperparameters);
   }
-  if (adopting) {
-    opened.set_run_id(request.run_id());
-  } else {
-    RETURN_IF_ERROR(CheckHyperparameters(hyperparameters, own, *tensors));
-  }
-  *opened.mutable_hyperparameters() = std::move(hyperparameters);
+  RETURN_IF_ERROR(committer.CommitTableChanges(changes));
   return opened;
 }
 

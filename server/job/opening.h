@@ -15,7 +15,7 @@ namespace stepwell::server {
 // tensors.
 //
 // An imported model has no optimizer, and knows only the names and shapes of its tensors. Its first
-// worker says the rest, which this commits. Blocks.
+// worker says the rest, which this commits, as it does any changes to tables. Blocks.
 absl::StatusOr<stored::Opened> PlanOpen(const v1::OpenRequest& request, const TensorList& declared,
                                         const Coordinator& coordinator, Committer& committer);
 

@@ -183,9 +183,8 @@ absl::Status Round::TakeStep(stored::Stepped stepped, std::string_view last_work
     if (counts) staleness.push_back(pending.staleness);
     wants_touched |= push.encoding().touched();
   }
-  ASSIGN_OR_RETURN(step.rows, FoldRows(*tensors(), contributions, context_.workspace));
   v1::Update::Touched touched;
-  if (wants_touched) touched = TouchedRows::Of(step.rows.batches);
+  if (wants_touched) step.touched = &touched;
 
   const absl::Duration idle = pace_.round_since - pace_.idle_since;
   // The step before may have been waiting for the disk through some of that time.

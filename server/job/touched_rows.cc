@@ -2,22 +2,9 @@
 
 #include <utility>
 
+#include "server/commit/step_fold.h"
+
 namespace stepwell::server {
-namespace {
-
-constexpr size_t kMostTouchedBytes = size_t{8} << 20;
-
-}  // namespace
-
-v1::Update::Touched TouchedRows::Of(std::span<const RowBatch> batches) {
-  v1::Update::Touched rows;
-  for (const RowBatch& batch : batches) {
-    v1::Update::Touched::Ids& ids = *rows.add_tables();
-    ids.set_table(batch.shape().table);
-    ids.set_ids(batch.ids().data(), batch.ids().size_bytes());
-  }
-  return rows;
-}
 
 void TouchedRows::Add(uint64_t step, v1::Update::Touched rows, size_t earlier_steps) {
   if (std::exchange(last_step_, step) + 1 != step) steps_.clear();

@@ -4,9 +4,7 @@
 #include <cstdint>
 #include <deque>
 #include <optional>
-#include <span>
 
-#include "server/tables/row_batch.h"
 #include "stepwell/v1/service.pb.h"
 
 namespace stepwell::server {
@@ -15,8 +13,6 @@ namespace stepwell::server {
 // holds a few megabytes at most, and is not stored. Not thread-safe.
 class TouchedRows {
  public:
-  static v1::Update::Touched Of(std::span<const RowBatch> batches);
-
   // Remembers `rows` for `step`, and of the steps before it up to `earlier_steps`.
   void Add(uint64_t step, v1::Update::Touched rows, size_t earlier_steps);
   // Rows were written outside a step, so a client that holds `step` may or may not have them.

@@ -5,7 +5,7 @@
 
 #include "base/errors.h"
 #include "base/status_macros.h"
-#include "server/partition/table_spec.h"
+#include "proto/known_fields.h"
 
 namespace stepwell::server {
 namespace {
@@ -29,28 +29,47 @@ absl::StatusOr<std::vector<uint32_t>> SelectNew(const TensorList& upload,
   return selected;
 }
 
+// A group for each table that `groups` name, and that the model does not have yet.
+absl::StatusOr<Groups> SelectNew(const Groups& groups, const TensorList& upload,
+                                 const Replica::Summary& model) {
+  Groups selected;
+  for (const v1::Group& group : groups) {
+    RETURN_IF_ERROR(CheckKnown("the optimizer", group));
+    for (const std::string& name : group.params()) {
+      RETURN_IF_ERROR(FindTable(upload, name).status());
+      if (model.tensors->Find(name)) continue;
+      v1::Group& own = *selected.Add();
+      own.add_params(name);
+      *own.mutable_optimizer() = group.optimizer();
+    }
+  }
+  return selected;
+}
+
 }  // namespace
 
-absl::Status BeginUpload(const TensorList& upload, Committer& committer) {
+absl::Status BeginUpload(const TensorList& upload, const Groups& groups, Committer& committer) {
   const auto model = committer.replica().summary();
   const v1::Hyperparameters& hyperparameters = committer.replica().header().hyperparameters();
   ASSIGN_OR_RETURN(const std::vector<uint32_t> selected, SelectNew(upload, *model));
   ASSIGN_OR_RETURN(const auto adaptor, OptimizerAdaptor::Create(hyperparameters, *model->tensors));
-  ASSIGN_OR_RETURN(const TensorListRef fresh, committer.ReserveUpload(upload, selected));
+  v1::Hyperparameters for_tables;
+  *for_tables.mutable_optimizer() = hyperparameters.optimizer();
+  ASSIGN_OR_RETURN(*for_tables.mutable_groups(), SelectNew(groups, upload, *model));
+  ASSIGN_OR_RETURN(const TensorListRef fresh,
+                   committer.ReserveUpload(upload, selected, for_tables.groups()));
   absl::Status status = adaptor.CheckState(*fresh);
-  for (const uint32_t table : fresh->tables()) {  // It may have come with a layout of its own.
-    status.Update(CheckLayout((*fresh)[table], hyperparameters.optimizer(),
-                              adaptor.slots(model->tensors->size())));
-  }
+  // A table may have come with a layout of its own.
+  status.Update(OptimizerAdaptor::Create(for_tables, *fresh).status());
   if (!status.ok()) committer.replica().Abort();
   return status;
 }
 
-absl::Status FinishUpload(StagedValues& values, Committer& committer) {
+absl::Status FinishUpload(StagedValues& values, const Groups& groups, Committer& committer) {
   if (values.rows().size() > 0) {
     return InvalidArgument("a table is added empty; write its rows afterwards");
   }
-  RETURN_IF_ERROR(BeginUpload(values.tensors(), committer));
+  RETURN_IF_ERROR(BeginUpload(values.tensors(), groups, committer));
   const auto model = committer.replica().summary();
   ASSIGN_OR_RETURN(const std::vector<uint32_t> selected, SelectNew(values.tensors(), *model));
   stored::Uploaded counts;
@@ -61,7 +80,9 @@ absl::Status FinishUpload(StagedValues& values, Committer& committer) {
     }
   }
   RETURN_IF_ERROR(committer.CommitAmendments(counts));
-  return selected.empty() ? absl::OkStatus() : committer.CommitUpload(values, selected);
+  if (selected.empty()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const Groups new_groups, SelectNew(groups, values.tensors(), *model));
+  return committer.CommitUpload(values, selected, new_groups);
 }
 
 }  // namespace stepwell::server

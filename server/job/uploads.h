@@ -7,10 +7,11 @@
 
 namespace stepwell::server {
 
-// Checks an upload, and reserves its memory, before any of it is sent.
-absl::Status BeginUpload(const TensorList& upload, Committer& committer);
+// Checks an upload, and reserves its memory, before any of it is sent. `groups` are as in
+// v1::UploadRequest.
+absl::Status BeginUpload(const TensorList& upload, const Groups& groups, Committer& committer);
 
 // Commits what the model does not have yet. Blocks.
-absl::Status FinishUpload(StagedValues& values, Committer& committer);
+absl::Status FinishUpload(StagedValues& values, const Groups& groups, Committer& committer);
 
 }  // namespace stepwell::server

@@ -2,7 +2,10 @@
 
 #pragma once
 
+#include <cstdint>
 #include <span>
+
+#include "tensor/dtype.h"
 
 namespace stepwell::optim {
 
@@ -18,5 +21,14 @@ void Clamp(std::span<float> values, float limit);
 // The sum of the squares in double, added in an order that depends on the length alone. It is
 // finite exactly when every value is.
 double SumOfSquares(std::span<const float> values);
+
+// The same for each row of `values`, of which there are as many as `sums`. The order of addition
+// differs, and suits short rows.
+void SumsOfSquares(std::span<const float> values, std::span<double> sums);
+
+// Moves each value to one of its two neighbours in `dtype`, which is kF16 or kBF16, so that the
+// expected result is the value itself. The choices follow from `noise`. Returns false if a value
+// has left the type's range.
+bool RoundStochastically(std::span<float> values, DType dtype, uint32_t noise);
 
 }  // namespace stepwell::optim

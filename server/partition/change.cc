@@ -1,13 +1,14 @@
 #include "server/partition/change.h"
 
 #include <algorithm>
-#include <atomic>
 #include <numeric>
+#include <set>
 #include <utility>
 
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "proto/tensors.h"
+#include "server/partition/fold_rows.h"
 
 namespace stepwell::server {
 namespace {
@@ -42,8 +43,11 @@ std::vector<uint32_t> Positions(size_t count) {
 }  // namespace
 
 absl::Status Change::Prepare(DensePartition& dense) {
+  tensors_ = dense.tensors();
   if (entry_.has_stepped()) return PrepareStep(dense);
-  if (!entry_.uploaded().amended().empty()) {
+  if (!entry_.rows_written().changes().empty()) {
+    ASSIGN_OR_RETURN(amended_, tensors_->Amended(entry_.rows_written().changes()));
+  } else if (!entry_.uploaded().amended().empty()) {
     ASSIGN_OR_RETURN(amended_, dense.tensors()->Amended(entry_.uploaded().amended()));
   } else if (entry_.has_uploaded()) {
     ASSIGN_OR_RETURN(upload_, TensorList::Create(entry_.uploaded().tensors()));
@@ -74,59 +78,77 @@ absl::Status Change::PrepareStep(DensePartition& dense) {
   return dense.PrepareStep(AsSpan(step.tensors()), *adaptor_, AsSpan(step.set()));
 }
 
-absl::Status Change::Prepare(TableSet& tables) {
-  if (entry_.has_rows_written()) {
-    tables.SetStep(entry_.rows_written().step());
-    ASSIGN_OR_RETURN(rows_, tables.Prepare(chunks_, TableSet::Purpose::kWrite));
+absl::Status Change::ReadRows(Workspace& workspace) {
+  if (!rows_.empty()) return absl::OkStatus();
+  const std::span<const BufferRef> batches = chunks().subspan(dense_chunks_);
+  if (const auto& shares = entry_.stepped().row_shares(); !shares.empty()) {
+    ASSIGN_OR_RETURN(
+        FoldedRows folded,
+        FoldRows(*tensors_, batches, std::span(shares.data(), shares.size()), workspace));
+    rows_ = std::move(folded.batches);
+    rows_memory_ = std::move(folded.memory);
+    return absl::OkStatus();
   }
-  const stored::Stepped& step = entry_.stepped();
-  if (!adaptor_ || step.between_steps()) return absl::OkStatus();
-  tables.SetStep(step.outcome().step() - 1);
-  ASSIGN_OR_RETURN(rows_,
-                   tables.Prepare(chunks().subspan(dense_chunks_), TableSet::Purpose::kStep));
-  const auto listed = [&](const auto& planned) {
-    return std::ranges::binary_search(step.tables(), planned.batch.shape().table);
-  };
-  return std::ranges::all_of(rows_, listed) ? absl::OkStatus() : Misfit();
+  for (const BufferRef& buffer : batches) {
+    ASSIGN_OR_RETURN(RowBatch batch, RowBatch::Parse(buffer));
+    rows_.push_back(std::move(batch));
+  }
+  return absl::OkStatus();
 }
 
-bool Change::Apply(DensePartition& dense, TableSet& tables, ComputePool& pool, uint64_t step) {
+absl::Status Change::PrepareAlterations(TableSet& tables) const {
+  std::vector<TableSet::Alteration> alterations;
+  std::set<uint32_t> seen;
+  for (const v1::TableChange& change : entry_.rows_written().changes()) {
+    const uint32_t index = tensors_->Find(change.table()).value_or(0);
+    if (!seen.insert(index).second) return Misfit();
+    alterations.push_back(
+        {index, change.drop() ? nullptr : &(*amended_)[index], change.has_device()});
+  }
+  return tables.PrepareAlterations(alterations, entry_.rows_written().step());
+}
+
+absl::Status Change::Prepare(TableSet& tables, Workspace& workspace) {
+  if (const stored::RowsWritten& write = entry_.rows_written(); entry_.has_rows_written()) {
+    if (amended_) return PrepareAlterations(tables);
+    RETURN_IF_ERROR(ReadRows(workspace));
+    return tables.PrepareWrite(rows_, write.step(), write.initial());
+  }
+  const stored::Stepped& step = entry_.stepped();
+  if (!entry_.has_stepped() || step.between_steps()) return absl::OkStatus();
+  if (adaptor_) RETURN_IF_ERROR(ReadRows(workspace));
+  const auto listed = [&](const RowBatch& batch) {
+    return std::ranges::binary_search(step.tables(), batch.shape().table);
+  };
+  if (!std::ranges::all_of(rows_, listed) || step.outcome().step() == 0) return Misfit();
+  return tables.PrepareStep(rows_, step.outcome().step() - 1);
+}
+
+bool Change::Apply(DensePartition& dense, TableSet& tables, const Cutoffs& cutoffs, uint64_t step) {
+  const stored::Stepped& stepped = entry_.stepped();
   bool finite = true;
   if (adaptor_) {
     chunks_.resize(dense_chunks_);
-    finite &= dense.ApplyStep(entry_.stepped(), std::move(chunks_), *adaptor_);
-    finite &= StepRows(dense, tables, pool);
+    finite &= dense.ApplyStep(stepped, std::move(chunks_), *adaptor_);
   } else if (upload_) {
     for (const uint32_t index : upload_->tables()) {
-      tables.Add(dense.tensors()->size() + index, (*upload_)[index]);
+      tables.Add(dense.tensors()->size() + index, (*upload_)[index], step,
+                 entry_.uploaded().earliest_since());
     }
     dense.Install(*upload_, std::move(chunks_), slots_, step);
-  } else {
-    tables.Write(rows_);
   }
+  const auto step_rows = [&](uint32_t table, Chunk& rows, std::span<const float> gradients) {
+    const auto place = std::ranges::lower_bound(stepped.tables(), table) - stepped.tables().begin();
+    thread_local std::vector<float> scratch;
+    gradients =
+        Clipped(gradients, stepped, stepped.tensors_size() + static_cast<int>(place), scratch);
+    return adaptor_.value().Step(table, dense.steps(table), rows, gradients);
+  };
+  finite &= tables.Apply(step_rows, cutoffs);
   if (amended_) {
     dense.Amend(amended_, entry_.uploaded().amended());
     dense.ReleaseSurplus();
   }
-  tables.SetStep(step);
-  return finite;
-}
-
-bool Change::StepRows(const DensePartition& dense, TableSet& tables, ComputePool& pool) {
-  const stored::Stepped& step = entry_.stepped();
-  tables.Admit(rows_);
-  uint64_t elements = 0;
-  for (const auto& planned : rows_) elements += planned.batch.floats().size();
-  std::atomic<bool> finite = true;
-  pool.ForEach(rows_.size(), elements, [&](size_t i) {
-    const uint32_t table = rows_[i].batch.shape().table;
-    const auto position = std::ranges::lower_bound(step.tables(), table) - step.tables().begin();
-    const auto stepper = [&](Chunk& rows, std::span<float> gradients) {
-      ClipGradient(gradients, step, step.tensors_size() + static_cast<int>(position));
-      return adaptor_->Step(table, dense.steps(table), rows, gradients);
-    };
-    if (!tables.Step(rows_[i], stepper)) finite = false;
-  });
   return finite;
 }
 

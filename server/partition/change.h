@@ -20,30 +20,35 @@ namespace stepwell::server {
 class Change {
  public:
   // New parameters are promised `slots` slots of optimizer state. `entry` must outlive the change.
-  Change(const stored::LogEntry& entry, std::vector<BufferRef> chunks, size_t slots)
-      : entry_(entry), chunks_(std::move(chunks)), slots_(slots) {}
+  // A step's `rows` may be given as they were folded, which saves doing that again.
+  Change(const stored::LogEntry& entry, std::vector<BufferRef> chunks, size_t slots,
+         std::vector<RowBatch> rows = {})
+      : entry_(entry), chunks_(std::move(chunks)), slots_(slots), rows_(std::move(rows)) {}
 
   std::span<const BufferRef> chunks() const { return chunks_; }
 
   // The first half, in this order. Preparing the dense partition again, as it must be if a reader
   // has pinned it since, cannot fail.
   absl::Status Prepare(DensePartition& dense);
-  absl::Status Prepare(TableSet& tables);
+  absl::Status Prepare(TableSet& tables, Workspace& workspace);
 
   // The model is at `step` afterwards. Returns false if a new value is not finite.
-  [[nodiscard]] bool Apply(DensePartition& dense, TableSet& tables, ComputePool& pool,
+  [[nodiscard]] bool Apply(DensePartition& dense, TableSet& tables, const Cutoffs& cutoffs,
                            uint64_t step);
 
  private:
   absl::Status PrepareStep(DensePartition& dense);
-  bool StepRows(const DensePartition& dense, TableSet& tables, ComputePool& pool);
+  absl::Status PrepareAlterations(TableSet& tables) const;
+  absl::Status ReadRows(Workspace& workspace);
 
   const stored::LogEntry& entry_;
   std::vector<BufferRef> chunks_;
   const size_t slots_;
+  std::vector<RowBatch> rows_;
+  MemoryBudget::Reservation rows_memory_;
+  TensorListRef tensors_;  // The model's, before.
   std::optional<OptimizerAdaptor> adaptor_;
   size_t dense_chunks_ = 0;  // The rest are rows.
-  TableSet::Plan rows_;
   TensorListRef upload_;
   TensorListRef amended_;
 };

@@ -19,6 +19,8 @@ class ComputePool {
   explicit ComputePool(int threads);
   ~ComputePool();
 
+  size_t threads() const { return helpers_ + 1; }
+
   // Calls `work` for each index below `count`, in any order, and returns when all are done. The
   // caller takes part; it works alone if the `elements` in all are too few to repay a hand-off.
   void ForEach(size_t count, uint64_t elements, absl::FunctionRef<void(size_t)> work);

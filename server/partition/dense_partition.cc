@@ -18,6 +18,7 @@
 #include "proto/tensors.h"
 #include "server/optim/gradient_kernels.h"
 #include "server/tables/shortages.h"
+#include "server/tables/table_set.h"
 
 namespace stepwell::server {
 namespace {
@@ -25,11 +26,6 @@ namespace {
 // Whether anyone else holds `buffer`. If not, their reads of it are over: taking and dropping a
 // reference synchronizes with the last holder's release, which use_count() alone does not.
 bool IsShared(const BufferRef& buffer) { return BufferRef(buffer).use_count() > 2; }
-
-bool Clips(const stored::Stepped& step, int position) {
-  return step.hyperparameters().clip().has_value() ||
-         (!step.clip_scales().empty() && step.clip_scales(position) != 1);
-}
 
 uint64_t SharedBytes(const Chunk& chunk) {
   uint64_t bytes = IsShared(chunk.values) ? chunk.values->size() : 0;
@@ -69,12 +65,15 @@ uint64_t TensorFootprint(const v1::Tensor& tensor, size_t slots) {
 
 }  // namespace
 
-void ClipGradient(std::span<float> gradient, const stored::Stepped& step, int position) {
+std::span<const float> Clipped(std::span<const float> gradient, const stored::Stepped& step,
+                               int position, std::vector<float>& scratch) {
   const v1::Clip& clip = step.hyperparameters().clip();
-  if (clip.has_value()) optim::Clamp(gradient, static_cast<float>(clip.value()));
-  if (!step.clip_scales().empty() && step.clip_scales(position) != 1) {
-    optim::Scale(gradient, step.clip_scales(position));
-  }
+  const float scale = step.clip_scales().empty() ? 1 : step.clip_scales(position);
+  if (!clip.has_value() && scale == 1) return gradient;
+  scratch.assign(gradient.begin(), gradient.end());
+  if (clip.has_value()) optim::Clamp(scratch, static_cast<float>(clip.value()));
+  if (scale != 1) optim::Scale(scratch, scale);
+  return scratch;
 }
 
 DensePartition::DensePartition(Workspace& workspace, absl::Duration pin_lease, std::string name)
@@ -257,14 +256,10 @@ void DensePartition::ReplaceWithCopy(uint32_t index, BufferRef& buffer,
 bool DensePartition::StepChunk(const stored::Stepped& step, int position, Chunk& chunk,
                                std::span<const float> gradient, const OptimizerAdaptor& adaptor) {
   CheckIntact(chunk);
-  std::vector<float> clipped;  // The log may still be reading the gradient.
-  if (Clips(step, position)) {
-    clipped.assign(gradient.begin(), gradient.end());
-    ClipGradient(clipped, step, position);
-    gradient = clipped;
-  }
+  std::vector<float> scratch;
   const uint32_t index = step.tensors(position);
-  return adaptor.Step(index, tensors_[index].steps, chunk, gradient);
+  return adaptor.Step(index, tensors_[index].steps, chunk,
+                      Clipped(gradient, step, position, scratch));
 }
 
 std::span<const uint32_t> DensePartition::SharersOf(uint32_t index) const {
@@ -396,11 +391,12 @@ void DensePartition::NoteChange(Tensor& tensor, uint64_t step) {
   tensor.version = last_version_ += kVersionsPerChange;
 }
 
-PinnedTensors DensePartition::PinWithState(Holder holder) {
+PinnedTensors DensePartition::PinWithState(Holder holder, const TableSet* tables) {
   std::vector<v1::Tensor> specs(list_->all().begin(), list_->all().end());
   std::vector<BufferRef> chunks;
   for (size_t index = 0; index < tensors_.size(); ++index) {
     specs[index].set_steps(tensors_[index].steps);
+    if (tables != nullptr && specs[index].has_table()) tables->UpdateSpec(index, specs[index]);
     for (const Chunk& chunk : tensors_[index].chunks) chunks.push_back(chunk.values);
   }
   for (size_t index = 0; index < tensors_.size(); ++index) {

@@ -21,6 +21,8 @@
 
 namespace stepwell::server {
 
+class TableSet;
+
 inline std::span<const uint32_t> AsSpan(
     const google::protobuf::RepeatedField<uint32_t>& positions) {
   return {positions.data(), static_cast<size_t>(positions.size())};
@@ -108,8 +110,8 @@ class DensePartition {
   // in `resend`.
   PinnedTensors PinChanges(uint64_t step, size_t known_tensors,
                            std::span<const uint32_t> resend = {});
-  // Everything, in a list that also has step counts and optimizer state.
-  PinnedTensors PinWithState(Holder holder);
+  // Everything, in a list that also has step counts, optimizer state and, with `tables`, cutoffs.
+  PinnedTensors PinWithState(Holder holder, const TableSet* tables = nullptr);
   // For each tensor of that list. See stored::Manifest.
   std::vector<uint64_t> Versions() const;
 
@@ -171,8 +173,10 @@ size_t ChunksOnDisk(const TensorList& tensors);
 // `chunk` of `tensor`, or a copy of it, on that device.
 BufferRef ToDeviceOf(const v1::Tensor& tensor, BufferRef chunk, Workspace& workspace);
 
-// Clips the gradient of the tensor or table that is at `position` among those of `step`.
-void ClipGradient(std::span<float> gradient, const stored::Stepped& step, int position);
+// The gradient of the tensor or table that is at `position` among those of `step`, clipped. If that
+// changes it, it is a copy in `scratch`, since the log may still be reading the original.
+std::span<const float> Clipped(std::span<const float> gradient, const stored::Stepped& step,
+                               int position, std::vector<float>& scratch);
 
 // The refusal of a model that needs more memory than is `available`, out of `limit`.
 absl::Status NoMemoryForModel(uint64_t needed, uint64_t available, uint64_t limit);

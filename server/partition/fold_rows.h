@@ -1,32 +1,38 @@
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
+#include <map>
 #include <span>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "server/partition/exact_sum.h"
 #include "server/partition/fold.h"
 #include "server/tables/row_batch.h"
 
 namespace stepwell::server {
 
-// The rows of one round's pushes, made into one gradient for each.
+// One shard's rows of one round's pushes, made into one gradient for each.
 struct FoldedRows {
-  std::vector<uint32_t> tables;         // Those that anyone sent, rising.
-  std::vector<double> sums_of_squares;  // For each of them.
+  std::map<uint32_t, ExactSum> sums_of_squares;  // By table.
   std::vector<RowBatch> batches;
+  // The batches as they were pushed, and their shares, if they are much smaller than that.
+  std::vector<BufferRef> pushed;
+  std::vector<float> shares;
   MemoryBudget::Reservation memory;
 };
 
-// As Fold does for tensors. Gradients are added in the order of the contributions and then as they
-// were sent. It runs on the lead alone, so that neither they nor their norms depend on the shards.
+// The tables that the pushes which count have a gradient for, rising.
+std::vector<uint32_t> TablesOf(const TensorList& tensors,
+                               std::span<const Contribution> contributions);
+
+// As Fold does for tensors. A row's gradients are added in the order of the contributions and then
+// as they were sent, so neither they nor their sums of squares depend on the shards.
 absl::StatusOr<FoldedRows> FoldRows(const TensorList& tensors,
                                     std::span<const Contribution> contributions,
                                     Workspace& workspace);
-
-// Deals rows out to the shards that hold them, keeping their order. Each gets a batch for each.
-std::vector<std::vector<RowBatch>> SplitByShard(std::vector<RowBatch> batches, size_t shards,
-                                                Device& device);
+// The same again, from what that has given as `pushed`.
+absl::StatusOr<FoldedRows> FoldRows(const TensorList& tensors, std::span<const BufferRef> pushed,
+                                    std::span<const float> shares, Workspace& workspace);
 
 }  // namespace stepwell::server

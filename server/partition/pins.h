@@ -5,10 +5,15 @@
 #include <vector>
 
 #include "absl/time/time.h"
-#include "server/tables/row_pin.h"
 #include "tensor/chunks.h"
 
 namespace stepwell::server {
+
+// Who holds an old step.
+enum class Holder : uint8_t {
+  kClient,  // Has a lease, which can end: the reader then fails with Unavailable.
+  kServer,  // Is writing a snapshot or checkpoint, which a step will wait for if it must.
+};
 
 // Readers' holds on old steps. A pin is a list of shared chunks, each let go as it is read; a step
 // that finds a chunk shared copies it first. Not thread-safe, but the pins that it gives out may be

@@ -38,13 +38,14 @@ std::string DescribeSize(const v1::Tensor& spec) {
                       ")");
 }
 
-// Consumes the data of a dense slice.
+// Consumes the data of a slice.
 absl::Status Discard(const v1::Slice& slice, Payload& data) {
   if (!slice.floats().empty() || !slice.ints().empty()) return absl::OkStatus();
   const uint64_t count = std::min<uint64_t>(slice.count(), kMaxTensorElements);
   uint64_t bytes = UINT64_MAX;
   if (slice.dtype() == v1::DTYPE_Q8) bytes = QuantizedBytes(count);
   if (IsElementType(slice.dtype())) bytes = count * ElementBytes(FromProto(slice.dtype()));
+  if (slice.has_rows()) bytes = RowSliceBytes(slice);
   if (bytes > data.size()) {
     return InvalidArgument("a frame's data does not fit its slice of a tensor that has been ",
                            "removed; check the slice's count and dtype");
@@ -142,6 +143,9 @@ absl::Status StagedValues::AddSlice(const v1::Slice& slice, Payload& data) {
   empty_ = false;
   // The worker may not have heard yet, or may be repeating the push that removed it.
   if (spec.removed() && purpose_ == Purpose::kPush) return Discard(slice, data);
+  if (!spec.former_name().empty() && purpose_ == Purpose::kRows) {
+    return InvalidArgument("table ", Quoted(spec.former_name()), " has been dropped");
+  }
   if (slice.sets() && purpose_ != Purpose::kSet) {
     if (purpose_ != Purpose::kPush || spec.role() == v1::ROLE_TABLE) {
       return InvalidArgument("only a push sets values, of parameters and buffers; write the rows ",

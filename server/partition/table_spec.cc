@@ -11,6 +11,7 @@
 #include "server/optim/optimizers.h"
 #include "server/partition/adaptor.h"
 #include "server/partition/limits.h"
+#include "server/tables/lifetime.h"
 
 namespace stepwell::server {
 namespace {
@@ -67,25 +68,38 @@ absl::Status CheckTable(const v1::Tensor& table) {
   if (table.table().admit_after() > kMaxAdmitAfter) {
     return InvalidArgument(Describe(table), " has an admit_after above ", kMaxAdmitAfter);
   }
+  if (const v1::DType dtype = table.table().dtype();
+      dtype != v1::DTYPE_F32 && dtype != v1::DTYPE_F16 && dtype != v1::DTYPE_BF16) {
+    return InvalidArgument(Describe(table), " has an unknown dtype; use f32, f16 or bf16");
+  }
+  if (const v1::Table::Cutoff& cutoff = table.table().cutoff();
+      std::min(cutoff.oldest(), cutoff.first()) < 0 || cutoff.first() > cutoff.end() ||
+      std::max(cutoff.oldest(), cutoff.end()) > kLatestStep || cutoff.bins() > kBins) {
+    return InvalidArgument(Describe(table), " has an impossible cutoff; leave that out");
+  }
   return Annotate(CheckSlots(table), Describe(table));
 }
 
 absl::Status CheckSameOptions(const v1::Tensor& own, const v1::Tensor& declared) {
   const v1::Table& a = own.table();
   const v1::Table& b = declared.table();
-  const char* differing = nullptr;
-  if (a.init().std() != b.init().std() || a.init().seed() != b.init().seed()) {
-    differing = "init";
-  } else if (std::max(a.admit_after(), 1U) != std::max(b.admit_after(), 1U)) {
-    differing = "admit_after";
-  } else if (a.expire_after() != b.expire_after()) {
-    differing = "expire_after";
-  } else if (b.cache_bytes() != 0 && a.cache_bytes() != b.cache_bytes()) {
-    differing = "cache_bytes";
+  const auto fixed = [&](const char* option) {
+    return InvalidArgument(Describe(own), " was created with another ", option,
+                           ", which cannot change; match it, or leave the table out when you open");
+  };
+  if (a.init().std() != b.init().std() || a.init().seed() != b.init().seed()) return fixed("init");
+  if (a.dtype() != b.dtype()) return fixed("dtype");
+  for (const auto& [option, differs] :
+       {std::pair("admit_after", b.admit_after() > 1 && a.admit_after() != b.admit_after()),
+        {"expire_after", b.expire_after() != 0 && a.expire_after() != b.expire_after()},
+        {"cache_bytes", b.cache_bytes() != 0 && a.cache_bytes() != b.cache_bytes()},
+        {"max_rows", b.max_rows() != 0 && a.max_rows() != b.max_rows()},
+        {"device", declared.device() == v1::DEVICE_DISK && own.device() != v1::DEVICE_DISK}}) {
+    if (!differs) continue;
+    return InvalidArgument(Describe(own), " has another ", option,
+                           "; match it, or alter the table first");
   }
-  if (differing == nullptr) return absl::OkStatus();
-  return InvalidArgument(Describe(own), " was created with another ", differing,
-                         ", which cannot change; match it, or leave the table out when you open");
+  return absl::OkStatus();
 }
 
 absl::Status LayOutTables(std::span<v1::Tensor> tensors,

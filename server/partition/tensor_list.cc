@@ -73,6 +73,7 @@ v1::Tensor Placeholder(const v1::Tensor& tensor, uint32_t index) {
   placeholder.add_shape(0);
   placeholder.set_role(v1::ROLE_BUFFER);
   placeholder.set_removed(true);
+  if (tensor.role() == v1::ROLE_TABLE) placeholder.set_former_name(tensor.name());
   placeholder.mutable_cuts()->Resize(tensor.cuts_size(), 0);
   placeholder.set_shard(tensor.shard());
   return placeholder;
@@ -158,6 +159,25 @@ absl::StatusOr<TensorListRef> TensorList::Amended(
   return Create(std::move(specs));
 }
 
+absl::StatusOr<TensorListRef> TensorList::Amended(const TableChanges& changes) const {
+  std::vector<v1::Tensor> specs = tensors_;
+  for (const v1::TableChange& change : changes) {
+    const std::optional<uint32_t> index = Find(change.table());
+    if (!index || specs[*index].role() != v1::ROLE_TABLE) {
+      return InvalidArgument("there is no table ", Quoted(change.table()), " to change");
+    }
+    v1::Tensor& spec = specs[*index];
+    v1::Table& table = *spec.mutable_table();
+    if (change.has_admit_after()) table.set_admit_after(change.admit_after());
+    if (change.has_expire_after()) table.set_expire_after(change.expire_after());
+    if (change.has_cache_bytes()) table.set_cache_bytes(change.cache_bytes());
+    if (change.has_max_rows()) table.set_max_rows(change.max_rows());
+    if (change.has_device()) spec.set_device(change.device());
+    if (change.drop()) spec = Placeholder(spec, *index);
+  }
+  return Create(std::move(specs));
+}
+
 absl::Status TensorList::IndexSharer(uint32_t index) {
   const v1::Tensor& tensor = tensors_[index];
   const std::optional<uint32_t> owner = Find(tensor.shares());
@@ -230,11 +250,12 @@ absl::Status TensorList::CheckMatches(uint32_t index, const v1::Tensor& tensor) 
   const v1::Role role = tensor.role() == v1::ROLE_STATE ? v1::ROLE_PARAMETER : tensor.role();
   if (own.role() == role && own.dtype() == tensor.dtype() &&
       std::ranges::equal(own.shape(), tensor.shape())) {
+    if (role == v1::ROLE_TABLE) return CheckSameOptions(own, tensor);
     if (tensor.device() == v1::DEVICE_DISK && own.device() != v1::DEVICE_DISK) {
       return InvalidArgument("the model's ", Describe(own), " is not on disk; leave the device ",
                              "out, or export the model and import it with --device disk");
     }
-    return role == v1::ROLE_TABLE ? CheckSameOptions(own, tensor) : absl::OkStatus();
+    return absl::OkStatus();
   }
   const auto describe = [](const v1::Tensor& t) {
     return absl::StrCat(t.dtype() == v1::DTYPE_I64 ? "integer " : "", Describe(t), " of shape ",

@@ -16,6 +16,7 @@ namespace stepwell::server {
 
 class TensorList;
 using TensorListRef = std::shared_ptr<const TensorList>;
+using TableChanges = google::protobuf::RepeatedPtrField<v1::TableChange>;
 
 // Descriptions of tensors, checked and indexed: parameters, buffers and tables, then any optimizer
 // state. Immutable, so that a push can be staged against a model's list while the model moves on.
@@ -38,6 +39,9 @@ class TensorList {
   // This list, with tensors renamed or removed. InvalidArgument if an amendment does not fit it.
   absl::StatusOr<TensorListRef> Amended(
       const google::protobuf::RepeatedPtrField<v1::Amendment>& amendments) const;
+
+  // This list, with tables changed or dropped. InvalidArgument if a change does not fit it.
+  absl::StatusOr<TensorListRef> Amended(const TableChanges& changes) const;
 
   size_t size() const { return tensors_.size(); }
   const v1::Tensor& operator[](size_t index) const { return tensors_[index]; }

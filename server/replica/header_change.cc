@@ -27,6 +27,15 @@ void ApplyStep(const stored::Stepped& stepped, const TensorList& before,
   });
 }
 
+void ApplyTableChanges(const stored::RowsWritten& write, stored::ModelHeader& header) {
+  header.set_revision(header.revision() + 1);
+  for (const v1::TableChange& change : write.changes()) {
+    if (!change.drop()) continue;
+    header.set_after_drop(write.step() + 1);
+    RemoveFromGroups(*header.mutable_hyperparameters(), change.table());
+  }
+}
+
 // Forgets the attachments whose names tensors have taken.
 void DropDisplacedAttachments(const TensorList& tensors, stored::ModelHeader& header) {
   auto& attachments = *header.mutable_attachments();
@@ -50,12 +59,18 @@ void ApplyToHeader(const stored::LogEntry& entry, const TensorList& before, cons
   header.mutable_rounds()->set_step(StepAfter(entry, header.rounds().step()));
   if (entry.ticket() != 0) header.set_ticket(entry.ticket());
   if (entry.has_stepped()) ApplyStep(entry.stepped(), before, header);
+  if (!entry.rows_written().changes().empty()) ApplyTableChanges(entry.rows_written(), header);
+  for (const v1::Group& group : entry.uploaded().groups()) {
+    *header.mutable_hyperparameters()->add_groups() = group;
+  }
   if (const stored::Opened& opened = entry.opened(); entry.has_opened()) {
     if (!opened.run_id().empty()) header.set_run_id(opened.run_id());
     if (opened.has_hyperparameters()) *header.mutable_hyperparameters() = opened.hyperparameters();
   }
   if (const stored::RolledBack& rolled_back = entry.rolled_back(); entry.has_rolled_back()) {
     header.set_generation(rolled_back.generation());
+    header.set_reused_steps(rolled_back.has_reused_steps() ? rolled_back.reused_steps()
+                                                           : UINT64_MAX);
     if (rolled_back.has_restore_response()) {
       header.set_restore_request_id(rolled_back.restore_request_id());
       *header.mutable_restore_response() = rolled_back.restore_response();
@@ -71,6 +86,14 @@ void RenameInGroups(v1::Hyperparameters& hyperparameters,
       if (std::string name = rename(old); !name.empty()) group.add_params(std::move(name));
     }
   }
+}
+
+void RemoveFromGroups(v1::Hyperparameters& hyperparameters, const std::string& table) {
+  RenameInGroups(hyperparameters,
+                 [&](const std::string& name) { return name == table ? "" : name; });
+  auto& groups = *hyperparameters.mutable_groups();
+  const auto empty = [](const v1::Group& group) { return group.params().empty(); };
+  groups.erase(std::remove_if(groups.begin(), groups.end(), empty), groups.end());
 }
 
 }  // namespace stepwell::server

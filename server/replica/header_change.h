@@ -22,4 +22,7 @@ uint64_t StepAfter(const stored::LogEntry& entry, uint64_t step);
 void RenameInGroups(v1::Hyperparameters& hyperparameters,
                     absl::FunctionRef<std::string(const std::string&)> rename);
 
+// For a table that has been dropped. No group is left empty.
+void RemoveFromGroups(v1::Hyperparameters& hyperparameters, const std::string& table);
+
 }  // namespace stepwell::server

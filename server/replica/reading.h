@@ -22,6 +22,13 @@ struct Reading {
   Receipt receipt;
 };
 
+// An update that only lists `tensors`.
+inline Reading Listing(TensorListRef tensors, const v1::Version& version) {
+  Reading reading{.tensors = {.list = std::move(tensors)}};
+  *reading.header.mutable_version() = version;
+  return reading;
+}
+
 // The answer to a lookup, whose `rows` are those of `version`.
 inline Reading RowReading(PinnedTensors rows, const v1::Version& version) {
   Reading reading{.tensors = std::move(rows)};

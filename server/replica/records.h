@@ -36,12 +36,16 @@ absl::StatusOr<stored::Manifest> DescribeRecord(Context& context, storage::Model
 
 // A record as a client is sent it. `manifest`, if given, gets the record's.
 absl::StatusOr<PinnedTensors> PinRecord(Context& context,
-                                        std::shared_ptr<storage::ModelFolder> folder,
+                                        const std::shared_ptr<storage::ModelFolder>& folder,
                                         const peer::Request::Open& wanted,
                                         stored::Manifest* manifest = nullptr);
 
-// This shard's answer to a lookup in a record.
-RowsOr LookUpInRecord(Context& context, storage::ModelFolder& folder, uint64_t record,
-                      std::span<const RowBatch> ids, v1::Rows::Form form);
+v1::Version VersionOf(const stored::ModelHeader& header, const TensorList& tensors);
+
+// On the lead: refuses a scan that the model, which has that header, could not answer in full.
+// Otherwise returns the header of the answer, short of any claim.
+absl::StatusOr<v1::Update::Header> BeginScan(const v1::PullRequest::Scan& scan,
+                                             const stored::ModelHeader& header,
+                                             const TensorList& tensors);
 
 }  // namespace stepwell::server

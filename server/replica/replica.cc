@@ -30,14 +30,15 @@ Replica::Replica(Context& context, std::shared_ptr<storage::ModelFolder> folder,
       folder_(std::move(folder)),
       header_(std::move(header)),
       log_position_(header_.log_position()),
-      slots_(SlotsPerParameter(header_.hyperparameters())) {
+      slots_(SlotsPerParameter(header_.hyperparameters())),
+      tables_(context.workspace.rows, folder_->records()) {
   decision_.set_ticket(header_.ticket());
   const absl::MutexLock dense_lock(&dense_mu_);
   const absl::MutexLock rows_lock(&rows_mu_);
   dense_.emplace(context.workspace, context.options.pin_lease,
                  header_.name().empty() ? absl::StrCat("model #", header_.id()) : header_.name());
-  tables_.emplace(context.workspace.rows, folder_->records());
   Publish();
+  ShowRows();
 }
 
 Replica::~Replica() { Close(); }
@@ -86,10 +87,11 @@ absl::Status Replica::Install(const std::string& key, const storage::LoadedRecor
   }
   dense_->Install(*list, std::move(chunks), header_.promised_slots(), header_.rounds().step());
   dense_->KeepVersions(record.manifest);
-  for (const uint32_t index : list->tables()) tables_->Add(index, (*list)[index]);
-  tables_->SetStep(header_.rounds().step());
-  RETURN_IF_ERROR(tables_->Open(key, record.manifest));
+  const uint64_t limit = context_.workspace.budget.limit();
+  RETURN_IF_ERROR(
+      tables_.Open(key, record.manifest, limit - std::min(limit, dense_->memory().total())));
   Publish();
+  ShowRows();
   return absl::OkStatus();
 }
 
@@ -137,6 +139,8 @@ absl::Status Replica::Replay(uint64_t timeline,
   RETURN_IF_ERROR(log->Read(recorded, replay));
   log->Truncate(recorded).IgnoreError();  // A crash may have come before the snapshot did that.
   if (!pending_) Abort();
+  const absl::MutexLock rows_lock(&rows_mu_);
+  tables_.EndRecovery();
   const absl::MutexLock lock(&summary_mu_);
   log_writer_ = std::make_shared<LogWriter>(context_, log);
   return absl::OkStatus();
@@ -172,14 +176,17 @@ absl::StatusOr<std::vector<uint64_t>> Replica::SurveyAdoption(const stored::Uplo
   return server::SurveyAdoption(*dense_, adoption);
 }
 
-absl::Status Replica::PrepareInMemory(stored::LogEntry entry, std::vector<BufferRef> chunks) {
+absl::Status Replica::PrepareInMemory(stored::LogEntry entry, std::vector<BufferRef> chunks,
+                                      std::vector<RowBatch> rows) {
   if (pending_) Abort();
-  Change& change = pending_.emplace(std::move(entry), std::move(chunks), slots_).change;
+  Change& change =
+      pending_.emplace(std::move(entry), std::move(chunks), slots_, std::move(rows)).change;
   absl::Status status = MakingRoom([&](DensePartition& dense) { return change.Prepare(dense); });
   if (status.ok()) {
     const absl::MutexLock lock(&rows_mu_);
-    tables_->RevokePinsIdleSince(absl::Now() - context_.options.pin_lease);
-    status = change.Prepare(*tables_);
+    tables_.RevokePinsIdleSince(absl::Now() - context_.options.pin_lease);
+    SettleRows();
+    status = change.Prepare(tables_, context_.workspace);
     rows_free_ = false;
   }
   if (!status.ok()) Abort();
@@ -187,7 +194,7 @@ absl::Status Replica::PrepareInMemory(stored::LogEntry entry, std::vector<Buffer
 }
 
 absl::Status Replica::Prepare(stored::LogEntry entry, std::vector<BufferRef> chunks,
-                              Syncing syncing) {
+                              Syncing syncing, std::vector<RowBatch> rows) {
   const bool logged = log() && (context_.journaling() || entry.has_rolled_back()) &&
                       !entry.rows_written().unlogged();
   DiskBudget::Reservation room;
@@ -201,7 +208,7 @@ absl::Status Replica::Prepare(stored::LogEntry entry, std::vector<BufferRef> chu
     entry.set_prepared(true);
     *entry.mutable_decision() = decision_;
   }
-  RETURN_IF_ERROR(PrepareInMemory(std::move(entry), std::move(chunks)));
+  RETURN_IF_ERROR(PrepareInMemory(std::move(entry), std::move(chunks), std::move(rows)));
   absl::Status status =
       logged ? Append(pending_->entry, pending_->change.chunks(), syncing) : absl::OkStatus();
   if (!status.ok()) Abort();
@@ -268,7 +275,10 @@ absl::StatusOr<stored::LogEntry> Replica::Apply(const stored::Decision& decision
     *step.mutable_clip_scales() = decision.clip_scales();
     step.mutable_outcome()->set_grad_norm(decision.grad_norm());
   }
+  Cutoffs cutoffs = decision.cutoffs();
+  if (!entry.prepared()) cutoffs = tables_.ChooseCutoffs(tables_.Excess({}), {}).value();
   if (entry.ticket() != 0) {
+    *decision_.mutable_cutoffs() = cutoffs;
     decision_.set_ticket(entry.ticket());
     *decision_.mutable_clip_scales() = entry.stepped().clip_scales();
     decision_.set_grad_norm(entry.stepped().outcome().grad_norm());
@@ -280,7 +290,8 @@ absl::StatusOr<stored::LogEntry> Replica::Apply(const stored::Decision& decision
   }
   const absl::MutexLock rows_lock(&rows_mu_);
   const TensorListRef before = dense_->tensors();
-  if (!pending_->change.Apply(*dense_, *tables_, context_.workspace.pool,
+  readers_.BeginChange();
+  if (!pending_->change.Apply(*dense_, tables_, cutoffs,
                               StepAfter(entry, header_.rounds().step()))) {
     header_.set_diverged(true);
   }
@@ -292,6 +303,11 @@ absl::StatusOr<stored::LogEntry> Replica::Apply(const stored::Decision& decision
   ++changes_;
   rows_free_ = true;
   Publish();
+  ShowRows();
+  if (entry.has_rows_written()) {  // Which is durable, and may have freed much.
+    SettleRows();
+    Publish();
+  }
   stored::LogEntry applied = std::move(entry);
   pending_.reset();
   return applied;
@@ -302,11 +318,28 @@ void Replica::Abort() {
   const absl::MutexLock dense_lock(&dense_mu_);
   const absl::MutexLock rows_lock(&rows_mu_);
   rows_free_ = true;
+  SettleRows();
   dense_->ReleaseSurplus();
   Publish();
 }
 
-absl::StatusOr<Image> Replica::Capture() {
+void Replica::SettleRows() {
+  readers_.Settle();
+  tables_.Settle();
+}
+
+void Replica::ShowRows() {
+  const std::shared_ptr<const Summary> now = summary();
+  // A follower never learns when such a write has been committed, and the lead speaks for it.
+  readers_.Show({now->version, header_.ticket(), now->receipt,
+                 /*committed=*/!has_unlogged_rows_ || context_.options.shard > 0});
+}
+
+void Replica::NoteSnapshot() {
+  if (has_unlogged_rows_.exchange(false)) ShowRows();
+}
+
+absl::StatusOr<Image> Replica::Capture(bool purge) {
   RETURN_IF_ERROR(context_.volume.health());  // The log may have more than this state does.
   RETURN_IF_ERROR(summary()->receipt.Await());
   if (!log()) {
@@ -321,8 +354,9 @@ absl::StatusOr<Image> Replica::Capture() {
 
   const absl::MutexLock dense_lock(&dense_mu_);
   const absl::MutexLock rows_lock(&rows_mu_);
-  PinnedTensors pinned = dense_->PinWithState(Holder::kServer);
-  Image image{.chunks = std::move(pinned.chunks), .rows = tables_->Capture()};
+  SettleRows();
+  PinnedTensors pinned = dense_->PinWithState(Holder::kServer, &tables_);
+  Image image{.chunks = std::move(pinned.chunks), .rows = tables_.Capture(purge)};
   image.changes = changes_;
   image.logged_bytes = logged_bytes_;
   image.bytes = dense_->state_bytes() + image.rows->bytes();
@@ -341,7 +375,8 @@ MemoryBudget::Reservation Replica::Close() {
   const absl::MutexLock rows_lock(&rows_mu_);
   if (!dense_) return MemoryBudget::Reservation(context_.workspace.budget);
   MemoryBudget::Reservation memory = dense_->TakeReservation();
-  tables_.reset();
+  readers_.Close();
+  tables_.Clear();
   dense_.reset();
   rows_free_ = true;
   context_.disk.SetNextSnapshot(folder_->id(), 0);
@@ -356,18 +391,15 @@ void Replica::Publish() {
                                                    .memory = dense_->memory(),
                                                    .value_bytes = dense_->value_bytes(),
                                                    .state_bytes = dense_->state_bytes(),
-                                                   .tables = tables_->Status(),
+                                                   .tables = tables_.Status(),
                                                    .changes = changes_,
                                                    .logged_bytes = logged_bytes_,
                                                    .receipt = receipt_});
-  summary->memory.tables = tables_->memory_bytes();
-  summary->version.set_generation(header_.generation());
-  summary->version.set_step(header_.rounds().step());
-  summary->version.set_tensors(summary->tensors->size());
-  summary->version.set_revision(header_.revision());
+  summary->memory.tables = tables_.memory_bytes();
+  summary->version = VersionOf(header_, *summary->tensors);
   const absl::MutexLock lock(&summary_mu_);
   if (log_writer_) {
-    context_.disk.SetNextSnapshot(folder_->id(), summary->state_bytes + tables_->unsaved_bytes());
+    context_.disk.SetNextSnapshot(folder_->id(), summary->state_bytes + tables_.unsaved_bytes());
   }
   summary_ = std::move(summary);
 }
@@ -413,7 +445,12 @@ absl::StatusOr<Reading> Replica::Read(const Query& query, peer::Claim& claim) {
   claim.mutable_resend()->Add(query.tensors_again.begin(), query.tensors_again.end());
 
   Reading reading;
+  if (query.scan) {
+    ASSIGN_OR_RETURN(reading.header, BeginScan(*query.scan, header_, *summary()->tensors));
+    *claim.mutable_scan() = *query.scan;
+  }
   ASSIGN_OR_RETURN(reading.tensors, PinLocked(claim));
+  if (query.scan) return reading;
   reading.header.set_first_tensor(claim.held_tensors());
   *reading.header.mutable_version() = summary()->version;
   if (!query.attachments) return reading;
@@ -434,6 +471,14 @@ absl::StatusOr<PinnedTensors> Replica::Pin(const peer::Claim& claim) {
 
 absl::StatusOr<PinnedTensors> Replica::PinLocked(const peer::Claim& claim) {
   if (!dense_) return Closed();
+  if (claim.has_scan()) {
+    const absl::MutexLock lock(&rows_mu_);
+    if (!rows_free_) return Unavailable("a step is under way");
+    PinnedTensors rows{.source = folder_, .list = dense_->tensors(), .with_rows = true};
+    ASSIGN_OR_RETURN(const uint32_t table, FindTable(*rows.list, claim.scan().table()));
+    ASSIGN_OR_RETURN(rows.chunks, tables_.PinScan(table, claim.scan()));
+    return rows;
+  }
   pinned_since_prepare_ = true;
   if (!claim.optimizer_state()) {
     PinnedTensors changes =
@@ -444,47 +489,53 @@ absl::StatusOr<PinnedTensors> Replica::PinLocked(const peer::Claim& claim) {
     }
     return changes;
   }
-  PinnedTensors pinned = dense_->PinWithState(Holder::kClient);
-  if (!claim.rows()) return pinned;
+  if (!claim.rows()) return dense_->PinWithState(Holder::kClient);
   const absl::MutexLock lock(&rows_mu_);
   if (!rows_free_) return Unavailable("a step is under way");
+  PinnedTensors pinned = dense_->PinWithState(Holder::kClient, &tables_);
   pinned.source = folder_;
-  pinned.chunks = tables_->PinAfter(std::move(pinned.chunks));
+  pinned.chunks = tables_.PinAfter(std::move(pinned.chunks));
   pinned.with_rows = true;
   return pinned;
 }
 
-absl::Status Replica::AwaitRows() {
-  // A cache could evict the rows that a prepared change is holding.
-  if (tables_ && !tables_->in_memory()) rows_mu_.Await(absl::Condition(&rows_free_));
-  return tables_ ? absl::OkStatus() : Closed();
+// A cache could evict the rows that a change is holding, so a lookup that meets one does without.
+bool Replica::Warm(std::span<const RowRequest> requests) {
+  if (!readers_.HasCacheFor(requests) || !rows_mu_.TryLock()) return false;
+  const bool idle = rows_free_ && summary()->receipt.durable();
+  if (idle) SettleRows();
+  const bool warmed = idle && tables_.Warm(requests);
+  rows_mu_.Unlock();
+  return warmed;
 }
 
-absl::StatusOr<Reading> Replica::LookUp(const RowQuery& query, v1::Rows::Form form) {
-  const absl::MutexLock lock(&rows_mu_);
-  RETURN_IF_ERROR(AwaitRows());
-  if (has_unlogged_rows_) return Unavailable("rows are being written");
-  TableSet& tables = *tables_;
-  const auto ask = [&](const RowsByShard& ids) -> absl::StatusOr<RowsByShard> {
-    RowsByShard found(1);
-    ASSIGN_OR_RETURN(found.front(), tables.LookUp(ids.front(), form));
-    return found;
-  };
-  const std::shared_ptr<const Summary> now = summary();
-  ASSIGN_OR_RETURN(PinnedTensors rows,
-                   query.Answer(now->tensors, form, 1, context_.workspace, ask));
-  return RowReading(std::move(rows), now->version);
+absl::StatusOr<RowReaders::Found> Replica::LookUp(std::span<const RowRequest> requests,
+                                                  RowReaders::Options options) {
+  const absl::Time start = absl::Now();
+  options.counted = !Warm(requests);
+  absl::StatusOr<RowReaders::Found> found = readers_.LookUp(requests, options);
+  if (found.ok()) tables_.CountLookUp(requests, absl::Now() - start);
+  return found;
 }
 
-RowsOr Replica::LookUp(std::span<const RowBatch> ids, v1::Rows::Form form) {
-  const absl::MutexLock lock(&rows_mu_);
-  RETURN_IF_ERROR(AwaitRows());
-  return tables_->LookUp(ids, form);
+absl::StatusOr<Reading> Replica::LookUp(const v1::LookupRequest& request, const RowQuery& query,
+                                        uint64_t generation) {
+  ASSIGN_OR_RETURN(ResolvedQuery resolved,
+                   query.Resolve(summary()->tensors, request, context_.workspace));
+  RowReaders::Options options{.form = resolved.form, .ticket = request.state()};
+  if (request.held().generation() == generation) options.since = request.held().step();
+  ASSIGN_OR_RETURN(const RowReaders::Found found, LookUp(resolved.requests, options));
+  Reading reading = RowReading(std::move(resolved).Answer(found.batches), found.version);
+  reading.header.set_state(found.ticket);
+  if (context_.options.shard > 0) reading.header.clear_version();
+  return reading;
 }
 
 bool Replica::GiveUpCaches() {
   const absl::MutexLock lock(&rows_mu_);
-  return tables_ && rows_free_ && tables_->GiveWay();
+  if (!rows_free_) return false;
+  SettleRows();
+  return tables_.GiveWay();
 }
 
 }  // namespace stepwell::server

@@ -20,6 +20,7 @@
 #include "server/replica/log_writer.h"
 #include "server/replica/reading.h"
 #include "server/replica/records.h"
+#include "server/replica/row_readers.h"
 #include "stepwell/peer/peer.pb.h"
 #include "storage/volume/model_folder.h"
 
@@ -57,6 +58,8 @@ class Replica {
     bool optimizer_state = false;
     bool rows = false;  // With the state. Only the writer may ask for these.
     bool attachments = false;
+    std::optional<v1::PullRequest::Scan>
+        scan;  // In place of all the rest, and only for the writer.
     // To be sent even if they have not changed.
     std::vector<uint32_t> tensors_again;
     std::set<std::string> attachments_again;
@@ -97,9 +100,11 @@ class Replica {
   void SetSlots(size_t slots) { slots_ = slots; }
 
   // Does all that can fail, and logs the change. It replaces any that is prepared. After a failure
-  // none is, and no reader can tell that it was tried.
+  // none is, and no reader can tell that it was tried. `rows` are as for Change.
   absl::Status Prepare(stored::LogEntry entry, std::vector<BufferRef> chunks = {},
-                       Syncing syncing = Syncing::kAtOnce);
+                       Syncing syncing = Syncing::kAtOnce, std::vector<RowBatch> rows = {});
+  // For what they say of the change that is prepared.
+  const TableSet& tables() const { return tables_; }
   // Blocks while the steps that are not yet durable take more than a little memory.
   absl::Status AwaitBacklog();
   // Where the next change will be logged.
@@ -123,11 +128,11 @@ class Replica {
   // A snapshot frees the blobs that are no longer needed, so a new one counts as logged.
   void CountBlob(uint64_t bytes);
 
-  // Holds this state still for a record. No change is prepared.
-  absl::StatusOr<Image> Capture();
+  // Holds this state still for a record. No change is prepared. `purge` is as for TableSet.
+  absl::StatusOr<Image> Capture(bool purge = false);
   // Whether the latest change wrote rows that are not durable until a snapshot has them.
   bool has_unlogged_rows() const { return has_unlogged_rows_; }
-  void NoteSnapshot() { has_unlogged_rows_ = false; }
+  void NoteSnapshot();
   // Marks the end of the log of a model that has been deleted, if it can.
   void LogDeletion();
   // Frees the partitions, and returns their memory. Readers then get Unavailable.
@@ -143,10 +148,13 @@ class Replica {
   absl::StatusOr<Reading> Read(const Query& query, peer::Claim& claim);
   // This shard's part of that. Unavailable unless the replica is at the claim's state.
   absl::StatusOr<PinnedTensors> Pin(const peer::Claim& claim);
-  // The whole answer to a lookup, on a server that is alone.
-  absl::StatusOr<Reading> LookUp(const RowQuery& query, v1::Rows::Form form);
-  // This shard's part of one: a batch of rows for each batch of ids.
-  RowsOr LookUp(std::span<const RowBatch> ids, v1::Rows::Form form);
+  // Of the latest step that is durable here. It waits for no change that is under way.
+  absl::StatusOr<RowReaders::Found> LookUp(std::span<const RowRequest> requests,
+                                           RowReaders::Options options);
+  // The answer to a lookup that has only this shard's ids. `generation` is the model's, which a
+  // follower's replica does not know.
+  absl::StatusOr<Reading> LookUp(const v1::LookupRequest& request, const RowQuery& query,
+                                 uint64_t generation);
 
   // Empties its tables' caches, and returns whether that freed any memory.
   bool GiveUpCaches();
@@ -156,8 +164,9 @@ class Replica {
 
  private:
   struct Pending {
-    Pending(stored::LogEntry logged, std::vector<BufferRef> chunks, size_t slots)
-        : entry(std::move(logged)), change(entry, std::move(chunks), slots) {}
+    Pending(stored::LogEntry logged, std::vector<BufferRef> chunks, size_t slots,
+            std::vector<RowBatch> rows)
+        : entry(std::move(logged)), change(entry, std::move(chunks), slots, std::move(rows)) {}
 
     stored::LogEntry entry;
     Change change;
@@ -165,7 +174,8 @@ class Replica {
   };
 
   absl::Status Install(const std::string& key, const storage::LoadedRecord& record);
-  absl::Status PrepareInMemory(stored::LogEntry entry, std::vector<BufferRef> chunks);
+  absl::Status PrepareInMemory(stored::LogEntry entry, std::vector<BufferRef> chunks,
+                               std::vector<RowBatch> rows = {});
   absl::Status Append(const stored::LogEntry& entry, std::span<const BufferRef> chunks,
                       Syncing syncing = Syncing::kAtOnce);
   void CountFrame(const stored::LogEntry& entry, std::span<const BufferRef> chunks);
@@ -173,7 +183,9 @@ class Replica {
   absl::Status MakingRoom(absl::FunctionRef<absl::Status(DensePartition&)> reserve);
   absl::StatusOr<PinnedTensors> PinLocked(const peer::Claim& claim)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(dense_mu_);
-  absl::Status AwaitRows() ABSL_EXCLUSIVE_LOCKS_REQUIRED(rows_mu_);
+  bool Warm(std::span<const RowRequest> requests);
+  void SettleRows() ABSL_EXCLUSIVE_LOCKS_REQUIRED(rows_mu_);
+  void ShowRows();
   void Publish() ABSL_EXCLUSIVE_LOCKS_REQUIRED(dense_mu_, rows_mu_);
 
   Context& context_;
@@ -196,8 +208,10 @@ class Replica {
   Receipt receipt_ ABSL_GUARDED_BY(dense_mu_);
   bool pinned_since_prepare_ ABSL_GUARDED_BY(dense_mu_) = false;
 
+  // Whoever has this is the tables' writer. Lookups do without it.
   absl::Mutex rows_mu_ ABSL_ACQUIRED_BEFORE(summary_mu_);
-  std::optional<TableSet> tables_ ABSL_GUARDED_BY(rows_mu_);
+  TableSet tables_;
+  RowReaders readers_{tables_};
   bool rows_free_ ABSL_GUARDED_BY(rows_mu_) = true;  // No prepared change needs them to stay put.
 
   mutable absl::Mutex summary_mu_;

@@ -8,6 +8,7 @@
 #include "server/commit/membership.h"
 #include "server/job/requests.h"
 #include "server/rpc/calls.h"
+#include "server/rpc/lookup_stream.h"
 
 namespace stepwell::server {
 namespace {
@@ -27,13 +28,24 @@ class PartTarget final : public StepTarget {
   absl::StatusOr<std::optional<Reading>> Push(v1::Push push, std::unique_ptr<StagedValues> values,
                                               Waiter& /*waiter*/) override {
     if (values) RETURN_IF_ERROR(values->Finish());
-    if (values && values->rows().size() > 0) return InvalidArgument("send rows to shard 0 alone");
     RETURN_IF_ERROR(CheckPush(push, values && values->has_gradients()));
     const bool needed = values && !(push.skip() && values->empty());
-    if (const auto part = follower_.Find(session_); part && needed) {
-      part->Stage(session_, push.sequence(), std::move(values));
+    const std::shared_ptr<Participant> part = follower_.Find(session_);
+    ahead_.reset();
+    if (part && values && push.answer_ahead()) {
+      ahead_.emplace(Participant::Ahead{.sequence = push.sequence(), .pins = part->pins()});
+      ahead_->claim.set_held_step(push.held().step());
+      ahead_->claim.set_held_tensors(push.held().tensors());
+      for (const uint32_t tensor : values->Valued()) ahead_->claim.add_resend(tensor);
     }
+    if (part && needed) part->Stage(session_, push.sequence(), std::move(values));
     return std::optional<Reading>();
+  }
+
+  absl::StatusOr<Reading> AnswerAhead(absl::FunctionRef<absl::Status()> check_open) override {
+    const std::shared_ptr<Participant> part = follower_.Find(session_);
+    if (!part || !ahead_) return Reading();
+    return part->AnswerAhead(session_, *ahead_, check_open);
   }
 
   absl::StatusOr<Reading> Fetch(const std::string& claim) override {
@@ -43,6 +55,7 @@ class PartTarget final : public StepTarget {
  private:
   Follower& follower_;
   const v1::Session session_;
+  std::optional<Participant::Ahead> ahead_;
 };
 
 absl::Status CallTheLead(const ModelOptions& options) {
@@ -61,6 +74,16 @@ absl::Status ServeClaim(Follower& follower, FrameStream& stream) {
   }());
 }
 
+absl::StatusOr<Reading> LookUp(Follower& follower, const v1::LookupRequest& request,
+                               const RowQuery& query) {
+  if (!request.direct() || !request.checkpoint().empty()) {
+    return CallTheLead(follower.context().options);
+  }
+  const std::shared_ptr<Participant> part = follower.Find(ModelOf(request));
+  if (!part) return Unavailable("this shard has not loaded the model");
+  return part->LookUp(request, query);
+}
+
 }  // namespace
 
 void AddFollowerCalls(Service& service, Follower& follower, PeerLink& link) {
@@ -72,8 +95,11 @@ void AddFollowerCalls(Service& service, Follower& follower, PeerLink& link) {
   });
   service.AddStream({kClientCalls, "Pull", Access::kRead},
                     std::bind_front(ServeClaim, std::ref(follower)));
+  service.AddStream({kClientCalls, "Lookup", Access::kRead}, [&](FrameStream& stream) {
+    return ServeLookups(stream, context.workspace, std::bind_front(LookUp, std::ref(follower)));
+  });
   for (const char* method :
-       {"Open", "Upload", "Import", "Close", "Heartbeat", "Lookup", "WriteRows", "CreateCheckpoint",
+       {"Open", "Upload", "Import", "Close", "Heartbeat", "Purge", "WriteRows", "CreateCheckpoint",
         "ListCheckpoints", "DeleteCheckpoint", "Restore", "Delete"}) {
     service.AddStream({kClientCalls, method, Access::kRead},
                       [&](FrameStream& /*stream*/) { return CallTheLead(context.options); });

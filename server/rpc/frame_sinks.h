@@ -34,7 +34,8 @@ class InlineSink final : public FrameSink {
   FrameEncoder encoder_;
 };
 
-// In shared memory.
+// In shared memory. The client releases slots with a `Request`.
+template <typename Request>
 class SharedSink final : public FrameSink {
  public:
   SharedSink(FrameStream& stream, SharedRing& ring) : stream_(stream), ring_(ring) {
@@ -55,9 +56,9 @@ class SharedSink final : public FrameSink {
     *frame.mutable_shared() = ring_.Send(std::exchange(filled_, 0));
     RETURN_IF_ERROR(stream_.Write(frame));
     while (!frame.last() && ring_.full()) {
-      v1::StepRequest answer;
+      Request answer;
       ASSIGN_OR_RETURN(const bool more, stream_.Read(answer));
-      // Not a refusal, for the push has been committed.
+      // Not a refusal, for a push has been committed.
       if (!more || !answer.released()) return Unavailable("a slot of an update was not released");
       ring_.NoteReleased();
     }

@@ -60,8 +60,12 @@ absl::StatusOr<bool> FrameStream::ReadInTurn(google::protobuf::MessageLite& mess
 }
 
 absl::Status FrameStream::Stage(const Slices& slices, StagedValues& values) {
+  return Consume([&](Payload& data) { return values.Add(slices, data); });
+}
+
+absl::Status FrameStream::Consume(absl::FunctionRef<absl::Status(Payload&)> consume) {
   observer_.OnReceived(decoder_.payload().size());
-  absl::Status status = values.Add(slices, decoder_.payload());
+  absl::Status status = consume(decoder_.payload());
   decoder_ = {};  // Or each waiting worker would hold on to a frame.
   turn_.reset();
   return status;

@@ -57,6 +57,8 @@ class FrameStream {
   // The data of the frame just read.
   Payload& payload() { return decoder_.payload(); }
 
+  // Has `consume` take in that data, and then lets go of it.
+  absl::Status Consume(absl::FunctionRef<absl::Status(Payload&)> consume);
   // Adds the frame just read, whose slices these are, to `values`.
   absl::Status Stage(const Slices& slices, StagedValues& values);
 

@@ -9,6 +9,7 @@
 #include "server/commit/membership.h"
 #include "server/job/requests.h"
 #include "server/rpc/calls.h"
+#include "server/rpc/lookup_stream.h"
 
 namespace stepwell::server {
 namespace {
@@ -24,7 +25,7 @@ class ModelTarget final : public StepTarget {
 
   absl::StatusOr<std::unique_ptr<StagedValues>> BeginPush() override {
     ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, model_->job(/*repeating=*/true));
-    return job->Begin(session_, StagedValues::Purpose::kPush);
+    return job->BeginPush(session_);
   }
 
   absl::StatusOr<std::optional<Reading>> Push(v1::Push push, std::unique_ptr<StagedValues> values,
@@ -50,11 +51,16 @@ absl::StatusOr<Reading> Pull(Model& model, const v1::PullRequest& request, Waite
   return job->Pull(request, waiter);
 }
 
-absl::StatusOr<Reading> LookUp(Model& model, const v1::LookupRequest& request,
-                               const RowQuery& query) {
-  RETURN_IF_ERROR(CheckEncoding(request.encoding()));
-  if (!request.checkpoint().empty()) return model.checkpoints().LookUp(request, query);
-  ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, model.job());
+template <typename Request>
+absl::StatusOr<std::shared_ptr<Model>> FindModel(Catalog& catalog, const Request& request) {
+  return request.has_session() ? catalog.Find(request.session()) : catalog.Find(request.model());
+}
+
+absl::StatusOr<Reading> FindRows(Catalog& catalog, const v1::LookupRequest& request,
+                                 const RowQuery& query) {
+  ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, FindModel(catalog, request));
+  if (!request.checkpoint().empty()) return model->checkpoints().LookUp(request, query);
+  ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, model->job());
   return job->LookUp(request, query);
 }
 
@@ -107,42 +113,26 @@ absl::Status ServePull(Catalog& catalog, FrameStream& stream) {
                                : server::About(request.model(), "", status);
 }
 
-absl::Status ServeLookups(Catalog& catalog, FrameStream& stream) {
-  v1::LookupRequest frame;
-  RETURN_IF_ERROR(ReadFirst(stream, frame));
-  v1::LookupRequest request = frame;
-  request.clear_slices();
-  const auto serve = [&]() -> absl::Status {
-    MemoryBudget& budget = catalog.context().workspace.budget;
-    RowQuery query(budget);
-    for (bool more = true; more;) {
-      RETURN_IF_ERROR(query.Add(frame.slices(), stream.payload()));
-      if (frame.last()) {
-        request.set_records(frame.records());
-        *request.mutable_encoding() = frame.encoding();
-        ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, request.has_session()
-                                                                 ? catalog.Find(request.session())
-                                                                 : catalog.Find(request.model()));
-        ASSIGN_OR_RETURN(Reading reading,
-                         LookUp(*model, request, std::exchange(query, RowQuery(budget))));
-        RETURN_IF_ERROR(stream.Send(std::move(reading), request.encoding()));
-      }
-      ASSIGN_OR_RETURN(more, stream.Read(frame));
-    }
-    return absl::OkStatus();
-  };
-  return server::About(ModelOf(request), request.session().worker(), serve());
+absl::Status ServeLookup(Catalog& catalog, FrameStream& stream) {
+  return ServeLookups(stream, catalog.context().workspace,
+                      std::bind_front(FindRows, std::ref(catalog)));
 }
 
 absl::Status ServeWriteRows(Catalog& catalog, FrameStream& stream) {
   v1::WriteRowsRequest request;
   RETURN_IF_ERROR(ReadFirst(stream, request));
+  const v1::Session* const session = request.has_session() ? &request.session() : nullptr;
   const absl::Status status = [&] {
-    ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, catalog.Find(request.session()));
-    return model->WriteRows(request.session(),
-                            [&](StagedValues& values) { return stream.StageAll(request, values); });
+    ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, FindModel(catalog, request));
+    if (request.changes().empty()) {
+      return model->WriteRows(
+          session, [&](StagedValues& values) { return stream.StageAll(request, values); });
+    }
+    if (!request.slices().empty()) return InvalidArgument("change tables or write rows, not both");
+    ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, model->JobWithRoom());
+    return job->ChangeTables(session, request.changes());
   }();
-  RETURN_IF_ERROR(About(request.session(), status));
+  RETURN_IF_ERROR(server::About(ModelOf(request), request.session().worker(), status));
   return stream.Write(v1::WriteRowsResponse());
 }
 
@@ -156,7 +146,7 @@ absl::Status ServeUpload(Catalog& catalog, FrameStream& stream) {
     ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, model->JobWithRoom(/*repeating=*/contents));
     if (contents) return job->UploadContents(request, receive);
     ASSIGN_OR_RETURN(const TensorListRef tensors, TensorList::FromClient(request.tensors()));
-    return job->Upload(request.session(), tensors, receive);
+    return job->Upload(request.session(), tensors, receive, request.groups());
   }();
   RETURN_IF_ERROR(About(request.session(), status));
   return stream.Write(v1::UploadResponse());
@@ -246,6 +236,9 @@ void AddRecordCalls(Service& service, Catalog& catalog) {
                                    [](Model& model, const auto& request) {
                                      return model.Restore(request.name(), request.request_id());
                                    });
+  AddModelCall<v1::PurgeRequest>(
+      service, catalog, "Purge", Access::kAdmin,
+      [](Model& model, const auto& request) { return model.Purge(request.delete_checkpoints()); });
   AddModelCall<v1::DeleteRequest>(service, catalog, "Delete", Access::kAdmin,
                                   [&catalog](Model& /*model*/, const auto& request) {
                                     return EmptyUnless<v1::DeleteResponse>(catalog.Delete(request));
@@ -261,7 +254,7 @@ void AddLeadCalls(Service& service, Catalog& catalog, PeerLink* link) {
   add_stream("Open", Access::kWrite, ServeOpen);
   add_stream("Step", Access::kWrite, ServeStep);
   add_stream("Pull", Access::kRead, ServePull);
-  add_stream("Lookup", Access::kRead, ServeLookups);
+  add_stream("Lookup", Access::kRead, ServeLookup);
   add_stream("WriteRows", Access::kWrite, ServeWriteRows);
   add_stream("Upload", Access::kWrite, ServeUpload);
   add_stream("Import", Access::kWrite, ServeImport);

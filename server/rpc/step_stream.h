@@ -5,8 +5,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "proto/shared_ring.h"
-#include "server/rpc/frame_stream.h"
+#include "server/rpc/shared_lane.h"
 
 namespace stepwell::server {
 
@@ -24,6 +23,10 @@ class StepTarget {
                                                       Waiter& waiter) = 0;
 
   virtual absl::StatusOr<Reading> Fetch(const std::string& claim) = 0;
+  // After a push that was only staged, and has `answer_ahead`. It ends if `check_open` fails.
+  virtual absl::StatusOr<Reading> AnswerAhead(absl::FunctionRef<absl::Status()> /*check_open*/) {
+    return Reading();
+  }
 };
 
 // One worker's Step call: pushes in, and updates out.
@@ -31,28 +34,23 @@ class StepStream {
  public:
   // Any shared memory is charged to `workspace`.
   StepStream(FrameStream& stream, StepTarget& target, Workspace& workspace)
-      : stream_(stream), target_(target), workspace_(workspace) {}
+      : stream_(stream), target_(target), lane_(stream, workspace) {}
 
   // Serves pushes until the client has no more. `frame` is the stream's first message.
   absl::Status Serve(v1::StepRequest& frame);
 
  private:
-  absl::Status OfferSharedMemory(const v1::StepRequest& request);
+  absl::StatusOr<uint64_t> UsualBytes();
   absl::Status Stage(const v1::StepRequest& frame);
-  absl::Status Answer(v1::StepRequest& last_frame);
+  absl::Status Answer(v1::Push& push);
   absl::Status Send(Reading reading);
 
   FrameStream& stream_;
   StepTarget& target_;
-  Workspace& workspace_;
+  SharedLane lane_;
   bool in_push_ = false;
   std::unique_ptr<StagedValues> values_;  // Of the push under way.
   v1::Encoding encoding_;                 // Of the last push.
-  MemoryBudget::Reservation ring_memory_;
-  MemoryBudget::Reservation ring_share_;
-  std::unique_ptr<SharedRing> ring_;
-  std::unique_ptr<MessagePipes> offered_pipes_;
-  bool piped_ = false;
 };
 
 }  // namespace stepwell::server

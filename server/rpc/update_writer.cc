@@ -4,6 +4,7 @@
 
 #include "base/status_macros.h"
 #include "proto/tensors.h"
+#include "server/tables/row_batch.h"
 #include "tensor/casts.h"
 
 namespace stepwell::server {

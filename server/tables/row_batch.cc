@@ -7,6 +7,7 @@
 
 #include "base/errors.h"
 #include "base/status_macros.h"
+#include "proto/row_hash.h"
 #include "proto/tensors.h"
 #include "tensor/chunks.h"
 
@@ -38,9 +39,7 @@ absl::StatusOr<RowBatch> RowBatch::Parse(BufferRef buffer) {
   const auto malformed = [] { return StateLost("a batch of rows is malformed"); };
   if (buffer->size() < sizeof(Shape)) return malformed();
   const std::span<const uint32_t> words = buffer->as<uint32_t>();
-  if (!v1::Rows::Form_IsValid(static_cast<int>(words[1])) || words[2] > kChunkElements) {
-    return malformed();
-  }
+  if (words[1] > v1::Rows::FORM_SIGHTINGS || words[2] > kChunkElements) return malformed();
   const Shape shape{words[0], static_cast<v1::Rows::Form>(words[1]), words[2], words[3]};
   if (shape.bytes() != buffer->size()) return malformed();
   return RowBatch(std::move(buffer), shape);
@@ -61,7 +60,7 @@ absl::StatusOr<std::vector<RowBatch>> RowBatch::Copy(
 void RowBatch::CopyRow(size_t index, const RowBatch& source, size_t from) const {
   ids()[index] = source.ids()[from];
   if (!steps().empty()) steps()[index] = source.steps()[from];
-  std::ranges::copy(source.row(from), row(index).begin());
+  std::copy_n(source.row(from).data(), shape_.width, row(index).data());
 }
 
 std::span<float> RowBatchWriter::Append(int64_t id, int64_t step) {
@@ -75,6 +74,12 @@ std::span<float> RowBatchWriter::Append(int64_t id, int64_t step) {
   return batch.row(filled_++);
 }
 
+void RowBatchWriter::Drain(std::vector<RowBatch>& out) {
+  if (batches_.size() < 2) return;
+  std::move(batches_.begin(), batches_.end() - 1, std::back_inserter(out));
+  batches_.erase(batches_.begin(), batches_.end() - 1);
+}
+
 void RowBatchWriter::Finish(std::vector<RowBatch>& out) {
   if (!batches_.empty() && filled_ < shape_.count) {
     RowBatch::Shape shape = shape_;
@@ -85,6 +90,30 @@ void RowBatchWriter::Finish(std::vector<RowBatch>& out) {
   }
   std::ranges::move(batches_, std::back_inserter(out));
   batches_.clear();
+}
+
+std::vector<std::vector<RowBatch>> SplitByShard(std::vector<RowBatch> batches, size_t shards,
+                                                Device& device) {
+  std::vector<std::vector<RowBatch>> by_shard(shards);
+  if (shards == 1) {
+    by_shard.front() = std::move(batches);
+    return by_shard;
+  }
+  for (RowBatch& each : batches) {
+    const RowBatch batch = std::move(each);  // So that the rows are never all there twice.
+    std::vector<uint32_t> counts(shards);
+    for (const int64_t id : batch.ids()) ++counts[ShardOfRow(id, shards)];
+    for (size_t shard = 0; shard < shards; ++shard) {
+      RowBatch::Shape shape = batch.shape();
+      shape.count = std::exchange(counts[shard], 0);
+      by_shard[shard].emplace_back(device, shape);
+    }
+    for (size_t i = 0; i < batch.size(); ++i) {
+      const size_t shard = ShardOfRow(batch.ids()[i], shards);
+      by_shard[shard].back().CopyRow(counts[shard]++, batch, i);
+    }
+  }
+  return by_shard;
 }
 
 }  // namespace stepwell::server

@@ -14,6 +14,8 @@ namespace stepwell::server {
 
 // In place of the step that last touched a row, if it takes no room.
 inline constexpr int64_t kNeverTouched = -1;
+// Arithmetic on steps cannot overflow up to this one.
+inline constexpr int64_t kLatestStep = int64_t{1} << 62;
 
 // Some rows of one table, in one buffer: a Shape, and then the data of a slice (see v1::Rows). Rows
 // have this form in memory, in the journal, in records and between servers. Copies share the
@@ -79,7 +81,9 @@ class RowBatchWriter {
 
   uint64_t bytes() const { return batches_.size() * shape_.bytes(); }
 
-  // Adds the batches to `out`, and starts again.
+  // Moves the batches that are full to `out`.
+  void Drain(std::vector<RowBatch>& out);
+  // Moves all the rows there, and starts again.
   void Finish(std::vector<RowBatch>& out);
 
  private:
@@ -88,5 +92,9 @@ class RowBatchWriter {
   std::vector<RowBatch> batches_;
   size_t filled_ = 0;  // Of the last.
 };
+
+// Deals rows out to the shards that hold them, keeping their order. Each gets a batch for each.
+std::vector<std::vector<RowBatch>> SplitByShard(std::vector<RowBatch> batches, size_t shards,
+                                                Device& device);
 
 }  // namespace stepwell::server

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <future>
@@ -8,6 +9,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/notification.h"
 #include "server/tables/row_pages.h"
@@ -23,39 +25,55 @@ struct RowChanges {
   uint32_t store = 0;
   uint64_t rows = 0;            // How many the store has once it is up to date.
   uint64_t bytes = 0;           // About the disk that they take.
+  uint64_t all_bytes = 0;       // And that all the rows do.
   std::vector<int64_t> erased;  // Those of `pin` come after, and may bring these back.
   std::shared_ptr<RowPin> pin;
   absl::Notification done;
   bool saved = false;
 };
 
-// Records of one width, by id: a write-back cache in front of a row store. In memory, the cache
+// Records of one size, by id: a write-back cache in front of a row store. In memory, the cache
 // has every row, and only captures write to the store.
 //
 // Rows are used in two halves, as tensors are. Acquire does all that can fail or block, and changes
-// no row; after it, the records are plain memory. Not thread-safe, though it writes rows back on a
-// thread of its own.
+// no row; after it, the records are plain memory. One thread at a time makes those calls, and any
+// number may call Locate beside it.
 class RowMap {
  public:
-  struct Options {
-    uint32_t store = 0;     // Its number in the database.
-    RowBatch::Shape shape;  // Of the batches that its pins give.
-    bool on_disk = false;
-    uint64_t cache_bytes = 0;  // As in v1::Table.
+  enum class Intent : uint8_t {
+    kRead,
+    kWrite,
+    kWriteIfPresent,  // An id that has no record costs nothing.
   };
-
-  enum class Intent : uint8_t { kRead, kWrite };
   static constexpr uint32_t kNoSlot = UINT32_MAX;
 
-  RowMap(RowSpace& space, const Options& options);
+  // Some records, for a reader.
+  struct Located {
+    std::vector<const Record*> records;  // Null for an id that has none.
+    std::vector<int64_t> copies;         // Of those that are only in the store.
+  };
+
+  // `store` is its number in the database, and `row_bytes` what follows each record's head. It
+  // locks `readers` while it moves records, and never across I/O. It starts empty, and in memory.
+  RowMap(RowSpace& space, absl::Mutex& readers, uint32_t store, size_t row_bytes);
   RowMap(const RowMap&) = delete;
   RowMap& operator=(const RowMap&) = delete;
   ~RowMap();
 
+  uint32_t store() const { return store_number_; }
+  bool on_disk() const { return on_disk_; }
+
   // Takes its store from a database that has none of its rows. On disk, this comes before any use.
   void Attach(storage::RowDatabase& database);
-  // Right after that, if the database is a record's after all. In memory it reads the live rows.
-  absl::Status Load(const stored::Manifest& manifest, int64_t oldest);
+  // Right after that, if the database is a record's after all, and has that many `rows` for it. In
+  // memory it reads them.
+  absl::Status Load(uint64_t rows);
+  // These move the rows, and change none. `cache_bytes` is as in v1::Table. No slot may be held.
+  absl::Status MoveToDisk(uint64_t cache_bytes);
+  absl::Status MoveToMemory();
+  // The memory that `rows` would take there.
+  uint64_t MemoryFor(uint64_t rows) const;
+
   // Hands over what has changed. The capture before must be done. Releases all slots.
   std::shared_ptr<RowChanges> Capture();
   // About the disk that the next capture takes, and that all the rows would.
@@ -63,31 +81,40 @@ class RowMap {
   uint64_t disk_bytes() const;
 
   // Brings rows into memory and holds them there. Returns the slot of each id, good until
-  // ReleaseAll. An id that has no row gets a record that was never touched or, just for reading,
-  // maybe kNoSlot.
+  // ReleaseAll. An id that has no row gets a record that does not exist or, unless it is to be
+  // written, maybe kNoSlot.
   absl::StatusOr<std::vector<uint32_t>> Acquire(std::span<const int64_t> ids, Intent intent);
-  // Also frees the slots that are left without a row, by a change or for want of one.
+  // Also frees the slots that are left without a row, and in memory the pages that it can spare.
   void ReleaseAll();
 
   // How many rows can be held together without straining the cache.
-  size_t room() const { return options_.on_disk ? uses_.size() / 4 : SIZE_MAX; }
+  size_t room() const { return uses_.size() / 4; }
 
-  // For slots that are held. Different ones may be used on different threads.
+  // For slots that are held. Different ones may be used on different threads. Readers must be kept
+  // from a record that is changing.
   const RowPages& pages() const { return pages_; }
   Record& operator[](uint32_t slot) const { return pages_[slot]; }
+  // The only way to make a record exist, or cease to.
+  void SetHead(uint32_t slot, int64_t touched, int64_t changed);
+  void Erase(uint32_t slot) { SetHead(slot, kNeverTouched, kNeverTouched); }
 
-  // The only way to change a record's step. kNeverTouched deletes the row.
-  void Touch(uint32_t slot, int64_t step);
+  // For a reader, who holds `readers` shared for as long as it uses the result. It reads what the
+  // cache lacks from the store, and does not keep it. The hits and misses are `counted`, or not.
+  absl::StatusOr<Located> Locate(std::span<const int64_t> ids, bool counted) const;
 
-  // Looks at the next `count` rows, in an endless tour, and deletes those that are not live. Not
-  // while any is held.
-  absl::Status Sweep(size_t count, int64_t oldest);
+  // Looks at the next `count` rows, in an endless tour, deletes those that are `dead`, and
+  // shows `farewell` their heads. Not while any is held. Returns whether a tour has ended.
+  using IsDead = absl::FunctionRef<bool(const Record&)>;
+  using Farewell = absl::FunctionRef<void(std::span<const Record>)>;
+  absl::StatusOr<bool> Sweep(size_t count, IsDead dead, Farewell farewell);
+  // Shows `visit` the head of every row. Not while any is held.
+  absl::Status ForEachHead(absl::FunctionRef<void(const Record&)> visit) const;
 
   // On disk: writes the whole cache back, and gives up its memory. Lets go of what is held.
   absl::Status EmptyCache();
 
-  // The live rows as they are now, for a client. Not while any is held for writing.
-  std::shared_ptr<RowPin> Pin(int64_t oldest);
+  // The rows as they are now, for a client. Not while any is held for writing.
+  std::shared_ptr<RowPin> Pin(RowPin::Wanted wanted);
   void RevokePinsIdleSince(absl::Time cutoff);
 
   uint64_t size() const { return size_; }
@@ -106,29 +133,41 @@ class RowMap {
   };
 
   std::vector<uint32_t> Find(std::span<const int64_t> ids) const;
+  // Leaves those of `ids`, which rise, that the store has.
+  absl::Status KeepStored(std::vector<int64_t>& ids) const;
   absl::Status AssignSlots(std::span<const int64_t> ids, Intent intent);
   absl::Status MakeRoom(size_t slots);
+  absl::Status MakeRoomInMemory(size_t slots);
   bool AddPage(bool beyond_cache);
-  absl::Status ReadFromStore(std::span<const int64_t> ids, std::span<const uint32_t> slots);
+  void Resize(size_t slots);
+  void ShrinkTo(size_t end);
+  absl::Status ReadFromStore(std::span<const int64_t> ids,
+                             absl::FunctionRef<std::byte*(size_t index)> place) const;
+  absl::Status ReadAll();
   void ChooseVictims(size_t count);
   void BeginEviction(size_t count, std::launch how);
   absl::Status FinishEviction();
-  absl::Status SweepStore(size_t count, int64_t oldest);
+  absl::StatusOr<bool> SweepStore(size_t count, IsDead dead, Farewell farewell);
   void Preserve(std::span<const uint32_t> slots);
-  void Free(uint32_t slot);
+  void Free(std::span<const uint32_t> slots);
   void MarkDirty(uint32_t slot) { dirty_count_ += dirty_.test_set(slot) ? 0 : 1; }
   // Takes in the outcome of the capture, if it has one or if told to wait for it.
   void SettleCapture(bool wait);
   absl::Status Evict(size_t count);
 
   RowSpace& space_;
-  const Options options_;
+  absl::Mutex& readers_;
+  const uint32_t store_number_;
+  uint64_t cache_bytes_ = 0;
   MemoryBudget::Reservation memory_;
   MemoryBudget::Reservation cache_share_;
-  std::unique_ptr<storage::RowStore> store_;
 
+  // These change only under `readers_`. Whoever changes them may read them without.
+  bool on_disk_ = false;
+  std::unique_ptr<storage::RowStore> store_;
   RowPages pages_;
   absl::flat_hash_map<int64_t, uint32_t> slots_;
+
   std::vector<Use> uses_;
   SlotSet dirty_;     // Changed since it was last read, written back or captured.
   SlotSet captured_;  // In `capture_`, so the store may not have this version yet.
@@ -146,8 +185,8 @@ class RowMap {
   size_t sweep_hand_ = 0;
   uint64_t sweep_position_ = 0;
   uint64_t size_ = 0;
-  uint64_t hits_ = 0;
-  uint64_t misses_ = 0;
+  mutable std::atomic<uint64_t> hits_ = 0;
+  mutable std::atomic<uint64_t> misses_ = 0;
 
   std::vector<uint32_t> leaving_;
   std::future<absl::Status> write_back_;  // Of those. Last, since it reads the pages and the store.

@@ -15,17 +15,17 @@ constexpr size_t kFreeSetAsideBytes = size_t{4} << 20;
 
 }  // namespace
 
-RowPin::RowPin(RowSpace& space, Source source, const RowBatch::Shape& shape, Holder holder)
+RowPin::RowPin(RowSpace& space, Source source, std::optional<Wanted> wanted)
     : space_(space),
-      holder_(holder),
-      oldest_(source.oldest),
+      wanted_(std::move(wanted)),
       record_bytes_(source.pages.record_bytes()),
-      batch_rows_(shape.fitting()),
+      batch_rows_(source.pages.per_page()),
       pages_(std::move(source.pages)),
       owed_(std::move(source.owed)),
       stored_(std::move(source.stored)),
       has_store_(stored_ != nullptr),
-      writer_(space.device, shape) {}
+      writer_(space.device, wanted_ ? wanted_->shape : RowBatch::Shape()),
+      left_(space.device, {wanted_ ? wanted_->shape.table : 0, v1::Rows::FORM_IDS}) {}
 
 void RowPin::Preserve(std::span<const uint32_t> slots) {
   const absl::MutexLock lock(&mu_);
@@ -36,7 +36,7 @@ void RowPin::Preserve(std::span<const uint32_t> slots) {
       MemoryBudget::Reservation memory(space_.budget);
       if (!space_.TryGrowIntoSpare(memory, block_bytes) &&
           set_aside_.size() * block_bytes > kFreeSetAsideBytes) {
-        if (holder_ == Holder::kClient) ReleaseLocked();
+        if (wanted_) ReleaseLocked();
         awaited_ = true;
         mu_.Await(absl::Condition(this, &RowPin::Drained));
         awaited_ = false;
@@ -54,7 +54,7 @@ void RowPin::Preserve(std::span<const uint32_t> slots) {
 
 void RowPin::RevokeIfIdleSince(absl::Time cutoff) {
   const absl::MutexLock lock(&mu_);
-  if (holder_ == Holder::kClient && last_read_ < cutoff) ReleaseLocked();
+  if (wanted_ && last_read_ < cutoff) ReleaseLocked();
 }
 
 bool RowPin::watching() const {
@@ -75,7 +75,7 @@ void RowPin::Release() {
 void RowPin::ReleaseLocked() {
   // One that is being read to its end has nothing left to lose.
   released_ |= !owed_.empty() || !set_aside_.empty() || stored_ != nullptr;
-  pages_ = RowPages(pages_.width());
+  pages_.Truncate(0);
   owed_.clear();
   set_aside_.clear();
   stored_.reset();
@@ -99,15 +99,17 @@ absl::StatusOr<bool> RowPin::ReadMemory(std::vector<RowBatch>& out) {
   } else {
     for (size_t taken = 0; taken < batch_rows_ && next_slot_ < owed_.size(); ++next_slot_) {
       if (!owed_[next_slot_]) continue;
+      if (next_slot_ + 8 < owed_.size()) pages_[next_slot_ + 8].Prefetch(sizeof(Record));
       owed_[next_slot_] = false;
       Emit(pages_.bytes(next_slot_), /*from_store=*/false);
       ++taken;
     }
   }
-  writer_.Finish(out);
-  if (next_slot_ < owed_.size() || !set_aside_.empty()) return true;
+  const bool more = next_slot_ < owed_.size() || !set_aside_.empty();
+  Deliver(out, more);
+  if (more) return true;
   owed_.clear();
-  pages_ = RowPages(pages_.width());
+  pages_.Truncate(0);
   return false;
 }
 
@@ -122,7 +124,7 @@ absl::StatusOr<bool> RowPin::ReadStore(std::vector<RowBatch>& out) {
   ASSIGN_OR_RETURN(const bool more,
                    stored->Scan(position_, kBatchesAtOnce * batch_rows_,
                                 [&](auto record) { Emit(record, /*from_store=*/true); }));
-  writer_.Finish(out);
+  Deliver(out, more);
   const absl::MutexLock relock(&mu_);
   if (!more) stored_.reset();
   return more;
@@ -137,7 +139,7 @@ absl::Status RowPin::WriteTo(storage::RowStore& store, uint64_t bytes) {
     for (size_t first = 0; first < records.size(); first += record_bytes_) {
       const auto record = std::span(records).subspan(first, record_bytes_);
       const Record head = Record::HeadOf(record);
-      rows.push_back({head.id, head.IsLive(0) ? record : record.first(0)});
+      rows.push_back({head.id, head.exists() ? record : record.first(0)});
     }
     return rows;
   };
@@ -176,7 +178,7 @@ void RowPin::TakeOwed(std::span<const Owed>& rest, std::vector<std::byte>& recor
   const absl::MutexLock lock(&mu_);
   records.clear();
   for (; !rest.empty() && records.size() < batch_rows_ * record_bytes_; rest = rest.subspan(1)) {
-    if (rest.size() > 8) pages_.Prefetch(rest[8].slot, record_bytes_);
+    if (rest.size() > 8) pages_[rest[8].slot].Prefetch(record_bytes_);
     if (!owed_.test_set(rest.front().slot, false)) continue;
     const std::span<const std::byte> record = pages_.bytes(rest.front().slot);
     records.insert(records.end(), record.begin(), record.end());
@@ -194,9 +196,16 @@ bool RowPin::TakeSetAside(std::vector<std::byte>& records, bool only_if_awaited)
 void RowPin::Emit(std::span<const std::byte> record, bool from_store) {
   const Record head = Record::HeadOf(record);
   if (has_store_ && !from_store) shadowed_.insert(head.id);
-  if (!head.IsLive(oldest_) || (from_store && shadowed_.contains(head.id))) return;
-  const std::span<float> floats = writer_.Append(head.id, head.touched);
-  std::memcpy(floats.data(), &record[sizeof(head)], floats.size_bytes());
+  if (!wanted_ || (from_store && shadowed_.contains(head.id))) return;
+  if (wanted_->selection.HasChanged(head)) {
+    wanted_->layout.Read(record.data() + sizeof(head), writer_.Append(head.id, head.touched));
+  } else if (wanted_->selection.HasLeft(head)) {
+    left_.Append(head.id);
+  }
+}
+
+void RowPin::Deliver(std::vector<RowBatch>& out, bool more) {
+  for (RowBatchWriter* writer : {&writer_, &left_}) more ? writer->Drain(out) : writer->Finish(out);
 }
 
 }  // namespace stepwell::server

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <deque>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -11,17 +12,12 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
-#include "server/tables/row_pages.h"
+#include "server/tables/lifetime.h"
+#include "server/tables/row_layout.h"
 #include "server/tables/row_space.h"
 #include "storage/row_store.h"
 
 namespace stepwell::server {
-
-// Who holds an old step.
-enum class Holder : uint8_t {
-  kClient,  // Has a lease, which can end: the reader then fails with Unavailable.
-  kServer,  // Is writing a snapshot or checkpoint, which a step will wait for if it must.
-};
 
 // The rows of a RowMap as they were at one step, for one reader, who gets each of them once.
 //
@@ -36,10 +32,17 @@ class RowPin {
     RowPages pages;
     SlotSet owed;                                     // The slots that differ from `stored`.
     std::unique_ptr<storage::RowStore::View> stored;  // May be null.
-    int64_t oldest = 0;                               // As in Record::IsLive.
   };
 
-  RowPin(RowSpace& space, Source source, const RowBatch::Shape& shape, Holder holder);
+  // What a client is given: batches of `shape`, and of the ids that have left.
+  struct Wanted {
+    RowBatch::Shape shape;
+    RowLayout layout;
+    RowSelection selection;
+  };
+
+  // With nothing `wanted`, its reader is the server, and calls WriteTo.
+  RowPin(RowSpace& space, Source source, std::optional<Wanted> wanted = std::nullopt);
 
   // For the map.
 
@@ -77,6 +80,7 @@ class RowPin {
   void ReleaseLocked() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   absl::Status CheckHeld() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   void Emit(std::span<const std::byte> record, bool from_store);
+  void Deliver(std::vector<RowBatch>& out, bool more);
   std::vector<Owed> SortOwed() const;
   // Replaces `records` with a batch from the front of `rest`, less those that have been set aside.
   // It is empty only at the end.
@@ -85,8 +89,7 @@ class RowPin {
   bool TakeSetAside(std::vector<std::byte>& records, bool only_if_awaited);
 
   RowSpace& space_;
-  const Holder holder_;
-  const int64_t oldest_;
+  const std::optional<Wanted> wanted_;
   const size_t record_bytes_;
   const size_t batch_rows_;
 
@@ -103,6 +106,7 @@ class RowPin {
   // The reader's own.
   const bool has_store_;
   RowBatchWriter writer_;
+  RowBatchWriter left_;
   absl::flat_hash_set<int64_t> shadowed_;  // The ids that memory had, whatever the store says.
   uint64_t position_ = 0;
 };

@@ -1,88 +1,139 @@
 #pragma once
 
+#include <array>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "server/optim/simple_optimizer.h"
-#include "server/tables/row_hash.h"
-#include "server/tables/row_map.h"
+#include "absl/time/time.h"
+#include "server/tables/row_gather.h"
+#include "server/tables/row_history.h"
+#include "server/tables/row_update.h"
 #include "stepwell/v1/service.pb.h"
 
 namespace stepwell::server {
 
-// One shard's rows of one table. It gives records their meaning: initial values, admission, expiry
-// and optimizer state. Not thread-safe.
+// One shard of one table, through time: its options, which rows are live, its history, and the
+// change that is planned for it.
 //
-// Whether a row has expired follows from the model's step, which is `now` in every call. So results
-// never depend on when its room is freed.
+// One thread at a time is its writer. A change is Begin and any plans, which may fail or block and
+// which no reader can tell, and then Apply. Readers hold `readers` shared.
 class Table {
  public:
-  // A batch whose rows are in memory, and may be changed with nothing left to fail.
-  struct Held {
-    RowBatch batch;
-    std::vector<uint32_t> slots;
-    std::vector<uint32_t> sightings;  // In order, for the ids that may have or get a count.
-    // From Admit: where in the batch the rows to step are, and which of those are new.
-    std::vector<uint32_t> admitted;
-    std::vector<bool> fresh;
-  };
-
-  // Steps some rows, laid out as a chunk. Returns false if a new value is not finite.
-  using Stepper = absl::FunctionRef<bool(optim::Chunk& rows, std::span<float> gradients)>;
-
-  // `spec` is sound, and is at `index` in the model's list.
-  Table(RowSpace& space, uint32_t index, const v1::Tensor& spec);
+  // With no rows, and in memory. `spec` is sound, and is at `index` in the model's list. `now` is
+  // the model's step.
+  Table(RowSpace& space, absl::Mutex& readers, uint32_t index, const v1::Tensor& spec, int64_t now,
+        int64_t earliest_since);
 
   const std::string& description() const { return description_; }
-  bool on_disk() const { return spec_.device() == v1::DEVICE_DISK; }
-  // Between them, these have all that the table is.
-  const std::vector<RowMap*>& maps() const { return maps_; }
-  // Rows that were last touched before this step have expired.
-  int64_t OldestLive(int64_t now) const;
+  const v1::Tensor& spec() const { return spec_; }
+  TableRows& records() { return records_; }
+  const TableRows& records() const { return records_; }
+  bool on_disk() const { return records_.rows.on_disk(); }
 
-  // Lets go of what is held, looks at the next `count` rows, and frees those that have expired.
-  absl::Status Sweep(size_t count, int64_t now);
-  // For a batch of gradients, each for a different row, or of rows to write.
-  absl::StatusOr<Held> PrepareStep(RowBatch batch, int64_t now);
-  absl::StatusOr<Held> PrepareWrite(RowBatch batch);
+  // For the writer.
 
-  // The step from `now` comes in two parts. The second may run for several batches at once.
-  void Admit(Held& held, int64_t now);
-  [[nodiscard]] bool Step(const Held& held, Stepper stepper) const;
+  // Changes no row. No plan may be outstanding. May block.
+  absl::Status MoveTo(v1::Device device, uint64_t cache_bytes);
+  // Takes what a record has of it, once its maps have their stores there. Blocks.
+  absl::Status Load(const stored::Manifest& manifest);
+  // What it would take to load that into memory.
+  uint64_t MemoryFor(const stored::Manifest& manifest) const;
+  void Save(stored::TableState& state) const;
 
-  void Write(const Held& held, int64_t now);
+  // Forgets any plan, and the rows as they were before the latest change, which no reader may be
+  // shown any more. Gives back the memory that it can.
+  void Settle();
+  // Frees some rows that are not live, in proportion to those that a change is `about` to touch.
+  absl::Status Sweep(size_t about);
 
-  // Adds to `found` a batch of rows, in FORM_VALUES or FORM_RECORDS, for each batch of `ids`. On
-  // disk, it lets go of what is held, and may block.
-  absl::Status LookUp(std::span<const RowBatch> ids, v1::Rows::Form form, int64_t now,
-                      std::vector<RowBatch>& found);
+  // `now` is the model's step, and `next` its step after the change.
+  void Begin(int64_t now, int64_t next);
+  absl::Status PlanStep(RowBatch gradients);
+  // Rows that are `initial` are no news to any feed.
+  absl::Status PlanWrite(RowBatch batch, bool initial);
+  // `spec` differs from its own as a v1::TableChange may make it. Its rows go to that device only
+  // if they are to be `moved`.
+  absl::Status PlanOptions(const v1::Tensor& spec, bool moved);
+  // Null unless it will have a bound. They count its rows after the plans, before any eviction.
+  const RowAges* planned_ages() const { return plan_ && plan_->ages ? &*plan_->ages : nullptr; }
+  const v1::Table& planned_options() const;
 
-  // Its figures alone.
+  // Apply comes in three parts. The first returns steps for the caller to take, on any threads, and
+  // the last is given the cutoff that the bound calls for, if any.
+  std::span<const RowStep> StartApplying();
+  void FinishApplying(const v1::Table::Cutoff* cutoff);
+
+  // Brings rows into its cache, as far as it has room. No plan may be outstanding. May block.
+  absl::Status Warm(std::span<const int64_t> ids);
+
+  // Pins of the rows as they are now: with their state and the sightings, or else for a scan.
+  std::vector<std::shared_ptr<RowPin>> PinAll();
+  absl::StatusOr<std::vector<std::shared_ptr<RowPin>>> PinScan(const v1::PullRequest::Scan& scan);
+
+  // Its figures, and the options that a status shows.
   v1::TableStatus Status() const;
 
- private:
-  bool counts_sightings() const { return spec_.table().admit_after() > 1; }
-  absl::Status CheckFits(const RowBatch& batch) const;
-  bool Sight(uint32_t slot, int64_t now);
-  void Gather(std::span<const uint32_t> slots, int64_t oldest, const RowBatch& found) const;
-  optim::Chunk NewChunk(size_t rows) const;
+  // For readers.
 
-  RowSpace& space_;
-  const uint32_t index_;
-  const v1::Tensor spec_;
+  // The table as it is or, if that is asked for, as it was `before` the change that has not been
+  // settled. Empty if those rows were not kept; they will be, for the changes that come soon after.
+  std::optional<RowView> View(bool before, int64_t since) const;
+  void CountLookUp(absl::Duration elapsed) const;
+
+ private:
+  struct Plan {
+    int64_t next = 0;
+    std::vector<RowStep> steps;
+    std::vector<RowWrite> writes;
+    RowWrite::Setting setting;
+    std::optional<v1::Tensor> spec;
+    std::optional<RowAges> ages;
+  };
+
+  struct Before {
+    Lifetime lifetime;
+    bool changes_rows = false;
+    std::unique_ptr<OldRows> rows;
+  };
+
+  Lifetime LifetimeAt(int64_t step) const;
+  absl::Status CheckFits(const RowBatch& batch) const;
+  absl::Status SweepRows(size_t count);
+  void NoteDepartures(std::span<const Record> heads);
+  absl::Status TrimHistory(size_t count);
+  void ForgetHistoryBefore(int64_t step);
+  RowSelection Since(int64_t step) const;
+
+  absl::Mutex& readers_;
   const std::string description_;
-  const size_t dim_;
-  const RowInitializer initializer_;
-  std::vector<float> initial_state_;
-  RowMap rows_;
-  RowMap sightings_;  // A count for each id that is not admitted yet.
-  std::vector<RowMap*> maps_ = {&rows_};
+  TableRows records_;
+  v1::Tensor spec_;  // With its cutoff up to date.
+  int64_t now_;
+  std::optional<RowAges> ages_;  // If it has a bound.
+  std::optional<Plan> plan_;
+  size_t newcomers_ = 0;  // In the latest step that it had rows in.
+  uint64_t evictions_ = 0;
+
+  // These change only under `readers_`.
+  Lifetime lifetime_;
+  RowHistory history_;
+  std::optional<Before> before_;
+
+  // When a reader last wanted rows that a change was overwriting, in nanoseconds of Unix time.
+  mutable std::atomic<int64_t> contended_at_ = 0;
+  mutable std::array<std::atomic<uint64_t>, 15> lookups_{};  // As in v1::TableStatus.
+  mutable std::atomic<int64_t> lookup_nanoseconds_ = 0;
 };
+
+// The refusal of a scan that could not be complete.
+absl::Status FeedBroken(const std::string& why);
+bool IsFeedBroken(const absl::Status& status);
 
 }  // namespace stepwell::server

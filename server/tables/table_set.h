@@ -3,133 +3,155 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "server/tables/row_capture.h"
 #include "server/tables/table.h"
 #include "tensor/chunks.h"
 
 namespace stepwell::server {
 
-// A model's rows at one step, on their way into a record. It may be saved or dropped on any thread,
-// and may outlive its TableSet. Until then, a step that must evict a changed row waits.
-class RowCapture {
- public:
-  // `replaced` is a database to close, which is I/O, and may be null.
-  RowCapture(storage::RecordStore& records, std::shared_ptr<storage::RowDatabase> database,
-             std::shared_ptr<storage::RowDatabase> replaced,
-             std::vector<std::shared_ptr<RowChanges>> changes);
-  RowCapture(const RowCapture&) = delete;
-  RowCapture& operator=(const RowCapture&) = delete;
-  ~RowCapture() { Finish(/*saved=*/false); }
+// These three are by the position of a table.
+using RowCounts = google::protobuf::Map<uint32_t, uint64_t>;
+using OldestRows = google::protobuf::Map<uint32_t, stored::TableState>;
+using Cutoffs = google::protobuf::Map<uint32_t, v1::Table::Cutoff>;
 
-  // About the disk that Save needs.
-  uint64_t bytes() const { return bytes_; }
-
-  // Makes the rows part of the record that is next written under `key`, and fills in the manifest's
-  // row_counts. Call it once. After a failure, or without it, the next capture has these changes.
-  absl::Status Save(const std::string& key, stored::Manifest& manifest);
-
- private:
-  void Finish(bool saved);
-
-  storage::RecordStore& records_;
-  std::shared_ptr<storage::RowDatabase> database_;
-  std::shared_ptr<storage::RowDatabase> replaced_;
-  std::vector<std::shared_ptr<RowChanges>> changes_;
-  uint64_t bytes_ = 0;
-};
-
-// One shard's part of all the tables of a model. Errors name the table. Not thread-safe.
+// One shard's part of all the tables of a model, with their database. Errors name the table.
+//
+// One thread at a time is its writer. A change is prepared, which may fail or block and which no
+// reader can tell, and then applied. Readers run beside all of that, and beside each other.
 class TableSet {
  public:
-  // The rows of one change, ready for it until the next call that prepares, captures or, unless
-  // the set is in_memory(), looks up any.
-  using Plan = std::vector<Table::Held>;
-  enum class Purpose : uint8_t { kStep, kWrite };
+  // New options for a table.
+  struct Alteration {
+    uint32_t table = 0;
+    const v1::Tensor* spec = nullptr;  // Null drops it.
+    bool moved = false;                // As for Table::PlanOptions.
+  };
 
-  // Starts with no rows. `records` must outlive it and its captures.
+  // Starts with no tables. `records` must outlive it and its captures.
   TableSet(RowSpace& space, storage::RecordStore& records) : space_(space), records_(records) {}
 
-  // The tables of a record, only for reading, in bounded memory. They outlast the record. Blocks.
+  // The tables of a record, only for reading, with no cache. They outlast the record. Blocks.
   static absl::StatusOr<std::unique_ptr<TableSet>> OpenRecord(RowSpace& space,
                                                               storage::RecordStore& records,
                                                               const std::string& key,
                                                               const stored::Manifest& manifest);
 
-  bool empty() const { return tables_.empty(); }
-  // Whether no table is on disk. LookUp then never blocks, and shows the rows as they were before
-  // any plan, which it leaves valid.
-  bool in_memory() const;
-  // An empty table, which is at `index` in the model's list.
-  void Add(uint32_t index, const v1::Tensor& spec);
-  // Follows the model's step.
-  void SetStep(uint64_t step) { now_ = static_cast<int64_t>(step); }
+  // For the writer.
 
-  // The half of a change that can fail, and that changes no row. May block.
-  absl::StatusOr<Plan> Prepare(std::span<const BufferRef> batches, Purpose purpose);
+  // Takes the tables of a record, before any other call. Blocks. Until EndRecovery, a table that
+  // does not fit in `room` of memory goes to disk, so that the model opens.
+  absl::Status Open(const std::string& key, const stored::Manifest& manifest, uint64_t room);
+  void EndRecovery() { recovery_room_.reset(); }
+  // An empty table, which is at `index` in the model's list. The model is at step `now`.
+  void Add(uint32_t index, const v1::Tensor& spec, uint64_t now, uint64_t earliest_since);
+  void Clear();
 
-  // The other half. A step is Admit, and then Step for each part of the plan, on any thread.
-  void Admit(Plan& plan);
-  [[nodiscard]] bool Step(const Table::Held& held, Table::Stepper stepper) const;
-  void Write(const Plan& plan);
+  // Each replaces any change that is prepared. The model is at step `now`.
+  absl::Status PrepareStep(std::span<const RowBatch> gradients, uint64_t now);
+  absl::Status PrepareWrite(std::span<const RowBatch> rows, uint64_t now, bool initial = false);
+  absl::Status PrepareAlterations(std::span<const Alteration> alterations, uint64_t now);
 
-  // Takes the rows of a record. Call it at most once, right after Add and SetStep. Blocks.
-  absl::Status Open(const std::string& key, const stored::Manifest& manifest);
-  // The rows as they are now, for a record. No plan may be outstanding, and the capture before must
-  // have been saved or dropped. Does no I/O.
-  std::unique_ptr<RowCapture> Capture();
+  // How many rows the tables that have a bound would have here after that change.
+  RowCounts PlannedRows() const;
+  // By how many they would be beyond it, given the rows that they have `elsewhere`.
+  RowCounts Excess(const RowCounts& elsewhere) const;
+  // At least that many of their oldest `rows` here, or all.
+  void CountOldest(const RowCounts& rows, OldestRows& oldest) const;
+  // What evicts the `excess`, given the same count from every other shard.
+  absl::StatusOr<Cutoffs> ChooseCutoffs(const RowCounts& excess,
+                                        std::span<const OldestRows* const> elsewhere) const;
+
+  // Applies the change that is prepared, if any. Returns false if a new value is not finite.
+  [[nodiscard]] bool Apply(RowStepper stepper, const Cutoffs& cutoffs);
+  // As Table's. It ends any change that is prepared.
+  void Settle();
+
+  // The rows as they are now, for a record. No change may be prepared, and the capture before must
+  // have been saved or dropped. If it is to `purge`, no file keeps an old row. Does no I/O.
+  std::unique_ptr<RowCapture> Capture(bool purge = false);
   // About the disk that the next capture needs. For a set in memory, that is now and then all its
   // rows, in place of a compaction.
   uint64_t unsaved_bytes() const;
-
-  // A batch of rows in `form` for each batch of ids. May block.
-  absl::StatusOr<std::vector<RowBatch>> LookUp(std::span<const RowBatch> ids, v1::Rows::Form form);
+  // Brings what `spec` says of the table at `index` up to date.
+  void UpdateSpec(uint32_t index, v1::Tensor& spec) const;
 
   // `chunks`, followed by every row as it is now, for a client. It may be read on any thread, and
   // outlive the set, though that ends its lease.
   std::unique_ptr<ChunkSource> PinAfter(std::unique_ptr<ChunkSource> chunks);
+  // The same for a scan of the table at `index`.
+  absl::StatusOr<std::unique_ptr<ChunkSource>> PinScan(uint32_t index,
+                                                       const v1::PullRequest::Scan& scan);
   void RevokePinsIdleSince(absl::Time cutoff);
 
+  // Brings rows that are about to be looked up into the caches, since a step is likely to want them
+  // next. It settles the set. Blocks, and returns whether it has dealt with them all.
+  bool Warm(std::span<const RowRequest> requests);
   // Empties the caches as far as the disk allows, and returns whether that freed any memory. It
-  // ends any plan. Blocks.
+  // settles the set. Blocks.
   bool GiveWay();
 
+  // Whether no table is on disk.
+  bool in_memory() const;
   uint64_t memory_bytes() const { return Sum(&RowMap::memory_bytes); }
-  // In the model's order, with their figures alone.
+  // In the model's order.
   std::vector<v1::TableStatus> Status() const;
 
+  // For readers, who hold this shared. The writer holds it only for moments, and never across I/O.
+  absl::Mutex& readers() const ABSL_LOCK_RETURNED(readers_) { return readers_; }
+
+  struct LookUpOptions {
+    v1::Rows::Form form = v1::Rows::FORM_VALUES;
+    bool before = false;      // As for Table::View,
+    int64_t since = kNoStep;  // as is this.
+    bool counted = true;      // As for RowMap::Locate.
+  };
+  // Whether it has the rows for these as they were before the change that has not been settled.
+  bool CanShowBefore(std::span<const RowRequest> requests) const;
+  bool HasCacheFor(std::span<const RowRequest> requests) const;
+  // A batch of rows for each request. May block on disk.
+  absl::StatusOr<std::vector<RowBatch>> LookUp(std::span<const RowRequest> requests,
+                                               const LookUpOptions& options) const;
+  // Unlike the rest, this takes the lock itself.
+  void CountLookUp(std::span<const RowRequest> requests, absl::Duration elapsed) const;
+
  private:
+  Table& Insert(uint32_t index, const v1::Tensor& spec, uint64_t now, uint64_t earliest_since);
   // Opens the rows of record `key`, or none for an empty key, and gives each table its part.
   absl::Status OpenDatabase(const std::string& key);
-  // At first use, when it is known which tables there are.
+  // At first use, when it is known which tables there are. Later, it follows their devices.
   void EnsureDatabase();
+  storage::RowUse Use();
   bool ShouldRewrite() const;
   uint64_t Sum(uint64_t (RowMap::*figure)() const) const;
   absl::Status EmptyCaches();
-  absl::StatusOr<Plan> MakePlan(std::span<const RowBatch> batches, Purpose purpose);
-  // Runs `attempt`. If it finds no memory, runs it again without the caches and the expired rows.
-  absl::Status RetryWithMoreRoom(absl::FunctionRef<absl::Status()> attempt);
-  // Calls `act` on the table that `batch` is for.
-  absl::Status OnTable(const RowBatch& batch, absl::FunctionRef<absl::Status(Table&)> act);
+  // Begins a change that has `batches`, and runs `plan`. If that finds no memory, it makes some.
+  absl::Status Prepare(std::span<const RowBatch> batches, uint64_t now, uint64_t next,
+                       absl::FunctionRef<absl::Status()> plan);
+  absl::Status MoveLargestToDisk();
+  absl::Status OnTable(uint32_t index, absl::FunctionRef<absl::Status(Table&)> act);
+  const Table* Find(uint32_t index) const;
 
   RowSpace& space_;
   storage::RecordStore& records_;
   bool read_only_ = false;
+  std::optional<uint64_t> recovery_room_;
   std::shared_ptr<const MemoryBudget::Reservation> lent_;  // To the database.
   std::shared_ptr<storage::RowDatabase> database_;
-  std::map<uint32_t, Table> tables_;
-  std::vector<RowMap*> maps_;  // Those of all the tables.
-  int64_t now_ = 0;
-};
+  bool paged_ = false;  // What the database was last told.
+  bool prepared_ = false;
+  std::vector<uint32_t> dropping_;   // The tables that the change drops,
+  std::vector<uint32_t> dropped_;    // those that the latest has, which readers may still be shown,
+  std::vector<uint32_t> discarded_;  // and the stores of those before.
 
-// `chunks`, followed by every live row of a record, as from PinAfter but with no lease. Blocks.
-absl::StatusOr<std::unique_ptr<ChunkSource>> ReadRecordRows(RowSpace& space,
-                                                            storage::RecordStore& records,
-                                                            const std::string& key,
-                                                            const stored::Manifest& manifest,
-                                                            std::unique_ptr<ChunkSource> chunks);
+  mutable absl::Mutex readers_;
+  std::map<uint32_t, Table> tables_;  // It changes only under `readers_`.
+};
 
 }  // namespace stepwell::server

@@ -96,7 +96,8 @@ class RecordCopy final : public ChunkSource {
   }
 
   // A batch is its shape, then the ids, the steps and the floats of all its rows. A store has each
-  // row's id, step and floats together, with the floats padded to an even count.
+  // row's id, step, step of its last change and floats together, padded to whole words. No feed
+  // reaches back beyond this record, so that change may as well have been at step 0.
   absl::Status WriteBatch(std::span<const std::byte> batch, RowDatabase& database) {
     struct {
       uint32_t table, form, width, count;
@@ -113,7 +114,7 @@ class RecordCopy final : public ChunkSource {
     const std::byte* const steps = ids + shape.count * kWord;
     const std::byte* const floats = steps + shape.count * kWord;
     const uint32_t store = 2 * shape.table + (sightings ? 1 : 0);
-    const size_t row_bytes = 2 * kWord + float_bytes + float_bytes % kWord;
+    const size_t row_bytes = 3 * kWord + float_bytes + float_bytes % kWord;
 
     std::vector<std::byte> memory(shape.count * row_bytes);
     std::vector<RowStore::Row> rows(shape.count);
@@ -122,7 +123,7 @@ class RecordCopy final : public ChunkSource {
       std::memcpy(&rows[i].id, ids + i * kWord, kWord);
       std::memcpy(row, ids + i * kWord, kWord);
       std::memcpy(row + kWord, steps + i * kWord, kWord);
-      std::memcpy(row + 2 * kWord, floats + i * float_bytes, float_bytes);
+      std::memcpy(row + 3 * kWord, floats + i * float_bytes, float_bytes);
       rows[i].bytes = {row, row_bytes};
       rows_[store].AddRow(rows[i].bytes);
     }

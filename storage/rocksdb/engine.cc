@@ -97,6 +97,20 @@ void RocksEngine::Join(rocksdb::DB& db, uint64_t lent_bytes) {
   Resize();
 }
 
+void RocksEngine::Retune(rocksdb::DB& db, const RowUse& use) {
+  Join(db, use.lent_bytes);
+  const rocksdb::Options wanted = ForRows(use);
+  const unsigned stale = wanted.compaction_options_universal.max_size_amplification_percent;
+  db.SetDBOptions({{"max_open_files", std::to_string(wanted.max_open_files)}})
+      .PermitUncheckedError();
+  db.SetOptions(
+        {{"write_buffer_size", std::to_string(wanted.write_buffer_size)},
+         {"level0_file_num_compaction_trigger",
+          std::to_string(wanted.level0_file_num_compaction_trigger)},
+         {"compaction_options_universal.max_size_amplification_percent", std::to_string(stale)}})
+      .PermitUncheckedError();
+}
+
 void RocksEngine::Leave(rocksdb::DB& db) {
   const absl::MutexLock lock(&mu_);
   loans_.erase(&db);

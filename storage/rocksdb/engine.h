@@ -23,6 +23,8 @@ class RocksEngine {
   // An open database counts in Stats, and its loan in the bound on memory, until it leaves.
   void Join(rocksdb::DB& db, uint64_t lent_bytes);
   void Leave(rocksdb::DB& db);
+  // Gives a database that has joined the loan and the options for another use, if it can.
+  void Retune(rocksdb::DB& db, const RowUse& use);
   VolumeStats Stats() const;
   bool MemtablesAreFull() const { return memtables_->memory_usage() > memtables_->buffer_size(); }
 

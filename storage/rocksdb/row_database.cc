@@ -11,6 +11,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "base/errors.h"
+#include "storage/rocksdb/latest_change.h"
 #include "storage/rocksdb/table_key.h"
 
 namespace stepwell::storage {
@@ -50,8 +51,8 @@ class RocksRows::Failures final : public rocksdb::EventListener {
 // A snapshot, and not an iterator, since that would keep memtables and replaced files for as long.
 class RocksRows::Frozen final : public RowStore::View {
  public:
-  Frozen(std::shared_ptr<RocksRows> rows, uint32_t number)
-      : rows_(std::move(rows)), number_(number) {
+  Frozen(std::shared_ptr<RocksRows> rows, uint32_t number, int64_t unwanted_until)
+      : rows_(std::move(rows)), number_(number), unwanted_until_(unwanted_until) {
     if (rocksdb::DB* db = rows_->db_) snapshot_.emplace(db);
   }
 
@@ -64,6 +65,11 @@ class RocksRows::Frozen final : public RowStore::View {
     options.fill_cache = false;
     options.snapshot = snapshot_->snapshot();
     options.iterate_upper_bound = &bound;
+    if (unwanted_until_ >= 0) {
+      options.table_filter = [this](const rocksdb::TableProperties& file) {
+        return LatestChangeIn(file) > unwanted_until_;
+      };
+    }
     const std::unique_ptr<rocksdb::Iterator> row(rows_->db_.load()->NewIterator(options));
     for (row->Seek(TableKey(number_, position).slice()); row->Valid() && most-- > 0; row->Next()) {
       visit(AsBytes(row->value()));
@@ -76,6 +82,7 @@ class RocksRows::Frozen final : public RowStore::View {
  private:
   const std::shared_ptr<RocksRows> rows_;
   const uint32_t number_;
+  const int64_t unwanted_until_;
   mutable std::optional<rocksdb::ManagedSnapshot> snapshot_;
 };
 
@@ -149,7 +156,9 @@ class RocksRows::Rows final : public RowStore {
     return paths.empty() ? absl::OkStatus() : rows_->Ingest(paths);
   }
 
-  std::unique_ptr<View> Freeze() override { return std::make_unique<Frozen>(rows_, number_); }
+  std::unique_ptr<View> Freeze(int64_t unwanted_until) override {
+    return std::make_unique<Frozen>(rows_, number_, unwanted_until);
+  }
 
  private:
   absl::Status AddTo(auto& batch_or_file, std::span<const Row> rows) const {
@@ -170,8 +179,8 @@ class RocksRows::Rows final : public RowStore {
 RocksRows::RocksRows(RocksEngine& engine, RocksDisk::Path parent, const RowUse& use)
     : engine_(engine),
       parent_(std::move(parent)),
-      use_(use),
-      failures_(std::make_shared<Failures>()) {}
+      failures_(std::make_shared<Failures>()),
+      use_(use) {}
 
 RocksRows::~RocksRows() {
   if (owned_) engine_.Leave(*owned_);
@@ -187,10 +196,36 @@ uint64_t RocksRows::file_bytes() const {
   return db && db->GetIntProperty(rocksdb::DB::Properties::kLiveSstFilesSize, &bytes) ? bytes : 0;
 }
 
+void RocksRows::SetUse(const RowUse& use) {
+  const absl::MutexLock lock(&mu_);
+  use_ = use;
+  if (owned_) engine_.Retune(*owned_, use);
+}
+
+absl::Status RocksRows::Discard(uint32_t number) {
+  if (db_ == nullptr) return absl::OkStatus();
+  ASSIGN_OR_RETURN(rocksdb::DB* const db, Writable());
+  rocksdb::WriteOptions options;
+  options.disableWAL = true;
+  return FromRocks(db->DeleteRange(options, db->DefaultColumnFamily(), TableKey(number, 0).slice(),
+                                   TableKey(number + 1, 0).slice()));
+}
+
+absl::Status RocksRows::Compact() {
+  if (db_ == nullptr) return absl::OkStatus();
+  ASSIGN_OR_RETURN(rocksdb::DB* const db, Writable());
+  RETURN_IF_ERROR(Flush());
+  rocksdb::CompactRangeOptions all;
+  all.bottommost_level_compaction = rocksdb::BottommostLevelCompaction::kForce;
+  all.allow_write_stall = true;
+  return FromRocks(db->CompactRange(all, nullptr, nullptr));
+}
+
 absl::Status RocksRows::Open(RocksDisk::Scratch directory, bool create) {
   rocksdb::Options options = engine_.ForRows(use_);
   options.create_if_missing = create;
   options.listeners.push_back(failures_);
+  options.table_properties_collector_factories.push_back(NoteLatestChanges());
 #if ROCKSDB_MAJOR >= 10
   std::unique_ptr<rocksdb::DB> db;
 #else

@@ -24,6 +24,9 @@ class RocksRows final : public RowDatabase, public std::enable_shared_from_this<
 
   std::unique_ptr<RowStore> Store(uint32_t number) override;
   uint64_t file_bytes() const override;
+  void SetUse(const RowUse& use) override;
+  absl::Status Discard(uint32_t number) override;
+  absl::Status Compact() override;
 
  private:
   class Rows;
@@ -38,9 +41,9 @@ class RocksRows final : public RowDatabase, public std::enable_shared_from_this<
 
   RocksEngine& engine_;
   const RocksDisk::Path parent_;
-  const RowUse use_;
   const std::shared_ptr<Failures> failures_;
   absl::Mutex mu_;
+  RowUse use_ ABSL_GUARDED_BY(mu_);
   RocksDisk::Scratch directory_ ABSL_GUARDED_BY(mu_);
   std::unique_ptr<rocksdb::DB> owned_ ABSL_GUARDED_BY(mu_);
   std::atomic<rocksdb::DB*> db_ = nullptr;  // The same, for readers, who wait for no write.

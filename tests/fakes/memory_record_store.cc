@@ -80,7 +80,7 @@ class MemoryRecordStores::Database final : public RowDatabase,
       return absl::OkStatus();
     }
 
-    std::unique_ptr<View> Freeze() override {
+    std::unique_ptr<View> Freeze(int64_t /*unwanted_until*/) override {
       auto view = std::make_unique<Frozen>();
       view->number = number;
       const absl::MutexLock lock(&db->mu_);

@@ -1,4 +1,5 @@
-#include "server/tables/row_hash.h"
+#include "server/tables/row_initializer.h"
+#include "proto/row_hash.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>

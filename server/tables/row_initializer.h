@@ -1,8 +1,5 @@
-// What follows from a row's id alone. Stored models depend on every bit of it.
-
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <span>
 
@@ -10,15 +7,16 @@
 
 namespace stepwell::server {
 
-// The shard that holds the row. Any run or stride of ids is spread evenly.
-size_t ShardOfRow(int64_t id, size_t shards);
-
-// The values that a table's rows start with. Every CPU gives the same bits.
+// The values that a table's rows start with. Every CPU gives the same bits, on which stored models
+// depend.
 class RowInitializer {
  public:
   explicit RowInitializer(const v1::Tensor& table);
 
   void Fill(int64_t id, std::span<float> values) const;
+
+  // Random bits that follow from the table's name and seed, a row, and a step.
+  uint64_t Noise(int64_t id, int64_t step) const;
 
  private:
   float std_;

@@ -1,4 +1,4 @@
-#include "server/tables/row_hash.h"
+#include "server/tables/row_initializer.h"
 
 #include <algorithm>
 #include <array>
@@ -6,17 +6,10 @@
 #include <cmath>
 #include <numbers>
 
+#include "proto/row_hash.h"
+
 namespace stepwell::server {
 namespace {
-
-constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
-
-// SplitMix64's finalizer: every bit of the input changes about half of those of the output.
-constexpr uint64_t Mix(uint64_t x) {
-  x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9;
-  x = (x ^ (x >> 27)) * 0x94d049bb133111eb;
-  return x ^ (x >> 31);
-}
 
 // These are series, since the C library's last bits differ from one release to the next. They have
 // no branches, so the compiler can run them on vectors.
@@ -48,7 +41,7 @@ std::array<float, 2 * kPairs> Normals(uint64_t& state) {
   std::array<int32_t, kPairs> high;
   std::array<int32_t, kPairs> low;
   for (size_t i = 0; i < kPairs; ++i) {
-    const uint64_t hash = Mix(state += kGoldenRatio);
+    const uint64_t hash = MixBits(state += kGoldenRatio);
     high[i] = static_cast<int32_t>(hash >> 40);
     low[i] = static_cast<int32_t>(hash);
   }
@@ -70,14 +63,10 @@ std::array<float, 2 * kPairs> Normals(uint64_t& state) {
 
 }  // namespace
 
-size_t ShardOfRow(int64_t id, size_t shards) {
-  return (Mix(static_cast<uint64_t>(id) + kGoldenRatio) >> 32) * shards >> 32;
-}
-
 RowInitializer::RowInitializer(const v1::Tensor& table)
     : std_(static_cast<float>(table.table().init().std())),
-      key_(Mix(table.table().init().seed() + kGoldenRatio)) {
-  for (const char byte : table.name()) key_ = Mix(key_ + static_cast<unsigned char>(byte));
+      key_(MixBits(table.table().init().seed() + kGoldenRatio)) {
+  for (const char byte : table.name()) key_ = MixBits(key_ + static_cast<unsigned char>(byte));
 }
 
 void RowInitializer::Fill(int64_t id, std::span<float> values) const {
@@ -85,12 +74,16 @@ void RowInitializer::Fill(int64_t id, std::span<float> values) const {
     std::ranges::fill(values, 0);
     return;
   }
-  uint64_t state = Mix(key_ ^ static_cast<uint64_t>(id));
+  uint64_t state = MixBits(key_ ^ static_cast<uint64_t>(id));
   for (size_t first = 0; first < values.size(); first += 2 * kPairs) {
     const std::array<float, 2 * kPairs> normals = Normals(state);
     const size_t count = std::min(normals.size(), values.size() - first);
     for (size_t i = 0; i < count; ++i) values[first + i] = std_ * normals[i];
   }
+}
+
+uint64_t RowInitializer::Noise(int64_t id, int64_t step) const {
+  return MixBits(MixBits(key_ ^ static_cast<uint64_t>(id)) ^ static_cast<uint64_t>(step));
 }
 
 }  // namespace stepwell::server
