@@ -1,4 +1,4 @@
-// Connecting, and the calls that manage models. Open, Read and Copy have files of their own.
+// Connecting, and the calls that manage models. Open, Read, Edit and Copy are in other files.
 
 #include "stepwell/client.h"
 
@@ -99,6 +99,14 @@ absl::StatusOr<Restored> Client::Restore(const std::string& model, const std::st
   ASSIGN_OR_RETURN(const auto now, Ask<v1::RestoreResponse>(*connection_, "Restore", request));
   return Restored{
       .generation = now.generation(), .global_step = now.step(), .saved_as = now.saved_as()};
+}
+
+absl::StatusOr<std::vector<std::string>> Client::Purge(const std::string& model,
+                                                       const PurgeOptions& options) const {
+  ASSIGN_OR_RETURN(auto request, About<v1::PurgeRequest>(model));
+  request.set_delete_checkpoints(options.delete_checkpoints);
+  ASSIGN_OR_RETURN(const auto purged, Ask<v1::PurgeResponse>(*connection_, "Purge", request));
+  return std::vector(purged.checkpoints().begin(), purged.checkpoints().end());
 }
 
 // Both of these first learn what the name stands for, so that a retry spares a successor.

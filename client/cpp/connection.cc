@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <future>
+#include <numeric>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -100,16 +101,22 @@ std::unique_ptr<Call> Connection::Start(const std::string& method, size_t shard)
   return StartGrpcCall(ChannelTo(shard), method, addressed ? std::optional(shard) : std::nullopt);
 }
 
-absl::Status Connection::OnEachShard(Wait& wait,
-                                     absl::FunctionRef<absl::Status(size_t shard)> work) const {
+absl::Status Connection::OnEachShard(Wait& wait, ShardWork work) const {
+  std::vector<size_t> all(shards());
+  std::iota(all.begin(), all.end(), 0);
+  return OnShards(all, wait, work);
+}
+
+absl::Status Connection::OnShards(std::span<const size_t> some, Wait& wait, ShardWork work) const {
   std::vector<std::future<absl::Status>> results;
-  for (size_t shard = 0; shard < shards(); ++shard) {
-    results.push_back(std::async(shard == 0 ? std::launch::deferred : std::launch::async,
+  for (const size_t shard : some) {
+    results.push_back(std::async(results.empty() ? std::launch::deferred : std::launch::async,
                                  [work, shard] { return work(shard); }));
   }
   absl::Status failure;
-  for (size_t shard = 0; shard < shards(); ++shard) {
-    absl::Status status = results[shard].get();
+  for (size_t at = 0; at < some.size(); ++at) {
+    const size_t shard = some[at];
+    absl::Status status = results[at].get();
     if (status == Timeout()) wait.reason = Describe(shard) + ChannelTo(shard).ProxyAdvice();
     if (absl::IsUnavailable(status)) status = Annotate(status, Describe(shard));
     // A refusal is final, whatever else went wrong.

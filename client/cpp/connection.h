@@ -5,6 +5,7 @@
 #include <deque>
 #include <limits>
 #include <memory>
+#include <span>
 #include <string>
 
 #include "absl/functional/function_ref.h"
@@ -46,7 +47,10 @@ class Connection {
   std::unique_ptr<Call> Start(const std::string& method, size_t shard = 0) const;
 
   // Runs `work` for every shard at once, and returns the failure that says the most, if any.
-  absl::Status OnEachShard(Wait& wait, absl::FunctionRef<absl::Status(size_t shard)> work) const;
+  using ShardWork = absl::FunctionRef<absl::Status(size_t shard)>;
+  absl::Status OnEachShard(Wait& wait, ShardWork work) const;
+  // The same for some of them. The first is served on the calling thread.
+  absl::Status OnShards(std::span<const size_t> some, Wait& wait, ShardWork work) const;
 
   // Repeats `attempt` while it is Unavailable. At the deadline, the Timeout says who was awaited.
   absl::Status Retry(Wait& wait, absl::FunctionRef<absl::Status()> attempt) const;

@@ -20,6 +20,7 @@ absl::StatusOr<std::unique_ptr<Download>> Download::Start(const Connection& conn
   lead.call = connection.Start("Pull");
   RETURN_IF_ERROR(lead.call->WriteLast(request, wait.deadline));
   ASSIGN_OR_RETURN(download->header_, ReadHeader(*lead.call, lead.frame, wait));
+  if (request.has_scan()) download->header_.clear_tensors();
   download->DropRemovedTensors();
 
   for (const v1::Tensor& tensor : download->header_.tensors()) {
@@ -37,6 +38,10 @@ absl::StatusOr<std::unique_ptr<Download>> Download::Start(const Connection& conn
     ASSIGN_OR_RETURN(
         download->sources_[shard].call,
         PullPart(connection, shard, request, download->header_.claim(), wait.deadline));
+  }
+  // A follower that is down or refuses then fails the start, before anything has been handed on.
+  for (Source& follower : std::span(download->sources_).subspan(1)) {
+    RETURN_IF_ERROR(follower.call->Read(follower.frame, wait.deadline));
   }
   return download;
 }
@@ -107,6 +112,11 @@ absl::StatusOr<std::optional<Piece>> Download::ReadPiece() {
 
 absl::StatusOr<RowSpan> Download::DecodeRows(const v1::Slice& slice, Payload& data) {
   ASSIGN_OR_RETURN(RowSpan rows, decoder_.Decode(slice, data));
+  if (header_.has_table()) {
+    const bool known = rows.form == v1::Rows::FORM_VALUES || rows.form == v1::Rows::FORM_IDS;
+    if (known && rows.width == WidthOf(header_.table(), rows.form)) return rows;
+    return BrokenProtocol("a scan's rows have the wrong form or width");
+  }
   const auto found = std::ranges::lower_bound(positions_, rows.index);
   const int index = static_cast<int>(found - positions_.begin());
   if (found == positions_.end() || *found != rows.index || !IsTableSpec(header_.tensors(index))) {

@@ -16,7 +16,8 @@ inline namespace client {
 
 // One whole step of a model as it streams in from all its shards: the chunks of the tensors in its
 // header, in order, and then any rows and contents. It holds one frame for each shard. Tensors that
-// were removed are left out of the header, and the rest are numbered without them.
+// were removed are left out of the header, and the rest are numbered without them. For a scan there
+// are only rows, of the header's `table`.
 class Download final : public ChunkSource, public PieceStream {
  public:
   // One attempt. `request` says nothing of what is held. `device` and `wait` must outlive it.

@@ -1,11 +1,13 @@
 #include "client/cpp/messages.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "client/cpp/pacing_messages.h"
+#include "client/cpp/table_messages.h"
 
 namespace stepwell {
 inline namespace client {
@@ -129,18 +131,6 @@ void KeepRate(v1::Override& change) {
   change.clear_optimizer();
 }
 
-TableStatus DescribeTable(const v1::TableStatus& from) {
-  return {.name = from.name(),
-          .dim = from.dim(),
-          .device = from.device() == v1::DEVICE_DISK ? DeviceKind::kDisk : DeviceKind::kCpu,
-          .rows = from.rows(),
-          .bytes = from.bytes(),
-          .memory_bytes = from.memory_bytes(),
-          .cache_hits = from.cache_hits(),
-          .cache_misses = from.cache_misses(),
-          .shard_rows = {from.shard_rows().begin(), from.shard_rows().end()}};
-}
-
 ModelStatus DescribeModel(const v1::ModelStatus& from) {
   ModelStatus model = {.name = from.name(),
                        .run_id = from.run_id(),
@@ -160,7 +150,7 @@ ModelStatus DescribeModel(const v1::ModelStatus& from) {
                        .problem = from.problem(),
                        .unloaded = from.unloaded(),
                        .idle = absl::Seconds(from.idle_seconds())};
-  for (const v1::TableStatus& table : from.tables()) model.tables.push_back(DescribeTable(table));
+  for (const v1::TableStatus& table : from.tables()) model.tables.push_back(FromMessage(table));
   for (const v1::WorkerStatus& worker : from.workers()) {
     model.workers.push_back({.name = worker.name(),
                              .pushed = worker.pushed(),
@@ -204,15 +194,32 @@ absl::StatusOr<v1::Hyperparameters> HyperparametersOf(const OpenOptions& options
       added.mutable_optimizer()->set_lr(message.optimizer().lr());
     }
   }
-  for (const auto& [name, table] : options.tables) {
-    if (!table.optimizer) continue;
-    RETURN_IF_ERROR(SetGroup({{name}, *table.optimizer}, *message.add_groups()));
-  }
+  RETURN_IF_ERROR(AddTableGroups(options.tables, *message.mutable_groups()));
   if (options.clip) {
     std::visit([&](const auto& kind) { SetClip(kind, *message.mutable_clip()); }, *options.clip);
   }
   if (options.schedule) *message.mutable_schedule() = ToMessage(*options.schedule);
   return message;
+}
+
+absl::Status AddTableGroups(const Tables& tables,
+                            google::protobuf::RepeatedPtrField<v1::Group>& groups) {
+  for (const auto& [name, table] : tables) {
+    if (table.optimizer) RETURN_IF_ERROR(SetGroup({{name}, *table.optimizer}, *groups.Add()));
+  }
+  return absl::OkStatus();
+}
+
+void RemoveFromGroups(const std::string& name, v1::Hyperparameters& hyperparameters) {
+  auto& groups = *hyperparameters.mutable_groups();
+  for (auto group = groups.begin(); group != groups.end(); ++group) {
+    auto& names = *group->mutable_params();
+    const auto found = std::find(names.begin(), names.end(), name);
+    if (found == names.end()) continue;
+    names.erase(found);
+    if (names.empty()) groups.erase(group);
+    return;
+  }
 }
 
 absl::StatusOr<std::vector<v1::Override>> OverridesOf(const StepOptions& options) {

@@ -28,6 +28,13 @@ inline v1::Device ToMessage(DeviceKind device) {
 // Only what `options` gives, which the server merges with the model's.
 absl::StatusOr<v1::Hyperparameters> HyperparametersOf(const OpenOptions& options);
 
+// Adds a group for each of `tables` that has an optimizer of its own.
+absl::Status AddTableGroups(const Tables& tables,
+                            google::protobuf::RepeatedPtrField<v1::Group>& groups);
+
+// Takes `name` out of its group, and removes that if nothing is left in it.
+void RemoveFromGroups(const std::string& name, v1::Hyperparameters& hyperparameters);
+
 // In the order in which the server is to apply them.
 absl::StatusOr<std::vector<v1::Override>> OverridesOf(const StepOptions& options);
 

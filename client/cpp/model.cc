@@ -9,13 +9,12 @@
 #include "base/text.h"
 #include "client/cpp/connection.h"
 #include "client/cpp/heartbeat.h"
-#include "client/cpp/lookups.h"
 #include "client/cpp/messages.h"
 #include "client/cpp/push.h"
 #include "client/cpp/replica.h"
-#include "client/cpp/row_writes.h"
 #include "client/cpp/seat.h"
 #include "client/cpp/step_streams.h"
+#include "client/cpp/table_calls.h"
 #include "proto/error_detail.h"
 #include "stepwell/client.h"
 
@@ -26,22 +25,24 @@ bool IsDiverged(const absl::Status& status) {
   return DetailOf(status).reason() == v1::ErrorDetail::REASON_DIVERGED;
 }
 
-class Model::Impl {
+class Model::Impl final : public TableCalls {
  public:
   Impl(std::shared_ptr<const Connection> connection, v1::OpenResponse::Opened seat,
        const OpenOptions& options)
-      : connection_(std::move(connection)),
-        seat_(std::move(seat)),
+      : TableCalls(std::move(connection), {.model = seat.session().model(),
+                                           .session = seat.session(),
+                                           .wire = ParameterType(options.wire)}),
         wire_(options.wire),
-        device_(options.device) {
+        device_(options.device),
+        seat_(std::move(seat)) {
     if (seat_.has_cursor()) cursor_ = seat_.cursor();
-    heartbeat_.emplace(*connection_, seat_.session());
+    heartbeat_.emplace(this->connection(), seat_.session());
   }
 
   // Every call of the user's starts here, by settling any push in doubt.
-  absl::StatusOr<Wait> Begin() {
+  absl::StatusOr<Wait> Begin() override {
     RETURN_IF_ERROR(final_);
-    Wait wait = connection_->StartWait();
+    Wait wait = connection().StartWait();
     if (unanswered_ && !unanswered_->reply) {
       Push push = std::move(unanswered_->push);
       unanswered_.reset();
@@ -54,7 +55,16 @@ class Model::Impl {
 
   absl::StatusOr<Reply> Step(const std::vector<NamedValues>& gradients,
                              const StepOptions& options) {
+    ForgetDroppedTables();
     return Submit(NewPush(gradients, options, replica_, seat_, wire_));
+  }
+
+  // Call it once, after the first pull.
+  void NoteOpenedTables() {
+    for (uint32_t index = 0; index < replica_.size(); ++index) {
+      const v1::Tensor& tensor = replica_.tensor(index);
+      if (IsTableSpec(tensor)) opened_tables_.emplace_back(index, tensor.name());
+    }
   }
 
   absl::StatusOr<Reply> Submit(absl::StatusOr<Push> push) {
@@ -80,21 +90,20 @@ class Model::Impl {
   void ForgetSettledPush() { unanswered_.reset(); }
 
   absl::Status Pull(Wait& wait) {
-    v1::PullRequest request;
-    *request.mutable_session() = seat_.session();
-    request.mutable_encoding()->set_wire(ParameterType(wire_));
-    return NoteFencing(replica_.Pull(*connection_, std::move(request), wait));
+    return NoteAnswer(replica_.Pull(connection(), subject().NewPull(), wait));
   }
 
   absl::Status Upload(const std::vector<Tensor>& params, const std::vector<Tensor>& buffers,
-                      Wait& wait) {
+                      const Tables& tables, Wait& wait) {
     v1::UploadRequest request;
     *request.mutable_session() = seat_.session();
-    const auto values = ListNewTensors(params, buffers, {}, device_, *request.mutable_tensors());
+    RETURN_IF_ERROR(Blame(AddTableGroups(tables, *request.mutable_groups())));
+    const auto values =
+        ListNewTensors(params, buffers, tables, device_, *request.mutable_tensors());
     if (!values.ok()) return Blame(values.status());
 
-    return NoteFencing(connection_->Retry(wait, [&]() -> absl::Status {
-      const std::unique_ptr<Call> call = connection_->Start("Upload");
+    return NoteAnswer(connection().Retry(wait, [&]() -> absl::Status {
+      const std::unique_ptr<Call> call = connection().Start("Upload");
       v1::UploadRequest frame = request;
       RETURN_IF_ERROR(WriteLeadingFrames(*values, frame, *call, wait.deadline));
       v1::UploadResponse response;
@@ -102,31 +111,13 @@ class Model::Impl {
     }));
   }
 
-  absl::StatusOr<NamedFloats> Lookup(const std::vector<NamedIds>& tables, Wait& wait) {
-    absl::StatusOr<NamedFloats> found = lookups_.Find(tables, wait);
-    RETURN_IF_ERROR(NoteFencing(found.status()));
-    return found;
-  }
-
-  absl::StatusOr<RowRecords> GetRows(const std::string& table, std::span<const int64_t> ids,
-                                     Wait& wait) {
-    absl::StatusOr<RowRecords> found = lookups_.FindRecords(replica_, table, ids, wait);
-    RETURN_IF_ERROR(NoteFencing(found.status()));
-    return found;
-  }
-
-  absl::Status WriteRows(const absl::StatusOr<RowSpan>& rows, Wait& wait) {
-    if (!rows.ok()) return Blame(rows.status());
-    return NoteFencing(SendRows(*connection_, seat_.session(), *rows, wait));
-  }
-
   absl::Status Close(const Wait& wait) {
     streams_.Drop();
-    lookups_.Drop();
+    DropLookups();
     v1::CloseRequest request;
     *request.mutable_session() = seat_.session();
     v1::CloseResponse response;
-    RETURN_IF_ERROR(NoteFencing(connection_->Ask("Close", request, response, wait)));
+    RETURN_IF_ERROR(NoteAnswer(connection().Ask("Close", request, response, wait)));
     heartbeat_.reset();
     ForgetSettledPush();
     closed_ = true;
@@ -150,7 +141,7 @@ class Model::Impl {
   // and keeps it as in doubt.
   absl::StatusOr<Reply> CarryThrough(Push& push, Wait& wait) {
     absl::StatusOr<v1::Outcome> outcome;
-    const absl::Status status = connection_->Retry(wait, [&] {
+    const absl::Status status = connection().Retry(wait, [&] {
       if (const absl::Status pulled = replica_.uncommitted() ? Pull(wait) : absl::OkStatus();
           !pulled.ok()) {
         // This must not be taken for a refusal of the push.
@@ -168,7 +159,7 @@ class Model::Impl {
           Restate(status, status.code(),
                   absl::StrCat(status.message(), "; the push is in doubt, so repeat it or pull")));
     }
-    RETURN_IF_ERROR(NoteFencing(status));
+    RETURN_IF_ERROR(NoteAnswer(status));
     if (push.header.has_cursor() && (outcome->applied() || push.header.skip())) {
       cursor_ = push.header.cursor();
     }
@@ -182,28 +173,40 @@ class Model::Impl {
     return reply;
   }
 
-  absl::Status NoteFencing(absl::Status status) {
+  // Pushes echo the hyperparameters that the model was opened with, and the server fills in the
+  // groups of tables that those do not name. So a table that is added needs nothing here, but the
+  // group of one that is dropped must go, since another may take its name.
+  void ForgetDroppedTables() {
+    std::erase_if(opened_tables_, [&](const auto& table) {
+      if (table.first < replica_.size() && !replica_.tensor(table.first).removed()) return false;
+      RemoveFromGroups(table.second, *seat_.mutable_hyperparameters());
+      return true;
+    });
+  }
+
+  absl::Status NoteDroppedTable(Wait& wait) override { return Pull(wait); }
+
+  absl::Status NoteAnswer(absl::Status status) override {
     if (status.code() == Fenced.code && !IsDiverged(status)) {
       final_ = status;
       heartbeat_.reset();
       streams_.Drop();
-      lookups_.Drop();
+      DropLookups();
     }
     return status;
   }
 
-  // The server names the model and worker in its errors, and the client does the same in its own.
-  absl::Status Blame(const absl::Status& status) const {
+  absl::Status Blame(const absl::Status& status) const override {
     return Annotate(status, "model ", Quoted(seat_.session().model()), ", worker ",
                     Quoted(seat_.session().worker()));
   }
 
-  const std::shared_ptr<const Connection> connection_;
-  const v1::OpenResponse::Opened seat_;
   const Wire wire_;
   const DeviceKind device_;
 
+  v1::OpenResponse::Opened seat_;
   Replica replica_;
+  std::vector<std::pair<uint32_t, std::string>> opened_tables_;  // Their positions and names.
   std::optional<std::string> cursor_;
   uint64_t sequence_ = 0;
   std::vector<std::string> contributors_;  // The last that the server listed, and their step.
@@ -212,8 +215,7 @@ class Model::Impl {
   // Once it is an error, every call returns it.
   absl::Status final_;
   bool closed_ = false;
-  StepStreams streams_{*connection_, seat_.session()};
-  Lookups lookups_{*connection_, seat_.session(), ParameterType(wire_)};
+  StepStreams streams_{connection(), seat_};
   std::optional<Heartbeat> heartbeat_;
 };
 
@@ -223,13 +225,14 @@ absl::StatusOr<Model> Client::Open(const std::string& model, const std::vector<T
   ASSIGN_OR_RETURN(auto seat, TakeSeat(*connection_, model, params, options, wait));
   Model opened(std::make_unique<Model::Impl>(connection_, std::move(seat), options));
   RETURN_IF_ERROR(opened.impl_->Pull(wait));
+  opened.impl_->NoteOpenedTables();
   if (opened.resumed()) {
     absl::FPrintF(stderr, "resumed %s at step %d\n", model, opened.global_step());
   }
   return opened;
 }
 
-Model::Model(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
+Model::Model(std::unique_ptr<Impl> impl) : RowWriter(impl.get()), impl_(std::move(impl)) {}
 Model::Model(Model&&) noexcept = default;
 Model& Model::operator=(Model&&) noexcept = default;
 Model::~Model() = default;
@@ -253,43 +256,11 @@ absl::Status Model::Pull() {
   return absl::OkStatus();
 }
 
-absl::Status Model::Add(const std::vector<Tensor>& params, const std::vector<Tensor>& buffers) {
+absl::Status Model::Add(const std::vector<Tensor>& params, const std::vector<Tensor>& buffers,
+                        const Tables& tables) {
   ASSIGN_OR_RETURN(Wait wait, impl_->Begin());
-  RETURN_IF_ERROR(impl_->Upload(params, buffers, wait));
+  RETURN_IF_ERROR(impl_->Upload(params, buffers, tables, wait));
   return impl_->Pull(wait);
-}
-
-absl::StatusOr<std::vector<float>> Model::Lookup(const std::string& table,
-                                                 std::span<const int64_t> ids) {
-  ASSIGN_OR_RETURN(NamedFloats found, Lookup({NamedIds{table, ids}}));
-  return std::move(found[table]);
-}
-
-absl::StatusOr<NamedFloats> Model::Lookup(const std::vector<NamedIds>& tables) {
-  ASSIGN_OR_RETURN(Wait wait, impl_->Begin());
-  return impl_->Lookup(tables, wait);
-}
-
-absl::StatusOr<RowRecords> Model::GetRows(const std::string& table, std::span<const int64_t> ids) {
-  ASSIGN_OR_RETURN(Wait wait, impl_->Begin());
-  return impl_->GetRows(table, ids, wait);
-}
-
-absl::Status Model::LoadRows(const std::string& table, std::span<const int64_t> ids,
-                             std::span<const float> values) {
-  ASSIGN_OR_RETURN(Wait wait, impl_->Begin());
-  return impl_->WriteRows(RowsToLoad(impl_->replica(), table, ids, values), wait);
-}
-
-absl::Status Model::DeleteRows(const std::string& table, std::span<const int64_t> ids) {
-  ASSIGN_OR_RETURN(Wait wait, impl_->Begin());
-  return impl_->WriteRows(RowsOfIds(impl_->replica(), table, ids), wait);
-}
-
-absl::Status Model::PutRows(const std::string& table, const RowRecords& records) {
-  ASSIGN_OR_RETURN(Wait wait, impl_->Begin());
-  std::vector<float> joined;
-  return impl_->WriteRows(RowsOfRecords(impl_->replica(), table, records, joined), wait);
 }
 
 absl::Status Model::Close() {

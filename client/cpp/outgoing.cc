@@ -6,6 +6,7 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "client/cpp/messages.h"
+#include "client/cpp/table_messages.h"
 #include "proto/tensors.h"
 #include "tensor/casts.h"
 #include "tensor/quantize.h"
@@ -28,30 +29,6 @@ absl::Status DescribeNew(const Tensor& tensor, v1::Role role, v1::Tensor& out) {
     return InvalidArgument(Describe(out), " has shape ", DescribeShape(out), " but ",
                            CountOf(tensor.values), " values; give one value for each element");
   }
-  return absl::OkStatus();
-}
-
-absl::Status DescribeNewTable(const std::string& name, const Table& table, DeviceKind device,
-                              v1::Tensor& out) {
-  RETURN_IF_ERROR(CheckName("table", name));
-  if (table.dim == 0 || table.admit_after == 0 || table.expire_after == 0U ||
-      table.cache_bytes == 0U) {
-    return InvalidArgument("table ", Quoted(name), " has a dim, admit_after, expire_after or ",
-                           "cache_bytes of 0; each must be at least 1");
-  }
-  out.set_name(name);
-  out.add_shape(0);
-  out.add_shape(table.dim);
-  out.set_role(v1::ROLE_TABLE);
-  out.set_device(ToMessage(table.device.value_or(device)));
-  v1::Table& options = *out.mutable_table();
-  if (table.init) {
-    options.mutable_init()->set_std(table.init->std);
-    options.mutable_init()->set_seed(table.init->seed);
-  }
-  options.set_admit_after(table.admit_after);
-  options.set_expire_after(table.expire_after.value_or(0));
-  options.set_cache_bytes(table.cache_bytes.value_or(0));
   return absl::OkStatus();
 }
 
@@ -95,7 +72,7 @@ absl::StatusOr<std::vector<Outgoing>> ListNewTensors(const std::vector<Tensor>& 
     }
   }
   for (const auto& [name, table] : tables) {
-    RETURN_IF_ERROR(DescribeNewTable(name, table, device, *list.Add()));
+    ASSIGN_OR_RETURN(*list.Add(), SpecOf(name, table, device));
   }
   return outgoing;
 }

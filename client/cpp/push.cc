@@ -8,7 +8,7 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "client/cpp/messages.h"
-#include "client/cpp/row_writes.h"
+#include "client/cpp/row_checks.h"
 #include "google/protobuf/util/message_differencer.h"
 #include "proto/tensors.h"
 
@@ -55,7 +55,12 @@ absl::StatusOr<RowSpan> MatchRows(const NamedValues& sent, Use use, const Replic
     return InvalidArgument("the rows of ", Quoted(sent.name), " must be floats, and be sent among ",
                            "the gradients");
   }
-  return RowsOfValues(replica, sent.name, *sent.values.ids, *grads);
+  const std::optional<uint32_t> index = replica.Find(sent.name);
+  RETURN_IF_ERROR(CheckIsTable(sent.name, index ? &replica.tensor(*index) : nullptr));
+  const Rows given = {*sent.values.ids, *grads, sent.values.offsets, sent.values.weights};
+  ASSIGN_OR_RETURN(RowSpan rows, RowsOfGradients(replica.tensor(*index), given));
+  rows.index = *index;
+  return rows;
 }
 
 template <typename T>
@@ -111,6 +116,7 @@ v1::Push IntentOf(v1::Push header) {
   header.clear_encoding();
   header.clear_known_contributors();
   header.clear_scalars();
+  header.clear_hyperparameters();
   return header;
 }
 
@@ -130,7 +136,8 @@ bool Push::Repeats(const Push& other) const {
   };
   const auto same_rows = [](const RowSpan& a, const RowSpan& b) {
     return a.index == b.index && a.name == b.name && SameBits(a.ids, b.ids) &&
-           SameBits(a.floats, b.floats);
+           SameBits(a.floats, b.floats) && SameBits(a.offsets, b.offsets) &&
+           SameBits(a.weights, b.weights);
   };
   return google::protobuf::util::MessageDifferencer::Equals(IntentOf(header),
                                                             IntentOf(other.header)) &&
@@ -147,6 +154,8 @@ void Push::OwnValues(const Replica& replica) {
   for (RowSpan& table : rows) {
     OwnSpan(table.ids, copies);
     OwnSpan(table.floats, copies);
+    OwnSpan(table.offsets, copies);
+    OwnSpan(table.weights, copies);
   }
 }
 

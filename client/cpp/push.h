@@ -23,7 +23,7 @@ struct Push {
 
   v1::Push header;
   std::vector<Outgoing> tensors;
-  std::vector<RowSpan> rows;  // For the lead alone.
+  std::vector<RowSpan> rows;
   std::vector<ValuesCopy> copies;
 };
 

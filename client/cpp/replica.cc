@@ -67,9 +67,8 @@ absl::StatusOr<v1::Outcome> Replica::Receive(Call& lead, Wait& wait, const Conne
   RETURN_IF_ERROR(Begin(header));
   RETURN_IF_ERROR(connection.OnEachShard(wait, [&](size_t shard) {
     if (shard == 0) return StorePart(0, lead, frame_, wait.deadline);
-    ASSIGN_OR_RETURN(Call* const call, claim(shard, header.claim()));
     v1::Update frame;
-    RETURN_IF_ERROR(call->Read(frame, wait.deadline));
+    ASSIGN_OR_RETURN(Call* const call, claim(shard, header.claim(), frame));
     return StorePart(shard, *call, frame, wait.deadline);
   }));
   RETURN_IF_ERROR(Complete(header));
@@ -96,8 +95,10 @@ absl::Status Replica::Pull(const Connection& connection, v1::PullRequest request
     std::vector<std::unique_ptr<Call>> calls(connection.shards());
     calls[0] = connection.Start("Pull");
     RETURN_IF_ERROR(calls[0]->WriteLast(request, wait.deadline));
-    const auto claim = [&](size_t shard, const std::string& bytes) -> absl::StatusOr<Call*> {
+    const auto claim = [&](size_t shard, const std::string& bytes,
+                           v1::Update& first) -> absl::StatusOr<Call*> {
       ASSIGN_OR_RETURN(calls[shard], PullPart(connection, shard, request, bytes, wait.deadline));
+      RETURN_IF_ERROR(calls[shard]->Read(first, wait.deadline));
       return calls[shard].get();
     };
     RETURN_IF_ERROR(Receive(*calls[0], wait, connection, claim).status());
@@ -118,18 +119,6 @@ std::optional<uint32_t> Replica::Find(const std::string& name) const {
   const auto found = positions_.find(name);
   if (found == positions_.end()) return std::nullopt;
   return found->second;
-}
-
-absl::StatusOr<uint32_t> Replica::FindTable(const std::string& name) const {
-  const std::optional<uint32_t> index = Find(name);
-  if (!index) {
-    return InvalidArgument("the model has no table ", Quoted(name),
-                           "; check the name, or add the table first");
-  }
-  if (!IsTableSpec(tensor(*index))) {
-    return InvalidArgument(Describe(tensor(*index)), " is not a table, and has no rows");
-  }
-  return *index;
 }
 
 absl::Status Replica::Begin(const v1::Update::Header& header) {

@@ -33,9 +33,10 @@ class Replica {
   // may mix two steps, which the next update that is asked for with held() mends.
   absl::StatusOr<v1::Outcome> Receive(Call& call, Wait& wait);
 
-  // Shows a follower the claim in the lead's update, and returns the call on which its part comes.
-  using ClaimPart =
-      absl::FunctionRef<absl::StatusOr<Call*>(size_t shard, const std::string& claim)>;
+  // Gets a follower's part of the update that has `claim`: reads its first frame into `first`, and
+  // returns the call on which the rest comes.
+  using ClaimPart = absl::FunctionRef<absl::StatusOr<Call*>(size_t shard, const std::string& claim,
+                                                            v1::Update& first)>;
   // As above, from every shard at once. `lead` is the call to shard 0.
   absl::StatusOr<v1::Outcome> Receive(Call& lead, Wait& wait, const Connection& connection,
                                       ClaimPart claim);
@@ -57,8 +58,6 @@ class Replica {
 
   // A tensor's position in the model's list. One that was removed has none.
   std::optional<uint32_t> Find(const std::string& name) const;
-  // InvalidArgument if the model has no such table.
-  absl::StatusOr<uint32_t> FindTable(const std::string& name) const;
   size_t size() const { return entries_.size(); }
   const v1::Tensor& tensor(uint32_t index) const { return entries_[index].tensor; }
 

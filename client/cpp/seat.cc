@@ -15,6 +15,7 @@
 #include "client/cpp/messages.h"
 #include "client/cpp/outgoing.h"
 #include "client/cpp/pacing_messages.h"
+#include "client/cpp/table_messages.h"
 
 namespace stepwell {
 inline namespace client {
@@ -57,6 +58,13 @@ absl::StatusOr<v1::OpenRequest> NewRequest(const std::string& model, const OpenO
   }
   ASSIGN_OR_RETURN(v1::Hyperparameters given, HyperparametersOf(options));
   if (given.ByteSizeLong() > 0) *request.mutable_hyperparameters() = std::move(given);
+  for (const auto& [name, table] : options.tables) {
+    ASSIGN_OR_RETURN(v1::TableChange change, ChangeOnOpening(name, table, options.device));
+    if (change.has_admit_after() || change.has_expire_after() || change.has_cache_bytes() ||
+        change.has_max_rows() || change.has_device()) {
+      *request.add_table_changes() = std::move(change);
+    }
+  }
   return request;
 }
 

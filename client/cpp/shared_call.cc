@@ -17,8 +17,14 @@ namespace {
 // How soon a wait on a pipe notices that another thread has cancelled it.
 constexpr absl::Duration kCancelPause = absl::Milliseconds(100);
 
-// A Step call that keeps each frame's data in a slot of a ring, and sends only the rest: through
-// pipes, if it has any.
+bool IsFrame(const v1::StepRequest& request) { return request.claim().empty(); }
+bool IsFrame(const v1::LookupRequest& /*request*/) { return true; }
+bool IsLastFrame(const v1::StepRequest& request) { return request.has_push(); }
+bool IsLastFrame(const v1::LookupRequest& request) { return request.last(); }
+
+// A Step or Lookup call that keeps each frame's data in a slot of a ring, and sends only the rest:
+// through pipes, if it has any.
+template <typename Request>
 class SharedCall final : public Call {
  public:
   SharedCall(std::unique_ptr<Call> call, std::unique_ptr<SharedRing> ring,
@@ -40,13 +46,13 @@ class SharedCall final : public Call {
   absl::Status Write(const Message& header, absl::Time deadline) override {
     request_.Clear();
     request_.CheckTypeAndMergeFrom(header);
-    if (!request_.claim().empty()) return SendRequest(deadline);  // Not a frame.
+    if (!IsFrame(request_)) return SendRequest(deadline);
     *request_.mutable_shared() = ring_->Send(std::exchange(filled_, 0));
     RETURN_IF_ERROR(SendRequest(deadline));
-    if (request_.has_push()) ring_->Restart();
+    if (IsLastFrame(request_)) ring_->Restart();
     while (ring_->full()) {
       RETURN_IF_ERROR(ReadUpdate(deadline));
-      if (!update_.released()) return BrokenProtocol("an update began in the middle of a push");
+      if (!update_.released()) return BrokenProtocol("an update began in the middle of a request");
       ring_->NoteReleased();
     }
     return absl::OkStatus();
@@ -116,17 +122,15 @@ class SharedCall final : public Call {
   const std::unique_ptr<MessagePipes> pipes_;  // May be null.
   std::atomic<bool> cancelled_ = false;
   size_t filled_ = 0;  // Of the next slot.
-  v1::StepRequest request_;
+  Request request_;
   v1::Update update_;  // The last that was read.
 };
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Call>> TryToShareMemory(std::unique_ptr<Call> call,
-                                                       const v1::Session& session,
+template <typename Request>
+absl::StatusOr<std::unique_ptr<Call>> TryToShareMemory(std::unique_ptr<Call> call, Request request,
                                                        absl::Time deadline) {
-  v1::StepRequest request;
-  *request.mutable_session() = session;
   request.set_want_shared_memory(true);
   request.set_want_pipes(true);
   RETURN_IF_ERROR(call->Write(request, deadline));
@@ -144,8 +148,13 @@ absl::StatusOr<std::unique_ptr<Call>> TryToShareMemory(std::unique_ptr<Call> cal
     static_cast<void>(
         call->GiveBack(deadline));  // Drives the write. The next read reports a failure.
   }
-  return std::make_unique<SharedCall>(std::move(call), *std::move(ring), std::move(pipes));
+  return std::make_unique<SharedCall<Request>>(std::move(call), *std::move(ring), std::move(pipes));
 }
+
+template absl::StatusOr<std::unique_ptr<Call>> TryToShareMemory(std::unique_ptr<Call>,
+                                                                v1::StepRequest, absl::Time);
+template absl::StatusOr<std::unique_ptr<Call>> TryToShareMemory(std::unique_ptr<Call>,
+                                                                v1::LookupRequest, absl::Time);
 
 }  // namespace client
 }  // namespace stepwell

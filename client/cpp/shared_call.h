@@ -9,10 +9,11 @@
 namespace stepwell {
 inline namespace client {
 
-// Asks the server for shared memory on a new Step call. Returns a call whose data goes through it,
-// or else, if there is none to be had, `call` itself. Either way the session has been sent.
-absl::StatusOr<std::unique_ptr<Call>> TryToShareMemory(std::unique_ptr<Call> call,
-                                                       const v1::Session& session,
+// Asks the server for shared memory, on a Step or Lookup call that is new or between two exchanges.
+// `request` has whatever the stream's first message needs, if this is the first. Returns a call
+// whose data goes through the memory, or else, if there is none to be had, `call` itself.
+template <typename Request>
+absl::StatusOr<std::unique_ptr<Call>> TryToShareMemory(std::unique_ptr<Call> call, Request request,
                                                        absl::Time deadline);
 
 }  // namespace client

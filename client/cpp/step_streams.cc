@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/status_macros.h"
+#include "client/cpp/shard_split.h"
 #include "client/cpp/shared_call.h"
 #include "proto/frame_codec.h"
 #include "proto/tensors.h"
@@ -14,7 +15,7 @@ namespace {
 bool IsLarge(std::span<const Outgoing> values, std::span<const RowSpan> rows) {
   size_t bytes = 0;
   for (const Outgoing& tensor : values) bytes += CountOf(tensor.values) * sizeof(float);
-  for (const RowSpan& table : rows) bytes += table.ids.size_bytes() + table.floats.size_bytes();
+  for (const RowSpan& table : rows) bytes += table.MostBytes();
   return bytes > kUnannouncedBytes;
 }
 
@@ -37,8 +38,10 @@ absl::StatusOr<v1::Outcome> StepStreams::Converse(const Push& push, Replica& rep
   if (streams_.size() == 1) {
     RETURN_IF_ERROR(WriteValues(0, push.tensors, push.rows, wait.deadline));
   } else {
-    RETURN_IF_ERROR(connection_.OnEachShard(
-        wait, [&](size_t shard) { return StagePart(shard, push, replica, wait.deadline); }));
+    const ShardSplit split(push.rows, streams_.size());
+    RETURN_IF_ERROR(connection_.OnEachShard(wait, [&](size_t shard) {
+      return StagePart(shard, push, split.of(shard), replica, wait.deadline);
+    }));
   }
 
   // This is what puts the push in its round, so it comes after every shard has its part.
@@ -48,26 +51,38 @@ absl::StatusOr<v1::Outcome> StepStreams::Converse(const Push& push, Replica& rep
   RETURN_IF_ERROR(lead.call->Write(lead.frame, wait.deadline));
 
   return replica.Receive(*lead.call, wait, connection_,
-                         [&](size_t shard, const std::string& claim) -> absl::StatusOr<Call*> {
-                           Stream& stream = streams_[shard];
-                           stream.frame.Clear();
-                           stream.frame.set_claim(claim);
-                           RETURN_IF_ERROR(stream.call->Write(stream.frame, wait.deadline));
-                           return stream.call.get();
+                         [&](size_t shard, const std::string& claim, v1::Update& first) {
+                           return ClaimPart(shard, claim, first, wait.deadline);
                          });
+}
+
+absl::StatusOr<Call*> StepStreams::ClaimPart(size_t shard, const std::string& claim,
+                                             v1::Update& first, absl::Time deadline) {
+  Stream& stream = streams_[shard];
+  if (stream.answers_ahead) {
+    Wait wait = {.deadline = deadline};
+    ASSIGN_OR_RETURN(const v1::Update::Header header, ReadHeader(*stream.call, first, wait));
+    if (header.claim() == claim) return stream.call.get();
+    while (!first.last()) RETURN_IF_ERROR(stream.call->Read(first, deadline));
+  }
+  stream.frame.Clear();
+  stream.frame.set_claim(claim);
+  RETURN_IF_ERROR(stream.call->Write(stream.frame, deadline));
+  RETURN_IF_ERROR(stream.call->Read(first, deadline));
+  return stream.call.get();
 }
 
 // Leaves the last frame for the caller to complete and write.
 absl::Status StepStreams::WriteValues(size_t shard, std::span<const Outgoing> values,
                                       std::span<const RowSpan> rows, absl::Time deadline) {
-  auto& [call, frame] = streams_[shard];
+  std::unique_ptr<Call>& call = streams_[shard].call;
+  v1::StepRequest& frame = streams_[shard].frame;
   frame.Clear();
   if (!call) {
     call = connection_.Start("Step", shard);
+    *frame.mutable_session() = seat_.session();
     if (connection_.transport() == Transport::kAuto) {
-      ASSIGN_OR_RETURN(call, TryToShareMemory(std::move(call), session_, deadline));
-    } else {
-      *frame.mutable_session() = session_;
+      ASSIGN_OR_RETURN(call, TryToShareMemory(std::move(call), std::exchange(frame, {}), deadline));
     }
   }
   if (!call->shares_memory() && IsLarge(values, rows)) {
@@ -75,12 +90,16 @@ absl::Status StepStreams::WriteValues(size_t shard, std::span<const Outgoing> va
     frame.Clear();
   }
   RETURN_IF_ERROR(WriteLeadingFrames(values, frame, *call, deadline));
-  for (const RowSpan& table : rows) RETURN_IF_ERROR(WriteRowFrames(table, frame, *call, deadline));
+  for (const RowSpan& table : rows) {
+    // The lead needs a slice of each table, to know which ones the step reaches.
+    if (shard > 0 && table.count() == 0) continue;
+    RETURN_IF_ERROR(WriteRowFrames(table, frame, *call, deadline));
+  }
   return absl::OkStatus();
 }
 
-absl::Status StepStreams::StagePart(size_t shard, const Push& push, const Replica& replica,
-                                    absl::Time deadline) {
+absl::Status StepStreams::StagePart(size_t shard, const Push& push, std::span<const RowSpan> rows,
+                                    const Replica& replica, absl::Time deadline) {
   std::vector<Outgoing> parts = push.tensors;
   for (Outgoing& each : parts) {
     const v1::Tensor& tensor = replica.tensor(each.index);
@@ -92,14 +111,17 @@ absl::Status StepStreams::StagePart(size_t shard, const Push& push, const Replic
     std::visit([&](auto& values) { values = values.subspan(part.offset, part.count); },
                each.values);
   }
-  const auto rows = shard == 0 ? std::span(push.rows) : std::span<const RowSpan>();
+  auto& [call, frame, answers_ahead] = streams_[shard];
+  // A failure drops every stream, so one that is open has not had this push before.
+  answers_ahead = call && seat_.mode().has_sync() && replica.held();
   RETURN_IF_ERROR(WriteValues(shard, parts, rows, deadline));
 
-  auto& [call, frame] = streams_[shard];
   if (shard > 0) {
     frame.mutable_push()->set_sequence(push.header.sequence());
     frame.mutable_push()->set_skip(push.header.skip());
     *frame.mutable_push()->mutable_encoding() = push.header.encoding();
+    frame.mutable_push()->set_answer_ahead(answers_ahead);
+    if (answers_ahead) *frame.mutable_push()->mutable_held() = *replica.held();
   }
   RETURN_IF_ERROR(call->Write(frame, deadline));
   frame.Clear();

@@ -10,10 +10,21 @@ from tests.python.waiting import in_background
 
 #: Subtracts the mean gradient, so that tests can state exact values.
 PLAIN = {"kind": "SGD", "lr": 1.0}
+#: A table whose rows start as zeros, for the same reason.
+ZEROS = {"dim": 2, "init": None}
 
 
 def _encode_ids(ids):
     return encode_array(np.asarray(ids, np.int64))
+
+
+def _encode_rows(rows):
+    encoded = {"ids": _encode_ids(rows.ids), "grads": encode_array(rows.grads)}
+    if rows.offsets is not None:
+        encoded["offsets"] = _encode_ids(rows.offsets)
+    if rows.weights is not None:
+        encoded["weights"] = encode_array(rows.weights)
+    return encoded
 
 
 def _by_row(values, ids):
@@ -41,8 +52,7 @@ class Actor:
             options["set"] = encode_tensors(values)  # To a driver, "values" are a table's rows.
         dense = {name: g for name, g in grads.items() if not isinstance(g, stepwell.Rows)}
         for name in (name for name in grads if name not in dense):
-            rows = {"ids": _encode_ids(grads[name].ids), "grads": encode_array(grads[name].grads)}
-            options.setdefault("rows", []).append({"name": name, **rows})
+            options.setdefault("rows", []).append({"name": name, **_encode_rows(grads[name])})
         return self._ask("step", grads=dense, **options)
 
     def lookup(self, table, ids):
@@ -65,6 +75,28 @@ class Actor:
     def put_rows(self, table, records):
         arrays = vars(records) | {"steps": encode_array(records.steps)}
         self._ask("put_rows", table=table, **arrays)
+
+    def scan(self, table, **options):
+        """A whole scan: its `rows` as lists by id, and the set of ids that are `deleted`."""
+        batches = self._ask("scan", table=table, **options)
+        ids, values, deleted = (
+            [each for batch in batches for each in decode_array(batch[key]).tolist()]
+            for key in ("ids", "values", "deleted")
+        )
+        assert len({*ids, *deleted}) == len(ids) + len(deleted), "an id came twice"
+        ((step, generation),) = {(batch["global_step"], batch["generation"]) for batch in batches}
+        return SimpleNamespace(
+            rows=dict(zip(ids, values, strict=True)),
+            deleted=set(deleted),
+            global_step=step,
+            generation=generation,
+            batches=len(batches),
+        )
+
+    def table_status(self, model, table, *keys):
+        """The values under those keys."""
+        status = self.status(model=model)["tables"][table]
+        return [status[key] for key in keys]
 
     def send_signal(self, number):
         """To a driver that is a process of its own."""

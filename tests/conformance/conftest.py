@@ -3,6 +3,7 @@
 import pytest
 
 import stepwell
+from tests.conformance.actor import ZEROS
 from tests.conformance.drivers import DRIVERS
 
 
@@ -45,3 +46,16 @@ def connect_in(new_actor, address):
 def connect(connect_in, language):
     """Makes actors of the client under test."""
     return lambda *address, **options: connect_in(language, *address, **options)
+
+
+@pytest.fixture(params=["cpu", "disk"])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def create(connect, name, device):
+    """Makes a worker of a model with the parameter "w" and, by default, a table "t" of zeros."""
+    return lambda tables=None, **options: connect().create(
+        name, tables=tables or {"t": ZEROS}, device=device, **options
+    )

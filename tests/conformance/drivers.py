@@ -1,7 +1,7 @@
 """The clients under test. Each has a driver, which turns JSON into calls of that client.
 
-A driver holds one client, and then one model or one reader. It reads a request from a line of its
-input, and writes a line in answer:
+A driver holds one client, and then one model, reader or editor. It reads a request from a line of
+its input, and writes a line in answer:
 
     {"call": "step", "grads": [{"name": "w", "shape": [1], "f32": "AACAPw=="}], "lr": 0.5}
     {"result": {"global_step": 1, ...}}    or    {"error": "Timeout", "message": "..."}
@@ -96,7 +96,7 @@ def _table(options):
 
 
 def _rows(rows):
-    return stepwell.Rows(decode_array(rows["ids"]), decode_array(rows["grads"]))
+    return stepwell.Rows(**{key: decode_array(rows[key]) for key in rows.keys() - {"name"}})
 
 
 _FROM_JSON = {
@@ -119,6 +119,11 @@ _FROM_JSON = {
     "groups": lambda groups: [_group(group) for group in groups],
     "clip": lambda clip: (stepwell.ClipValue if "limit" in clip else stepwell.ClipNorm)(**clip),
 }
+
+
+def _describe(table):
+    options = _pick(table, "dim", "device", "dtype", "max_rows", "admit_after", "expire_after")
+    return options | _pick(table, "rows", "earliest_since", "evictions")
 
 
 def _pick(source, *names):
@@ -147,13 +152,17 @@ class PythonDriver:
     def read(self, model, **options):
         self._handle = self._client.read(model, **options)
 
+    def edit(self, model):
+        self._handle = self._client.edit(model)
+
+    def purge(self, model, **options):
+        return self._client.purge(model, **options)
+
     def status(self, model):
         status = self._client.status(model).models[model]
         fields = _pick(status, "global_step", "run_id", "optimizer", "parameters", "waiting_for")
         fields["mode"] = {"kind": type(status.mode).__name__, **dataclasses.asdict(status.mode)}
-        fields["tables"] = {
-            name: _pick(table, "dim", "device", "rows") for name, table in status.tables.items()
-        }
+        fields["tables"] = {name: _describe(table) for name, table in status.tables.items()}
         return fields | {"workers": [dataclasses.asdict(worker) for worker in status.workers]}
 
     def checkpoint(self, model, name):
@@ -196,14 +205,27 @@ class PythonDriver:
     def put_rows(self, table, steps, **records):
         self._handle.put_rows(table, stepwell.RowRecords(steps=decode_array(steps), **records))
 
+    def scan(self, table, **options):
+        return [
+            {key: encode_array(getattr(batch, key)) for key in ("ids", "values", "deleted")}
+            | _pick(batch, "global_step", "generation")
+            for batch in self._handle.scan(table, **options)
+        ]
+
+    def alter_table(self, table, **options):
+        self._handle.alter_table(table, **options)
+
+    def drop_table(self, table):
+        self._handle.drop_table(table)
+
     def skip(self, **options):
         return dataclasses.asdict(self._handle.skip(**options))
 
     def pull(self, **options):
         self._handle.pull(**options)
 
-    def add(self, **tensors):
-        self._handle.add(**tensors)
+    def add(self, params=None, **others):
+        self._handle.add(params or {}, **others)
 
     def close(self):
         self._handle.close()

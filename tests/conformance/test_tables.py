@@ -5,27 +5,13 @@ import pytest
 
 import stepwell
 from stepwell import Rows
-from tests.conformance.actor import PLAIN, create_together
+from tests.conformance.actor import PLAIN, ZEROS, create_together
 from tests.python.waiting import in_background
 
 pytestmark = pytest.mark.beyond_burn
 
 IDS = [-(2**63), -1, 0, 7, 2**63 - 1]
-ZEROS = {"dim": 2, "init": None}
 ADAM = {"kind": "Adam", "lr": 0.1}
-
-
-@pytest.fixture(params=["cpu", "disk"])
-def device(request):
-    return request.param
-
-
-@pytest.fixture
-def create(connect, name, device):
-    """Makes a worker of a model with the parameter "w" and, by default, a table "t" of zeros."""
-    return lambda tables=None, **options: connect().create(
-        name, tables=tables or {"t": ZEROS}, device=device, **options
-    )
 
 
 def count_rows(actor, name):
@@ -42,7 +28,7 @@ def test_a_step_moves_tensors_and_the_rows_that_it_names(create, name, device):
     assert found["t"].tolist() == [[-11, -22], [0, 0], [0, 0], [0, 0], [-3, -4]]
     assert found["u"].tolist() == [[-5], [0]]
     assert worker.lookup("t", []).size == 0
-    assert worker.status(model=name)["tables"]["t"] == {"dim": 2, "device": device, "rows": 2}
+    assert worker.table_status(name, "t", "dim", "device", "rows") == [2, device, 2]
 
 
 def test_readers_see_the_rows_of_a_checkpoint_or_of_now_and_create_none(create, connect, name):
@@ -166,6 +152,102 @@ def test_rows_of_many_frames_are_loaded_stepped_and_found(create, name):
     worker.step({"w": [1], "t": Rows(ids[-600:], values[-600:] / 2)})
     values[-600:] /= 2
     np.testing.assert_array_equal(worker.lookup("t", ids[::-3]), values[::-3])
+
+
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+def test_large_lookups_one_after_another_keep_their_ids_in_order(connect, name, transport):
+    """Those after the first go through shared memory, and round its ring, if they may."""
+    worker = connect(transport=transport).create(name, tables={"t": ZEROS, "u": ZEROS | {"dim": 1}})
+    stored = np.arange(-500, 500)
+    worker.load_rows(table="t", ids=stored, values=np.float32([stored, -stored]).T)
+    random = np.random.default_rng(0)
+    for count in (30_000, 700_000, 1, 30_000):
+        ids = random.choice(stored, count)
+        found = worker.lookup_several({"u": [], "t": ids})
+        np.testing.assert_array_equal(found["t"], np.float32([ids, -ids]).T)
+    with pytest.raises(stepwell.InvalidArgument, match="absent"):
+        worker.lookup("absent", stored)
+    assert worker.lookup("t", [7]).tolist() == [[7, -7]]
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+def test_a_lookup_beside_steps_shows_one_step(create, connect, name):
+    worker, reader, ids = create(), connect(), np.arange(64)
+    reader.read(model=name)
+    down = {"t": Rows(ids, np.full((64, 2), -1.0))}
+    stepping = in_background(lambda: [worker.step(down) for _ in range(100)])
+    shown = [0]
+    while shown[-1] < 100:
+        if stepping.done():
+            stepping.result()
+        (step,) = np.unique(reader.lookup("t", ids))
+        shown.append(step)
+    assert shown == sorted(shown)
+
+
+def test_a_bags_gradient_goes_to_each_of_its_ids(create):
+    worker = create({"t": ZEROS, "u": ZEROS})
+    ids, grads = [IDS[0], 7, 7, 7, 1], [[1, 2], [99, 99], [10, 20], [99, 99]]
+    weighted = Rows([1, 2, 1], [[1, 2], [4, 8]], [0, 2], [0.5, 2, -1])
+    worker.step({"t": Rows(ids, grads, [0, 3, 3, 5]), "u": weighted})
+    assert worker.lookup("t", [IDS[0], 7, 1]).tolist() == [[-1, -2], [-12, -24], [-10, -20]]
+    assert worker.lookup("u", [1, 2]).tolist() == [[3.5, 7], [-2, -4]]
+
+    worker.step({"t": Rows([], [[1, 1]], [0])})
+    assert worker.lookup("t", [1]).tolist() == [[-10, -20]]
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+@pytest.mark.parametrize("highest_id", [2**10, 2**40])
+def test_bags_of_many_frames_have_the_bits_of_their_rows(create, client, new_name, highest_id):
+    random = np.random.default_rng(0)
+    sizes = np.append(random.integers(0, 9, 20_000), 400_000)  # The last is more than a slice.
+    distinct = np.unique(random.integers(highest_id, size=500))
+    ids = random.choice(distinct, sizes.sum())
+    grads = random.standard_normal((len(sizes), 2), np.float32)
+    weights = random.standard_normal(len(ids), np.float32)
+
+    worker = create()
+    worker.step({"t": Rows(ids, grads, np.cumsum(sizes) - sizes, weights)})
+    table = stepwell.Table(2, stepwell.SGD(lr=1), init=None)
+    reference = client.open(new_name(), tables={"t": table})
+    reference.step({"t": Rows(ids, np.repeat(grads, sizes, 0) * weights[:, None])})
+    assert worker.lookup("t", distinct).tobytes() == reference.lookup("t", distinct).tobytes()
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+def test_bags_that_do_not_fit_refuse_the_whole_push_by_name(create):
+    worker, two = create(), [[1, 1], [1, 1]]
+    for bad in (
+        Rows([1, 2, 3], [*two, [1, 1]], [0, 2, 1]),
+        Rows([1, 2, 3], two, [1, 2]),
+        Rows([1, 2, 3], two, [0, 4]),
+        Rows([1, 2, 3], two, [0]),
+        Rows([1, 2, 3], two, [0, 1], [1, 1]),
+        Rows([1, 2], two, None, [1, 1]),
+    ):
+        with pytest.raises(stepwell.InvalidArgument, match=r"""["']t["']"""):
+            worker.step({"w": [1], "t": bad})
+    with pytest.raises(stepwell.NonFinite, match=r"""["']t["']"""):
+        worker.step({"w": [1], "t": Rows([1, 2, 3], two, [0, 1], [1, np.inf, 1])})
+    assert worker.step({"t": Rows([1], [[1, 2]])})["global_step"] == 1
+    assert (worker.values(), worker.scan("t").rows) == ({"w": [0]}, {1: [-1, -2]})
+
+
+@pytest.mark.parametrize(("dtype", "nearest"), [("f16", 1 + 2**-10), ("bf16", 1)])
+def test_a_narrow_table_rounds_what_is_written(create, name, dtype, nearest):
+    worker = create({"t": ZEROS | {"dtype": dtype}})
+    worker.load_rows(table="t", ids=[1], values=[[1 + 2**-10 + 2**-20, -2]])
+    assert worker.lookup("t", [1]).tolist() == [[nearest, -2]]
+    assert worker.table_status(name, "t", "dtype") == [dtype]
+
+
+def test_a_bounded_table_forgets_the_rows_touched_longest_ago(create, name):
+    worker = create({"t": ZEROS | {"max_rows": 2}})
+    for touched in (1, 2, 3):
+        worker.step({"t": Rows([touched], [[1, 1]])})
+    assert worker.scan("t").rows.keys() == {2, 3}
+    assert worker.table_status(name, "t", "max_rows", "evictions") == [2, 1]
 
 
 def test_lookups_ride_out_a_restart_and_hear_of_fencing(connect, new_servers, name):

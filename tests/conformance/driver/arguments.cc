@@ -129,6 +129,10 @@ Table ToTable(const Json& from) {
   Take(from, "admit_after", table.admit_after);
   Take(from, "expire_after", table.expire_after);
   Take(from, "cache_bytes", table.cache_bytes);
+  Take(from, "max_rows", table.max_rows);
+  if (from.value("dtype", "f32") != "f32") {
+    table.dtype = from.at("dtype") == "f16" ? RowType::kF16 : RowType::kBF16;
+  }
   return table;
 }
 
@@ -179,9 +183,16 @@ std::vector<NamedValues> Arguments::Flat(const char* key) {
 std::vector<NamedValues> Arguments::Gradients() {
   std::vector<NamedValues> gradients = Flat("grads");
   for (const Json& rows : request_.value("rows", Json::array())) {
-    gradients.push_back(
-        {rows.at("name"), Rows{std::get<std::span<const int64_t>>(Keep(rows.at("ids"))),
-                               std::get<std::span<const float>>(Keep(rows.at("grads")))}});
+    const auto ints = [&](const char* key) {
+      return std::get<std::span<const int64_t>>(Keep(rows.at(key)));
+    };
+    const auto floats = [&](const char* key) {
+      return std::get<std::span<const float>>(Keep(rows.at(key)));
+    };
+    Rows given{ints("ids"), floats("grads")};
+    if (rows.contains("offsets")) given.offsets = ints("offsets");
+    if (rows.contains("weights")) given.weights = floats("weights");
+    gradients.push_back({rows.at("name"), given});
   }
   return gradients;
 }
@@ -211,6 +222,27 @@ RowRecords Arguments::Records() {
   return records;
 }
 
+Tables Arguments::NewTables() const {
+  Tables tables;
+  const Json given = request_.value("tables", Json::object());
+  for (const auto& [name, table] : given.items()) tables.emplace_back(name, ToTable(table));
+  return tables;
+}
+
+TableChanges Arguments::Changes() const {
+  TableChanges changes;
+  const auto take = [&](const char* key, std::optional<uint64_t>& value, bool& remove) {
+    remove = request_.contains(key) && request_.at(key).is_null();
+    if (!remove) Take(request_, key, value);
+  };
+  Take(request_, "admit_after", changes.admit_after);
+  take("expire_after", changes.expire_after, changes.remove_expire_after);
+  take("cache_bytes", changes.cache_bytes, changes.remove_cache_bytes);
+  take("max_rows", changes.max_rows, changes.remove_max_rows);
+  if (request_.contains("device")) changes.device = ToDevice(request_.at("device"));
+  return changes;
+}
+
 ConnectOptions Arguments::ForConnect() const {
   return {.timeout = absl::Seconds(request_.at("timeout").get<double>()),
           .connect_timeout = absl::Seconds(request_.at("connect_timeout").get<double>()),
@@ -229,9 +261,7 @@ OpenOptions Arguments::ForOpen() {
   if (request_.contains("mode")) options.mode = ToMode(request_.at("mode"));
   if (request_.contains("schedule")) options.schedule = ToSchedule(request_.at("schedule"));
   if (request_.contains("device")) options.device = ToDevice(request_.at("device"));
-  const Json tables = request_.value("tables", Json::object());
-  for (const auto& [name, table] : tables.items())
-    options.tables.emplace_back(name, ToTable(table));
+  options.tables = NewTables();
   Take(request_, "worker", options.worker);
   Take(request_, "run_id", options.run_id);
   Take(request_, "takeover", options.takeover);
@@ -267,6 +297,13 @@ ReadOptions Arguments::ForRead() const {
 PullOptions Arguments::ForPull() const {
   PullOptions options;
   Take(request_, "after", options.after);
+  return options;
+}
+
+ScanOptions Arguments::ForScan() const {
+  ScanOptions options;
+  Take(request_, "since", options.since);
+  Take(request_, "generation", options.generation);
   return options;
 }
 

@@ -28,6 +28,8 @@ class Arguments {
   std::span<const int64_t> Ints(const char* key);
   std::span<const float> Floats(const char* key);
   RowRecords Records();
+  Tables NewTables() const;
+  TableChanges Changes() const;
   std::string table() const { return request_.at("table"); }
 
   ConnectOptions ForConnect() const;
@@ -36,6 +38,7 @@ class Arguments {
   SkipOptions ForSkip() const;
   ReadOptions ForRead() const;
   PullOptions ForPull() const;
+  ScanOptions ForScan() const;
 
  private:
   Values Keep(const Json& tensor);

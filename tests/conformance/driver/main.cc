@@ -91,6 +91,21 @@ Json ToJson(const Restored& restored) {
           {"saved_as", restored.saved_as}};
 }
 
+Json ToJson(const std::vector<std::string>& names) { return names; }
+
+Json ToJson(const TableStatus& table) {
+  const char* const narrow = table.dtype == RowType::kF16 ? "f16" : "bf16";
+  return {{"dim", table.dim},
+          {"device", table.device == DeviceKind::kDisk ? "disk" : "cpu"},
+          {"rows", table.rows},
+          {"dtype", table.dtype == RowType::kF32 ? "f32" : narrow},
+          {"max_rows", OrNull(table.max_rows)},
+          {"admit_after", table.admit_after},
+          {"expire_after", OrNull(table.expire_after)},
+          {"earliest_since", table.earliest_since},
+          {"evictions", table.evictions}};
+}
+
 Json ToJson(const ServerStatus& server) {
   const ModelStatus& model = server.models.at(0);
   Json workers = Json::array();
@@ -102,11 +117,7 @@ Json ToJson(const ServerStatus& server) {
                        {"global_step", worker.global_step}});
   }
   Json tables = Json::object();
-  for (const TableStatus& table : model.tables) {
-    tables[table.name] = {{"dim", table.dim},
-                          {"device", table.device == DeviceKind::kDisk ? "disk" : "cpu"},
-                          {"rows", table.rows}};
-  }
+  for (const TableStatus& table : model.tables) tables[table.name] = ToJson(table);
   const Json mode = std::visit([](const auto& kind) { return ToJson(kind); }, model.mode);
   return {{"global_step", model.global_step},
           {"run_id", model.run_id},
@@ -164,8 +175,10 @@ Json ViewToJson(const View& view) {
 
 Json Answer(const absl::Status& status) {
   if (status.ok()) return {{"result", nullptr}};
-  return {{"error", IsDiverged(status) ? "Diverged" : ErrorName(status.code())},
-          {"message", std::string(status.message())}};
+  std::string error = ErrorName(status.code());
+  if (IsDiverged(status)) error = "Diverged";
+  if (IsFeedBroken(status)) error = "FeedBroken";
+  return {{"error", error}, {"message", std::string(status.message())}};
 }
 
 template <typename T>
@@ -173,13 +186,37 @@ Json Answer(const absl::StatusOr<T>& result) {
   return result.ok() ? Json{{"result", ToJson(*result)}} : Answer(result.status());
 }
 
-// A call for rows that models and readers share. Null if it is any other.
-template <typename View>
-Json ReadTables(View& view, const std::string& call, Arguments& args) {
-  if (call == "lookup") return Answer(view.Lookup(args.table(), args.Ints("ids")));
-  if (call == "lookup_several") return Answer(view.Lookup(args.Ids("wanted")));
-  if (call == "get_rows") return Answer(view.GetRows(args.table(), args.Ints("ids")));
-  return nullptr;
+Json ScanAll(RowReader& handle, Arguments& args) {
+  Json batches = Json::array();
+  const auto take = [&](const RowBatch& batch) {
+    batches.push_back({{"ids", TensorToJson("", {batch.ids.size()}, batch.ids)},
+                       {"values", TensorToJson("", {batch.ids.size(), batch.dim}, batch.values)},
+                       {"deleted", TensorToJson("", {batch.deleted.size()}, batch.deleted)},
+                       {"global_step", batch.global_step},
+                       {"generation", batch.generation}});
+    return absl::OkStatus();
+  };
+  const absl::Status status = handle.Scan(args.table(), take, args.ForScan()).status();
+  return status.ok() ? Json{{"result", batches}} : Answer(status);
+}
+
+Json ReadTables(RowReader& handle, const std::string& call, Arguments& args) {
+  if (call == "lookup") return Answer(handle.Lookup(args.table(), args.Ints("ids")));
+  if (call == "lookup_several") return Answer(handle.Lookup(args.Ids("wanted")));
+  if (call == "get_rows") return Answer(handle.GetRows(args.table(), args.Ints("ids")));
+  if (call == "scan") return ScanAll(handle, args);
+  throw std::invalid_argument("this handle cannot " + call);
+}
+
+Json UseTables(RowWriter& handle, const std::string& call, Arguments& args) {
+  if (call == "load_rows") {
+    return Answer(handle.LoadRows(args.table(), args.Ints("ids"), args.Floats("values")));
+  }
+  if (call == "delete_rows") return Answer(handle.DeleteRows(args.table(), args.Ints("ids")));
+  if (call == "put_rows") return Answer(handle.PutRows(args.table(), args.Records()));
+  if (call == "alter_table") return Answer(handle.AlterTable(args.table(), args.Changes()));
+  if (call == "drop_table") return Answer(handle.DropTable(args.table()));
+  return ReadTables(handle, call, args);
 }
 
 template <typename T>
@@ -211,6 +248,10 @@ class Driver {
       return Hold(client.Open(model, args.Tensors("params"), args.ForOpen()), model_);
     }
     if (call == "read") return Hold(client.Read(model, args.ForRead()), reader_);
+    if (call == "edit") return Hold(client.Edit(model), editor_);
+    if (call == "purge") {
+      return Answer(client.Purge(model, {request.value("delete_checkpoints", false)}));
+    }
     if (call == "status") return Answer(client.Status(model));
     if (call == "checkpoint") return Answer(client.Checkpoint(model, name));
     if (call == "checkpoints") return Answer(client.Checkpoints(model));
@@ -222,6 +263,7 @@ class Driver {
       model_.reset();
       return Answer(absl::OkStatus());
     }
+    if (editor_.has_value()) return UseTables(*editor_, call, args);
     return reader_.has_value() ? ObeyReader(*reader_, call, args)
                                : ObeyModel(Held(model_), call, args);
   }
@@ -231,14 +273,11 @@ class Driver {
     if (call == "step") return Answer(model.Step(args.Gradients(), args.ForStep()));
     if (call == "skip") return Answer(model.Skip(args.ForSkip()));
     if (call == "pull") return Answer(model.Pull());
-    if (call == "add") return Answer(model.Add(args.Tensors("params"), args.Tensors("buffers")));
-    if (Json answer = ReadTables(model, call, args); !answer.is_null()) return answer;
-    if (call == "load_rows")
-      return Answer(model.LoadRows(args.table(), args.Ints("ids"), args.Floats("values")));
-    if (call == "delete_rows") return Answer(model.DeleteRows(args.table(), args.Ints("ids")));
-    if (call == "put_rows") return Answer(model.PutRows(args.table(), args.Records()));
+    if (call == "add") {
+      return Answer(model.Add(args.Tensors("params"), args.Tensors("buffers"), args.NewTables()));
+    }
     if (call == "close") return Answer(model.Close());
-    if (call != "view") throw std::invalid_argument("a model cannot " + call);
+    if (call != "view") return UseTables(model, call, args);
 
     Json state = ViewToJson(model);
     state["cursor"] = OrNull(model.cursor());
@@ -248,9 +287,8 @@ class Driver {
   }
 
   static Json ObeyReader(Reader& reader, const std::string& call, Arguments& args) {
-    if (Json answer = ReadTables(reader, call, args); !answer.is_null()) return answer;
     if (call == "pull") return Answer(reader.Pull(args.ForPull()));
-    if (call != "view") throw std::invalid_argument("a reader cannot " + call);
+    if (call != "view") return ReadTables(reader, call, args);
 
     Json state = ViewToJson(reader);
     state["finished"] = reader.finished();
@@ -260,6 +298,7 @@ class Driver {
   std::optional<Client> client_;
   std::optional<Model> model_;
   std::optional<Reader> reader_;
+  std::optional<Editor> editor_;
 };
 
 }  // namespace

@@ -16,11 +16,12 @@
 //   kAlreadyExists       AlreadyExists      The name belongs to another run, process or checkpoint.
 //   kResourceExhausted   ResourceExhausted  Memory, disk or a stated limit.
 //   kPermissionDenied    PermissionDenied   The token is missing, unknown, or not for this call.
-//   kUnavailable         Unavailable        Connect found no server.
+//   kUnavailable         Unavailable        Connect found no server, or a scan broke off.
 //   kDeadlineExceeded    Timeout            The message says who was awaited.
 //   kFailedPrecondition  Fenced             The worker has opened the model again elsewhere.
 //                        Diverged           If IsDiverged. A step overflowed: restore the model.
 //   kAborted             RolledBack         The model is in a new generation. Open it again.
+//                        FeedBroken         If IsFeedBroken. Scan the whole table.
 //   kDataLoss            StateLost          The server has less than it acknowledged.
 
 #pragma once
@@ -38,6 +39,7 @@
 #include "stepwell/modes.h"
 #include "stepwell/optimizers.h"
 #include "stepwell/reader.h"
+#include "stepwell/rows.h"
 #include "stepwell/schedules.h"
 #include "stepwell/status.h"
 #include "stepwell/tables.h"
@@ -49,7 +51,7 @@ inline namespace client {
 class Connection;
 
 enum class Transport : uint8_t {
-  kAuto,  // Shared memory for a step's values if the server is on this host, and otherwise TCP.
+  kAuto,  // Shared memory for steps and lookups if the server is on this host, and otherwise TCP.
   kTcp,
 };
 
@@ -88,8 +90,13 @@ struct DeleteOptions {
   bool force = false;
 };
 
+struct PurgeOptions {
+  // Removes all the model's checkpoints too, since they keep whatever rows they were made with.
+  bool delete_checkpoints = false;
+};
+
 // A connection to a server, or to all of a cluster.
-// Thread-safe and cheap to copy; models and readers may outlive it.
+// Thread-safe and cheap to copy; the handles that it makes may outlive it.
 // Every call blocks, and rides out a server restart, for up to the timeout.
 class Client {
  public:
@@ -107,6 +114,9 @@ class Client {
 
   // Reads a model without taking a seat.
   absl::StatusOr<Reader> Read(const std::string& model, const ReadOptions& options = {}) const;
+
+  // Reads and changes a model's tables without taking a seat.
+  absl::StatusOr<Editor> Edit(const std::string& model) const;
 
   // Describes the server and one of its models, or all of them.
   absl::StatusOr<ServerStatus> Status(const std::string& model = "") const;
@@ -129,6 +139,11 @@ class Client {
                                    const CopyOptions& options = {}) const;
 
   absl::Status DeleteCheckpoint(const std::string& model, const std::string& name) const;
+
+  // Rewrites a model's snapshot and empties its log, so that neither has the values of any row that
+  // was deleted before the call. Returns the checkpoints that are left, which may still have them.
+  absl::StatusOr<std::vector<std::string>> Purge(const std::string& model,
+                                                 const PurgeOptions& options = {}) const;
 
   // Removes a model and its checkpoints. AlreadyExists if another process is training it.
   absl::Status Delete(const std::string& model, const DeleteOptions& options = {}) const;

@@ -12,6 +12,7 @@
 #include "absl/status/statusor.h"
 #include "stepwell/modes.h"
 #include "stepwell/optimizers.h"
+#include "stepwell/rows.h"
 #include "stepwell/schedules.h"
 #include "stepwell/tables.h"
 #include "stepwell/tensors.h"
@@ -40,6 +41,7 @@ struct OpenOptions {
   // A model of tables alone needs no `optimizer` if each has its own.
   Tables tables;
   // Where the server keeps the tensors that this handle creates, and by default its tables.
+  // kDisk also moves those of `tables` that the model has and that name no device.
   DeviceKind device = DeviceKind::kCpu;
   // Takes the seat even if its worker is alive in another process.
   bool takeover = false;
@@ -105,7 +107,7 @@ struct Reply {
 // Pull, every push is a new one. Any other failure of a push but StateLost changes nothing, and the
 // worker may push again or skip. Fenced is final, and RolledBack means that the model must be
 // opened again.
-class Model {
+class Model : public RowWriter {
  public:
   Model(Model&&) noexcept;
   Model& operator=(Model&&) noexcept;
@@ -124,26 +126,10 @@ class Model {
   // Refreshes the views without joining a round.
   absl::Status Pull();
 
-  // Grows the model. A tensor that it has already keeps its value, so every worker may add it.
-  absl::Status Add(const std::vector<Tensor>& params, const std::vector<Tensor>& buffers = {});
-
-  // A row for each id, one after another. It creates no rows, and is of the server's latest step.
-  absl::StatusOr<std::vector<float>> Lookup(const std::string& table, std::span<const int64_t> ids);
-  // The same for several tables, all at one step.
-  absl::StatusOr<NamedFloats> Lookup(const std::vector<NamedIds>& tables);
-
-  // Rows with their optimizer state, always as float32.
-  absl::StatusOr<RowRecords> GetRows(const std::string& table, std::span<const int64_t> ids);
-
-  // These three change rows outside any step, as durably as one. Each writes all or none.
-
-  // Sets rows, and gives them new optimizer state.
-  absl::Status LoadRows(const std::string& table, std::span<const int64_t> ids,
-                        std::span<const float> values);
-  // Returns rows to their first values, and frees their room.
-  absl::Status DeleteRows(const std::string& table, std::span<const int64_t> ids);
-  // Sets rows as GetRows gave them.
-  absl::Status PutRows(const std::string& table, const RowRecords& records);
+  // Grows the model, and refreshes the views, as DropTable does too. A tensor or table that it has
+  // already is kept as it is, so every worker may add it.
+  absl::Status Add(const std::vector<Tensor>& params, const std::vector<Tensor>& buffers = {},
+                   const Tables& tables = {});
 
   // Says that this worker has finished, so that rounds stop waiting for it. The views stay
   // readable, closing again does nothing, and every other call fails.

@@ -9,6 +9,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "stepwell/rows.h"
 #include "stepwell/tables.h"
 #include "stepwell/tensors.h"
 
@@ -28,8 +29,9 @@ struct PullOptions {
   std::optional<uint64_t> after;
 };
 
-// A copy of a model at exactly one step, which no round waits for. For one thread at a time.
-class Reader {
+// A copy of a model at exactly one step, which no round waits for. The rows that it reads are of
+// the server's latest step, which may be later than the views'. For one thread at a time.
+class Reader : public RowReader {
  public:
   Reader(Reader&&) noexcept;
   Reader& operator=(Reader&&) noexcept;
@@ -37,15 +39,6 @@ class Reader {
 
   // Refreshes the views. After a failure they may mix two steps, until a Pull succeeds.
   absl::Status Pull(const PullOptions& options = {});
-
-  // A row for each id, one after another. It creates no rows, and is of the server's latest step,
-  // which may be later than the views'.
-  absl::StatusOr<std::vector<float>> Lookup(const std::string& table, std::span<const int64_t> ids);
-  // The same for several tables, all at one step.
-  absl::StatusOr<NamedFloats> Lookup(const std::vector<NamedIds>& tables);
-
-  // Rows with their optimizer state, always as float32.
-  absl::StatusOr<RowRecords> GetRows(const std::string& table, std::span<const int64_t> ids);
 
   // Refreshed in place. A view stays valid for the life of the reader, unless a new generation
   // lacks the tensor or gives it another size or type.

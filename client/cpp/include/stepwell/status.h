@@ -41,6 +41,15 @@ struct TableStatus {
   uint64_t cache_misses = 0;
   // In a cluster, `rows` for each shard.
   std::vector<uint64_t> shard_rows;
+  // As in Table.
+  RowType dtype = RowType::kF32;
+  std::optional<uint64_t> max_rows = std::nullopt;
+  uint32_t admit_after = 1;
+  std::optional<uint64_t> expire_after = std::nullopt;
+  // The earliest step that a scan may give as `since`.
+  uint64_t earliest_since = 0;
+  // The rows that `max_rows` has evicted since the model was loaded.
+  uint64_t evictions = 0;
 };
 
 struct ModelStatus {

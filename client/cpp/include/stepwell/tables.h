@@ -25,7 +25,12 @@ struct Normal {
   uint64_t seed = 0;
 };
 
-// A table to create. All but its optimizer's options are fixed from then on.
+// How a server holds a table's values. The two narrow types halve a row, and a step rounds to them
+// stochastically, with the same bits in every run.
+enum class RowType : uint8_t { kF32, kF16, kBF16 };
+
+// A table to create. If the model has it already, Open gives it the options here that TableChanges
+// has too, unless they are at their defaults.
 struct Table {
   uint32_t dim = 0;
   // Of any kind. Default: the model's.
@@ -40,6 +45,22 @@ struct Table {
   std::optional<uint64_t> expire_after;
   // On disk, the most memory for its rows on each shard. Default: a share of the server's.
   std::optional<uint64_t> cache_bytes;
+  RowType dtype = RowType::kF32;
+  // Beyond this many rows, over all shards, those that were touched longest ago are forgotten.
+  std::optional<uint64_t> max_rows = std::nullopt;
+};
+
+// New options for a table, as in Table. It keeps those that are unset.
+struct TableChanges {
+  std::optional<uint32_t> admit_after;
+  std::optional<uint64_t> expire_after;
+  std::optional<uint64_t> cache_bytes;
+  std::optional<uint64_t> max_rows;
+  std::optional<DeviceKind> device;
+  // Return these options to their defaults.
+  bool remove_expire_after = false;
+  bool remove_cache_bytes = false;
+  bool remove_max_rows = false;
 };
 
 // By name: {{"users", {.dim = 64}}}.

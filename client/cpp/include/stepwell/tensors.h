@@ -32,6 +32,11 @@ struct Tensor {
 struct Rows {
   std::span<const int64_t> ids;
   std::span<const float> grads;
+  // If there are any, the ids are in bags that were summed, and these are where each bag starts
+  // among them, from 0. `grads` then has a row for each bag, which each of its ids gets.
+  std::span<const int64_t> offsets = {};
+  // With `offsets`: none, or for each id a factor on its bag's gradient.
+  std::span<const float> weights = {};
 };
 
 // Values, which have ids if they were made from Rows.
@@ -40,9 +45,12 @@ struct ValuesOrRows : Values {
   // NOLINTNEXTLINE(google-explicit-constructor)
   ValuesOrRows(const Values& values) : Values(values) {}
   // NOLINTNEXTLINE(google-explicit-constructor)
-  ValuesOrRows(const Rows& rows) : Values(rows.grads), ids(rows.ids) {}
+  ValuesOrRows(const Rows& rows)
+      : Values(rows.grads), ids(rows.ids), offsets(rows.offsets), weights(rows.weights) {}
 
   std::optional<std::span<const int64_t>> ids;
+  std::span<const int64_t> offsets;
+  std::span<const float> weights;
 };
 
 // The gradient of a parameter or of a table's rows, or the new value of a buffer: {"w", gw},
