@@ -6,6 +6,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
@@ -15,13 +16,13 @@
 namespace stepwell::cli {
 namespace {
 
-absl::Status ConfirmDeletion(const Client& client, const std::string& model) {
+absl::Status ConfirmDeletion(const Client& client, const std::string& model,
+                             const std::string& what) {
   RETURN_IF_ERROR(client.Checkpoints(model).status());  // No use asking about a misspelled name.
   if (isatty(STDIN_FILENO) == 0) {
-    return InvalidArgument("there is no terminal to ask on; pass --yes to delete model ",
-                           Quoted(model), " and its checkpoints");
+    return InvalidArgument("there is no terminal to ask on; pass --yes to delete ", what);
   }
-  std::cerr << "Delete model " << Quoted(model) << " and its checkpoints for good? [y/N] ";
+  std::cerr << "Delete " << what << " for good? [y/N] ";
   std::string answer;
   std::getline(std::cin, answer);
   answer = absl::AsciiStrToLower(absl::StripAsciiWhitespace(answer));
@@ -83,9 +84,27 @@ Output DeleteCheckpoint(const Client& client, const Arguments& arguments) {
 }
 
 Output DeleteModel(const Client& client, const Arguments& arguments) {
-  if (!arguments.yes) RETURN_IF_ERROR(ConfirmDeletion(client, arguments.model));
+  if (!arguments.yes) {
+    RETURN_IF_ERROR(ConfirmDeletion(client, arguments.model,
+                                    "model " + Quoted(arguments.model) + " and its checkpoints"));
+  }
   RETURN_IF_ERROR(client.Delete(arguments.model, {.force = arguments.force}));
   return absl::StrCat("deleted model ", Quoted(arguments.model), "\n");
+}
+
+Output Purge(const Client& client, const Arguments& arguments) {
+  if (arguments.delete_checkpoints && !arguments.yes) {
+    RETURN_IF_ERROR(ConfirmDeletion(client, arguments.model,
+                                    "all the checkpoints of model " + Quoted(arguments.model)));
+  }
+  ASSIGN_OR_RETURN(
+      const std::vector<std::string> left,
+      client.Purge(arguments.model, {.delete_checkpoints = arguments.delete_checkpoints}));
+  const std::string done = "purged the deleted rows of " + Quoted(arguments.model);
+  if (left.empty()) return done + "; it has no checkpoints\n";
+  const auto quote = [](std::string* text, const std::string& name) { *text += Quoted(name); };
+  return absl::StrCat(done, ", but these checkpoints may still have them: ",
+                      absl::StrJoin(left, ", ", quote), "; --delete-checkpoints removes those\n");
 }
 
 }  // namespace stepwell::cli

@@ -2,8 +2,10 @@
 
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "stepwell/client.h"
@@ -14,6 +16,10 @@ namespace stepwell::cli {
 struct Arguments {
   std::string model;
   std::string checkpoint;
+  std::string table;
+  std::vector<int64_t> ids;
+  std::optional<uint64_t> since;
+  std::optional<uint64_t> generation;
   std::string destination;
   std::string new_name;
   ConnectOptions connect;
@@ -28,6 +34,7 @@ struct Arguments {
   bool json = false;
   bool yes = false;
   bool force = false;
+  bool delete_checkpoints = false;
 };
 
 using Output = absl::StatusOr<std::string>;
@@ -40,7 +47,9 @@ Output Restore(const Client& client, const Arguments& arguments);
 Output Copy(const Client& client, const Arguments& arguments);
 Output DeleteCheckpoint(const Client& client, const Arguments& arguments);
 
-// Without `yes`, asks first on the terminal, and fails if there is none.
+// Without `yes`, these ask on the terminal before they delete a model or a checkpoint, and fail if
+// there is none.
 Output DeleteModel(const Client& client, const Arguments& arguments);
+Output Purge(const Client& client, const Arguments& arguments);
 
 }  // namespace stepwell::cli

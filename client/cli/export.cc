@@ -1,13 +1,11 @@
-#include <unistd.h>
-
 #include <algorithm>
-#include <iostream>
 #include <utility>
 
 #include "base/errors.h"
 #include "base/random_id.h"
 #include "base/status_macros.h"
 #include "base/text.h"
+#include "client/cli/export_target.h"
 #include "client/cli/files.h"
 #include "client/cli/progress.h"
 #include "client/cpp/download.h"
@@ -17,47 +15,6 @@
 
 namespace stepwell::cli {
 namespace {
-
-struct Target {
-  std::filesystem::path path;
-  stored::Manifest manifest;
-};
-
-absl::StatusOr<storage::FileFormat> FormatOf(const std::filesystem::path& path) {
-  if (path == kStandardStream) return storage::FileFormat::kSafetensors;
-  return storage::FormatForName(path);
-}
-
-// Where a file is really written: through any link, and under a name that a recorder takes as it
-// is. Standard output is in no folder, which makes its spools temporary files.
-absl::StatusOr<std::filesystem::path> Resolve(const std::filesystem::path& given) {
-  if (given == kStandardStream) return given;
-  std::error_code error;
-  std::filesystem::path path =
-      std::filesystem::weakly_canonical(std::filesystem::absolute(given, error), error);
-  if (error) return InvalidArgument("cannot write ", Quoted(given), ": ", error.message());
-  if (path.filename().native().starts_with(".stepwell-")) {
-    return InvalidArgument("cannot write ", Quoted(given), ": such names are reserved");
-  }
-  if (std::filesystem::is_directory(path, error)) {
-    return InvalidArgument("cannot write ", Quoted(given), ": it is a folder");
-  }
-  return path;
-}
-
-std::string DescribePlace(const std::filesystem::path& path) {
-  return path == kStandardStream ? "on standard output, by way of $TMPDIR"
-                                 : "in " + Quoted(path.parent_path());
-}
-
-// Writes `target` to `path`, in the format of its own name.
-absl::Status Write(const Target& target, const std::filesystem::path& path, ChunkSource& chunks,
-                   storage::Precision precision, const storage::FileOptions& options = {}) {
-  ASSIGN_OR_RETURN(const storage::FileFormat format, FormatOf(target.path));
-  return Annotate(storage::FileRecorder(path.parent_path(), format, options)
-                      .Record(path.filename(), target.manifest, chunks, precision),
-                  DescribePlace(path));
-}
 
 // Runs `then` once it has the last of `count` chunks, and before it hands that one over.
 class ThenSource final : public ChunkSource {
@@ -116,10 +73,7 @@ absl::Status WriteAll(const Target& main, const Target& state, Progress& downloa
   RETURN_IF_ERROR(Annotate(attachments.status(), DescribePlace(main_path)));
   // A full export keeps the float32 masters, so that it resumes to the same bits.
   const storage::FileOptions options = {
-      .tables = &tables,
-      .attachments = &*attachments,
-      .own_float_types = arguments.weights_only,
-      .stream = main_path == kStandardStream ? std::optional(STDOUT_FILENO) : std::nullopt};
+      .tables = &tables, .attachments = &*attachments, .own_float_types = arguments.weights_only};
   const auto spool = [&] { return SpoolPieces(download, main.manifest, tables, *attachments); };
   const size_t all = TotalChunks(main.manifest) + TotalChunks(state.manifest);
   if (all == 0) RETURN_IF_ERROR(spool());
@@ -172,7 +126,8 @@ std::pair<Target, Target> PlanFiles(const v1::Update::Header& header, const Argu
     if (arguments.weights_only && arguments.precision) Retype(tensor, *arguments.precision);
     // A count is right only beside its state, which for a table is in the model's file.
     const bool apart = !state.path.empty() && !IsState(tensor) && !IsTableSpec(tensor);
-    if (arguments.weights_only || apart) tensor.clear_steps();
+    if (apart) tensor.clear_steps();
+    if (arguments.weights_only) KeepOnlyWeights(tensor);
     Target& home = IsState(tensor) && !state.path.empty() ? state : main;
     *home.manifest.add_tensors() = std::move(tensor);
   }
@@ -209,19 +164,6 @@ bool HasState(const stored::Manifest& manifest) {
   });
 }
 
-absl::Status CheckTargets(const Arguments& arguments) {
-  if (arguments.file != kStandardStream) {
-    if (arguments.state_file.empty()) return absl::OkStatus();
-    return storage::FormatForName(arguments.state_file).status();
-  }
-  if (!arguments.state_file.empty()) {
-    return InvalidArgument("standard output takes the state too; leave out --optimizer-state");
-  }
-  if (isatty(STDOUT_FILENO) == 0) return absl::OkStatus();
-  return InvalidArgument("standard output is a terminal, which would garble the file; redirect ",
-                         "it, and give `docker compose run` -T, or `kubectl exec` no -t");
-}
-
 // Such a file serves to find what overflowed, but must not pass for a backup.
 absl::Status WarnIfDiverged(const Client& client, const std::string& model) {
   ASSIGN_OR_RETURN(const ServerStatus status, client.Status(model));
@@ -239,6 +181,7 @@ Output Export(const Client& client, const Arguments& arguments) {
   RETURN_IF_ERROR(CheckTargets(arguments));
   RETURN_IF_ERROR(CheckName("model", arguments.model));
   RETURN_IF_ERROR(CheckName("checkpoint", arguments.checkpoint));
+  if (!arguments.table.empty() || arguments.since) return ExportRows(client, arguments);
   if (arguments.checkpoint.empty()) RETURN_IF_ERROR(WarnIfDiverged(client, arguments.model));
   ASSIGN_OR_RETURN(const auto connection, Connection::Open(client.address(), arguments.connect));
   v1::PullRequest request;
@@ -268,15 +211,9 @@ Output Export(const Client& client, const Arguments& arguments) {
       (HasState(main.manifest) || HasState(state.manifest))) {
     WarnOfHalfState();
   }
-  const std::string done =
-      absl::StrCat("exported step ", state.manifest.job().step(), " of ", Quoted(arguments.model));
-  if (main.path == kStandardStream) {
-    std::cerr << done << '\n';
-    return "";
-  }
-  return absl::StrCat(
-      done, " to ", Quoted(main.path),
-      state.path.empty() ? "" : ", and its optimizer's state to " + Quoted(state.path), "\n");
+  return Report(
+      absl::StrCat("exported step ", state.manifest.job().step(), " of ", Quoted(arguments.model)),
+      main.path, state.path.empty() ? "" : ", and its optimizer's state to " + Quoted(state.path));
 }
 
 }  // namespace stepwell::cli

@@ -13,6 +13,8 @@
 namespace stepwell::cli {
 
 Output Export(const Client& client, const Arguments& arguments);
+// What Export does for `table` or `since`, once it has checked the names.
+Output ExportRows(const Client& client, const Arguments& arguments);
 Output Import(const Client& client, const Arguments& arguments);
 
 // Needs no server.

@@ -131,6 +131,11 @@ absl::StatusOr<ImportFiles> LoadImportFiles(const Arguments& arguments) {
     return InvalidArgument(Quoted(arguments.file), " holds only an optimizer's state; import ",
                            "the model's file, and give this one as --optimizer-state");
   }
+  if (module.record.scan && module.record.scan->since) {
+    return InvalidArgument(Quoted(arguments.file), " holds only the rows that changed after step ",
+                           *module.record.scan->since, ", and a model cannot be made of those; ",
+                           "import an export that was made without --since");
+  }
   ImportFiles files;
   ASSIGN_OR_RETURN(files.state_file, ChooseStateFile(module, arguments));
   files.record = std::move(module.record);

@@ -27,6 +27,7 @@ std::string ListTables(const storage::FileRecord& record, nlohmann::ordered_json
                     {"rows", columns.rows.rows()},
                     {"sightings", columns.sightings.rows()},
                     {"optimizer", spec.table().optimizer()}});
+    if (columns.deleted) list.back()["deleted"] = columns.deleted->elements();
     rows.push_back({spec.name(), std::to_string(spec.shape(1)), device,
                     WithCommas(columns.rows.rows()), spec.table().optimizer()});
   }
@@ -77,13 +78,15 @@ Output Inspect(const Arguments& arguments) {
   const std::string tables_text = ListTables(record, tables);
   nlohmann::ordered_json attachments = nlohmann::json::array();
   const std::string attachments_text = ListAttachments(record, attachments);
-  const uint64_t step = record.manifest.job().step();
+  const uint64_t step = record.scan ? record.scan->step : record.manifest.job().step();
   const bool verified = !record.manifest.checksums().empty() && !arguments.edited;
   if (arguments.json) {
-    const nlohmann::ordered_json all = {{"format", format},    {"bytes", bytes},
-                                        {"global_step", step}, {"optimizer_state", has_state},
-                                        {"tables", tables},    {"attachments", attachments},
-                                        {"tensors", tensors},  {"verified", verified}};
+    nlohmann::ordered_json all = {{"format", format},    {"bytes", bytes},
+                                  {"global_step", step}, {"optimizer_state", has_state},
+                                  {"tables", tables},    {"attachments", attachments},
+                                  {"tensors", tensors},  {"verified", verified}};
+    if (record.scan) all["generation"] = record.scan->generation;
+    if (record.scan && record.scan->since) all["since"] = *record.scan->since;
     return all.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";
   }
   std::vector<Row> facts = {
@@ -94,6 +97,10 @@ Output Inspect(const Arguments& arguments) {
                     : arguments.edited ? "not checked"
                                        : "none"}};
   if (step > 0) facts.push_back({"step", std::to_string(step)});
+  if (const auto& scan = record.scan) {
+    facts.push_back({"generation", std::to_string(scan->generation)});
+    if (scan->since) facts.push_back({"since step", std::to_string(*scan->since)});
+  }
   return Align(facts) + tables_text + attachments_text +
          (tensors.empty() ? "" : "\n" + Align(rows));
 }

@@ -76,7 +76,14 @@ Json ToJson(const TableStatus& table) {
           {"memory_bytes", table.memory_bytes},
           {"cache_hits", table.cache_hits},
           {"cache_misses", table.cache_misses},
-          {"shard_rows", table.shard_rows}};
+          {"hit_rate", OrNull(HitRate(table))},
+          {"shard_rows", table.shard_rows},
+          {"dtype", RowTypeWord(table.dtype)},
+          {"max_rows", OrNull(table.max_rows)},
+          {"evictions", table.evictions},
+          {"admit_after", table.admit_after},
+          {"expire_after", OrNull(table.expire_after)},
+          {"earliest_since", table.earliest_since}};
 }
 
 Json ToJson(const ModelStatus& model) {

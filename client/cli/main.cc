@@ -4,13 +4,17 @@
 #include <exception>
 #include <iostream>
 #include <map>
+#include <optional>
 #include <string>
+#include <vector>
 
+#include "absl/strings/numbers.h"
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "client/cli/commands.h"
 #include "client/cli/files.h"
 #include "client/cli/memlog.h"
+#include "client/cli/rows.h"
 
 namespace stepwell::cli {
 namespace {
@@ -44,6 +48,31 @@ void DeclareDevice(CLI::App& command, Arguments& arguments) {
       ->check(CLI::IsMember({"cpu", "disk"}));
 }
 
+// CLI11 would take "-1" for the largest number, and "010" for 8.
+CLI::Option* DeclareCount(CLI::App& command, const std::string& name,
+                          std::optional<uint64_t>& count, const std::string& description) {
+  const auto take = [name, &count](const std::string& text) {
+    if (absl::SimpleAtoi(text, &count.emplace())) return;
+    throw CLI::ValidationError(name, Quoted(text) + " is not a whole number from 0 up");
+  };
+  return command.add_option_function<std::string>(name, take, description);
+}
+
+void DeclareRows(CLI::App& rows, Arguments& arguments) {
+  rows.add_option("TABLE", arguments.table, "The table's name")->required();
+  const auto take = [&arguments](const std::vector<std::string>& texts) {
+    for (const std::string& text : texts) {
+      const std::optional<int64_t> id = ParseId(text);
+      if (!id) throw CLI::ValidationError("ID", Quoted(text) + " is not a decimal int64 or uint64");
+      arguments.ids.push_back(*id);
+    }
+  };
+  rows.add_option_function<std::vector<std::string>>("ID", take, "Default: every stored row");
+  rows.add_option("--checkpoint", arguments.checkpoint, "Read this, and not the live model")
+      ->type_name("NAME");
+  rows.add_flag("--json", arguments.json, "Print JSON");
+}
+
 void DeclareFiles(CLI::App& exporting, CLI::App& importing, CLI::App& inspecting,
                   Arguments& arguments) {
   exporting
@@ -66,11 +95,26 @@ void DeclareFiles(CLI::App& exporting, CLI::App& importing, CLI::App& inspecting
   CLI::Option* weights_only =
       exporting.add_flag("--weights-only", arguments.weights_only,
                          "Leave out the optimizer, the step and the cursors");
-  exporting.add_option("--optimizer-state", arguments.state_file, "Put the optimizer's state here")
-      ->type_name("FILE")
-      ->excludes(weights_only);
+  CLI::Option* state_file =
+      exporting
+          .add_option("--optimizer-state", arguments.state_file, "Put the optimizer's state here")
+          ->type_name("FILE")
+          ->excludes(weights_only);
   exporting.add_option("--checkpoint", arguments.checkpoint, "Export this, and not the live model")
       ->type_name("NAME");
+  exporting.add_option("--table", arguments.table, "Export only this table's ids and values")
+      ->type_name("NAME")
+      ->check([](const std::string& name) { return name.empty() ? "name a table" : ""; })
+      ->excludes(state_file);
+  CLI::Option* since =
+      DeclareCount(exporting, "--since", arguments.since,
+                   "Export only the rows that changed, and the ids that went, after this step")
+          ->type_name("STEP")
+          ->excludes(state_file);
+  DeclareCount(exporting, "--generation", arguments.generation,
+               "That of the export which showed --since's step")
+      ->type_name("N")
+      ->needs(since);
 
   importing
       .add_option("FILE", arguments.file,
@@ -166,6 +210,12 @@ void Declare(CLI::App& app, Invocation& invocation) {
   CLI::App* deleting = add("delete", "Remove a model and its checkpoints", DeleteModel);
   deleting->add_flag("-y,--yes", arguments.yes, "Do not ask first");
   deleting->add_flag("--force", arguments.force, "Even if another process is training it");
+
+  DeclareRows(*add("rows", "Show rows of a table", ShowRows), arguments);
+  CLI::App* purging = add("purge", "Take deleted rows out of a model's snapshot and log", Purge);
+  purging->add_flag("--delete-checkpoints", arguments.delete_checkpoints,
+                    "Remove all its checkpoints too, which keep their rows");
+  purging->add_flag("-y,--yes", arguments.yes, "Do not ask first");
 
   CLI::App* copy = add("copy", "Copy one step of a model to another server or cluster", Copy);
   copy->add_option("--to", arguments.destination, "Any server of the destination")

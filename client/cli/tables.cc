@@ -133,18 +133,20 @@ std::string ShardTable(const std::vector<ShardStatus>& shards, const std::vector
 // The embedding tables of `models`, under the model's name if `qualified`. Starts with a blank
 // line, if there are any.
 std::string EmbeddingTables(std::span<const ModelStatus> models, bool qualified) {
-  std::vector<Row> rows = {{"TABLE", "DIM", "DEVICE", "ROWS", "SIZE", "MEMORY", "CACHE HITS"}};
+  std::vector<Row> rows = {{"TABLE", "DIM", "DEVICE", "ROWS", "SIZE", "MEMORY", "CACHE HITS",
+                            "DTYPE", "MAX ROWS", "EVICTIONS"}};
   if (qualified) rows[0].insert(rows[0].begin(), "MODEL");
   for (const ModelStatus& model : models) {
     for (const TableStatus& table : model.tables) {
-      const double reads = table.cache_hits + table.cache_misses;
+      const std::optional<double> hit_rate = HitRate(table);
       // A lead that has restarted knows only its own part, until every shard is up.
       const std::string bound = table.shard_rows.size() < model.shard_bytes.size() ? ">= " : "";
       Row& row = rows.emplace_back(
           Row{table.name, std::to_string(table.dim), DeviceWord(table.device),
               bound + WithCommas(table.rows), bound + FormatBytes(table.bytes),
               FormatBytes(table.memory_bytes),
-              reads > 0 ? absl::StrFormat("%.1f%%", 100.0 * table.cache_hits / reads) : "-"});
+              hit_rate ? absl::StrFormat("%.1f%%", 100 * *hit_rate) : "-", RowTypeWord(table.dtype),
+              table.max_rows ? WithCommas(*table.max_rows) : "-", WithCommas(table.evictions)});
       if (qualified) row.insert(row.begin(), model.name);
     }
   }
@@ -173,6 +175,11 @@ std::string WithCommas(uint64_t number) {
   std::string digits = std::to_string(number);
   for (size_t end = digits.size(); end > 3; end -= 3) digits.insert(end - 3, 1, ',');
   return digits;
+}
+
+std::optional<double> HitRate(const TableStatus& table) {
+  const double reads = table.cache_hits + table.cache_misses;
+  return reads > 0 ? std::optional(table.cache_hits / reads) : std::nullopt;
 }
 
 std::string ServerTable(const std::string& address, const ServerStatus& server) {

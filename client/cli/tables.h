@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -29,5 +30,13 @@ std::string CheckpointTable(const std::vector<CheckpointInfo>& checkpoints);
 inline const char* DeviceWord(DeviceKind device) {
   return device == DeviceKind::kDisk ? "disk" : "cpu";
 }
+
+inline const char* RowTypeWord(RowType type) {
+  if (type == RowType::kF32) return "f32";
+  return type == RowType::kF16 ? "f16" : "bf16";
+}
+
+// The share of rows on disk that were found in the cache. Empty if none has been read.
+std::optional<double> HitRate(const TableStatus& table);
 
 }  // namespace stepwell::cli

@@ -267,7 +267,7 @@ absl::StatusOr<std::string> EncodeManifest(stored::Manifest manifest, const Cont
 }
 
 // The manifest that was written, with its attachments and tables, which are taken out of `tensors`.
-absl::StatusOr<FileRecord> ReadOwnManifest(const std::string& encoded,
+absl::StatusOr<FileRecord> ReadOwnManifest(const std::string& encoded, bool with_deleted,
                                            std::vector<FileTensor>& tensors) {
   FileRecord own;
   std::string bytes;
@@ -280,7 +280,7 @@ absl::StatusOr<FileRecord> ReadOwnManifest(const std::string& encoded,
   for (int index = 0; index < own.manifest.tensors_size(); ++index) {
     const v1::Tensor& spec = own.manifest.tensors(index);
     if (spec.role() != v1::ROLE_TABLE) continue;
-    ASSIGN_OR_RETURN(own.tables.emplace_back(), TakeColumns(spec, index, tensors));
+    ASSIGN_OR_RETURN(own.tables.emplace_back(), TakeColumns(spec, index, with_deleted, tensors));
   }
   return own;
 }
@@ -349,9 +349,10 @@ absl::StatusOr<Contents> ToContents(const FileRecord& record, FileFormat format)
 }
 
 absl::StatusOr<FileRecord> ToRecord(Contents contents) {
+  ASSIGN_OR_RETURN(const std::optional<ScanEntries> scan, TakeScanEntries(contents.metadata));
   std::optional<FileRecord> own;
   if (const auto entry = contents.metadata.find(kManifestKey); entry != contents.metadata.end()) {
-    ASSIGN_OR_RETURN(own, ReadOwnManifest(entry->second, contents.tensors));
+    ASSIGN_OR_RETURN(own, ReadOwnManifest(entry->second, scan && scan->since, contents.tensors));
   }
   FileRecord record;
   record.manifest.mutable_metadata()->set_format_version(kFormatVersion);
@@ -361,6 +362,7 @@ absl::StatusOr<FileRecord> ToRecord(Contents contents) {
   RETURN_IF_ERROR(contents.optimizer ? ReadBurnState(contents, record)
                                      : ReadNamed(contents, record));
   if (own) RETURN_IF_ERROR(AdoptManifest(*std::move(own), contents.optimizer, record));
+  record.scan = scan;
   contents.metadata.erase(kManifestKey);
   for (const auto& [key, value] : contents.metadata) {
     (*record.manifest.mutable_job()->mutable_metadata())[key] = value;

@@ -3,10 +3,12 @@
 
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "formats/models/contents.h"
+#include "formats/models/scan_entries.h"
 #include "formats/models/table_columns.h"
 #include "stepwell/stored/records.pb.h"
 
@@ -20,6 +22,7 @@ struct FileRecord {
   std::vector<FileTensor> values;  // One for each of the manifest's tensors.
   std::vector<TableColumns> tables;
   std::vector<FileTensor> attachments;  // One for each of the manifest's attachments.
+  std::optional<ScanEntries> scan;      // Set by ToRecord, for an export of tables alone.
 };
 
 // Adds a tensor that the server is only to keep.

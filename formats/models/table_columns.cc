@@ -49,11 +49,16 @@ absl::Status TakeColumn(FileTensor& column, uint64_t rows, std::vector<FileTenso
   return absl::OkStatus();
 }
 
+// The elements of the tensor that has this name, or 0 if there is none.
+uint64_t LengthOf(const std::string& name, const std::vector<FileTensor>& tensors) {
+  const auto found = std::ranges::find(tensors, name, &FileTensor::name);
+  return found == tensors.end() ? 0 : found->elements();
+}
+
 absl::Status TakeColumnSet(ColumnSet& columns, std::vector<FileTensor>& tensors) {
   if (columns.is_dense()) return TakeColumn(columns.floats.front(), columns.rows(), tensors);
   if (columns.integers.empty()) return absl::OkStatus();
-  const auto ids = std::ranges::find(tensors, columns.integers.front().name, &FileTensor::name);
-  const uint64_t rows = ids == tensors.end() ? 0 : ids->elements();
+  const uint64_t rows = LengthOf(columns.integers.front().name, tensors);
   for (FileTensor& column : columns.integers) RETURN_IF_ERROR(TakeColumn(column, rows, tensors));
   for (FileTensor& column : columns.floats) RETURN_IF_ERROR(TakeColumn(column, rows, tensors));
   return absl::OkStatus();
@@ -80,6 +85,7 @@ std::vector<FileTensor> TableColumns::All() const {
   for (const auto* list : {&rows.integers, &rows.floats, &sightings.integers, &sightings.floats}) {
     all.insert(all.end(), list->begin(), list->end());
   }
+  if (deleted) all.push_back(*deleted);
   return all;
 }
 
@@ -99,16 +105,22 @@ TableColumns ColumnsOf(const v1::Tensor& table, uint32_t index, bool with_state,
     columns.rows.floats.push_back(
         NewColumn(name + ".state." + slot.name(), {0, slot.width()}, float_type));
   }
-  if (table.table().admit_after() > 1) {
-    columns.sightings.integers = {NewColumn(name + ".sightings.ids", {0}, DType::kI64),
-                                  NewColumn(name + ".sightings.steps", {0}, DType::kI64)};
-    // Half precision would round a count.
-    columns.sightings.floats = {NewColumn(name + ".sightings.counts", {0}, DType::kF32)};
-  }
+  if (table.table().admit_after() > 1) columns.sightings = SightingColumnsOf(name);
   return columns;
 }
 
-absl::StatusOr<TableColumns> TakeColumns(const v1::Tensor& table, uint32_t index,
+ColumnSet SightingColumnsOf(const std::string& table) {
+  return {.integers = {NewColumn(table + ".sightings.ids", {0}, DType::kI64),
+                       NewColumn(table + ".sightings.steps", {0}, DType::kI64)},
+          // Half precision would round a count.
+          .floats = {NewColumn(table + ".sightings.counts", {0}, DType::kF32)}};
+}
+
+FileTensor DeletedColumnOf(const std::string& table) {
+  return NewColumn(table + ".deleted", {0}, DType::kI64);
+}
+
+absl::StatusOr<TableColumns> TakeColumns(const v1::Tensor& table, uint32_t index, bool with_deleted,
                                          std::vector<FileTensor>& tensors) {
   const std::string context = "table " + Quoted(table.name());
   if (!IsPossibleTable(table)) return StateLost(context, " has an impossible shape or state");
@@ -116,6 +128,16 @@ absl::StatusOr<TableColumns> TakeColumns(const v1::Tensor& table, uint32_t index
   const bool with_state = table.steps() > 0 || std::ranges::count(tensors, table.name() + ".steps",
                                                                   &FileTensor::name) > 0;
   TableColumns columns = ColumnsOf(table, index, with_state, DType::kF32);
+  if (ColumnSet sightings = SightingColumnsOf(table.name());
+      with_state &&
+      std::ranges::count(tensors, sightings.integers.front().name, &FileTensor::name) > 0) {
+    columns.sightings = std::move(sightings);
+  }
+  if (with_deleted) {
+    FileTensor& deleted = columns.deleted.emplace(DeletedColumnOf(table.name()));
+    RETURN_IF_ERROR(
+        Annotate(TakeColumn(deleted, LengthOf(deleted.name, tensors), tensors), context));
+  }
   RETURN_IF_ERROR(Annotate(TakeColumnSet(columns.rows, tensors), context));
   RETURN_IF_ERROR(Annotate(TakeColumnSet(columns.sightings, tensors), context));
   if (columns.rows.is_dense()) {

@@ -4,6 +4,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -35,6 +37,8 @@ struct TableColumns {
   ColumnSet rows;
   // The counts of rows that are not yet admitted. Empty if there can be none.
   ColumnSet sightings;
+  // In an export of what has changed: the ids that have gone.
+  std::optional<FileTensor> deleted;
 };
 
 // How many elements each row of a column has.
@@ -46,9 +50,14 @@ inline uint64_t ColumnWidth(const FileTensor& column) {
 // source. Without state, a table that stands for a tensor is dense, and has that tensor's shape.
 TableColumns ColumnsOf(const v1::Tensor& table, uint32_t index, bool with_state, DType float_type);
 
+// The same for the columns that only some tables have. A table whose `admit_after` has been lowered
+// to 1 may still have sightings.
+ColumnSet SightingColumnsOf(const std::string& table);
+FileTensor DeletedColumnOf(const std::string& table);
+
 // Takes a table's columns out of `tensors`. DataLoss, naming the table, if they do not fit it or
 // one another.
-absl::StatusOr<TableColumns> TakeColumns(const v1::Tensor& table, uint32_t index,
+absl::StatusOr<TableColumns> TakeColumns(const v1::Tensor& table, uint32_t index, bool with_deleted,
                                          std::vector<FileTensor>& tensors);
 
 // Rows in memory, laid out as a ColumnSet's are in a frame.

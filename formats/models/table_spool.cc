@@ -18,13 +18,18 @@ constexpr uint64_t kLargestColumn = uint64_t{1} << 52;
 
 TableSpool::TableSpool(std::filesystem::path folder, const stored::Manifest& manifest,
                        bool with_state, Precision precision)
-    : folder_(std::move(folder)) {
+    : folder_(std::move(folder)), with_state_(with_state), float_type_(FloatType(precision)) {
   for (int index = 0; index < manifest.tensors_size(); ++index) {
     const v1::Tensor& spec = manifest.tensors(index);
-    if (spec.role() != v1::ROLE_TABLE) continue;
-    tables_[spec.name()] = {.columns = ColumnsOf(spec, index, with_state, FloatType(precision)),
-                            .starts_as_zeros = spec.table().init().std() == 0};
+    if (spec.role() == v1::ROLE_TABLE) AddTable(spec, index, /*with_deleted=*/false);
   }
+}
+
+void TableSpool::AddTable(const v1::Tensor& spec, uint32_t index, bool with_deleted) {
+  Table& table = tables_[spec.name()];
+  table.columns = ColumnsOf(spec, index, with_state_, float_type_);
+  if (with_deleted) table.columns.deleted = DeletedColumnOf(spec.name());
+  table.starts_as_zeros = spec.table().init().std() == 0;
 }
 
 absl::Status TableSpool::Add(const std::string& table, v1::Rows::Form form,
@@ -32,6 +37,13 @@ absl::Status TableSpool::Add(const std::string& table, v1::Rows::Form form,
                              std::span<const float> floats) {
   Table& spooled = tables_.at(table);
   TableColumns& all = spooled.columns;
+  if (form == v1::Rows::FORM_IDS) {
+    if (!all.deleted) return InvalidArgument("it has no place for deleted ids");
+    return Append(*all.deleted, ids.size(), std::as_bytes(ids));
+  }
+  if (form == v1::Rows::FORM_SIGHTINGS && with_state_ && all.sightings.floats.empty()) {
+    all.sightings = SightingColumnsOf(table);
+  }
   ColumnSet& columns = form == v1::Rows::FORM_SIGHTINGS ? all.sightings : all.rows;
   const size_t rows = ids.size();
   if (columns.floats.empty() || rows == 0) return absl::OkStatus();

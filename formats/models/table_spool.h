@@ -24,8 +24,12 @@ class TableSpool {
   TableSpool(std::filesystem::path folder, const stored::Manifest& manifest, bool with_state,
              Precision precision);
 
-  // Adds rows in FORM_RECORDS or FORM_SIGHTINGS, which must be as wide as the table says. A finite
-  // value that the precision cannot hold is refused as OutOfRange. Blocks.
+  // Adds a table that the manifest has gained, at position `index`.
+  void AddTable(const v1::Tensor& spec, uint32_t index, bool with_deleted);
+
+  // Adds rows, which must be as wide as the table says: in FORM_RECORDS or FORM_SIGHTINGS, or
+  // without state in FORM_VALUES too. FORM_IDS are of rows that were deleted. A finite value that
+  // the precision cannot hold is refused as OutOfRange. Blocks.
   absl::Status Add(const std::string& table, v1::Rows::Form form, std::span<const int64_t> ids,
                    std::span<const int64_t> steps, std::span<const float> floats);
 
@@ -49,6 +53,8 @@ class TableSpool {
                      std::span<const std::byte> bytes);
 
   const std::filesystem::path folder_;
+  const bool with_state_;
+  const DType float_type_;
   std::map<std::string, Table> tables_;
   std::map<const FileTensor*, std::shared_ptr<SharedFile>> files_;
 };

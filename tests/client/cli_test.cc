@@ -99,16 +99,44 @@ TEST_F(CliTest, JsonHasNumbersAsNumbersAndNamesAsText) {
 TEST_F(CliTest, StatusShowsTables) {
   const std::vector<int64_t> ids = {-1, 5};
   const std::vector<float> grads(8, 1);
-  const Table users = {.dim = 4, .optimizer = RowwiseAdagrad{}, .device = DeviceKind::kDisk};
+  const Table users = {.dim = 4,
+                       .optimizer = RowwiseAdagrad{},
+                       .device = DeviceKind::kDisk,
+                       .dtype = RowType::kBF16,
+                       .max_rows = 1000};
   ASSERT_OK_AND_ASSIGN(Model model, client_.Open("m", {}, {.tables = {{"users", users}}}));
   ASSERT_OK(model.Step({{"users", Rows{ids, grads}}}));
 
   EXPECT_THAT(Output({"status"}), ContainsRegex("\nm +users +4 +disk +2 "));
-  EXPECT_THAT(Output({"status", "m"}), ContainsRegex("\nusers +4 +disk +2 "));
+  EXPECT_THAT(Output({"status", "m"}), ContainsRegex("\nusers +4 +disk +2 .* bf16 +1,000 +0\n"));
   const auto shown = nlohmann::json::parse(Output({"status", "--json"})).at("models").at(0);
   EXPECT_EQ(shown.at("unloaded"), false);
   EXPECT_EQ(shown.at("tables").at(0).at("device"), "disk");
   EXPECT_EQ(shown.at("tables").at(0).at("rows"), 2);
+  EXPECT_EQ(shown.at("tables").at(0).at("dtype"), "bf16");
+  EXPECT_EQ(shown.at("tables").at(0).at("max_rows"), 1000);
+  EXPECT_EQ(shown.at("tables").at(0).at("evictions"), 0);
+  EXPECT_TRUE(shown.at("tables").at(0).contains("hit_rate"));
+}
+
+TEST_F(CliTest, PurgingNamesTheCheckpointsThatAreLeftAndNeedsYesToDeleteThem) {
+  Train("m");
+  Output({"checkpoint", "m", "kept"});
+  EXPECT_THAT(Output({"purge", "m"}), HasSubstr("may still have them: \"kept\""));
+  ExpectOneLineError(Run({"purge", "m", "--delete-checkpoints"}), 1, "--yes");
+  EXPECT_EQ(client_.Checkpoints("m").value().size(), 1);
+  EXPECT_THAT(Output({"purge", "m", "--delete-checkpoints", "--yes"}), HasSubstr("no checkpoints"));
+  EXPECT_TRUE(client_.Checkpoints("m").value().empty());
+}
+
+TEST_F(CliTest, IdsAndStepsThatAreNoSuchNumbersAreRefused) {
+  for (const char* id : {"1.5", "0x10", "1,2", "18446744073709551616", "-9223372036854775809"}) {
+    ExpectOneLineError(Run({"rows", "m", "t", "1", id}), 2, id);
+  }
+  ExpectOneLineError(Run({"export", "m", "f.safetensors", "--since", "-1"}), 2, "--since");
+  ExpectOneLineError(Run({"export", "m", "f.safetensors", "--generation", "1"}), 2, "--since");
+  Train("m");
+  ExpectOneLineError(Run({"export", "m", "f.safetensors", "--since", "0"}), 1, "has no tables");
 }
 
 TEST_F(CliTest, StatusShowsAnElasticModelsOptionsAndWhoHasLapsed) {

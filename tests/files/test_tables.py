@@ -91,6 +91,49 @@ def test_tables_go_to_three_shards_on_disk_and_back(
     assert advance(move(three_shards, server, f"{name}-back", "cpu"), 3) == advance(trained, 3)
 
 
+@pytest.mark.parametrize("way", ["file", "copy"])
+def test_narrow_bounded_and_altered_tables_carry_on_without_the_dropped(
+    cli, client, three_shards, name, path, way
+):
+    tables = {
+        "dropped": Table(2, stepwell.Adagrad()),
+        "users": Table(3, dtype="bf16", max_rows=12),
+        "items": Table(2, stepwell.RowwiseAdagrad(lr=0.1), dtype="f16", admit_after=3),
+        "unused": Table(1),
+    }
+    model = client.open(name, {"w": np.ones(2)}, tables=tables, optimizer=stepwell.Adam(lr=0.1))
+    advance(model, 4)
+    model.drop_table("dropped")
+    model.alter_table("items", admit_after=1)  # Its sightings count again below.
+    if way == "copy":
+        cli("copy", name, "--to", three_shards.address)
+    else:
+        cli("export", name, path)
+        job.cli(three_shards.address, "import", name, path)
+
+    copied = job.connect(three_shards).status(name).models[name].tables
+    assert {table: (each.dtype, each.max_rows) for table, each in copied.items()} == {
+        "users": ("bf16", 12),
+        "items": ("f16", None),
+        "unused": ("f32", None),
+    }
+    twin = job.connect(three_shards).open(name)
+    for each in (model, twin):
+        each.alter_table("items", admit_after=3)
+    for _ in range(4):
+        assert advance(twin, 1) == advance(model, 1)
+
+
+def test_the_weights_of_a_bounded_table_are_all_imported(cli, client, name, path):
+    model = client.open(name, tables={"t": Table(1, stepwell.SGD(lr=1), init=None, max_rows=2)})
+    for touched in range(5):
+        model.step({"t": Rows([touched], [[-1]])})
+    for number, options in enumerate([["--weights-only"], ["--table", "t"]]):
+        cli("export", name, path, *options)
+        cli("import", f"{name}-{number}", path)
+        assert client.read(f"{name}-{number}").lookup("t", [2, 3, 4]).tolist() == [[0], [1], [1]]
+
+
 def test_a_table_is_ordinary_tensors(cli, trained, name, path):
     cli("export", name, path)
     tensors = safetensors.numpy.load_file(path)
