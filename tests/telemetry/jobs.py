@@ -12,12 +12,13 @@ import stepwell
 # Names that would do harm if they were taken for markup, or broke out of a label.
 MARKUP_MODEL = '<img src=x onerror="document.title=1">\\'
 MARKUP_WORKER = "</td><script>document.title=2</script>"
+MARKUP_TABLE = '<b onclick="document.title=3">ads</b>\\'
 
 
-def open_all(client, name, workers, params=None):
+def open_all(client, name, workers, params=None, tables=None):
     """Seats every worker in a new model."""
     options = {"optimizer": stepwell.SGD(lr=0.01), "mode": stepwell.Sync(len(workers))}
-    options["tables"] = {"rows": stepwell.Table(2)}
+    options["tables"] = tables or {"rows": stepwell.Table(2)}
     params = params or {"w": np.ones(4)}
     with ThreadPoolExecutor(len(workers)) as pool:
         return list(pool.map(lambda w: client.open(name, params, worker=w, **options), workers))
@@ -33,9 +34,13 @@ def training(client, name, pauses):
             while not stop.is_set():
                 time.sleep(pause)
                 w = model.params["w"]
-                model.step({"w": w}, scalars={"loss": np.mean(w**2), "accuracy": 0.5})
+                ids = 100 * model.global_step + np.arange(200)  # Half are new, so others must go.
+                rows = stepwell.Rows(ids, model.lookup(MARKUP_TABLE, ids))
+                scalars = {"loss": np.mean(w**2), "accuracy": 0.5}
+                model.step({"w": w, MARKUP_TABLE: rows}, scalars=scalars)
 
-    models = open_all(client, name, list(pauses), {"w": np.ones(200_000, np.float32)})
+    tables = {MARKUP_TABLE: stepwell.Table(2, device="disk", dtype="f16", max_rows=500)}
+    models = open_all(client, name, list(pauses), {"w": np.ones(200_000, np.float32)}, tables)
     with ThreadPoolExecutor(len(pauses)) as pool:
         workers = [pool.submit(work, *pair) for pair in zip(models, pauses.values(), strict=True)]
         try:

@@ -40,7 +40,8 @@ def test_a_model_of_tables_shows_their_rows_and_size_over_all_shards(page, new_c
 
     page.show(admin)
     assert page.texts("m", ".title .muted") == ["adagrad · 60,000 rows in 2 tables"]
-    assert page.texts("m", ".tables [data-key=users] td")[:4] == ["users", "60,000", "64", size]
+    cells = page.texts("m", ".tables [data-key=users] td")
+    assert cells[:4] == ["users", "60,000", "64 × f32", size]  # noqa: RUF001
     assert "<i>ads</i>" in page.texts("m", ".tables .name")
     page.check_looks()
     text = cli(cluster.address, "status", "m")

@@ -82,6 +82,46 @@ def test_the_files_of_saved_rows_are_counted():
         assert samples(server.admin_address)["rocksdb_table_bytes"] > 0
 
 
+def test_a_table_reports_its_rows_hits_evictions_and_lookups():
+    with stepwell.serve() as server:
+        client = stepwell.connect(server.address)
+        bounded = stepwell.Table(4, stepwell.SGD(), device="disk", dtype="bf16", max_rows=150)
+        model = client.open("m", tables={"t": bounded, "idle": stepwell.Table(4, stepwell.SGD())})
+        for ids in np.arange(300).reshape(3, 100):
+            model.step({"t": stepwell.Rows(ids, np.ones((100, 4), "f4"))})
+            model.lookup("t", ids)
+        table = client.status().models["m"].tables["t"]
+        found = samples(server.admin_address)
+
+    assert table.evictions >= 150 and table.cache_hits >= 300
+    expected = {
+        'table_info{model="m",table="t",dtype="bf16",device="disk"}': 1,
+        'table_info{model="m",table="idle",dtype="f32",device="cpu"}': 1,
+        'table_rows{model="m",table="t"}': table.rows,
+        'table_max_rows{model="m",table="t"}': 150,
+        'table_evictions_total{model="m",table="t"}': table.evictions,
+        'table_cache_hits_total{model="m",table="t"}': table.cache_hits,
+        'table_lookup_duration_seconds_bucket{model="m",table="t",le="+Inf"}': 3,
+        'table_lookup_duration_seconds_count{model="m",table="idle"}': 0,
+    }
+    assert {series: found[series] for series in expected} == expected
+    assert found['table_lookup_duration_seconds_sum{model="m",table="t"}'] > 0
+    assert 'table_max_rows{model="m",table="idle"}' not in found
+
+
+def test_the_lead_counts_the_lookups_and_evictions_of_every_shard(busy_cluster):
+    labels = f'{{model="training",table={json.dumps(jobs.MARKUP_TABLE)}}}'
+
+    def counted():
+        found = samples(busy_cluster[0])
+        steps = found['model_step{model="training"}']
+        # A step makes 100 rows, and each of its two workers has asked three shards for theirs.
+        assert found[f"table_evictions_total{labels}"] >= 100 * steps - 500
+        return found[f"table_lookup_duration_seconds_count{labels}"] >= 2 * 3 * steps
+
+    until(counted)
+
+
 def test_a_model_reports_its_latest_step_and_its_checkpoints():
     with stepwell.serve() as server:
         client = stepwell.connect(server.address)

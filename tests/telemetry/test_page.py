@@ -1,5 +1,6 @@
 """The status page, in headless Chromium."""
 
+import re
 import resource
 
 import numpy as np
@@ -27,7 +28,8 @@ def test_it_says_why_each_job_is_slow_or_stuck(page, browser, busy_cluster):
 
 def test_names_stay_text_and_nothing_comes_from_elsewhere(page, browser, busy_cluster):
     page.show(busy_cluster[0])
-    assert {jobs.MARKUP_MODEL, jobs.MARKUP_WORKER, "<b>first</b>"} <= set(browser.texts(".name"))
+    names = {jobs.MARKUP_MODEL, jobs.MARKUP_WORKER, jobs.MARKUP_TABLE, "<b>first</b>"}
+    assert names <= set(browser.texts(".name"))
     assert browser.texts("main img, main script, main b") == []
     assert browser.texts("title") == ["Stepwell"]
     loaded = browser.run("return performance.getEntriesByType('resource').map((e) => e.name)")
@@ -35,6 +37,18 @@ def test_names_stay_text_and_nothing_comes_from_elsewhere(page, browser, busy_cl
     assert browser.complaints() == []
     with pytest.raises(RuntimeError, match="TrustedHTML"):
         browser.run("document.body.innerHTML = '<p>'")
+
+
+def test_a_table_shows_its_form_bound_hits_evictions_and_lookups(page, busy_cluster):
+    def columns(model):
+        return dict(zip(*(page.texts(model, f".tables {t}") for t in ("th", "td")), strict=True))
+
+    page.show(busy_cluster[0])
+    busy, idle = columns("training"), columns(jobs.MARKUP_MODEL)
+    assert (busy["Width"], busy["Device"], busy["Max rows"]) == ("2 × f16", "disk", "500")  # noqa: RUF001
+    assert int(busy["Evictions"].replace(",", "")) > 0 and re.fullmatch(r"\d+%", busy["Hit rate"])
+    assert all(re.fullmatch(r"[≤>] [\d.]+ [µm]s", busy[f"Lookup {p}"]) for p in ("p50", "p99"))
+    assert {idle[column] for column in ("Hit rate", "Max rows", "Lookup p99")} == {"–"}  # noqa: RUF001
 
 
 def test_a_fresh_page_has_the_history_and_then_follows_it(page, browser, busy_cluster):
