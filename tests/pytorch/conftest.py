@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 from torch import distributed, nn
 
+from stepwell._lookup import Lookups
 from stepwell.torch import RemoteOptimizer
 from tests.pytorch import resuming
 from tests.pytorch.relay import Relay
@@ -64,6 +65,20 @@ def exported(cli, name, tmp_path):
 @pytest.fixture
 def assert_resumes(server, new_name):
     return functools.partial(resuming.assert_resumes, server.address, new_name)
+
+
+@pytest.fixture
+def lookups(monkeypatch):
+    """Has an item for each lookup: by table, how many rows or sums came back."""
+    made, find = [], Lookups.find
+
+    def note(*arguments, **options):
+        found = find(*arguments, **options)
+        made.append({table: len(floats) for table, floats in found.floats.items()})
+        return found
+
+    monkeypatch.setattr(Lookups, "find", note)
+    return made
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from torch import nn, optim
 
 import stepwell
 from stepwell.torch import Embedding, EmbeddingBag, RemoteOptimizer
-from tests.pytorch.training import run_workers, seeded, train
+from tests.pytorch.training import await_prefetches, run_workers, seeded, train
 
 ROWS, DIM = 20, 4
 EVERY_ID = torch.arange(ROWS)
@@ -174,7 +174,7 @@ def test_prefetched_rows_need_no_server(mortal_server):
     table(EVERY_ID).sum().backward()
     table.prefetch(EVERY_ID)
     remote.step()
-    table._source._prefetches[0].task.result()
+    await_prefetches(table)
     server.kill()
     assert torch.equal(table(EVERY_ID), torch.full((ROWS, DIM), -0.1))
 

@@ -65,6 +65,12 @@ def assert_script_agrees(wrap, script):
     assert_follows(script(wrap), script(lambda net, optimizer: optimizer))
 
 
+def await_prefetches(table):
+    for waiting in table._source._prefetches.values():
+        for prefetch in waiting:
+            prefetch._task.result()
+
+
 def run_workers(count, work):
     """Calls `work(rank, seat)` in a thread for each rank. `seat` holds options for wrapping."""
     with ThreadPoolExecutor(count) as pool:

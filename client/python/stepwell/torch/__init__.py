@@ -3,13 +3,25 @@
 optimizer = torch.optim.AdamW(net.parameters(), lr=1e-3)
 optimizer = stepwell.torch.RemoteOptimizer(net, optimizer, name="mnist")
 
-Over slow links, `DiLoCo` takes many local steps for each of the server's. `Embedding` and
-`EmbeddingBag` keep their rows on the server.
+Over slow links, `DiLoCo` takes many local steps for each of the server's. `Embedding`,
+`EmbeddingBag` and `EmbeddingBagCollection` keep their rows on the server. `attach` loads a module
+for serving, and follows its training.
 """
 
+from stepwell.torch._collection import EmbeddingBagCollection
 from stepwell.torch._diloco import DiLoCo
 from stepwell.torch._embedding import Embedding, EmbeddingBag
 from stepwell.torch._export import load_export
 from stepwell.torch._optimizer import RemoteOptimizer
+from stepwell.torch._serving import Served, attach
 
-__all__ = ["DiLoCo", "Embedding", "EmbeddingBag", "RemoteOptimizer", "load_export"]
+__all__ = [
+    "DiLoCo",
+    "Embedding",
+    "EmbeddingBag",
+    "EmbeddingBagCollection",
+    "RemoteOptimizer",
+    "Served",
+    "attach",
+    "load_export",
+]

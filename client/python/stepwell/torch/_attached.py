@@ -9,6 +9,7 @@ import torch
 import stepwell
 from stepwell._arrays import Array
 from stepwell._attachments import Outgoing
+from stepwell._reader import View
 from stepwell.torch import _attach, _layout
 from stepwell.torch._host import copy_to_host
 from stepwell.torch._survey import Member, Survey
@@ -46,7 +47,7 @@ class Attached:
         return {m: out for m, out in described.items() if not _same(out.spec, stored.get(m.name))}
 
     def load(
-        self, model: stepwell.Model, survey: Survey, members: Iterable[Member], stored: _Stored
+        self, model: View, survey: Survey, members: Iterable[Member], stored: _Stored
     ) -> set[str]:
         """Gives `members` the model's values. Returns the names of those that had others."""
         by_name = {member.name: member for member in members}

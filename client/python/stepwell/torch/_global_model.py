@@ -5,7 +5,7 @@ from collections.abc import Collection
 import torch
 from torch import nn
 
-import stepwell
+from stepwell._reader import View
 from stepwell.torch._host import WIRE_TYPES, Target, as_real
 from stepwell.torch._mirror import Changes, Mirror
 from stepwell.torch._survey import Member
@@ -21,9 +21,7 @@ class GlobalModel(Mirror):
         self._values: dict[int, torch.Tensor] = {}  # By position in the model's list.
         super().__init__(module, frozen)
 
-    def absorb(
-        self, model: stepwell.Model, sent: Changes | None = None, kept: Collection[int] = ()
-    ) -> None:
+    def absorb(self, model: View, sent: Changes | None = None, kept: Collection[int] = ()) -> None:
         """`kept` are the ids of parameters that go on from their local values."""
         self.refresh()
         self.replica.written.clear()

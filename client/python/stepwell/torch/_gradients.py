@@ -11,6 +11,7 @@ import torch
 from stepwell.torch import _codec
 from stepwell.torch._hooks import after_backward, current_backward, on_gradient
 from stepwell.torch._host import as_real, fetch
+from stepwell.torch._row_gradient import pooled_gradient
 from stepwell.torch._tables import Tables
 from stepwell.v1.service_pb2 import GradientEdits
 
@@ -30,7 +31,7 @@ class Gradients:
         return {name: grad for name, p in self.params.items() if (grad := p.grad) is not None}
 
     def digest(self) -> str:
-        return _codec.fingerprint(self.dense() | self._tables.unpushed())
+        return _codec.fingerprint(self.dense() | self._tables.unpushed(expanded=True))
 
     def note_pushed(self, grads: Mapping[str, torch.Tensor]) -> None:
         """Keeps `unpushed` from listing these, unless they change."""
@@ -77,10 +78,13 @@ class EditWatch:
                 self._hooks[param] = on_gradient(param, self.note_ready)
 
     def note_ready(self, param: torch.Tensor) -> None:
-        """During a backward pass, at whose end the gradient of `param` is measured."""
+        """Measures the gradient of `param` at the end of this backward pass, or else at once."""
         with self._lock:
+            if (current := current_backward()) is None:
+                self._record([param])
+                return
             self._due.append(param)
-            if self._pass != (current := current_backward()):
+            if self._pass != current:
                 self._pass = current
                 after_backward(self._measure)
 
@@ -101,7 +105,8 @@ class EditWatch:
             expected: The factor that `GradScaler.unscale_` has applied.
             scale: The factor that the gradients are still too large by.
         """
-        grads = {at: grad for at, param in tensors.items() if (grad := param.grad) is not None}
+        grads = {at: grad for at, p in tensors.items() if (grad := _unpooled(p)) is not None}
+        pooled = {at: each for at, p in tensors.items() if (each := pooled_gradient(p))}
         measured = {at: n for at, p in tensors.items() if (n := self._norms.get(id(p))) is not None}
         norms = fetch([*_norms_of(list(grads.values())), *measured.values()])
         after = dict(zip(grads, norms, strict=False))
@@ -111,19 +116,32 @@ class EditWatch:
         for at, before in zip(measured, norms[len(grads) :], strict=True):
             if 0 < before < math.inf and after.get(at, 0) < math.inf:
                 factors[at] = after.get(at, 0) / before / expected
-        edited = any(abs(factor - 1) > 1e-6 for factor in factors)
-        norm = math.hypot(*after.values()) / scale if edited else 0
-        return GradientEdits(factors=factors, norm=norm)
+        for at in pooled:  # Nothing has read it, let alone changed it.
+            factors[at] = 1 / expected
+        if not any(abs(factor - 1) > 1e-6 for factor in factors):
+            return GradientEdits(factors=factors)
+        others = fetch(_norms_of([each.expanded().grad for each in pooled.values()]))
+        return GradientEdits(factors=factors, norm=math.hypot(*after.values(), *others) / scale)
 
     def _measure(self) -> None:
         with self._lock:
-            due = {id(param): grad for param in self._due if (grad := param.grad) is not None}
             # One that was dropped before this pass belongs to another loss.
-            for dropped in [key for key, param in self._measured.items() if param.grad is None]:
+            for dropped in [
+                key for key, param in self._measured.items() if _unpooled(param) is None
+            ]:
                 del self._measured[dropped], self._norms[dropped]
-            self._measured |= {id(param): param for param in self._due if id(param) in due}
+            self._record(self._due)
             self._due, self._pass = [], None
-            self._norms |= zip(due, _norms_of(list(due.values())), strict=True)
+
+    def _record(self, params: Sequence[torch.Tensor]) -> None:
+        grads = {id(param): grad for param in params if (grad := _unpooled(param)) is not None}
+        self._measured |= {id(param): param for param in params if id(param) in grads}
+        self._norms |= zip(grads, _norms_of(list(grads.values())), strict=True)
+
+
+def _unpooled(param: torch.Tensor) -> torch.Tensor | None:
+    """Its `grad`, unless reading that would expand it. It is measured once that has happened."""
+    return None if pooled_gradient(param) else param.grad
 
 
 @torch.no_grad()

@@ -53,7 +53,8 @@ class Groups:
         # These are the model's, which it keeps if the script leaves them out.
         self._opened = seat.model._seat.hyperparameters
         self._is_scheduled = self._opened.HasField("schedule")
-        tables.attach()
+        if tables.attach() and self._is_scheduled:
+            self._open_again(self._opened_with)
         if not seat.resumed:
             tables.load_state(optimizer.state)
 
@@ -64,7 +65,9 @@ class Groups:
         params = list(itertools.chain.from_iterable(group["params"] for group in self._groups))
         ids, trainable = list(map(id, params)), list(map(_requires_grad, params))
         if not all(trainable):
-            trainable = [p.requires_grad or p.grad is not None for p in params]
+            trainable = [
+                p.requires_grad or p in self._tables.names or p.grad is not None for p in params
+            ]
         if self._listed[0] is mirror.members and self._listed[1:] == (ids, trainable):
             return []
         members = self._find_trainable()

@@ -28,9 +28,10 @@ def on_gradient(param: torch.Tensor, method: OnReady) -> torch.utils.hooks.Remov
     return hook
 
 
-def current_backward() -> int:
-    """Identifies the backward pass that is under way."""
-    return torch._C._current_graph_task_id()
+def current_backward() -> int | None:
+    """Identifies the backward pass that is under way, if one is."""
+    task = torch._C._current_graph_task_id()
+    return None if task < 0 else task
 
 
 def after_backward(callback: Callable[[], None]) -> None:

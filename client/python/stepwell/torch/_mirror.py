@@ -10,6 +10,7 @@ from torch import nn
 
 import stepwell
 from stepwell._attachments import Outgoing
+from stepwell._reader import View
 from stepwell._receiver import Entry
 from stepwell.torch import _attach, _attached, _layout
 from stepwell.torch._checksums import Checksums
@@ -118,7 +119,7 @@ class Mirror:
             self._add_amendments(changes)
         return changes
 
-    def absorb(self, model: stepwell.Model, sent: Changes | None = None) -> None:
+    def absorb(self, model: View, sent: Changes | None = None) -> None:
         """Completes an update, which answers the push of `sent` if there was one."""
         if sent is not None and sent.live is self._live:
             self._synced = list(sent.checksums)
@@ -258,7 +259,7 @@ class Mirror:
             self._pair()
         self._newly_paired = None in self._synced
 
-    def _load_attachments(self, model: stepwell.Model) -> list[int]:
+    def _load_attachments(self, model: View) -> list[int]:
         """Returns the positions of the live members whose checksums that has outdated."""
         stored = {n: spec for n, spec in self.replica.attachments.items() if n not in self._kept}
         unpaired = (m for m in self._live if self.is_trained(m) and m not in self.entries)

@@ -32,6 +32,8 @@ class TensorReplica(Receiver):
         #: By table, the ids of the rows that steps have changed; None if any may have. The owner
         #: empties it.
         self.touched: dict[int, list[bytes]] | None = None
+        #: If it `stages`, is called once all of an update that changes something has come.
+        self.before_storing: Callable[[], None] | None = None
 
     def aim(self, targets: Mapping[int, Target]) -> None:
         """`targets` are by position in the model's list."""
@@ -67,6 +69,11 @@ class TensorReplica(Receiver):
         if header.all_attachments or header.attachments:
             self.attachments |= {spec.name: _own_copy(spec) for spec in header.attachments}
             self.attachments_changed = True
+
+    def _complete(self, header: service_pb2.Update.Header) -> None:
+        if self.before_storing and header.version != self.header.version:
+            self.before_storing()
+        super()._complete(header)
 
     def _plan(self, arrivals: Sequence[Arrival]) -> Store:
         copies: list[tuple[Any, slice]] = []

@@ -1,6 +1,7 @@
 """A module's seat in a job: what `RemoteOptimizer` and `DiLoCo` both do with the server."""
 
 import inspect
+import logging
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ from stepwell.torch._parcel import Parcel, explained, pack
 from stepwell.torch._survey import Member
 from stepwell.v1 import service_pb2
 
+_log = logging.getLogger("stepwell")
 _seats: "Roll[Seat]" = Roll()
 
 _CONNECT_OPTIONS = tuple(inspect.signature(stepwell.connect).parameters)
@@ -186,6 +188,13 @@ class Seat:
                         f"another worker added parameter {member.name!r} with other values, so "
                         "the result would depend on who came first; seed new layers alike"
                     )
+
+    def add_tables(self, tables: Mapping[str, stepwell.Table]) -> None:
+        """Gives the model new tables, right after `open`."""
+        self.model.add(tables=tables)
+        self.mirror.absorb(self.model)
+        # A warning, so that it shows by default: a table that was only renamed starts afresh.
+        _log.warning("added to %s, with no rows: %s", self.name, ", ".join(tables))
 
     def pack(
         self,

@@ -9,6 +9,7 @@ import torch
 import stepwell
 from stepwell._arrays import Array
 from stepwell.torch import _checksums
+from stepwell.torch._row_gradient import RowGradient
 from stepwell.torch._row_source import RowSource
 
 _PART_ELEMENTS = 1 << 21
@@ -40,15 +41,13 @@ class SparseWeight:
         self._source = source
         self.fetch()
 
-    def gradient(self) -> tuple[torch.Tensor, torch.Tensor] | None:
+    def gradient(self) -> RowGradient | None:
         grad = self.weight.grad
         if grad is None:
             return None
-        return (
-            (grad._indices()[0].cpu(), grad._values())
-            if grad.is_sparse
-            else (self._all_ids(), grad)
-        )
+        if grad.is_sparse:  # Its ids may repeat, which a push allows.
+            return RowGradient(grad._indices()[0].cpu(), grad._values())
+        return RowGradient(self._all_ids(), grad)
 
     def fetch(self, ids: torch.Tensor | None = None) -> None:
         """Those rows, or all."""
@@ -56,7 +55,8 @@ class SparseWeight:
         weight = self.weight.data
         self._checksums = self._checksums.to(weight.device)
         for part in self._parts(ids):
-            rows, places = self._source.rows(part).to(weight), part.to(weight.device)
+            rows = self._source.rows(self.name, part, weight.shape[1]).to(weight)
+            places = part.to(weight.device)
             weight[places], self._checksums[places] = rows, _checksums.of_rows(rows)
         if ids is None:
             self._version = self.weight._version

@@ -13,6 +13,7 @@ from stepwell._arrays import Array
 from stepwell.torch import _state
 from stepwell.torch._embedding import TableModule
 from stepwell.torch._host import to_arrays
+from stepwell.torch._row_gradient import RowGradient
 from stepwell.torch._row_source import RowSource
 from stepwell.torch._seat import Seat
 from stepwell.torch._sparse_weight import SparseWeight
@@ -34,12 +35,11 @@ class Tables:
         self._modules: dict[str, TableModule] = {}
         # For a table with an optimizer of its own: that, its group, and the group's first rate.
         self._own: dict[str, tuple[stepwell.Optimizer, _Group, float]] = {}
-        self._sources: list[RowSource] = []
         self._groups = groups
 
         for name, module in table_modules(survey).items():
             param = module.weight
-            taken = module._source is not None and module._source.trains_elsewhere(seat.name)
+            taken = module._source is not None and module._source.trainer() not in (None, seat.name)
             if param not in groups and module._table.optimizer is not None and not taken:
                 groups[param] = optimizer.param_groups[0]
                 groups[param]["params"].append(param)
@@ -68,43 +68,53 @@ class Tables:
     def initial_rows(self) -> dict[str, tuple[Array, Array]]:
         return {name: weight.initial_rows() for name, weight in self._sparse.items()}
 
-    def attach(self) -> None:
-        """Once the seat is open."""
+    def attach(self) -> bool:
+        """Once the seat is open. Adds the tables that the model lacks, and returns if it did."""
         model, replica = self._seat.model, self._seat.mirror.replica
+        missing = {n: table for n, table in self.declared().items() if n not in replica.tables}
+        if sparse := missing.keys() & self._sparse.keys():
+            raise stepwell.InvalidArgument(
+                f"the model has no table {min(sparse)!r}, and only a new model takes the values of "
+                "an embedding with sparse=True; use a stepwell.torch.Embedding, or a new model name"
+            )
+        if missing:
+            self._seat.add_tables(missing)
+        self._source = RowSource(model)
         for name, module in self._modules.items():
-            module._source = RowSource(model, name)
-            self._sources.append(module._source)
-        for name, weight in self._sparse.items():
-            weight.attach(model, RowSource(model, name))
+            module._source, module._name = self._source, name
+        for weight in self._sparse.values():
+            weight.attach(model, self._source)
         replica.touched = {}
+        return bool(missing)
 
     def report_gradients_to(self, on_ready: Callable[[torch.Tensor], None] | None) -> None:
         """Autograd does not announce the gradients of tables that the worker has no copy of."""
         for module in self._modules.values():
-            module._gradient.on_ready = on_ready
+            module.weight.on_ready = on_ready
 
     def gradients(self, scale: float) -> dict[str, stepwell.Rows]:
         """Divided by a GradScaler's `scale`."""
         if not self.names:
             return {}
-        found = {name: module._gradient.get() for name, module in self._modules.items()}
+        found = {name: module.weight.get_gradient() for name, module in self._modules.items()}
         found |= {name: weight.gradient() for name, weight in self._sparse.items()}
         present = {name: gradient for name, gradient in found.items() if gradient is not None}
-        grads = {name: grad.detach().float() for name, (_, grad) in present.items()}
+        grads = {name: gradient.grad.detach().float() for name, gradient in present.items()}
         arrays = to_arrays(grads if scale == 1 else {n: g * (1 / scale) for n, g in grads.items()})
-        return {
-            name: stepwell.Rows(ids.numpy(), arrays[name]) for name, (ids, _) in present.items()
-        }
+        return {name: _as_rows(gradient, arrays[name]) for name, gradient in present.items()}
 
-    def unpushed(self) -> dict[str, Any]:
-        """The gradients as they stand, for `put_gradients`."""
-        return {name: module._gradient.get() for name, module in self._modules.items()} | {
-            name: weight.weight.grad for name, weight in self._sparse.items()
-        }
+    def unpushed(self, expanded: bool = False) -> dict[str, Any]:
+        """The gradients as they stand, for `put_gradients`. With `expanded`, none is pooled."""
+        found: dict[str, Any] = {name: weight.weight.grad for name, weight in self._sparse.items()}
+        for name, module in self._modules.items():
+            gradient = module.weight.get_gradient()
+            found[name] = gradient and tuple(gradient.expanded() if expanded else gradient)
+        return found
 
     def put_gradients(self, gradients: Mapping[str, Any]) -> None:
         for name, module in self._modules.items():
-            module._gradient.set(gradients.get(name))
+            parts = gradients.get(name)
+            module.weight.set_gradient(parts and RowGradient(*parts))
         for name, weight in self._sparse.items():
             grad = gradients.get(name)
             weight.weight.grad = None if grad is None else grad.to(weight.weight.device)
@@ -145,8 +155,8 @@ class Tables:
     def follow(self, wholly: bool = False) -> None:
         """Call it whenever the model may have moved on, or was opened again."""
         model, replica = self._seat.model, self._seat.mirror.replica
-        for source in self._sources:
-            source.follow(model)
+        if self._modules:
+            self._source.follow(model)
         for name, weight in self._sparse.items():
             if wholly or replica.touched is None:
                 weight.fetch()
@@ -174,6 +184,14 @@ def table_modules(survey: Survey) -> dict[str, TableModule]:
         for path, module in modules
         if isinstance(module, TableModule)
     }
+
+
+def _as_rows(gradient: RowGradient, grads: Array) -> stepwell.Rows:
+    if gradient.ends is None:
+        return stepwell.Rows(gradient.ids.numpy(), grads)
+    offsets = gradient.ends - gradient.bags().lengths()
+    weights = None if gradient.weights is None else gradient.weights.float().numpy(force=True)
+    return stepwell.Rows(gradient.ids.numpy(), grads, offsets.numpy(), weights)
 
 
 def _rate_factor(table: str, group: _Group, first: float) -> float:
