@@ -76,5 +76,16 @@ def bits_of_mixed(view):
     return bits
 
 
+def scanned(view, table="t", since=None, **options):
+    """A whole scan: the first value of each row by its id, the deleted ids, and the step."""
+    batches = list(view.scan(table, since, **options))
+    ids = [id for batch in batches for id in batch.ids.tolist()]
+    deleted = [id for batch in batches for id in batch.deleted.tolist()]
+    assert len({*ids, *deleted}) == len(ids) + len(deleted), "an id came twice"
+    ((step, _),) = {(batch.global_step, batch.generation) for batch in batches}
+    values = [value for batch in batches for value in batch.values[:, 0].tolist()]
+    return dict(zip(ids, values, strict=True)), set(deleted), step
+
+
 def table_status(client, name, table="t"):
     return client.status(name).models[name].tables[table]

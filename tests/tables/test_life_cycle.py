@@ -20,8 +20,6 @@ from tests.tables.jobs import (
     train_mixed,
 )
 
-pytestmark = pytest.mark.parametrize("device", ["cpu", "disk"])
-
 
 def test_the_kth_step_that_has_an_id_is_the_first_to_move_it(client, name, device):
     with open_counter(client, name, device=device, table={"admit_after": 3}) as model:

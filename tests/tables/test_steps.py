@@ -53,15 +53,37 @@ def test_async_applies_each_push_and_turns_away_stale_rows(client, name):
 
 
 @pytest.mark.parametrize("transport", ["auto", "tcp"])
-def test_a_push_of_many_frames_arrives_whole(server, name, transport):
+def test_a_push_of_many_frames_arrives_whole(any_address, name, transport):
     grads = np.random.default_rng(0).standard_normal((40_000, 128), "f")
     tables = {"t": Table(128, init=None)}
-    client = stepwell.connect(server.address, transport=transport)
+    client = stepwell.connect(any_address, transport=transport)
     with client.open(name, {"w": W}, optimizer=stepwell.SGD(lr=1), tables=tables) as model:
         model.step({"t": Rows(np.arange(40_000), grads), "w": W})
         assert np.array_equal(model.lookup("t", np.arange(40_000)), -grads)
         assert not model.params["w"].any()
     client.delete(name)
+
+
+def test_a_push_in_doubt_keeps_its_own_copy_of_the_rows(any_address, name):
+    def join(worker):
+        return open_counter(
+            stepwell.connect(any_address), name, mode=stepwell.Sync(2), worker=worker
+        )
+
+    def bags():
+        return Rows(np.arange(9), np.ones((3, DIM), "f"), np.array([0, 4, 4]), np.full(9, 2, "f"))
+
+    hasty, patient = (each.result() for each in [in_background(join, w) for w in range(2)])
+    lent, timeout, hasty._connection._timeout = bags(), hasty._connection._timeout, 0.05
+    with pytest.raises(stepwell.Timeout):
+        hasty.step({"t": lent})
+    hasty._connection._timeout = timeout
+    for array in (lent.ids, lent.grads, lent.weights):
+        array[:] = 7
+
+    other = in_background(patient.step, {"t": bags()})
+    assert hasty.step({"t": bags()}).global_step == other.result().global_step == 1
+    assert firsts(hasty, *range(9)) == [-2] * 9
 
 
 def test_clipping_takes_one_norm_over_tensors_and_summed_rows(client, name):
@@ -121,6 +143,8 @@ def test_bad_rows_refuse_the_whole_push_by_name(client, name, bad, error, messag
         ({"tables": {"t": Table(16_385)}}, "table 't': dim must be at most 16384"),
         ({"tables": {"t": Table(1, device="gpu")}}, "table 't': device must be"),
         ({"tables": {"t": Table(1, admit_after=0)}}, "table 't': admit_after"),
+        ({"tables": {"t": Table(1, max_rows=0)}}, "table 't': max_rows"),
+        ({"tables": {"t": Table(1, dtype="int8")}}, "table 't': dtype must be"),
         ({"tables": {"t": 8}}, "table 't' must be a stepwell.Table"),
         ({"tables": {"t": Table(1, stepwell.SGD()), "u": Table(1)}}, '"u" has no optimizer'),
         ({"params": {"w": W}, "optimizer": stepwell.RowwiseAdagrad()}, "table"),
