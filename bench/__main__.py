@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from bench import report
-from bench.sections import SECTIONS
+from bench.sections import GROUPS, SECTIONS
 from bench.summary import Summary
 from bench.workloads import Result
 
@@ -25,12 +25,13 @@ def _run(names: Sequence[str], rounds: int) -> Iterator[Result]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; default: all")
+    known = [*SECTIONS, *GROUPS]
+    parser.add_argument("sections", nargs="*", help=f"of {', '.join(known)}; default: all")
     parser.add_argument("--quick", action="store_true", help="only the section steps, for tuning")
     parser.add_argument("--rounds", type=int, help="of the shorter sections (3; 2 if quick)")
     parser.add_argument("--out", type=Path, default=Path("build/benchmark"), help="a folder")
     arguments = parser.parse_args()
-    if unknown := set(arguments.sections) - SECTIONS.keys():
+    if unknown := set(arguments.sections) - set(known):
         parser.error(f"there is no section {', '.join(unknown)}")
     if arguments.rounds is not None and arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
@@ -40,13 +41,14 @@ def main() -> None:
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
         parser.error("this needs a network with only loopback; run scripts/bench")
 
-    names = ["steps"] if arguments.quick else arguments.sections or list(SECTIONS)
+    chosen = [name for each in arguments.sections for name in GROUPS.get(each, [each])]
+    names = ["steps"] if arguments.quick else list(dict.fromkeys(chosen or SECTIONS))
     rounds = arguments.rounds or (2 if arguments.quick else 3)
     arguments.out.mkdir(parents=True, exist_ok=True)
     results = []
     with (arguments.out / "results.jsonl").open("w") as raw:
         for result in _run(names, rounds):
-            print(f"{result.system:35}{result.workload:18}{result.ms:9.3f} ms", file=sys.stderr)
+            print(f"{result.system:35}{result.workload:24}{result.ms:9.3f} ms", file=sys.stderr)
             print(json.dumps(dataclasses.asdict(result)), file=raw, flush=True)
             results.append(result)
 

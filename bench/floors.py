@@ -1,5 +1,6 @@
 """What a step's bytes cost with no work done on them: over a socket and back, and onto the disk."""
 
+import itertools
 import mmap
 import multiprocessing
 import os
@@ -22,13 +23,14 @@ _HUGE_PAGE = 2 << 20
 def plain_socket(
     system: str, workload: Workload, link: Link = LOOPBACK, tls: Certificate | None = None
 ) -> Result:
-    payload = _payload(workload)
-    answer = bytearray(len(payload))
+    trips = workload.round_trips()
+    payload = memoryview(_payload(max(map(max, trips))))
+    answer = memoryview(bytearray(len(payload)))
     with link.far_end():
         listener = socket.create_server((link.host, 0))
     # A process, since with TLS each end would take Python's lock for every record.
     echo = multiprocessing.get_context("spawn").Process(
-        target=_echo, args=(listener, len(payload), tls), daemon=True
+        target=_echo, args=(listener, trips, tls), daemon=True
     )
     with listener:
         echo.start()
@@ -39,42 +41,46 @@ def plain_socket(
         near = context.wrap_socket(near, server_hostname=link.host)
 
     def step() -> None:
-        near.sendall(payload)
-        _receive(near, answer)
+        for out, back in trips:
+            near.sendall(payload[:out])
+            _receive(near, answer[:back])
 
     with near:
         seconds = workload.time(step)
     echo.join()
-    if answer != payload:
+    longest = max(back for _, back in trips)
+    if answer[:longest].tobytes() != payload[:longest].tobytes():
         raise RuntimeError("the echo is wrong")
     return Result.of(system, workload, seconds)
 
 
-def _echo(listener: socket.socket, size: int, tls: Certificate | None) -> None:
+def _echo(listener: socket.socket, trips: list[tuple[int, int]], tls: Certificate | None) -> None:
+    """Answers with the start of what it has been sent."""
     far = listener.accept()[0]
     far.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if tls:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.load_cert_chain(tls.cert, tls.key)
         far = context.wrap_socket(far, server_side=True)
-    buffer = bytearray(size)
+    buffer = memoryview(bytearray(max(map(max, trips))))
     with far:
-        while _receive(far, buffer):
-            far.sendall(buffer)
+        for out, back in itertools.cycle(trips):
+            if not _receive(far, buffer[:out]):
+                return
+            far.sendall(buffer[:back])
 
 
-def _receive(peer: socket.socket, buffer: bytearray) -> bool:
-    """Fills the buffer. False if the peer closes first."""
+def _receive(peer: socket.socket, rest: memoryview) -> bool:
+    """Fills `rest`. False if the peer closes first."""
     flags = 0 if isinstance(peer, ssl.SSLSocket) else socket.MSG_WAITALL
-    rest = memoryview(buffer)
     while rest and (count := peer.recv_into(rest, len(rest), flags)):
         rest = rest[count:]
     return not rest
 
 
-def direct_write(workload: Workload) -> Iterator[Result]:
-    """Each step's bytes after the last's, and fdatasync: on a fresh file, and then over it."""
-    payload = _in_huge_pages(_payload(workload))
+def direct_write(workload: Workload, size: int) -> Iterator[Result]:
+    """`size` bytes a step after the last's, and fdatasync: on a fresh file, and then over it."""
+    payload = _in_huge_pages(_payload(size))
     with tempfile.TemporaryDirectory() as folder:
         descriptor = os.open(Path(folder, "log"), os.O_WRONLY | os.O_CREAT | os.O_DIRECT, 0o600)
         with open(descriptor, "wb", buffering=0) as file:
@@ -101,5 +107,5 @@ def _in_huge_pages(payload: bytes) -> memoryview:
     return memoryview(memory)[start : end + -end % _BLOCK]
 
 
-def _payload(workload: Workload) -> bytes:
-    return b"".join(gradient.tobytes() for gradient in workload.gradients())
+def _payload(size: int) -> bytes:
+    return np.random.default_rng(0).bytes(size)

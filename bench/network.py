@@ -3,9 +3,11 @@
 import contextlib
 import ctypes
 import os
+import re
 import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 _CLONE_NEWNET = 0x40000000
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -97,3 +99,20 @@ def bridged_links(count: int, rate: str | None = None) -> Iterator[list[Link]]:
             links.append(stack.enter_context(_link(f"port{port}", f"198.51.100.{10 + port}", rate)))
             _run(f"ip link set port{port} master switch")
         yield links
+
+
+def device_bytes(name: str) -> int:
+    """What a device in this namespace has received and sent so far."""
+    lines = Path("/proc/thread-self/net/dev").read_text().splitlines()[2:]
+    fields = {line.split(":")[0].strip(): line.split(":")[1].split() for line in lines}[name]
+    return int(fields[0]) + int(fields[8])
+
+
+def socket_bytes(address: str) -> tuple[int, int]:
+    """What the open TCP connections to `address` have sent to it so far, and have received."""
+    listed = subprocess.check_output(["ss", "--tcp", "--info", "-n", "dst", address], text=True)
+
+    def total(counter: str) -> int:
+        return sum(map(int, re.findall(rf"{counter}:(\d+)", listed)))
+
+    return total("bytes_acked"), total("bytes_received")

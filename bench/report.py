@@ -7,18 +7,19 @@ from pathlib import Path
 from matplotlib import pyplot
 
 from bench import operations
-from bench.row_workloads import ROWS
+from bench.row_workloads import ROWS, ROWWISE
 from bench.summary import Summary
 from bench.systems import OURS, PEERS, SYSTEMS
 from bench.targets import targets
 from bench.workloads import CORE, WORKLOADS
 
-_COLUMNS = (*WORKLOADS, ROWS.name)
+_COLUMNS = (*WORKLOADS, ROWS.name, ROWWISE.name)
 _KERNELS = ("kernel", "streaming", "torch-fused")
 
 
 def markdown(summary: Summary) -> str:
-    tables = (part(summary) for part in (_steps, _speedups, _targets, _operations, _others))
+    parts = (_steps, _speedups, _targets, _operations, _cpu_times, _others, _counts)
+    tables = (part(summary) for part in parts)
     return "\n".join(table for table in tables if table)
 
 
@@ -77,6 +78,28 @@ def _operations(summary: Summary) -> str:
         for key, label in operations.OPERATIONS.items()
     ]
     return _table(["ms", *operations.NAMES], rows)
+
+
+def _cpu_times(summary: Summary) -> str:
+    fields = ("worker_cpu_ms", "server_cpu_ms", "cpu_ms")
+    rows = [
+        [
+            f"{SYSTEMS.get(system, system)}: {workload}",
+            *(_figure(summary.ms(system, workload, field)) for field in fields),
+        ]
+        for system, workload in summary.measured()
+        if not math.isnan(summary.ms(system, workload, "cpu_ms"))
+    ]
+    return _table(["CPU ms a step", "Worker", "Server", "Both"], rows)
+
+
+def _counts(summary: Summary) -> str:
+    rows = [
+        [system, workload, label, _figure(value)]
+        for system, workload in summary.measured()
+        for label, value in summary.counts(system, workload).items()
+    ]
+    return _table(["Run", "Workload", "Count", "Value"], rows)
 
 
 def _others(summary: Summary) -> str:

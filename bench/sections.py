@@ -1,26 +1,32 @@
 """What is measured. Each section yields results, one contestant after another."""
 
 import dataclasses
+import functools
 import json
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
 
 from bench import (
+    compactions,
+    dlrm,
     floors,
     latency,
+    lookups,
     operations,
     overlap,
     scaling,
     startup,
+    stored_tables,
     stragglers,
+    syncs,
     tables,
     wrapper,
 )
 from bench.certificates import self_signed
 from bench.contestant import Stepwell
 from bench.network import LOOPBACK, Link, bridged_links, shaped_link
-from bench.row_workloads import ROWS
+from bench.row_workloads import ROWS, ROWWISE
 from bench.servers import PROGRAMS
 from bench.workloads import CORE, WORKLOADS, Result, Workload
 
@@ -51,7 +57,7 @@ def _ours(systems: Sequence[str], names: Sequence[str]) -> Iterator[Result]:
 def _floors(names: Sequence[str]) -> Iterator[Result]:
     for name in names:
         yield floors.plain_socket("plain-tcp", WORKLOADS[name])
-        yield from floors.direct_write(WORKLOADS[name])
+        yield from floors.direct_write(WORKLOADS[name], WORKLOADS[name].bytes)
 
 
 def steps() -> Iterator[Result]:
@@ -77,11 +83,14 @@ def other_peers() -> Iterator[Result]:
 
 
 def rows() -> Iterator[Result]:
-    yield tables.measure("python/tcp", ROWS)
+    yield (over_tcp := tables.measure("python/tcp", ROWS, "tcp"))
     yield from _peer("torch_rpc", ROWS.name)
     yield tables.measure("python/local", ROWS, "auto")
-    tenth = dataclasses.replace(ROWS, name="rows/10", batch=ROWS.batch // 10)
-    yield tables.measure("tables/cpu", tenth)
+    yield from _peer("fbgemm")
+    yield tables.measure("python/tcp", ROWWISE, "tcp")
+    yield tables.measure("python/local", ROWWISE, "auto")
+    yield floors.plain_socket("plain-tcp", ROWS)
+    yield from floors.direct_write(ROWS, round(over_tcp.counts[tables.LOGGED]))
 
 
 def models() -> Iterator[Result]:
@@ -144,7 +153,14 @@ SECTIONS: dict[str, tuple[Callable[[], Iterator[Result]], bool]] = {
     "rows": (rows, True),
     "wrapper": (wrapper.measure, True),
     "async": (eight_async_workers, True),
-    "tables": (tables.disk_against_cpu, False),
+    "syncs": (syncs.measure, False),
+    "dlrm": (dlrm.measure, False),
+    "checkpoints": (stored_tables.checkpoints, False),
+    "restarts": (stored_tables.restarts, False),
+    "sharded-rows": (tables.sharded, False),
+    "lookups": (lookups.measure, False),
+    "disk": (functools.partial(compactions.measure, compactions.ZIPF), False),
+    "misses": (functools.partial(compactions.measure, compactions.WRAPPED), False),
     "models": (models, False),
     "scaling": (scaling.measure, False),
     "latency": (latency.measure, False),
@@ -155,3 +171,5 @@ SECTIONS: dict[str, tuple[Callable[[], Iterator[Result]], bool]] = {
     "startup": (startup.measure, False),
     "kernels": (kernels, True),
 }
+#: Names that stand for several sections.
+GROUPS = {"tables": ("rows", "dlrm", "checkpoints", "restarts", "sharded-rows", "lookups", "disk")}

@@ -1,5 +1,6 @@
 """One figure for each system and workload, from the results of all rounds."""
 
+import collections
 import math
 import statistics
 from collections.abc import Iterable
@@ -20,11 +21,18 @@ class Summary:
         """Each system and workload."""
         return list(self._runs)
 
-    def ms(self, system: str, workload: str) -> float:
+    def ms(self, system: str, workload: str, field: str = "ms") -> float:
         """A peer's best round, and anything else's median round: noise must not flatter us."""
-        if system in PEERS or system == "torch-fused":
-            return min(self._values("ms", system, workload), default=math.nan)
-        return self.median("ms", system, workload)
+        if system in PEERS or system in ("torch-fused", "fbgemm"):
+            return min(self._values(field, system, workload), default=math.nan)
+        return self.median(field, system, workload)
+
+    def counts(self, system: str, workload: str) -> dict[str, float]:
+        """The median of each of the results' `counts`. Any other label gives NaN."""
+        runs = self._runs.get((system, workload), [])
+        labels = runs[0].counts if runs else {}
+        medians = {label: statistics.median(run.counts[label] for run in runs) for label in labels}
+        return collections.defaultdict(lambda: math.nan, medians)
 
     def median(self, field: str, system: str, workload: str) -> float:
         values = self._values(field, system, workload)

@@ -19,6 +19,7 @@ PEERS = {
     "tensorflow/tcp": "TensorFlow, TCP",
 }
 CONTEXT = {
+    "fbgemm": "FBGEMM, in process",
     "gloo": "gloo all-reduce, two workers",
     "plain-tcp": "Plain TCP, the bytes alone",
     "plain-tls": "Plain TLS, the bytes alone",

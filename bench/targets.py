@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from bench import scaling, stragglers
-from bench.row_workloads import FRESH, ROWS
+from bench import compactions, dlrm, lookups, scaling, stored_tables, stragglers, tables
+from bench.row_workloads import ROWS
 from bench.summary import Summary
 from bench.systems import SYSTEMS
 from bench.workloads import CORE, WORKLOADS
@@ -43,7 +43,8 @@ class Target(NamedTuple):
 def targets(summary: Summary) -> Iterator[Target]:
     """Those for which everything was measured."""
     dense = (_peers, _journal, _wrapper, _tls, _snapshots, _async, _growth, _kernels, _shaped)
-    for group in (*dense, _memory, _tables, _shards, _stragglers):
+    on_tables = (_rows, _dlrm, _stored_tables, _sharded_rows, _lookups, _compactions)
+    for group in (*dense, _memory, _shards, _stragglers, *on_tables):
         yield from (each for each in group(summary) if not math.isnan(each.value + each.bound))
 
 
@@ -142,16 +143,6 @@ def _memory(summary: Summary) -> Iterator[Target]:
     yield target("across snapshots", "snapshots", "large", 7)  # A snapshot pins the first three.
 
 
-def _tables(summary: Summary) -> Iterator[Target]:
-    ours = summary.ms("python/tcp", ROWS.name)
-    speedup = summary.ms("torch-rpc/tcp", ROWS.name) / ours
-    yield Target(f"PyTorch RPC ÷ {SYSTEMS['python/tcp']}: rows", speedup, "≥", 2)
-    yield Target("Time for ten times the rows", ours / summary.ms("tables/cpu", "rows/10"), "≤", 12)
-    for workload in FRESH:
-        share = summary.ms("tables/cpu", workload.name) / summary.ms("tables/disk", workload.name)
-        yield Target(f"Rate on disk ÷ rate on cpu: {workload.name}", share, "≥", 0.5)
-
-
 def _shards(summary: Summary) -> Iterator[Target]:
     for system in ("python/tcp", "cpp/tcp"):
         one, three = (summary.ms(f"shards/{count}/{system}", "large") for count in (1, 3))
@@ -166,3 +157,55 @@ def _stragglers(summary: Summary) -> Iterator[Target]:
         )
         measure = f"Pace with a {company} ÷ pace alone: {mode.title()}"
         yield Target(measure, alone / beside, "≥", 0.9)
+
+
+def _rows(summary: Summary) -> Iterator[Target]:
+    label = SYSTEMS["python/tcp"]
+    speedup = summary.ms("torch-rpc/tcp", ROWS.name) / summary.ms("python/tcp", ROWS.name)
+    yield Target(f"PyTorch RPC ÷ {label}: rows", speedup, "≥", 3)
+    ours, theirs = (summary.ms(system, ROWS.name, "cpu_ms") for system in ("python/tcp", "fbgemm"))
+    yield Target(f"CPU time of {label} ÷ FBGEMM's in process: rows", ours / theirs, "≤", 1)
+
+
+def _dlrm(summary: Summary) -> Iterator[Target]:
+    ours, local = (summary.ms(each, dlrm.WORKLOAD, "cpu_ms") for each in (dlrm.OURS, dlrm.LOCAL))
+    yield Target("CPU time ÷ that of `nn.EmbeddingBag` in process: dlrm", ours / local, "≤", 0.7)
+    counts = summary.counts(dlrm.OURS, dlrm.WORKLOAD)
+    for label, bound in ((dlrm.LOOKUPS, 1), (dlrm.SENT, 20), (dlrm.RECEIVED, 20)):
+        yield Target(f"{label[0].upper()}{label[1:]}: dlrm", counts[label], "≤", bound)
+
+
+def _stored_tables(summary: Summary) -> Iterator[Target]:
+    for device in tables.DEVICES:
+        counts = summary.counts(f"checkpoint/{device}", stored_tables.CHANGED.name)
+        measure = f"% of a table that a checkpoint writes after 0.1% changed: {device}"
+        yield Target(measure, 100 * counts[stored_tables.WRITTEN], "≤", 2)
+    before, after = (
+        summary.ms("restart", each.name) for each in (stored_tables.SMALLER, stored_tables.LARGER)
+    )
+    yield Target("Restart to the first step, for ten times the rows: disk", after / before, "≤", 2)
+
+
+def _sharded_rows(summary: Summary) -> Iterator[Target]:
+    share = summary.counts("shards/3/python/tcp", ROWS.name)[tables.LEAD_SHARE]
+    yield Target("% of the bytes that cross the lead of three shards: rows", 100 * share, "≤", 40)
+    one, three = (summary.ms(f"shards/{count}/python/tcp", ROWS.name) for count in (1, 3))
+    yield Target("At 1 Gbit/s each, one server ÷ three: rows", one / three, "≥", 2.5)
+
+
+def _lookups(summary: Summary) -> Iterator[Target]:
+    p99 = {b: summary.median("p99_ms", f"lookup/{b}", lookups.WORKLOAD) for b in lookups.BESIDE}
+    control = p99.pop(lookups.CONTROL)
+    for beside, ms in p99.items():
+        measure = f"p99 of a lookup beside steps of {beside} ÷ of {lookups.CONTROL}"
+        yield Target(measure, ms / control, "≤", 3)
+
+
+def _compactions(summary: Summary) -> Iterator[Target]:
+    name = compactions.ZIPF.name
+    cpu, disk = (summary.median("mean_ms", f"tables/{device}", name) for device in tables.DEVICES)
+    yield Target(f"Rate on disk ÷ on cpu, through compactions: {name}", cpu / disk, "≥", 0.6)
+    for device in tables.DEVICES:
+        size = summary.counts(f"tables/{device}", name)[compactions.RECENT_FILES]
+        measure = f"Disk used with one recent checkpoint, less the journal ÷ the table: {device}"
+        yield Target(measure, size, "≤", 2)

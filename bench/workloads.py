@@ -9,7 +9,7 @@ import json
 import statistics
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -67,6 +67,10 @@ class Workload:
     @property
     def bytes(self) -> int:
         return 4 * sum(self.sizes)
+
+    def round_trips(self) -> list[tuple[int, int]]:
+        """The bytes that go out and come back in each round trip of a step."""
+        return [(self.bytes, self.bytes)]
 
     def initial(self) -> list[Floats]:
         return self._repeating(INITIAL)
@@ -128,6 +132,15 @@ class Result:
     worker_mib: float | None = None  # What the contestant adds to the worker's own memory.
     mean_ms: float | None = None
     server_cpu_ms: float | None = None  # For each step.
+    worker_cpu_ms: float | None = None
+    counts: dict[str, float] = field(default_factory=dict)  # Whatever else, under its label.
+
+    @property
+    def cpu_ms(self) -> float | None:
+        """Of the worker and any server, if the worker's was measured."""
+        if self.worker_cpu_ms is None:
+            return None
+        return self.worker_cpu_ms + (self.server_cpu_ms or 0)
 
     @staticmethod
     def of(

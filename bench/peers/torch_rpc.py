@@ -3,6 +3,7 @@
 Usage: python -m bench.peers.torch_rpc WORKLOAD...
 """
 
+import dataclasses
 import functools
 import os
 import sys
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from torch.distributed import rpc
 
-from bench.row_workloads import DIM, LR, ROWS
+from bench.row_workloads import DIM, LR, ROWS, RowJob
 from bench.workloads import WORKLOADS, Result, Workload, reset_peak
 
 _TRANSPORTS: dict[str, dict[str, Any]] = {
@@ -71,8 +72,9 @@ def measure_rows(system: str) -> Result:
         return rpc.rpc_sync("server", function, tuple(map(torch.from_numpy, arrays)))
 
     pid = call(host_table)
-    seconds = ROWS.run(lambda ids: call(look_up, ids).numpy(), functools.partial(call, apply_rows))
-    return Result.of(system, ROWS, seconds, pid)
+    job = RowJob(ROWS, lambda ids: call(look_up, ids).numpy(), functools.partial(call, apply_rows))
+    # The worker's CPU time would pass for the whole, since the server's is not measured.
+    return dataclasses.replace(job.run(system, pid), worker_cpu_ms=None)
 
 
 def main() -> None:
