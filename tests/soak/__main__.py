@@ -11,7 +11,7 @@ import traceback
 from pathlib import Path
 
 #: Each is a module, whose `run(folder, seed, short)` returns its counts or raises.
-CAMPAIGNS = ("kills", "damage", "scale", "limits", "scripts", "steady", "fuzz")
+CAMPAIGNS = ("kills", "damage", "scale", "limits", "scripts", "steady", "large_table", "fuzz")
 #: Even in its short form it has to build the server again, so --short runs it only by name.
 SLOW_TO_START = ("fuzz",)
 

@@ -82,12 +82,7 @@ class Job:
     def _check_reads(self):
         reader = self._client.read(MODEL)
         self._reference.check_params(reader)
-        try:
-            self._reference.check_rows(reader)
-        except stepwell.ResourceExhausted as error:
-            # A lookup makes room in the cache by writing rows back, to the table's working copy.
-            assert "/records/_" in str(error), error
-            self.counts["refused a lookup too"] += 1
+        self._reference.check_rows(reader)
 
     def _storage_error(self):
         assert ending(self.cluster.servers[0].pid) is None, self.cluster.servers[0].log()

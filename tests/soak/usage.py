@@ -4,6 +4,8 @@ import contextlib
 import os
 from pathlib import Path
 
+from bench.servers import disk_bytes
+
 MIB = 1 << 20
 
 
@@ -43,11 +45,4 @@ def wake_ups(server):
 
 
 def disk(server):
-    """Records share files through hard links, and each of those counts once."""
-    sizes = {}
-    for folder, _, names in os.walk(server.data_dir):
-        for name in names:
-            with contextlib.suppress(FileNotFoundError):
-                file = os.stat(os.path.join(folder, name))
-                sizes[file.st_ino] = file.st_blocks * 512
-    return sum(sizes.values())
+    return disk_bytes(server.data_dir)
