@@ -173,10 +173,11 @@ absl::Status Snapshotter::Purge(Job& job) {
   job.Suspend(Unavailable("the model is being purged"));
   const absl::Cleanup resume = [&] { job.Resume(); };
   RETURN_IF_ERROR(Snapshot(job));
-  RETURN_IF_ERROR(PruneFollowers(&job, /*idle=*/true));
+  peer::Request::Prune options;
+  options.set_purge(true);
+  RETURN_IF_ERROR(PruneFollowers(&job, options));
   RETURN_IF_ERROR(PruneHere(&job));
-  job.log()->DropSpareFiles();
-  return absl::OkStatus();
+  return job.log()->Purge();
 }
 
 absl::Status Snapshotter::Save(Job& job, Occasion occasion) {
@@ -377,7 +378,9 @@ void Snapshotter::Prune(Job* job) {
 }
 
 void Snapshotter::TrimLogs(Job& job) {
-  PruneFollowers(&job, /*idle=*/true).IgnoreError();  // One that misses this only keeps its files.
+  peer::Request::Prune options;
+  options.set_idle(true);
+  PruneFollowers(&job, options).IgnoreError();  // One that misses this only keeps its files.
   if (const std::shared_ptr<storage::Log> log = job.log()) log->DropSpareFiles();
   const absl::MutexLock lock(&mu_);
   trimmed_ = true;
@@ -413,7 +416,7 @@ absl::Status Snapshotter::PruneHere(Job* job) {
   return blobs.Prune(keys, needed, current);
 }
 
-absl::Status Snapshotter::PruneFollowers(Job* job, bool idle) {
+absl::Status Snapshotter::PruneFollowers(Job* job, peer::Request::Prune options) {
   if (cluster_.followers() == 0) return absl::OkStatus();
   peer::Request request;
   peer::CommitPoint& point = *request.mutable_point();
@@ -421,8 +424,7 @@ absl::Status Snapshotter::PruneFollowers(Job* job, bool idle) {
   point.set_name(entry_.name());
   point.set_snapshot(entry_.snapshot().followers());
   point.set_timeline(entry_.timeline());
-  peer::Request::Prune& prune = *request.mutable_prune();
-  prune.set_idle(idle);
+  peer::Request::Prune& prune = *request.mutable_prune() = std::move(options);
   prune.add_records(point.snapshot());
   for (const stored::CheckpointEntry& each : checkpoints_.List()) {
     prune.add_records(each.record().followers());

@@ -84,7 +84,7 @@ class Snapshotter {
   absl::Status TakeAutomaticCheckpoint(Job& job);
   absl::Status RemoveSurplus(const std::string& kind);
   absl::Status PruneHere(Job* job);
-  absl::Status PruneFollowers(Job* job, bool idle = false);
+  absl::Status PruneFollowers(Job* job, peer::Request::Prune options = {});
   void WarnOnFailure(const absl::Status& status, const char* action) const;
 
   Cluster& cluster_;

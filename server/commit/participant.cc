@@ -369,6 +369,7 @@ absl::Status Participant::Prune(const peer::Request& request) {
   ASSIGN_OR_RETURN(const auto snapshot, DescribeRecord(context_, *folder_, point.snapshot()));
   if (snapshot.model().timeline() != point.timeline()) return absl::OkStatus();
   RETURN_IF_ERROR(log->Truncate(snapshot.model().log_position()));
+  if (request.prune().purge()) return log->Purge();
   if (request.prune().idle() || context_.disk.IsShort()) log->DropSpareFiles();
   return absl::OkStatus();
 }

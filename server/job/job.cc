@@ -1,5 +1,6 @@
 #include "server/job/job.h"
 
+#include <algorithm>
 #include <vector>
 
 #include "absl/cleanup/cleanup.h"
@@ -439,8 +440,10 @@ absl::Status Job::Upload(const v1::Session& session, const TensorListRef& upload
   const Turn turn(turnstile_);
   if (!round_) return suspension();
   if (status.ok()) status = CheckSession(session);
+  const size_t tables = summary()->tensors->tables().size();
   if (status.ok()) status = FinishUpload(values, groups, *committer_);
   replica_.Abort();
+  if (summary()->tensors->tables().size() != tables) round_->StartOver();
   Publish();
   return status;
 }
@@ -484,6 +487,7 @@ absl::Status Job::ChangeTables(const v1::Session* session, const TableChanges& c
                    SelectTableChanges(changes, *summary(), /*opening=*/false));
   round_->touched_rows().NoteWrite(coordinator_.roster().step());
   absl::Status status = committer_->CommitTableChanges(selected);
+  if (std::ranges::any_of(selected, &v1::TableChange::drop)) round_->StartOver();
   Publish();
   return status;
 }

@@ -136,6 +136,12 @@ void Round::Withdraw(const std::string& worker) {
   if (staged_.empty()) pace_.idle_since = absl::Now();
 }
 
+void Round::StartOver() {
+  coordinator_.AbortRound();
+  staged_.clear();
+  last_failure_ = absl::OkStatus();
+}
+
 bool Round::CloseIfReady(std::string_view last_worker) {
   std::optional<stored::Stepped> stepped = coordinator_.PlanStep();
   if (!stepped) return false;

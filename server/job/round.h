@@ -59,6 +59,10 @@ class Round {
   // Follows the coordinator when a worker opens the model again, or finishes.
   void Withdraw(const std::string& worker);
 
+  // Has the workers send their pushes again, since the model has other tables, and so other groups,
+  // than they were settled for.
+  void StartOver();
+
   // Reserves memory for the workers' cursors and small attachments, with those of `push`.
   absl::Status ReserveForWorkers(const v1::Push& push = {});
 

@@ -30,7 +30,7 @@ class UpdateWriter {
       ASSIGN_OR_RETURN(BufferRef rows, reading.tensors.chunks->NextRows());
       if (!rows) break;
       ASSIGN_OR_RETURN(const RowBatch batch, RowBatch::Parse(std::move(rows)));
-      RETURN_IF_ERROR(WriteRows(batch));
+      RETURN_IF_ERROR(WriteRows(batch, list));
     }
     for (int index = 0; index < attachments.size(); ++index) {
       if (!reading.contents || !HasFramedContents(attachments[index])) continue;
@@ -86,7 +86,7 @@ class UpdateWriter {
     return absl::OkStatus();
   }
 
-  absl::Status WriteRows(const RowBatch& batch) {
+  absl::Status WriteRows(const RowBatch& batch, const TensorList& list) {
     const v1::Rows::Form form = batch.shape().form;
     const v1::DType dtype = form == v1::Rows::FORM_VALUES ? encoding_.wire() : v1::DTYPE_F32;
     const size_t float_bytes = batch.floats().size() * ElementBytes(FromProto(dtype));
@@ -94,6 +94,7 @@ class UpdateWriter {
     if (!Fits(bytes)) RETURN_IF_ERROR(Flush());
     v1::Slice& slice = *frame_.add_slices();
     slice.set_index(batch.shape().table);
+    slice.set_name(list[batch.shape().table].name());
     slice.set_count(batch.size());
     slice.set_dtype(dtype);
     slice.mutable_rows()->set_form(form);

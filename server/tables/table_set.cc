@@ -17,6 +17,8 @@ namespace {
 
 // Files are not rewritten to save less than this.
 constexpr uint64_t kSlackBytes = uint64_t{4} << 20;
+// What RocksDB takes for its code and threads once it is paging rows, besides what it is told of.
+constexpr uint64_t kPagingOverhead = uint64_t{8} << 20;
 // Waking a thread takes about as long as finding or stepping this many rows.
 constexpr size_t kRowsWorthSharing = 2048;
 // However small a cache is so far, a lookup may bring this many rows into it at once.
@@ -113,7 +115,8 @@ bool TableSet::in_memory() const {
 storage::RowUse TableSet::Use() {
   paged_ = !in_memory();
   lent_ = paged_ && !read_only_ ? space_.ReserveForDatabases() : nullptr;
-  return {.read_only = read_only_, .paged = paged_, .lent_bytes = lent_ ? lent_->bytes() : 0};
+  const uint64_t lent = std::max(lent_ ? lent_->bytes() : 0, kPagingOverhead) - kPagingOverhead;
+  return {.read_only = read_only_, .paged = paged_, .lent_bytes = lent};
 }
 
 absl::Status TableSet::OpenDatabase(const std::string& key) {

@@ -380,6 +380,14 @@ uint64_t Log::RemoveSpares(size_t keep) {
   return bytes;
 }
 
+absl::Status Log::Purge() {
+  DropSpareFiles();
+  const absl::MutexLock lock(&mu_);
+  AwaitIdle();
+  if (!queue_.empty() || !places_.empty()) return Unavailable("the log is in use; purge it again");
+  return AsWriter([&] { return current_->Wipe(); });
+}
+
 uint64_t Log::DropSpareFiles() {
   Truncate(0).IgnoreError();  // A tail may have moved on since the last one.
   uint64_t bytes = RemoveSpares(0);

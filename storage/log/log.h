@@ -119,6 +119,9 @@ class Log {
   // Gives the files that are kept for reuse back to the disk, and returns how many bytes that was.
   // The unused part of the file in use goes too, so this waits for an append that is under way.
   uint64_t DropSpareFiles();
+  // The same, and leaves no trace of a frame that has been let go. Unavailable if the log has
+  // frames that are still needed.
+  absl::Status Purge();
 
  private:
   struct Queued {

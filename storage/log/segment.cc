@@ -151,6 +151,12 @@ uint64_t Segment::Shrink(uint64_t bytes) {
   return std::exchange(size_, size) - size;
 }
 
+absl::Status Segment::Wipe() {
+  frame_.reset();
+  RETURN_IF_ERROR(file_->Write(mark_.end, std::vector<std::byte>(size_ - mark_.end)));
+  return Sync();
+}
+
 absl::Status Segment::Attach() {
   if (file_ != nullptr) return absl::OkStatus();
   ASSIGN_OR_RETURN(file_, files_.Open(path_, FileSystem::Mode::kWrite));

@@ -60,6 +60,8 @@ class Segment {
 
   // Gives back the blocks past `bytes` that hold no frames, and returns how many bytes that was.
   uint64_t Shrink(uint64_t bytes);
+  // Durably overwrites those that it has kept, which may hold frames from before its last Begin.
+  absl::Status Wipe();
   absl::Status Remove() { return files_.Remove(path_); }
 
  private:

@@ -111,7 +111,7 @@ absl::StatusOr<Incoming> PushToLead(World& world, const v1::Session& session, co
   RETURN_IF_ERROR(world.Deliver(0, [&world, session, push, fill, update] {
     ASSIGN_OR_RETURN(const auto model, world.lead().Find(session));
     ASSIGN_OR_RETURN(const auto job, model->job(/*repeating=*/true));
-    ASSIGN_OR_RETURN(auto values, job->Begin(session, server::StagedValues::Purpose::kPush));
+    ASSIGN_OR_RETURN(auto values, job->BeginPush(session));
     RETURN_IF_ERROR(fill(*values));
     server::Waiter waiter = Impatient();
     ASSIGN_OR_RETURN(server::Reading reading,

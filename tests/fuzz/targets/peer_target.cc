@@ -224,9 +224,9 @@ class Rehearsal final : private server::PeerLink {
                      server::TensorList::Create(std::vector{Parsed<v1::Tensor>(
                          absl::StrCat("shape: 3 name: 'late", opened.step(), "'"))}));
     RETURN_IF_ERROR(job->Upload(session, late, AddDense));
-    RETURN_IF_ERROR(model.WriteRows(session, AddRows));
+    RETURN_IF_ERROR(model.WriteRows(&session, AddRows));
 
-    ASSIGN_OR_RETURN(auto values, job->Begin(session, server::StagedValues::Purpose::kPush));
+    ASSIGN_OR_RETURN(auto values, job->BeginPush(session));
     v1::StepRequest part;
     *part.mutable_session() = session;
     *part.mutable_slices() = DenseSlices(values->tensors(), /*shard=*/1);

@@ -152,7 +152,7 @@ absl::Status Train(Model& model, uint32_t rank) {
     push.mutable_held()->set_generation(opened.session().generation());
     push.mutable_held()->set_step(step);
     const auto send = [&](Job& job) -> absl::StatusOr<Reading> {
-      ASSIGN_OR_RETURN(auto values, job.Begin(opened.session(), StagedValues::Purpose::kPush));
+      ASSIGN_OR_RETURN(auto values, job.BeginPush(opened.session()));
       RETURN_IF_ERROR(Fill(*values, -1));
       Waiter waiter = Patient();
       return model.Push(opened.session(), push, std::move(values), waiter);

@@ -96,6 +96,55 @@ TEST(SumOfSquares, IsFiniteExactlyWhenEveryValueIs) {
   });
 }
 
+TEST(SumsOfSquares, AddEachRowInAFixedOrder) {
+  ForEachLayout([](size_t width, size_t offset, std::mt19937& random) {
+    Floats values = RandomFloats(3 * width, random);
+    for (float& value : values) value *= value * value;
+    Doubles sums(3);
+    SumsOfSquares(Misaligned(values, offset).span(), sums);
+    for (size_t row = 0; row < sums.size(); ++row) {
+      Doubles parts(8);
+      for (size_t i = 0; i < width; ++i) {
+        parts[i % 8] += double{values[row * width + i]} * values[row * width + i];
+      }
+      for (size_t half = 4; half > 0; half /= 2) {
+        for (size_t i = 0; i < half; ++i) parts[i] += parts[i + half];
+      }
+      ASSERT_EQ(sums[row], parts[0]);
+    }
+  });
+}
+
+TEST(RoundStochastically, GivesANeighbourWithNoBiasAndTheSameOnEveryTarget) {
+  struct Case {
+    DType dtype;
+    float below;
+    float gap;
+  };
+  for (const Case each : {Case{DType::kBF16, 1, 0x1p-7F}, Case{DType::kF16, -3, -0x1p-9F},
+                          Case{DType::kF16, 0, 0x1p-24F}}) {
+    Floats first;
+    ForEachSimdTarget([&] {
+      Floats values(10'001, each.below + each.gap / 4);
+      values[0] = each.below;
+      ASSERT_TRUE(RoundStochastically(values, each.dtype, 7));
+      EXPECT_EQ(values[0], each.below);
+      const auto raised = std::ranges::count(values, each.below + each.gap);
+      EXPECT_EQ(raised + std::ranges::count(values, each.below), values.size());
+      EXPECT_NEAR(raised, 2500, 150);
+      if (first.empty()) first = values;
+      EXPECT_TRUE(SameBits(values, first));
+    });
+  }
+}
+
+TEST(RoundStochastically, SaysIfAValueLeavesTheRange) {
+  Floats values = {1, 65504};
+  EXPECT_TRUE(RoundStochastically(values, DType::kF16, 7));
+  values[0] = -70'000;
+  EXPECT_FALSE(RoundStochastically(values, DType::kF16, 7));
+}
+
 TEST(Clipping, GlobalNormAddsInOrder) {
   EXPECT_EQ(GlobalNorm({}), 0);
   EXPECT_EQ(GlobalNorm(Doubles{9, 16}), 5);

@@ -90,11 +90,9 @@ class Tables : public ::testing::TestWithParam<std::tuple<v1::Device, int, int>>
   // Starts again from the latest record, if there is one.
   void Reopen() {
     tables_ = std::make_unique<TableSet>(space_, *records_);
-    tables_->Add(0, spec_);
-    tables_->SetStep(reference_.now);
-    if (!key_.empty()) {
-      ASSERT_OK(tables_->Open(key_, records_->Describe(key_).value()));
-    }
+    if (key_.empty()) return tables_->Add(0, spec_, reference_.now, /*earliest_since=*/0);
+    ASSERT_OK(tables_->Open(key_, records_->Describe(key_).value(), budget_.limit()));
+    tables_->EndRecovery();
   }
 
   void UseMemoryStores() {
@@ -122,7 +120,8 @@ class Tables : public ::testing::TestWithParam<std::tuple<v1::Device, int, int>>
 
   void ExpectRecord(const std::string& key, const Reference& expected) {
     const stored::Manifest manifest = records_->Describe(key).value();
-    SlowReader reader{ReadRecordRows(space_, *records_, key, manifest, nullptr).value()};
+    const auto recorded = TableSet::OpenRecord(space_, *records_, key, manifest).value();
+    SlowReader reader{recorded->PinAfter(nullptr)};
     while (reader.ReadOne()) {
     }
     EXPECT_EQ(reader.rows, expected.rows);
@@ -135,7 +134,11 @@ class Tables : public ::testing::TestWithParam<std::tuple<v1::Device, int, int>>
     if (choice < 10) Step(ids, static_cast<float>(turn));
     if (choice == 10) Write(ids, v1::Rows::FORM_VALUES);
     if (choice == 11) Write(ids, v1::Rows::FORM_IDS);
-    if (choice == 12) Prepare(BatchOf(ids, v1::Rows::FORM_VALUES), TableSet::Purpose::kStep);
+    if (choice == 12) {  // It is never applied.
+      ASSERT_OK(
+          tables_->PrepareStep(std::array{BatchOf(ids, v1::Rows::FORM_VALUES)}, reference_.now));
+      tables_->Settle();
+    }
   }
 
   static std::set<int64_t> Range(int64_t first, int64_t count) {
@@ -160,25 +163,25 @@ class Tables : public ::testing::TestWithParam<std::tuple<v1::Device, int, int>>
     return batch;
   }
 
-  TableSet::Plan Prepare(const RowBatch& batch, TableSet::Purpose purpose) {
-    return tables_->Prepare(std::array{batch.buffer()}, purpose).value();
+  static bool AddGradients(uint32_t /*table*/, optim::Chunk& rows,
+                           std::span<const float> gradients) {
+    for (size_t i = 0; i < gradients.size(); i += kDim) rows.values->as<float>()[i] += gradients[i];
+    return true;
   }
 
-  void Step(const std::set<int64_t>& ids, float gradient) {
-    TableSet::Plan plan =
-        Prepare(BatchOf(ids, v1::Rows::FORM_VALUES, gradient), TableSet::Purpose::kStep);
-    tables_->Admit(plan);
-    ASSERT_TRUE(tables_->Step(plan[0], [](optim::Chunk& rows, std::span<float> gradients) {
-      for (size_t i = 0; i < gradients.size(); i += kDim)
-        rows.values->as<float>()[i] += gradients[i];
-      return true;
-    }));
+  absl::Status TryStep(const std::set<int64_t>& ids, float gradient) {
+    const std::array gradients{BatchOf(ids, v1::Rows::FORM_VALUES, gradient)};
+    RETURN_IF_ERROR(tables_->PrepareStep(gradients, reference_.now));
+    EXPECT_TRUE(tables_->Apply(AddGradients, {}));
     reference_.Step(ids, gradient);
-    tables_->SetStep(reference_.now);
+    return absl::OkStatus();
   }
+
+  void Step(const std::set<int64_t>& ids, float gradient) { ASSERT_OK(TryStep(ids, gradient)); }
 
   void Write(const std::set<int64_t>& ids, v1::Rows::Form form) {
-    tables_->Write(Prepare(BatchOf(ids, form, 1000), TableSet::Purpose::kWrite));
+    ASSERT_OK(tables_->PrepareWrite(std::array{BatchOf(ids, form, 1000)}, reference_.now));
+    ASSERT_TRUE(tables_->Apply(AddGradients, {}));
     for (const int64_t id : ids) {
       reference_.sightings.erase(id);
       reference_.rows[id] = {1000, reference_.now};
@@ -186,14 +189,23 @@ class Tables : public ::testing::TestWithParam<std::tuple<v1::Device, int, int>>
     }
   }
 
+  // If it is the live set, every other lookup first brings its rows into the cache.
   void ExpectLookUp(TableSet& tables, const std::set<int64_t>& ids) {
-    const RowBatch found =
-        tables.LookUp(std::array{BatchOf(ids, v1::Rows::FORM_IDS)}, v1::Rows::FORM_RECORDS)
-            ->front();
-    for (size_t i = 0; i < found.size(); ++i) {
-      const auto row = reference_.rows.find(found.ids()[i]);
-      ASSERT_EQ(std::pair(found.row(i)[0], found.steps()[i]),
-                row == reference_.rows.end() ? std::pair(0.F, kNeverTouched) : row->second);
+    const std::vector<int64_t> all(ids.begin(), ids.end());
+    if (&tables == tables_.get() && random_() % 2 == 0) tables.Warm(std::array{RowRequest{0, all}});
+    ExpectRows(tables, all, reference_);
+  }
+
+  static void ExpectRows(const TableSet& tables, const std::vector<int64_t>& ids,
+                         const Reference& expected, bool before = false) {
+    const absl::ReaderMutexLock lock(&tables.readers());
+    const auto found = tables.LookUp(std::array{RowRequest{0, ids}},
+                                     {.form = v1::Rows::FORM_RECORDS, .before = before});
+    ASSERT_OK(found);
+    for (size_t i = 0; i < ids.size(); ++i) {
+      const auto row = expected.rows.find(ids[i]);
+      ASSERT_EQ(std::pair(found->front().row(i)[0], found->front().steps()[i]),
+                row == expected.rows.end() ? std::pair(0.F, kNeverTouched) : row->second);
     }
   }
 
@@ -241,9 +253,9 @@ TEST_P(Tables, RowsThatCannotBeWrittenBackAreKept) {
   for (int turn = 0; turn < 40; ++turn) {
     for (int step = 0; step < 3; ++step) Step(SomeIds(0), 1);
     memory_.SetWriteHook([](uint64_t) { return Unavailable("the disk is full"); });
-    for (int lookup = 0; lookup < 4; ++lookup) {
-      const std::array ids{BatchOf(SomeIds(0), v1::Rows::FORM_IDS)};
-      const absl::Status status = tables_->LookUp(ids, v1::Rows::FORM_VALUES).status();
+    for (int step = 0; step < 4; ++step) {
+      ExpectLookUp(*tables_, SomeIds(0));  // Which needs no room.
+      const absl::Status status = TryStep(SomeIds(0), 1);
       if (status.ok()) continue;
       EXPECT_THAT(status, testing::FailsWith(Unavailable.code, "the disk is full"));
       ++refused;
@@ -359,15 +371,63 @@ TEST_P(Tables, ARecordIsLookedUpBesideTheLiveSetAndItsOwnRemoval) {
   ExpectLookUp(**old, Range(-100, 400));
 }
 
-TEST_P(Tables, ALookupInMemoryLeavesAPlanValid) {
-  if (!tables_->in_memory()) return;
+TEST_P(Tables, ALookupSeesNothingOfAChangeThatIsPrepared) {
   Write({1}, v1::Rows::FORM_VALUES);
-  const TableSet::Plan plan =
-      Prepare(BatchOf({1, 2}, v1::Rows::FORM_VALUES, 5), TableSet::Purpose::kWrite);
-  ExpectLookUp(*tables_, {1, 2});
-  tables_->Write(plan);
+  ASSERT_OK(tables_->PrepareWrite(std::array{BatchOf({1, 2}, v1::Rows::FORM_VALUES, 5)}, 0));
+  ExpectRows(*tables_, {1, 2}, reference_);
+  ASSERT_TRUE(tables_->Apply(AddGradients, {}));
   reference_.rows = {{1, {5, 0}}, {2, {5, 0}}};
   ExpectLookUp(*tables_, {1, 2});
+}
+
+TEST_P(Tables, OnceALookupHasMetAStepTheNextOnesKeepTheRowsThatTheyReplace) {
+  const std::vector<int64_t> ids = {1, 2, 3, 4};
+  const auto can_show_before = [&] {
+    const absl::ReaderMutexLock lock(&tables_->readers());
+    return tables_->CanShowBefore(std::array{RowRequest{0, ids}});
+  };
+  Step({1, 2}, 1);
+  ASSERT_FALSE(can_show_before());
+  for (int64_t turn = 0; turn < 30; ++turn) {
+    const Reference before = reference_;
+    Step({2, 3 + turn / 15}, 1);
+    ASSERT_TRUE(can_show_before());
+    ExpectRows(*tables_, ids, before, /*before=*/true);
+    ExpectRows(*tables_, ids, reference_);
+  }
+}
+
+TEST_P(Tables, AScanSinceAnyStepBringsACopyOfThatStepUpToDate) {
+  std::map<int64_t, Entries> copies;
+  for (int turn = 1; turn <= 200; ++turn) {
+    copies.try_emplace(reference_.now, reference_.rows);
+    ChangeSomething(turn);
+    if (turn % 50 == 0) {
+      ASSERT_OK(Snapshot(std::to_string(turn)));
+      Reopen();
+    }
+    auto [since, copy] =
+        *std::next(copies.begin(), static_cast<ptrdiff_t>(random_() % copies.size()));
+    v1::PullRequest::Scan scan;
+    scan.set_since(since);
+    const auto source = tables_->PinScan(0, scan);
+    ASSERT_OK(source);
+    std::set<int64_t> seen;
+    while (const BufferRef buffer = (*source)->NextRows().value()) {
+      const RowBatch batch = RowBatch::Parse(buffer).value();
+      for (size_t i = 0; i < batch.size(); ++i) {
+        ASSERT_TRUE(seen.insert(batch.ids()[i]).second);
+        copy.erase(batch.ids()[i]);
+        if (batch.shape().form == v1::Rows::FORM_VALUES)
+          copy[batch.ids()[i]].first = batch.row(i)[0];
+      }
+    }
+    const auto same_value = [](const auto& a, const auto& b) {
+      return a.first == b.first && a.second.first == b.second.first;
+    };
+    ASSERT_TRUE(std::ranges::equal(copy, reference_.rows, same_value))
+        << turn << " since " << since;
+  }
 }
 
 TEST_P(Tables, OnlyExpiryKeepsEverNewIdsFromGrowingIt) {
@@ -389,18 +449,18 @@ TEST_P(Tables, ACacheGivesWayToATableInMemoryAndARefusedChangeLeavesItsRoom) {
   in_memory.clear_device();
   spec_.mutable_table()->set_cache_bytes(spec_.device() == v1::DEVICE_DISK ? 16 << 20 : 0);
   TableSet tables(space_, *records_);
-  tables.Add(0, spec_);
-  tables.Add(1, in_memory);
+  tables.Add(0, spec_, 0, 0);
+  tables.Add(1, in_memory, 0, 0);
   const auto write = [&](uint32_t table, int64_t first, uint32_t count) {
-    std::vector<BufferRef> batches;
+    std::vector<RowBatch> batches;
     for (int64_t id = first; id < first + count; ++id) {
       const RowBatch batch(device_, {table, v1::Rows::FORM_VALUES, kDim, 1});
       batch.ids()[0] = id;
       std::ranges::fill(batch.floats(), 0);
-      batches.push_back(batch.buffer());
+      batches.push_back(batch);
     }
-    ASSIGN_OR_RETURN(const TableSet::Plan plan, tables.Prepare(batches, TableSet::Purpose::kWrite));
-    tables.Write(plan);
+    RETURN_IF_ERROR(tables.PrepareWrite(batches, 0));
+    EXPECT_TRUE(tables.Apply(AddGradients, {}));
     return absl::OkStatus();
   };
   ASSERT_OK(write(0, 0, spec_.device() == v1::DEVICE_DISK ? 3500 : 1));
