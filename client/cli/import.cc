@@ -55,7 +55,7 @@ std::string DescribeImport(const ImportFiles& files, const std::string& model) {
                          std::ranges::count_if(manifest.attachments(), storage::IsOriginal);
   return absl::StrCat(
       "imported ", manifest.tensors_size() - slots - tables + weights, " tensors",
-      tables > 0 ? absl::StrCat(" and ", tables, " tables") : "",
+      tables > 0 ? absl::StrCat(" and ", tables, tables == 1 ? " table" : " tables") : "",
       slots > 0 || HasRowState(files.record.tables) ? " with optimizer state" : "",
       slots > 0 && !files.state_file.empty() ? " from " + Quoted(files.state_file) : "", " as ",
       Quoted(model), ", at step ", manifest.job().step(), "\n");

@@ -56,7 +56,7 @@ def test_a_table_is_exported_alone_and_imported_as_a_model(cli, client, model, n
     assert rows_in(tensors, "t") == {-1: [np.float32(0.1), -2], 7: [3, -4]}
     assert scan_entries(path) == {"step": 1, "generation": model.generation}
 
-    cli("import", f"{name}-twin", path)
+    assert " and 1 table as " in cli("import", f"{name}-twin", path)
     twin = client.open(f"{name}-twin", tables={"t": Table(2, stepwell.SGD(lr=1), init=None)})
     twin.step({"t": Rows([7], [[1, 1]])})
     assert (twin.global_step, twin.lookup("t", [7]).tolist()) == (1, [[2, -5]])
