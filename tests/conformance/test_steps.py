@@ -72,6 +72,18 @@ def test_a_skip_follows_the_round_without_counting_in_it(connect, name):
     assert (b.values(), b.view().cursor) == ({"w": [-2]}, "skipped")
 
 
+def test_skips_are_answered_on_streams_that_have_had_a_step(connect, name):
+    """Only on those may a follower send its part of the update before it is asked."""
+    size = 100_000  # Enough for every shard to have a part.
+    a, b = create_together([connect(), connect()], name, {"w": np.zeros(size)})
+    ones = {"w": np.ones(size)}
+    for first, second in [(ones, ones), (ones, None), (None, None), (None, ones), (ones, ones)]:
+        pushed = in_background(a.step, first) if first else in_background(a.skip)
+        reply = b.step(second) if second else b.skip()
+        assert pushed.result()["global_step"] == reply["global_step"]
+    assert a.values() == b.values() == {"w": [-4] * size}
+
+
 def test_closing_releases_the_round_and_ends_the_handle(connect, client, name):
     a, b = create_together([connect(), connect()], name, run_id="first")
     pushed = in_background(a.step, {"w": [2]})
