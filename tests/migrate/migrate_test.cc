@@ -152,7 +152,8 @@ class MigrateTest : public ::testing::Test {
         const auto floats = batch->as<float>().subspan(4 + 4 * count + i * width, width);
         rows[{2 * shape[0] + (shape[1] == v1::Rows::FORM_SIGHTINGS), numbers[i]}] =
             TextOf(std::as_bytes(numbers.subspan(i, 1))) +
-            TextOf(std::as_bytes(numbers.subspan(count + i, 1))) + TextOf(std::as_bytes(floats)) +
+            TextOf(std::as_bytes(numbers.subspan(count + i, 1))) +
+            std::string(sizeof(int64_t), '\0') + TextOf(std::as_bytes(floats)) +
             std::string(width % 2 * sizeof(float), '\0');
       }
     }
