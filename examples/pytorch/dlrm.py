@@ -112,7 +112,7 @@ def main() -> None:
         description="Trains and serves a DLRM on MovieLens through a shard's death, and checks it.",
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
-    parser.add_argument("--steps", type=int, default=300, help="the length of each run")
+    parser.add_argument("--steps", type=int, default=200, help="the length of each run")
     parser.add_argument("--kill", type=int, choices=range(SHARDS), default=1, help="0 is the lead")
     args = parser.parse_args()
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # For the other processes.

@@ -12,6 +12,7 @@ import stepwell.torch
 DIM = 16
 FEATURES = ("users", "films", "genres")
 PENALTY = 0.1
+FEWEST_RATINGS = 3  # Lower counts look alike, since training never shows a film that has none.
 
 
 class LocalBags(nn.Module):
@@ -63,7 +64,9 @@ class Dlrm(nn.Module):
         )
         vectors = torch.stack([self.bottom(self.numbers(batch)), *pooled.values()], 1)
         products = (vectors @ vectors.mT)[:, self.pairs[0], self.pairs[1]]
-        guess = self.mean + self.top(torch.cat([vectors.flatten(1), products], 1))[:, 0]
+        # The products also count directly, since so few ratings cannot teach an MLP to add them.
+        correction = self.top(torch.cat([vectors.flatten(1), products], 1))[:, 0]
+        guess = self.mean + products.sum(1) + correction
         return (guess - batch.stars).square().mean(), vectors[:, 1:].square().sum((1, 2)).mean()
 
     def numbers(self, batch: Ratings) -> torch.Tensor:
@@ -72,10 +75,13 @@ class Dlrm(nn.Module):
             torch.searchsorted(seen, ids, right=True) - torch.searchsorted(seen, ids)
             for seen, ids in zip(self.seen, (batch.users, batch.films), strict=True)
         ]
-        return torch.stack(counts, 1).log1p() / 4 - 1
+        return torch.stack(counts, 1).clamp(min=FEWEST_RATINGS).log1p() / 4 - 1
 
     def new_optimizer(self) -> torch.optim.Optimizer:
-        return torch.optim.Adagrad(self.parameters(), lr=0.02)
+        dense = [*self.bottom.parameters(), *self.top.parameters()]
+        return torch.optim.Adagrad(
+            [{"params": dense, "lr": 0.005}, {"params": self.bags.parameters(), "lr": 0.05}]
+        )
 
     def learn(self, optimizer: torch.optim.Optimizer, batch: Ratings) -> None:
         error, length = self(batch)
