@@ -119,7 +119,7 @@ def test_a_restore_breaks_the_feed_even_once_its_step_is_reached_again(any_clien
             (stranger, {}),
             (stranger, {"generation": old.generation}),
         ]:
-            with pytest.raises(stepwell.FeedBroken, match="restored.*scan the whole") as raised:
+            with pytest.raises(stepwell.FeedBroken, match=r"restored.*scan the whole") as raised:
                 next(view.scan("t", since=1, **options))
             assert isinstance(raised.value, stepwell.RolledBack)
 
