@@ -34,7 +34,28 @@ Cluster::Cluster(Context& context, PeerLink* link)
       statuses_(followers()),
       problems_(followers(), Unavailable("it has not been greeted yet")) {}
 
+Cluster::Listener::Listener(Cluster& cluster, Hear hear) : cluster_(cluster) {
+  if (cluster.followers() == 0) return;
+  const absl::MutexLock lock(&cluster.listeners_mu_);
+  if (const absl::Status health = cluster.health(); absl::IsUnavailable(health)) hear(health);
+  place_ = cluster.listeners_.insert(cluster.listeners_.end(), std::move(hear));
+}
+
+Cluster::Listener::~Listener() {
+  if (!place_) return;
+  const absl::MutexLock lock(&cluster_.listeners_mu_);
+  cluster_.listeners_.erase(*place_);
+}
+
 void Cluster::Watch() {
+  if (!Greet()) return;
+  const absl::MutexLock lock(&listeners_mu_);
+  if (const absl::Status now = health(); absl::IsUnavailable(now)) {
+    for (const Listener::Hear& hear : listeners_) hear(now);
+  }
+}
+
+bool Cluster::Greet() {
   const absl::MutexLock watch_lock(&watch_mu_);
   peer::GreetRequest request;
   request.set_all_present(health().ok());
@@ -83,7 +104,7 @@ void Cluster::Watch() {
                 found[index].ok() ? "it is up" : std::string(found[index].message()));
   }
   if (std::ranges::all_of(found, &absl::Status::ok)) all_present_at_ = absl::Now();
-  problems_ = std::move(found);
+  return std::exchange(problems_, found) != found;
 }
 
 absl::Status Cluster::Enrol(const std::vector<absl::StatusOr<peer::Greeting>>& greetings) {

@@ -3,6 +3,9 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
+#include <list>
+#include <optional>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -27,6 +30,22 @@ class Cluster {
   // requests' ticket: 0 if none was sent.
   using Meanwhile = absl::FunctionRef<void(uint64_t ticket)>;
   static void Nothing(uint64_t /*ticket*/) {}
+
+  // While it lives, hears of each follower that is found to be down, on any thread. A call that is
+  // held up by one can so tell its client which.
+  class Listener {
+   public:
+    using Hear = std::function<void(const absl::Status& health)>;
+
+    Listener(Cluster& cluster, Hear hear);
+    Listener(const Listener&) = delete;
+    Listener& operator=(const Listener&) = delete;
+    ~Listener();
+
+   private:
+    Cluster& cluster_;
+    std::optional<std::list<Hear>::iterator> place_;  // None on a server that is alone.
+  };
 
   // `link` may be null for a server that is alone, and must otherwise outlive the cluster.
   Cluster(Context& context, PeerLink* link);
@@ -65,6 +84,8 @@ class Cluster {
   absl::StatusOr<Responses> SendToAll(const peer::Request& request, Meanwhile meanwhile = Nothing);
 
  private:
+  // Returns whether anything has changed.
+  bool Greet();
   absl::Status Enrol(const std::vector<absl::StatusOr<peer::Greeting>>& greetings);
   absl::StatusOr<uint64_t> NewTicket();
   bool WorthWaiting(uint64_t starts) const;
@@ -84,6 +105,9 @@ class Cluster {
   std::vector<v1::GetStatusResponse> statuses_ ABSL_GUARDED_BY(problems_mu_);
   std::vector<absl::Status> problems_ ABSL_GUARDED_BY(problems_mu_);
   absl::Time all_present_at_ ABSL_GUARDED_BY(problems_mu_);
+
+  absl::Mutex listeners_mu_ ABSL_ACQUIRED_BEFORE(problems_mu_);
+  std::list<Listener::Hear> listeners_ ABSL_GUARDED_BY(listeners_mu_);
 
   absl::Mutex tickets_mu_;
   uint64_t next_ticket_ ABSL_GUARDED_BY(tickets_mu_) = 0;  // The first of an epoch is never given.

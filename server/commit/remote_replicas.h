@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -24,6 +25,10 @@ class RemoteReplicas {
 
   // Unavailable if one is known to be down. Unlike the rest, it is for any thread.
   absl::Status CheckUp() const;
+  // So is this.
+  Cluster::Listener Listen(Cluster::Listener::Hear hear) const {
+    return {cluster_, std::move(hear)};
+  }
   // Whether every follower is at `point`, as far as the lead knows.
   bool AreAt(const peer::CommitPoint& point) const;
   // Whether the latest request has failed.

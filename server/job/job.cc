@@ -252,6 +252,7 @@ absl::StatusOr<Reading> Job::Push(const v1::Session& session, v1::Push push,
   const uint64_t known_contributors = push.known_contributors();
   const uint64_t sequence = push.sequence();
   const uint32_t provisional_tensors = ProvisionalTensors(push, *values);
+  const Cluster::Listener listener = TellOfFollowers(waiter);
 
   if (push.between_steps()) {
     const Turn turn(turnstile_);
@@ -356,6 +357,7 @@ absl::StatusOr<Reading> Job::OnceDurable(absl::StatusOr<Reading> reading) const 
 }
 
 absl::StatusOr<Reading> Job::Pull(const v1::PullRequest& request, Waiter& waiter) {
+  const Cluster::Listener listener = TellOfFollowers(waiter);
   return OnceDurable(ReadWhenDue(request, waiter));
 }
 
@@ -385,7 +387,6 @@ absl::StatusOr<Reading> Job::ReadWhenDue(const v1::PullRequest& request, Waiter&
     reading.header.set_finished(finished);
     return reading;
   }
-  // The turn may be held up by the same follower, and then the reader would not be told which.
   if (!WantsOnlyContents(request)) RETURN_IF_ERROR(committer_->followers().CheckUp());
   const Turn turn(turnstile_);
   RETURN_IF_ERROR(request.has_session() ? CheckSession(request.session()) : suspension());
@@ -575,6 +576,13 @@ absl::Status Job::suspension() const {
 uint64_t Job::progress() const {
   const absl::MutexLock lock(&mu_);
   return progress_;
+}
+
+Cluster::Listener Job::TellOfFollowers(Waiter& waiter) const {
+  return committer_->followers().Listen([&waiter](const absl::Status& health) {
+    // If this fails, so does the call's own next write.
+    waiter.Interject(std::string(health.message())).IgnoreError();
+  });
 }
 
 absl::Status Job::AwaitProgress(uint64_t seen, bool held_back, Waiter& waiter) {

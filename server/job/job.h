@@ -137,6 +137,8 @@ class Job {
   // Once a push has been made its blob may be in use, and must not be replaced.
   absl::Status CheckPushIsToCome(const v1::Session& session, uint64_t sequence);
   uint64_t progress() const ABSL_LOCKS_EXCLUDED(mu_);
+  // A call may wait seconds for a follower that has gone silent, in its own turn or behind another.
+  Cluster::Listener TellOfFollowers(Waiter& waiter) const;
   // Sleeps until the job's progress is past `seen`. The worker is `held_back`, or awaits the round.
   absl::Status AwaitProgress(uint64_t seen, bool held_back, Waiter& waiter);
   // Publishes what has changed without any progress, unless a turn is under way.

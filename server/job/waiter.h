@@ -10,6 +10,7 @@
 #include "absl/status/status.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
+#include "server/replica/turnstile.h"
 
 namespace stepwell::server {
 
@@ -37,6 +38,12 @@ class Waiter {
   absl::Status Tell(const std::string& reason) {
     pause_ = std::min(2 * pause_, absl::Seconds(1));
     due_ = absl::InfiniteFuture();
+    return Interject(reason);
+  }
+
+  // Reports at once. Unlike the rest, it is for any thread.
+  absl::Status Interject(const std::string& reason) {
+    const Turnstile::Turn turn(reports_);
     return report_(reason);
   }
 
@@ -53,6 +60,7 @@ class Waiter {
 
  private:
   const Report report_;
+  Turnstile reports_;
   const std::atomic<bool>* const urgent_;
   absl::Duration pause_ = absl::Milliseconds(50);
   absl::Time due_ = absl::InfiniteFuture();

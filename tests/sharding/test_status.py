@@ -86,6 +86,16 @@ def test_servers_start_in_any_order_with_a_worker_waiting(new_cluster, name, ord
         cluster.kill()
 
 
+def test_a_reader_that_a_frozen_follower_holds_up_is_told_which(new_cluster):
+    cluster = new_cluster(2).start()
+    job.connect(cluster).open("m", {"a": [0.0]}, optimizer=stepwell.SGD())
+    reader = stepwell.connect(cluster.address, timeout=6)
+    cluster.send(1, signal.SIGSTOP)
+    with pytest.raises(stepwell.Timeout, match=f"shard 1 at {cluster.addresses[1]}"):
+        reader.read("m")
+    cluster.kill(1)
+
+
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 @pytest.mark.parametrize("down", [0, 1], ids=["lead", "follower"])
 def test_a_timeout_names_the_shard_that_is_down(new_cluster, new_actor, down, how):
