@@ -93,7 +93,8 @@ def test_a_cache_gives_way_to_another_model(new_cluster, shards):
 
 def test_replay_finds_the_expired_rows_that_the_run_had_freed(mortal_server):
     server = mortal_server(memory_limit=LIMIT, snapshot_every="3s")
-    client = stepwell.connect(server.address, timeout=120)
+    # The table is to fill the limit, of which shared memory would take a part.
+    client = stepwell.connect(server.address, timeout=120, transport="tcp")
     tables = {"t": stepwell.Table(256, expire_after=20)}
     model = client.open("m", {"b": [0.0]}, optimizer=stepwell.SGD(lr=1), tables=tables)
     in_use = [(5000 * part, 5000) for part in range(10)]

@@ -23,7 +23,7 @@ NEEDS = {
         "Heartbeat",
         "WriteRows",
     ],
-    "admin": ["Restore", "DeleteCheckpoint", "Delete"],
+    "admin": ["Restore", "DeleteCheckpoint", "Delete", "Purge"],
 }
 DENIED = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED)
 
