@@ -15,12 +15,15 @@
 #include <random>
 #include <string>
 #include <string_view>
+#include <thread>
 #include <vector>
 
 #include "base/check.h"
 #include "bench/streaming.h"
 #include "server/optim/gradient_kernels.h"
+#include "server/optim/matrix.h"
 #include "server/optim/optimizers.h"
+#include "server/partition/compute_pool.h"
 #include "tensor/casts.h"
 #include "tensor/chunks.h"
 #include "tensor/cpu_device.h"
@@ -82,9 +85,14 @@ v1::Optimizer Config(const std::string& text) {
   return config;
 }
 
+std::unique_ptr<const optim::ChunkOptimizer> MakeChunkOptimizer(const v1::Optimizer& config) {
+  return std::unique_ptr<const optim::ChunkOptimizer>(
+      &dynamic_cast<const optim::ChunkOptimizer&>(*optim::MakeOptimizer(config).value().release()));
+}
+
 void Step(benchmark::State& bench, const char* config_text) {
   const v1::Optimizer config = Config(config_text);
-  const auto optimizer = optim::MakeOptimizer(config).value();
+  const auto optimizer = MakeChunkOptimizer(config);
   CpuDevice device;
   const Tensor param(device);
   const Tensor grad(device);
@@ -92,7 +100,7 @@ void Step(benchmark::State& bench, const char* config_text) {
   std::vector<std::vector<float*>> updated(kChunks);
   for (size_t i = 0; i < kChunks; ++i) {
     updated[i].push_back(param[i].data());
-    for (const optim::SlotSpec& spec : optimizer->slots()) {
+    for (const optim::SlotSpec& spec : optimizer->slots(1)) {
       states[i].slots.push_back({std::string(spec.name), device.Copy(*grad.chunk(i))});
       updated[i].push_back(states[i].slots.back().values->as<float>().data());
     }
@@ -101,7 +109,7 @@ void Step(benchmark::State& bench, const char* config_text) {
       bench,
       [&](size_t i) {
         ++states[i].steps;
-        STEPWELL_CHECK(optimizer->Step(config.lr(), param[i], grad[i], states[i]));
+        STEPWELL_CHECK(optimizer->Step({config.lr(), param[i], grad[i], states[i]}));
       },
       [&](size_t i) { StreamUpdate(grad[i].data(), updated[i]); });
 }
@@ -162,19 +170,31 @@ void SumOfSquaresInCache(benchmark::State& bench) {
   while (bench.KeepRunning()) benchmark::DoNotOptimize(optim::SumOfSquares(chunk->as<float>()));
 }
 
+// The largest of Muon's products for a matrix of that many rows and columns, on every core.
+void Multiply(benchmark::State& bench) {
+  optim::Matrix left(bench.range(0), bench.range(0));
+  optim::Matrix right(bench.range(0), bench.range(1));
+  optim::Matrix product(right.rows(), right.columns());
+  std::ranges::fill(left.values(), 0.5F);
+  std::ranges::fill(right.values(), 0.25F);
+  server::ComputePool pool(static_cast<int>(std::thread::hardware_concurrency()));
+  const auto for_each = [&](auto... arguments) { pool.ForEach(arguments...); };
+  while (bench.KeepRunning()) optim::Multiply(left.view(), right.view(), product, for_each);
+}
+
 // What every call costs, however small its tensor.
 void StepTinyTensor(benchmark::State& bench) {
-  const auto optimizer = optim::MakeOptimizer(Config("adam {}")).value();
+  const auto optimizer = MakeChunkOptimizer(Config("adam {}"));
   std::array<float, 16> param{};
   std::array<float, 16> grad{};
   grad.fill(1);
   CpuDevice device;
   optim::State state = {.steps = 10'000};
-  for (const optim::SlotSpec& spec : optimizer->slots()) {
+  for (const optim::SlotSpec& spec : optimizer->slots(1)) {
     state.slots.push_back({std::string(spec.name), device.Allocate(sizeof(param))});
     std::fill_n(state.slots.back().values->as<float>().begin(), param.size(), 1.0F);
   }
-  while (bench.KeepRunning()) STEPWELL_CHECK(optimizer->Step(1e-3, param, grad, state));
+  while (bench.KeepRunning()) STEPWELL_CHECK(optimizer->Step({1e-3, param, grad, state}));
 }
 
 void MakeOptimizer(benchmark::State& bench) {
@@ -199,6 +219,13 @@ void RegisterBenchmarks() {
   AddComparison("Adagrad", Step, "adagrad {}");
   AddComparison("RmsProp", Step, "rmsprop {}");
   AddComparison("RmsProp/centered", Step, "rmsprop { centered: true momentum: 0.9 }");
+  AddComparison("Adadelta", Step, "adadelta {}");
+  AddComparison("Adamax", Step, "adamax {}");
+  AddComparison("Adan", Step, "adan {}");
+  AddComparison("Asgd", Step, "asgd { t0: 0 }");
+  AddComparison("NAdam", Step, "nadam {}");
+  AddComparison("RAdam", Step, "radam { beta2: 0.9 }");
+  AddComparison("Rprop", Step, "rprop {}");
   AddComparison("Scale", UpdateInPlace, optim::Scale);
   AddComparison("Clamp", UpdateInPlace, optim::Clamp);
   AddComparison("AddScaled", AddScaled);
@@ -207,6 +234,13 @@ void RegisterBenchmarks() {
   AddComparison("Encode/f16", Encode, DType::kF16);
   AddComparison("Decode/bf16", Decode, DType::kBF16);
   AddComparison("Decode/f16", Decode, DType::kF16);
+  benchmark::RegisterBenchmark("Multiply", Multiply)
+      ->Args({256, 1024})
+      ->Args({768, 3072})
+      ->Args({1000, 1000})
+      ->Args({2048, 2048})
+      ->UseRealTime()
+      ->Unit(benchmark::kMillisecond);
   benchmark::RegisterBenchmark("SumOfSquaresInCache", SumOfSquaresInCache);
   benchmark::RegisterBenchmark("StepTinyTensor", StepTinyTensor);
   benchmark::RegisterBenchmark("MakeOptimizer", MakeOptimizer);

@@ -14,7 +14,7 @@ from bench.targets import targets
 from bench.workloads import CORE, WORKLOADS
 
 _COLUMNS = (*WORKLOADS, ROWS.name, ROWWISE.name)
-_KERNELS = ("kernel", "streaming", "torch-fused")
+_KERNELS = ("kernel", "streaming", "torch-fused", "torch-product")
 
 
 def markdown(summary: Summary) -> str:

@@ -137,11 +137,12 @@ def shards() -> Iterator[Result]:
 
 def kernels() -> Iterator[Result]:
     command = [str(PROGRAMS / "stepwell-bench-kernels"), "--benchmark_format=json"]
-    output = subprocess.check_output([*command, "--benchmark_filter=^(Sgd|Ada|Rms)"], text=True)
+    output = subprocess.check_output([*command, "--benchmark_filter=^(Sgd|A[ds][ag]|[NR]Adam|Rms|Rprop|Multiply)"], text=True)
     for run in json.loads(output[output.index("{") :])["benchmarks"]:
-        name, ms = run["name"].removesuffix("/manual_time"), run["real_time"]
+        name, ms = run["name"].rpartition("/")[0], run["real_time"]  # Without the kind of time.
         yield Result("kernel", name, ms, ms)
-        yield Result("streaming", name, ms * run["of_streaming"], ms * run["of_streaming"])
+        if "of_streaming" in run:
+            yield Result("streaming", name, ms * run["of_streaming"], ms * run["of_streaming"])
     yield from _peer("torch_fused")
 
 

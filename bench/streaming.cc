@@ -36,15 +36,15 @@ void UpdateArrays(const float* input, std::span<float* const> updated) {
   for (size_t i = 0; i < kChunkElements; i += kLanes) {
     const Position at(i, kChunkElements);
     if (input != nullptr) no_bits = hn::And(no_bits, at.Load(input));
-#pragma GCC unroll 4
+#pragma GCC unroll 5
     for (float* array : arrays) at.Store(array, hn::Or(at.Load(array), no_bits));
   }
   benchmark::DoNotOptimize(hn::AllFalse(FullVector(), hn::IsNaN(no_bits)));
 }
 
 void Update(const float* input, std::span<float* const> updated) {
-  constexpr std::array kLoops = {UpdateArrays<0>, UpdateArrays<1>, UpdateArrays<2>, UpdateArrays<3>,
-                                 UpdateArrays<4>};
+  constexpr std::array kLoops = {UpdateArrays<0>, UpdateArrays<1>, UpdateArrays<2>,
+                                 UpdateArrays<3>, UpdateArrays<4>, UpdateArrays<5>};
   STEPWELL_CHECK(updated.size() < kLoops.size());
   kLoops[updated.size()](input, updated);
 }

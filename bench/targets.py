@@ -119,6 +119,7 @@ def _kernels(summary: Summary) -> Iterator[Target]:
     for peer, label, bound in (
         ("streaming", "Streaming loop", 0.9),
         ("torch-fused", "PyTorch fused", 1),
+        ("torch-product", "PyTorch matrix product", 0.7),
     ):
         names = [name for system, name in summary.measured() if system == peer]
         if ratios := [(summary.ms(peer, n) / summary.ms("kernel", n), n) for n in names]:

@@ -57,6 +57,18 @@ bool HasSoundCuts(const v1::Tensor& tensor) {
          std::all_of(cuts.begin(), cuts.end(), between_chunks);
 }
 
+bool IsUncut(const v1::Tensor& tensor) {
+  const uint64_t elements = ElementCount(tensor);
+  return std::ranges::all_of(tensor.cuts(),
+                             [&](uint64_t cut) { return cut == 0 || cut == elements; });
+}
+
+void ClearProgress(v1::Tensor& tensor) {
+  tensor.clear_steps();
+  tensor.clear_optimizer();
+  tensor.clear_scalars();
+}
+
 uint64_t ByteCount(const v1::Tensor& tensor) {
   return OwnPart(tensor).count * ElementBytes(FromProto(tensor.dtype()));
 }

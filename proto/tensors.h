@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 
 #include "stepwell/v1/tensor.pb.h"
@@ -20,6 +21,10 @@ inline bool IsElementType(v1::DType dtype) {
 // `dtype` must be an element type.
 inline DType FromProto(v1::DType dtype) { return static_cast<DType>(dtype); }
 inline v1::DType ToProto(DType dtype) { return static_cast<v1::DType>(dtype); }
+
+inline std::span<const uint64_t> ShapeOf(const v1::Tensor& tensor) {
+  return {tensor.shape().data(), static_cast<size_t>(tensor.shape().size())};
+}
 
 uint64_t ElementCount(const v1::Tensor& tensor);
 // Empty if the shape has more elements than any memory could hold.
@@ -49,6 +54,12 @@ inline Part OwnPart(const v1::Tensor& tensor) { return PartOf(tensor, tensor.sha
 
 // Whether its cuts, if any, divide it between chunks and include its shard.
 bool HasSoundCuts(const v1::Tensor& tensor);
+
+// Whether one shard holds all of it.
+bool IsUncut(const v1::Tensor& tensor);
+
+// Clears what says how far an optimizer has got with it, which is right only beside its state.
+void ClearProgress(v1::Tensor& tensor);
 
 // The size of its own part, as the server holds it.
 uint64_t ByteCount(const v1::Tensor& tensor);

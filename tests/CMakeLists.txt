@@ -16,7 +16,7 @@ stepwell_test(migrate stepwell_migrate stepwell_volume stepwell_rocksdb stepwell
               spdlog::spdlog RocksDB::rocksdb-shared)
 stepwell_test(formats stepwell_formats)
 stepwell_test(server/memlog stepwell_memlog stepwell_partition)
-stepwell_test(server/optim stepwell_optim hwy::hwy nlohmann_json::nlohmann_json)
+stepwell_test(server/optim stepwell_partition hwy::hwy nlohmann_json::nlohmann_json)
 stepwell_test(server/partition stepwell_partition stepwell_support)
 stepwell_test(server/tables stepwell_tables stepwell_rocksdb stepwell_fakes stepwell_support)
 stepwell_test(server/rounds stepwell_rounds)

@@ -1,8 +1,11 @@
-"""PyTorch's fused optimizers on one thread, over as many floats as stepwell-bench-kernels takes.
+"""What stepwell-bench-kernels times, in PyTorch: matrix products on every core, and the fused
+optimizers on one.
 
 Usage: python -m bench.peers.torch_fused
 """
 
+import functools
+import os
 from collections.abc import Callable
 
 import torch
@@ -15,9 +18,17 @@ _KERNELS: dict[str, Callable[[list[torch.Tensor]], torch.optim.Optimizer]] = {
     "AdamW": lambda params: torch.optim.AdamW(params, fused=True),
     "Adagrad": lambda params: torch.optim.Adagrad(params, fused=True),
 }
+_PRODUCTS = [(256, 1024), (768, 3072), (1000, 1000), (2048, 2048)]
 
 
 def main() -> None:
+    torch.set_num_threads(os.cpu_count() or 1)
+    for rows, columns in _PRODUCTS:
+        workload = Workload(f"Multiply/{rows}/{columns}", [], 3, 15)
+        left, right = torch.ones(rows, rows), torch.ones(rows, columns)
+        multiply = functools.partial(torch.mm, left, right, out=torch.empty(rows, columns))
+        Result.of("torch-product", workload, workload.time(multiply)).print()
+
     torch.set_num_threads(1)
     for name, make in _KERNELS.items():
         workload = Workload(name, [1 << 26], 1, 5)

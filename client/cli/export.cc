@@ -11,6 +11,7 @@
 #include "client/cpp/download.h"
 #include "client/cpp/messages.h"
 #include "formats/models/file_recorder.h"
+#include "proto/tensors.h"
 #include "tensor/cpu_device.h"
 
 namespace stepwell::cli {
@@ -126,7 +127,7 @@ std::pair<Target, Target> PlanFiles(const v1::Update::Header& header, const Argu
     if (arguments.weights_only && arguments.precision) Retype(tensor, *arguments.precision);
     // A count is right only beside its state, which for a table is in the model's file.
     const bool apart = !state.path.empty() && !IsState(tensor) && !IsTableSpec(tensor);
-    if (apart) tensor.clear_steps();
+    if (apart) ClearProgress(tensor);
     if (arguments.weights_only) KeepOnlyWeights(tensor);
     Target& home = IsState(tensor) && !state.path.empty() ? state : main;
     *home.manifest.add_tensors() = std::move(tensor);

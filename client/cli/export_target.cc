@@ -8,6 +8,7 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "client/cli/files.h"
+#include "proto/tensors.h"
 
 namespace stepwell::cli {
 
@@ -59,7 +60,7 @@ absl::Status Write(const Target& target, const std::filesystem::path& path, Chun
 }
 
 void KeepOnlyWeights(v1::Tensor& tensor) {
-  tensor.clear_steps();
+  ClearProgress(tensor);
   if (tensor.has_table()) tensor.mutable_table()->clear_cutoff();
 }
 

@@ -6,89 +6,13 @@
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
+#include "client/cpp/optimizer_messages.h"
 #include "client/cpp/pacing_messages.h"
 #include "client/cpp/table_messages.h"
 
 namespace stepwell {
 inline namespace client {
 namespace {
-
-void SetKind(const SGD& from, v1::Optimizer& optimizer) {
-  v1::Sgd& to = *optimizer.mutable_sgd();
-  to.set_momentum(from.momentum);
-  to.set_dampening(from.dampening);
-  to.set_nesterov(from.nesterov);
-  to.set_weight_decay(from.weight_decay);
-  to.set_maximize(from.maximize);
-}
-
-void SetAdamOptions(const auto& from, auto& to) {
-  to.set_beta1(from.betas.first);
-  to.set_beta2(from.betas.second);
-  to.set_eps(from.eps);
-  to.set_weight_decay(from.weight_decay);
-  to.set_amsgrad(from.amsgrad);
-  to.set_maximize(from.maximize);
-}
-
-void SetKind(const Adam& from, v1::Optimizer& optimizer) {
-  SetAdamOptions(from, *optimizer.mutable_adam());
-}
-
-void SetKind(const AdamW& from, v1::Optimizer& optimizer) {
-  SetAdamOptions(from, *optimizer.mutable_adamw());
-  optimizer.mutable_adamw()->set_cautious(from.cautious);
-}
-
-void SetKind(const Adagrad& from, v1::Optimizer& optimizer) {
-  v1::Adagrad& to = *optimizer.mutable_adagrad();
-  to.set_lr_decay(from.lr_decay);
-  to.set_eps(from.eps);
-  to.set_weight_decay(from.weight_decay);
-  to.set_initial_accumulator_value(from.initial_accumulator_value);
-  to.set_maximize(from.maximize);
-}
-
-void SetKind(const RMSprop& from, v1::Optimizer& optimizer) {
-  v1::RmsProp& to = *optimizer.mutable_rmsprop();
-  to.set_alpha(from.alpha);
-  to.set_eps(from.eps);
-  to.set_weight_decay(from.weight_decay);
-  to.set_momentum(from.momentum);
-  to.set_centered(from.centered);
-  to.set_maximize(from.maximize);
-}
-
-void SetKind(const RowwiseAdagrad& from, v1::Optimizer& optimizer) {
-  v1::RowwiseAdagrad& to = *optimizer.mutable_rowwise_adagrad();
-  to.set_eps(from.eps);
-  to.set_initial_accumulator_value(from.initial_accumulator_value);
-}
-
-void SetKind(const FTRL& from, v1::Optimizer& optimizer) {
-  v1::Ftrl& to = *optimizer.mutable_ftrl();
-  to.set_l1(from.l1);
-  to.set_l2(from.l2);
-  to.set_beta(from.beta);
-  to.set_initial_accumulator_value(from.initial_accumulator_value);
-}
-
-void SetKind(const Lion& from, v1::Optimizer& optimizer) {
-  v1::Lion& to = *optimizer.mutable_lion();
-  to.set_beta1(from.betas.first);
-  to.set_beta2(from.betas.second);
-  to.set_weight_decay(from.weight_decay);
-  to.set_maximize(from.maximize);
-}
-
-void SetOptimizer(const Optimizer& from, v1::Optimizer& to) {
-  std::visit(
-      [&to](const auto& kind) {
-        to.set_lr(kind.lr);
-        SetKind(kind, to);
-      },
-      from);
-}
 
 void SetClip(const ClipValue& from, v1::Clip& to) { to.set_value(from.limit); }
 

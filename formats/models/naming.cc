@@ -5,6 +5,7 @@
 #include <map>
 #include <optional>
 #include <set>
+#include <string_view>
 #include <utility>
 
 #include "absl/strings/escaping.h"
@@ -24,6 +25,8 @@ namespace {
 
 constexpr const char* kStatePrefix = "optimizer";
 constexpr const char* kCountSlot = "step";
+// These are named like slots, and are one number for a whole parameter.
+constexpr std::array<std::string_view, 3> kScalars = {"eta", "mu", "mu_product"};
 
 // Where Burn keeps each slot, and the count of steps if it has one.
 struct BurnSlot {
@@ -109,15 +112,18 @@ absl::Status AddNamed(const FileRecord& record, Contents& contents) {
     if (!counts) {
       ASSIGN_OR_RETURN(counts, SharedFile::Temporary());
     }
-    const uint64_t steps = spec.steps();
-    const ElementType i64 = ElementTypeOf(DType::kI64);
-    contents.tensors.push_back(
-        {.name = absl::StrCat(kStatePrefix, "/", kCountSlot, "/", spec.name()),
-         .type = i64,
-         .source = counts,
-         .offset = counts->size(),
-         .source_type = i64});
-    RETURN_IF_ERROR(counts->Append(std::as_bytes(std::span(&steps, 1))));
+    const auto add_number = [&](const std::string& name, DType dtype, auto number) {
+      contents.tensors.push_back({.name = absl::StrCat(kStatePrefix, "/", name, "/", spec.name()),
+                                  .type = ElementTypeOf(dtype),
+                                  .source = counts,
+                                  .offset = counts->size(),
+                                  .source_type = ElementTypeOf(dtype)});
+      return counts->Append(std::as_bytes(std::span(&number, 1)));
+    };
+    RETURN_IF_ERROR(add_number(kCountSlot, DType::kI64, spec.steps()));
+    for (const v1::Scalar& scalar : spec.scalars()) {
+      RETURN_IF_ERROR(add_number(scalar.name(), DType::kF32, scalar.value()));
+    }
   }
   return absl::OkStatus();
 }
@@ -215,9 +221,22 @@ absl::Status ReadBurnState(const Contents& contents, FileRecord& record) {
   return absl::OkStatus();
 }
 
+absl::Status ReadScalar(const FileTensor& tensor, const std::string& name, v1::Scalar& scalar) {
+  if (!tensor.type.floating || tensor.elements() != 1) {
+    return StateLost(Quoted(tensor.name), " is not one float");
+  }
+  float value = 0;
+  RETURN_IF_ERROR(
+      tensor.Read(0, std::as_writable_bytes(std::span(&value, 1)), ElementTypeOf(DType::kF32)));
+  scalar.set_name(name);
+  scalar.set_value(value);
+  return absl::OkStatus();
+}
+
 absl::Status ReadNamed(const Contents& contents, FileRecord& record) {
   std::vector<std::pair<const FileTensor*, std::vector<std::string>>> state;
   std::map<std::string, uint64_t> counts;
+  std::map<std::string, google::protobuf::RepeatedPtrField<v1::Scalar>> scalars;
   for (const FileTensor& tensor : contents.tensors) {
     std::vector<std::string> parts = absl::StrSplit(tensor.name, absl::MaxSplits('/', 2));
     const bool of_state = contents.format == FileFormat::kSafetensors && NamesState(tensor.name);
@@ -225,6 +244,8 @@ absl::Status ReadNamed(const Contents& contents, FileRecord& record) {
       AddAttachment(record, tensor);
     } else if (!of_state) {
       AddSpec(record, tensor, tensor.name);
+    } else if (std::ranges::count(kScalars, parts[1]) > 0) {
+      RETURN_IF_ERROR(ReadScalar(tensor, parts[1], *scalars[parts[2]].Add()));
     } else if (parts[1] != kCountSlot) {
       state.emplace_back(&tensor, std::move(parts));
     } else if (!tensor.type.is_integer() || tensor.elements() != 1) {
@@ -238,6 +259,7 @@ absl::Status ReadNamed(const Contents& contents, FileRecord& record) {
     if (!counts.contains(parts[2]))
       return StateLost(Quoted(tensor->name), " has no count of steps");
     RETURN_IF_ERROR(AddState(record, *tensor, parts[2], parts[1], counts[parts[2]]));
+    *record.manifest.mutable_tensors()->rbegin()->mutable_scalars() = scalars[parts[2]];
   }
   return absl::OkStatus();
 }

@@ -40,7 +40,7 @@ absl::Status CheckCreation(const v1::Hyperparameters& hyperparameters, const Ten
   }
 
   std::vector specs(tensors.all().begin(), tensors.all().end());
-  Place(specs, TensorList(), context.options.shards());
+  Place(specs, TensorList(), hyperparameters, context.options.shards());
   ASSIGN_OR_RETURN(const TensorListRef own, TensorList::Create(std::move(specs)));
   const size_t slots = Replica::SlotsPerParameter(hyperparameters);
   const uint64_t needed = DensePartition::Footprint(*own, slots);

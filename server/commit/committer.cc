@@ -349,7 +349,7 @@ absl::StatusOr<TensorListRef> Committer::ReserveUpload(const TensorList& upload,
   v1::Hyperparameters hyperparameters = replica_->header().hyperparameters();
   hyperparameters.mutable_groups()->MergeFrom(groups);
   RETURN_IF_ERROR(LayOutTables(specs, hyperparameters));
-  Place(specs, *replica_->summary()->tensors, context_.options.shards());
+  Place(specs, *replica_->summary()->tensors, hyperparameters, context_.options.shards());
   ASSIGN_OR_RETURN(TensorListRef placed, TensorList::Create(std::move(specs)));
   RETURN_IF_ERROR(replica_->Reserve(*placed));
   return placed;

@@ -12,6 +12,7 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "proto/tensors.h"
+#include "server/optim/optimizers.h"
 #include "server/optim/schedule.h"
 #include "server/partition/adaptor.h"
 #include "server/replica/header_change.h"
@@ -28,10 +29,12 @@ absl::Status CheckSameRates(const v1::Hyperparameters& pushed, const v1::Hyperpa
   ASSIGN_OR_RETURN(const auto theirs, OptimizerAdaptor::Create(pushed, tensors));
   ASSIGN_OR_RETURN(const auto ours, OptimizerAdaptor::Create(own, tensors));
   for (uint32_t index = 0; index < tensors.size(); ++index) {
-    if (tensors[index].role() == v1::ROLE_BUFFER || theirs.lr(index) == ours.lr(index)) continue;
+    if (tensors[index].role() == v1::ROLE_BUFFER ||
+        theirs.config(index).lr() == ours.config(index).lr())
+      continue;
     return InvalidArgument("the push gives ", Describe(tensors[index]), " the rate ",
-                           theirs.lr(index), ", but the model's schedule sets it, from ",
-                           ours.lr(index),
+                           theirs.config(index).lr(), ", but the model's schedule sets it, from ",
+                           ours.config(index).lr(),
                            "; leave the rate out, or open it with its schedule removed");
   }
   return absl::OkStatus();
@@ -99,8 +102,8 @@ absl::Status SetOption(const std::string& name, double value, v1::Optimizer& opt
     for (int index = 0; index < kind->message_type()->field_count(); ++index) {
       absl::StrAppend(&known, ", ", kind->message_type()->field(index)->name());
     }
-    return InvalidArgument(OptimizerName(optimizer), " has no option ", Quoted(name), "; it has ",
-                           known);
+    return InvalidArgument(optim::OptimizerName(optimizer), " has no option ", Quoted(name),
+                           "; it has ", known);
   }
   Message* rule = v1::Optimizer::GetReflection()->MutableMessage(&optimizer, kind);
   if (field->type() == FieldDescriptor::TYPE_BOOL) {
@@ -191,7 +194,7 @@ v1::Hyperparameters MergeHyperparameters(v1::Hyperparameters proposed, v1::Hyper
   if (!regroups) {
     kept = NamesOf(tensors);
     for (v1::Group& group : *own.mutable_groups()) {
-      if (has_parameters(group)) {
+      if (has_parameters(group) && group.optimizer().kind_case() == own.optimizer().kind_case()) {
         Rebase(*group.mutable_optimizer(), own.optimizer(), proposed.optimizer());
       }
     }
@@ -206,8 +209,8 @@ v1::Hyperparameters MergeHyperparameters(v1::Hyperparameters proposed, v1::Hyper
 absl::Status CheckHyperparameters(const v1::Hyperparameters& proposed,
                                   const v1::Hyperparameters& own, const TensorList& tensors) {
   if (proposed.optimizer().kind_case() != own.optimizer().kind_case()) {
-    return InvalidArgument("the model's optimizer is ", OptimizerName(own.optimizer()), ", not ",
-                           OptimizerName(proposed.optimizer()),
+    return InvalidArgument("the model's optimizer is ", optim::OptimizerName(own.optimizer()),
+                           ", not ", optim::OptimizerName(proposed.optimizer()),
                            "; keep to that kind, or use a new model name");
   }
   return OptimizerAdaptor::Create(proposed, tensors).status();

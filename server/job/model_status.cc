@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "proto/tensors.h"
+#include "server/optim/optimizers.h"
 #include "server/partition/placement.h"
 #include "server/partition/table_spec.h"
 #include "server/rounds/mode.h"
@@ -36,7 +37,7 @@ void DescribeRun(const stored::ModelHeader& header, const Coordinator& coordinat
   status.set_generation(header.generation());
   status.set_step(roster.step());
   *status.mutable_mode() = roster.mode();
-  status.set_optimizer(OptimizerName(header.hyperparameters().optimizer()));
+  status.set_optimizer(optim::OptimizerName(header.hyperparameters().optimizer()));
   for (const auto& [name, seat] : roster.seats()) {
     if (seat.stored.standing() == stored::Seat::STANDING_ABSENT) continue;
     v1::WorkerStatus& worker = *status.add_workers();
@@ -55,7 +56,7 @@ void DescribeRun(const stored::ModelHeader& header, const Coordinator& coordinat
 void DescribeTensors(const Replica::Summary& own, std::span<const peer::Response> followers,
                      size_t shards, v1::ModelStatus& status) {
   const TensorList& tensors = *own.tensors;
-  status.set_tensors(tensors.size());
+  status.set_tensors(std::ranges::count(tensors.all(), false, &v1::Tensor::removed));
   status.set_parameters(tensors.parameter_elements());
   status.set_memory_bytes(own.memory.total());
   for (const peer::Response& follower : followers) {

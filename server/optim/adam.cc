@@ -1,34 +1,25 @@
 // Adam (Kingma and Ba, 2015), as in torch.optim.Adam.
 
-#include "server/optim/kernel_optimizer.h"
-
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "server/optim/adam.cc"
-#include "hwy/foreach_target.h"
+#include "server/optim/optimizer-inl.h"
+// This comes second, since the header above brings in Highway.
 #include "server/optim/adam_rule-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace stepwell::optim::HWY_NAMESPACE {
 namespace {
 
-bool StepAdam(const v1::Adam& options, double lr, std::span<float> param,
-              std::span<const float> grad, State& state) {
-  return StepAdamRule(options, {.coupled = options.weight_decay()}, lr, param, grad, state);
+bool Step(const v1::Adam& options, const ChunkStep& step) {
+  return StepAdamRule(options, {.coupled = options.weight_decay()}, step);
+}
+
+OptimizerOr Make(const v1::Adam& options) {
+  RETURN_IF_ERROR(CheckOptions(options));
+  return WithKernel(options, {Step, AdamSlots(options.amsgrad())});
 }
 
 }  // namespace
 }  // namespace stepwell::optim::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
-#if HWY_ONCE
-namespace stepwell::optim {
-
-HWY_EXPORT(StepAdam);
-
-template <>
-OptimizerOr FromOptions(const v1::Adam& options) {
-  return WithAdamKernel("adam", options, STEPWELL_DISPATCH(StepAdam));
-}
-
-}  // namespace stepwell::optim
-#endif  // HWY_ONCE
+STEPWELL_EXPORT_OPTIMIZER(v1::Adam);

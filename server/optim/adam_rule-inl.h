@@ -9,8 +9,6 @@
 
 #include <cmath>
 
-#include "server/optim/kernel_optimizer.h"
-#include "server/optim/power.h"
 #include "server/optim/update_rule-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -24,24 +22,23 @@ struct AdamDecay {
 
 // `Options` is v1::Adam or v1::AdamW.
 template <class Options>
-bool StepAdamRule(const Options& options, AdamDecay decay, double lr, std::span<float> param,
-                  std::span<const float> grad, State& state) {
+bool StepAdamRule(const Options& options, AdamDecay decay, const ChunkStep& step) {
   const Objective objective(options.maximize(), decay.coupled);
   const MovingAverage first(options.beta1());
   const MovingAverage second(options.beta2());
-  const auto step_size = static_cast<float>(lr / (1 - Power(options.beta1(), state.steps)));
+  const auto step_size =
+      static_cast<float>(step.lr / BiasCorrection(options.beta1(), step.state.steps));
   // A factor, where PyTorch divides: a second division would make the loop slower than memory.
   const auto correction =
-      static_cast<float>(1 / std::sqrt(1 - Power(options.beta2(), state.steps)));
+      static_cast<float>(1 / std::sqrt(BiasCorrection(options.beta2(), step.state.steps)));
   // SparseAdam adds eps before that correction, and Adam after it.
-  const auto eps = static_cast<float>(options.eps()) * (state.row_width > 0 ? correction : 1);
-  const auto shrink = static_cast<float>(1 - lr * decay.decoupled);
-  float* exp_avg = SlotValues(state, "exp_avg", param.size());
-  float* exp_avg_sq = SlotValues(state, "exp_avg_sq", param.size());
-  float* max_exp_avg_sq =
-      options.amsgrad() ? SlotValues(state, "max_exp_avg_sq", param.size()) : nullptr;
+  const auto eps = static_cast<float>(options.eps()) * (step.state.row_width > 0 ? correction : 1);
+  const auto shrink = static_cast<float>(1 - step.lr * decay.decoupled);
+  float* exp_avg = step.slot("exp_avg");
+  float* exp_avg_sq = step.slot("exp_avg_sq");
+  float* max_exp_avg_sq = options.amsgrad() ? step.slot("max_exp_avg_sq") : nullptr;
 
-  return ApplyRule(param, grad, [=](auto slots, auto p, auto g) HWY_ATTR {
+  return ApplyRule(step, [=](auto slots, auto p, auto g) HWY_ATTR {
     g = objective.Gradient(p, g);
     const auto m = first.Of(slots.Load(exp_avg), g);
     auto v = second.OfSquare(slots.Load(exp_avg_sq), g);
@@ -59,24 +56,13 @@ bool StepAdamRule(const Options& options, AdamDecay decay, double lr, std::span<
   });
 }
 
-}  // namespace stepwell::optim::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
-
-#if HWY_TARGET == HWY_STATIC_TARGET  // Once, for all targets.
-namespace stepwell::optim {
-
-template <class Options, class Kernel>
-OptimizerOr WithAdamKernel(const char* owner, const Options& options, Kernel kernel) {
-  RETURN_IF_ERROR(CheckOptions(owner, {{"beta1", options.beta1(), kBelowOne},
-                                       {"beta2", options.beta2(), kBelowOne},
-                                       {"eps", options.eps(), kNonNegative},
-                                       {"weight_decay", options.weight_decay(), kNonNegative}}));
+inline SlotSpecs AdamSlots(bool amsgrad) {
   SlotSpecs slots = {{"exp_avg"}, {"exp_avg_sq"}};
-  if (options.amsgrad()) slots.push_back({"max_exp_avg_sq"});
-  return WithKernel(options, slots, kernel);
+  if (amsgrad) slots.push_back({"max_exp_avg_sq"});
+  return slots;
 }
 
-}  // namespace stepwell::optim
-#endif
+}  // namespace stepwell::optim::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
 
 #endif  // STEPWELL_OPTIM_ADAM_RULE_INL_H_

@@ -5,12 +5,8 @@
 // cannot have given, as one that was loaded, first gets the z that gives it. That never happens in
 // a run from zeros, which therefore has the paper's bits.
 
-#include "server/optim/kernel_optimizer.h"
-
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "server/optim/ftrl.cc"
-#include "hwy/foreach_target.h"
-#include "server/optim/update_rule-inl.h"
+#include "server/optim/optimizer-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace stepwell::optim::HWY_NAMESPACE {
@@ -27,16 +23,15 @@ HWY_INLINE auto IsForeign(V p, V z, V root) {
   return hn::AndNot(hn::Abs(p) <= largest, hn::Abs(p) > hn::Set(d, kNegligible));
 }
 
-bool StepFtrl(const v1::Ftrl& options, double lr, std::span<float> param,
-              std::span<const float> grad, State& state) {
-  const auto rate = static_cast<float>(lr);
-  const auto threshold = static_cast<float>(lr * options.l1());
-  const auto damping = static_cast<float>(options.beta() + lr * options.l2());
+bool Step(const v1::Ftrl& options, const ChunkStep& step) {
+  const auto rate = static_cast<float>(step.lr);
+  const auto threshold = static_cast<float>(step.lr * options.l1());
+  const auto damping = static_cast<float>(options.beta() + step.lr * options.l2());
   const bool adopts = !options.from_zero();
-  float* sum = SlotValues(state, "sum", param.size());
-  float* linear = SlotValues(state, "linear", param.size());
+  float* sum = step.slot("sum");
+  float* linear = step.slot("linear");
 
-  return ApplyRule(param, grad, [=](auto slots, auto p, auto g) HWY_ATTR {
+  return ApplyRule(step, [=](auto slots, auto p, auto g) HWY_ATTR {
     const auto earlier = slots.Load(sum);
     const auto earlier_root = hn::Sqrt(earlier);
     const auto squares = earlier + g * g;
@@ -63,26 +58,15 @@ bool StepFtrl(const v1::Ftrl& options, double lr, std::span<float> param,
   });
 }
 
+OptimizerOr Make(const v1::Ftrl& options) {
+  RETURN_IF_ERROR(CheckOptions(options));
+  const SlotSpecs slots = {{"sum", static_cast<float>(options.initial_accumulator_value())},
+                           {.name = "linear", .implies_value = !options.from_zero()}};
+  return WithKernel(options, {Step, slots});
+}
+
 }  // namespace
 }  // namespace stepwell::optim::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
-#if HWY_ONCE
-namespace stepwell::optim {
-
-HWY_EXPORT(StepFtrl);
-
-template <>
-OptimizerOr FromOptions(const v1::Ftrl& options) {
-  RETURN_IF_ERROR(CheckOptions(
-      "ftrl", {{"l1", options.l1(), kNonNegative},
-               {"l2", options.l2(), kNonNegative},
-               {"beta", options.beta(), kNonNegative},
-               {"initial_accumulator_value", options.initial_accumulator_value(), kNonNegative}}));
-  const SlotSpecs slots = {{"sum", static_cast<float>(options.initial_accumulator_value())},
-                           {.name = "linear", .implies_value = !options.from_zero()}};
-  return WithKernel(options, slots, STEPWELL_DISPATCH(StepFtrl));
-}
-
-}  // namespace stepwell::optim
-#endif  // HWY_ONCE
+STEPWELL_EXPORT_OPTIMIZER(v1::Ftrl);

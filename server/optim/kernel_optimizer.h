@@ -1,46 +1,46 @@
-// All that an optimizer's file needs, short of SIMD code. Include it before any Highway header.
-
 #pragma once
 
 #include <memory>
-#include <span>
+#include <type_traits>
 #include <utility>
 
-#include "base/status_macros.h"
 #include "server/optim/optimizers.h"
-#include "server/optim/options.h"
-#include "tensor/simd_targets.h"
-
-// The kernel that calls this CPU's version of `function`, which has had its HWY_EXPORT.
-#define STEPWELL_DISPATCH(function) \
-  [](auto&... arguments) { return HWY_DYNAMIC_DISPATCH(function)(arguments...); }
 
 namespace stepwell::optim {
 
-// An optimizer that is only its options, its slots and a kernel, which is called as
-// `kernel(options, lr, param, grad, state)`.
-template <class Options, class Kernel>
-class KernelOptimizer final : public SimpleOptimizer {
+// All that tells one ChunkOptimizer from another, besides its options.
+template <class Options>
+struct Kernel {
+  bool (*step)(const Options& options, const ChunkStep& step);
+  SlotSpecs slots;
+  // For one that keeps scalars.
+  void (*advance)(const Options& options, double lr, uint64_t steps, Scalars& scalars) = nullptr;
+  bool steps_tables = true;
+};
+
+template <class Options>
+class KernelOptimizer final : public ChunkOptimizer {
  public:
-  KernelOptimizer(Options options, SlotSpecs slots, Kernel kernel)
-      : options_(std::move(options)), slots_(std::move(slots)), kernel_(kernel) {}
+  KernelOptimizer(Options options, Kernel<Options> kernel)
+      : options_(std::move(options)), kernel_(std::move(kernel)) {}
 
-  SlotSpecs slots() const override { return slots_; }
+  SlotSpecs slots(size_t /*rank*/) const override { return kernel_.slots; }
+  bool Step(const ChunkStep& step) const override { return kernel_.step(options_, step); }
 
-  bool Step(double lr, std::span<float> param, std::span<const float> grad,
-            State& state) const override {
-    return kernel_(options_, lr, param, grad, state);
+  void Advance(double lr, uint64_t steps, Scalars& scalars) const override {
+    if (kernel_.advance != nullptr) kernel_.advance(options_, lr, steps, scalars);
   }
+
+  bool steps_tables() const override { return kernel_.steps_tables; }
 
  private:
   const Options options_;
-  const SlotSpecs slots_;
-  const Kernel kernel_;
+  const Kernel<Options> kernel_;
 };
 
-template <class Options, class Kernel>
-OptimizerOr WithKernel(const Options& options, const SlotSpecs& slots, Kernel kernel) {
-  return std::make_unique<KernelOptimizer<Options, Kernel>>(options, slots, kernel);
+template <class Options>
+OptimizerOr WithKernel(const Options& options, std::type_identity_t<Kernel<Options>> kernel) {
+  return std::make_unique<KernelOptimizer<Options>>(options, std::move(kernel));
 }
 
 }  // namespace stepwell::optim

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <memory>
+#include <string>
 
 #include "absl/status/statusor.h"
 #include "server/optim/simple_optimizer.h"
@@ -15,6 +16,14 @@ using OptimizerOr = absl::StatusOr<std::unique_ptr<const SimpleOptimizer>>;
 // InvalidArgument, naming the option, its value and its range, if `config` names no optimizer or
 // if the learning rate or an option is out of range or not finite as a float32.
 OptimizerOr MakeOptimizer(const v1::Optimizer& config);
+
+// The kind of optimizer, as its field in v1::Optimizer is named: "adamw".
+std::string OptimizerName(v1::Optimizer::KindCase kind);
+inline std::string OptimizerName(const v1::Optimizer& config) {
+  return OptimizerName(config.kind_case());
+}
+// The way back. KIND_NOT_SET for any other name.
+v1::Optimizer::KindCase OptimizerKind(const std::string& name);
 
 // Checks `options` and makes the optimizer that they configure. Each optimizer's file specializes
 // this for its message.

@@ -13,4 +13,7 @@ constexpr double Power(double base, uint64_t exponent) {
   return result;
 }
 
+// The same for any exponent, and a `base` above 0. It is right to about 14 digits.
+double RealPower(double base, double exponent);
+
 }  // namespace stepwell::optim

@@ -1,29 +1,23 @@
 // RMSprop, plain or centered, as in torch.optim.RMSprop.
 
-#include "server/optim/kernel_optimizer.h"
-
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "server/optim/rmsprop.cc"
-#include "hwy/foreach_target.h"
-#include "server/optim/update_rule-inl.h"
+#include "server/optim/optimizer-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace stepwell::optim::HWY_NAMESPACE {
 namespace {
 
-bool StepRmsProp(const v1::RmsProp& options, double lr, std::span<float> param,
-                 std::span<const float> grad, State& state) {
+bool Step(const v1::RmsProp& options, const ChunkStep& step) {
   const Objective objective(options.maximize(), options.weight_decay());
   const MovingAverage average(options.alpha());
-  const auto step_size = static_cast<float>(lr);
+  const auto step_size = static_cast<float>(step.lr);
   const auto eps = static_cast<float>(options.eps());
   const auto momentum = static_cast<float>(options.momentum());
-  float* square_avg = SlotValues(state, "square_avg", param.size());
-  float* grad_avg = options.centered() ? SlotValues(state, "grad_avg", param.size()) : nullptr;
-  float* buffer =
-      options.momentum() != 0 ? SlotValues(state, "momentum_buffer", param.size()) : nullptr;
+  float* square_avg = step.slot("square_avg");
+  float* grad_avg = options.centered() ? step.slot("grad_avg") : nullptr;
+  float* buffer = options.momentum() != 0 ? step.slot("momentum_buffer") : nullptr;
 
-  return ApplyRule(param, grad, [=](auto slots, auto p, auto g) HWY_ATTR {
+  return ApplyRule(step, [=](auto slots, auto p, auto g) HWY_ATTR {
     g = objective.Gradient(p, g);
     const auto old_mean = slots.LoadIfAny(grad_avg);
     const auto old_velocity = slots.LoadIfAny(buffer);
@@ -43,26 +37,16 @@ bool StepRmsProp(const v1::RmsProp& options, double lr, std::span<float> param,
   });
 }
 
+OptimizerOr Make(const v1::RmsProp& options) {
+  RETURN_IF_ERROR(CheckOptions(options, {{"alpha", kUpToOne}}));
+  SlotSpecs slots = {{"square_avg"}};
+  if (options.centered()) slots.push_back({"grad_avg"});
+  if (options.momentum() != 0) slots.push_back({"momentum_buffer"});
+  return WithKernel(options, {Step, slots});
+}
+
 }  // namespace
 }  // namespace stepwell::optim::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
-#if HWY_ONCE
-namespace stepwell::optim {
-
-HWY_EXPORT(StepRmsProp);
-
-template <>
-OptimizerOr FromOptions(const v1::RmsProp& options) {
-  RETURN_IF_ERROR(CheckOptions("rmsprop", {{"alpha", options.alpha(), kUpToOne},
-                                           {"eps", options.eps(), kNonNegative},
-                                           {"weight_decay", options.weight_decay(), kNonNegative},
-                                           {"momentum", options.momentum(), kNonNegative}}));
-  SlotSpecs slots = {{"square_avg"}};
-  if (options.centered()) slots.push_back({"grad_avg"});
-  if (options.momentum() != 0) slots.push_back({"momentum_buffer"});
-  return WithKernel(options, slots, STEPWELL_DISPATCH(StepRmsProp));
-}
-
-}  // namespace stepwell::optim
-#endif  // HWY_ONCE
+STEPWELL_EXPORT_OPTIMIZER(v1::RmsProp);

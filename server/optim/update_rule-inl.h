@@ -10,21 +10,14 @@
 #include <cstdint>
 #include <limits>
 #include <span>
-#include <string_view>
 
 #include "base/check.h"
 #include "server/optim/elementwise-inl.h"
+#include "server/optim/power.h"
 #include "server/optim/simple_optimizer.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace stepwell::optim::HWY_NAMESPACE {
-
-// The values of a slot that the caller of Step has promised, for a parameter of `count` elements.
-inline float* SlotValues(State& state, std::string_view name, size_t count) {
-  const Slot* slot = state.Find(name);
-  STEPWELL_CHECK(slot != nullptr && slot->values->size() == count * sizeof(float));
-  return slot->values->as<float>().data();
-}
 
 template <class D>
 using Bits = hn::Vec<hn::RebindToUnsigned<D>>;
@@ -69,10 +62,12 @@ class StateAccess {
   Bits<D>& largest_;
 };
 
-// Sets each element p of `param` to `rule(slots, p, g)`, where `slots` is a StateAccess and p and g
-// are vectors. Returns false if a new parameter or a stored state is not finite.
+// Sets each element p of the parameter to `rule(slots, p, g)`, where `slots` is a StateAccess and p
+// and g are vectors. Returns false if a new parameter or a stored state is not finite.
 template <class Rule>
-HWY_INLINE bool ApplyRule(std::span<float> param, std::span<const float> grad, Rule rule) {
+HWY_INLINE bool ApplyRule(const ChunkStep& step, Rule rule) {
+  const std::span<float> param = step.param;
+  const std::span<const float> grad = step.grad;
   STEPWELL_CHECK(param.size() == grad.size());
   auto vector_largest = hn::Zero(hn::RebindToUnsigned<FullVector>());
   auto lane_largest = hn::Zero(hn::RebindToUnsigned<OneLane>());
@@ -90,6 +85,15 @@ HWY_INLINE bool ApplyRule(std::span<float> param, std::span<const float> grad, R
   });
   return AllFinite(FullVector(), vector_largest) && AllFinite(OneLane(), lane_largest);
 }
+
+// `magnitude` with the sign of `v`, or zero where `v` is.
+template <class V>
+HWY_INLINE V WithSignOf(V v, V magnitude) {
+  return hn::IfThenZeroElse(v == hn::Zero(hn::DFromV<V>()), hn::CopySign(magnitude, v));
+}
+
+// What a moving average that began at zero, and keeps `decay`, adds up to after `steps`.
+inline double BiasCorrection(double decay, uint64_t steps) { return 1 - Power(decay, steps); }
 
 // The gradient that a rule descends: negated to maximize, plus the gradient of the L2 penalty.
 class Objective {

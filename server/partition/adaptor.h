@@ -4,11 +4,12 @@
 #include <cstdint>
 #include <memory>
 #include <span>
-#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "server/optim/simple_optimizer.h"
+#include "server/optim/whole_tensor.h"
+#include "server/partition/compute_pool.h"
 #include "server/partition/tensor_list.h"
 #include "stepwell/v1/optimizer.pb.h"
 
@@ -28,16 +29,25 @@ class OptimizerAdaptor {
   // or a parameter that the optimizer cannot step.
   absl::Status CheckState(const TensorList& upload) const;
 
-  // The state that a parameter needs. One added since Create is in no group.
-  const optim::SlotSpecs& slots(uint32_t tensor) const { return RuleFor(tensor).slots; }
-  double lr(uint32_t tensor) const { return RuleFor(tensor).config.lr(); }
+  // InvalidArgument if the parameter's optimizer cannot step it. Here and below, `tensor` is the
+  // position of `spec`, and one that has been added since Create is in no group.
+  absl::Status CheckSteps(uint32_t tensor, const v1::Tensor& spec) const;
+
+  const v1::Optimizer& config(uint32_t tensor) const { return RuleFor(tensor).config; }
+  // The state that a parameter needs.
+  const optim::SlotSpecs& slots(uint32_t tensor, const v1::Tensor& spec) const {
+    return spec.shape().size() < 2 ? RuleFor(tensor).vector_slots : RuleFor(tensor).matrix_slots;
+  }
+  // Null if it is stepped chunk by chunk.
+  const optim::WholeTensorOptimizer* whole(uint32_t tensor) const { return RuleFor(tensor).whole; }
 
   // Whether Equip would have nothing to do.
-  bool IsEquipped(uint32_t tensor, Chunk& chunk) const;
+  bool IsEquipped(uint32_t tensor, const v1::Tensor& spec, size_t index, Chunk& chunk) const;
 
-  // Gives `chunk` the state that it lacks, on the chunk's device. A slot made here is not part of
-  // the model until a step has used it.
-  void Equip(uint32_t tensor, Chunk& chunk, const Origin& origin = {}) const;
+  // Gives `chunk`, which is at `index` in this shard's part, the state that it lacks, on the
+  // chunk's device. A slot made here is not part of the model until a step has used it.
+  void Equip(uint32_t tensor, const v1::Tensor& spec, size_t index, Chunk& chunk,
+             const Origin& origin) const;
 
   // Gives other `values` to a parameter's chunk that nobody else holds. Where they differ, state
   // that would bring the old ones back starts afresh.
@@ -46,12 +56,23 @@ class OptimizerAdaptor {
   // Takes step number `count` of this parameter or table on an equipped chunk that nobody else
   // holds. Returns false if a new value is not finite.
   [[nodiscard]] bool Step(uint32_t tensor, uint64_t count, Chunk& chunk,
-                          std::span<const float> gradient) const;
+                          std::span<const float> gradient,
+                          const optim::Scalars* scalars = nullptr) const;
+  // The same for all the `chunks` of a parameter that is stepped whole.
+  [[nodiscard]] bool StepWhole(uint32_t tensor, const v1::Tensor& spec, uint64_t count,
+                               std::span<Chunk> chunks, optim::WholeTensor::GradientOf gradient,
+                               ComputePool& pool) const;
+  // Comes after either, on every shard.
+  void Advance(uint32_t tensor, uint64_t count, optim::Scalars& scalars) const;
 
  private:
   struct Rule {
     std::unique_ptr<const optim::SimpleOptimizer> optimizer;
-    optim::SlotSpecs slots;
+    // One of these is that optimizer, and the other is null.
+    const optim::ChunkOptimizer* by_chunk;
+    const optim::WholeTensorOptimizer* whole;
+    optim::SlotSpecs vector_slots;
+    optim::SlotSpecs matrix_slots;  // For two dimensions or more.
     v1::Optimizer config;
   };
 
@@ -63,9 +84,7 @@ class OptimizerAdaptor {
 
   std::vector<Rule> rules_;  // The first is for parameters in no group.
   std::vector<uint32_t> rule_of_;
+  bool groups_parameters_ = false;
 };
-
-// The kind of optimizer, as its field in v1::Optimizer is named: "adamw".
-std::string OptimizerName(const v1::Optimizer& config);
 
 }  // namespace stepwell::server

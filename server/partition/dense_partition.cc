@@ -17,6 +17,8 @@
 #include "base/text.h"
 #include "proto/tensors.h"
 #include "server/optim/gradient_kernels.h"
+#include "server/optim/optimizers.h"
+#include "server/partition/state_spec.h"
 #include "server/tables/shortages.h"
 #include "server/tables/table_set.h"
 
@@ -51,7 +53,8 @@ using SlotCounts = absl::flat_hash_map<std::string, size_t>;
 
 SlotCounts CountSlots(const TensorList& tensors) {
   SlotCounts counts;
-  for (const v1::Tensor& state : tensors.state()) ++counts[state.name()];
+  for (const v1::Tensor& state : tensors.state())
+    counts[state.name()] += IsPromisedRoom(state.slot()) ? 1 : 0;
   return counts;
 }
 
@@ -74,6 +77,18 @@ std::span<const float> Clipped(std::span<const float> gradient, const stored::St
   if (clip.has_value()) optim::Clamp(scratch, static_cast<float>(clip.value()));
   if (scale != 1) optim::Scale(scratch, scale);
   return scratch;
+}
+
+void DensePartition::Tensor::ReadProgress(const v1::Tensor& spec) {
+  steps = spec.steps();
+  optimizer = optim::OptimizerKind(spec.optimizer());
+  scalars = spec.scalars();
+}
+
+void DensePartition::Tensor::WriteProgress(v1::Tensor& spec) const {
+  spec.set_steps(steps);
+  if (optimizer != v1::Optimizer::KIND_NOT_SET) spec.set_optimizer(optim::OptimizerName(optimizer));
+  *spec.mutable_scalars() = scalars;
 }
 
 DensePartition::DensePartition(Workspace& workspace, absl::Duration pin_lease, std::string name)
@@ -118,7 +133,7 @@ void DensePartition::LogOutputs(uint32_t index, std::string_view operation) cons
   for (const std::string& name : tensors_[index].slots) {
     for (const Chunk& chunk : tensors_[index].chunks) {
       const auto slot = std::ranges::find(chunk.state.slots, name, &optim::Slot::name);
-      observer->Output(*slot->values, origin, output++);
+      if (slot != chunk.state.slots.end()) observer->Output(*slot->values, origin, output++);
     }
   }
 }
@@ -141,35 +156,44 @@ absl::Status DensePartition::PrepareStep(std::span<const uint32_t> tensors,
   // In a steady step nothing is pinned and no state is missing, so this finds nothing to do.
   struct Unready {
     uint32_t index;
-    Chunk* chunk;
+    size_t chunk;
     bool needs_state;
   };
   std::vector<Unready> unready;
   uint64_t elements = 0;
   size_t new_on_disk = 0;
   const auto inspect = [&](uint32_t index, bool needs_state) {
-    for (Chunk& chunk : tensors_[index].chunks) {
+    const v1::Tensor& spec = (*list_)[index];
+    for (size_t at = 0; at < tensors_[index].chunks.size(); ++at) {
+      Chunk& chunk = tensors_[index].chunks[at];
       const uint64_t shared = SharedBytes(chunk);
-      const bool lacks_state = needs_state && !adaptor.IsEquipped(index, chunk);
+      const bool lacks_state = needs_state && !adaptor.IsEquipped(index, spec, at, chunk);
       // A copy that is made just before its step is still in cache for that.
       if (shared > 0 && needs_state && !lacks_state && !overwritten.contains(index) &&
-          !IsOnDisk((*list_)[index]) && copies_.TryGrowIntoSpare(shared)) {
+          !IsOnDisk(spec) && adaptor.whole(index) == nullptr && copies_.TryGrowIntoSpare(shared)) {
         continue;
       }
       if (shared > 0 || lacks_state) {
-        unready.push_back({index, &chunk, needs_state});
+        unready.push_back({index, at, needs_state});
         elements += chunk.values->as<float>().size();
         if (!needs_state || &chunk.values->device() != &workspace_.disk) continue;
-        new_on_disk += std::ranges::count_if(
-            adaptor.slots(index),
-            [&](const optim::SlotSpec& slot) { return chunk.state.Find(slot.name) == nullptr; });
+        new_on_disk +=
+            std::ranges::count_if(adaptor.slots(index, spec), [&](const optim::SlotSpec& slot) {
+              return chunk.state.Find(slot.name) == nullptr &&
+                     SlotElements(spec, slot.name, at) > 0;
+            });
       }
     }
   };
+  uint64_t scratch = 0;  // Whole tensors are stepped one after another.
   for (const uint32_t index : tensors) {
-    const bool parameter = (*list_)[index].role() == v1::ROLE_PARAMETER;
-    if (parameter) RETURN_IF_ERROR(ReserveSlots(index, adaptor.slots(index)));
-    inspect(index, parameter);
+    if ((*list_)[index].role() != v1::ROLE_PARAMETER) continue;
+    ASSIGN_OR_RETURN(const uint64_t bytes, AdmitStep(index, adaptor));
+    scratch = std::max(scratch, bytes);
+  }
+  RETURN_IF_ERROR(ReserveAtLeast(footprint_ + scratch));
+  for (const uint32_t index : tensors) {
+    inspect(index, (*list_)[index].role() == v1::ROLE_PARAMETER);
     overwritten.erase(index);
   }
   for (const uint32_t index : overwritten) inspect(index, /*needs_state=*/false);
@@ -178,13 +202,14 @@ absl::Status DensePartition::PrepareStep(std::span<const uint32_t> tensors,
   const auto ready_all = [&](bool within_budget) {
     std::atomic<bool> ready = true;
     workspace_.pool.ForEach(unready.size(), elements, [&](size_t i) {
-      const auto [index, chunk, needs_state] = unready[i];
-      CheckIntact(*chunk);
-      if (!Unshare(index, *chunk, within_budget)) ready = false;
-      if (needs_state) {
-        adaptor.Equip(index, *chunk, {step_id_, "optimizer-state", (*list_)[index].name()});
-      }
-      RestAll(*chunk);
+      const auto [index, at, needs_state] = unready[i];
+      const v1::Tensor& spec = (*list_)[index];
+      Chunk& chunk = tensors_[index].chunks[at];
+      CheckIntact(chunk);
+      if (!Unshare(index, chunk, within_budget)) ready = false;
+      if (needs_state)
+        adaptor.Equip(index, spec, at, chunk, {step_id_, "optimizer-state", spec.name()});
+      RestAll(chunk);
     });
     room.reset();
     return ready.load();
@@ -198,13 +223,33 @@ absl::Status DensePartition::PrepareStep(std::span<const uint32_t> tensors,
   return absl::OkStatus();
 }
 
+absl::StatusOr<uint64_t> DensePartition::AdmitStep(uint32_t index,
+                                                   const OptimizerAdaptor& adaptor) {
+  const v1::Tensor& spec = (*list_)[index];
+  const Tensor& tensor = tensors_[index];
+  const v1::Optimizer::KindCase kind = adaptor.config(index).kind_case();
+  if (tensor.optimizer != kind && tensor.optimizer != v1::Optimizer::KIND_NOT_SET) {
+    return InvalidArgument(
+        "the optimizer of ", Describe(spec), " is ", optim::OptimizerName(tensor.optimizer),
+        ", not ", optim::OptimizerName(kind), "; keep to that kind, or use a new model name");
+  }
+  RETURN_IF_ERROR(adaptor.CheckSteps(index, spec));
+  RETURN_IF_ERROR(ReserveSlots(index, adaptor.slots(index, spec)));
+  const optim::WholeTensorOptimizer* whole = adaptor.whole(index);
+  if (whole == nullptr || tensor.chunks.empty()) return 0;
+  const uint64_t paged_in = IsOnDisk(spec) ? ByteCount(spec) * (1 + tensor.reserved_slots) : 0;
+  return whole->ScratchBytes(ShapeOf(spec)) + paged_in;
+}
+
 absl::Status DensePartition::ReserveSlots(uint32_t index, const optim::SlotSpecs& needed) {
   Tensor& tensor = tensors_[index];
   if (tensor.chunks.empty()) return absl::OkStatus();
   optim::State& state = tensor.chunks.front().state;
-  const size_t missing = std::ranges::count_if(
-      needed, [&](const optim::SlotSpec& spec) { return state.Find(spec.name) == nullptr; });
-  if (const size_t slots = state.slots.size() + missing; slots > tensor.reserved_slots) {
+  const size_t present = std::ranges::count_if(state.slots, IsPromisedRoom, &optim::Slot::name);
+  const size_t missing = std::ranges::count_if(needed, [&](const optim::SlotSpec& spec) {
+    return state.Find(spec.name) == nullptr && IsPromisedRoom(spec.name);
+  });
+  if (const size_t slots = present + missing; slots > tensor.reserved_slots) {
     const v1::Tensor& spec = (*list_)[index];
     const uint64_t extra =
         TensorFootprint(spec, slots) - TensorFootprint(spec, tensor.reserved_slots);
@@ -259,7 +304,20 @@ bool DensePartition::StepChunk(const stored::Stepped& step, int position, Chunk&
   std::vector<float> scratch;
   const uint32_t index = step.tensors(position);
   return adaptor.Step(index, tensors_[index].steps, chunk,
-                      Clipped(gradient, step, position, scratch));
+                      Clipped(gradient, step, position, scratch), &tensors_[index].scalars);
+}
+
+bool DensePartition::StepWhole(const stored::Stepped& step, int position,
+                               std::span<const BufferRef> gradient,
+                               const OptimizerAdaptor& adaptor) {
+  const uint32_t index = step.tensors(position);
+  Tensor& tensor = tensors_[index];
+  for (const Chunk& chunk : tensor.chunks) CheckIntact(chunk);
+  const auto clipped = [&](size_t chunk, std::vector<float>& scratch) {
+    return Clipped(gradient[chunk]->as<float>(), step, position, scratch);
+  };
+  return adaptor.StepWhole(index, (*list_)[index], tensor.steps, tensor.chunks, clipped,
+                           workspace_.pool);
 }
 
 std::span<const uint32_t> DensePartition::SharersOf(uint32_t index) const {
@@ -337,18 +395,32 @@ bool DensePartition::ApplyStep(const stored::Stepped& step, std::vector<BufferRe
     Tensor& tensor = tensors_[index];
     ++tensor.steps;
     NoteChange(tensor, step.outcome().step());
-    if ((*list_)[index].role() == v1::ROLE_PARAMETER) NoteSlots(index, adaptor.slots(index));
-    elements += list_->elements(index);
-    const bool may_copy = copies_.bytes() > 0 && (*list_)[index].role() == v1::ROLE_PARAMETER;
-    for (Chunk& chunk : tensor.chunks) {
-      tasks.push_back(
-          {position, &chunk, &folded[next++], copies_.Split(may_copy ? SharedBytes(chunk) : 0)});
+    const bool parameter = (*list_)[index].role() == v1::ROLE_PARAMETER;
+    if (parameter) {
+      tensor.optimizer = adaptor.config(index).kind_case();
+      NoteSlots(index, adaptor.slots(index, (*list_)[index]));
+    }
+    if (parameter && adaptor.whole(index) != nullptr) {
+      const auto gradient = std::span(folded).subspan(next, tensor.chunks.size());
+      if (!StepWhole(step, position, gradient, adaptor)) finite = false;
+      next += gradient.size();
+    } else {
+      elements += list_->elements(index);
+      const bool may_copy = copies_.bytes() > 0 && parameter;
+      for (Chunk& chunk : tensor.chunks) {
+        tasks.push_back(
+            {position, &chunk, &folded[next++], copies_.Split(may_copy ? SharedBytes(chunk) : 0)});
+      }
     }
     if (SharersOf(index).empty()) continue;
     run_tasks();  // The next of them steps from this one's result.
     CopyToSharers(index);
   }
   run_tasks();
+  for (const uint32_t index : step.tensors()) {
+    if ((*list_)[index].role() != v1::ROLE_PARAMETER) continue;
+    adaptor.Advance(index, tensors_[index].steps, tensors_[index].scalars);
+  }
   copies_.ShrinkTo(0);
   if (step_id_ != kUnknownStep) {
     for (const uint32_t index : step.tensors()) LogOutputs(index, "apply");
@@ -395,19 +467,16 @@ PinnedTensors DensePartition::PinWithState(Holder holder, const TableSet* tables
   std::vector<v1::Tensor> specs(list_->all().begin(), list_->all().end());
   std::vector<BufferRef> chunks;
   for (size_t index = 0; index < tensors_.size(); ++index) {
-    specs[index].set_steps(tensors_[index].steps);
+    tensors_[index].WriteProgress(specs[index]);
     if (tables != nullptr && specs[index].has_table()) tables->UpdateSpec(index, specs[index]);
     for (const Chunk& chunk : tensors_[index].chunks) chunks.push_back(chunk.values);
   }
   for (size_t index = 0; index < tensors_.size(); ++index) {
     for (const std::string& slot : tensors_[index].slots) {
-      v1::Tensor spec = specs[index];
-      spec.set_role(v1::ROLE_STATE);
-      spec.set_slot(slot);
-      spec.clear_aliases();
-      spec.clear_shares();
-      specs.push_back(std::move(spec));
-      for (Chunk& chunk : tensors_[index].chunks) chunks.push_back(chunk.state.Find(slot)->values);
+      specs.push_back(StateSpec(specs[index], slot));
+      for (Chunk& chunk : tensors_[index].chunks) {
+        if (const optim::Slot* part = chunk.state.Find(slot)) chunks.push_back(part->values);
+      }
     }
   }
 
@@ -500,7 +569,7 @@ absl::Status NoMemoryForModel(uint64_t needed, uint64_t available, uint64_t limi
 
 absl::StatusOr<TensorListRef> DensePartition::Extended(const TensorList& upload) const {
   std::vector<v1::Tensor> specs(list_->all().begin(), list_->all().end());
-  for (const v1::Tensor& spec : upload.values()) specs.emplace_back(spec).clear_steps();
+  for (const v1::Tensor& spec : upload.values()) ClearProgress(specs.emplace_back(spec));
   return TensorList::Create(std::move(specs));
 }
 
@@ -547,7 +616,8 @@ void DensePartition::Install(const TensorList& upload, std::vector<BufferRef> ch
   list_ = Extended(upload).value();
   auto next = chunks.begin();
   for (const v1::Tensor& spec : upload.values()) {
-    Tensor& tensor = tensors_.emplace_back(Tensor{.steps = spec.steps()});
+    Tensor& tensor = tensors_.emplace_back();
+    tensor.ReadProgress(spec);
     NoteChange(tensor, step);
     tensor.chunks.resize(ChunkCount(OwnPart(spec).count));
     for (Chunk& chunk : tensor.chunks)
@@ -569,10 +639,10 @@ void DensePartition::Install(const TensorList& upload, std::vector<BufferRef> ch
   }
   for (const v1::Tensor& state : upload.state()) {
     Tensor& tensor = owner(state);
-    tensor.steps = state.steps();
+    tensor.ReadProgress(state);
     tensor.slots.push_back(state.slot());
     NoteChange(tensor, tensor.changed_at);
-    for (Chunk& chunk : tensor.chunks) {
+    for (Chunk& chunk : std::span(tensor.chunks).first(ChunkCount(OwnPart(state).count))) {
       chunk.state.slots.push_back({.name = state.slot(), .values = std::move(*next++)});
       chunk.state =
           optim::SimpleOptimizer::ToDevice(std::move(chunk.state), chunk.values->device());

@@ -124,10 +124,19 @@ class DensePartition {
     // The slots that are part of the model. Every shard lists them alike, even with no chunks.
     std::vector<std::string> slots;
     size_t reserved_slots = 0;
+    v1::Optimizer::KindCase optimizer = v1::Optimizer::KIND_NOT_SET;  // That has stepped it.
+    optim::Scalars scalars;
+
+    // These move `steps`, `optimizer` and `scalars`.
+    void ReadProgress(const v1::Tensor& spec);
+    void WriteProgress(v1::Tensor& spec) const;
   };
 
   void NoteChange(Tensor& tensor, uint64_t step);
   void NoteSlots(uint32_t index, const optim::SlotSpecs& used);
+  // Checks that a parameter can be stepped, and reserves its state. Returns the memory that the
+  // step takes while it runs.
+  absl::StatusOr<uint64_t> AdmitStep(uint32_t index, const OptimizerAdaptor& adaptor);
   absl::Status ReserveSlots(uint32_t index, const optim::SlotSpecs& needed);
   absl::StatusOr<TensorListRef> Extended(const TensorList& upload) const;
   // Works out the footprint and the sizes afresh.
@@ -142,6 +151,8 @@ class DensePartition {
   void ReplaceWithCopy(uint32_t index, BufferRef& buffer, MemoryBudget::Reservation cost);
   bool StepChunk(const stored::Stepped& step, int position, Chunk& chunk,
                  std::span<const float> gradient, const OptimizerAdaptor& adaptor);
+  bool StepWhole(const stored::Stepped& step, int position, std::span<const BufferRef> gradient,
+                 const OptimizerAdaptor& adaptor);
 
   // These tell the memory log, if it is listening.
   void LogOutputs(uint32_t index, std::string_view operation) const;

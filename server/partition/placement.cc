@@ -6,8 +6,11 @@
 #include <string>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "base/errors.h"
 #include "proto/tensors.h"
+#include "server/optim/optimizers.h"
+#include "server/partition/state_spec.h"
 #include "tensor/chunks.h"
 
 namespace stepwell::server {
@@ -39,25 +42,64 @@ void Cut(v1::Tensor& tensor, const std::vector<uint64_t>& bytes) {
   }
 }
 
+void PutOnEmptiest(v1::Tensor& tensor, const std::vector<uint64_t>& bytes) {
+  const size_t home = std::ranges::min_element(bytes) - bytes.begin();
+  for (size_t cut = 0; cut <= bytes.size(); ++cut) {
+    tensor.add_cuts(cut <= home ? 0 : ElementCount(tensor));
+  }
+}
+
+bool NeedsWholeTensors(const v1::Optimizer& config) {
+  const optim::OptimizerOr optimizer = optim::MakeOptimizer(config);
+  return optimizer.ok() &&
+         dynamic_cast<const optim::WholeTensorOptimizer*>(optimizer->get()) != nullptr;
+}
+
+// The names of those of `tensors` that must not be cut. A parameter that is `added` to a model is
+// in no group yet, and may be about to join any.
+absl::flat_hash_set<std::string> KeptWhole(std::span<const v1::Tensor> tensors,
+                                           const v1::Hyperparameters& hyperparameters, bool added) {
+  bool ungrouped_are_whole = NeedsWholeTensors(hyperparameters.optimizer());
+  absl::flat_hash_map<std::string, bool> grouped;
+  for (const v1::Group& group : hyperparameters.groups()) {
+    const bool whole = NeedsWholeTensors(group.optimizer());
+    ungrouped_are_whole |= whole && added;
+    for (const std::string& name : group.params()) grouped[name] = whole;
+  }
+  absl::flat_hash_set<std::string> names;
+  for (const v1::Tensor& tensor : tensors) {
+    const auto group = grouped.find(tensor.name());
+    const bool whole = group != grouped.end() ? group->second : ungrouped_are_whole;
+    if ((whole && tensor.role() == v1::ROLE_PARAMETER) || IsFactor(tensor, tensor.slot())) {
+      names.insert({tensor.name(), tensor.shares()});
+    }
+  }
+  return names;
+}
+
 }  // namespace
 
-void Place(std::span<v1::Tensor> tensors, const TensorList& model, size_t shards) {
+void Place(std::span<v1::Tensor> tensors, const TensorList& model,
+           const v1::Hyperparameters& hyperparameters, size_t shards) {
   if (shards == 1) return;
   std::vector<uint64_t> bytes = ShardBytes(model, shards);
+  const auto whole = KeptWhole(tensors, hyperparameters, /*added=*/model.size() > 0);
   absl::flat_hash_map<std::string, const v1::Tensor*> placed;
   for (v1::Tensor& tensor : tensors) {
     if (tensor.role() != v1::ROLE_STATE) {
       if (const auto owner = placed.find(tensor.shares()); owner != placed.end()) {
         *tensor.mutable_cuts() = owner->second->cuts();
+      } else if (whole.contains(tensor.name())) {
+        PutOnEmptiest(tensor, bytes);
       } else {
         Cut(tensor, bytes);
       }
       AddBytes(tensor, bytes);
       placed[tensor.name()] = &tensor;
     } else if (const auto owner = placed.find(tensor.name()); owner != placed.end()) {
-      *tensor.mutable_cuts() = owner->second->cuts();
+      *tensor.mutable_cuts() = StateSpec(*owner->second, tensor.slot()).cuts();
     } else if (const std::optional<uint32_t> index = model.Find(tensor.name())) {
-      *tensor.mutable_cuts() = model[*index].cuts();
+      *tensor.mutable_cuts() = StateSpec(model[*index], tensor.slot()).cuts();
     }
   }
 }

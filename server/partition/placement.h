@@ -8,13 +8,16 @@
 #include <vector>
 
 #include "server/partition/tensor_list.h"
+#include "stepwell/v1/optimizer.pb.h"
 
 namespace stepwell::server {
 
 // Gives cuts to `tensors`, which are about to join `model`, so that the shards end up as level as
 // whole chunks allow. Optimizer state is cut as its parameter is, and so is a parameter that
-// shares its values. On one shard nothing is cut.
-void Place(std::span<v1::Tensor> tensors, const TensorList& model, size_t shards);
+// shares its values. A parameter that its optimizer or its state needs whole goes to one shard. On
+// one shard nothing is cut.
+void Place(std::span<v1::Tensor> tensors, const TensorList& model,
+           const v1::Hyperparameters& hyperparameters, size_t shards);
 
 // The bytes of parameters and buffers on each shard.
 std::vector<uint64_t> ShardBytes(const TensorList& model, size_t shards);

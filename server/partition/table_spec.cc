@@ -9,7 +9,6 @@
 #include "base/status_macros.h"
 #include "proto/tensors.h"
 #include "server/optim/optimizers.h"
-#include "server/partition/adaptor.h"
 #include "server/partition/limits.h"
 #include "server/tables/lifetime.h"
 
@@ -109,8 +108,8 @@ absl::Status LayOutTables(std::span<v1::Tensor> tensors,
     const v1::Optimizer& config = OptimizerFor(tensor.name(), hyperparameters);
     const auto optimizer = optim::MakeOptimizer(config);
     RETURN_IF_ERROR(Annotate(optimizer.status(), Describe(tensor)));
-    tensor.mutable_table()->set_optimizer(OptimizerName(config));
-    for (const optim::SlotSpec& spec : (*optimizer)->slots()) {
+    tensor.mutable_table()->set_optimizer(optim::OptimizerName(config));
+    for (const optim::SlotSpec& spec : (*optimizer)->slots(tensor.shape().size())) {
       v1::Table::Slot& slot = *tensor.mutable_table()->add_slots();
       slot.set_name(std::string(spec.name));
       slot.set_width(SlotWidth(tensor, spec));
@@ -124,9 +123,9 @@ absl::Status CheckLayout(const v1::Tensor& table, const v1::Optimizer& optimizer
                          const optim::SlotSpecs& slots) {
   const v1::Table& layout = table.table();
   if (layout.optimizer().empty()) return absl::OkStatus();
-  if (layout.optimizer() != OptimizerName(optimizer)) {
+  if (layout.optimizer() != optim::OptimizerName(optimizer)) {
     return InvalidArgument("the optimizer of ", Describe(table), " is ", Quoted(layout.optimizer()),
-                           ", not ", Quoted(OptimizerName(optimizer)),
+                           ", not ", Quoted(optim::OptimizerName(optimizer)),
                            "; keep to that kind, or use a new model name");
   }
   for (const optim::SlotSpec& spec : slots) {

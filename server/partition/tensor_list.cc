@@ -1,6 +1,7 @@
 #include "server/partition/tensor_list.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "absl/container/flat_hash_set.h"
@@ -9,6 +10,7 @@
 #include "proto/known_fields.h"
 #include "proto/tensors.h"
 #include "server/partition/limits.h"
+#include "server/partition/state_spec.h"
 #include "server/partition/table_spec.h"
 #include "tensor/chunks.h"
 
@@ -37,6 +39,16 @@ absl::Status CheckTensor(const v1::Tensor& tensor) {
     if (alias == tensor.name()) return InvalidArgument(Describe(tensor), " is its own alias");
   }
   if (!tensor.id().empty()) RETURN_IF_ERROR(CheckName("parameter's id", tensor.id()));
+  if (!tensor.optimizer().empty()) RETURN_IF_ERROR(CheckName("optimizer", tensor.optimizer()));
+  if (tensor.scalars().size() > static_cast<int>(kMaxSlots)) {
+    return InvalidArgument(Describe(tensor), " has more than ", kMaxSlots, " scalars");
+  }
+  for (const v1::Scalar& scalar : tensor.scalars()) {
+    RETURN_IF_ERROR(CheckName("scalar of optimizer state", scalar.name()));
+    if (std::isfinite(scalar.value())) continue;
+    return NonFinite("the scalar ", Quoted(scalar.name()), " of ", Describe(tensor),
+                     " is not finite");
+  }
   if (!tensor.file_dtype().empty()) RETURN_IF_ERROR(CheckName("type", tensor.file_dtype(), 8));
   if (!v1::Role_IsValid(tensor.role())) {
     return InvalidArgument("tensor ", Quoted(tensor.name()), " has an unknown role");
@@ -80,6 +92,12 @@ v1::Tensor Placeholder(const v1::Tensor& tensor, uint32_t index) {
 }
 
 }  // namespace
+
+absl::Status NeedsWholeTensor(const std::string& what, const v1::Tensor& parameter) {
+  return InvalidArgument(what, " needs ", Describe(parameter), " on one shard, but it was spread ",
+                         "over several before that was known; load the weights into a worker, ",
+                         "and let it create the model under a new name");
+}
 
 absl::StatusOr<TensorListRef> TensorList::Create(std::vector<v1::Tensor> tensors) {
   auto list = std::make_shared<TensorList>();
@@ -248,8 +266,11 @@ std::optional<uint32_t> TensorList::Find(const std::string& name) const {
 absl::Status TensorList::CheckMatches(uint32_t index, const v1::Tensor& tensor) const {
   const v1::Tensor& own = tensors_[index];
   const v1::Role role = tensor.role() == v1::ROLE_STATE ? v1::ROLE_PARAMETER : tensor.role();
+  const bool factor = IsFactor(own, tensor.slot());
   if (own.role() == role && own.dtype() == tensor.dtype() &&
-      std::ranges::equal(own.shape(), tensor.shape())) {
+      std::ranges::equal(factor ? StateSpec(own, tensor.slot()).shape() : own.shape(),
+                         tensor.shape())) {
+    if (factor && !IsUncut(own)) return NeedsWholeTensor(Describe(tensor), own);
     if (role == v1::ROLE_TABLE) return CheckSameOptions(own, tensor);
     if (tensor.device() == v1::DEVICE_DISK && own.device() != v1::DEVICE_DISK) {
       return InvalidArgument("the model's ", Describe(own), " is not on disk; leave the device ",

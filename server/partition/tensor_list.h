@@ -84,4 +84,7 @@ class TensorList {
   absl::flat_hash_map<std::string, uint32_t> by_name_;
 };
 
+// The refusal of `what`, which cannot be used with a parameter that is cut.
+absl::Status NeedsWholeTensor(const std::string& what, const v1::Tensor& parameter);
+
 }  // namespace stepwell::server

@@ -46,11 +46,11 @@ Replica::~Replica() { Close(); }
 size_t Replica::SlotsPerParameter(const v1::Hyperparameters& hyperparameters) {
   const auto count = [](const v1::Optimizer& config) -> size_t {
     const auto optimizer = optim::MakeOptimizer(config);
-    return optimizer.ok() ? (*optimizer)->slots().size() : 0;
+    return optimizer.ok() ? (*optimizer)->slots(/*rank=*/1).size() : 0;
   };
   size_t most = count(hyperparameters.optimizer());
   for (const v1::Group& group : hyperparameters.groups()) {
-    // A group of another kind has only tables.
+    // A group of another kind may have only tables. If not, its first step reserves the rest.
     if (group.optimizer().kind_case() != hyperparameters.optimizer().kind_case()) continue;
     most = std::max(most, count(group.optimizer()));
   }

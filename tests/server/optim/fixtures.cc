@@ -60,14 +60,16 @@ std::vector<float> WideRangingFloats(size_t count, std::mt19937& random) {
 bool Stepper::Step(const v1::Optimizer& config, std::span<float> param,
                    std::span<const float> grad) {
   const auto optimizer = MakeOptimizer(config).value();
-  for (const SlotSpec& spec : optimizer->slots()) {
+  for (const SlotSpec& spec : optimizer->slots(1)) {
     if (state_.Find(spec.name) != nullptr) continue;
     const BufferRef values = device_.Allocate(param.size_bytes());
     std::fill_n(values->as<float>().begin(), param.size(), spec.initial_value);
     state_.slots.push_back({std::string(spec.name), values, /*fresh=*/true});
   }
   ++state_.steps;
-  const bool finite = optimizer->Step(config.lr(), param, grad, state_);
+  const auto& by_chunk = dynamic_cast<const ChunkOptimizer&>(*optimizer);
+  const bool finite = by_chunk.Step({config.lr(), param, grad, state_, &scalars_});
+  by_chunk.Advance(config.lr(), state_.steps, scalars_);
   for (Slot& slot : state_.slots) slot.fresh = false;
   return finite;
 }

@@ -39,6 +39,10 @@ TEST(MakeOptimizer, NamesTheOptionItsValueAndItsRange) {
       {"adam { beta1: 1 }", "adam.beta1 is 1, but must be in [0, 1)"},
       {"adamw { beta2: 1 }", "adamw.beta2 is 1, but must be in [0, 1)"},
       {"rmsprop { alpha: 1.0000001 }", "rmsprop.alpha is 1.0000001, but must be in [0, 1]"},
+      {"rprop { eta_plus: 1 }", "rprop.eta_plus is 1, but must be above 1"},
+      {"adafactor { beta2_decay: 0.8 }", "adafactor.beta2_decay is 0.8, but must be at most 0"},
+      {"muon { ns_steps: 2.5 }", "muon.ns_steps is 2.5, but must be a whole number"},
+      {"muon { match_rms_adamw: true spectral_unclamped: true }", "choose one"},
       {"sgd { nesterov: true }", "sgd.momentum is 0, but must be above 0 with sgd.nesterov"}};
   for (const auto& [config, message] : cases) {
     EXPECT_THAT(MakeOptimizer(Config(config)), IsRefused(message));
@@ -55,7 +59,9 @@ TEST(MakeOptimizer, ChecksEveryNumberOfEveryOptimizer) {
     for (int i = 0; i < options->field_count(); ++i) {
       const auto* option = options->field(i);
       if (option->type() != google::protobuf::FieldDescriptor::TYPE_DOUBLE) continue;
-      for (const char* bad : {"-1", "1e+39", "inf", "nan"}) {
+      const bool signed_number = option->default_value_double() < 0 || option->name() == "ns_a" ||
+                                 option->name() == "ns_c";
+      for (const char* bad : {signed_number ? "-1e+39" : "-1", "1e+39", "inf", "nan"}) {
         EXPECT_THAT(MakeOptimizer(Config(absl::StrCat(kind, " {", option->name(), ": ", bad, "}"))),
                     IsRefused(absl::StrCat(kind, ".", option->name(), " is ", bad)));
       }

@@ -11,6 +11,7 @@
 #include <string>
 
 #include "server/optim/gradient_kernels.h"
+#include "server/optim/power.h"
 #include "tests/server/optim/fixtures.h"
 #include "tests/support/simd_targets.h"
 
@@ -177,19 +178,6 @@ TEST(Reproducible, EveryTargetMatchesTheScalarReferenceAtEveryLengthAndAlignment
   }
 }
 
-// FNV-1a, a word at a time.
-class Hash {
- public:
-  void Add(uint64_t word) { value_ = (value_ ^ word) * 0x100000001b3; }
-  void Add(std::span<const float> values) {
-    for (const float value : values) Add(std::bit_cast<uint32_t>(value));
-  }
-  uint64_t value() const { return value_; }
-
- private:
-  uint64_t value_ = 0xcbf29ce484222325;
-};
-
 uint64_t HashOfRuns(v1::Optimizer::KindCase kind, bool from_zero = false) {
   constexpr size_t kCount = 75;
   std::mt19937 random(2);
@@ -219,6 +207,55 @@ TEST(Reproducible, OptimizersKeepTheirGoldenHashes) {
     EXPECT_EQ(HashOfRuns(v1::Optimizer::kFtrl, /*from_zero=*/true), 0x84ede85c60e7a510U);
     EXPECT_EQ(HashOfRuns(v1::Optimizer::kFtrl), 0x153c2ef605aa4c95U);
   });
+}
+
+// Over lengths that put an element in a whole vector on one target, and in the tail on another.
+uint64_t HashOfRuns(std::initializer_list<const char*> configs) {
+  std::mt19937 random(5);
+  Hash hash;
+  for (const char* config : configs) {
+    std::vector<float> param = WideRangingFloats(75, random);
+    Stepper stepper;
+    for (int step = 0; step < 12; ++step) {
+      EXPECT_TRUE(stepper.Step(Config(config), param, WideRangingFloats(param.size(), random)));
+      hash.Add(param);
+      for (const Slot& slot : stepper.state().slots) hash.Add(slot.values->as<float>());
+    }
+  }
+  return hash.value();
+}
+
+TEST(Reproducible, OptimizersWithoutAScalarReferenceKeepTheirGoldenHashes) {
+  ForEachSimdTarget([] {
+    EXPECT_EQ(HashOfRuns({"adadelta {}", "adadelta { rho: 0.3 weight_decay: 0.1 maximize: true }"}),
+              0xbb1669e5eb7ad373U);
+    EXPECT_EQ(HashOfRuns({"adamax {}", "adamax { beta1: 0.3 weight_decay: 0.1 maximize: true }"}),
+              0x51aa5fc0b8be0b28U);
+    EXPECT_EQ(HashOfRuns({"radam { weight_decay: 0.1 }",
+                          "radam { beta2: 0.9 weight_decay: 0.1 decoupled_weight_decay: true }"}),
+              0x1381e06cb00008deU);
+    EXPECT_EQ(HashOfRuns(
+                  {"nadam { weight_decay: 0.1 }",
+                   "nadam { momentum_decay: 0.3 weight_decay: 0.1 decoupled_weight_decay: true }"}),
+              0x57576c2c9632d7b7U);
+    EXPECT_EQ(HashOfRuns({"asgd {}", "asgd { t0: 3 lambd: 0.1 weight_decay: 0.1 }"}),
+              0x9843cf5f29a7db4dU);
+    EXPECT_EQ(HashOfRuns({"rprop {}",
+                          "rprop { step_size_min: 0.0005 step_size_max: 0.002 maximize: true }"}),
+              0x5242b9f84bf77294U);
+    EXPECT_EQ(
+        HashOfRuns({"adan { weight_decay: 0.1 }", "adan { weight_decay: 0.1 no_prox: true }"}),
+        0x2ffa637cba5c852bU);
+  });
+}
+
+TEST(Reproducible, RealPowerIsCloseToTheLibrarys) {
+  for (const double base : {1e-30, 0.5, 0.96, 1.0, 1.0001, 1.99, 2.0, 12345.0, 1e18}) {
+    for (const double exponent : {-3.0, -0.8, 0.0, 0.004, 0.75, 1.0, 9.5}) {
+      EXPECT_NEAR(RealPower(base, exponent) / std::pow(base, exponent), 1, 1e-13);
+    }
+  }
+  EXPECT_EQ(RealPower(0.96, 1e30), 0);
 }
 
 TEST(Reproducible, FtrlFromZerosHasThePapersBitsHoweverItsOptionsChange) {

@@ -2,6 +2,8 @@
 
 #pragma once
 
+#include <array>
+#include <limits>
 #include <string>
 #include <utility>
 #include <variant>
@@ -108,11 +110,118 @@ struct Lion {
   bool maximize = false;
 };
 
-// A model keeps one kind for life. Its options may change with every step.
-using Optimizer = std::variant<SGD, Adam, AdamW, Adagrad, RMSprop, RowwiseAdagrad, FTRL, Lion>;
+struct Adadelta {
+  Rate lr = Rate::Default(1);
+  double rho = 0.9;
+  double eps = 1e-6;
+  double weight_decay = 0;
+  bool maximize = false;
+};
 
-// Parameters with options of their own, for the same kind of optimizer as the model's. A group of
-// tables alone may have any kind. One of the model's kind that gives no `lr` keeps the model's.
+struct Adamax {
+  Rate lr = Rate::Default(2e-3);
+  std::pair<double, double> betas = {0.9, 0.999};
+  double eps = 1e-8;
+  double weight_decay = 0;
+  bool maximize = false;
+};
+
+struct RAdam {
+  Rate lr = Rate::Default(1e-3);
+  std::pair<double, double> betas = {0.9, 0.999};
+  double eps = 1e-8;
+  double weight_decay = 0;
+  bool decoupled_weight_decay = false;
+  bool maximize = false;
+};
+
+// The optimizers from here on step parameters, and not tables.
+
+struct NAdam {
+  Rate lr = Rate::Default(2e-3);
+  std::pair<double, double> betas = {0.9, 0.999};
+  double eps = 1e-8;
+  double weight_decay = 0;
+  double momentum_decay = 4e-3;
+  bool decoupled_weight_decay = false;
+  bool maximize = false;
+};
+
+struct ASGD {
+  Rate lr = Rate::Default(0.01);
+  double lambd = 1e-4;
+  double alpha = 0.75;
+  double t0 = 1e6;
+  double weight_decay = 0;
+  bool maximize = false;
+};
+
+struct Rprop {
+  Rate lr = Rate::Default(0.01);
+  std::pair<double, double> etas = {0.5, 1.2};
+  std::pair<double, double> step_sizes = {1e-6, 50};
+  bool maximize = false;
+};
+
+// As in Burn.
+struct Adan {
+  Rate lr = Rate::Default(1e-3);
+  std::array<double, 3> betas = {0.98, 0.92, 0.99};
+  double eps = 1e-8;
+  double weight_decay = 0;
+  bool no_prox = false;  // Decays the weights as AdamW does.
+  bool maximize = false;
+};
+
+// The optimizers from here on need a whole tensor, which a cluster then keeps on one shard.
+
+// As in Burn.
+struct LAMB {
+  Rate lr = Rate::Default(1e-3);
+  std::pair<double, double> betas = {0.9, 0.999};
+  double eps = 1e-6;
+  double weight_decay = 0;
+  bool use_trust_ratio = true;
+  bool maximize = false;
+};
+
+struct Adafactor {
+  Rate lr = Rate::Default(0.01);
+  double beta2_decay = -0.8;
+  std::pair<double, double> eps = {std::numeric_limits<float>::epsilon(), 1e-3};
+  double d = 1;
+  double weight_decay = 0;
+  bool maximize = false;
+  // These give the paper's rule, which Burn follows, if the first of `eps` is 0.
+  double square_eps = 0;  // Added to each squared gradient.
+  bool relative_step = true;
+  bool scale_parameter = true;
+};
+
+// For matrices alone.
+struct Muon {
+  enum class AdjustLr { kOriginal, kMatchRmsAdamW, kSpectralUnclamped };
+
+  Rate lr = Rate::Default(1e-3);
+  double weight_decay = 0.1;
+  double momentum = 0.95;
+  bool nesterov = true;
+  std::array<double, 3> ns_coefficients = {3.4445, -4.775, 2.0315};
+  double eps = 1e-7;
+  int ns_steps = 5;
+  AdjustLr adjust_lr_fn = AdjustLr::kOriginal;
+  // The buffer is SGD's, as in Burn, and not a moving average. Only then does `dampening` count.
+  bool sgd_momentum = false;
+  double dampening = 0;
+};
+
+// A model, a parameter and a table each keep one kind for life. Options may change with every step.
+using Optimizer =
+    std::variant<SGD, Adam, AdamW, Adagrad, RMSprop, RowwiseAdagrad, FTRL, Lion, Adadelta, Adamax,
+                 RAdam, NAdam, ASGD, Rprop, Adan, LAMB, Adafactor, Muon>;
+
+// Parameters or tables with an optimizer of their own. One of the model's kind that gives no `lr`
+// keeps the model's.
 struct Group {
   std::vector<std::string> params;
   Optimizer optimizer;

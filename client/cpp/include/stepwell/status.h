@@ -58,7 +58,7 @@ struct ModelStatus {
   uint64_t generation = 0;
   uint64_t global_step = 0;
   Mode mode;
-  // "sgd", "adam", "adamw", "adagrad", "rmsprop", "lion", "rowwise_adagrad", "ftrl" or "none".
+  // Its kind in lower case, such as "adamw" or "rowwise_adagrad", or "none".
   std::string optimizer;
   uint32_t tensors = 0;
   // The number of elements in all parameters.

@@ -5,6 +5,40 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class Adadelta(_message.Message):
+    __slots__ = ["eps", "maximize", "rho", "weight_decay"]
+    EPS_FIELD_NUMBER: _ClassVar[int]
+    MAXIMIZE_FIELD_NUMBER: _ClassVar[int]
+    RHO_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+    eps: float
+    maximize: bool
+    rho: float
+    weight_decay: float
+    def __init__(self, rho: _Optional[float] = ..., eps: _Optional[float] = ..., weight_decay: _Optional[float] = ..., maximize: bool = ...) -> None: ...
+
+class Adafactor(_message.Message):
+    __slots__ = ["beta2_decay", "d", "eps1", "eps2", "maximize", "relative_step", "scale_parameter", "square_eps", "weight_decay"]
+    BETA2_DECAY_FIELD_NUMBER: _ClassVar[int]
+    D_FIELD_NUMBER: _ClassVar[int]
+    EPS1_FIELD_NUMBER: _ClassVar[int]
+    EPS2_FIELD_NUMBER: _ClassVar[int]
+    MAXIMIZE_FIELD_NUMBER: _ClassVar[int]
+    RELATIVE_STEP_FIELD_NUMBER: _ClassVar[int]
+    SCALE_PARAMETER_FIELD_NUMBER: _ClassVar[int]
+    SQUARE_EPS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+    beta2_decay: float
+    d: float
+    eps1: float
+    eps2: float
+    maximize: bool
+    relative_step: bool
+    scale_parameter: bool
+    square_eps: float
+    weight_decay: float
+    def __init__(self, beta2_decay: _Optional[float] = ..., eps1: _Optional[float] = ..., eps2: _Optional[float] = ..., d: _Optional[float] = ..., weight_decay: _Optional[float] = ..., maximize: bool = ..., square_eps: _Optional[float] = ..., relative_step: bool = ..., scale_parameter: bool = ...) -> None: ...
+
 class Adagrad(_message.Message):
     __slots__ = ["eps", "initial_accumulator_value", "lr_decay", "maximize", "weight_decay"]
     EPS_FIELD_NUMBER: _ClassVar[int]
@@ -53,6 +87,52 @@ class AdamW(_message.Message):
     weight_decay: float
     def __init__(self, beta1: _Optional[float] = ..., beta2: _Optional[float] = ..., eps: _Optional[float] = ..., weight_decay: _Optional[float] = ..., amsgrad: bool = ..., maximize: bool = ..., cautious: bool = ...) -> None: ...
 
+class Adamax(_message.Message):
+    __slots__ = ["beta1", "beta2", "eps", "maximize", "weight_decay"]
+    BETA1_FIELD_NUMBER: _ClassVar[int]
+    BETA2_FIELD_NUMBER: _ClassVar[int]
+    EPS_FIELD_NUMBER: _ClassVar[int]
+    MAXIMIZE_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+    beta1: float
+    beta2: float
+    eps: float
+    maximize: bool
+    weight_decay: float
+    def __init__(self, beta1: _Optional[float] = ..., beta2: _Optional[float] = ..., eps: _Optional[float] = ..., weight_decay: _Optional[float] = ..., maximize: bool = ...) -> None: ...
+
+class Adan(_message.Message):
+    __slots__ = ["beta1", "beta2", "beta3", "eps", "maximize", "no_prox", "weight_decay"]
+    BETA1_FIELD_NUMBER: _ClassVar[int]
+    BETA2_FIELD_NUMBER: _ClassVar[int]
+    BETA3_FIELD_NUMBER: _ClassVar[int]
+    EPS_FIELD_NUMBER: _ClassVar[int]
+    MAXIMIZE_FIELD_NUMBER: _ClassVar[int]
+    NO_PROX_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+    beta1: float
+    beta2: float
+    beta3: float
+    eps: float
+    maximize: bool
+    no_prox: bool
+    weight_decay: float
+    def __init__(self, beta1: _Optional[float] = ..., beta2: _Optional[float] = ..., beta3: _Optional[float] = ..., eps: _Optional[float] = ..., weight_decay: _Optional[float] = ..., no_prox: bool = ..., maximize: bool = ...) -> None: ...
+
+class Asgd(_message.Message):
+    __slots__ = ["alpha", "lambd", "maximize", "t0", "weight_decay"]
+    ALPHA_FIELD_NUMBER: _ClassVar[int]
+    LAMBD_FIELD_NUMBER: _ClassVar[int]
+    MAXIMIZE_FIELD_NUMBER: _ClassVar[int]
+    T0_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+    alpha: float
+    lambd: float
+    maximize: bool
+    t0: float
+    weight_decay: float
+    def __init__(self, lambd: _Optional[float] = ..., alpha: _Optional[float] = ..., t0: _Optional[float] = ..., weight_decay: _Optional[float] = ..., maximize: bool = ...) -> None: ...
+
 class Clip(_message.Message):
     __slots__ = ["norm", "tensor_norm", "value"]
     NORM_FIELD_NUMBER: _ClassVar[int]
@@ -97,6 +177,22 @@ class Hyperparameters(_message.Message):
     schedule: Schedule
     def __init__(self, optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., groups: _Optional[_Iterable[_Union[Group, _Mapping]]] = ..., clip: _Optional[_Union[Clip, _Mapping]] = ..., schedule: _Optional[_Union[Schedule, _Mapping]] = ...) -> None: ...
 
+class Lamb(_message.Message):
+    __slots__ = ["beta1", "beta2", "eps", "maximize", "use_trust_ratio", "weight_decay"]
+    BETA1_FIELD_NUMBER: _ClassVar[int]
+    BETA2_FIELD_NUMBER: _ClassVar[int]
+    EPS_FIELD_NUMBER: _ClassVar[int]
+    MAXIMIZE_FIELD_NUMBER: _ClassVar[int]
+    USE_TRUST_RATIO_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+    beta1: float
+    beta2: float
+    eps: float
+    maximize: bool
+    use_trust_ratio: bool
+    weight_decay: float
+    def __init__(self, beta1: _Optional[float] = ..., beta2: _Optional[float] = ..., eps: _Optional[float] = ..., weight_decay: _Optional[float] = ..., use_trust_ratio: bool = ..., maximize: bool = ...) -> None: ...
+
 class Lion(_message.Message):
     __slots__ = ["beta1", "beta2", "maximize", "weight_decay"]
     BETA1_FIELD_NUMBER: _ClassVar[int]
@@ -109,27 +205,93 @@ class Lion(_message.Message):
     weight_decay: float
     def __init__(self, beta1: _Optional[float] = ..., beta2: _Optional[float] = ..., weight_decay: _Optional[float] = ..., maximize: bool = ...) -> None: ...
 
+class Muon(_message.Message):
+    __slots__ = ["dampening", "eps", "match_rms_adamw", "momentum", "nesterov", "ns_a", "ns_b", "ns_c", "ns_steps", "sgd_momentum", "spectral_unclamped", "weight_decay"]
+    DAMPENING_FIELD_NUMBER: _ClassVar[int]
+    EPS_FIELD_NUMBER: _ClassVar[int]
+    MATCH_RMS_ADAMW_FIELD_NUMBER: _ClassVar[int]
+    MOMENTUM_FIELD_NUMBER: _ClassVar[int]
+    NESTEROV_FIELD_NUMBER: _ClassVar[int]
+    NS_A_FIELD_NUMBER: _ClassVar[int]
+    NS_B_FIELD_NUMBER: _ClassVar[int]
+    NS_C_FIELD_NUMBER: _ClassVar[int]
+    NS_STEPS_FIELD_NUMBER: _ClassVar[int]
+    SGD_MOMENTUM_FIELD_NUMBER: _ClassVar[int]
+    SPECTRAL_UNCLAMPED_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+    dampening: float
+    eps: float
+    match_rms_adamw: bool
+    momentum: float
+    nesterov: bool
+    ns_a: float
+    ns_b: float
+    ns_c: float
+    ns_steps: float
+    sgd_momentum: bool
+    spectral_unclamped: bool
+    weight_decay: float
+    def __init__(self, weight_decay: _Optional[float] = ..., momentum: _Optional[float] = ..., nesterov: bool = ..., ns_a: _Optional[float] = ..., ns_b: _Optional[float] = ..., ns_c: _Optional[float] = ..., ns_steps: _Optional[float] = ..., eps: _Optional[float] = ..., match_rms_adamw: bool = ..., spectral_unclamped: bool = ..., sgd_momentum: bool = ..., dampening: _Optional[float] = ...) -> None: ...
+
+class NAdam(_message.Message):
+    __slots__ = ["beta1", "beta2", "decoupled_weight_decay", "eps", "maximize", "momentum_decay", "weight_decay"]
+    BETA1_FIELD_NUMBER: _ClassVar[int]
+    BETA2_FIELD_NUMBER: _ClassVar[int]
+    DECOUPLED_WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+    EPS_FIELD_NUMBER: _ClassVar[int]
+    MAXIMIZE_FIELD_NUMBER: _ClassVar[int]
+    MOMENTUM_DECAY_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+    beta1: float
+    beta2: float
+    decoupled_weight_decay: bool
+    eps: float
+    maximize: bool
+    momentum_decay: float
+    weight_decay: float
+    def __init__(self, beta1: _Optional[float] = ..., beta2: _Optional[float] = ..., eps: _Optional[float] = ..., weight_decay: _Optional[float] = ..., momentum_decay: _Optional[float] = ..., decoupled_weight_decay: bool = ..., maximize: bool = ...) -> None: ...
+
 class Optimizer(_message.Message):
-    __slots__ = ["adagrad", "adam", "adamw", "ftrl", "lion", "lr", "rmsprop", "rowwise_adagrad", "sgd"]
+    __slots__ = ["adadelta", "adafactor", "adagrad", "adam", "adamax", "adamw", "adan", "asgd", "ftrl", "lamb", "lion", "lr", "muon", "nadam", "radam", "rmsprop", "rowwise_adagrad", "rprop", "sgd"]
+    ADADELTA_FIELD_NUMBER: _ClassVar[int]
+    ADAFACTOR_FIELD_NUMBER: _ClassVar[int]
     ADAGRAD_FIELD_NUMBER: _ClassVar[int]
+    ADAMAX_FIELD_NUMBER: _ClassVar[int]
     ADAMW_FIELD_NUMBER: _ClassVar[int]
     ADAM_FIELD_NUMBER: _ClassVar[int]
+    ADAN_FIELD_NUMBER: _ClassVar[int]
+    ASGD_FIELD_NUMBER: _ClassVar[int]
     FTRL_FIELD_NUMBER: _ClassVar[int]
+    LAMB_FIELD_NUMBER: _ClassVar[int]
     LION_FIELD_NUMBER: _ClassVar[int]
     LR_FIELD_NUMBER: _ClassVar[int]
+    MUON_FIELD_NUMBER: _ClassVar[int]
+    NADAM_FIELD_NUMBER: _ClassVar[int]
+    RADAM_FIELD_NUMBER: _ClassVar[int]
     RMSPROP_FIELD_NUMBER: _ClassVar[int]
     ROWWISE_ADAGRAD_FIELD_NUMBER: _ClassVar[int]
+    RPROP_FIELD_NUMBER: _ClassVar[int]
     SGD_FIELD_NUMBER: _ClassVar[int]
+    adadelta: Adadelta
+    adafactor: Adafactor
     adagrad: Adagrad
     adam: Adam
+    adamax: Adamax
     adamw: AdamW
+    adan: Adan
+    asgd: Asgd
     ftrl: Ftrl
+    lamb: Lamb
     lion: Lion
     lr: float
+    muon: Muon
+    nadam: NAdam
+    radam: RAdam
     rmsprop: RmsProp
     rowwise_adagrad: RowwiseAdagrad
+    rprop: Rprop
     sgd: Sgd
-    def __init__(self, lr: _Optional[float] = ..., sgd: _Optional[_Union[Sgd, _Mapping]] = ..., adam: _Optional[_Union[Adam, _Mapping]] = ..., adamw: _Optional[_Union[AdamW, _Mapping]] = ..., adagrad: _Optional[_Union[Adagrad, _Mapping]] = ..., rmsprop: _Optional[_Union[RmsProp, _Mapping]] = ..., rowwise_adagrad: _Optional[_Union[RowwiseAdagrad, _Mapping]] = ..., ftrl: _Optional[_Union[Ftrl, _Mapping]] = ..., lion: _Optional[_Union[Lion, _Mapping]] = ...) -> None: ...
+    def __init__(self, lr: _Optional[float] = ..., sgd: _Optional[_Union[Sgd, _Mapping]] = ..., adam: _Optional[_Union[Adam, _Mapping]] = ..., adamw: _Optional[_Union[AdamW, _Mapping]] = ..., adagrad: _Optional[_Union[Adagrad, _Mapping]] = ..., rmsprop: _Optional[_Union[RmsProp, _Mapping]] = ..., rowwise_adagrad: _Optional[_Union[RowwiseAdagrad, _Mapping]] = ..., ftrl: _Optional[_Union[Ftrl, _Mapping]] = ..., lion: _Optional[_Union[Lion, _Mapping]] = ..., adadelta: _Optional[_Union[Adadelta, _Mapping]] = ..., adamax: _Optional[_Union[Adamax, _Mapping]] = ..., radam: _Optional[_Union[RAdam, _Mapping]] = ..., nadam: _Optional[_Union[NAdam, _Mapping]] = ..., asgd: _Optional[_Union[Asgd, _Mapping]] = ..., rprop: _Optional[_Union[Rprop, _Mapping]] = ..., adan: _Optional[_Union[Adan, _Mapping]] = ..., lamb: _Optional[_Union[Lamb, _Mapping]] = ..., adafactor: _Optional[_Union[Adafactor, _Mapping]] = ..., muon: _Optional[_Union[Muon, _Mapping]] = ...) -> None: ...
 
 class Override(_message.Message):
     __slots__ = ["optimizer", "options", "params"]
@@ -147,6 +309,22 @@ class Override(_message.Message):
     options: _containers.ScalarMap[str, float]
     params: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, params: _Optional[_Iterable[str]] = ..., optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., options: _Optional[_Mapping[str, float]] = ...) -> None: ...
+
+class RAdam(_message.Message):
+    __slots__ = ["beta1", "beta2", "decoupled_weight_decay", "eps", "maximize", "weight_decay"]
+    BETA1_FIELD_NUMBER: _ClassVar[int]
+    BETA2_FIELD_NUMBER: _ClassVar[int]
+    DECOUPLED_WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+    EPS_FIELD_NUMBER: _ClassVar[int]
+    MAXIMIZE_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+    beta1: float
+    beta2: float
+    decoupled_weight_decay: bool
+    eps: float
+    maximize: bool
+    weight_decay: float
+    def __init__(self, beta1: _Optional[float] = ..., beta2: _Optional[float] = ..., eps: _Optional[float] = ..., weight_decay: _Optional[float] = ..., decoupled_weight_decay: bool = ..., maximize: bool = ...) -> None: ...
 
 class RmsProp(_message.Message):
     __slots__ = ["alpha", "centered", "eps", "maximize", "momentum", "weight_decay"]
@@ -171,6 +349,20 @@ class RowwiseAdagrad(_message.Message):
     eps: float
     initial_accumulator_value: float
     def __init__(self, eps: _Optional[float] = ..., initial_accumulator_value: _Optional[float] = ...) -> None: ...
+
+class Rprop(_message.Message):
+    __slots__ = ["eta_minus", "eta_plus", "maximize", "step_size_max", "step_size_min"]
+    ETA_MINUS_FIELD_NUMBER: _ClassVar[int]
+    ETA_PLUS_FIELD_NUMBER: _ClassVar[int]
+    MAXIMIZE_FIELD_NUMBER: _ClassVar[int]
+    STEP_SIZE_MAX_FIELD_NUMBER: _ClassVar[int]
+    STEP_SIZE_MIN_FIELD_NUMBER: _ClassVar[int]
+    eta_minus: float
+    eta_plus: float
+    maximize: bool
+    step_size_max: float
+    step_size_min: float
+    def __init__(self, eta_minus: _Optional[float] = ..., eta_plus: _Optional[float] = ..., step_size_min: _Optional[float] = ..., step_size_max: _Optional[float] = ..., maximize: bool = ...) -> None: ...
 
 class Schedule(_message.Message):
     __slots__ = ["constant", "cosine", "exponential", "linear", "noam", "sequential", "step", "warmup"]

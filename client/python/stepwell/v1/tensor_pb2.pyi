@@ -90,6 +90,14 @@ class Rows(_message.Message):
     width: int
     def __init__(self, form: _Optional[_Union[Rows.Form, str]] = ..., width: _Optional[int] = ..., ids: _Optional[int] = ..., narrow_ids: bool = ..., weighted: bool = ...) -> None: ...
 
+class Scalar(_message.Message):
+    __slots__ = ["name", "value"]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    value: float
+    def __init__(self, name: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+
 class Slice(_message.Message):
     __slots__ = ["count", "dtype", "floats", "index", "ints", "name", "offset", "rows", "sets"]
     COUNT_FIELD_NUMBER: _ClassVar[int]
@@ -182,7 +190,7 @@ class TableChange(_message.Message):
     def __init__(self, table: _Optional[str] = ..., drop: bool = ..., admit_after: _Optional[int] = ..., expire_after: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., max_rows: _Optional[int] = ..., device: _Optional[_Union[Device, str]] = ...) -> None: ...
 
 class Tensor(_message.Message):
-    __slots__ = ["aliases", "cuts", "device", "dtype", "file_dtype", "former_name", "id", "name", "removed", "role", "shape", "shard", "shares", "slot", "steps", "table"]
+    __slots__ = ["aliases", "cuts", "device", "dtype", "file_dtype", "former_name", "id", "name", "optimizer", "removed", "role", "scalars", "shape", "shard", "shares", "slot", "steps", "table"]
     ALIASES_FIELD_NUMBER: _ClassVar[int]
     CUTS_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
@@ -191,8 +199,10 @@ class Tensor(_message.Message):
     FORMER_NAME_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
+    OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
     REMOVED_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
+    SCALARS_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     SHARD_FIELD_NUMBER: _ClassVar[int]
     SHARES_FIELD_NUMBER: _ClassVar[int]
@@ -207,15 +217,17 @@ class Tensor(_message.Message):
     former_name: str
     id: str
     name: str
+    optimizer: str
     removed: bool
     role: Role
+    scalars: _containers.RepeatedCompositeFieldContainer[Scalar]
     shape: _containers.RepeatedScalarFieldContainer[int]
     shard: int
     shares: str
     slot: str
     steps: int
     table: Table
-    def __init__(self, name: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[_Union[DType, str]] = ..., role: _Optional[_Union[Role, str]] = ..., slot: _Optional[str] = ..., steps: _Optional[int] = ..., cuts: _Optional[_Iterable[int]] = ..., shard: _Optional[int] = ..., aliases: _Optional[_Iterable[str]] = ..., id: _Optional[str] = ..., file_dtype: _Optional[str] = ..., table: _Optional[_Union[Table, _Mapping]] = ..., device: _Optional[_Union[Device, str]] = ..., shares: _Optional[str] = ..., removed: bool = ..., former_name: _Optional[str] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[_Union[DType, str]] = ..., role: _Optional[_Union[Role, str]] = ..., slot: _Optional[str] = ..., steps: _Optional[int] = ..., cuts: _Optional[_Iterable[int]] = ..., shard: _Optional[int] = ..., aliases: _Optional[_Iterable[str]] = ..., id: _Optional[str] = ..., file_dtype: _Optional[str] = ..., table: _Optional[_Union[Table, _Mapping]] = ..., device: _Optional[_Union[Device, str]] = ..., shares: _Optional[str] = ..., removed: bool = ..., former_name: _Optional[str] = ..., optimizer: _Optional[str] = ..., scalars: _Optional[_Iterable[_Union[Scalar, _Mapping]]] = ...) -> None: ...
 
 class DType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = []
