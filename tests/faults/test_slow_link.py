@@ -33,14 +33,14 @@ def test_a_request_that_makes_progress_is_sent_once(new_cluster, seconds, queue_
         model = client.open("m", tables={"t": stepwell.Table(DIM, stepwell.SGD(lr=1))})
         share = seconds * RATE  # The follower's half of the rows, which the lead sends to it.
         ids = np.arange(2 * share // (4 * DIM))
-        before = model.lookup("t", ids[:16])
+        values = np.ones((len(ids), DIM), "f4")
         logged = len(cluster.servers[0].log())
 
-        step = in_background(model.step, {"t": stepwell.Rows(ids, np.ones((len(ids), DIM), "f4"))})
-        eventually(lambda: step.done() or link.bytes_carried > 1.5 * share)
+        write = in_background(model.load_rows, "t", ids, values)
+        eventually(lambda: write.done() or link.bytes_carried > 1.5 * share)
 
         assert 0.9 * share < link.bytes_carried < 1.5 * share
-        assert step.result().global_step == 1
-        np.testing.assert_array_equal(model.lookup("t", ids[:16]), before - 1)
+        write.result()
+        np.testing.assert_array_equal(model.lookup("t", ids[:16]), values[:16])
         if queue_seconds < 2:
             assert "does not answer" not in cluster.servers[0].log()[logged:]

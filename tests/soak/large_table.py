@@ -89,10 +89,10 @@ class Job:
 
 
 def run(folder, seed, short):
-    """The short form has a table of about the least memory limit, and checks only the results."""
-    rows, seconds, spell = (250_000, 3, 0.1) if short else (20_000_000, 30 * 60, 1)
+    """The short form has a table of about its memory limit, and checks only the results."""
+    rows, seconds, spell = (500_000, 3, 0.1) if short else (20_000_000, 30 * 60, 1)
     size = rows * ROW_BYTES
-    limit = max(64, size // 10 // MIB)
+    limit = max(128, size // 10 // MIB)
     table = stepwell.Table(len(PATTERN), stepwell.SGD(lr=1, momentum=MOMENTUM), device="disk")
     samples = collections.defaultdict(list)
     with (
