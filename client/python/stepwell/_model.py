@@ -180,7 +180,7 @@ class Model(View, RowWriter):
         self._pull(wait)
 
     def optimizer_state(self) -> dict[str, dict[str, Any]]:
-        """A copy of the optimizer's state: the slots and "step" of each parameter that has any."""
+        """A copy of the optimizer's state: each stepped parameter's slots, scalars and "step"."""
         return optimizer_state_of(self._pull_state())
 
     def load_optimizer_state(self, state: OptimizerState) -> None:

@@ -3,22 +3,39 @@
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from stepwell._arguments import number
 from stepwell._errors import InvalidArgument
 from stepwell._schedules import Schedule, schedule_message
 from stepwell.v1 import optimizer_pb2
 
-#: Like a group of torch.optim: `{"params": ["bias"], "weight_decay": 0}`.
+#: Like a group of torch.optim: `{"params": ["bias"], "weight_decay": 0}`. With an "optimizer" of
+#: its own, of any kind, it takes nothing from the model's.
 Group = Mapping[str, Any]
 
-_FLAGS = frozenset({"amsgrad", "cautious", "centered", "maximize", "nesterov"})
+_FLAGS = frozenset(
+    field.name
+    for kind in optimizer_pb2.DESCRIPTOR.message_types_by_name["Optimizer"].oneofs[0].fields
+    for field in kind.message_type.fields
+    if field.type == field.TYPE_BOOL
+)
+
+# The options that are several numbers, and the protocol's names for those.
+_PARTS = {
+    "betas": ("beta1", "beta2", "beta3"),
+    "eps": ("eps1", "eps2"),
+    "etas": ("eta_minus", "eta_plus"),
+    "ns_coefficients": ("ns_a", "ns_b", "ns_c"),
+    "step_sizes": ("step_size_min", "step_size_max"),
+}
+_RATE_ADJUSTMENTS = ("match_rms_adamw", "spectral_unclamped")
+_FLOAT32_EPS = 2.0**-23
 
 
 @dataclass(frozen=True)
 class Optimizer:
-    """The base of the optimizers that the server has. A model keeps one kind for life."""
+    """The base of the optimizers that the server has. A parameter keeps one kind for life."""
 
     _kind: ClassVar[str]  # Its field in stepwell.v1.Optimizer.
     lr: float = 1e-3
@@ -131,6 +148,162 @@ class Lion(Optimizer):
 
 
 @dataclass(frozen=True)
+class Adadelta(Optimizer):
+    """Adadelta."""
+
+    _kind = "adadelta"
+    lr: float = 1.0
+    rho: float = 0.9
+    eps: float = 1e-6
+    weight_decay: float = 0
+    _: KW_ONLY
+    maximize: bool = False
+
+
+@dataclass(frozen=True)
+class Adamax(Optimizer):
+    """Adam with the infinity norm."""
+
+    _kind = "adamax"
+    lr: float = 2e-3
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0
+    _: KW_ONLY
+    maximize: bool = False
+
+
+@dataclass(frozen=True)
+class RAdam(Optimizer):
+    """Rectified Adam."""
+
+    _kind = "radam"
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0
+    decoupled_weight_decay: bool = False
+    _: KW_ONLY
+    maximize: bool = False
+
+
+@dataclass(frozen=True)
+class NAdam(Optimizer):
+    """Adam with Nesterov momentum. Not for tables."""
+
+    _kind = "nadam"
+    lr: float = 2e-3
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0
+    momentum_decay: float = 4e-3
+    decoupled_weight_decay: bool = False
+    _: KW_ONLY
+    maximize: bool = False
+
+
+@dataclass(frozen=True)
+class ASGD(Optimizer):
+    """Averaged SGD, whose average is the slot "ax". Not for tables."""
+
+    _kind = "asgd"
+    lr: float = 1e-2
+    lambd: float = 1e-4
+    alpha: float = 0.75
+    t0: float = 1e6
+    weight_decay: float = 0
+    _: KW_ONLY
+    maximize: bool = False
+
+
+@dataclass(frozen=True)
+class Rprop(Optimizer):
+    """Resilient backpropagation. `lr` is only the size of the first step. Not for tables."""
+
+    _kind = "rprop"
+    lr: float = 1e-2
+    etas: tuple[float, float] = (0.5, 1.2)
+    step_sizes: tuple[float, float] = (1e-6, 50)
+    _: KW_ONLY
+    maximize: bool = False
+
+
+@dataclass(frozen=True)
+class Adan(Optimizer):
+    """Adaptive Nesterov momentum, as in Burn. Not for tables.
+
+    With `no_prox`, the weights decay before the step as in AdamW, and are not divided after it.
+    """
+
+    _kind = "adan"
+    betas: tuple[float, float, float] = (0.98, 0.92, 0.99)
+    eps: float = 1e-8
+    weight_decay: float = 0
+    no_prox: bool = False
+    _: KW_ONLY
+    maximize: bool = False
+
+
+@dataclass(frozen=True)
+class LAMB(Optimizer):
+    """Adam's step, scaled to the norm of each parameter, as in Burn. Not for tables."""
+
+    _kind = "lamb"
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-6
+    weight_decay: float = 0
+    use_trust_ratio: bool = True
+    _: KW_ONLY
+    maximize: bool = False
+
+
+@dataclass(frozen=True)
+class Adafactor(Optimizer):
+    """Adafactor, which keeps a variance for each row and column of a matrix. Not for tables.
+
+    The first of `eps` is by default float32's epsilon. If it is 0, the options that torch.optim
+    lacks give the paper's rule, which Burn and Transformers follow.
+
+    Args:
+        square_eps: Added to each squared gradient.
+        relative_step: Limits the rate to 1 / sqrt(step).
+        scale_parameter: Multiplies the rate by the parameter's root mean square, or by the second
+            of `eps` if that is more.
+    """
+
+    _kind = "adafactor"
+    lr: float = 1e-2
+    beta2_decay: float = -0.8
+    eps: tuple[float | None, float] = (None, 1e-3)
+    d: float = 1.0
+    weight_decay: float = 0
+    _: KW_ONLY
+    maximize: bool = False
+    square_eps: float = 0
+    relative_step: bool = True
+    scale_parameter: bool = True
+
+
+@dataclass(frozen=True)
+class Muon(Optimizer):
+    """Orthogonalized momentum, for matrices alone. It iterates in float32, and not in bfloat16.
+
+    With `sgd_momentum` the buffer is SGD's, as in Burn, and only then does `dampening` count.
+    """
+
+    _kind = "muon"
+    weight_decay: float = 0.1
+    momentum: float = 0.95
+    nesterov: bool = True
+    ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315)
+    eps: float = 1e-7
+    ns_steps: int = 5
+    adjust_lr_fn: Literal["original", "match_rms_adamw", "spectral_unclamped"] | None = None
+    _: KW_ONLY
+    sgd_momentum: bool = False
+    dampening: float = 0
+
+
+@dataclass(frozen=True)
 class ClipNorm:
     """Limits the L2 norm of a round's mean gradient, over all tensors or for each alone."""
 
@@ -151,14 +324,31 @@ Clip = ClipNorm | ClipValue
 def _as_fields(options: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
     """The options of a group or an optimizer, as the protocol names them. A flag is 0 or 1."""
     for name, value in options.items():
-        if name == "betas":
-            if not isinstance(value, Sequence) or len(value) != 2:
-                raise InvalidArgument(f"betas must be two numbers, not {value!r}")
-            yield from zip(("beta1", "beta2"), (number(name, beta) for beta in value), strict=True)
+        if name in _PARTS and (name != "eps" or isinstance(value, tuple | list)):
+            yield from _parts_of(name, value)
+        elif name == "adjust_lr_fn":
+            if value not in (known := (None, "original", *_RATE_ADJUSTMENTS)):
+                raise InvalidArgument(f"adjust_lr_fn must be one of {known}, not {value!r}")
+            yield from ((flag, value == flag) for flag in _RATE_ADJUSTMENTS)
         elif name in _FLAGS:
             yield name, bool(value)
-        elif name != "params":
+        elif name not in ("params", "optimizer"):
             yield str(name), number(name, value)
+
+
+def _parts_of(name: str, values: Any) -> Iterator[tuple[str, float]]:
+    parts = _PARTS[name]
+    if name == "betas" and not (isinstance(values, Sequence) and len(values) == 3):
+        parts = parts[:2]  # Only Adan has three.
+    _check_count(name, values, len(parts))
+    for part, value in zip(parts, values, strict=True):
+        yield part, _FLOAT32_EPS if part == "eps1" and value is None else number(name, value)
+
+
+def _check_count(name: str, values: Any, count: int) -> None:
+    if not isinstance(values, Sequence) or len(values) != count:
+        wanted = "two" if count == 2 else "three"
+        raise InvalidArgument(f"{name} must be {wanted} numbers, not {values!r}")
 
 
 def set_options(message: optimizer_pb2.Optimizer, options: Mapping[str, Any]) -> None:
@@ -166,8 +356,14 @@ def set_options(message: optimizer_pb2.Optimizer, options: Mapping[str, Any]) ->
     kind = message.WhichOneof("kind") or ""
     rule = getattr(message, kind)
     fields = rule.DESCRIPTOR.fields_by_name
-    for name in options:
-        if name not in ("lr", "params") and ("beta1" if name == "betas" else name) not in fields:
+    for name, value in options.items():
+        if count := sum(part in fields for part in _PARTS.get(name, ())):
+            _check_count(name, value, count)
+        elif name == "eps" and name in fields:
+            number(name, value)  # A pair is only for Adafactor.
+        elif name not in (*fields, "lr", "params", "optimizer") and not (
+            name == "adjust_lr_fn" and kind == Muon._kind
+        ):
             raise InvalidArgument(f"{kind} has no option {name!r}; it has lr, {', '.join(fields)}")
     for name, value in _as_fields(options):
         setattr(message if name == "lr" else rule, name, value)
@@ -193,13 +389,17 @@ def optimizer_message(optimizer: Optimizer) -> optimizer_pb2.Optimizer:
     if not hasattr(optimizer, "_kind"):
         raise InvalidArgument(
             f"{type(optimizer).__name__} is not an optimizer of Stepwell's; use stepwell.SGD, "
-            "Adam, AdamW, Adagrad, RMSprop, Lion, RowwiseAdagrad or FTRL, or wrap PyTorch's in "
+            "Adam, AdamW or another stepwell.Optimizer, or wrap PyTorch's in "
             "stepwell.torch.RemoteOptimizer"
         )
     message = optimizer_pb2.Optimizer()
     getattr(message, optimizer._kind).SetInParent()
     set_options(message, dataclasses.asdict(optimizer))
     return message
+
+
+def _own(group: Group) -> optimizer_pb2.Optimizer | None:
+    return None if group.get("optimizer") is None else optimizer_message(group["optimizer"])
 
 
 def hyperparameters(
@@ -215,7 +415,7 @@ def hyperparameters(
     elif groups:
         raise InvalidArgument("groups go with the optimizer; give that too")
     for group, names in _with_names(groups):
-        added = message.groups.add(params=names, optimizer=message.optimizer)
+        added = message.groups.add(params=names, optimizer=_own(group) or message.optimizer)
         set_options(added.optimizer, group)
 
     if isinstance(clip, ClipNorm):
@@ -245,4 +445,5 @@ def overrides(lr: float | None, groups: Sequence[Group] | None) -> Iterator[opti
         yield optimizer_pb2.Override(options={"lr": number("lr", lr)})
     for group, names in _with_names(groups):
         if names:  # An override that names none would be for all.
-            yield optimizer_pb2.Override(params=names, options=dict(_as_fields(group)))
+            options = dict(_as_fields(group))
+            yield optimizer_pb2.Override(params=names, optimizer=_own(group), options=options)

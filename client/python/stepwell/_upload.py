@@ -19,8 +19,11 @@ from stepwell.v1 import service_pb2, tensor_pb2
 #: Arrays, or anything that NumPy can read as one, by name.
 Tensors = Mapping[str, Any]
 
-#: For each parameter, its slots and its "step" count, named as torch.optim names them.
+#: For each parameter, its slots, `SCALARS` and "step" count, named as torch.optim names them.
 OptimizerState = Mapping[str, Mapping[str, Any]]
+
+#: The parts of optimizer state that are one number for a whole parameter, besides "step".
+SCALARS = ("eta", "mu", "mu_product")
 
 #: For each further name of a tied tensor, the name that it is listed under.
 Aliases = Mapping[str, str]
@@ -66,11 +69,7 @@ class Upload:
                 raise InvalidArgument(f"alias {alias!r} is for {name!r}, which is not listed")
             own[name].aliases.append(alias)
         for name, slots in named_items("optimizer state", state):
-            for slot, value in named_items(f"the state of {name!r}", slots):
-                if slot != "step":
-                    array = as_array(f"state {slot!r} of {name!r}", value, integers=False)
-                    steps = _step_count(name, slots.get("step", 0))
-                    self._add(array, name=name, role=tensor_pb2.ROLE_STATE, slot=slot, steps=steps)
+            self._add_state(name, dict(named_items(f"the state of {name!r}", slots)))
         for name, pair in named_items("rows", rows):
             self._add_rows(name, pair)
 
@@ -81,6 +80,20 @@ class Upload:
             tensor_pb2.Tensor(shape=array.shape, dtype=dtype, device=self._device, **fields)
         )
         self._arrays.append(array)
+
+    def _add_state(self, name: str, slots: dict[str, Any]) -> None:
+        steps = _step_count(name, slots.pop("step", 0))
+        scalars = [
+            tensor_pb2.Scalar(name=key, value=number(f"state {key!r} of {name!r}", slots.pop(key)))
+            for key in SCALARS
+            if key in slots
+        ]
+        if scalars and not slots:
+            raise InvalidArgument(f"state {scalars[0].name!r} of {name!r} must come with its slots")
+        for slot, value in slots.items():
+            array = as_array(f"state {slot!r} of {name!r}", value, integers=False)
+            role = tensor_pb2.ROLE_STATE
+            self._add(array, name=name, role=role, slot=slot, steps=steps, scalars=scalars)
 
     def _add_rows(self, name: str, pair: Any) -> None:
         tables = {s.name: at for at, s in enumerate(self.specs) if s.role == tensor_pb2.ROLE_TABLE}
@@ -134,4 +147,5 @@ def optimizer_state_of(replica: Replica) -> dict[str, dict[str, Any]]:
         if entry.spec.role == tensor_pb2.ROLE_STATE:
             slots = state.setdefault(entry.spec.name, {"step": entry.spec.steps})
             slots[entry.spec.slot] = replica.array(entry)
+            slots.update((scalar.name, scalar.value) for scalar in entry.spec.scalars)
     return state
