@@ -19,6 +19,12 @@ option(STEPWELL_UNITY_BUILD "Compile the files of a folder together" ON)
 option(STEPWELL_FUZZ "Link the fuzzers with libFuzzer, which needs Clang" OFF)
 option(STEPWELL_WERROR "Treat compiler warnings as errors" OFF)
 
+# pip builds the server's wheel with a Python environment on PATH. One made by conda has its own
+# Abseil and Protobuf, which do not match the system's gRPC.
+if(SKBUILD AND PROJECT_IS_TOP_LEVEL)
+  set(CMAKE_FIND_USE_SYSTEM_ENVIRONMENT_PATH OFF)
+endif()
+
 include(cmake/Toolchain.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/Targets.cmake)

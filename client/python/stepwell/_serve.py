@@ -1,6 +1,7 @@
 """A server of one's own, for notebooks, tests and single machines."""
 
 import atexit
+import importlib.util
 import os
 import shutil
 import subprocess
@@ -23,7 +24,8 @@ rm -rf "$2"
 def serve(data_dir: str | os.PathLike[str] | None = None, **flags: object) -> "Server":
     """Runs stepwell-server on free loopback ports, and returns once it is ready.
 
-    The program is $STEPWELL_SERVER, or is found on PATH or beside Python.
+    The program is $STEPWELL_SERVER, or else that of the `stepwell_server` wheel, or else the one on
+    PATH or beside Python.
 
     Args:
         data_dir: Where it keeps its models. Default: a temporary folder that goes with the server.
@@ -34,16 +36,28 @@ def serve(data_dir: str | os.PathLike[str] | None = None, **flags: object) -> "S
 
 
 def _find_program() -> str:
-    chosen = os.environ.get("STEPWELL_SERVER")
-    path = os.pathsep.join([os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)])
-    program = shutil.which(chosen or "stepwell-server", path=path)
-    if program is None:
-        raise Unavailable(
-            f"STEPWELL_SERVER is {chosen!r}, which is not a program"
-            if chosen
-            else "stepwell-server is not on PATH; put it there, or name it in STEPWELL_SERVER"
+    folders = [os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)]
+    if chosen := os.environ.get("STEPWELL_SERVER"):
+        problem = f"STEPWELL_SERVER is {chosen!r}, which is not a program"
+    else:
+        folders = _wheel_folders() + folders
+        problem = (
+            "stepwell-server is not installed. In a clone of Stepwell, run `scripts/wheels` and "
+            f"then `{sys.executable} -m pip install dist/stepwell_server-*.whl`. If you have the "
+            "program already, put it on PATH or name it in STEPWELL_SERVER"
         )
+    program = shutil.which(chosen or "stepwell-server", path=os.pathsep.join(folders))
+    if program is None:
+        raise Unavailable(problem)
     return program
+
+
+def _wheel_folders() -> list[str]:
+    """Where the `stepwell_server` wheel keeps its programs, if it is installed."""
+    # It is not imported, since a user's own script may have this name.
+    package = importlib.util.find_spec("stepwell_server")
+    locations = package.submodule_search_locations if package else None
+    return [os.path.join(location, "bin") for location in locations or []]
 
 
 class Server:
