@@ -305,13 +305,17 @@ class Resume:
 
     # Committing.
 
+    def _own_sections(self, in_step: bool) -> dict[str, Any]:
+        """Further sections of the record, which a subclass commits and reads back."""
+        return {}
+
     def add_record(self, parcel: Parcel, in_step: bool, **fields: Any) -> Commit:
         """Has `parcel` carry the loop's state, with those `fields` of a `Loop`.
 
         Give `committed` the result if the push counts.
         """
         state, neighbours = self.state, self._neighbours()
-        sections = state.sections()
+        sections = state.sections() | self._own_sections(in_step)
         states = {
             n.removeprefix(_saved.OBJECT): s
             for n, s in sections.items()
