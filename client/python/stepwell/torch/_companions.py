@@ -31,7 +31,9 @@ def find(groups: list[dict[str, Any]], identity: int | None, strays: Collection[
     found = []
     for each in instances:
         if isinstance(each, LRScheduler):
-            wanted = getattr(getattr(each, "optimizer", None), "param_groups", None) is groups
+            # It may be for just one of several optimizers that were wrapped together.
+            steered = getattr(getattr(each, "optimizer", None), "param_groups", ())
+            wanted = any(group is own for group in steered for own in groups)
         elif isinstance(each, torch.amp.GradScaler):
             stepping = getattr(each, "_per_optimizer_states", ())
             wanted = scalers == 1 if identity is None else identity in stepping

@@ -11,10 +11,10 @@ import stepwell
 from stepwell._optimizers import hyperparameters, optimizer_message
 from stepwell.torch import _state
 from stepwell.torch._gradients import Gradients
-from stepwell.torch._options import Translator
 from stepwell.torch._seat import Seat
 from stepwell.torch._survey import Member
 from stepwell.torch._tables import Tables, table_modules
+from stepwell.torch._wrapped import Wrapped
 from stepwell.v1 import optimizer_pb2
 
 _requires_grad = operator.attrgetter("requires_grad")
@@ -23,28 +23,21 @@ _requires_grad = operator.attrgetter("requires_grad")
 class Groups:
     """Follows which parameters they train, and with what options."""
 
-    def __init__(
-        self,
-        optimizer: torch.optim.Optimizer,
-        translator: Translator,
-        seat: Seat,
-        tables: Tables,
-        gradients: Gradients,
-    ) -> None:
-        """Opens the model. A new one gets the state of `optimizer`."""
-        self._groups, self._defaults = optimizer.param_groups, optimizer.defaults
-        self._translator, self._seat = translator, seat
+    def __init__(self, wrapped: Wrapped, seat: Seat, tables: Tables, gradients: Gradients) -> None:
+        """Opens the model. A new one gets the state of the `wrapped` optimizers."""
+        self._wrapped, self._groups, self._seat = wrapped, wrapped.groups, seat
         self._tables, self._gradients = tables, gradients
         self._listed: tuple[object, list[int], list[bool]] = (None, [], [])
         self._dropped: set[int] = set()  # The ids of those that have been taken out of the module.
         self._step_options: tuple[object, optimizer_pb2.Hyperparameters] | None = None
 
         params = {member.name: member.value for member in self._find_trainable()}
-        state = _state.for_server(params, optimizer.state)
-        self._opened_with = translator.accepting(self._defaults, state)
+        plain_state = wrapped.plain_state()
+        state = wrapped.state_for_server(params, plain_state)
+        self._opened_with = self._accepting(state)
         seat.open(
             optimizer=self._opened_with,
-            groups=self._described(params),
+            groups=self._described(params, state),
             tables=tables.declared(),
             state=state,
             rows=tables.initial_rows(),
@@ -56,12 +49,13 @@ class Groups:
         if tables.attach() and self._is_scheduled:
             self._open_again(self._opened_with)
         if not seat.resumed:
-            tables.load_state(optimizer.state)
+            tables.load_state(plain_state)
 
     def refresh(self) -> list[Member]:
         """Catches up with the module and the groups. Returns the members that the model lacks."""
         mirror = self._seat.mirror
         mirror.refresh()
+        self._wrapped.check_groups_are_shared()
         params = list(itertools.chain.from_iterable(group["params"] for group in self._groups))
         ids, trainable = list(map(id, params)), list(map(_requires_grad, params))
         if not all(trainable):
@@ -98,10 +92,11 @@ class Groups:
     def load_state(self, loaded: Mapping[torch.Tensor, Any]) -> None:
         """Uploads a plain optimizer's state, which the server takes only at step 0."""
         self.add_new_parameters()
-        state = _state.for_server(self._gradients.params, loaded)
-        accepting = self._translator.accepting(self._defaults, state)
-        if self._is_scheduled or (state and accepting != self._opened_with):
-            self._open_again(accepting)
+        state = self._wrapped.state_for_server(self._gradients.params, loaded)
+        accepting = self._accepting(state)
+        may_be_refused = self._wrapped.is_several or accepting != self._opened_with
+        if self._is_scheduled or (state and may_be_refused):
+            self._open_again(accepting, state)
         if state:
             self._seat.model.load_optimizer_state(state)
         self._tables.load_state(loaded)
@@ -113,10 +108,10 @@ class Groups:
         may have changed in the middle of the round.
         """
         own = self._tables.own_optimizers()
-        key = [self._translator.options(group) for group in self._groups], own
+        key = [translator.options(group) for group, translator in self._wrapped], own
         if self._step_options is None or self._step_options[0] != key:
             self._tables.check_still_lazy()
-            kind = self._translator.kind
+            kind = self._wrapped.first.kind
             if len(key[0]) == 1 and not self._tables.names and not self._is_scheduled:
                 message = hyperparameters(kind(**key[0][0]), None, None)
             else:
@@ -139,12 +134,9 @@ class Groups:
         members = self._seat.train(trained, tables=self._tables.names)
         if strangers := set(map(id, trained)) - {id(member.value) for member in members}:
             self._check_strangers([p for p in trained if id(p) in strangers])
-        if members and self._translator.sparse_only:
-            raise stepwell.InvalidArgument(
-                f"SparseAdam cannot step {members[0].name!r}: it takes tables, and the untied "
-                "weights of embeddings with sparse=True and no max_norm; give the rest to another "
-                "optimizer"
-            )
+        translators = self._wrapped.translators()
+        for member in members:
+            translators[member.value].check_steps(member.name, member.value)
         return members
 
     def _check_strangers(self, params: list[torch.Tensor]) -> None:
@@ -172,19 +164,31 @@ class Groups:
                     "the module; pass a module that holds them all, such as a torch.nn.ModuleDict"
                 )
 
-    def _described(self, params: Mapping[str, torch.Tensor]) -> list[dict[str, Any]]:
-        """For those parameters, and the tables that have no optimizer of their own."""
+    def _accepting(self, state: _state.State) -> stepwell.Optimizer:
+        """The optimizer to open the model with, so that it accepts the first one's `state`."""
+        first = self._wrapped.first
+        return first.optimizer(first.defaults, {slot for slots in state.values() for slot in slots})
+
+    def _described(
+        self, params: Mapping[str, torch.Tensor], state: _state.State | None = None
+    ) -> list[dict[str, Any]]:
+        """For those parameters, and the tables that have no optimizer of their own.
+
+        The groups of every optimizer but the first accept their part of `state`.
+        """
         own = self._tables.own_optimizers()
         names = {param: name for name, param in params.items()}
         names |= {param: name for param, name in self._tables.names.items() if name not in own}
-        return [
-            self._translator.options(group)
-            | {"params": [name for param in group["params"] if (name := names.get(param))]}
-            for group in self._groups
-        ]
+        described = []
+        for group, translator in self._wrapped:
+            listed = [name for param in group["params"] if (name := names.get(param))]
+            held = state if state and translator is not self._wrapped.first else {}
+            slots = {slot for name in listed for slot in held.get(name, ())}
+            described.append({"params": listed, "optimizer": translator.optimizer(group, slots)})
+        return described
 
-    def _open_again(self, optimizer: stepwell.Optimizer) -> None:
-        groups = self._described(self._gradients.params)
+    def _open_again(self, optimizer: stepwell.Optimizer, state: _state.State | None = None) -> None:
+        groups = self._described(self._gradients.params, state)
         self._seat.open_again(optimizer=optimizer, groups=groups, tables=self._tables.declared())
         self._opened_with, self._step_options = optimizer, None
         self._tables.follow()

@@ -1,8 +1,7 @@
 """A torch.optim.Optimizer whose steps the server takes."""
 
 import sys
-import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -17,16 +16,14 @@ from stepwell.torch._groups import Groups
 from stepwell.torch._hooks import uncompiled, weakly
 from stepwell.torch._host import gradient_arrays
 from stepwell.torch._mirror import Mirror
-from stepwell.torch._options import Translator
 from stepwell.torch._overlap import Overlap
 from stepwell.torch._parcel import Parcel
 from stepwell.torch._reading import line_of
 from stepwell.torch._resume import Resume
 from stepwell.torch._seat import Seat
 from stepwell.torch._tables import Tables
+from stepwell.torch._wrapped import Wrapped
 from stepwell.torch._wrapper import Wrapper
-
-_HOOKS = ("step", "state_dict", "load_state_dict")
 
 
 class RemoteOptimizer(Wrapper):
@@ -42,8 +39,9 @@ class RemoteOptimizer(Wrapper):
     Args:
         module: Its `state_dict()` is the model. It gets the first worker's values or, if the model
             exists, the model's.
-        optimizer: torch.optim's SGD, Adam, AdamW, Adagrad, RMSprop or SparseAdam. Its groups are
-            shared, and its state is uploaded if the model is new. Do not step it afterwards.
+        optimizer: Any of torch.optim's but LBFGS, or Transformers' Adafactor. Its groups are
+            shared, and its state is uploaded if the model is new. Do not step it afterwards. With
+            a list of optimizers, each has parameters of its own, and all step atomically.
         name: The model's name on the server.
         address: As for `stepwell.connect`.
         frozen: "store" keeps frozen parameters on the server's disk. "check" only makes sure that
@@ -63,7 +61,7 @@ class RemoteOptimizer(Wrapper):
     def __init__(
         self,
         module: nn.Module,
-        optimizer: torch.optim.Optimizer,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
         name: str,
         *,
         address: str | None = None,
@@ -78,24 +76,20 @@ class RemoteOptimizer(Wrapper):
         seat = self._seat = Seat(
             Mirror(module, frozen), name, narrow, {"address": address, **options}
         )
-        self._translator = Translator(optimizer)
-        self._tables = Tables(seat, optimizer)
+        optimizers = optimizer if isinstance(optimizer, Sequence) else [optimizer]
+        wrapped = self._wrapped = Wrapped(optimizers)
+        self._tables = Tables(seat, wrapped)
         self._gradients = Gradients(self._tables)
         self._overlap = Overlap() if overlap else None
-        self._wrapped = weakref.ref(optimizer)
-        super().__init__(optimizer.param_groups, optimizer.defaults)
-        # One list for both, so that a scheduler made for either steers the server.
-        self.param_groups = optimizer.param_groups
-        self.state = _state.RemoteState(_slot_namer(self._translator, self.param_groups))
-        for hooks in (
-            f"_optimizer_{kind}_{when}_hooks" for kind in _HOOKS for when in ("pre", "post")
-        ):
-            getattr(self, hooks).update(getattr(optimizer, hooks))
+        super().__init__(wrapped.groups, wrapped.defaults)
+        self.param_groups = wrapped.groups
+        self.state = _state.RemoteState(_slot_namer(wrapped))
+        wrapped.share_hooks(self)
 
         self._doubt: tuple[int, str] | None = None  # The step before one, and its gradients.
         self._loop_top: object = None
         self._has_stepped_since_top = False
-        self._groups = Groups(optimizer, self._translator, seat, self._tables, self._gradients)
+        self._groups = Groups(wrapped, seat, self._tables, self._gradients)
         self._resume = Resume(seat, self, self._gradients)
         if any(isinstance(part, nn.parallel.DistributedDataParallel) for part in module.modules()):
             self._resume.state.note_ddp(stacklevel=3)
@@ -103,7 +97,8 @@ class RemoteOptimizer(Wrapper):
             self._gradients.watch = EditWatch()
             self._tables.report_gradients_to(weakly(self._gradients.watch.note_ready))
         self._groups.refresh()
-        optimizer.register_step_pre_hook(weakly(self._refuse_local_step))
+        for each in optimizers:
+            each.register_step_pre_hook(weakly(self._refuse_local_step))
 
     @property
     def global_step(self) -> int:
@@ -172,55 +167,72 @@ class RemoteOptimizer(Wrapper):
             self._gradients.watch.stop()
 
     def state_dict(self) -> dict[str, Any]:
-        """Fetches the optimizer's state, in a form that the plain optimizer loads."""
+        """Fetches the optimizer's state, in a form that the plain optimizer loads.
+
+        With several optimizers it has all their groups. `state_dicts` has a dict for each.
+        """
         self._settle()  # So that the module's weights belong with this state.
         self._groups.refresh()
-        fetched, kind = self._fetch_state(), self._translator.kind
+        fetched = self._fetch_state()
         names = {p: name for name, p in self._gradients.params.items()} | self._tables.names
-        # A checkpoint is read into such a state, and Adagrad fails on a parameter that has none.
-        wants_blanks = kind is stepwell.Adagrad or self._seat.model.global_step == 0
         state = {}
-        for group in self.param_groups:
-            slots = _state.slots_of(kind, self._translator.options(group))
+        for group, translator in self._wrapped:
+            kind, options = translator.kind, translator.options(group)
+            # A checkpoint is read into such a state, and Adagrad fails on a parameter with none.
+            wants_blanks = kind is stepwell.Adagrad or self._seat.model.global_step == 0
             for param in group["params"]:
                 held = fetched.get(names.get(param, ""))
-                if held is None and wants_blanks and slots:
-                    held = _state.blank(slots, param)
+                if held is None and wants_blanks:
+                    held = _state.blank(kind, options, param)
                 if held is not None:
-                    state[param] = _state.for_torch(kind, held, param)
-                    if self._translator.sparse_only:  # SparseAdam counts in an int.
-                        state[param]["step"] = held["step"]
+                    state[param] = translator.to_plain(held, param)
         remote, self.state = self.state, state  # type: ignore[assignment]
         try:
             return {**super().state_dict(), "stepwell": self._position()}
         finally:
             self.state = remote
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Takes the options. At step 0 it uploads the state, which later must be the model's."""
+    def state_dicts(self) -> list[dict[str, Any]]:
+        """Fetches the state of each wrapped optimizer, in a form that it loads."""
+        return self._wrapped.split(self.state_dict())
+
+    def load_state_dict(self, state_dict: dict[str, Any] | Sequence[dict[str, Any]]) -> None:
+        """Takes the options. At step 0 it uploads the state, which later must be the model's.
+
+        It also takes a list with the state_dict of each wrapped optimizer.
+        """
         self._settle()
+        if isinstance(state_dict, Sequence):
+            state_dict = self._wrapped.join(state_dict)
         groups, loaded = _state.load_groups(self, state_dict)
         model = self._seat.model
         if model.global_step > 0:
             self._check_is_current(state_dict.get("stepwell"), loaded)
-        for group, options in zip(self.param_groups, groups, strict=True):
-            group.update(options | self._translator.fixed, params=group["params"])
+        for (group, translator), options in zip(self._wrapped, groups, strict=True):
+            group.update(options | translator.fixed, params=group["params"])
         if model.global_step == 0:
             self._groups.load_state(loaded)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Adds the group's parameters to the model. Every worker does so at the same step."""
-        super().add_param_group(param_group)
-        if hasattr(self, "_resume"):  # The base class's constructor calls this too.
+        """Adds the group's parameters to the model. Every worker does so at the same step.
+
+        With several optimizers, the group says which is to step it: `"optimizer": adamw`.
+        """
+        is_wrapped = hasattr(self, "_resume")  # The base class's constructor calls this too.
+        if is_wrapped and self._wrapped.is_several:
+            self._wrapped.add_group(param_group)
+        else:
+            super().add_param_group(param_group)
+        if is_wrapped:
             try:
                 self._settle()
                 self._groups.add_new_parameters(load=True)
             except stepwell.InvalidArgument:
-                self.param_groups.pop()
+                self._wrapped.drop_last_group()
                 raise
 
     def _refuse_local_step(self, stepped: torch.optim.Optimizer, *_: Any) -> None:
-        if stepped is self._wrapped() and not self._seat.model._closed:
+        if stepped in self._wrapped.alive() and not self._seat.model._closed:
             raise stepwell.InvalidArgument(
                 "this optimizer has been wrapped, so its step would be taken twice; call step() on "
                 "the RemoteOptimizer instead"
@@ -228,10 +240,9 @@ class RemoteOptimizer(Wrapper):
 
     def _take_part(self, weight: float, scalars: Mapping[str, float] | None) -> None:
         found_inf = getattr(self, "found_inf", None)
-        # Tells a scheduler of either optimizer that it is not stepping too early.
-        for optimizer in (self, self._wrapped()):
-            if optimizer is not None:
-                optimizer._opt_called = True  # type: ignore[attr-defined]
+        # Tells a scheduler of any of them that it is not stepping too early.
+        for optimizer in (self, *self._wrapped.alive()):
+            optimizer._opt_called = True  # type: ignore[attr-defined]
         self._settle()
         if self._repeats_step_in_doubt():
             return
@@ -358,7 +369,7 @@ class RemoteOptimizer(Wrapper):
             current = all(position.get(key) == own[key] for key in ("model", "step"))
         else:
             self._groups.refresh()
-            state = _state.for_server(self._gradients.params, loaded)
+            state = self._wrapped.state_for_server(self._gradients.params, loaded)
             current = _state.same(
                 state | self._tables.state_for_server(loaded), self._fetch_state()
             )
@@ -372,13 +383,12 @@ class RemoteOptimizer(Wrapper):
             self._resume.prologue.may_repeat = False
 
 
-def _slot_namer(
-    translator: Translator, groups: list[dict[str, Any]]
-) -> Callable[[torch.Tensor], list[str]]:
+def _slot_namer(wrapped: Wrapped) -> Callable[[torch.Tensor], list[str]]:
     def names(param: torch.Tensor) -> list[str]:
-        group = next((g for g in groups if any(p is param for p in g["params"])), {})
-        counted = [] if translator.kind is stepwell.SGD else ["step"]
-        return [*counted, *_state.slots_of(translator.kind, translator.options(group))]
+        for group, translator in wrapped:
+            if any(each is param for each in group["params"]):
+                return _state.names_of(translator.kind, translator.options(group), param)
+        return []
 
     return names
 

@@ -8,9 +8,25 @@ import numpy as np
 import torch
 
 import stepwell
+from stepwell._upload import SCALARS
 from stepwell.torch._host import as_real
 
 State = dict[str, dict[str, Any]]  #: As `Model.optimizer_state` returns it.
+
+_NUMBERS = ("step", *SCALARS)
+_UNCOUNTED = (stepwell.SGD, stepwell.Muon)  # PyTorch keeps no "step" for these.
+_SLOTS: dict[type[stepwell.Optimizer], tuple[str, ...]] = {
+    stepwell.SGD: (),
+    stepwell.Adagrad: ("sum",),
+    stepwell.RMSprop: ("square_avg",),
+    stepwell.Adadelta: ("square_avg", "acc_delta"),
+    stepwell.Adamax: ("exp_avg", "exp_inf"),
+    stepwell.ASGD: ("eta", "mu", "ax"),
+    stepwell.Muon: ("momentum_buffer",),
+    stepwell.NAdam: ("mu_product", "exp_avg", "exp_avg_sq"),
+    stepwell.Rprop: ("prev", "step_size"),
+}
+_REDUCED = {"row_var": -1, "col_var": -2}  # The dimension that each factor is a mean over.
 
 
 def for_server(
@@ -23,10 +39,11 @@ def for_server(
         arrays = {
             slot: as_real(value.to_dense()).float().numpy(force=True)
             for slot, value in slots.items()
-            if slot != "step"
+            if slot not in _NUMBERS
         }
         if "step" in slots and slots["step"] != 0:
-            converted[name] = {**arrays, "step": int(slots["step"])}
+            scalars = {key: float(slots[key]) for key in SCALARS if key in slots}
+            converted[name] = {**arrays, **scalars, "step": int(slots["step"])}
         elif "step" not in slots and any(array.any() for array in arrays.values()):
             converted[name] = arrays
     return converted
@@ -37,32 +54,53 @@ def for_torch(
 ) -> dict[str, torch.Tensor]:
     """One parameter's state as the plain optimizer would hold it, on the host."""
     slots = {
-        name: torch.from_numpy(value.copy()) for name, value in state.items() if name != "step"
+        name: torch.from_numpy(value.copy())
+        for name, value in state.items()
+        if name not in _NUMBERS
     }
     if param.is_complex():
         slots = {name: torch.view_as_complex(value) for name, value in slots.items()}
-    if kind is not stepwell.SGD:
-        slots["step"] = torch.tensor(float(state["step"]), dtype=torch.float32, device="cpu")
+    for name in SCALARS if kind in _UNCOUNTED else _NUMBERS:
+        if name in state:
+            slots[name] = torch.tensor(float(state[name]), dtype=torch.float32, device="cpu")
     return slots
 
 
-def slots_of(kind: type[stepwell.Optimizer], options: Mapping[str, Any]) -> dict[str, float]:
-    """The slots that a parameter's first step makes, and the value that each starts from."""
-    slots = {
-        stepwell.Adagrad: ["sum"],
-        stepwell.RMSprop: ["square_avg", *["grad_avg"] * bool(options.get("centered"))],
-        stepwell.SGD: [],
-    }.get(kind, ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bool(options.get("amsgrad"))])
+def _slots_of(
+    kind: type[stepwell.Optimizer], options: Mapping[str, Any], param: torch.Tensor
+) -> list[str]:
+    """The slots and scalars that a parameter's first step makes."""
+    if kind is stepwell.Adafactor:
+        return ["variance"] if param.dim() < 2 else list(_REDUCED)
+    slots = list(_SLOTS.get(kind, ("exp_avg", "exp_avg_sq")))
+    slots += ["grad_avg"] * bool(options.get("centered"))
+    slots += ["max_exp_avg_sq"] * bool(options.get("amsgrad"))
     # Under dampening, SGD's first step differs from one that starts with a buffer of zeros.
-    if options.get("momentum") and not options.get("dampening"):
+    if options.get("momentum") and not options.get("dampening") and kind is not stepwell.Muon:
         slots.append("momentum_buffer")
-    return dict.fromkeys(slots, options.get("initial_accumulator_value", 0.0))
+    return slots
 
 
-def blank(slots: Mapping[str, float], param: torch.Tensor) -> dict[str, Any]:
-    """The state, in the server's form, of a parameter that has had no step."""
-    shape = as_real(param.detach()).shape
-    return {"step": 0, **{name: np.full(shape, value, np.float32) for name, value in slots.items()}}
+def names_of(
+    kind: type[stepwell.Optimizer], options: Mapping[str, Any], param: torch.Tensor
+) -> list[str]:
+    """The keys of a parameter's state in the plain optimizer."""
+    return [*["step"] * (kind not in _UNCOUNTED), *_slots_of(kind, options, param)]
+
+
+def blank(
+    kind: type[stepwell.Optimizer], options: Mapping[str, Any], param: torch.Tensor
+) -> dict[str, Any] | None:
+    """The state, in the server's form, of a parameter that has had no step, if it needs any."""
+    initial = {"eta": options["lr"], "step_size": options["lr"], "mu": 1, "mu_product": 1}
+    initial["sum"] = options.get("initial_accumulator_value", 0)
+    state: dict[str, Any] = {}
+    for name in _slots_of(kind, options, param):
+        shape, value = list(as_real(param.detach()).shape), initial.get(name, 0)
+        if name in _REDUCED:
+            shape[_REDUCED[name]] = 1
+        state[name] = value if name in SCALARS else np.full(shape, value, np.float32)
+    return {"step": 0, **state} if state else None
 
 
 def same(a: State, b: State) -> bool:

@@ -18,16 +18,17 @@ from stepwell.torch._row_source import RowSource
 from stepwell.torch._seat import Seat
 from stepwell.torch._sparse_weight import SparseWeight
 from stepwell.torch._survey import Member, Survey, canonical
+from stepwell.torch._wrapped import Wrapped
 
 _Group = dict[str, Any]
 
 
 class Tables:
-    """Those of one optimizer. They are settled when it is wrapped."""
+    """Those of one `RemoteOptimizer`. They are settled when it is wrapped."""
 
-    def __init__(self, seat: Seat, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(self, seat: Seat, wrapped: Wrapped) -> None:
         self._seat, survey = seat, seat.mirror.survey
-        groups = {param: group for group in optimizer.param_groups for param in group["params"]}
+        groups = {param: group for group in wrapped.groups for param in group["params"]}
         self.names: dict[torch.Tensor, str] = {}
         #: The members of the module that are whole copies of tables, by name.
         self.mirrored: dict[str, Member] = {}
@@ -35,18 +36,19 @@ class Tables:
         self._modules: dict[str, TableModule] = {}
         # For a table with an optimizer of its own: that, its group, and the group's first rate.
         self._own: dict[str, tuple[stepwell.Optimizer, _Group, float]] = {}
-        self._groups = groups
+        self._wrapped, self._groups = wrapped, groups
 
         for name, module in table_modules(survey).items():
             param = module.weight
             taken = module._source is not None and module._source.trainer() not in (None, seat.name)
             if param not in groups and module._table.optimizer is not None and not taken:
-                groups[param] = optimizer.param_groups[0]
+                groups[param] = wrapped.groups[0]
                 groups[param]["params"].append(param)
             if param in groups:
                 self._add_module(name, module, groups[param], survey)
+        lazy = {p for p, translator in wrapped.translators().items() if translator.can_be_lazy}
         for member in survey.live:
-            if member.value in groups and _steps_by_rows(member, optimizer, groups[member.value]):
+            if member.value in lazy and _steps_by_rows(member, groups[member.value]):
                 self.names[member.value] = member.name
                 self.mirrored[member.name] = member
                 self._sparse[member.name] = SparseWeight(member.name, member.value)
@@ -78,7 +80,7 @@ class Tables:
                 "an embedding with sparse=True; use a stepwell.torch.Embedding, or a new model name"
             )
         if missing:
-            self._seat.add_tables(missing)
+            self._seat.add_tables({n: self._with_optimizer(n, t) for n, t in missing.items()})
         self._source = RowSource(model)
         for name, module in self._modules.items():
             module._source, module._name = self._source, name
@@ -164,6 +166,14 @@ class Tables:
                 weight.fetch(torch.from_numpy(np.unique(np.frombuffer(b"".join(ids), "<i8"))))
         replica.touched = {}
 
+    def _with_optimizer(self, name: str, table: stepwell.Table) -> stepwell.Table:
+        """A table that is added is in no group yet, and its group's kind may not be the model's."""
+        if table.optimizer is not None:
+            return table
+        weight = self._modules[name].weight
+        optimizer = self._wrapped.translators()[weight].optimizer(self._groups[weight])
+        return dataclasses.replace(table, optimizer=optimizer)
+
     def _add_module(self, name: str, module: TableModule, group: _Group, survey: Survey) -> None:
         if module.weight in self.names or any(m.value is module.weight for m in survey.live):
             raise stepwell.InvalidArgument(
@@ -208,8 +218,8 @@ def _step_counts(model: stepwell.Model) -> dict[str, int]:
     return {name: entry.spec.steps for name, entry in model._pull_state().tables.items()}
 
 
-def _steps_by_rows(member: Member, optimizer: torch.optim.Optimizer, group: _Group) -> bool:
-    """Whether PyTorch would move only the rows that have gradients, as a table does."""
+def _steps_by_rows(member: Member, group: _Group) -> bool:
+    """Whether an optimizer that can be lazy would move only the rows that have gradients."""
     param = member.value
     sparse = all(
         isinstance(user, nn.Embedding | nn.EmbeddingBag)
@@ -218,9 +228,8 @@ def _steps_by_rows(member: Member, optimizer: torch.optim.Optimizer, group: _Gro
         and user.max_norm is None
         for user, _ in member.owners
     )
-    lazy = isinstance(optimizer, torch.optim.SGD | torch.optim.Adagrad | torch.optim.SparseAdam)
     trained = param.requires_grad and param.numel() > 0
-    return sparse and lazy and trained and not _moves_every_row(group)
+    return sparse and trained and not _moves_every_row(group)
 
 
 def _moves_every_row(group: _Group) -> bool:
