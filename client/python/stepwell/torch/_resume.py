@@ -71,6 +71,8 @@ class Resume:
         #: Whether the script has yet to call `step()` for real.
         self.is_starting = True
         self.every_step: bool | None = None  #: As given to `track`.
+        #: Whether even a loop that has closed repeats its last step, when it is started again.
+        self.always_repeats = False
         self._repeats_left: int | None = None  # Once that is known.
         self._repeats_done = 0
 
@@ -373,7 +375,8 @@ class Resume:
         edits = _codec.fingerprint(sorted(edited)) if edited else ""
         if self.is_starting and self.state.saved is not None:
             self._end_without_a_step(self.state.saved, edits)
-        replaced = _last_step.keep(seat.mirror, seat.model) if seat.awaits_peers else []
+        may_be_repeated = seat.awaits_peers or self.always_repeats
+        replaced = _last_step.keep(seat.mirror, seat.model) if may_be_repeated else []
         seat.mirror.refresh()
         parcel = seat.pack(local=local, whole=True)
         if seat.awaits_peers:
@@ -381,7 +384,8 @@ class Resume:
         parcel.attachments += replaced
         parcel.request.push.skip = parcel.request.push.between_steps = True
         # A run that has taken no step knows no more than its record does.
-        commit = None if self.is_starting else self.add_record(parcel, False, closing_edits=edits)
+        keeps_record = self.is_starting or self.always_repeats
+        commit = None if keeps_record else self.add_record(parcel, False, closing_edits=edits)
         if commit or parcel.changes:
             reply = seat.push_and_absorb(parcel)
         if commit:
