@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::runtime::{Builder, Runtime};
-use tonic::Request;
 use tonic::transport::Channel;
+use tonic::{Request, Response, Status};
 
 use crate::channels::Channels;
 use crate::credentials::{check_token_is_safe, variable};
@@ -43,6 +43,9 @@ impl Default for ConnectOptions {
 /// What a call is waiting for, to say so if it times out.
 pub(crate) type Awaited = RefCell<String>;
 
+pub(crate) type Stub = ParameterServerClient<Channel>;
+pub(crate) type Answer<T> = std::result::Result<Response<T>, Status>;
+
 /// A connection to every shard. Clones share it, and any thread may use one.
 #[derive(Clone)]
 pub struct Client {
@@ -66,13 +69,8 @@ impl Client {
             timeout: options.connect_timeout,
         };
         client.open_channels()?;
-        let layout = client.retry(async |_| {
-            Ok(client
-                .stub(0)
-                .get_cluster(client.request(0, GetClusterRequest {})?)
-                .await?
-                .into_inner())
-        });
+        let layout = client
+            .ask(GetClusterRequest {}, async |mut any, request| any.get_cluster(request).await);
         let layout = layout.map_err(|error| match error.kind {
             ErrorKind::Timeout => Error::new(ErrorKind::Unavailable, error.message),
             _ => error,
@@ -97,12 +95,23 @@ impl Client {
         self.addresses.len()
     }
 
-    pub(crate) fn stub(&self, shard: usize) -> ParameterServerClient<Channel> {
+    pub(crate) fn stub(&self, shard: usize) -> Stub {
         self.channels.stub(shard)
     }
 
     pub(crate) fn request<T>(&self, shard: usize, message: T) -> Result<Request<T>> {
         self.channels.request(shard, message)
+    }
+
+    /// Makes a call of the lead, as `retry` does.
+    pub(crate) fn ask<T: Clone, U>(
+        &self,
+        message: T,
+        mut call: impl AsyncFnMut(Stub, Request<T>) -> Answer<U>,
+    ) -> Result<U> {
+        self.retry(async |_| {
+            Ok(call(self.stub(0), self.request(0, message.clone())?).await?.into_inner())
+        })
     }
 
     /// Repeats `attempt` for as long as a server is unavailable and there is time. An attempt that

@@ -144,6 +144,12 @@ pub(crate) fn pack<'a>(
     frames
 }
 
+/// Packs all of each array exactly, under its position.
+pub(crate) fn pack_whole(arrays: &[Array]) -> Vec<Frame> {
+    let whole = arrays.iter().enumerate().map(|(index, array)| (index, array, 0..array.len()));
+    pack(whole, DType::DtypeF32)
+}
+
 /// Copies one frame into the arrays that its slices index, by way of `places`.
 pub(crate) fn unpack(
     slices: &[Slice],

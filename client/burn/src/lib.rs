@@ -1,24 +1,29 @@
 //! Trains a Burn module through a Stepwell server.
 //!
 //! [`RemoteOptimizer`] takes the place of what a Burn optimizer's `init()` returns. Below it,
-//! [`Model`] is a worker that knows nothing of Burn. Every call blocks, rides out a restart of the
-//! servers, and must not be made from inside a Tokio runtime.
+//! [`Model`] is a worker that knows nothing of Burn. A [`Client`] also makes [`Reader`]s, and manages
+//! checkpoints. Every call blocks, rides out a restart of the servers, and must not be made from
+//! inside a Tokio runtime.
 //!
 //! Options and the messages of [`v1`] gain fields over time, so end their literals with
 //! `..Default::default()`.
 
 mod channels;
+mod checkpoints;
 mod client;
 mod config;
 mod credentials;
 mod error;
 mod frames;
+mod groups;
 mod heartbeat;
 mod model;
 mod modes;
 mod module;
 mod optimizer;
 mod options;
+mod rate;
+mod reader;
 mod replica;
 mod schedules;
 mod streams;
@@ -27,10 +32,13 @@ pub use client::{Client, ConnectOptions};
 pub use config::OptimizerConfig;
 pub use error::{Error, ErrorKind, Result};
 pub use frames::{Array, Values};
+pub use groups::Optimizers;
 pub use model::Model;
 pub use modes::{Async, Elastic, Mode};
 pub use optimizer::RemoteOptimizer;
 pub use options::{OpenOptions, Wire};
+pub use rate::Rate;
+pub use reader::{ReadOptions, Reader};
 pub use schedules::{ConstantLR, CosineLR, ExponentialLR, LinearLR, NoamLR, SequentialLR, StepLR};
 pub use v1::Schedule;
 

@@ -80,6 +80,11 @@ impl Model {
         self.session().worker
     }
 
+    /// For checkpoints and readers.
+    pub fn client(&self) -> &Client {
+        &self.client
+    }
+
     pub(crate) fn session(&self) -> v1::Session {
         self.seat.session.clone().unwrap_or_default()
     }
@@ -178,6 +183,23 @@ impl Model {
         Ok(PackedPush { frames, end: StepRequest { push: Some(push), ..Default::default() } })
     }
 
+    /// Grows the model, and catches up with it. A tensor that it already has is kept, so every
+    /// worker may add it. The first to do so sets its value: for a reproducible job, give them all
+    /// the same.
+    pub fn add(&mut self, arrays: &[Array]) -> Result<()> {
+        self.begin()?;
+        let specs: Result<_> = arrays.iter().map(Array::spec).collect();
+        let request = v1::UploadRequest {
+            session: self.seat.session.clone(),
+            tensors: specs.map_err(|error| self.blame(error))?,
+            ..Default::default()
+        };
+        if !arrays.is_empty() {
+            self.client.retry(async |_| streams::upload(&self.client, &request, arrays).await)?;
+        }
+        self.pull()
+    }
+
     /// Catches up with the server.
     pub fn pull(&mut self) -> Result<()> {
         self.begin()?;
@@ -200,11 +222,8 @@ impl Model {
         }
         self.begin()?;
         self.streams = None;
-        let (client, request) =
-            (&self.client, v1::CloseRequest { session: self.seat.session.clone() });
-        client.retry(async |_| {
-            Ok(client.stub(0).close(client.request(0, request.clone())?).await?)
-        })?;
+        let request = v1::CloseRequest { session: self.seat.session.clone() };
+        self.client.ask(request, async |mut lead, request| lead.close(request).await)?;
         self.heartbeat = None;
         self.closed = true;
         Ok(())

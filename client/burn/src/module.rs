@@ -7,7 +7,7 @@ use burn::optim::GradientsParams;
 use burn::tensor::{Tensor, TensorData};
 
 use crate::v1::Role;
-use crate::{Array, Model, Values};
+use crate::{Array, Values};
 
 /// What the server calls each tensor: its path, or the first of them if it is tied.
 pub type Names = HashMap<ParamId, String>;
@@ -20,8 +20,20 @@ pub fn read<M: Module>(module: &M, grads: Option<GradientsParams>) -> (Vec<Array
     (reader.arrays, reader.names)
 }
 
-pub fn write<M: Module>(module: &mut M, names: &Names, model: &Model) {
-    *module = module.clone().map(&mut Writer { names, model });
+/// Looks an array up by its name.
+pub type Find<'a, 'b> = &'a dyn Fn(&str) -> Option<&'b Array>;
+
+/// A tensor whose array is not found stays as it is.
+pub fn write<M: Module>(module: &mut M, names: &Names, find: Find) {
+    *module = module.clone().map(&mut Writer { names, find });
+}
+
+/// Those of `names` whose arrays are parameters, in the same order on every worker.
+pub fn parameters<'a>(names: &'a Names, find: Find) -> Vec<(ParamId, &'a str)> {
+    let mut all = Vec::from_iter(names.iter().map(|(id, name)| (*id, name.as_str())));
+    all.retain(|(_, name)| find(name).is_some_and(|array| array.role == Role::Parameter));
+    all.sort_by_key(|&(_, name)| name);
+    all
 }
 
 #[derive(Default)]
@@ -65,14 +77,14 @@ impl ModuleVisitor for Reader {
     }
 }
 
-struct Writer<'a> {
+struct Writer<'a, 'b> {
     names: &'a Names,
-    model: &'a Model,
+    find: Find<'a, 'b>,
 }
 
-impl ModuleMapper for Writer<'_> {
+impl ModuleMapper for Writer<'_, '_> {
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        let array = self.names.get(&param.id).and_then(|name| self.model.get(name));
+        let array = self.names.get(&param.id).and_then(|name| (self.find)(name));
         let Some(Array { values: Values::F32(values), .. }) = array else { return param };
         let (id, old, mapper) = param.consume();
         let data = TensorData::new(values.clone(), old.dims());

@@ -4,6 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::LazyLock;
 
 use crate::credentials::variable;
+use crate::groups::share_rate;
 use crate::v1::{DType, Hyperparameters, OpenRequest};
 use crate::{Error, Mode, Result, Schedule};
 
@@ -41,7 +42,8 @@ pub struct OpenOptions {
     /// It must be the model's, or empty if that has none.
     pub run_id: String,
     pub wire: Wire,
-    /// The rate of a step that gives none, which Burn's configurations lack.
+    /// The rate of a step that gives none, which Burn's configurations lack. It is also that of
+    /// each group that has none of its own.
     pub lr: Option<f64>,
     /// Multiplies that rate, by the global step. A step may then not change it.
     pub schedule: Option<Schedule>,
@@ -78,6 +80,7 @@ impl OpenOptions {
             let lacking = || Error::invalid("a rate is set along with the optimizer; give it too");
             optimizer.ok_or_else(lacking)?.lr = Some(lr);
         }
+        hyperparameters.iter_mut().for_each(share_rate);
         if let Some(schedule) = self.schedule {
             hyperparameters.get_or_insert_default().schedule = Some(schedule);
         }
@@ -98,7 +101,7 @@ impl OpenOptions {
 }
 
 /// Random, and the same for as long as this process lives.
-fn process_id() -> u64 {
+pub(crate) fn process_id() -> u64 {
     static SEED: LazyLock<RandomState> = LazyLock::new(RandomState::new);
     SEED.hash_one(std::process::id()) | 1
 }

@@ -1,4 +1,4 @@
-//! A worker's own copy of a model.
+//! A worker's or a reader's own copy of a model.
 
 use std::collections::HashMap;
 use std::ops::Range;

@@ -9,10 +9,10 @@ use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use tonic::{Response, Status, Streaming};
 
 use crate::client::Awaited;
-use crate::frames::{Array, pack};
+use crate::frames::{Array, pack_whole};
 use crate::v1::open_response::{Kind, Opened};
 use crate::v1::update::Header;
-use crate::v1::{DType, OpenRequest, PullRequest, Push, StepRequest, Update};
+use crate::v1::{OpenRequest, PullRequest, Push, StepRequest, Update, UploadRequest};
 use crate::{Client, Error, ErrorKind, Result};
 
 /// The answers of one call, which starts when they are first read.
@@ -87,9 +87,7 @@ pub async fn open(
                 awaited.replace(waiting.reason);
             }
             Some(Kind::SendValues(_)) => {
-                let whole =
-                    arrays.iter().enumerate().map(|(index, array)| (index, array, 0..array.len()));
-                let frames = pack(whole, DType::DtypeF32).into_iter().map(|frame| OpenRequest {
+                let frames = pack_whole(arrays).into_iter().map(|frame| OpenRequest {
                     slices: frame.slices,
                     data: frame.data.into(),
                     ..Default::default()
@@ -100,6 +98,18 @@ pub async fn open(
             None => {}
         }
     }
+}
+
+/// `request` lists `arrays`.
+pub async fn upload(client: &Client, request: &UploadRequest, arrays: &[Array]) -> Result<()> {
+    let frames = pack_whole(arrays).into_iter().map(|frame| UploadRequest {
+        slices: frame.slices,
+        data: frame.data.into(),
+        ..Default::default()
+    });
+    let requests = stream::iter(std::iter::once(request.clone()).chain(frames));
+    client.stub(0).upload(client.request(0, requests)?).await?;
+    Ok(())
 }
 
 pub async fn pull(
@@ -115,7 +125,7 @@ pub async fn pull(
     let mut shards = vec![start(0, request.clone())?];
     let first = next_news(&mut shards[0], awaited).await?;
     let claim = PullRequest {
-        model: request.session.clone().unwrap_or_default().model,
+        model: request.session.as_ref().map_or(&request.model, |session| &session.model).clone(),
         encoding: request.encoding,
         claim: first.header.as_ref().map(|header| header.claim.clone()).unwrap_or_default(),
         ..Default::default()

@@ -1,4 +1,4 @@
-//! Turns lines of JSON into calls of a worker. tests/conformance/drivers.py describes them.
+//! Turns lines of JSON into calls of the crate. tests/conformance/drivers.py describes them.
 
 use std::time::Duration;
 
@@ -8,7 +8,8 @@ use stepwell_burn::v1::optimizer::Kind;
 use stepwell_burn::v1::{self, Hyperparameters, Push, Role, clip};
 use stepwell_burn::{
     Array, Async, Client, ConnectOptions, ConstantLR, CosineLR, Elastic, ExponentialLR, LinearLR,
-    Mode, Model, NoamLR, OpenOptions, Result, Schedule, SequentialLR, StepLR, Values, Wire,
+    Mode, Model, NoamLR, OpenOptions, ReadOptions, Reader, Result, Schedule, SequentialLR, StepLR,
+    Values, Wire,
 };
 
 fn list(value: &Value) -> impl Iterator<Item = &Value> {
@@ -46,29 +47,6 @@ fn arrays(request: &Value, params: &str) -> Vec<Array> {
     list(&request[params]).map(|tensor| decode(tensor, Role::Parameter)).chain(buffers).collect()
 }
 
-/// Only what the suite asks of a worker. tests/optimizer.rs has the crate's own optimizers.
-fn optimizer(options: &Value) -> v1::Optimizer {
-    let weight_decay = options["weight_decay"].as_f64();
-    let kind = match text(&options["kind"]).as_str() {
-        "SGD" => Kind::Sgd(v1::Sgd {
-            weight_decay,
-            momentum: options["momentum"].as_f64(),
-            maximize: options["maximize"].as_bool(),
-            ..Default::default()
-        }),
-        "Adam" => Kind::Adam(v1::Adam { weight_decay, ..Default::default() }),
-        other => panic!("the driver lacks {other}"),
-    };
-    v1::Optimizer { lr: options["lr"].as_f64(), kind: Some(kind) }
-}
-
-fn groups(request: &Value) -> impl Iterator<Item = v1::Group> {
-    list(&request["groups"]).map(|group| v1::Group {
-        params: list(&group["params"]).map(text).collect(),
-        optimizer: Some(optimizer(&group["optimizer"])),
-    })
-}
-
 /// `$start`, with those of the fields that `$json` has.
 macro_rules! with {
     ($start:expr, $json:expr, $($field:ident),+) => {{
@@ -78,6 +56,91 @@ macro_rules! with {
         })+
         options
     }};
+}
+
+/// Python's options, with the protocol's names for those that it packs into tuples or words.
+fn as_fields(options: &Value) -> Value {
+    let mut fields = options.clone();
+    let tuples: [(_, &[_]); 5] = [
+        ("betas", &["beta1", "beta2", "beta3"]),
+        ("eps", &["eps1", "eps2"]),
+        ("etas", &["eta_minus", "eta_plus"]),
+        ("step_sizes", &["step_size_min", "step_size_max"]),
+        ("ns_coefficients", &["ns_a", "ns_b", "ns_c"]),
+    ];
+    for (tuple, names) in tuples {
+        for (name, value) in names.iter().zip(list(&options[tuple])) {
+            fields[name] = value.clone();
+        }
+    }
+    if let Some(flag) = options["adjust_lr_fn"].as_str() {
+        fields[flag] = true.into();
+    }
+    fields
+}
+
+fn optimizer(options: &Value) -> v1::Optimizer {
+    let fields = as_fields(options);
+    macro_rules! rule {
+        ($message:ident: $($field:ident)+) => { with!(v1::$message::default(), fields, $($field),+) };
+    }
+    let name = text(&options["kind"]);
+    let kind = match name.as_str() {
+        "SGD" => Kind::Sgd(rule!(Sgd: momentum dampening nesterov weight_decay maximize)),
+        "Adam" => Kind::Adam(rule!(Adam: beta1 beta2 eps weight_decay amsgrad maximize)),
+        "AdamW" => {
+            Kind::Adamw(rule!(AdamW: beta1 beta2 eps weight_decay amsgrad maximize cautious))
+        }
+        "Adagrad" => Kind::Adagrad(
+            rule!(Adagrad: lr_decay eps weight_decay initial_accumulator_value maximize),
+        ),
+        "RMSprop" => {
+            Kind::Rmsprop(rule!(RmsProp: alpha eps weight_decay momentum centered maximize))
+        }
+        "RowwiseAdagrad" => {
+            Kind::RowwiseAdagrad(rule!(RowwiseAdagrad: eps initial_accumulator_value))
+        }
+        "FTRL" => Kind::Ftrl(rule!(Ftrl: l1 l2 beta initial_accumulator_value from_zero)),
+        "Lion" => Kind::Lion(rule!(Lion: beta1 beta2 weight_decay maximize)),
+        "Adadelta" => Kind::Adadelta(rule!(Adadelta: rho eps weight_decay maximize)),
+        "Adamax" => Kind::Adamax(rule!(Adamax: beta1 beta2 eps weight_decay maximize)),
+        "RAdam" => {
+            Kind::Radam(rule!(RAdam: beta1 beta2 eps weight_decay decoupled_weight_decay maximize))
+        }
+        "NAdam" => Kind::Nadam(rule!(
+            NAdam: beta1 beta2 eps weight_decay momentum_decay decoupled_weight_decay maximize
+        )),
+        "ASGD" => Kind::Asgd(rule!(Asgd: lambd alpha t0 weight_decay maximize)),
+        "Rprop" => {
+            Kind::Rprop(rule!(Rprop: eta_minus eta_plus step_size_min step_size_max maximize))
+        }
+        "Adan" => Kind::Adan(rule!(Adan: beta1 beta2 beta3 eps weight_decay no_prox maximize)),
+        "LAMB" => Kind::Lamb(rule!(Lamb: beta1 beta2 eps weight_decay use_trust_ratio maximize)),
+        "Adafactor" => Kind::Adafactor(rule!(
+            Adafactor: beta2_decay eps1 eps2 d weight_decay maximize square_eps relative_step
+            scale_parameter
+        )),
+        "Muon" => Kind::Muon(rule!(
+            Muon: weight_decay momentum nesterov ns_a ns_b ns_c ns_steps eps match_rms_adamw
+            spectral_unclamped sgd_momentum dampening
+        )),
+        other => panic!("the driver lacks {other}"),
+    };
+    // The crate leaves rates to its user, so these are Python's defaults.
+    let lr = options["lr"].as_f64().unwrap_or(match name.as_str() {
+        "Adadelta" => 1.0,
+        "Adafactor" | "Adagrad" | "ASGD" | "RMSprop" | "RowwiseAdagrad" | "Rprop" => 1e-2,
+        "Adamax" | "NAdam" => 2e-3,
+        _ => 1e-3,
+    });
+    v1::Optimizer { lr: Some(lr), kind: Some(kind) }
+}
+
+fn groups(request: &Value) -> impl Iterator<Item = v1::Group> {
+    list(&request["groups"]).map(|group| v1::Group {
+        params: list(&group["params"]).map(text).collect(),
+        optimizer: Some(optimizer(&group["optimizer"])),
+    })
 }
 
 fn mode(json: &Value) -> Mode {
@@ -132,6 +195,15 @@ fn connect(request: &Value) -> Result<Client> {
     })
 }
 
+fn wire(request: &Value) -> Wire {
+    match request["wire"].as_str() {
+        Some("bf16") => Wire::Bf16,
+        Some("f16") => Wire::F16,
+        Some("int8") => Wire::Int8,
+        _ => Wire::F32,
+    }
+}
+
 fn open(client: &Client, request: &Value) -> Result<Model> {
     let limits = &request["clip"];
     let by_norm =
@@ -151,12 +223,7 @@ fn open(client: &Client, request: &Value) -> Result<Model> {
     let options = OpenOptions {
         worker: text(&request["worker"]),
         run_id: text(&request["run_id"]),
-        wire: match request["wire"].as_str() {
-            Some("bf16") => Wire::Bf16,
-            Some("f16") => Wire::F16,
-            Some("int8") => Wire::Int8,
-            _ => Wire::F32,
-        },
+        wire: wire(request),
         mode: request.get("mode").map(mode).or(workers.map(|workers| Mode::Sync { workers })),
         lr: None,
         schedule: request.get("schedule").map(schedule),
@@ -210,39 +277,90 @@ fn step(model: &mut Model, request: &Value) -> Result<Value> {
     }))
 }
 
-fn view(model: &Model) -> Value {
-    let of =
-        |role| Vec::from_iter(model.arrays().iter().filter(|array| array.role == role).map(encode));
+/// What a worker and a reader both show.
+fn view(arrays: &[Array], global_step: u64, generation: u64) -> Value {
+    let of = |role| Vec::from_iter(arrays.iter().filter(|array| array.role == role).map(encode));
     json!({
-        "global_step": model.global_step(),
-        "generation": model.generation(),
-        "worker": model.worker(),
-        "resumed": model.resumed(),
-        "cursor": model.cursor().map(String::from_utf8_lossy),
+        "global_step": global_step,
+        "generation": generation,
         "params": of(Role::Parameter),
         "buffers": of(Role::Buffer),
     })
 }
 
-fn obey(client: &mut Option<Client>, model: &mut Option<Model>, request: &Value) -> Result<Value> {
-    match (text(&request["call"]).as_str(), model.as_mut()) {
+fn view_model(model: &Model) -> Value {
+    let mut view = view(model.arrays(), model.global_step(), model.generation());
+    view["worker"] = json!(model.worker());
+    view["resumed"] = json!(model.resumed());
+    view["cursor"] = json!(model.cursor().map(String::from_utf8_lossy));
+    view
+}
+
+fn view_reader(reader: &Reader) -> Value {
+    let mut view = view(reader.arrays(), reader.global_step(), reader.generation());
+    view["finished"] = json!(reader.finished());
+    view
+}
+
+fn read(client: &Client, request: &Value) -> Result<Reader> {
+    let options = ReadOptions {
+        wait: request["wait"] == true,
+        checkpoint: text(&request["checkpoint"]),
+        wire: wire(request),
+    };
+    client.read(&text(&request["model"]), options)
+}
+
+/// The calls that need no model or reader.
+fn manage(client: &Client, request: &Value) -> Result<Value> {
+    let (model, name) = (&text(&request["model"]), &text(&request["name"]));
+    let describe = |kept: v1::Checkpoint| json!({"name": kept.name, "global_step": kept.step});
+    match text(&request["call"]).as_str() {
+        "checkpoint" => client.checkpoint(model, name).map(describe),
+        "checkpoints" => Ok(client.checkpoints(model)?.into_iter().map(describe).collect()),
+        "restore" => {
+            let v1::RestoreResponse { generation, step, saved_as } = client.restore(model, name)?;
+            Ok(json!({"generation": generation, "global_step": step, "saved_as": saved_as}))
+        }
+        "delete_checkpoint" => client.delete_checkpoint(model, name).map(Value::from),
+        "delete" => client.delete(model, request["force"] == true).map(Value::from),
+        call => panic!("the driver cannot {call}"),
+    }
+}
+
+enum Handle {
+    Nothing,
+    Model(Box<Model>),
+    Reader(Box<Reader>),
+}
+
+fn obey(client: &mut Option<Client>, handle: &mut Handle, request: &Value) -> Result<Value> {
+    let connected = || client.as_ref().unwrap();
+    match (text(&request["call"]).as_str(), &mut *handle) {
         ("connect", _) => *client = Some(connect(request)?),
-        ("open", _) => *model = Some(open(client.as_ref().unwrap(), request)?),
-        ("drop", _) => *model = None,
-        ("step" | "skip", Some(model)) => return step(model, request),
-        ("view", Some(model)) => return Ok(view(model)),
-        ("pull", Some(model)) => model.pull()?,
-        ("close", Some(model)) => model.close()?,
-        (call, _) => panic!("the driver cannot {call}"),
+        ("open", _) => *handle = Handle::Model(open(connected(), request)?.into()),
+        ("read", _) => *handle = Handle::Reader(read(connected(), request)?.into()),
+        ("drop", _) => *handle = Handle::Nothing,
+        ("step" | "skip", Handle::Model(model)) => return step(model, request),
+        ("view", Handle::Model(model)) => return Ok(view_model(model)),
+        ("add", Handle::Model(model)) => model.add(&arrays(request, "params"))?,
+        ("pull", Handle::Model(model)) => model.pull()?,
+        ("close", Handle::Model(model)) => model.close()?,
+        ("view", Handle::Reader(reader)) => return Ok(view_reader(reader)),
+        ("pull", Handle::Reader(reader)) => match request["after"].as_u64() {
+            Some(step) => reader.pull_after(step)?,
+            None => reader.pull()?,
+        },
+        _ => return manage(connected(), request),
     }
     Ok(Value::Null)
 }
 
 fn main() {
-    let (mut client, mut model) = (None, None);
+    let (mut client, mut handle) = (None, Handle::Nothing);
     for line in std::io::stdin().lines() {
         let request = serde_json::from_str(&line.unwrap()).unwrap();
-        let answer = match obey(&mut client, &mut model, &request) {
+        let answer = match obey(&mut client, &mut handle, &request) {
             Ok(result) => json!({"result": result}),
             Err(error) => json!({"error": format!("{:?}", error.kind), "message": error.message}),
         };

@@ -8,11 +8,12 @@
 use std::error::Error;
 use std::path::Path;
 
+use burn::module::ParamGroup;
 use burn::nn::{Linear, LinearConfig, Relu};
 use burn::optim::momentum::MomentumConfig;
 use burn::optim::{
-    AdaGradConfig, AdamConfig, AdamWConfig, GradientsParams, ModuleOptimizer, RmsPropConfig,
-    SgdConfig,
+    AdaGradConfig, AdafactorConfig, AdamConfig, AdamWConfig, AdanConfig, GradientsParams,
+    LambConfig, LionConfig, ModuleOptimizer, MuonConfig, RmsPropConfig, SgdConfig,
 };
 use burn::prelude::*;
 
@@ -40,6 +41,18 @@ fn new_optimizer(name: &str) -> Result<ModuleOptimizer, String> {
         "adamw" => AdamWConfig::new().with_weight_decay(0.1).init(),
         "adagrad" => AdaGradConfig::new().with_lr_decay(0.1).init(),
         "rmsprop" => RmsPropConfig::new().with_centered(true).init(),
+        "lion" => LionConfig::new().init(),
+        "adan" => AdanConfig::new().init(),
+        "lamb" => LambConfig::new().init(),
+        "adafactor" => AdafactorConfig::new().init(),
+        "muon" => {
+            let weights = ParamGroup::from_predicate("weight");
+            AdamWConfig::new().with_weight_decay(0.1).init().with_group(
+                weights,
+                MuonConfig::new().build(),
+                None,
+            )
+        }
         _ => return Err(format!("no optimizer is called {name}")),
     })
 }

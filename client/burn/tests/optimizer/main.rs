@@ -1,5 +1,8 @@
 //! Against the fresh servers at STEPWELL_ADDRESS. tests/burn starts them, and runs this.
 
+mod properties;
+mod readers;
+
 use burn::grad_clipping::GradientClippingConfig as Clipping;
 use burn::lr_scheduler::cosine::CosineAnnealingLrSchedulerConfig;
 use burn::lr_scheduler::exponential::ExponentialLrSchedulerConfig;
