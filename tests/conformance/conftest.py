@@ -7,11 +7,9 @@ from tests.conformance.actor import ZEROS
 from tests.conformance.drivers import DRIVERS
 
 
-def pytest_generate_tests(metafunc):
-    if "language" in metafunc.fixturenames:
-        beyond = metafunc.definition.get_closest_marker("beyond_burn")
-        burn = [] if beyond else [pytest.param("burn", marks=pytest.mark.slow)]
-        metafunc.parametrize("language", [*DRIVERS, *burn])
+@pytest.fixture(params=[*DRIVERS, pytest.param("burn", marks=pytest.mark.slow)])
+def language(request):
+    return request.param
 
 
 @pytest.fixture(params=[1, 3], ids=["alone", "sharded"])

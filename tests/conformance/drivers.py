@@ -249,25 +249,21 @@ class PythonDriver:
 
 
 class BurnDriver(PythonDriver):
-    """The Rust crate has only workers. Python's client stands by to read and to manage models."""
+    """The Rust crate has no call for a model's status, so Python's client stands by for that."""
 
     def __init__(self):
-        self._worker = ProgramDriver(cargo.program("conformance-driver"))
-        self._reading = False
+        self._crate = ProgramDriver(cargo.program("conformance-driver"))
 
     def obey(self, request):
-        call = request["call"]
-        self._reading = {"read": True, "open": False}.get(call, self._reading)
-        if call == "connect":
-            answer = self._worker.obey(request)
-            return answer if "error" in answer else super().obey(request)
-        if self._reading or call not in ("open", "step", "skip", "pull", "close", "drop", "view"):
+        if request["call"] == "status":
             return super().obey(request)
-        return self._worker.obey(request)
+        answer = self._crate.obey(request)
+        if request["call"] == "connect" and "error" not in answer:
+            return super().obey(request)
+        return answer
 
     def stop(self):
-        super().stop()
-        self._worker.stop()
+        self._crate.stop()
 
 
 #: Those that need no more than `scripts/setup`.

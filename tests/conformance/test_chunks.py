@@ -43,7 +43,6 @@ def test_a_nan_in_the_last_chunk_refuses_the_whole_push(connect, name, transport
     assert_shows(worker, {"w": -RAMP})
 
 
-@pytest.mark.beyond_burn
 def test_an_added_tensor_reaches_readers_checkpoints_and_restores_whole(connect, name):
     worker, reader = connect().create(name), connect()
     reader.read(model=name)

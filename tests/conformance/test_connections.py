@@ -10,6 +10,7 @@ import pytest
 import stepwell
 from stepwell.v1 import service_pb2 as pb
 from tests.cluster import private_address
+from tests.conformance.drivers import DRIVERS
 from tests.python.waiting import in_background
 from tests.security.secrets import Authority
 from tests.sharding import job
@@ -112,7 +113,7 @@ def dead_proxy(monkeypatch):
         yield
 
 
-@pytest.mark.beyond_burn
+@pytest.mark.parametrize("language", DRIVERS)  # The Rust crate uses no proxy.
 @pytest.mark.usefixtures("dead_proxy")
 def test_a_failure_through_a_proxy_names_it(connect):
     with pytest.raises(stepwell.Unavailable, match=r"http_proxy.*no_proxy") as failure:

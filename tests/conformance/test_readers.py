@@ -7,7 +7,6 @@ from tests.conformance.actor import PLAIN
 from tests.python.waiting import despite_timeouts, in_background
 
 
-@pytest.mark.beyond_burn
 def test_a_reader_follows_a_job_from_before_it_exists_until_it_finishes(connect, name):
     reader = connect()
     reading = in_background(reader.read, model=name, wait=True)
@@ -26,7 +25,6 @@ def test_a_reader_follows_a_job_from_before_it_exists_until_it_finishes(connect,
     assert (reader.view().global_step, reader.view().finished) == (2, True)
 
 
-@pytest.mark.beyond_burn
 def test_a_checkpoint_can_be_listed_read_and_deleted(connect, name):
     worker, reader = connect().create(name), connect()
     worker.step({"w": [1]})
@@ -67,10 +65,10 @@ def test_restoring_rolls_back_workers_and_carries_readers_along(connect, name):
     assert worker.values() == {"w": [-6]}
 
 
-def test_deleting_frees_the_name(connect, name, language):
+def test_deleting_frees_the_name(connect, name):
     worker, reader = connect().create(name), connect()
     reader.read(model=name)
-    worker.delete(model=name, force=language == "burn")  # Another process deletes for the crate.
+    worker.delete(model=name)
     for call in (reader.pull, lambda: worker.step({"w": [1]}), lambda: worker.delete(model=name)):
         with pytest.raises(stepwell.NotFound, match=name):
             call()
@@ -80,7 +78,6 @@ def test_deleting_frees_the_name(connect, name, language):
     assert reader.values() == {"w": [1, 2]}
 
 
-@pytest.mark.beyond_burn
 def test_a_reader_waits_for_creation_only_once(connect, name):
     worker, reader = connect().create(name), connect(timeout=1)
     despite_timeouts(lambda: reader.read(model=name, wait=True))

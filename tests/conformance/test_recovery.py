@@ -4,6 +4,7 @@ import pytest
 
 import stepwell
 from tests.conformance.actor import create_together
+from tests.conformance.drivers import DRIVERS
 from tests.python.waiting import await_push, despite_timeouts, in_background
 
 SHORT = 1.0
@@ -97,7 +98,7 @@ def test_closing_settles_the_push_in_doubt(connect, name):
     assert (worker.view().cursor, worker.values()) == ("first", {"w": [-3], "b": [-4]})
 
 
-@pytest.mark.beyond_burn
+@pytest.mark.parametrize("language", DRIVERS)  # The Rust crate has no tables.
 def test_a_lookup_keeps_the_reply_for_the_repeated_step(connect, name):
     def push(worker):
         return worker.step({"t": stepwell.Rows([7], [[2.0]])})

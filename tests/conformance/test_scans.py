@@ -6,8 +6,13 @@ import pytest
 import stepwell
 from stepwell import Rows
 from tests.conformance.actor import ZEROS
+from tests.conformance.drivers import DRIVERS
 
-pytestmark = pytest.mark.beyond_burn
+
+@pytest.fixture(params=DRIVERS)
+def language(request):
+    """The Rust crate has no tables."""
+    return request.param
 
 
 def touch(worker, *ids):

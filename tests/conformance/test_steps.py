@@ -134,7 +134,6 @@ def test_clipping_limits_the_step_and_not_the_reported_norm(connect, name, clip,
     assert list(worker.values().values()) == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.beyond_burn
 def test_every_worker_may_add_a_tensor_and_the_first_counts(connect, name):
     a, b = create_together([connect(), connect()], name)
     a.add(params={"head": [5]}, buffers={"seen": np.int64(1)})

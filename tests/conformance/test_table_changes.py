@@ -5,12 +5,17 @@ import pytest
 import stepwell
 from stepwell import Rows
 from tests.conformance.actor import PLAIN, ZEROS, create_together
+from tests.conformance.drivers import DRIVERS
 from tests.python.waiting import in_background
-
-pytestmark = pytest.mark.beyond_burn
 
 ONE = Rows([1], [[1, 1]])
 OPTIONS = ("admit_after", "expire_after", "max_rows", "device")
+
+
+@pytest.fixture(params=DRIVERS)
+def language(request):
+    """The Rust crate has no tables."""
+    return request.param
 
 
 def step_together(workers, grads, **options):

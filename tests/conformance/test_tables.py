@@ -6,12 +6,17 @@ import pytest
 import stepwell
 from stepwell import Rows
 from tests.conformance.actor import PLAIN, ZEROS, create_together
+from tests.conformance.drivers import DRIVERS
 from tests.python.waiting import in_background
-
-pytestmark = pytest.mark.beyond_burn
 
 IDS = [-(2**63), -1, 0, 7, 2**63 - 1]
 ADAM = {"kind": "Adam", "lr": 0.1}
+
+
+@pytest.fixture(params=DRIVERS)
+def language(request):
+    """The Rust crate has no tables."""
+    return request.param
 
 
 def count_rows(actor, name):
