@@ -374,6 +374,7 @@ class RemoteOptimizer(Wrapper):
                 state | self._tables.state_for_server(loaded), self._fetch_state()
             )
         if not current:
+            self._resume.check_trainer()
             raise stepwell.InvalidArgument(
                 f'model "{own["model"]}" is at step {own["step"]}, and the server holds its '
                 "optimizer state; resuming needs no load_state_dict(), and to go back, restore a "

@@ -55,6 +55,13 @@ class Prologue:
             self._skip_first_edits()
             self._arrive(reader)
 
+    def note_led_by_framework(self) -> None:
+        """An adapter knows the position, and sees to the generators until the first `step()`."""
+        self.asked_at = self.asked_at or self._now()
+        self.stop_watching()
+        self._note_script()
+        self._is_past_top = True
+
     def note_zero_grad(self, neighbour_was_asked: bool) -> None:
         if not self._is_past_top and self.asked_at is None:
             self._note_script()

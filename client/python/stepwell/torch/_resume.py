@@ -21,7 +21,7 @@ from typing import Any
 import torch
 
 import stepwell
-from stepwell.torch import _codec, _last_step, _saved
+from stepwell.torch import _codec, _last_step, _saved, _stock_trainer
 from stepwell.torch._draws import Draws
 from stepwell.torch._loop_state import LoopState, Unpushed
 from stepwell.torch._neighbours import Roll
@@ -87,6 +87,13 @@ class Resume:
             return 0
         return 1 if self._repeats_left is None or self._steps_per_push > 1 else self._repeats_left
 
+    def check_trainer(self) -> None:
+        """Raises if the caller is Transformers' own Trainer, at another step than this worker."""
+        if self.state.saved is not None and not self.always_repeats:
+            model = self._seat.model
+            exactly = isinstance(model.mode, stepwell.Sync) and self._steps_per_push == 1
+            _stock_trainer.check_position(model.global_step, exactly)
+
     def note_zero_grad(self) -> None:
         asked = any(other.prologue.asked_at for other in self._neighbours())
         self.prologue.note_zero_grad(neighbour_was_asked=asked)
@@ -105,6 +112,8 @@ class Resume:
         if not self.is_starting:
             self.state.find_companions(optimizer, None, scaled)
             return False
+        if not self._first_step_at:
+            self.check_trainer()
         self._first_step_at = self._first_step_at or self._place.now()
         self.prologue.end()
         for each in (self, *self._neighbours()):
