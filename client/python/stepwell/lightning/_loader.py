@@ -1,0 +1,137 @@
+"""A training loader that can go back to the batch of the last step."""
+
+import collections
+import copy
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.data import sized_len
+from lightning.pytorch.utilities import rank_zero_warn
+
+from stepwell._arrays import Array
+from stepwell.torch import _codec, _generators
+from stepwell.torch._tracking import is_generator, load_state, state_of
+
+#: Says how to get one batch again. It holds only what can be committed.
+Place = dict[str, Any]
+
+_END = object()
+
+
+class Loader:
+    """Stands for any iterable, and passes on its attributes.
+
+    One that has `state_dict()` and `load_state_dict()` goes back through those. Any other starts
+    its pass again with the same random numbers, and drops the batches that came before.
+    """
+
+    __slots__ = ("_destination", "_inner", "_places")
+
+    def __init__(self, inner: Any) -> None:
+        self._inner = inner
+        # Lightning reads one batch ahead in a loader that has no length.
+        self._places = collections.deque[Place](maxlen=2)
+        self._destination: list[Place] = []
+
+    def places(self, ahead: int) -> list[Place]:
+        """Those of the batch in training, and of the `ahead` that have been read since."""
+        return list(self._places)[-1 - ahead :]
+
+    def seek(self, places: list[Place]) -> None:
+        """Has the next pass begin with the batches at `places`."""
+        self._destination = places
+
+    def __iter__(self) -> Iterator[Any]:
+        places, self._destination = self._destination, []
+        place = places[0] if places else {}
+        if hasattr(self._inner, "state_dict") and hasattr(self._inner, "load_state_dict"):
+            if place:
+                self._inner.load_state_dict(place["state"])
+            states = ({"state": copy.deepcopy(self._inner.state_dict())} for _ in itertools.count())
+            return self._read(iter(self._inner), states, places)
+        start: Place = {}
+        if has_persistent_workers(self._inner):
+            if place:
+                self._resume_workers(place.get("is_first", True))
+            start["is_first"] = self._inner._iterator is None
+        start["at_iter"] = self._mark(place.get("at_iter"))
+        batches = iter(self._inner)
+        return self._read(batches, self._counts(batches, start, place), places)
+
+    def __len__(self) -> int:
+        return len(self._inner)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_inner"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in Loader.__slots__:
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self._inner, name, value)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Keeps `isinstance(trainer.train_dataloader, DataLoader)` true."""
+        return type(self._inner)
+
+    def _read(
+        self, batches: Iterator[Any], places: Iterator[Place], earlier: list[Place]
+    ) -> Iterator[Any]:
+        """Yields `batches`, and notes the place of each. The first are those at `earlier`."""
+        is_read_ahead = sized_len(self._inner) is None
+        for place in places:
+            before = earlier.pop(0) if earlier else {}
+            if is_read_ahead:  # Such a batch draws before the step that commits the generators.
+                place["at_batch"] = self._mark(before.get("at_batch"))
+            if (batch := next(batches, _END)) is _END:
+                return
+            self._places.append(place)
+            yield batch
+
+    def _counts(self, batches: Iterator[Any], start: Place, first: Place) -> Iterator[Place]:
+        """Drops the `batches` before `first`, and yields the place of each that follows."""
+        # A DataLoader seeds its workers in iter(), but may shuffle only in the first next().
+        start["at_next"] = self._mark(first.get("at_next"))
+        collections.deque(itertools.islice(batches, first.get("count", 0)), maxlen=0)
+        for count in itertools.count(first.get("count", 0)):
+            yield {**start, "count": count}
+
+    def _resume_workers(self, is_first_pass: bool) -> None:
+        """Only the first pass starts persistent workers, and draws their seed."""
+        if is_first_pass:
+            self._inner._iterator = None  # Lightning has started them already.
+        else:
+            rank_zero_warn(
+                "the loader's persistent workers have been started afresh, so any random numbers "
+                "that they draw differ from an undisturbed run's; use persistent_workers=False"
+            )
+
+    def _mark(self, earlier: Array | None) -> Array:
+        """Returns the state of the generators, having first given them any `earlier` one."""
+        own = self._own_generators()
+        if earlier is None:
+            return _codec.pack([_generators.capture([]), [state_of(each) for each in own]])
+        shared, states = _codec.unpack(earlier)
+        for name, state in shared.items():
+            _generators.restore(name, state, [])
+        for generator, state in zip(own, states, strict=True):
+            load_state(generator, state)
+        return earlier
+
+    def _own_generators(self) -> list[Any]:
+        """Those that are attributes of the loader, its dataset or its samplers."""
+        holders, found = [self._inner], {}
+        for holder in holders:
+            for name, value in getattr(holder, "__dict__", {}).items():
+                if is_generator(value):
+                    found[id(value)] = value
+                elif name.endswith(("sampler", "dataset")) and all(value is not h for h in holders):
+                    holders.append(value)
+        return list(found.values())
+
+
+def has_persistent_workers(loader: object) -> bool:
+    return isinstance(loader, torch.utils.data.DataLoader) and loader.persistent_workers
