@@ -34,4 +34,11 @@ uint64_t BurnIdNumber(const std::string& id) {
   return __builtin_bswap64(bits);
 }
 
+// Burn panics on an id that is neither of its own kinds.
+std::string SpelledIdOf(const std::string& id, const std::string& name) {
+  constexpr size_t kUuidLength = 36;
+  if (id.size() == kUuidLength && id.find('.') == std::string::npos) return id;
+  return SpellBurnId(BurnIdOf(id, name));
+}
+
 }  // namespace stepwell::storage

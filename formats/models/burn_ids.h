@@ -18,4 +18,7 @@ inline uint64_t BurnIdOf(const std::string& id, const std::string& name) {
   return BurnIdNumber(id.empty() ? "/" + name : id);
 }
 
+// The same, as a record spells it.
+std::string SpelledIdOf(const std::string& id, const std::string& name);
+
 }  // namespace stepwell::storage

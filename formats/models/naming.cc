@@ -15,6 +15,7 @@
 #include "base/text.h"
 #include "formats/models/attachment_tensors.h"
 #include "formats/models/burn_ids.h"
+#include "formats/models/burn_state.h"
 #include "formats/models/checksums.h"
 #include "proto/tensors.h"
 #include "storage/format_version.h"
@@ -27,55 +28,6 @@ constexpr const char* kStatePrefix = "optimizer";
 constexpr const char* kCountSlot = "step";
 // These are named like slots, and are one number for a whole parameter.
 constexpr std::array<std::string_view, 3> kScalars = {"eta", "mu", "mu_product"};
-
-// Where Burn keeps each slot, and the count of steps if it has one.
-struct BurnSlot {
-  const char* slot;
-  const char* path;
-  const char* count_path = nullptr;
-};
-constexpr std::array kBurnSlots = {
-    BurnSlot{"exp_avg", "momentum.moment_1", "momentum.time"},
-    BurnSlot{"exp_avg_sq", "momentum.moment_2", "momentum.time"},
-    BurnSlot{"max_exp_avg_sq", "momentum.max_moment_2", "momentum.time"},
-    BurnSlot{"sum", "lr_decay.sum", "lr_decay.time"},
-    BurnSlot{"square_avg", "square_avg.square_avg"},
-    BurnSlot{"grad_avg", "centered.grad_avg"},
-    BurnSlot{"momentum_buffer", "momentum.velocity"},
-    BurnSlot{"momentum_buffer", "momentum.buf"}};
-// RMSprop's record must have this, though no step reads it.
-constexpr const char* kUnusedBurnPath = "centered.avg";
-
-// Burn panics on an id that is neither of its own kinds.
-std::string SpelledIdOf(const v1::Tensor& tensor) {
-  constexpr size_t kUuidLength = 36;
-  if (tensor.id().size() == kUuidLength && tensor.id().find('.') == std::string::npos)
-    return tensor.id();
-  return SpellBurnId(BurnIdOf(tensor.id(), tensor.name()));
-}
-
-absl::Status AddBurnState(const FileRecord& record, Contents& contents) {
-  std::set<std::string> rmsprop;
-  for (const v1::Tensor& spec : record.manifest.tensors()) {
-    if (spec.slot() == "square_avg") rmsprop.insert(spec.name());
-  }
-  for (size_t index = 0; index < record.values.size(); ++index) {
-    const v1::Tensor& spec = record.manifest.tensors(static_cast<int>(index));
-    const auto* place = std::ranges::find(kBurnSlots, spec.slot(), &BurnSlot::slot);
-    if (place == kBurnSlots.end()) return InvalidArgument("Burn has no place for ", Describe(spec));
-    if (spec.slot() == "momentum_buffer" && rmsprop.contains(spec.name())) ++place;
-
-    FileTensor tensor = record.values[index];
-    tensor.id = SpelledIdOf(spec);
-    if (place->count_path != nullptr)
-      contents.counts[tensor.id + "." + place->count_path] = spec.steps();
-    if (spec.slot() == "square_avg") {
-      contents.tensors.emplace_back(tensor).name = tensor.id + "." + kUnusedBurnPath;
-    }
-    contents.tensors.emplace_back(tensor).name = tensor.id + "." + place->path;
-  }
-  return absl::OkStatus();
-}
 
 // In safetensors, which has it as optimizer/SLOT/NAME.
 bool NamesState(const std::string& name) {
@@ -94,7 +46,7 @@ absl::Status AddNamed(const FileRecord& record, Contents& contents) {
     const v1::Tensor& spec = record.manifest.tensors(static_cast<int>(index));
     if (spec.role() == v1::ROLE_TABLE) continue;
     FileTensor tensor = record.values[index];
-    tensor.id = SpelledIdOf(spec);
+    tensor.id = SpelledIdOf(spec.id(), spec.name());
     if (!IsState(spec)) {
       if (contents.format == FileFormat::kSafetensors && NamesState(spec.name())) {
         return InvalidArgument(Describe(spec),
@@ -201,22 +153,11 @@ absl::Status AddState(FileRecord& record, const FileTensor& tensor, const std::s
   return absl::OkStatus();
 }
 
-absl::Status ReadBurnState(const Contents& contents, FileRecord& record) {
-  for (const FileTensor& tensor : contents.tensors) {
-    const std::string path = tensor.name.substr(std::min(tensor.id.size() + 1, tensor.name.size()));
-    if (path == kUnusedBurnPath) continue;
-    const auto* const place = std::ranges::find(kBurnSlots, path, &BurnSlot::path);
-    if (place == kBurnSlots.end()) {
-      return InvalidArgument("its ", Quoted(path), " is the state of an optimizer other than Sgd, ",
-                             "Adam, AdamW, AdaGrad and RmsProp");
-    }
-    uint64_t steps = 1;  // At least, where Burn does not count.
-    if (place->count_path != nullptr) {
-      const auto count = contents.counts.find(tensor.id + "." + place->count_path);
-      if (count == contents.counts.end()) return StateLost(Quoted(tensor.name), " has no time");
-      steps = count->second;
-    }
-    RETURN_IF_ERROR(AddState(record, tensor, tensor.id, place->slot, steps));
+absl::Status ReadBurnState(Contents& contents, FileRecord& record) {
+  ASSIGN_OR_RETURN(const std::vector<BurnSlot> state, TakeBurnState(contents));
+  for (const auto& [tensor, slot, steps, optimizer] : state) {
+    RETURN_IF_ERROR(AddState(record, *tensor, tensor->id, slot, steps));
+    record.manifest.mutable_tensors()->rbegin()->set_optimizer(optimizer);
   }
   return absl::OkStatus();
 }
@@ -362,6 +303,11 @@ absl::StatusOr<Contents> ToContents(const FileRecord& record, FileFormat format)
   contents.optimizer = format != FileFormat::kSafetensors && std::ranges::any_of(specs, IsState);
   if (contents.optimizer && !std::ranges::all_of(specs, IsState)) {
     return InvalidArgument("Burn keeps a module and its optimizer's state in separate files");
+  }
+  // Of an export's two files, only the model's has the options, and it does not know the other's
+  // format. A failure here leaves neither file.
+  if (record.manifest.request_id() != 0) {
+    RETURN_IF_ERROR(CheckBurnMeansTheSame(record.manifest.job().hyperparameters()));
   }
   RETURN_IF_ERROR(contents.optimizer ? AddBurnState(record, contents) : AddNamed(record, contents));
   AddAttachments(record, contents);

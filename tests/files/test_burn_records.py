@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 
+import stepwell
 from tests.files.samples import (
     BIAS,
     BIAS_ID,
@@ -53,6 +54,47 @@ def test_ids_structure_and_state_survive_another_format(cli, name, tmp_path, end
     cli("export", f"{name}-again", tmp_path / "out.json")
     assert item_of(tmp_path / "out.json") == burn_module()["item"]
     assert item_of(tmp_path / "out-optim.json") == state
+
+
+def step_once(client, name, optimizer, **options):
+    client.open(name, {"w": WEIGHT}, optimizer=optimizer, **options).step({"w": WEIGHT})
+
+
+@pytest.mark.parametrize("ending", ["bpk", "json"])
+@pytest.mark.parametrize("kind", ["Lion", "Adan", "LAMB", "Adafactor"])
+def test_a_job_continues_from_burns_layout_to_the_same_bits(
+    cli, client, name, tmp_path, kind, ending
+):
+    step_once(client, name, getattr(stepwell, kind)(lr=0.1))
+    cli("export", name, tmp_path / f"model.{ending}")
+    cli("import", f"{name}-copy", tmp_path / f"model.{ending}")
+    original, copy = client.open(name), client.open(f"{name}-copy")
+    for model in (original, copy):
+        model.step({"w": -0.05 * WEIGHT})
+    assert copy.params["w"].tobytes() == original.params["w"].tobytes()
+
+
+FOREIGN = {
+    "adadelta": {"optimizer": stepwell.Adadelta()},
+    "radam": {"optimizer": stepwell.RAdam()},  # Its slots are Adam's.
+    "muon": {"optimizer": stepwell.Muon()},
+    "sgd_momentum": {
+        "optimizer": stepwell.AdamW(),
+        "groups": [{"params": ["w"], "optimizer": stepwell.Muon()}],
+    },
+}
+
+
+@pytest.mark.parametrize("culprit", FOREIGN)
+def test_state_that_burn_has_no_place_for_is_refused(cli, client, name, tmp_path, culprit):
+    step_once(client, name, **FOREIGN[culprit])
+    for files in (["m.bpk"], ["m.safetensors", "--optimizer-state", tmp_path / "state.bpk"]):
+        error = cli("export", name, tmp_path / files[0], *files[1:], succeeds=False)
+        assert culprit in error
+        assert "one .safetensors file" in error
+        assert not list(tmp_path.iterdir())
+    cli("export", name, tmp_path / "m.safetensors")
+    cli("export", name, tmp_path / "m.bpk", "--weights-only")
 
 
 def test_an_older_record_of_values_loads(cli, name, tmp_path):
