@@ -26,6 +26,8 @@ bool Step(const v1::Asgd& options, const ChunkStep& step) {
 
 void Advance(const v1::Asgd& options, double lr, uint64_t steps, Scalars& scalars) {
   const auto count = static_cast<double>(steps);
+  scalars
+      .Clear();  // Any others were uploaded, and with these might be more than a tensor can list.
   SetScalar(scalars, "eta", lr / RealPower(1 + options.lambd() * lr * count, options.alpha()));
   SetScalar(scalars, "mu", 1 / std::max(1.0, count - options.t0()));
 }

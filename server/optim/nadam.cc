@@ -46,7 +46,9 @@ bool Step(const v1::NAdam& options, const ChunkStep& step) {
 }
 
 void Advance(const v1::NAdam& options, double /*lr*/, uint64_t steps, Scalars& scalars) {
-  SetScalar(scalars, "mu_product", MomentumProduct(options, steps, &scalars));
+  const double product = MomentumProduct(options, steps, &scalars);
+  scalars.Clear();  // Any others were uploaded, and with this might be more than a tensor can list.
+  SetScalar(scalars, "mu_product", product);
 }
 
 OptimizerOr Make(const v1::NAdam& options) {
