@@ -88,7 +88,7 @@ def _convert(arguments, leaving):
 
 
 def _group(group):
-    return {"params": group["params"], **dataclasses.asdict(_build(group["optimizer"]))}
+    return {"params": group["params"], "optimizer": _build(group["optimizer"])}
 
 
 def _table(options):

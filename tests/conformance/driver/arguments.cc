@@ -28,27 +28,39 @@ void Take(const Json& from, const char* key, absl::Duration& field) {
   if (from.contains(key)) field = absl::Seconds(from.at(key).get<double>());
 }
 
+void Take(const Json& from, const char* key, Muon::AdjustLr& field) {
+  const Json name = from.value(key, Json());
+  if (name == "match_rms_adamw") field = Muon::AdjustLr::kMatchRmsAdamW;
+  if (name == "spectral_unclamped") field = Muon::AdjustLr::kSpectralUnclamped;
+}
+
 // An optimizer, a mode or a schedule.
 template <typename Rule>
 Rule ToRule(const Json& from) {
   Rule rule;
 #define STEPWELL_OPTION(name) \
   if constexpr (requires { rule.name; }) Take(from, #name, rule.name)
+  STEPWELL_OPTION(adjust_lr_fn);
   STEPWELL_OPTION(alpha);
   STEPWELL_OPTION(amsgrad);
   STEPWELL_OPTION(beta);
+  STEPWELL_OPTION(beta2_decay);
   STEPWELL_OPTION(betas);
   STEPWELL_OPTION(cautious);
   STEPWELL_OPTION(centered);
+  STEPWELL_OPTION(d);
   STEPWELL_OPTION(dampening);
+  STEPWELL_OPTION(decoupled_weight_decay);
   STEPWELL_OPTION(end_factor);
   STEPWELL_OPTION(eps);
+  STEPWELL_OPTION(etas);
   STEPWELL_OPTION(factor);
   STEPWELL_OPTION(gamma);
   STEPWELL_OPTION(grace);
   STEPWELL_OPTION(initial_accumulator_value);
   STEPWELL_OPTION(l1);
   STEPWELL_OPTION(l2);
+  STEPWELL_OPTION(lambd);
   STEPWELL_OPTION(lease);
   STEPWELL_OPTION(lr);
   STEPWELL_OPTION(lr_decay);
@@ -59,12 +71,24 @@ Rule ToRule(const Json& from) {
   STEPWELL_OPTION(min_workers);
   STEPWELL_OPTION(model_size);
   STEPWELL_OPTION(momentum);
+  STEPWELL_OPTION(momentum_decay);
   STEPWELL_OPTION(nesterov);
+  STEPWELL_OPTION(no_prox);
+  STEPWELL_OPTION(ns_coefficients);
+  STEPWELL_OPTION(ns_steps);
   STEPWELL_OPTION(pushes_per_step);
+  STEPWELL_OPTION(relative_step);
+  STEPWELL_OPTION(rho);
+  STEPWELL_OPTION(scale_parameter);
+  STEPWELL_OPTION(sgd_momentum);
+  STEPWELL_OPTION(square_eps);
   STEPWELL_OPTION(staleness_exponent);
   STEPWELL_OPTION(start_factor);
   STEPWELL_OPTION(step_size);
+  STEPWELL_OPTION(step_sizes);
   STEPWELL_OPTION(steps);
+  STEPWELL_OPTION(t0);
+  STEPWELL_OPTION(use_trust_ratio);
   STEPWELL_OPTION(warmup);
   STEPWELL_OPTION(warmup_steps);
   STEPWELL_OPTION(weight_decay);
@@ -81,6 +105,17 @@ Optimizer ToOptimizer(const Json& from) {
   if (kind == "RMSprop") return ToRule<RMSprop>(from);
   if (kind == "RowwiseAdagrad") return ToRule<RowwiseAdagrad>(from);
   if (kind == "FTRL") return ToRule<FTRL>(from);
+  if (kind == "Lion") return ToRule<Lion>(from);
+  if (kind == "Adadelta") return ToRule<Adadelta>(from);
+  if (kind == "Adamax") return ToRule<Adamax>(from);
+  if (kind == "RAdam") return ToRule<RAdam>(from);
+  if (kind == "NAdam") return ToRule<NAdam>(from);
+  if (kind == "ASGD") return ToRule<ASGD>(from);
+  if (kind == "Rprop") return ToRule<Rprop>(from);
+  if (kind == "Adan") return ToRule<Adan>(from);
+  if (kind == "LAMB") return ToRule<LAMB>(from);
+  if (kind == "Adafactor") return ToRule<Adafactor>(from);
+  if (kind == "Muon") return ToRule<Muon>(from);
   throw std::invalid_argument("no such optimizer: " + kind);
 }
 
