@@ -47,6 +47,7 @@ def wrap(
             worker=site,
             mode=stepwell.Elastic(min_workers=2, grace=0.25, lease=LEASE),
             wire="int8",
+            exact_resume=False,  # Adam's moments would be eight times the bytes of a push.
             address=address,
             transport="tcp",
         )

@@ -1,8 +1,11 @@
 """Many local steps for each step that the server takes."""
 
+import dis
+import functools
 import math
 import sys
 from collections.abc import Callable, Collection
+from types import FrameType
 from typing import Any, Literal
 
 import torch
@@ -13,14 +16,14 @@ from stepwell._arguments import number, whole_number
 from stepwell._errors import IN_DOUBT
 from stepwell._modes import Mode
 from stepwell._results import to_reply
-from stepwell.torch import _state
 from stepwell.torch._exchange import Exchange
-from stepwell.torch._fragments import Fragments
+from stepwell.torch._fragments import Fragments, Sent
 from stepwell.torch._global_model import GlobalModel
 from stepwell.torch._hooks import uncompiled
 from stepwell.torch._host import to_arrays
-from stepwell.torch._resume import Resume
+from stepwell.torch._inner import Inner
 from stepwell.torch._seat import Seat
+from stepwell.torch._site_resume import SiteResume
 from stepwell.torch._wrapper import Wrapper
 
 
@@ -32,7 +35,8 @@ class DiLoCo(Wrapper):
 
     Args:
         module: Its `state_dict()` is the model. If the model exists, its values are loaded.
-        inner: Any torch optimizer. Its groups and state are shared, and stay on this site.
+        inner: Any torch optimizer. Its groups and state are shared. For 16-bit parameters it
+            steps float32 masters.
         name: The model's name on the server.
         outer: The server's optimizer, which takes global minus local for a gradient.
         every: The number of local steps between two pushes of a parameter.
@@ -41,11 +45,16 @@ class DiLoCo(Wrapper):
         address: As for `stepwell.connect`.
         fragments: Pushes one of this many parts of the model at a time, that many times as often.
         overlap: Pushes in the background, and merges the result this many local steps later.
+        exact_resume: Commits the inner optimizer's state and any unmerged progress with each push,
+            so that a restart changes nothing. That multiplies the bytes of a push. Without it, a
+            restarted site starts from the global model with a fresh inner optimizer.
         frozen: As for `RemoteOptimizer`.
         narrow: Likewise.
         **options: Those of `stepwell.connect` and `Client.open`, such as `timeout`, `clip`,
             `schedule`, `wire` and `run_id`.
     """
+
+    _resume: SiteResume
 
     def __init__(
         self,
@@ -60,6 +69,7 @@ class DiLoCo(Wrapper):
         address: str | None = None,
         fragments: int = 1,
         overlap: int | None = None,
+        exact_resume: bool = True,
         frozen: Literal["store", "check"] = "store",
         narrow: bool = False,
         **options: Any,
@@ -68,10 +78,10 @@ class DiLoCo(Wrapper):
         if not isinstance(inner, torch.optim.Optimizer):
             raise stepwell.InvalidArgument(f"inner must be a torch.optim.Optimizer, not {inner!r}")
         self._interval, self._overlap = _timing(every, fragments, overlap)
-        super().__init__(inner.param_groups, inner.defaults)
-        self._inner = inner
+        # Copies, since this replaces each group's list of parameters, which LBFGS has kept.
+        super().__init__([dict(group) for group in inner.param_groups], inner.defaults)
+        self._inner = Inner(inner, mirror.masters)
         self.param_groups, self.state = inner.param_groups, inner.state
-        _state.load_in_place(inner)
         seat = Seat(
             mirror, name, narrow, {"address": address, "mode": mode, "worker": worker, **options}
         )
@@ -85,15 +95,23 @@ class DiLoCo(Wrapper):
         self._params = {member.name: member.value for member in members}
         self._fragments = Fragments(mirror, self._params, fragments)
         self._exchange: Exchange | None = None
-        self._steps_since_push = 0
-        self._pushes = 0
+        self._unmerged: Sent | None = None  # An earlier run's push, whose result the model has.
 
         seat.open(optimizer=outer)
         self._seat = seat
-        self._resume = Resume(seat, self, steps_per_push=self._interval)
+        self._resume = SiteResume(
+            seat,
+            self,
+            mirror,
+            self._inner,
+            self._fragments,
+            interval=self._interval,
+            overlaps=self._overlap > 0,
+            exact=exact_resume,
+        )
         if any(isinstance(part, nn.parallel.DistributedDataParallel) for part in module.modules()):
             self._resume.state.note_ddp(stacklevel=3)
-        self._start_afresh()
+        self._put_back()
 
     @property
     def global_step(self) -> int:
@@ -102,8 +120,15 @@ class DiLoCo(Wrapper):
         If the site stopped without `close()`, it is one less until the loop has repeated the local
         steps of its last push, which change nothing.
         """
-        self._resume.prologue.note_position_read(sys._getframe(1))
-        return max(self._global_step - self._resume.steps_to_repeat(), 0)
+        reader = sys._getframe(1)
+        self._resume.prologue.note_position_read(reader)
+        repeating, unmerged = self._resume.steps_to_repeat() > 0, self._unmerged is not None
+        behind = int(repeating or unmerged)
+        if repeating and unmerged and self._overlap == self._interval and _compares(reader):
+            # The step to repeat also merged the push before its own. A loop that ends by merges
+            # would otherwise stop short of it. One that counts rounds from here needs no more.
+            behind += 1
+        return max(self._global_step - behind, 0)
 
     @uncompiled
     def step(self, closure: Callable[[], Any] | None = None, *, weight: float = 1.0) -> Any:
@@ -117,13 +142,17 @@ class DiLoCo(Wrapper):
             raise stepwell.InvalidArgument(f"weight must be finite and at least 0, not {weight}")
         if self._seat.model._closed:
             raise stepwell.InvalidArgument("the optimizer is closed; make another")
-        if self._resume.is_starting and self._resume.repeats(self, scaled=False):
-            self._inner._opt_called = True  # type: ignore[attr-defined]
-            self.last_reply = to_reply(self._seat.model._seat.outcome)
-            self._start_afresh()
-            with torch.enable_grad():
-                return None if closure is None else closure()
-        loss = self._inner.step() if closure is None else self._inner.step(closure)
+        if self._resume.is_starting:
+            evaluate_once = functools.cache(torch.enable_grad()(closure or _no_loss))
+            self._resume.before_putting_back = evaluate_once
+            if self._resume.repeats(self, scaled=False):
+                self._inner.optimizer._opt_called = True  # type: ignore[attr-defined]
+                self.last_reply = to_reply(self._seat.model._seat.outcome)
+                if not self._resume.is_starting:
+                    self._put_back()
+                return evaluate_once()
+        self._resume.go_on()
+        loss = self._inner.step(closure)
         self._fragments.note_step(weight)
         self._steps_since_push += 1
         if self._steps_since_push >= self._overlap:
@@ -139,6 +168,7 @@ class DiLoCo(Wrapper):
 
     def pull(self) -> None:
         """Drops this site's local progress for the global model."""
+        self._resume.go_on()
         self._merge()
         self._seat.reload()
         self._start_afresh()
@@ -148,6 +178,7 @@ class DiLoCo(Wrapper):
         seat = self._seat
         if seat.model._closed:
             return
+        self._resume.go_on()
         self._merge()
         if unsent := self._fragments.unsent():
             self._prepare(unsent, in_step=False)
@@ -159,11 +190,11 @@ class DiLoCo(Wrapper):
 
     def state_dict(self) -> dict[str, Any]:
         """The inner optimizer's."""
-        return self._inner.state_dict()
+        return self._inner.optimizer.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Into the inner optimizer."""
-        self._inner.load_state_dict(state_dict)
+        self._inner.optimizer.load_state_dict(state_dict)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if hasattr(self, "_inner"):  # The base class's constructor calls this too.
@@ -176,7 +207,7 @@ class DiLoCo(Wrapper):
     def _next_fragment(self) -> int:
         # In Async, the other sites' steps could keep bringing this one back to the same fragment.
         is_async = isinstance(self._seat.model.mode, stepwell.Async)
-        return (self._pushes if is_async else self._global_step) % len(self._fragments)
+        return (self._fragments.pushes if is_async else self._global_step) % len(self._fragments)
 
     def _local(self) -> set[int]:
         return set(map(id, self._params.values()))
@@ -190,8 +221,12 @@ class DiLoCo(Wrapper):
             raise stepwell.InvalidArgument(_FIXED_PARAMETERS)
         parcel = seat.pack(local=local)
         self._resume.state.find_companions(self, None, scaled=False)
-        commit = self._resume.add_record(parcel, in_step)
         sent, push = self._fragments.take(fragments), parcel.request.push
+        try:
+            commit = self._resume.add_record(parcel, in_step)
+        except BaseException:
+            self._fragments.put_back(sent)
+            raise
         if sent.weight > 0:
             push.weight = sent.weight
             seat.model._echo_options(push)
@@ -204,11 +239,13 @@ class DiLoCo(Wrapper):
         parcel.detach()
         self._exchange = Exchange(seat, sent, parcel, commit)
         self._steps_since_push = 0
-        self._pushes += 1
         return self._exchange
 
     def _merge(self) -> None:
         """Completes the open exchange, if any. One that is in doubt stays open."""
+        if (earlier := self._unmerged) is not None:
+            self._unmerged = None
+            self._fragments.merge(self._seat.model, earlier.values, None)
         if (exchange := self._exchange) is None:
             return
         try:
@@ -229,8 +266,16 @@ class DiLoCo(Wrapper):
             seat.mirror.absorb(seat.model, exchange.parcel.changes)
             self._start_afresh()
 
+    def _put_back(self) -> None:
+        """The site stands as it did after its last push, in an earlier run."""
+        self._unmerged = self._resume.put_site_back()
+        self._start_counting()
+
     def _start_afresh(self) -> None:
         self._fragments.start_afresh()
+        self._start_counting()
+
+    def _start_counting(self) -> None:
         self._global_step = self._seat.model.global_step
         self._steps_since_push = 0
 
@@ -239,6 +284,18 @@ _FIXED_PARAMETERS = (
     "DiLoCo trains the parameters that it was made with; give the inner optimizer all of them, "
     "unfrozen, before wrapping it"
 )
+
+
+def _compares(reader: FrameType) -> bool:
+    """Whether the rest of its line has a comparison, as in `while optimizer.global_step < n`."""
+    code = reader.f_code
+    spans = [range(start, end) for start, end, line in code.co_lines() if line == reader.f_lineno]
+    later = (each for each in dis.get_instructions(code) if each.offset > reader.f_lasti)
+    return any(each.offset in s for each in later if each.opname == "COMPARE_OP" for s in spans)
+
+
+def _no_loss() -> None:
+    return None
 
 
 def _timing(every: int, fragments: int, overlap: int | None) -> tuple[int, int]:

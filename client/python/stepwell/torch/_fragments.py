@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -33,11 +34,17 @@ class Fragments:
         self._params = params
         self._names = _balance(params, count)
         self._weights = [0.0] * count  # Of the local steps that each fragment has yet to send.
-        # The global values as the module took them, so that rounding is not taken for progress.
+        # The global values as the site took them, so that rounding is not taken for progress.
         self._anchors: dict[str, torch.Tensor] = {}
+        self._last_taken: list[int] = []
+        self.pushes = 0  #: How often fragments have been taken.
 
     def __len__(self) -> int:
         return len(self._names)
+
+    def names(self) -> dict[int, str]:
+        """Of the parameters, by their ids."""
+        return {id(param): name for name, param in self._params.items()}
 
     def note_step(self, weight: float) -> None:
         self._weights = [before + weight for before in self._weights]
@@ -51,8 +58,9 @@ class Fragments:
         weight = max(self._weights[fragment] for fragment in fragments)
         for fragment in fragments:
             self._weights[fragment] = 0
-        values = self._on_host(name for fragment in fragments for name in self._names[fragment])
-        return Sent(fragments, values, weight)
+        self._last_taken = list(fragments)
+        self.pushes += 1
+        return Sent(fragments, self._on_host(self._names_in(fragments)), weight)
 
     def put_back(self, sent: Sent) -> None:
         """After a refusal, the progress is still there to be sent."""
@@ -65,23 +73,60 @@ class Fragments:
 
     @torch.no_grad()
     def merge(
-        self, model: stepwell.Model, sent: Mapping[str, torch.Tensor], changes: Changes
+        self, model: stepwell.Model, sent: Mapping[str, torch.Tensor], changes: Changes | None
     ) -> None:
         """Moves what was `sent` to its new global value, plus whatever it has learned since."""
-        since = {name: self._params[name] - v.to(self._params[name]) for name, v in sent.items()}
+        masters = self._mirror.masters
+        local = {name: masters.read(self._params[name]) for name in sent}
+        # Subtracting these keeps the sign of a zero, which adding their opposites would not.
+        behind = {name: sent[name].to(value) - value for name, value in local.items()}
         kept = {id(param) for name, param in self._params.items() if name not in sent}
         self._mirror.absorb(model, changes, kept)
         self._anchors |= self._on_host(sent)
-        for name, progress in since.items():
-            self._params[name].add_(progress)
+        for name, value in local.items():
+            value.sub_(behind[name])
+            masters.publish(self._params[name])
 
     def start_afresh(self) -> None:
         """The module has been given the global values, and has no progress of its own."""
         self._anchors = self._on_host(self._params)
         self._weights = [0.0] * len(self)
 
+    def capture(self, unmerged: bool) -> dict[str, Any]:
+        """All that the global model will not tell of this site, just after `take`.
+
+        With `unmerged`, training goes on before the push is merged, so from local values alone.
+        """
+        others = self._names_in(set(range(len(self))).difference(self._last_taken))
+        ids = {id(self._params[name]) for name in others}
+        return {
+            "names": self._names,
+            "weights": self._weights,
+            "pushes": self.pushes,
+            "taken": self._last_taken,
+            "unmerged": unmerged,
+            # All of them, so that each keeps its place, and is sent only when it has changed.
+            "anchors": self._anchors if others else {},
+            "values": self._mirror.local_values(None if unmerged else ids),
+        }
+
+    def fit(self, captured: Mapping[str, Any]) -> bool:
+        """Whether it is of a site that was cut in the same way."""
+        return bool(captured["names"] == self._names)
+
+    def restore(self, captured: Mapping[str, Any]) -> Sent:
+        """Once the module has the captured values, and has started afresh. Returns that push."""
+        self._weights, self.pushes = list(captured["weights"]), captured["pushes"]
+        taken = self._on_host(self._names_in(captured["taken"]))
+        self._anchors |= {n: each for n, each in captured["anchors"].items() if n not in taken}
+        return Sent(captured["taken"], taken, weight=0)
+
+    def _names_in(self, fragments: Iterable[int]) -> list[str]:
+        return [name for fragment in fragments for name in self._names[fragment]]
+
     def _on_host(self, names: Iterable[str]) -> dict[str, torch.Tensor]:
-        return {name: self._params[name].detach().to("cpu", copy=True) for name in names}
+        read = self._mirror.masters.read
+        return {name: read(self._params[name]).detach().to("cpu", copy=True) for name in names}
 
 
 def _balance(params: Mapping[str, torch.Tensor], count: int) -> list[list[str]]:

@@ -1,0 +1,107 @@
+"""Resumes a DiLoCo site with what only the site had: its inner optimizer and its local progress."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import stepwell
+from stepwell.torch import _codec
+from stepwell.torch._fragments import Fragments, Sent
+from stepwell.torch._global_model import GlobalModel
+from stepwell.torch._inner import Inner
+from stepwell.torch._resume import Resume
+from stepwell.torch._saved import Saved
+from stepwell.torch._seat import Seat
+
+# The names of sections in the worker's record.
+_INNER = "site/inner"
+_PROGRESS = "site/progress"
+
+
+class SiteResume(Resume):
+    """Unless it is `exact`, it commits and restores no more than any `Resume` does."""
+
+    def __init__(
+        self,
+        seat: Seat,
+        optimizer: torch.optim.Optimizer,
+        mirror: GlobalModel,
+        inner: Inner,
+        fragments: Fragments,
+        *,
+        interval: int,
+        overlaps: bool,
+        exact: bool,
+    ) -> None:
+        super().__init__(seat, optimizer, steps_per_push=interval)
+        self._mirror, self._inner, self._fragments = mirror, inner, fragments
+        self._overlaps, self._exact = overlaps, exact
+        #: Evaluates the closure of a repeated step, which may change buffers and generators.
+        self.before_putting_back: Callable[[], object] | None = None
+        # What an earlier run committed. It is fetched once, and held until training goes on.
+        self._kept: dict[str, Any] = {}
+        if exact and (saved := self.state.saved) is not None:
+            self._kept = {name: saved.read(name) for name in (_INNER, _PROGRESS) if name in saved}
+        if _INNER in self._kept and self._kept[_INNER]["form"] != inner.form(fragments.names()):
+            warnings.warn(
+                "the inner optimizer is of another kind than in the run that is being resumed, or "
+                "has other parameters, so it starts afresh",
+                stacklevel=3,
+            )
+            self._kept = {}
+
+    def put_site_back(self) -> Sent | None:
+        """For a module that has just been given the model's values.
+
+        Returns the site's last push, if it had yet to merge the result.
+        """
+        model, mirror = self._seat.model, self._mirror
+        if _INNER in self._kept:
+            self._inner.restore(self._kept[_INNER]["state"])
+        progress = self._kept.get(_PROGRESS)
+        # A site that the others have left behind drops its progress, as a late one does.
+        if progress and not (model.global_step == self._position and self._fragments.fit(progress)):
+            progress = None
+        if (values := progress["values"] if progress else {}) or mirror.stand_ins:
+            mirror.stand_ins = values
+            mirror.absorb(model)
+        self._fragments.start_afresh()
+        if not progress:
+            return None
+        last = self._fragments.restore(progress)
+        return last if progress["unmerged"] else None
+
+    def go_on(self) -> None:
+        """From here on the site is not put back, and updates give the module the global values."""
+        self._kept, self._mirror.stand_ins, self.before_putting_back = {}, {}, None
+
+    def _repeat(self, saved: Saved) -> None:
+        if self.before_putting_back is not None:
+            self.before_putting_back()
+        super()._repeat(saved)
+
+    def _own_sections(self, in_step: bool) -> dict[str, Any]:
+        if not self._exact:
+            return {}
+        sections: dict[str, Any] = {}
+        groups = self._inner.optimizer.param_groups
+        tracked = self.state.tracker.named.values()
+        if not any(getattr(each, "param_groups", None) is groups for each in tracked):
+            form = self._inner.form(self._fragments.names())
+            sections[_INNER] = {"form": form, "state": _encodable(self._inner.capture())}
+        if in_step:  # Otherwise the site is closing, and takes the global model.
+            sections[_PROGRESS] = self._fragments.capture(unmerged=self._overlaps)
+        return sections
+
+
+def _encodable(state: dict[str, Any]) -> dict[str, Any]:
+    try:
+        _codec.encode(state)
+    except TypeError as error:
+        raise stepwell.InvalidArgument(
+            f"cannot commit the inner optimizer's state, as {error}; have its state_dict() hold "
+            f"only {_codec.SUPPORTED}, or give DiLoCo exact_resume=False"
+        ) from None
+    return state
