@@ -245,6 +245,17 @@ def test_another_kind_of_inner_optimizer_starts_afresh_with_a_warning(site):
     train(net, optimizer, range(EVERY))
 
 
+def test_a_loop_of_two_wrappers_is_warned_that_it_resumes_inexactly(site, name):
+    net = mlp()
+    first = site(net, optim.Adam(net[0].parameters()))
+    second = site(net, optim.Adam(net[2].parameters()), name + "-head")
+    for _ in range(EVERY):
+        first.step()
+        second.step()
+    with pytest.warns(UserWarning, match="give one DiLoCo"):
+        site(net, optim.Adam(net[0].parameters()))
+
+
 def test_state_that_cannot_be_committed_names_the_remedy(site):
     net = mlp()
     inner = optim.SGD(net.parameters())

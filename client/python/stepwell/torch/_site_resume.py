@@ -44,6 +44,13 @@ class SiteResume(Resume):
         self._kept: dict[str, Any] = {}
         if exact and (saved := self.state.saved) is not None:
             self._kept = {name: saved.read(name) for name in (_INNER, _PROGRESS) if name in saved}
+            if saved.loop.in_step and saved.loop.positions:
+                # A kill may come between their pushes, and neither record has the other's state.
+                warnings.warn(
+                    "this site has several wrapped optimizers, so it does not resume on the same "
+                    "bits; give one DiLoCo an inner optimizer that steps all the parameters",
+                    stacklevel=3,
+                )
         if _INNER in self._kept and self._kept[_INNER]["form"] != inner.form(fragments.names()):
             warnings.warn(
                 "the inner optimizer is of another kind than in the run that is being resumed, or "
