@@ -86,7 +86,7 @@ def settings_for(case, job):
                 self.head[3].eval()
 
     return {
-        "usual": lambda: {},
+        "usual": dict,
         "by value": lambda: {
             "gradient_clip_algorithm": "value",
             "gradient_clip_val": 0.05,

@@ -46,7 +46,7 @@ class StepwellStrategy(Workers):
             )
         super().__init__()
         self._options = {"name": name, "address": address, **options}
-        # These are there during `fit`. Lightning keeps the plain optimizer, whose groups are shared.
+        # These exist during `fit`. Lightning keeps the plain optimizer, whose groups are shared.
         self._remote: RemoteOptimizer | None = None
         self._position: Position | None = None
 

@@ -1,4 +1,4 @@
-"""Lightning's view of the workers: their ranks and devices, and collectives for all but gradients."""
+"""The workers' ranks and devices, and their collectives for all but gradients."""
 
 import os
 import secrets
@@ -7,19 +7,20 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
+from lightning.fabric.plugins.environments.lightning import LightningEnvironment
+from lightning.fabric.plugins.environments.torchelastic import TorchElasticEnvironment
 from lightning.fabric.utilities.distributed import _sync_ddp_if_available
 from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch import Trainer
 from lightning.pytorch.overrides.distributed import _sync_module_states
-from lightning.pytorch.plugins.environments import (
-    ClusterEnvironment,
-    LightningEnvironment,
-    TorchElasticEnvironment,
-)
 from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_only
+from torch._C._distributed_c10d import PrefixStore, Store
+from torch.distributed.constants import default_pg_timeout
+from torch.distributed.rendezvous import rendezvous
 
 import stepwell
 
@@ -57,7 +58,7 @@ class Workers(ParallelStrategy):
             else:
                 self._cluster.set_global_rank(self.node_rank * len(self._devices) + self.local_rank)
                 self._cluster.set_world_size(self.num_nodes * len(self._devices))
-        rank_zero_only.rank = self.global_rank
+        rank_zero_only.rank = self.global_rank  # type: ignore[attr-defined]
 
     def setup_environment(self) -> None:
         super().setup_environment()
@@ -122,13 +123,13 @@ class _RanksInEnvironment(TorchElasticEnvironment):
 def _join_group(cluster: ClusterEnvironment) -> None:
     os.environ["MASTER_ADDR"] = cluster.main_address
     os.environ["MASTER_PORT"] = str(cluster.main_port)
-    store, rank, size = next(dist.rendezvous("env://", cluster.global_rank(), cluster.world_size()))
+    store, rank, size = next(rendezvous("env://", cluster.global_rank(), cluster.world_size()))
     # torchrun's store outlives a restart, and gloo would find dead workers' addresses in it.
-    fresh = dist.PrefixStore(_agree_on_prefix(store, rank, size), store)
+    fresh = PrefixStore(_agree_on_prefix(store, rank, size), store)
     dist.init_process_group("gloo", store=fresh, rank=rank, world_size=size)
 
 
-def _agree_on_prefix(store: dist.Store, rank: int, size: int) -> str:
+def _agree_on_prefix(store: Store, rank: int, size: int) -> str:
     """Returns a name that all the live workers have, and that no earlier ones had.
 
     torchrun's count of restarts will not do, as each machine keeps its own.
@@ -139,7 +140,7 @@ def _agree_on_prefix(store: dist.Store, rank: int, size: int) -> str:
         prefix = store.get(token).decode()
         store.set(f"{prefix}/heard/{rank}", "")
         return prefix
-    deadline = time.monotonic() + store.timeout.total_seconds()
+    deadline = time.monotonic() + default_pg_timeout.total_seconds()
     for other in range(1, size):
         while not store.check([f"{token}/heard/{other}"]):
             if time.monotonic() > deadline:
