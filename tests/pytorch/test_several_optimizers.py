@@ -189,6 +189,14 @@ def test_a_slot_that_a_later_optimizer_has_stopped_using_is_kept(wrap):
     torch.testing.assert_close(wrap(net, both).state_dicts()[1]["state"], state)
 
 
+def add_remotely(wrapper, optimizer, group):
+    wrapper.add_param_group(group | {"optimizer": optimizer})
+
+
+def add_locally(_, optimizer, group):
+    optimizer.add_param_group(group)
+
+
 def test_a_group_is_added_to_the_optimizer_that_it_names(wrap):
     def script(wrap, add):
         net = mlp()
@@ -200,8 +208,8 @@ def test_a_group_is_added_to_the_optimizer_that_it_names(wrap):
         train(net, optimizer, range(2, 4))
         return net, optimizer
 
-    net, remote = script(wrap, lambda both, to, new: both.add_param_group(new | {"optimizer": to}))
-    reference, plain = script(lambda _, b: InTurn(b), lambda _, to, new: to.add_param_group(new))
+    net, remote = script(wrap, add_remotely)
+    reference, plain = script(lambda _, both: InTurn(both), add_locally)
     assert_follows(net, reference)
     for fetched, each in zip(remote.state_dicts(), plain.optimizers, strict=True):
         torch.testing.assert_close(fetched["state"], each.state_dict()["state"])
@@ -233,6 +241,25 @@ def test_a_table_that_is_added_on_resuming_takes_its_own_optimizers_kind(wrap):
         before.sum().backward()
         optimizer.step()
         torch.testing.assert_close(table(torch.tensor([4])), before - 0.01)
+
+
+def test_in_a_cluster_a_shared_and_an_added_matrix_are_kept_whole(wrap, three_shards):
+    def script(wrap, add):
+        net = seeded(lambda: nn.ParameterList([torch.randn(40, 4000) for _ in range(3)]))
+        net[1].data = net[0].data
+        first, second = optim.NAdam([net[0]]), optim.Adafactor([net[1]])
+        optimizer = wrap(net, [first, second])
+        add(optimizer, second, {"params": [net[2]]})
+        for step in range(3):
+            for at, param in enumerate(net):
+                param.grad = seeded(lambda: torch.randn(40, 4000), 3 * step + at)
+            optimizer.step()
+        return net
+
+    assert_follows(
+        script(functools.partial(wrap, address=three_shards.address), add_remotely),
+        script(lambda _, both: InTurn(both), add_locally),
+    )
 
 
 def test_a_step_hook_sees_the_optimizer_that_it_was_registered_on(wrap):

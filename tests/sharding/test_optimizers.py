@@ -199,6 +199,18 @@ def test_a_parameter_keeps_its_kind_through_a_restart(new_cluster):
     assert opened(stepwell.LAMB()).step(params).global_step == 2
 
 
+def test_a_step_with_no_room_for_muons_scratch_space_is_refused(mortal_server):
+    client = job.connect(mortal_server(memory_limit="256MiB"))
+    # With its buffer and a gradient it takes 3/5 of the memory, and its step takes 4/5 more.
+    side = int((client.status().memory_limit_bytes / 5 / 4) ** 0.5)
+    params = {"large": np.ones((side, side), np.float32), "small": np.eye(2, dtype=np.float32)}
+    with client.open("m", params, optimizer=stepwell.Muon(ns_steps=0)) as model:
+        with pytest.raises(stepwell.ResourceExhausted):
+            model.step(params)
+        assert model.step({"small": params["small"]}).global_step == 1
+        assert list(model.optimizer_state()) == ["small"]
+
+
 def test_weights_that_a_cluster_has_spread_refuse_muon(three_shards, name, tmp_path):
     safetensors.numpy.save_file({"w": MATRIX}, path := tmp_path / "weights.safetensors")
     job.cli(three_shards.address, "import", name, path)
