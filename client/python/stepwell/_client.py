@@ -134,6 +134,7 @@ class Client:
                 one gets $WORLD_SIZE workers if that is set, and one if `worker` is left out too.
             worker: This worker's name. Default, in `Sync` only: $RANK, or "0".
             groups: Parameters with options of their own: `[{"params": ["b"], "weight_decay": 0}]`.
+                A group may also have an "optimizer" of its own, of any kind.
             buffers: Tensors that are merged and never optimized.
             tables: Embedding tables by name. They too may be left out to resume. A table that the
                 model has takes any limit that is not at its default, and any device that is named.
