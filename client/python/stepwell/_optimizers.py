@@ -16,8 +16,8 @@ Group = Mapping[str, Any]
 
 _FLAGS = frozenset(
     field.name
-    for kind in optimizer_pb2.DESCRIPTOR.message_types_by_name["Optimizer"].oneofs[0].fields
-    for field in kind.message_type.fields
+    for message in optimizer_pb2.DESCRIPTOR.message_types_by_name.values()
+    for field in message.fields
     if field.type == field.TYPE_BOOL
 )
 
