@@ -46,7 +46,7 @@ absl::StatusOr<RowReaders::Found> RowReaders::LookUp(std::span<const RowRequest>
   Receipt receipt;
   {
     absl::Mutex& mu = tables_.readers();
-    const absl::ReaderMutexLock lock(&mu);
+    const absl::ReaderMutexLock lock(&tables_.readers());
     const auto reached = [&]() ABSL_NO_THREAD_SAFETY_ANALYSIS {
       return !current_ || current_->ticket >= options.ticket;
     };

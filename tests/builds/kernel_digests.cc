@@ -15,10 +15,11 @@
 
 #include "base/check.h"
 #include "google/protobuf/text_format.h"
+#include "proto/row_hash.h"
 #include "server/optim/clipping.h"
 #include "server/optim/gradient_kernels.h"
 #include "server/optim/schedule.h"
-#include "server/tables/row_hash.h"
+#include "server/tables/row_initializer.h"
 #include "tensor/casts.h"
 #include "tensor/quantize.h"
 #include "tensor/simd.h"
@@ -169,7 +170,7 @@ void DigestRows(Digests& digests) {
     const int64_t id = index * index * index * 1'000'003;
     initializer.Fill(id, row);
     digests["initial_rows"].AddAll(row);
-    digests["shard_of_row"].Add(static_cast<double>(server::ShardOfRow(id, 7)));
+    digests["shard_of_row"].Add(static_cast<double>(ShardOfRow(id, 7)));
   }
 }
 
