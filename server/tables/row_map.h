@@ -3,9 +3,11 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <future>
 #include <memory>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -16,6 +18,7 @@
 #include "server/tables/row_pin.h"
 #include "server/tables/row_space.h"
 #include "storage/record_store.h"
+#include "tensor/huge_page_allocator.h"
 
 namespace stepwell::server {
 
@@ -166,7 +169,9 @@ class RowMap {
   bool on_disk_ = false;
   std::unique_ptr<storage::RowStore> store_;
   RowPages pages_;
-  absl::flat_hash_map<int64_t, uint32_t> slots_;
+  absl::flat_hash_map<int64_t, uint32_t, absl::Hash<int64_t>, std::equal_to<>,
+                      HugePageAllocator<std::pair<const int64_t, uint32_t>>>
+      slots_;
 
   std::vector<Use> uses_;
   SlotSet dirty_;     // Changed since it was last read, written back or captured.

@@ -136,27 +136,39 @@ absl::Status RowPin::WriteTo(storage::RowStore& store, uint64_t bytes) {
   std::vector<std::byte> records;
   const auto split = [&]() -> Rows {
     rows.clear();
-    for (size_t first = 0; first < records.size(); first += record_bytes_) {
-      const auto record = std::span(records).subspan(first, record_bytes_);
-      const Record head = Record::HeadOf(record);
-      rows.push_back({head.id, head.exists() ? record : record.first(0)});
-    }
+    ListRows(records, rows);
     return rows;
-  };
-  // Rows that a step has set aside are in no order. They go last unless it needs their memory,
-  // since a large file on top of a small one would soon be compacted.
-  const auto write_set_aside = [&](bool only_if_awaited) -> absl::Status {
-    while (TakeSetAside(records, only_if_awaited)) RETURN_IF_ERROR(store.Write(split()));
-    return absl::OkStatus();
   };
   const std::vector<Owed> sorted = SortOwed();
   std::span<const Owed> rest = sorted;
   RETURN_IF_ERROR(store.WriteSorted(bytes, [&]() -> absl::StatusOr<Rows> {
-    RETURN_IF_ERROR(write_set_aside(/*only_if_awaited=*/true));
+    while (TakeSetAsideIfAwaited(records)) RETURN_IF_ERROR(store.Write(split()));
     TakeOwed(rest, records);
     return split();
   }));
-  return write_set_aside(/*only_if_awaited=*/false);
+
+  // Rows that steps have set aside go last, since a large file on top of a small one would soon be
+  // compacted. Nothing is owed by now, so no more come.
+  absl::ReleasableMutexLock lock(&mu_);
+  const std::deque<SetAside> set_aside = std::exchange(set_aside_, {});
+  lock.Release();
+  rows.clear();
+  for (const SetAside& each : set_aside) ListRows(each.records, rows);
+  std::ranges::sort(rows, {}, [](const auto& row) { return static_cast<uint64_t>(row.id); });
+  Rows unwritten = rows;
+  return store.WriteSorted(rows.size() * record_bytes_, [&]() -> absl::StatusOr<Rows> {
+    const size_t count = std::min(batch_rows_, unwritten.size());
+    return std::exchange(unwritten, unwritten.subspan(count)).first(count);
+  });
+}
+
+void RowPin::ListRows(std::span<const std::byte> records,
+                      std::vector<storage::RowStore::Row>& rows) const {
+  for (size_t first = 0; first < records.size(); first += record_bytes_) {
+    const std::span<const std::byte> record = records.subspan(first, record_bytes_);
+    const Record head = Record::HeadOf(record);
+    rows.push_back({head.id, head.exists() ? record : record.first(0)});
+  }
 }
 
 std::vector<RowPin::Owed> RowPin::SortOwed() const {
@@ -185,9 +197,9 @@ void RowPin::TakeOwed(std::span<const Owed>& rest, std::vector<std::byte>& recor
   }
 }
 
-bool RowPin::TakeSetAside(std::vector<std::byte>& records, bool only_if_awaited) {
+bool RowPin::TakeSetAsideIfAwaited(std::vector<std::byte>& records) {
   const absl::MutexLock lock(&mu_);
-  if (set_aside_.empty() || (only_if_awaited && !awaited_)) return false;
+  if (set_aside_.empty() || !awaited_) return false;
   records = std::move(set_aside_.front().records);
   set_aside_.pop_front();
   return true;

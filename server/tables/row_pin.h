@@ -85,8 +85,11 @@ class RowPin {
   // Replaces `records` with a batch from the front of `rest`, less those that have been set aside.
   // It is empty only at the end.
   void TakeOwed(std::span<const Owed>& rest, std::vector<std::byte>& records);
-  // Replaces them with a batch that was set aside, if there is one.
-  bool TakeSetAside(std::vector<std::byte>& records, bool only_if_awaited);
+  // Replaces them with a batch that was set aside, if a step is waiting for its memory.
+  bool TakeSetAsideIfAwaited(std::vector<std::byte>& records);
+  // Adds to `rows` what the store is to be given for each of `records`.
+  void ListRows(std::span<const std::byte> records,
+                std::vector<storage::RowStore::Row>& rows) const;
 
   RowSpace& space_;
   const std::optional<Wanted> wanted_;
