@@ -5,8 +5,15 @@ import pytest
 from tests.docs.markdown import PAGES, ROOT, page_id, python_source
 from tests.docs.running import run_page
 
+NEED_EXTRAS = {"huggingface.md", "jax.md", "lightning.md"}
+WITH_PYTHON = [
+    pytest.param(page, marks=[pytest.mark.slow] if page.name in NEED_EXTRAS else [])
+    for page in PAGES
+    if python_source(page)
+]
 
-@pytest.mark.parametrize("page", [page for page in PAGES if python_source(page)], ids=page_id)
+
+@pytest.mark.parametrize("page", WITH_PYTHON, ids=page_id)
 def test_a_pages_blocks_run_in_order(page, tmp_path):
     run_page(page, tmp_path)
 

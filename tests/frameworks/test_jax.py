@@ -13,7 +13,6 @@ import numpy as np
 import pytest
 
 import stepwell
-from tests.docs.markdown import ROOT
 
 slow = pytest.mark.slow
 
@@ -57,13 +56,6 @@ def refused(remedy):
 def test_stepwell_alone_does_not_import_jax(tmp_path):
     (tmp_path / "jax.py").write_text("raise SystemExit('JAX was imported')")
     subprocess.run([sys.executable, "-c", "from stepwell import *"], cwd=tmp_path, check=True)
-
-
-@slow
-def test_the_script_in_the_docs_runs(jax, server, monkeypatch):
-    monkeypatch.setenv("STEPWELL_ADDRESS", server.address)
-    (script,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs" / "jax.md").read_text(), re.DOTALL)
-    exec(script, {})
 
 
 @slow
