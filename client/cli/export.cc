@@ -140,6 +140,8 @@ std::pair<Target, Target> PlanFiles(const v1::Update::Header& header, const Argu
     *main.manifest.mutable_job() = header.job();
   }
   state.manifest.mutable_job()->set_step(header.version().step());
+  // The meaning of a slot may depend on them.
+  *state.manifest.mutable_job()->mutable_hyperparameters() = header.job().hyperparameters();
   if (!state.manifest.tensors().empty()) {  // So that an import looks for it, and takes no other.
     state.manifest.set_request_id(RandomId());
     main.manifest.set_request_id(state.manifest.request_id());

@@ -304,9 +304,7 @@ absl::StatusOr<Contents> ToContents(const FileRecord& record, FileFormat format)
   if (contents.optimizer && !std::ranges::all_of(specs, IsState)) {
     return InvalidArgument("Burn keeps a module and its optimizer's state in separate files");
   }
-  // Of an export's two files, only the model's has the options, and it does not know the other's
-  // format. A failure here leaves neither file.
-  if (record.manifest.request_id() != 0) {
+  if (contents.optimizer) {
     RETURN_IF_ERROR(CheckBurnMeansTheSame(record.manifest.job().hyperparameters()));
   }
   RETURN_IF_ERROR(contents.optimizer ? AddBurnState(record, contents) : AddNamed(record, contents));
