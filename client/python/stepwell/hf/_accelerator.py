@@ -1,0 +1,170 @@
+"""Accelerate's Accelerator, for a script with a loop of its own."""
+
+import copy
+import functools
+import inspect
+import warnings
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any, NoReturn
+
+import accelerate
+
+import stepwell
+from stepwell.hf import _refusals
+from stepwell.hf._backend import Backend
+from stepwell.hf._counters import Counters
+from stepwell.hf._job import Job, check_options
+from stepwell.hf._place import LeftOut, Place, with_passes
+from stepwell.torch._tracking import load_state, state_of
+
+_ENDED_EARLY = (
+    "the resumed loop has ended before it came to the job's last step; let it begin at its first "
+    "epoch, and not stop early while accelerator.is_catching_up"
+)
+
+
+class Accelerator(Backend):
+    """An `accelerate.Accelerator` whose steps the server takes, and whose loop resumes by itself.
+
+    A resumed script runs its loop from the first epoch. The prepared loaders leave out the batches
+    that are done, and the last step is repeated without effect. A loop that counts its own steps
+    is given those batches instead, with `backward` and `step` doing nothing, unless it starts its
+    count from `global_step`.
+
+    Args:
+        name: The model's name on the server. If the server has it, the job resumes.
+        address: As for `stepwell.connect`.
+        options: More for `stepwell.torch.RemoteOptimizer`, such as `timeout`, `wire` and `run_id`.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        name: str,
+        address: str | None = None,
+        options: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        options = check_options(address, options)
+        stock = inspect.signature(accelerate.Accelerator)
+        _refusals.check_arguments(stock.bind(*args, **kwargs).arguments)
+        super().__init__(*args, **kwargs)
+        self._set_up(name, options)
+        self._untracked: dict[str, Any] = {}
+        self._leaves_out: LeftOut = "batches"
+        self._has_read_step = False
+        self._has_begun = False
+
+    @property
+    def global_step(self) -> int:
+        """How many steps the loop has been through, those of earlier runs included.
+
+        Start a count of steps from it, before the loop, and a resumed job skips what is done.
+        """
+        if self.job is None:
+            raise stepwell.InvalidArgument("global_step is known once the optimizer is prepared")
+        self._has_read_step = True
+        return self.job.steps
+
+    @property
+    def is_catching_up(self) -> bool:
+        """Whether a resumed loop has yet to come to where it stopped. Its weights are newer."""
+        return self.job is not None and self.job.is_resuming
+
+    def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
+        if getattr(data_loader, "_is_accelerate_prepared", False):
+            return data_loader
+        loader = super().prepare_data_loader(data_loader, *args, **kwargs)
+        self._places.append(place := Place())
+        if self.job:
+            self.job.aim(len(self._places) - 1)
+        return with_passes(loader, functools.partial(self._iterate, place, loader))
+
+    def prepare_scheduler(self, scheduler: Any) -> Any:
+        prepared = super().prepare_scheduler(scheduler)
+        if prepared is not scheduler:
+            self._track(f"scheduler {len(self._schedulers)}", prepared.scheduler)
+        return prepared
+
+    def register_for_checkpointing(self, *objects: Any) -> None:
+        """Their state is committed with each step, and put back when that step is repeated."""
+        super().register_for_checkpointing(*objects)
+        for number, each in enumerate(objects, len(self._custom_objects) - len(objects) + 1):
+            self._track(f"registered {number}", each)
+
+    def backward(self, loss: Any, **kwargs: Any) -> None:
+        self._begin_loop()
+        super().backward(loss, **kwargs)
+
+    def log(self, *args: Any, **kwargs: Any) -> None:
+        if not self.is_catching_up:
+            super().log(*args, **kwargs)
+
+    def load_state(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise stepwell.InvalidArgument(
+            "a job resumes from the server, and needs no load_state(); to start a new job from "
+            "saved weights or optimizer state, load them before prepare()"
+        )
+
+    def join_uneven_inputs(self, *args: Any, **kwargs: Any) -> Any:
+        if self.num_processes > 1:
+            raise stepwell.InvalidArgument(
+                "join_uneven_inputs() needs DistributedDataParallel; leave even_batches on"
+            )
+        return super().join_uneven_inputs(*args, **kwargs)
+
+    def end_training(self) -> None:
+        """Also commits the script's last changes to the weights, and says that it has finished."""
+        if self.is_catching_up:
+            self._alarm.detach()
+            raise stepwell.InvalidArgument(_ENDED_EARLY)
+        if self.job:
+            self.job.remote.close()
+        super().end_training()
+
+    def _note_opened(self, job: Job) -> None:
+        self._counters = Counters(job.notes)
+        job.before_step = functools.partial(self._note_step, job)
+        if job.is_resuming:  # For a script that never calls end_training().
+            self._alarm = weakref.finalize(job, warnings.warn, _ENDED_EARLY)
+        for name, value in self._untracked.items():
+            self._track(name, value)
+
+    def _track(self, name: str, value: Any) -> None:
+        if self.job is None:
+            self._untracked[name] = value
+            return
+        # The loop runs from its beginning, and so must find the object as it was then.
+        fresh = copy.deepcopy(state_of(value)) if self.job.is_resuming else None
+        self.job.track(**{name: value})
+        if fresh is not None:
+            load_state(value, fresh)
+
+    def _iterate(self, place: Place, loader: Any) -> Iterator[Any]:
+        self._begin_loop()
+        return place.iterate(loader, leaves_out=self._leaves_out)
+
+    def _begin_loop(self) -> None:
+        """Decides whether a resumed loop must go through steps that are done."""
+        if self._has_begun or (job := self.job) is None:
+            return
+        self._has_begun = True
+        if self._has_read_step or job.steps == 0:
+            return
+        if (first := self._counters.step_to_resume_from(job.steps)) == job.steps:
+            return
+        names = ", ".join(self._counters.names)
+        warnings.warn(
+            f"the loop {f'counts in {names}' if names else 'uses no prepared loader'}, so it "
+            f"repeats the forward passes of {job.steps - first} steps in order to resume; to skip "
+            "them, start its count of steps from accelerator.global_step",
+            stacklevel=4,
+        )
+        job.steps, self._leaves_out = first, "passes" if first else None
+
+    def _note_step(self, job: Job) -> None:
+        self._begin_loop()
+        self._counters.note_step(job.steps, self._places)
+        if job.is_resuming and not job.is_replaying:
+            self._alarm.detach()

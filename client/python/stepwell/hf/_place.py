@@ -1,0 +1,228 @@
+"""A data loader's place in its data, and the way back to it.
+
+A *pass* is one iteration over the loader, and a *draw* takes one batch from a pass. A resumed loop
+repeats its last step, so it goes back to the first draw of that step.
+
+Accelerate's loaders make each batch one draw ahead. A batch that is masked or augmented at random
+is therefore the same again only if the generators are put back for the draw before it.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from accelerate.data_loader import DataLoaderShard, skip_first_batches
+from torch.utils.data import IterableDataset
+
+import stepwell
+from stepwell.torch import _codec, _generators
+
+LeftOut = Literal["batches", "passes", None]
+
+_DRAWS_KEPT = 2  # Those that made a step's last batch, and the next step's first.
+_END = object()
+
+
+@dataclass(slots=True)
+class Mark:
+    """Where a loader stood at a step."""
+
+    first: tuple[int, int]  #: The pass and the draw with which the step began.
+    end: tuple[int, int] | None  #: The pass of its last draw, and the draw after that, if it drew.
+    trained: list[list[int]]  #: The ranges of passes during which steps were taken.
+    length: int | None  #: The loader's.
+    #: The pass under way, and what decided its order.
+    start: tuple[int, torch.Tensor] | None = None
+    #: The generators as they were before its latest draws.
+    before: dict[int, torch.Tensor] = field(default_factory=dict)
+
+
+class Place:
+    """Follows the passes over one loader."""
+
+    def __init__(self) -> None:
+        #: Where an earlier run stood, until the loop has come back there.
+        self.target: Mark | None = None
+        self._pass, self._drawn, self._is_open = -1, 0, False
+        self._first: tuple[int, int] | None = None
+        self._trained: list[list[int]] = []
+        self._length: int | None = None
+        self._start = torch.empty(0)
+        self._before: dict[int, dict[str, Any]] = {}
+
+    @property
+    def is_open(self) -> bool:
+        """Whether a pass is under way."""
+        return self._is_open
+
+    @property
+    def began_a_pass(self) -> bool:
+        """Whether a pass has begun since the last step."""
+        return self._first is not None and self._first < (self._pass, 1)
+
+    @property
+    def began_with_the_pass(self) -> bool:
+        """Whether the first draw since the last step was the first of this pass."""
+        return self._first == (self._pass, 0)
+
+    def iterate(
+        self, loader: Any, number: int | None = None, leaves_out: LeftOut = "batches"
+    ) -> Iterator[Any]:
+        """Makes the next pass, or that `number`. It `leaves_out` what comes before `target`."""
+        number = self._pass = self._pass + 1 if number is None else number
+        self._length = _length_of(loader)
+        target, begin = self.target, 0
+        if target and leaves_out and any(a <= number <= b for a, b in target.trained):
+            if number < target.first[0]:
+                return
+            if number == target.first[0] and leaves_out == "batches":
+                begin = target.first[1]
+        rewinds: dict[int, torch.Tensor] = {}
+        if target and target.start and target.start[0] == number:
+            self._check_length(target)
+            _rewind_pass(loader, _unpack(target.start[1]), is_first=number == 0)
+            rewinds = target.before
+        self._start, self._before = _pack(_describe_pass(loader)), {}
+        # The first draw makes two batches and the order, so it must not be one that is rewound.
+        skipped = max(min([begin, *(draw - 1 for draw in rewinds)]), 0) if _can_skip(loader) else 0
+        batches = _skipping(loader, skipped) if skipped else iter(loader)
+        self._is_open = True
+        try:
+            for draw in itertools.count(skipped):
+                if draw in rewinds:
+                    restore_generators(_unpack(rewinds[draw]))
+                before = capture_generators()
+                if (batch := next(batches, _END)) is _END:
+                    return
+                self._drawn, self._before[draw] = draw + 1, before
+                self._before.pop(draw - _DRAWS_KEPT, None)
+                if draw >= begin:
+                    self._first = self._first or (number, draw)
+                    yield batch
+        finally:
+            self._is_open = self._is_open and self._pass != number
+
+    def mark(self) -> Mark:
+        """For a step that is about to be taken."""
+        following = (self._pass, self._drawn) if self._is_open else (self._pass + 1, 0)
+        end = (self._pass, self._drawn) if self._first else None
+        mark = Mark(self._first or following, end, self._trained_with_this_step(), self._length)
+        if self._is_open or self._first:
+            mark.start = (self._pass, self._start)
+            mark.before = {draw: _pack(states) for draw, states in self._before.items()}
+        return mark
+
+    def note_step(self) -> None:
+        self._trained, self._first = self._trained_with_this_step(), None
+
+    def arrive(self) -> None:
+        """The loop is about to repeat the step of `target`. Raises unless it has come to it."""
+        target, self.target = self.target, None
+        if target is None:
+            return
+        self._trained = target.trained
+        if target.end not in (None, (self._pass, self._drawn)) and target.trained:
+            raise stepwell.InvalidArgument(
+                f"the job's last step came after batch {target.end[1]} of epoch {target.end[0]}, "
+                f"and the resumed loop steps after batch {self._drawn} of epoch {self._pass}; "
+                "keep the batch size and the gradient accumulation, and let the loop begin at "
+                "its first epoch"
+            )
+
+    def _trained_with_this_step(self) -> list[list[int]]:
+        if not self._is_open:
+            return self._trained
+        if self._trained and self._trained[-1][1] >= self._pass - 1:
+            return [*self._trained[:-1], [self._trained[-1][0], self._pass]]
+        return [*self._trained, [self._pass, self._pass]]
+
+    def _check_length(self, target: Mark) -> None:
+        if target.length != self._length:
+            raise stepwell.InvalidArgument(
+                f"an epoch had {target.length} batches, and now has {self._length}, so the job's "
+                "place in the data is lost; resume with the same data and batch size, or give "
+                "the job a new name"
+            )
+
+
+def with_passes(loader: Any, passes: Callable[[], Iterator[Any]]) -> Any:
+    """A loader of the same kind, with the same attributes, whose passes come from `passes`."""
+    kind = type(loader)
+    twin: Any = object.__new__(type(kind.__name__, (kind,), {"__iter__": lambda _: passes()}))
+    twin.__dict__ = vars(loader)
+    return twin
+
+
+def capture_generators() -> dict[str, Any]:
+    return _generators.capture(_generators.accelerators(()))
+
+
+def restore_generators(states: dict[str, Any]) -> None:
+    for name, state in states.items():
+        _generators.restore(name, state, _generators.accelerators(()))
+
+
+def _describe_pass(loader: Any) -> dict[str, Any]:
+    """All that decides the order of a pass that is about to begin."""
+    return {
+        "global": capture_generators(),
+        "own": {path: each.get_state() for path, each in _own_generators(loader).items()},
+        "epoch": getattr(loader, "iteration", None),
+    }
+
+
+def _rewind_pass(loader: Any, start: dict[str, Any], is_first: bool) -> None:
+    if getattr(loader, "persistent_workers", False) and not is_first:
+        iter(getattr(loader, "base_dataloader", loader))  # Only starting them draws their seed.
+    restore_generators(start["global"])
+    for path, generator in _own_generators(loader).items():
+        if path in start["own"]:
+            generator.set_state(start["own"][path])
+    if start["epoch"] is not None:
+        loader.set_epoch(start["epoch"])
+
+
+def _own_generators(holder: Any, path: str = "") -> dict[str, torch.Generator]:
+    """Those of a loader and its samplers, by the attributes that lead to them."""
+    found = {}
+    for name in ("generator", "synchronized_generator", "sampler", "batch_sampler"):
+        value = getattr(holder, name, None)
+        if isinstance(value, torch.Generator):
+            found[f"{path}.{name}"] = value
+        elif value is not None and value is not holder:
+            found |= _own_generators(value, f"{path}.{name}")
+    return found
+
+
+def _can_skip(loader: Any) -> bool:
+    """Whether batches may be passed over unread. A worker process has generators of its own."""
+    return (
+        isinstance(loader, DataLoaderShard)
+        and not isinstance(loader.dataset, IterableDataset)
+        and loader.num_workers == 0
+    )
+
+
+def _skipping(loader: DataLoaderShard, batches: int) -> Iterator[Any]:
+    """A pass, without its first batches, that leaves the loader as a whole one would."""
+    loader.set_epoch(loader.iteration)
+    yield from skip_first_batches(loader, batches)
+    loader.iteration += 1
+
+
+def _length_of(loader: Any) -> int | None:
+    try:
+        return len(loader)
+    except TypeError:
+        return None
+
+
+def _pack(state: Any) -> torch.Tensor:
+    """As one tensor, which a commit handles faster than the many numbers in it."""
+    return torch.from_numpy(_codec.pack(state))
+
+
+def _unpack(packed: torch.Tensor) -> Any:
+    return _codec.unpack(packed.numpy())

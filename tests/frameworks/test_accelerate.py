@@ -1,0 +1,146 @@
+"""stepwell.hf.Accelerator, beside Accelerate's own."""
+
+import functools
+
+import pytest
+import torch
+
+import stepwell
+from tests.frameworks.hf_scripts import (
+    counting_script,
+    enumerating_script,
+    epochs_script,
+    mistaken_script,
+    new_accelerator,
+    regression,
+)
+from tests.frameworks.hf_workers import (
+    Failed,
+    Killed,
+    assert_same_bits,
+    assert_weights_follow,
+    run,
+)
+
+pytestmark = pytest.mark.slow
+
+# An epoch has fourteen batches for one worker, and seven for two. A step has two.
+SETTINGS = {
+    "one worker": {},
+    "two workers": {"workers": 2},
+    "two optimizers": {"workers": 2, "split": True},
+    "loss scale": {"workers": 2, "scaled": True},
+    "loader processes": {"num_workers": 1},
+}
+# The batch of each run in which it dies, and how many batches the last run has.
+DEATHS = {
+    "one worker": ([3, 16, 12], 22),
+    "two workers": ([8, 7], 12),
+    "two optimizers": ([13], 12),
+    "loss scale": ([6], 19),
+    "loader processes": ([24], 22),
+}
+
+
+@pytest.fixture(scope="module")
+def new_job(server, new_name):
+    return lambda: {"name": new_name(), "address": server.address}
+
+
+@pytest.fixture(scope="module")
+def undisturbed(new_job):
+    return functools.cache(lambda setting: run(epochs_script, job=new_job(), **SETTINGS[setting]))
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_it_trains_and_evaluates_as_the_stock_accelerator(undisturbed, setting):
+    plain = run(epochs_script, job=None, **SETTINGS[setting])
+    for result, reference in zip(undisturbed(setting), plain, strict=True):
+        assert_weights_follow(result, reference)
+        assert result["norms"] == pytest.approx(reference["norms"], rel=1e-5)
+        assert result["rate"] == reference["rate"]
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_a_killed_loop_skips_what_is_done_and_ends_on_the_same_bits(undisturbed, new_job, setting):
+    job, (deaths, batches) = new_job(), DEATHS[setting]
+    for death in deaths:
+        with pytest.raises(Killed):
+            run(epochs_script, job=job, die_at=death, **SETTINGS[setting])
+    results = run(epochs_script, job=job, **SETTINGS[setting])
+    for result, reference in zip(results, undisturbed(setting), strict=True):
+        assert_same_bits(result, reference)
+        assert result["norms"] == reference["norms"][-len(result["norms"]) :]
+        assert result["batches"] == batches
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_loop_that_counts_its_steps_ends_at_the_same_one(new_job, workers):
+    [reference, *_] = run(counting_script, workers, job=new_job())
+    assert_weights_follow(reference, run(counting_script, workers, job=None)[0])
+    for asks, batches in ((False, 19), (True, 4)):
+        job = new_job()
+        with pytest.raises(Killed):
+            run(counting_script, workers, job=job, asks=asks, die_at=17)
+        [result, *_] = run(counting_script, workers, job=job, asks=asks)
+        assert_same_bits(result, reference)
+        assert result["batches"] == batches
+        assert ("counts in done," in result["warnings"]) != asks
+
+
+def test_a_loop_that_enumerates_its_batches_goes_through_one_epoch_again(new_job):
+    job = new_job()
+    for death in (20, 24):  # In the second epoch, and then in the third.
+        with pytest.raises(Killed):
+            run(enumerating_script, job=job, die_at=death)
+    [result] = run(enumerating_script, job=job)
+    assert_same_bits(result, run(enumerating_script, job=new_job())[0])
+    assert result["batches"] == 14
+
+
+@pytest.mark.parametrize(
+    ("workers", "mistake", "message"),
+    [
+        (2, "reads the norm early", "read it after optimizer.step"),
+        (2, "clips a part", "all the optimizer's parameters"),
+        (1, "takes turns", "RemoteOptimizer"),
+    ],
+)
+def test_what_would_give_another_result_raises(new_job, workers, mistake, message):
+    with pytest.raises(Failed, match=f"InvalidArgument: .*{message}"):
+        run(mistaken_script, workers, job=new_job(), mistake=mistake)
+
+
+def loop(job, steps):
+    """Takes its batches from no loader."""
+    accelerator, (net, *_) = new_accelerator(job), regression()
+    net, optimizer = accelerator.prepare(net, torch.optim.Adam(net.parameters()))
+    for _ in range(steps):
+        optimizer.zero_grad()
+        accelerator.backward(net(torch.randn(2, 4)).sum())
+        optimizer.step()
+    accelerator.end_training()
+    return {"weights": net.state_dict()}
+
+
+@pytest.mark.filterwarnings("ignore:the loop counts in")
+def test_a_loop_with_no_loader_goes_through_its_steps_again(new_job):
+    loop(job := new_job(), 3)
+    with pytest.raises(stepwell.InvalidArgument, match="ended before"):
+        loop(job, 2)
+    assert_same_bits(loop(job, 5), loop(new_job(), 5))
+
+
+def test_what_cannot_work_raises_at_the_start(new_job, monkeypatch):
+    net = regression()[0]
+    with pytest.raises(stepwell.InvalidArgument, match="DeepSpeed"):
+        new_accelerator(new_job(), deepspeed_plugin=object())
+    with pytest.raises(stepwell.InvalidArgument, match="'mode'"):
+        new_accelerator(new_job(), options={"mode": stepwell.Async()})
+    with pytest.raises(stepwell.InvalidArgument, match="prepare the model"):
+        new_accelerator(new_job()).prepare(torch.optim.SGD(net.parameters()))
+    with pytest.raises(stepwell.InvalidArgument, match="resumes from the server"):
+        new_accelerator(new_job()).load_state("saved")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(stepwell.InvalidArgument, match="cpu=True"):
+        new_accelerator(new_job())
