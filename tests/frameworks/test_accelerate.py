@@ -132,7 +132,11 @@ def test_a_loop_with_no_loader_goes_through_its_steps_again(new_job):
 
 
 def test_what_cannot_work_raises_at_the_start(new_job, monkeypatch):
-    net = regression()[0]
+    from accelerate import DataLoaderConfiguration
+
+    net, stateful = regression()[0], DataLoaderConfiguration(use_stateful_dataloader=True)
+    with pytest.raises(stepwell.InvalidArgument, match="use_stateful_dataloader"):
+        new_accelerator(new_job(), dataloader_config=stateful)
     with pytest.raises(stepwell.InvalidArgument, match="DeepSpeed"):
         new_accelerator(new_job(), deepspeed_plugin=object())
     with pytest.raises(stepwell.InvalidArgument, match="'mode'"):

@@ -116,12 +116,15 @@ def test_a_job_that_has_ended_takes_no_more_steps(undisturbed, client, setting):
     assert status.global_step == reference["step"] and status.finished
 
 
-def test_a_job_goes_on_when_max_steps_is_raised(new_trainer, new_job):
-    job, constant = new_job(), {"lr_scheduler_type": "constant"}
+def test_a_job_goes_on_when_max_steps_is_raised(new_trainer, new_job, monkeypatch):
+    monkeypatch.setattr("stepwell.hf._trainer_state._ENTRIES_PER_PAGE", 2)
+    job, constant = new_job(), {"lr_scheduler_type": "constant", "logging_steps": 1}
     trainer = new_trainer(job, **constant)
     trainer.train()
     trainer.args.max_steps = 6
-    assert trainer.train(resume_from_checkpoint=True).global_step == 6
+    for _ in range(2):
+        assert trainer.train(resume_from_checkpoint=True).global_step == 6
+    assert [entry["step"] for entry in trainer.state.log_history] == [1, 2, 3, 4, 5, 6, 6]
     whole = new_trainer(max_steps=6, **constant)
     whole.train()
     torch.testing.assert_close(trainer.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)

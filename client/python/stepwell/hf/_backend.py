@@ -23,7 +23,7 @@ class Backend(accelerate.Accelerator):  # type: ignore[misc]
     def in_place_of(cls, stock: Any, name: str, options: Mapping[str, Any]) -> "Backend":
         """For an accelerator that Transformers has made, and has not used."""
         backend: Backend = cls.__new__(cls)
-        vars(backend).update(vars(stock))
+        backend.__dict__.update(vars(stock))
         backend._set_up(name, options)
         return backend
 

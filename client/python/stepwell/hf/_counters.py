@@ -53,7 +53,7 @@ class Counters:
 
 def _integers() -> dict[tuple[str, str], int]:
     """By function and name."""
-    found = {}
+    found: dict[tuple[str, str], int] = {}
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         if frame.f_globals.get("__name__", "").startswith(_LIBRARIES):

@@ -1,4 +1,4 @@
-"""The settings under which a worker does not hold a whole model, or shares no data with others."""
+"""Refuses the frameworks' settings that cannot work with a server."""
 
 import os
 from collections.abc import Mapping
@@ -42,6 +42,10 @@ def check_accelerator(accelerator: Any) -> None:
     if accelerator.mixed_precision == "fp8":
         raise stepwell.InvalidArgument(
             'fp8 replaces layers after the optimizer is made; use mixed precision "bf16"'
+        )
+    if accelerator.use_stateful_dataloader:
+        raise stepwell.InvalidArgument(
+            "a job keeps its own place in the data; turn use_stateful_dataloader off"
         )
     launched = os.environ.get("WORLD_SIZE") or "1"
     if accelerator.num_processes == 1 and launched != "1":
