@@ -11,6 +11,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from tests.frameworks.hf_workers import die
 
 WORDS, TOKENS = 32, 8
+# Kept alive, because PyTorch may deadlock when a plain script's DDP is the last to let go of one.
+_groups = []
 
 
 def gpt2(lora=False):
@@ -130,7 +132,9 @@ def new_accelerator(job, **settings):
     import stepwell.hf
 
     make = accelerate.Accelerator if job is None else stepwell.hf.Accelerator
-    return make(cpu=True, **settings, **job or {})
+    accelerator = make(cpu=True, **settings, **job or {})
+    _groups.append(torch.distributed.group.WORLD)
+    return accelerator
 
 
 def add_noise(examples):

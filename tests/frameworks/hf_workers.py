@@ -1,5 +1,6 @@
 """Runs a script's workers as torchrun does, in processes that are forked to spare the imports."""
 
+import faulthandler
 import gc
 import multiprocessing
 import multiprocessing.connection
@@ -17,7 +18,7 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     ["transformers.trainer", "transformers.models.gpt2.modeling_gpt2", "peft", "torch._dynamo"]
 )
-_PATIENCE = 600  # In seconds.
+_PATIENCE = 300  # In seconds.
 
 
 class Killed(Exception):
@@ -47,7 +48,7 @@ def run(script, workers=1, **arguments):
         try:
             while not any(codes := [p.exitcode for p in processes]) and None in codes:
                 running = [p.sentinel for p, c in zip(processes, codes, strict=True) if c is None]
-                assert multiprocessing.connection.wait(running, _PATIENCE), "the workers hang"
+                multiprocessing.connection.wait(running)
         finally:
             for process in processes:
                 process.kill()
@@ -69,6 +70,7 @@ def assert_same_bits(result, reference):
 
 def _work(script, arguments, rank, workers, port, folder):
     gc.freeze()
+    faulthandler.dump_traceback_later(_PATIENCE, exit=True)  # Says where a worker hangs.
     os.chdir(folder)
     torch.set_num_threads(1)
     if workers > 1:
