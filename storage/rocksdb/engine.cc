@@ -74,8 +74,7 @@ rocksdb::Options RocksEngine::ForRows(const RowUse& use) const {
   options.table_cache_numshardbits = use.paged ? 2 : 0;
   options.max_file_opening_threads = 1;
   options.level0_file_num_compaction_trigger = use.paged ? 12 : 6;
-  options.level0_slowdown_writes_trigger = 40;
-  options.level0_stop_writes_trigger = 48;
+  options.level0_slowdown_writes_trigger = options.level0_stop_writes_trigger = 48;
   options.target_file_size_base = 64 * kMiB;
   options.max_compaction_bytes = 256 * kMiB;
 

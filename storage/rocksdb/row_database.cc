@@ -2,31 +2,45 @@
 
 #include <rocksdb/perf_level.h>
 #include <rocksdb/snapshot.h>
+#include <rocksdb/sst_file_manager.h>
 #include <rocksdb/sst_file_writer.h>
 #include <rocksdb/version.h>
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
 #include <optional>
+#include <utility>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/time/clock.h"
 #include "base/errors.h"
 #include "storage/rocksdb/latest_change.h"
 #include "storage/rocksdb/table_key.h"
 
 namespace stepwell::storage {
 
-// Makes a failed flush or compaction stop the database until the next write resumes it. Left alone,
-// RocksDB polls a full disk, and never gets over any other error, such as a quota's.
+// Makes a failed flush stop the database, and a failed compaction pause the compactions, until the
+// next write. Left alone, RocksDB polls a full disk, and never gets over any other error, such as a
+// quota's. A compaction must not stop the database: a flush that is about to start would then stay
+// in its queue for good, and Resume would wait for it.
 //
 // RocksDB 7.8 takes itself for stopped even once it is resumed. It then ends the process at an
-// ingestion, and Flush reports success without waiting. So neither is relied on after a failure.
+// ingestion, and Flush reports success without waiting. So neither is relied on after a stop.
 class RocksRows::Failures final : public rocksdb::EventListener {
  public:
-  void OnBackgroundError(rocksdb::BackgroundErrorReason /*why*/, rocksdb::Status* error) override {
+  explicit Failures(rocksdb::Env& env) : files(rocksdb::NewSstFileManager(&env)) {
+    files->SetMaxAllowedSpaceUsage(kAllTheRoom);
+  }
+
+  void OnBackgroundError(rocksdb::BackgroundErrorReason why, rocksdb::Status* error) override {
     spdlog::warn("RocksDB: {}", error->ToString());
-    if (error->IsIOError()) *error = rocksdb::Status(*error, rocksdb::Status::kHardError);
     const absl::MutexLock lock(&mu_);
+    if (error->IsIOError() && why == rocksdb::BackgroundErrorReason::kCompaction) {
+      pause_ = FromRocks(std::exchange(*error, rocksdb::Status::OK()));
+      files->SetCompactionBufferSize(kAllTheRoom);
+      return;
+    }
+    if (error->IsIOError()) *error = rocksdb::Status(*error, rocksdb::Status::kHardError);
     latest_ = FromRocks(*error);
     stopped = true;
   }
@@ -35,17 +49,33 @@ class RocksRows::Failures final : public rocksdb::EventListener {
     *automatic = false;
   }
 
-  // OK if there has never been one.
+  // Why the database last stopped. OK if it never has.
   absl::Status latest() const {
     const absl::MutexLock lock(&mu_);
     return latest_;
   }
 
+  // Why compactions are paused. OK if they are not.
+  absl::Status pause() const {
+    const absl::MutexLock lock(&mu_);
+    return pause_;
+  }
+
+  void EndPause() {
+    const absl::MutexLock lock(&mu_);
+    if (!std::exchange(pause_, absl::OkStatus()).ok()) files->SetCompactionBufferSize(0);
+  }
+
   std::atomic<bool> stopped = false;
+  // It starts no compaction that would leave less room than it is told to keep.
+  const std::shared_ptr<rocksdb::SstFileManager> files;
 
  private:
+  static constexpr uint64_t kAllTheRoom = uint64_t{1} << 62;
+
   mutable absl::Mutex mu_;
   absl::Status latest_ ABSL_GUARDED_BY(mu_);
+  absl::Status pause_ ABSL_GUARDED_BY(mu_);
 };
 
 // A snapshot, and not an iterator, since that would keep memtables and replaced files for as long.
@@ -127,7 +157,13 @@ class RocksRows::Rows final : public RowStore {
     RETURN_IF_ERROR(AddTo(batch, rows));
     rocksdb::WriteOptions options;
     options.disableWAL = true;
-    RETURN_IF_ERROR(FromRocks(db->Write(options, &batch)));
+    options.no_slowdown = true;  // Or it would wait for good on a compaction that cannot be done.
+    rocksdb::Status written;
+    while ((written = db->Write(options, &batch)).IsIncomplete()) {
+      RETURN_IF_ERROR(rows_->failures_->pause());
+      absl::SleepFor(absl::Milliseconds(1));
+    }
+    RETURN_IF_ERROR(FromRocks(written));
     // RocksDB flushes only before a write, so each idle database could keep a memtable.
     return rows_->engine_.MemtablesAreFull() ? rows_->Flush() : absl::OkStatus();
   }
@@ -179,7 +215,7 @@ class RocksRows::Rows final : public RowStore {
 RocksRows::RocksRows(RocksEngine& engine, RocksDisk::Path parent, const RowUse& use)
     : engine_(engine),
       parent_(std::move(parent)),
-      failures_(std::make_shared<Failures>()),
+      failures_(std::make_shared<Failures>(engine.disk.env)),
       use_(use) {}
 
 RocksRows::~RocksRows() {
@@ -225,6 +261,7 @@ absl::Status RocksRows::Open(RocksDisk::Scratch directory, bool create) {
   rocksdb::Options options = engine_.ForRows(use_);
   options.create_if_missing = create;
   options.listeners.push_back(failures_);
+  options.sst_file_manager = failures_->files;
   options.table_properties_collector_factories.push_back(NoteLatestChanges());
 #if ROCKSDB_MAJOR >= 10
   std::unique_ptr<rocksdb::DB> db;
@@ -246,20 +283,38 @@ absl::StatusOr<rocksdb::DB*> RocksRows::Writable() {
     ASSIGN_OR_RETURN(RocksDisk::Scratch directory, engine_.disk.NewScratch(parent_));
     RETURN_IF_ERROR(Open(std::move(directory), /*create=*/true));
   }
-  if (!failures_->stopped.exchange(false)) return owned_.get();
-  const rocksdb::Status resumed = owned_->Resume();
-  if (resumed.ok()) return owned_.get();
-  failures_->stopped = true;
-  return FromRocks(resumed);
+  failures_->EndPause();
+  if (failures_->stopped) RETURN_IF_ERROR(Resume());
+  return owned_.get();
+}
+
+// Once for what is running, and once for the flush that may be queued behind it.
+absl::Status RocksRows::AwaitBackgroundWork() {
+  for (int wait = 0; wait < 2; ++wait) {
+    RETURN_IF_ERROR(FromRocks(owned_->PauseBackgroundWork()));
+    RETURN_IF_ERROR(FromRocks(owned_->ContinueBackgroundWork()));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status RocksRows::Resume() {
+  // If other work failed while RocksDB 7.8 resumes, the flush that it has queued for itself would
+  // never run, and the next call would wait for that for good.
+  RETURN_IF_ERROR(AwaitBackgroundWork());
+  failures_->stopped = false;
+  absl::Status resumed = FromRocks(owned_->Resume());
+  if (!resumed.ok()) failures_->stopped = true;
+  return resumed;
 }
 
 absl::Status RocksRows::Flush() {
+  const absl::MutexLock lock(&mu_);  // So that it queues nothing while another thread resumes.
   rocksdb::FlushOptions at_once;
   at_once.allow_write_stall = true;
-  RETURN_IF_ERROR(FromRocks(db_.load()->Flush(at_once)));
+  RETURN_IF_ERROR(FromRocks(owned_->Flush(at_once)));
   if (failures_->latest().ok()) return absl::OkStatus();
-  const absl::MutexLock lock(&mu_);
-  return FromRocks(owned_->Resume());  // Where Flush does not wait, this flushes and waits.
+  RETURN_IF_ERROR(AwaitBackgroundWork());
+  return failures_->stopped ? failures_->latest() : absl::OkStatus();
 }
 
 absl::Status RocksRows::Ingest(const std::vector<std::string>& paths) {

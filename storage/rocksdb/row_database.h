@@ -37,6 +37,8 @@ class RocksRows final : public RowDatabase, public std::enable_shared_from_this<
   // The database, which it creates if need be, and resumes if a flush or compaction has failed.
   absl::StatusOr<rocksdb::DB*> Writable();
   absl::Status Flush();
+  absl::Status AwaitBackgroundWork() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  absl::Status Resume() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   absl::Status Ingest(const std::vector<std::string>& paths);
 
   RocksEngine& engine_;

@@ -106,6 +106,18 @@ TEST_F(Durable, AfterAFailedFlushRecordsStillHaveTheLatestRows) {
   }
 }
 
+// Each write tries to resume the database, while a flush is failing and another is queued.
+TEST_F(Durable, WritesToADiskThatStaysFullFailAndNeverHang) {
+  rows_ = store_->OpenRows("", {.paged = true}).value();
+  ASSERT_OK(Put(*rows_, 0, 10, 'a'));
+  disk().Inject(Fault::kFull, ".sst");
+  for (int refusals = 0; refusals < 6;) refusals += Put(*rows_, 0, 100, 'b').ok() ? 0 : 1;
+  disk().Heal();
+  ASSERT_OK(Put(*rows_, 0, 100, 'c'));
+  ASSERT_OK(Snapshot("key", Sample(1, 64)));
+  EXPECT_EQ(MarksOf("key").value(), std::string(100, 'c'));
+}
+
 TEST_F(Durable, ARecordIsRefusedWithoutTheRowsThatItCounts) {
   SampleRecord record = Sample(1);
   (*record.manifest.mutable_row_counts())[0] = 1;
