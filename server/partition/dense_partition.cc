@@ -191,7 +191,7 @@ absl::Status DensePartition::PrepareStep(std::span<const uint32_t> tensors,
     ASSIGN_OR_RETURN(const uint64_t bytes, AdmitStep(index, adaptor));
     scratch = std::max(scratch, bytes);
   }
-  RETURN_IF_ERROR(ReserveAtLeast(footprint_ + scratch));
+  if (scratch > 0) RETURN_IF_ERROR(ReserveAtLeast(footprint_ + scratch));
   for (const uint32_t index : tensors) {
     inspect(index, (*list_)[index].role() == v1::ROLE_PARAMETER);
     overwritten.erase(index);
