@@ -137,7 +137,8 @@ def shards() -> Iterator[Result]:
 
 def kernels() -> Iterator[Result]:
     command = [str(PROGRAMS / "stepwell-bench-kernels"), "--benchmark_format=json"]
-    output = subprocess.check_output([*command, "--benchmark_filter=^(Sgd|A[ds][ag]|[NR]Adam|Rms|Rprop|Multiply)"], text=True)
+    command.append("--benchmark_filter=^(Sgd|Ada|Asgd|NAdam|RAdam|Rms|Rprop|Multiply)")
+    output = subprocess.check_output(command, text=True)
     for run in json.loads(output[output.index("{") :])["benchmarks"]:
         name, ms = run["name"].rpartition("/")[0], run["real_time"]  # Without the kind of time.
         yield Result("kernel", name, ms, ms)
