@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -158,6 +159,15 @@ def test_one_worker_follows_lightning_and_resumes_to_the_same_bits(case, job, fi
     assert_same(job.outcome(fit(name, **settings())), whole)
     # A job that has ended takes no more steps.
     assert_same(job.outcome(fit(name, **settings())), whole)
+
+
+@pytest.mark.parametrize("case", ["processes", "persistent"])
+def test_an_exception_in_validation_stops_the_training_loaders_workers(case, job, fit, name):
+    """Left to the garbage collector, they would stall some later call for five seconds."""
+    earlier = set(multiprocessing.active_children())
+    with pytest.raises(Killed):
+        fit(name, killer=job.Killer("on_validation_end", 4, kill), **settings_for(case, job)())
+    assert set(multiprocessing.active_children()) <= earlier
 
 
 def test_two_workers_follow_ddp_and_survive_kills_under_torchrun(job, tmp_path):

@@ -139,6 +139,10 @@ class StepwellStrategy(Workers):
         remote, self._remote = self._remote, None
         if remote is not None:  # The worker keeps its seat, so that no round goes on without it.
             remote.__exit__(type(exception), exception, None)
+            # Lightning ends only the loop that was running, which may be validation. The training
+            # loader's processes would keep our connections open until the garbage collector found
+            # them, and that stalls whichever thread it runs on for five seconds each.
+            self._trainer.fit_loop.teardown()
 
     def teardown(self) -> None:
         remote, self._remote, self._position = self._remote, None, None
