@@ -10,11 +10,19 @@ from stepwell._errors import InvalidArgument
 _PROXY_VARIABLES = ("grpc_proxy", "https_proxy", "http_proxy")  # In gRPC's order.
 
 
-def check_address(address: str) -> str:
-    match = isinstance(address, str) and re.fullmatch(r"[^/\s]+:(\d{1,5})", address)
-    if not match or not 0 < int(match[1]) < 65536:
-        raise InvalidArgument(f"the address must be HOST:PORT, not {address!r}")
-    return address
+def is_address(address: str) -> bool:
+    match = re.fullmatch(r"[^/,\s]+:(\d{1,5})", address)
+    return match is not None and 0 < int(match[1]) < 65536
+
+
+def split_addresses(text: str) -> list[str]:
+    """Each address of a list with commas, once."""
+    addresses = [each.strip() for each in text.split(",")] if isinstance(text, str) else []
+    if not addresses or not all(map(is_address, addresses)):
+        raise InvalidArgument(
+            f"the address must be HOST:PORT, or several with commas between, not {text!r}"
+        )
+    return list(dict.fromkeys(addresses))
 
 
 def is_this_host(address: str) -> bool:

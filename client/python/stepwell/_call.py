@@ -4,13 +4,13 @@ import os
 import queue
 import time
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from stepwell._errors import Timeout, Unavailable, from_status
+from stepwell._errors import Error, Timeout, Unavailable, from_status
 from stepwell._grpc import grpc, keep_in_children
-from stepwell._threads import next_pause, spawn
+from stepwell._threads import PAUSE, next_pause, spawn
 
 _MOST_UNREAD = 2  # Messages. Beyond these, gRPC's flow control holds the server back.
 
@@ -36,6 +36,9 @@ class Wait:
     def remaining(self) -> float:
         return self.deadline - time.monotonic()
 
+    def elapsed(self) -> float:
+        return self.timeout - self.remaining()
+
     def expired(self) -> Timeout:
         return Timeout(f"gave up after {self.timeout:g} s of waiting for {self.reason}")
 
@@ -47,6 +50,19 @@ class Route:
     channel: grpc.Channel
     path: str
     metadata: tuple[tuple[str, str], ...]
+    #: For a server that has standbys: to be called again and again while an answer is awaited. It
+    #: raises Unavailable once another has taken that server's place.
+    watch: Callable[[Wait | None], None] | None = None
+
+
+def method_path(method: str) -> str:
+    return f"/stepwell.v1.ParameterServer/{method}"
+
+
+def from_rpc_error(error: grpc.RpcError) -> Error:
+    error.__traceback__ = None  # It may be the call itself, which this would keep in a cycle.
+    trailers: Any = error.trailing_metadata() or ()
+    return from_status(error.code().name, error.details() or "", trailers)
 
 
 class Messages(Protocol):
@@ -64,6 +80,7 @@ class Call:
     """
 
     def __init__(self, route: Route) -> None:
+        self._watch = route.watch
         self._pipe = _Pipe(route)
         self._finalizer = weakref.finalize(self, self._pipe.cancel)
         self._finalizer.atexit = False
@@ -81,9 +98,11 @@ class Call:
         """The next message. After any failure the call is fit only to be cancelled."""
         pipe = self._pipe
         while (remaining := wait.remaining()) > 0:
+            pause = min(remaining, PAUSE) if self._watch else next_pause(remaining)
             try:
-                message = pipe.inbox.get(timeout=next_pause(remaining))
+                message = pipe.inbox.get(timeout=pause)
             except queue.Empty:
+                self.check_server(wait)
                 continue
             if isinstance(message, Exception):
                 raise message
@@ -91,6 +110,11 @@ class Call:
                 pipe.room.put(None)
             return message
         raise wait.expired()
+
+    def check_server(self, wait: Wait) -> None:
+        """For a reader that has had nothing for a while. Raises if a standby has been promoted."""
+        if self._watch:
+            self._watch(wait)
 
     def cancel(self) -> None:
         """Ends the call, and fails any read. Any thread may do so.
@@ -120,10 +144,8 @@ class _Pipe:
         try:
             self._receive()
         except grpc.RpcError as error:
-            trailers: Any = error.trailing_metadata() or ()
-            details = error.details() or ""
-            self.inbox.put(self._failure or from_status(error.code().name, details, trailers))
-            error.__traceback__ = None  # It is the call itself, which this would keep in a cycle.
+            status = from_rpc_error(error)
+            self.inbox.put(self._failure or status)
         except Exception as error:
             self.inbox.put(error)
         else:

@@ -12,21 +12,24 @@ from stepwell._arrays import reply_code, warn_if_rounded, wire_dtype
 from stepwell._call import Call
 from stepwell._connection import Connection, one_answer
 from stepwell._credentials import Credentials, File
-from stepwell._errors import Error, NotFound, Timeout, Unavailable
+from stepwell._errors import Error, InvalidArgument, NotFound, Timeout, Unavailable
 from stepwell._model import Model
 from stepwell._modes import Mode
 from stepwell._opening import open_request, process_id, take_seat
 from stepwell._optimizers import Clip, Group, Optimizer
 from stepwell._reader import Reader
 from stepwell._results import (
+    Backup,
     Checkpoint,
     Restored,
     ServerStatus,
+    to_backup,
     to_checkpoint,
     to_server_status,
 )
 from stepwell._row_writer import Editor
 from stepwell._schedules import Schedule
+from stepwell._standbys import best_status, lead_status, switch_over
 from stepwell._tables import Device, Tables
 from stepwell._upload import Aliases, InitialRows, OptimizerState, Tensors, Upload
 from stepwell.v1 import service_pb2 as pb
@@ -50,8 +53,8 @@ def connect(
     """Connects to a server. Raises `Unavailable` if there is none.
 
     Args:
-        address: HOST:PORT, of any one server of a cluster. Default: $STEPWELL_ADDRESS, or
-            127.0.0.1:7450.
+        address: HOST:PORT of any one server of a cluster, or several with commas between, of which
+            one must answer. Default: $STEPWELL_ADDRESS, or 127.0.0.1:7450.
         timeout: The longest that any one call may take, in seconds, waiting for other workers and
             for restarts included.
         connect_timeout: How long to wait here for a server to appear. Default: 3 seconds; but the
@@ -188,10 +191,36 @@ class Client:
         return Editor(self._connection, _model_name(name))
 
     def status(self, model: str | None = None) -> ServerStatus:
-        """Describes the server and one of its models, or all of them."""
+        """Describes the server and one of its models, or all of them.
+
+        Where there are standbys, it waits for the primary. Without `model` it does so for at most
+        ten seconds, and then describes any server that answers, which lists no models.
+        """
         request = pb.GetStatusRequest(model=optional_text("the model's name", model))
-        status = self._connection.ask("GetStatus", request, pb.GetStatusResponse, shard=None)
-        return to_server_status(status)
+        return to_server_status(best_status(self._connection, request))
+
+    def switchover(self, shard: int | None = None) -> None:
+        """Has a standby take the place of a shard's primary, or of each shard's in turn.
+
+        Returns once the new primary serves. Raises `InvalidArgument` if no standby is in sync.
+        """
+        shards = range(self._connection.shards)
+        if shard is not None and (type(shard) is not int or shard not in shards):
+            raise InvalidArgument(f"shard must be None or from 0 to {shards[-1]}, not {shard!r}")
+        wait = self._connection.start_wait()
+        for each in shards if shard is None else [shard]:
+            switch_over(self._connection, each, wait)
+
+    def backup(self) -> Backup:
+        """Backs up every model to the server's --backup-to, and waits until that is done."""
+        return to_backup(self._connection.ask("CreateBackup", pb.CreateBackupRequest(), pb.Backup))
+
+    def backups(self) -> list[Backup]:
+        """Those at the server's --backup-to, oldest first."""
+        listed = self._connection.ask(
+            "ListBackups", pb.ListBackupsRequest(), pb.ListBackupsResponse
+        )
+        return [to_backup(backup) for backup in listed.backups]
 
     def checkpoint(self, model: str, name: str) -> Checkpoint:
         """Keeps the current step under a name, with optimizer state and cursors."""
@@ -250,7 +279,7 @@ class Client:
         """
         request = pb.DeleteRequest(model=_model_name(model), process=process_id(), force=force)
         question = pb.GetStatusRequest(model=request.model)
-        for found in self._connection.ask("GetStatus", question, pb.GetStatusResponse).models:
+        for found in lead_status(self._connection, question, self._connection.start_wait()).models:
             request.generation = found.generation
         self._remove("Delete", request, pb.DeleteResponse)
 

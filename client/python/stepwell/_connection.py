@@ -1,43 +1,24 @@
-"""The channels to the servers, and riding out a restart."""
+"""Calls to the servers, and riding out a restart or a change of primary."""
 
-import contextlib
 import functools
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from google.protobuf.message import Message
 
-from stepwell._addresses import check_address, is_this_host, proxy_variable
-from stepwell._call import Call, Route, Wait
+from stepwell._addresses import proxy_variable, split_addresses
+from stepwell._call import Call, Route, Wait, method_path
+from stepwell._channels import Channels
 from stepwell._credentials import Credentials
 from stepwell._errors import Error, InvalidArgument, Unavailable
-from stepwell._grpc import grpc, keep_in_children
-from stepwell.v1 import service_pb2 as pb
+from stepwell._primaries import AFTER_FAILURE, ROUTINELY, Primaries
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)
 
 _EDITION = 1  # Of the protocol. See GetClusterResponse.
-_MAX_MESSAGE_BYTES = 32 << 20
-_CHANNEL_OPTIONS = [
-    ("grpc.max_receive_message_length", _MAX_MESSAGE_BYTES),
-    ("grpc.max_send_message_length", _MAX_MESSAGE_BYTES),
-    # Workers in one process should not share a socket, nor each other's back-off.
-    ("grpc.use_local_subchannel_pool", 1),
-    # gRPC's own retries would hold on to every frame of a push.
-    ("grpc.enable_retries", 0),
-    # Find a restarted server at once, even if its name now stands for another machine.
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 500),
-    ("grpc.dns_min_time_between_resolutions_ms", 1000),
-    # Notice a machine that vanishes without closing its sockets.
-    ("grpc.keepalive_time_ms", 20_000),
-    ("grpc.keepalive_timeout_ms", 20_000),
-    ("grpc.http2.ping_timeout_ms", 20_000),
-    ("grpc.http2.max_pings_without_data", 0),
-]
 
 
 @functools.cache
@@ -55,7 +36,7 @@ def _keep_frames_mapped() -> None:
 
 
 class Connection:
-    """Channels to every shard of a cluster, or to a server that is alone.
+    """The way to every shard of a cluster, or to a server that is alone, and to their standbys.
 
     Thread-safe, and only for the process that made it.
     """
@@ -65,7 +46,8 @@ class Connection:
     ) -> None:
         if transport not in ("auto", "tcp"):
             raise InvalidArgument(f'transport must be "auto" or "tcp", not {transport!r}')
-        self.address = check_address(address)
+        self._given = split_addresses(address)
+        self.address = address
         if os.getpid() != _grpc_process():
             raise Error(
                 "this process was forked from one that had connected, and gRPC does not survive "
@@ -77,57 +59,50 @@ class Connection:
         self._timeout = timeout
         self._pid = os.getpid()
         self._answer = f"the server at {address} to answer"
-        self._addresses = [address]
-        self._open_channels()
+        self._channels = Channels(credentials)
+        self._primaries = Primaries(self._given, self._channels, credentials)
+        self._check_channels(self._given)
 
     @property
     def shards(self) -> int:
-        return len(self._addresses)
+        return len(self._primaries.current)
+
+    @property
+    def has_arbiter(self) -> bool:
+        return self._primaries.has_arbiter
 
     def learn_layout(self, wait: Wait) -> None:
-        """Asks the server for the others. Before the connection is shared between threads."""
-        layout = self.ask("GetCluster", pb.GetClusterRequest(), pb.GetClusterResponse, wait)
-        if layout.edition < _EDITION:
+        """Asks the servers for the others. Before the connection is shared between threads."""
+        if self._primaries.greet(wait).edition < _EDITION:
             raise InvalidArgument(
-                f"the server at {self._addresses[0]} is older than this client; upgrade it"
+                f"the server at {self.address} is older than this client; upgrade it"
             )
-        if layout.addresses:
-            self._addresses = [check_address(address) for address in layout.addresses]
-            self._open_channels()
+        self._check_channels(primary.address for primary in self._primaries.current)
+        if self.has_arbiter:
+            self._answer = f"the primary of the servers at {self.address} to answer"
+        elif self.shards > 1:
             self._answer = f"{self.describe(0)} to answer"
 
     def describe(self, shard: int) -> str:
-        return f"shard {shard} at {self._addresses[shard]}"
+        return f"shard {shard} at {self._primaries.current[shard].address}"
 
     def proxy_advice(self) -> str:
         """For the end of a message, if a proxy may be why a server does not answer."""
-        variables = filter(None, map(proxy_variable, (self.address, *self._addresses)))
-        if (variable := next(variables, None)) is None:
+        addresses = [*self._given, *(primary.address for primary in self._primaries.current)]
+        if (variable := next(filter(None, map(proxy_variable, addresses)), None)) is None:
             return ""
         return f"; calls go through the proxy in ${variable}, unless $no_proxy lists the server"
 
-    def _open_channels(self) -> None:
-        self._opened_at = time.monotonic()
-        channels = {each: self._new_channel(each) for each in {self.address, *self._addresses}}
-        self._entry = channels[self.address]
-        self._channels = [channels[address] for address in self._addresses]
+    def recover(self, reason: str | None = None) -> None:
+        """After a call has failed, perhaps with a `reason`, gives the next a better chance."""
+        self._channels.reopen()
+        # A server that was alone may have been started again with an arbiter.
+        if self.has_arbiter or len(self._given) > 1 or reason == "not_primary":
+            self._primaries.survey(AFTER_FAILURE)
 
-    def _new_channel(self, address: str) -> grpc.Channel:
-        self._credentials.check_is_private(address)
-        options = [*_CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(not is_this_host(address)))]
-        if self._credentials.tls:
-            channel = grpc.secure_channel(address, self._credentials.for_channel(), options)
-        else:
-            channel = grpc.insecure_channel(address, options)
-        keep_in_children(channel)
-        return channel
-
-    def reopen_channels(self) -> None:
-        """A channel never reads its certificates again, waits up to two minutes after a name has
-        failed to resolve, and stays with an address that may by now be another server's."""
-        if time.monotonic() > self._opened_at + 1:
-            with contextlib.suppress(InvalidArgument):  # A file may be in the middle of a change.
-                self._open_channels()
+    def _check_channels(self, addresses: Iterable[str]) -> None:
+        for address in addresses:
+            self._channels.to(address)
 
     @property
     def inherited(self) -> bool:
@@ -138,18 +113,29 @@ class Connection:
         """Every call of the user's starts here."""
         if self.inherited:
             raise Error("a forked child cannot use its parent's Stepwell connection")
+        if self._primaries.has_arbiter:
+            self._primaries.survey(ROUTINELY)
         return Wait(self._timeout if timeout is None else timeout, self._answer)
 
     def start(self, method: str, shard: int | None = 0) -> Call:
         return Call(self.route(method, shard))
 
     def route(self, method: str, shard: int | None = 0) -> Route:
-        """Shard 0 is the lead, and None the server whose address the user gave."""
-        path = f"/stepwell.v1.ParameterServer/{method}"
-        signed = self._credentials.metadata()
-        if shard is None or self.shards == 1:
-            return Route(self._entry, path, signed)
-        return Route(self._channels[shard], path, (*signed, ("stepwell-shard", str(shard))))
+        """Shard 0 is the lead, and None any server, by choice one whose address the user gave."""
+        primaries, metadata, watch = self._primaries, self._credentials.metadata(), None
+        if shard is None:
+            address = primaries.any_server()
+        else:
+            primary = primaries.current[shard]
+            address = primary.address
+            if primaries.has_arbiter:
+                watch = functools.partial(primaries.watch, shard, primary)
+            if self.shards > 1:
+                metadata += (("stepwell-shard", str(shard)),)
+        try:
+            return Route(self._channels.to(address), method_path(method), metadata, watch)
+        except InvalidArgument as error:  # There may yet be another primary, or a whole file.
+            raise Unavailable(str(error)) from None
 
     def retry(self, wait: Wait, attempt: Callable[[], T]) -> T:
         """Repeats `attempt` for as long as the server is unavailable and there is time."""
@@ -160,7 +146,7 @@ class Connection:
             except Unavailable as error:
                 wait.trouble = f" ({error}{self.proxy_advice()})"
                 wait.reason = self._answer + wait.trouble
-            self.reopen_channels()
+                self.recover(error.reason)
             time.sleep(max(0, min(pause, wait.remaining())))
             if wait.remaining() <= 0:
                 raise wait.expired()

@@ -11,8 +11,8 @@ class Error(Exception):
     """The base of all Stepwell's errors. The message is for people, and the attributes for code."""
 
     #: Narrows the kind of error, if the server said more: "short_of_memory", "short_of_disk",
-    #: "options_differ", "values_differ", "gradient_edits_differ", "diverged", "feed_broken" or
-    #: "wrong_server".
+    #: "options_differ", "values_differ", "gradient_edits_differ", "diverged", "feed_broken",
+    #: "wrong_server" or "not_primary".
     reason: str | None = None
     #: The name of the tensor at fault, if the server gave one.
     tensor: str | None = None

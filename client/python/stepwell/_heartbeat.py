@@ -3,8 +3,10 @@
 import contextlib
 import queue
 import weakref
+from collections.abc import Callable
 from typing import Any
 
+from stepwell._call import Route
 from stepwell._connection import Connection
 from stepwell._grpc import grpc, keep_in_children
 from stepwell._threads import spawn
@@ -12,6 +14,7 @@ from stepwell.v1 import service_pb2 as pb
 
 _LONGEST_WAIT = 30.0  # The server answers within ten seconds, unless it has frozen.
 _PAUSE_AFTER_FAILURE = 0.25
+_PAUSE_BETWEEN_WATCHES = 0.5
 
 
 class Heartbeat:
@@ -51,7 +54,7 @@ class _Beats:
             if isinstance(error, grpc.RpcError) and error.code() == grpc.StatusCode.NOT_FOUND:
                 return False
             error.__traceback__ = None  # It may be the call, which this would keep in a cycle.
-        self._connection.reopen_channels()
+        self._connection.recover()
         with contextlib.suppress(queue.Empty):
             self._wakes.get(timeout=_PAUSE_AFTER_FAILURE)
         return True
@@ -64,8 +67,19 @@ class _Beats:
         rpc = method.future(self._request, timeout=_LONGEST_WAIT, metadata=route.metadata)
         keep_in_children(rpc)
         rpc.add_done_callback(lambda _: self._wakes.put(None))
-        self._wakes.get()
-        if self._is_stopped:
+        try:
+            self._await_answer(route, rpc.done)
+        finally:
             rpc.cancel()
+        if self._is_stopped:
             return False
         return not pb.HeartbeatResponse.FromString(rpc.result()).ended
+
+    def _await_answer(self, route: Route, is_answered: Callable[[], bool]) -> None:
+        while True:
+            with contextlib.suppress(queue.Empty):
+                self._wakes.get(timeout=_PAUSE_BETWEEN_WATCHES if route.watch else None)
+            if self._is_stopped or is_answered():
+                return
+            if route.watch:
+                route.watch(None)

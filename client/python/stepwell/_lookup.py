@@ -123,7 +123,7 @@ class Lookups:
             except Timeout:
                 raise
             except Error:  # If the trouble is not a follower's own, the lead will report it.
-                self._connection.reopen_channels()
+                self._connection.recover()
                 return None
             highest = max(header.state for header in headers.values())
             asked = {shard: routed[shard] for shard in headers if headers[shard].state < highest}

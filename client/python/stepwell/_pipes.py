@@ -87,6 +87,7 @@ class PipedCall:
             self._poll.unregister(self._requests.descriptor)
             self._write()
         if self._updates.descriptor not in dict(ready):
+            self._call.check_server(wait)
             return
         if more := os.read(self._updates.descriptor, _PIPE_BYTES):
             self._received += more

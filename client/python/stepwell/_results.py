@@ -1,4 +1,4 @@
-"""What the server says: replies, status and checkpoints."""
+"""What the server says: replies, status, checkpoints and backups."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -84,6 +84,52 @@ class ModelStatus:
 
 
 @dataclass(frozen=True, kw_only=True)
+class CopyStatus:
+    """One of the servers that have a shard."""
+
+    address: str
+    role: str  #: "primary", "in_sync" or "catching_up". Only a standby in sync can be promoted.
+    lag: float = field(compare=False)  #: Seconds since the state in its memory was the primary's.
+    comparisons: int  #: How often it has compared the hash of its state with the primary's,
+    mismatches: int  #: and found a difference.
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplicationStatus:
+    """The copies of one shard, as one of them sees it."""
+
+    term: int  #: Rises each time that a copy becomes the primary.
+    copies: list[CopyStatus]  #: The server that answered, and then the others.
+    min_copies: int
+    problem: str  #: What it waits for, or why a standby cannot join. Empty if all is well.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backup:
+    """Every model of a server or a cluster, each at one step, in a directory or a bucket."""
+
+    name: str
+    series: str  #: Names the server, or the cluster, that made it.
+    created: datetime
+    shards: int
+    models: dict[str, int]  #: The step of each.
+    bytes: int
+    uploaded_bytes: int  #: How much of it no earlier backup had.
+    problem: str  #: Why it cannot be restored, or which models it lacks or has only as they were.
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackupStatus:
+    """How a server's backups are going."""
+
+    destination: str
+    last: Backup | None  #: The newest of this server's.
+    age: float = field(compare=False)  #: Seconds since that one began, or else the server did.
+    interval: float  #: Seconds between two.
+    problem: str  #: Why the latest attempt failed. Empty if it did not.
+
+
+@dataclass(frozen=True, kw_only=True)
 class ShardStatus:
     """One server of a cluster. Its figures are 0 if it did not answer."""
 
@@ -92,6 +138,7 @@ class ShardStatus:
     memory_limit_bytes: int
     memory_reserved_bytes: int
     disk_free_bytes: int
+    replication: ReplicationStatus | None = None  #: None without an arbiter.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,6 +154,9 @@ class ServerStatus:
     storage_error: str  #: Why storage refuses writes. Empty if it is well.
     models: dict[str, ModelStatus]
     shards: list[ShardStatus]  #: In order. Empty for a server that is alone.
+    copies: int = 1  #: Those in sync, with the primary: the least over the shards.
+    replication: ReplicationStatus | None = None  #: In a cluster, the lead's. None with no arbiter.
+    backup: BackupStatus | None = None  #: None without --backup-to.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,14 +194,62 @@ def to_reply(outcome: service_pb2.Outcome, known: Sequence[str] = ()) -> Reply:
     )
 
 
+def _to_datetime(unix_micros: int) -> datetime:
+    return datetime.fromtimestamp(unix_micros / 1e6, timezone.utc)
+
+
 def to_checkpoint(message: service_pb2.Checkpoint) -> Checkpoint:
-    created = datetime.fromtimestamp(message.created_unix_micros / 1e6, timezone.utc)
     return Checkpoint(
         name=message.name,
         global_step=message.step,
-        created=created,
+        created=_to_datetime(message.created_unix_micros),
         bytes=message.bytes,
         automatic=message.automatic,
+    )
+
+
+def to_backup(message: service_pb2.Backup) -> Backup:
+    return Backup(
+        name=message.name,
+        series=message.series,
+        created=_to_datetime(message.created_unix_micros),
+        shards=message.shards,
+        models={model.name: model.step for model in message.models},
+        bytes=message.bytes,
+        uploaded_bytes=message.uploaded_bytes,
+        problem=message.problem,
+    )
+
+
+def _to_backup_status(status: service_pb2.BackupStatus) -> BackupStatus:
+    return BackupStatus(
+        destination=status.destination,
+        last=to_backup(status.last) if status.HasField("last") else None,
+        age=status.age_seconds,
+        interval=status.interval_seconds,
+        problem=status.problem,
+    )
+
+
+def _to_replication(
+    status: service_pb2.GetStatusResponse | service_pb2.ShardStatus,
+) -> ReplicationStatus | None:
+    if not status.HasField("replication"):
+        return None
+    message = status.replication
+    roles = {code: name.removeprefix("ROLE_").lower() for name, code in message.Role.items()}
+    copies = [
+        CopyStatus(
+            address=copy.address,
+            role=roles.get(copy.role, "unspecified"),
+            lag=copy.lag_seconds,
+            comparisons=copy.comparisons,
+            mismatches=copy.mismatches,
+        )
+        for copy in message.copies
+    ]
+    return ReplicationStatus(
+        term=message.term, copies=copies, min_copies=message.min_copies, problem=message.problem
     )
 
 
@@ -228,7 +326,12 @@ def to_server_status(server: service_pb2.GetStatusResponse) -> ServerStatus:
                 memory_limit_bytes=s.memory_limit_bytes,
                 memory_reserved_bytes=s.memory_reserved_bytes,
                 disk_free_bytes=s.disk_free_bytes,
+                replication=_to_replication(s),
             )
             for s in server.shards
         ],
+        # A server of a release that had no standbys leaves the number out.
+        copies=server.copies if server.HasField("replication") else 1,
+        replication=_to_replication(server),
+        backup=_to_backup_status(server.backup) if server.HasField("backup") else None,
     )

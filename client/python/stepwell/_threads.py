@@ -26,8 +26,11 @@ def next_pause(remaining: float) -> float:
 
 def spawn(name: str, work: Callable[[], object]) -> None:
     """The thread does not hold up the exit of a script."""
-    thread = threading.Thread(target=work, name=f"stepwell-{name}", daemon=True)
-    _thread.start_new_thread(thread.start, ())
+    # No variable holds the thread. If this frame outlived it, its finalizer would run here, and
+    # Python ignores a Ctrl-C that lands in one.
+    _thread.start_new_thread(
+        threading.Thread(target=work, name=f"stepwell-{name}", daemon=True).start, ()
+    )
 
 
 class Task(Generic[T]):
