@@ -12,10 +12,12 @@ each time, and end one with `fail_over`, which allows for both.
 import os
 import shutil
 import signal
+import time
 
 import grpc
 
 import stepwell
+from bench.network import LOOPBACK
 from stepwell._credentials import Credentials
 from stepwell.v1 import service_pb2 as pb
 from tests.cluster import private_address
@@ -26,10 +28,12 @@ Role = pb.ReplicationStatus.Role
 
 
 def found(search):
-    """Waits until `search` returns something, and returns that."""
-    results = []
-    eventually(lambda: results.append(search()) or results[-1])
-    return results[-1]
+    """Waits until `search` returns something, and returns that. It may call servers."""
+    deadline = time.monotonic() + PATIENCE
+    while not (result := search()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.03)
+    return result
 
 
 class Copy:
@@ -39,6 +43,7 @@ class Copy:
         self.shard, self.address, self.flags = shard, address, flags
         self.data_dir = folder
         self.log_file = folder.with_suffix(".log")
+        self.link = LOOPBACK  # It starts at the far end.
         self.server = None
         self.is_frozen = False
         self._credentials = credentials
@@ -46,7 +51,8 @@ class Copy:
     def start(self, **flags):
         """`flags` replace the usual ones this time."""
         usual = {"data_dir": self.data_dir, "listen": self.address, **self.flags}
-        self.server = stepwell.serve(**usual | flags)
+        with self.link.far_end():
+            self.server = stepwell.serve(**usual | flags)
 
     def freeze(self):
         os.kill(self.server.pid, signal.SIGSTOP)
@@ -82,8 +88,11 @@ class Copy:
 
     def ask(self, method, request, response, timeout=2):
         """The answer of this very server, or None if it is unavailable."""
-        if self.server is None or self.is_frozen:
-            return None
+        is_awake = self.server is not None and not self.is_frozen
+        return self.call(method, request, response, timeout) if is_awake else None
+
+    def call(self, method, request, response, timeout):
+        """As `ask`, even if it is frozen. Of several messages, returns the first."""
         credentials = self._credentials
         options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
         if credentials.tls:
@@ -91,9 +100,9 @@ class Copy:
         else:
             channel = grpc.insecure_channel(self.address, options)
         with channel:
-            call = channel.unary_unary(f"/stepwell.v1.ParameterServer/{method}")
+            call = channel.unary_stream(f"/stepwell.v1.ParameterServer/{method}")
             try:
-                answer = call(request.SerializeToString(), timeout, credentials.metadata())
+                answer = next(call(request.SerializeToString(), timeout, credentials.metadata()))
             except grpc.RpcError as error:
                 if error.code().name in ("UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED"):
                     return None
@@ -132,6 +141,7 @@ class Copies:
         self.shards = range(shards)
         self._credentials = credentials or {}
         signer = Credentials(**self._credentials)
+        self._leaders = {}  # By shard and term.
         self.all = []
         for number, address in enumerate(addresses):
             copy, shard = divmod(number, shards)
@@ -174,12 +184,13 @@ class Copies:
         """Waits until every copy of the shard that is running has all that was acknowledged."""
         running = [copy for copy in self.of(shard) if copy.server and not copy.is_frozen]
         roles = [Role.ROLE_PRIMARY] + [Role.ROLE_IN_SYNC] * (len(running) - 1)
-        eventually(lambda: sorted(copy.role() for copy in running) == roles)
+        found(lambda: sorted(copy.role() for copy in running) == roles)
 
-    def fail_over(self, shard, blow):
+    def fail_over(self, shard, blow, undo=lambda: None):
         """Calls `blow` on the primary, and returns that copy once another has taken its place.
 
         If the standbys turn out to have been dropped just before, it is revived and struck again.
+        `undo` is for a blow that reviving does not undo.
         """
         for _ in range(5):
             self.await_in_sync(shard)
@@ -187,6 +198,7 @@ class Copies:
             blow(victim)
             if self.is_replaced(victim, term):
                 return victim
+            undo()
             victim.revive()
         raise AssertionError("no standby was ever in sync when its primary failed")
 
@@ -217,6 +229,8 @@ class Copies:
     def _await_primary(self, shard):
         def search():
             claims = [(term, copy) for copy in self.of(shard) if (term := copy.term_led())]
+            for term, copy in claims:
+                assert self._leaders.setdefault((shard, term), copy) is copy, "two led one term"
             return max(claims, key=lambda claim: claim[0], default=None)
 
         return found(search)
