@@ -2,9 +2,15 @@
 
 import collections
 import contextlib
+import gc
+import logging
 import pathlib
+import queue
 import random
 import signal
+import sys
+import threading
+import time
 import traceback
 from types import SimpleNamespace
 
@@ -12,6 +18,9 @@ import numpy as np
 import pytest
 
 import stepwell
+from stepwell._primaries import Primaries
+from stepwell._threads import spawn
+from tests.python.waiting import PATIENCE
 
 INTERRUPTS = 250  # On one server, and as many on three.
 PACKAGE = str(pathlib.Path(stepwell.__file__).parent)
@@ -57,6 +66,21 @@ def interrupting(seed):
         signal.signal(signal.SIGALRM, previous)
 
 
+@pytest.fixture
+def no_foreign_code(monkeypatch):
+    """Keeps what others have left in this process from running in the middle of our calls.
+
+    Python ignores an exception in a finalizer or a gc callback, such as Hypothesis's and JAX's.
+    One in `logging` can leave the lock of pytest's handler held, and hang a later test's threads.
+    """
+    monkeypatch.setattr(logging.getLogger("stepwell"), "disabled", True)
+    gc.collect()
+    callbacks, gc.callbacks[:] = gc.callbacks[:], []
+    yield
+    gc.callbacks[:0] = callbacks
+
+
+@pytest.mark.usefixtures("no_foreign_code")
 @pytest.mark.parametrize("servers", ["server", "three_shards"])
 def test_the_model_is_the_sum_of_the_acknowledged_pushes(request, name, servers):
     running = request.getfixturevalue(servers)
@@ -78,6 +102,40 @@ def test_the_model_is_the_sum_of_the_acknowledged_pushes(request, name, servers)
             interrupter.repeat(model.close)
     assert interrupter.counts.keys() == {"open", "lookup", "step", "close"}
     assert (client.read(name).params["w"] == -total).all()
+
+
+def test_a_brief_thread_is_never_finalized_by_its_starter(monkeypatch):
+    """That runs a weak reference's callback, in which an interrupt would be lost."""
+    finalizers, interval = queue.SimpleQueue(), sys.getswitchinterval()
+
+    class Watched(threading.Thread):
+        def __del__(self):
+            finalizers.put(threading.get_ident())
+
+    monkeypatch.setattr("stepwell._threads.threading", SimpleNamespace(Thread=Watched))
+    sys.setswitchinterval(1e-6)
+    try:
+        for _ in range(300):
+            spawn("brief", int)
+            assert finalizers.get(timeout=PATIENCE) != threading.get_ident()
+    finally:
+        sys.setswitchinterval(interval)
+
+
+def test_a_pause_of_this_process_does_not_use_up_the_time_to_connect(server, monkeypatch):
+    pauses, survey = [], Primaries.survey
+    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + sum(pauses))
+
+    def survey_after_a_pause(*arguments):
+        if pauses:
+            survey(*arguments)
+        else:
+            pauses.append(2 * PATIENCE)
+
+    monkeypatch.setattr(Primaries, "survey", survey_after_a_pause)
+    monkeypatch.setattr("stepwell._primaries.time", clock)
+    client = stepwell.connect(server.address, connect_timeout=PATIENCE)
+    assert pauses and client.status().version == stepwell.__version__
 
 
 def test_an_open_that_arrives_after_its_successor_does_not_fence_it(client, name, monkeypatch):
