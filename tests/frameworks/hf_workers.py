@@ -15,9 +15,9 @@ from pathlib import Path
 import torch
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["transformers.trainer", "transformers.models.gpt2.modeling_gpt2", "peft", "torch._dynamo"]
-)
+_OURS = ["transformers.trainer", "transformers.models.gpt2.modeling_gpt2", "peft", "stepwell.hf"]
+# A process has one fork server, so this list replaces that of tests/differential.
+_context.set_forkserver_preload([*_OURS, "tests.differential.preload"])
 _PATIENCE = 300  # In seconds.
 
 
@@ -30,15 +30,18 @@ class Failed(Exception):
 
 
 def die():
+    # The others fail as a result, and may be seen to end first.
+    Path("killed").touch()
     os.kill(os.getpid(), signal.SIGKILL)
 
 
 def run(script, workers=1, **arguments):
     """Returns what `script` does in each worker. They begin in an empty folder."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    with tempfile.TemporaryDirectory() as folder:
+    with socket.socket() as holder, tempfile.TemporaryDirectory() as folder:
+        # It keeps the port from other tests, and yet lets the first worker listen there.
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        port = holder.getsockname()[1]
         processes = [
             _context.Process(target=_work, args=(script, arguments, rank, workers, port, folder))
             for rank in range(workers)
@@ -53,7 +56,7 @@ def run(script, workers=1, **arguments):
             for process in processes:
                 process.kill()
                 process.join()
-        if -signal.SIGKILL in codes:
+        if Path(folder, "killed").exists():
             raise Killed
         if any(codes):
             raise Failed("\n".join(path.read_text() for path in Path(folder).glob("*.error")))
@@ -73,6 +76,8 @@ def _work(script, arguments, rank, workers, port, folder):
     faulthandler.dump_traceback_later(_PATIENCE, exit=True)  # Says where a worker hangs.
     os.chdir(folder)
     torch.set_num_threads(1)
+    # As under torchrun. A loader would otherwise start a fork server, and import all again.
+    multiprocessing.set_start_method("fork", force=True)
     if workers > 1:
         os.environ.update(
             RANK=str(rank),
