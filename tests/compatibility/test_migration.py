@@ -92,6 +92,7 @@ def test_it_is_killed_again_and_again(tmp_path, killer, shards):
 
 
 @pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize("shards", sample.SHARDS)
 def test_it_is_killed_before_each_change_to_the_disk(tmp_path, killer, shards):
     """The shards of a cluster take the calls in turn, so each is killed at a different one."""

@@ -40,7 +40,14 @@ def bits_of_values(whole, ending, tensors):
     return [(at, 1 << bit) for at in places for bit in range(8)]
 
 
-@pytest.mark.parametrize("tries", [4, pytest.param(400, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "tries",
+    [
+        4,
+        pytest.param(50, marks=pytest.mark.slow),
+        pytest.param(400, marks=[pytest.mark.slow, pytest.mark.release]),
+    ],
+)
 @pytest.mark.parametrize("ending", ["safetensors", "bpk", "mpk", "json"])
 def test_no_flipped_bit_of_a_value_is_imported(cli, trained, name, path, ending, tries):
     cli("export", name, path)

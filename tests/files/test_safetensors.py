@@ -137,6 +137,7 @@ def test_an_export_goes_through_a_link_and_keeps_the_files_mode(cli, client, nam
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_distilgpt2_goes_in_and_comes_out(cli, client, name, tmp_path):
     from huggingface_hub import hf_hub_download
 

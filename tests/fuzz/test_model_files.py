@@ -8,7 +8,7 @@ import pytest
 from tests.files.samples import ENDINGS
 from tests.fuzz.exports import export
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.release]
 
 ROOT = Path(__file__).resolve().parents[2]
 

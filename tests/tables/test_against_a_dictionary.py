@@ -208,7 +208,9 @@ def test_a_table_does_what_a_dictionary_does(new_cluster, shards, device, seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(5, 9))
+@pytest.mark.parametrize(
+    "seed", [5, *(pytest.param(seed, marks=pytest.mark.release) for seed in range(6, 9))]
+)
 @pytest.mark.parametrize("shards", [1, 3])
 def test_it_does_so_with_other_seeds(new_cluster, shards, device, seed):
     assert run_and_check(new_cluster, shards, device, seed)["feeds"]
