@@ -76,7 +76,7 @@ HttpResponse AdminPages::PublicMetrics() const {
 }
 
 HttpResponse AdminPages::MetricsPage(const std::optional<std::string>& model_prefix) const {
-  const bool ready = probes_ && probes_->has_room();
+  const bool ready = probes_ && probes_->in_service() && probes_->has_room();
   auto overview = probes_ ? std::optional(probes_->overview()) : std::nullopt;
   // Prometheus 3 refuses a scrape that does not name its format.
   return {200, Scrape(metrics_, std::move(overview), ready, model_prefix),
@@ -85,6 +85,7 @@ HttpResponse AdminPages::MetricsPage(const std::optional<std::string>& model_pre
 
 HttpResponse AdminPages::ReadinessPage() const {
   if (!probes_) return {503, "not ready\n"};
+  if (!probes_->in_service()) return {503, "waiting for the copies to be in sync\n"};
   if (!probes_->has_room()) return {503, "no descriptor is left for another connection\n"};
   return {200, "ok\n"};
 }

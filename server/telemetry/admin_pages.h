@@ -22,6 +22,8 @@ class AdminPages {
     std::function<Overview()> overview;
     std::function<absl::Status()> health;
     std::function<bool()> has_room = [] { return true; };  // For another client's connection.
+    // False on a standby that is not in sync. It is not ready, but has a page and metrics.
+    std::function<bool()> in_service = [] { return true; };
   };
 
   // `metrics` must outlive this.

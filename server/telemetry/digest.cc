@@ -73,6 +73,26 @@ uint64_t AbsentWorkers(const v1::ModelStatus& model) {
   return std::max(wanted, present) - present;
 }
 
+std::string RoleLabel(v1::ReplicationStatus::Role role) {
+  return absl::AsciiStrToLower(absl::StripPrefix(v1::ReplicationStatus::Role_Name(role), "ROLE_"));
+}
+
+bool IsStandby(const Overview& overview) {
+  const auto& copies = overview.server.replication().copies();
+  return !copies.empty() && copies[0].role() != v1::ReplicationStatus::ROLE_PRIMARY;
+}
+
+size_t CopiesInSync(const v1::ReplicationStatus& replication) {
+  return std::ranges::count_if(replication.copies(), [](const v1::ReplicationStatus::Copy& copy) {
+    return copy.role() == v1::ReplicationStatus::ROLE_PRIMARY ||
+           copy.role() == v1::ReplicationStatus::ROLE_IN_SYNC;
+  });
+}
+
+bool TakesBackups(const Overview& overview) {
+  return overview.server.has_backup() && overview.shard == 0 && !IsStandby(overview);
+}
+
 std::string DtypeLabel(const v1::TableStatus& table) {
   return absl::AsciiStrToLower(absl::StripPrefix(v1::DType_Name(table.dtype()), "DTYPE_"));
 }

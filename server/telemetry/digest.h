@@ -32,6 +32,18 @@ bool IsAwaited(const ModelOverview& model, const v1::WorkerStatus& worker);
 // How many more workers must join before the model can step.
 uint64_t AbsentWorkers(const v1::ModelStatus& model);
 
+// "primary", "in_sync" or "catching_up".
+std::string RoleLabel(v1::ReplicationStatus::Role role);
+
+// Whether the server has an arbiter, and is not its shard's primary.
+bool IsStandby(const Overview& overview);
+
+// How many of the copies have every change that was acknowledged, counting the primary.
+size_t CopiesInSync(const v1::ReplicationStatus& replication);
+
+// Whether backups are this server's job now. Other servers may have the same flags.
+bool TakesBackups(const Overview& overview);
+
 // How the table's values are held, as users write it: "f32", "f16" or "bf16".
 std::string DtypeLabel(const v1::TableStatus& table);
 

@@ -257,6 +257,43 @@ uint64_t DiskNeeded(const Overview& overview) {
   return overview.disk_needed_bytes + step;
 }
 
+// Null without an arbiter.
+Json ReplicationData(const v1::ReplicationStatus& replication) {
+  if (replication.copies().empty()) return {};
+  Json copies = Json::array();
+  for (const v1::ReplicationStatus::Copy& copy : replication.copies()) {
+    copies.push_back({{"address", copy.address()},
+                      {"role", RoleLabel(copy.role())},
+                      {"lag", copy.lag_seconds()},
+                      {"comparisons", copy.comparisons()},
+                      {"mismatches", copy.mismatches()}});
+  }
+  return {{"term", replication.term()},
+          {"copies", copies},
+          {"in_sync", CopiesInSync(replication)},
+          {"min_copies", replication.min_copies()},
+          {"problem", replication.problem()}};
+}
+
+// A backup's problems may name any model, so a token with a prefix learns only that there is one.
+Json BackupData(const v1::BackupStatus& backup, const std::string& model_prefix) {
+  const auto reason = [&](const std::string& problem) {
+    return problem.empty() || model_prefix.empty() ? problem : "A token with no prefix shows why.";
+  };
+  Json data = {{"destination", backup.destination()},
+               {"age", backup.age_seconds()},
+               {"interval", backup.interval_seconds()},
+               {"problem", reason(backup.problem())},
+               {"last", nullptr}};
+  if (backup.has_last()) {
+    data["last"] = {{"name", backup.last().name()},
+                    {"bytes", backup.last().bytes()},
+                    {"uploaded", backup.last().uploaded_bytes()},
+                    {"problem", reason(backup.last().problem())}};
+  }
+  return data;
+}
+
 Json ServerData(const Overview& overview) {
   const v1::GetStatusResponse& server = overview.server;
   Json memory = Json::array();
@@ -269,7 +306,8 @@ Json ServerData(const Overview& overview) {
                       {"problem", shard.problem()},
                       {"memory_limit", shard.memory_limit_bytes()},
                       {"memory_reserved", shard.memory_reserved_bytes()},
-                      {"disk_free", shard.disk_free_bytes()}});
+                      {"disk_free", shard.disk_free_bytes()},
+                      {"replication", ReplicationData(shard.replication())}});
   }
   return {{"version", server.version()},
           {"durability", server.durability()},
@@ -277,6 +315,8 @@ Json ServerData(const Overview& overview) {
           {"shard", overview.shard},
           {"shard_count", overview.shards},
           {"lead", overview.lead},
+          {"standby", IsStandby(overview)},
+          {"replication", ReplicationData(server.replication())},
           {"storage_error", server.storage_error()},
           {"writes_stalled", overview.volume.writes_stalled},
           {"memory_limit", server.memory_limit_bytes()},
@@ -302,6 +342,8 @@ std::string PageData(const Metrics& metrics, Overview overview, const std::strin
   Json data = ServerData(overview);
   data["refusals"] = metrics.totals().refusals;
   data["stages"] = kStageNames;
+  data["backup"] =
+      TakesBackups(overview) ? BackupData(overview.server.backup(), model_prefix) : Json();
   KeepModels(overview, model_prefix, std::numeric_limits<size_t>::max());
   Json& models = data["models"] = Json::array();
   for (const Subject& subject : RankSubjects(metrics, overview, chosen)) {

@@ -90,7 +90,8 @@ void ExposeServer(const Overview& overview, Exposition& out) {
              {"simd", server.simd()},
              {"shard", std::to_string(overview.shard)}},
             1);
-  for (int shard = 0; shard < server.shards_size(); ++shard) {
+  const int shards_used = IsStandby(overview) ? 0 : server.shards_size();
+  for (int shard = 0; shard < shards_used; ++shard) {
     out.Gauge("shard_up", "1 if the lead can use the shard.", {{"shard", std::to_string(shard)}},
               server.shards(shard).problem().empty());
   }
@@ -124,6 +125,49 @@ void ExposeStorage(const Overview& overview, Exposition& out) {
             volume.writes_stalled);
   out.Counter("rocksdb_background_errors_total", "Flushes and compactions that failed.", {},
               volume.background_errors);
+}
+
+// Each copy gives only its own figures, so that none is counted twice.
+void ExposeCopy(const Overview& overview, Exposition& out) {
+  using Status = v1::ReplicationStatus;
+  const Status& replication = overview.server.replication();
+  if (replication.copies().empty()) return;
+  const Status::Copy& self = replication.copies(0);
+  const std::string shard = std::to_string(overview.shard);
+  const Labels labels = {{"shard", shard}};
+  for (const auto role : {Status::ROLE_PRIMARY, Status::ROLE_IN_SYNC, Status::ROLE_CATCHING_UP}) {
+    out.Gauge("copy_role", "1 for the role that this copy has in its shard.",
+              {{"shard", shard}, {"role", RoleLabel(role)}}, self.role() == role);
+  }
+  out.Gauge("term", "Rises each time that a copy becomes the shard's primary.", labels,
+            replication.term());
+  out.Counter("hash_comparisons_total", "Times that this copy compared its state as a standby.",
+              labels, self.comparisons());
+  out.Counter("hash_mismatches_total", "Comparisons in which it differed from the primary's.",
+              labels, self.mismatches());
+  if (IsStandby(overview)) {
+    out.Gauge("standby_lag_seconds", "Time since the state in its memory was the primary's.",
+              labels, self.lag_seconds());
+    return;
+  }
+  out.Gauge("copies_in_sync", "The shard's copies that are in sync, counting the primary.", labels,
+            CopiesInSync(replication));
+  out.Gauge("min_copies", "The copies that must be in sync for the primary to serve.", labels,
+            replication.min_copies());
+}
+
+void ExposeBackups(const v1::BackupStatus& backup, Exposition& out) {
+  out.Gauge("backup_age_seconds", "Time since the last backup began, or else the server.", {},
+            backup.age_seconds());
+  out.Gauge("backup_interval_seconds", "The time between backups.", {}, backup.interval_seconds());
+  out.Gauge("backup_failed", "1 if the latest attempt at a backup failed.", {},
+            !backup.problem().empty());
+  if (!backup.has_last()) return;
+  out.Gauge("backup_incomplete", "1 if the last backup lacks a model, or has an earlier step.", {},
+            !backup.last().problem().empty());
+  out.Gauge("backup_bytes", "The whole size of the last backup.", {}, backup.last().bytes());
+  out.Gauge("backup_uploaded_bytes", "How much of the last backup no earlier one had.", {},
+            backup.last().uploaded_bytes());
 }
 
 void ExposeWorkers(const ModelOverview& model, Exposition& out) {
@@ -272,6 +316,8 @@ std::string Scrape(const Metrics& metrics, std::optional<Overview> overview, boo
 
   ExposeServer(*overview, out);
   ExposeStorage(*overview, out);
+  ExposeCopy(*overview, out);
+  if (TakesBackups(*overview)) ExposeBackups(overview->server.backup(), out);
   if (!model_prefix) return std::move(out).Finish();
 
   out.Gauge("models_omitted", "Models that have no series, because there are too many.", {},

@@ -1,5 +1,6 @@
 // Says in a sentence why a model is stuck, or where its time goes.
 
+import { shortOfCopies } from "./copies.js";
 import { name } from "./dom.js";
 import { count, duration, percent, sum } from "./format.js";
 import { disks } from "./server.js";
@@ -37,6 +38,7 @@ function fault(model, server) {
   if (down >= 0) {
     return verdict("bad", "Stuck", `Waiting for shard ${down}: ${server.shards[down].problem}`);
   }
+  if (shortOfCopies(server)) return verdict("bad", "Stuck", "Too few copies are in sync.");
   if (server.storage_error) return verdict("bad", "Stuck", "Storage has failed.");
   if (model.dropped?.recent) {
     return verdict("bad", "Stuck", `The last round was dropped: ${model.dropped.why}`);

@@ -27,6 +27,9 @@ export function keyed(key, element) {
   return element;
 }
 
+export const card = (title, ...children) =>
+  keyed(title, el("section.card", el("h3", title), ...children));
+
 /**
  * A row is known by its first cell. Each cell has its heading too, for a screen that is too narrow
  * for columns.

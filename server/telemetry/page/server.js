@@ -1,12 +1,11 @@
 // What the page says of the servers: their warnings, shards, memory and disk.
 
-import { badge, el, keyed, legend, meter, name, table } from "./dom.js";
+import { badge, card, el, legend, meter, name, table } from "./dom.js";
 import { bytes, count, duration, sum } from "./format.js";
 
 const PURPOSES = { in_flight: "in flight, and RocksDB's caches" };
 
 const words = (label) => label.replaceAll("_", " ");
-const card = (title, ...children) => keyed(title, el("section.card", el("h3", title), ...children));
 const toneOf = (used, limit) => (used > 0.9 * limit ? "warn" : "plain");
 
 /**

@@ -1,6 +1,7 @@
 // Polls the server, and keeps the page up with its answers.
 
 import { chosenModel, dataUrl } from "./choice.js";
+import { backupBanners, backupsCard, copiesBanners, copiesCard, roleOf } from "./copies.js";
 import { el, name } from "./dom.js";
 import { duration } from "./format.js";
 import { modelCard, modelList } from "./models.js";
@@ -33,20 +34,26 @@ function modelsPart(server) {
  * since. Returns whether some selected text has been left as it was.
  */
 function draw(server) {
-  const role = server.shard_count > 1 ? `shard ${server.shard} of ${server.shard_count} · ` : "";
-  setText("about", `${server.version} · ${role}${server.durability} durability · ${server.simd}`);
+  const shard = server.shard_count > 1 && `shard ${server.shard} of ${server.shard_count}`;
+  const durability = `${server.durability} durability`;
+  const about = [server.version, shard, roleOf(server), durability, server.simd];
+  setText("about", about.filter(Boolean).join(" · "));
+  const serves = !server.standby;
   const leads = server.shard === 0;
+  const warnings = [...banners(server), ...copiesBanners(server), ...backupBanners(server)];
   const age = `What follows is ${duration(server.silence)} old: the server has sent nothing since.`;
   const page = el(
     "div.stack",
-    el("div.banners", server.silence ? el("p.banner.bad.age", age) : banners(server)),
+    el("div.banners", server.silence ? el("p.banner.bad.age", age) : warnings),
     el(
       "div.columns",
-      server.shards.length > 0 && shardsCard(server),
-      !leads && partsCard(server),
+      serves && server.shards.length > 0 && shardsCard(server),
+      serves && !leads && partsCard(server),
+      server.replication && copiesCard(server),
       serverCard(server),
+      server.backup && backupsCard(server),
     ),
-    leads && modelsPart(server),
+    serves && leads && modelsPart(server),
   );
   document.body.classList.toggle("stale", Boolean(server.silence));
   return patch(document.querySelector(".stack"), page);

@@ -36,6 +36,14 @@ class AdminPagesTest : public ::testing::Test {
     return model;
   }
 
+  // The first is the server itself.
+  v1::ReplicationStatus::Copy& AddCopy(v1::ReplicationStatus::Role role) {
+    BecomeReady();
+    v1::ReplicationStatus::Copy& copy = *overview_.server.mutable_replication()->add_copies();
+    copy.set_role(role);
+    return copy;
+  }
+
   std::vector<std::string> Scrape() const {
     return absl::StrSplit(pages_.Get("/metrics").body, '\n');
   }
@@ -62,6 +70,58 @@ TEST_F(AdminPagesTest, FailedStorageIsUnhealthyAndSaysWhy) {
   health_ = Unavailable("the disk is gone");
   EXPECT_EQ(pages_.Get("/healthz").code, 503U);
   EXPECT_EQ(pages_.Get("/healthz").body, "the disk is gone\n");
+}
+
+TEST_F(AdminPagesTest, OutOfServiceItIsNotReadyButStillHasItsPageAndMetrics) {
+  pages_.SetReady({.overview = [this] { return overview_; },
+                   .health = [this] { return health_; },
+                   .in_service = [] { return false; }});
+  EXPECT_EQ(pages_.Get("/readyz").code, 503U);
+  EXPECT_EQ(pages_.Get("/healthz").code, 200U);
+  EXPECT_EQ(pages_.Get("/status.json").code, 200U);
+  EXPECT_THAT(Scrape(), IsSupersetOf({"stepwell_ready 0", "stepwell_storage_failed 0"}));
+}
+
+TEST_F(AdminPagesTest, APrimaryCountsOnlyTheCopiesThatAreInSync) {
+  overview_.shard = 2;
+  AddCopy(v1::ReplicationStatus::ROLE_PRIMARY);
+  AddCopy(v1::ReplicationStatus::ROLE_IN_SYNC).set_mismatches(1);
+  AddCopy(v1::ReplicationStatus::ROLE_CATCHING_UP);
+  overview_.server.mutable_replication()->set_term(7);
+  overview_.server.mutable_backup();
+  EXPECT_THAT(Scrape(), IsSupersetOf({R"(stepwell_copy_role{shard="2",role="primary"} 1)",
+                                      R"(stepwell_copy_role{shard="2",role="in_sync"} 0)",
+                                      R"(stepwell_copies_in_sync{shard="2"} 2)",
+                                      R"(stepwell_hash_mismatches_total{shard="2"} 0)",
+                                      R"(stepwell_term{shard="2"} 7)"}));
+  EXPECT_THAT(Scrape(), Not(Contains(HasSubstr("stepwell_backup_"))));  // It is not the lead.
+}
+
+TEST_F(AdminPagesTest, AStandbyHasItsOwnFiguresAndNoneOfAPrimary) {
+  v1::ReplicationStatus::Copy& self = AddCopy(v1::ReplicationStatus::ROLE_IN_SYNC);
+  self.set_lag_seconds(3);
+  self.set_comparisons(5);
+  self.set_mismatches(1);
+  AddCopy(v1::ReplicationStatus::ROLE_PRIMARY);
+  overview_.server.mutable_backup()->set_age_seconds(1e6);
+  overview_.server.add_shards()->set_problem("not asked");
+  EXPECT_THAT(Scrape(), IsSupersetOf({R"(stepwell_copy_role{shard="0",role="in_sync"} 1)",
+                                      R"(stepwell_standby_lag_seconds{shard="0"} 3)",
+                                      R"(stepwell_hash_comparisons_total{shard="0"} 5)",
+                                      R"(stepwell_hash_mismatches_total{shard="0"} 1)"}));
+  for (const char* name : {"stepwell_backup_", "stepwell_shard_up", "stepwell_copies_in_sync"}) {
+    EXPECT_THAT(Scrape(), Not(Contains(HasSubstr(name))));
+  }
+}
+
+TEST_F(AdminPagesTest, TheProblemsOfBackupsNameNoModelToATokenWithAPrefix) {
+  BecomeReady();
+  v1::BackupStatus& backup = *overview_.server.mutable_backup();
+  backup.set_problem("cannot read team-b/secret");
+  backup.mutable_last()->set_problem("it lacks team-b/secret");
+  EXPECT_THAT(Scrape(), IsSupersetOf({"stepwell_backup_failed 1", "stepwell_backup_incomplete 1"}));
+  EXPECT_THAT(pages_.Get("/status.json").body, HasSubstr("it lacks team-b/secret"));
+  EXPECT_THAT(pages_.Get("/status.json", "team-a/").body, Not(HasSubstr("team-b")));
 }
 
 TEST_F(AdminPagesTest, AnUnknownPathIsNotFound) { EXPECT_EQ(pages_.Get("/metric").code, 404U); }
