@@ -21,9 +21,10 @@ installed_packages() {
 
 is_installed() { [[ -n $(installed_packages "$1") ]]; }
 
+as_root() { if ((EUID == 0)); then "$@"; else sudo "$@"; fi; }
+
 apt_get() {
-  local command=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300 "$@")
-  if ((EUID == 0)); then "${command[@]}"; else sudo "${command[@]}"; fi
+  as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300 "$@"
 }
 
 # Installs those of the Debian packages that are missing. On other systems it can only name them.
@@ -47,6 +48,35 @@ install_packages() {
   apt_get update || say "Could not refresh every package list; trying with those at hand."
   apt_get install --yes --no-install-recommends "${missing[@]}" >&2 ||
     die "could not install; as root, run: apt-get install ${missing[*]}"
+}
+
+# install_without_service PACKAGE SERVICE is for a server that the tests start by themselves. Debian
+# starts a service that it installs, so this turns it off, unless the user had the package already.
+install_without_service() {
+  is_installed "$1" && return
+  install_packages "$1"
+  if is_installed "$1" && [[ -d /run/systemd/system ]]; then
+    as_root systemctl disable --now --quiet "$2"
+  fi
+}
+
+# install_conda_tools FOLDER "PROGRAM..." PACKAGE... makes FOLDER of conda-forge's packages, unless
+# it has all of the programs.
+install_conda_tools() {
+  local folder=$1 programs=$2 program complete=true
+  shift 2
+  for program in $programs; do
+    [[ -x $folder/bin/$program ]] || complete=false
+  done
+  $complete && return
+  if ! command -v micromamba >/dev/null; then
+    say "Without micromamba, to install from conda-forge, the tests that run these will fail: $programs"
+    return
+  fi
+  say "Making $folder"
+  rm -rf "$folder"
+  micromamba create --quiet --yes --prefix "$PWD/$folder" --override-channels \
+    --channel conda-forge "$@"
 }
 
 # Prints how many bytes are free to use, within a container's limit if there is one.

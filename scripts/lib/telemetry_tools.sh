@@ -3,13 +3,6 @@
 
 # Installs Prometheus, promtool, Chromium and ChromeDriver.
 install_telemetry_tools() {
-  local had_prometheus=false
-  if is_installed prometheus; then had_prometheus=true; fi
-  install_packages prometheus chromium chromium-driver fonts-dejavu-core
-
-  # Debian starts a service that it installs, and the tests run a Prometheus of their own.
-  if ! $had_prometheus && is_installed prometheus && [[ -d /run/systemd/system ]]; then
-    local command=(systemctl disable --now --quiet prometheus)
-    if ((EUID == 0)); then "${command[@]}"; else sudo "${command[@]}"; fi
-  fi
+  install_without_service prometheus prometheus
+  install_packages chromium chromium-driver fonts-dejavu-core
 }
