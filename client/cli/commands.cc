@@ -83,6 +83,41 @@ Output DeleteCheckpoint(const Client& client, const Arguments& arguments) {
                       Quoted(arguments.model), "\n");
 }
 
+Output CreateBackup(const Client& client, const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const BackupInfo made,
+                   client.CreateBackup({.limit_upload = arguments.has_timeout}));
+  // A script that goes on to remove the servers must not take this for a whole backup.
+  if (!made.problem.empty()) {
+    return StateLost("backup ", Quoted(made.name), " was made, but: ", made.problem);
+  }
+  return absl::StrCat("backed up ", made.models.size(),
+                      made.models.size() == 1 ? " model" : " models", " as ", Quoted(made.name),
+                      " (", FormatBytes(made.bytes), ", of which ",
+                      FormatBytes(made.uploaded_bytes), " was new)\n");
+}
+
+Output ListBackups(const Client& client, const Arguments& arguments) {
+  ASSIGN_OR_RETURN(const auto backups, client.ListBackups());
+  return arguments.json ? BackupJson(backups) : BackupTable(backups);
+}
+
+Output Switchover(const Client& client, const Arguments& arguments) {
+  const size_t first = arguments.shard.value_or(0);
+  const size_t count = arguments.shard ? 1 : client.shards();
+  for (size_t shard = first; shard - first < count; ++shard) {
+    const std::string which = client.shards() > 1 ? absl::StrCat("shard ", shard, ": ") : "";
+    const absl::StatusOr<Handover> done = client.Switchover(shard);
+    if (!done.ok()) return which.empty() ? done.status() : Annotate(done.status(), "shard ", shard);
+    if (done->to == done->from) {
+      return Unavailable(which, "no standby took over, and ", done->to, " is the primary again");
+    }
+    std::cout << which << Shown(done->to) << " took over from " << Shown(done->from) << ", in term "
+              << done->term << '\n'
+              << std::flush;
+  }
+  return "";
+}
+
 Output DeleteModel(const Client& client, const Arguments& arguments) {
   if (!arguments.yes) {
     RETURN_IF_ERROR(ConfirmDeletion(client, arguments.model,

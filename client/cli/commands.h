@@ -20,6 +20,7 @@ struct Arguments {
   std::vector<int64_t> ids;
   std::optional<uint64_t> since;
   std::optional<uint64_t> generation;
+  std::optional<uint64_t> shard;
   std::string destination;
   std::string new_name;
   ConnectOptions connect;
@@ -35,6 +36,7 @@ struct Arguments {
   bool yes = false;
   bool force = false;
   bool delete_checkpoints = false;
+  bool has_timeout = false;  // The user gave one.
 };
 
 using Output = absl::StatusOr<std::string>;
@@ -46,6 +48,11 @@ Output CreateCheckpoint(const Client& client, const Arguments& arguments);
 Output Restore(const Client& client, const Arguments& arguments);
 Output Copy(const Client& client, const Arguments& arguments);
 Output DeleteCheckpoint(const Client& client, const Arguments& arguments);
+Output CreateBackup(const Client& client, const Arguments& arguments);
+Output ListBackups(const Client& client, const Arguments& arguments);
+
+// Prints each shard's line itself, so that those which were done are known if a later one fails.
+Output Switchover(const Client& client, const Arguments& arguments);
 
 // Without `yes`, these ask on the terminal before they delete a model or a checkpoint, and fail if
 // there is none.

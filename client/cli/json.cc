@@ -4,6 +4,7 @@
 #include <optional>
 #include <variant>
 
+#include "absl/strings/str_replace.h"
 #include "absl/time/time.h"
 #include "client/cli/tables.h"
 
@@ -59,12 +60,50 @@ Json ToJson(const CheckpointInfo& checkpoint) {
           {"automatic", checkpoint.automatic}};
 }
 
+Json ToJson(const ReplicationStatus& replication) {
+  Json copies = Json::array();
+  for (const CopyStatus& copy : replication.copies) {
+    copies.push_back({{"address", copy.address},
+                      {"role", absl::StrReplaceAll(RoleWords(copy.role), {{" ", "_"}})},
+                      {"lag", absl::ToDoubleSeconds(copy.lag)},
+                      {"comparisons", copy.comparisons},
+                      {"mismatches", copy.mismatches}});
+  }
+  return {{"term", replication.term},
+          {"min_copies", replication.min_copies},
+          {"problem", replication.problem},
+          {"copies", copies}};
+}
+
+Json ToJson(const BackupInfo& backup) {
+  Json models = Json::array();
+  for (const auto& [name, step] : backup.models)
+    models.push_back({{"name", name}, {"global_step", step}});
+  return {{"name", backup.name},
+          {"series", backup.series},
+          {"created", absl::FormatTime(backup.created, absl::UTCTimeZone())},
+          {"shards", backup.shards},
+          {"bytes", backup.bytes},
+          {"uploaded_bytes", backup.uploaded_bytes},
+          {"problem", backup.problem},
+          {"models", models}};
+}
+
+Json ToJson(const BackupStatus& backup) {
+  return {{"destination", backup.destination},
+          {"interval", absl::ToDoubleSeconds(backup.interval)},
+          {"age", absl::ToDoubleSeconds(backup.age)},
+          {"problem", backup.problem},
+          {"last", backup.last ? ToJson(*backup.last) : Json()}};
+}
+
 Json ToJson(const ShardStatus& shard) {
   return {{"address", shard.address},
           {"problem", shard.problem},
           {"memory_limit_bytes", shard.memory_limit_bytes},
           {"memory_reserved_bytes", shard.memory_reserved_bytes},
-          {"disk_free_bytes", shard.disk_free_bytes}};
+          {"disk_free_bytes", shard.disk_free_bytes},
+          {"replication", shard.replication ? ToJson(*shard.replication) : Json()}};
 }
 
 Json ToJson(const TableStatus& table) {
@@ -128,6 +167,9 @@ std::string ServerJson(const ServerStatus& server) {
                {"memory_reserved_bytes", server.memory_reserved_bytes},
                {"disk_free_bytes", server.disk_free_bytes},
                {"storage_error", server.storage_error},
+               {"copies", server.copies},
+               {"replication", server.replication ? ToJson(*server.replication) : Json()},
+               {"backup", server.backup ? ToJson(*server.backup) : Json()},
                {"shards", shards},
                {"models", models}});
 }
@@ -135,6 +177,12 @@ std::string ServerJson(const ServerStatus& server) {
 std::string CheckpointJson(const std::vector<CheckpointInfo>& checkpoints) {
   Json list = Json::array();
   for (const CheckpointInfo& checkpoint : checkpoints) list.push_back(ToJson(checkpoint));
+  return Dump(list);
+}
+
+std::string BackupJson(const std::vector<BackupInfo>& backups) {
+  Json list = Json::array();
+  for (const BackupInfo& backup : backups) list.push_back(ToJson(backup));
   return Dump(list);
 }
 

@@ -11,5 +11,6 @@ namespace stepwell::cli {
 
 std::string ServerJson(const ServerStatus& server);
 std::string CheckpointJson(const std::vector<CheckpointInfo>& checkpoints);
+std::string BackupJson(const std::vector<BackupInfo>& backups);
 
 }  // namespace stepwell::cli

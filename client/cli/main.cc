@@ -161,10 +161,12 @@ void DeclareMemlog(CLI::App& app, Invocation& invocation) {
 void Declare(CLI::App& app, Invocation& invocation) {
   app.set_version_flag("--version", "stepwell " STEPWELL_VERSION);
   app.add_option("--address", invocation.address,
-                 "The server (default: $STEPWELL_ADDRESS, or 127.0.0.1:7450)")
+                 "A server, or several with commas (default: $STEPWELL_ADDRESS, or 127.0.0.1:7450)")
       ->type_name("HOST:PORT");
   app.add_option("--timeout", invocation.timeout_seconds, "How long a command may take")
       ->type_name("SECONDS")
+      ->each(
+          [&invocation](const std::string& /*text*/) { invocation.arguments.has_timeout = true; })
       ->capture_default_str();
   // There is no --token, which would show in the list of processes.
   const auto add_files = [](CLI::App& owner, const std::string& start, ConnectOptions& options,
@@ -188,9 +190,13 @@ void Declare(CLI::App& app, Invocation& invocation) {
   app.fallthrough();
 
   Arguments& arguments = invocation.arguments;
+  const auto add_without_model = [&](const char* name, const char* description, Command command) {
+    return app.add_subcommand(name, description)->callback([&invocation, command] {
+      invocation.command = command;
+    });
+  };
   const auto add = [&](const char* name, const char* description, Command command) {
-    CLI::App* subcommand = app.add_subcommand(name, description);
-    subcommand->callback([&invocation, command] { invocation.command = command; });
+    CLI::App* subcommand = add_without_model(name, description, command);
     subcommand->add_option("MODEL", arguments.model, "The model's name")
         ->required(command != ShowStatus);
     return subcommand;
@@ -210,6 +216,13 @@ void Declare(CLI::App& app, Invocation& invocation) {
   CLI::App* deleting = add("delete", "Remove a model and its checkpoints", DeleteModel);
   deleting->add_flag("-y,--yes", arguments.yes, "Do not ask first");
   deleting->add_flag("--force", arguments.force, "Even if another process is training it");
+
+  DeclareCount(
+      *add_without_model("switchover", "Hand over from a primary to its standby", Switchover),
+      "--shard", arguments.shard, "Only this shard (default: each in turn)")
+      ->type_name("N");
+  add_without_model("backup", "Back up every model now, and wait for it", CreateBackup);
+  add_json(add_without_model("backups", "List the backups, oldest first", ListBackups));
 
   DeclareRows(*add("rows", "Show rows of a table", ShowRows), arguments);
   CLI::App* purging = add("purge", "Take deleted rows out of a model's snapshot and log", Purge);

@@ -72,7 +72,7 @@ Output ReportMemoryLog(const MemlogArguments& arguments) {
 Output FollowMemoryLog(const std::string& address, const ConnectOptions& options,
                        const MemlogArguments& arguments) {
   ASSIGN_OR_RETURN(const auto connection, Connection::Open(address, options));
-  const auto call = connection->Start("/stepwell.memlog.v1.MemoryLog/Watch", Connection::kEntry);
+  const auto call = connection->Start("/stepwell.memlog.v1.MemoryLog/Watch", Routes::kEntry);
   memlog::v1::WatchResponse response;
   const auto explain = [&](const absl::Status& status) {
     return absl::IsDeadlineExceeded(status) ? Timeout("the server at ", address, " is silent")

@@ -1,12 +1,14 @@
 #include "client/cli/tables.h"
 
 #include <algorithm>
+#include <map>
 #include <span>
 #include <tuple>
 #include <variant>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "absl/time/time.h"
 #include "base/text.h"
 #include "proto/lateness.h"
@@ -19,8 +21,9 @@ size_t Width(const std::string& text) {
   return std::ranges::count_if(text, [](char byte) { return (byte & 0xc0) != 0x80; });
 }
 
-// Text that came from users must not be able to steer the terminal.
-std::string Shown(const std::string& text) { return IsPrintable(text) ? text : Quoted(text); }
+std::string LocalTime(absl::Time time) {
+  return absl::FormatTime("%Y-%m-%d %H:%M:%S %Z", time, absl::LocalTimeZone());
+}
 
 std::string MemoryInUse(uint64_t reserved, uint64_t limit) {
   return absl::StrCat(FormatBytes(reserved), " used of ", FormatBytes(limit));
@@ -153,7 +156,87 @@ std::string EmbeddingTables(std::span<const ModelStatus> models, bool qualified)
   return rows.size() > 1 ? "\n" + Align(rows) : "";
 }
 
+// Whether the status is a standby's, which knows little beyond itself.
+bool IsFromStandby(const ReplicationStatus& replication) {
+  return !replication.copies.empty() && replication.copies.front().role != CopyRole::kPrimary;
+}
+
+// Each shard's copies, by shard, as far as they are known.
+std::map<size_t, ReplicationStatus> ReplicationByShard(const ServerStatus& server) {
+  std::map<size_t, ReplicationStatus> known;
+  for (size_t shard = 0; shard < server.shards.size(); ++shard) {
+    if (const auto& replication = server.shards[shard].replication) known[shard] = *replication;
+  }
+  if (known.empty() && server.replication) known[0] = *server.replication;
+  return known;
+}
+
+// What an operator should see first of the copies and the backups.
+void AddSafetyFacts(const ServerStatus& server, std::vector<Row>& facts) {
+  if (server.replication && IsFromStandby(*server.replication)) {
+    facts.push_back({"copies", "no primary answers; this is the view of the standby at " +
+                                   server.replication->copies.front().address});
+  } else if (server.replication) {
+    facts.push_back({"copies", absl::StrCat(server.copies, " in sync, of at least ",
+                                            server.replication->min_copies)});
+  }
+  for (const auto& [shard, replication] : ReplicationByShard(server)) {
+    if (replication.problem.empty()) continue;
+    facts.push_back(
+        {"copy problem",
+         (server.shards.empty() ? "" : absl::StrCat("shard ", shard, ": ")) + replication.problem});
+  }
+  if (!server.backup) return;
+  const BackupStatus& backup = *server.backup;
+  facts.push_back(
+      {"last backup", absl::StrCat(backup.last ? Roughly(backup.age) + " ago" : "none yet", ", to ",
+                                   backup.destination)});
+  const std::string& problem =
+      backup.problem.empty() && backup.last ? backup.last->problem : backup.problem;
+  if (!problem.empty()) facts.push_back({"backup problem", problem});
+}
+
+std::string HashesOf(const CopyStatus& copy) {
+  if (copy.mismatches > 0) {
+    return absl::StrCat(WithCommas(copy.mismatches), " of ", WithCommas(copy.comparisons),
+                        " MISMATCHED");
+  }
+  return copy.comparisons > 0 ? WithCommas(copy.comparisons) + " matched" : "-";
+}
+
+// Starts with a blank line, if the servers have an arbiter.
+std::string CopyTable(const ServerStatus& server) {
+  std::vector<Row> rows = {{"COPY", "ROLE", "TERM", "LAG", "HASHES"}};
+  if (!server.shards.empty()) rows[0].insert(rows[0].begin(), "SHARD");
+  for (const auto& [shard, replication] : ReplicationByShard(server)) {
+    for (const CopyStatus& copy : replication.copies) {
+      const bool has_lag = IsFromStandby(replication) ? &copy == &replication.copies.front()
+                                                      : copy.role != CopyRole::kPrimary;
+      Row& row = rows.emplace_back(
+          Row{copy.address, RoleWords(copy.role), std::to_string(replication.term),
+              has_lag ? absl::StrFormat("%.1f s", absl::ToDoubleSeconds(copy.lag)) : "-",
+              HashesOf(copy)});
+      if (!server.shards.empty()) row.insert(row.begin(), std::to_string(shard));
+    }
+  }
+  return rows.size() > 1 ? "\n" + Align(rows) : "";
+}
+
+// The first few, each with its step.
+std::string ModelsOf(const BackupInfo& backup) {
+  constexpr size_t kMostShown = 3;
+  std::vector<std::string> shown;
+  for (const auto& [name, step] : backup.models) {
+    if (shown.size() < kMostShown) shown.push_back(absl::StrCat(Quoted(name), " at ", step));
+  }
+  const size_t others = backup.models.size() - shown.size();
+  if (others > 0) shown.push_back(absl::StrCat("and ", others, " more"));
+  return shown.empty() ? "-" : absl::StrJoin(shown, ", ");
+}
+
 }  // namespace
+
+std::string Shown(const std::string& text) { return IsPrintable(text) ? text : Quoted(text); }
 
 std::string Align(const std::vector<Row>& rows) {
   std::vector<size_t> widths(rows.front().size());
@@ -192,8 +275,12 @@ std::string ServerTable(const std::string& address, const ServerStatus& server) 
     facts.push_back({"disk", FormatBytes(server.disk_free_bytes) + " free"});
   }
   if (!server.storage_error.empty()) facts.push_back({"storage error", server.storage_error});
-  const std::string servers = Align(facts) + ShardTable(server.shards, {});
+  AddSafetyFacts(server, facts);
+  const std::string servers = Align(facts) + ShardTable(server.shards, {}) + CopyTable(server);
   if (server.models.empty()) {
+    if (server.replication && IsFromStandby(*server.replication)) {
+      return servers + "\nonly a primary lists the models\n";
+    }
     const bool known = server.shards.empty() || server.shards.front().problem.empty();
     return servers + (known ? "\nno models\n" : "\nonly shard 0 knows the models\n");
   }
@@ -254,10 +341,20 @@ std::string CheckpointTable(const std::vector<CheckpointInfo>& checkpoints) {
   if (checkpoints.empty()) return "no checkpoints\n";
   std::vector<Row> rows = {{"NAME", "STEP", "CREATED", "SIZE", "KIND"}};
   for (const CheckpointInfo& checkpoint : checkpoints) {
-    rows.push_back(
-        {checkpoint.name, std::to_string(checkpoint.global_step),
-         absl::FormatTime("%Y-%m-%d %H:%M:%S %Z", checkpoint.created, absl::LocalTimeZone()),
-         FormatBytes(checkpoint.bytes), checkpoint.automatic ? "automatic" : "named"});
+    rows.push_back({checkpoint.name, std::to_string(checkpoint.global_step),
+                    LocalTime(checkpoint.created), FormatBytes(checkpoint.bytes),
+                    checkpoint.automatic ? "automatic" : "named"});
+  }
+  return Align(rows);
+}
+
+std::string BackupTable(const std::vector<BackupInfo>& backups) {
+  if (backups.empty()) return "no backups\n";
+  std::vector<Row> rows = {{"NAME", "CREATED", "SHARDS", "SIZE", "NEW", "MODELS", "STATE"}};
+  for (const BackupInfo& backup : backups) {
+    rows.push_back({backup.name, LocalTime(backup.created), std::to_string(backup.shards),
+                    FormatBytes(backup.bytes), FormatBytes(backup.uploaded_bytes), ModelsOf(backup),
+                    backup.problem.empty() ? "whole" : backup.problem});
   }
   return Align(rows);
 }

@@ -13,6 +13,9 @@ namespace stepwell::cli {
 
 using Row = std::vector<std::string>;
 
+// `text`, quoted if it could otherwise steer the terminal.
+std::string Shown(const std::string& text);
+
 // The rows, which are all of one length, with their columns aligned.
 std::string Align(const std::vector<Row>& rows);
 
@@ -26,6 +29,12 @@ std::string ServerTable(const std::string& address, const ServerStatus& server);
 std::string ModelTable(const ModelStatus& model, const std::vector<ShardStatus>& shards);
 
 std::string CheckpointTable(const std::vector<CheckpointInfo>& checkpoints);
+std::string BackupTable(const std::vector<BackupInfo>& backups);
+
+inline const char* RoleWords(CopyRole role) {
+  if (role == CopyRole::kPrimary) return "primary";
+  return role == CopyRole::kInSync ? "in sync" : "catching up";
+}
 
 inline const char* DeviceWord(DeviceKind device) {
   return device == DeviceKind::kDisk ? "disk" : "cpu";

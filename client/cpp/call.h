@@ -57,6 +57,11 @@ class Call {
   // Lets the server end a call whose answer is complete, so that it does not see a cancellation.
   virtual void AwaitEnd(absl::Time deadline) = 0;
 
+  // For a caller that waits for the server by other means, and has done so for `waited`.
+  // Unavailable if the server is no longer its shard's primary. The call's own waits check this
+  // themselves.
+  virtual absl::Status CheckServer(absl::Duration waited) = 0;
+
   // Makes every wait fail, now or later. This alone may be called from another thread.
   virtual void Cancel() = 0;
 };

@@ -1,4 +1,4 @@
-// Connecting, and the calls that manage models. Open, Read, Edit and Copy are in other files.
+// Connecting, and the calls that manage models. The other calls are in other files.
 
 #include "stepwell/client.h"
 
@@ -67,13 +67,7 @@ Client::Client(std::shared_ptr<const Connection> connection) : connection_(std::
 
 const std::string& Client::address() const { return connection_->address(); }
 
-absl::StatusOr<ServerStatus> Client::Status(const std::string& model) const {
-  ASSIGN_OR_RETURN(const auto request, About<v1::GetStatusRequest>(model));
-  v1::GetStatusResponse status;
-  RETURN_IF_ERROR(
-      connection_->Ask("GetStatus", request, status, connection_->StartWait(), Connection::kEntry));
-  return FromMessage(status);
-}
+size_t Client::shards() const { return connection_->shards(); }
 
 absl::StatusOr<CheckpointInfo> Client::Checkpoint(const std::string& model,
                                                   const std::string& name) const {

@@ -10,16 +10,11 @@
 #include <utility>
 #include <vector>
 
-#include "absl/strings/numbers.h"
 #include "absl/time/clock.h"
 #include "base/locks.h"
 #include "base/status_macros.h"
-#include "base/text.h"
 #include "client/cpp/client_credentials.h"
-#include "proto/edition.h"
-#include "proto/error_detail.h"
 #include "proto/frame_codec.h"
-#include "stepwell/v1/service.pb.h"
 
 namespace stepwell {
 inline namespace client {
@@ -27,14 +22,6 @@ namespace {
 
 constexpr absl::Duration kShortestPause = absl::Milliseconds(10);
 constexpr absl::Duration kLongestPause = absl::Milliseconds(250);
-
-bool IsHostAndPort(const std::string& address) {
-  const size_t colon = address.rfind(':');
-  if (colon == 0 || colon == std::string::npos) return false;
-  if (!IsPrintable(address) || address.find_first_of("/ ") != std::string::npos) return false;
-  uint32_t port = 0;
-  return absl::SimpleAtoi(address.substr(colon + 1), &port) && port > 0 && port <= 65535;
-}
 
 // gRPC frees its read buffers after every frame, and glibc would hand them back to the kernel only
 // to fault them in again. Freeing one large block raises glibc's thresholds for that. Unlike
@@ -48,10 +35,6 @@ void KeepReadBuffersMapped() {
 
 absl::StatusOr<std::shared_ptr<const Connection>> Connection::Open(const std::string& address,
                                                                    const ConnectOptions& options) {
-  if (!IsHostAndPort(address)) {
-    return InvalidArgument("the address ", Quoted(address),
-                           " is not HOST:PORT, such as 127.0.0.1:7450");
-  }
   if (std::min(options.timeout, options.connect_timeout) <= absl::ZeroDuration()) {
     return InvalidArgument("timeouts must be positive");
   }
@@ -59,46 +42,33 @@ absl::StatusOr<std::shared_ptr<const Connection>> Connection::Open(const std::st
   TurnOffDeadlockDetection();
 
   ASSIGN_OR_RETURN(const Credentials credentials, CredentialsFor(options));
-  RETURN_IF_ERROR(CheckTokenIsSafe(address, credentials, options));
   auto connection = std::make_shared<Connection>(address, options, credentials);
   const absl::Time deadline = absl::Now() + std::min(options.timeout, options.connect_timeout);
-  v1::GetClusterResponse layout;
-  const absl::Status asked = connection->Ask("GetCluster", v1::GetClusterRequest(), layout,
-                                             {.deadline = deadline}, kEntry);
-  if (absl::IsDeadlineExceeded(asked)) {
-    return Unavailable("no Stepwell server at ", address,
-                       "; start stepwell-server, or check the address",
-                       credentials.tls() ? " and the certificates" : " and whether it needs TLS",
-                       connection->entry_.ProxyAdvice());
-  }
-  RETURN_IF_ERROR(asked);
-  if (layout.edition() < kEdition) {
-    return InvalidArgument("the server at ", address, " is older than this client; upgrade it");
-  }
-  for (const std::string& shard : layout.addresses()) {
-    if (!IsHostAndPort(shard)) return BrokenProtocol("a shard's address is ", Quoted(shard));
-    RETURN_IF_ERROR(CheckTokenIsSafe(shard, credentials, options));
-    connection->cluster_.emplace_back(shard, credentials);
-  }
+  RETURN_IF_ERROR(connection->routes_.Discover(address, deadline));
   return connection;
 }
 
-Connection::Connection(const std::string& address, const ConnectOptions& options,
+Connection::Connection(std::string address, const ConnectOptions& options,
                        const Credentials& credentials)
-    : timeout_(options.timeout), transport_(options.transport), entry_(address, credentials) {}
-
-Channel& Connection::ChannelTo(size_t shard) const {
-  return cluster_.empty() || shard == kEntry ? entry_ : cluster_[shard];
-}
+    : address_(std::move(address)),
+      timeout_(options.timeout),
+      connect_timeout_(options.connect_timeout),
+      transport_(options.transport),
+      routes_(options, credentials) {}
 
 std::string Connection::Describe(size_t shard) const {
-  if (cluster_.empty()) return "the server at " + address();
-  return absl::StrCat("shard ", shard, " at ", cluster_[shard].address());
+  return absl::StrCat(routes_.is_cluster() ? absl::StrCat("shard ", shard) : "the server", " at ",
+                      routes_.Find(shard).address);
+}
+
+std::string Connection::ProxyAdvice(size_t shard) const {
+  const Routes::Route route = routes_.Find(shard);
+  return route.channel.ok() ? (*route.channel)->ProxyAdvice() : "";
 }
 
 std::unique_ptr<Call> Connection::Start(const std::string& method, size_t shard) const {
-  const bool addressed = !cluster_.empty() && shard != kEntry;
-  return StartGrpcCall(ChannelTo(shard), method, addressed ? std::optional(shard) : std::nullopt);
+  const bool addressed = routes_.is_cluster() && shard < shards();
+  return StartGrpcCall(routes_.To(shard), method, addressed ? std::optional(shard) : std::nullopt);
 }
 
 absl::Status Connection::OnEachShard(Wait& wait, ShardWork work) const {
@@ -117,7 +87,7 @@ absl::Status Connection::OnShards(std::span<const size_t> some, Wait& wait, Shar
   for (size_t at = 0; at < some.size(); ++at) {
     const size_t shard = some[at];
     absl::Status status = results[at].get();
-    if (status == Timeout()) wait.reason = Describe(shard) + ChannelTo(shard).ProxyAdvice();
+    if (status == Timeout()) wait.reason = Describe(shard) + ProxyAdvice(shard);
     if (absl::IsUnavailable(status)) status = Annotate(status, Describe(shard));
     // A refusal is final, whatever else went wrong.
     const bool passing = absl::IsUnavailable(failure) || failure == Timeout();
@@ -128,6 +98,10 @@ absl::Status Connection::OnShards(std::span<const size_t> some, Wait& wait, Shar
 
 Wait Connection::StartWait() const { return {.deadline = absl::Now() + timeout_}; }
 
+Wait Connection::StartShortWait() const {
+  return {.deadline = absl::Now() + std::min(connect_timeout_, timeout_ / 2)};
+}
+
 absl::Status Connection::Retry(Wait& wait, absl::FunctionRef<absl::Status()> attempt) const {
   absl::Status last_failure;
   absl::Duration pause = absl::ZeroDuration();
@@ -136,12 +110,8 @@ absl::Status Connection::Retry(Wait& wait, absl::FunctionRef<absl::Status()> att
     absl::Status status = attempt();
     // A Timeout without a message is the call's own, and not the server's.
     if (status == Timeout()) break;
-    if (absl::IsUnimplemented(status)) {
-      return Annotate(status, "the server at ", address(), " is not Stepwell, or is too old");
-    }
-    if (!absl::IsUnavailable(status)) return status;
+    if (!absl::IsUnavailable(status)) return ExplainUnimplemented(status, address_);
 
-    NoteFailure(status);
     last_failure = std::move(status);
     absl::SleepFor(std::min(pause, wait.deadline - absl::Now()));
     pause = std::clamp(2 * pause, kShortestPause, kLongestPause);
@@ -149,15 +119,17 @@ absl::Status Connection::Retry(Wait& wait, absl::FunctionRef<absl::Status()> att
   return DescribeTimeout(wait, last_failure);
 }
 
-void Connection::NoteFailure(const absl::Status& status) const {
-  if (DetailOf(status).reason() != v1::ErrorDetail::REASON_WRONG_SERVER) return;
-  for (Channel& channel : cluster_) channel.LookUpAgain();
+absl::Status Connection::NotYet(const std::string& why) const {
+  absl::Status status = Unavailable(why);
+  routes_.NoteFailure(status);
+  return status;
 }
 
 absl::Status Connection::DescribeTimeout(const Wait& wait, const absl::Status& last_failure) const {
   const std::string timed_out = "timed out after " + absl::FormatDuration(timeout_);
-  if (ChannelTo(0).get()->GetState(false) != GRPC_CHANNEL_READY) {
-    return Timeout(timed_out, ": ", Describe(0), " is unreachable", ChannelTo(0).ProxyAdvice());
+  const Routes::Route lead = routes_.Find(0);
+  if (lead.channel.ok() && (*lead.channel)->get()->GetState(false) != GRPC_CHANNEL_READY) {
+    return Timeout(timed_out, ": ", Describe(0), " is unreachable", ProxyAdvice(0));
   }
   if (!wait.reason.empty()) {
     // The last attempt may have run out of time before it met the cause.

@@ -1,9 +1,6 @@
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
-#include <deque>
-#include <limits>
 #include <memory>
 #include <span>
 #include <string>
@@ -11,8 +8,8 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "client/cpp/grpc_call.h"
-#include "proto/channel.h"
+#include "client/cpp/call.h"
+#include "client/cpp/routes.h"
 #include "stepwell/client.h"
 
 namespace stepwell {
@@ -25,25 +22,26 @@ struct Wait {
   std::string reason;
 };
 
-// Channels to every shard of a cluster, or to a server that is alone. They reconnect by themselves.
-// Thread-safe.
+// Channels to every shard of a cluster, or to a server that is alone. They reconnect by themselves,
+// and follow each shard's primary. Thread-safe.
 class Connection {
  public:
-  // Asks the server at `address` for the others. Unavailable if it does not answer in time.
+  // Asks the servers in the list `address` for the others. Unavailable if none answers in time.
   static absl::StatusOr<std::shared_ptr<const Connection>> Open(const std::string& address,
                                                                 const ConnectOptions& options);
 
-  Connection(const std::string& address, const ConnectOptions& options,
-             const Credentials& credentials);
+  Connection(std::string address, const ConnectOptions& options, const Credentials& credentials);
 
-  const std::string& address() const { return entry_.address(); }
-  size_t shards() const { return std::max<size_t>(cluster_.size(), 1); }
+  const std::string& address() const { return address_; }
+  size_t shards() const { return routes_.shards(); }
+  bool has_arbiter() const { return routes_.has_arbiter(); }
   Transport transport() const { return transport_; }
 
   Wait StartWait() const;
+  // As long as a server is given to appear, but leaving time for something else to be tried.
+  Wait StartShortWait() const;
 
-  // Shard 0 is the lead. kEntry is the server whose address the user gave.
-  static constexpr size_t kEntry = std::numeric_limits<size_t>::max();
+  // Shard 0 is the lead. Routes has two more values for `shard`.
   std::unique_ptr<Call> Start(const std::string& method, size_t shard = 0) const;
 
   // Runs `work` for every shard at once, and returns the failure that says the most, if any.
@@ -55,8 +53,9 @@ class Connection {
   // Repeats `attempt` while it is Unavailable. At the deadline, the Timeout says who was awaited.
   absl::Status Retry(Wait& wait, absl::FunctionRef<absl::Status()> attempt) const;
 
-  // Looks the shards' names up again if the wrong server answered. Retry does this itself.
-  void NoteFailure(const absl::Status& status) const;
+  // For an attempt whose answer came from the wrong copy. Looks for a new primary, and returns
+  // Unavailable.
+  absl::Status NotYet(const std::string& why) const;
 
   // One attempt at a unary RPC.
   absl::Status TryAsk(const std::string& method, const Call::Message& request,
@@ -67,14 +66,15 @@ class Connection {
                    Wait wait, size_t shard = 0) const;
 
  private:
-  Channel& ChannelTo(size_t shard) const;
   std::string Describe(size_t shard) const;
+  std::string ProxyAdvice(size_t shard) const;
   absl::Status DescribeTimeout(const Wait& wait, const absl::Status& last_failure) const;
 
+  const std::string address_;
   const absl::Duration timeout_;
+  const absl::Duration connect_timeout_;
   const Transport transport_;
-  mutable Channel entry_;
-  mutable std::deque<Channel> cluster_;  // Empty for a server that is alone. Fixed after Open.
+  mutable Routes routes_;
 };
 
 }  // namespace client

@@ -108,7 +108,6 @@ absl::StatusOr<ModelStatus> Client::Copy(const std::string& model, const Client&
     wait.reason = "the copy to " + to.address();
     const absl::Status status =
         SendImport(*to.connection_, import, *download, *download, wait.deadline);
-    to.connection_->NoteFailure(status);
     return status == Timeout() ? status : Annotate(status, "copying to ", to.address());
   }));
 

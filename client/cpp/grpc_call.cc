@@ -24,8 +24,12 @@ namespace {
 // How often a call that waits for its channel looks up from it.
 constexpr absl::Duration kConnectPoll = absl::Milliseconds(50);
 
+// How often a call that waits for its server checks its destination, if that may be left.
+constexpr absl::Duration kCheckPoll = absl::Milliseconds(100);
+
 // Nothing takes bytes back from a socket whose reader has frozen, until keepalive gives it up. That
 // takes at most this long, so nearer than this to its deadline a call copies and does not borrow.
+// So does one that may have to leave a frozen primary.
 constexpr absl::Duration kLongestLoan = absl::Seconds(45);
 
 // How long a cancelled call is given to end, before a thread is left to wait for it.
@@ -111,8 +115,9 @@ struct Rpc {
 
 class GrpcCall final : public Call {
  public:
-  GrpcCall(Channel& channel, const std::string& method, std::optional<size_t> shard)
-      : channel_(channel), path_(PathOf(method)) {
+  GrpcCall(std::unique_ptr<Destination> destination, const std::string& method,
+           std::optional<size_t> shard)
+      : destination_(std::move(destination)), path_(PathOf(method)) {
     if (shard) rpc_->context->AddMetadata(kShardHeader, std::to_string(*shard));
   }
 
@@ -127,7 +132,7 @@ class GrpcCall final : public Call {
   }
 
   void Borrow(std::span<const std::byte> bytes) override {
-    if (last_deadline_ - absl::Now() < kLongestLoan) {
+    if (last_deadline_ - absl::Now() < kLongestLoan || destination_->may_be_left()) {
       CopyBlock(bytes, Extend(bytes.size()).data());
       return;
     }
@@ -154,7 +159,7 @@ class GrpcCall final : public Call {
   absl::Status Read(Message& header, absl::Time deadline) override {
     RETURN_IF_ERROR(Start(deadline));
     rpc_->stream->Read(&rpc_->received, rpc_->read.Begin());
-    if (!rpc_->Await(rpc_->read, deadline)) return Timeout();
+    RETURN_IF_ERROR(Await(rpc_->read, deadline));
     if (!rpc_->read.ok) return WhyItEnded(deadline);
     const absl::Status decoded = decoder_.Decode(rpc_->received, header);
     return decoded.ok() ? decoded : BrokenProtocol(decoded.message());
@@ -164,11 +169,17 @@ class GrpcCall final : public Call {
 
   bool GiveBack(absl::Time deadline) override {
     loan_.reset();
-    return rpc_->Await(rpc_->write, deadline) && rpc_->write.ok && rpc_->AwaitLoans(deadline);
+    return Await(rpc_->write, deadline).ok() && rpc_->write.ok && rpc_->AwaitLoans(deadline);
   }
 
   void AwaitEnd(absl::Time deadline) override {
-    if (rpc_->stream) WhyItEnded(deadline).IgnoreError();
+    if (rpc_->stream) Finish(deadline).IgnoreError();
+  }
+
+  absl::Status CheckServer(absl::Duration waited) override {
+    absl::Status status = destination_->Check(waited);
+    if (!status.ok()) Cancel();
+    return status;
   }
 
   void Cancel() override {
@@ -181,27 +192,42 @@ class GrpcCall final : public Call {
   // whose certificates are out of date.
   absl::Status Start(absl::Time deadline) {
     while (!rpc_->stream) {
-      const std::shared_ptr<grpc::Channel> channel = channel_.get();
+      ASSIGN_OR_RETURN(const std::shared_ptr<Channel> chosen, destination_->Choose());
+      const std::shared_ptr<grpc::Channel> channel = chosen->get();
       const grpc_connectivity_state state = channel->GetState(/*try_to_connect=*/true);
       if (state == GRPC_CHANNEL_READY) {
-        channel_.Sign(*rpc_->context);
+        chosen->Sign(*rpc_->context);
         rpc_->stream = grpc::GenericStub(channel).PrepareCall(&*rpc_->context, path_, &rpc_->queue);
         rpc_->stream->StartCall(rpc_->write.Begin());
         break;
       }
       if (cancelled_) return Unavailable("the call was cancelled");
       if (absl::Now() >= deadline) return Timeout();
+      RETURN_IF_ERROR(CheckServer(absl::Now() - sent_at_));
       const absl::Time until = std::min(deadline, absl::Now() + kConnectPoll);
       const bool changed = channel->WaitForStateChange(state, absl::ToChronoTime(until));
-      if (!changed && state == GRPC_CHANNEL_TRANSIENT_FAILURE) channel_.LookUpAgain();
+      if (changed || state != GRPC_CHANNEL_TRANSIENT_FAILURE) continue;
+      chosen->LookUpAgain();
+      destination_->NoteFailure(Unavailable("the server is unreachable"));
     }
     return absl::OkStatus();
   }
 
+  absl::Status Await(const Operation& operation, absl::Time deadline) {
+    while (operation.pending && destination_->may_be_left()) {
+      const absl::Time now = absl::Now();
+      RETURN_IF_ERROR(CheckServer(now - sent_at_));
+      if (deadline - now <= kCheckPoll) break;
+      rpc_->Await(operation, now + kCheckPoll);
+    }
+    return rpc_->Await(operation, deadline) ? absl::OkStatus() : Timeout();
+  }
+
   absl::Status Send(const Message& header, grpc::WriteOptions options, absl::Time deadline) {
     last_deadline_ = deadline;
+    sent_at_ = absl::Now();
     RETURN_IF_ERROR(Start(deadline));
-    if (!rpc_->Await(rpc_->write, deadline)) return Timeout();
+    RETURN_IF_ERROR(Await(rpc_->write, deadline));
     if (!rpc_->write.ok) return WhyItEnded(deadline);
     rpc_->stream->Write(Encode(header), options, rpc_->write.Begin());
     return absl::OkStatus();
@@ -214,29 +240,36 @@ class GrpcCall final : public Call {
     return {&whole, 1};
   }
 
-  // Never OK, for the caller expected more.
-  absl::Status WhyItEnded(absl::Time deadline) {
+  // Waits for the call's status.
+  absl::Status Finish(absl::Time deadline) {
     do {  // The status comes only after every message.
       rpc_->stream->Read(&rpc_->received, rpc_->read.Begin());
-      if (!rpc_->Await(rpc_->read, deadline)) return Timeout();
+      RETURN_IF_ERROR(Await(rpc_->read, deadline));
     } while (rpc_->read.ok);
     rpc_->stream->Finish(&rpc_->status, rpc_->finish.Begin());
-    if (!rpc_->Await(rpc_->finish, deadline)) return Timeout();
+    return Await(rpc_->finish, deadline);
+  }
 
+  // Never OK, for the caller expected more.
+  absl::Status WhyItEnded(absl::Time deadline) {
+    RETURN_IF_ERROR(Finish(deadline));
     absl::Status status = FromGrpc(rpc_->status, *rpc_->context);
-    if (status.ok()) return Unavailable("the call ended without an answer");
+    if (status.ok()) status = Unavailable("the call ended without an answer");
     if (absl::IsUnauthenticated(status)) {
       return Restate(status, absl::StatusCode::kPermissionDenied, status.message());
     }
-    return IsBrokenStream(status) ? Restate(status, Unavailable.code, status.message()) : status;
+    if (IsBrokenStream(status)) status = Restate(status, Unavailable.code, status.message());
+    if (!cancelled_) destination_->NoteFailure(status);
+    return status;
   }
 
-  Channel& channel_;
+  const std::unique_ptr<Destination> destination_;
   const std::string path_;
   std::atomic<bool> cancelled_ = false;
   std::unique_ptr<Rpc> rpc_ = std::make_unique<Rpc>();
   // Of the latest write. That of the next is no earlier.
   absl::Time last_deadline_ = absl::InfinitePast();
+  absl::Time sent_at_ = absl::Now();
 
   // Borrowed slices share it, and whichever thread drops the last of them lowers `rpc_->loans`.
   std::shared_ptr<const void> loan_;
@@ -246,9 +279,14 @@ class GrpcCall final : public Call {
 
 }  // namespace
 
-std::unique_ptr<Call> StartGrpcCall(Channel& channel, const std::string& method,
-                                    std::optional<size_t> shard) {
-  return std::make_unique<GrpcCall>(channel, method, shard);
+std::unique_ptr<Call> StartGrpcCall(std::unique_ptr<Destination> destination,
+                                    const std::string& method, std::optional<size_t> shard) {
+  return std::make_unique<GrpcCall>(std::move(destination), method, shard);
+}
+
+absl::Status ExplainUnimplemented(const absl::Status& status, const std::string& address) {
+  if (!absl::IsUnimplemented(status)) return status;
+  return Annotate(status, "the server at ", address, " is not Stepwell, or is too old");
 }
 
 }  // namespace client

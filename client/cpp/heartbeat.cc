@@ -40,7 +40,6 @@ void Heartbeat::Run() {
     v1::HeartbeatResponse response;
     const absl::Status status = Conclude(*call, request, response, absl::Now() + kLongestWait);
     if (response.ended() || absl::IsNotFound(status)) return;
-    connection_.NoteFailure(status);
     pause = status.ok() ? absl::ZeroDuration() : kPauseAfterFailure;
   }
 }

@@ -98,7 +98,6 @@ absl::StatusOr<std::vector<FoundRows>> Lookups::Find(const std::vector<NamedIds>
     if (direct) {
       absl::Status status = AskOwners(tables, answer, wait);
       if (status.ok() || absl::Now() >= wait.deadline) return status;
-      connection_.NoteFailure(status);
       answer.Take();
     }
     return Ask(0, {.tables = tables}, answer, wait);

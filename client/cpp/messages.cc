@@ -87,6 +87,36 @@ ModelStatus DescribeModel(const v1::ModelStatus& from) {
   return model;
 }
 
+CopyRole RoleOf(const v1::ReplicationStatus::Copy& copy) {
+  if (copy.role() == v1::ReplicationStatus::ROLE_PRIMARY) return CopyRole::kPrimary;
+  return copy.role() == v1::ReplicationStatus::ROLE_IN_SYNC ? CopyRole::kInSync
+                                                            : CopyRole::kCatchingUp;
+}
+
+// `owner` is a v1::GetStatusResponse or a v1::ShardStatus.
+std::optional<ReplicationStatus> ReplicationOf(const auto& owner) {
+  if (!owner.has_replication()) return std::nullopt;
+  const v1::ReplicationStatus& from = owner.replication();
+  ReplicationStatus replication = {
+      .term = from.term(), .min_copies = from.min_copies(), .problem = from.problem()};
+  for (const v1::ReplicationStatus::Copy& copy : from.copies()) {
+    replication.copies.push_back({.address = copy.address(),
+                                  .role = RoleOf(copy),
+                                  .lag = absl::Seconds(copy.lag_seconds()),
+                                  .comparisons = copy.comparisons(),
+                                  .mismatches = copy.mismatches()});
+  }
+  return replication;
+}
+
+BackupStatus DescribeBackups(const v1::BackupStatus& from) {
+  return {.destination = from.destination(),
+          .last = from.has_last() ? std::optional(FromMessage(from.last())) : std::nullopt,
+          .age = absl::Seconds(from.age_seconds()),
+          .interval = absl::Seconds(from.interval_seconds()),
+          .problem = from.problem()};
+}
+
 }  // namespace
 
 absl::Status CheckName(const char* what, const std::string& name) {
@@ -178,6 +208,18 @@ CheckpointInfo FromMessage(const v1::Checkpoint& checkpoint) {
           .automatic = checkpoint.automatic()};
 }
 
+BackupInfo FromMessage(const v1::Backup& backup) {
+  BackupInfo info = {.name = backup.name(),
+                     .series = backup.series(),
+                     .created = absl::FromUnixMicros(backup.created_unix_micros()),
+                     .shards = backup.shards(),
+                     .bytes = backup.bytes(),
+                     .uploaded_bytes = backup.uploaded_bytes(),
+                     .problem = backup.problem()};
+  for (const v1::Backup::Model& model : backup.models()) info.models[model.name()] = model.step();
+  return info;
+}
+
 ServerStatus FromMessage(const v1::GetStatusResponse& status) {
   ServerStatus server = {.version = status.version(),
                          .durability = status.durability(),
@@ -185,7 +227,11 @@ ServerStatus FromMessage(const v1::GetStatusResponse& status) {
                          .memory_limit_bytes = status.memory_limit_bytes(),
                          .memory_reserved_bytes = status.memory_reserved_bytes(),
                          .disk_free_bytes = status.disk_free_bytes(),
-                         .storage_error = status.storage_error()};
+                         .storage_error = status.storage_error(),
+                         .replication = ReplicationOf(status)};
+  // A server from before standbys does not say.
+  if (status.has_replication() || status.copies() > 0) server.copies = status.copies();
+  if (status.has_backup()) server.backup = DescribeBackups(status.backup());
   for (const v1::ModelStatus& model : status.models()) {
     server.models.push_back(DescribeModel(model));
   }
@@ -194,7 +240,8 @@ ServerStatus FromMessage(const v1::GetStatusResponse& status) {
                              .problem = shard.problem(),
                              .memory_limit_bytes = shard.memory_limit_bytes(),
                              .memory_reserved_bytes = shard.memory_reserved_bytes(),
-                             .disk_free_bytes = shard.disk_free_bytes()});
+                             .disk_free_bytes = shard.disk_free_bytes(),
+                             .replication = ReplicationOf(shard)});
   }
   return server;
 }

@@ -40,6 +40,7 @@ absl::StatusOr<std::vector<v1::Override>> OverridesOf(const StepOptions& options
 
 Reply FromMessage(const v1::Outcome& outcome);
 CheckpointInfo FromMessage(const v1::Checkpoint& checkpoint);
+BackupInfo FromMessage(const v1::Backup& backup);
 ServerStatus FromMessage(const v1::GetStatusResponse& status);
 
 }  // namespace client

@@ -14,7 +14,8 @@ namespace stepwell {
 inline namespace client {
 namespace {
 
-// How soon a wait on a pipe notices that another thread has cancelled it.
+// How soon a wait on a pipe notices that another thread has cancelled it, or that its server has
+// been replaced.
 constexpr absl::Duration kCancelPause = absl::Milliseconds(100);
 
 bool IsFrame(const v1::StepRequest& request) { return request.claim().empty(); }
@@ -85,6 +86,7 @@ class SharedCall final : public Call {
   Payload& payload() override { return call_->payload(); }
   bool GiveBack(absl::Time deadline) override { return pipes_ || call_->GiveBack(deadline); }
   void AwaitEnd(absl::Time deadline) override { call_->AwaitEnd(deadline); }
+  absl::Status CheckServer(absl::Duration waited) override { return call_->CheckServer(waited); }
   void Cancel() override {
     cancelled_ = true;
     call_->Cancel();
@@ -93,6 +95,7 @@ class SharedCall final : public Call {
  private:
   absl::Status SendRequest(absl::Time deadline) {
     if (!pipes_) return call_->Write(request_, deadline);
+    sent_at_ = absl::Now();
     const auto goes_on = [&] { return GoesOn(deadline); };
     if (pipes_->Write(request_.SerializeAsString(), {kCancelPause, goes_on}))
       return absl::OkStatus();
@@ -110,7 +113,10 @@ class SharedCall final : public Call {
     return BrokenProtocol("a message is not a valid update");
   }
 
-  bool GoesOn(absl::Time deadline) const { return !cancelled_ && absl::Now() < deadline; }
+  bool GoesOn(absl::Time deadline) {
+    const absl::Time now = absl::Now();
+    return !cancelled_ && now < deadline && CheckServer(now - sent_at_).ok();
+  }
 
   absl::Status WhyPipesFailed(absl::Time deadline) {
     RETURN_IF_ERROR(call_->Read(update_, deadline));
@@ -121,7 +127,8 @@ class SharedCall final : public Call {
   const std::unique_ptr<SharedRing> ring_;
   const std::unique_ptr<MessagePipes> pipes_;  // May be null.
   std::atomic<bool> cancelled_ = false;
-  size_t filled_ = 0;  // Of the next slot.
+  absl::Time sent_at_;  // When a request last went into the pipes.
+  size_t filled_ = 0;   // Of the next slot.
   Request request_;
   v1::Update update_;  // The last that was read.
 };

@@ -4,7 +4,8 @@ use std::hash::{BuildHasher, RandomState};
 
 use tonic::Request;
 
-use crate::client::{Answer, Stub};
+use crate::channel::Stub;
+use crate::client::Answer;
 use crate::options::process_id;
 use crate::v1::{self, Checkpoint, RestoreResponse};
 use crate::{Client, Error, ErrorKind, Result};

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
-use crate::channels::Channels;
+use crate::routes::Routes;
 use crate::v1::HeartbeatRequest;
 use crate::v1::open_response::Opened;
 use crate::{Client, Error, ErrorKind, Result};
@@ -20,14 +20,15 @@ pub struct Heartbeat(JoinHandle<()>);
 impl Heartbeat {
     pub fn start(client: &Client, seat: &Opened) -> Self {
         let request = HeartbeatRequest { session: seat.session.clone(), hold: true };
-        let channels = client.channels.clone();
+        let routes = client.routes.clone();
         Self(client.runtime.spawn(async move {
             loop {
-                match timeout(LONGEST_WAIT, beat(&channels, request.clone())).await {
+                let beating = routes.unless_moved(beat(&routes, request.clone()));
+                match timeout(LONGEST_WAIT, beating).await {
                     Ok(Ok(true)) | Ok(Err(Error { kind: ErrorKind::NotFound, .. })) => return,
                     Ok(Ok(false)) => {}
                     _ => {
-                        channels.remake();
+                        routes.note_failure();
                         sleep(PAUSE_AFTER_FAILURE).await;
                     }
                 }
@@ -37,8 +38,8 @@ impl Heartbeat {
 }
 
 /// Returns whether the session has ended.
-async fn beat(channels: &Channels, request: HeartbeatRequest) -> Result<bool> {
-    Ok(channels.stub(0).heartbeat(channels.request(0, request)?).await?.into_inner().ended)
+async fn beat(routes: &Routes, request: HeartbeatRequest) -> Result<bool> {
+    Ok(routes.stub(0)?.heartbeat(routes.request(0, request)?).await?.into_inner().ended)
 }
 
 impl Drop for Heartbeat {

@@ -2,13 +2,13 @@
 //!
 //! [`RemoteOptimizer`] takes the place of what a Burn optimizer's `init()` returns. Below it,
 //! [`Model`] is a worker that knows nothing of Burn. A [`Client`] also makes [`Reader`]s, and manages
-//! checkpoints. Every call blocks, rides out a restart of the servers, and must not be made from
+//! checkpoints. Every call blocks, rides out a restart or a failover, and must not be made from
 //! inside a Tokio runtime.
 //!
 //! Options and the messages of [`v1`] gain fields over time, so end their literals with
 //! `..Default::default()`.
 
-mod channels;
+mod channel;
 mod checkpoints;
 mod client;
 mod config;
@@ -25,6 +25,7 @@ mod options;
 mod rate;
 mod reader;
 mod replica;
+mod routes;
 mod schedules;
 mod streams;
 

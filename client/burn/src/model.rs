@@ -247,8 +247,8 @@ impl Model {
 
     fn carry_through(&mut self, push: PackedPush) -> Result<Outcome> {
         let exchanged = self.client.retry(async |awaited| {
-            let mut streams =
-                self.streams.take().map_or_else(|| StepStreams::new(&self.client), Ok)?;
+            let kept = self.streams.take().filter(StepStreams::are_current);
+            let mut streams = kept.map_or_else(|| StepStreams::new(&self.client), Ok)?;
             let update = streams.exchange(&push, awaited).await?;
             self.streams = Some(streams);
             Ok(update)

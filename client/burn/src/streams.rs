@@ -6,6 +6,7 @@ use std::time::Instant;
 use futures::channel::mpsc::{self, UnboundedSender};
 use futures::future::{try_join, try_join_all};
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
+use tokio::sync::watch;
 use tonic::{Response, Status, Streaming};
 
 use crate::client::Awaited;
@@ -77,7 +78,7 @@ pub async fn open(
     static START: LazyLock<Instant> = LazyLock::new(Instant::now);
     let count = START.elapsed().as_nanos() as u64;
     send(&sender, [OpenRequest { count, ..request.clone() }]);
-    let (mut stub, requests) = (client.stub(0), client.request(0, requests)?);
+    let (mut stub, requests) = (client.stub(0)?, client.request(0, requests)?);
     let mut responses = answers(async move { stub.open(requests).await });
     loop {
         match next(&mut responses).await?.kind {
@@ -108,7 +109,7 @@ pub async fn upload(client: &Client, request: &UploadRequest, arrays: &[Array]) 
         ..Default::default()
     });
     let requests = stream::iter(std::iter::once(request.clone()).chain(frames));
-    client.stub(0).upload(client.request(0, requests)?).await?;
+    client.stub(0)?.upload(client.request(0, requests)?).await?;
     Ok(())
 }
 
@@ -119,7 +120,7 @@ pub async fn pull(
 ) -> Result<WholeUpdate> {
     let start = |shard, request| {
         let (mut stub, request) =
-            (client.stub(shard), client.request::<PullRequest>(shard, request)?);
+            (client.stub(shard)?, client.request::<PullRequest>(shard, request)?);
         Ok::<_, Error>(answers(async move { stub.pull(request).await }))
     };
     let mut shards = vec![start(0, request.clone())?];
@@ -161,18 +162,25 @@ impl PackedPush {
 pub struct StepStreams {
     senders: Vec<UnboundedSender<StepRequest>>,
     updates: Vec<Answers<Update>>,
+    moves: watch::Receiver<()>,
 }
 
 impl StepStreams {
     pub fn new(client: &Client) -> Result<Self> {
-        let mut streams = Self { senders: Vec::new(), updates: Vec::new() };
+        let mut streams =
+            Self { senders: Vec::new(), updates: Vec::new(), moves: client.routes.moves() };
         for shard in 0..client.shards() {
             let (sender, requests) = mpsc::unbounded();
-            let (mut stub, requests) = (client.stub(shard), client.request(shard, requests)?);
+            let (mut stub, requests) = (client.stub(shard)?, client.request(shard, requests)?);
             streams.senders.push(sender);
             streams.updates.push(answers(async move { stub.step(requests).await }));
         }
         Ok(streams)
+    }
+
+    /// Whether every shard is still where it was when they were made.
+    pub fn are_current(&self) -> bool {
+        !self.moves.has_changed().unwrap_or(true)
     }
 
     pub async fn exchange(&mut self, push: &PackedPush, awaited: &Awaited) -> Result<WholeUpdate> {

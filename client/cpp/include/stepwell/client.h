@@ -26,6 +26,7 @@
 
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -95,13 +96,18 @@ struct PurgeOptions {
   bool delete_checkpoints = false;
 };
 
+struct BackupOptions {
+  // Counts the upload against the client's timeout. Otherwise it may take however long.
+  bool limit_upload = false;
+};
+
 // A connection to a server, or to all of a cluster.
 // Thread-safe and cheap to copy; the handles that it makes may outlive it.
-// Every call blocks, and rides out a server restart, for up to the timeout.
+// Every call blocks, and rides out a server restart or a failover, for up to the timeout.
 class Client {
  public:
-  // `address` is HOST:PORT of any one server.
-  // Default: $STEPWELL_ADDRESS, or 127.0.0.1:7450.
+  // `address` is HOST:PORT of any one server, or several with commas between, of which one must
+  // answer. Default: $STEPWELL_ADDRESS, or 127.0.0.1:7450.
   static absl::StatusOr<Client> Connect(const std::string& address = "",
                                         const ConnectOptions& options = {});
 
@@ -118,7 +124,8 @@ class Client {
   // Reads and changes a model's tables without taking a seat.
   absl::StatusOr<Editor> Edit(const std::string& model) const;
 
-  // Describes the server and one of its models, or all of them.
+  // Describes the server and one of its models, or all of them. Without a model, if no primary
+  // answers within the connect timeout, this is a standby's own view.
   absl::StatusOr<ServerStatus> Status(const std::string& model = "") const;
 
   // Keeps the current step under a name, with optimizer state and cursors.
@@ -148,7 +155,20 @@ class Client {
   // Removes a model and its checkpoints. AlreadyExists if another process is training it.
   absl::Status Delete(const std::string& model, const DeleteOptions& options = {}) const;
 
+  // Has a shard's primary hand over to a standby, and waits until that serves. Workers see no
+  // error. InvalidArgument if no standby is in sync.
+  absl::StatusOr<Handover> Switchover(size_t shard = 0) const;
+
+  // Backs up every model to the servers' --backup-to, and waits until the backup is whole.
+  absl::StatusOr<BackupInfo> CreateBackup(const BackupOptions& options = {}) const;
+
+  // Oldest first, with those that other servers made in the same place.
+  absl::StatusOr<std::vector<BackupInfo>> ListBackups() const;
+
+  // As it was given.
   const std::string& address() const;
+  // 1 for a server that is alone.
+  size_t shards() const;
 
  private:
   explicit Client(std::shared_ptr<const Connection> connection);

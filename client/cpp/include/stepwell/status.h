@@ -1,8 +1,9 @@
-// What a server says about itself, its models and their checkpoints.
+// What a server says about itself, its copies and backups, and its models and their checkpoints.
 
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -87,6 +88,62 @@ struct ModelStatus {
   absl::Duration idle;
 };
 
+enum class CopyRole : uint8_t {
+  kPrimary,
+  kInSync,      // A standby that has every change that was acknowledged, and so can be promoted.
+  kCatchingUp,  // A standby that does not yet.
+};
+
+// One of the servers that hold a shard.
+struct CopyStatus {
+  std::string address;
+  CopyRole role = CopyRole::kCatchingUp;
+  // How long since the state in its memory was the primary's.
+  absl::Duration lag;
+  // How often it has compared the hash of its state with the primary's, and found a difference.
+  uint64_t comparisons = 0;
+  uint64_t mismatches = 0;
+};
+
+// The copies of one shard, as one of them sees it.
+struct ReplicationStatus {
+  // Rises each time that a copy becomes the primary.
+  uint64_t term = 0;
+  // The server whose view this is, and then the others. A standby has figures only of itself.
+  std::vector<CopyStatus> copies;
+  uint32_t min_copies = 1;
+  // What it waits for, or why a standby cannot join. Empty if all is well.
+  std::string problem;
+};
+
+// Every model of a server or a cluster, each at one step, in a directory or a bucket.
+struct BackupInfo {
+  std::string name;
+  // Names the server, or the cluster, that made it.
+  std::string series;
+  absl::Time created;
+  uint32_t shards = 0;
+  // The step of each model, by name.
+  std::map<std::string, uint64_t> models;
+  // Its whole size, and how much of that no earlier backup had.
+  uint64_t bytes = 0;
+  uint64_t uploaded_bytes = 0;
+  // Why it cannot be restored, or which models it lacks or has only as they were earlier.
+  std::string problem;
+};
+
+struct BackupStatus {
+  // As in --backup-to.
+  std::string destination;
+  // The newest of this server's.
+  std::optional<BackupInfo> last = std::nullopt;
+  // Since that one began or, if there is none, since the server did.
+  absl::Duration age;
+  absl::Duration interval;
+  // Why the latest attempt failed. Empty if it did not.
+  std::string problem;
+};
+
 // One server of a cluster. Its figures are 0 if it did not answer.
 struct ShardStatus {
   std::string address;
@@ -95,6 +152,7 @@ struct ShardStatus {
   uint64_t memory_limit_bytes = 0;
   uint64_t memory_reserved_bytes = 0;
   uint64_t disk_free_bytes = 0;
+  std::optional<ReplicationStatus> replication = std::nullopt;
 };
 
 // A server that is alone, or the lead of a cluster. Without its lead, a cluster lists no models.
@@ -113,6 +171,19 @@ struct ServerStatus {
   std::vector<ModelStatus> models;
   // In order. Empty for a server that is alone.
   std::vector<ShardStatus> shards;
+  // The copies that are in sync, with the primary: the least over the shards. 1 without an arbiter.
+  uint32_t copies = 1;
+  // Empty without an arbiter.
+  std::optional<ReplicationStatus> replication = std::nullopt;
+  // Empty without --backup-to.
+  std::optional<BackupStatus> backup = std::nullopt;
+};
+
+// A shard's change of primary. The addresses are those that the copies advertise.
+struct Handover {
+  std::string from;
+  std::string to;
+  uint64_t term = 0;
 };
 
 struct CheckpointInfo {
