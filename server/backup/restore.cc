@@ -1,0 +1,234 @@
+// The order of a restore, in which a crash may come between any two steps:
+//
+//   1. Write the marker. From here on the directory is refused, unless the restore is asked for
+//   again.
+//   2. Remove what an earlier attempt left, and copy every model.
+//   3. Write the label.
+//   4. Remove the marker, which commits.
+
+#include "server/backup/restore.h"
+
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <map>
+#include <set>
+#include <utility>
+#include <vector>
+
+#include "absl/time/clock.h"
+#include "base/errors.h"
+#include "base/status_macros.h"
+#include "base/text.h"
+#include "server/backup/archive.h"
+#include "storage/volume/model_folder.h"
+#include "storage/volume/volume.h"
+
+namespace stepwell::server {
+namespace {
+
+using storage::FileSystem;
+
+constexpr const char* kRestoreMarker = "restoring";
+
+// The newest backup of each series, of those that are `wanted`.
+absl::StatusOr<Archive::Manifests> ListCandidates(Archive& archive, const std::string& wanted) {
+  ASSIGN_OR_RETURN(const Archive::Manifests all, archive.ListManifests());
+  if (all.empty()) return NotFound("there is no backup there");
+  std::map<uint64_t, BackupName> newest;
+  for (const auto& [name, bytes] : all) {
+    if (wanted.empty() || wanted == name.ToString() || wanted == SeriesName(name.series)) {
+      newest[name.series] = name;
+    }
+  }
+  if (newest.empty()) return NotFound("there is no backup or series ", Quoted(wanted), " there");
+  Archive::Manifests candidates;
+  for (const auto& [series, name] : newest) candidates[name] = all.at(name);
+  return candidates;
+}
+
+// A server that was restored has a series of its own, and the volume id of the one before.
+absl::Status CheckOfOneServer(Archive& archive, const Archive::Manifests& candidates) {
+  if (candidates.size() == 1) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const std::vector<Archive::Summary> summaries, archive.Summarize(candidates));
+  std::set<uint64_t> volumes;
+  std::string choices;
+  for (const Archive::Summary& each : summaries) {
+    volumes.insert(each.volume);
+    absl::StrAppend(&choices, choices.empty() ? "" : ", ", each.backup.name(), " (");
+    if (each.volume == 0) {
+      choices += "unreadable";
+    } else if (each.backup.models().empty()) {
+      choices += "no models";
+    } else {
+      absl::StrAppend(&choices, "with model ", Quoted(each.backup.models(0).name()));
+    }
+    choices += ")";
+  }
+  if (volumes.size() <= 1) return absl::OkStatus();
+  return InvalidArgument(
+      "it has the backups of several servers; choose one with --restore-backup: ", choices);
+}
+
+// That of a follower is made from what its lead knew of it.
+stored::VolumeLabel RestoredLabel(const stored::VolumeLabel& lead, uint32_t shard) {
+  stored::VolumeLabel label = lead;
+  // Generations are times, so this covers those that the lost server gave out after the backup.
+  label.set_last_generation(
+      std::max<uint64_t>(lead.last_generation(), absl::ToUnixMicros(absl::Now())));
+  if (shard == 0) return label;
+  label.set_id(lead.membership().volumes(static_cast<int>(shard) - 1));
+  label.mutable_membership()->set_shard(shard);
+  label.mutable_membership()->clear_volumes();
+  return label;
+}
+
+// `copied` has the key of a record that has each file so far, by the file's id.
+absl::Status RestoreRecord(Archive& archive, const stored::BackupManifest::Record& record,
+                           storage::RecordStore& records,
+                           std::map<std::string, std::string>& copied) {
+  stored::RecordFiles files;
+  files.set_key(record.key());
+  for (const Archive::File& file : record.files()) *files.add_files() = file.file();
+  ASSIGN_OR_RETURN(const std::unique_ptr<storage::RecordCopy> copy, records.BeginCopy(files));
+  for (int index = 0; index < record.files_size(); ++index) {
+    const Archive::File& file = record.files(index);
+    const auto append = [&](std::span<const std::byte> next) { return copy->Append(index, next); };
+    const auto earlier = copied.find(file.file().id());
+    RETURN_IF_ERROR(earlier != copied.end() ? copy->Share(index, earlier->second)
+                                            : archive.ReadObject(file, append));
+  }
+  RETURN_IF_ERROR(copy->Commit());
+  for (const Archive::File& file : record.files()) copied.emplace(file.file().id(), record.key());
+  return absl::OkStatus();
+}
+
+absl::Status RestoreModel(Archive& archive, const stored::BackupManifest::Model& model,
+                          uint32_t shard, storage::Volume& volume) {
+  storage::ModelFolder folder(volume, model.id());
+  std::map<std::string, std::string> copied;
+  for (const auto& record : model.shards(static_cast<int>(shard)).records()) {
+    RETURN_IF_ERROR(RestoreRecord(archive, record, folder.records(), copied));
+  }
+  stored::CatalogEntry entry = model.entry();
+  const uint64_t record = shard == 0 ? entry.snapshot().lead() : entry.snapshot().followers();
+  ASSIGN_OR_RETURN(const stored::Manifest snapshot,
+                   folder.records().Describe(storage::ModelFolder::StateKey(record)));
+  // A follower whose record is of an earlier timeline starts the later one's log by itself.
+  if (snapshot.model().timeline() == entry.timeline()) {
+    RETURN_IF_ERROR(folder.CreateLog(entry.timeline(), snapshot.model().log_position()).status());
+  }
+  if (shard > 0) return absl::OkStatus();
+  for (const stored::CheckpointEntry& checkpoint : model.checkpoints()) {
+    RETURN_IF_ERROR(folder.WriteCheckpoint(checkpoint));
+  }
+  entry.set_unlogged(true);  // Later steps are lost, so the first load begins a new generation.
+  return folder.WriteEntry(entry);
+}
+
+class Restorer {
+ public:
+  Restorer(FileSystem& files, storage::RecordStores& stores, const FileSystem::Path& directory,
+           const RestoreOptions& options, Archive& archive)
+      : files_(files),
+        stores_(stores),
+        directory_(directory),
+        options_(options),
+        archive_(archive) {}
+
+  absl::Status Run() {
+    ASSIGN_OR_RETURN(const Archive::Manifests candidates,
+                     ListCandidates(archive_, options_.backup));
+    RETURN_IF_ERROR(CheckOfOneServer(archive_, candidates));
+    const auto& [name, bytes] = *std::ranges::max_element(
+        candidates, {}, [](const auto& each) { return each.first.unix_micros; });
+    absl::Status status = Restore(name, bytes);
+    if (!absl::IsDataLoss(status)) return status;
+    return StateLost(status.message(),
+                     "; mend that, or choose another backup with --restore-backup");
+  }
+
+ private:
+  absl::Status Restore(const BackupName& name, uint64_t bytes) {
+    ASSIGN_OR_RETURN(const stored::BackupManifest manifest, archive_.ReadManifest(name, bytes));
+    if (ShardsOf(manifest) != options_.shards || options_.shard >= options_.shards) {
+      return InvalidArgument("backup ", manifest.name(), " is of ", ShardsOf(manifest),
+                             " shard(s), and this server is one of ", options_.shards,
+                             "; restore it as it was, and then use `stepwell copy`");
+    }
+    // Every shard checks all the objects, so that none starts from a backup that another must
+    // refuse.
+    ASSIGN_OR_RETURN(const ObjectStore::Listing objects, archive_.ListObjects(name.series));
+    for (const stored::BackupManifest::Model& model : manifest.models()) {
+      for (const Archive::File* file : FilesOf(model)) RETURN_IF_ERROR(CheckListed(*file, objects));
+    }
+    spdlog::info("restoring backup {}", manifest.name());
+    if (!manifest.problem().empty()) {
+      spdlog::warn("backup {}: {}", manifest.name(), Quoted(manifest.problem()));
+    }
+
+    RETURN_IF_ERROR(files_.Open(directory_ / kRestoreMarker, FileSystem::Mode::kCreate).status());
+    RETURN_IF_ERROR(files_.SyncDirectory(directory_));
+    RETURN_IF_ERROR(RemoveData());
+    absl::Status status = Fill(manifest);
+    if (!status.ok() && !RemoveData().ok()) return status;
+    status.Update(files_.Remove(directory_ / kRestoreMarker));
+    status.Update(files_.SyncDirectory(directory_));
+    return status;
+  }
+
+  absl::Status Fill(const stored::BackupManifest& manifest) {
+    storage::Volume volume(files_, stores_, directory_,
+                           RestoredLabel(manifest.label(), options_.shard));
+    RETURN_IF_ERROR(files_.MakeDirectory(directory_ / storage::kModelsFolder));
+    for (const stored::BackupManifest::Model& model : manifest.models()) {
+      const std::string name = Quoted(model.entry().name());
+      RETURN_IF_ERROR(
+          Annotate(RestoreModel(archive_, model, options_.shard, volume), "model ", name));
+      spdlog::info("restored model {} at step {}", name, model.step());
+    }
+    return volume.EditLabel([](stored::VolumeLabel& /*label*/) {});
+  }
+
+  absl::Status RemoveData() {
+    RETURN_IF_ERROR(files_.Remove(directory_ / storage::kLabelFile));
+    RETURN_IF_ERROR(files_.Remove(directory_ / storage::kModelsFolder));
+    return files_.SyncDirectory(directory_);
+  }
+
+  FileSystem& files_;
+  storage::RecordStores& stores_;
+  const FileSystem::Path& directory_;
+  const RestoreOptions& options_;
+  Archive& archive_;
+};
+
+}  // namespace
+
+absl::Status RestoreIfAsked(FileSystem& files, storage::RecordStores& stores,
+                            const FileSystem::Path& directory, const RestoreOptions& options) {
+  ASSIGN_OR_RETURN(std::vector<std::string> names, files.List(directory));
+  const bool cut_short = std::ranges::count(names, kRestoreMarker) > 0;
+  if (options.source.empty()) {
+    if (cut_short) {
+      return InvalidArgument("a restore into it was cut short; start with --restore-from again, ",
+                             "or empty it");
+    }
+    if (options.backup.empty()) return absl::OkStatus();
+    return InvalidArgument("--restore-backup needs --restore-from");
+  }
+  std::erase(names, "lost+found");  // A file system of its own comes with that.
+  if (!cut_short && !names.empty()) {
+    return InvalidArgument("it has data (", Quoted(std::ranges::max(names)), "), which a restore ",
+                           "never replaces; give an empty directory, or leave out --restore-from");
+  }
+  const absl::Notification never;
+  absl::StatusOr<std::unique_ptr<ObjectStore>> store =
+      OpenObjectStore(options.source, options.insecure, never);
+  RETURN_IF_ERROR(Annotate(store.status(), "--restore-from"));
+  Archive archive(*std::move(store));
+  return Annotate(Restorer(files, stores, directory, options, archive).Run(),
+                  "cannot restore from ", Quoted(options.source));
+}
+
+}  // namespace stepwell::server

@@ -1,0 +1,1 @@
+stepwell_test(server/backup stepwell_backup stepwell_rocksdb stepwell_support)
