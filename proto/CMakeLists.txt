@@ -33,11 +33,17 @@ endfunction()
 
 stepwell_generate(stepwell_messages PROTOS stepwell/v1/tensor stepwell/v1/optimizer
                                            stepwell/v1/service stepwell/stored/records
-                                           stepwell/peer/peer)
+                                           stepwell/peer/peer stepwell/peer/standby)
 target_link_libraries(stepwell_messages PUBLIC protobuf::libprotobuf)
+
+stepwell_generate(stepwell_backup_messages PROTOS stepwell/stored/backup)
+target_link_libraries(stepwell_backup_messages PUBLIC stepwell_messages)
 
 stepwell_generate(stepwell_service GRPC PROTOS stepwell/v1/service)
 target_link_libraries(stepwell_service PUBLIC stepwell_messages gRPC::grpc++)
+
+stepwell_generate(stepwell_etcd_messages PROTOS stepwell/etcd/v3/etcd)
+target_link_libraries(stepwell_etcd_messages PUBLIC protobuf::libprotobuf)
 
 find_package(OpenSSL REQUIRED)
 # Apart from the rest, so that a program can link the client beside TensorFlow's own copies of these.
