@@ -90,10 +90,15 @@ bool IsLoopback(const std::string& address) {
 }
 
 Channel::Channel(std::string address, Credentials credentials)
-    : address_(std::move(address)),
-      credentials_(std::move(credentials)),
+    : credentials_(std::move(credentials)),
+      address_(std::move(address)),
       channel_(NewChannel(address_, credentials_)),
       made_at_(absl::Now()) {}
+
+std::string Channel::address() const {
+  const absl::MutexLock lock(&mu_);
+  return address_;
+}
 
 std::shared_ptr<grpc::Channel> Channel::get() const {
   const absl::MutexLock lock(&mu_);
@@ -102,9 +107,9 @@ std::shared_ptr<grpc::Channel> Channel::get() const {
 
 std::string Channel::ProxyAdvice() const {
   const Variable proxy = FirstSet({"grpc_proxy", "https_proxy", "http_proxy"});
-  if (!absl::StartsWith(proxy.value, "http://") || IsLoopback(address_)) return "";
+  if (!absl::StartsWith(proxy.value, "http://") || IsLoopback(address())) return "";
   if (get()->GetState(/*try_to_connect=*/false) == GRPC_CHANNEL_READY) return "";
-  const std::string host = HostOf(address_);
+  const std::string host = HostOf(address());
   const Variable exempt = FirstSet({"no_grpc_proxy", "no_proxy"});
   for (const absl::string_view suffix : absl::StrSplit(exempt.value, ',', absl::SkipWhitespace())) {
     if (absl::EndsWithIgnoreCase(host, absl::StripAsciiWhitespace(suffix))) return "";
@@ -122,6 +127,14 @@ void Channel::Sign(grpc::ClientContext& call) const {
 void Channel::LookUpAgain() {
   const absl::MutexLock lock(&mu_);
   if (absl::Now() < made_at_ + absl::Seconds(1)) return;
+  channel_ = NewChannel(address_, credentials_);
+  made_at_ = absl::Now();
+}
+
+void Channel::MoveTo(const std::string& address) {
+  const absl::MutexLock lock(&mu_);
+  if (address == address_) return;
+  address_ = address;
   channel_ = NewChannel(address_, credentials_);
   made_at_ = absl::Now();
 }

@@ -28,7 +28,7 @@ class Channel {
  public:
   Channel(std::string address, Credentials credentials);
 
-  const std::string& address() const { return address_; }
+  std::string address() const;
   std::shared_ptr<grpc::Channel> get() const;
 
   // To end a message with, if the channel is down and goes through an HTTP proxy. Otherwise empty.
@@ -41,11 +41,13 @@ class Channel {
   // breaks, and up to two minutes after a lookup that failed. It reads the certificates again too,
   // and does nothing more than once a second.
   void LookUpAgain();
+  // Later calls go to `address`.
+  void MoveTo(const std::string& address);
 
  private:
-  const std::string address_;
   const Credentials credentials_;
   mutable absl::Mutex mu_;
+  std::string address_ ABSL_GUARDED_BY(mu_);
   std::shared_ptr<grpc::Channel> channel_ ABSL_GUARDED_BY(mu_);
   absl::Time made_at_ ABSL_GUARDED_BY(mu_);
 };

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <span>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -42,6 +43,32 @@ class RowDatabase {
   virtual absl::Status Compact() { return absl::OkStatus(); }
 };
 
+// The files of a record, which stay readable even if it is removed. For one thread at a time; calls
+// block. It must not outlive its store.
+class HeldRecord {
+ public:
+  virtual ~HeldRecord() = default;
+
+  virtual const stored::RecordFiles& files() const = 0;
+  // Fills `out` from the file at that place in the list.
+  virtual absl::Status Read(int file, uint64_t offset, std::span<std::byte> out) = 0;
+};
+
+// A record that is being made from the files of one on another server. Destroying it before Commit
+// leaves nothing behind. For one thread at a time; calls block. It must not outlive its store.
+class RecordCopy {
+ public:
+  virtual ~RecordCopy() = default;
+
+  // Adds to the end of the file at that place in the list. A file is finished before the next
+  // begins.
+  virtual absl::Status Append(int file, std::span<const std::byte> bytes) = 0;
+  // Takes that file from record `key` of this store, which has one with the same id.
+  virtual absl::Status Share(int file, const std::string& key) = 0;
+  // As Recorder::Record commits. DataLoss unless the files are those that were listed.
+  virtual absl::Status Commit() = 0;
+};
+
 // One model's records, of which those of its state may have rows as well. Records never change, and
 // share the files of what they have in common, so each costs only what differs from the one before:
 // the rows that were written since, and the tensors whose Manifest.versions differ.
@@ -59,6 +86,13 @@ class RecordStore : public Recorder {
 
   // Reads all of a record, and checks it. DataLoss if it is damaged.
   virtual absl::Status Verify(const std::string& key) = 0;
+
+  // These move a record between servers, in files that records may share. The first two take no
+  // time in proportion to its size. InvalidArgument if `files` could not be any record's.
+  virtual absl::StatusOr<stored::RecordFiles> ListFiles(const std::string& key) = 0;
+  virtual absl::StatusOr<std::unique_ptr<HeldRecord>> Hold(const std::string& key) = 0;
+  virtual absl::StatusOr<std::unique_ptr<RecordCopy>> BeginCopy(
+      const stored::RecordFiles& files) = 0;
 };
 
 // How a volume's disk and database are doing. What a volume does not have is 0.

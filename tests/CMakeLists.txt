@@ -22,8 +22,10 @@ stepwell_test(server/tables stepwell_tables stepwell_rocksdb stepwell_fakes step
 stepwell_test(server/rounds stepwell_rounds)
 stepwell_test(server/catalog stepwell_catalog stepwell_rocksdb stepwell_fakes stepwell_faulty_files
               stepwell_support)
-stepwell_test(simulation OPTIMIZED stepwell_catalog stepwell_fakes stepwell_faulty_files
-              spdlog::spdlog)
+add_subdirectory(server/arbiter)
+add_subdirectory(server/backup)
+stepwell_test(simulation OPTIMIZED stepwell_catalog stepwell_standby stepwell_fakes
+              stepwell_faulty_files spdlog::spdlog)
 stepwell_test(server/telemetry stepwell_telemetry Boost::headers)
 stepwell_test(server/rpc stepwell_rpc)
 stepwell_test(server/app stepwell_app)

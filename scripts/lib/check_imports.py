@@ -18,6 +18,8 @@ USES: dict[str, list[str]] = {
     "formats": ["storage"],
     "formats/models": ["storage"],
     "server/net": ["base"],
+    "server/http": ["base"],
+    "server/arbiter": ["server/http", "server/net", "proto"],
     "server/optim": ["proto"],
     "server/tables": ["server/optim", "storage"],
     "server/partition": ["server/tables", "server/net"],
@@ -26,8 +28,10 @@ USES: dict[str, list[str]] = {
     "server/commit": ["server/replica"],
     "server/job": ["server/commit"],
     "server/catalog": ["server/job"],
+    "server/standby": ["server/commit", "server/arbiter"],
+    "server/backup": ["server/catalog", "server/http"],
     "server/memlog": ["formats"],
-    "server/rpc": ["server/catalog", "server/memlog"],
+    "server/rpc": ["server/backup", "server/standby", "server/memlog"],
     "server/telemetry": ["server/replica", "formats"],
     "server/app": ["server/rpc", "server/telemetry", "storage/migrate"],
     "client/cpp": ["proto"],
@@ -36,7 +40,7 @@ USES: dict[str, list[str]] = {
 # These may include anything, and no folder above may include them.
 OUTSIDERS = ["tests", "bench", "examples"]
 # Libraries that only some folders may include.
-CONFINED = {"rocksdb": ["storage/rocksdb", "storage/migrate"]}
+CONFINED = {"rocksdb": ["storage/rocksdb", "storage/migrate"], "curl": ["server/http"]}
 
 INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)[">]')
 

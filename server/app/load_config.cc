@@ -107,6 +107,28 @@ std::string Trimmed(const std::string& text) {
   return std::string(absl::StripAsciiWhitespace(text));
 }
 
+// Whether the settings for standbys and backups fit together.
+absl::Status CheckCopies(const ServerConfig& config, const GivenValues& given) {
+  // One of these by itself would leave its user thinking that the data has another copy.
+  for (const auto& [setting, needed] : {std::pair{"min-copies", "arbiter"},
+                                        {"force-primary", "arbiter"},
+                                        {"backup-every", "backup-to"},
+                                        {"keep-backups", "backup-to"},
+                                        {"restore-backup", "restore-from"}}) {
+    if (given.contains(setting) && !given.contains(needed)) {
+      return InvalidArgument("--", setting, " needs --", needed);
+    }
+  }
+  if (config.arbiter.url.empty()) return absl::OkStatus();
+  if (config.models.durability != Durability::kJournal) {
+    return InvalidArgument(
+        "a standby follows the journal, so --arbiter needs --durability journal");
+  }
+  if (config.advertise || !config.listen.IsWildcard()) return absl::OkStatus();
+  return InvalidArgument("other copies cannot connect to ", config.listen.ToString(),
+                         "; give this server's own address with --advertise");
+}
+
 }  // namespace
 
 absl::StatusOr<CommandLine> ParseCommandLine(std::span<const char* const> arguments) {
@@ -181,6 +203,10 @@ absl::StatusOr<ServerConfig> LoadConfig(GivenValues flags, Environment environme
     return InvalidArgument("--shard is ", config.models.shard, ", and --cluster lists only ",
                            config.models.shards(), "; shards are numbered from 0");
   }
+  RETURN_IF_ERROR(CheckCopies(config, given));
+  config.arbiter.insecure = config.backup.insecure = config.restore.insecure = config.insecure;
+  config.restore.shard = config.models.shard;
+  config.restore.shards = config.models.shards();
   return config;
 }
 

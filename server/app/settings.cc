@@ -30,6 +30,7 @@ namespace stepwell::server {
 namespace {
 
 constexpr int kMostThreads = 1024;
+constexpr int kMostCopies = 5;
 constexpr int kMostCheckpoints = 1'000'000;
 
 template <int kLowest, int kHighest>
@@ -94,17 +95,42 @@ absl::StatusOr<uint64_t> ParseMemoryLogLimit(const std::string& text) {
   return bytes;
 }
 
+absl::StatusOr<std::string> ParseText(const std::string& text) {
+  if (text.empty() || absl::StrContains(text, '\0')) return InvalidArgument("expected a value");
+  return text;  // Whoever uses it judges it.
+}
+
+// An s3:// address, or a directory.
+absl::StatusOr<std::string> ParseBackupPlace(const std::string& text) {
+  RETURN_IF_ERROR(ParsePath(text).status());
+  return text;
+}
+
+absl::StatusOr<absl::Duration> ParseLease(const std::string& text) {
+  ASSIGN_OR_RETURN(const absl::Duration lease, ParseInterval(text));
+  if (lease < absl::Milliseconds(200)) return InvalidArgument("expected at least 200ms");
+  return lease;
+}
+
+absl::StatusOr<uint64_t> ParseTerm(const std::string& text) {
+  if (uint64_t term = 0; absl::SimpleAtoi(text, &term) && term > 0) return term;
+  return InvalidArgument("expected the term that the server's log names");
+}
+
+absl::StatusOr<HostPort> ParseReachable(const std::string& text) {
+  const absl::StatusOr<HostPort> parsed = HostPort::Parse(text);
+  RETURN_IF_ERROR(Annotate(parsed.status(), Quoted(text)));
+  if (parsed->port != 0 && !parsed->IsWildcard()) return parsed;
+  return InvalidArgument("workers and other servers cannot connect to ", Quoted(text));
+}
+
 // Reads "a:7450, b:7450".
 absl::StatusOr<std::vector<std::string>> ParseCluster(const std::string& text) {
   std::vector<std::string> addresses;
   for (const auto piece : absl::StrSplit(text, absl::ByAnyChar(",\n"), absl::SkipWhitespace())) {
     const std::string given(absl::StripAsciiWhitespace(piece));
-    const absl::StatusOr<HostPort> parsed = HostPort::Parse(given);
-    RETURN_IF_ERROR(Annotate(parsed.status(), Quoted(given)));
-    if (parsed->port == 0 || parsed->host == "0.0.0.0" || parsed->host == "::") {
-      return InvalidArgument("workers and other servers cannot connect to ", Quoted(given));
-    }
-    const std::string address = absl::AsciiStrToLower(parsed->ToString());
+    ASSIGN_OR_RETURN(const HostPort parsed, ParseReachable(given));
+    const std::string address = absl::AsciiStrToLower(parsed.ToString());
     if (std::ranges::count(addresses, address) > 0) {
       return InvalidArgument(Quoted(given), " is listed twice");
     }
@@ -141,6 +167,10 @@ absl::Status Store(const std::string& text, ServerConfig& config) {
 }
 
 constexpr auto kModels = &ServerConfig::models;
+constexpr auto kArbiter = &ServerConfig::arbiter;
+constexpr auto kCopy = &ServerConfig::copy;
+constexpr auto kBackup = &ServerConfig::backup;
+constexpr auto kRestore = &ServerConfig::restore;
 constexpr auto kSecurity = &ServerConfig::security;
 
 constexpr std::array kSettings = {
@@ -173,6 +203,35 @@ constexpr std::array kSettings = {
             Store<ParseCluster, kModels, &ModelOptions::cluster>},
     Setting{"shard", "INDEX", "This server's place in --cluster, from 0",
             Store<ParseCount<0, kMaxShards - 1>, kModels, &ModelOptions::shard>},
+    Setting{"arbiter", "URL",
+            "For standbys: etcd://HOST:PORT[,HOST:PORT]/KEY or k8s://NAMESPACE/NAME",
+            Store<ParseText, kArbiter, &ArbiterOptions::url>},
+    Setting{"advertise", "HOST:PORT", "Where workers and servers reach this copy (as --listen)",
+            Store<ParseReachable, &ServerConfig::advertise>},
+    Setting{"lease", "DURATION", "How long a standby waits for a silent primary (5s)",
+            Store<ParseLease, kCopy, &CopyOptions::lease>},
+    Setting{"min-copies", "N", "Serve only while this many copies are in sync (1)",
+            Store<ParseCount<1, kMostCopies>, kCopy, &CopyOptions::min_copies>},
+    Setting{"force-primary", "TERM", "After that term, be the primary even if not in sync",
+            Store<ParseTerm, kCopy, &CopyOptions::force_primary>},
+    Setting{"arbiter-ca", "FILE", "Reach the arbiter with TLS, and trust this CA",
+            Store<ParsePath, kArbiter, &ArbiterOptions::ca>},
+    Setting{"arbiter-cert", "FILE", "A certificate to show the arbiter",
+            Store<ParsePath, kArbiter, &ArbiterOptions::cert>},
+    Setting{"arbiter-key", "FILE", "Its private key",
+            Store<ParsePath, kArbiter, &ArbiterOptions::key>},
+    Setting{"arbiter-credentials", "FILE", "Has USER:PASSWORD for etcd, or a token for Kubernetes",
+            Store<ParsePath, kArbiter, &ArbiterOptions::credentials>},
+    Setting{"backup-to", "s3://BUCKET/PREFIX|DIR", "Back up every model to this place",
+            Store<ParseBackupPlace, kBackup, &BackupOptions::destination>},
+    Setting{"backup-every", "DURATION", "The time between backups; 0 for only when asked (5m)",
+            Store<ParseInterval, kBackup, &BackupOptions::every>},
+    Setting{"keep-backups", "N", "How many of this server's backups stay (12)",
+            Store<ParseCount<1, kMostCheckpoints>, kBackup, &BackupOptions::keep>},
+    Setting{"restore-from", "s3://BUCKET/PREFIX|DIR", "Fill an empty data directory from a backup",
+            Store<ParseBackupPlace, kRestore, &RestoreOptions::source>},
+    Setting{"restore-backup", "NAME", "The backup or series to restore (the newest)",
+            Store<ParseText, kRestore, &RestoreOptions::backup>},
     Setting{"tls-cert", "FILE",
             "Serve TLS with this PEM certificate chain; reloaded when it changes",
             Store<ParsePath, kSecurity, &SecurityOptions::cert>},

@@ -11,9 +11,13 @@
 
 #include "absl/status/status.h"
 #include "server/app/logging.h"
+#include "server/arbiter/arbiter.h"
+#include "server/backup/backups.h"
+#include "server/backup/restore.h"
 #include "server/net/host_port.h"
 #include "server/replica/options.h"
 #include "server/rpc/security.h"
+#include "server/standby/copy_options.h"
 
 namespace stepwell::server {
 
@@ -27,6 +31,13 @@ struct ServerConfig {
   SecurityOptions security;
   // Allows what CheckExposure would refuse, and changes nothing else.
   bool insecure = false;
+
+  // `insecure` in these is filled in at start-up, as are the shard to restore and `born`.
+  ArbiterOptions arbiter;
+  CopyOptions copy;
+  std::optional<HostPort> advertise;  // If unset, where it listens.
+  BackupOptions backup;
+  RestoreOptions restore;
 
   // Its memory, threads and scratch directory are filled in at start-up, from the other fields.
   ModelOptions models;

@@ -22,6 +22,7 @@
 #include "server/partition/limits.h"
 #include "server/partition/placement.h"
 #include "server/partition/table_spec.h"
+#include "server/replica/warm_replicas.h"
 #include "server/tables/shortages.h"
 
 namespace stepwell::server {
@@ -81,9 +82,8 @@ absl::StatusOr<Recovered> Populate(Cluster& cluster,
 
 }  // namespace
 
-Catalog::Catalog(storage::Volume& volume, const ModelOptions& options, Observer& observer,
-                 PeerLink* link)
-    : context_(volume, options, observer),
+Catalog::Catalog(std::shared_ptr<Context> context, PeerLink* link)
+    : shared_context_(std::move(context)),
       cluster_(context_, link),
       watch_(context_.scheduler, Scheduler::Lane::kWatch, [this] { Watch(); }),
       sweep_(context_.scheduler, Scheduler::Lane::kRecovery, [this] { SweepFollowers(); }) {}
@@ -97,8 +97,14 @@ Catalog::~Catalog() {
 absl::StatusOr<std::unique_ptr<Catalog>> Catalog::Start(storage::Volume& volume,
                                                         const ModelOptions& options,
                                                         Observer& observer, PeerLink* link) {
-  RETURN_IF_ERROR(CheckVolumeFits(volume, options));
-  auto catalog = absl::WrapUnique(new Catalog(volume, options, observer, link));
+  return Start(std::make_shared<Context>(volume, options, observer), link);
+}
+
+absl::StatusOr<std::unique_ptr<Catalog>> Catalog::Start(std::shared_ptr<Context> context,
+                                                        PeerLink* link) {
+  const ModelOptions& options = context->options;
+  RETURN_IF_ERROR(CheckVolumeFits(context->volume, options));
+  auto catalog = absl::WrapUnique(new Catalog(std::move(context), link));
   RETURN_IF_ERROR(catalog->ReadEntries());
   if (!options.alone()) catalog->watch_.RingWithin(absl::ZeroDuration());
   for (const auto& model : catalog->Models()) model->InspectSoon();
@@ -108,7 +114,7 @@ absl::StatusOr<std::unique_ptr<Catalog>> Catalog::Start(storage::Volume& volume,
 absl::Status Catalog::ReadEntries() {
   ASSIGN_OR_RETURN(const std::vector<uint64_t> ids, context_.volume.ListModels());
   for (const uint64_t id : ids) {
-    auto folder = std::make_shared<storage::ModelFolder>(context_.volume, id);
+    auto folder = context_.volume.Folder(id);
     absl::StatusOr<stored::CatalogEntry> entry = folder->ReadEntry();
     if (entry.ok()) {
       Insert(NewModel(folder, *std::move(entry)));
@@ -254,7 +260,7 @@ absl::Status Catalog::Create(stored::ModelHeader header, uint64_t import_request
   ASSIGN_OR_RETURN(const uint64_t id, ReserveName(entry.name()));
   header.set_id(id);
   header.set_generation(id);
-  const auto folder = std::make_shared<storage::ModelFolder>(context_.volume, id);
+  const auto folder = context_.volume.Folder(id);
 
   const auto create = [&] {
     RETURN_IF_ERROR(folder->Unlist());
@@ -343,6 +349,7 @@ absl::Status Catalog::MakeRoom(const absl::Status& failure, const std::string& m
 }
 
 bool Catalog::FreeMemory(const absl::Status& shortfall, const std::string& needy) {
+  if (context_.warm->Clear()) return true;
   const std::vector<std::shared_ptr<Model>> models = Models();
   // A follower's shortfall is judged by the lead's memory, which holds about as much.
   uint64_t most = 0;
@@ -391,6 +398,10 @@ v1::GetStatusResponse Catalog::Status(const std::string& model) const {
 Overview Catalog::Survey() const {
   Overview overview = context_.Survey();
   for (v1::ShardStatus& shard : cluster_.Survey(overview.server)) {
+    if (context_.options.copies != nullptr) {
+      overview.server.set_copies(
+          std::min(overview.server.copies(), CopiesInSync(shard.replication())));
+    }
     *overview.server.add_shards() = std::move(shard);
   }
   for (const auto& model : Models()) overview.models.push_back(model->Survey());

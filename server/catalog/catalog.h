@@ -26,6 +26,9 @@ class Catalog {
                                                         const ModelOptions& options,
                                                         Observer& observer,
                                                         PeerLink* link = nullptr);
+  // The same, in a context that a standby has had.
+  static absl::StatusOr<std::unique_ptr<Catalog>> Start(std::shared_ptr<Context> context,
+                                                        PeerLink* link);
 
   // Without Stop first, this is as a crash: nothing more is written.
   ~Catalog();
@@ -63,6 +66,9 @@ class Catalog {
   // All that an operator is shown. Does not block.
   Overview Survey() const;
 
+  // Those that are not deleted, by name. Does not block.
+  std::vector<std::shared_ptr<Model>> Models() const;
+
   Context& context() { return context_; }
 
   // What its alarms do, for an owner that has set `manual`.
@@ -70,13 +76,12 @@ class Catalog {
   void Tend();
 
  private:
-  Catalog(storage::Volume& volume, const ModelOptions& options, Observer& observer, PeerLink* link);
+  Catalog(std::shared_ptr<Context> context, PeerLink* link);
 
   absl::Status ReadEntries();
   std::shared_ptr<Model> NewModel(std::shared_ptr<storage::ModelFolder> folder,
                                   stored::CatalogEntry entry, absl::Status damage = {});
   void Insert(std::shared_ptr<Model> model);
-  std::vector<std::shared_ptr<Model>> Models() const;
   void SweepFollowers();
 
   // `receive` is the last thing that can call it off. AlreadyExists if the name is taken.
@@ -91,7 +96,8 @@ class Catalog {
   bool FreeMemory(const absl::Status& shortfall, const std::string& needy);
   bool FreeDisk(const absl::Status& shortfall);
 
-  Context context_;
+  const std::shared_ptr<Context> shared_context_;
+  Context& context_ = *shared_context_;
   Cluster cluster_;
   Lobby lobby_;
 

@@ -10,6 +10,7 @@
 #include "base/text.h"
 #include "proto/error_detail.h"
 #include "server/job/model_status.h"
+#include "server/replica/warm_replicas.h"
 #include "server/tables/shortages.h"
 
 namespace stepwell::server {
@@ -93,7 +94,7 @@ void Model::Inspect() {
   if (!damage_.ok()) status = damage_;
   if (!status.ok()) {
     Quarantine(status);
-  } else if (!snapshot_is_all_) {
+  } else if (!snapshot_is_all_ || context_.warm->Has(id())) {
     EnsureLoaded().IgnoreError();
   }
   inspected_ = true;
@@ -432,6 +433,18 @@ absl::StatusOr<v1::PurgeResponse> Model::Purge(bool delete_checkpoints) {
   return response;
 }
 
+absl::StatusOr<HeldModel> Model::Hold() {
+  Inspect();
+  const Turnstile::Turn turn(turnstile_);
+  if (deleted()) return WasDeleted();
+  if (!snapshot_is_all_) {
+    ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, EnsureLoaded());
+    RETURN_IF_ERROR(snapshotter_.Snapshot(*job));
+  }
+  RETURN_IF_ERROR(context_.volume.health());
+  return HoldModel(cluster_, folder_, snapshotter_.entry(), checkpoints_.List());
+}
+
 absl::Status Model::Delete() {
   {
     const Turnstile::Turn turn(turnstile_);
@@ -440,11 +453,6 @@ absl::Status Model::Delete() {
     deleted_ = true;
     if (const std::shared_ptr<Job> job = loaded()) {
       job->Suspend(WasDeleted());
-      job->InTurn([](Committer& committer, const Coordinator& /*coordinator*/) {
-           committer.replica().LogDeletion();
-           return absl::OkStatus();
-         })
-          .IgnoreError();
       EndJob(*job);
     }
     checkpoints_.CloseTables();

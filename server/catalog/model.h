@@ -10,6 +10,7 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "server/catalog/checkpoints.h"
+#include "server/catalog/held_model.h"
 #include "server/catalog/recovery.h"
 #include "server/catalog/snapshotter.h"
 #include "server/job/job.h"
@@ -76,6 +77,8 @@ class Model {
   absl::StatusOr<v1::RestoreResponse> Restore(const std::string& name, uint64_t request_id);
   absl::StatusOr<v1::PurgeResponse> Purge(bool delete_checkpoints);
   absl::Status Delete();
+  // Takes a snapshot if anything has changed, and keeps its files. One backup at a time may.
+  absl::StatusOr<HeldModel> Hold();
 
   // Brings back followers that have restarted, and takes a snapshot or a checkpoint if one is due.
   // Its own alarm calls this when there is something to do.

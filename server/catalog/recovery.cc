@@ -1,11 +1,13 @@
 #include "server/catalog/recovery.h"
 
+#include <optional>
 #include <ranges>
 #include <utility>
 #include <vector>
 
 #include "base/errors.h"
 #include "base/status_macros.h"
+#include "server/replica/warm_replicas.h"
 
 namespace stepwell::server {
 namespace {
@@ -14,11 +16,22 @@ absl::StatusOr<Recovered> RecoverHere(Cluster& cluster,
                                       const std::shared_ptr<storage::ModelFolder>& folder,
                                       const stored::CatalogEntry& entry,
                                       MemoryBudget::Reservation memory) {
-  ASSIGN_OR_RETURN(auto replica, Replica::Load(cluster.context(), folder, entry.snapshot().lead(),
-                                               std::move(memory)));
-  const uint64_t recorded = replica->header().ticket();
-  Coordinator coordinator(replica->TakeRounds());
-  const uint64_t snapshot_step = coordinator.roster().step();
+  Context& context = cluster.context();
+  std::optional<WarmReplica> start = context.warm->Take(folder->id());
+  stored::ModelHeader snapshot;
+  if (start && start->replica->header().timeline() == entry.timeline()) {
+    ASSIGN_OR_RETURN(const auto record, DescribeRecord(context, *folder, entry.snapshot().lead()));
+    start->replica->Rebase(snapshot = record.model());
+  } else {
+    start.reset();
+    ASSIGN_OR_RETURN(auto loaded,
+                     Replica::Load(context, folder, entry.snapshot().lead(), std::move(memory)));
+    Coordinator rounds(loaded->TakeRounds());
+    snapshot = loaded->header();
+    start.emplace(WarmReplica{std::move(loaded), std::move(rounds)});
+  }
+  std::unique_ptr<Replica>& replica = start->replica;
+  Coordinator& coordinator = start->coordinator;
   RETURN_IF_ERROR(replica->Replay(
       entry.timeline(), [&](const stored::LogEntry& applied) { coordinator.Apply(applied); }));
   replica->Abort();  // The lead logs each decision at once, so what is still prepared had none.
@@ -26,8 +39,8 @@ absl::StatusOr<Recovered> RecoverHere(Cluster& cluster,
     return StateLost("its log lacks the restore that began it");
   }
   return Recovered{std::make_unique<Committer>(cluster, std::move(replica),
-                                               entry.snapshot().followers(), recorded),
-                   std::move(coordinator), snapshot_step};
+                                               entry.snapshot().followers(), snapshot.ticket()),
+                   std::move(coordinator), snapshot.rounds().step()};
 }
 
 }  // namespace

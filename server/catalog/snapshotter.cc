@@ -177,7 +177,8 @@ absl::Status Snapshotter::Purge(Job& job) {
   options.set_purge(true);
   RETURN_IF_ERROR(PruneFollowers(&job, options));
   RETURN_IF_ERROR(PruneHere(&job));
-  return job.log()->Purge();
+  RETURN_IF_ERROR(job.log()->Purge());
+  return folder_->Replicate(peer::TIDYING_PURGE);
 }
 
 absl::Status Snapshotter::Save(Job& job, Occasion occasion) {
@@ -226,10 +227,10 @@ absl::Status Snapshotter::Save(Job& job, Occasion occasion) {
     committer.NoteSnapshot(numbers.followers());
     return absl::OkStatus();
   }));
-  Prune(&job);
   const std::shared_ptr<storage::Log> log = job.log();
   WarnOnFailure(log->Truncate(position), "empty the log of");
   if (context_.disk.IsShort()) log->DropSpareFiles();
+  Prune(&job);
   const absl::MutexLock lock(&mu_);
   saved_changes_ = changes;
   saved_bytes_ = logged_bytes;
@@ -354,7 +355,7 @@ absl::StatusOr<v1::RestoreResponse> Snapshotter::Restore(Job* job,
 
   const auto commit = [&] {
     ASSIGN_OR_RETURN(const auto log, folder_->CreateLog(generation));
-    RETURN_IF_ERROR(log->Append(context_.volume.epoch(), first, {}).status());
+    RETURN_IF_ERROR(log->Append(context_.volume.term(), first, {}).status());
     stored::CatalogEntry entry = entry_;
     *entry.mutable_snapshot() = checkpoint.record();
     entry.set_timeline(generation);
@@ -375,6 +376,7 @@ void Snapshotter::Prune(Job* job) {
   if (!context_.volume.health().ok()) return;
   WarnOnFailure(PruneFollowers(job), "free the followers' space of");
   WarnOnFailure(PruneHere(job), "free the space of");
+  WarnOnFailure(folder_->Replicate(), "free the standbys' space of");
 }
 
 void Snapshotter::TrimLogs(Job& job) {
@@ -382,6 +384,7 @@ void Snapshotter::TrimLogs(Job& job) {
   options.set_idle(true);
   PruneFollowers(&job, options).IgnoreError();  // One that misses this only keeps its files.
   if (const std::shared_ptr<storage::Log> log = job.log()) log->DropSpareFiles();
+  folder_->Replicate(peer::TIDYING_TRIM).IgnoreError();
   const absl::MutexLock lock(&mu_);
   trimmed_ = true;
 }

@@ -146,7 +146,8 @@ std::vector<v1::ShardStatus> Cluster::Survey(const v1::GetStatusResponse& own) c
   for (size_t index = 0; index < shards.size(); ++index) {
     const v1::GetStatusResponse& status = index == 0 ? own : statuses_[index - 1];
     v1::ShardStatus& shard = shards[index];
-    shard.set_address(context_.options.cluster[index]);
+    shard.set_address(context_.options.AddressOf(index));
+    if (status.has_replication()) *shard.mutable_replication() = status.replication();
     shard.set_problem(index == 0 ? own.storage_error()
                                  : std::string(problems_[index - 1].message()));
     shard.set_memory_limit_bytes(status.memory_limit_bytes());

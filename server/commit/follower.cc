@@ -12,6 +12,7 @@
 #include "base/status_macros.h"
 #include "server/commit/membership.h"
 #include "server/commit/peer_link.h"
+#include "server/replica/warm_replicas.h"
 #include "server/tables/shortages.h"
 
 namespace stepwell::server {
@@ -25,14 +26,18 @@ constexpr absl::Duration kLongestSilence = absl::Seconds(3);
 
 }  // namespace
 
-Follower::Follower(storage::Volume& volume, const ModelOptions& options, Observer& observer)
-    : context_(volume, options, observer), boot_(RandomId()) {}
+Follower::Follower(std::shared_ptr<Context> context)
+    : shared_context_(std::move(context)), boot_(RandomId()) {}
 
 absl::StatusOr<std::unique_ptr<Follower>> Follower::Start(storage::Volume& volume,
                                                           const ModelOptions& options,
                                                           Observer& observer) {
-  RETURN_IF_ERROR(CheckVolumeFits(volume, options));
-  return absl::WrapUnique(new Follower(volume, options, observer));
+  return Start(std::make_shared<Context>(volume, options, observer));
+}
+
+absl::StatusOr<std::unique_ptr<Follower>> Follower::Start(std::shared_ptr<Context> context) {
+  RETURN_IF_ERROR(CheckVolumeFits(context->volume, context->options));
+  return absl::WrapUnique(new Follower(std::move(context)));
 }
 
 Overview Follower::Survey() const {
@@ -94,8 +99,10 @@ absl::StatusOr<peer::Response> Follower::Handle(const peer::Request& request) {
     const absl::MutexLock relock(&mu_);
     handled_.SignalAll();
   }
-  if (IsShortOfMemory(response.status()) && context_.workspace.rows.ClaimCaches() &&
-      std::ranges::count_if(Participants(), &Participant::GiveUpCaches) > 0) {
+  if (IsShortOfMemory(response.status()) &&
+      (context_.warm->Clear() ||
+       (context_.workspace.rows.ClaimCaches() &&
+        std::ranges::count_if(Participants(), &Participant::GiveUpCaches) > 0))) {
     return Unavailable("a cache has left its memory, to make room");
   }
   RETURN_IF_ERROR(response.status());
@@ -117,8 +124,9 @@ absl::Status Follower::Sweep(const peer::Request& request) {
 
   absl::Status status = NoteLead(request, !doomed.empty());
   for (const uint64_t id : doomed) {
+    context_.warm->Take(id);
     status.Update(loaded.contains(id) ? loaded[id]->Remove()
-                                      : storage::ModelFolder(context_.volume, id).RemoveAll());
+                                      : context_.volume.Folder(id)->RemoveAll());
   }
   return status;
 }

@@ -21,6 +21,8 @@ class Follower {
   static absl::StatusOr<std::unique_ptr<Follower>> Start(storage::Volume& volume,
                                                          const ModelOptions& options,
                                                          Observer& observer);
+  // The same, in a context that a standby has had.
+  static absl::StatusOr<std::unique_ptr<Follower>> Start(std::shared_ptr<Context> context);
 
   Context& context() { return context_; }
 
@@ -51,13 +53,14 @@ class Follower {
   absl::Status Stop();
 
  private:
-  Follower(storage::Volume& volume, const ModelOptions& options, Observer& observer);
+  explicit Follower(std::shared_ptr<Context> context);
 
   absl::Status NoteLead(const peer::Request& request, bool changed);
   absl::Status Sweep(const peer::Request& request);
   std::vector<std::shared_ptr<Participant>> Participants() const;
 
-  Context context_;
+  const std::shared_ptr<Context> shared_context_;
+  Context& context_ = *shared_context_;
   const uint64_t boot_;
   std::atomic<bool> stopping_ = false;
 

@@ -44,13 +44,14 @@ void FillIn(const v1::GetStatusResponse& server, v1::ShardStatus& shard) {
   shard.set_memory_limit_bytes(server.memory_limit_bytes());
   shard.set_memory_reserved_bytes(server.memory_reserved_bytes());
   shard.set_disk_free_bytes(server.disk_free_bytes());
+  if (server.has_replication()) *shard.mutable_replication() = server.replication();
   if (shard.problem().empty()) shard.set_problem(server.storage_error());
 }
 
 }  // namespace
 
 std::string DescribeShard(const ModelOptions& options, size_t shard) {
-  return absl::StrCat("shard ", shard, " at ", options.cluster[shard]);
+  return absl::StrCat("shard ", shard, " at ", options.AddressOf(shard));
 }
 
 absl::Status CheckVolumeFits(storage::Volume& volume, const ModelOptions& options) {
@@ -120,7 +121,7 @@ v1::GetStatusResponse GatherStatus(v1::GetStatusResponse own, const v1::GetStatu
     v1::ShardStatus& shard = std::cmp_less(index, status.shards_size())
                                  ? *status.mutable_shards(static_cast<int>(index))
                                  : *status.add_shards();
-    shard.set_address(options.cluster[index]);
+    shard.set_address(options.AddressOf(index));
     const absl::StatusOr<peer::Greeting>& greeting = greetings[index];
     const absl::Status sound =
         greeting.ok() ? CheckFlags(*greeting, index, options) : greeting.status();
@@ -128,6 +129,9 @@ v1::GetStatusResponse GatherStatus(v1::GetStatusResponse own, const v1::GetStatu
       FillIn(greeting->status(), shard);
     } else {
       shard.set_problem(std::string(sound.message()));
+    }
+    if (options.copies != nullptr) {
+      status.set_copies(std::min(status.copies(), sound.ok() ? greeting->status().copies() : 0));
     }
     if (shard.problem().empty()) continue;
     for (v1::ModelStatus& model : *status.mutable_models()) {

@@ -13,6 +13,7 @@
 #include "server/commit/peer_link.h"
 #include "server/commit/row_lookup.h"
 #include "server/commit/step_fold.h"
+#include "server/replica/warm_replicas.h"
 
 namespace stepwell::server {
 namespace {
@@ -22,12 +23,17 @@ absl::Status LeadIsOlder() {
                    "than the cluster; put back the right one");
 }
 
+peer::Tidying TidyingOf(const peer::Request::Prune& prune) {
+  if (prune.purge()) return peer::TIDYING_PURGE;
+  return prune.idle() ? peer::TIDYING_TRIM : peer::TIDYING_UNSPECIFIED;
+}
+
 }  // namespace
 
 Participant::Participant(Context& context, const peer::CommitPoint& point)
     : context_(context),
       name_(point.name()),
-      folder_(std::make_shared<storage::ModelFolder>(context.volume, point.model())),
+      folder_(context.volume.Folder(point.model())),
       overview_{.model = name_},
       expiry_(context.scheduler, Scheduler::Lane::kPrompt,
               [this] { ExpireParked(absl::Now() - context_.options.pin_lease); }) {}
@@ -78,6 +84,11 @@ absl::StatusOr<peer::Response> Participant::Handle(const peer::Request& request)
     Park(readings_, request.ticket(), std::move(pinned));
   } else if (request.has_prune()) {
     RETURN_IF_ERROR(Prune(request));
+    RETURN_IF_ERROR(folder_->Replicate(TidyingOf(request.prune())));
+  } else if (request.has_hold()) {
+    RETURN_IF_ERROR(held_records_.Hold(request.hold(), response));
+  } else if (request.has_read_file()) {
+    RETURN_IF_ERROR(held_records_.ReadFile(request.read_file(), response));
   } else {
     RETURN_IF_ERROR(HandleInSequence(request, response));
   }
@@ -100,7 +111,8 @@ absl::Status Participant::HandleInSequence(const peer::Request& request, peer::R
     const std::shared_ptr<Replica> loaded = replica();
     if (loaded && loaded->header().timeline() == request.point().timeline())
       return absl::OkStatus();
-    return Recover(request.point());
+    // Whether a warm replica will do depends on the decision, which the next request has.
+    return context_.warm->Has(folder_->id()) ? absl::OkStatus() : Recover(request.point());
   }
   if (const auto& count = request.count_oldest(); request.has_count_oldest()) {
     const std::shared_ptr<Replica> own = replica();
@@ -203,8 +215,11 @@ absl::Status Participant::Recover(const peer::CommitPoint& point) {
     header.set_id(point.model());
     recovered = std::make_unique<Replica>(context_, folder_, std::move(header));
   } else {
-    ASSIGN_OR_RETURN(recovered,
-                     Replica::Load(context_, folder_, point.snapshot(), std::move(memory)));
+    ASSIGN_OR_RETURN(recovered, TakeWarm(point));
+    if (!recovered) {
+      ASSIGN_OR_RETURN(recovered,
+                       Replica::Load(context_, folder_, point.snapshot(), std::move(memory)));
+    }
     RETURN_IF_ERROR(recovered->Replay(point.timeline(), [](const stored::LogEntry&) {}));
     spdlog::info("loaded this shard of model {}", Quoted(name_));
   }
@@ -212,6 +227,18 @@ absl::Status Participant::Recover(const peer::CommitPoint& point) {
   replica_ = std::move(recovered);
   timeline_ = point.timeline();
   return absl::OkStatus();
+}
+
+absl::StatusOr<std::unique_ptr<Replica>> Participant::TakeWarm(const peer::CommitPoint& point) {
+  std::optional<WarmReplica> warm = context_.warm->Take(folder_->id());
+  const uint64_t ticket = point.decision().ticket();
+  if (!warm || warm->replica->header().timeline() != point.timeline() ||
+      (warm->replica->header().ticket() != ticket && !warm->replica->IsPrepared(ticket))) {
+    return nullptr;
+  }
+  ASSIGN_OR_RETURN(const auto snapshot, DescribeRecord(context_, *folder_, point.snapshot()));
+  warm->replica->Rebase(snapshot.model());
+  return std::move(warm->replica);
 }
 
 MemoryBudget::Reservation Participant::Unload() {
@@ -337,6 +364,7 @@ absl::Status Participant::Save(const peer::Request::Save& save) {
   }
   DiskBudget::Reservation room = context_.disk.ReserveForSnapshot(image.bytes);
   RETURN_IF_ERROR(SaveRecord(*folder_, save.capture(), std::move(image)));
+  RETURN_IF_ERROR(folder_->Replicate());
   context_.Pass(Point::kSaved);
   const absl::MutexLock lock(&mu_);
   snapshot_room_ = std::move(room);

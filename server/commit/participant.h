@@ -8,6 +8,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
+#include "server/commit/held_records.h"
 #include "server/commit/inbox.h"
 #include "server/commit/parking.h"
 #include "server/partition/fold_rows.h"
@@ -74,6 +75,8 @@ class Participant {
   absl::Status HandleInSequence(const peer::Request& request, peer::Response& response);
   absl::Status CatchUp(const peer::CommitPoint& point);
   absl::Status Recover(const peer::CommitPoint& point);
+  // Null unless this server was a standby, and had the replica at that point.
+  absl::StatusOr<std::unique_ptr<Replica>> TakeWarm(const peer::CommitPoint& point);
   MemoryBudget::Reservation Unload();
   absl::Status Receive(const peer::Request::Chunks& chunks);
   absl::Status Prepare(const peer::Request& request, peer::Response& vote);
@@ -124,6 +127,7 @@ class Participant {
   DiskBudget::Reservation snapshot_room_ ABSL_GUARDED_BY(mu_);  // From a save to its prune.
 
   RecordTables record_tables_{context_, *folder_};
+  HeldRecords held_records_{context_, *folder_};
   Parking<PinnedTensors> readings_;
   Parking<Image> images_;
   Alarm expiry_;

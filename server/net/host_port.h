@@ -14,6 +14,8 @@ struct HostPort {
   std::string ToString() const;
   // Whether only this machine can reach it. Judged by its spelling, without a lookup.
   bool IsLoopback() const;
+  // Whether it stands for all of a machine's addresses, and so is none to connect to.
+  bool IsWildcard() const { return host == "0.0.0.0" || host == "::"; }
 
   std::string host;  // Without brackets.
   int port = 0;      // 0 for any free one.

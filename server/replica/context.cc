@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "server/replica/warm_replicas.h"
 #include "tensor/simd.h"
 
 namespace stepwell::server {
@@ -13,9 +14,12 @@ Context::Context(storage::Volume& volume, const ModelOptions& options, Observer&
       workspace(options.tensor_memory, options.threads, options.scratch_dir,
                 options.memory_observer),
       disk(volume),
-      scheduler(options.manual) {
+      scheduler(options.manual),
+      warm(std::make_unique<WarmReplicas>(scheduler)) {
   TrimPooledMemory();
 }
+
+Context::~Context() = default;
 
 void Context::TrimPooledMemory() {
   workspace.device.Trim();
@@ -33,6 +37,12 @@ v1::GetStatusResponse Context::Status() const {
   status.set_memory_reserved_bytes(workspace.budget.reserved());
   status.set_disk_free_bytes(volume.FreeBytes());
   status.set_storage_error(std::string(volume.health().message()));
+  status.set_copies(1);
+  if (options.copies != nullptr) {
+    *status.mutable_replication() = options.copies->Status();
+    status.set_copies(CopiesInSync(status.replication()));
+  }
+  if (options.describe_backups) options.describe_backups(status);
   return status;
 }
 
@@ -40,7 +50,7 @@ Overview Context::Survey() const {
   return {.server = Status(),
           .shard = options.shard,
           .shards = static_cast<uint32_t>(options.shards()),
-          .lead = options.alone() ? "" : options.cluster.front(),
+          .lead = options.alone() ? "" : options.AddressOf(0),
           .shared_memory_bytes = workspace.ring_share.reserved(),
           .held_bytes = workspace.device.held_bytes(),
           .disk_needed_bytes = disk.kept_free(),

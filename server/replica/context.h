@@ -1,5 +1,7 @@
 #pragma once
 
+#include <memory>
+
 #include "server/partition/workspace.h"
 #include "server/replica/disk_budget.h"
 #include "server/replica/observer.h"
@@ -10,13 +12,21 @@
 
 namespace stepwell::server {
 
+class WarmReplicas;
+
 // What all the models of a server share. Thread-safe.
 class Context {
  public:
   Context(storage::Volume& volume, const ModelOptions& options, Observer& observer);
+  ~Context();
 
   void Pass(Point point) const {
     if (options.at_point) options.at_point(point);
+  }
+
+  // As that of Copies. It comes before a read that is to be current.
+  absl::Status Confirm() const {
+    return options.copies != nullptr ? options.copies->Confirm() : absl::OkStatus();
   }
 
   // The facts about this server, without models or shards.
@@ -32,6 +42,7 @@ class Context {
   Workspace workspace;
   DiskBudget disk;
   Scheduler scheduler;
+  const std::unique_ptr<WarmReplicas> warm;
 
  private:
   void TrimPooledMemory();

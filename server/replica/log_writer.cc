@@ -9,10 +9,15 @@
 
 namespace stepwell::server {
 
-LogWriter::LogWriter(Context& context, std::shared_ptr<storage::Log> log)
+LogWriter::LogWriter(Context& context, std::shared_ptr<storage::ModelFolder> folder,
+                     uint64_t timeline, std::shared_ptr<storage::Log> log)
     : volume_(context.volume),
+      folder_(std::move(folder)),
+      timeline_(timeline),
       log_(std::move(log)),
-      alarm_(context.scheduler, Scheduler::Lane::kLogs, [this] { Work(); }) {}
+      alarm_(context.scheduler, Scheduler::Lane::kLogs, [this] { Work(); }) {
+  folder_->ShareLog(timeline_, log_);
+}
 
 absl::StatusOr<uint64_t> LogWriter::Commit(absl::FunctionRef<absl::StatusOr<uint64_t>()> write) {
   absl::StatusOr<uint64_t> position;
@@ -23,13 +28,16 @@ absl::StatusOr<uint64_t> LogWriter::Commit(absl::FunctionRef<absl::StatusOr<uint
 
 absl::StatusOr<uint64_t> LogWriter::Append(const stored::LogEntry& entry,
                                            std::span<const BufferRef> chunks) {
-  return Commit([&] { return log_->Append(volume_.epoch(), entry, chunks); });
+  ASSIGN_OR_RETURN(const uint64_t position,
+                   Commit([&] { return log_->Append(volume_.term(), entry, chunks); }));
+  RETURN_IF_ERROR(Replicate());
+  return position;
 }
 
 absl::StatusOr<uint64_t> LogWriter::Add(const stored::LogEntry& entry,
                                         std::span<const BufferRef> chunks) {
   ASSIGN_OR_RETURN(const uint64_t position,
-                   Commit([&] { return log_->Add(volume_.epoch(), entry, chunks); }));
+                   Commit([&] { return log_->Add(volume_.term(), entry, chunks); }));
   if (log_->unsynced_bytes() >= kLargeFrameBytes) {
     wanted_ = position;
     alarm_.RingWithin(absl::ZeroDuration());
@@ -38,9 +46,10 @@ absl::StatusOr<uint64_t> LogWriter::Add(const stored::LogEntry& entry,
 }
 
 absl::Status LogWriter::AwaitDurable(uint64_t position) {
-  if (log_->last_position() >= position) return absl::OkStatus();
+  if (durable_ >= position) return absl::OkStatus();
   absl::Status status = log_->Sync(position);
   if (status.ok()) {
+    RETURN_IF_ERROR(Replicate());
     synced_at_ = absl::GetCurrentTimeNanos();
     return status;
   }
@@ -48,6 +57,15 @@ absl::Status LogWriter::AwaitDurable(uint64_t position) {
     return Unavailable("the latest step is not durable: ", status.message());
   }
   return volume_.Commit([&] { return std::move(status); });
+}
+
+absl::Status LogWriter::Replicate() {
+  const uint64_t synced = log_->last_position();
+  RETURN_IF_ERROR(folder_->ReplicateLog(timeline_, log_));
+  for (uint64_t known = durable_; known < synced;) {
+    if (durable_.compare_exchange_weak(known, synced)) break;
+  }
+  return absl::OkStatus();
 }
 
 void LogWriter::WriteAhead(uint64_t position, std::span<const BufferRef> chunks,

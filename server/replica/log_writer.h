@@ -11,21 +11,25 @@
 #include "absl/time/time.h"
 #include "server/replica/context.h"
 #include "server/replica/scheduler.h"
-#include "storage/log/log.h"
+#include "storage/volume/model_folder.h"
 
 namespace stepwell::server {
 
 // Writes a replica's log, and has the disk work while a step is received, applied and sent. A
-// failure that leaves a frame in doubt ends the volume's health. Thread-safe, but for one thread at
-// a time adding frames.
+// frame is durable once this disk and every standby that is in sync have it. A failure that leaves
+// one in doubt ends the volume's health. Thread-safe, but for one thread at a time adding frames.
 class LogWriter {
  public:
   // From this size on, a frame repays handing it to another thread.
   static constexpr uint64_t kLargeFrameBytes = uint64_t{256} << 10;
 
-  LogWriter(Context& context, std::shared_ptr<storage::Log> log);
+  // `log` is that of `timeline` in `folder`.
+  LogWriter(Context& context, std::shared_ptr<storage::ModelFolder> folder, uint64_t timeline,
+            std::shared_ptr<storage::Log> log);
 
   const std::shared_ptr<storage::Log>& log() const { return log_; }
+  // The last position that is known to be durable.
+  uint64_t durable() const { return durable_; }
   // When AwaitDurable last made a frame so.
   absl::Time synced_at() const { return absl::FromUnixNanos(synced_at_); }
 
@@ -49,10 +53,14 @@ class LogWriter {
   };
 
   absl::StatusOr<uint64_t> Commit(absl::FunctionRef<absl::StatusOr<uint64_t>()> write);
+  absl::Status Replicate();
   void Work() ABSL_LOCKS_EXCLUDED(mu_);
 
   storage::Volume& volume_;
+  const std::shared_ptr<storage::ModelFolder> folder_;
+  const uint64_t timeline_;
   const std::shared_ptr<storage::Log> log_;
+  std::atomic<uint64_t> durable_ = 0;
   std::atomic<uint64_t> wanted_ = 0;  // The position that Work is to make durable.
   std::atomic<int64_t> synced_at_ = 0;
   absl::Mutex mu_;
@@ -63,7 +71,7 @@ class LogWriter {
 // Stands for a step that was applied before it was durable. Nothing may tell of that step until it
 // is. An empty one is durable. Thread-safe.
 struct Receipt {
-  bool durable() const { return !writer || writer->log()->last_position() >= position; }
+  bool durable() const { return !writer || writer->durable() >= position; }
   absl::Status Await() const {
     return durable() ? absl::OkStatus() : writer->AwaitDurable(position);
   }

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "absl/time/time.h"
+#include "server/replica/copies.h"
 #include "server/replica/point.h"
 #include "tensor/memory_observer.h"
 
@@ -24,10 +25,18 @@ enum class Durability {
 struct ModelOptions {
   size_t shards() const { return alone() ? 1 : cluster.size(); }
   bool alone() const { return cluster.size() <= 1; }
+  // Of a shard of a cluster: where its primary was last heard to be.
+  std::string AddressOf(size_t index) const {
+    const std::string primary = copies != nullptr ? copies->PrimaryOf(index) : "";
+    return primary.empty() ? cluster[index] : primary;
+  }
 
   // The address of every shard, and which of them this server is.
   std::vector<std::string> cluster;
   uint32_t shard = 0;
+  Copies* copies = nullptr;  // Null without an arbiter. It outlives the models.
+  // If set, it adds to a status how the backups are going. It does not block.
+  std::function<void(v1::GetStatusResponse&)> describe_backups;
 
   Durability durability = Durability::kJournal;
   absl::Duration snapshot_every = absl::Seconds(60);

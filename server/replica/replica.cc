@@ -29,6 +29,7 @@ Replica::Replica(Context& context, std::shared_ptr<storage::ModelFolder> folder,
     : context_(context),
       folder_(std::move(folder)),
       header_(std::move(header)),
+      recorded_position_(header_.log_position()),
       log_position_(header_.log_position()),
       slots_(SlotsPerParameter(header_.hyperparameters())),
       tables_(context.workspace.rows, folder_->records()) {
@@ -95,18 +96,50 @@ absl::Status Replica::Install(const std::string& key, const storage::LoadedRecor
   return absl::OkStatus();
 }
 
-absl::Status Replica::Replay(uint64_t timeline,
-                             absl::FunctionRef<void(const stored::LogEntry&)> on_applied) {
-  const bool branches = header_.timeline() != timeline;
+bool Replica::Enter(uint64_t timeline) {
+  if (header_.timeline() == timeline) return false;
   header_.set_timeline(timeline);
-  if (branches) log_position_ = 0;
-  auto opened = folder_->OpenLog(timeline, log_position_);
+  recorded_position_ = log_position_ = 0;
+  return true;
+}
+
+absl::Status Replica::Replay(uint64_t timeline, OnApplied on_applied) {
+  const bool branches = Enter(timeline);
+  auto opened = folder_->OpenLog(timeline, recorded_position_);
   if (absl::IsNotFound(opened.status()) && branches && context_.options.shard > 0) {
     opened = folder_->CreateLog(timeline);
   }
   RETURN_IF_ERROR(AsLoss(opened.status(), context_));
-  const std::shared_ptr<storage::Log> log = *std::move(opened);
+  RETURN_IF_ERROR(Follow(**opened, timeline, on_applied,
+                         [](const stored::Captured& /*captured*/) { return absl::OkStatus(); }));
+  if (!pending_) Abort();
+  {
+    const absl::MutexLock rows_lock(&rows_mu_);
+    tables_.EndRecovery();
+  }
+  return OpenWriter(*std::move(opened));
+}
 
+absl::Status Replica::OpenWriter(std::shared_ptr<storage::Log> log) {
+  auto writer = std::make_shared<LogWriter>(context_, folder_, header_.timeline(), std::move(log));
+  // The model may have left memory with frames that no standby had yet.
+  RETURN_IF_ERROR(writer->AwaitDurable(log_position_));
+  const absl::MutexLock lock(&summary_mu_);
+  log_writer_ = std::move(writer);
+  return absl::OkStatus();
+}
+
+void Replica::Rebase(const stored::ModelHeader& snapshot) {
+  recorded_position_ = snapshot.timeline() == header_.timeline() ? snapshot.log_position() : 0;
+  // It has not kept count since that record, and a snapshot too many does no harm.
+  changes_ = 1;
+  logged_bytes_ = 0;
+  Survey();
+}
+
+absl::Status Replica::Follow(storage::Log& log, uint64_t timeline, OnApplied on_applied,
+                             OnCaptured on_captured) {
+  Enter(timeline);
   const auto apply = [&](const stored::Decision& decision) {
     ASSIGN_OR_RETURN(const stored::LogEntry applied, Apply(decision));
     on_applied(applied);
@@ -119,6 +152,7 @@ absl::Status Replica::Replay(uint64_t timeline,
     ASSIGN_OR_RETURN(std::vector<BufferRef> chunks, load(context_.workspace.device));
     log_position_ = frame.position;
     CountFrame(entry, chunks);
+    if (entry.has_captured()) return on_captured(entry.captured());
     // A change is good only on the state that it was prepared on.
     if (entry.kind_case() == stored::LogEntry::KIND_NOT_SET ||
         (entry.prepared() && entry.decision().ticket() != header_.ticket())) {
@@ -135,15 +169,7 @@ absl::Status Replica::Replay(uint64_t timeline,
     RETURN_IF_ERROR(PrepareInMemory(std::move(frame.entry), std::move(chunks)));
     return prepared ? absl::OkStatus() : apply({});
   };
-  const uint64_t recorded = log_position_;
-  RETURN_IF_ERROR(log->Read(recorded, replay));
-  log->Truncate(recorded).IgnoreError();  // A crash may have come before the snapshot did that.
-  if (!pending_) Abort();
-  const absl::MutexLock rows_lock(&rows_mu_);
-  tables_.EndRecovery();
-  const absl::MutexLock lock(&summary_mu_);
-  log_writer_ = std::make_shared<LogWriter>(context_, log);
-  return absl::OkStatus();
+  return log.Read(log_position_, replay);
 }
 
 stored::Rounds Replica::TakeRounds() {
@@ -224,10 +250,13 @@ absl::Status Replica::LogDecision(const stored::Decision& decision) {
   return Append(entry, {});
 }
 
-void Replica::LogDeletion() {
+absl::Status Replica::LogCapture() {
   stored::LogEntry entry;
-  entry.mutable_deleted();
-  log()->Append(context_.volume.epoch(), entry, {}).IgnoreError();
+  *entry.mutable_decision() = decision_;
+  entry.mutable_captured()->set_unlogged(has_unlogged_rows_);
+  const absl::Status logged = Append(entry, {});
+  // The snapshot may be what frees the disk, and a standby then only misses one comparison.
+  return absl::IsResourceExhausted(logged) && !has_unlogged_rows_ ? absl::OkStatus() : logged;
 }
 
 absl::Status Replica::Append(const stored::LogEntry& entry, std::span<const BufferRef> chunks,
@@ -346,9 +375,10 @@ absl::StatusOr<Image> Replica::Capture(bool purge) {
     ASSIGN_OR_RETURN(std::shared_ptr<storage::Log> created, folder_->CreateLog(header_.timeline()));
     stored::LogEntry entry;
     entry.mutable_created();
-    ASSIGN_OR_RETURN(log_position_, created->Append(context_.volume.epoch(), entry, {}));
-    const absl::MutexLock lock(&summary_mu_);
-    log_writer_ = std::make_shared<LogWriter>(context_, std::move(created));
+    ASSIGN_OR_RETURN(log_position_, created->Append(context_.volume.term(), entry, {}));
+    RETURN_IF_ERROR(OpenWriter(std::move(created)));
+  } else if (context_.volume.mirrored()) {
+    RETURN_IF_ERROR(LogCapture());
   }
   log()->Cut();
 

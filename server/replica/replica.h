@@ -27,7 +27,7 @@
 namespace stepwell::server {
 
 // One server's part of one model: its partitions, its log, and at most one change that is prepared.
-// A lone server, a lead and a follower all run this class. It calls no other server.
+// A lone server, a lead, a follower and a standby all run this class. It calls no other server.
 //
 // It changes only by log entries, and a live change and a replay run the same code, which is why
 // recovery ends on the same bits. A change goes through Prepare, is committed, and then goes
@@ -81,8 +81,17 @@ class Replica {
                                                        MemoryBudget::Reservation memory);
   // Replays the log of `timeline`, and shows `on_applied` each entry that takes effect. The last
   // may be left prepared. A follower starts the log if the timeline is new to it.
-  absl::Status Replay(uint64_t timeline,
-                      absl::FunctionRef<void(const stored::LogEntry&)> on_applied);
+  using OnApplied = absl::FunctionRef<void(const stored::LogEntry&)>;
+  absl::Status Replay(uint64_t timeline, OnApplied on_applied);
+
+  // For a standby, any number of times before that: replays the frames that are new in `log`, which
+  // is that of `timeline`. `on_captured` is called at each state that the primary has captured, and
+  // its error ends the replay.
+  using OnCaptured = absl::FunctionRef<absl::Status(const stored::Captured&)>;
+  absl::Status Follow(storage::Log& log, uint64_t timeline, OnApplied on_applied,
+                      OnCaptured on_captured);
+  // After Follow: takes the record with that header for the one that it was loaded from.
+  void Rebase(const stored::ModelHeader& snapshot);
 
   // The optimizer state to reserve for a new parameter, in slots.
   static size_t SlotsPerParameter(const v1::Hyperparameters& hyperparameters);
@@ -133,8 +142,6 @@ class Replica {
   // Whether the latest change wrote rows that are not durable until a snapshot has them.
   bool has_unlogged_rows() const { return has_unlogged_rows_; }
   void NoteSnapshot();
-  // Marks the end of the log of a model that has been deleted, if it can.
-  void LogDeletion();
   // Frees the partitions, and returns their memory. Readers then get Unavailable.
   MemoryBudget::Reservation Close();
 
@@ -174,6 +181,10 @@ class Replica {
   };
 
   absl::Status Install(const std::string& key, const storage::LoadedRecord& record);
+  // Returns whether `timeline` branches from its state.
+  bool Enter(uint64_t timeline);
+  absl::Status OpenWriter(std::shared_ptr<storage::Log> log);
+  absl::Status LogCapture();
   absl::Status PrepareInMemory(stored::LogEntry entry, std::vector<BufferRef> chunks,
                                std::vector<RowBatch> rows = {});
   absl::Status Append(const stored::LogEntry& entry, std::span<const BufferRef> chunks,
@@ -194,6 +205,7 @@ class Replica {
   // The writer's own. It changes `header_` under `dense_mu_`, which readers hold to see it, except
   // for the log's position.
   stored::ModelHeader header_;
+  uint64_t recorded_position_;  // That of the record which it was loaded from.
   uint64_t log_position_;
   stored::Decision decision_;
   size_t slots_;

@@ -51,9 +51,10 @@ void AddStatusCalls(Service& service, const ModelOptions& options, PeerLink* lin
       [&options](const auto& /*request*/, Caller& /*caller*/) {
         absl::StatusOr<v1::GetClusterResponse> response = v1::GetClusterResponse();
         response->set_edition(kEdition);
-        if (!options.alone()) {
-          *response->mutable_addresses() = {options.cluster.begin(), options.cluster.end()};
+        for (size_t shard = 0; shard < options.shards() && !options.alone(); ++shard) {
+          response->add_addresses(options.AddressOf(shard));
         }
+        if (options.copies != nullptr) options.copies->Describe(*response);
         return response;
       });
   service.AddUnary<v1::GetStatusRequest>(

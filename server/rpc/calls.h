@@ -6,10 +6,12 @@
 #include <string>
 
 #include "base/errors.h"
+#include "server/backup/backups.h"
 #include "server/catalog/catalog.h"
 #include "server/commit/follower.h"
 #include "server/rpc/service.h"
 #include "server/rpc/step_stream.h"
+#include "server/standby/copy.h"
 
 namespace stepwell::server {
 
@@ -17,7 +19,14 @@ namespace stepwell::server {
 void AddLeadCalls(Service& service, Catalog& catalog, PeerLink* link);
 void AddFollowerCalls(Service& service, Follower& follower, PeerLink& link);
 
-// What the two have in common.
+// For a copy that does not serve.
+void AddStandbyCalls(Service& service, Copy& copy);
+// For any other server. `copy` is null without an arbiter.
+void AddPrimaryCalls(Service& service, Copy* copy);
+// For a lead. `backups` is null without --backup-to.
+void AddBackupCalls(Service& service, Backups* backups);
+
+// What they have in common.
 
 // GetCluster and GetStatus. `own_status` describes this server and the models that it leads.
 void AddStatusCalls(Service& service, const ModelOptions& options, PeerLink* link,

@@ -79,6 +79,7 @@ absl::StatusOr<Reading> LookUp(Follower& follower, const v1::LookupRequest& requ
   if (!request.direct() || !request.checkpoint().empty()) {
     return CallTheLead(follower.context().options);
   }
+  RETURN_IF_ERROR(follower.context().Confirm());
   const std::shared_ptr<Participant> part = follower.Find(ModelOf(request));
   if (!part) return Unavailable("this shard has not loaded the model");
   return part->LookUp(request, query);
@@ -98,9 +99,9 @@ void AddFollowerCalls(Service& service, Follower& follower, PeerLink& link) {
   service.AddStream({kClientCalls, "Lookup", Access::kRead}, [&](FrameStream& stream) {
     return ServeLookups(stream, context.workspace, std::bind_front(LookUp, std::ref(follower)));
   });
-  for (const char* method :
-       {"Open", "Upload", "Import", "Close", "Heartbeat", "Purge", "WriteRows", "CreateCheckpoint",
-        "ListCheckpoints", "DeleteCheckpoint", "Restore", "Delete"}) {
+  for (const char* method : {"Open", "Upload", "Import", "Close", "Heartbeat", "Purge", "WriteRows",
+                             "CreateCheckpoint", "ListCheckpoints", "DeleteCheckpoint", "Restore",
+                             "Delete", "CreateBackup", "ListBackups"}) {
     service.AddStream({kClientCalls, method, Access::kRead},
                       [&](FrameStream& /*stream*/) { return CallTheLead(context.options); });
   }

@@ -6,8 +6,10 @@
 #include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/impl/codegen/proto_utils.h>
 
+#include <algorithm>
 #include <chrono>
 #include <deque>
+#include <ranges>
 #include <string>
 #include <vector>
 
@@ -65,7 +67,7 @@ class Fan {
       if (call.status.ok()) {
         answers.emplace_back(std::move(call.response));
       } else {
-        answers.emplace_back(Explain(FromGrpc(call.status, call.context)));
+        answers.emplace_back(ExplainPeerFailure(FromGrpc(call.status, call.context)));
       }
     }
     return answers;
@@ -79,27 +81,6 @@ class Fan {
     grpc::Status status;
   };
 
-  // Whatever gRPC itself reports means that the outcome is unknown.
-  static absl::Status Explain(const absl::Status& status) {
-    if (absl::IsDeadlineExceeded(status) || absl::IsCancelled(status)) {
-      return Unavailable("it does not answer");
-    }
-    if (absl::IsUnimplemented(status)) return Unavailable("the server there is not of a cluster");
-    if (absl::IsUnavailable(status) && absl::StrContains(status.message(), "failed to connect")) {
-      const bool handshake = absl::StrContains(status.message(), "andshake") ||
-                             absl::StrContains(status.message(), "certificate");
-      return Unavailable(handshake ? "TLS with it failed; check the certificates and --tls-peer-ca"
-                                   : "it is down");
-    }
-    if (absl::IsUnauthenticated(status) || absl::IsPermissionDenied(status)) {
-      return Unavailable(
-          "it does not take this server for a peer; give every server the same peer token, ",
-          "or without tokens a certificate that names its host in --cluster");
-    }
-    if (absl::IsUnknown(status) || absl::IsInternal(status)) return Unavailable(status.message());
-    return status;
-  }
-
   const std::string path_;
   grpc::CompletionQueue queue_;
   std::deque<Call> calls_;
@@ -107,7 +88,8 @@ class Fan {
 
 class GrpcLink final : public PeerLink {
  public:
-  GrpcLink(const ModelOptions& options, const Credentials& credentials) : own_(options.shard) {
+  GrpcLink(const ModelOptions& options, const Credentials& credentials)
+      : options_(options), own_(options.shard) {
     for (const std::string& address : options.cluster) {
       channels_.emplace_back(address, credentials);
       greeting_channels_.emplace_back(address, credentials);
@@ -119,12 +101,20 @@ class GrpcLink final : public PeerLink {
     Fan<peer::GreetRequest, peer::Greeting> fan("Greet");
     for (size_t shard = 0; shard < channels_.size(); ++shard) {
       if (shard == own_) continue;
+      if (HasMoved(shard)) {
+        channels_[shard].MoveTo(options_.AddressOf(shard));
+        greeting_channels_[shard].MoveTo(options_.AddressOf(shard));
+      }
       fan.Start(greeting_channels_[shard], request, absl::ToChronoTime(absl::Now() + patience));
     }
-    std::vector<absl::StatusOr<peer::Greeting>> greetings = fan.Finish([] { return true; });
+    std::vector<absl::StatusOr<peer::Greeting>> greetings = fan.Finish([&] {
+      return std::ranges::none_of(std::views::iota(size_t{0}, channels_.size()),
+                                  [&](size_t shard) { return HasMoved(shard); });
+    });
     greetings.emplace(greetings.begin() + own_, Unavailable("it is this server"));
     for (size_t shard = 0; shard < channels_.size(); ++shard) {
       if (shard == own_ || LeadsTo(shard, greetings[shard])) continue;
+      if (options_.copies != nullptr) options_.copies->Doubt(shard);
       channels_[shard].LookUpAgain();
       greeting_channels_[shard].LookUpAgain();
     }
@@ -143,13 +133,19 @@ class GrpcLink final : public PeerLink {
   }
 
  private:
+  bool HasMoved(size_t shard) const {
+    return options_.copies != nullptr && shard != own_ &&
+           options_.AddressOf(shard) != greeting_channels_[shard].address();
+  }
+
   // Silence counts against an address too: gRPC would take far longer to give it up.
   bool LeadsTo(size_t shard, const absl::StatusOr<peer::Greeting>& greeting) const {
     return greeting.ok() && greeting->shard() == shard &&
            std::cmp_less(shard, greeting->addresses_size()) &&
-           greeting->addresses(static_cast<int>(shard)) == channels_[shard].address();
+           greeting->addresses(static_cast<int>(shard)) == options_.cluster[shard];
   }
 
+  const ModelOptions& options_;
   const uint32_t own_;
   // By shard. Greetings have connections of their own, or they would queue behind large requests.
   std::deque<Channel> channels_;
@@ -157,6 +153,26 @@ class GrpcLink final : public PeerLink {
 };
 
 }  // namespace
+
+absl::Status ExplainPeerFailure(const absl::Status& status) {
+  if (absl::IsDeadlineExceeded(status) || absl::IsCancelled(status)) {
+    return Unavailable("it does not answer");
+  }
+  if (absl::IsUnimplemented(status)) return Unavailable("the server there is not of a cluster");
+  if (absl::IsUnavailable(status) && absl::StrContains(status.message(), "failed to connect")) {
+    const bool handshake = absl::StrContains(status.message(), "andshake") ||
+                           absl::StrContains(status.message(), "certificate");
+    return Unavailable(handshake ? "TLS with it failed; check the certificates and --tls-peer-ca"
+                                 : "it is down");
+  }
+  if (absl::IsUnauthenticated(status) || absl::IsPermissionDenied(status)) {
+    return Unavailable(
+        "it does not take this server for a peer; give every server the same peer token, ",
+        "or without tokens a certificate that names its host in --cluster or --advertise");
+  }
+  if (absl::IsUnknown(status) || absl::IsInternal(status)) return Unavailable(status.message());
+  return status;
+}
 
 std::unique_ptr<PeerLink> NewGrpcLink(const ModelOptions& options, const Credentials& credentials) {
   return std::make_unique<GrpcLink>(options, credentials);

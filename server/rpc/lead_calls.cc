@@ -58,6 +58,7 @@ absl::StatusOr<std::shared_ptr<Model>> FindModel(Catalog& catalog, const Request
 
 absl::StatusOr<Reading> FindRows(Catalog& catalog, const v1::LookupRequest& request,
                                  const RowQuery& query) {
+  RETURN_IF_ERROR(catalog.context().Confirm());
   ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, FindModel(catalog, request));
   if (!request.checkpoint().empty()) return model->checkpoints().LookUp(request, query);
   ASSIGN_OR_RETURN(const std::shared_ptr<Job> job, model->job());
@@ -99,6 +100,7 @@ absl::Status ServeStep(Catalog& catalog, FrameStream& stream) {
 absl::Status ServePull(Catalog& catalog, FrameStream& stream) {
   v1::PullRequest request;
   RETURN_IF_ERROR(ReadFirst(stream, request));
+  RETURN_IF_ERROR(catalog.context().Confirm());
   Waiter waiter = stream.MakeWaiter<v1::Update>();
   const auto find = [&] {
     if (request.has_session()) return catalog.Find(request.session());
@@ -220,7 +222,9 @@ void AddRecordCalls(Service& service, Catalog& catalog) {
       });
   AddModelCall<v1::ListCheckpointsRequest>(
       service, catalog, "ListCheckpoints", Access::kRead,
-      [](Model& model, const auto& /*request*/) -> absl::StatusOr<v1::ListCheckpointsResponse> {
+      [&catalog](Model& model,
+                 const auto& /*request*/) -> absl::StatusOr<v1::ListCheckpointsResponse> {
+        RETURN_IF_ERROR(catalog.context().Confirm());
         v1::ListCheckpointsResponse response;
         for (const stored::CheckpointEntry& each : model.checkpoints().List()) {
           *response.add_checkpoints() = each.checkpoint();

@@ -12,6 +12,7 @@
 
 #include "base/text_file.h"
 #include "proto/credentials.h"
+#include "server/net/host_port.h"
 
 namespace stepwell::server {
 namespace {
@@ -62,19 +63,32 @@ std::string PropertyOf(const grpc::ServerContext& call, const char* name) {
   return values.empty() ? "" : std::string(values.front().data(), values.front().size());
 }
 
+void AddHostsOf(Copies& copies, std::vector<std::string>& hosts) {
+  v1::GetClusterResponse cluster;
+  copies.Describe(cluster);
+  for (v1::GetClusterResponse::Copies& shard : *cluster.mutable_copies()) {
+    shard.add_standbys(shard.primary());
+    for (const std::string& address : shard.standbys()) {
+      if (const auto parsed = HostPort::Parse(address); parsed.ok()) hosts.push_back(parsed->host);
+    }
+  }
+}
+
 }  // namespace
 
-absl::Status PeerCertificates::Check(const grpc::ServerContext& call) {
+absl::Status PeerCertificates::Check(const grpc::ServerContext& call, Copies* copies) {
   std::pair connection(call.peer(), PropertyOf(call, GRPC_X509_PEM_CERT_PROPERTY_NAME));
   if (const absl::MutexLock lock(&mu_); passed_.contains(connection)) return absl::OkStatus();
 
+  std::vector<std::string> hosts = hosts_;
+  if (copies != nullptr) AddHostsOf(*copies, hosts);
   const bool passes =
-      IsPeers(connection.second, PropertyOf(call, GRPC_X509_PEM_CERT_CHAIN_PROPERTY_NAME));
+      IsPeers(connection.second, PropertyOf(call, GRPC_X509_PEM_CERT_CHAIN_PROPERTY_NAME), hosts);
   ERR_clear_error();  // Or this thread's next use of TLS would take them for its own.
   if (!passes) {
     return absl::PermissionDeniedError(
         "this call is for the cluster's servers, and needs a server's certificate that comes from "
-        "--tls-peer-ca and names a host in --cluster");
+        "--tls-peer-ca and names a host in --cluster, or a copy's --advertise");
   }
   const absl::MutexLock lock(&mu_);
   if (passed_.size() >= kMostConnectionsRemembered) passed_.clear();
@@ -82,11 +96,12 @@ absl::Status PeerCertificates::Check(const grpc::ServerContext& call) {
   return absl::OkStatus();
 }
 
-bool PeerCertificates::IsPeers(const std::string& leaf, const std::string& chain) const {
+bool PeerCertificates::IsPeers(const std::string& leaf, const std::string& chain,
+                               const std::vector<std::string>& hosts) const {
   const Certificates shown = ParseCertificates(leaf + chain);
   if (leaf.empty() || sk_X509_num(shown.get()) <= 0) return false;
   X509* const own = sk_X509_value(shown.get(), 0);
-  if (std::ranges::none_of(hosts_, [&](const std::string& host) { return NamesHost(own, host); })) {
+  if (std::ranges::none_of(hosts, [&](const std::string& host) { return NamesHost(own, host); })) {
     return false;
   }
   const Owned<X509_STORE> trusted = TrustIn(ca_);

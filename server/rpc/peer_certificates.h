@@ -9,6 +9,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/status.h"
 #include "absl/synchronization/mutex.h"
+#include "server/replica/copies.h"
 
 namespace grpc {
 class ServerContext;
@@ -18,7 +19,7 @@ namespace stepwell::server {
 
 // Tells a cluster's servers from its clients, where certificates are all that either has to show. A
 // peer's is one that this server would accept on dialling a shard: it comes from the peers' CA, is
-// good for a server, and names a shard's host. Thread-safe.
+// good for a server, and names the host of a shard or of one of its copies. Thread-safe.
 class PeerCertificates {
  public:
   // `ca` is a PEM file, which is read for each new connection, or kSystemRoots.
@@ -26,10 +27,12 @@ class PeerCertificates {
       : ca_(std::move(ca)), hosts_(std::move(hosts)) {}
 
   // PermissionDenied unless a peer made `call`. A connection's first call blocks on the disk.
-  absl::Status Check(const grpc::ServerContext& call);
+  // `copies` is null without an arbiter.
+  absl::Status Check(const grpc::ServerContext& call, Copies* copies);
 
  private:
-  bool IsPeers(const std::string& leaf, const std::string& chain) const;
+  bool IsPeers(const std::string& leaf, const std::string& chain,
+               const std::vector<std::string>& hosts) const;
 
   const std::filesystem::path ca_;
   const std::vector<std::string> hosts_;

@@ -16,9 +16,6 @@
 namespace stepwell::server {
 namespace {
 
-// Long enough for waits to notice the drain. Idle Step streams never end by themselves, so a stop
-// takes this long whenever a worker is connected.
-constexpr std::chrono::milliseconds kDrainTime(500);
 // For a client to answer a ping, or to acknowledge what was sent.
 constexpr int kPatienceMs = 60'000;
 
@@ -68,11 +65,11 @@ RpcServer::~RpcServer() {
   service_.Drain();
   // Deferred only if the system has no thread to give, which must not cost the last snapshot.
   std::future<void> stopped = std::async(std::launch::async | std::launch::deferred, [this] {
-    server_->Shutdown(std::chrono::system_clock::now() + kDrainTime);
+    server_->Shutdown(std::chrono::system_clock::now() + drain_time_);
     server_->Wait();
   });
   // Past its deadline, gRPC still waits for a write to a frozen client, until the keepalive.
-  if (stopped.wait_for(2 * kDrainTime) == std::future_status::timeout) gate_.HangUp();
+  if (stopped.wait_for(2 * drain_time_) == std::future_status::timeout) gate_.HangUp();
   stopped.wait();
 }
 

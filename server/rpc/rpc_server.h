@@ -3,6 +3,7 @@
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 
+#include <chrono>
 #include <memory>
 
 #include "server/net/connection_gate.h"
@@ -25,10 +26,15 @@ class RpcServer {
   // Fails if the address is taken or is not this machine's, with only the system's reason for a
   // message.
   absl::Status Listen(const HostPort& address);
+  // Has the destructor give calls no time, for a server whose role has changed.
+  void SkipDraining() { drain_time_ = std::chrono::milliseconds(5); }
   int port() const { return gate_.port(); }
 
  private:
   const SecurityOptions security_;
+  // Long enough for waits to notice the drain. Idle Step streams never end by themselves, so a stop
+  // takes this long whenever a worker is connected.
+  std::chrono::milliseconds drain_time_{500};
   Service service_;
   std::unique_ptr<grpc::Server> server_;
   std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor_;

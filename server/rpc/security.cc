@@ -8,7 +8,7 @@
 namespace stepwell::server {
 
 absl::StatusOr<Security> Security::Load(const SecurityOptions& options,
-                                        const std::vector<std::string>& cluster) {
+                                        const std::vector<std::string>& cluster, bool has_arbiter) {
   if (options.cert.empty() != options.key.empty()) {
     return InvalidArgument("--tls-cert and --tls-key go together; give both, or neither");
   }
@@ -35,8 +35,8 @@ absl::StatusOr<Security> Security::Load(const SecurityOptions& options,
   }
 
   ASSIGN_OR_RETURN(security.tokens_, Tokens::Load(options.tokens));
-  if (cluster.size() > 1 && security.tokens_->peer_token().empty()) {
-    return InvalidArgument("the servers of a cluster need a token for each other; add the same ",
+  if ((cluster.size() > 1 || has_arbiter) && security.tokens_->peer_token().empty()) {
+    return InvalidArgument("shards and standbys need a token for each other; add the same ",
                            "line `TOKEN peer` to ", Quoted(options.tokens), " on each");
   }
   return security;

@@ -30,7 +30,8 @@ class Security {
  public:
   // Checks every file. InvalidArgument names the one at fault. `cluster` is as in ModelOptions.
   static absl::StatusOr<Security> Load(const SecurityOptions& options,
-                                       const std::vector<std::string>& cluster);
+                                       const std::vector<std::string>& cluster,
+                                       bool has_arbiter = false);
 
   const SecurityOptions& options() const { return options_; }
 

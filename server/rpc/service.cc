@@ -102,7 +102,9 @@ absl::Status Service::Serve(grpc::ServerContext& call, Access access, const Hand
     if (access == Access::kWrite) context_.observer.OnPushRefused(refusal.code());
     return refusal;
   }
-  if (access == Access::kPeer && peers_ != nullptr) RETURN_IF_ERROR(peers_->Check(call));
+  if (access == Access::kPeer && peers_ != nullptr) {
+    RETURN_IF_ERROR(peers_->Check(call, context_.options.copies));
+  }
   RETURN_IF_ERROR(CheckAddressee(call));
 
   FrameStream stream(call, caller, std::move(read), std::move(write), draining_, drain_alert_,
@@ -112,6 +114,11 @@ absl::Status Service::Serve(grpc::ServerContext& call, Access access, const Hand
                             ? handler(stream)
                             : Unavailable("the server already has ", kMaxCalls, " calls under way");
   --calls_;
+  // A refusal is a read too: a deposed primary would take a client that has gone on for a liar.
+  if (!status.ok() && !absl::IsUnavailable(status) && !absl::IsCancelled(status) &&
+      access != Access::kPeer) {
+    RETURN_IF_ERROR(context_.Confirm());
+  }
   return status.ok() || !remedy_ ? status : remedy_(status, caller.model());
 }
 

@@ -43,6 +43,7 @@ class Service final : public grpc::Service {
   const Traffic& traffic() const { return traffic_; }
 
   // These come before the server starts.
+  bool Has(const std::string& name) const { return handlers_.contains(name); }
   void AddStream(const Method& method, Handler handler);
   // `answer(request, caller)` returns a StatusOr of the response.
   template <typename Request, typename Answer>

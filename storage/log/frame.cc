@@ -22,6 +22,8 @@ uint64_t PaddingOffset(const FrameHeader& header) {
   return EntryOffset(header) + header.entry_bytes + kChecksumBytes;
 }
 
+absl::Status IgnoreChunk(std::span<const std::byte> /*chunk*/) { return absl::OkStatus(); }
+
 }  // namespace
 
 uint64_t FrameHeader::bytes() const { return RoundUpToBlocks(PaddingOffset(*this)); }
@@ -85,7 +87,7 @@ absl::Status FrameReader::CheckZeros(uint64_t from, uint64_t to) const {
   return StateLost("wrong padding at byte ", offset_ + from);
 }
 
-absl::Status FrameReader::ReadChunks(const auto& allocate) const {
+absl::Status FrameReader::ReadChunks(const auto& allocate, ChunkVisitor visit) const {
   uint64_t end = kHeaderBytes;
   for (const ChunkNote& chunk : index_) {
     const uint64_t at = ChunkOffset(end, chunk.bytes);
@@ -93,6 +95,7 @@ absl::Status FrameReader::ReadChunks(const auto& allocate) const {
     const std::span<std::byte> out = allocate(chunk.bytes);
     RETURN_IF_ERROR(file_->Read(offset_ + at, out));
     if (chunk.checksum != Checksum(out)) return StateLost("wrong checksum at byte ", offset_ + at);
+    RETURN_IF_ERROR(visit(out));
     end = at + chunk.bytes;
   }
   return CheckZeros(PaddingOffset(header_), header_.bytes());
@@ -100,17 +103,22 @@ absl::Status FrameReader::ReadChunks(const auto& allocate) const {
 
 absl::StatusOr<std::vector<BufferRef>> FrameReader::LoadChunks(Device& device) const {
   std::vector<BufferRef> chunks;
-  RETURN_IF_ERROR(
-      ReadChunks([&](size_t size) { return chunks.emplace_back(device.Allocate(size))->bytes(); }));
+  const auto allocate = [&](size_t size) {
+    return chunks.emplace_back(device.Allocate(size))->bytes();
+  };
+  RETURN_IF_ERROR(ReadChunks(allocate, IgnoreChunk));
   return chunks;
 }
 
-absl::Status FrameReader::Verify() const {
+absl::Status FrameReader::VisitChunks(ChunkVisitor visit) const {
   std::vector<std::byte> chunk;
-  return ReadChunks([&](size_t size) {
+  const auto allocate = [&](size_t size) {
     chunk.resize(size);
     return std::span(chunk);
-  });
+  };
+  return ReadChunks(allocate, visit);
 }
+
+absl::Status FrameReader::Verify() const { return VisitChunks(IgnoreChunk); }
 
 }  // namespace stepwell::storage

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "storage/file_system.h"
 #include "tensor/buffer.h"
@@ -20,7 +21,7 @@ namespace stepwell::storage {
 // for a frame.
 struct FrameHeader {
   uint64_t position = 0;
-  uint64_t epoch = 0;
+  uint64_t term = 0;
   // Which opening of the file wrote it, and which of that opening's attempts it was.
   uint64_t writer = 0;
   uint64_t attempt = 0;
@@ -70,9 +71,12 @@ class FrameReader {
 
   const FrameHeader& header() const { return header_; }
   const std::string& entry() const { return entry_; }
+  const std::vector<ChunkNote>& index() const { return index_; }
 
   absl::StatusOr<std::vector<BufferRef>> LoadChunks(Device& device) const;
-  // Checks the chunks, with one in memory at a time.
+  // These check the chunks, with one in memory at a time. The first stops at any error of `visit`.
+  using ChunkVisitor = absl::FunctionRef<absl::Status(std::span<const std::byte>)>;
+  absl::Status VisitChunks(ChunkVisitor visit) const;
   absl::Status Verify() const;
 
  private:
@@ -81,7 +85,7 @@ class FrameReader {
   // These take offsets in the frame. The first returns the checksum that follows the piece.
   absl::StatusOr<uint64_t> ReadPiece(uint64_t at, std::span<std::byte> out, uint64_t seed) const;
   absl::Status CheckZeros(uint64_t from, uint64_t to) const;
-  absl::Status ReadChunks(const auto& allocate) const;
+  absl::Status ReadChunks(const auto& allocate, ChunkVisitor visit) const;
 
   File* file_;
   uint64_t offset_;

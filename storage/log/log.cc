@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <ranges>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
@@ -50,15 +51,34 @@ absl::StatusOr<std::unique_ptr<Log>> Log::Create(FileSystem& files,
 
 absl::StatusOr<std::unique_ptr<Log>> Log::Open(FileSystem& files, const FileSystem::Path& directory,
                                                uint64_t after) {
-  ASSIGN_OR_RETURN(const std::vector<std::string> names, files.List(directory));
   std::unique_ptr<Log> log(new Log(files, directory, after));
-  RETURN_IF_ERROR(log->Recover(names));
-  RETURN_IF_ERROR(log->Truncate(after));
+  ASSIGN_OR_RETURN(Segments segments, log->LoadSegments());
+  RETURN_IF_ERROR(log->FindFrames(segments));
+  RETURN_IF_ERROR(log->Resume(std::move(segments)));
   return log;
 }
 
-absl::Status Log::Recover(const std::vector<std::string>& names) {
-  std::deque<std::unique_ptr<Segment>> segments;
+absl::StatusOr<std::unique_ptr<Log>> Log::OpenWhole(FileSystem& files,
+                                                    const FileSystem::Path& directory,
+                                                    bool read_only) {
+  ASSIGN_OR_RETURN(Segments segments, Log(files, directory, 0).LoadSegments());
+  // Only a sealed file is sure to be followed by the next, and a spare may have lost its successor.
+  uint64_t first = 1;
+  for (const std::unique_ptr<Segment>& segment : std::views::reverse(segments)) {
+    const bool leads_on = segment->sealed() ? segment->last() + 1 == first : segment->first() != 0;
+    if (segment != segments.back() && !leads_on) break;
+    first = std::max<uint64_t>(segment->first(), 1);
+  }
+  if (!read_only) return Open(files, directory, first - 1);
+  std::unique_ptr<Log> log(new Log(files, directory, first - 1));
+  RETURN_IF_ERROR(log->FindFrames(segments));
+  log->Close();
+  return log;
+}
+
+absl::StatusOr<Log::Segments> Log::LoadSegments() {
+  ASSIGN_OR_RETURN(const std::vector<std::string> names, files_.List(directory_));
+  Segments segments;
   for (const std::string& name : names) {
     uint64_t number = 0;
     if (!absl::SimpleAtoi(name, &number) || name != std::to_string(number)) continue;
@@ -67,7 +87,10 @@ absl::Status Log::Recover(const std::vector<std::string>& names) {
     RETURN_IF_ERROR(segments.back()->Load());
   }
   std::ranges::stable_sort(segments, {}, &Segment::first);
+  return segments;
+}
 
+absl::Status Log::FindFrames(Segments& segments) {
   const uint64_t after = last_;
   const auto lacks_frame = [&] {
     return StateLost("the file in ", directory_.string(), " that has frame ", last_ + 1,
@@ -83,7 +106,12 @@ absl::Status Log::Recover(const std::vector<std::string>& names) {
     last_ = (*it)->last();
   }
   if (segments.back()->sealed()) return lacks_frame();
+  const absl::MutexLock lock(&mu_);
+  places_ = std::move(places);
+  return absl::OkStatus();
+}
 
+absl::Status Log::Resume(Segments segments) {
   // The process before this one may have died ahead of any of these syncs.
   current_ = std::move(segments.back());
   segments.pop_back();
@@ -95,10 +123,26 @@ absl::Status Log::Recover(const std::vector<std::string>& names) {
     RETURN_IF_ERROR(segment->Resume());
     RETURN_IF_ERROR(segment->Seal());
   }
+  {
+    const absl::MutexLock lock(&mu_);
+    sealed_ = std::move(segments);
+  }
+  return Truncate(0);
+}
+
+uint64_t Log::truncated() const {
   const absl::MutexLock lock(&mu_);
-  places_ = std::move(places);
-  sealed_ = std::move(segments);
-  return absl::OkStatus();
+  return truncated_;
+}
+
+absl::StatusOr<uint64_t> Log::TermAt(uint64_t position) {
+  std::optional<uint64_t> term;
+  const absl::Status read = Read(position - 1, [&](const Frame& frame, LoadChunks /*load*/) {
+    term = frame.term;
+    return absl::CancelledError("one frame is enough");
+  });
+  if (term) return *term;
+  return read.ok() ? NotFound("the log has no frame ", position) : read;
 }
 
 uint64_t Log::unsynced_bytes() const {
@@ -147,9 +191,9 @@ absl::Status Log::MakeRoom(uint64_t bytes) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<uint64_t> Log::Add(uint64_t epoch, const stored::LogEntry& entry,
+absl::StatusOr<uint64_t> Log::Add(uint64_t term, const stored::LogEntry& entry,
                                   std::span<const BufferRef> chunks) {
-  Queued frame = {epoch, entry.SerializeAsString(), {chunks.begin(), chunks.end()}, 0};
+  Queued frame = {term, entry.SerializeAsString(), {chunks.begin(), chunks.end()}, 0};
   frame.bytes = MeasureFrame(frame.entry, chunks).bytes();
   const absl::MutexLock lock(&mu_);
   if (!HasRoom(frame.bytes)) {
@@ -162,9 +206,9 @@ absl::StatusOr<uint64_t> Log::Add(uint64_t epoch, const stored::LogEntry& entry,
   return last_ + queue_.size();
 }
 
-absl::StatusOr<uint64_t> Log::Append(uint64_t epoch, const stored::LogEntry& entry,
+absl::StatusOr<uint64_t> Log::Append(uint64_t term, const stored::LogEntry& entry,
                                      std::span<const BufferRef> chunks) {
-  ASSIGN_OR_RETURN(const uint64_t position, Add(epoch, entry, chunks));
+  ASSIGN_OR_RETURN(const uint64_t position, Add(term, entry, chunks));
   const absl::MutexLock lock(&mu_);
   const absl::Status status = SyncLocked(position);
   if (absl::IsResourceExhausted(status)) queue_.pop_back();
@@ -203,7 +247,7 @@ absl::Status Log::WriteBatch(std::span<const Queued* const> batch,
                              std::vector<FramePlace>& places) {
   absl::Status full;
   for (const Queued* frame : batch) {
-    const auto add = [&] { return current_->Add(frame->epoch, frame->entry, frame->chunks); };
+    const auto add = [&] { return current_->Add(frame->term, frame->entry, frame->chunks); };
     absl::StatusOr<FramePlace> place = add();
     if (absl::IsResourceExhausted(place.status()) && RemoveSpares(0) > 0) place = add();
     if (absl::IsResourceExhausted(place.status())) {
@@ -245,7 +289,7 @@ absl::StatusOr<bool> Log::RewindIfUnneeded() {
     if (Unneeded() < last_) return false;
     places_.clear();
   }
-  RETURN_IF_ERROR(current_->Begin(last_, current_->epoch()));
+  RETURN_IF_ERROR(current_->Begin(last_, current_->term()));
   return true;
 }
 
@@ -266,7 +310,7 @@ absl::Status Log::ChangeFileIfDue() {
       next = std::make_unique<Segment>(files_, directory_, ++last_number_);
       status = next->Create();
     }
-    if (status.ok()) status = next->Begin(last_, current_->epoch());
+    if (status.ok()) status = next->Begin(last_, current_->term());
     if (absl::IsResourceExhausted(status)) next->Remove().IgnoreError();
     RETURN_IF_ERROR(status);
     // The seal is what shows that a newer file is missing. There is no way back from here.
@@ -330,7 +374,7 @@ absl::Status Log::Tail::Read(absl::Duration patience, Visitor visit) {
     }
     const absl::StatusOr<FrameReader> reader = FrameReader::Open(*file, place);
     RETURN_IF_ERROR(explain(reader.status()));
-    Frame frame = {position, reader->header().epoch, {}};
+    Frame frame = {position, reader->header().term, {}, &*reader};
     if (reader->header().position != position || !frame.entry.ParseFromString(reader->entry())) {
       return explain(StateLost("it is malformed"));
     }

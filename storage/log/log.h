@@ -28,8 +28,9 @@ class Log {
  public:
   struct Frame {
     uint64_t position = 0;
-    uint64_t epoch = 0;
+    uint64_t term = 0;
     stored::LogEntry entry;
+    const FrameReader* reader = nullptr;  // Lasts for the visit.
   };
   // Reads and checks a frame's chunks. A visitor calls it once it has freed those of earlier
   // frames, or not at all.
@@ -72,22 +73,32 @@ class Log {
                                                    const FileSystem::Path& directory,
                                                    uint64_t after);
 
+  // Opens a log with all the frames that it still has, whether or not they are needed. One that is
+  // opened `read_only` is left as it is, and takes no frames.
+  static absl::StatusOr<std::unique_ptr<Log>> OpenWhole(FileSystem& files,
+                                                        const FileSystem::Path& directory,
+                                                        bool read_only);
+
   ~Log();
 
   // That of the last durable frame. Does not block.
   uint64_t last_position() const { return last_; }
+  // The position through which its frames have been let go. Does not block.
+  uint64_t truncated() const ABSL_LOCKS_EXCLUDED(mu_);
+  // The term of a durable frame after that.
+  absl::StatusOr<uint64_t> TermAt(uint64_t position);
 
   // The size of the frames that are queued. Does not block.
   uint64_t unsynced_bytes() const ABSL_LOCKS_EXCLUDED(mu_);
 
-  // One thread at a time calls these two. An epoch lower than an earlier one is stored as that one.
+  // One thread at a time calls these two. A term lower than an earlier one is stored as that one.
 
   // Takes room on the disk for a frame, queues it for Sync, and returns its position. The chunks
   // must not change until it is durable. After a failure nothing was added.
-  absl::StatusOr<uint64_t> Add(uint64_t epoch, const stored::LogEntry& entry,
+  absl::StatusOr<uint64_t> Add(uint64_t term, const stored::LogEntry& entry,
                                std::span<const BufferRef> chunks);
   // Add and Sync, except that after ResourceExhausted nothing was added.
-  absl::StatusOr<uint64_t> Append(uint64_t epoch, const stored::LogEntry& entry,
+  absl::StatusOr<uint64_t> Append(uint64_t term, const stored::LogEntry& entry,
                                   std::span<const BufferRef> chunks);
 
   // Makes the frames up to `position` durable. All that are queued share one sync. A file system
@@ -125,7 +136,7 @@ class Log {
 
  private:
   struct Queued {
-    uint64_t epoch;
+    uint64_t term;
     std::string entry;
     std::vector<BufferRef> chunks;
     uint64_t bytes;
@@ -133,7 +144,12 @@ class Log {
 
   Log(FileSystem& files, FileSystem::Path directory, uint64_t after);
 
-  absl::Status Recover(const std::vector<std::string>& names) ABSL_LOCKS_EXCLUDED(mu_);
+  using Segments = std::deque<std::unique_ptr<Segment>>;
+
+  // In the order of their frames.
+  absl::StatusOr<Segments> LoadSegments();
+  absl::Status FindFrames(Segments& segments) ABSL_LOCKS_EXCLUDED(mu_);
+  absl::Status Resume(Segments segments) ABSL_LOCKS_EXCLUDED(mu_);
   // The last position that neither the owner nor a tail needs.
   uint64_t Unneeded() const ABSL_SHARED_LOCKS_REQUIRED(mu_);
   uint64_t RemoveSpares(size_t keep) ABSL_LOCKS_EXCLUDED(mu_);

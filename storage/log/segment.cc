@@ -73,7 +73,7 @@ absl::Status Segment::Scan(uint64_t after, std::deque<FramePlace>& places) {
     const absl::Status whole = frame.ok() ? frame->Verify() : frame.status();
     if (!whole.ok()) return absl::IsDataLoss(whole) ? absl::OkStatus() : whole;
     if (++mark_.last > after) places.push_back(place);
-    mark_.epoch = frame->header().epoch;
+    mark_.term = frame->header().term;
     mark_.end += frame->header().bytes();
   }
 }
@@ -86,14 +86,14 @@ absl::Status Segment::Resume() {
   return Sync();
 }
 
-absl::Status Segment::Begin(uint64_t after, uint64_t epoch) {
+absl::Status Segment::Begin(uint64_t after, uint64_t term) {
   frame_.reset();
   RETURN_IF_ERROR(Attach());
   RETURN_IF_ERROR(WriteMark({.salt = RandomId(),
                              .writer = RandomId(),
                              .first = after + 1,
                              .last = after,
-                             .epoch = epoch,
+                             .term = term,
                              .end = kFramesOffset}));
   return Sync();
 }
@@ -108,11 +108,11 @@ void Segment::WriteAhead(std::span<const BufferRef> chunks, uint64_t expected_by
   if (!WriterFor(chunks, expected_bytes).WriteAhead(chunks).ok()) frame_.reset();
 }
 
-absl::StatusOr<FramePlace> Segment::Add(uint64_t epoch, const std::string& entry,
+absl::StatusOr<FramePlace> Segment::Add(uint64_t term, const std::string& entry,
                                         std::span<const BufferRef> chunks) {
   FrameHeader header = MeasureFrame(entry, chunks);
   header.position = mark_.last + 1;
-  header.epoch = std::max(epoch, mark_.epoch);
+  header.term = std::max(term, mark_.term);
   header.writer = mark_.writer;
   header.attempt = ++attempts_;
   const FramePlace place = {number_, mark_.salt, mark_.end};
@@ -122,7 +122,7 @@ absl::StatusOr<FramePlace> Segment::Add(uint64_t epoch, const std::string& entry
   frame_.reset();
   RETURN_IF_ERROR(written);
   mark_.last = header.position;
-  mark_.epoch = header.epoch;
+  mark_.term = header.term;
   mark_.end += header.bytes();
   return place;
 }

@@ -28,7 +28,7 @@ class Segment {
   // The positions of its frames. The first is 0 if the file has no mark.
   uint64_t first() const { return mark_.first; }
   uint64_t last() const { return mark_.last; }
-  uint64_t epoch() const { return mark_.epoch; }
+  uint64_t term() const { return mark_.term; }
   // Whether the log goes on in another file.
   bool sealed() const { return mark_.sealed != 0; }
   uint64_t used_bytes() const { return mark_.end; }
@@ -45,13 +45,13 @@ class Segment {
   absl::Status Resume();
 
   // Durably empties the file, for frames past position `after`. It keeps its blocks.
-  absl::Status Begin(uint64_t after, uint64_t epoch);
+  absl::Status Begin(uint64_t after, uint64_t term);
   // Grows the file, if it must, so that frames of that size fit after its last.
   absl::Status Reserve(uint64_t frame_bytes);
   // Writes chunks that may begin the next frame, for which `expected_bytes` have been reserved.
   void WriteAhead(std::span<const BufferRef> chunks, uint64_t expected_bytes);
   // Writes the next frame, and grows the file if it must.
-  absl::StatusOr<FramePlace> Add(uint64_t epoch, const std::string& entry,
+  absl::StatusOr<FramePlace> Add(uint64_t term, const std::string& entry,
                                  std::span<const BufferRef> chunks);
   // Makes the frames durable, with one sync.
   absl::Status Commit();
@@ -71,8 +71,8 @@ class Segment {
     uint64_t writer = 0;  // That of any frames past `last`. Others there are from before a crash.
     uint64_t first = 0;
     uint64_t last = 0;
-    uint64_t epoch = 0;  // That of frame `last`.
-    uint64_t end = 0;    // The offset past it.
+    uint64_t term = 0;  // That of frame `last`.
+    uint64_t end = 0;   // The offset past it.
     uint64_t sealed = 0;
     uint64_t checksum = 0;
 

@@ -104,7 +104,7 @@ class JournalCopy {
       KeepFirstFtrlRule(*entry.mutable_stepped()->mutable_hyperparameters());
     }
     sum_ = Extend(sum_, entry, *chunks);
-    // Entries had no epochs. The lowest leaves room for whichever comes next.
+    // Entries had no terms. The lowest leaves room for whichever comes next.
     return log_->Append(0, entry, *chunks).status();
   }
 

@@ -29,9 +29,10 @@ struct Tally {
 };
 
 // One attempt to copy a record.
-class RecordCopy final : public ChunkSource {
+class RecordMigration final : public ChunkSource {
  public:
-  RecordCopy(OldVolume& old, const std::string& from, RecordStore& records, const std::string& to)
+  RecordMigration(OldVolume& old, const std::string& from, RecordStore& records,
+                  const std::string& to)
       : old_(old), from_(from), records_(records), to_(to) {}
 
   // Not OK if it was reading the original that failed.
@@ -157,7 +158,7 @@ absl::Status RecordLoss(RecordStore& records, const std::string& key) {
 absl::Status CopyRecord(OldVolume& old, const std::string& key, ModelFolder& folder,
                         uint64_t record, uint64_t followers_record) {
   const std::string to = ModelFolder::StateKey(record);
-  RecordCopy copy(old, key, folder.records(), to);
+  RecordMigration copy(old, key, folder.records(), to);
   absl::Status status = copy.Write(followers_record);
   if (status.ok()) status = copy.Compare();
   if (absl::IsDataLoss(copy.read_status())) {

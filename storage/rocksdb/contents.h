@@ -22,7 +22,8 @@ struct RecordContents {
   // The MANIFEST of the database of rows, or nothing. RocksDB would take a damaged end of it for an
   // unfinished write and open with fewer rows, so it is kept under this file's checksum.
   std::string row_catalog;
-  std::map<std::string, uint64_t> file_sizes;
+  std::map<std::string, stored::RecordFiles::File> tables;  // Its table files, by name.
+  stored::RecordFiles::File own;                            // This file, once it has been read.
 };
 
 // Whether a file of a record has items, and not rows.

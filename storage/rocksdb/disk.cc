@@ -78,6 +78,17 @@ absl::StatusOr<std::vector<std::string>> RocksDisk::List(const Path& directory) 
   return names;
 }
 
+absl::Status RocksDisk::Read(const Path& file, uint64_t offset, std::span<std::byte> out) const {
+  std::unique_ptr<rocksdb::RandomAccessFile> opened;
+  RETURN_IF_ERROR(FromRocks(env.NewRandomAccessFile(file, &opened, {})));
+  rocksdb::Slice got;
+  char* const room = reinterpret_cast<char*>(out.data());
+  RETURN_IF_ERROR(FromRocks(opened->Read(offset, out.size(), &got, room)));
+  if (got.size() != out.size()) return StateLost(file.string(), " ends early");
+  if (got.data() != room) std::copy_n(got.data(), got.size(), room);
+  return absl::OkStatus();
+}
+
 absl::Status RocksDisk::SyncDirectory(const Path& directory) const {
   std::unique_ptr<rocksdb::Directory> handle;
   RETURN_IF_ERROR(FromRocks(env.NewDirectory(directory, &handle)));

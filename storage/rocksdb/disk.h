@@ -5,6 +5,7 @@
 #include <atomic>
 #include <filesystem>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -38,6 +39,8 @@ class RocksDisk {
 
   // Nothing, if there is no such directory.
   absl::StatusOr<std::vector<std::string>> List(const Path& directory) const;
+  // Fills `out`. DataLoss if the file ends first.
+  absl::Status Read(const Path& file, uint64_t offset, std::span<std::byte> out) const;
   absl::Status SyncDirectory(const Path& directory) const;
   // Gives a file a second name or, where that is not allowed, makes a synced copy.
   absl::Status Link(const Path& from, const Path& to) const;

@@ -4,6 +4,7 @@
 #include <rocksdb/sst_file_writer.h>
 
 #include <algorithm>
+#include <functional>
 #include <map>
 #include <utility>
 
@@ -15,6 +16,7 @@
 #include "base/errors.h"
 #include "base/text.h"
 #include "proto/tensors.h"
+#include "storage/rocksdb/record_files.h"
 #include "storage/rocksdb/row_database.h"
 #include "storage/rocksdb/table_key.h"
 #include "tensor/cpu_device.h"
@@ -29,6 +31,12 @@ constexpr char kSettledFile = 1;
 constexpr char kFirstLinkedFile = 2;
 
 std::string ItemFile(char number) { return absl::StrCat("items-", int{number}, ".sst"); }
+
+absl::Status CheckKey(const std::string& key) {
+  const auto plain = [](char c) { return absl::ascii_isalnum(c) || c == '/'; };
+  if (key.empty() || !std::ranges::all_of(key, plain)) return InvalidArgument("it is no key");
+  return absl::OkStatus();
+}
 
 bool SameValues(const stored::Manifest& a, const stored::Manifest& b, int tensor) {
   return tensor < std::min({a.versions_size(), b.versions_size(), b.tensors_size()}) &&
@@ -121,6 +129,30 @@ class RocksStore final : public RecordStore {
     return Annotate(static_cast<RocksRows&>(*rows).Verify(), "record ", Quoted(key));
   }
 
+  absl::StatusOr<stored::RecordFiles> ListFiles(const std::string& key) override {
+    const absl::ReaderMutexLock lock(&mu_);
+    ASSIGN_OR_RETURN(const Path path, Find(key));
+    return ListFilesAt(path, key);
+  }
+
+  absl::StatusOr<std::unique_ptr<HeldRecord>> Hold(const std::string& key) override {
+    const absl::ReaderMutexLock lock(&mu_);
+    ASSIGN_OR_RETURN(const Path path, Find(key));
+    ASSIGN_OR_RETURN(stored::RecordFiles files, ListFilesAt(path, key));
+    ASSIGN_OR_RETURN(RocksDisk::Scratch links, NewDirectory());
+    return HoldRecordFiles(disk_, std::move(files), path, std::move(links));
+  }
+
+  absl::StatusOr<std::unique_ptr<RecordCopy>> BeginCopy(const stored::RecordFiles& files) override {
+    RETURN_IF_ERROR(CheckKey(files.key()));
+    ASSIGN_OR_RETURN(RocksDisk::Scratch draft, NewDirectory());
+    const auto publish = [this, key = files.key()](const Path& whole) {
+      return Publish(key, whole).status();
+    };
+    return CopyRecordFiles(disk_, files, std::move(draft),
+                           {std::bind_front(&RocksStore::LinkFile, this), publish});
+  }
+
  private:
   struct Draft {
     const RowDatabase* source = nullptr;
@@ -189,7 +221,7 @@ class RocksStore final : public RecordStore {
       for (const auto& [file, part] : unchanged) {
         // These bound the room that stale tensors take, and the number of files.
         const bool worthwhile =
-            part.first > old->file_sizes[ItemFile(file)] / 4 * 3 && part.first > total / 32;
+            part.first > old->tables[ItemFile(file)].bytes() / 4 * 3 && part.first > total / 32;
         const Path link = *directory_ / ItemFile(next);
         const bool linked =
             worthwhile && store_.disk_.env.LinkFile(base / ItemFile(file), link).ok();
@@ -213,7 +245,7 @@ class RocksStore final : public RecordStore {
 
     absl::Status Open() {
       ASSIGN_OR_RETURN(contents_, RecordContents::Read(store_.disk_, path_));
-      for (const auto& [name, size] : contents_.file_sizes) {
+      for (const auto& [name, table] : contents_.tables) {
         if (!IsItemFile(name)) continue;
         auto& file = files_.try_emplace(name, store_.engine_.ForItems()).first->second;
         RETURN_IF_ERROR(FromRocks(file.Open(path_ / name)));
@@ -253,8 +285,7 @@ class RocksStore final : public RecordStore {
   std::string format() const override { return "rocksdb"; }
 
   absl::StatusOr<std::unique_ptr<ItemWriter>> SaveItems(const std::string& key) override {
-    const auto plain = [](char c) { return absl::ascii_isalnum(c) || c == '/'; };
-    if (key.empty() || !std::ranges::all_of(key, plain)) return InvalidArgument("it is no key");
+    RETURN_IF_ERROR(CheckKey(key));
     absl::ReleasableMutexLock lock(&memo_mu_);
     auto found = drafts_.extract(key);
     lock.Release();
@@ -271,6 +302,21 @@ class RocksStore final : public RecordStore {
     auto reader = std::make_unique<Reader>(*this, path);
     RETURN_IF_ERROR(reader->Open());
     return reader;
+  }
+
+  absl::StatusOr<stored::RecordFiles> ListFilesAt(const Path& path, const std::string& key) {
+    ASSIGN_OR_RETURN(stored::RecordFiles files, ListRecordFiles(disk_, path));
+    files.set_key(key);
+    return files;
+  }
+
+  absl::Status LinkFile(const std::string& key, const std::string& id, const Path& link) {
+    const absl::ReaderMutexLock lock(&mu_);
+    ASSIGN_OR_RETURN(const Path path, Find(key));
+    ASSIGN_OR_RETURN(const stored::RecordFiles files, ListRecordFiles(disk_, path));
+    const auto file = std::ranges::find(files.files(), id, &stored::RecordFiles::File::id);
+    if (file == files.files().end()) return NotFound("record ", Quoted(key), " has no such file");
+    return disk_.Link(path / file->name(), link);
   }
 
   void SweepOnce() {

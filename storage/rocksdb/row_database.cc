@@ -335,7 +335,7 @@ absl::Status RocksRows::Restore(const RocksDisk::Path& directory) {
   ASSIGN_OR_RETURN(const RecordContents contents, RecordContents::Read(disk, directory));
   if (contents.row_catalog.empty()) return absl::OkStatus();
   ASSIGN_OR_RETURN(RocksDisk::Scratch copy, disk.NewScratch(parent_));
-  for (const auto& [name, size] : contents.file_sizes) {
+  for (const auto& [name, table] : contents.tables) {
     if (!IsItemFile(name)) RETURN_IF_ERROR(disk.Link(directory / name, *copy / name));
   }
   const auto write = [&](const std::string& name, const std::string& bytes) {

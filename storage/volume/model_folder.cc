@@ -48,11 +48,11 @@ absl::StatusOr<stored::CatalogEntry> ModelFolder::ReadEntry() const {
 absl::Status ModelFolder::WriteEntry(const stored::CatalogEntry& entry) {
   RETURN_IF_ERROR(Write(path_ / kEntry, entry));
   files_.Remove(path_ / kUnlisted).IgnoreError();  // It means nothing beside an entry.
-  return absl::OkStatus();
+  return Replicate();
 }
 
 absl::Status ModelFolder::Unlist() {
-  return volume_.Commit([&] {
+  RETURN_IF_ERROR(volume_.Commit([&] {
     RETURN_IF_ERROR(files_.MakeDirectory(path_));
     ASSIGN_OR_RETURN(const std::vector<std::string> names, files_.List(path_));
     // A rename needs no room, so a full disk cannot refuse a delete.
@@ -60,12 +60,17 @@ absl::Status ModelFolder::Unlist() {
                         ? files_.Rename(path_ / kEntry, path_ / kUnlisted)
                         : files_.Open(path_ / kUnlisted, FileSystem::Mode::kCreate).status());
     return files_.SyncDirectory(path_);
-  });
+  }));
+  return Replicate();
+}
+
+absl::StatusOr<bool> ModelFolder::HasUnlistedMark() const {
+  ASSIGN_OR_RETURN(const std::vector<std::string> names, files_.List(path_));
+  return std::ranges::count(names, kUnlisted) > 0;
 }
 
 bool ModelFolder::IsUnlisted() const {
-  const absl::StatusOr<std::vector<std::string>> names = files_.List(path_);
-  if (names.ok() && std::ranges::count(*names, kUnlisted) > 0) return true;
+  if (HasUnlistedMark().value_or(false)) return true;
   // An upload that outlives a delete makes the folder again. Every model has a state record.
   const absl::StatusOr<std::vector<uint64_t>> states = ListStates();
   return states.ok() && states->empty();
@@ -89,14 +94,16 @@ absl::StatusOr<stored::CheckpointEntry> ModelFolder::ReadCheckpoint(uint64_t cre
 
 absl::Status ModelFolder::WriteCheckpoint(const stored::CheckpointEntry& checkpoint) {
   const int64_t created = checkpoint.checkpoint().created_unix_micros();
-  return Write(path_ / kCheckpoints / std::to_string(created), checkpoint);
+  RETURN_IF_ERROR(Write(path_ / kCheckpoints / std::to_string(created), checkpoint));
+  return Replicate();
 }
 
 absl::Status ModelFolder::RemoveCheckpoint(uint64_t created) {
-  return volume_.Commit([&] {
+  RETURN_IF_ERROR(volume_.Commit([&] {
     RETURN_IF_ERROR(files_.Remove(path_ / kCheckpoints / std::to_string(created)));
     return files_.SyncDirectory(path_ / kCheckpoints);
-  });
+  }));
+  return Replicate();
 }
 
 std::string ModelFolder::StateKey(uint64_t record) { return absl::StrCat(kStatePrefix, record); }
@@ -112,21 +119,72 @@ absl::StatusOr<std::vector<uint64_t>> ModelFolder::ListStates() const {
   return numbers;
 }
 
+FileSystem::Path ModelFolder::LogPath(uint64_t timeline) const {
+  return path_ / kLogs / std::to_string(timeline);
+}
+
 absl::StatusOr<std::unique_ptr<Log>> ModelFolder::CreateLog(uint64_t timeline, uint64_t after) {
   RETURN_IF_ERROR(volume_.health());
-  return Log::Create(files_, path_ / kLogs / std::to_string(timeline), after);
+  const absl::MutexLock lock(&logs_mu_);
+  shared_logs_.erase(timeline);
+  return Log::Create(files_, LogPath(timeline), after);
 }
 
 absl::StatusOr<std::unique_ptr<Log>> ModelFolder::OpenLog(uint64_t timeline, uint64_t after) {
-  return Log::Open(files_, path_ / kLogs / std::to_string(timeline), after);
+  const absl::MutexLock lock(&logs_mu_);
+  shared_logs_.erase(timeline);
+  return Log::Open(files_, LogPath(timeline), after);
+}
+
+absl::StatusOr<std::unique_ptr<Log>> ModelFolder::OpenWholeLog(uint64_t timeline) {
+  const absl::MutexLock lock(&logs_mu_);
+  shared_logs_.erase(timeline);
+  return Log::OpenWhole(files_, LogPath(timeline), /*read_only=*/false);
+}
+
+absl::StatusOr<std::vector<uint64_t>> ModelFolder::ListLogs() const {
+  const absl::MutexLock lock(&logs_mu_);
+  return ListNumbers(files_, path_ / kLogs);
+}
+
+absl::Status ModelFolder::RemoveLog(uint64_t timeline) {
+  const absl::MutexLock lock(&logs_mu_);
+  shared_logs_.erase(timeline);
+  return files_.Remove(LogPath(timeline));
 }
 
 absl::Status ModelFolder::RemoveLogsBefore(uint64_t timeline) {
-  ASSIGN_OR_RETURN(const std::vector<uint64_t> timelines, ListNumbers(files_, path_ / kLogs));
+  ASSIGN_OR_RETURN(const std::vector<uint64_t> timelines, ListLogs());
   for (const uint64_t each : timelines) {
-    if (each < timeline) RETURN_IF_ERROR(files_.Remove(path_ / kLogs / std::to_string(each)));
+    if (each < timeline) RETURN_IF_ERROR(RemoveLog(each));
   }
   return absl::OkStatus();
+}
+
+void ModelFolder::ShareLog(uint64_t timeline, const std::shared_ptr<Log>& log) {
+  const absl::MutexLock lock(&logs_mu_);
+  shared_logs_[timeline] = log;
+}
+
+bool ModelFolder::SharesALog() const {
+  const absl::MutexLock lock(&logs_mu_);
+  return !shared_logs_.empty();
+}
+
+absl::StatusOr<std::shared_ptr<Log>> ModelFolder::ReadLog(uint64_t timeline) {
+  const absl::MutexLock lock(&logs_mu_);
+  if (const auto shared = shared_logs_.find(timeline); shared != shared_logs_.end()) {
+    if (std::shared_ptr<Log> log = shared->second.lock()) return log;
+  }
+  return Log::OpenWhole(files_, LogPath(timeline), /*read_only=*/true);
+}
+
+absl::Status ModelFolder::Replicate(peer::Tidying tidying) {
+  return volume_.Replicate([&](Mirror& mirror) { return mirror.CopyFolder(*this, tidying); });
+}
+
+absl::Status ModelFolder::ReplicateLog(uint64_t timeline, const std::shared_ptr<Log>& log) {
+  return volume_.Replicate([&](Mirror& mirror) { return mirror.CopyLog(*this, timeline, log); });
 }
 
 absl::Status ModelFolder::RemoveAll() {
@@ -140,7 +198,8 @@ absl::Status ModelFolder::RemoveAll() {
     if (name != kUnlisted) RETURN_IF_ERROR(files_.Remove(path_ / name));
   }
   RETURN_IF_ERROR(files_.SyncDirectory(path_));
-  return files_.Remove(path_);
+  RETURN_IF_ERROR(files_.Remove(path_));
+  return Replicate();
 }
 
 }  // namespace stepwell::storage

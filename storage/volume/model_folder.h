@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -13,7 +14,8 @@
 namespace stepwell::storage {
 
 // All that one server stores of one model. A follower has only records and logs, since the lead
-// alone knows which of them count. Thread-safe; calls block. A model has one of these at a time.
+// alone knows which of them count. Thread-safe; calls block. A model has one of these at a time,
+// which Volume::Folder sees to.
 class ModelFolder {
  public:
   // Does no I/O. The folder is made by the first write to it.
@@ -29,6 +31,7 @@ class ModelFolder {
   // a deletion. A folder with neither an entry nor the mark has been damaged.
   absl::Status Unlist();
   bool IsUnlisted() const;
+  absl::StatusOr<bool> HasUnlistedMark() const;
 
   // Makes durable the entry and the checkpoints that a process which died has left. Call it before
   // the model is used, and not on the way to listening, which must not take a sync for each model.
@@ -49,7 +52,22 @@ class ModelFolder {
   // Each timeline has a log of its own. See Log.
   absl::StatusOr<std::unique_ptr<Log>> CreateLog(uint64_t timeline, uint64_t after = 0);
   absl::StatusOr<std::unique_ptr<Log>> OpenLog(uint64_t timeline, uint64_t after);
+  absl::StatusOr<std::unique_ptr<Log>> OpenWholeLog(uint64_t timeline);
+  absl::StatusOr<std::vector<uint64_t>> ListLogs() const;
+  absl::Status RemoveLog(uint64_t timeline);
   absl::Status RemoveLogsBefore(uint64_t timeline);
+
+  // Lets others read the log that is being written, until it is opened anew.
+  void ShareLog(uint64_t timeline, const std::shared_ptr<Log>& log) ABSL_LOCKS_EXCLUDED(logs_mu_);
+  bool SharesALog() const ABSL_LOCKS_EXCLUDED(logs_mu_);
+  // That one or, if there is none, the log as it is on the disk, for reading.
+  absl::StatusOr<std::shared_ptr<Log>> ReadLog(uint64_t timeline) ABSL_LOCKS_EXCLUDED(logs_mu_);
+
+  // These have the volume's mirror, if any, copy the folder or one log. A change to the entry or a
+  // checkpoint does that by itself, and one to a record or a log does not. A failure ends the
+  // volume's health.
+  absl::Status Replicate(peer::Tidying tidying = peer::TIDYING_UNSPECIFIED);
+  absl::Status ReplicateLog(uint64_t timeline, const std::shared_ptr<Log>& log);
 
   // Removes the folder, which has no entry.
   absl::Status RemoveAll();
@@ -57,11 +75,16 @@ class ModelFolder {
  private:
   absl::Status Write(const FileSystem::Path& path, const google::protobuf::MessageLite& message);
 
+  FileSystem::Path LogPath(uint64_t timeline) const;
+
   Volume& volume_;
   FileSystem& files_;
   const uint64_t id_;
   const FileSystem::Path path_;
   const std::unique_ptr<RecordStore> records_;
+
+  mutable absl::Mutex logs_mu_;  // Held while a log is opened, which may change its files.
+  std::map<uint64_t, std::weak_ptr<Log>> shared_logs_ ABSL_GUARDED_BY(logs_mu_);
 };
 
 }  // namespace stepwell::storage

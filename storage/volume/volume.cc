@@ -1,6 +1,7 @@
 #include "storage/volume/volume.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 #include "absl/strings/numbers.h"
@@ -9,16 +10,13 @@
 #include "base/random_id.h"
 #include "base/status_macros.h"
 #include "storage/format_version.h"
+#include "storage/volume/model_folder.h"
 
 namespace stepwell::storage {
 
 Volume::Volume(FileSystem& files, RecordStores& stores, FileSystem::Path directory,
                const stored::VolumeLabel& label)
-    : files_(files),
-      stores_(stores),
-      directory_(std::move(directory)),
-      epoch_(label.epoch()),
-      label_(label) {}
+    : files_(files), stores_(stores), directory_(std::move(directory)), label_(label) {}
 
 absl::StatusOr<std::unique_ptr<Volume>> Volume::Open(FileSystem& files, RecordStores& stores,
                                                      const FileSystem::Path& directory) {
@@ -62,10 +60,43 @@ absl::Status Volume::EditLabel(absl::FunctionRef<void(stored::VolumeLabel&)> edi
   edit(edited);
   RETURN_IF_ERROR(
       Commit([&] { return WriteMessageFile(files_, directory_ / kLabelFile, edited); }));
-  epoch_ = edited.epoch();
+  {
+    const absl::MutexLock lock(&mu_);
+    label_ = std::move(edited);
+  }
+  return Replicate([](Mirror& mirror) { return mirror.CopyLabel(); });
+}
+
+void Volume::MirrorTo(Mirror& mirror, uint64_t term) {
+  term_ = term;
+  mirror_ = &mirror;
+}
+
+absl::Status Volume::Replicate(absl::FunctionRef<absl::Status(Mirror&)> copy) {
+  Mirror* const mirror = mirror_;
+  return mirror == nullptr ? absl::OkStatus() : Commit([&] { return copy(*mirror); });
+}
+
+absl::StatusOr<stored::CopyLabel> Volume::ReadCopyLabel() const {
+  stored::CopyLabel label;
+  const absl::Status read = ReadMessageFile(files_, directory_ / kCopyLabelFile, label);
+  if (!absl::IsNotFound(read)) RETURN_IF_ERROR(read);
+  return label;
+}
+
+absl::Status Volume::WriteCopyLabel(const stored::CopyLabel& label) {
+  return Commit([&] { return WriteMessageFile(files_, directory_ / kCopyLabelFile, label); });
+}
+
+std::shared_ptr<ModelFolder> Volume::Folder(uint64_t model) {
   const absl::MutexLock lock(&mu_);
-  label_ = std::move(edited);
-  return absl::OkStatus();
+  if (std::shared_ptr<ModelFolder> folder = folders_[model].lock()) return folder;
+  if (std::has_single_bit(folders_.size())) {
+    std::erase_if(folders_, [](const auto& entry) { return entry.second.expired(); });
+  }
+  auto folder = std::make_shared<ModelFolder>(*this, model);
+  folders_[model] = folder;
+  return folder;
 }
 
 absl::StatusOr<std::vector<uint64_t>> Volume::ListModels() const {

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -11,11 +12,13 @@
 #include "stepwell/stored/records.pb.h"
 #include "storage/file_system.h"
 #include "storage/record_store.h"
+#include "storage/volume/mirror.h"
 
 namespace stepwell::storage {
 
-// Where a data directory has its label, and a folder for each model.
+// Where a data directory has its labels, and a folder for each model.
 inline constexpr const char* kLabelFile = "label";
+inline constexpr const char* kCopyLabelFile = "copy";
 inline constexpr const char* kModelsFolder = "models";
 
 // A server's data directory. Each model has a folder that stands alone, so damage stays in one.
@@ -31,13 +34,24 @@ class Volume {
   Volume(FileSystem& files, RecordStores& stores, FileSystem::Path directory,
          const stored::VolumeLabel& label);
 
-  // As last saved. These two do not block.
+  // As last saved. Does not block.
   stored::VolumeLabel label() const ABSL_LOCKS_EXCLUDED(mu_);
-  uint64_t epoch() const { return epoch_; }
   // Changes the label durably.
   absl::Status EditLabel(absl::FunctionRef<void(stored::VolumeLabel&)> edit)
       ABSL_LOCKS_EXCLUDED(edit_mu_);
 
+  // From now on every commit goes to `mirror` too, which must outlive them, and frames are of
+  // `term`. It comes before any.
+  void MirrorTo(Mirror& mirror, uint64_t term);
+  bool mirrored() const { return mirror_ != nullptr; }
+  uint64_t term() const { return term_; }
+
+  // It is this directory's own, and is not mirrored. Empty if there is none.
+  absl::StatusOr<stored::CopyLabel> ReadCopyLabel() const;
+  absl::Status WriteCopyLabel(const stored::CopyLabel& label);
+
+  // The same object for as long as anyone has it, which must not outlive the volume. Does no I/O.
+  std::shared_ptr<ModelFolder> Folder(uint64_t model) ABSL_LOCKS_EXCLUDED(mu_);
   // The ids of those that have folders, rising.
   absl::StatusOr<std::vector<uint64_t>> ListModels() const;
 
@@ -56,15 +70,19 @@ class Volume {
  private:
   friend class ModelFolder;
 
+  absl::Status Replicate(absl::FunctionRef<absl::Status(Mirror&)> copy);
+
   FileSystem& files_;
   RecordStores& stores_;
   const FileSystem::Path directory_;
-  std::atomic<uint64_t> epoch_;
+  std::atomic<Mirror*> mirror_ = nullptr;
+  std::atomic<uint64_t> term_ = 0;
 
   absl::Mutex edit_mu_ ABSL_ACQUIRED_BEFORE(mu_);  // Keeps edits of the label in order.
   mutable absl::Mutex mu_;
   stored::VolumeLabel label_ ABSL_GUARDED_BY(mu_);
   absl::Status health_ ABSL_GUARDED_BY(mu_);
+  std::map<uint64_t, std::weak_ptr<ModelFolder>> folders_ ABSL_GUARDED_BY(mu_);
 };
 
 // The names in `directory` that are numbers, rising. None if there is no such directory.

@@ -1,9 +1,13 @@
 #include "tests/fakes/memory_record_store.h"
 
+#include <google/protobuf/unknown_field_set.h>
+
 #include <algorithm>
 #include <vector>
 
+#include "absl/strings/numbers.h"
 #include "base/errors.h"
+#include "base/random_id.h"
 #include "base/text.h"
 
 namespace stepwell::storage {
@@ -11,6 +15,8 @@ namespace {
 
 using Blob = std::vector<std::byte>;
 using StoredRows = std::map<std::pair<uint32_t, uint64_t>, Blob>;  // By store and id.
+
+enum PackedField : uint8_t { kManifestField = 1, kItemField, kRowKeyField, kRowField };
 
 bool IsUnder(const std::filesystem::path& path, const std::filesystem::path& prefix) {
   const auto differs = std::ranges::mismatch(prefix, path).in1;
@@ -24,6 +30,40 @@ struct MemoryRecordStores::Contents {
   std::vector<Blob> items;
   StoredRows rows;
   uint64_t bytes = 0;
+  uint64_t id = RandomId();
+
+  // As one file.
+  std::string Pack() const {
+    google::protobuf::UnknownFieldSet fields;
+    const auto add = [&](int field, const Blob& blob) {
+      fields.AddLengthDelimited(field, {reinterpret_cast<const char*>(blob.data()), blob.size()});
+    };
+    fields.AddLengthDelimited(kManifestField, manifest.SerializeAsString());
+    for (const Blob& item : items) add(kItemField, item);
+    for (const auto& [key, row] : rows) {
+      fields.AddVarint(kRowKeyField, key.first);
+      fields.AddVarint(kRowKeyField, key.second);
+      add(kRowField, row);
+    }
+    std::string packed;
+    fields.SerializeToString(&packed);
+    return packed;
+  }
+
+  bool Unpack(const std::string& packed) {
+    google::protobuf::UnknownFieldSet fields;
+    if (!fields.ParseFromString(packed) || fields.empty()) return false;
+    for (int i = 1; i < fields.field_count(); ++i) {
+      if (fields.field(i).number() == kRowKeyField) continue;
+      const auto given = std::as_bytes(std::span(fields.field(i).length_delimited()));
+      Blob& blob = fields.field(i).number() == kItemField
+                       ? items.emplace_back()
+                       : rows[{fields.field(i - 2).varint(), fields.field(i - 1).varint()}];
+      blob.assign(given.begin(), given.end());
+    }
+    bytes = packed.size();
+    return manifest.ParseFromString(std::string(fields.field(0).length_delimited()));
+  }
 };
 
 class MemoryRecordStores::Database final : public RowDatabase,
@@ -133,7 +173,71 @@ class MemoryRecordStores::Store final : public RecordStore {
 
   absl::Status Verify(const std::string& key) override { return Describe(key).status(); }
 
+  absl::StatusOr<stored::RecordFiles> ListFiles(const std::string& key) override {
+    ASSIGN_OR_RETURN(const auto held, Hold(key));
+    return held->files();
+  }
+
+  absl::StatusOr<std::unique_ptr<HeldRecord>> Hold(const std::string& key) override {
+    ASSIGN_OR_RETURN(const auto contents, Find(key));
+    auto held = std::make_unique<Held>();
+    held->packed = contents->Pack();
+    held->listed.set_key(key);
+    stored::RecordFiles::File& file = *held->listed.add_files();
+    file.set_name("all");
+    file.set_bytes(held->packed.size());
+    file.set_id(std::to_string(contents->id));
+    return held;
+  }
+
+  absl::StatusOr<std::unique_ptr<RecordCopy>> BeginCopy(const stored::RecordFiles& files) override {
+    if (files.files_size() != 1) return InvalidArgument("a record on the heap has one file");
+    return std::make_unique<Copy>(*this, files);
+  }
+
  private:
+  struct Held final : HeldRecord {
+    const stored::RecordFiles& files() const override { return listed; }
+
+    absl::Status Read(int /*file*/, uint64_t offset, std::span<std::byte> out) override {
+      packed.copy(reinterpret_cast<char*>(out.data()), out.size(), offset);
+      return absl::OkStatus();
+    }
+
+    stored::RecordFiles listed;
+    std::string packed;
+  };
+
+  struct Copy final : RecordCopy {
+    Copy(Store& store, stored::RecordFiles files) : store(store), files(std::move(files)) {}
+
+    absl::Status Append(int /*file*/, std::span<const std::byte> bytes) override {
+      packed.append(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+      return absl::OkStatus();
+    }
+
+    absl::Status Share(int /*file*/, const std::string& key) override {
+      ASSIGN_OR_RETURN(const auto contents, store.Find(key));
+      packed = contents->Pack();
+      return absl::OkStatus();
+    }
+
+    absl::Status Commit() override {
+      RETURN_IF_ERROR(store.stores_.BeforeWrite(packed.size()));
+      auto contents = std::make_shared<Contents>();
+      if (!contents->Unpack(packed) || !absl::SimpleAtoi(files.files(0).id(), &contents->id)) {
+        return StateLost("it is no record");
+      }
+      const absl::MutexLock lock(&store.stores_.mu_);
+      store.stores_.records_[store.directory_][files.key()] = std::move(contents);
+      return absl::OkStatus();
+    }
+
+    Store& store;
+    const stored::RecordFiles files;
+    std::string packed;
+  };
+
   struct Writer final : ItemWriter {
     Writer(Store& store, std::string key) : store(store), key(std::move(key)) {}
 

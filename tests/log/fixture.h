@@ -44,10 +44,10 @@ struct Parts {
   std::vector<BufferRef> chunks;
 };
 
-inline absl::StatusOr<uint64_t> Append(Log& log, const Contents& contents, uint64_t epoch = 0) {
+inline absl::StatusOr<uint64_t> Append(Log& log, const Contents& contents, uint64_t term = 0) {
   CpuDevice device;
   const Parts parts(contents, device);
-  return log.Append(epoch, parts.entry, parts.chunks);
+  return log.Append(term, parts.entry, parts.chunks);
 }
 
 // The size of a full chunk, which is written from where it is.

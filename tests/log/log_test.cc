@@ -65,18 +65,18 @@ TEST_F(LogTest, CreateReplacesALogAndStartsWhereItIsTold) {
   EXPECT_THAT(Log::Open(disk_, "/other", 0), FailsWith(Code::kNotFound, ""));
 }
 
-TEST_F(LogTest, EpochsNeverFall) {
+TEST_F(LogTest, TermsNeverFall) {
   ASSERT_OK(Append(*log_, Sample(1), 7));
   ASSERT_OK(log_->Truncate(1));
   log_->DropSpareFiles();
   ASSERT_OK_AND_ASSIGN(log_, Log::Open(disk_, "/log", 1));
-  for (const uint64_t epoch : {3, 9}) ASSERT_OK(Append(*log_, Sample(2), epoch));
-  std::vector<uint64_t> epochs;
+  for (const uint64_t term : {3, 9}) ASSERT_OK(Append(*log_, Sample(2), term));
+  std::vector<uint64_t> terms;
   EXPECT_OK(log_->Read(1, [&](const Log::Frame& frame, Log::LoadChunks) {
-    epochs.push_back(frame.epoch);
+    terms.push_back(frame.term);
     return absl::OkStatus();
   }));
-  EXPECT_THAT(epochs, ElementsAre(7, 9));
+  EXPECT_THAT(terms, ElementsAre(7, 9));
 }
 
 TEST_F(LogTest, ASteadyStepTakesOneSyncAndChangesNoMetadata) {

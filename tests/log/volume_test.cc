@@ -28,7 +28,7 @@ TEST_F(VolumeTest, KeepsItsLabel) {
   disk_.CutPower();
   ASSERT_OK_AND_ASSIGN(volume_, Open());
   EXPECT_EQ(volume_->label().id(), id);
-  EXPECT_EQ(volume_->epoch(), 4);
+  EXPECT_EQ(volume_->label().epoch(), 4);
 }
 
 TEST_F(VolumeTest, RefusesANewerLabelAndADamagedOne) {
@@ -47,7 +47,7 @@ TEST_F(VolumeTest, OnlyACommitInDoubtEndsItsHealth) {
   for (int twice = 0; twice < 2; ++twice) {
     EXPECT_THAT(edit(), FailsWith(Code::kUnavailable, "broken"));
   }
-  EXPECT_EQ(volume_->epoch(), 0);
+  EXPECT_EQ(volume_->label().epoch(), 0);
   EXPECT_THAT(ModelFolder(*volume_, 1).RemoveAll(), FailsWith(Code::kUnavailable, "broken"));
 }
 

@@ -220,7 +220,7 @@ TEST_P(EachSample, KeepsItsRecordsAndItsSteps) {
   ASSERT_OK_AND_ASSIGN(const auto old, OldVolume::Open(files_, temp_.path() / GetParam() / "db"));
   EXPECT_EQ(volume_->label().format_version(), 2);
   EXPECT_EQ(volume_->label().id(), old->label().id());
-  EXPECT_EQ(volume_->epoch(), old->label().epoch());
+  EXPECT_EQ(volume_->label().epoch(), old->label().epoch());
   const bool lead = volume_->label().membership().shard() == 0;
 
   std::map<std::string, uint64_t> copies;

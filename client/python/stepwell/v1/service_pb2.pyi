@@ -8,6 +8,47 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class Backup(_message.Message):
+    __slots__ = ["bytes", "created_unix_micros", "models", "name", "problem", "series", "shards", "uploaded_bytes"]
+    class Model(_message.Message):
+        __slots__ = ["name", "step"]
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        STEP_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        step: int
+        def __init__(self, name: _Optional[str] = ..., step: _Optional[int] = ...) -> None: ...
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    CREATED_UNIX_MICROS_FIELD_NUMBER: _ClassVar[int]
+    MODELS_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    SERIES_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    UPLOADED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    bytes: int
+    created_unix_micros: int
+    models: _containers.RepeatedCompositeFieldContainer[Backup.Model]
+    name: str
+    problem: str
+    series: str
+    shards: int
+    uploaded_bytes: int
+    def __init__(self, name: _Optional[str] = ..., series: _Optional[str] = ..., created_unix_micros: _Optional[int] = ..., shards: _Optional[int] = ..., models: _Optional[_Iterable[_Union[Backup.Model, _Mapping]]] = ..., bytes: _Optional[int] = ..., uploaded_bytes: _Optional[int] = ..., problem: _Optional[str] = ...) -> None: ...
+
+class BackupStatus(_message.Message):
+    __slots__ = ["age_seconds", "destination", "interval_seconds", "last", "problem"]
+    AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    DESTINATION_FIELD_NUMBER: _ClassVar[int]
+    INTERVAL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    age_seconds: float
+    destination: str
+    interval_seconds: float
+    last: Backup
+    problem: str
+    def __init__(self, destination: _Optional[str] = ..., last: _Optional[_Union[Backup, _Mapping]] = ..., age_seconds: _Optional[float] = ..., problem: _Optional[str] = ..., interval_seconds: _Optional[float] = ...) -> None: ...
+
 class Checkpoint(_message.Message):
     __slots__ = ["automatic", "bytes", "created_unix_micros", "name", "step"]
     AUTOMATIC_FIELD_NUMBER: _ClassVar[int]
@@ -29,6 +70,10 @@ class CloseRequest(_message.Message):
     def __init__(self, session: _Optional[_Union[Session, _Mapping]] = ...) -> None: ...
 
 class CloseResponse(_message.Message):
+    __slots__ = []
+    def __init__(self) -> None: ...
+
+class CreateBackupRequest(_message.Message):
     __slots__ = []
     def __init__(self) -> None: ...
 
@@ -95,6 +140,7 @@ class ErrorDetail(_message.Message):
     REASON_FEED_BROKEN: ErrorDetail.Reason
     REASON_FIELD_NUMBER: _ClassVar[int]
     REASON_GRADIENT_EDITS_DIFFER: ErrorDetail.Reason
+    REASON_NOT_PRIMARY: ErrorDetail.Reason
     REASON_OPTIONS_DIFFER: ErrorDetail.Reason
     REASON_SHORT_OF_DISK: ErrorDetail.Reason
     REASON_SHORT_OF_MEMORY: ErrorDetail.Reason
@@ -112,12 +158,27 @@ class GetClusterRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetClusterResponse(_message.Message):
-    __slots__ = ["addresses", "edition"]
+    __slots__ = ["addresses", "copies", "edition", "is_primary", "shard"]
+    class Copies(_message.Message):
+        __slots__ = ["primary", "standbys", "term"]
+        PRIMARY_FIELD_NUMBER: _ClassVar[int]
+        STANDBYS_FIELD_NUMBER: _ClassVar[int]
+        TERM_FIELD_NUMBER: _ClassVar[int]
+        primary: str
+        standbys: _containers.RepeatedScalarFieldContainer[str]
+        term: int
+        def __init__(self, term: _Optional[int] = ..., primary: _Optional[str] = ..., standbys: _Optional[_Iterable[str]] = ...) -> None: ...
     ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    COPIES_FIELD_NUMBER: _ClassVar[int]
     EDITION_FIELD_NUMBER: _ClassVar[int]
+    IS_PRIMARY_FIELD_NUMBER: _ClassVar[int]
+    SHARD_FIELD_NUMBER: _ClassVar[int]
     addresses: _containers.RepeatedScalarFieldContainer[str]
+    copies: _containers.RepeatedCompositeFieldContainer[GetClusterResponse.Copies]
     edition: int
-    def __init__(self, addresses: _Optional[_Iterable[str]] = ..., edition: _Optional[int] = ...) -> None: ...
+    is_primary: bool
+    shard: int
+    def __init__(self, addresses: _Optional[_Iterable[str]] = ..., edition: _Optional[int] = ..., copies: _Optional[_Iterable[_Union[GetClusterResponse.Copies, _Mapping]]] = ..., shard: _Optional[int] = ..., is_primary: bool = ...) -> None: ...
 
 class GetStatusRequest(_message.Message):
     __slots__ = ["model"]
@@ -126,26 +187,32 @@ class GetStatusRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ...) -> None: ...
 
 class GetStatusResponse(_message.Message):
-    __slots__ = ["disk_free_bytes", "durability", "memory_limit_bytes", "memory_reserved_bytes", "models", "shards", "simd", "storage_error", "version"]
+    __slots__ = ["backup", "copies", "disk_free_bytes", "durability", "memory_limit_bytes", "memory_reserved_bytes", "models", "replication", "shards", "simd", "storage_error", "version"]
+    BACKUP_FIELD_NUMBER: _ClassVar[int]
+    COPIES_FIELD_NUMBER: _ClassVar[int]
     DISK_FREE_BYTES_FIELD_NUMBER: _ClassVar[int]
     DURABILITY_FIELD_NUMBER: _ClassVar[int]
     MEMORY_LIMIT_BYTES_FIELD_NUMBER: _ClassVar[int]
     MEMORY_RESERVED_BYTES_FIELD_NUMBER: _ClassVar[int]
     MODELS_FIELD_NUMBER: _ClassVar[int]
+    REPLICATION_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     SIMD_FIELD_NUMBER: _ClassVar[int]
     STORAGE_ERROR_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    backup: BackupStatus
+    copies: int
     disk_free_bytes: int
     durability: str
     memory_limit_bytes: int
     memory_reserved_bytes: int
     models: _containers.RepeatedCompositeFieldContainer[ModelStatus]
+    replication: ReplicationStatus
     shards: _containers.RepeatedCompositeFieldContainer[ShardStatus]
     simd: str
     storage_error: str
     version: str
-    def __init__(self, version: _Optional[str] = ..., durability: _Optional[str] = ..., simd: _Optional[str] = ..., memory_limit_bytes: _Optional[int] = ..., memory_reserved_bytes: _Optional[int] = ..., disk_free_bytes: _Optional[int] = ..., storage_error: _Optional[str] = ..., models: _Optional[_Iterable[_Union[ModelStatus, _Mapping]]] = ..., shards: _Optional[_Iterable[_Union[ShardStatus, _Mapping]]] = ...) -> None: ...
+    def __init__(self, version: _Optional[str] = ..., durability: _Optional[str] = ..., simd: _Optional[str] = ..., memory_limit_bytes: _Optional[int] = ..., memory_reserved_bytes: _Optional[int] = ..., disk_free_bytes: _Optional[int] = ..., storage_error: _Optional[str] = ..., models: _Optional[_Iterable[_Union[ModelStatus, _Mapping]]] = ..., shards: _Optional[_Iterable[_Union[ShardStatus, _Mapping]]] = ..., copies: _Optional[int] = ..., replication: _Optional[_Union[ReplicationStatus, _Mapping]] = ..., backup: _Optional[_Union[BackupStatus, _Mapping]] = ...) -> None: ...
 
 class GradientEdits(_message.Message):
     __slots__ = ["factors", "norm"]
@@ -226,6 +293,16 @@ class Job(_message.Message):
     structure: str
     workers: _containers.RepeatedCompositeFieldContainer[Job.Worker]
     def __init__(self, run_id: _Optional[str] = ..., hyperparameters: _Optional[_Union[_optimizer_pb2.Hyperparameters, _Mapping]] = ..., mode: _Optional[_Union[Mode, _Mapping]] = ..., step: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[Job.Worker, _Mapping]]] = ..., structure: _Optional[str] = ..., metadata: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class ListBackupsRequest(_message.Message):
+    __slots__ = []
+    def __init__(self) -> None: ...
+
+class ListBackupsResponse(_message.Message):
+    __slots__ = ["backups"]
+    BACKUPS_FIELD_NUMBER: _ClassVar[int]
+    backups: _containers.RepeatedCompositeFieldContainer[Backup]
+    def __init__(self, backups: _Optional[_Iterable[_Union[Backup, _Mapping]]] = ...) -> None: ...
 
 class ListCheckpointsRequest(_message.Message):
     __slots__ = ["model"]
@@ -569,6 +646,37 @@ class Push(_message.Message):
     weight: float
     def __init__(self, sequence: _Optional[int] = ..., skip: bool = ..., weight: _Optional[float] = ..., hyperparameters: _Optional[_Union[_optimizer_pb2.Hyperparameters, _Mapping]] = ..., cursor: _Optional[bytes] = ..., scalars: _Optional[_Mapping[str, float]] = ..., held: _Optional[_Union[Version, _Mapping]] = ..., encoding: _Optional[_Union[Encoding, _Mapping]] = ..., overrides: _Optional[_Iterable[_Union[_optimizer_pb2.Override, _Mapping]]] = ..., attachments: _Optional[_Iterable[_Union[_tensor_pb2.Attachment, _Mapping]]] = ..., amendments: _Optional[_Iterable[_Union[_tensor_pb2.Amendment, _Mapping]]] = ..., complete: bool = ..., veto: bool = ..., between_steps: bool = ..., gradient_edits: _Optional[_Union[GradientEdits, _Mapping]] = ..., known_contributors: _Optional[int] = ..., answer_ahead: bool = ...) -> None: ...
 
+class ReplicationStatus(_message.Message):
+    __slots__ = ["copies", "min_copies", "problem", "term"]
+    class Role(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = []
+    class Copy(_message.Message):
+        __slots__ = ["address", "comparisons", "lag_seconds", "mismatches", "role"]
+        ADDRESS_FIELD_NUMBER: _ClassVar[int]
+        COMPARISONS_FIELD_NUMBER: _ClassVar[int]
+        LAG_SECONDS_FIELD_NUMBER: _ClassVar[int]
+        MISMATCHES_FIELD_NUMBER: _ClassVar[int]
+        ROLE_FIELD_NUMBER: _ClassVar[int]
+        address: str
+        comparisons: int
+        lag_seconds: float
+        mismatches: int
+        role: ReplicationStatus.Role
+        def __init__(self, address: _Optional[str] = ..., role: _Optional[_Union[ReplicationStatus.Role, str]] = ..., lag_seconds: _Optional[float] = ..., comparisons: _Optional[int] = ..., mismatches: _Optional[int] = ...) -> None: ...
+    COPIES_FIELD_NUMBER: _ClassVar[int]
+    MIN_COPIES_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    ROLE_CATCHING_UP: ReplicationStatus.Role
+    ROLE_IN_SYNC: ReplicationStatus.Role
+    ROLE_PRIMARY: ReplicationStatus.Role
+    ROLE_UNSPECIFIED: ReplicationStatus.Role
+    TERM_FIELD_NUMBER: _ClassVar[int]
+    copies: _containers.RepeatedCompositeFieldContainer[ReplicationStatus.Copy]
+    min_copies: int
+    problem: str
+    term: int
+    def __init__(self, term: _Optional[int] = ..., copies: _Optional[_Iterable[_Union[ReplicationStatus.Copy, _Mapping]]] = ..., min_copies: _Optional[int] = ..., problem: _Optional[str] = ...) -> None: ...
+
 class RestoreRequest(_message.Message):
     __slots__ = ["model", "name", "request_id"]
     MODEL_FIELD_NUMBER: _ClassVar[int]
@@ -604,18 +712,20 @@ class Session(_message.Message):
     def __init__(self, model: _Optional[str] = ..., worker: _Optional[str] = ..., volume: _Optional[int] = ..., generation: _Optional[int] = ..., id: _Optional[int] = ...) -> None: ...
 
 class ShardStatus(_message.Message):
-    __slots__ = ["address", "disk_free_bytes", "memory_limit_bytes", "memory_reserved_bytes", "problem"]
+    __slots__ = ["address", "disk_free_bytes", "memory_limit_bytes", "memory_reserved_bytes", "problem", "replication"]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     DISK_FREE_BYTES_FIELD_NUMBER: _ClassVar[int]
     MEMORY_LIMIT_BYTES_FIELD_NUMBER: _ClassVar[int]
     MEMORY_RESERVED_BYTES_FIELD_NUMBER: _ClassVar[int]
     PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    REPLICATION_FIELD_NUMBER: _ClassVar[int]
     address: str
     disk_free_bytes: int
     memory_limit_bytes: int
     memory_reserved_bytes: int
     problem: str
-    def __init__(self, address: _Optional[str] = ..., problem: _Optional[str] = ..., memory_limit_bytes: _Optional[int] = ..., memory_reserved_bytes: _Optional[int] = ..., disk_free_bytes: _Optional[int] = ...) -> None: ...
+    replication: ReplicationStatus
+    def __init__(self, address: _Optional[str] = ..., problem: _Optional[str] = ..., memory_limit_bytes: _Optional[int] = ..., memory_reserved_bytes: _Optional[int] = ..., disk_free_bytes: _Optional[int] = ..., replication: _Optional[_Union[ReplicationStatus, _Mapping]] = ...) -> None: ...
 
 class SharedData(_message.Message):
     __slots__ = ["size", "slot"]
@@ -675,6 +785,16 @@ class StepRequest(_message.Message):
     want_pipes: bool
     want_shared_memory: bool
     def __init__(self, session: _Optional[_Union[Session, _Mapping]] = ..., push: _Optional[_Union[Push, _Mapping]] = ..., want_shared_memory: bool = ..., released: bool = ..., use_pipes: bool = ..., want_pipes: bool = ..., preferred_slot_bytes: _Optional[int] = ..., claim: _Optional[bytes] = ..., shared: _Optional[_Union[SharedData, _Mapping]] = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class SwitchoverRequest(_message.Message):
+    __slots__ = ["term"]
+    TERM_FIELD_NUMBER: _ClassVar[int]
+    term: int
+    def __init__(self, term: _Optional[int] = ...) -> None: ...
+
+class SwitchoverResponse(_message.Message):
+    __slots__ = []
+    def __init__(self) -> None: ...
 
 class TableStatus(_message.Message):
     __slots__ = ["admit_after", "bytes", "cache_hits", "cache_misses", "device", "dim", "dtype", "earliest_since", "evictions", "expire_after", "lookup_seconds", "lookups", "max_rows", "memory_bytes", "name", "rows", "shard_rows"]

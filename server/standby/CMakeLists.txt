@@ -1,0 +1,1 @@
+stepwell_library(standby PUBLIC stepwell_commit stepwell_arbiter PRIVATE spdlog::spdlog)

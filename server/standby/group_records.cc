@@ -1,0 +1,91 @@
+#include "server/standby/group_records.h"
+
+#include <google/protobuf/util/json_util.h>
+
+#include <algorithm>
+
+#include "base/errors.h"
+#include "base/status_macros.h"
+
+namespace stepwell::server {
+namespace {
+
+// Longer than the time between a lead's greetings of a follower that does not answer.
+constexpr absl::Duration kDoubtLasts = absl::Seconds(3);
+
+}  // namespace
+
+GroupRecords::GroupRecords(Arbiter& arbiter, const ModelOptions& options)
+    : arbiter_(arbiter), options_(options), shards_(options.shards(), {{}, options.clock()}) {}
+
+absl::StatusOr<GroupRecords::Reading> GroupRecords::Read(uint32_t shard) {
+  ASSIGN_OR_RETURN(const Arbiter::Record record, arbiter_.Read(shard));
+  Reading reading{.version = record.version};
+  if (record.text.empty()) return reading;
+  google::protobuf::util::JsonParseOptions lenient;
+  lenient.ignore_unknown_fields = true;  // So that a later release is refused by its name.
+  if (!google::protobuf::util::JsonStringToMessage(record.text, &reading.group, lenient).ok() ||
+      FindCopy(reading.group, reading.group.primary()) == nullptr || reading.group.id() == 0) {
+    return InvalidArgument(arbiter_.Describe(shard), " holds something that is not Stepwell's; ",
+                           "give --arbiter a key of its own");
+  }
+  Note(shard, reading.group);
+  return reading;
+}
+
+absl::Status GroupRecords::Swap(Reading changed) {
+  peer::Group& group = changed.group;
+  group.set_changes(group.changes() + 1);
+  std::string text;
+  if (!google::protobuf::util::MessageToJsonString(group, &text).ok()) {
+    return InvalidArgument("the address of a copy is not text");
+  }
+  RETURN_IF_ERROR(arbiter_.Swap(options_.shard, changed.version, text, PrimaryAddress(group)));
+  Note(options_.shard, group);
+  return absl::OkStatus();
+}
+
+void GroupRecords::Note(uint32_t shard, const peer::Group& group) {
+  const absl::MutexLock lock(&mu_);
+  peer::Group& known = shards_[shard].group;
+  if (group.id() != known.id() || group.changes() > known.changes()) known = group;
+}
+
+void GroupRecords::Refresh() {
+  for (uint32_t shard = 0; shard < options_.shards(); ++shard) {
+    absl::ReleasableMutexLock lock(&mu_);
+    const bool doubted = shards_[shard].group.id() == 0 ||
+                         options_.clock() < shards_[shard].doubted_at + kDoubtLasts;
+    lock.Release();
+    if (shard != options_.shard && doubted && absl::IsUnavailable(Read(shard).status())) return;
+  }
+}
+
+void GroupRecords::Doubt(uint32_t shard) {
+  const absl::MutexLock lock(&mu_);
+  shards_[shard].doubted_at = options_.clock();
+}
+
+peer::Group GroupRecords::Known(uint32_t shard) const {
+  const absl::MutexLock lock(&mu_);
+  return shards_[shard].group;
+}
+
+const peer::Group::Copy* FindCopy(const peer::Group& group, uint64_t id) {
+  const auto found = std::ranges::find(group.copies(), id, &peer::Group::Copy::id);
+  return found == group.copies().end() ? nullptr : &*found;
+}
+
+std::string PrimaryAddress(const peer::Group& group) {
+  const peer::Group::Copy* const primary = FindCopy(group, group.primary());
+  return primary != nullptr ? primary->address() : "";
+}
+
+v1::ReplicationStatus::Role RoleIn(const peer::Group& group, uint64_t id) {
+  const peer::Group::Copy* const copy = FindCopy(group, id);
+  if (copy == nullptr || !copy->in_sync()) return v1::ReplicationStatus::ROLE_CATCHING_UP;
+  return id == group.primary() ? v1::ReplicationStatus::ROLE_PRIMARY
+                               : v1::ReplicationStatus::ROLE_IN_SYNC;
+}
+
+}  // namespace stepwell::server
