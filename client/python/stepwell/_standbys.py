@@ -7,6 +7,7 @@ from stepwell._connection import Connection, one_answer
 from stepwell._errors import InvalidArgument, Timeout, Unavailable
 from stepwell.v1 import service_pb2 as pb
 
+_PRIMARY = pb.ReplicationStatus.ROLE_PRIMARY
 _FAILOVER = 10.0  # Seconds. One takes less, with the default lease.
 
 
@@ -15,14 +16,15 @@ def lead_status(
 ) -> pb.GetStatusResponse:
     """From the lead's primary, which is the server that knows the models."""
 
-    def converse(call: Call) -> pb.GetStatusResponse:
-        status = one_answer(call, request, pb.GetStatusResponse, wait)
-        copies = status.replication.copies
-        if copies and copies[0].role != pb.ReplicationStatus.ROLE_PRIMARY:
+    def attempt() -> pb.GetStatusResponse:
+        term = _await_term(connection, 0, 0, wait) if connection.has_arbiter else None
+        status = connection.ask("GetStatus", request, pb.GetStatusResponse, wait)
+        roles = [copy.role for copy in status.replication.copies]
+        if roles and (roles[0], status.replication.term) != (_PRIMARY, term):
             raise _standby(connection, 0)
         return status
 
-    return connection.exchange("GetStatus", wait, converse)
+    return connection.retry(wait, attempt)
 
 
 def best_status(connection: Connection, request: pb.GetStatusRequest) -> pb.GetStatusResponse:
@@ -41,12 +43,10 @@ def switch_over(connection: Connection, shard: int, wait: Wait) -> None:
     request = pb.SwitchoverRequest(term=_await_term(connection, shard, 0, wait))
     connection.ask("Switchover", request, pb.SwitchoverResponse, wait, shard)
     _await_term(connection, shard, request.term, wait)
-    # For a term that has ended this does nothing, but only a primary that serves answers it.
-    connection.ask("Switchover", request, pb.SwitchoverResponse, wait, shard)
 
 
 def _await_term(connection: Connection, shard: int, after: int, wait: Wait) -> int:
-    """Waits for a primary of a later term than `after`, and returns that term."""
+    """Waits until a primary serves in a later term than `after`, and returns that term."""
 
     def converse(call: Call) -> int:
         view = one_answer(call, pb.GetClusterRequest(), pb.GetClusterResponse, wait)
@@ -64,6 +64,6 @@ def _await_term(connection: Connection, shard: int, after: int, wait: Wait) -> i
 
 
 def _standby(connection: Connection, shard: int) -> Unavailable:
-    error = Unavailable(f"{connection.describe(shard)} is a standby")
+    error = Unavailable(f"{connection.describe(shard)} is not serving as the primary")
     error.reason = "not_primary"
     return error
