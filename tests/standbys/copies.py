@@ -218,13 +218,16 @@ class Copies:
             if copy.server:
                 copy.kill()
 
+    def logs(self):
+        return "".join(f"--- {c.log_file} at {c.address}\n{c.log()[-4000:]}" for c in self.all)
+
     def __enter__(self):
         return self
 
     def __exit__(self, kind, error, traceback):
         self.kill()
-        for copy in self.all if kind else ():
-            print(f"--- {copy.log_file} at {copy.address}\n{copy.log()[-4000:]}")
+        if kind:
+            print(self.logs())
 
     def _await_primary(self, shard):
         def search():
