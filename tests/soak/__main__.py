@@ -11,9 +11,20 @@ import traceback
 from pathlib import Path
 
 #: Each is a module, whose `run(folder, seed, short)` returns its counts or raises.
-CAMPAIGNS = ("kills", "damage", "scale", "limits", "scripts", "steady", "large_table", "fuzz")
-#: Even in its short form it has to build the server again, so --short runs it only by name.
-SLOW_TO_START = ("fuzz",)
+CAMPAIGNS = (
+    "kills",
+    "failovers",
+    "schedules",
+    "damage",
+    "scale",
+    "limits",
+    "scripts",
+    "steady",
+    "large_table",
+    "fuzz",
+)
+#: Even in its short form each has a program to build, so --short runs it only by name.
+SLOW_TO_START = ("schedules", "fuzz")
 
 
 def passes(name, seed, short):
