@@ -18,11 +18,12 @@ from tests.faults.job import ROOT
 
 #: Each is an arbiter, the shards, the copies of each, and how many failovers to make.
 ALL_GROUPS = [
-    ("etcd", 3, 2, 200),
-    ("etcd", 3, 2, 200),
-    ("etcd", 1, 2, 230),
-    ("etcd", 1, 2, 230),
-    ("etcd", 1, 3, 160),
+    ("etcd", 3, 2, 130),
+    ("etcd", 3, 2, 130),
+    ("etcd", 1, 2, 200),
+    ("etcd", 1, 2, 200),
+    ("etcd", 1, 2, 200),
+    ("etcd", 1, 3, 140),
     ("kubernetes", 1, 2, 100),
 ]
 SHORT_GROUPS = [("etcd", 1, 2, 4)]

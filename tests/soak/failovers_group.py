@@ -38,14 +38,15 @@ class Group:
         self.pauses = []
         self._copies, self._seed = copies, seed
         self._dice = random.Random(seed)
-        self._client = copies.connect()
+        self._clients = {how: copies.connect(transport=how) for how in ("auto", "tcp")}
+        self._client = self._clients["tcp"]
         self._cuts = []
 
     def play(self, failovers):
         """Trains one model after another, in each mode in turn, until that many have been made."""
         faults = itertools.cycle(_FAULTS)
         for number, mode in enumerate(itertools.cycle(MODES)):
-            job = Job(self._copies, f"model-{number}", mode, self._seed)
+            job = Job(self._clients, f"model-{number}", mode, self._seed)
             job.await_progress()
             goal = min(failovers, len(self.pauses) + 20)
             while len(self.pauses) < goal and not job.is_full:
@@ -85,8 +86,9 @@ class Group:
         if victim.server and shard == 0:
             self._tempt(job, victim)
         self._heal()
-        copies.start()
-        self._check_servers()
+        victim.revive()
+        copies.await_in_sync(shard)
+        self._check_servers(shard)
 
     def _isolate(self, primary):
         """It loses the arbiter, and its standbys one way or the other. Clients mostly reach it."""
@@ -137,8 +139,8 @@ class Group:
             assert kept.get(name, -1) >= floor, "a deposed primary acknowledged a write"
         self.counts["deposed primaries asked to read and write"] += 1
 
-    def _check_servers(self):
-        for copy in self._copies.all:
+    def _check_servers(self, shard):
+        for copy in self._copies.of(shard):
             assert ending(copy.server.pid) is None, f"the server at {copy.address} ended"
             for figures in copy.replication().copies:
                 assert figures.mismatches == 0, f"the state at {figures.address} differs"

@@ -24,7 +24,7 @@ PUSHES = 4096
 IDS = np.arange(12)
 #: A worker makes at most this many pushes beyond the last `allow`. That spares the processor, and
 #: keeps the ledger from filling however long a failover takes.
-_ALLOWANCE = 25
+_ALLOWANCE = 6
 
 
 def row_gradient(push):
@@ -32,21 +32,21 @@ def row_gradient(push):
 
 
 class Job:
-    """It runs from construction until `finish`."""
+    """It runs from construction until `finish`. `clients` has one for each transport."""
 
-    def __init__(self, copies, name, mode, seed):
+    def __init__(self, clients, name, mode, seed):
         self.name = name
         self.events = []
         #: The latest step that any worker or reader has been told of.
         self.latest = 0
-        self._copies, self._mode, self._seed = copies, mode, seed
+        self._clients, self._mode, self._seed = clients, mode, seed
         self._sent = [0] * WORKERS
         self._applied = [0] * WORKERS
         self._limit = _ALLOWANCE
         self._lock = threading.Lock()
         self._ending = threading.Event()
         self._threads = [in_background(self._work, rank) for rank in range(WORKERS)]
-        self._threads += [in_background(self._read, how) for how in ("auto", "tcp")]
+        self._threads += [in_background(self._read, how) for how in clients]
 
     @property
     def is_full(self):
@@ -76,7 +76,7 @@ class Job:
         self._ending.set()
         for thread in self._threads:
             thread.result(PATIENCE)
-        with self._open(self._connect("tcp"), 0) as model:
+        with self._open(self._clients["tcp"], 0) as model:
             history = read_history(model)
             self._note("read", model, ledger=zlib.crc32(model.params["ledger"]))
             self._look_up(model)
@@ -85,9 +85,6 @@ class Job:
         counts = audit.check_replies()
         assert not counts["pushes kept whose worker never heard"]
         return counts + self._check_views(history) + collections.Counter(steps=len(history))
-
-    def _connect(self, transport):
-        return self._copies.connect(transport=transport)
 
     def _open(self, client, rank):
         return client.open(
@@ -108,7 +105,7 @@ class Job:
 
     def _work(self, rank):
         dice = random.Random(f"{self._seed} {self.name} {rank}")
-        with self._open(self._connect("tcp" if rank % 2 else "auto"), rank) as model:
+        with self._open(self._clients["tcp" if rank % 2 else "auto"], rank) as model:
             self._note("opened", model, rank=rank)
             while not self._ending.wait(dice.uniform(0, 0.06)):
                 if self._sent[rank] < self._limit:
@@ -132,8 +129,8 @@ class Job:
 
     def _read(self, transport):
         """One reader is woken by each step, to see it as early as can be. The other polls rows."""
-        reader = self._connect(transport).read(self.name, wait=True)
-        while not self._ending.wait(0.1 if transport == "auto" else 0.01):
+        reader = self._clients[transport].read(self.name, wait=True)
+        while not self._ending.wait(0.25 if transport == "auto" else 0.01):
             if transport == "auto":
                 self._look_up(reader)
                 continue

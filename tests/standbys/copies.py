@@ -32,7 +32,7 @@ def found(search):
     deadline = time.monotonic() + PATIENCE
     while not (result := search()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.03)
+        time.sleep(0.05)
     return result
 
 
