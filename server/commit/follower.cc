@@ -105,6 +105,9 @@ absl::StatusOr<peer::Response> Follower::Handle(const peer::Request& request) {
         std::ranges::count_if(Participants(), &Participant::GiveUpCaches) > 0))) {
     return Unavailable("a cache has left its memory, to make room");
   }
+  // A primary that has been deposed lacks the later steps, which is no loss.
+  if (!response.ok() && !absl::IsUnavailable(response.status()))
+    RETURN_IF_ERROR(context_.Confirm());
   RETURN_IF_ERROR(response.status());
   RETURN_IF_ERROR(NoteLead(request, prepares || request.has_capture() || request.has_verify()));
   return response;

@@ -310,6 +310,8 @@ absl::StatusOr<Reading> Job::Push(const v1::Session& session, v1::Push push,
         answer = Answer(session, query, encoding, known_contributors, admission.value());
     }
     if (answer.ok()) {
+      // Such a push has committed nothing, which would have shown that this is still the primary.
+      if (admission->retry || admission->turned_away) RETURN_IF_ERROR(context_.Confirm());
       answer->provisional_tensors = provisional_tensors;
       if (provisional_tensors == 0) answer->header.clear_provisional();
       if (!answer->header.provisional()) RETURN_IF_ERROR(answer->receipt.Await());

@@ -86,6 +86,7 @@ absl::Status PeerCertificates::Check(const grpc::ServerContext& call, Copies* co
       IsPeers(connection.second, PropertyOf(call, GRPC_X509_PEM_CERT_CHAIN_PROPERTY_NAME), hosts);
   ERR_clear_error();  // Or this thread's next use of TLS would take them for its own.
   if (!passes) {
+    if (copies != nullptr) copies->Doubt(0);  // It may be a lead that has only just joined.
     return absl::PermissionDeniedError(
         "this call is for the cluster's servers, and needs a server's certificate that comes from "
         "--tls-peer-ca and names a host in --cluster, or a copy's --advertise");

@@ -246,6 +246,7 @@ absl::Status Copy::Claim(GroupRecords::Reading reading) {
     return absl::OkStatus();
   }
   if (!fence_.Promote(group.term()).ok()) return absl::OkStatus();
+  for (uint32_t shard = 0; shard < context_->options.shards(); ++shard) groups_.Doubt(shard);
   SetProblem("");
   spdlog::info("this server is the primary of term {}", group.term());
   primary_ =
@@ -348,7 +349,6 @@ void Copy::Describe(v1::GetClusterResponse& cluster) {
   cluster.set_shard(context_->options.shard);
   cluster.set_is_primary(stage() == Stage::kServing);
   for (uint32_t shard = 0; shard < context_->options.shards(); ++shard) {
-    groups_.Doubt(shard);  // Whoever asks has just come, or has met with trouble.
     const peer::Group group = groups_.Known(shard);
     v1::GetClusterResponse::Copies& copies = *cluster.add_copies();
     copies.set_term(group.term());

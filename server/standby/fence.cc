@@ -52,11 +52,14 @@ absl::Status Fence::Promote(uint64_t term) {
 absl::Status Fence::Store(const stored::CopyLabel& label, bool promoted) {
   absl::ReleasableMutexLock lock(&mu_);
   const std::shared_ptr<Receiver> receiver = std::exchange(receiver_, nullptr);
-  state_ = {.label = label, .heard_at = state_.heard_at};
+  state_ = {.label = state_.label, .heard_at = state_.heard_at};
   offer_.Clear();
   lock.Release();
   if (receiver) receiver->Close(promoted);
-  return context_.volume.WriteCopyLabel(label);
+  RETURN_IF_ERROR(context_.volume.WriteCopyLabel(label));
+  const absl::MutexLock relock(&mu_);
+  state_.label = label;
+  return absl::OkStatus();
 }
 
 absl::Status Fence::TakeUpOffer(const peer::Parcel& parcel) {

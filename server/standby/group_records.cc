@@ -12,16 +12,23 @@ namespace {
 
 // Longer than the time between a lead's greetings of a follower that does not answer.
 constexpr absl::Duration kDoubtLasts = absl::Seconds(3);
+constexpr absl::Duration kLongestUnread = absl::Seconds(10);
 
 }  // namespace
 
 GroupRecords::GroupRecords(Arbiter& arbiter, const ModelOptions& options)
-    : arbiter_(arbiter), options_(options), shards_(options.shards(), {{}, options.clock()}) {}
+    : arbiter_(arbiter),
+      options_(options),
+      shards_(options.shards(), {.doubted_at = options.clock()}) {}
 
 absl::StatusOr<GroupRecords::Reading> GroupRecords::Read(uint32_t shard) {
   ASSIGN_OR_RETURN(const Arbiter::Record record, arbiter_.Read(shard));
   Reading reading{.version = record.version};
   if (record.text.empty()) return reading;
+  if (const absl::MutexLock lock(&mu_); record.text == shards_[shard].text) {
+    reading.group = shards_[shard].group;
+    return reading;
+  }
   google::protobuf::util::JsonParseOptions lenient;
   lenient.ignore_unknown_fields = true;  // So that a later release is refused by its name.
   if (!google::protobuf::util::JsonStringToMessage(record.text, &reading.group, lenient).ok() ||
@@ -29,7 +36,7 @@ absl::StatusOr<GroupRecords::Reading> GroupRecords::Read(uint32_t shard) {
     return InvalidArgument(arbiter_.Describe(shard), " holds something that is not Stepwell's; ",
                            "give --arbiter a key of its own");
   }
-  Note(shard, reading.group);
+  Note(shard, reading.group, record.text);
   return reading;
 }
 
@@ -41,21 +48,26 @@ absl::Status GroupRecords::Swap(Reading changed) {
     return InvalidArgument("the address of a copy is not text");
   }
   RETURN_IF_ERROR(arbiter_.Swap(options_.shard, changed.version, text, PrimaryAddress(group)));
-  Note(options_.shard, group);
+  Note(options_.shard, group, text);
   return absl::OkStatus();
 }
 
-void GroupRecords::Note(uint32_t shard, const peer::Group& group) {
+void GroupRecords::Note(uint32_t shard, const peer::Group& group, const std::string& text) {
   const absl::MutexLock lock(&mu_);
-  peer::Group& known = shards_[shard].group;
-  if (group.id() != known.id() || group.changes() > known.changes()) known = group;
+  Shard& known = shards_[shard];
+  if (group.id() == known.group.id() && group.changes() < known.group.changes()) return;
+  known.group = group;
+  known.text = text;
 }
 
 void GroupRecords::Refresh() {
   for (uint32_t shard = 0; shard < options_.shards(); ++shard) {
     absl::ReleasableMutexLock lock(&mu_);
-    const bool doubted = shards_[shard].group.id() == 0 ||
-                         options_.clock() < shards_[shard].doubted_at + kDoubtLasts;
+    Shard& known = shards_[shard];
+    const absl::Time now = options_.clock();
+    const bool doubted = known.group.id() == 0 || now < known.doubted_at + kDoubtLasts ||
+                         now > known.read_at + kLongestUnread;
+    if (doubted) known.read_at = now;
     lock.Release();
     if (shard != options_.shard && doubted && absl::IsUnavailable(Read(shard).status())) return;
   }

@@ -31,7 +31,8 @@ class GroupRecords {
   // Stores the group of `changed`, if the record is still as it was read.
   absl::Status Swap(Reading changed);
 
-  // Reads the groups of the other shards that have been doubted lately. Blocks.
+  // Reads the groups of the other shards that have been doubted lately, or not read for long.
+  // Blocks.
   void Refresh();
   // These two do not block.
   void Doubt(uint32_t shard) ABSL_LOCKS_EXCLUDED(mu_);
@@ -40,11 +41,14 @@ class GroupRecords {
  private:
   struct Shard {
     peer::Group group;
+    std::string text;  // Of that, which saves parsing it again.
     absl::Time doubted_at;
+    absl::Time read_at;
   };
 
   absl::StatusOr<Reading> Read(uint32_t shard);
-  void Note(uint32_t shard, const peer::Group& group) ABSL_LOCKS_EXCLUDED(mu_);
+  void Note(uint32_t shard, const peer::Group& group, const std::string& text)
+      ABSL_LOCKS_EXCLUDED(mu_);
 
   Arbiter& arbiter_;
   const ModelOptions& options_;

@@ -55,6 +55,25 @@ TEST_F(LogTest, GivesBackFramesOfEverySize) {
   EXPECT_TRUE(*Recover(disk_) == frames);
 }
 
+TEST_F(LogTest, OpensWholeFromTheOldestFrameThatLeadsToItsEnd) {
+  FillThreeFiles();
+  CountOperations();
+  ASSERT_OK_AND_ASSIGN(const auto read, Log::OpenWhole(disk_, "/log", /*read_only=*/true));
+  EXPECT_EQ(read->truncated(), 0);
+  EXPECT_THAT(*ReadAll(*read, 0), ::testing::SizeIs(3));
+  EXPECT_EQ(counts_[Operation::kWrite], 0);
+  EXPECT_FALSE(Append(*read, Sample(4)).ok());
+
+  log_.reset();
+  ASSERT_OK(disk_.Remove("/log/2"));
+  ASSERT_OK_AND_ASSIGN(log_, Log::OpenWhole(disk_, "/log", /*read_only=*/false));
+  EXPECT_EQ(log_->truncated(), 2);
+  ASSERT_OK(Append(*log_, Sample(4), /*term=*/6));
+  EXPECT_EQ(*log_->TermAt(3), 0);
+  EXPECT_EQ(*log_->TermAt(4), 6);
+  EXPECT_TRUE(absl::IsNotFound(log_->TermAt(5).status()));
+}
+
 TEST_F(LogTest, CreateReplacesALogAndStartsWhereItIsTold) {
   Add(1);
   ASSERT_OK_AND_ASSIGN(log_, Log::Create(disk_, "/log", 40));

@@ -18,7 +18,7 @@ from tests.python.waiting import PATIENCE, eventually
 
 pytestmark = pytest.mark.slow
 
-RUNTIME = re.compile(r"ld-linux.*|lib(c|m|pthread|gcc_s|stdc\+\+)\.so\..*")
+RUNTIME = re.compile(r"ld-linux.*|lib(c|m|pthread|resolv|gcc_s|stdc\+\+)\.so\..*")
 
 # Given a script, runs it against the server that serve() finds. Prints that server's program, and
 # the step that the README's model has reached.

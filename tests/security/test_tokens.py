@@ -23,7 +23,15 @@ NEEDS = {
         "Heartbeat",
         "WriteRows",
     ],
-    "admin": ["Restore", "DeleteCheckpoint", "Delete", "Purge"],
+    "admin": [
+        "Restore",
+        "DeleteCheckpoint",
+        "Delete",
+        "Purge",
+        "Switchover",
+        "CreateBackup",
+        "ListBackups",
+    ],
 }
 DENIED = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED)
 

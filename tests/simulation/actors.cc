@@ -14,6 +14,9 @@ absl::Status FillInitial(server::StagedValues& values) { return Fill(values, 0);
 
 absl::Status BeginPull(Scene& scene, const v1::PullRequest& request, Incoming& update) {
   return OnModel(scene.world, [&](server::Model& model) {
+    if (scene.fate.removed != Removed::kReadsConfirmThePrimary) {
+      RETURN_IF_ERROR(scene.world.lead().context().Confirm());
+    }
     if (!request.checkpoint().empty()) {
       ASSIGN_OR_RETURN(server::Reading reading, model.checkpoints().Read(request));
       return update.Begin(std::move(reading));

@@ -10,7 +10,8 @@
 
 namespace stepwell::simulation {
 
-Disk::Disk(Fate& fate, size_t shard) : fate_(fate), shard_(shard), files_(fate.Below(SIZE_MAX)) {
+Disk::Disk(Fate& fate, size_t machine)
+    : fate_(fate), machine_(machine), files_(fate.Below(SIZE_MAX)) {
   files_.SetHook(std::bind_front(&Disk::BeforeOperation, this));
   records_.SetWriteHook([this](uint64_t /*bytes*/) { return ChooseFault(Operation::kWrite); });
 }
@@ -48,7 +49,8 @@ void Disk::MakeRoom() {
 }
 
 absl::Status Disk::BeforeOperation(Operation operation, const Path& path) {
-  spdlog::debug("shard {}: operation {} on {}", shard_, static_cast<int>(operation), path.native());
+  spdlog::debug("machine {}: operation {} on {}", machine_, static_cast<int>(operation),
+                path.native());
   // A catalog entry that cannot be read counts as damaged, which takes an operator to mend.
   const bool reads_entry =
       operation < Operation::kCreate &&
@@ -75,7 +77,7 @@ absl::Status Disk::ChooseFault(Operation operation) {
   }
   // A change takes many operations, so each is at less risk than a message.
   if (fate_.Below(4) == 0 && fate_.Strikes("write in doubt")) return Unavailable("a write failed");
-  if (fate_.Below(4) == 0 && fate_.Strikes("killed in mid-write")) throw Crash{shard_};
+  if (fate_.Below(4) == 0 && fate_.Strikes("killed in mid-write")) throw Crash{machine_};
   // Where a file system copies on write, even an overwrite needs room.
   const bool needs_room = operation != Operation::kSync && operation != Operation::kRemove &&
                           operation != Operation::kSyncDirectory;

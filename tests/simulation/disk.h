@@ -15,7 +15,7 @@ namespace stepwell::simulation {
 // The disk of one server, which outlives it. Any operation on it may fail, or throw Crash.
 class Disk {
  public:
-  Disk(Fate& fate, size_t shard);
+  Disk(Fate& fate, size_t machine);
 
   // For a server that is starting. The volume lasts until Close.
   absl::Status Open();
@@ -40,7 +40,7 @@ class Disk {
   absl::Status ChooseFault(Operation operation);
 
   Fate& fate_;
-  const size_t shard_;
+  const size_t machine_;
   storage::FaultyFileSystem files_;
   storage::MemoryRecordStores records_;
   std::unique_ptr<storage::Volume> volume_;

@@ -20,6 +20,16 @@ enum class Removed : uint8_t {
   kDecisionsAreDurable,
   kRetriesKeepTheirNumber,
   kReadsPinEveryShard,
+  // These are about standbys.
+  kEarlierTermsAreRefused,
+  kCommitsAwaitStandbys,
+  kOnlyCopiesInSyncArePromoted,
+  kRemovalsAreRecordedFirst,
+  kLogsAreMatchedByTerm,
+  kWipedDisksAreNewCopies,
+  kTimeoutsAreUnknownOutcomes,
+  kReadsConfirmThePrimary,
+  kCopiesComputeAlike,
 };
 
 // Thrown when a guarantee is broken. The message starts with its name.
@@ -29,7 +39,7 @@ struct Violation : std::runtime_error {
 
 // Thrown through a server's stack when it is killed, so that it does nothing more.
 struct Crash {
-  size_t shard;
+  size_t machine;
 };
 
 // How often each kind of thing has happened.

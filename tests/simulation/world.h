@@ -5,38 +5,47 @@
 #include <memory>
 #include <vector>
 
-#include "server/catalog/catalog.h"
-#include "server/commit/follower.h"
-#include "tests/simulation/disk.h"
+#include "tests/simulation/arbiter.h"
+#include "tests/simulation/copy_link.h"
 #include "tests/simulation/fate.h"
+#include "tests/simulation/machine.h"
 
 namespace stepwell::simulation {
 
-// A real lead and real followers on one thread, and the network between them and their clients.
+// How many copies each shard has. With one, there is no arbiter.
+struct Copying {
+  size_t copies = 1;
+  int min_copies = 1;
+};
+
+// Real leads, followers and standbys on one thread, and the network between them and their clients.
 class World final : private server::PeerLink {
  public:
-  World(Fate& fate, size_t shards, server::Durability durability);
+  World(Fate& fate, size_t shards, server::Durability durability, Copying copying = {});
 
-  size_t shards() const { return disks_.size(); }
+  size_t shards() const { return addressed_.size(); }
   bool journaling() const { return options_.durability == server::Durability::kJournal; }
-  storage::Volume& volume(size_t shard) { return disks_[shard].volume(); }
 
-  // For a message that has arrived at a server, which is therefore up.
-  server::Catalog& lead() { return *lead_; }
-  server::Follower& follower(size_t shard) { return *followers_[shard]; }
+  // For a message that has arrived at a server, which therefore serves; or after Mend has
+  // succeeded.
+  server::Catalog& lead() { return *addressed_[0]->lead(); }
+  server::Follower& follower(size_t shard) { return *addressed_[shard]->follower(); }
+  storage::Volume& volume(size_t shard) { return addressed_[shard]->disk().volume(); }
 
-  // Runs `handle` on a shard, unless it is down or the message is lost. The answer may be lost too,
-  // and a copy may be handled at any later time, so `handle` must own all that it uses.
+  // Runs `handle` on any server that takes itself for a shard's primary, unless there is none or
+  // the message is lost. The answer may be lost too, and a copy may be handled at any later time,
+  // so `handle` must own all that it uses.
   absl::Status Deliver(size_t shard, const std::function<absl::Status()>& handle);
   // As above, with no copies.
   absl::Status Call(size_t shard, const std::function<absl::Status()>& handle);
 
-  // Lets one thing happen by itself: a late message, a restart, a full disk, or a turn of a
-  // background thread.
+  // Lets one thing happen by itself: a late message, a restart, a full or a lost disk, a partition,
+  // a jump of a clock, or a turn of a background thread.
   void Stir();
-  // Gives every disk its room back, restarts whatever is down or has a failed disk, and gives the
-  // background threads a turn.
-  void Mend();
+  // Ends every partition, gives every disk its room back, restarts whatever is down or has a failed
+  // disk, and gives the background threads a turn. Returns whether every shard then has one
+  // primary, with all its standbys in sync.
+  bool Mend();
 
   void Pass(absl::Duration time) { now_ += time; }
 
@@ -56,27 +65,28 @@ class World final : private server::PeerLink {
       absl::FunctionRef<bool()> worth_waiting) override;
   absl::StatusOr<peer::Response> SendOne(size_t shard, const peer::Request& request);
 
-  bool IsUp(size_t shard) const {
-    return shard == 0 ? lead_ != nullptr : followers_[shard] != nullptr;
-  }
-  bool NeedsRestart(size_t shard) { return !IsUp(shard) || !volume(shard).health().ok(); }
+  Machine& AnyOf(size_t shard) { return machines_[shard * copies_ + fate_.Below(copies_)]; }
+  bool NeedsRestart(Machine& machine) const;
   absl::Status RunOn(size_t shard, const std::function<absl::Status()>& handle);
   void DeliverLate(bool to_lead_too);
   // As a connection does that had stalled.
   void DeliverAllLate(size_t shard);
-  void Kill(size_t shard);
-  void Restart(size_t shard);
-  absl::Status Start(size_t shard);
-  void Pass(size_t shard, server::Point point);
+
+  void StirCopies(Machine& machine);
+  void TickCopies();
+  // Whether a shard would keep a copy that is in sync without that machine's disk.
+  bool CanLose(Machine& lost);
 
   Fate& fate_;
+  const size_t copies_;
   server::ModelOptions options_;
-  server::Observer observer_;
-  std::deque<Disk> disks_;
-  std::unique_ptr<server::Catalog> lead_;
-  std::vector<std::unique_ptr<server::Follower>> followers_;  // By shard.
-  std::vector<Late> late_;
   absl::Time now_;
+  FickleArbiter arbiter_;
+  std::vector<Late> late_;
+  LateShipments late_shipments_;
+  std::deque<Machine> machines_;
+  std::vector<Machine*> addressed_;  // By shard: where its latest message went.
+  uint64_t ids_ = 0;
   uint64_t last_ticket_ = 0;
   uint64_t last_decision_ = 0;
 };

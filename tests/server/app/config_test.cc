@@ -56,6 +56,22 @@ TEST_F(ConfigTest, DefaultsAreTheDocumentedOnes) {
   EXPECT_FALSE(config.threads.has_value());
 }
 
+TEST_F(ConfigTest, StandbysAndBackupsNeedSettingsThatFitTogether) {
+  const char* const arbiter = "--arbiter=etcd://etcd:2379/job";
+  EXPECT_THAT(Load({"--min-copies=2"}).status(), IsRefused("needs --arbiter"));
+  EXPECT_THAT(Load({"--keep-backups=2"}).status(), IsRefused("needs --backup-to"));
+  EXPECT_THAT(Load({arbiter, "--durability=snapshot"}).status(), IsRefused("journal"));
+  EXPECT_THAT(Load({arbiter, "--lease=10ms"}).status(), IsRefused("at least 200ms"));
+  EXPECT_THAT(Load({arbiter, "--listen=0.0.0.0:7450"}).status(), IsRefused("--advertise"));
+  EXPECT_THAT(Load({arbiter, "--advertise=[::]:7450"}).status(), IsRefused("cannot connect"));
+
+  ASSERT_OK_AND_ASSIGN(const ServerConfig config,
+                       Load({arbiter, "--listen=0.0.0.0:7450", "--advertise=a:7450"}));
+  EXPECT_EQ(config.advertise.value_or(HostPort()).ToString(), "a:7450");
+  EXPECT_EQ(config.copy.lease, absl::Seconds(5));
+  EXPECT_EQ(config.copy.min_copies, 1);
+}
+
 TEST_F(ConfigTest, EachFlagSetsItsField) {
   ASSERT_OK_AND_ASSIGN(const ServerConfig config,
                        Load({"--listen=[::1]:1", "--admin=localhost:2", "--data-dir=my data",
