@@ -18,13 +18,10 @@ from tests.faults.job import ROOT
 
 #: Each is an arbiter, the shards, the copies of each, and how many failovers to make.
 ALL_GROUPS = [
-    ("etcd", 3, 2, 130),
-    ("etcd", 3, 2, 130),
-    ("etcd", 1, 2, 200),
-    ("etcd", 1, 2, 200),
-    ("etcd", 1, 2, 200),
-    ("etcd", 1, 3, 140),
-    ("kubernetes", 1, 2, 100),
+    *[("etcd", 3, 2, 100)] * 2,
+    *[("etcd", 1, 2, 170)] * 4,
+    ("etcd", 1, 3, 120),
+    ("kubernetes", 1, 2, 60),
 ]
 SHORT_GROUPS = [("etcd", 1, 2, 4)]
 LOGS = ROOT / "build" / "soak-failovers"

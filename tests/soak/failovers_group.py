@@ -25,9 +25,10 @@ from tests.soak.failovers_job import Job
 from tests.soak.kills_worker import MODES
 from tests.standbys.copies import Copies
 
-LEASE = 0.5
+LEASE = 1  # Seconds. Copies ping and poll ten times in each, which is most of the campaign's work.
 #: Two addresses of the bridge, so that a server can lose the way to one and keep the other.
 CLIENTS, ARBITER = "198.51.100.1", "198.51.100.2"
+_PATIENCE = 0.5  # For the answer of a deposed primary.
 _NOBODY = "02:00:00:00:00:ff"
 _FAULTS = ("a kill", "a wiped disk", "a freeze", "a one-way partition")
 
@@ -127,8 +128,8 @@ class Group:
         floor, name = job.latest, f"asked-{len(self.pauses)}"
         pull = pb.PullRequest(model=job.name)
         keep = pb.CreateCheckpointRequest(model=job.name, name=name)
-        read = in_background(deposed.call, "Pull", pull, pb.Update, LEASE)
-        write = in_background(deposed.call, "CreateCheckpoint", keep, pb.Checkpoint, LEASE)
+        read = in_background(deposed.call, "Pull", pull, pb.Update, _PATIENCE)
+        write = in_background(deposed.call, "CreateCheckpoint", keep, pb.Checkpoint, _PATIENCE)
         time.sleep(0.03)  # So that the calls are the first thing that it sees.
         deposed.revive()
         # By now it may be the primary again, and then it is right to answer.

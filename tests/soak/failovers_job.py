@@ -130,7 +130,7 @@ class Job:
     def _read(self, transport):
         """One reader is woken by each step, to see it as early as can be. The other polls rows."""
         reader = self._clients[transport].read(self.name, wait=True)
-        while not self._ending.wait(0.25 if transport == "auto" else 0.01):
+        while not self._ending.wait(0.4 if transport == "auto" else 0.01):
             if transport == "auto":
                 self._look_up(reader)
                 continue

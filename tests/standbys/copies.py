@@ -32,7 +32,7 @@ def found(search):
     deadline = time.monotonic() + PATIENCE
     while not (result := search()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.05)
+        time.sleep(0.08)
     return result
 
 
@@ -95,6 +95,7 @@ class Copy:
         """As `ask`, even if it is frozen. Of several messages, returns the first."""
         credentials = self._credentials
         options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+        options += [("grpc.enable_retries", 0)]  # One that is refused can hang past its deadline.
         if credentials.tls:
             channel = grpc.secure_channel(self.address, credentials.for_channel(), options)
         else:
