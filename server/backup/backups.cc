@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <future>
 #include <optional>
+#include <set>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -114,25 +115,27 @@ class CatalogBackups final : public Backups {
     absl::Time due = absl::InfinitePast();
     absl::Duration retry = kFirstRetry;
     bool surveyed = false;
-    const absl::Duration every =
-        options_.every == absl::ZeroDuration() ? absl::InfiniteDuration() : options_.every;
+    const bool automatic = options_.every > absl::ZeroDuration();
+    const absl::Duration every = automatic ? options_.every : absl::InfiniteDuration();
     while (true) {
       Requests requests = AwaitWork(due);
       if (stopped_.HasBeenNotified()) return Answer(std::move(requests), BackupsStopped());
       absl::Time began = absl::Now();
       absl::Status status;
-      if (requests.empty() && (!surveyed || options_.every == absl::ZeroDuration())) {
+      if (requests.empty() && !surveyed) {
         // A server that restarts keeps to its schedule, and says at once if the store is amiss.
         status = Explain(Survey(began));
         NoteProblem(status);
+        surveyed = status.ok();
       } else {
+        surveyed = true;
         const absl::StatusOr<v1::Backup> taken = Take(/*asked=*/!requests.empty());
         status = Explain(taken.status());
         if (!status.ok()) NoteProblem(status);
         Answer(std::move(requests), status.ok() ? taken : status);
       }
-      surveyed |= status.ok();
-      due = status.ok() ? began + every : absl::Now() + std::min(retry, every);
+      const bool retries = !status.ok() && (automatic || !surveyed);
+      due = retries ? absl::Now() + std::min(retry, every) : began + every;
       retry = status.ok() ? kFirstRetry : std::min(2 * retry, kLongestRetry);
     }
   }
@@ -166,6 +169,10 @@ class CatalogBackups final : public Backups {
   // That is empty if there is none, or it cannot be used.
   absl::StatusOr<stored::BackupManifest> ReadNewest(BackupName& name) {
     ASSIGN_OR_RETURN(const Archive::Manifests series, ListOwnSeries(*archive_, name));
+    if (!known_) {
+      known_.emplace();
+      for (const auto& [each, bytes] : series) known_->insert(each);
+    }
     if (!series.empty()) named_at_ = std::max(named_at_, series.rbegin()->first.unix_micros);
     name.unix_micros = named_at_ = std::max(named_at_ + 1, absl::ToUnixMicros(absl::Now()));
     if (series.empty()) return stored::BackupManifest();
@@ -212,6 +219,7 @@ class CatalogBackups final : public Backups {
       return Unavailable("not every shard has joined the cluster yet");
     }
     std::move(discard).Cancel();  // Even a write that fails may leave the manifest there.
+    known_->insert(name);
     ASSIGN_OR_RETURN(Archive::Manifests series, CommitBackup(*archive_, name, manifest));
     v1::Backup backup = DescribeBackup(name, manifest);
     spdlog::info("took backup {}, and uploaded {} of its {}", backup.name(),
@@ -223,10 +231,21 @@ class CatalogBackups final : public Backups {
       current_at_ = began;
     }
 
-    absl::Status removed = context.Confirm();
-    if (removed.ok()) removed = RemoveOldBackups(*archive_, std::move(series), options_.keep);
+    const absl::Status removed = Tidy(std::move(series));
     NoteProblem(Explain(Annotate(removed, "the backup is whole, but old ones were not removed")));
     return backup;
+  }
+
+  // Removes old backups, if this server is sure to be the only one that adds to the series.
+  absl::Status Tidy(Archive::Manifests series) {
+    for (const auto& [name, bytes] : series) {
+      if (name.term != series.rbegin()->first.term || known_->contains(name)) continue;
+      return InvalidArgument("another server took backup ", name.ToString(), ", so one has a copy ",
+                             "of the other's disk; give each its own --backup-to");
+    }
+    known_->erase(known_->begin(), known_->lower_bound(series.begin()->first));
+    RETURN_IF_ERROR(catalog_.context().Confirm());
+    return RemoveOldBackups(*archive_, std::move(series), options_.keep);
   }
 
   Catalog& catalog_;
@@ -235,7 +254,11 @@ class CatalogBackups final : public Backups {
   absl::Notification stopped_;
   absl::once_flag stop_once_;
   std::optional<Archive> archive_;  // Set before the thread starts.
-  int64_t named_at_ = 0;            // For the thread alone: the latest time in a backup's name.
+
+  // For the thread alone.
+  int64_t named_at_ = 0;  // The latest time in a backup's name.
+  // The backups that the series had when it was first listed, and this server's since.
+  std::optional<std::set<BackupName>> known_;
 
   mutable absl::Mutex mu_;
   absl::CondVar woken_;

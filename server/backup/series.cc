@@ -15,13 +15,14 @@ absl::StatusOr<Archive::Manifests> ListOwnSeries(Archive& archive, const BackupN
 absl::StatusOr<Archive::Manifests> CommitBackup(Archive& archive, const BackupName& name,
                                                 const stored::BackupManifest& manifest) {
   RETURN_IF_ERROR(archive.WriteManifest(manifest));
-  // A later primary removes objects only after it has written a manifest and listed the series. So
+  // Another server removes objects only after it has written a manifest and listed the series. So
   // either it sees this manifest and spares its objects, or its own shows here.
   ASSIGN_OR_RETURN(Archive::Manifests series, archive.ListManifests(name.series));
   if (!series.contains(name)) return Unavailable("its manifest was written, and is not listed");
-  if (series.rbegin()->first.term <= name.term) return series;
+  if (series.rbegin()->first == name) return series;
   RETURN_IF_ERROR(archive.RemoveManifest(name));
-  return Unavailable("a later primary has taken over");
+  return Unavailable("another server has taken the later backup ",
+                     series.rbegin()->first.ToString());
 }
 
 absl::Status RemoveOldBackups(Archive& archive, Archive::Manifests series, size_t keep) {

@@ -12,7 +12,7 @@ namespace stepwell::server {
 absl::StatusOr<Archive::Manifests> ListOwnSeries(Archive& archive, const BackupName& own);
 
 // Writes the manifest of backup `name`, whose objects are all there, and returns the series with
-// it. If a later primary has a backup by then, it takes the manifest back and fails.
+// it. If the series has a later backup by then, it takes the manifest back and fails.
 absl::StatusOr<Archive::Manifests> CommitBackup(Archive& archive, const BackupName& name,
                                                 const stored::BackupManifest& manifest);
 

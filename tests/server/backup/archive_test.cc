@@ -137,7 +137,7 @@ TEST_F(ArchiveTest, ADeposedPrimaryLeavesNoManifest) {
   const BackupManifest late = Draft(deposed);
   ASSERT_OK(RemoveOldBackups(archive_, Commit(successor), 5));  // That takes the draft's object.
   EXPECT_THAT(CommitBackup(archive_, deposed, late),
-              FailsWith(Code::kUnavailable, "later primary"));
+              FailsWith(Code::kUnavailable, successor.ToString()));
   EXPECT_THAT(Manifests(), ElementsAre(successor.ToString()));
   EXPECT_THAT(ListOwnSeries(archive_, deposed), FailsWith(Code::kInvalidArgument, "later primary"));
 }
