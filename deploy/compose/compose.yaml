@@ -2,7 +2,8 @@
 #
 #   docker compose --file deploy/compose/compose.yaml up --build
 #
-# The dashboard is then at http://localhost:3000. docs/deployment.md has the rest.
+# The dashboard is then at http://localhost:3000. `--profile standby` adds etcd and a standby.
+# docs/deployment.md has the rest.
 name: stepwell
 
 x-hardened: &hardened
@@ -13,6 +14,14 @@ x-hardened: &hardened
 x-server-image: &server-image
   <<: *hardened
   build: {context: ../.., target: server}
+
+x-server: &server
+  <<: *server-image
+  restart: unless-stopped
+  stop_grace_period: 5m # Stopping snapshots every model.
+  depends_on:
+    secrets: {condition: service_completed_successfully}
+    etcd: {condition: service_started, required: false}
 
 x-client-environment: &client-environment
   STEPWELL_ADDRESS: server:7450
@@ -34,7 +43,10 @@ services:
     <<: *server-image
     # Prometheus runs as another user, and reads its token as a member of the group.
     entrypoint: [sh, -c]
-    command: ["stepwell-secrets /secrets server && chmod g+r /secrets/metrics/*"]
+    command:
+      - >-
+        stepwell-secrets /secrets server standby && chmod g+r /secrets/metrics/*
+        && umask 077 && touch /secrets/server/copies.toml
     network_mode: none
     healthcheck: {disable: true}
     volumes:
@@ -44,17 +56,64 @@ services:
       - metrics-secrets:/secrets/metrics
 
   server:
-    <<: *server-image
+    <<: *server
     command:
+      - --config=/secrets/server/copies.toml # Empty until the profile "standby" has run.
       - --tls-cert=/secrets/server/tls.crt
       - --tls-key=/secrets/server/tls.key
       - --tokens=/secrets/server/tokens
-    restart: unless-stopped
-    stop_grace_period: 5m # Stopping snapshots every model.
-    depends_on:
-      secrets: {condition: service_completed_successfully}
     ports: ["127.0.0.1:7450:7450", "127.0.0.1:7451:7451"]
     volumes: ["data:/var/lib/stepwell", "server-secrets:/secrets/server:ro"]
+
+  standby:
+    <<: *server
+    profiles: [standby]
+    init: true # As process 1, the shell would ignore SIGTERM while it waits.
+    entrypoint:
+      - sh
+      - -c
+      - bash /mnt/await-primary /var/lib/stepwell server:7451 && exec stepwell-server "$$@"
+      - standby
+    command:
+      - --config=/secrets/server/copies.toml
+      - --advertise=standby:7450
+      - --tls-cert=/secrets/server/tls.crt
+      - --tls-key=/secrets/server/tls.key
+      - --tokens=/secrets/server/tokens
+    volumes:
+      - standby-data:/var/lib/stepwell
+      - server-secrets:/secrets/server:ro
+      - ../helm/stepwell/files:/mnt:ro
+
+  standby-setup:
+    <<: *server-image
+    profiles: [standby]
+    entrypoint: [bash, /mnt/setup]
+    network_mode: none
+    healthcheck: {disable: true}
+    depends_on:
+      secrets: {condition: service_completed_successfully}
+    volumes: ["etcd:/var/lib/stepwell", "server-secrets:/secrets/server", "./standby:/mnt:ro"]
+
+  # The arbiter. It takes only TLS, from callers with its certificate.
+  etcd:
+    <<: *hardened
+    profiles: [standby]
+    image: quay.io/coreos/etcd:v3.5.21
+    user: "10001:10001"
+    restart: unless-stopped
+    command:
+      - etcd
+      - --data-dir=/etcd/data
+      - --listen-client-urls=https://0.0.0.0:2379
+      - --advertise-client-urls=https://etcd:2379
+      - --cert-file=/etcd/secrets/server/tls.crt
+      - --key-file=/etcd/secrets/server/tls.key
+      - --trusted-ca-file=/etcd/secrets/server/ca.crt
+      - --client-cert-auth
+    depends_on:
+      standby-setup: {condition: service_completed_successfully}
+    volumes: ["etcd:/etcd"]
 
   worker-0:
     <<: *worker
@@ -111,6 +170,8 @@ services:
 
 volumes:
   data:
+  standby-data:
+  etcd:
   server-secrets:
   worker-secrets:
   admin-secrets:

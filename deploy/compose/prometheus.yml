@@ -11,4 +11,5 @@ scrape_configs:
     tls_config: {ca_file: secrets/ca.crt}
     authorization: {credentials_file: secrets/token}
     static_configs:
-      - targets: ["server:7451"]
+      # Without its profile the standby has never answered, so no alert misses it.
+      - targets: ["server:7451", "standby:7451"]

@@ -36,6 +36,7 @@ class Container:
         self._mounts = {
             "/etc/hosts": (hosts_file, True),
             "/dev": ("/dev", False),
+            **image.mounts,
             **(volumes or {}),
         }
 
@@ -83,11 +84,16 @@ class Container:
 
         wait_until(holds, what)
 
+    def stepwell(self, *words):
+        """The output of the command, which must succeed."""
+        result = self.exec("stepwell", *words)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
     def step(self):
         """That of the only model, as the `stepwell` command in this container sees it."""
-        status = self.exec("stepwell", "status", "--json")
-        assert status.returncode == 0, status.stderr
-        return sum(model["global_step"] for model in json.loads(status.stdout)["models"])
+        status = json.loads(self.stepwell("status", "--json"))
+        return sum(model["global_step"] for model in status["models"])
 
 
 class Network:
@@ -101,19 +107,26 @@ class Network:
         self._hub = Namespace()
         self._hub.run("ip", "link", "add", "hub", "up", "type", "bridge")
         self._containers = []
+        self._hosts = 0
 
     def container(self, name, image, **options):
         """Makes one on a new host of that name. It is not started."""
-        host, number = Namespace(), len(self._containers) + 1
-        log = self._folder / f"{number}.log"
+        host, log = Namespace(), self._folder / f"{len(self._containers) + 1}.log"
         self._containers.append(Container(image, host, self._hosts_file, log, **options))
+        self.attach(name, host)
+        return self._containers[-1]
+
+    def attach(self, name, host):
+        """Connects a Namespace. It takes the name from any earlier host."""
+        self._hosts += 1
+        number = self._hosts
         peer = ["type", "veth", "peer", "name", "eth0", "netns", host.pid]
         self._hub.run("ip", "link", "add", f"port{number}", "up", "master", "hub", *peer)
         host.run("ip", "address", "add", f"192.0.2.{number}/24", "dev", "eth0")
         host.run("ip", "link", "set", "eth0", "up")
-        with self._hosts_file.open("a") as hosts:
-            hosts.write(f"192.0.2.{number} {name}\n")
-        return self._containers[-1]
+        lines = self._hosts_file.read_text().splitlines(keepends=True)
+        others = [line for line in lines if line.split()[1] != name]
+        self._hosts_file.write_text("".join(others) + f"192.0.2.{number} {name}\n")
 
     def volume(self, name, image, path):
         """Like a named volume, it starts as a copy of the folder that it first covers."""

@@ -8,13 +8,14 @@ import os
 import shutil
 import subprocess
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tests.deploy.programs import ROOT, run
 
 STORE = ROOT / ".cache" / "deploy"
 BASE = "localhost/base"
+SERVICE_ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
 
 
 def buildah(*args, **options):
@@ -24,10 +25,37 @@ def buildah(*args, **options):
 
 @dataclass(frozen=True)
 class Image:
-    """Its files, unpacked, and its `Config` in Docker's format."""
+    """Its files, unpacked, and its `Config` in Docker's format. `mounts` are as volumes."""
 
     root: Path
     config: dict
+    mounts: dict = field(default_factory=dict)
+
+
+def of_this_machine(root):
+    """Stands in for the server's image, with this machine's programs, and takes no time to make."""
+    programs = {
+        "/usr": "/usr",
+        "/etc/alternatives": "/etc/alternatives",
+        "/opt/bin": Path(os.environ["STEPWELL_SERVER"]).resolve().parent,
+        "/opt/scripts": ROOT / "deploy/bin",
+    }
+    owned = [
+        "/var/lib/stepwell",
+        *(f"/secrets/{r}" for r in ["server", "worker", "admin", "metrics"]),
+    ]
+    mount_points = ["/proc", "/dev", "/tmp", "/mnt", "/etcd", "/backups", SERVICE_ACCOUNT]
+    run("install", "-d", root, *(f"{root}{path}" for path in [*programs, *mount_points]))
+    run("install", "-d", "--owner=10001", "--group=10001", *(f"{root}{path}" for path in owned))
+    for name in "bin", "lib", "lib64":
+        (root / name).symlink_to(f"usr/{name}")
+    (root / "etc/hosts").touch()
+    (root / "etc/nsswitch.conf").write_text("hosts: files\n")
+    env = ["PATH=/opt/bin:/opt/scripts:/usr/bin", "STEPWELL_DATA_DIR=/var/lib/stepwell"]
+    env += ["STEPWELL_LISTEN=0.0.0.0:7450", "STEPWELL_ADMIN=0.0.0.0:7451"]
+    config = {"User": "10001:10001", "Env": env, "Entrypoint": ["stepwell-server"]}
+    config["Healthcheck"] = {"Test": ["CMD", "stepwell-healthcheck"]}
+    return Image(root, config, {inside: (outside, True) for inside, outside in programs.items()})
 
 
 def mount(container):

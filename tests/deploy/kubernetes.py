@@ -1,4 +1,4 @@
-"""A real API server, in a network namespace of its own. It has no nodes or controllers."""
+"""A real API server, in a network namespace of its own. It has no kubelets."""
 
 import json
 import secrets
@@ -11,8 +11,9 @@ from tests.deploy.programs import TOOLS, run, wait_until
 class ApiServer:
     def __init__(self, folder):
         self._folder = folder
-        self._namespace = Namespace()
+        self.namespace = Namespace()
         self._processes = []
+        self.ca = folder / "apiserver.crt"
         self._env = {"KUBECONFIG": str(folder / "kubeconfig"), "HOME": str(folder)}
 
     def start(self):
@@ -24,8 +25,9 @@ class ApiServer:
             "kube-apiserver",
             "--etcd-servers=http://127.0.0.1:2379",
             "--advertise-address=127.0.0.1",
-            "--bind-address=127.0.0.1",
+            "--bind-address=0.0.0.0",
             "--endpoint-reconciler-type=none",
+            "--authorization-mode=RBAC",
             f"--cert-dir={folder}",
             f"--token-auth-file={folder}/tokens",
             "--service-account-issuer=https://localhost",
@@ -42,9 +44,16 @@ class ApiServer:
         (folder / "kubeconfig").write_text(json.dumps(config))
         wait_until(self._is_ready, f"the API server, which logs to {folder}")
 
+    def start_controllers(self, *controllers):
+        """Those of the controller manager that are named, and the scheduler."""
+        common = [f"--kubeconfig={self._env['KUBECONFIG']}", "--leader-elect=false"]
+        common.append("--secure-port=0")
+        self._spawn("kube-controller-manager", *common, f"--controllers={','.join(controllers)}")
+        self._spawn("kube-scheduler", *common)
+
     def _spawn(self, program, *args):
         with (self._folder / f"{program}.log").open("wb") as log:
-            command = [*self._namespace.enter, TOOLS / program, *args]
+            command = [*self.namespace.enter, TOOLS / program, *args]
             self._processes.append(subprocess.Popen(command, stdout=log, stderr=log))
 
     def _is_ready(self):
@@ -56,13 +65,13 @@ class ApiServer:
 
     def kubectl(self, *args, **options):
         command = [TOOLS / "kubectl", "--warnings-as-errors", *args]
-        return self._namespace.run(*command, env=self._env, **options)
+        return self.namespace.run(*command, env=self._env, **options)
 
     def helm(self, *args):
-        return self._namespace.run(TOOLS / "helm", *args, env=self._env)
+        return self.namespace.run(TOOLS / "helm", *args, env=self._env)
 
     def stop(self):
         for process in self._processes:
             process.kill()
             process.wait()
-        self._namespace.close()
+        self.namespace.close()

@@ -16,10 +16,26 @@ from tests.telemetry.tools import get, until
 pytestmark = pytest.mark.slow
 
 
+def read_services(*profiles):
+    compose = [TOOLS / "docker-compose", "--file", ROOT / "deploy/compose/compose.yaml"]
+    compose += [f"--profile={profile}" for profile in profiles]
+    text = run(*compose, "config", "--format", "json").replace("$$", "$")
+    return json.loads(text)["services"]
+
+
 @pytest.fixture(scope="module")
 def services():
-    compose = [TOOLS / "docker-compose", "--file", ROOT / "deploy/compose/compose.yaml"]
-    return json.loads(run(*compose, "--profile", "cli", "config", "--format", "json"))["services"]
+    return read_services("cli", "standby")
+
+
+def make_container(network, name, service, image):
+    def source(volume):
+        if volume["type"] == "bind":
+            return volume["source"]
+        return network.volume(volume["source"], image, volume["target"])
+
+    volumes = {v["target"]: (source(v), v.get("read_only")) for v in service["volumes"]}
+    return network.container(name, image, env=service.get("environment"), volumes=volumes)
 
 
 @pytest.fixture
@@ -30,11 +46,7 @@ def create(services, network, server_image, worker_image):
         service = services[name]
         assert service["build"]["context"] == str(ROOT)
         image = {"server": server_image, "worker": worker_image}[service["build"]["target"]]
-        volumes = {
-            v["target"]: (network.volume(v["source"], image, v["target"]), v.get("read_only"))
-            for v in service["volumes"]
-        }
-        return network.container(name, image, env=service.get("environment"), volumes=volumes)
+        return make_container(network, name, service, image)
 
     return make
 
@@ -50,6 +62,12 @@ def mounted(service):
 def test_ports_are_published_on_loopback_only(services):
     ports = [port for service in services.values() for port in service.get("ports", [])]
     assert {port["host_ip"] for port in ports} == {"127.0.0.1"}
+
+
+def test_the_profile_adds_a_standby_and_publishes_no_port(services):
+    added = services.keys() - read_services("cli").keys()
+    assert added == {"etcd", "standby", "standby-setup"}
+    assert not any("ports" in services[name] for name in added)
 
 
 def test_every_client_with_a_token_has_tls(services):
@@ -77,6 +95,7 @@ def test_prometheus_scrapes_the_models_with_its_token(services, tmp_path):
         train_a_step(stepwell.connect(server.address, **worker))
         config = (tmp_path / "prometheus.yml").read_text()
         config = config.replace("server:7451", server.admin_address).replace(": 5s", ": 1s")
+        config = config.replace("standby:7451", private_address())
         (tmp_path / "here.yml").write_text(config)
         address = private_address()
         command = ["prometheus", "--config.file=here.yml", f"--web.listen-address={address}"]
@@ -107,7 +126,7 @@ def test_secrets_are_private_and_made_once(services, create, tmp_path):
 
     first = generate()
 
-    assert len(first) == 10
+    assert len(first) == 11
     for path in first:
         for_prometheus = path.parent.name == "metrics-secrets"
         assert path.stat().st_mode & 0o077 == (0o040 if for_prometheus else 0)
@@ -130,3 +149,31 @@ def test_the_workers_train_through_a_restart_of_the_server(services, create):
     assert cli.exec("stepwell", "checkpoint", "fashion-mnist", "done").returncode == 0
     assert workers[0].exec("stepwell", "delete", "fashion-mnist", "--yes").returncode == 1
     assert cli.step() == 1872
+
+
+def test_a_standby_joins_a_server_that_has_data_and_takes_over(services, network, stand_in_image):
+    def make(name):
+        return make_container(network, name, services[name], stand_in_image)
+
+    def start_server(container, name):
+        # So that no stall of this machine has the standby dropped.
+        service = services[name]
+        return start(container, service | {"command": [*service["command"], "--lease=30s"]})
+
+    assert start(make("secrets"), services["secrets"]).wait() == 0
+    server, cli = start(make("server"), services["server"]), make("cli")
+    server.wait_until(server.is_healthy, "the server")
+    cli.stepwell("import", "m", "/opt/m.safetensors")
+
+    setup = start(make("standby-setup"), services["standby-setup"])
+    assert setup.wait() == 0, setup.log()
+    make("etcd").start(entrypoint=services["etcd"]["command"])
+    standby = start_server(make("standby"), "standby")
+    standby.wait_until(lambda: "Waiting for one of server:7451" in standby.log(), "the script")
+    assert server.stop() == 0
+    start_server(server, "server")
+    standby.wait_until(standby.is_healthy, "the standby to be in sync")
+
+    assert server.stop() == 0
+    status = json.loads(cli.stepwell("--address=server:7450,standby:7450", "status", "--json"))
+    assert [model["global_step"] for model in status["models"]] == [3]

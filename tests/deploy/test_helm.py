@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests.deploy.containers import Namespace, assert_example_trained
+from tests.deploy.images import SERVICE_ACCOUNT
 from tests.deploy.kubernetes import ApiServer
 from tests.deploy.programs import ROOT, run, wait_until
 
@@ -21,6 +22,8 @@ pytestmark = pytest.mark.slow
 CHART = ROOT / "deploy/helm/stepwell"
 EVERYTHING = "--set=shards=3,example.enabled=true,serviceMonitor.enabled=true"
 NAMESPACE = "--namespace=training"
+API_HOST = "kubernetes.default.svc"
+POD_INDEX = "metadata.labels['apps.kubernetes.io/pod-index']"
 _SCRAPE = """
 import http.client, socket, ssl, sys
 port, name, path, token = sys.argv[1:]
@@ -34,9 +37,9 @@ print(connection.getresponse().read())
 """
 
 
-@pytest.fixture(scope="module")
-def api(tmp_path_factory):
-    api = ApiServer(tmp_path_factory.mktemp("kubernetes"))
+@contextlib.contextmanager
+def running_api(folder):
+    api = ApiServer(folder)
     try:
         api.start()
         crd = Path(__file__).with_name("servicemonitor-crd.yaml")
@@ -47,6 +50,12 @@ def api(tmp_path_factory):
         yield api
     finally:
         api.stop()
+
+
+@pytest.fixture(scope="module")
+def api(tmp_path_factory):
+    with running_api(tmp_path_factory.mktemp("kubernetes")) as api:
+        yield api
 
 
 def objects(api, release):
@@ -80,30 +89,69 @@ def render(api, *values):
     return {item["kind"]: item for item in map(json.loads, lines)}
 
 
-def make_pod(network, name, image, template, fields, installed, folder):
-    """Returns the container of a pod and its arguments. `fields` is the downward API."""
+def expand(words, env):
+    """As the kubelet does."""
+    return [re.sub(r"\$\$|\$\((\w+)\)", lambda f: env[f[1]] if f[1] else "$", w) for w in words]
+
+
+def make_pod(network, name, image, template, fields, installed, folder, account=None):
+    """Returns the container of a pod and its arguments. `fields` is the downward API.
+
+    Volumes outlive it, in `folder`. `account` is a folder with a service account's files.
+    """
     (spec,) = template["spec"]["containers"]
     security = template["spec"]["securityContext"]
     env = {
         e["name"]: e.get("value") or fields[e["valueFrom"]["fieldRef"]["fieldPath"]]
         for e in spec["env"]
     }
-    sources = {volume["name"]: volume.get("secret") for volume in template["spec"]["volumes"]}
+    for source in spec.get("envFrom", []):
+        env |= installed["ConfigMap", source["configMapRef"]["name"]]["data"]
+    sources = {volume["name"]: volume for volume in template["spec"]["volumes"]}
     volumes = {}
+    if template["spec"]["automountServiceAccountToken"]:
+        volumes[SERVICE_ACCOUNT] = (account, True)
+        env |= {"KUBERNETES_SERVICE_HOST": API_HOST, "KUBERNETES_SERVICE_PORT": "6443"}
     for mount in spec["volumeMounts"]:
-        volume = folder / name / mount["name"]
+        claim = sources.get(mount["name"], {}).get("persistentVolumeClaim")
+        volume = folder / claim["claimName"] if claim else folder / name / mount["name"]
+        volumes[mount["mountPath"]] = (volume, mount.get("readOnly"))
+        if volume.exists():
+            continue
         volume.mkdir(parents=True)
         volume.chmod(0o770)
-        if source := sources.get(mount["name"]):
+        if source := sources.get(mount["name"], {}).get("secret"):
             for key, value in installed["Secret", source["secretName"]]["data"].items():
                 (volume / key).write_bytes(base64.b64decode(value))
                 (volume / key).chmod(source["defaultMode"])
         for path in volume, *volume.iterdir():
             os.chown(path, 0, security["fsGroup"])
-        volumes[mount["mountPath"]] = (volume, mount.get("readOnly"))
-    args = [re.sub(r"\$\((\w+)\)", lambda found: env[found[1]], a) for a in spec.get("args", [])]
+    args = expand(spec.get("args", []), env)
     user = f"{security['runAsUser']}:{security['runAsGroup']}"
     return network.container(name, image, env=env, volumes=volumes, user=user), args
+
+
+def create_pod(api, name, servers, account):
+    pod = servers["spec"]["template"] | {"apiVersion": "v1", "kind": "Pod"}
+    pod["metadata"]["name"] = name
+    pod["spec"]["volumes"].append({"name": "data", "emptyDir": {}})
+    pod["spec"]["serviceAccountName"] = account
+    api.kubectl("create", NAMESPACE, "--filename=-", input=json.dumps(pod))
+
+
+def report(api, kind, name, **status):
+    patch = ["--subresource=status", "--type=merge", "--patch", json.dumps({"status": status})]
+    api.kubectl("patch", NAMESPACE, kind, name, *patch)
+
+
+def report_ready(api, pod, ready):
+    report(api, "pod", pod, phase="Running", conditions=[{"type": "Ready", "status": str(ready)}])
+
+
+def evict(api, pod):
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
+    path = f"/api/v1/namespaces/training/pods/{pod}/eviction"
+    return api.kubectl("create", "--raw", path, "--filename=-", input=json.dumps(eviction))
 
 
 def get(namespace, port, path, host="127.0.0.1"):
@@ -134,6 +182,9 @@ def scrape(namespace, port, installed):
     [
         "--set=shards=1",
         EVERYTHING,
+        f"{EVERYTHING},copies=3,minCopies=2,backup.to=s3://b/p,backup.credentialsSecret=s3,"
+        "backup.claim=nfs,restore.from=/backups/old,restore.backup=b,"
+        "disruptionBudget.maxUnavailable=50%",
         "--set=secrets.generate=false,storage.className=fast,flags.threads=4,nodeSelector.disk=ssd,"
         "imagePullSecrets[0].name=pull,tolerations[0].operator=Exists",
     ],
@@ -207,33 +258,19 @@ def test_both_ports_answer_in_a_pod_of_one_family(api, tmp_path, host, without_t
 def test_the_budget_protects_only_a_ready_pod(api, budget, ready):
     name = f"drain-{budget}-{ready}-stepwell".lower()
     api.helm("install", name, CHART, NAMESPACE, f"--set=disruptionBudget.maxUnavailable={budget}")
-    pod = objects(api, name)["StatefulSet", name]["spec"]["template"]
-    pod |= {"apiVersion": "v1", "kind": "Pod"}
-    pod["metadata"]["name"] = name
-    pod["spec"]["volumes"].append({"name": "data", "emptyDir": {}})
-    pod["spec"]["serviceAccountName"] = name
     api.kubectl("create", NAMESPACE, "serviceaccount", name)
-    api.kubectl("create", NAMESPACE, "--filename=-", input=json.dumps(pod))
-
-    def report(kind, **status):
-        patch = ["--subresource=status", "--type=merge", "--patch", json.dumps({"status": status})]
-        api.kubectl("patch", NAMESPACE, kind, name, *patch)
-
-    def evict():
-        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
-        path = f"/api/v1/namespaces/training/pods/{name}/eviction"
-        return api.kubectl("create", "--raw", path, "--filename=-", input=json.dumps(eviction))
+    create_pod(api, name, objects(api, name)["StatefulSet", name], name)
 
     # What the kubelet and the disruption controller would say.
-    report("pod", phase="Running", conditions=[{"type": "Ready", "status": str(ready)}])
+    report_ready(api, name, ready)
     counts = {"expectedPods": 1, "currentHealthy": int(ready), "desiredHealthy": 1 - budget}
-    report("pdb", observedGeneration=1, disruptionsAllowed=0, **counts)
+    report(api, "pdb", name, observedGeneration=1, disruptionsAllowed=0, **counts)
 
     if ready:
         with pytest.raises(AssertionError, match="disruption budget"):
-            evict()
+            evict(api, name)
     else:
-        assert json.loads(evict())["status"] == "Success"
+        assert json.loads(evict(api, name))["status"] == "Success"
 
 
 @pytest.mark.parametrize(("shards", "other"), [(1, 3), (3, 2)])
@@ -351,8 +388,7 @@ def test_the_example_trains_on_three_shards(installed, network, built_images, tm
     servers = installed["StatefulSet", "ps-stepwell"]["spec"]
     job = installed["Job", "ps-stepwell-example-1"]["spec"]
     host = f"ps-stepwell-{{}}.{servers['serviceName']}.training.svc.cluster.local"
-    label = "metadata.labels['apps.kubernetes.io/pod-index']"
-    shards = make_pods(host, servers["replicas"], built_images[0], servers["template"], label)
+    shards = make_pods(host, servers["replicas"], built_images[0], servers["template"], POD_INDEX)
     index = "metadata.annotations['batch.kubernetes.io/job-completion-index']"
     workers = make_pods("worker-{}", job["completions"], built_images[1], job["template"], index)
 
@@ -375,3 +411,179 @@ def test_the_example_trains_on_three_shards(installed, network, built_images, tm
     for shard, _ in shards:
         shard.process.terminate()
     assert [shard.wait() for shard, _ in shards] == [0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("values", "error"),
+    [
+        ("copies=2,minCopies=3", "minCopies is 3, but copies is only 2"),
+        ("backup.to=/backups/ps", "set backup.claim"),
+        ("backup.to=/var/lib/stepwell/backups", r"backup.to"),
+        ("restore.backup=monday", "needs restore.from"),
+    ],
+)
+def test_copies_and_backups_that_cannot_work_are_refused(api, values, error):
+    with pytest.raises(AssertionError, match=rf"Error: (?s:.*){error}"):
+        api.helm("template", "ps", CHART, f"--set={values}")
+
+
+def test_the_servers_may_use_their_own_leases_and_nothing_else(api):
+    def rules(account):
+        review = {"kind": "SelfSubjectRulesReview", "spec": {"namespace": "training"}}
+        review["apiVersion"] = "authorization.k8s.io/v1"
+        ask = [f"--as=system:serviceaccount:training:{account}", "--validate=false", "-o=json"]
+        answer = json.loads(api.kubectl("create", *ask, "--filename=-", input=json.dumps(review)))
+        return answer["status"]["resourceRules"]
+
+    api.helm("install", "rbac", CHART, NAMESPACE, "--set=shards=2,copies=2,example.enabled=true")
+
+    anyones = rules("default")
+    wait_until(lambda: rules("rbac-stepwell") != anyones, "the role")
+    leases = {"apiGroups": ["coordination.k8s.io"], "resources": ["leases"]}
+    own = ["rbac-stepwell-0", "rbac-stepwell-1"]
+    assert [rule for rule in rules("rbac-stepwell") if rule not in anyones] == [
+        leases | {"verbs": ["get", "update"], "resourceNames": own},
+        leases | {"verbs": ["create"]},
+    ]
+    workers = objects(api, "rbac")["Job", "rbac-stepwell-example-1"]["spec"]["template"]["spec"]
+    assert not workers["automountServiceAccountToken"] and "serviceAccountName" not in workers
+
+
+def test_copies_are_lowered_only_if_one_in_sync_stays_and_never_to_one(api):
+    def upgrade(copies):
+        api.helm("upgrade", "low", CHART, NAMESPACE, f"--set=copies={copies}")
+
+    api.helm("install", "low", CHART, NAMESPACE, "--set=copies=3")
+    servers = objects(api, "low")["StatefulSet", "low-stepwell"]
+    create_pod(api, "low-stepwell-0", servers, "low-stepwell")
+    lease = {"apiVersion": "coordination.k8s.io/v1", "kind": "Lease"}
+    lease["metadata"] = {"name": "low-stepwell-0"}
+    api.kubectl("create", NAMESPACE, "--filename=-", input=json.dumps(lease))
+
+    report_ready(api, "low-stepwell-0", False)
+    with pytest.raises(AssertionError, match="no copy of shard 0 that would be left is ready"):
+        upgrade(2)
+    report_ready(api, "low-stepwell-0", True)
+    upgrade(2)
+    with pytest.raises(AssertionError, match="copies cannot go back to 1"):
+        upgrade(1)
+
+
+def test_a_release_gains_a_standby_hands_over_and_is_restored(
+    api, network, stand_in_image, tmp_path
+):
+    account = tmp_path / "account"
+    network.attach(API_HOST, api.namespace)
+
+    def make(release, copy=""):
+        found, name = objects(api, release), f"{release}-stepwell"
+        template = found["StatefulSet", name + copy]["spec"]["template"]
+        host = f"{name}{copy}-0.{name}.training.svc.cluster.local"
+        fields = {POD_INDEX: "0"}
+        pod, args = make_pod(
+            network, host, stand_in_image, template, fields, found, tmp_path, account
+        )
+        return pod, args, template["spec"]
+
+    def start(pod, args, _spec):
+        pod.start(*args).wait_until(pod.is_healthy, "a server")
+        return pod
+
+    def record():
+        return json.loads(api.kubectl("get", NAMESPACE, "lease", "up-stepwell-0", "-o=json"))
+
+    api.helm("install", "up", CHART, NAMESPACE)
+    alone = start(*make("up"))
+    alone.stepwell("import", "m", "/opt/m.safetensors")
+
+    # The lease is so long that no stall of this machine has the standby dropped.
+    values = "--set=copies=2,flags.lease=30s,backup.to=/backups/up,backup.claim=nfs"
+    api.helm("upgrade", "up", CHART, NAMESPACE, values)
+    run("install", "-D", "--mode=644", api.ca, account / "ca.crt")
+    (account / "token").write_text(api.kubectl("create", NAMESPACE, "token", "up-stepwell"))
+    (account / "token").chmod(0o644)
+    standby, args, spec = make("up", "-b")
+    (init,) = spec["initContainers"]
+    standby.start(entrypoint=expand(init["command"] + init["args"], {"POD_INDEX": "0"}))
+    standby.wait_until(lambda: "Waiting for" in standby.log(), "the init container")
+    assert alone.stop() == 0
+    assert standby.process.poll() is None
+    first = start(*make("up"))
+    assert standby.wait() == 0
+    start(standby, args, spec)
+
+    assert first.stop() == 0
+    assert standby.step() == 3
+    assert record()["spec"]["holderIdentity"].startswith("up-stepwell-b-0.")
+    standby.stepwell("backup")
+    standby.process.kill()
+    standby.wait()
+    held = record()
+    api.helm("upgrade", "up", CHART, NAMESPACE, values, "--set=image.tag=next")
+    api.helm("rollback", "up", NAMESPACE)
+    api.helm("uninstall", "up", NAMESPACE)
+    assert record() == held
+
+    restore = "--set=restore.from=/backups/up,backup.claim=nfs"
+    with pytest.raises(AssertionError, match="Lease up-stepwell-0 is left from an earlier release"):
+        api.helm("install", "up", CHART, NAMESPACE, restore, "--set=copies=2")
+    api.helm("install", "new", CHART, NAMESPACE, restore)
+    assert start(*make("new")).step() == 3
+
+
+@pytest.mark.release
+def test_copies_get_nodes_of_their_own_and_the_last_in_sync_is_never_evicted(tmp_path):
+    with running_api(tmp_path) as api:
+
+        def add_node(name):
+            room = {"cpu": "64", "memory": "256Gi", "pods": "100"}
+            node = {"apiVersion": "v1", "kind": "Node", "status": {"allocatable": room}}
+            node["metadata"] = {"name": name, "labels": {"kubernetes.io/hostname": name}}
+            api.kubectl("create", "--filename=-", input=json.dumps(node))
+            api.kubectl("taint", "node", name, "node.kubernetes.io/not-ready-")
+
+        def listed(kind):
+            items = json.loads(api.kubectl("get", NAMESPACE, kind, "-o=json"))["items"]
+            return {item["metadata"]["name"]: item for item in items}
+
+        def nodes():
+            placed = {name: pod["spec"].get("nodeName") for name, pod in listed("pods").items()}
+            return {name: node for name, node in placed.items() if node}
+
+        def refused():
+            statuses = [pod["status"] for pod in listed("pods").values()]
+            conditions = [each for status in statuses for each in status.get("conditions", [])]
+            return sum("topology spread" in each.get("message", "") for each in conditions)
+
+        def set_ready(ready, healthy):
+            for pod, state in ready.items():
+                report_ready(api, pod, state)
+            wait_until(
+                lambda: [b["status"]["currentHealthy"] for b in listed("pdb").values()] == healthy,
+                "the budgets",
+            )
+
+        api.start_controllers("statefulset", "disruption", "persistentvolume-binder")
+        add_node("one")
+        for number in range(4):
+            volume = {"apiVersion": "v1", "kind": "PersistentVolume"}
+            volume["metadata"] = {"name": f"disk-{number}"}
+            volume["spec"] = {"capacity": {"storage": "50Gi"}, "accessModes": ["ReadWriteOnce"]}
+            volume["spec"]["hostPath"] = {"path": "/unused"}
+            api.kubectl("create", "--filename=-", input=json.dumps(volume))
+        api.helm("install", "ps", CHART, NAMESPACE, "--set=shards=2,copies=2")
+        wait_until(lambda: len(nodes()) == 2 and refused() == 2, "one copy of each shard")
+        add_node("two")
+        wait_until(lambda: len(nodes()) == 4, "the other copies")
+        (a0, a1), (b0, b1) = ([f"ps-stepwell{copy}-{n}" for n in (0, 1)] for copy in ("", "-b"))
+        placed = nodes()
+        assert placed[a0] != placed[b0] and placed[a1] != placed[b1]
+
+        for first_is_ready in False, True:
+            set_ready({a0: first_is_ready, b0: False, a1: True, b1: True}, [first_is_ready, 2])
+            with pytest.raises(AssertionError, match="disruption budget"):
+                evict(api, a0)
+        evict(api, b0)
+        evict(api, a1)
+        with pytest.raises(AssertionError, match="disruption budget"):
+            evict(api, b1)

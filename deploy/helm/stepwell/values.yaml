@@ -1,6 +1,28 @@
 # Fixed once installed: a volume belongs to a cluster of one size. See docs/sharding.md.
 shards: 1
 
+# Of each shard: its primary, and the standbys that take over from it. docs/deployment.md says how
+# to change it.
+copies: 1
+# With fewer than this in sync, a shard serves nothing.
+minCopies: 1
+# No two copies of a shard run where this label of the node is the same. "" lets them.
+spreadCopiesBy: kubernetes.io/hostname
+
+backup:
+  to: "" # s3://BUCKET/PREFIX, or a folder in /backups.
+  every: 5m
+  keep: 12
+  # A Secret whose keys become variables, such as AWS_ACCESS_KEY_ID. A restore uses it too.
+  credentialsSecret: ""
+  # A claim that every server can mount, for /backups. A restore uses it too.
+  claim: ""
+
+# For an installation on new volumes. Take it out again once the servers are ready.
+restore:
+  from: "" # Like backup.to.
+  backup: "" # The newest.
+
 image:
   repository: stepwell
   tag: "" # The chart's appVersion. Quote one that looks like a number.
@@ -16,7 +38,7 @@ resources:
   requests: {cpu: "2", memory: 4Gi}
   limits: {cpu: "2", memory: 4Gi}
 
-# For each shard.
+# For each copy of each shard.
 storage:
   size: 50Gi
   className: "" # The cluster's default.
@@ -33,6 +55,7 @@ startupSeconds: 1800
 terminationGracePeriodSeconds: 300
 
 # Jobs wait while any shard is down. With 0, no node drain can evict one that is ready.
+# With several copies it is for each shard, and the last copy in sync is never evicted.
 disruptionBudget:
   maxUnavailable: 1
 

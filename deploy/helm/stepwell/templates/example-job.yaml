@@ -18,6 +18,7 @@ spec:
         {{- include "stepwell.labels" . | nindent 8 }}
         app.kubernetes.io/component: example
     spec:
+      automountServiceAccountToken: false
       {{- include "stepwell.pod" . | nindent 6 }}
       restartPolicy: OnFailure
       containers:

@@ -17,7 +17,7 @@ spec:
         credentials: {name: {{ include "stepwell.name" . }}-metrics, key: token}
       tlsConfig:
         # Pods are scraped by address, and all have the one certificate.
-        serverName: {{ include "stepwell.address" . | trimSuffix ":7450" | quote }}
+        serverName: {{ include "stepwell.address" . | splitList "," | first | trimSuffix ":7450" | quote }}
         ca:
           secret: {name: {{ include "stepwell.name" . }}-metrics, key: ca.crt}
 {{- end }}
