@@ -11,6 +11,7 @@ import stepwell
 from bench.certificates import Certificate
 from bench.network import LOOPBACK, Link
 from bench.servers import cpu_seconds, recycle_logs, running_cluster, running_server
+from bench.standby import running_pair
 from bench.workers import CppWorkers, Mode, PythonWorker, Transport, Wire, cpp_workers
 from bench.workloads import Result, Workload
 
@@ -29,6 +30,7 @@ class Stepwell:
     mode: Mode = "sync"  # C++ only.
     link: Link = LOOPBACK
     followers: Sequence[Link] = ()  # Where the other shards are, if there are any.
+    standby: Link | None = None  # Where its standby is. Not with followers.
 
     def measure(self, system: str, workload: Workload) -> Result:
         """The mean and the CPU time are those in which every worker takes one step."""
@@ -54,6 +56,8 @@ class Stepwell:
         flags: dict[str, object] = {} if self.journal else {"durability": "snapshot"}
         if self.tls:
             flags |= {"tls_cert": self.tls.cert, "tls_key": self.tls.key}
+        if self.standby:
+            return running_pair(self.link, self.standby, **flags)
         if self.followers:
             return running_cluster([self.link, *self.followers], **flags)
         return running_server(self.link, **flags)

@@ -48,6 +48,8 @@ class Link:
 
 
 LOOPBACK = Link("127.0.0.1")
+#: This namespace's address, to those at the end of `bridged_links`.
+BRIDGE = "198.51.100.1"
 
 
 def _shape(device: str, rate: str | None) -> None:
@@ -92,13 +94,25 @@ def bridged_links(count: int, rate: str | None = None) -> Iterator[list[Link]]:
         # With no address of its own, a bridge takes one from a port, and changes it as they come.
         _run("ip link add name switch address 02:00:00:00:00:01 type bridge")
         stack.callback(_run, "ip link delete switch")
-        _run("ip address add 198.51.100.1/24 dev switch")
+        _run(f"ip address add {BRIDGE}/24 dev switch")
         _run("ip link set switch up")
         links = []
         for port in range(count):
             links.append(stack.enter_context(_link(f"port{port}", f"198.51.100.{10 + port}", rate)))
             _run(f"ip link set port{port} master switch")
         yield links
+
+
+def join_directly(one: Link, other: Link, rate: str) -> None:
+    """Gives two far ends a link for the traffic between them, which lasts as long as they do."""
+    with one.far_end():
+        peer = f"peer name direct netns /proc/{os.getpid()}/fd/{other.namespace}"
+        _run(f"ip link add direct type veth {peer}")
+    for here, there in (one, other), (other, one):
+        with here.far_end():
+            _run("ip link set direct up")
+            _run(f"ip route add {there.host}/32 dev direct src {here.host}")
+            _shape("direct", rate)
 
 
 def device_bytes(name: str) -> int:

@@ -25,7 +25,7 @@ from bench import (
 )
 from bench.certificates import self_signed
 from bench.contestant import Stepwell
-from bench.network import LOOPBACK, Link, bridged_links, shaped_link
+from bench.network import LOOPBACK, Link, bridged_links, join_directly, shaped_link
 from bench.row_workloads import ROWS, ROWWISE
 from bench.servers import PROGRAMS
 from bench.workloads import CORE, WORKLOADS, Result, Workload
@@ -135,6 +135,21 @@ def shards() -> Iterator[Result]:
         yield from _sharded([LOOPBACK] * count, WORKLOADS["tiny"])
 
 
+def standby() -> Iterator[Result]:
+    workloads = (
+        dataclasses.replace(WORKLOADS["large"], warmups=1, repeats=2),
+        dataclasses.replace(WORKLOADS["many"], warmups=5, repeats=20),
+        WORKLOADS["tiny"],
+    )
+    with bridged_links(2, "1gbit") as (first, second):
+        join_directly(first, second, "1gbit")
+        alone = Stepwell("python", "tcp", link=first)
+        paired = dataclasses.replace(alone, standby=second)
+        for workload in workloads * 2:  # In turns, so that drift falls on both alike.
+            yield alone.measure("copies/1", workload)
+            yield paired.measure("copies/2", workload)
+
+
 def kernels() -> Iterator[Result]:
     command = [str(PROGRAMS / "stepwell-bench-kernels"), "--benchmark_format=json"]
     command.append("--benchmark_filter=^(Sgd|Ada|Asgd|NAdam|RAdam|Rms|Rprop|Multiply)")
@@ -169,6 +184,7 @@ SECTIONS: dict[str, tuple[Callable[[], Iterator[Result]], bool]] = {
     "operations": (operations.measure, False),
     "shaped": (shaped, False),
     "shards": (shards, False),
+    "standby": (standby, False),
     "stragglers": (stragglers.measure, False),
     "startup": (startup.measure, False),
     "kernels": (kernels, True),

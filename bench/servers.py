@@ -104,6 +104,10 @@ def disk_bytes(folder: Path, but: str | None = None) -> int:
 
 
 def metric(server: stepwell.Server, series: str) -> float:
+    return metric_at(server.admin_address, series)
+
+
+def metric_at(address: str, series: str) -> float:
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(f"http://{server.admin_address}/metrics") as response:
+    with direct.open(f"http://{address}/metrics") as response:
         return float(response.read().decode().split(f"\n{series} ")[1].split()[0])

@@ -44,7 +44,7 @@ def targets(summary: Summary) -> Iterator[Target]:
     """Those for which everything was measured."""
     dense = (_peers, _journal, _wrapper, _tls, _snapshots, _async, _growth, _kernels, _shaped)
     on_tables = (_rows, _dlrm, _stored_tables, _sharded_rows, _lookups, _compactions)
-    for group in (*dense, _memory, _shards, _stragglers, *on_tables):
+    for group in (*dense, _memory, _shards, _standby, _stragglers, *on_tables):
         yield from (each for each in group(summary) if not math.isnan(each.value + each.bound))
 
 
@@ -149,6 +149,12 @@ def _shards(summary: Summary) -> Iterator[Target]:
         one, three = (summary.ms(f"shards/{count}/{system}", "large") for count in (1, 3))
         measure = f"At 1 Gbit/s each, one server ÷ three: {SYSTEMS[system]}"
         yield Target(measure, one / three, "≥", 2.5)
+
+
+def _standby(summary: Summary) -> Iterator[Target]:
+    for name in CORE:
+        cost = summary.ms("copies/2", name) / summary.ms("copies/1", name)
+        yield Target(f"At 1 Gbit/s each, a step with a standby ÷ without: {name}", cost, "≤", 1.25)
 
 
 def _stragglers(summary: Summary) -> Iterator[Target]:
