@@ -17,10 +17,14 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ or $labels.pod $labels.instance }} cannot be scraped."
-          description: Its models wait until it is back.
+          description: Unless a standby has taken over, its models wait until it is back.
 
+      # Copies that wait for each other have their own alerts.
       - alert: StepwellNotReady
-        expr: stepwell_ready == 0
+        expr: |
+          stepwell_ready == 0
+          unless on (job, instance) stepwell_copy_role{role="catching_up"} == 1
+          unless on (job, instance) stepwell_copies_in_sync < stepwell_min_copies
         for: 15m
         labels: {severity: warning}
         annotations:
@@ -138,3 +142,77 @@ groups:
         annotations:
           summary: "RocksDB is holding writes back on {{ $labels.instance }}."
           description: The disk cannot keep up with its flushes and compactions.
+
+      - alert: StepwellNoPrimary
+        expr: max by (job, namespace, shard) (stepwell_copy_role{role="primary"}) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "Shard {{ $labels.shard }} has no primary."
+          description: Every model waits. Its copies' status pages say why.
+
+      - alert: StepwellTooFewCopies
+        expr: stepwell_copies_in_sync < stepwell_min_copies
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "Shard {{ $labels.shard }} has fewer copies in sync than --min-copies."
+          description: Every model waits until a standby has caught up.
+
+      - alert: StepwellNoStandby
+        expr: max by (job, namespace, shard) (stepwell_copies_in_sync) < 2
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Shard {{ $labels.shard }} has no standby in sync."
+          description: It cannot fail over, and its primary's disk has the only copy.
+
+      - alert: StepwellStandbyNotInSync
+        expr: stepwell_copy_role{role="catching_up"} == 1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has not caught up in 30 minutes."
+          description: Its status page says if it has been refused. Otherwise its link or disk is too slow.
+
+      - alert: StepwellStandbyLagging
+        expr: |
+          stepwell_standby_lag_seconds > 60
+          and on (job, instance) stepwell_copy_role{role="in_sync"} == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} applies steps over a minute after its primary."
+          description: No step is at risk, but a failover would take longer. Give it more threads.
+
+      # It outlasts a restart, which would otherwise hide it.
+      - alert: StepwellCopiesDiffer
+        expr: max_over_time(stepwell_hash_mismatches_total[1h]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "The state of {{ $labels.instance }} has differed from its primary's."
+          description: One of the two machines may be faulty. Its log names the model and the step.
+
+      - alert: StepwellBackupsFailing
+        expr: stepwell_backup_failed == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Backups keep failing on {{ $labels.instance }}."
+          description: The status page says why.
+
+      - alert: StepwellBackupOld
+        expr: stepwell_backup_age_seconds > 2 * (stepwell_backup_interval_seconds > 0) + 1800
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The last backup of {{ $labels.instance }} is overdue."
+          description: Uploads are failing, stalled or too slow.
+
+      - alert: StepwellBackupIncomplete
+        expr: stepwell_backup_incomplete == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The last backup of {{ $labels.instance }} lacks the latest step of a model."
+          description: The status page says which, and why.

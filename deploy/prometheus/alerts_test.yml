@@ -19,7 +19,7 @@ tests:
           - exp_labels: {severity: critical, job: stepwell, instance: ps-0}
             exp_annotations:
               summary: ps-0 cannot be scraped.
-              description: Its models wait until it is back.
+              description: Unless a standby has taken over, its models wait until it is back.
 
   # tests/telemetry/test_metrics.py has more of a pod's fates, for the dashboard as well.
   - name: ServerDown in Kubernetes
@@ -40,7 +40,7 @@ tests:
           - exp_labels: {severity: critical, job: stepwell, namespace: a, pod: ps-0}
             exp_annotations:
               summary: ps-0 cannot be scraped.
-              description: Its models wait until it is back.
+              description: Unless a standby has taken over, its models wait until it is back.
 
   - name: NotReady
     interval: 1m
@@ -49,6 +49,16 @@ tests:
         values: 0x60
       - series: 'stepwell_ready{job="stepwell", instance="ps-1"}'
         values: 0x10 1x50
+      - series: 'stepwell_ready{job="stepwell", instance="ps-2"}'
+        values: 0x60
+      - series: 'stepwell_copy_role{job="stepwell", instance="ps-2", shard="0", role="catching_up"}'
+        values: 1x60
+      - series: 'stepwell_ready{job="stepwell", instance="ps-3"}'
+        values: 0x60
+      - series: 'stepwell_copies_in_sync{job="stepwell", instance="ps-3", shard="0"}'
+        values: 1x60
+      - series: 'stepwell_min_copies{job="stepwell", instance="ps-3", shard="0"}'
+        values: 2x60
     alert_rule_test:
       - alertname: StepwellNotReady
         eval_time: 30m
@@ -324,3 +334,165 @@ tests:
             exp_annotations:
               summary: RocksDB is holding writes back on ps-0.
               description: The disk cannot keep up with its flushes and compactions.
+
+  - name: NoPrimary
+    interval: 1m
+    input_series:
+      - series: 'stepwell_copy_role{job="stepwell", instance="ps-0", shard="0", role="primary"}'
+        values: 0x60
+      - series: 'stepwell_copy_role{job="stepwell", instance="ps-1", shard="1", role="primary"}'
+        values: 1x20 0x40
+      - series: 'stepwell_copy_role{job="stepwell", instance="ps-2", shard="1", role="primary"}'
+        values: 0x21 1x39
+    alert_rule_test:
+      - alertname: StepwellNoPrimary
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: stepwell, shard: "0"}
+            exp_annotations:
+              summary: Shard 0 has no primary.
+              description: Every model waits. Its copies' status pages say why.
+
+  - name: TooFewCopies
+    interval: 1m
+    input_series:
+      - series: 'stepwell_copies_in_sync{job="stepwell", instance="ps-0", shard="0"}'
+        values: 1x60
+      - series: 'stepwell_min_copies{job="stepwell", instance="ps-0", shard="0"}'
+        values: 2x60
+      - series: 'stepwell_copies_in_sync{job="stepwell", instance="ps-1", shard="1"}'
+        values: 1x60
+      - series: 'stepwell_min_copies{job="stepwell", instance="ps-1", shard="1"}'
+        values: 1x60
+    alert_rule_test:
+      - alertname: StepwellTooFewCopies
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: stepwell, instance: ps-0, shard: "0"}
+            exp_annotations:
+              summary: Shard 0 has fewer copies in sync than --min-copies.
+              description: Every model waits until a standby has caught up.
+
+  - name: NoStandby
+    interval: 1m
+    input_series:
+      - series: 'stepwell_copies_in_sync{job="stepwell", instance="ps-0", shard="0"}'
+        values: 1x60
+      - series: 'stepwell_copies_in_sync{job="stepwell", instance="ps-1", shard="1"}'
+        values: 2x24 stale
+      - series: 'stepwell_copies_in_sync{job="stepwell", instance="ps-2", shard="1"}'
+        values: _x25 1x34
+    alert_rule_test:
+      - alertname: StepwellNoStandby
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: stepwell, shard: "0"}
+            exp_annotations:
+              summary: Shard 0 has no standby in sync.
+              description: It cannot fail over, and its primary's disk has the only copy.
+
+  - name: StandbyNotInSync
+    interval: 1m
+    input_series:
+      - series: 'stepwell_copy_role{job="stepwell", instance="ps-0", shard="0", role="catching_up"}'
+        values: 1x60
+      - series: 'stepwell_copy_role{job="stepwell", instance="ps-1", shard="0", role="catching_up"}'
+        values: 1x25 0x35
+      - series: 'stepwell_copy_role{job="stepwell", instance="ps-1", shard="0", role="in_sync"}'
+        values: 0x25 1x35
+    alert_rule_test:
+      - alertname: StepwellStandbyNotInSync
+        eval_time: 40m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: stepwell, instance: ps-0, shard: "0", role: catching_up}
+            exp_annotations:
+              summary: ps-0 has not caught up in 30 minutes.
+              description: Its status page says if it has been refused. Otherwise its link or disk is too slow.
+
+  - name: StandbyLagging
+    interval: 1m
+    input_series:
+      - series: 'stepwell_standby_lag_seconds{job="stepwell", instance="ps-0", shard="0"}'
+        values: 90x60
+      - series: 'stepwell_copy_role{job="stepwell", instance="ps-0", shard="0", role="in_sync"}'
+        values: 1x60
+      - series: 'stepwell_standby_lag_seconds{job="stepwell", instance="ps-1", shard="0"}'
+        values: 90x60
+      - series: 'stepwell_copy_role{job="stepwell", instance="ps-1", shard="0", role="in_sync"}'
+        values: 0x60
+    alert_rule_test:
+      - alertname: StepwellStandbyLagging
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: stepwell, instance: ps-0, shard: "0"}
+            exp_annotations:
+              summary: ps-0 applies steps over a minute after its primary.
+              description: No step is at risk, but a failover would take longer. Give it more threads.
+
+  - name: CopiesDiffer
+    interval: 1m
+    input_series:
+      - series: 'stepwell_hash_mismatches_total{job="stepwell", instance="ps-0", shard="0"}'
+        values: 0x10 1 0x48
+      - series: 'stepwell_hash_mismatches_total{job="stepwell", instance="ps-1", shard="0"}'
+        values: 0x60
+    alert_rule_test:
+      - alertname: StepwellCopiesDiffer
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: stepwell, instance: ps-0, shard: "0"}
+            exp_annotations:
+              summary: The state of ps-0 has differed from its primary's.
+              description: One of the two machines may be faulty. Its log names the model and the step.
+
+  - name: BackupsFailing
+    interval: 1m
+    input_series:
+      - series: 'stepwell_backup_failed{job="stepwell", instance="ps-0"}'
+        values: 1x60
+      - series: 'stepwell_backup_failed{job="stepwell", instance="ps-1"}'
+        values: 0x20 1x5 0x35
+    alert_rule_test:
+      - alertname: StepwellBackupsFailing
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: stepwell, instance: ps-0}
+            exp_annotations:
+              summary: Backups keep failing on ps-0.
+              description: The status page says why.
+
+  - name: BackupOld
+    interval: 1m
+    input_series:
+      - series: 'stepwell_backup_age_seconds{job="stepwell", instance="ps-0"}'
+        values: 2400+60x60
+      - series: 'stepwell_backup_interval_seconds{job="stepwell", instance="ps-0"}'
+        values: 300x60
+      - series: 'stepwell_backup_age_seconds{job="stepwell", instance="ps-1"}'
+        values: 2400+60x60
+      - series: 'stepwell_backup_interval_seconds{job="stepwell", instance="ps-1"}'
+        values: 3600x60
+    alert_rule_test:
+      - alertname: StepwellBackupOld
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: stepwell, instance: ps-0}
+            exp_annotations:
+              summary: The last backup of ps-0 is overdue.
+              description: Uploads are failing, stalled or too slow.
+
+  - name: BackupIncomplete
+    interval: 1m
+    input_series:
+      - series: 'stepwell_backup_incomplete{job="stepwell", instance="ps-0"}'
+        values: 1x60
+      - series: 'stepwell_backup_incomplete{job="stepwell", instance="ps-1"}'
+        values: 0x60
+    alert_rule_test:
+      - alertname: StepwellBackupIncomplete
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: stepwell, instance: ps-0}
+            exp_annotations:
+              summary: The last backup of ps-0 lacks the latest step of a model.
+              description: The status page says which, and why.

@@ -1,7 +1,9 @@
 import pytest
 
 import stepwell
+from tests.arbiters import etcd
 from tests.cluster import Cluster, private_address
+from tests.standbys.copies import Copies
 from tests.telemetry import jobs, tools
 from tests.telemetry.page import Page
 
@@ -46,3 +48,17 @@ def busy_cluster(tmp_path_factory):
             yield [server.admin_address for server in cluster.servers]
     finally:
         cluster.kill()
+
+
+@pytest.fixture(scope="module")
+def copied_server(tmp_path_factory):
+    """The admin addresses of a primary that has a model and a backup, and of its standby."""
+    folder = tmp_path_factory.mktemp("copied")
+    # The lease is so long that the roles stay as they are on a busy machine.
+    flags = {"lease": "30s", "backup_to": folder / "<b>backups"}
+    with etcd(folder) as arbiter, Copies(folder, arbiter.url(), **flags) as copies:
+        client = copies.start().connect()
+        (model,) = jobs.open_all(client, "copied", ["0"])
+        model.step({"w": [1, 1, 1, 1]})
+        client.backup()
+        yield [copy.server.admin_address for copy in (copies.primary(), copies.standby())]

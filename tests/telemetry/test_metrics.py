@@ -17,6 +17,7 @@ PANELS = [panel for panel in DASHBOARD["panels"] if panel["type"] != "row"]
 (SERVERS_DOWN,) = [panel for panel in PANELS if panel["title"] == "Servers down"]
 ALERTS = (ROOT / "deploy/prometheus/alerts.yml").read_text()
 DOCS = (ROOT / "docs/metrics.md").read_text()
+(COPIES_DOCS,) = re.findall(r"### Standbys and backups\n[^#]*", DOCS)
 
 
 def samples(address):
@@ -37,13 +38,35 @@ def promtool(*arguments, text=None):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
+def documented(text):
+    return dict(re.findall(r"^\| `(stepwell_\w+)` \| (\w+) \|", text, re.MULTILINE))
+
+
 def test_the_docs_list_exactly_the_metrics(busy_cluster):
-    documented = dict(re.findall(r"^\| `(stepwell_\w+)` \| (\w+) \|", DOCS, re.MULTILINE))
-    assert families(busy_cluster) == documented
+    assert families(busy_cluster) == documented(DOCS.replace(COPIES_DOCS, ""))
 
 
-def test_every_alert_reads_real_metrics_and_is_tested_and_documented(busy_cluster):
-    assert set(re.findall(r"stepwell_\w+", ALERTS)) <= set(families(busy_cluster))
+@pytest.mark.slow
+def test_the_docs_list_exactly_the_metrics_of_standbys_and_backups(copied_server):
+    others = documented(DOCS.replace(COPIES_DOCS, ""))
+    found = families(copied_server)
+    assert {name: found[name] for name in found.keys() - others} == documented(COPIES_DOCS)
+
+
+@pytest.mark.slow
+def test_each_copy_reports_its_role_and_only_the_primary_its_models_and_backups(copied_server):
+    primary, standby = map(samples, copied_server)
+    assert primary['copy_role{shard="0",role="primary"}'] == 1
+    assert standby['copy_role{shard="0",role="in_sync"}'] == 1
+    assert primary['term{shard="0"}'] == standby['term{shard="0"}'] >= 1
+    assert primary['copies_in_sync{shard="0"}'] == 2
+    assert primary["ready"] == standby["ready"] == 1
+    assert primary["backup_bytes"] > 0 == primary["backup_failed"]
+    assert not [series for series in standby if "model=" in series or "backup" in series]
+
+
+def test_every_alert_reads_real_metrics_and_is_tested_and_documented():
+    assert set(re.findall(r"stepwell_\w+", ALERTS)) <= set(documented(DOCS))
     alerts = set(re.findall(r"alert: (\w+)", ALERTS))
     tests = (ROOT / "deploy/prometheus/alerts_test.yml").read_text()
     assert alerts == set(re.findall(r"alertname: (\w+)", tests))
@@ -214,6 +237,14 @@ def test_the_alert_and_the_dashboard_follow_a_server(fate, tmp_path):
     promtool("test", "rules", tmp_path / "test.yml")
 
 
+def test_a_models_line_goes_on_when_the_lead_changes_machine():
+    merged = r"(histogram_quantile\([\d.]+, )?(sum|max)(\(| by | without \(instance, pod\))"
+    for panel in PANELS:
+        for target in panel["targets"]:
+            if "{{instance}}" not in target["legendFormat"] and panel is not SERVERS_DOWN:
+                assert re.match(merged, target["expr"]), panel["title"]
+
+
 def test_all_means_even_a_server_that_left_before_the_time_shown():
     assert {variable["allValue"] for variable in DASHBOARD["templating"]["list"][1:]} == {".+"}
 
@@ -231,14 +262,14 @@ def test_every_panel_has_a_unit_and_obeys_the_variables():
 
 
 @pytest.mark.slow
-def test_every_query_of_the_dashboard_returns_data(busy_cluster, tmp_path):
+def test_every_query_of_the_dashboard_returns_data(busy_cluster, copied_server, tmp_path):
     values = {"$job": "stepwell", "$instance": ".+", "$model": ".+", "$__rate_interval": "1m"}
     queries = [target["expr"] for panel in PANELS for target in panel["targets"]]
     for variable in DASHBOARD["templating"]["list"][1:]:
         series, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
         queries.append(f'{series} and on ({label}) {{__name__=~"stepwell_.+", {label}!=""}}')
 
-    with prometheus(tmp_path, busy_cluster) as ask:
+    with prometheus(tmp_path, busy_cluster + copied_server) as ask:
 
         def unanswered():
             filled = [re.sub(r"\$\w+", lambda found: values[found[0]], each) for each in queries]

@@ -7,10 +7,13 @@ import numpy as np
 import pytest
 
 import stepwell
-from tests.python.waiting import in_background
+from stepwell.v1 import service_pb2 as pb
+from tests.arbiters import etcd
+from tests.python.waiting import PATIENCE, in_background
 from tests.security.secrets import Authority
 from tests.sharding.job import cli
 from tests.small_disk import serve_on_small_disk
+from tests.standbys.copies import Copies
 from tests.telemetry import jobs
 from tests.telemetry.page import PHONE
 from tests.telemetry.tools import until
@@ -123,6 +126,36 @@ def test_a_follower_shows_its_parts(page, browser, busy_cluster):
     assert {"training", jobs.MARKUP_MODEL} <= set(browser.texts("td .name"))
     assert browser.complaints() == []
     page.check_looks()
+
+
+def test_it_shows_the_copies_and_the_last_backup(page, browser, copied_server):
+    primary, standby = copied_server
+    page.show(primary)
+    assert "primary in term" in browser.texts("#about")[0]
+    assert browser.texts(".copies .badge") == ["primary", "in sync"]
+    destination, last, _size = browser.texts(".backups dd")
+    assert destination.endswith("/<b>backups, every 5 min") and last.endswith(" ago")
+    assert browser.texts(".model h2") == ["copied"] and page.banners() == []
+    page.check_looks()
+
+    page.show(standby)
+    assert "standby in term" in browser.texts("#about")[0]
+    assert browser.texts(".copies .badge") == ["in sync", "primary"]
+    assert browser.texts(".model, .empty, .backups, .banner") == []
+    assert browser.complaints() == []
+
+
+def test_it_warns_of_a_missing_standby_and_a_failed_backup(page, tmp_path):
+    backups = tmp_path / "backups"
+    flags = {"copies": 1, "backup_to": backups}
+    with etcd(tmp_path) as arbiter, Copies(tmp_path, arbiter.url(), **flags) as one:
+        one.start().connect().backup()
+        page.show(one.primary().server.admin_address)
+        page.await_banner("This server has no standby in sync")
+        backups.rename(tmp_path / "moved")
+        backups.write_text("Not a folder.")
+        one.primary().ask("CreateBackup", pb.CreateBackupRequest(), pb.Backup, timeout=PATIENCE)
+        assert str(backups) in page.await_banner("The latest backup failed")
 
 
 def test_a_token_shows_only_the_models_under_its_prefix(page, browser, tmp_path):
