@@ -110,6 +110,7 @@ absl::Status Connection::Retry(Wait& wait, absl::FunctionRef<absl::Status()> att
     absl::Status status = attempt();
     // A Timeout without a message is the call's own, and not the server's.
     if (status == Timeout()) break;
+    if (status.ok() && !last_failure.ok()) routes_.NoteRecovery();
     if (!absl::IsUnavailable(status)) return ExplainUnimplemented(status, address_);
 
     last_failure = std::move(status);

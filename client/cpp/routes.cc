@@ -151,8 +151,10 @@ Routes::Route Routes::Find(size_t shard) const {
   const absl::MutexLock lock(&mu_);
   const Server* chosen = shard < kAnyone ? shards_[shard].server : entry_;
   if (shard == kAnyone) {
+    // Of those that still answer, the lead's standbys know the most, and then followers' primaries.
     const auto merit = [](const Server& server) {
-      return server.answered_at + (server.shard == 0 ? 2 * kLongWait : absl::ZeroDuration());
+      const int rank = server.shard == 0 ? 2 : static_cast<int>(server.primary_in_term > 0);
+      return server.answered_at + rank * 2 * kLongWait;
     };
     for (const auto& [address, server] : servers_) {
       if (merit(server) > merit(*chosen)) chosen = &server;
@@ -170,12 +172,20 @@ std::unique_ptr<Destination> Routes::To(size_t shard) {
 void Routes::NoteFailure(const absl::Status& status) {
   if (!absl::IsUnavailable(status)) return;
   const absl::MutexLock lock(&mu_);
-  if (DetailOf(status).reason() == v1::ErrorDetail::REASON_WRONG_SERVER) {
+  const v1::ErrorDetail::Reason reason = DetailOf(status).reason();
+  if (reason == v1::ErrorDetail::REASON_WRONG_SERVER) {
     for (const Shard& shard : shards_) {
       if (shard.server->channel.ok()) (*shard.server->channel)->LookUpAgain();
     }
   }
-  AskAll(kGapAfterFailure);
+  const bool is_standby = reason == v1::ErrorDetail::REASON_NOT_PRIMARY;
+  if (has_arbiter_ || is_standby) AskAll(kGapAfterFailure);
+}
+
+void Routes::NoteRecovery() {
+  if (has_arbiter_) return;
+  const absl::MutexLock lock(&mu_);
+  Ask(*entry_, absl::Now() + kAnswerTime);
 }
 
 Routes::Server& Routes::Know(const std::string& address) {
@@ -197,10 +207,7 @@ void Routes::AskAll(absl::Duration gap) {
   if (absl::AbsDuration(now - asked_at_) < gap) return;  // The clock may have been set back.
   asked_at_ = now;
   ForgetDeparted();
-  for (auto& [address, server] : servers_) {
-    // Servers without an arbiter may be restarting with one, which any of them can tell.
-    if (has_arbiter_ || &server == entry_) Ask(server, now + kAnswerTime);
-  }
+  for (auto& [address, server] : servers_) Ask(server, now + kAnswerTime);
 }
 
 void Routes::ForgetDeparted() {

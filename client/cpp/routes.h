@@ -57,8 +57,12 @@ class Routes {
   // For one call, which must not outlive this.
   std::unique_ptr<Destination> To(size_t shard);
 
-  // Has the servers asked again if `status` is Unavailable. Does not block.
+  // Looks for new primaries if `status` is Unavailable. Does not block.
   void NoteFailure(const absl::Status& status);
+
+  // For a call that succeeded after failing. Servers that had no arbiter may have restarted with
+  // one, which this finds out. Does not block.
+  void NoteRecovery();
 
  private:
   class ToShard;

@@ -33,7 +33,7 @@ absl::StatusOr<v1::GetClusterResponse::Copies> AwaitPrimary(const Connection& co
   return answer.copies(shard);
 }
 
-// A standby answers GetStatus too, but knows less.
+// A standby answers GetStatus too, but knows no models. Nor does a primary that has yet to serve.
 absl::Status AskPrimaryForStatus(const Connection& connection, const v1::GetStatusRequest& request,
                                  v1::GetStatusResponse& status, Wait wait) {
   return connection.Retry(wait, [&]() -> absl::Status {
@@ -41,7 +41,11 @@ absl::Status AskPrimaryForStatus(const Connection& connection, const v1::GetStat
     const auto& copies = status.replication().copies();
     const bool is_primary =
         copies.empty() || copies[0].role() == v1::ReplicationStatus::ROLE_PRIMARY;
-    return is_primary ? absl::OkStatus() : connection.NotYet("it is not the primary");
+    if (!is_primary) return connection.NotYet("it is not the primary");
+    if (request.model().empty() || !status.models().empty()) return absl::OkStatus();
+    return connection.NotYet(status.replication().problem().empty()
+                                 ? "it is not serving yet"
+                                 : status.replication().problem());
   });
 }
 

@@ -45,6 +45,7 @@ class ScriptedCall final : public Call {
   absl::Status WriteLast(const Message& /*header*/, absl::Time /*deadline*/) override { return {}; }
   bool GiveBack(absl::Time /*deadline*/) override { return true; }
   void AwaitEnd(absl::Time /*deadline*/) override {}
+  absl::Status CheckServer(absl::Duration /*waited*/) override { return absl::OkStatus(); }
   void Cancel() override {}
 
  private:

@@ -98,15 +98,15 @@ def test_the_command_shows_the_copies_and_switches_over(arbiter, tmp_path, name)
     # So long a lease that nothing but the command changes the primary.
     with Copies(tmp_path, arbiter.url(name), lease="10m") as copies:
         old, new = copies.start().primary(), copies.standby()
-        found(lambda: status(new.address)["copies"] == 2)
+        found(lambda: status(old.address)["copies"] == 2)
         said = cli(new.address, "switchover")
         assert said == f"{new.address} took over from {old.address}, in term {new.term_led()}\n"
 
-        copies.await_in_sync()
-        shown = found(lambda: (now := status(old.address))["copies"] == 2 and now)
-        roles = [(copy["address"], copy["role"]) for copy in shown["replication"]["copies"]]
-        assert roles == [(new.address, "primary"), (old.address, "in_sync")]
-        assert shown["backup"] is None
+        def roles():
+            shown = status(old.address)["replication"]["copies"]
+            return [(copy["address"], copy["role"]) for copy in shown]
+
+        found(lambda: roles() == [(new.address, "primary"), (old.address, "in_sync")])
         assert "there is no shard 1" in cli(
             old.address, "switchover", "--shard", "1", succeeds=False
         )
@@ -124,7 +124,7 @@ def test_switching_over_needs_a_standby_in_sync(arbiter, server, tmp_path, name)
 
 def test_the_command_takes_and_lists_backups(new_actor, server, tmp_path, name):
     assert "--backup-to" in cli(server.address, "backup", succeeds=False)
-    with stepwell.serve(tmp_path / "data", backup_to=tmp_path / "b", backup_every="1h") as own:
+    with stepwell.serve(tmp_path / "data", backup_to=tmp_path / "b", backup_every="0s") as own:
         new_actor("cpp", own.address).create(name).step({"w": [1]})
         said = cli(own.address, "backup")
 

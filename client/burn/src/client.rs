@@ -14,6 +14,7 @@ use crate::credentials::variable;
 use crate::routes::Routes;
 use crate::{Error, ErrorKind, Result};
 
+const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Debug)]
@@ -112,11 +113,16 @@ async fn persist<T>(
 ) -> Result<T> {
     let answer = || format!("the server at {} to answer", servers());
     awaited.replace(answer());
-    let mut pause = Duration::from_millis(10);
+    let mut pause = SHORTEST_PAUSE;
     loop {
         let error = match attempt().await {
             Err(error) if error.kind == ErrorKind::Unavailable => error,
-            settled => return settled,
+            settled => {
+                if pause > SHORTEST_PAUSE {
+                    routes.note_recovery();
+                }
+                return settled;
+            }
         };
         awaited.replace(format!("{} ({error})", answer()));
         routes.note_failure();

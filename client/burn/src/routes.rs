@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use futures::future::{Either, select};
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use tonic::Request;
 
 use crate::channel::{Channel, Stub, signed};
@@ -211,6 +211,14 @@ impl Routes {
         self.ask_all(GAP_AFTER_FAILURE);
     }
 
+    /// For a call that succeeded after failing. Servers that had no arbiter may have restarted with
+    /// one, which this finds out. Does not wait.
+    pub fn note_recovery(&self) {
+        if !self.state().has_arbiter {
+            self.ask_all(Duration::ZERO);
+        }
+    }
+
     /// Asks one server for the layout, and learns from its answer.
     pub async fn ask(&self, address: &str) -> Result<()> {
         let stub = self.state().servers.get(address).map(|server| server.channel.stub());
@@ -245,7 +253,7 @@ impl Routes {
         }
         state.asked_at = Some(Instant::now());
         for (address, server) in &mut state.servers {
-            // Servers without an arbiter may be restarting with one, which any of them can tell.
+            // Any one server can tell whether they now have an arbiter.
             if (state.has_arbiter || *address == lead.address) && !server.is_being_asked {
                 server.is_being_asked = true;
                 tokio::spawn(self.clone().ask_in_background(address.clone()));
@@ -254,17 +262,7 @@ impl Routes {
     }
 
     async fn ask_in_background(self, address: String) {
-        let asking = async {
-            // Without an arbiter nothing asks again once calls succeed, so this waits for a restart.
-            while self.ask(&address).await.is_err() {
-                if self.state().has_arbiter {
-                    return false;
-                }
-                sleep(LONG_WAIT).await;
-            }
-            true
-        };
-        let answered = timeout(ANSWER_TIME, asking).await == Ok(true);
+        let answered = matches!(timeout(ANSWER_TIME, self.ask(&address)).await, Ok(Ok(())));
         if let Some(server) = self.state().servers.get_mut(&address) {
             server.is_being_asked = false;
             if !answered {
