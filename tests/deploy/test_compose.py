@@ -175,5 +175,7 @@ def test_a_standby_joins_a_server_that_has_data_and_takes_over(services, network
     standby.wait_until(standby.is_healthy, "the standby to be in sync")
 
     assert server.stop() == 0
-    status = json.loads(cli.stepwell("--address=server:7450,standby:7450", "status", "--json"))
+    both = "--address=server:7450,standby:7450"
+    standby.wait_until(lambda: cli.exec("stepwell", both, "checkpoints", "m").returncode == 0, "m")
+    status = json.loads(cli.stepwell(both, "status", "--json"))
     assert [model["global_step"] for model in status["models"]] == [3]

@@ -513,6 +513,7 @@ def test_a_release_gains_a_standby_hands_over_and_is_restored(
     start(standby, args, spec)
 
     assert first.stop() == 0
+    standby.wait_until(lambda: standby.exec("stepwell", "checkpoints", "m").returncode == 0, "m")
     assert standby.step() == 3
     assert record()["spec"]["holderIdentity"].startswith("up-stepwell-b-0.")
     standby.stepwell("backup")
