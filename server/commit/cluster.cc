@@ -80,6 +80,10 @@ bool Cluster::Greet() {
     if (absl::IsInvalidArgument(problem) && label.has_membership()) {
       problem = Unavailable(problem.message());
     }
+    // A lead that has been deposed is older than the cluster too, and nobody need mend that.
+    if (absl::IsDataLoss(problem)) {
+      if (absl::Status current = context_.Confirm(); !current.ok()) problem = std::move(current);
+    }
     if (!problem.ok()) continue;
     if (!greeting->storage_error().empty()) problem = Unavailable(greeting->storage_error());
     wanted |= greeting->wants_snapshots();

@@ -96,7 +96,8 @@ void Replayer::Advance(bool may_load) {
     status = advance();
   }
   if (status.ok()) return;
-  if (!absl::IsCancelled(status)) {
+  // If the folder has changed, what it was reading has probably been replaced.
+  if (!absl::IsCancelled(status) && !folder_changed_) {
     spdlog::warn("model #{} is kept on disk alone until its next snapshot: {}", folder_->id(),
                  std::string(status.message()));
   }

@@ -99,8 +99,11 @@ absl::Status StandbyFolder::Match(const peer::Folder& listing) {
     return folder_->Unlist();
   }
   RETURN_IF_ERROR(MatchNames(listing));
-  // The replica's own files may have the rows that are to go.
-  if (listing.tidying() == peer::TIDYING_PURGE) replayer_.Reset();
+  if (listing.tidying() != peer::TIDYING_PURGE) {
+    replayer_.OnFolder(listing.loaded());
+    return FreeUnlisted(listing);
+  }
+  replayer_.Reset();  // The replica's own files may have the rows that are to go.
   RETURN_IF_ERROR(FreeUnlisted(listing));
   replayer_.OnFolder(listing.loaded());
   return absl::OkStatus();

@@ -74,7 +74,12 @@ void Volume::MirrorTo(Mirror& mirror, uint64_t term) {
 
 absl::Status Volume::Replicate(absl::FunctionRef<absl::Status(Mirror&)> copy) {
   Mirror* const mirror = mirror_;
-  return mirror == nullptr ? absl::OkStatus() : Commit([&] { return copy(*mirror); });
+  if (mirror == nullptr) return absl::OkStatus();
+  RETURN_IF_ERROR(health());
+  absl::Status copied = copy(*mirror);
+  const absl::MutexLock lock(&mu_);
+  health_.Update(copied);
+  return copied;
 }
 
 absl::StatusOr<stored::CopyLabel> Volume::ReadCopyLabel() const {
