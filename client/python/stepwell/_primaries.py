@@ -14,7 +14,7 @@ from stepwell._addresses import is_address
 from stepwell._call import Wait, from_rpc_error, method_path
 from stepwell._channels import Channels
 from stepwell._credentials import Credentials
-from stepwell._errors import Error, Timeout, Unavailable
+from stepwell._errors import Error, InvalidArgument, Timeout, Unavailable
 from stepwell._grpc import grpc
 from stepwell._threads import PAUSE, spawn
 from stepwell.v1.service_pb2 import GetClusterResponse
@@ -126,20 +126,17 @@ class Primaries:
             self._choose()
 
     def _ask_all(self, patience: float) -> None:
+        """Leaves out those that have yet to answer, so that threads cannot pile up."""
         with self._lock:
-            known = {*self._given, *self._named_at}
-        for address in known:
-            spawn("survey", functools.partial(self._ask, address, patience))
+            for address in {*self._given, *self._named_at}:
+                # If the token must not go there, that matters only once it is the primary.
+                with contextlib.suppress(InvalidArgument):
+                    channel = self._channels.to(address)
+                    if channel not in self._asking:
+                        self._asking.add(channel)
+                        spawn("survey", functools.partial(self._ask, address, channel, patience))
 
-    def _ask(self, address: str, patience: float) -> None:
-        try:
-            channel = self._channels.to(address)
-        except Error:  # The token must not go there. That matters only if it becomes the primary.
-            return
-        with self._lock:
-            if channel in self._asking:
-                return
-            self._asking.add(channel)
+    def _ask(self, address: str, channel: grpc.Channel, patience: float) -> None:
         outcome: GetClusterResponse | Error
         try:
             method: Any = channel.unary_unary(

@@ -17,7 +17,7 @@ def lead_status(
     """From the lead's primary, which is the server that knows the models."""
 
     def attempt() -> pb.GetStatusResponse:
-        term = _await_term(connection, 0, 0, wait) if connection.has_arbiter else None
+        term = _await_term(connection, 0, 0, wait) if connection.has_arbiter else 0
         status = connection.ask("GetStatus", request, pb.GetStatusResponse, wait)
         roles = [copy.role for copy in status.replication.copies]
         if roles and (roles[0], status.replication.term) != (_PRIMARY, term):
@@ -41,19 +41,21 @@ def best_status(connection: Connection, request: pb.GetStatusRequest) -> pb.GetS
 
 def switch_over(connection: Connection, shard: int, wait: Wait) -> None:
     request = pb.SwitchoverRequest(term=_await_term(connection, shard, 0, wait))
+    if not request.term:
+        raise InvalidArgument(
+            f"the server at {connection.address} has no standbys, as it has no --arbiter"
+        )
     connection.ask("Switchover", request, pb.SwitchoverResponse, wait, shard)
     _await_term(connection, shard, request.term, wait)
 
 
 def _await_term(connection: Connection, shard: int, after: int, wait: Wait) -> int:
-    """Waits until a primary serves in a later term than `after`, and returns that term."""
+    """Waits until a primary serves in a term after that one, and returns it: 0 with no arbiter."""
 
     def converse(call: Call) -> int:
         view = one_answer(call, pb.GetClusterRequest(), pb.GetClusterResponse, wait)
         if not view.copies:
-            raise InvalidArgument(
-                f"the server at {connection.address} has no standbys, as it has no --arbiter"
-            )
+            return 0
         if not view.is_primary:
             raise _standby(connection, shard)
         if (term := view.copies[shard].term) <= after:
