@@ -34,7 +34,9 @@ def start_group(folder, seed, group):
     command += ["sh", "-c", _SET_UP, "sh", sys.executable, "-m", "tests.soak.failovers_group"]
     direct = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
     direct["GRPC_VERBOSITY"] = "ERROR"  # It would log each connection that a server closes.
-    return subprocess.Popen([*command, *map(str, [folder, seed, *group])], cwd=ROOT, env=direct)
+    command += map(str, [folder, seed, *group])
+    # Linux shares the processor out by session, and each server has one of its own.
+    return subprocess.Popen(command, cwd=ROOT, env=direct, start_new_session=True)
 
 
 def keep_logs(folder):
@@ -60,6 +62,7 @@ def run_groups(folder, seed, groups):
     finally:
         for process in processes:
             process.terminate()
+        for process in processes:
             process.wait()
     assert not failures, "\n".join(failures)
     return [json.loads((own / "report.json").read_text()) for own in folders]

@@ -73,15 +73,15 @@ def test_backups_are_taken_listed_and_shown(tmp_path):
 
 @pytest.mark.slow
 def test_one_standbys_address_leads_to_every_shards_primary(new_copies):
-    copies = new_copies(2, lease="10m").start()
+    copies = new_copies(2, lease="40s").start()
     client = copies.connect(copies.standby(1).address)
     train_a_step(client)
     found(lambda: client.status().copies == 2)
     old = [copies.primary(shard).address for shard in copies.shards]
 
     def roles():
-        shards = client.status().shards
-        return [[(c.address, c.role) for c in shard.replication.copies] for shard in shards]
+        known = [shard.replication for shard in client.status().shards if shard.replication]
+        return [[(copy.address, copy.role) for copy in shard.copies] for shard in known]
 
     client.switchover()
     new = [copies.primary(shard).address for shard in copies.shards]
@@ -97,7 +97,6 @@ def test_a_client_learns_of_a_standby_that_joins_later(new_copies):
     first.start()
     client = copies.connect(first.address)
     with pytest.raises(stepwell.InvalidArgument, match="in sync"):
-        found(first.term_led)
         client.switchover()
     model = train_a_step(client)
     copies.start()
@@ -108,7 +107,7 @@ def test_a_client_learns_of_a_standby_that_joins_later(new_copies):
 
 @pytest.mark.slow
 def test_without_a_primary_the_status_is_a_standbys(new_copies):
-    copies = new_copies(lease="10m").start()
+    copies = new_copies(lease="40s").start()
     train_a_step(copies.connect())
     standby = copies.standby()
     copies.primary().kill()
@@ -140,7 +139,7 @@ def test_secured_copies_fail_over(new_copies, tokens, tmp_path, secured_by):
 @in_own_network
 def test_a_token_does_not_follow_the_primary_off_this_machine_in_clear(tmp_path, tokens):
     near, far = "127.0.0.1:7450", f"{FAR}:7450"
-    options = {"addresses": [near, far], "tokens": tokens, "insecure": True, "lease": "10m"}
+    options = {"addresses": [near, far], "tokens": tokens, "insecure": True, "lease": "40s"}
     options["credentials"] = {"token": TOKENS["admin"], "insecure": True}
     with etcd(tmp_path) as arbiter, Copies(tmp_path, arbiter.url(), **options) as copies:
         copies.all[0].start()

@@ -136,7 +136,7 @@ def test_with_two_copies_required_a_primary_waits_for_its_standby(new_copies):
 
 
 def test_training_goes_on_while_the_arbiter_is_down(tmp_path):
-    with etcd(tmp_path) as arbiter, Copies(tmp_path, arbiter.url(), lease="10m") as copies:
+    with etcd(tmp_path) as arbiter, Copies(tmp_path, arbiter.url(), lease="40s") as copies:
         model = job.join(copies.start().connect(), "m")
         arbiter.kill()
         job.advance(model, 1)

@@ -65,7 +65,7 @@ def test_another_shards_directory_is_refused(new_copies):
 
 
 def test_a_directory_that_is_put_back_from_a_copy_is_not_promoted(new_copies, tmp_path):
-    copies = new_copies(lease="10m")
+    copies = new_copies(lease="40s")
     model = trained(copies, 1)
     primary, standby = copies.primary(), copies.standby()
     standby.freeze()

@@ -2,8 +2,9 @@
 
 import stepwell
 from tests.python.pushing import together
-from tests.python.waiting import PATIENCE, eventually, in_background
+from tests.python.waiting import PATIENCE, in_background
 from tests.soak.reference import Reference, Workload
+from tests.standbys.copies import found
 
 MODEL = "trio"
 #: Less than gRPC's keep-alive takes to give up on a frozen server, so that cannot be what helps.
@@ -34,7 +35,7 @@ class Trio:
 
         replies, result = [push(0), push(1)], None
         if meanwhile:
-            eventually(lambda: self._pushed() == 2)
+            found(lambda: self._pushed() == 2)
             result = meanwhile()
         replies.append(push(2))
         self.reference.step(*pushes)
