@@ -189,7 +189,11 @@ class Server {
       RETURN_IF_ERROR(copy->Tick());
       copy->Rest();
     }
-    if (stopping()) spdlog::info("stopping: draining calls, then taking snapshots");
+    if (stopping()) {
+      const bool hands_over = copy != nullptr && copy->has_standby_in_sync();
+      spdlog::info("stopping: draining calls, then {}",
+                   hands_over ? "handing over" : "taking snapshots");
+    }
     if (copy != nullptr && copy->stage() == Copy::Stage::kEnded) {
       copy->HandOver();
       rpc.SkipDraining();

@@ -26,6 +26,14 @@
 namespace stepwell::server {
 namespace {
 
+constexpr const char* kPassing = "stepwell-passing";
+
+// Marks a failure as the servers' own, which waiting mends, and not the store's.
+absl::Status Passing(absl::Status status) {
+  status.SetPayload(kPassing, absl::Cord());
+  return status;
+}
+
 // After a failure. The pause doubles with each further one.
 constexpr absl::Duration kFirstRetry = absl::Seconds(1);
 constexpr absl::Duration kLongestRetry = absl::Minutes(1);
@@ -40,6 +48,9 @@ absl::Status AddModels(Catalog& catalog, BackupDraft& draft, const absl::Notific
   for (const std::shared_ptr<Model>& model : catalog.Models()) {
     if (stopped.HasBeenNotified()) return BackupsStopped();
     const absl::StatusOr<HeldModel> held = model->Hold();
+    if (absl::IsUnavailable(held.status()) && !model->deleted() &&
+        model->Status().problem().empty())
+      return Passing(Annotate(held.status(), "model ", Quoted(model->name())));
     const absl::Status added = held.ok() ? draft.Add(model->id(), *held) : held.status();
     if (added.ok() || model->deleted()) continue;
     damage = Annotate(added, "model ", Quoted(model->name()));
@@ -154,7 +165,10 @@ class CatalogBackups final : public Backups {
 
   absl::Status Explain(const absl::Status& status) const {
     if (!status.ok() && stopped_.HasBeenNotified()) return BackupsStopped();
-    return Annotate(status, "backups in ", Quoted(options_.destination));
+    absl::Status explained = Annotate(status, "backups in ", Quoted(options_.destination));
+    if (!absl::IsUnavailable(status) || status.GetPayload(kPassing)) return explained;
+    // The store has been retried already, and a client would go on until its timeout.
+    return InvalidArgument(explained.message(), "; check --backup-to, and try again");
   }
 
   void NoteProblem(const absl::Status& status) {
@@ -216,7 +230,7 @@ class CatalogBackups final : public Backups {
       return v1::Backup();
     }
     if (ShardsOf(manifest) != context.options.shards()) {
-      return Unavailable("not every shard has joined the cluster yet");
+      return Passing(Unavailable("not every shard has joined the cluster yet"));
     }
     std::move(discard).Cancel();  // Even a write that fails may leave the manifest there.
     known_->insert(name);

@@ -35,6 +35,10 @@ absl::StatusOr<BlobWriter> BlobStore::NewWriter(const v1::Session& session, uint
   return writer;
 }
 
+absl::Status BlobStore::Replicate(const v1::Session& session, uint64_t sequence) const {
+  return folder_->ReplicateRecord(BlobKey(folder_->id(), session, sequence));
+}
+
 absl::Status BlobStore::Locate(const v1::Session& session, v1::Push& push) const {
   stored::Manifest blob;
   if (std::ranges::any_of(push.attachments(), HasFramedContents)) {

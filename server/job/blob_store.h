@@ -29,7 +29,7 @@ class BlobStore {
                                        const Attachments& attachments) const;
 
   // Comes between a blob's commit and the push that needs it.
-  absl::Status Replicate() const { return folder_->Replicate(); }
+  absl::Status Replicate(const v1::Session& session, uint64_t sequence) const;
 
   // Fills in where the contents of a push's attachments are. InvalidArgument if some were not sent.
   absl::Status Locate(const v1::Session& session, v1::Push& push) const;

@@ -472,7 +472,7 @@ absl::Status Job::UploadContents(const v1::UploadRequest& request, ReceiveValues
   RETURN_IF_ERROR(receive(values));
   RETURN_IF_ERROR(CheckPushIsToCome(session, request.sequence()));
   RETURN_IF_ERROR(contents.Commit());
-  RETURN_IF_ERROR(blobs_.Replicate());
+  RETURN_IF_ERROR(blobs_.Replicate(session, request.sequence()));
   replica_.CountBlob(contents.bytes());
   on_change_(*summary(), /*finished=*/false, /*followers_behind=*/false);
   return suspension();

@@ -47,7 +47,7 @@ absl::StatusOr<uint64_t> LogWriter::Add(const stored::LogEntry& entry,
 
 absl::Status LogWriter::AwaitDurable(uint64_t position) {
   if (durable_ >= position) return absl::OkStatus();
-  absl::Status status = log_->Sync(position);
+  absl::Status status = volume_.TimeWrite([&] { return log_->Sync(position); });
   if (status.ok()) {
     RETURN_IF_ERROR(Replicate());
     synced_at_ = absl::GetCurrentTimeNanos();

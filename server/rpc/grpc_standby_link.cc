@@ -28,7 +28,7 @@ class GrpcStandbyLink final : public StandbyLink {
 
   absl::StatusOr<peer::Answer> Ask(const peer::Parcel& parcel, absl::Duration patience) override {
     Call call(*this, prompt_, patience);
-    return call.AddLast(parcel);
+    return call.Finish(parcel);
   }
 
   void Cancel() override {
@@ -67,13 +67,8 @@ class GrpcStandbyLink final : public StandbyLink {
       return Unavailable("it answered a shipment before its end");
     }
 
-    absl::StatusOr<peer::Answer> AddLast(const peer::Parcel& parcel) {
-      writer_->WriteLast(parcel, {});
-      return End();
-    }
-
-    absl::StatusOr<peer::Answer> Finish() override {
-      if (writer_) writer_->WritesDone();
+    absl::StatusOr<peer::Answer> Finish(const peer::Parcel& last) override {
+      if (writer_) writer_->WriteLast(last, {});
       return End();
     }
 

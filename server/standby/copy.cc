@@ -229,14 +229,21 @@ absl::Status Copy::Found(GroupRecords::Reading reading) {
 // primary, and claims again.
 absl::Status Copy::Claim(GroupRecords::Reading reading) {
   peer::Group& group = reading.group;
-  const uint64_t id = fence_.Withdraw().id();
+  const stored::CopyLabel label = fence_.Withdraw();
+  const uint64_t id = label.id();
   offer_.Clear();
   if (RoleIn(group, id) == Role::ROLE_CATCHING_UP) return absl::OkStatus();
+  // A copy whose disk takes no writes would only keep a sound one from taking over.
+  if (const absl::Status written = context_->volume.WriteCopyLabel(label); !written.ok()) {
+    SetProblem(std::string(written.message()));
+    return absl::OkStatus();
+  }
   group.set_term(group.term() + 1);
   group.set_primary(id);
   group.set_release(CompatibleRelease());
   for (peer::Group::Copy& copy : std::exchange(*group.mutable_copies(), {})) {
-    // The others stay in sync only until this one commits, which with one copy it may at once.
+    // The others stay in sync only until this one commits, which under --min-copies 1 it may at
+    // once.
     if (copy.id() != id && (!copy.in_sync() || options_.min_copies == 1)) continue;
     if (const absl::MutexLock lock(&mu_); copy.id() == id) copy.set_address(address_);
     *group.add_copies() = std::move(copy);
@@ -334,7 +341,8 @@ v1::ReplicationStatus Copy::Status() const {
   }
   const peer::Group group = groups_.Known(context_->options.shard);
   const uint64_t id = fence_.state().label.id();
-  own.set_role(std::max(RoleIn(group, id), Role::ROLE_IN_SYNC));
+  // The record may have it as the primary of a term that is over.
+  own.set_role(RoleIn(group, id) == Role::ROLE_PRIMARY ? Role::ROLE_IN_SYNC : RoleIn(group, id));
   status.set_term(group.term());
   for (const peer::Group::Copy& copy : group.copies()) {
     if (copy.id() == id || copy.address() == own.address()) continue;

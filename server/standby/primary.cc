@@ -15,8 +15,11 @@ namespace {
 // A standby is awaited after this many passes over the volume, even if training has outrun each.
 constexpr int kMostFreePasses = 3;
 constexpr int kMostTriesAtTheArbiter = 5;
-// For a standby that answers pings while its disk does not.
-constexpr absl::Duration kLongestStall = absl::Minutes(1);
+
+// For a server that answers while its disk does not. One large write may rightly take long.
+absl::Duration LongestStall(const CopyOptions& options) {
+  return std::max(12 * options.lease, absl::Seconds(10));
+}
 
 }  // namespace
 
@@ -45,7 +48,7 @@ struct Primary::Standby {
   std::atomic<bool> recorded = false;  // The arbiter does.
   std::atomic<bool> failed = false;
   int passes = 0;                       // For `catch_up`.
-  bool whole = false;                   // For `catch_up`: one has begun since it was awaited.
+  bool whole = false;                   // For `catch_up`: it has made a pass since `awaited`.
   v1::ReplicationStatus::Copy figures;  // Under the primary's lock.
 
   Alarm watch;
@@ -146,6 +149,10 @@ absl::Status Primary::CopyFolder(storage::ModelFolder& folder, peer::Tidying tid
   return OnEach([&](Standby& standby) { return standby.shipper.CopyFolder(folder, tidying); });
 }
 
+absl::Status Primary::CopyRecord(storage::ModelFolder& folder, const std::string& key) {
+  return OnEach([&](Standby& standby) { return standby.shipper.CopyRecord(folder, key); });
+}
+
 absl::Status Primary::CopyLog(storage::ModelFolder& folder, uint64_t timeline,
                               const std::shared_ptr<storage::Log>& log) {
   return OnEach([&](Standby& standby) { return standby.shipper.CopyLog(folder, timeline, log); });
@@ -159,8 +166,12 @@ absl::Status Primary::Confirm() {
 
 void Primary::Watch(Standby& standby) {
   if (standby.failed) return;
+  if (standby.recorded && context_.volume.stalled_for() > LongestStall(options_)) {
+    return End("its disk has stopped");
+  }
   absl::StatusOr<v1::ReplicationStatus::Copy> figures = standby.shipper.Ping(options_.lease / 2);
-  if (standby.shipper.stalled_for() > kLongestStall) figures = Unavailable("it takes nothing in");
+  if (standby.shipper.stalled_for() > LongestStall(options_))
+    figures = Unavailable("it takes nothing in");
   if (!figures.ok()) return Drop(standby, figures.status()).IgnoreError();
   // The logs keep what it has yet to be sent, which must not fill the disk.
   if (!standby.awaited && context_.disk.IsShort()) standby.awaited = true;
@@ -195,6 +206,8 @@ absl::Status Primary::Drop(Standby& standby, const absl::Status& why) {
   standby.failed = true;
   standby.shipper.Cancel();
   if (why.code() == Fenced.code) End("another has taken over");
+  // The standby has the sound copy then, and must stay on the list to take over.
+  if (absl::IsDataLoss(why) && standby.recorded) End(std::string(why.message()));
   const Turnstile::Turn turn(record_);
   RETURN_IF_ERROR(ending());
   Standbys kept = standbys();

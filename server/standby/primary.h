@@ -41,6 +41,7 @@ class Primary final : public storage::Mirror {
 
   absl::Status CopyLabel() override;
   absl::Status CopyFolder(storage::ModelFolder& folder, peer::Tidying tidying) override;
+  absl::Status CopyRecord(storage::ModelFolder& folder, const std::string& key) override;
   absl::Status CopyLog(storage::ModelFolder& folder, uint64_t timeline,
                        const std::shared_ptr<storage::Log>& log) override;
   // As that of Copies.

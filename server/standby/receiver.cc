@@ -68,7 +68,11 @@ void Receiver::Close(bool promoted) {
 }
 
 absl::Status Receiver::Delivery::Take(const peer::Parcel& parcel) {
-  if (parcel.has_bytes()) return Fill(std::as_bytes(std::span(parcel.bytes())));
+  if (parcel.kind_case() != peer::Parcel::KIND_NOT_SET) RETURN_IF_ERROR(Act(parcel));
+  return Fill(std::as_bytes(std::span(parcel.bytes())));
+}
+
+absl::Status Receiver::Delivery::Act(const peer::Parcel& parcel) {
   if (piece_ < sizes_.size()) return Malformed();
   storage::Volume& volume = receiver_.context_.volume;
   if (parcel.has_label()) {
@@ -97,7 +101,7 @@ absl::Status Receiver::Delivery::Take(const peer::Parcel& parcel) {
     case peer::Parcel::kRemove:
       return receiver_.Remove(*folder_);
     default:
-      return InvalidArgument("it does not know this parcel; run the same release on every server");
+      return Malformed();
   }
 }
 

@@ -14,9 +14,9 @@
 
 namespace stepwell::server {
 
-// A standby's side of one primary's shipments: it writes them to the volume, which is at each
-// moment as a crash could have left the primary's. Whom they may come from is for its caller to
-// judge. Thread-safe; calls block.
+// A standby's side of one primary's shipments: it writes them to the volume. Once that has caught
+// up, it is at each moment as a crash could have left the primary's. Whom they may come from is for
+// its caller to judge. Thread-safe; calls block.
 class Receiver {
  public:
   // Takes in one shipment. For one thread; it must not outlive the receiver.
@@ -29,6 +29,7 @@ class Receiver {
     absl::StatusOr<peer::Answer> Finish();
 
    private:
+    absl::Status Act(const peer::Parcel& parcel);
     absl::Status BeginFrame(const peer::Parcel::Frame& frame, uint64_t timeline);
     absl::Status BeginRecord(const peer::Parcel::Record& record);
     absl::Status Fill(std::span<const std::byte> bytes);

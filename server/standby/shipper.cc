@@ -18,6 +18,11 @@ using storage::ModelFolder;
 
 constexpr size_t kParcelBytes = size_t{1} << 20;
 
+// So that the standby's damage is not taken for the primary's.
+absl::Status AsStandbys(const absl::Status& status) {
+  return absl::IsDataLoss(status) ? Unavailable(status.message()) : status;
+}
+
 // The entry and the checkpoints. They are read before the records are listed, so that whatever they
 // name is among those.
 absl::Status ListNames(const ModelFolder& folder, peer::Folder& listing) {
@@ -36,50 +41,56 @@ absl::Status ListNames(const ModelFolder& folder, peer::Folder& listing) {
 
 }  // namespace
 
-// One shipment, which packs bytes into parcels of a good size.
+// One shipment, which packs bytes into parcels of a good size. A small frame is then one message.
 class Shipper::Outgoing {
  public:
-  Outgoing(Shipper& shipper, peer::Parcel blank)
-      : shipper_(shipper), shipment_(shipper.link_->Begin()), bytes_(std::move(blank)) {
-    shipper_.moved_at_ = absl::GetCurrentTimeNanos();
-    ++shipper_.shipments_;
+  explicit Outgoing(Shipper& shipper) : shipper_(shipper), shipment_(shipper.link_->Begin()) {
+    const absl::MutexLock lock(&shipper_.mu_);
+    moved_at_ = shipper_.moved_at_.insert(shipper_.moved_at_.end(), absl::Now());
   }
   Outgoing(const Outgoing&) = delete;
   Outgoing& operator=(const Outgoing&) = delete;
-  ~Outgoing() { --shipper_.shipments_; }
+  ~Outgoing() {
+    const absl::MutexLock lock(&shipper_.mu_);
+    shipper_.moved_at_.erase(moved_at_);
+  }
 
-  absl::Status Add(const peer::Parcel& parcel) {
-    RETURN_IF_ERROR(Flush());
-    return shipment_->Add(parcel);
+  absl::Status Add(peer::Parcel parcel) {
+    if (parcel_.term() != 0) RETURN_IF_ERROR(Flush());
+    parcel_ = std::move(parcel);
+    return absl::OkStatus();
   }
 
   absl::Status Write(std::span<const std::byte> bytes) {
     while (!bytes.empty()) {
-      const size_t taken = std::min(bytes.size(), kParcelBytes - bytes_.bytes().size());
-      bytes_.mutable_bytes()->append(reinterpret_cast<const char*>(bytes.data()), taken);
+      if (parcel_.bytes().size() == kParcelBytes) RETURN_IF_ERROR(Flush());
+      const size_t taken = std::min(bytes.size(), kParcelBytes - parcel_.bytes().size());
+      parcel_.mutable_bytes()->append(reinterpret_cast<const char*>(bytes.data()), taken);
       bytes = bytes.subspan(taken);
-      if (bytes_.bytes().size() == kParcelBytes) RETURN_IF_ERROR(Flush());
     }
     return absl::OkStatus();
   }
 
   absl::StatusOr<peer::Answer> Finish() {
-    RETURN_IF_ERROR(Flush());
-    return shipment_->Finish();
+    absl::StatusOr<peer::Answer> answer = shipment_->Finish(parcel_);
+    RETURN_IF_ERROR(AsStandbys(answer.status()));
+    return answer;
   }
 
  private:
   absl::Status Flush() {
-    if (bytes_.bytes().empty()) return absl::OkStatus();
-    RETURN_IF_ERROR(shipment_->Add(bytes_));
-    bytes_.mutable_bytes()->clear();
-    shipper_.moved_at_ = absl::GetCurrentTimeNanos();
+    RETURN_IF_ERROR(AsStandbys(shipment_->Add(parcel_)));
+    parcel_.clear_kind();
+    parcel_.mutable_bytes()->clear();
+    const absl::MutexLock lock(&shipper_.mu_);
+    *moved_at_ = absl::Now();
     return absl::OkStatus();
   }
 
   Shipper& shipper_;
   const std::unique_ptr<StandbyLink::Shipment> shipment_;
-  peer::Parcel bytes_;
+  std::list<absl::Time>::iterator moved_at_;
+  peer::Parcel parcel_;  // The latest, which has yet to be sent.
 };
 
 Shipper::Shipper(storage::Volume& volume, std::unique_ptr<StandbyLink> link, uint64_t term,
@@ -96,7 +107,7 @@ peer::Parcel Shipper::NewParcel(uint64_t model, uint64_t timeline) const {
 }
 
 absl::StatusOr<peer::Answer> Shipper::Send(const peer::Parcel& parcel) {
-  Outgoing outgoing(*this, {});
+  Outgoing outgoing(*this);
   RETURN_IF_ERROR(outgoing.Add(parcel));
   return outgoing.Finish();
 }
@@ -109,7 +120,8 @@ absl::StatusOr<v1::ReplicationStatus::Copy> Shipper::Ping(absl::Duration patienc
 }
 
 absl::Duration Shipper::stalled_for() const {
-  return shipments_ == 0 ? absl::ZeroDuration() : absl::Now() - absl::FromUnixNanos(moved_at_);
+  const absl::MutexLock lock(&mu_);
+  return moved_at_.empty() ? absl::ZeroDuration() : absl::Now() - std::ranges::min(moved_at_);
 }
 
 std::shared_ptr<Shipper::Lanes> Shipper::LanesOf(uint64_t model) {
@@ -147,7 +159,7 @@ absl::Status Shipper::CopyAll() {
 
 absl::Status Shipper::CopyFolder(ModelFolder& folder, peer::Tidying tidying) {
   const std::shared_ptr<Lanes> lanes = LanesOf(folder.id());
-  const Turnstile::Turn turn(lanes->records);
+  const Turnstile::Turn turn(lanes->folder);
   peer::Parcel parcel = NewParcel(folder.id());
   const absl::StatusOr<bool> marked = folder.HasUnlistedMark();
   if (absl::IsNotFound(marked.status())) {
@@ -164,17 +176,29 @@ absl::Status Shipper::CopyFolder(ModelFolder& folder, peer::Tidying tidying) {
     listing.set_unlisted(true);  // Nothing else counts until it has an entry.
     return Send(parcel).status();
   }
-  // The logs come first, which keeps their frames while the records are sent, and what they have
-  // let go is then no later than the snapshot. They come again since the entry may need more of
-  // them.
+  // Following the logs first keeps their frames while the records are sent. It also lists what they
+  // have let go before the entry is read, so that is no more than the entry's snapshot has.
   RETURN_IF_ERROR(CopyLogs(folder, listing));
   RETURN_IF_ERROR(ListNames(folder, listing));
   RETURN_IF_ERROR(CopyRecords(folder, listing));
-  peer::Folder later;
+  peer::Folder later;  // The entry may name a later position than was sent, or a new log.
   RETURN_IF_ERROR(CopyLogs(folder, later));
   listing.set_tidying(tidying);
   listing.set_loaded(folder.SharesALog());
+  // The standby removes what is not listed, and a record may have been sent by itself meanwhile.
+  const Turnstile::Turn no_record(lanes->record);
+  ASSIGN_OR_RETURN(const std::vector<std::string> keys, folder.records().List(""));
+  for (const std::string& key : keys) listing.add_records(key);
   return Send(parcel).status();
+}
+
+absl::Status Shipper::CopyRecord(ModelFolder& folder, const std::string& key) {
+  const std::shared_ptr<Lanes> lanes = LanesOf(folder.id());
+  const Turnstile::Turn turn(lanes->record);
+  const auto held = folder.records().Hold(key);
+  if (absl::IsNotFound(held.status())) return absl::OkStatus();
+  RETURN_IF_ERROR(held.status());
+  return SendRecord(folder.id(), **held, {});
 }
 
 absl::Status Shipper::CopyLogs(ModelFolder& folder, peer::Folder& listing) {
@@ -221,13 +245,13 @@ absl::Status Shipper::CopyRecords(ModelFolder& folder, peer::Folder& listing) {
     const auto held = folder.records().Hold(key);
     if (absl::IsNotFound(held.status())) continue;
     RETURN_IF_ERROR(held.status());
-    RETURN_IF_ERROR(CopyRecord(folder.id(), **held, keys_by_file));
+    RETURN_IF_ERROR(SendRecord(folder.id(), **held, keys_by_file));
     note((*held)->files());
   }
   return absl::OkStatus();
 }
 
-absl::Status Shipper::CopyRecord(uint64_t model, storage::HeldRecord& record,
+absl::Status Shipper::SendRecord(uint64_t model, storage::HeldRecord& record,
                                  const std::map<std::string, std::string>& keys_by_file) {
   const auto& files = record.files().files();
   peer::Parcel parcel = NewParcel(model);
@@ -237,7 +261,7 @@ absl::Status Shipper::CopyRecord(uint64_t model, storage::HeldRecord& record,
     const auto holder = keys_by_file.find(files[file].id());
     if (holder != keys_by_file.end()) shared[file] = holder->second;
   }
-  Outgoing outgoing(*this, NewParcel(model));
+  Outgoing outgoing(*this);
   RETURN_IF_ERROR(outgoing.Add(parcel));
   std::vector<std::byte> part;
   for (int file = 0; file < files.size(); ++file) {
@@ -295,7 +319,7 @@ absl::StatusOr<uint64_t> Shipper::Match(uint64_t model, uint64_t timeline, Log& 
 
 absl::Status Shipper::CopyFrames(uint64_t model, uint64_t timeline, Progress& progress) {
   if (progress.position >= progress.log->last_position()) return absl::OkStatus();
-  Outgoing outgoing(*this, NewParcel(model, timeline));
+  Outgoing outgoing(*this);
   uint64_t sent = progress.position;
   const auto send = [&](const Log::Frame& frame, Log::LoadChunks /*load*/) {
     const storage::FrameReader& reader = *frame.reader;

@@ -1,10 +1,9 @@
 #pragma once
 
-#include <atomic>
 #include <cstdint>
+#include <list>
 #include <map>
 #include <memory>
-#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -20,7 +19,7 @@ namespace stepwell::server {
 // the same.
 //
 // Thread-safe; calls block. After any failure it is of no further use, since the standby may have
-// got any part of what was sent.
+// got any part of what was sent. DataLoss means that the primary's own files are damaged.
 class Shipper {
  public:
   // `volume` must outlive it. `copy` is the id that the standby has offered.
@@ -29,6 +28,7 @@ class Shipper {
   // As those of storage::Mirror.
   absl::Status CopyLabel();
   absl::Status CopyFolder(storage::ModelFolder& folder, peer::Tidying tidying);
+  absl::Status CopyRecord(storage::ModelFolder& folder, const std::string& key);
   absl::Status CopyLog(storage::ModelFolder& folder, uint64_t timeline,
                        const std::shared_ptr<storage::Log>& log);
   // The label and every folder, on either side.
@@ -36,7 +36,7 @@ class Shipper {
 
   absl::StatusOr<v1::ReplicationStatus::Copy> Ping(absl::Duration patience);
 
-  // These two do not block. The first is how long shipments have been under way with none moving.
+  // These two do not block. The first is the longest that any shipment has not moved.
   absl::Duration stalled_for() const;
   void Cancel() { link_->Cancel(); }
 
@@ -50,9 +50,10 @@ class Shipper {
     std::unique_ptr<storage::Log::Tail> tail;  // Keeps the frames after `position`.
   };
 
-  // A model's frames need not wait for its records, which may take minutes.
+  // What a step needs must not wait for a whole folder, which may take minutes.
   struct Lanes {
-    Turnstile records;
+    Turnstile folder;
+    Turnstile record;
     Turnstile frames;
     std::map<uint64_t, Progress> logs;  // By timeline, for whoever has the turn of `frames`.
   };
@@ -64,7 +65,7 @@ class Shipper {
   // Notes in `listing` how much of each is no longer needed.
   absl::Status CopyLogs(storage::ModelFolder& folder, peer::Folder& listing);
   absl::Status CopyRecords(storage::ModelFolder& folder, peer::Folder& listing);
-  absl::Status CopyRecord(uint64_t model, storage::HeldRecord& record,
+  absl::Status SendRecord(uint64_t model, storage::HeldRecord& record,
                           const std::map<std::string, std::string>& keys_by_file);
   // The position up to which the standby's log is known to match. It is begun afresh if need be.
   absl::StatusOr<uint64_t> Match(uint64_t model, uint64_t timeline, storage::Log& log);
@@ -76,10 +77,8 @@ class Shipper {
   const uint64_t copy_;
   Turnstile label_;
 
-  std::atomic<int> shipments_ = 0;
-  std::atomic<int64_t> moved_at_ = 0;  // In nanoseconds of Unix time.
-
-  absl::Mutex mu_;
+  mutable absl::Mutex mu_;
+  std::list<absl::Time> moved_at_ ABSL_GUARDED_BY(mu_);  // Of each shipment that is under way.
   std::map<uint64_t, std::shared_ptr<Lanes>> lanes_ ABSL_GUARDED_BY(mu_);  // By model.
 };
 

@@ -19,7 +19,7 @@ class StandbyLink {
    public:
     virtual ~Shipment() = default;
     virtual absl::Status Add(const peer::Parcel& parcel) = 0;
-    virtual absl::StatusOr<peer::Answer> Finish() = 0;
+    virtual absl::StatusOr<peer::Answer> Finish(const peer::Parcel& last) = 0;
   };
 
   virtual ~StandbyLink() = default;

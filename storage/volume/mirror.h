@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <string>
 
 #include "absl/status/status.h"
 #include "stepwell/peer/standby.pb.h"
@@ -20,7 +21,8 @@ class Mirror {
 
   virtual absl::Status CopyLabel() = 0;
   virtual absl::Status CopyFolder(ModelFolder& folder, peer::Tidying tidying) = 0;
-  // Only the durable frames of one of the folder's logs, which is much quicker.
+  // These two are much quicker: only one new record, and only the durable frames of one log.
+  virtual absl::Status CopyRecord(ModelFolder& folder, const std::string& key) = 0;
   virtual absl::Status CopyLog(ModelFolder& folder, uint64_t timeline,
                                const std::shared_ptr<Log>& log) = 0;
 };

@@ -183,6 +183,10 @@ absl::Status ModelFolder::Replicate(peer::Tidying tidying) {
   return volume_.Replicate([&](Mirror& mirror) { return mirror.CopyFolder(*this, tidying); });
 }
 
+absl::Status ModelFolder::ReplicateRecord(const std::string& key) {
+  return volume_.Replicate([&](Mirror& mirror) { return mirror.CopyRecord(*this, key); });
+}
+
 absl::Status ModelFolder::ReplicateLog(uint64_t timeline, const std::shared_ptr<Log>& log) {
   return volume_.Replicate([&](Mirror& mirror) { return mirror.CopyLog(*this, timeline, log); });
 }

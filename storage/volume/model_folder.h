@@ -63,10 +63,11 @@ class ModelFolder {
   // That one or, if there is none, the log as it is on the disk, for reading.
   absl::StatusOr<std::shared_ptr<Log>> ReadLog(uint64_t timeline) ABSL_LOCKS_EXCLUDED(logs_mu_);
 
-  // These have the volume's mirror, if any, copy the folder or one log. A change to the entry or a
-  // checkpoint does that by itself, and one to a record or a log does not. A failure ends the
-  // volume's health.
+  // These have the volume's mirror, if any, copy the folder, one record or one log. A change to the
+  // entry or a checkpoint does that by itself, and one to a record or a log does not. A failure
+  // ends the volume's health.
   absl::Status Replicate(peer::Tidying tidying = peer::TIDYING_UNSPECIFIED);
+  absl::Status ReplicateRecord(const std::string& key);
   absl::Status ReplicateLog(uint64_t timeline, const std::shared_ptr<Log>& log);
 
   // Removes the folder, which has no entry.

@@ -4,6 +4,7 @@
 #include <bit>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/numbers.h"
 #include "absl/time/clock.h"
 #include "base/errors.h"
@@ -121,12 +122,29 @@ absl::Status Volume::health() const {
 
 absl::Status Volume::Commit(absl::FunctionRef<absl::Status()> write) {
   RETURN_IF_ERROR(health());
-  absl::Status status = write();
+  absl::Status status = TimeWrite(write);
   if (status.ok() || absl::IsResourceExhausted(status)) return status;
   const absl::MutexLock lock(&mu_);
   health_.Update(Unavailable("storage takes no more writes until the server restarts, after: ",
                              status.message()));
   return health_;
+}
+
+absl::Status Volume::TimeWrite(absl::FunctionRef<absl::Status()> write) {
+  if (!mirrored()) return write();
+  absl::ReleasableMutexLock lock(&mu_);
+  const auto began = writes_.insert(writes_.end(), absl::Now());
+  lock.Release();
+  const absl::Cleanup ended = [&] {
+    const absl::MutexLock relock(&mu_);
+    writes_.erase(began);
+  };
+  return write();
+}
+
+absl::Duration Volume::stalled_for() const {
+  const absl::MutexLock lock(&mu_);
+  return writes_.empty() ? absl::ZeroDuration() : absl::Now() - writes_.front();
 }
 
 absl::StatusOr<std::vector<uint64_t>> ListNumbers(FileSystem& files,

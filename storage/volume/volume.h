@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <list>
 #include <map>
 #include <memory>
 #include <vector>
@@ -67,6 +68,12 @@ class Volume {
   // ResourceExhausted, which changes nothing, ends its health.
   absl::Status Commit(absl::FunctionRef<absl::Status()> write) ABSL_LOCKS_EXCLUDED(mu_);
 
+  // On a volume that is mirrored, these tell a disk that has stopped from one that has failed.
+  // Commit times its write in the same way. The second is how long the oldest has run, and does not
+  // block.
+  absl::Status TimeWrite(absl::FunctionRef<absl::Status()> write) ABSL_LOCKS_EXCLUDED(mu_);
+  absl::Duration stalled_for() const ABSL_LOCKS_EXCLUDED(mu_);
+
  private:
   friend class ModelFolder;
 
@@ -82,6 +89,7 @@ class Volume {
   mutable absl::Mutex mu_;
   stored::VolumeLabel label_ ABSL_GUARDED_BY(mu_);
   absl::Status health_ ABSL_GUARDED_BY(mu_);
+  std::list<absl::Time> writes_ ABSL_GUARDED_BY(mu_);  // When each began, oldest first.
   std::map<uint64_t, std::weak_ptr<ModelFolder>> folders_ ABSL_GUARDED_BY(mu_);
 };
 

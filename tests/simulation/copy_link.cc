@@ -30,7 +30,10 @@ class CopyLink final : public server::StandbyLink {
       parcels.push_back(parcel);
       return absl::OkStatus();
     }
-    absl::StatusOr<peer::Answer> Finish() override { return link.Ship(std::move(parcels)); }
+    absl::StatusOr<peer::Answer> Finish(const peer::Parcel& last) override {
+      parcels.push_back(last);
+      return link.Ship(std::move(parcels));
+    }
 
     CopyLink& link;
     Parcels parcels;
@@ -64,7 +67,7 @@ class CopyLink final : public server::StandbyLink {
         return peer::Answer();
       }
     }
-    if (fate_.removed == Removed::kCopiesComputeAlike && parcels.size() == 2 &&
+    if (fate_.removed == Removed::kCopiesComputeAlike && parcels.size() == 1 &&
         !parcels.front().frame().chunk_bytes().empty()) {
       parcels.back().mutable_bytes()->back() ^= 1;
     }
