@@ -9,6 +9,7 @@ from pathlib import Path
 
 import hypothesis
 import pytest
+from hypothesis.internal.conjecture import providers
 
 import stepwell
 from tests.cluster import Cluster, private_address
@@ -28,6 +29,9 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=25
 )
 hypothesis.settings.load_profile("seeded")
+# Hypothesis also draws the constants that it finds in our loaded modules, and which those are
+# depends on the tests that a process has run before. It has no setting for that.
+providers._get_local_constants = lambda: providers._local_constants
 
 _numbers = itertools.count(1)
 

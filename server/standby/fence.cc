@@ -55,6 +55,7 @@ absl::Status Fence::Store(const stored::CopyLabel& label, bool promoted) {
   state_ = {.label = state_.label, .heard_at = state_.heard_at};
   offer_.Clear();
   lock.Release();
+  context_.warm->Clear();  // A promotion that failed may have left some, which are out of date.
   if (receiver) receiver->Close(promoted);
   RETURN_IF_ERROR(context_.volume.WriteCopyLabel(label));
   const absl::MutexLock relock(&mu_);

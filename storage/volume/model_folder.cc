@@ -197,7 +197,13 @@ absl::Status ModelFolder::RemoveAll() {
   const absl::StatusOr<std::vector<std::string>> names = files_.List(path_);
   if (absl::IsNotFound(names.status())) return absl::OkStatus();
   RETURN_IF_ERROR(names.status());
-  // The mark goes last, or what a crash left would look like a model that has lost its entry.
+  // The mark comes first and goes last, or what a crash left would look like a damaged model. A
+  // follower's folder has none yet, and a full disk must not keep it from being removed.
+  if (std::ranges::count(*names, kUnlisted) == 0) {
+    const absl::Status marked = files_.Open(path_ / kUnlisted, FileSystem::Mode::kCreate).status();
+    if (!absl::IsResourceExhausted(marked)) RETURN_IF_ERROR(marked);
+    RETURN_IF_ERROR(files_.SyncDirectory(path_));
+  }
   for (const std::string& name : *names) {
     if (name != kUnlisted) RETURN_IF_ERROR(files_.Remove(path_ / name));
   }

@@ -61,7 +61,8 @@ MORE_OPTIONS = {
         "Adafactor": COMMON
         | {
             "lr": st.floats(1e-3, 0.6),
-            "beta2_decay": st.floats(-1, 0),
+            # Nearer to 0, PyTorch's float32 loses the old variance's weight, and ours does not.
+            "beta2_decay": zero_or(-1, -0.05),
             "eps": st.tuples(st.none() | st.floats(1e-10, 2), zero_or(1e-3, 2)),
             "d": st.floats(1, 2),
         },

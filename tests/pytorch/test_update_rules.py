@@ -102,6 +102,14 @@ def test_follows_pytorch(client, new_name, kind, data):
     torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-5)
 
 
+def test_adafactor_with_almost_no_memory_follows_pytorch_in_float64(client, name):
+    options = {"lr": 0.5, "beta2_decay": -1e-5, "eps": (1e-7, 0.0)}
+    _, ours, theirs = run_both(
+        client, name, "Adafactor", optim.Adafactor, options, options, SHAPES, torch.float64
+    )
+    torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-5)
+
+
 @pytest.mark.parametrize("kind", FORMULA_OPTIONS)
 @settings(max_examples=10)
 @given(data=st.data())

@@ -81,6 +81,9 @@ def test_every_call_keeps_to_the_prefix(guarded):
     token = TOKENS["admin team-a/"]
     for method in {method for group in NEEDS.values() for method in group} - {"GetCluster"}:
         path = f"/stepwell.v1.ParameterServer/{method}"
+        if method in ("Switchover", "CreateBackup", "ListBackups"):  # These are about every model.
+            assert is_denied(guarded.address, path, token), method
+            continue
         assert is_denied(guarded.address, path, token, request_about(method, "team-b/m")), method
         assert not is_denied(guarded.address, path, token, request_about(method, "team-a/m"))
     disguised = pb.PullRequest(model="team-a/m", session={"model": "team-b/m"})

@@ -48,12 +48,13 @@ bool Load(const server::GivenValues& flags) {
   return true;
 }
 
-// A piece is the value of the setting that its kind numbers.
+// A piece is the value of the setting that its kind and its flags number.
 bool RunFlags(const Input& input) {
   const std::span<const server::Setting> settings = server::AllSettings();
   server::GivenValues flags;
   for (const Piece& piece : input) {
-    flags[settings[piece.kind % settings.size()].name] = {piece.bytes, "a flag"};
+    const size_t number = size_t{piece.flags} * Piece::kKinds + piece.kind;
+    flags[settings[number % settings.size()].name] = {piece.bytes, "a flag"};
   }
   return Load(flags);
 }
@@ -63,9 +64,11 @@ std::vector<Input> FlagSeeds() {
   Input input;
   for (const absl::string_view line : absl::StrSplit(kEverySetting, '\n')) {
     const std::vector<std::string> parts = absl::StrSplit(line, '"');
-    for (size_t kind = 0; kind < settings.size(); ++kind) {
-      if (parts[0] != std::string(settings[kind].name) + " = ") continue;
-      input.push_back({.kind = static_cast<uint8_t>(kind), .bytes = parts[1]});
+    for (size_t number = 0; number < settings.size(); ++number) {
+      if (parts[0] != std::string(settings[number].name) + " = ") continue;
+      input.push_back({.kind = static_cast<uint8_t>(number % Piece::kKinds),
+                       .flags = static_cast<uint8_t>(number / Piece::kKinds),
+                       .bytes = parts[1]});
     }
   }
   return {input};
