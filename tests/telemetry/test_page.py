@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 import stepwell
-from stepwell.v1 import service_pb2 as pb
 from tests.arbiters import etcd
-from tests.python.waiting import PATIENCE, in_background
+from tests.python.waiting import in_background
 from tests.security.secrets import Authority
 from tests.sharding.job import cli
 from tests.small_disk import serve_on_small_disk
@@ -149,12 +148,14 @@ def test_it_warns_of_a_missing_standby_and_a_failed_backup(page, tmp_path):
     backups = tmp_path / "backups"
     flags = {"copies": 1, "backup_to": backups}
     with etcd(tmp_path) as arbiter, Copies(tmp_path, arbiter.url(), **flags) as one:
-        one.start().connect().backup()
+        client = one.start().connect()
+        client.backup()
         page.show(one.primary().server.admin_address)
         page.await_banner("This server has no standby in sync")
         backups.rename(tmp_path / "moved")
         backups.write_text("Not a folder.")
-        one.primary().ask("CreateBackup", pb.CreateBackupRequest(), pb.Backup, timeout=PATIENCE)
+        with pytest.raises(stepwell.InvalidArgument, match="check --backup-to"):
+            client.backup()
         assert str(backups) in page.await_banner("The latest backup failed")
 
 
