@@ -118,7 +118,7 @@ absl::StatusOr<uint64_t> ParseTerm(const std::string& text) {
 }
 
 absl::StatusOr<HostPort> ParseReachable(const std::string& text) {
-  const absl::StatusOr<HostPort> parsed = HostPort::Parse(text);
+  absl::StatusOr<HostPort> parsed = HostPort::Parse(text);
   RETURN_IF_ERROR(Annotate(parsed.status(), Quoted(text)));
   if (parsed->port != 0 && !parsed->IsWildcard()) return parsed;
   return InvalidArgument("workers and other servers cannot connect to ", Quoted(text));

@@ -47,7 +47,7 @@ absl::Status World::RunOn(size_t shard, const std::function<absl::Status()>& han
     addressed_[shard] = &machine;
     return machine.Run([&] {
       // As the service does.
-      const absl::Status status = handle();
+      absl::Status status = handle();
       const bool refused =
           !status.ok() && !absl::IsUnavailable(status) && !absl::IsCancelled(status);
       if (refused && shard == 0) RETURN_IF_ERROR(machine.lead()->context().Confirm());

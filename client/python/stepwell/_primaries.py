@@ -50,7 +50,7 @@ class Primaries:
 
     def __init__(self, given: Sequence[str], channels: Channels, credentials: Credentials) -> None:
         #: One for each shard. Like `_heard`, it is replaced and never changed.
-        self.current = (Primary(given[0]),)
+        self.current: tuple[Primary, ...] = (Primary(given[0]),)
         self.has_arbiter = False
         self._given = given
         self._channels = channels
