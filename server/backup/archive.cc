@@ -2,7 +2,6 @@
 
 #include "server/backup/archive.h"
 
-#define XXH_INLINE_ALL
 #include <xxhash.h>
 
 #include <algorithm>
