@@ -49,6 +49,8 @@ class Site {
   Site(Fate& fate, World& world, Ledger& ledger, size_t rank)
       : fate_(fate), world_(world), ledger_(ledger), rank_(rank), element_(rank * kPushesEach) {}
 
+  bool has_opened() const { return held_.generation() != 0; }
+  bool has_pushed_all() const { return element_ == (rank_ + 1) * kPushesEach; }
   bool closed() const { return closed_; }
 
   void Act() {
@@ -80,7 +82,7 @@ class Site {
   }
 
   absl::Status Advance() {
-    if (element_ == (rank_ + 1) * kPushesEach) {
+    if (has_pushed_all()) {
       RETURN_IF_ERROR(OnJob(world_, [&](server::Job& job) { return job.Close(session_); }));
       closed_ = true;
       return absl::OkStatus();
@@ -193,7 +195,9 @@ void PlayLeased(Fate& fate, bool elastic) {
       Judge::CheckError(fate,
                         world.Call(0, [&] { return world.lead().Import(creation, OneHot({})); }));
     } else {
-      sites[fate.Below(kSites)].Act();
+      // One that came after all had closed would start a new run, and rightly wait for others.
+      Site& site = sites[fate.Below(kSites)];
+      if (!site.has_pushed_all() || std::ranges::all_of(sites, &Site::has_opened)) site.Act();
     }
   }
   fate.Calm();
