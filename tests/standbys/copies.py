@@ -185,7 +185,14 @@ class Copies:
         """Waits until every copy of the shard that is running has all that was acknowledged."""
         running = [copy for copy in self.of(shard) if copy.server and not copy.is_frozen]
         roles = [Role.ROLE_PRIMARY] + [Role.ROLE_IN_SYNC] * (len(running) - 1)
-        found(lambda: sorted(copy.role() for copy in running) == roles)
+
+        def agree():
+            views = [copy.replication() for copy in running]
+            own = sorted(view.copies[0].role for view in views if view.copies)
+            # A primary that has just handed over is still in sync in the term that it knows of.
+            return own == roles and len({view.term for view in views}) == 1
+
+        found(agree)
 
     def fail_over(self, shard, blow, undo=lambda: None):
         """Calls `blow` on the primary, and returns that copy once another has taken its place.
