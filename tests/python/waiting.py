@@ -1,11 +1,19 @@
-"""Waiting for things that happen elsewhere."""
+"""Waiting for things that happen elsewhere.
 
+On a busy machine any process, and any fsync, may stall for seconds. So a short timeout may cover
+only a call that is meant to expire. Whatever must succeed gets PATIENCE, or is repeated.
+"""
+
+import contextlib
 import os
+import re
+import subprocess
 import threading
 import time
 from concurrent.futures import Future
 
 import stepwell
+from stepwell._call import Wait
 
 PATIENCE = 60
 
@@ -45,6 +53,74 @@ def despite_timeouts(call):
         except stepwell.Timeout:  # noqa: PERF203
             if time.monotonic() > deadline:
                 raise
+
+
+class _HeldWait(Wait):
+    """Its time starts to run once the future `start` is done."""
+
+    def __init__(self, timeout, reason, start):
+        super().__init__(timeout, reason)
+        self._start = start
+
+    def for_another(self, reason):
+        return _HeldWait(self.timeout, reason + self.trouble, self._start)
+
+    def remaining(self):
+        if not self._start.done():
+            return self.timeout
+        return self._start.result() + self.timeout - time.monotonic()
+
+
+@contextlib.contextmanager
+def timing_out(handle, once=lambda: True, after=0.2, match=None):
+    """Expects a Timeout of a patient Python client, or of a model of one, in the block.
+
+    Its calls there expire `after` seconds from when `once()` comes true, however late that is.
+    """
+    connection = handle._connection
+    start = in_background(lambda: eventually(once) or time.monotonic())
+    usual = connection.start_wait
+    connection.start_wait = lambda timeout=None: _HeldWait(after, usual().reason, start)
+    try:
+        yield
+    except stepwell.Timeout as error:
+        assert re.search(match or "", str(error)), error
+    else:
+        raise AssertionError("nothing timed out")
+    finally:
+        del connection.start_wait
+
+
+def await_timeout(call, match="", until=lambda: True):
+    """Repeats a call of a hasty client, in any language. It must time out every time.
+
+    It may do so before it has got anywhere, so this goes on until the error has `match` and
+    `until()` holds.
+    """
+    deadline = time.monotonic() + PATIENCE
+    while True:
+        try:
+            call()
+        except stepwell.Timeout as error:  # noqa: PERF203
+            if re.search(match, str(error)) and until():
+                return
+            assert time.monotonic() < deadline, error
+        else:
+            raise AssertionError("the call did not time out")
+
+
+def run_command(command, **options):
+    """Runs `stepwell` on a server that is up, and again if it gave up connecting, after 3 s."""
+    deadline = time.monotonic() + PATIENCE
+    while True:
+        done = subprocess.run(command, check=False, **options)
+        if "no Stepwell server at" not in str(done.stderr) or time.monotonic() > deadline:
+            return done
+
+
+def has_pushed(client, model):
+    """Whether the open round holds a push."""
+    return any(worker.pushed for worker in client.status(model).models[model].workers)
 
 
 def await_push(client, model):

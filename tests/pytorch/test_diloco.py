@@ -9,7 +9,7 @@ from torch import nn
 
 import stepwell
 from stepwell.torch import DiLoCo
-from tests.python.waiting import despite_timeouts
+from tests.python.waiting import has_pushed, timing_out
 from tests.pytorch.training import (
     assert_follows,
     assert_same_bits,
@@ -213,12 +213,12 @@ def test_a_restarted_site_resumes_its_tracked_objects_from_its_last_push(site):
 def test_a_push_that_timed_out_counts_once(site, client, name):
     mode = stepwell.Elastic(2, grace=0)
     net, reference = mlp(), mlp()
-    optimizer = despite_timeouts(lambda: site(net, worker="a", mode=mode, timeout=0.5))
-    with pytest.raises(stepwell.Timeout):
+    optimizer = site(net, worker="a", mode=mode)
+    with timing_out(optimizer._seat, once=lambda: has_pushed(client, name)):
         train(net, optimizer, range(EVERY))
     client.open(name, mode=mode, worker="b").close()
 
-    despite_timeouts(optimizer.close)
+    optimizer.close()
 
     train(reference, sgd(reference), range(EVERY))
     assert optimizer.global_step == 1
