@@ -15,6 +15,7 @@ import stepwell
 from tests.cluster import Cluster, private_address
 from tests.conformance.actor import Actor
 from tests.conformance.drivers import ALL_DRIVERS
+from tests.python.waiting import PATIENCE, despite_silence, despite_timeouts
 from tests.sharding import job
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -22,8 +23,13 @@ os.environ.setdefault("STEPWELL_SERVER", str(ROOT / "build" / "bin" / "stepwell-
 _CLIENT_SETTINGS = ("ADDRESS", "TOKEN", "TOKEN_FILE", "CA", "CERT", "KEY", "INSECURE")
 for variable in ("RANK", "WORLD_SIZE", *(f"STEPWELL_{name}" for name in _CLIENT_SETTINGS)):
     os.environ.pop(variable, None)
+# As in a restarted worker, `connect` then waits for the whole of its timeout and not for 3 s, here
+# and in the scripts that tests start. A test that expects no server gives a `connect_timeout`.
+os.environ["TORCHELASTIC_RESTART_COUNT"] = "1"
 # Idle OpenMP threads would otherwise spin, on cores that other tests are waiting for.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+stepwell.Client.status = despite_silence(stepwell.Client.status)
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=25
@@ -137,8 +143,12 @@ def new_actor():
     def connect(language, address, **options):
         drivers.append(ALL_DRIVERS[language]())
         actor = Actor(drivers[-1])
-        usual = {"timeout": 60, "connect_timeout": 60, "transport": "auto"}
-        actor.connect(address=address, **usual | options)
+        usual = {"timeout": PATIENCE, "connect_timeout": PATIENCE, "transport": "auto"}
+        attempt = functools.partial(actor.connect, address=address, **usual | options)
+        if "timeout" in options:  # In C++ it limits connecting too.
+            despite_timeouts(attempt, stepwell.Unavailable)
+        else:
+            attempt()
         return actor
 
     yield connect

@@ -4,7 +4,7 @@ import pytest
 
 import stepwell
 from tests.conformance.actor import PLAIN
-from tests.python.waiting import despite_timeouts, in_background
+from tests.python.waiting import in_background
 
 
 def test_a_reader_follows_a_job_from_before_it_exists_until_it_finishes(connect, name):
@@ -79,8 +79,8 @@ def test_deleting_frees_the_name(connect, name):
 
 
 def test_a_reader_waits_for_creation_only_once(connect, name):
-    worker, reader = connect().create(name), connect(timeout=1)
-    despite_timeouts(lambda: reader.read(model=name, wait=True))
+    worker, reader = connect().create(name), connect()
+    reader.read(model=name, wait=True)
     worker.delete(model=name)
     with pytest.raises(stepwell.NotFound, match=name):
         reader.pull()

@@ -5,9 +5,13 @@ import pytest
 import stepwell
 from tests.conformance.actor import create_together
 from tests.conformance.drivers import DRIVERS
-from tests.python.waiting import await_push, despite_timeouts, in_background
+from tests.python.waiting import await_push, await_timeout, despite_timeouts, in_background
 
 SHORT = 1.0
+
+
+def holds_a_push(actor, name):
+    return any(worker["pushed"] for worker in actor.status(model=name)["workers"])
 
 
 def test_a_timeout_names_who_was_awaited_and_the_next_call_settles_the_push(connect, name):
@@ -15,8 +19,7 @@ def test_a_timeout_names_who_was_awaited_and_the_next_call_settles_the_push(conn
     hasty = connect(timeout=SHORT)
     despite_timeouts(lambda: hasty.open(model=name, workers=2, takeover=True))
 
-    with pytest.raises(stepwell.Timeout, match='worker "1" to push'):
-        hasty.step({"w": [2]}, cursor="in doubt")
+    await_timeout(lambda: hasty.step({"w": [2]}, cursor="in doubt"), 'worker "1" to push')
     assert hasty.view().cursor is None
     with pytest.raises(stepwell.Timeout):
         hasty.step({"w": [100]}, cursor="never sent")
@@ -35,8 +38,7 @@ def leave_in_doubt(connect, name, push, **options):
     hasty = connect(timeout=SHORT)
     despite_timeouts(lambda: hasty.open(model=name, workers=2, takeover=True))
     for _ in range(2):
-        with pytest.raises(stepwell.Timeout):
-            push(hasty)
+        await_timeout(lambda: push(hasty), until=lambda: holds_a_push(slow, name))
     slow.step({"w": [4], "b": [4]})
     slow.close()  # From here on, a push that counted twice would make a step by itself.
     return hasty
@@ -139,8 +141,8 @@ def test_a_push_that_timed_out_on_a_dead_server_is_applied_once(connect, new_ser
         worker.step({"w": [1]})
 
     server.start()
-    despite_timeouts(worker.pull)
-    worker.pull()
+    for _ in range(2):
+        despite_timeouts(worker.pull)
     assert (worker.view().global_step, worker.values()) == (1, {"w": [-1]})
 
 

@@ -1,9 +1,10 @@
 """Runs the programs that `scripts/setup --extras` installs."""
 
 import os
-import subprocess
 import time
 from pathlib import Path
+
+from tests.python.waiting import run_command
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / "build"
@@ -12,7 +13,7 @@ TOOLS = ROOT / ".cache" / "deploy-tools" / "bin"
 
 def run(*command, env=None, timeout=600, **options):
     """Returns the output of a command that must succeed. `env` adds to the environment."""
-    result = subprocess.run(
+    result = run_command(
         [str(word) for word in command],
         env=os.environ | (env or {}),
         capture_output=True,

@@ -64,7 +64,8 @@ def test_snapshots_that_fail_on_one_shard_do_not_fill_another(new_cluster):
     values = {"w": np.ones(4 << 20, "f4")}
     client.open("m", values, optimizer=stepwell.SGD()).step(values)
     resource.prlimit(cluster.servers[0].pid, resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+    hasty = stepwell.connect(cluster.address, timeout=2, connect_timeout=PATIENCE)
     for _ in range(3):
         with pytest.raises(stepwell.Error):
-            stepwell.connect(cluster.address, timeout=2).checkpoint("m", "refused")
+            hasty.checkpoint("m", "refused")
     eventually(lambda: len(list(cluster.data_dirs[1].glob("models/*/records/state-*"))) == 1)

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import threading
 from functools import partial
 
 import numpy as np
@@ -10,7 +11,14 @@ import torch
 
 import stepwell
 import stepwell.torch
-from tests.python.waiting import PATIENCE, despite_timeouts, eventually, in_background
+from tests.python.waiting import (
+    PATIENCE,
+    await_timeout,
+    despite_timeouts,
+    eventually,
+    in_background,
+    timing_out,
+)
 
 SIZE = 1 << 20
 HALF = stepwell.SGD(lr=0.5)
@@ -23,9 +31,12 @@ class Stall:
 
     def __init__(self, server, faults):
         self.server, self.faults = server, faults
+        self.has_crashed = False
 
     def connect(self, timeout=PATIENCE, **options):
-        return stepwell.connect(self.server.address, timeout=timeout, **options)
+        return stepwell.connect(
+            self.server.address, timeout=timeout, connect_timeout=PATIENCE, **options
+        )
 
     def during(self, step, has_arrived, fault="writes-stall"):
         """Starts `step`, and returns its future once the worker has been sent the new values."""
@@ -41,6 +52,7 @@ class Stall:
     def crash(self):
         self.server.kill()
         self.heal()
+        self.has_crashed = True
 
     def restart(self):
         self.crash()
@@ -95,10 +107,10 @@ def test_a_crash_between_the_values_and_the_outcome_changes_no_bit(stall, transp
 
 
 def test_a_worker_that_gave_up_pushes_nothing_that_it_made_from_a_lost_step(stall):
-    model = open_at_step_one(stall.connect(timeout=2))
-    stepping = stall.during(lambda: halve(model), lambda: model.params["w"][-1] == 4)
-    stall.crash()
-    with pytest.raises(stepwell.Timeout, match="in doubt"):
+    model = open_at_step_one(stall.connect())
+    with timing_out(model, once=lambda: stall.has_crashed, match="in doubt"):
+        stepping = stall.during(lambda: halve(model), lambda: model.params["w"][-1] == 4)
+        stall.crash()
         stepping.result(PATIENCE)
 
     stall.server.start()
@@ -110,30 +122,32 @@ def test_a_worker_that_gave_up_pushes_nothing_that_it_made_from_a_lost_step(stal
 
 def test_a_buffer_that_views_a_parameter_is_pushed_again_as_it_was(stall):
     values = {"w": np.full(SIZE, 16, "f")}
-    model = stall.connect(timeout=2).open("m", values, buffers={"old": values["w"]}, optimizer=HALF)
+    model = stall.connect().open("m", values, buffers={"old": values["w"]}, optimizer=HALF)
     step = partial(model.step, values, buffers={"old": model.params["w"]})
-    stepping = stall.during(step, lambda: model.params["w"][-1] == 8)
-    stall.crash()
-    with pytest.raises(stepwell.Timeout, match="in doubt"):
+    with timing_out(model, once=lambda: stall.has_crashed, match="in doubt"):
+        stepping = stall.during(step, lambda: model.params["w"][-1] == 8)
+        stall.crash()
         stepping.result(PATIENCE)
 
     stall.server.start()
-    despite_timeouts(model.pull)
+    model.pull()
     assert_all(model, 8)
     assert (model.buffers["old"] == 16).all()
 
 
 @pytest.mark.slow
 def test_a_lost_step_stays_in_doubt_while_its_model_does_not_fit(stall):
-    model = open_at_step_one(stall.connect(timeout=5), 9 * SIZE)
-    stepping = stall.during(lambda: halve(model), lambda: model.params["w"][-1] == 4)
-    stall.crash()
-    stall.server.start(memory_limit="128MiB")
-    with pytest.raises(stepwell.Timeout, match="in doubt"):
+    model = open_at_step_one(stall.connect(), 9 * SIZE)
+    restarted = threading.Event()
+    with timing_out(model, once=restarted.is_set, after=3, match="in doubt"):
+        stepping = stall.during(lambda: halve(model), lambda: model.params["w"][-1] == 4)
+        stall.crash()
+        stall.server.start(memory_limit="128MiB")
+        restarted.set()
         stepping.result(PATIENCE)
 
     stall.restart()
-    despite_timeouts(model.pull)
+    model.pull()
     assert_all(model, 4)
 
 
@@ -159,8 +173,7 @@ def test_a_step_whose_room_has_gone_is_finished_once_there_is_some(stall):
     stepping = stall.during(
         lambda: halve(model), lambda: model.params["w"][-1] == 4, "reserved-room-gone"
     )
-    with pytest.raises(stepwell.Timeout, match="not durable"):
-        stall.connect(timeout=1).read("m")
+    await_timeout(lambda: stall.connect(timeout=1).read("m"), "not durable")
     stall.heal()
     assert stepping.result(PATIENCE).global_step == 2
     stall.restart()
@@ -223,7 +236,8 @@ def test_async_pushes_that_share_a_sync_all_count(stall):
 
 def test_a_cpp_worker_settles_a_step_that_was_sent_and_then_lost(stall, new_actor):
     ones = {"w": np.ones(SIZE // 8, "f")}
-    worker = new_actor("cpp", stall.server.address, timeout=2).create("m", ones)
+    worker = new_actor("cpp", stall.server.address, timeout=2)
+    despite_timeouts(lambda: worker.create("m", ones))
     (stall.faults / "writes-stall").touch()
     with pytest.raises(stepwell.Timeout, match="in doubt"):
         worker.step(ones)

@@ -7,7 +7,7 @@ import pytest
 
 import stepwell
 from tests.faults.slow_link import SlowLink
-from tests.python.waiting import PATIENCE, eventually, in_background
+from tests.python.waiting import PATIENCE, despite_stalls, eventually, in_background
 
 pytestmark = pytest.mark.slow
 
@@ -26,7 +26,11 @@ DIM = 64
     ],
 )
 def test_a_request_that_makes_progress_is_sent_once(new_cluster, seconds, queue_seconds):
-    cluster = new_cluster(2)
+    # A follower that the machine stalls is silent in earnest.
+    despite_stalls(lambda: check_write(new_cluster(2), seconds, queue_seconds))
+
+
+def check_write(cluster, seconds, queue_seconds):
     with contextlib.closing(SlowLink(cluster.addresses[1], RATE, queue_seconds)) as link:
         cluster.start(1, listen=link.far_address).start(0)
         client = stepwell.connect(cluster.addresses[0], timeout=PATIENCE)

@@ -1,7 +1,6 @@
 """Python's safetensors is the judge."""
 
 import json
-import subprocess
 
 import numpy as np
 import pytest
@@ -12,6 +11,7 @@ import torch
 import stepwell.torch
 from tests.conformance.drivers import BIN
 from tests.files.samples import BIAS, ENDINGS, WEIGHT, entry, safetensors_bytes
+from tests.python.waiting import run_command
 from tests.sharding import job
 
 TENSORS = {
@@ -69,7 +69,9 @@ def test_half_precision_warns_only_with_optimizer_state(server, client, name, tm
 
     def warnings(*flags):
         words = [*command, "--precision=half", *flags]
-        return subprocess.run(words, cwd=tmp_path, capture_output=True, check=True).stderr
+        done = run_command(words, cwd=tmp_path, capture_output=True)
+        assert done.returncode == 0, done.stderr
+        return done.stderr
 
     assert b"second moment" in warnings()
     assert warnings("--weights-only") == b""

@@ -10,6 +10,7 @@ import pytest
 import stepwell
 from tests.conformance.drivers import BIN
 from tests.files.samples import WEIGHT
+from tests.python.waiting import run_command
 
 
 def run(server, *words, scratch="", **streams):
@@ -17,7 +18,7 @@ def run(server, *words, scratch="", **streams):
     command = [BIN / "stepwell", "--address", server.address, *words]
     variables = os.environ | {"TMPDIR": str(scratch or "/proc")}
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | streams
-    return subprocess.run(command, cwd="/proc", env=variables, check=False, **streams)
+    return run_command(command, cwd="/proc", env=variables, **streams)
 
 
 @pytest.mark.parametrize("writable", [False, True])

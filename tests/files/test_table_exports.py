@@ -2,7 +2,6 @@
 
 import functools
 import json
-import subprocess
 import threading
 
 import numpy as np
@@ -14,7 +13,7 @@ import stepwell
 from stepwell import Rows, Table
 from tests.conformance.drivers import BIN
 from tests.files.samples import edit
-from tests.python.waiting import in_background
+from tests.python.waiting import in_background, run_command
 from tests.sharding import job
 
 
@@ -93,7 +92,8 @@ def test_a_checkpoints_table_goes_to_standard_output(cli, lead, model, name):
     model.step({"u": Rows([7], [[1]])})
     options = ["--table", "u", "--checkpoint", "first", "--precision", "half"]
     command = [BIN / "stepwell", "--address", lead, "export", name, "-", *options]
-    done = subprocess.run(command, capture_output=True, check=True)
+    done = run_command(command, capture_output=True)
+    assert done.returncode == 0, done.stderr
     tensors = safetensors.numpy.load(done.stdout)
     assert (rows_in(tensors, "u"), tensors["u.weight"].dtype) == ({7: [5]}, np.float16)
     assert b"exported step 1" in done.stderr
@@ -136,7 +136,7 @@ def test_changes_exported_during_training_are_of_one_step(cli, client, lead, nam
         cli("export", name, path, "--table", "t", "--since", "0")
         check("t")
         command = [BIN / "stepwell", "--address", lead, "export", name, path, "--since", "0"]
-        both = subprocess.run(command, capture_output=True, text=True, check=False)
+        both = run_command(command, capture_output=True, text=True)
         if both.returncode == 0:
             check("t", "u")
         else:

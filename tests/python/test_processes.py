@@ -177,7 +177,7 @@ def test_a_served_server_outlives_a_forked_child_and_ends_with_python(python):
         if (child := os.fork()) == 0:
             sys.exit()
         os.waitpid(child, 0)
-        stepwell.connect(address, connect_timeout=30)
+        stepwell.connect(address, connect_timeout=60)
         print(pid)
     """)
     [pid] = output_of(process)

@@ -84,7 +84,8 @@ def assert_no_server(address, **timeouts):
         stepwell.connect(address, **timeouts)
 
 
-def test_connect_gives_up_long_before_the_timeout_of_calls():
+def test_connect_gives_up_long_before_the_timeout_of_calls(monkeypatch):
+    monkeypatch.delenv("TORCHELASTIC_RESTART_COUNT")
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
         with pytest.raises(stepwell.Unavailable, match="no Stepwell server") as raised:

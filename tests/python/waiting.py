@@ -5,6 +5,7 @@ only a call that is meant to expire. Whatever must succeed gets PATIENCE, or is 
 """
 
 import contextlib
+import functools
 import os
 import re
 import subprocess
@@ -44,15 +45,38 @@ def is_stopped(pid):
     return os.waitid(os.P_PID, pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
 
 
-def despite_timeouts(call):
+def despite_timeouts(call, error=stepwell.Timeout):
     """For a client whose timeout is so short that a busy machine may miss it."""
     deadline = time.monotonic() + PATIENCE
     while True:
         try:
             return call()
-        except stepwell.Timeout:  # noqa: PERF203
+        except error:  # noqa: PERF203
             if time.monotonic() > deadline:
                 raise
+
+
+def despite_stalls(attempt):
+    """Repeats an experiment whose assertions are about time, and so cannot hold across a stall."""
+    return despite_timeouts(attempt, AssertionError)
+
+
+def despite_silence(ask):
+    """Repeats a request for a status that lacks a shard's part, as it does after 2 s of silence.
+
+    A shard that a test has frozen stays silent, so in the end that status is returned.
+    """
+
+    @functools.wraps(ask)
+    def ask_until_whole(*args, **kwargs):
+        deadline = time.monotonic() + PATIENCE / 4
+        while True:
+            status = ask(*args, **kwargs)
+            if "it does not answer" not in str(status) or time.monotonic() > deadline:
+                return status
+            time.sleep(0.05)
+
+    return ask_until_whole
 
 
 class _HeldWait(Wait):

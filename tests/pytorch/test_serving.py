@@ -10,7 +10,7 @@ from torch import nn, optim
 
 import stepwell
 from stepwell.torch import Embedding, EmbeddingBag, RemoteOptimizer
-from tests.python.waiting import eventually
+from tests.python.waiting import eventually, timing_out
 from tests.pytorch.training import assert_same_bits, mlp, seeded, sgd, train
 
 IDS = torch.arange(12).view(6, 2)
@@ -233,9 +233,7 @@ def test_it_rides_out_a_restart_and_raises_rather_than_serve_an_old_step(
     served = attach(net, address=server.address)
     expected = learn(trained, optimizer, range(2))
     server.kill()
-    connection = served._copy.view._connection
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(stepwell.Timeout):
-        patch.setattr(connection, "_timeout", 0.1)
+    with timing_out(served._copy.view):
         net(IDS)
     server.start()
     assert torch.equal(net(IDS), expected)

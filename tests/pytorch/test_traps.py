@@ -2,13 +2,13 @@
 
 import signal
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import stepwell
+from tests.python.waiting import eventually, has_pushed, timing_out
 from tests.pytorch.training import (
     assert_follows,
     assert_same_bits,
@@ -71,21 +71,13 @@ def in_doubt(request, wrap, client, name):
     nets = [mlp(), mlp()]
     cut_short, peer = run_workers(2, lambda rank, seat: wrap(nets[rank], sgd(nets[rank]), **seat))
 
-    def wait_for_push():
-        while not any(worker.pushed for worker in client.status(name).models[name].workers):
-            time.sleep(0.005)
-
     def interrupt():
-        wait_for_push()
+        eventually(lambda: has_pushed(client, name))
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     if request.param == "timeout":
-        with pytest.MonkeyPatch.context() as patch, pytest.raises(stepwell.Timeout):
-            connection = cut_short._seat.model._connection
-            start_wait = connection.start_wait
-            patch.setattr(connection, "start_wait", lambda: start_wait(0.3))
+        with timing_out(cut_short._seat.model, once=lambda: has_pushed(client, name)):
             train(nets[0], cut_short, [0])
-        wait_for_push()
     else:
         previous = signal.signal(signal.SIGINT, signal.default_int_handler)
         request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))

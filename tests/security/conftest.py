@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.python.waiting import run_command
 from tests.security.secrets import TOKENS, Authority
 
 
@@ -33,6 +34,7 @@ def run_cli():
         program = Path(os.environ["STEPWELL_SERVER"]).with_name("stepwell")
         added = {f"STEPWELL_{name.upper()}": str(value) for name, value in variables.items()}
         command = [program, "--address", address, *map(str, arguments)]
-        return subprocess.run(command, env=os.environ | added, capture_output=True, text=True)
+        runner = subprocess.run if "--timeout" in arguments else run_command
+        return runner(command, env=os.environ | added, capture_output=True, text=True)
 
     return run

@@ -3,14 +3,13 @@
 import contextlib
 import functools
 import hashlib
-import subprocess
 import threading
 
 import numpy as np
 
 import stepwell
 from tests.conformance.drivers import BIN
-from tests.python.waiting import PATIENCE, eventually, in_background
+from tests.python.waiting import PATIENCE, despite_silence, eventually, in_background, run_command
 
 CHUNK = 65_536
 #: The size of a tensor that has a part on each of three shards.
@@ -18,7 +17,7 @@ SPREAD = 2 * CHUNK + 100
 SHAPES = {"wide": (4, CHUNK + 3), "bias": (7,), "empty": (0,), "spread": (SPREAD,), "gain": ()}
 
 
-def connect(cluster, timeout=PATIENCE / 3, **options):
+def connect(cluster, timeout=PATIENCE, **options):
     return stepwell.connect(cluster.address, timeout=timeout, connect_timeout=PATIENCE, **options)
 
 
@@ -109,6 +108,7 @@ def await_health(cluster):
 def cli(address, *arguments, succeeds=True):
     """What the `stepwell` command prints: its output, or its error."""
     command = [BIN / "stepwell", "--address", address, "--timeout", str(PATIENCE), *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    run = despite_silence(run_command) if "status" in arguments else run_command
+    done = run(command, capture_output=True, text=True)
     assert done.returncode == (0 if succeeds else 1), done.stderr
     return done.stdout if succeeds else done.stderr

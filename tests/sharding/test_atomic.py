@@ -6,7 +6,7 @@ import pytest
 
 import stepwell
 from stepwell.v1 import service_pb2 as pb
-from tests.python.waiting import PATIENCE, eventually, in_background
+from tests.python.waiting import PATIENCE, await_timeout, eventually, in_background
 from tests.sharding import job
 
 pytestmark = pytest.mark.slow
@@ -139,8 +139,7 @@ def test_a_restore_that_has_to_be_retried_leaves_no_checkpoints_behind(cluster, 
     first = client.restore(name, "one")  # Now the lead can save its part with no follower's help.
     hasty = stepwell.connect(cluster.address, timeout=1, connect_timeout=PATIENCE)
     cluster.stop(2)
-    with pytest.raises(stepwell.Timeout):
-        hasty.restore(name, "one")
+    await_timeout(lambda: hasty.restore(name, "one"), "shard 2")
     eventually(lambda: {each.name for each in client.checkpoints(name)} == {"one", first.saved_as})
     cluster.start()
 

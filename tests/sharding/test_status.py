@@ -10,7 +10,13 @@ import pytest
 
 import stepwell
 from tests.conformance.drivers import DRIVERS
-from tests.python.waiting import await_push, despite_timeouts, eventually, in_background
+from tests.python.waiting import (
+    await_push,
+    await_timeout,
+    despite_timeouts,
+    eventually,
+    in_background,
+)
 from tests.sharding import job
 
 
@@ -89,10 +95,9 @@ def test_servers_start_in_any_order_with_a_worker_waiting(new_cluster, name, ord
 def test_a_reader_that_a_frozen_follower_holds_up_is_told_which(new_cluster):
     cluster = new_cluster(2).start()
     job.connect(cluster).open("m", {"a": [0.0]}, optimizer=stepwell.SGD())
-    reader = stepwell.connect(cluster.address, timeout=6)
+    reader = job.connect(cluster, timeout=6)
     cluster.send(1, signal.SIGSTOP)
-    with pytest.raises(stepwell.Timeout, match=f"shard 1 at {cluster.addresses[1]}"):
-        reader.read("m")
+    await_timeout(lambda: reader.read("m"), f"shard 1 at {cluster.addresses[1]}")
     cluster.kill(1)
 
 
@@ -108,13 +113,17 @@ def test_a_timeout_names_the_shard_that_is_down(new_cluster, new_actor, down, ho
     for name, worker in workers.items():
         despite_timeouts(partial(worker.create, name, {"a": [0], "b": [0], "c": [0]}))
     cluster.send(down, how)
-    calls = [in_background(each.step, {"a": [1], "b": [2], "c": [3]}) for each in workers.values()]
+
+    def told(call, *arguments, **options):
+        naming = f"shard {down} at {cluster.addresses[down]}"
+        return in_background(await_timeout, partial(call, *arguments, **options), naming)
+
+    calls = [told(each.step, {"a": [1], "b": [2], "c": [3]}) for each in workers.values()]
     # Readers learn of a follower from the lead, which allows it two seconds of silence.
-    assert job.connect(cluster).status().shards[down].problem
-    calls += [in_background(reader.read, model=name) for name, reader in readers.items()]
+    assert stepwell.Client.status.__wrapped__(job.connect(cluster)).shards[down].problem
+    calls += [told(reader.read, model=name) for name, reader in readers.items()]
     for call in calls:
-        with pytest.raises(stepwell.Timeout, match=f"shard {down} at {cluster.addresses[down]}"):
-            call.result()
+        call.result()
 
     cluster.kill(down)
     cluster.start()

@@ -1,9 +1,7 @@
 """The C++ client, the Rust client and the command, when a shard's primary changes."""
 
-import contextlib
 import json
 import socket
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,7 +15,7 @@ from tests.arbiters import etcd
 from tests.cluster import private_address
 from tests.conformance.actor import create_together
 from tests.conformance.drivers import BIN
-from tests.python.waiting import PATIENCE, in_background
+from tests.python.waiting import PATIENCE, await_timeout, in_background, run_command
 from tests.sharding.job import cli
 from tests.standbys.copies import Copies, Copy, found
 
@@ -45,7 +43,7 @@ def switch_over(copies, *arguments):
 
     def attempt():
         command = [BIN / "stepwell", "--address", copies.address, "switchover", *arguments]
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        done = run_command(command, capture_output=True, text=True)
         assert done.returncode == 0 or "standby" in done.stderr, done.stderr
         return done.returncode == 0 and done.stdout
 
@@ -66,8 +64,8 @@ def train(new_actor, address, name, blows):
         return [in_background(worker.step, {"w": random.normal(size=SIZE)}) for worker in some]
 
     def early_ones_have_pushed():
-        (model,) = status(address, name)["models"]
-        return sum(worker["pushed"] for worker in model["workers"]) == EARLY
+        models = status(address, name)["models"]  # A standby lists none.
+        return sum(worker["pushed"] for model in models for worker in model["workers"]) == EARLY
 
     for step, blow in enumerate([None, *blows], start=1):
         pushes = push(workers[:EARLY])
@@ -100,7 +98,8 @@ def test_the_command_shows_the_copies_and_switches_over(arbiter, tmp_path, name)
         old, new = copies.start().primary(), copies.standby()
         found(lambda: status(old.address)["copies"] == 2)
         said = cli(new.address, "switchover")
-        assert said == f"{new.address} took over from {old.address}, in term {new.term_led()}\n"
+        term = found(new.term_led)
+        assert said == f"{new.address} took over from {old.address}, in term {term}\n"
 
         def roles():
             shown = status(old.address)["replication"]["copies"]
@@ -257,18 +256,7 @@ def test_a_token_does_not_go_in_clear_to_a_learned_copy(new_actor, mocks, monkey
         new_actor(language, near.address)
 
     near.says(2, near.address, elsewhere, is_primary=True)
-
-    def connect_hastily():
-        with contextlib.suppress(stepwell.Unavailable):  # A busy machine may miss so short a time.
-            return new_actor(language, near.address, timeout=1)
-
-    actor = found(connect_hastily)
+    actor = new_actor(language, near.address, timeout=1)
     near.says(3, elsewhere, near.address, is_primary=False)
-
-    def is_told_why():
-        with pytest.raises(stepwell.Timeout) as failure:
-            who_serves(actor)
-        return "in clear" in str(failure.value)
-
-    found(is_told_why)
+    await_timeout(lambda: who_serves(actor), "in clear")
     assert not far.calls

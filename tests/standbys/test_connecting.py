@@ -8,7 +8,7 @@ import pytest
 import stepwell
 from tests.arbiters import etcd
 from tests.cluster import private_address
-from tests.python.waiting import PATIENCE
+from tests.python.waiting import PATIENCE, await_timeout, despite_timeouts
 from tests.security.own_network import FAR, in_own_network
 from tests.security.secrets import TOKENS, Authority, train_a_step
 from tests.standbys.copies import Copies, Copy, found
@@ -112,7 +112,7 @@ def test_without_a_primary_the_status_is_a_standbys(new_copies):
     standby = copies.standby()
     copies.primary().kill()
     client = copies.connect(timeout=6)
-    status = client.status()
+    status = despite_timeouts(client.status)
     assert (status.replication.copies[0].address, status.models) == (standby.address, {})
     with pytest.raises(stepwell.Timeout, match="the primary of the servers at"):
         copies.connect(timeout=0.3).status("m")
@@ -152,5 +152,4 @@ def test_a_token_does_not_follow_the_primary_off_this_machine_in_clear(tmp_path,
         with pytest.raises(stepwell.InvalidArgument, match=f"travel to {far} in clear"):
             copies.connect(near, insecure=False)
         careful._connection._timeout = 3
-        with pytest.raises(stepwell.Timeout, match=f"travel to {far} in clear"):
-            careful.read("m")
+        await_timeout(lambda: careful.read("m"), f"travel to {far} in clear")

@@ -79,7 +79,7 @@ def test_a_directory_that_is_put_back_from_a_copy_is_not_promoted(new_copies, tm
     # The arbiter's record still has the standby in sync, and the copy has the same label.
     standby.start(lease="200ms")
     found(lambda: "this copy is not in sync" in standby.replication().problem)
-    assert standby.role() == Role.ROLE_CATCHING_UP
+    assert found(standby.role) == Role.ROLE_CATCHING_UP
 
     primary.start(lease="1s")
     standby.kill()

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import stepwell
-from tests.python.waiting import eventually, in_background
+from tests.python.waiting import eventually, has_pushed, in_background, timing_out
 from tests.tables.jobs import bits_of_mixed, open_mixed, train_mixed
 
 MEMORY_LIMIT = "128MiB"
@@ -89,13 +89,13 @@ def test_a_committed_push_is_not_refused_because_its_model_cannot_return(mortal_
     small = stepwell.connect(server.address, timeout=60)
     params = {"w": np.zeros(int(0.6 * budget(small)) // 8, "f")}
 
-    def join(worker, timeout):
+    def join(worker):
         options = {"optimizer": stepwell.SGD(lr=1), "mode": stepwell.Sync(2), "worker": worker}
-        return stepwell.connect(server.address, timeout=timeout).open("first", params, **options)
+        return stepwell.connect(server.address, timeout=60).open("first", params, **options)
 
-    joining = in_background(join, "1", 60)
-    hasty, patient = join("0", 2), joining.result(60)
-    with pytest.raises(stepwell.Timeout):
+    joining = in_background(join, "1")
+    hasty, patient = join("0"), joining.result(60)
+    with timing_out(hasty, once=lambda: has_pushed(small, "first")):
         hasty.step({"w": params["w"] + 1})
     patient.skip()
 
@@ -104,7 +104,5 @@ def test_a_committed_push_is_not_refused_because_its_model_cannot_return(mortal_
             return small.open("second", params, optimizer=stepwell.SGD())
 
     eventually(crowd_out)
-    with contextlib.suppress(stepwell.Timeout, stepwell.Unavailable):
-        hasty.pull()  # It has to wait for the second model to fall idle in its turn.
-    hasty.pull()
+    hasty.pull()  # It has to wait for the second model to fall idle in its turn.
     assert (hasty.global_step, hasty.params["w"][0]) == (1, -1)

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import stepwell
-from tests.python.waiting import in_background
+from tests.faults.job import ending
+from tests.python.waiting import in_background, timing_out
 
 DIM = 256
 #: With this limit, a write of over 8 MiB is committed by a snapshot.
@@ -12,9 +13,9 @@ MEMORY = "160MiB"
 IDS = np.arange(20 << 10)  # 20 MiB of rows.
 
 
-def open_table(address, **options):
+def open_table(address):
     tables = {"t": stepwell.Table(DIM, stepwell.SGD(lr=1), init=None)}
-    return stepwell.connect(address, **options).open("m", tables=tables, takeover=True)
+    return stepwell.connect(address).open("m", tables=tables, takeover=True)
 
 
 def filled(value, ids=IDS):
@@ -46,9 +47,9 @@ def test_one_that_does_not_fit_changes_nothing(new_cluster, shards, durability):
 @pytest.mark.parametrize(("shards", "victim"), [(1, 0), (2, 0), (2, 1)])
 def test_a_crash_before_its_commit_leaves_none_of_it(new_cluster, shards, victim):
     cluster = new_cluster(shards, memory_limit=MEMORY).start(victim, fail_at="saved:2").start()
-    model = open_table(cluster.address, timeout=1)
+    model = open_table(cluster.address)
     step(model)
-    with pytest.raises(stepwell.Timeout):
+    with timing_out(model, once=lambda: ending(cluster.servers[victim].pid)):
         model.load_rows("t", IDS, filled(7))
     cluster.kill(victim)
     cluster.start()

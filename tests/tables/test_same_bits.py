@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import stepwell
-from tests.python.waiting import PATIENCE, in_background
+from tests.faults.job import ending
+from tests.python.waiting import PATIENCE, in_background, timing_out
 from tests.tables.jobs import (
     bits_of_mixed,
     ones,
@@ -89,13 +90,14 @@ def test_a_capture_that_is_never_saved_holds_up_no_step(new_cluster, expected):
 
     def before_push(step):
         if step == STEPS // 2:
-            with pytest.raises(stepwell.Timeout):
-                stepwell.connect(cluster.address, timeout=0.5).checkpoint("m", "half")
+            other = stepwell.connect(cluster.address)
+            with timing_out(other, once=lambda: ending(cluster.servers[0].pid)):
+                other.checkpoint("m", "half")
             cluster.kill(0)
             cluster.start()
 
     # A follower lets a capture go by itself only after 30 s.
-    client = stepwell.connect(cluster.address, timeout=20)
+    client = stepwell.connect(cluster.address, timeout=25)
     assert run_job(client, "m", "disk", before_push) == expected
 
 

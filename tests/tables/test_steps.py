@@ -5,7 +5,7 @@ import pytest
 
 import stepwell
 from stepwell import Rows, Table
-from tests.python.waiting import in_background
+from tests.python.waiting import in_background, timing_out
 from tests.tables.jobs import DIM, firsts, ones, open_counter, table_status
 
 W = np.ones(DIM, "f")
@@ -74,10 +74,9 @@ def test_a_push_in_doubt_keeps_its_own_copy_of_the_rows(any_address, name):
         return Rows(np.arange(9), np.ones((3, DIM), "f"), np.array([0, 4, 4]), np.full(9, 2, "f"))
 
     hasty, patient = (each.result() for each in [in_background(join, w) for w in range(2)])
-    lent, timeout, hasty._connection._timeout = bags(), hasty._connection._timeout, 0.05
-    with pytest.raises(stepwell.Timeout):
+    lent = bags()
+    with timing_out(hasty, after=0.05):
         hasty.step({"t": lent})
-    hasty._connection._timeout = timeout
     for array in (lent.ids, lent.grads, lent.weights):
         array[:] = 7
 

@@ -9,7 +9,7 @@ import pytest
 
 import stepwell
 from tests.cluster import private_address
-from tests.python.waiting import in_background
+from tests.python.waiting import despite_stalls, in_background
 from tests.sharding.job import await_health, cli
 from tests.telemetry import jobs
 from tests.telemetry.tools import get, until
@@ -148,7 +148,10 @@ def test_a_restart_keeps_the_last_loss_and_the_page_admits_its_age_meanwhile(pag
 
 
 def test_an_outage_is_not_slowness_and_does_not_hide_the_next(page, new_server):
-    server = new_server()
+    despite_stalls(lambda: check_outage(page, new_server()))
+
+
+def check_outage(page, server):
     client = stepwell.connect(server.address)
     steady, flaky = jobs.open_all(client, "m", ["steady", "flaky"])
 

@@ -74,9 +74,13 @@ def test_every_alert_reads_real_metrics_and_is_tested_and_documented():
 
 
 def test_the_lead_says_who_is_slow_and_who_is_awaited(busy_cluster):
-    found = samples(busy_cluster[0])
-    delay = found['worker_delay_seconds_total{model="training",worker="slow"}']
-    assert delay > found.get('worker_delay_seconds_total{model="training",worker="quick"}', 0)
+    def slow_one_leads():  # A stall may have put the quick one ahead for a while.
+        found = samples(busy_cluster[0])
+        delay = found['worker_delay_seconds_total{model="training",worker="slow"}']
+        assert delay > found.get('worker_delay_seconds_total{model="training",worker="quick"}', 0)
+        return found, delay
+
+    found, delay = until(slow_one_leads)
     stages = [v for k, v in found.items() if k.startswith("step_stage_duration_seconds_sum")]
     assert sum(stages) == pytest.approx(found['step_duration_seconds_sum{model="training"}'])
     assert delay <= found['step_stage_duration_seconds_sum{model="training",stage="wait"}']

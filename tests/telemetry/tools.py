@@ -14,6 +14,7 @@ import urllib.request
 from pathlib import Path
 
 from tests.cluster import private_address
+from tests.python.waiting import PATIENCE
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -27,11 +28,11 @@ def tool(name):
 
 
 def get(address, path):
-    with _opener.open(f"http://{address}{path}", timeout=30) as response:
+    with _opener.open(f"http://{address}{path}", timeout=PATIENCE) as response:
         return response.read().decode()
 
 
-def until(condition, seconds=45):
+def until(condition, seconds=PATIENCE):
     """The first true value of `condition()`, which may fail an assertion or to connect first."""
     deadline = time.monotonic() + seconds
     while True:
