@@ -78,6 +78,7 @@ from stepwell._schedules import (
 )
 from stepwell._serve import Server, serve
 from stepwell._tables import Normal, RowBatch, RowRecords, Rows, Table
+from stepwell._top_k import TopK
 
 __version__ = "0.1.0"
 
@@ -148,6 +149,7 @@ __all__ = [
     "Table",
     "TableStatus",
     "Timeout",
+    "TopK",
     "Unavailable",
     "WorkerStatus",
     "connect",

@@ -15,8 +15,10 @@ from stepwell._credentials import Credentials, File
 from stepwell._errors import Error, InvalidArgument, NotFound, Timeout, Unavailable
 from stepwell._model import Model
 from stepwell._modes import Mode
+from stepwell._offers import offer_all
 from stepwell._opening import open_request, process_id, take_seat
 from stepwell._optimizers import Clip, Group, Optimizer
+from stepwell._publishing import Publication, checked_part
 from stepwell._reader import Reader
 from stepwell._results import (
     Backup,
@@ -96,6 +98,7 @@ class Client:
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
+        self._publications: dict[str, dict[tuple[int, int], Publication]] = {}  # By name and part.
 
     @property
     def address(self) -> str:
@@ -173,10 +176,45 @@ class Client:
         model._announce()
         return model
 
+    def publish(
+        self,
+        name: str,
+        tensors: Tensors,
+        *,
+        part: tuple[int, int] | None = None,
+        version: int | None = None,
+    ) -> int:
+        """Stores `tensors` exactly as the next version of a model, and returns its number.
+
+        A published model has no optimizer or workers. Readers see all of a version or none of it,
+        and versions only rise. So as to send only what changes, the client keeps a copy of the
+        tensors, until it deletes the model or is itself dropped.
+
+        It rides out restarts, and counts once. After `Timeout` or Ctrl-C the version may or may not
+        have been made; to find out, publish it again under the same `version`.
+
+        Args:
+            name: The model's. It is created if there is none.
+            tensors: Arrays or PyTorch tensors by name: bool, integers, floats from float8 to
+                float64, or complex64. The version has these and no others.
+            part: (index, count), if `count` callers each publish some of the version's tensors.
+                The call waits for them all.
+            version: Its number. `AlreadyExists` unless that is above any that the model has had.
+        """
+        offered, part = offer_all(tensors), checked_part(part)
+        parts = self._publications.setdefault(_model_name(name), {})
+        for other in [each for each in list(parts) if each[1] != part[1]]:
+            parts.pop(other, None)  # The model is now divided another way.
+        publication = parts.setdefault(part, Publication(self._connection, name, part))
+        return publication.publish(offered, version)
+
     def read(
         self, name: str, *, wait: bool = False, checkpoint: str | None = None, wire: Wire = "f32"
     ) -> Reader:
-        """Reads a model, or one of its checkpoints. With `wait`, waits for it to be created."""
+        """Reads a model, or one of its checkpoints. With `wait`, waits for it to be created.
+
+        `wire` is how a trained model's parameters travel. Published tensors always come exactly.
+        """
         encoding = pb.Encoding(wire=reply_code(wire_dtype(wire)))
         request = pb.PullRequest(
             model=_model_name(name),
@@ -278,6 +316,7 @@ class Client:
         Without `force`, raises `AlreadyExists` if another process is training it.
         """
         request = pb.DeleteRequest(model=_model_name(model), process=process_id(), force=force)
+        self._publications.pop(model, None)
         question = pb.GetStatusRequest(model=request.model)
         for found in lead_status(self._connection, question, self._connection.start_wait()).models:
             request.generation = found.generation

@@ -12,7 +12,7 @@ class Error(Exception):
 
     #: Narrows the kind of error, if the server said more: "short_of_memory", "short_of_disk",
     #: "options_differ", "values_differ", "gradient_edits_differ", "diverged", "feed_broken",
-    #: "wrong_server" or "not_primary".
+    #: "wrong_server", "not_primary" or "wrong_base".
     reason: str | None = None
     #: The name of the tensor at fault, if the server gave one.
     tensor: str | None = None

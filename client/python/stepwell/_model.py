@@ -8,7 +8,7 @@ from types import TracebackType
 from typing import Any
 
 from stepwell._arguments import named_items, number
-from stepwell._arrays import DType, reply_code, warn_if_rounded
+from stepwell._arrays import SPARSE, DType, reply_code, warn_if_rounded
 from stepwell._attachments import Outgoing
 from stepwell._call import Wait
 from stepwell._connection import Connection
@@ -21,6 +21,7 @@ from stepwell._errors import (
     Unavailable,
 )
 from stepwell._heartbeat import Heartbeat
+from stepwell._link import WHEREVER_SMALLER
 from stepwell._modes import Mode, Sync, to_mode
 from stepwell._optimizers import Group, leave_groups, overrides
 from stepwell._push import Packer, Push
@@ -62,6 +63,8 @@ class Model(View, RowWriter):
     ) -> None:
         """`extras` says what updates are to have besides values."""
         self._encoding = service_pb2.Encoding(wire=reply_code(wire))
+        if wire is SPARSE:  # Or the replies would be far larger than the pushes.
+            self._encoding.changes_per_byte = WHEREVER_SMALLER
         self._encoding.MergeFrom(extras or service_pb2.Encoding())
         subject = service_pb2.PullRequest(session=seat.session, encoding=self._encoding)
         super().__init__(connection, subject, receiver)
@@ -287,7 +290,7 @@ class Model(View, RowWriter):
         self._sequence += 1
         push.sequence = self._sequence
         push.encoding.CopyFrom(self._encoding)
-        push.encoding.provisional = True
+        push.encoding.provisional = not self._encoding.changes_per_byte
         if isinstance(cursor, bytes | bytearray | memoryview):
             push.cursor = bytes(cursor)
         elif cursor is not None:
@@ -401,7 +404,7 @@ class Model(View, RowWriter):
 
     def _try_push(self, push: Push, wait: Wait) -> None:
         if self._replica.uncommitted:
-            self._pull_uncommitted(wait)
+            self._repair(wait)
         if (held := self._replica.held) is not None:
             push.request.push.held.CopyFrom(held)
         push.request.push.known_contributors = self._contributors[0]
@@ -420,13 +423,18 @@ class Model(View, RowWriter):
             stream.cancel()
             raise
         self._stream = stream
+        if self._replica.mismatched:
+            outcome = self._replica.header.outcome
+            self._repair(wait)
+            self._replica.header.outcome.CopyFrom(outcome)
 
     def _pull(self, wait: Wait, resend: Sequence[int] = ()) -> None:
         """`resend` are the positions of tensors to get even if they have not changed."""
         self._withdraw()  # The list of tensors may grow, and the caller may reuse what it lent.
         self._pull_into(self._replica, self._request_for(resend), wait)
 
-    def _pull_uncommitted(self, wait: Wait) -> None:
+    def _repair(self, wait: Wait) -> None:
+        """Pulls the uncommitted tensors and, as any pull does, the mismatched ones."""
         try:
             self._pull(wait, resend=sorted(self._replica.uncommitted))
         except ResourceExhausted as error:  # This must not be taken for a refusal of the push.

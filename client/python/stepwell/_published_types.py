@@ -52,6 +52,11 @@ BITS_CODES = {
 BITS_TYPES = {code: UNSIGNED[width] for width, code in BITS_CODES.items()}
 
 
+def width_of(file_dtype: str) -> int:
+    """In bytes, for a key of `TYPE_NAMES`."""
+    return 1 if file_dtype.startswith("F8") else NUMPY_TYPES[file_dtype].itemsize
+
+
 def own_type(spec: tensor_pb2.Tensor) -> DType:
     """That of a published tensor. One that NumPy has no type for is shown as unsigned integers."""
     bits = BITS_TYPES[spec.dtype]

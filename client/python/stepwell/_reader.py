@@ -1,6 +1,5 @@
 """Reading a model without taking part in its training."""
 
-import contextlib
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 
@@ -9,7 +8,9 @@ from stepwell._arrays import Array
 from stepwell._attachments import Take, is_framed, receive_contents, take_inline
 from stepwell._call import Call, Wait
 from stepwell._connection import Connection
-from stepwell._receiver import Followers, Receiver, Source, claim_parts
+from stepwell._link import Link
+from stepwell._pulling import pull_into
+from stepwell._receiver import Receiver
 from stepwell._replica import Replica
 from stepwell._row_reader import RowReader
 from stepwell.v1 import service_pb2, tensor_pb2
@@ -32,7 +33,10 @@ class View(RowReader):
 
     @property
     def params(self) -> Mapping[str, Array]:
-        """Read-only float32 arrays. Copy one to keep its values past the next call."""
+        """Read-only arrays. Copy one to keep its values past the next call.
+
+        They are float32, but those of a published model have the types that were published.
+        """
         return self._params
 
     @property
@@ -42,7 +46,7 @@ class View(RowReader):
 
     @property
     def global_step(self) -> int:
-        """The step that `params` shows."""
+        """The step that `params` shows, or the version of a published model."""
         return self._replica.header.version.step
 
     @property
@@ -70,21 +74,7 @@ class View(RowReader):
         self._connection.exchange("Pull", wait, converse)
 
     def _pull_into(self, replica: Receiver, request: service_pb2.PullRequest, wait: Wait) -> None:
-        connection = self._connection
-
-        def converse(call: Call) -> None:
-            attempt = service_pb2.PullRequest(held=replica.held)
-            attempt.MergeFrom(request)
-            call.send([attempt.SerializeToString()])
-            call.end()
-            with contextlib.ExitStack() as calls:
-                followers = Followers(connection, lambda claim: pull_parts(claim, calls))
-                replica.receive(Source(call), wait, followers if connection.shards > 1 else None)
-
-        def pull_parts(claim: bytes, calls: contextlib.ExitStack) -> list[Source]:
-            return [Source(call) for call in claim_parts(connection, request, claim, calls)]
-
-        connection.exchange("Pull", wait, converse)
+        pull_into(self._connection, replica, request, wait)
 
 
 class Reader(View):
@@ -92,6 +82,7 @@ class Reader(View):
 
     def __init__(self, connection: Connection, request: service_pb2.PullRequest) -> None:
         super().__init__(connection, request)
+        self._link = None if request.checkpoint else Link(connection.address)
         self.pull()
         self._subject.wait = False  # From here on, a model that is missing has been deleted.
         self._replica.stages = True
@@ -105,7 +96,7 @@ class Reader(View):
         return f"<stepwell.Reader {self._subject.model!r}, step {self.global_step}>"
 
     def pull(self, after: int | None = None) -> None:
-        """Refreshes `params`.
+        """Refreshes `params`, moving only the differences where that is quicker.
 
         With `after`, first waits for a later step than that, for a new generation, or for every
         worker to finish. A failure leaves `params` whole, so the update is held until all has come.
@@ -114,4 +105,5 @@ class Reader(View):
         if after is not None and (step := whole_number("after", after, range(-1, 2**63))) >= 0:
             request.after = step
         request.MergeFrom(self._subject)
-        self._pull_into(self._replica, request, self._connection.start_wait())
+        wait = self._connection.start_wait()
+        pull_into(self._connection, self._replica, request, wait, self._link)

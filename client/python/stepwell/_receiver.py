@@ -2,24 +2,38 @@
 
 import contextlib
 import difflib
+import functools
 import itertools
 import math
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+import numpy as np
 
 from stepwell._arrays import DTYPES, Array, DType
 from stepwell._call import Call, Messages, Wait
 from stepwell._connection import Connection
+from stepwell._deltas import Delta
 from stepwell._errors import Error, InvalidArgument
 from stepwell._fan import LEAST_FOR_THREADS, at_once, in_turn
 from stepwell._frames import find_slices, parse_slices
+from stepwell._published_types import BITS_TYPES
 from stepwell.v1 import service_pb2, tensor_pb2
 
 _RELEASED = service_pb2.StepRequest(released=True).SerializeToString()
 
+_SLICE_TYPES = DTYPES | BITS_TYPES
+
 _Key = tuple[int, int]  # A shard, and the number of a frame in its part of an update.
 Received = tuple[bytes, int, service_pb2.Update]  # A frame, where its slices begin, and the rest.
+
+T = TypeVar("T")
+
+# Is given a frame, where its slices begin, and its data if that is in shared memory.
+_Take = Callable[[_Key, bytes, int, Array | None], None]
 
 #: Puts the data of a frame where it belongs.
 Store = Callable[[memoryview], None]
@@ -66,21 +80,24 @@ class _Layout:
     """What a frame's slices meant the last time."""
 
     slices: bytes
-    store: Store
+    store: Store  # For the plain ones.
+    deltas: Sequence["Arrival"]
     tensors: frozenset[int]
 
 
 class Entry:
     """One tensor of the model's list."""
 
-    __slots__ = ("dtype", "index", "is_param", "shape", "size", "spec")
+    __slots__ = ("dtype", "index", "is_param", "is_published", "shape", "size", "spec")
 
     def __init__(self, index: int, spec: tensor_pb2.Tensor) -> None:
         self.index = index
         self.spec = spec
         self.shape = tuple(spec.shape)
         self.size = math.prod(self.shape)
-        self.dtype = DTYPES[spec.dtype]
+        #: For a published tensor, the unsigned integers that hold its bits.
+        self.dtype = _SLICE_TYPES[spec.dtype]
+        self.is_published = spec.role == tensor_pb2.ROLE_PUBLISHED
         self.is_param = spec.role == tensor_pb2.ROLE_PARAMETER
 
     def part(self, shard: int) -> range:
@@ -95,8 +112,20 @@ class Arrival:
     entry: Entry
     start: int
     count: int
-    dtype: DType
+    dtype: DType  # For a published tensor, always the entry's.
     offset: int
+    encoded_bytes: int = 0  # Set for a delta.
+
+
+@dataclass(slots=True)
+class Fetched:
+    """An update that has all come, and has not been stored. See `Receiver.fetch`."""
+
+    header: service_pb2.Update.Header
+    entries: list[Entry]  # The model's list, after it.
+    #: The positions of the tensors whose deltas fail their checksums. Any make it useless.
+    mismatched: set[int] = field(default_factory=set)
+    stores: list[Callable[[], None]] = field(default_factory=list)  # Each may be repeated.
 
 
 class Receiver(ABC):
@@ -104,16 +133,23 @@ class Receiver(ABC):
 
     def __init__(self) -> None:
         self.entries: list[Entry] = []  # In the server's order. A new list whenever it changes.
-        self.by_name: dict[str, Entry] = {}  # Parameters and buffers.
+        self.by_name: dict[str, Entry] = {}  # Parameters, buffers and published tensors.
         self.tables: dict[str, Entry] = {}
         self.header = service_pb2.Update.Header()  # Of the last complete update.
         #: The names of tables that were dropped. Others may have those names now.
         self.dropped: set[str] = set()
         self._size = 0  # Of all the values, in bytes.
         self._whole = False
-        #: Whether to hold an update's frames until all have come, so that a failure tears none.
+        #: Whether a pull holds an update until all has come, so that a failure tears none.
         self.stages = False
-        self._staged: list[tuple[_Key, bytes, int]] = []
+        self._staged: list[Callable[[], None]] = []
+        #: The positions of the tensors that `receive` left behind, since a delta failed its
+        #: checksum. `pull_into` gets them whole.
+        self.mismatched: set[int] = set()
+        #: The bytes that followed the last update's first frame, and the seconds that they took.
+        #: It counts no bytes if there were deltas, whose work would pass for the link's.
+        self.last_transfer = 0, 0.0
+        self._had_deltas = False
         #: The positions of the tensors that a provisional update wrote to before it was cut short.
         #: They may have the values of a step that has been lost, until they are pulled again.
         self.uncommitted: set[int] = set()
@@ -144,36 +180,61 @@ class Receiver(ABC):
         if self.has_dropped(name):
             raise InvalidArgument(f"table {name!r} has been dropped; leave it out, or add it again")
 
-    def receive(self, lead: Source, wait: Wait, followers: Followers | None = None) -> None:
-        """Reads one update. Unless it `stages`, a failure may leave a mix of two steps."""
-        self._staged = []
+    def receive(self, lead: Source, wait: Wait, followers: Followers | None = None) -> set[int]:
+        """Stores one update as it comes, so a failure may leave a mix of two steps.
+
+        Returns the positions of the tensors whose deltas failed, which it adds to `mismatched`.
+        """
         first = read_first_frame(lead.call, wait)
         header = first[2].header
-        if header.tensors or header.version.tensors < len(self.entries):
-            self._learn(header)
-        self._is_provisional = header.provisional
-        self._begin(header)
-        if followers is None:
-            self._read_part(0, lead, first, wait)
-        else:
-            sources = [lead, *followers.claim(header.claim)]
+        self._start(header, self._list_after(header))
+        failed: set[int] = set()
 
-            def read(shard: int, wait: Wait) -> None:
-                source = sources[shard]
-                start = first if shard == 0 else source.open_part(header.claim, wait)
-                self._read_part(shard, source, start, wait)
+        def take(key: _Key, frame: bytes, at: int, shared: Array | None) -> None:
+            layout, data = self._layout_of(key, frame, at, shared)
+            if self._is_provisional:
+                self.uncommitted |= layout.tensors
+            layout.store(data)
+            for arrival in layout.deltas:
+                if not self._wants(arrival.entry):
+                    continue
+                if result := self._result_of(arrival, data):
+                    self._put(arrival, result[1])
+                else:
+                    failed.add(arrival.entry.index)
 
-            fan = at_once if self._size >= LEAST_FOR_THREADS else in_turn
-            fan(followers.connection, dict(enumerate(s.call for s in sources)), wait, read)
-        try:
-            self._complete(header)
-        except (KeyboardInterrupt, SystemExit):
-            self._complete(header)
-            raise
+        self._read_parts(lead, first, wait, followers, take)
+        self.mismatched |= failed
+        _despite_ctrl_c(self._complete, header)
+        return failed
+
+    def fetch(self, lead: Source, wait: Wait, followers: Followers | None = None) -> Fetched:
+        """Reads one update of a Pull call, and changes neither the values nor the list.
+
+        It reads the values to check each delta's result, and keeps only the elements that change.
+        """
+        first = read_first_frame(lead.call, wait)
+        fetched = Fetched(first[2].header, self._list_after(first[2].header))
+        self._read_parts(lead, first, wait, followers, functools.partial(self._stage, fetched))
+        return fetched
+
+    def apply(self, fetched: Fetched) -> None:
+        """Stores, once, an update with nothing `mismatched` that was fetched after the last one.
+
+        It needs no server, and finishes even if Ctrl-C comes.
+        """
+        assert not fetched.mismatched
+        _despite_ctrl_c(self._apply, fetched)
+
+    def _apply(self, fetched: Fetched) -> None:
+        self._start(fetched.header, fetched.entries)
+        self._staged = fetched.stores
+        self._complete(fetched.header)
+        self.mismatched.clear()
 
     def _complete(self, header: service_pb2.Update.Header) -> None:
         while self._staged:
-            self._copy(*self._staged[-1])
+            self._staged[-1]()
             self._staged.pop()
         self.header = header
         self._whole = True
@@ -194,79 +255,200 @@ class Receiver(ABC):
     def _begin(self, header: service_pb2.Update.Header) -> None:  # noqa: B027
         """Called before an update's values are stored."""
 
+    def _wants(self, entry: Entry) -> bool:
+        """Whether it keeps that tensor's values. If not, its deltas are passed over."""
+        return True
+
+    def _held_bits(self, arrival: Arrival) -> Array | None:
+        """A new flat array of the elements that a delta covers, as `arrival.dtype` encodes them.
+
+        It has the unsigned type of that width. None if they are not held as they were sent, which
+        counts as a failed checksum. Several shards' threads may call it at once.
+        """
+        return None
+
+    def _patch(self, arrival: Arrival, positions: Array, bits: Array) -> None:
+        """For `apply`: sets some elements, counted from `arrival.start`, to `bits`.
+
+        This rewrites all that the delta covers, through `_plan`. A subclass may be quicker.
+        """
+        if (elements := self._held_bits(arrival)) is not None:
+            elements[positions] = bits
+            self._put(arrival, elements)
+
+    def _put(self, arrival: Arrival, elements: Array) -> None:
+        """Stores all that a delta covers, as if it had come in a plain slice."""
+        self._plan([replace(arrival, offset=0, encoded_bytes=0)])(elements.view(np.uint8).data)
+
     def _forget_plans(self) -> None:
         self._layouts.clear()
         self._shared_layouts.clear()
 
-    def _read_part(self, shard: int, source: Source, first: Received, wait: Wait) -> None:
-        frame, at, message = first
-        for number in itertools.count():
-            if source.slots and message.HasField("shared"):
-                data = source.slots[message.shared.slot][: message.shared.size]
-                self._copy_shared((shard, number), frame, at, data)
-                if not message.last:
-                    source.call.send([_RELEASED])
-            elif self.stages:
-                self._staged.append(((shard, number), frame, at))
-            else:
-                self._copy((shard, number), frame, at)
-            if message.last:
-                return
-            frame, at, message = read_frame(source.call, wait)
-
-    def _learn(self, header: service_pb2.Update.Header) -> None:
-        if header.version.generation != self.header.version.generation:
-            self._whole = False
+    def _list_after(self, header: service_pb2.Update.Header) -> list[Entry]:
+        """`entries` itself, if it stays as it is."""
         old = self.entries
-        self.entries = old[: header.first_tensor]
+        if not header.tensors and header.version.tensors >= len(old):
+            return old
+        entries = old[: header.first_tensor]
         for index, spec in enumerate(header.tensors, header.first_tensor):
             unchanged = index < len(old) and old[index].spec == spec
-            self.entries.append(old[index] if unchanged else Entry(index, spec))
+            entries.append(old[index] if unchanged else Entry(index, spec))
+        return entries
 
-        dense = (tensor_pb2.ROLE_PARAMETER, tensor_pb2.ROLE_BUFFER)
-        present = [entry for entry in self.entries if not entry.spec.removed]
+    def _start(self, header: service_pb2.Update.Header, entries: list[Entry]) -> None:
+        self._staged = []
+        if entries is not self.entries:
+            self._learn(header, entries)
+        self._is_provisional = header.provisional
+        self._begin(header)
+
+    def _learn(self, header: service_pb2.Update.Header, entries: list[Entry]) -> None:
+        if header.version.generation != self.header.version.generation:
+            self._whole = False
+        self.entries = entries.copy()  # So that after Ctrl-C, `apply` comes here again.
+        dense = (tensor_pb2.ROLE_PARAMETER, tensor_pb2.ROLE_BUFFER, tensor_pb2.ROLE_PUBLISHED)
+        present = [entry for entry in entries if not entry.spec.removed]
         self.by_name = {e.spec.name: e for e in present if e.spec.role in dense}
         self.tables = {e.spec.name: e for e in present if e.spec.role == tensor_pb2.ROLE_TABLE}
-        self.dropped = {e.spec.former_name for e in self.entries if e.spec.former_name}
+        self.dropped = {e.spec.former_name for e in entries if e.spec.former_name}
         self._size = sum(entry.size * entry.dtype.itemsize for entry in present)
         self._forget_plans()
         self._relist()
 
-    def _copy(self, key: _Key, frame: bytes, at: int) -> None:
+    def _read_parts(
+        self, lead: Source, first: Received, wait: Wait, followers: Followers | None, take: _Take
+    ) -> None:
+        self._had_deltas = False
+        start = time.monotonic()
+        if followers is None:
+            size = self._read_part(0, lead, first, wait, take)
+        else:
+            claim = first[2].header.claim
+            sources = [lead, *followers.claim(claim)]
+            sizes = []
+
+            def read(shard: int, wait: Wait) -> None:
+                source = sources[shard]
+                opening = first if shard == 0 else source.open_part(claim, wait)
+                sizes.append(self._read_part(shard, source, opening, wait, take))
+
+            # A list that is only fetched has not been learnt, so its size is not known.
+            is_large = self._size >= LEAST_FOR_THREADS or not first[2].last
+            fan = at_once if is_large else in_turn
+            fan(followers.connection, dict(enumerate(s.call for s in sources)), wait, read)
+            size = sum(sizes)
+        size = 0 if self._had_deltas else size - len(first[0])
+        self.last_transfer = size, time.monotonic() - start
+
+    def _read_part(
+        self, shard: int, source: Source, first: Received, wait: Wait, take: _Take
+    ) -> int:
+        """Returns the bytes of its messages."""
+        frame, at, message = first
+        size = 0
+        for number in itertools.count():
+            size += len(frame)
+            if source.slots and message.HasField("shared"):
+                data = source.slots[message.shared.slot][: message.shared.size]
+                take((shard, number), frame, at, data)
+                if not message.last:
+                    source.call.send([_RELEASED])
+            else:
+                take((shard, number), frame, at, None)
+            if message.last:
+                break
+            frame, at, message = read_frame(source.call, wait)
+        return size
+
+    def _stage(self, fetched: Fetched, key: _Key, frame: bytes, at: int, _: Array | None) -> None:
+        def store() -> None:
+            layout, data = self._layout_of(key, frame, at)
+            layout.store(data)
+
+        known = self._layouts.get(key) if fetched.entries is self.entries else None
+        if known and known.slices and not known.deltas and frame.startswith(known.slices, at):
+            fetched.stores.append(store)
+            return
+        slices, start = parse_slices(frame, at)
+        arrivals = list(_arrivals(fetched.entries, slices, len(frame) - start))
+        if not all(arrival.encoded_bytes for arrival in arrivals):
+            fetched.stores.append(store)
+        for arrival in arrivals:
+            if arrival.encoded_bytes:
+                self._stage_delta(fetched, arrival, memoryview(frame)[start:])
+
+    def _stage_delta(self, fetched: Fetched, arrival: Arrival, data: memoryview) -> None:
+        entry = arrival.entry
+        is_known = entry.index < len(self.entries) and self.entries[entry.index] is entry
+        if is_known and not self._wants(entry):
+            return
+        if not (result := is_known and self._result_of(arrival, data)):
+            fetched.mismatched.add(entry.index)
+            return
+        positions, elements = result
+        if len(positions) * (4 + elements.itemsize) >= elements.nbytes:
+            fetched.stores.append(functools.partial(self._put, arrival, elements))
+        else:
+            changes = positions.astype(np.int32), elements.take(positions)
+            fetched.stores.append(functools.partial(self._patch, arrival, *changes))
+
+    def _result_of(self, arrival: Arrival, data: memoryview) -> tuple[Array, Array] | None:
+        """The positions that a delta changes, and all its new elements. None if it fails."""
+        self._had_deltas = True
+        encoded = data[arrival.offset : arrival.offset + arrival.encoded_bytes]
+        delta = Delta.parse(encoded, arrival.dtype.itemsize, arrival.count)
+        elements = self._held_bits(arrival)
+        if elements is None or not delta.apply(elements):
+            return None
+        return delta.positions, elements
+
+    def _layout_of(
+        self, key: _Key, frame: bytes, at: int, shared: Array | None = None
+    ) -> tuple[_Layout, memoryview]:
+        """What a frame's slices mean, and its data, which may be in `shared` memory."""
+        if shared is not None:
+            layout = self._shared_layouts.get(key)
+            if layout is None or layout.slices != frame[at:]:
+                slices = parse_slices(frame, at)[0]
+                layout = self._shared_layouts[key] = self._lay_out(frame[at:], slices, len(shared))
+            return layout, shared.data
         layout = self._layouts.get(key)
         if layout is None or not layout.slices or not frame.startswith(layout.slices, at):
             slices, data = parse_slices(frame, at)
             layout = self._layouts[key] = self._lay_out(frame[at:data], slices, len(frame) - data)
-        self._store(layout, memoryview(frame)[at + len(layout.slices) :])
-
-    def _copy_shared(self, key: _Key, frame: bytes, at: int, data: Array) -> None:
-        layout = self._shared_layouts.get(key)
-        if layout is None or layout.slices != frame[at:]:
-            slices = parse_slices(frame, at)[0]
-            layout = self._shared_layouts[key] = self._lay_out(frame[at:], slices, len(data))
-        self._store(layout, data.data)
+        return layout, memoryview(frame)[at + len(layout.slices) :]
 
     def _lay_out(self, serialized: bytes, slices: Sequence[tensor_pb2.Slice], size: int) -> _Layout:
-        store = self._plan(list(self._arrivals(slices, size)))
-        return _Layout(serialized, store, frozenset(part.index for part in slices))
+        arrivals = list(_arrivals(self.entries, slices, size))
+        store = self._plan([arrival for arrival in arrivals if not arrival.encoded_bytes])
+        deltas = [arrival for arrival in arrivals if arrival.encoded_bytes]
+        return _Layout(serialized, store, deltas, frozenset(part.index for part in slices))
 
-    def _store(self, layout: _Layout, data: memoryview) -> None:
-        if self._is_provisional:
-            self.uncommitted |= layout.tensors
-        layout.store(data)
 
-    def _arrivals(self, slices: Sequence[tensor_pb2.Slice], data_bytes: int) -> Iterator[Arrival]:
-        offset = 0
-        for part in slices:
-            if part.index >= len(self.entries) or part.dtype not in DTYPES:
-                raise Error("the server sent values of a tensor or type that it has not described")
-            entry, dtype = self.entries[part.index], DTYPES[part.dtype]
-            if part.offset + part.count > entry.size:
-                raise Error(f"the server sent too many values of {entry.spec.name!r}")
-            yield Arrival(entry, part.offset, part.count, dtype, offset)
-            offset += part.count * dtype.itemsize
-        if offset != data_bytes:
-            raise Error("the server sent a frame whose slices do not match its data")
+def _despite_ctrl_c(work: Callable[[T], None], argument: T) -> None:
+    """Starts `work` again if it is interrupted, and then lets the interruption through."""
+    try:
+        work(argument)
+    except (KeyboardInterrupt, SystemExit):
+        work(argument)
+        raise
+
+
+def _arrivals(
+    entries: Sequence[Entry], slices: Sequence[tensor_pb2.Slice], data_bytes: int
+) -> Iterator[Arrival]:
+    offset = 0
+    for part in slices:
+        entry = entries[part.index] if part.index < len(entries) else None
+        dtype = (BITS_TYPES if entry and entry.is_published else DTYPES).get(part.dtype)
+        if entry is None or dtype is None or (entry.is_published and dtype != entry.dtype):
+            raise Error("the server sent values of a tensor or type that it has not described")
+        if part.offset + part.count > entry.size:
+            raise Error(f"the server sent too many values of {entry.spec.name!r}")
+        yield Arrival(entry, part.offset, part.count, dtype, offset, part.encoded_bytes)
+        offset += part.encoded_bytes or part.count * dtype.itemsize
+    if offset != data_bytes:
+        raise Error("the server sent a frame whose slices do not match its data")
 
 
 class Listing(Receiver):

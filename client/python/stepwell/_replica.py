@@ -1,11 +1,13 @@
 """A handle's own copy of a model, which updates refresh in place."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from stepwell._arrays import Array, DType, assign
+from stepwell._arrays import BF16, F32, U32, Array, DType, assign
+from stepwell._deltas import UNSIGNED
+from stepwell._published_types import own_type
 from stepwell._receiver import Arrival, Entry, Receiver, Store
 
 
@@ -16,7 +18,12 @@ class _Home:
     block: Array
     start: int
     array: Array
-    view: Array  # Of `array`, read-only.
+    view: Array  # Of `array`, read-only. A published tensor has its own type here.
+    identity: Hashable  # Of the tensor.
+
+    def part(self, arrival: Arrival) -> Array:
+        start = self.start + arrival.start
+        return self.block[start : start + arrival.count]
 
 
 @dataclass(slots=True)
@@ -47,17 +54,13 @@ class Replica(Receiver):
 
     def _relist(self) -> None:
         """Keeps the arrays that still fit."""
-        self._homes = {
-            entry.index: home
-            for entry in self.entries
-            if (home := self._homes.get(entry.index))
-            and (home.array.shape, home.array.dtype) == (entry.shape, entry.dtype)
-        }
+        homes = {home.identity: home for home in self._homes.values()}
+        self._homes = {e.index: home for e in self.entries if (home := homes.get(_identity(e)))}
         self._allocate([entry for entry in self.entries if entry.index not in self._homes])
         for views, is_param in ((self.params, True), (self.buffers, False)):
             views.clear()
             for name, entry in self.by_name.items():
-                if entry.is_param == is_param:
+                if (entry.is_param or entry.is_published) == is_param:
                     views[name] = self._homes[entry.index].view
 
     def _allocate(self, entries: Sequence[Entry]) -> None:
@@ -71,7 +74,21 @@ class Replica(Receiver):
         for entry, start in zip(entries, starts, strict=True):
             block = blocks[entry.dtype]
             array = block[start : start + entry.size].reshape(entry.shape)
-            self._homes[entry.index] = _Home(block, start, array, _read_only(array))
+            view = array.view(own_type(entry.spec) if entry.is_published else entry.dtype)
+            view.flags.writeable = False
+            self._homes[entry.index] = _Home(block, start, array, view, _identity(entry))
+
+    def _held_bits(self, arrival: Arrival) -> Array | None:
+        return bits_as_sent(self._homes[arrival.entry.index].part(arrival), arrival.dtype)
+
+    def _patch(self, arrival: Arrival, positions: Array, bits: Array) -> None:
+        held = self._homes[arrival.entry.index].part(arrival)
+        if held.dtype == arrival.dtype:
+            held.view(bits.dtype).put(positions, bits)
+        elif held.dtype == F32 and arrival.dtype == BF16:
+            held.view(U32).put(positions, np.left_shift(bits, 16, dtype=U32))
+        else:
+            super()._patch(arrival, positions, bits)
 
     def _plan(self, arrivals: Sequence[Arrival]) -> Store:
         runs: list[_Run] = []
@@ -83,6 +100,7 @@ class Replica(Receiver):
                 last
                 and last.block is home.block
                 and (last.start + last.count, last.dtype) == (start, arrival.dtype)
+                and last.offset + last.count * last.dtype.itemsize == arrival.offset
             ):
                 last.count += arrival.count
             else:
@@ -96,7 +114,19 @@ class Replica(Receiver):
         return store
 
 
-def _read_only(array: Array) -> Array:
-    view = array.view()
-    view.flags.writeable = False
-    return view
+def bits_as_sent(held: Array, wire: DType) -> Array | None:
+    """For `Receiver._held_bits`, given flat elements that came as `wire`."""
+    bits = np.empty(len(held), UNSIGNED[wire.itemsize])
+    if held.dtype == F32 and wire == BF16:
+        if np.bitwise_or.reduce(held.view(U32)) & 0xFFFF:  # Rounding would hide this edit.
+            return None
+        np.right_shift(held.view(U32), 16, out=bits, casting="unsafe")
+    else:
+        assign(bits.view(wire), held)
+    return bits
+
+
+def _identity(entry: Entry) -> Hashable:
+    """A trained tensor keeps its position when it is renamed, and a published one its name."""
+    place = (entry.spec.name, entry.spec.file_dtype) if entry.is_published else entry.index
+    return place, entry.shape, entry.dtype

@@ -81,6 +81,8 @@ class ModelStatus:
     tables: dict[str, TableStatus] = field(default_factory=dict)
     unloaded: bool = False  #: It was idle and has left memory. Its next call brings it back.
     idle: float = field(default=0, compare=False)  #: Seconds since its last step, open or load.
+    #: Its values are published, so it has no mode or optimizer. `global_step` is its version.
+    published: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -306,6 +308,7 @@ def _to_model_status(model: service_pb2.ModelStatus) -> ModelStatus:
         tables={table.name: _to_table_status(table) for table in model.tables},
         unloaded=model.unloaded,
         idle=model.idle_seconds,
+        published=model.published,
     )
 
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from stepwell._arrays import Array
-from stepwell._receiver import Arrival, Receiver, Store
+from stepwell._arrays import F32, Array
+from stepwell._receiver import Arrival, Entry, Receiver, Store
+from stepwell._replica import bits_as_sent
 from stepwell.torch._host import Target
 from stepwell.v1 import service_pb2, tensor_pb2
 
@@ -74,6 +75,17 @@ class TensorReplica(Receiver):
         if self.before_storing and header.version != self.header.version:
             self.before_storing()
         super()._complete(header)
+
+    def _wants(self, entry: Entry) -> bool:
+        return entry.index in self._targets
+
+    def _held_bits(self, arrival: Arrival) -> Array | None:
+        """Only a contiguous target on the host takes deltas."""
+        for dtype in (arrival.dtype, F32):
+            if (memory := self._targets[arrival.entry.index].memory(dtype)) is not None:
+                held = memory.view(dtype)[arrival.start : arrival.start + arrival.count]
+                return bits_as_sent(held, arrival.dtype)
+        return None
 
     def _plan(self, arrivals: Sequence[Arrival]) -> Store:
         copies: list[tuple[Any, slice]] = []
