@@ -20,6 +20,23 @@ pub enum Values {
     I64(Vec<i64>),
 }
 
+/// The published types whose values `Values::F32`, and `Values::I64`, can hold exactly.
+const PUBLISHED_FLOATS: [&str; 3] = ["F32", "F16", "BF16"];
+const PUBLISHED_INTEGERS: [&str; 8] = ["I64", "I32", "I16", "I8", "U32", "U16", "U8", "BOOL"];
+
+/// Refuses a published tensor of any other type.
+pub(crate) fn check_readable(spec: &Tensor) -> Result<()> {
+    let (name, dtype) = (&spec.name, spec.file_dtype.as_str());
+    let known = PUBLISHED_FLOATS.contains(&dtype) || PUBLISHED_INTEGERS.contains(&dtype);
+    if known || spec.role() != Role::Published {
+        return Ok(());
+    }
+    Err(Error::invalid(format!(
+        "published tensor {name:?} is of type {dtype:?}, which neither f32 nor i64 can stand for; \
+         read the model with the Python or C++ client, or export it"
+    )))
+}
+
 /// A named tensor in the worker's memory.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Array {
@@ -27,7 +44,7 @@ pub struct Array {
     /// Its other names in exported files, if it is tied.
     pub aliases: Vec<String>,
     pub shape: Vec<u64>,
-    /// `Parameter` or `Buffer`. In a push, a parameter's values are its gradient.
+    /// `Parameter`, `Buffer` or `Published`. In a push, a parameter's values are its gradient.
     pub role: Role,
     pub values: Values,
 }
@@ -35,10 +52,12 @@ pub struct Array {
 impl Array {
     pub(crate) fn zeros(spec: &Tensor) -> Self {
         let count = spec.shape.iter().product::<u64>() as usize;
-        let values = match spec.dtype() {
-            DType::DtypeI64 => Values::I64(vec![0; count]),
-            _ => Values::F32(vec![0.0; count]),
+        let integers = match spec.role() {
+            Role::Published => PUBLISHED_INTEGERS.contains(&spec.file_dtype.as_str()),
+            _ => spec.dtype() == DType::DtypeI64,
         };
+        let values =
+            if integers { Values::I64(vec![0; count]) } else { Values::F32(vec![0.0; count]) };
         Self {
             name: spec.name.clone(),
             aliases: spec.aliases.clone(),
@@ -154,6 +173,7 @@ pub(crate) fn pack_whole(arrays: &[Array]) -> Vec<Frame> {
 pub(crate) fn unpack(
     slices: &[Slice],
     mut data: &[u8],
+    specs: &[Tensor],
     places: &[Option<usize>],
     arrays: &mut [Array],
 ) -> Result<()> {
@@ -177,6 +197,10 @@ pub(crate) fn unpack(
             (Some(Values::F32(all)), DType::DtypeF16) => {
                 decode(slice, data, all, |x| f16::from_le_bytes(x).to_f32())
             }
+            (
+                Some(values),
+                DType::DtypeBits8 | DType::DtypeBits16 | DType::DtypeBits32 | DType::DtypeBits64,
+            ) => widen(slice, data, values, &specs[slice.index as usize].file_dtype),
             _ => None,
         };
         copied.ok_or_else(|| {
@@ -184,6 +208,23 @@ pub(crate) fn unpack(
         })?;
     }
     Ok(())
+}
+
+/// As `decode`, for a slice of a published tensor of type `dtype`.
+fn widen(slice: &Slice, data: &mut &[u8], values: &mut Values, dtype: &str) -> Option<()> {
+    match (values, dtype) {
+        (Values::F32(all), "F32") => decode(slice, data, all, f32::from_le_bytes),
+        (Values::F32(all), "F16") => decode(slice, data, all, |x| f16::from_le_bytes(x).into()),
+        (Values::F32(all), "BF16") => decode(slice, data, all, |x| bf16::from_le_bytes(x).into()),
+        (Values::I64(all), "I64") => decode(slice, data, all, i64::from_le_bytes),
+        (Values::I64(all), "I32") => decode(slice, data, all, |x| i32::from_le_bytes(x).into()),
+        (Values::I64(all), "I16") => decode(slice, data, all, |x| i16::from_le_bytes(x).into()),
+        (Values::I64(all), "I8") => decode(slice, data, all, |x| i8::from_le_bytes(x).into()),
+        (Values::I64(all), "U32") => decode(slice, data, all, |x| u32::from_le_bytes(x).into()),
+        (Values::I64(all), "U16") => decode(slice, data, all, |x| u16::from_le_bytes(x).into()),
+        (Values::I64(all), "U8" | "BOOL") => decode(slice, data, all, |[x]| x.into()),
+        _ => None,
+    }
 }
 
 /// Takes the slice's bytes off the front of `data`. None if it overruns that or `all`.

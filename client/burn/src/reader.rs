@@ -45,7 +45,8 @@ impl Client {
 }
 
 impl Reader {
-    /// The parameters and buffers, all of one step.
+    /// The parameters and buffers, all of one step, or the tensors of one published version, widened
+    /// to `f32` or `i64`.
     pub fn arrays(&self) -> &[Array] {
         &self.replica.arrays
     }

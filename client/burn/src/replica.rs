@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use crate::frames::{Array, unpack};
+use crate::frames::{Array, check_readable, unpack};
 use crate::streams::WholeUpdate;
 use crate::v1::{Role, Tensor, Version};
 use crate::{Error, Result};
@@ -50,6 +50,7 @@ impl Replica {
     }
 
     pub fn apply(&mut self, WholeUpdate { header, frames }: &WholeUpdate) -> Result<()> {
+        header.tensors.iter().try_for_each(check_readable)?;
         if !header.tensors.is_empty() {
             self.specs.truncate(header.first_tensor as usize);
             self.places.truncate(header.first_tensor as usize);
@@ -64,9 +65,51 @@ impl Replica {
             self.indexes = named.filter(|&(_, index)| self.places[index].is_some()).collect();
         }
         for frame in frames {
-            unpack(&frame.slices, &frame.data, &self.places, &mut self.arrays)?;
+            unpack(&frame.slices, &frame.data, &self.specs, &self.places, &mut self.arrays)?;
         }
         self.held = header.version;
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::v1::update::Header;
+    use crate::v1::{DType, Slice, Update};
+    use crate::{ErrorKind, Values};
+
+    /// A version with one tensor of two elements.
+    fn published(step: u64, file_dtype: &str, bits: DType, data: &[u8]) -> WholeUpdate {
+        let tensor = Tensor {
+            name: "w".into(),
+            shape: vec![2],
+            role: Role::Published.into(),
+            dtype: bits.into(),
+            file_dtype: file_dtype.into(),
+            ..Default::default()
+        };
+        let version = Some(Version { step, tensors: 1, ..Default::default() });
+        let slices = vec![Slice { count: 2, dtype: bits.into(), ..Default::default() }];
+        WholeUpdate {
+            header: Header { version, tensors: vec![tensor], ..Default::default() },
+            frames: vec![Update { slices, data: data.to_vec().into(), ..Default::default() }],
+        }
+    }
+
+    #[test]
+    fn published_tensors_are_widened_exactly_or_refused_by_type() {
+        let mut replica = Replica::default();
+        replica.apply(&published(1, "BF16", DType::DtypeBits16, &[0xc0, 0x3f, 0, 0xc0])).unwrap();
+        assert_eq!(replica.arrays[0].values, Values::F32(vec![1.5, -2.0]));
+        replica.apply(&published(2, "I8", DType::DtypeBits8, &[0xff, 7])).unwrap();
+        assert_eq!(replica.arrays[0].values, Values::I64(vec![-1, 7]));
+
+        let error = replica.apply(&published(3, "F8_E5M2", DType::DtypeBits8, &[1, 2]));
+        let error = error.unwrap_err();
+        assert_eq!(error.kind, ErrorKind::InvalidArgument);
+        assert!(error.message.contains("F8_E5M2"), "{error}");
+        assert_eq!(replica.arrays[0].values, Values::I64(vec![-1, 7]));
+        assert_eq!(replica.held.unwrap().step, 2);
     }
 }
