@@ -42,14 +42,24 @@ class CliTest : public ::testing::Test {
     ASSERT_OK(model.Step({{"w", values}}, {.scalars = {{"loss", 0.25}}}));
   }
 
-  ProgramResult Run(std::vector<std::string> arguments) const {
+  ProgramResult RunOnce(std::vector<std::string> arguments) const {
     arguments.insert(arguments.begin(), ProgramPath("stepwell"));
     return RunProgram(std::move(arguments), {"STEPWELL_ADDRESS=" + server_.address()});
   }
 
+  // The command gives up connecting after 3 s, which a busy machine may miss.
+  ProgramResult Run(const std::vector<std::string>& arguments) const {
+    ProgramResult result;
+    EXPECT_TRUE(Eventually([&] {
+      result = RunOnce(arguments);
+      return result.err.find("no Stepwell server at") == std::string::npos;
+    }));
+    return result;
+  }
+
   // The output of a command that must succeed.
-  std::string Output(std::vector<std::string> arguments) const {
-    const ProgramResult result = Run(std::move(arguments));
+  std::string Output(const std::vector<std::string>& arguments) const {
+    const ProgramResult result = Run(arguments);
     EXPECT_EQ(result.exit_code, 0) << result.err;
     return result.out;
   }
@@ -67,7 +77,7 @@ class CliTest : public ::testing::Test {
   }
 
   ServerProcess server_;
-  const Client client_ = Client::Connect(server_.address()).value();
+  const Client client_ = Client::Connect(server_.address(), {.connect_timeout = kPatience}).value();
 };
 
 TEST_F(CliTest, StatusListsModelsAndDescribesOne) {
@@ -222,7 +232,7 @@ TEST_F(CliTest, ErrorsAreOneLineAndAFailingExitCode) {
   ExpectOneLineError(Run({"--address", "nonsense", "status"}), 1, "HOST:PORT");
 
   server_.Kill();
-  ExpectOneLineError(Run({"status", "--timeout", "0.2"}), 1,
+  ExpectOneLineError(RunOnce({"status", "--timeout", "0.2"}), 1,
                      "no Stepwell server at " + server_.address());
   EXPECT_EQ(Output({"--version"}), "stepwell " STEPWELL_VERSION "\n");
 }

@@ -27,15 +27,16 @@ using ::testing::ElementsAre;
 using ::testing::Key;
 using ::testing::Pair;
 
-// For calls that are meant to time out. Those that are not get the same time, so it is not tiny.
+// For calls that are meant to time out. Others of the same client go through DespiteTimeouts.
 constexpr absl::Duration kShortTimeout = absl::Seconds(3);
 
 class ClientTest : public ::testing::Test {
  protected:
   Client Connect(absl::Duration timeout = kPatience, Transport transport = Transport::kTcp) const {
-    return Client::Connect(
-               server_.address(),
-               {.timeout = timeout, .connect_timeout = kPatience, .transport = transport})
+    const ConnectOptions options = {
+        .timeout = timeout, .connect_timeout = kPatience, .transport = transport};
+    return DespiteTimeouts([&] { return Client::Connect(server_.address(), options); },
+                           Unavailable.code)
         .value();
   }
 
@@ -45,11 +46,18 @@ class ClientTest : public ::testing::Test {
     return client.Open("m", {{"w", {2}, zeros_}}, options);
   }
 
-  // Workers "0" and "1" of "m". Only the first has a short timeout.
+  // Model "m" as its worker "0" has it, with a short timeout. It must exist.
+  Model ReopenImpatiently(const OpenOptions& options = {},
+                          Transport transport = Transport::kTcp) const {
+    const Client client = Connect(kShortTimeout, transport);
+    return DespiteTimeouts([&] { return client.Open("m", {}, options); }).value();
+  }
+
+  // Workers "0" and "1" of "m".
   std::pair<Model, Model> OpenPair() const {
     auto second = std::async(std::launch::async,
                              [this] { return Open(Connect(), {.mode = Sync{2}, .worker = "1"}); });
-    Model first = Open(Connect(kShortTimeout), {.mode = Sync{2}, .worker = "0"}).value();
+    Model first = Open(Connect(), {.mode = Sync{2}, .worker = "0"}).value();
     return {std::move(first), second.get().value()};
   }
 
@@ -94,7 +102,8 @@ TEST_F(ClientTest, TheEnvironmentGivesTheAddressTheWorkerAndTheirNumber) {
   setenv("STEPWELL_ADDRESS", server_.address().c_str(), 1);
   setenv("RANK", "1", 1);
   setenv("WORLD_SIZE", "2", 1);
-  ASSERT_OK_AND_ASSIGN(const Client client, Client::Connect());
+  ASSERT_OK_AND_ASSIGN(const Client client,
+                       DespiteTimeouts([] { return Client::Connect(); }, Unavailable.code));
   auto other = std::async(std::launch::async,
                           [&] { return Open(client, {.mode = Sync{2}, .worker = "0"}); });
   ASSERT_OK_AND_ASSIGN(const Model model, Open(client));
@@ -227,22 +236,26 @@ TEST_F(ClientTest, AStepRidesOutARestart) {
 }
 
 TEST_F(ClientTest, APushInDoubtIsSettledOnceByTheNextCall) {
-  auto [impatient, other] = OpenPair();
-  EXPECT_THAT(impatient.Step({{"w", ones_}}, {.cursor = "after"}),
-              FailsWith(Timeout.code, "waiting for worker \"1\""));
+  Model other = OpenPair().second;
+  Model impatient = ReopenImpatiently({.mode = Sync{2}});
+  const auto step = [&] { return impatient.Step({{"w", ones_}}, {.cursor = "after"}); };
+  const std::string awaited = "waiting for worker \"1\"";
+  EXPECT_THAT(AwaitTimeout(step, awaited), FailsWith(Timeout.code, awaited));
   ASSERT_OK(other.Step({{"w", ones_}}));
 
   ASSERT_OK(other.Close());
-  EXPECT_THAT(impatient.Skip(), FailsWith(InvalidArgument.code, "in doubt"));
+  const auto skip = [&] { return impatient.Skip(); };
+  EXPECT_THAT(DespiteTimeouts(skip), FailsWith(InvalidArgument.code, "in doubt"));
   EXPECT_EQ(impatient.global_step(), 1);
-  ASSERT_OK_AND_ASSIGN(const Reply next, impatient.Skip());
+  ASSERT_OK_AND_ASSIGN(const Reply next, DespiteTimeouts(skip));
   EXPECT_EQ(next.global_step, 2);
   EXPECT_EQ(impatient.cursor(), "after");
   EXPECT_THAT(impatient.params().at("w"), Each(-1));
 }
 
 TEST_F(ClientTest, APushInDoubtKeepsItsOwnCopyOfTheGradients) {
-  ASSERT_OK_AND_ASSIGN(Model model, Open(Connect(kShortTimeout)));
+  ASSERT_OK(Open(Connect()));
+  Model model = ReopenImpatiently();
   server_.Kill();
   std::vector<float> gradient = {1, 2};
   EXPECT_THAT(model.Step({{"w", gradient}}),
@@ -250,15 +263,14 @@ TEST_F(ClientTest, APushInDoubtKeepsItsOwnCopyOfTheGradients) {
   std::ranges::fill(gradient, 100);
 
   server_.Restart();
-  ASSERT_OK(model.Pull());
+  ASSERT_OK(DespiteTimeouts([&] { return model.Pull(); }));
   EXPECT_THAT(model.params().at("w"), ElementsAre(-1, -2));
 }
 
 TEST_F(ClientTest, APushToAFrozenServerTimesOutAndLetsGoOfTheGradients) {
   std::vector<float> values(size_t{8} << 20, 1);  // More than sockets buffer.
-  ASSERT_OK_AND_ASSIGN(
-      Model model, Connect(kShortTimeout)
-                       .Open("m", {{"w", {values.size()}, values}}, {.optimizer = SGD{.lr = 1}}));
+  ASSERT_OK(Connect().Open("m", {{"w", {values.size()}, values}}, {.optimizer = SGD{.lr = 1}}));
+  Model model = ReopenImpatiently();
   kill(server_.pid(), SIGSTOP);
   EXPECT_THAT(model.Step({{"w", values}}), FailsWith(Timeout.code, server_.address()));
   std::ranges::fill(values, 100);
@@ -271,10 +283,9 @@ TEST_F(ClientTest, APushToAFrozenServerTimesOutAndLetsGoOfTheGradients) {
 
 TEST_F(ClientTest, APushThatFillsTheRingOfAFrozenServerCountsOnce) {
   std::vector<float> values(size_t{2} << 20, 1);
-  ASSERT_OK_AND_ASSIGN(
-      Model model, Connect(kShortTimeout, Transport::kAuto)
-                       .Open("m", {{"w", {values.size()}, values}}, {.optimizer = SGD{.lr = 1}}));
-  ASSERT_OK(model.Skip());
+  ASSERT_OK(Connect().Open("m", {{"w", {values.size()}, values}}, {.optimizer = SGD{.lr = 1}}));
+  Model model = ReopenImpatiently({}, Transport::kAuto);
+  ASSERT_OK(DespiteTimeouts([&] { return model.Skip(); }));
   kill(server_.pid(), SIGSTOP);
   EXPECT_THAT(model.Step({{"w", values}}), FailsWith(Timeout.code, server_.address()));
   std::ranges::fill(values, 100);

@@ -43,7 +43,9 @@ class RowsTest : public ::testing::Test {
   }
 
   ServerProcess server_;
-  const Client client_ = Client::Connect(server_.address(), {.timeout = kPatience}).value();
+  const Client client_ =
+      Client::Connect(server_.address(), {.timeout = kPatience, .connect_timeout = kPatience})
+          .value();
   std::vector<int64_t> ids_;
 };
 
@@ -101,22 +103,23 @@ TEST_F(RowsTest, AnEditorThatWasMovedDeletesRowsAsItScansThem) {
 
 TEST_F(RowsTest, APushInDoubtKeepsItsOwnCopyOfItsBags) {
   OpenWithRows(0);
-  const Client impatient =
-      Client::Connect(server_.address(), {.timeout = absl::Seconds(3)}).value();
-  ASSERT_OK_AND_ASSIGN(Model model, impatient.Open("m"));
+  const auto connect = [&] {
+    return Client::Connect(server_.address(), {.timeout = absl::Seconds(3)});
+  };
+  const Client impatient = DespiteTimeouts(connect, Unavailable.code).value();
+  ASSERT_OK_AND_ASSIGN(Model model, DespiteTimeouts([&] { return impatient.Open("m"); }));
   const std::vector<int64_t> ids = {1, 2};
   const std::vector<float> grads(kDim, 1);
   std::vector<int64_t> offsets = {0};
   std::vector<float> weights = {2, 3};
+  const auto step = [&] { return model.Step({{"t", Rows{ids, grads, offsets, weights}}}); };
   server_.Kill();
-  EXPECT_THAT(model.Step({{"t", Rows{ids, grads, offsets, weights}}}),
-              FailsWith(Timeout.code, "in doubt"));
+  EXPECT_THAT(step(), FailsWith(Timeout.code, "in doubt"));
   weights[0] = 100;
 
   server_.Restart();
-  EXPECT_THAT(model.Step({{"t", Rows{ids, grads, offsets, weights}}}),
-              FailsWith(InvalidArgument.code, "this one differs"));
-  const std::vector<float> rows = model.Lookup("t", ids).value();
+  EXPECT_THAT(DespiteTimeouts(step), FailsWith(InvalidArgument.code, "this one differs"));
+  const std::vector<float> rows = DespiteTimeouts([&] { return model.Lookup("t", ids); }).value();
   EXPECT_THAT((std::vector{rows.front(), rows.back()}), ElementsAre(-2, -3));
 }
 

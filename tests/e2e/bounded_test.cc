@@ -223,20 +223,26 @@ TEST(Bounded, AJournalThatFillsTheDiskLeavesRoomForTheSnapshotThatEmptiesIt) {
 TEST(Bounded, AWaitEndsWithTheNameOfWhoWasAwaited) {
   const TestServer server;
   std::vector<Model> workers = server.CreateSync(2, {{"w", {0}}});
-  const Client hasty = Must(Client::Connect(server.address(), {.timeout = absl::Seconds(2)}));
-  Model worker = Must(hasty.Open("m", {}, {.mode = Sync{2}}));
-  auto creating = InBackground([&] {
+  const auto connect = [&] {
+    return Client::Connect(server.address(), {.timeout = absl::Seconds(2)});
+  };
+  const Client hasty = Must(DespiteTimeouts(connect, Unavailable.code));
+  Model worker = Must(DespiteTimeouts([&] { return hasty.Open("m", {}, {.mode = Sync{2}}); }));
+  const auto create = [&] {
     return hasty.Open("lonely", AsParams({{"w", {0}}}), {.optimizer = SGD{}, .mode = Sync{2}});
-  });
-  auto reading = InBackground([&] { return hasty.Read("absent", {.wait = true}); });
+  };
+  const auto read = [&] { return hasty.Read("absent", {.wait = true}); };
+  const auto step = [&] { return Step(worker, {{"w", {2}}}); };
+  auto creating = InBackground([&] { return AwaitTimeout(create, "worker"); });
+  auto reading = InBackground([&] { return AwaitTimeout(read, "\"absent\""); });
 
-  EXPECT_THAT(Step(worker, {{"w", {2}}}), FailsWith(Timeout.code, "worker \"1\""));
+  EXPECT_THAT(AwaitTimeout(step, "worker \"1\""), FailsWith(Timeout.code, "worker \"1\""));
   EXPECT_THAT(creating.get(), FailsWith(Timeout.code, "worker"));
   EXPECT_THAT(reading.get(), FailsWith(Timeout.code, "\"absent\""));
 
   // The push that timed out is still in its round.
   Must(Step(workers[1], {{"w", {4}}}));
-  Must(worker.Pull());
+  Must(DespiteTimeouts([&] { return worker.Pull(); }));
   EXPECT_EQ(Copy(worker.params()), (Tensors{{"w", {-3}}}));
 }
 

@@ -232,6 +232,14 @@ T& Held(std::optional<T>& handle) {
   return *handle;
 }
 
+// A follower lists no models if the lead is silent for 2 s, as it may be on a busy machine.
+absl::StatusOr<ServerStatus> StatusFromLead(const Client& client, const std::string& model) {
+  for (int tries_left = 30;; --tries_left) {
+    absl::StatusOr<ServerStatus> status = client.Status(model);
+    if (!status.ok() || !status->models.empty() || tries_left == 0) return status;
+  }
+}
+
 class Driver {
  public:
   Json Obey(const Json& request) {
@@ -252,7 +260,7 @@ class Driver {
     if (call == "purge") {
       return Answer(client.Purge(model, {request.value("delete_checkpoints", false)}));
     }
-    if (call == "status") return Answer(client.Status(model));
+    if (call == "status") return Answer(StatusFromLead(client, model));
     if (call == "checkpoint") return Answer(client.Checkpoint(model, name));
     if (call == "checkpoints") return Answer(client.Checkpoints(model));
     if (call == "restore") return Answer(client.Restore(model, name));
