@@ -23,6 +23,8 @@ U32: DType = np.dtype("<u4")
 U64: DType = np.dtype("<u8")
 #: Stands for blocks of int8 with their scales, which only a push has. See _quantize.py.
 Q8: DType = np.dtype("i1")
+#: Stands for the bytes of sparse chunks, which only a push has. See _top_k.py.
+SPARSE: DType = np.dtype("u1")
 
 #: The types that travel, and their numbers in the protocol.
 CODES = {
@@ -37,6 +39,11 @@ _LEAST_FOR_TORCH = 1 << 15  # In elements. It takes some microseconds to start.
 
 
 def wire_dtype(wire: str) -> DType:
+    if type(wire).__name__ == "TopK":
+        raise InvalidArgument(
+            "wire=TopK is for stepwell.torch.DiLoCo alone, which keeps what it leaves unsent; here "
+            'use "int8" for fewer bytes'
+        )
     try:
         return {"f32": F32, "bf16": BF16, "f16": F16, "int8": Q8}[wire]
     except (KeyError, TypeError):
@@ -47,7 +54,7 @@ def wire_dtype(wire: str) -> DType:
 
 def reply_code(wire: DType) -> "tensor_pb2.DType":
     """How parameters come back, when gradients go as `wire`."""
-    return CODES[BF16 if wire == Q8 else wire]
+    return CODES[BF16 if wire in (Q8, SPARSE) else wire]
 
 
 def _is_float(dtype: DType) -> bool:

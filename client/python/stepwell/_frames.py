@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from stepwell._arrays import BF16, CODES, Q8, Array, DType, assign, cast
+from stepwell._arrays import BF16, CODES, Q8, SPARSE, Array, DType, assign, cast
 from stepwell._errors import Error
 from stepwell._quantize import elements_in_whole_blocks, quantize, quantized_bytes
+from stepwell._top_k import CHUNK
 from stepwell.v1 import service_pb2, tensor_pb2
 
 FRAME_BYTES = 1 << 20
@@ -204,4 +205,54 @@ class Plan:
                 start += count
                 if start == part.stop:
                     break
+        yield Frame(message.SerializeToString(), pieces, size)
+
+
+@dataclass(frozen=True, slots=True)
+class SparsePart:
+    """Some whole chunks of the sparse gradient whose bytes are at `position` in a list."""
+
+    position: int
+    index: int  # Of the tensor.
+    elements: range
+    bounds: Sequence[int]  # As in `SparseGradient`.
+
+    @property
+    def size(self) -> int:
+        first, end = (-(-at // CHUNK) for at in (self.elements.start, self.elements.stop))
+        return self.bounds[end] - self.bounds[first]
+
+
+class SparsePlan(Plan):
+    """The frames of `dense`, and then sparse chunks, whose sizes differ from push to push."""
+
+    def __init__(self, parts: Sequence[SparsePart], dense: Plan) -> None:
+        super().__init__([], [], [])
+        self._parts = parts
+        self._dense = dense
+        self.size = dense.size + sum(part.size for part in parts)
+
+    def _cut(self, frame_bytes: int) -> Iterator[Frame]:
+        *full, last = self._dense.cut(frame_bytes)
+        yield from full
+        message = service_pb2.StepRequest.FromString(last.slices)
+        pieces, size = list(last.pieces), last.size
+        for part in self._parts:
+            elements = part.elements
+            if not elements:  # Every shard hears of every tensor.
+                message.slices.add(index=part.index, offset=elements.start, dtype=CODES[BF16])
+            for offset in elements[::CHUNK]:
+                start, stop = part.bounds[offset // CHUNK : offset // CHUNK + 2]
+                if size and size + stop - start > frame_bytes:
+                    yield Frame(message.SerializeToString(), pieces, size)
+                    message, pieces, size = service_pb2.StepRequest(), [], 0
+                message.slices.add(
+                    index=part.index,
+                    offset=offset,
+                    count=min(elements.stop - offset, CHUNK),
+                    dtype=tensor_pb2.DTYPE_SPARSE,
+                    encoded_bytes=stop - start,
+                )
+                pieces.append(Piece(part.position, start, stop, SPARSE, as_is=False))
+                size += stop - start
         yield Frame(message.SerializeToString(), pieces, size)

@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 
 from stepwell._arguments import named_items
-from stepwell._arrays import F32, I64, Array, DType, as_array
+from stepwell._arrays import F32, I64, SPARSE, Array, DType, as_array
 from stepwell._errors import InvalidArgument
-from stepwell._frames import Plan
+from stepwell._frames import Plan, SparsePart, SparsePlan
 from stepwell._receiver import Entry, Receiver
 from stepwell._routing import route
 from stepwell._row_frames import VALUES, RowRun, RowsPlan
 from stepwell._rows import gradient_run
 from stepwell._tables import Rows
+from stepwell._top_k import SparseGradient
 from stepwell._upload import Tensors
 from stepwell.v1 import service_pb2
 
@@ -32,7 +33,7 @@ class Push:
     request: service_pb2.StepRequest  # With `push` set.
     dense: list[Plan]  # One for each shard.
     arrays: list[Array]
-    names: Sequence[Sequence[str]]  # Of those: the gradients, the buffers and the values.
+    names: Sequence[Sequence[str]]  # Of those: gradients, buffers, values, sparse gradients.
     rows: Sequence[RowRun] = ()
     rest: "Push | None" = None  # All that is left to send, on a stream that has had the others.
     was_sent: bool = False
@@ -100,7 +101,8 @@ class Packer:
     def __init__(self, replica: Receiver, wire: DType, shards: int) -> None:
         self._shards = shards
         self._replica = replica
-        self._wire = wire
+        self._takes_sparse = wire is SPARSE
+        self._wire = F32 if self._takes_sparse else wire  # Of the gradients that are dense.
         self._listed = replica.entries  # What the next two were worked out for.
         self._entries: dict[Hashable, list[Entry]] = {}
         self._plans: dict[Hashable, list[Plan]] = {}
@@ -112,6 +114,8 @@ class Packer:
             self._listed = self._replica.entries
             self._entries.clear()
             self._plans.clear()
+        if self._takes_sparse:
+            return self._pack_sparse(request, grads, buffers, values)
         tables = self._replica.tables
         if not tables or not isinstance(grads, Mapping):
             return self._pack_dense(request, grads, buffers, values)
@@ -124,6 +128,23 @@ class Packer:
         ]
         push.rows = [run for run in runs if len(run.ids)]
         return push
+
+    def _pack_sparse(
+        self, request: service_pb2.StepRequest, grads: Tensors, buffers: Tensors, values: Tensors
+    ) -> Push:
+        """Any of `grads` may be a `SparseGradient`."""
+        sparse = {name: grad for name, grad in grads.items() if isinstance(grad, SparseGradient)}
+        dense = {name: grad for name, grad in grads.items() if name not in sparse}
+        push = self._pack_dense(request, dense, buffers, values)
+        parts: list[list[SparsePart]] = [[] for _ in push.dense]
+        for position, (name, grad) in enumerate(sparse.items(), len(push.arrays)):
+            entry = self._find(name, True)
+            _check_shape(f"the gradient of {name!r}", grad.shape, entry)
+            for shard, own in enumerate(parts):
+                own.append(SparsePart(position, entry.index, entry.part(shard), grad.bounds))
+        arrays = [*push.arrays, *(grad.data for grad in sparse.values())]
+        plans: list[Plan] = list(map(SparsePlan, parts, push.dense))
+        return Push(request, plans, arrays, (*push.names, tuple(sparse)))
 
     def _pack_dense(
         self, request: service_pb2.StepRequest, grads: Tensors, buffers: Tensors, values: Tensors
@@ -200,9 +221,13 @@ def _convert(value: Any, entry: Entry, is_gradient: bool) -> Array:
     if isinstance(value, Rows):
         raise InvalidArgument(f"{entry.spec.name!r} is not a table; send an array, not Rows")
     array = as_array(what, value, integers=entry.dtype == I64)
-    if array.shape != entry.shape:
-        raise InvalidArgument(f"{what} has shape {array.shape}; it must be {entry.shape}")
+    _check_shape(what, array.shape, entry)
     return array
+
+
+def _check_shape(what: str, shape: tuple[int, ...], entry: Entry) -> None:
+    if shape != entry.shape:
+        raise InvalidArgument(f"{what} has shape {shape}; it must be {entry.shape}")
 
 
 def _remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> None:

@@ -5,7 +5,7 @@ Decoding builds only the types that are listed here, so nothing from the server 
 
 import json
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -61,11 +61,17 @@ def is_plain_tensor(value: Any) -> bool:
 
 def pack(state: Any) -> Array:
     """All of `state` as bytes."""
+    return np.concatenate(list(packed_parts(state)))
+
+
+def packed_parts(state: Any) -> Iterator[Array]:
+    """The bytes of `pack`, a tensor at a time."""
     text, tensors = encode(state)
     forms = [[_name(tensor.dtype), list(tensor.shape)] for tensor in tensors]
     header = json.dumps([text.decode(), forms]).encode()
     start = bytearray(len(header).to_bytes(_LENGTH_BYTES, "little") + header)
-    return np.concatenate([np.frombuffer(start, np.uint8), *map(as_bytes, tensors)])
+    yield np.frombuffer(start, np.uint8)
+    yield from map(as_bytes, tensors)
 
 
 def unpack(contents: Array) -> Any:

@@ -1,9 +1,11 @@
 """Many local steps for each step that the server takes."""
 
+import dataclasses
 import dis
 import functools
 import math
 import sys
+import warnings
 from collections.abc import Callable, Collection
 from types import FrameType
 from typing import Any, Literal
@@ -16,14 +18,17 @@ from stepwell._arguments import number, whole_number
 from stepwell._errors import IN_DOUBT
 from stepwell._modes import Mode
 from stepwell._results import to_reply
+from stepwell._top_k import TopK
+from stepwell.torch._error_buffer import ErrorBuffer
 from stepwell.torch._exchange import Exchange
 from stepwell.torch._fragments import Fragments, Sent
 from stepwell.torch._global_model import GlobalModel
 from stepwell.torch._hooks import uncompiled
-from stepwell.torch._host import to_arrays
 from stepwell.torch._inner import Inner
 from stepwell.torch._seat import Seat
+from stepwell.torch._site_record import SiteRecord
 from stepwell.torch._site_resume import SiteResume
+from stepwell.torch._state_folder import StatePath, StateRoot
 from stepwell.torch._wrapper import Wrapper
 
 
@@ -31,7 +36,8 @@ class DiLoCo(Wrapper):
     """Trains locally, and now and then pushes global minus local. For one thread at a time.
 
     A site whose push is turned away as late drops its local progress for the global model, and
-    carries on. Call `close()`, or use `with`, at the end of this site's data.
+    carries on. Under `wire=stepwell.TopK(...)` it keeps that progress in its error buffer. Call
+    `close()`, or use `with`, at the end of this site's data.
 
     Args:
         module: Its `state_dict()` is the model. If the model exists, its values are loaded.
@@ -46,12 +52,15 @@ class DiLoCo(Wrapper):
         fragments: Pushes one of this many parts of the model at a time, that many times as often.
         overlap: Pushes in the background, and merges the result this many local steps later.
         exact_resume: Commits the inner optimizer's state and any unmerged progress with each push,
-            so that a restart changes nothing. That multiplies the bytes of a push. Without it, a
-            restarted site starts from the global model with a fresh inner optimizer.
+            so that a restart changes nothing. On the server, that multiplies the bytes of a push.
+            Without it, a restarted site starts from the global model with a fresh inner optimizer.
+        state_dir: A folder for that state and the error buffer, of which a push then commits only
+            a digest. Default, under `TopK` only: `$XDG_STATE_HOME/stepwell/sites`.
+        state_on_server: Sends them with each push even under `TopK`, so the site needs no disk.
         frozen: As for `RemoteOptimizer`.
         narrow: Likewise.
         **options: Those of `stepwell.connect` and `Client.open`, such as `timeout`, `clip`,
-            `schedule`, `wire` and `run_id`.
+            `schedule`, `run_id` and `wire`, which here may also be a `stepwell.TopK`.
     """
 
     _resume: SiteResume
@@ -70,6 +79,8 @@ class DiLoCo(Wrapper):
         fragments: int = 1,
         overlap: int | None = None,
         exact_resume: bool = True,
+        state_dir: StatePath | None = None,
+        state_on_server: bool = False,
         frozen: Literal["store", "check"] = "store",
         narrow: bool = False,
         **options: Any,
@@ -78,13 +89,18 @@ class DiLoCo(Wrapper):
         if not isinstance(inner, torch.optim.Optimizer):
             raise stepwell.InvalidArgument(f"inner must be a torch.optim.Optimizer, not {inner!r}")
         self._interval, self._overlap = _timing(every, fragments, overlap)
+        top_k = wire if isinstance(wire := options.get("wire"), TopK) else None
+        root = StateRoot(state_dir)
+        if state_on_server and state_dir is not None:
+            raise stepwell.InvalidArgument("give state_dir or state_on_server, and not both")
+        if on_disk := not state_on_server and (top_k is not None or state_dir is not None):
+            root.prepare()
         # Copies, since this replaces each group's list of parameters, which LBFGS has kept.
         super().__init__([dict(group) for group in inner.param_groups], inner.defaults)
         self._inner = Inner(inner, mirror.masters)
         self.param_groups, self.state = inner.param_groups, inner.state
-        seat = Seat(
-            mirror, name, narrow, {"address": address, "mode": mode, "worker": worker, **options}
-        )
+        options |= {"address": address, "mode": mode, "worker": worker}
+        seat = Seat(mirror, name, narrow, options, sparse=top_k is not None)
         trainable = self._trainable()
         members = seat.train(trainable)
         if len(members) < len(trainable):
@@ -94,6 +110,7 @@ class DiLoCo(Wrapper):
             )
         self._params = {member.name: member.value for member in members}
         self._fragments = Fragments(mirror, self._params, fragments)
+        self._errors = ErrorBuffer(mirror, self._params, top_k)
         self._exchange: Exchange | None = None
         self._unmerged: Sent | None = None  # An earlier run's push, whose result the model has.
 
@@ -105,6 +122,8 @@ class DiLoCo(Wrapper):
             mirror,
             self._inner,
             self._fragments,
+            self._errors,
+            SiteRecord(seat.model, root, on_disk),
             interval=self._interval,
             overlaps=self._overlap > 0,
             exact=exact_resume,
@@ -167,23 +186,32 @@ class DiLoCo(Wrapper):
         return loss
 
     def pull(self) -> None:
-        """Drops this site's local progress for the global model."""
+        """Drops this site's local progress for the global model. The error buffer is kept."""
         self._resume.go_on()
         self._merge()
+        self._errors.withdraw()
         self._seat.reload()
         self._start_afresh()
 
-    def close(self) -> None:
-        """Pushes what is unsent, loads the global model, and says that this site has finished."""
+    def close(self, *, flush: bool = False) -> None:
+        """Pushes what is unsent, loads the global model, and says that this site has finished.
+
+        Args:
+            flush: Under `TopK`, sends all of the error buffer too, as float32. Otherwise that is
+                committed, for the site to send if it is opened again.
+        """
         seat = self._seat
         if seat.model._closed:
             return
         self._resume.go_on()
         self._merge()
-        if unsent := self._fragments.unsent():
+        if flush:
+            self._flush()
+        elif unsent := self._fragments.unsent():
             self._prepare(unsent, in_step=False)
             self._merge()
         self._resume.commit_between_steps(local=self._local())
+        self._errors.withdraw()
         seat.reload()
         self._start_afresh()
         self._leave()
@@ -212,8 +240,26 @@ class DiLoCo(Wrapper):
     def _local(self) -> set[int]:
         return set(map(id, self._params.values()))
 
-    def _prepare(self, fragments: Collection[int], in_step: bool) -> Exchange:
-        """Copies all that the push needs, since training may go on while it is sent."""
+    def _flush(self) -> None:
+        """A push that comes too late goes back into the error buffer, and is made again."""
+        attempts = 0
+        while self._fragments.unsent() or not self._errors.is_empty():
+            if (attempts := attempts + 1) > _MOST_FLUSHES:
+                warnings.warn(
+                    f"the error buffer came too late {_MOST_FLUSHES} times, so it is committed and "
+                    "not sent; raise the mode's grace or max_staleness, and open the site again",
+                    stacklevel=3,
+                )
+                return
+            self._resume.start_without_a_step()
+            self._prepare(range(len(self._fragments)), in_step=False, whole=True)
+            self._merge()
+
+    def _prepare(self, fragments: Collection[int], in_step: bool, whole: bool = False) -> Exchange:
+        """Copies all that the push needs, since training may go on while it is sent.
+
+        With `whole`, it has all that the error buffer holds of those fragments.
+        """
         seat, local = self._seat, self._local()
         seat.mirror.refresh()
         names = {id(member.value): e.spec.name for member, e in seat.mirror.entries.items()}
@@ -222,22 +268,25 @@ class DiLoCo(Wrapper):
         parcel = seat.pack(local=local)
         self._resume.state.find_companions(self, None, scaled=False)
         sent, push = self._fragments.take(fragments), parcel.request.push
+        unsent = self._errors.unsent
+        if whole and sent.weight == 0:
+            sent = dataclasses.replace(sent, weight=unsent.weight)
         try:
-            commit = self._resume.add_record(parcel, in_step)
+            if sent.weight > 0:
+                progress = self._fragments.global_minus(sent.values)
+                grads, unsent = self._errors.split(progress, sent.weight, whole)
+                parcel.grads = {names[id(self._params[n])]: grad for n, grad in grads.items()}
+            commit = self._resume.add_push_record(parcel, in_step, unsent)
         except BaseException:
             self._fragments.put_back(sent)
             raise
         if sent.weight > 0:
             push.weight = sent.weight
             seat.model._echo_options(push)
-            differences = self._fragments.global_minus(sent.values)
-            parcel.grads = to_arrays(
-                {names[id(self._params[n])]: d for n, d in differences.items()}
-            )
         else:
             push.skip = True
         parcel.detach()
-        self._exchange = Exchange(seat, sent, parcel, commit)
+        self._exchange = Exchange(seat, sent, unsent, parcel, commit)
         self._steps_since_push = 0
         return self._exchange
 
@@ -254,15 +303,22 @@ class DiLoCo(Wrapper):
             if not isinstance(error, IN_DOUBT):
                 self._exchange = None
                 self._fragments.put_back(exchange.sent)
+            if isinstance(error, _REFUSALS):
+                self._resume.discard(exchange.commit)
             raise
         self._exchange = None
         seat = self._seat
         if seat.has_counted(exchange.parcel, self.last_reply):
             self._resume.committed(exchange.commit, self.last_reply.global_step)
+        elif exchange.sent.weight > 0:
+            self._resume.discard(exchange.commit)
         if self.last_reply.applied or exchange.sent.weight == 0:
+            self._errors.hold(exchange.unsent)
             self._fragments.merge(seat.model, exchange.sent.values, exchange.parcel.changes)
             self._global_step = seat.model.global_step
         else:
+            if self._errors.wire is not None:
+                self._errors.take_in(self._fragments.progress(), exchange.sent.weight)
             seat.mirror.absorb(seat.model, exchange.parcel.changes)
             self._start_afresh()
 
@@ -279,6 +335,16 @@ class DiLoCo(Wrapper):
         self._global_step = self._seat.model.global_step
         self._steps_since_push = 0
 
+
+_MOST_FLUSHES = 3
+
+#: After these, a push certainly has not counted.
+_REFUSALS = (
+    stepwell.InvalidArgument,
+    stepwell.NonFinite,
+    stepwell.Diverged,
+    stepwell.ResourceExhausted,
+)
 
 _FIXED_PARAMETERS = (
     "DiLoCo trains the parameters that it was made with; give the inner optimizer all of them, "

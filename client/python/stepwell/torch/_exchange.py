@@ -2,6 +2,7 @@
 
 import stepwell
 from stepwell._threads import Task
+from stepwell.torch._error_buffer import Unsent
 from stepwell.torch._fragments import Sent
 from stepwell.torch._parcel import Parcel
 from stepwell.torch._resume import Commit
@@ -11,9 +12,12 @@ from stepwell.torch._seat import Seat
 class Exchange:
     """While it is open, it has the use of the model's handle."""
 
-    def __init__(self, seat: Seat, sent: Sent, parcel: Parcel, commit: Commit) -> None:
+    def __init__(
+        self, seat: Seat, sent: Sent, unsent: Unsent, parcel: Parcel, commit: Commit
+    ) -> None:
         self._seat = seat
         self.sent = sent
+        self.unsent = unsent  #: The error buffer, if the push counts.
         self.parcel = parcel
         self.commit = commit
         self._background: Task[stepwell.Reply] | None = None

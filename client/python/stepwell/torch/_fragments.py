@@ -68,8 +68,16 @@ class Fragments:
             self._weights[fragment] += sent.weight
 
     def global_minus(self, local: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        anchors = self._anchors
-        return {n: as_real(anchors[n]).float() - as_real(v).float() for n, v in local.items()}
+        return {name: _minus(self._anchors[name], value) for name, value in local.items()}
+
+    def progress(self) -> dict[str, torch.Tensor]:
+        """`global_minus` for every parameter as it stands."""
+        return self.global_minus(self._on_host(self._params))
+
+    def progress_in(self, captured: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        """Likewise, for the fragments that a captured site, which must `fit`, had yet to send."""
+        others = self._names_in(set(range(len(self))).difference(captured["taken"]))
+        return {n: _minus(captured["anchors"][n], captured["values"][n].cpu()) for n in others}
 
     @torch.no_grad()
     def merge(
@@ -127,6 +135,10 @@ class Fragments:
     def _on_host(self, names: Iterable[str]) -> dict[str, torch.Tensor]:
         read = self._mirror.masters.read
         return {name: read(self._params[name]).detach().to("cpu", copy=True) for name in names}
+
+
+def _minus(anchor: torch.Tensor, local: torch.Tensor) -> torch.Tensor:
+    return as_real(anchor).float() - as_real(local).float()
 
 
 def _balance(params: Mapping[str, torch.Tensor], count: int) -> list[list[str]]:

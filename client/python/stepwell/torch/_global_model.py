@@ -24,6 +24,8 @@ class GlobalModel(Mirror):
         #: By name, local values that `absorb` gives the module in place of the global ones. A site
         #: has them while it resumes, so that loading the model does not lose its progress.
         self.stand_ins: Mapping[str, torch.Tensor] = {}
+        #: By name, what `absorb` subtracts from the global values: the site's error buffer.
+        self.offsets: Mapping[str, torch.Tensor] = {}
         super().__init__(module, frozen)
 
     def absorb(self, model: View, sent: Changes | None = None, kept: Collection[int] = ()) -> None:
@@ -33,7 +35,11 @@ class GlobalModel(Mirror):
         for member, entry in self.entries.items():
             if id(member.value) in kept or entry.index not in self._values:
                 continue
-            values = self.stand_ins.get(member.name, self._values[entry.index])
+            values = self._values[entry.index]
+            if member.name in self.stand_ins:
+                values = self.stand_ins[member.name]
+            elif member.name in self.offsets:
+                values = values - self.offsets[member.name]
             if self.is_trained(member):
                 self.masters.write(member.value, values)
             else:

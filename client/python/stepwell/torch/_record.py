@@ -108,7 +108,7 @@ class Record:
         texts: dict[str, bytes] = {}
         tensors: dict[str, torch.Tensor] = {}
         for section, state in sections.items():
-            texts[section], parts = _encode(section, state)
+            texts[section], parts = encode_section(section, state)
             tensors |= {f"{section}{_SEPARATOR}{at}": part for at, part in enumerate(parts)}
         checksums = fetch([_checksums.start(tensor) for tensor in tensors.values()])
         marks: dict[str, Any] = texts | {
@@ -136,7 +136,8 @@ class Record:
         ]
 
 
-def _encode(section: str, state: Any) -> tuple[bytes, list[torch.Tensor]]:
+def encode_section(section: str, state: Any) -> tuple[bytes, list[torch.Tensor]]:
+    """As `_codec.encode`, with an error that names the section."""
     try:
         return _codec.encode(state)
     except TypeError as error:

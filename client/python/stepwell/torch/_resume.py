@@ -57,9 +57,10 @@ class Resume:
         optimizer: torch.optim.Optimizer,
         gradients: Unpushed | None = None,
         steps_per_push: int = 1,
+        record: Record | None = None,
     ) -> None:
         self._seat = seat
-        self._record = Record(seat.model)
+        self._record = record or Record(seat.model)
         self.state = LoopState(seat, optimizer, gradients, _saved.load(seat.model, self._record))
         self._steps_per_push = steps_per_push
         self._position = seat.model._seat.outcome.step  # The step of the worker's last push.

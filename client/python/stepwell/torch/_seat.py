@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import stepwell
-from stepwell._arrays import F32, wire_dtype
+from stepwell._arrays import F32, SPARSE, wire_dtype
 from stepwell._errors import IN_DOUBT
 from stepwell._modes import worker_name
 from stepwell._opening import open_request, take_seat
@@ -34,8 +34,13 @@ class Seat:
     model: stepwell.Model  #: These two are there from `open` on.
     resumed: bool
 
-    def __init__(self, mirror: Mirror, name: str, narrow: bool, options: dict[str, Any]) -> None:
-        """`options` are those of `stepwell.connect` and `Client.open`."""
+    def __init__(
+        self, mirror: Mirror, name: str, narrow: bool, options: dict[str, Any], sparse: bool = False
+    ) -> None:
+        """`options` are those of `stepwell.connect` and `Client.open`.
+
+        With `sparse`, their wire is ignored, and a parcel may have sparse gradients.
+        """
         if derived := _DERIVED_OPTIONS.intersection(options):
             raise stepwell.InvalidArgument(
                 f"{min(derived)}= cannot be given, as it comes from the module and the optimizer"
@@ -43,7 +48,8 @@ class Seat:
         self.mirror = mirror
         self.name = name
         self._narrow = narrow
-        self._wire = wire_dtype(options.pop("wire", "f32"))
+        wire = options.pop("wire", "f32")
+        self._wire = SPARSE if sparse else wire_dtype(wire)
         self._device = options.pop("device", None)
         self._connect = {key: options.pop(key) for key in _CONNECT_OPTIONS if key in options}
         self.options = options  #: Those of `Client.open`.

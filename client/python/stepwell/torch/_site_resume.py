@@ -8,20 +8,24 @@ import torch
 
 import stepwell
 from stepwell.torch import _codec
+from stepwell.torch._error_buffer import ErrorBuffer, Unsent
 from stepwell.torch._fragments import Fragments, Sent
 from stepwell.torch._global_model import GlobalModel
 from stepwell.torch._inner import Inner
-from stepwell.torch._resume import Resume
+from stepwell.torch._parcel import Parcel
+from stepwell.torch._resume import Commit, Resume
 from stepwell.torch._saved import Saved
 from stepwell.torch._seat import Seat
+from stepwell.torch._site_record import SITE, SiteRecord
 
 # The names of sections in the worker's record.
-_INNER = "site/inner"
-_PROGRESS = "site/progress"
+_INNER = SITE + "inner"
+_PROGRESS = SITE + "progress"
+_UNSENT = SITE + "unsent"
 
 
 class SiteResume(Resume):
-    """Unless it is `exact`, it commits and restores no more than any `Resume` does."""
+    """Unless it is `exact`, it adds only the error buffer to what any `Resume` commits."""
 
     def __init__(
         self,
@@ -30,13 +34,17 @@ class SiteResume(Resume):
         mirror: GlobalModel,
         inner: Inner,
         fragments: Fragments,
+        errors: ErrorBuffer,
+        record: SiteRecord,
         *,
         interval: int,
         overlaps: bool,
         exact: bool,
     ) -> None:
-        super().__init__(seat, optimizer, steps_per_push=interval)
+        super().__init__(seat, optimizer, steps_per_push=interval, record=record)
         self._mirror, self._inner, self._fragments = mirror, inner, fragments
+        self._errors, self._site_record = errors, record
+        self._unsent_after_push: Unsent | None = None
         self._overlaps, self._exact = overlaps, exact
         #: Evaluates the closure of a repeated step, which may change buffers and generators.
         self.before_putting_back: Callable[[], object] | None = None
@@ -58,6 +66,9 @@ class SiteResume(Resume):
                 stacklevel=3,
             )
             self._kept = {}
+        if (saved := self.state.saved) is not None and _UNSENT in saved:
+            self._kept[_UNSENT] = saved.read(_UNSENT)
+        self._had_closed = not self._stopped_in_step
 
     def put_site_back(self) -> Sent | None:
         """For a module that has just been given the model's values.
@@ -67,11 +78,20 @@ class SiteResume(Resume):
         model, mirror = self._seat.model, self._mirror
         if _INNER in self._kept:
             self._inner.restore(self._kept[_INNER]["state"])
+        if _UNSENT in self._kept:
+            self._errors.restore(self._kept[_UNSENT])
+        if self._had_closed:
+            self._errors.withdraw()
         progress = self._kept.get(_PROGRESS)
-        # A site that the others have left behind drops its progress, as a late one does.
-        if progress and not (model.global_step == self._position and self._fragments.fit(progress)):
+        if progress and not self._fragments.fit(progress):
             progress = None
-        if (values := progress["values"] if progress else {}) or mirror.stand_ins:
+        if progress and model.global_step != self._position:
+            # The others have left the site behind, and it does as a late one does.
+            if _UNSENT in self._kept:
+                self._errors.take_in(self._fragments.progress_in(progress), weight=0)
+            progress = None
+        values = progress["values"] if progress else {}
+        if values or mirror.stand_ins or mirror.offsets:
             mirror.stand_ins = values
             mirror.absorb(model)
         self._fragments.start_afresh()
@@ -84,15 +104,34 @@ class SiteResume(Resume):
         """From here on the site is not put back, and updates give the module the global values."""
         self._kept, self._mirror.stand_ins, self.before_putting_back = {}, {}, None
 
+    def add_push_record(self, parcel: Parcel, in_step: bool, unsent: Unsent) -> Commit:
+        """As `add_record`, for a push that leaves `unsent` in the error buffer."""
+        self._unsent_after_push = unsent
+        try:
+            return self.add_record(parcel, in_step)
+        finally:
+            self._unsent_after_push = None
+
+    def discard(self, commit: Commit) -> None:
+        """For a push that certainly has not counted."""
+        self._site_record.discard(commit.draft)
+
+    def start_without_a_step(self) -> None:
+        """Takes up an earlier run's record, so that a push outside `step()` may replace it."""
+        if (saved := self.state.saved) is not None:
+            self._end_without_a_step(saved, edits="")
+            self.state.saved, self.is_starting = None, False
+
     def _repeat(self, saved: Saved) -> None:
         if self.before_putting_back is not None:
             self.before_putting_back()
         super()._repeat(saved)
 
     def _own_sections(self, in_step: bool) -> dict[str, Any]:
+        unsent = self._unsent_after_push or self._errors.unsent
+        sections: dict[str, Any] = {_UNSENT: vars(unsent)} if unsent.values else {}
         if not self._exact:
-            return {}
-        sections: dict[str, Any] = {}
+            return sections
         groups = self._inner.optimizer.param_groups
         tracked = self.state.tracker.named.values()
         if not any(getattr(each, "param_groups", None) is groups for each in tracked):
