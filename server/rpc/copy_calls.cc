@@ -7,12 +7,24 @@
 namespace stepwell::server {
 namespace {
 
+absl::Status ServeShipments(Copy& copy, FrameStream& stream) {
+  while (true) {
+    bool ended = false;
+    const auto next = [&](peer::Parcel& parcel) -> absl::StatusOr<bool> {
+      if (ended) return false;
+      ASSIGN_OR_RETURN(const bool more, stream.Read(parcel));
+      if (!more) return absl::CancelledError("the primary has hung up");
+      ended = parcel.last();
+      return true;
+    };
+    ASSIGN_OR_RETURN(const peer::Answer answer, copy.Receive(next));
+    RETURN_IF_ERROR(stream.Write(answer));
+  }
+}
+
 void AddShipCall(Service& service, Copy& copy) {
-  service.AddStream({"/stepwell.peer.Standby/", "Ship", Access::kPeer}, [&](FrameStream& stream) {
-    ASSIGN_OR_RETURN(const peer::Answer answer,
-                     copy.Receive([&](peer::Parcel& parcel) { return stream.Read(parcel); }));
-    return stream.Write(answer);
-  });
+  service.AddStream({"/stepwell.peer.Standby/", "Ship", Access::kPeer},
+                    [&](FrameStream& stream) { return ServeShipments(copy, stream); });
 }
 
 template <typename Request, typename Response>

@@ -23,12 +23,16 @@ class GrpcStandbyLink final : public StandbyLink {
       : shard_(shard), bulk_(address, credentials), prompt_(address, credentials) {}
 
   std::unique_ptr<Shipment> Begin() override {
-    return std::make_unique<Call>(*this, bulk_, absl::InfiniteDuration());
+    absl::ReleasableMutexLock lock(&mu_);
+    std::unique_ptr<Call> call = std::move(idle_);
+    lock.Release();
+    if (!call) call = std::make_unique<Call>(*this, bulk_, absl::InfiniteDuration());
+    return std::make_unique<BulkShipment>(*this, std::move(call));
   }
 
   absl::StatusOr<peer::Answer> Ask(const peer::Parcel& parcel, absl::Duration patience) override {
-    Call call(*this, prompt_, patience);
-    return call.Finish(parcel);
+    DropIdleCall();
+    return Call(*this, prompt_, patience).Finish(parcel);
   }
 
   void Cancel() override {
@@ -38,7 +42,8 @@ class GrpcStandbyLink final : public StandbyLink {
   }
 
  private:
-  class Call final : public Shipment {
+  // One stream, which takes shipments in turn until one fails.
+  class Call {
    public:
     Call(GrpcStandbyLink& link, const Channel& channel, absl::Duration patience) : link_(link) {
       if (patience != absl::InfiniteDuration()) {
@@ -47,7 +52,7 @@ class GrpcStandbyLink final : public StandbyLink {
       channel.Sign(context_);
       context_.AddMetadata(kShardHeader, std::to_string(link.shard_));
       context_.set_initial_metadata_corked(true);
-      writer_ = peer::Standby::NewStub(channel.get())->Ship(&context_, &answer_);
+      stream_ = peer::Standby::NewStub(channel.get())->Ship(&context_);
       const absl::MutexLock lock(&link_.mu_);
       link_.calls_.insert(&context_);
       if (link_.cancelled_) context_.TryCancel();
@@ -55,36 +60,64 @@ class GrpcStandbyLink final : public StandbyLink {
     Call(const Call&) = delete;
     Call& operator=(const Call&) = delete;
 
-    ~Call() override {
+    ~Call() {
       const absl::MutexLock lock(&link_.mu_);
       link_.calls_.erase(&context_);
-      if (writer_) context_.TryCancel();
+      if (stream_) context_.TryCancel();
     }
 
-    absl::Status Add(const peer::Parcel& parcel) override {
-      if (writer_ && writer_->Write(parcel)) return absl::OkStatus();
-      RETURN_IF_ERROR(End().status());
-      return Unavailable("it answered a shipment before its end");
+    absl::Status Add(const peer::Parcel& parcel) {
+      return stream_ && stream_->Write(parcel) ? absl::OkStatus() : Failure();
     }
 
-    absl::StatusOr<peer::Answer> Finish(const peer::Parcel& last) override {
-      if (writer_) writer_->WriteLast(last, {});
-      return End();
+    absl::StatusOr<peer::Answer> Finish(peer::Parcel last) {
+      last.set_last(true);
+      RETURN_IF_ERROR(Add(last));
+      peer::Answer answer;
+      if (!stream_->Read(&answer)) return Failure();
+      return answer;
     }
 
    private:
-    absl::StatusOr<peer::Answer> End() {
-      if (!writer_) return Unavailable("the shipment has ended");
-      const grpc::Status status = std::exchange(writer_, nullptr)->Finish();
-      if (!status.ok()) return ExplainPeerFailure(FromGrpc(status, context_));
-      return std::move(answer_);
+    absl::Status Failure() {
+      const grpc::Status status =
+          stream_ ? std::exchange(stream_, nullptr)->Finish() : grpc::Status::OK;
+      if (status.ok()) return Unavailable("the shipment has ended");
+      return ExplainPeerFailure(FromGrpc(status, context_));
     }
 
     GrpcStandbyLink& link_;
     grpc::ClientContext context_;
-    peer::Answer answer_;
-    std::unique_ptr<grpc::ClientWriter<peer::Parcel>> writer_;  // Null once it has ended.
+    // Null once it has ended.
+    std::unique_ptr<grpc::ClientReaderWriter<peer::Parcel, peer::Answer>> stream_;
   };
+
+  // Leaves its call for the next shipment, since starting one takes longer than a small step does.
+  class BulkShipment final : public Shipment {
+   public:
+    BulkShipment(GrpcStandbyLink& link, std::unique_ptr<Call> call)
+        : link_(link), call_(std::move(call)) {}
+
+    absl::Status Add(const peer::Parcel& parcel) override { return call_->Add(parcel); }
+
+    absl::StatusOr<peer::Answer> Finish(const peer::Parcel& last) override {
+      ASSIGN_OR_RETURN(peer::Answer answer, call_->Finish(last));
+      const absl::MutexLock lock(&link_.mu_);
+      link_.idle_.swap(call_);
+      return answer;
+    }
+
+   private:
+    GrpcStandbyLink& link_;
+    std::unique_ptr<Call> call_;
+  };
+
+  // Each ping does this, so that no call lies unused for long enough to be broken unnoticed.
+  void DropIdleCall() ABSL_LOCKS_EXCLUDED(mu_) {
+    std::unique_ptr<Call> idle;
+    const absl::MutexLock lock(&mu_);
+    idle.swap(idle_);
+  }
 
   const uint32_t shard_;
   // Pings have a connection of their own, or they would queue behind large shipments.
@@ -93,6 +126,7 @@ class GrpcStandbyLink final : public StandbyLink {
   absl::Mutex mu_;
   std::set<grpc::ClientContext*> calls_ ABSL_GUARDED_BY(mu_);
   bool cancelled_ ABSL_GUARDED_BY(mu_) = false;
+  std::unique_ptr<Call> idle_ ABSL_GUARDED_BY(mu_);  // Last, since its end uses the others.
 };
 
 }  // namespace
