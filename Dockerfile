@@ -10,7 +10,7 @@ RUN apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-
       libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc libabsl-dev \
       librocksdb-dev libhwy-dev prometheus-cpp-dev libcli11-dev libtomlplusplus-dev libspdlog-dev \
       nlohmann-json3-dev libxxhash-dev libssl-dev zlib1g-dev libboost-dev libeigen3-dev \
-      libcbor-dev rapidjson-dev libcurl4-openssl-dev
+      libcbor-dev libzstd-dev rapidjson-dev libcurl4-openssl-dev
 # Given a checkout's path and locale, and its ccache as a volume, the build reuses its objects.
 ARG SOURCE_DIR=/src
 ARG LANG

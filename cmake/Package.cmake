@@ -22,7 +22,7 @@ set(CPACK_DEBIAN_DEVELOPMENT_PACKAGE_SECTION libdevel)
 set(CPACK_DEBIAN_DEVELOPMENT_DESCRIPTION "The C++ client, for find_package(stepwell).")
 # gRPC's CMake files insist on its compiler plugins.
 set(CPACK_DEBIAN_DEVELOPMENT_PACKAGE_DEPENDS
-    "libabsl-dev, libgrpc++-dev, libhwy-dev, libprotobuf-dev, libssl-dev, protobuf-compiler-grpc")
+    "libabsl-dev, libgrpc++-dev, libhwy-dev, libprotobuf-dev, libssl-dev, libzstd-dev, protobuf-compiler-grpc")
 
 include(CPack)
 cpack_add_component(programs GROUP server)

@@ -11,5 +11,6 @@ endif()
 find_dependency(gRPC CONFIG)
 find_dependency(hwy CONFIG)
 find_dependency(OpenSSL)
+find_dependency(zstd CONFIG)
 
 include(${CMAKE_CURRENT_LIST_DIR}/stepwellTargets.cmake)

@@ -58,4 +58,11 @@ stepwell_generate(
          stepwell/memlog/v1/event stepwell/memlog/v1/service)
 target_link_libraries(stepwell_memlog_messages PUBLIC protobuf::libprotobuf)
 
-stepwell_library(proto PUBLIC stepwell_tensor stepwell_messages PRIVATE gRPC::grpc++ OpenSSL::SSL)
+find_package(zstd CONFIG REQUIRED)
+find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
+stepwell_library(proto PUBLIC stepwell_tensor stepwell_messages
+                 PRIVATE gRPC::grpc++ OpenSSL::SSL zstd::libzstd_shared)
+target_include_directories(stepwell_proto SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
+# At -Og, GCC cannot do the inlining that XXH3 would otherwise force.
+target_compile_definitions(stepwell_proto PRIVATE XXH_INLINE_ALL
+                           $<$<NOT:$<CONFIG:Release>>:XXH_NO_INLINE_HINTS>)
