@@ -78,6 +78,7 @@ std::string Describe(const v1::Tensor& tensor) {
     return absl::StrCat("state ", Quoted(tensor.slot()), " of ", Quoted(tensor.name()));
   }
   if (tensor.role() == v1::ROLE_TABLE) return "table " + Quoted(tensor.name());
+  if (tensor.role() == v1::ROLE_PUBLISHED) return "tensor " + Quoted(tensor.name());
   return (tensor.role() == v1::ROLE_BUFFER ? "buffer " : "parameter ") + Quoted(tensor.name());
 }
 

@@ -13,12 +13,17 @@
 
 namespace stepwell {
 
-// Whether `dtype` is known, and is the type of single elements and not of blocks or bytes.
+// Whether `dtype` is the type of single numbers, and not of blocks, bytes or bits.
 inline bool IsElementType(v1::DType dtype) {
-  return v1::DType_IsValid(dtype) && dtype != v1::DTYPE_Q8 && dtype != v1::DTYPE_BYTES;
+  return dtype >= v1::DTYPE_F32 && dtype <= v1::DTYPE_I64;
 }
 
-// `dtype` must be an element type.
+// Whether it is one that published tensors are held as.
+inline bool IsBits(v1::DType dtype) {
+  return dtype >= v1::DTYPE_BITS8 && dtype <= v1::DTYPE_BITS64;
+}
+
+// `dtype` must be an element type, or bits.
 inline DType FromProto(v1::DType dtype) { return static_cast<DType>(dtype); }
 inline v1::DType ToProto(DType dtype) { return static_cast<v1::DType>(dtype); }
 

@@ -16,12 +16,13 @@ namespace stepwell::storage {
 namespace {
 
 DType StoredType(const v1::Tensor& tensor, DType float_type) {
-  return tensor.dtype() == v1::DTYPE_I64 ? DType::kI64 : float_type;
+  return tensor.dtype() == v1::DTYPE_F32 ? float_type : FromProto(tensor.dtype());
 }
 
 // Whether a server could hold `tensor`.
 bool IsWellFormed(const v1::Tensor& tensor) {
-  if (tensor.dtype() != v1::DTYPE_F32 && tensor.dtype() != v1::DTYPE_I64) return false;
+  const v1::DType dtype = tensor.dtype();
+  if (dtype != v1::DTYPE_F32 && dtype != v1::DTYPE_I64 && !IsBits(dtype)) return false;
   return CheckedElementCount(tensor).has_value() && HasSoundCuts(tensor);
 }
 

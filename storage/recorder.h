@@ -15,7 +15,8 @@
 
 namespace stepwell::storage {
 
-// How floats are stored. Integers are always kept whole. Only kFull and kDouble lose nothing.
+// How floats are stored. Integers and bits are always kept whole. Only kFull and kDouble lose
+// nothing.
 enum class Precision { kFull, kHalf, kBFloat16, kDouble };
 
 DType FloatType(Precision precision);
@@ -27,7 +28,7 @@ absl::Status CheckFits(const std::string& holder, std::span<const float> floats,
 // must not outlive its recorder.
 struct LoadedRecord {
   stored::Manifest manifest;
-  // The chunks of `manifest.tensors()`, as float32 or int64 whatever the stored precision.
+  // The chunks of `manifest.tensors()`, as their dtypes say, whatever the stored precision.
   std::unique_ptr<ChunkSource> chunks;
 };
 

@@ -236,6 +236,27 @@ absl::Status Catalog::Import(const v1::ImportRequest& request, ReceiveValues rec
   return Create(std::move(header), request.request_id(), *tensors, request.attachments(), receive);
 }
 
+absl::StatusOr<uint64_t> Catalog::Publish(const v1::PublishRequest& request, ReceiveValues receive,
+                                          Waiter& waiter) {
+  ASSIGN_OR_RETURN(TensorListRef tensors, CheckPublish(request));
+  // The other shards are taken to have as much memory as this one.
+  const uint64_t share = DensePartition::Footprint(*tensors, 0) / context_.options.shards();
+  if (const MemoryBudget& budget = context_.workspace.budget; share > budget.limit()) {
+    return NoMemoryForVersion(share, budget.limit() - budget.reserved());
+  }
+  if (!Find(request.model()).ok()) {
+    RETURN_IF_ERROR(cluster_.ConfirmHealth());
+    ASSIGN_OR_RETURN(stored::ModelHeader header, HeaderOf(v1::Job()));
+    header.set_name(request.model());
+    header.set_published(true);
+    const absl::Status status = Create(std::move(header), 0, TensorList(), {},
+                                       [](StagedValues& /*none*/) { return absl::OkStatus(); });
+    if (!absl::IsAlreadyExists(status)) RETURN_IF_ERROR(status);  // Another part came first.
+  }
+  ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, Find(request.model()));
+  return model->Publish(request, std::move(tensors), receive, waiter);
+}
+
 absl::StatusOr<uint64_t> Catalog::ReserveName(const std::string& name) {
   const Turnstile::Turn turn(ids_);
   ASSIGN_OR_RETURN(const uint64_t id, NewGeneration(context_.volume));
@@ -349,7 +370,7 @@ absl::Status Catalog::MakeRoom(const absl::Status& failure, const std::string& m
 }
 
 bool Catalog::FreeMemory(const absl::Status& shortfall, const std::string& needy) {
-  if (context_.warm->Clear()) return true;
+  if (context_.warm->Clear() || context_.workspace.delta_bases.Release()) return true;
   const std::vector<std::shared_ptr<Model>> models = Models();
   // A follower's shortfall is judged by the lead's memory, which holds about as much.
   uint64_t most = 0;

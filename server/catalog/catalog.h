@@ -48,6 +48,10 @@ class Catalog {
   // Creates a model from a job and the values that `receive` brings, unless this is a retry.
   absl::Status Import(const v1::ImportRequest& request, ReceiveValues receive);
 
+  // As Model::Publish. If there is no such model, it is first created with no version.
+  absl::StatusOr<uint64_t> Publish(const v1::PublishRequest& request, ReceiveValues receive,
+                                   Waiter& waiter);
+
   // These block while a model is inspected, after the server has started.
   absl::StatusOr<std::shared_ptr<Model>> Find(const std::string& name) const;
   // The same, but tells a model that was deleted from one that the volume has lost.

@@ -310,6 +310,26 @@ absl::Status Model::WriteRows(const v1::Session* session, ReceiveValues receive)
   return status;
 }
 
+absl::StatusOr<uint64_t> Model::Publish(const v1::PublishRequest& request, TensorListRef tensors,
+                                        ReceiveValues receive, Waiter& waiter) {
+  const auto find = [&]() -> absl::StatusOr<std::optional<uint64_t>> {
+    ASSIGN_OR_RETURN(const std::shared_ptr<Job> current, job(/*repeating=*/true));
+    ASSIGN_OR_RETURN(const std::optional<uint64_t> earlier, current->FindVersion(request));
+    // A retry commits nothing, which would have shown that this is still the primary.
+    if (earlier) RETURN_IF_ERROR(context_.Confirm());
+    return earlier;
+  };
+  const auto commit = [&](std::span<const VersionPart> parts) -> absl::StatusOr<uint64_t> {
+    ASSIGN_OR_RETURN(const std::shared_ptr<Job> current, JobWithRoom());
+    return current->Publish(parts);
+  };
+  ASSIGN_OR_RETURN(const std::optional<uint64_t> earlier, find());
+  if (earlier) return *earlier;
+  StagedValues values(std::move(tensors), StagedValues::Purpose::kPublish, context_.workspace);
+  RETURN_IF_ERROR(receive(values));
+  return gathering_.Join({&request, &values}, waiter, find, commit);
+}
+
 ModelOverview Model::Survey() {
   ModelOverview overview;
   if (const std::shared_ptr<Job> job = loaded()) {
@@ -464,6 +484,7 @@ absl::Status Model::Delete() {
                    std::string(freed.message()));
     }
   }
+  gathering_.Dismiss(WasDeleted());
   StopAlarms();
   return absl::OkStatus();
 }
@@ -510,6 +531,7 @@ void Model::CatchUpFollowers(Job& job) {
 
 void Model::WakeWaiters() {
   presence_.AnswerAll();
+  gathering_.WakeWaiters();
   if (const std::shared_ptr<Job> job = loaded()) job->WakeWaiters();
 }
 

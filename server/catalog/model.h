@@ -13,6 +13,7 @@
 #include "server/catalog/held_model.h"
 #include "server/catalog/recovery.h"
 #include "server/catalog/snapshotter.h"
+#include "server/job/gathering.h"
 #include "server/job/job.h"
 
 namespace stepwell::server {
@@ -62,6 +63,10 @@ class Model {
   // Writes all the rows or none. Other calls wait for a write that is too large for the log.
   // `session` is null for a client that has no seat.
   absl::Status WriteRows(const v1::Session* session, ReceiveValues receive);
+  // Receives one part of a version, unless this is a retry, and returns the version's number once
+  // that is committed. `tensors` are the request's.
+  absl::StatusOr<uint64_t> Publish(const v1::PublishRequest& request, TensorListRef tensors,
+                                   ReceiveValues receive, Waiter& waiter);
   // The job, once its log has room for more.
   absl::StatusOr<std::shared_ptr<Job>> JobWithRoom(bool repeating = false);
 
@@ -123,6 +128,7 @@ class Model {
   const std::shared_ptr<storage::ModelFolder> folder_;
   const MakeRoom make_room_;
   Presence presence_;
+  Gathering gathering_;
   Checkpoints checkpoints_;
   Snapshotter snapshotter_;
   std::atomic<bool> inspected_ = false;

@@ -11,6 +11,7 @@
 #include "proto/tensors.h"
 #include "server/commit/row_lookup.h"
 #include "server/commit/step_fold.h"
+#include "server/commit/version_plan.h"
 #include "server/optim/clipping.h"
 #include "server/partition/adoption.h"
 #include "server/partition/placement.h"
@@ -389,6 +390,45 @@ absl::Status Committer::CommitUpload(StagedValues& values, std::span<const uint3
   };
   ASSIGN_OR_RETURN(const auto votes, CollectVotes(std::move(requests), feed, 1, prepare_here));
   return Decide(votes.ticket);
+}
+
+absl::StatusOr<stored::LogEntry> Committer::CommitVersion(uint64_t version,
+                                                          std::span<StagedValues* const> parts,
+                                                          std::span<const uint64_t> requests) {
+  ASSIGN_OR_RETURN(VersionPlan plan,
+                   VersionPlan::Create(version, parts, *replica_->summary()->tensors,
+                                       context_.options.shards()));
+  std::vector<peer::Request> reservations(cluster_.followers());
+  std::vector<peer::Request> preparations(cluster_.followers());
+  for (size_t index = 0; index < cluster_.followers(); ++index) {
+    reservations[index].set_reserve_version(plan.bytes(index + 1));
+    *preparations[index].mutable_prepare_version() = plan.entry(index + 1);
+  }
+  RETURN_IF_ERROR(followers_.SendEach(point(), std::move(reservations)).status());
+
+  const auto prepare_here = [&](uint64_t ticket) -> absl::Status {
+    for (StagedValues* const part : parts) part->ReleaseReservation();
+    RETURN_IF_ERROR(replica_->ReserveForVersion(plan.bytes(0)));
+    std::vector<BufferRef> chunks;
+    while (true) {
+      ASSIGN_OR_RETURN(BufferRef chunk, plan.Next(0));
+      if (!chunk) break;
+      chunks.push_back(std::move(chunk));
+    }
+    stored::LogEntry entry;
+    (*entry.mutable_published() = plan.entry(0))
+        .mutable_requests()
+        ->Add(requests.begin(), requests.end());
+    return Prepare(std::move(entry), ticket, std::move(chunks));
+  };
+  const auto next = [&](size_t shard) { return plan.Next(shard); };
+  const auto votes = CollectVotes(std::move(preparations), next, 1, prepare_here);
+  if (!votes.ok()) replica_->Abort();
+  RETURN_IF_ERROR(votes.status());
+  stored::Decision decision;
+  decision.set_ticket(votes->ticket);
+  StepReport unused;
+  return Decide(decision, &unused);
 }
 
 absl::Status Committer::CommitAmendments(const stored::Uploaded& amendments) {

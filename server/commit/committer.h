@@ -75,6 +75,11 @@ class Committer {
                                               const Groups& groups = {});
   absl::Status CommitUpload(StagedValues& values, std::span<const uint32_t> selected,
                             const Groups& groups = {});
+  // Commits a published model's next `version`, using up the values of its `parts`, and returns its
+  // entry. `requests` are the ids to remember with it.
+  absl::StatusOr<stored::LogEntry> CommitVersion(uint64_t version,
+                                                 std::span<StagedValues* const> parts,
+                                                 std::span<const uint64_t> requests);
   absl::Status CommitAmendments(const stored::Uploaded& amendments);
   // Rows that are not `logged` are applied a part at a time, and only a snapshot commits them. A
   // failure may then leave some applied.

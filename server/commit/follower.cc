@@ -100,7 +100,7 @@ absl::StatusOr<peer::Response> Follower::Handle(const peer::Request& request) {
     handled_.SignalAll();
   }
   if (IsShortOfMemory(response.status()) &&
-      (context_.warm->Clear() ||
+      (context_.warm->Clear() || context_.workspace.delta_bases.Release() ||
        (context_.workspace.rows.ClaimCaches() &&
         std::ranges::count_if(Participants(), &Participant::GiveUpCaches) > 0))) {
     return Unavailable("a cache has left its memory, to make room");
@@ -152,7 +152,8 @@ std::shared_ptr<Participant> Follower::Find(const std::string& model) const {
 
 absl::StatusOr<Reading> Follower::Fetch(const std::string& model, const std::string& claim) const {
   peer::Claim parsed;
-  if (!parsed.ParseFromString(claim)) {
+  if (!parsed.ParseFromString(claim) || parsed.wire() < v1::DTYPE_F32 ||
+      parsed.wire() > v1::DTYPE_F16) {
     return InvalidArgument("that is not a claim; send back the one in the lead's update");
   }
   absl::ReleasableMutexLock lock(&mu_);

@@ -141,6 +141,8 @@ absl::Status Participant::Act(const peer::Request& request, peer::Response& resp
     ASSIGN_OR_RETURN(const TensorListRef tensors,
                      TensorList::Create(request.prepare_upload().uploaded().tensors()));
     RETURN_IF_ERROR(own->Reserve(*tensors));
+  } else if (request.has_reserve_version()) {
+    RETURN_IF_ERROR(own->ReserveForVersion(request.reserve_version()));
   } else if (request.has_look_up()) {
     RETURN_IF_ERROR(LookUp(request.look_up(), response));
   } else if (request.has_pin()) {
@@ -281,6 +283,8 @@ absl::Status Participant::Prepare(const peer::Request& request, peer::Response& 
     ASSIGN_OR_RETURN(rows, FoldPushes(request.prepare_step(), *entry.mutable_stepped(), vote));
   } else if (request.has_prepare_rows()) {
     *entry.mutable_rows_written() = request.prepare_rows();
+  } else if (request.has_prepare_version()) {
+    *entry.mutable_published() = request.prepare_version();
   } else {
     *entry.mutable_uploaded() = request.prepare_upload().uploaded();
     ASSIGN_OR_RETURN(const auto ties, own->SurveyAdoption(entry.uploaded()));

@@ -16,6 +16,7 @@ inline constexpr absl::Duration kGreetingTime = absl::Seconds(2);
 // Whether a follower holds the change that `request` makes until a decision names it.
 inline bool Prepares(const peer::Request& request) {
   return request.has_prepare_step() || request.has_prepare_rows() ||
+         request.has_prepare_version() ||
          (request.has_prepare_upload() && !request.prepare_upload().reserve());
 }
 

@@ -31,8 +31,8 @@ constexpr uint64_t kLeastLoggedAhead = uint64_t{2} << 20;
 
 // StateLost if a client holds more than the model does.
 absl::Status CheckHeld(const v1::Version& held, const v1::Version& now) {
-  const bool ahead = held.step() > now.step() || held.tensors() > now.tensors() ||
-                     held.revision() > now.revision();
+  const bool ahead = held.step() > now.step() || held.revision() > now.revision() ||
+                     (held.revision() == now.revision() && held.tensors() > now.tensors());
   if (held.generation() > now.generation() || (held.generation() == now.generation() && ahead)) {
     return StateLost("the server is at step ", now.step(), ", behind the step ", held.step(),
                      " that it gave this client", kOlderVolume);
@@ -43,9 +43,8 @@ absl::Status CheckHeld(const v1::Version& held, const v1::Version& now) {
 // A worker has changed what it pushes values for in its own copy, which has to be put right if
 // those do not count.
 Replica::Query QueryFor(const v1::Push& push, const StagedValues& values) {
-  Replica::Query query{.held = push.held(),
-                       .attachments = push.encoding().attachments(),
-                       .tensors_again = values.Valued()};
+  Replica::Query query{
+      .held = push.held(), .encoding = push.encoding(), .tensors_again = values.Valued()};
   for (const v1::Attachment& each : push.attachments()) {
     if (each.worker().empty()) query.attachments_again.insert(each.name());
   }
@@ -56,7 +55,7 @@ Replica::Query QueryFor(const v1::PullRequest& request) {
   return {.held = request.held(),
           .optimizer_state = request.optimizer_state(),
           .rows = request.rows(),
-          .attachments = request.encoding().attachments(),
+          .encoding = request.encoding(),
           .scan = request.has_scan() ? std::optional(request.scan()) : std::nullopt,
           .tensors_again = {request.resend().begin(), request.resend().end()}};
 }
@@ -100,7 +99,7 @@ absl::Status Job::Start() {
   context_.observer.OnLoaded(header.name(), header.generation(),
                              coordinator_.roster().last_outcome());
   AdvanceClock();
-  Publish();
+  UpdateOverview();
   return absl::OkStatus();
 }
 
@@ -155,14 +154,14 @@ void Job::AdvanceClock() {
 void Job::Advance() {
   if (!HasLeases(coordinator_.roster().mode())) return;
   AdvanceClock();
-  if (round_->CloseIfReady()) Publish();
+  if (round_->CloseIfReady()) UpdateOverview();
 }
 
 void Job::Tick() {
   const Turn turn(turnstile_);
   if (!suspension().ok() || !HasLeases(coordinator_.roster().mode())) return;
   Advance();
-  Publish();  // A lease that has run out may free a worker that is held back.
+  UpdateOverview();  // A lease that has run out may free a worker that is held back.
 }
 
 absl::StatusOr<v1::OpenResponse::Opened> Job::Open(const v1::OpenRequest& request,
@@ -183,7 +182,7 @@ absl::StatusOr<v1::OpenResponse::Opened> Job::Open(const v1::OpenRequest& reques
       return OpenIsLate();
     }
     Advance();
-    const absl::Cleanup publish = [this] { Publish(); };
+    const absl::Cleanup update = [this] { UpdateOverview(); };
     stored::LogEntry entry;
     ASSIGN_OR_RETURN(*entry.mutable_opened(),
                      PlanOpen(request, declared, coordinator_, *committer_));
@@ -211,8 +210,34 @@ absl::Status Job::Close(const v1::Session& session) {
   RETURN_IF_ERROR(Commit(entry));
   round_->Withdraw(session.worker());
   round_->CloseIfReady();
-  Publish();
+  UpdateOverview();
   return absl::OkStatus();
+}
+
+absl::StatusOr<std::optional<uint64_t>> Job::FindVersion(const v1::PublishRequest& request) {
+  const Turn turn(turnstile_);
+  RETURN_IF_ERROR(suspension());
+  // This may be the retry of a commit that is in doubt, which must not be told that it was refused.
+  RETURN_IF_ERROR(context_.volume.health());
+  return server::FindVersion(replica_.header(), request);
+}
+
+absl::StatusOr<uint64_t> Job::Publish(std::span<const VersionPart> parts) {
+  std::vector<StagedValues*> values;
+  std::vector<uint64_t> requests;
+  for (const VersionPart& part : parts) {
+    values.push_back(part.values);
+    if (part.request->request_id() != 0) requests.push_back(part.request->request_id());
+  }
+  const Turn turn(turnstile_);
+  RETURN_IF_ERROR(suspension());
+  const absl::Cleanup update = [this] { UpdateOverview(); };
+  const uint64_t version =
+      std::max(parts.front().request->version(), NextVersion(replica_.header()));
+  ASSIGN_OR_RETURN(const auto entry, committer_->CommitVersion(version, values, requests));
+  coordinator_.Apply(entry);
+  round_->NoteActivity();
+  return version;
 }
 
 absl::StatusOr<std::unique_ptr<StagedValues>> Job::BeginPush(const v1::Session& session) {
@@ -259,7 +284,7 @@ absl::StatusOr<Reading> Job::Push(const v1::Session& session, v1::Push push,
     RETURN_IF_ERROR(CheckSession(session));
     RETURN_IF_ERROR(CheckHeld(query.held, summary()->version));
     RETURN_IF_ERROR(round_->Admit(session, std::move(push), std::move(values), refusal).status());
-    Publish();
+    UpdateOverview();
     ASSIGN_OR_RETURN(Reading nothing, committer_->Read({.held = summary()->version}));
     *nothing.header.mutable_version() = query.held;
     nothing.header.set_finished(coordinator_.finished());
@@ -284,7 +309,7 @@ absl::StatusOr<Reading> Job::Push(const v1::Session& session, v1::Push push,
                        round_->Admit(session, std::move(push), std::move(values), refusal));
       if (admission->turned_away) return true;
       if (round_->CloseIfReady(session.worker())) {
-        Publish();
+        UpdateOverview();
         RETURN_IF_ERROR(CheckFinite());
       } else {
         AdvanceClock();  // Its grace may have begun.
@@ -331,7 +356,7 @@ absl::StatusOr<Reading> Job::Answer(const v1::Session& session, const Replica::Q
   // A retry may mean that a follower was not where the lead thought, and a pin puts that right.
   const bool awaited = !admission.retry && !HasLeases(coordinator_.roster().mode());
   absl::StatusOr<Reading> read = committer_->Read(query, awaited);
-  if (committer_->followers().failed()) Publish();
+  if (committer_->followers().failed()) UpdateOverview();
   ASSIGN_OR_RETURN(Reading reading, std::move(read));
   if (!awaited) RETURN_IF_ERROR(CheckFinite());  // The pin may have been the first word of that.
   AddTouchedRows(encoding, query.held, reading);
@@ -375,9 +400,13 @@ absl::StatusOr<Reading> Job::ReadWhenDue(const v1::PullRequest& request, Waiter&
       finished = overviews_.back().second.status.finished();
     }
     const uint64_t generation = request.held().generation();
-    if (!request.has_after() || now.step() > request.after() || finished ||
-        (generation != 0 && generation != now.generation())) {
+    if (summary()->published && now.step() == 0) {
+      if (!request.wait()) return NotFound("no version of it has been published yet");
+    } else if (!request.has_after() || now.step() > request.after() || finished ||
+               (generation != 0 && generation != now.generation())) {
       break;
+    } else if (context_.options.alone() && request.encoding().changes_per_byte() > 0) {
+      replica_.KeepBase(request.held(), request.encoding());
     }
     RETURN_IF_ERROR(AwaitProgress(seen, /*held_back=*/false, waiter));
   }
@@ -393,7 +422,7 @@ absl::StatusOr<Reading> Job::ReadWhenDue(const v1::PullRequest& request, Waiter&
   const Turn turn(turnstile_);
   RETURN_IF_ERROR(request.has_session() ? CheckSession(request.session()) : suspension());
   absl::StatusOr<Reading> reading = Read(request);
-  if (committer_->followers().failed()) Publish();
+  if (committer_->followers().failed()) UpdateOverview();
   return reading;
 }
 
@@ -426,7 +455,7 @@ absl::StatusOr<Reading> Job::LookUp(const v1::LookupRequest& request, const RowQ
   const Turn turn(turnstile_);
   RETURN_IF_ERROR(suspension());
   absl::StatusOr<Reading> reading = committer_->LookUp(request, query);
-  if (committer_->followers().failed()) Publish();
+  if (committer_->followers().failed()) UpdateOverview();
   return reading;
 }
 
@@ -447,7 +476,7 @@ absl::Status Job::Upload(const v1::Session& session, const TensorListRef& upload
   if (status.ok()) status = FinishUpload(values, groups, *committer_);
   replica_.Abort();
   if (summary()->tensors->tables().size() != tables) round_->StartOver();
-  Publish();
+  UpdateOverview();
   return status;
 }
 
@@ -492,7 +521,7 @@ absl::Status Job::ChangeTables(const v1::Session* session, const TableChanges& c
   round_->touched_rows().NoteWrite(coordinator_.roster().step());
   absl::Status status = committer_->CommitTableChanges(selected);
   if (std::ranges::any_of(selected, &v1::TableChange::drop)) round_->StartOver();
-  Publish();
+  UpdateOverview();
   return status;
 }
 
@@ -513,7 +542,7 @@ absl::Status Job::WriteUnloggedRows(StagedRows& rows) {
 absl::Status Job::CommitRows(StagedRows& rows, bool logged) {
   round_->touched_rows().NoteWrite(coordinator_.roster().step());
   absl::Status status = committer_->CommitRows(rows, logged);
-  Publish();
+  UpdateOverview();
   return status;
 }
 
@@ -613,15 +642,16 @@ void Job::WakeWaiters() {
   progressed_.SignalAll();
 }
 
-// A push that leaves its round open is not published, since that would cost every push as much as
-// the whole round.
+// A push that leaves its round open is not shown at once, since that would cost every push as much
+// as the whole round.
 void Job::Refresh() {
   const Turn turn(turnstile_, std::try_to_lock);
   if (!turn || !round_) return;
   AdvanceClock();
   replica_.Survey();
-  Publish(/*progressed=*/false);
-  std::string awaited = coordinator_.DescribeAwaited();
+  UpdateOverview(/*progressed=*/false);
+  std::string awaited =
+      replica_.header().published() ? "the next version" : coordinator_.DescribeAwaited();
   std::string laggards = coordinator_.DescribeLaggards();
   const absl::MutexLock lock(&mu_);
   awaited_ = std::move(awaited);
@@ -629,7 +659,7 @@ void Job::Refresh() {
   reasons_are_current_ = true;
 }
 
-void Job::Publish(bool progressed) {
+void Job::UpdateOverview(bool progressed) {
   const std::shared_ptr<const Replica::Summary> now = summary();
   const RemoteReplicas& followers = committer_->followers();
   ModelOverview overview{.memory = now->memory};

@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <utility>
 
@@ -15,6 +16,7 @@
 #include "server/commit/committer.h"
 #include "server/job/presence.h"
 #include "server/job/round.h"
+#include "server/job/versions.h"
 #include "server/job/waiter.h"
 #include "server/replica/turnstile.h"
 
@@ -67,6 +69,13 @@ class Job {
   absl::Status WriteRows(const v1::Session* session, StagedRows& rows);
   absl::Status ChangeTables(const v1::Session* session, const TableChanges& changes);
   absl::Status Close(const v1::Session& session);
+
+  // For publishers.
+
+  // As the function of that name in versions.h.
+  absl::StatusOr<std::optional<uint64_t>> FindVersion(const v1::PublishRequest& request);
+  // Commits a version that has all these parts, and returns its number.
+  absl::StatusOr<uint64_t> Publish(std::span<const VersionPart> parts);
 
   // For its model.
 
@@ -122,7 +131,7 @@ class Job {
   void AddTouchedRows(const v1::Encoding& encoding, const v1::Version& held, Reading& reading);
   stored::ModelHeader CurrentHeader() const;
   // Refreshes what is shown without a turn. If the job has `progressed`, wakes whoever waits.
-  void Publish(bool progressed = true);
+  void UpdateOverview(bool progressed = true);
 
   // These run outside one.
 
@@ -141,7 +150,7 @@ class Job {
   Cluster::Listener TellOfFollowers(Waiter& waiter) const;
   // Sleeps until the job's progress is past `seen`. The worker is `held_back`, or awaits the round.
   absl::Status AwaitProgress(uint64_t seen, bool held_back, Waiter& waiter);
-  // Publishes what has changed without any progress, unless a turn is under way.
+  // Shows what has changed without any progress, unless a turn is under way.
   void Refresh();
   void DropOutdatedOverviews() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 

@@ -36,6 +36,7 @@ void DescribeRun(const stored::ModelHeader& header, const Coordinator& coordinat
   status.set_run_id(header.run_id());
   status.set_generation(header.generation());
   status.set_step(roster.step());
+  status.set_published(header.published());
   *status.mutable_mode() = roster.mode();
   status.set_optimizer(optim::OptimizerName(header.hyperparameters().optimizer()));
   for (const auto& [name, seat] : roster.seats()) {

@@ -98,6 +98,10 @@ absl::Status CheckDeclared(const TensorList& declared, bool lenient, const Tenso
 absl::StatusOr<stored::Opened> PlanOpen(const v1::OpenRequest& request, const TensorList& declared,
                                         const Coordinator& coordinator, Committer& committer) {
   const Replica& replica = committer.replica();
+  if (replica.header().published()) {
+    return AlreadyExists("the model is published, and not trained here; read it, or train under ",
+                         "another name");
+  }
   const v1::Hyperparameters& own = replica.header().hyperparameters();
   const bool adopting = !own.has_optimizer();
   if (const std::string& run = replica.header().run_id(); !adopting && request.run_id() != run) {

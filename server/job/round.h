@@ -62,6 +62,8 @@ class Round {
   // Has the workers send their pushes again, since the model has other tables, and so other groups,
   // than they were settled for.
   void StartOver();
+  // For a change that came with no round, so that the model does not count as idle.
+  void NoteActivity() { pace_.idle_since = absl::Now(); }
 
   // Reserves memory for the workers' cursors and small attachments, with those of `push`.
   absl::Status ReserveForWorkers(const v1::Push& push = {});

@@ -9,6 +9,7 @@
 #include "base/status_macros.h"
 #include "proto/tensors.h"
 #include "server/partition/fold_rows.h"
+#include "server/partition/sparse_chunk.h"
 
 namespace stepwell::server {
 namespace {
@@ -17,18 +18,21 @@ namespace {
 // what wrote it. Even then, the server must not write out of bounds.
 absl::Status Misfit() { return StateLost("a log entry does not fit the model's tensors"); }
 
-// How many of `chunks`, from the first, are those of the tensors at `indices`.
+// How many of `chunks`, from the first, are those of the tensors at `indices`. Only `gradients` may
+// be sparse.
 template <typename Indices>
 absl::StatusOr<size_t> MatchChunks(const TensorList& list, const Indices& indices,
-                                   std::span<const BufferRef> chunks) {
+                                   std::span<const BufferRef> chunks, bool gradients = false) {
   size_t next = 0;
   for (const uint32_t index : indices) {
     if (index >= list.size()) return Misfit();
     const size_t width = ElementBytes(FromProto(list[index].dtype()));
     for (size_t chunk = 0; chunk < ChunkCount(list.elements(index)); ++chunk, ++next) {
       if (next == chunks.size()) return Misfit();
-      if (chunks[next]->size() != ChunkElements(list.elements(index), chunk) * width)
-        return Misfit();
+      const size_t elements = ChunkElements(list.elements(index), chunk);
+      if (chunks[next]->size() == elements * width) continue;
+      const bool may_be_sparse = gradients && list[index].role() == v1::ROLE_PARAMETER;
+      if (!may_be_sparse || !IsSoundSparse(*chunks[next], elements)) return Misfit();
     }
   }
   return next;
@@ -42,10 +46,12 @@ std::vector<uint32_t> Positions(size_t count) {
 
 }  // namespace
 
-absl::Status Change::Prepare(DensePartition& dense) {
+absl::Status Change::Prepare(DensePartition& dense, Workspace& workspace) {
   tensors_ = dense.tensors();
   if (entry_.has_stepped()) return PrepareStep(dense);
-  if (!entry_.rows_written().changes().empty()) {
+  if (entry_.has_published()) {
+    ASSIGN_OR_RETURN(version_, MakeVersion(entry_.published(), chunks_, dense, workspace));
+  } else if (!entry_.rows_written().changes().empty()) {
     ASSIGN_OR_RETURN(amended_, tensors_->Amended(entry_.rows_written().changes()));
   } else if (!entry_.uploaded().amended().empty()) {
     ASSIGN_OR_RETURN(amended_, dense.tensors()->Amended(entry_.uploaded().amended()));
@@ -68,7 +74,8 @@ absl::Status Change::PrepareStep(DensePartition& dense) {
   if (step.tensors().empty() && step.set().empty() && step.tables().empty()) {
     return absl::OkStatus();
   }
-  ASSIGN_OR_RETURN(dense_chunks_, MatchChunks(tensors, step.tensors(), chunks_));
+  ASSIGN_OR_RETURN(dense_chunks_,
+                   MatchChunks(tensors, step.tensors(), chunks_, /*gradients=*/true));
   ASSIGN_OR_RETURN(const size_t set_chunks,
                    MatchChunks(tensors, step.set(), chunks().subspan(dense_chunks_)));
   dense_chunks_ += set_chunks;
@@ -130,6 +137,9 @@ bool Change::Apply(DensePartition& dense, TableSet& tables, const Cutoffs& cutof
   if (adaptor_) {
     chunks_.resize(dense_chunks_);
     finite &= dense.ApplyStep(stepped, std::move(chunks_), *adaptor_);
+  } else if (version_) {
+    chunks_.clear();
+    dense.Replace(version_->list, std::move(version_->values), step);
   } else if (upload_) {
     for (const uint32_t index : upload_->tables()) {
       tables.Add(dense.tensors()->size() + index, (*upload_)[index], step,

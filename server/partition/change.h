@@ -9,6 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "server/partition/dense_partition.h"
+#include "server/partition/new_version.h"
 #include "server/tables/table_set.h"
 #include "stepwell/stored/records.pb.h"
 
@@ -29,7 +30,7 @@ class Change {
 
   // The first half, in this order. Preparing the dense partition again, as it must be if a reader
   // has pinned it since, cannot fail.
-  absl::Status Prepare(DensePartition& dense);
+  absl::Status Prepare(DensePartition& dense, Workspace& workspace);
   absl::Status Prepare(TableSet& tables, Workspace& workspace);
 
   // The model is at `step` afterwards. Returns false if a new value is not finite.
@@ -51,6 +52,7 @@ class Change {
   size_t dense_chunks_ = 0;  // The rest are rows.
   TensorListRef upload_;
   TensorListRef amended_;
+  std::optional<NewVersion> version_;
 };
 
 }  // namespace stepwell::server

@@ -18,6 +18,7 @@
 #include "proto/tensors.h"
 #include "server/optim/gradient_kernels.h"
 #include "server/optim/optimizers.h"
+#include "server/partition/sparse_chunk.h"
 #include "server/partition/state_spec.h"
 #include "server/tables/shortages.h"
 #include "server/tables/table_set.h"
@@ -63,7 +64,20 @@ size_t SlotsToReserve(const v1::Tensor& tensor, SlotCounts& uploaded, size_t lea
 }
 
 uint64_t TensorFootprint(const v1::Tensor& tensor, size_t slots) {
-  return kDescriptionBytes * (1 + slots) + ByteCount(tensor) * (IsOnDisk(tensor) ? 1 : 2 + slots);
+  const bool one_copy = IsOnDisk(tensor) || tensor.role() == v1::ROLE_PUBLISHED;
+  return kDescriptionBytes * (1 + slots) + ByteCount(tensor) * (one_copy ? 1 : 2 + slots);
+}
+
+// As Clipped, from the gradient of `chunk` as it was folded, which may be sparse.
+std::span<const float> GradientFor(const Chunk& chunk, const Buffer& folded,
+                                   const stored::Stepped& step, int position,
+                                   std::vector<float>& scratch) {
+  const size_t elements = chunk.values->as<float>().size();
+  if (!IsSparse(folded.size(), elements))
+    return Clipped(folded.as<float>(), step, position, scratch);
+  scratch.resize(elements);
+  Expand(folded, scratch);
+  return Clipped(scratch, step, position, scratch);
 }
 
 }  // namespace
@@ -73,7 +87,7 @@ std::span<const float> Clipped(std::span<const float> gradient, const stored::St
   const v1::Clip& clip = step.hyperparameters().clip();
   const float scale = step.clip_scales().empty() ? 1 : step.clip_scales(position);
   if (!clip.has_value() && scale == 1) return gradient;
-  scratch.assign(gradient.begin(), gradient.end());
+  if (gradient.data() != scratch.data()) scratch.assign(gradient.begin(), gradient.end());
   if (clip.has_value()) optim::Clamp(scratch, static_cast<float>(clip.value()));
   if (scale != 1) optim::Scale(scratch, scale);
   return scratch;
@@ -215,6 +229,8 @@ absl::Status DensePartition::PrepareStep(std::span<const uint32_t> tensors,
     return ready.load();
   };
   if (ready_all(/*within_budget=*/true)) return absl::OkStatus();
+  workspace_.delta_bases.Release();
+  if (ready_all(/*within_budget=*/true)) return absl::OkStatus();
   pins_.RevokeIdleSince(absl::InfiniteFuture());
   if (ready_all(/*within_budget=*/true)) return absl::OkStatus();
   pins_.AwaitServer();
@@ -299,12 +315,13 @@ void DensePartition::ReplaceWithCopy(uint32_t index, BufferRef& buffer,
 }
 
 bool DensePartition::StepChunk(const stored::Stepped& step, int position, Chunk& chunk,
-                               std::span<const float> gradient, const OptimizerAdaptor& adaptor) {
+                               const Buffer& gradient, const OptimizerAdaptor& adaptor) {
   CheckIntact(chunk);
   std::vector<float> scratch;
   const uint32_t index = step.tensors(position);
   return adaptor.Step(index, tensors_[index].steps, chunk,
-                      Clipped(gradient, step, position, scratch), &tensors_[index].scalars);
+                      GradientFor(chunk, gradient, step, position, scratch),
+                      &tensors_[index].scalars);
 }
 
 bool DensePartition::StepWhole(const stored::Stepped& step, int position,
@@ -314,7 +331,7 @@ bool DensePartition::StepWhole(const stored::Stepped& step, int position,
   Tensor& tensor = tensors_[index];
   for (const Chunk& chunk : tensor.chunks) CheckIntact(chunk);
   const auto clipped = [&](size_t chunk, std::vector<float>& scratch) {
-    return Clipped(gradient[chunk]->as<float>(), step, position, scratch);
+    return GradientFor(tensor.chunks[chunk], *gradient[chunk], step, position, scratch);
   };
   return adaptor.StepWhole(index, (*list_)[index], tensor.steps, tensor.chunks, clipped,
                            workspace_.pool);
@@ -383,7 +400,7 @@ bool DensePartition::ApplyStep(const stored::Stepped& step, std::vector<BufferRe
       };
       unshare(task.chunk->values);
       for (optim::Slot& slot : task.chunk->state.slots) unshare(slot.values);
-      if (!StepChunk(step, task.position, *task.chunk, (*task.folded)->as<float>(), adaptor)) {
+      if (!StepChunk(step, task.position, *task.chunk, **task.folded, adaptor)) {
         finite = false;
       }
     });
@@ -427,6 +444,65 @@ bool DensePartition::ApplyStep(const stored::Stepped& step, std::vector<BufferRe
     step_id_ = kUnknownStep;
   }
   return finite;
+}
+
+absl::Status DensePartition::ReserveForVersion(uint64_t bytes, size_t new_tensors) {
+  const uint64_t needed = footprint_ + bytes + new_tensors * kDescriptionBytes;
+  pins_.RevokeIdleSince(absl::Now() - pin_lease_);
+  if (ReserveAtLeast(needed).ok()) return absl::OkStatus();
+  const MemoryBudget& budget = workspace_.budget;
+  if (needed <= budget.limit()) {
+    pins_.RevokeIdleSince(absl::InfiniteFuture());
+    pins_.AwaitServer();
+    if (ReserveAtLeast(needed).ok()) return absl::OkStatus();
+  }
+  return NoMemoryForVersion(needed, budget.limit() - budget.reserved() + memory_.bytes());
+}
+
+void DensePartition::Replace(TensorListRef list, std::vector<BufferRef> values, uint64_t step) {
+  const TensorListRef old_list = std::exchange(list_, std::move(list));
+  std::vector<Tensor> old = std::exchange(tensors_, std::vector<Tensor>(list_->size()));
+  auto next = values.begin();
+  for (size_t index = 0; index < tensors_.size(); ++index) {
+    Tensor& tensor = tensors_[index];
+    tensor.chunks.resize(ChunkCount(list_->elements(index)));
+    for (Chunk& chunk : tensor.chunks) chunk.values = std::move(*next++);
+    // Readers are sent every tensor, if only its checksums. A snapshot writes those that differ.
+    NoteChange(tensor, step);
+    const std::optional<uint32_t> before = old_list->Find((*list_)[index].name());
+    if (!before || old[*before].chunks.size() != tensor.chunks.size()) continue;
+    size_t kept = 0;
+    for (size_t chunk = 0; chunk < tensor.chunks.size(); ++chunk) {
+      BufferRef& earlier = old[*before].chunks[chunk].values;
+      if (earlier != tensor.chunks[chunk].values) continue;
+      earlier.reset();
+      ++kept;
+    }
+    if (old_list == list_ && kept == tensor.chunks.size()) tensor.version = old[*before].version;
+  }
+  // What was reserved beside the old version now pays for as much of that as readers still hold.
+  for (size_t index = 0; index < old.size(); ++index) {
+    for (const Chunk& chunk : old[index].chunks) {
+      if (!chunk.values || !IsShared(chunk.values)) continue;
+      chunk.values->Retire(memory_.Split(chunk.values->size()),
+                           {.operation = "publish", .tensor = (*old_list)[index].name()});
+    }
+  }
+  old.clear();
+  Measure();
+  ReleaseSurplus();
+}
+
+std::vector<BufferRef> DensePartition::Values() const {
+  std::vector<BufferRef> values;
+  values.reserve(list_->first_chunk(list_->size()));
+  for (size_t index = 0; index < tensors_.size(); ++index) {
+    const bool on_disk = IsOnDisk((*list_)[index]);
+    for (const Chunk& chunk : tensors_[index].chunks) {
+      values.push_back(on_disk ? nullptr : chunk.values);
+    }
+  }
+  return values;
 }
 
 PinnedTensors DensePartition::PinChanges(uint64_t step, size_t known_tensors,
@@ -537,7 +613,10 @@ size_t DensePartition::PromisedSlots() const {
 }
 
 absl::Status DensePartition::ReserveAtLeast(uint64_t bytes) {
-  if (bytes <= memory_.bytes() || memory_.TryGrow(bytes - memory_.bytes())) return absl::OkStatus();
+  const auto grow = [&] { return memory_.TryGrow(bytes - memory_.bytes()); };
+  if (bytes <= memory_.bytes() || grow() || (workspace_.delta_bases.Release() && grow())) {
+    return absl::OkStatus();
+  }
   const MemoryBudget& budget = workspace_.budget;
   return NoMemoryForModel(bytes, budget.limit() - budget.reserved() + memory_.bytes(),
                           budget.limit());
@@ -565,6 +644,14 @@ absl::Status NoMemoryForModel(uint64_t needed, uint64_t available, uint64_t limi
                     FormatBytes(available), " of the server's ", FormatBytes(limit),
                     " for tensors is free; ", kRaiseMemoryLimit, ", or delete a model"),
       needed - available);
+}
+
+absl::Status NoMemoryForVersion(uint64_t needed, uint64_t available) {
+  return WithMissingBytes(
+      ShortOfMemory("the new version, with any that it replaces, needs ", FormatBytes(needed),
+                    " of memory, but only ", FormatBytes(available), " is free; ",
+                    kRaiseMemoryLimit, ", or delete a model"),
+      needed - std::min(needed, available));
 }
 
 absl::StatusOr<TensorListRef> DensePartition::Extended(const TensorList& upload) const {
@@ -666,12 +753,13 @@ void DensePartition::KeepVersions(const stored::Manifest& record) {
 }
 
 void DensePartition::Measure() {
-  footprint_ = value_bytes_ = disk_bytes_ = disk_value_bytes_ = 0;
+  footprint_ = value_bytes_ = gradient_bytes_ = disk_bytes_ = disk_value_bytes_ = 0;
   for (size_t index = 0; index < tensors_.size(); ++index) {
     const v1::Tensor& spec = (*list_)[index];
     const size_t slots = tensors_[index].reserved_slots;
     footprint_ += TensorFootprint(spec, slots);
     value_bytes_ += ByteCount(spec);
+    if (spec.role() != v1::ROLE_PUBLISHED) gradient_bytes_ += ByteCount(spec);
     if (IsOnDisk(spec)) {
       disk_value_bytes_ += ByteCount(spec);
       disk_bytes_ += ByteCount(spec) * (1 + slots);

@@ -12,6 +12,7 @@
 #include "absl/time/time.h"
 #include "base/random_id.h"
 #include "server/partition/adaptor.h"
+#include "server/partition/delta_history.h"
 #include "server/partition/model_memory.h"
 #include "server/partition/narrowed_chunks.h"
 #include "server/partition/pins.h"
@@ -36,6 +37,7 @@ struct PinnedTensors {
   std::unique_ptr<ChunkSource> chunks;       // Of the included tensors.
   bool with_rows = false;                    // Whether the reader wants the rows that follow them.
   std::shared_ptr<NarrowedChunks> narrowed;  // Shared by the readers of that step. May be null.
+  DeltaOffer deltas;
 };
 
 // The dense tensors of one model on one server, with their optimizer state. It lists the model's
@@ -52,7 +54,7 @@ class DensePartition {
 
   // The memory that `tensors` are promised: their values, one gradient, and their optimizer state,
   // of which each parameter is taken to need at least `slots`. On disk it is the gradient alone,
-  // and tables take theirs as they grow.
+  // a published tensor has only its values, and tables take theirs as they grow.
   static uint64_t Footprint(const TensorList& tensors, size_t slots);
 
   // The fewest slots that any of its parameters has been promised.
@@ -65,7 +67,7 @@ class DensePartition {
   // The size of the values, which is also the most that a step logs.
   uint64_t value_bytes() const { return value_bytes_; }
   // At least the size of the values and the optimizer state.
-  uint64_t state_bytes() const { return footprint_ + disk_bytes_ - value_bytes_; }
+  uint64_t state_bytes() const { return footprint_ + disk_bytes_ - gradient_bytes_; }
 
   // Makes its share of the memory budget at least `bytes`, until ReleaseSurplus.
   absl::Status ReserveAtLeast(uint64_t bytes);
@@ -106,6 +108,14 @@ class DensePartition {
   [[nodiscard]] bool ApplyStep(const stored::Stepped& step, std::vector<BufferRef> folded,
                                const OptimizerAdaptor& adaptor);
 
+  // Reserves `bytes` beside the present values, for the next version and its list of `new_tensors`.
+  // Short of memory, it ends readers' holds on older versions as PrepareStep does.
+  absl::Status ReserveForVersion(uint64_t bytes, size_t new_tensors);
+  // Takes a published model's next list, and all its chunks.
+  void Replace(TensorListRef list, std::vector<BufferRef> values, uint64_t step);
+
+  // The chunks of all the values, which are null for a tensor on disk. Holding one pins it.
+  std::vector<BufferRef> Values() const;
   // What a client lacks if it has the first `known_tensors` as they were at `step`, but for those
   // in `resend`.
   PinnedTensors PinChanges(uint64_t step, size_t known_tensors,
@@ -149,8 +159,8 @@ class DensePartition {
   void CheckIntact(const Chunk& chunk);
   bool Unshare(uint32_t index, Chunk& chunk, bool within_budget);
   void ReplaceWithCopy(uint32_t index, BufferRef& buffer, MemoryBudget::Reservation cost);
-  bool StepChunk(const stored::Stepped& step, int position, Chunk& chunk,
-                 std::span<const float> gradient, const OptimizerAdaptor& adaptor);
+  bool StepChunk(const stored::Stepped& step, int position, Chunk& chunk, const Buffer& gradient,
+                 const OptimizerAdaptor& adaptor);
   bool StepWhole(const stored::Stepped& step, int position, std::span<const BufferRef> gradient,
                  const OptimizerAdaptor& adaptor);
 
@@ -168,6 +178,7 @@ class DensePartition {
   DiskDevice::Reservation install_room_;
   uint64_t footprint_ = 0;
   uint64_t value_bytes_ = 0;
+  uint64_t gradient_bytes_ = 0;
   uint64_t disk_bytes_ = 0;  // Of values and state, which `footprint_` leaves out.
   uint64_t disk_value_bytes_ = 0;
   TensorListRef list_ = std::make_shared<TensorList>();
@@ -191,5 +202,7 @@ std::span<const float> Clipped(std::span<const float> gradient, const stored::St
 
 // The refusal of a model that needs more memory than is `available`, out of `limit`.
 absl::Status NoMemoryForModel(uint64_t needed, uint64_t available, uint64_t limit);
+// The same for a published model's next version.
+absl::Status NoMemoryForVersion(uint64_t needed, uint64_t available);
 
 }  // namespace stepwell::server

@@ -6,11 +6,13 @@
 #include <optional>
 #include <utility>
 
+#include "base/copy.h"
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "proto/error_detail.h"
 #include "server/optim/gradient_kernels.h"
+#include "server/partition/sparse_chunk.h"
 #include "tensor/chunks.h"
 
 namespace stepwell::server {
@@ -30,15 +32,19 @@ class ChunkFold {
   ChunkFold(uint32_t tensor, size_t chunk, std::span<const Contribution> contributions)
       : tensor_(tensor), chunk_(chunk), contributions_(contributions) {}
 
-  void Run(const v1::Tensor& spec) {
+  void Run(const TensorList& tensors, Device& device) {
+    const v1::Tensor& spec = tensors[tensor_];
+    elements_ = ChunkElements(tensors.elements(tensor_), chunk_);
+    device_ = &device;
     if (spec.role() == v1::ROLE_PARAMETER) {
-      status = MeanGradient(contributions_);
+      const bool sparse = std::ranges::all_of(contributions_, [&](const Contribution& each) {
+        return !Sent(each, tensor_) || each.values->IsEncoded(tensor_, chunk_);
+      });
+      status = sparse ? SparseMeanGradient() : MeanGradient(contributions_);
     } else {
       status = spec.dtype() == v1::DTYPE_I64 ? Maximum(contributions_) : MeanValue(contributions_);
     }
   }
-
-  uint32_t tensor() const { return tensor_; }
 
   absl::Status status;
   BufferRef result;
@@ -50,20 +56,50 @@ class ChunkFold {
   absl::Status ForEachSent(std::span<const Contribution> contributions, Use use) {
     for (const Contribution& each : contributions) {
       if (!Sent(each, tensor_)) continue;
-      ASSIGN_OR_RETURN(const BufferRef sent, each.values->Take(tensor_, chunk_));
+      ASSIGN_OR_RETURN(BufferRef sent, each.values->Take(tensor_, chunk_));
+      if (each.values->IsEncoded(tensor_, chunk_)) {
+        const BufferRef sparse = std::exchange(sent, device_->Allocate(elements_ * sizeof(float)));
+        Expand(*sparse, sent->as<float>());
+      }
       if (!result) result = sent;
       use(sent->as<T>(), each);
     }
     return absl::OkStatus();
   }
 
-  absl::Status MeanGradient(std::span<const Contribution> contributions) {
+  double TotalWeight() const {
     double total = 0;
-    for (const Contribution& contribution : contributions) total += contribution.weight;
+    for (const Contribution& contribution : contributions_) total += contribution.weight;
+    return total;
+  }
+
+  static float ShareOf(const Contribution& by, double total) {
+    return static_cast<float>(by.weight / total * by.scale);
+  }
+
+  // The same mean as from those values sent dense.
+  absl::Status SparseMeanGradient() {
+    const double total = TotalWeight();
+    std::vector<float> mean(elements_);
+    for (const Contribution& each : contributions_) {
+      if (!Sent(each, tensor_)) continue;
+      ASSIGN_OR_RETURN(const BufferRef sent, each.values->Take(tensor_, chunk_));
+      AddSparse(*sent, ShareOf(each, total), mean);
+    }
+    sum_of_squares = optim::SumOfSquares(mean);
+    std::vector<std::byte> scratch;
+    const std::span<const std::byte> bytes = Compacted(mean, scratch);
+    result = device_->Allocate(bytes.size(), {kNetworkStep, "fold"});
+    CopyBlock(bytes, result->bytes().data());
+    return absl::OkStatus();
+  }
+
+  absl::Status MeanGradient(std::span<const Contribution> contributions) {
+    const double total = TotalWeight();
     RETURN_IF_ERROR(
         ForEachSent<float>(contributions, [&](std::span<float> sent, const Contribution& by) {
           const std::span<float> mean = result->as<float>();
-          const auto share = static_cast<float>(by.weight / total * by.scale);
+          const float share = ShareOf(by, total);
           if (sent.data() != mean.data()) {
             optim::AddScaled(mean, sent, share);
           } else if (share != 1) {
@@ -105,6 +141,8 @@ class ChunkFold {
   uint32_t tensor_;
   size_t chunk_;
   std::span<const Contribution> contributions_;
+  size_t elements_ = 0;
+  Device* device_ = nullptr;
 };
 
 // The contribution whose value `tensor` is set to, if any.
@@ -169,7 +207,7 @@ absl::StatusOr<FoldedRound> Fold(const TensorList& tensors,
 
   const uint64_t work = contributions.size() == 1 ? 0 : elements * contributions.size();
   workspace.pool.ForEach(folds.size(), work,
-                         [&](size_t index) { folds[index].Run(tensors[folds[index].tensor()]); });
+                         [&](size_t index) { folds[index].Run(tensors, workspace.device); });
 
   round.chunks.reserve(folds.size());
   round.sums_of_squares.reserve(folds.size());

@@ -25,7 +25,7 @@ struct Contribution {
 struct FoldedRound {
   std::vector<uint32_t> tensors;        // Those with a gradient or a merged value, rising.
   std::vector<uint32_t> set;            // Those with a new value, rising.
-  std::vector<BufferRef> chunks;        // Of `tensors` and then of `set`, in order.
+  std::vector<BufferRef> chunks;        // Of `tensors`, perhaps sparse, and then of `set`.
   std::vector<double> sums_of_squares;  // For each chunk of `tensors`; 0 for a buffer's.
 };
 

@@ -8,6 +8,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "base/errors.h"
+#include "proto/delta.h"
 #include "proto/tensors.h"
 #include "server/optim/optimizers.h"
 #include "server/partition/state_spec.h"
@@ -22,22 +23,22 @@ void AddBytes(const v1::Tensor& tensor, std::vector<uint64_t>& bytes) {
   }
 }
 
-// Every shard gets the same number of chunks, and the emptiest get those left over. Splitting each
-// tensor, and not just the total, also levels a push that has only some of them.
-void Cut(v1::Tensor& tensor, const std::vector<uint64_t>& bytes) {
+// Every shard gets the same number of runs of `unit` elements, and the emptiest get those left
+// over. Splitting each tensor, and not just the total, also levels a push that has only some of
+// them.
+void Cut(v1::Tensor& tensor, const std::vector<uint64_t>& bytes, uint64_t unit = kChunkElements) {
   const uint64_t elements = ElementCount(tensor);
+  const uint64_t units = (elements + unit - 1) / unit;
   std::vector<size_t> emptiest(bytes.size());
   std::iota(emptiest.begin(), emptiest.end(), 0);
   std::ranges::stable_sort(emptiest, {}, [&](size_t shard) { return bytes[shard]; });
 
-  std::vector<uint64_t> chunks(bytes.size(), ChunkCount(elements) / bytes.size());
-  for (size_t extra = 0; extra < ChunkCount(elements) % bytes.size(); ++extra) {
-    ++chunks[emptiest[extra]];
-  }
+  std::vector<uint64_t> counts(bytes.size(), units / bytes.size());
+  for (size_t extra = 0; extra < units % bytes.size(); ++extra) ++counts[emptiest[extra]];
   uint64_t cut = 0;
   tensor.add_cuts(cut);
-  for (const uint64_t count : chunks) {
-    cut = std::min(elements, cut + count * kChunkElements);
+  for (const uint64_t count : counts) {
+    cut = std::min(elements, cut + count * unit);
     tensor.add_cuts(cut);
   }
 }
@@ -101,6 +102,19 @@ void Place(std::span<v1::Tensor> tensors, const TensorList& model,
     } else if (const std::optional<uint32_t> index = model.Find(tensor.name())) {
       *tensor.mutable_cuts() = StateSpec(model[*index], tensor.slot()).cuts();
     }
+  }
+}
+
+void PlacePublished(std::span<v1::Tensor> tensors, size_t shards) {
+  if (shards == 1) return;
+  std::vector<uint64_t> bytes(shards);
+  for (const v1::Tensor& tensor : tensors) {
+    if (!tensor.cuts().empty()) AddBytes(tensor, bytes);
+  }
+  for (v1::Tensor& tensor : tensors) {
+    if (!tensor.cuts().empty()) continue;
+    Cut(tensor, bytes, kSpanBytes / ElementBytes(FromProto(tensor.dtype())));
+    AddBytes(tensor, bytes);
   }
 }
 

@@ -19,6 +19,10 @@ namespace stepwell::server {
 void Place(std::span<v1::Tensor> tensors, const TensorList& model,
            const v1::Hyperparameters& hyperparameters, size_t shards);
 
+// The same for those of a version's `tensors` that have no cuts yet. They are cut between spans, so
+// that each of a publisher's deltas is for one shard.
+void PlacePublished(std::span<v1::Tensor> tensors, size_t shards);
+
 // The bytes of parameters and buffers on each shard.
 std::vector<uint64_t> ShardBytes(const TensorList& model, size_t shards);
 

@@ -5,14 +5,17 @@
 #include <limits>
 #include <utility>
 
+#include "base/copy.h"
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
+#include "proto/delta.h"
 #include "proto/error_detail.h"
 #include "proto/read_elements.h"
 #include "proto/tensors.h"
 #include "server/optim/gradient_kernels.h"
 #include "server/partition/limits.h"
+#include "server/partition/sparse_chunk.h"
 #include "tensor/chunks.h"
 #include "tensor/quantize.h"
 
@@ -27,6 +30,8 @@ Payload InlinePayload(const google::protobuf::RepeatedField<T>& values) {
 void ReadSlice(Payload& data, v1::DType dtype, std::span<std::byte> out) {
   if (dtype == v1::DTYPE_Q8) {
     ReadQuantized(data, {reinterpret_cast<float*>(out.data()), out.size() / sizeof(float)});
+  } else if (IsBits(dtype)) {
+    data.Read(out);
   } else {
     ReadElements(data, FromProto(dtype), out);
   }
@@ -45,6 +50,7 @@ absl::Status Discard(const v1::Slice& slice, Payload& data) {
   uint64_t bytes = UINT64_MAX;
   if (slice.dtype() == v1::DTYPE_Q8) bytes = QuantizedBytes(count);
   if (IsElementType(slice.dtype())) bytes = count * ElementBytes(FromProto(slice.dtype()));
+  if (slice.encoded_bytes() > 0) bytes = slice.encoded_bytes();
   if (slice.has_rows()) bytes = RowSliceBytes(slice);
   if (bytes > data.size()) {
     return InvalidArgument("a frame's data does not fit its slice of a tensor that has been ",
@@ -80,7 +86,7 @@ absl::Status StagedValues::Add(const Slices& slices, Payload& data) {
 
 absl::Status StagedValues::Finish() const {
   for (uint32_t tensor = 0; tensor < sent_.size(); ++tensor) {
-    if (!sent_[tensor] && purpose_ != Purpose::kUpload) continue;
+    if (!sent_[tensor] && purpose_ != Purpose::kUpload && purpose_ != Purpose::kPublish) continue;
     const uint64_t sent = sent_[tensor].value_or(0);
     if (sent != tensors_->elements(tensor)) {
       return InvalidArgument(DescribeSize((*tensors_)[tensor]), ", but ", sent,
@@ -127,13 +133,13 @@ uint64_t StagedValues::Digest(const TensorList& current) const {
 absl::StatusOr<BufferRef> StagedValues::Take(uint32_t tensor, size_t chunk) {
   Chunk& staged = chunks_[tensors_->first_chunk(tensor) + chunk];
   if (staged.buffer) return std::move(staged.buffer);
-  BufferRef buffer = workspace_.device.Allocate(ChunkBytes(tensor, chunk), OriginOf(tensor));
+  BufferRef buffer = workspace_.device.Allocate(staged.bytes, OriginOf(tensor));
   RETURN_IF_ERROR(file_->Read(staged.file_offset, buffer->bytes()));
   return buffer;
 }
 
 std::optional<double> StagedValues::SumOfSquares(uint32_t tensor, size_t chunk) const {
-  return chunks_[tensors_->first_chunk(tensor) + chunk].sum_of_squares;
+  return At(tensor, chunk).sum_of_squares;
 }
 
 absl::Status StagedValues::AddSlice(const v1::Slice& slice, Payload& data) {
@@ -172,6 +178,7 @@ absl::Status StagedValues::AddSlice(const v1::Slice& slice, Payload& data) {
                            " and not at ", next,
                            "; send each tensor once, with its slices in order");
   }
+  if (slice.encoded_bytes() > 0) return AppendEncoded(tensor, slice, data);
   if (!slice.floats().empty()) {
     Payload floats = InlinePayload(slice.floats());
     return Append(tensor, slice.floats().size(), v1::DTYPE_F32, floats);
@@ -197,8 +204,10 @@ absl::StatusOr<uint32_t> StagedValues::Resolve(const v1::Slice& slice) const {
 absl::Status StagedValues::Append(uint32_t tensor, uint64_t count, v1::DType dtype, Payload& data) {
   const v1::Tensor& spec = (*tensors_)[tensor];
   const bool integers = spec.dtype() == v1::DTYPE_I64;
-  if (!(IsElementType(dtype) || dtype == v1::DTYPE_Q8) ||
-      (count > 0 && (dtype == v1::DTYPE_I64) != integers)) {
+  if (IsBits(spec.dtype())) {
+    if (dtype != spec.dtype()) return InvalidArgument(Describe(spec), " must be sent as its dtype");
+  } else if (!(IsElementType(dtype) || dtype == v1::DTYPE_Q8) ||
+             (count > 0 && (dtype == v1::DTYPE_I64) != integers)) {
     return InvalidArgument(Describe(spec), " was sent with the wrong dtype; send it as ",
                            integers ? "int64" : "float32, bfloat16, float16 or float64");
   }
@@ -234,7 +243,7 @@ absl::Status StagedValues::AppendToChunk(uint32_t tensor, size_t count, v1::DTyp
   Chunk& chunk = chunks_[tensors_->first_chunk(tensor) + index];
   const size_t width = ElementBytes(FromProto((*tensors_)[tensor].dtype()));
   const size_t offset = first % kChunkElements * width;
-  const bool floats = dtype != v1::DTYPE_I64;
+  const bool floats = dtype != v1::DTYPE_I64 && !IsBits(dtype);
   if (offset == 0) Place(tensor, chunk, ChunkBytes(tensor, index));
 
   if (!chunk.buffer) {
@@ -257,11 +266,67 @@ absl::Status StagedValues::AppendToChunk(uint32_t tensor, size_t count, v1::DTyp
   return absl::OkStatus();
 }
 
+absl::Status StagedValues::CheckEncoded(uint32_t tensor, const v1::Slice& slice) const {
+  const v1::Tensor& spec = (*tensors_)[tensor];
+  const uint64_t first = sent_[tensor].value_or(0);
+  const auto covers_one = [&](uint64_t unit) {
+    return first % unit == 0 && slice.count() > 0 &&
+           slice.count() == std::min(unit, tensors_->elements(tensor) - first);
+  };
+  if (purpose_ == Purpose::kPublish) {
+    const size_t width = ElementBytes(FromProto(spec.dtype()));
+    if (slice.dtype() == spec.dtype() && covers_one(kSpanBytes / width) &&
+        slice.encoded_bytes() < slice.count() * width) {
+      return absl::OkStatus();
+    }
+    return InvalidArgument("a delta of ", Describe(spec), " must have its dtype, cover one MiB of ",
+                           "it or all that is left, and be smaller than that");
+  }
+  if (slice.dtype() == v1::DTYPE_SPARSE && purpose_ == Purpose::kPush &&
+      spec.role() == v1::ROLE_PARAMETER && covers_one(kChunkElements)) {
+    return absl::OkStatus();
+  }
+  return InvalidArgument("a slice of ", Describe(spec), " has encoded_bytes, which are only for ",
+                         "a publisher's deltas, and for one chunk of a gradient as DTYPE_SPARSE");
+}
+
+absl::Status StagedValues::AppendEncoded(uint32_t tensor, const v1::Slice& slice, Payload& data) {
+  const v1::Tensor& spec = (*tensors_)[tensor];
+  RETURN_IF_ERROR(CheckEncoded(tensor, slice));
+  if (slice.encoded_bytes() > data.size()) {
+    return InvalidArgument("a frame's data ends inside its slice of ", Describe(spec),
+                           "; check the slice's encoded_bytes");
+  }
+  std::vector<std::byte> scratch(slice.encoded_bytes());
+  data.Read(scratch);
+  const uint64_t first = sent_[tensor].value_or(0);
+  sent_[tensor] = first + slice.count();
+  Chunk& chunk = chunks_[tensors_->first_chunk(tensor) + first / kChunkElements];
+  std::span<const std::byte> bytes = scratch;
+  std::vector<float> floats;
+  if (slice.dtype() == v1::DTYPE_SPARSE) {
+    floats.resize(slice.count());
+    RETURN_IF_ERROR(
+        Annotate(DecodeSparseSlice(scratch, floats), "a sparse slice of ", Describe(spec)));
+    ASSIGN_OR_RETURN(chunk.sum_of_squares, Check(tensor, first, floats));
+    bytes = Compacted(floats, scratch);
+  }
+  chunk.encoded = floats.empty() || IsSparse(bytes.size(), floats.size());
+  Place(tensor, chunk, bytes.size());
+  if (chunk.buffer) {
+    CopyBlock(bytes, chunk.buffer->bytes().data());
+  } else if (kept_.ok()) {
+    kept_ = file_->Write(chunk.file_offset, bytes);
+  }
+  return absl::OkStatus();
+}
+
 // A gradient is a tensor that lasts for one step. The rest may become the model's own memory, which
 // a step can retire, and so has to be raw.
 Origin StagedValues::OriginOf(uint32_t tensor) const {
   const v1::Tensor& spec = (*tensors_)[tensor];
   if (purpose_ == Purpose::kUpload) return {kNetworkStep, "upload", spec.name()};
+  if (purpose_ == Purpose::kPublish) return {kNetworkStep, "publish", spec.name()};
   if (purpose_ == Purpose::kSet || spec.role() != v1::ROLE_PARAMETER) {
     return {kNetworkStep, "push", spec.name()};
   }
@@ -269,7 +334,9 @@ Origin StagedValues::OriginOf(uint32_t tensor) const {
 }
 
 void StagedValues::Place(uint32_t tensor, Chunk& chunk, size_t bytes) {
-  if (memory_.TryGrowIntoSpare(bytes)) {
+  chunk.bytes = bytes;
+  if (memory_.TryGrowIntoSpare(bytes) ||
+      (workspace_.delta_bases.Release() && memory_.TryGrowIntoSpare(bytes))) {
     chunk.buffer = workspace_.device.Allocate(bytes, OriginOf(tensor));
     return;
   }

@@ -28,10 +28,11 @@ using Slices = google::protobuf::RepeatedPtrField<v1::Slice>;
 class StagedValues {
  public:
   enum class Purpose {
-    kPush,    // Gradients, rows' too, and buffers, for any of the tensors.
-    kSet,     // The values that a push sets.
-    kUpload,  // Initial values and optimizer state, for all of them, and any rows.
-    kRows,    // Rows to write, and nothing else.
+    kPush,     // Gradients, rows' too, and buffers, for any of the tensors.
+    kSet,      // The values that a push sets.
+    kUpload,   // Initial values and optimizer state, for all of them, and any rows.
+    kRows,     // Rows to write, and nothing else.
+    kPublish,  // All of them, as they are or as deltas.
   };
 
   // The contents of any attachments go to `contents`, which must outlive the filling.
@@ -77,6 +78,13 @@ class StagedValues {
 
   // A chunk of a tensor that it Has, once only, if all were kept.
   absl::StatusOr<BufferRef> Take(uint32_t tensor, size_t chunk);
+  // The size of what that gives.
+  size_t BytesOf(uint32_t tensor, size_t chunk) const { return At(tensor, chunk).bytes; }
+  // Whether that is a sparse chunk of a gradient or, for a publisher, the delta of the span that
+  // starts there. The span's other chunks are then not to be taken.
+  bool IsEncoded(uint32_t tensor, size_t chunk) const { return At(tensor, chunk).encoded; }
+  // For a caller that is about to reserve the memory of what it will take.
+  void ReleaseReservation() { memory_.ShrinkTo(0); }
 
   // A float chunk's sum of squares, if the check left it behind.
   std::optional<double> SumOfSquares(uint32_t tensor, size_t chunk) const;
@@ -85,13 +93,20 @@ class StagedValues {
   struct Chunk {
     BufferRef buffer;  // Null if it is in the scratch file.
     uint64_t file_offset = 0;
+    size_t bytes = 0;
+    bool encoded = false;
     std::optional<double> sum_of_squares;
   };
 
+  const Chunk& At(uint32_t tensor, size_t chunk) const {
+    return chunks_[tensors_->first_chunk(tensor) + chunk];
+  }
   absl::Status AddSlice(const v1::Slice& slice, Payload& data);
   absl::StatusOr<uint32_t> Resolve(const v1::Slice& slice) const;
   absl::Status Append(uint32_t tensor, uint64_t count, v1::DType dtype, Payload& data);
   absl::Status AppendToChunk(uint32_t tensor, size_t count, v1::DType dtype, Payload& data);
+  absl::Status AppendEncoded(uint32_t tensor, const v1::Slice& slice, Payload& data);
+  absl::Status CheckEncoded(uint32_t tensor, const v1::Slice& slice) const;
   void Place(uint32_t tensor, Chunk& chunk, size_t bytes);
   Origin OriginOf(uint32_t tensor) const;
   absl::StatusOr<double> Check(uint32_t tensor, uint64_t first,

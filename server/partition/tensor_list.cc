@@ -49,7 +49,7 @@ absl::Status CheckTensor(const v1::Tensor& tensor) {
     return NonFinite("the scalar ", Quoted(scalar.name()), " of ", Describe(tensor),
                      " is not finite");
   }
-  if (!tensor.file_dtype().empty()) RETURN_IF_ERROR(CheckName("type", tensor.file_dtype(), 8));
+  if (!tensor.file_dtype().empty()) RETURN_IF_ERROR(CheckName("type", tensor.file_dtype(), 16));
   if (!v1::Role_IsValid(tensor.role())) {
     return InvalidArgument("tensor ", Quoted(tensor.name()), " has an unknown role");
   }
@@ -67,7 +67,11 @@ absl::Status CheckTensor(const v1::Tensor& tensor) {
     return InvalidArgument(Describe(tensor), " has a slot, which only optimizer state does");
   }
   const bool integer_buffer = tensor.role() == v1::ROLE_BUFFER && tensor.dtype() == v1::DTYPE_I64;
-  if (tensor.dtype() != v1::DTYPE_F32 && !integer_buffer) {
+  if (tensor.role() == v1::ROLE_PUBLISHED) {
+    if (!IsBits(tensor.dtype()) || tensor.file_dtype().empty()) {
+      return InvalidArgument(Describe(tensor), " must be declared as bits, with a file_dtype");
+    }
+  } else if (tensor.dtype() != v1::DTYPE_F32 && !integer_buffer) {
     return InvalidArgument(Describe(tensor), " must be declared as DTYPE_F32 (or, for a buffer, ",
                            "DTYPE_I64); its slices may still be of any float type");
   }
@@ -116,11 +120,33 @@ absl::StatusOr<TensorListRef> TensorList::FromClient(
   std::vector copies(tensors.begin(), tensors.end());
   for (v1::Tensor& copy : copies) {
     RETURN_IF_ERROR(CheckKnown("a tensor", copy));
+    if (copy.role() == v1::ROLE_PUBLISHED) {
+      return InvalidArgument(Describe(copy), " is of ROLE_PUBLISHED, which is only for Publish");
+    }
     copy.clear_cuts();
     copy.clear_shard();
     if (copy.role() == v1::ROLE_TABLE) copy.mutable_table();
   }
   return Create(std::move(copies));
+}
+
+absl::StatusOr<TensorListRef> TensorList::FromPublisher(
+    const google::protobuf::RepeatedPtrField<v1::Tensor>& tensors) {
+  std::vector<v1::Tensor> specs;
+  for (const v1::Tensor& tensor : tensors) {
+    RETURN_IF_ERROR(CheckKnown("a tensor", tensor));
+    if (tensor.role() != v1::ROLE_PUBLISHED) {
+      return InvalidArgument(Describe(tensor), " must be of ROLE_PUBLISHED");
+    }
+    v1::Tensor& spec = specs.emplace_back();
+    spec.set_role(v1::ROLE_PUBLISHED);
+    spec.set_name(tensor.name());
+    spec.set_dtype(tensor.dtype());
+    spec.set_file_dtype(tensor.file_dtype());
+    *spec.mutable_shape() = tensor.shape();
+    *spec.mutable_aliases() = tensor.aliases();
+  }
+  return Create(std::move(specs));
 }
 
 absl::StatusOr<TensorListRef> TensorList::Amended(
@@ -251,7 +277,9 @@ absl::Status TensorList::Index() {
       return InvalidArgument("a model holds at most ", kMaxTables, " tables");
     }
     elements_.push_back(OwnPart(tensor).count);
-    if (tensor.role() == v1::ROLE_PARAMETER) parameter_elements_ += ElementCount(tensor);
+    if (tensor.role() == v1::ROLE_PARAMETER || tensor.role() == v1::ROLE_PUBLISHED) {
+      parameter_elements_ += ElementCount(tensor);
+    }
     first_chunk_.push_back(first_chunk_.back() + ChunkCount(elements_.back()));
   }
   return absl::OkStatus();

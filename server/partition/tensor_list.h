@@ -29,6 +29,9 @@ class TensorList {
   // As Create, for whole tensors, without the fields that only a server may set.
   static absl::StatusOr<TensorListRef> FromClient(
       const google::protobuf::RepeatedPtrField<v1::Tensor>& tensors);
+  // The same for published tensors, which FromClient refuses.
+  static absl::StatusOr<TensorListRef> FromPublisher(
+      const google::protobuf::RepeatedPtrField<v1::Tensor>& tensors);
 
   // This list, in which each of `amendments` has given the tensor of its name its role, its
   // aliases, what it shares and any id. A tensor that is here only under one of those aliases is
@@ -62,7 +65,7 @@ class TensorList {
 
   // In the part of a tensor that this server holds. Its chunks are numbered from that part's start.
   uint64_t elements(size_t index) const { return elements_[index]; }
-  // In all the parameters, wherever they are.
+  // In all the parameters or published tensors, wherever they are.
   uint64_t parameter_elements() const { return parameter_elements_; }
 
   // The chunks of all the tensors are numbered in one run. `index` may be size(), for the total.

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "server/partition/compute_pool.h"
+#include "server/partition/delta_base.h"
 #include "server/partition/disk_device.h"
 #include "server/partition/limits.h"
 #include "server/tables/row_space.h"
@@ -34,6 +35,7 @@ struct Workspace {
   // Outside `budget`, so that small lookups go on when that is used up.
   MemoryBudget lookup_allowance{kUncountedRowBytes};
   CpuDevice device;
+  DeltaBases delta_bases{budget, device};
   DiskDevice disk;
   ComputePool pool;
   RowSpace rows;

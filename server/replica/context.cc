@@ -53,6 +53,7 @@ Overview Context::Survey() const {
           .lead = options.alone() ? "" : options.AddressOf(0),
           .shared_memory_bytes = workspace.ring_share.reserved(),
           .held_bytes = workspace.device.held_bytes(),
+          .delta_encodings = workspace.delta_bases.encodings(),
           .disk_needed_bytes = disk.kept_free(),
           .volume = volume.Stats()};
 }

@@ -4,6 +4,7 @@
 #include <map>
 #include <utility>
 
+#include "server/partition/limits.h"
 #include "server/rounds/attachment_list.h"
 
 namespace stepwell::server {
@@ -36,6 +37,17 @@ void ApplyTableChanges(const stored::RowsWritten& write, stored::ModelHeader& he
   }
 }
 
+void NoteVersion(const stored::Published& published, stored::ModelHeader& header) {
+  if (!published.tensors().empty()) header.set_revision(header.revision() + 1);
+  for (const uint64_t id : published.requests()) {
+    stored::Published::Request& request = *header.add_requests();
+    request.set_id(id);
+    request.set_version(published.version());
+  }
+  const int surplus = header.requests_size() - static_cast<int>(2 * kMaxWorkers);
+  if (surplus > 0) header.mutable_requests()->DeleteSubrange(0, surplus);
+}
+
 // Forgets the attachments whose names tensors have taken.
 void DropDisplacedAttachments(const TensorList& tensors, stored::ModelHeader& header) {
   auto& attachments = *header.mutable_attachments();
@@ -51,6 +63,7 @@ void DropDisplacedAttachments(const TensorList& tensors, stored::ModelHeader& he
 
 uint64_t StepAfter(const stored::LogEntry& entry, uint64_t step) {
   if (entry.has_stepped()) return entry.stepped().outcome().step();
+  if (entry.has_published()) return entry.published().version();
   return entry.has_rows_written() ? entry.rows_written().step() : step;
 }
 
@@ -59,6 +72,7 @@ void ApplyToHeader(const stored::LogEntry& entry, const TensorList& before, cons
   header.mutable_rounds()->set_step(StepAfter(entry, header.rounds().step()));
   if (entry.ticket() != 0) header.set_ticket(entry.ticket());
   if (entry.has_stepped()) ApplyStep(entry.stepped(), before, header);
+  if (entry.has_published()) NoteVersion(entry.published(), header);
   if (!entry.rows_written().changes().empty()) ApplyTableChanges(entry.rows_written(), header);
   for (const v1::Group& group : entry.uploaded().groups()) {
     *header.mutable_hyperparameters()->add_groups() = group;

@@ -54,7 +54,8 @@ struct Overview {
   std::string lead;  // Its address, in a cluster.
 
   uint64_t shared_memory_bytes = 0;
-  uint64_t held_bytes = 0;         // By the allocator, in use or pooled.
+  uint64_t held_bytes = 0;  // By the allocator, in use or pooled.
+  uint64_t delta_encodings = 0;
   uint64_t disk_needed_bytes = 0;  // With less free, pushes are refused.
   storage::VolumeStats volume;
 

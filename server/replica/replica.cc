@@ -32,13 +32,14 @@ Replica::Replica(Context& context, std::shared_ptr<storage::ModelFolder> folder,
       recorded_position_(header_.log_position()),
       log_position_(header_.log_position()),
       slots_(SlotsPerParameter(header_.hyperparameters())),
+      history_(context.workspace.delta_bases),
       tables_(context.workspace.rows, folder_->records()) {
   decision_.set_ticket(header_.ticket());
   const absl::MutexLock dense_lock(&dense_mu_);
   const absl::MutexLock rows_lock(&rows_mu_);
   dense_.emplace(context.workspace, context.options.pin_lease,
                  header_.name().empty() ? absl::StrCat("model #", header_.id()) : header_.name());
-  Publish();
+  UpdateSummary();
   ShowRows();
 }
 
@@ -91,7 +92,7 @@ absl::Status Replica::Install(const std::string& key, const storage::LoadedRecor
   const uint64_t limit = context_.workspace.budget.limit();
   RETURN_IF_ERROR(
       tables_.Open(key, record.manifest, limit - std::min(limit, dense_->memory().total())));
-  Publish();
+  UpdateSummary();
   ShowRows();
   return absl::OkStatus();
 }
@@ -197,6 +198,10 @@ absl::Status Replica::ReserveAtLeast(uint64_t bytes) {
   return MakingRoom([&](DensePartition& dense) { return dense.ReserveAtLeast(bytes); });
 }
 
+absl::Status Replica::ReserveForVersion(uint64_t bytes) {
+  return MakingRoom([&](DensePartition& dense) { return dense.ReserveForVersion(bytes, 0); });
+}
+
 absl::StatusOr<std::vector<uint64_t>> Replica::SurveyAdoption(const stored::Uploaded& adoption) {
   const absl::MutexLock lock(&dense_mu_);
   return server::SurveyAdoption(*dense_, adoption);
@@ -207,7 +212,8 @@ absl::Status Replica::PrepareInMemory(stored::LogEntry entry, std::vector<Buffer
   if (pending_) Abort();
   Change& change =
       pending_.emplace(std::move(entry), std::move(chunks), slots_, std::move(rows)).change;
-  absl::Status status = MakingRoom([&](DensePartition& dense) { return change.Prepare(dense); });
+  absl::Status status =
+      MakingRoom([&](DensePartition& dense) { return change.Prepare(dense, context_.workspace); });
   if (status.ok()) {
     const absl::MutexLock lock(&rows_mu_);
     tables_.RevokePinsIdleSince(absl::Now() - context_.options.pin_lease);
@@ -226,7 +232,7 @@ absl::Status Replica::Prepare(stored::LogEntry entry, std::vector<BufferRef> chu
   DiskBudget::Reservation room;
   if (logged && !chunks.empty()) {
     // New tensors take room again in the next snapshot.
-    ASSIGN_OR_RETURN(room, entry.has_uploaded()
+    ASSIGN_OR_RETURN(room, entry.has_uploaded() || !entry.published().tensors().empty()
                                ? context_.disk.Reserve(2 * BytesOf(chunks), "the new tensors")
                                : context_.disk.Reserve(BytesOf(chunks), "this step"));
   }
@@ -315,7 +321,7 @@ absl::StatusOr<stored::LogEntry> Replica::Apply(const stored::Decision& decision
 
   const absl::MutexLock dense_lock(&dense_mu_);
   if (pinned_since_prepare_ && entry.has_stepped()) {
-    STEPWELL_CHECK(pending_->change.Prepare(*dense_).ok());
+    STEPWELL_CHECK(pending_->change.Prepare(*dense_, context_.workspace).ok());
   }
   const absl::MutexLock rows_lock(&rows_mu_);
   const TensorListRef before = dense_->tensors();
@@ -324,18 +330,21 @@ absl::StatusOr<stored::LogEntry> Replica::Apply(const stored::Decision& decision
                               StepAfter(entry, header_.rounds().step()))) {
     header_.set_diverged(true);
   }
+  const uint64_t revision = header_.revision();
   ApplyToHeader(entry, *before, *dense_->tensors(), header_);
+  if (header_.revision() != revision) history_.Clear();
+  history_.Prune();
   if (entry.opened().has_hyperparameters()) slots_ = SlotsPerParameter(header_.hyperparameters());
   has_unlogged_rows_ = entry.rows_written().unlogged();
   if (pending_->receipt.writer) receipt_ = std::move(pending_->receipt);
   narrowed_.reset();
   ++changes_;
   rows_free_ = true;
-  Publish();
+  UpdateSummary();
   ShowRows();
   if (entry.has_rows_written()) {  // Which is durable, and may have freed much.
     SettleRows();
-    Publish();
+    UpdateSummary();
   }
   stored::LogEntry applied = std::move(entry);
   pending_.reset();
@@ -349,7 +358,7 @@ void Replica::Abort() {
   rows_free_ = true;
   SettleRows();
   dense_->ReleaseSurplus();
-  Publish();
+  UpdateSummary();
 }
 
 void Replica::SettleRows() {
@@ -407,6 +416,7 @@ MemoryBudget::Reservation Replica::Close() {
   MemoryBudget::Reservation memory = dense_->TakeReservation();
   readers_.Close();
   tables_.Clear();
+  history_.Clear();
   dense_.reset();
   rows_free_ = true;
   context_.disk.SetNextSnapshot(folder_->id(), 0);
@@ -415,9 +425,10 @@ MemoryBudget::Reservation Replica::Close() {
   return memory;
 }
 
-void Replica::Publish() {
+void Replica::UpdateSummary() {
   auto summary = std::make_shared<Summary>(Summary{.tensors = dense_->tensors(),
                                                    .diverged = header_.diverged(),
+                                                   .published = header_.published(),
                                                    .memory = dense_->memory(),
                                                    .value_bytes = dense_->value_bytes(),
                                                    .state_bytes = dense_->state_bytes(),
@@ -442,7 +453,7 @@ std::shared_ptr<const Replica::Summary> Replica::summary() const {
 std::shared_ptr<const Replica::Summary> Replica::Survey() {
   if (dense_mu_.TryLock()) {
     if (rows_mu_.TryLock()) {
-      if (dense_) Publish();
+      if (dense_) UpdateSummary();
       rows_mu_.Unlock();
     }
     dense_mu_.Unlock();
@@ -472,6 +483,7 @@ absl::StatusOr<Reading> Replica::Read(const Query& query, peer::Claim& claim) {
   claim.set_optimizer_state(query.optimizer_state || query.rows);
   claim.set_held_tensors(current && !claim.optimizer_state() ? held.tensors() : 0);
   claim.set_rows(query.rows);
+  AskForDeltas(query.encoding, claim);
   claim.mutable_resend()->Add(query.tensors_again.begin(), query.tensors_again.end());
 
   Reading reading;
@@ -483,7 +495,7 @@ absl::StatusOr<Reading> Replica::Read(const Query& query, peer::Claim& claim) {
   if (query.scan) return reading;
   reading.header.set_first_tensor(claim.held_tensors());
   *reading.header.mutable_version() = summary()->version;
-  if (!query.attachments) return reading;
+  if (!query.encoding.attachments()) return reading;
   reading.header.set_all_attachments(!current);
   for (const v1::Attachment& each : header_.attachments()) {
     if (!current || each.step() > held.step() || query.attachments_again.contains(each.name())) {
@@ -491,6 +503,16 @@ absl::StatusOr<Reading> Replica::Read(const Query& query, peer::Claim& claim) {
     }
   }
   return reading;
+}
+
+void Replica::KeepBase(const v1::Version& held, const v1::Encoding& encoding) {
+  const absl::MutexLock lock(&dense_mu_);
+  if (held.step() != header_.rounds().step()) return;
+  peer::Claim claim;
+  claim.set_held_step(held.step());
+  claim.set_held_tensors(held.tensors());
+  AskForDeltas(encoding, claim);
+  PinLocked(claim).IgnoreError();
 }
 
 absl::StatusOr<PinnedTensors> Replica::Pin(const peer::Claim& claim) {
@@ -513,6 +535,10 @@ absl::StatusOr<PinnedTensors> Replica::PinLocked(const peer::Claim& claim) {
   if (!claim.optimizer_state()) {
     PinnedTensors changes =
         dense_->PinChanges(claim.held_step(), claim.held_tensors(), AsSpan(claim.resend()));
+    if (claim.changes_per_byte() > 0) {
+      changes.deltas = history_.Offer(claim, header_.rounds().step(), *changes.list,
+                                      changes.included, dense_->Values());
+    }
     changes.narrowed = narrowed_.lock();
     if (!changes.narrowed) {
       narrowed_ = changes.narrowed = std::make_shared<NarrowedChunks>(context_.workspace);
@@ -566,6 +592,12 @@ bool Replica::GiveUpCaches() {
   if (!rows_free_) return false;
   SettleRows();
   return tables_.GiveWay();
+}
+
+void AskForDeltas(const v1::Encoding& encoding, peer::Claim& claim) {
+  if (!(encoding.changes_per_byte() > 0) || encoding.readable()) return;
+  claim.set_wire(encoding.wire());
+  claim.set_changes_per_byte(encoding.changes_per_byte());
 }
 
 }  // namespace stepwell::server

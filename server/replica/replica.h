@@ -42,6 +42,7 @@ class Replica {
     v1::Version version;
     TensorListRef tensors;
     bool diverged = false;
+    bool published = false;
     ModelMemory memory;
     uint64_t value_bytes = 0;
     uint64_t state_bytes = 0;             // With the values.
@@ -57,7 +58,7 @@ class Replica {
     v1::Version held;
     bool optimizer_state = false;
     bool rows = false;  // With the state. Only the writer may ask for these.
-    bool attachments = false;
+    v1::Encoding encoding;
     std::optional<v1::PullRequest::Scan>
         scan;  // In place of all the rest, and only for the writer.
     // To be sent even if they have not changed.
@@ -132,6 +133,8 @@ class Replica {
   absl::Status Reserve(const TensorList& upload);
   // Makes its dense partition's memory at least `bytes`, until Abort.
   absl::Status ReserveAtLeast(uint64_t bytes);
+  // Reserves `bytes` for a version's chunks, until Abort.
+  absl::Status ReserveForVersion(uint64_t bytes);
   // As the function of that name in adoption.h.
   absl::StatusOr<std::vector<uint64_t>> SurveyAdoption(const stored::Uploaded& adoption);
   // A snapshot frees the blobs that are no longer needed, so a new one counts as logged.
@@ -153,7 +156,9 @@ class Replica {
 
   // What the client lacks. `claim` gets what stands for the same on the other shards.
   absl::StatusOr<Reading> Read(const Query& query, peer::Claim& claim);
-  // This shard's part of that. Unavailable unless the replica is at the claim's state.
+  // If it is still at `held`, keeps that as a base for a reader's next delta. A restart loses them.
+  void KeepBase(const v1::Version& held, const v1::Encoding& encoding);
+  // This shard's part of a read. Unavailable unless the replica is at the claim's state.
   absl::StatusOr<PinnedTensors> Pin(const peer::Claim& claim);
   // Of the latest step that is durable here. It waits for no change that is under way.
   absl::StatusOr<RowReaders::Found> LookUp(std::span<const RowRequest> requests,
@@ -197,7 +202,7 @@ class Replica {
   bool Warm(std::span<const RowRequest> requests);
   void SettleRows() ABSL_EXCLUSIVE_LOCKS_REQUIRED(rows_mu_);
   void ShowRows();
-  void Publish() ABSL_EXCLUSIVE_LOCKS_REQUIRED(dense_mu_, rows_mu_);
+  void UpdateSummary() ABSL_EXCLUSIVE_LOCKS_REQUIRED(dense_mu_, rows_mu_);
 
   Context& context_;
   const std::shared_ptr<storage::ModelFolder> folder_;
@@ -217,6 +222,7 @@ class Replica {
   absl::Mutex dense_mu_ ABSL_ACQUIRED_BEFORE(rows_mu_);
   std::optional<DensePartition> dense_ ABSL_GUARDED_BY(dense_mu_);
   std::weak_ptr<NarrowedChunks> narrowed_ ABSL_GUARDED_BY(dense_mu_);
+  DeltaHistory history_ ABSL_GUARDED_BY(dense_mu_);
   Receipt receipt_ ABSL_GUARDED_BY(dense_mu_);
   bool pinned_since_prepare_ ABSL_GUARDED_BY(dense_mu_) = false;
 
@@ -230,5 +236,8 @@ class Replica {
   std::shared_ptr<const Summary> summary_ ABSL_GUARDED_BY(summary_mu_);
   std::shared_ptr<LogWriter> log_writer_ ABSL_GUARDED_BY(summary_mu_);
 };
+
+// Says in `claim` whether a client that asks for `encoding` takes deltas.
+void AskForDeltas(const v1::Encoding& encoding, peer::Claim& claim);
 
 }  // namespace stepwell::server

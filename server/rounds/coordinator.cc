@@ -187,6 +187,7 @@ stored::Stepped Coordinator::PlanBetweenSteps(const std::string& worker,
 
 void Coordinator::Apply(const stored::LogEntry& entry) {
   if (entry.has_stepped()) Apply(entry.stepped());
+  if (entry.has_published()) roster_.Apply(entry.published());
   if (entry.has_opened()) Apply(entry.opened());
   if (entry.has_finished()) Apply(entry.finished());
   if (entry.has_rolled_back()) EndSessions();

@@ -141,6 +141,12 @@ void Roster::Apply(const stored::Stepped& stepped) {
   }
 }
 
+void Roster::Apply(const stored::Published& published) {
+  v1::Outcome outcome;
+  outcome.set_step(published.version());
+  SetLastOutcome(outcome);
+}
+
 bool Roster::WasFirstInStep(const std::string& worker) const {
   const auto first = std::ranges::find_if(seats_, [&](const auto& entry) {
     return entry.second.stored.step() == step() && entry.second.stored.standing() != kAbsent;

@@ -67,6 +67,7 @@ class Roster {
   void Apply(const stored::Opened& opened);
   void Apply(const stored::Finished& finished);
   void Apply(const stored::Stepped& stepped);
+  void Apply(const stored::Published& published);
 
   // For a new generation: standings and cursors stay, and every session ends.
   void EndSessions();

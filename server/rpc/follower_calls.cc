@@ -36,6 +36,7 @@ class PartTarget final : public StepTarget {
       ahead_.emplace(Participant::Ahead{.sequence = push.sequence(), .pins = part->pins()});
       ahead_->claim.set_held_step(push.held().step());
       ahead_->claim.set_held_tensors(push.held().tensors());
+      AskForDeltas(push.encoding(), ahead_->claim);
       for (const uint32_t tensor : values->Valued()) ahead_->claim.add_resend(tensor);
     }
     if (part && needed) part->Stage(session_, push.sequence(), std::move(values));
@@ -99,9 +100,9 @@ void AddFollowerCalls(Service& service, Follower& follower, PeerLink& link) {
   service.AddStream({kClientCalls, "Lookup", Access::kRead}, [&](FrameStream& stream) {
     return ServeLookups(stream, context.workspace, std::bind_front(LookUp, std::ref(follower)));
   });
-  for (const char* method : {"Open", "Upload", "Import", "Close", "Heartbeat", "Purge", "WriteRows",
-                             "CreateCheckpoint", "ListCheckpoints", "DeleteCheckpoint", "Restore",
-                             "Delete", "CreateBackup", "ListBackups"}) {
+  for (const char* method : {"Open", "Upload", "Import", "Publish", "Close", "Heartbeat", "Purge",
+                             "WriteRows", "CreateCheckpoint", "ListCheckpoints", "DeleteCheckpoint",
+                             "Restore", "Delete", "CreateBackup", "ListBackups"}) {
     service.AddStream({kClientCalls, method, Access::kRead},
                       [&](FrameStream& /*stream*/) { return CallTheLead(context.options); });
   }

@@ -154,16 +154,35 @@ absl::Status ServeUpload(Catalog& catalog, FrameStream& stream) {
   return stream.Write(v1::UploadResponse());
 }
 
+// A retry sends values that are not needed.
+absl::Status DiscardRest(FrameStream& stream, google::protobuf::MessageLite& scratch) {
+  for (bool more = true; more;) {
+    ASSIGN_OR_RETURN(more, stream.Read(scratch));
+  }
+  return absl::OkStatus();
+}
+
 absl::Status ServeImport(Catalog& catalog, FrameStream& stream) {
   v1::ImportRequest request;
   RETURN_IF_ERROR(ReadFirst(stream, request));
   const absl::Status status = catalog.Import(
       request, [&](StagedValues& values) { return stream.StageAll(request, values); });
   RETURN_IF_ERROR(server::About(request.model(), "", status));
-  for (bool more = true; more;) {  // A retry sends values that are not needed.
-    ASSIGN_OR_RETURN(more, stream.Read(request));
-  }
+  RETURN_IF_ERROR(DiscardRest(stream, request));
   return stream.Write(v1::ImportResponse());
+}
+
+absl::Status ServePublish(Catalog& catalog, FrameStream& stream) {
+  v1::PublishRequest request;
+  RETURN_IF_ERROR(ReadFirst(stream, request));
+  Waiter waiter = stream.MakeWaiter<v1::PublishResponse>();
+  const absl::StatusOr<uint64_t> version = catalog.Publish(
+      request, [&](StagedValues& values) { return stream.StageAll(request, values); }, waiter);
+  RETURN_IF_ERROR(server::About(request.model(), "", version.status()));
+  RETURN_IF_ERROR(DiscardRest(stream, request));
+  v1::PublishResponse response;
+  response.set_version(*version);
+  return stream.Write(response);
 }
 
 // Adds a call that `act` answers, given the model that its request names.
@@ -262,6 +281,7 @@ void AddLeadCalls(Service& service, Catalog& catalog, PeerLink* link) {
   add_stream("WriteRows", Access::kWrite, ServeWriteRows);
   add_stream("Upload", Access::kWrite, ServeUpload);
   add_stream("Import", Access::kWrite, ServeImport);
+  add_stream("Publish", Access::kWrite, ServePublish);
   add_stream("Close", Access::kWrite, ServeClose);
   add_stream("Heartbeat", Access::kWrite, ServeHeartbeat);
   service.OnDrain([&catalog] { catalog.WakeWaiters(); });

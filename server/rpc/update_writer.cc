@@ -1,14 +1,20 @@
 #include "server/rpc/update_writer.h"
 
+#include <algorithm>
 #include <utility>
 
+#include "absl/container/inlined_vector.h"
 #include "base/status_macros.h"
+#include "proto/delta.h"
 #include "proto/tensors.h"
 #include "server/tables/row_batch.h"
 #include "tensor/casts.h"
 
 namespace stepwell::server {
 namespace {
+
+// The values that one frame's deltas stand for. The client works on it while the next is encoded.
+constexpr size_t kMostCoveredByAFrame = 8 * kSpanBytes;
 
 class UpdateWriter {
  public:
@@ -43,6 +49,15 @@ class UpdateWriter {
   }
 
  private:
+  // How far one tensor has been written.
+  struct Cursor {
+    uint32_t tensor = 0;
+    const v1::Tensor& spec;
+    v1::DType dtype = v1::DTYPE_F32;  // As it is sent.
+    uint64_t offset = 0;
+    v1::Slice* slice = nullptr;  // In this frame, if the next chunk can extend it.
+  };
+
   // Sends what there is first, so that the client copies it while the disk works.
   absl::Status AwaitDurable(const Receipt& receipt) {
     if (receipt.durable()) return absl::OkStatus();
@@ -52,37 +67,75 @@ class UpdateWriter {
 
   absl::Status WriteTensor(uint32_t index, const PinnedTensors& tensors) {
     const v1::Tensor& spec = (*tensors.list)[index];
-    const uint64_t elements = tensors.list->elements(index);
-    const bool narrowed = spec.role() == v1::ROLE_PARAMETER && !encoding_.readable();
-    const v1::DType dtype = narrowed ? encoding_.wire() : spec.dtype();
-    v1::Slice* slice = nullptr;
-    uint64_t offset = 0;
-    do {
-      const size_t count = ChunkElements(elements, offset / kChunkElements);
-      const size_t bytes = count * ElementBytes(FromProto(dtype));
-      if (!Fits(bytes)) {
-        RETURN_IF_ERROR(Flush());
-        slice = nullptr;
+    const v1::DType dtype = encoding_.readable() ? spec.dtype() : SentAs(spec, encoding_.wire());
+    const size_t count = ChunkCount(tensors.list->elements(index));
+    const bool offered = tensors.deltas.Covers(index);
+    const size_t at_once = offered ? ChunksInSpan(ElementBytes(FromProto(dtype))) : 1;
+    Cursor cursor{.tensor = index, .spec = spec, .dtype = dtype, .offset = OwnPart(spec).offset};
+    if (count == 0) BeginSlice(cursor);
+    absl::InlinedVector<BufferRef, ChunksInSpan(1)> chunks;
+    for (size_t first = 0; first < count; first += chunks.size()) {
+      chunks.resize(std::min(at_once, count - first));
+      for (BufferRef& chunk : chunks) {
+        ASSIGN_OR_RETURN(chunk, tensors.chunks->Next());
       }
-      if (slice == nullptr) {
-        slice = frame_.add_slices();
-        slice->set_index(index);
-        slice->set_offset(OwnPart(spec).offset + offset);
-        slice->set_dtype(dtype);
-        if (encoding_.readable()) slice->set_name(spec.name());
+      size_t number = tensors.list->first_chunk(index) + first;
+      const DeltaBase::Span span{number, chunks, FromProto(spec.dtype()), FromProto(dtype)};
+      const BufferRef delta = offered ? tensors.deltas.For(span) : nullptr;
+      if (delta && delta->size() <= sink_.capacity()) {
+        RETURN_IF_ERROR(WriteDelta(cursor, span, delta));
+        continue;
       }
-      if (count == 0) break;
-      ASSIGN_OR_RETURN(const BufferRef chunk, tensors.chunks->Next());
-      BufferRef shared;
-      if (dtype != spec.dtype() && tensors.narrowed.use_count() > 1) {
-        const size_t number = tensors.list->first_chunk(index) + offset / kChunkElements;
-        shared = tensors.narrowed->Get(number, *chunk, FromProto(dtype));
+      for (const BufferRef& chunk : chunks) {
+        RETURN_IF_ERROR(WriteChunk(cursor, chunk, number++, tensors.narrowed));
       }
-      Append(shared ? shared : chunk, bytes, shared ? dtype : spec.dtype(), *slice);
-      slice->set_count(slice->count() + count);
-      frame_bytes_ += bytes;
-      offset += count;
-    } while (offset < elements);
+    }
+    return absl::OkStatus();
+  }
+
+  v1::Slice& BeginSlice(const Cursor& cursor) {
+    v1::Slice& slice = *frame_.add_slices();
+    slice.set_index(cursor.tensor);
+    slice.set_offset(cursor.offset);
+    slice.set_dtype(cursor.dtype);
+    if (encoding_.readable()) slice.set_name(cursor.spec.name());
+    return slice;
+  }
+
+  // `number` is the chunk's in the model.
+  absl::Status WriteChunk(Cursor& cursor, const BufferRef& chunk, size_t number,
+                          const std::shared_ptr<NarrowedChunks>& narrowed) {
+    const v1::DType held_as = cursor.spec.dtype();
+    const size_t count = chunk->size() / ElementBytes(FromProto(held_as));
+    const size_t bytes = count * ElementBytes(FromProto(cursor.dtype));
+    if (!Fits(bytes)) {
+      RETURN_IF_ERROR(Flush());
+      cursor.slice = nullptr;
+    }
+    if (cursor.slice == nullptr) cursor.slice = &BeginSlice(cursor);
+    BufferRef shared;
+    if (cursor.dtype != held_as && narrowed.use_count() > 1) {
+      shared = narrowed->Get(number, *chunk, FromProto(cursor.dtype));
+    }
+    Append(shared ? shared : chunk, bytes, shared ? cursor.dtype : held_as, *cursor.slice);
+    cursor.slice->set_count(cursor.slice->count() + count);
+    cursor.offset += count;
+    frame_bytes_ += bytes;
+    return absl::OkStatus();
+  }
+
+  absl::Status WriteDelta(Cursor& cursor, const DeltaBase::Span& span, const BufferRef& delta) {
+    if (!Fits(delta->size()) || frame_covers_ >= kMostCoveredByAFrame) RETURN_IF_ERROR(Flush());
+    size_t count = 0;
+    for (const BufferRef& chunk : span.chunks) count += chunk->size() / ElementBytes(span.held_as);
+    v1::Slice& slice = BeginSlice(cursor);
+    slice.set_count(count);
+    slice.set_encoded_bytes(delta->size());
+    sink_.Add(delta->bytes(), delta);
+    cursor.slice = nullptr;
+    cursor.offset += count;
+    frame_bytes_ += delta->size();
+    frame_covers_ += count * ElementBytes(span.sent_as);
     return absl::OkStatus();
   }
 
@@ -127,7 +180,7 @@ class UpdateWriter {
   void Append(const BufferRef& chunk, size_t bytes, v1::DType held_as, v1::Slice& slice) {
     if (encoding_.readable() && held_as == v1::DTYPE_I64) {
       slice.mutable_ints()->Add(chunk->as<int64_t>().begin(), chunk->as<int64_t>().end());
-    } else if (encoding_.readable()) {
+    } else if (encoding_.readable() && held_as == v1::DTYPE_F32) {
       slice.mutable_floats()->Add(chunk->as<float>().begin(), chunk->as<float>().end());
     } else if (slice.dtype() == held_as) {
       sink_.Add(chunk->bytes(), chunk);
@@ -144,6 +197,7 @@ class UpdateWriter {
   absl::Status Flush() {
     RETURN_IF_ERROR(sink_.Send(frame_));
     frame_.Clear();
+    frame_covers_ = 0;
     total_bytes_ += std::exchange(frame_bytes_, 0);
     return absl::OkStatus();
   }
@@ -152,6 +206,7 @@ class UpdateWriter {
   FrameSink& sink_;
   v1::Update frame_;
   size_t frame_bytes_ = 0;
+  size_t frame_covers_ = 0;
   uint64_t total_bytes_ = 0;
 };
 

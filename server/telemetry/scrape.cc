@@ -103,6 +103,8 @@ void ExposeServer(const Overview& overview, Exposition& out) {
     out.Gauge("memory_purpose_bytes", "Reserved tensor memory, by purpose.", {{"purpose", purpose}},
               bytes);
   }
+  out.Counter("delta_encodings_total", "Spans of at most 1 MiB that were encoded as deltas.", {},
+              overview.delta_encodings);
   out.Gauge("memory_held_bytes", "Memory that the tensor allocator has in use or pooled.", {},
             overview.held_bytes);
 }

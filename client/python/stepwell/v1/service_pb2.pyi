@@ -118,18 +118,20 @@ class DeleteResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class Encoding(_message.Message):
-    __slots__ = ["attachments", "provisional", "readable", "touched", "wire"]
+    __slots__ = ["attachments", "changes_per_byte", "provisional", "readable", "touched", "wire"]
     ATTACHMENTS_FIELD_NUMBER: _ClassVar[int]
+    CHANGES_PER_BYTE_FIELD_NUMBER: _ClassVar[int]
     PROVISIONAL_FIELD_NUMBER: _ClassVar[int]
     READABLE_FIELD_NUMBER: _ClassVar[int]
     TOUCHED_FIELD_NUMBER: _ClassVar[int]
     WIRE_FIELD_NUMBER: _ClassVar[int]
     attachments: bool
+    changes_per_byte: float
     provisional: bool
     readable: bool
     touched: bool
     wire: _tensor_pb2.DType
-    def __init__(self, wire: _Optional[_Union[_tensor_pb2.DType, str]] = ..., readable: bool = ..., attachments: bool = ..., touched: bool = ..., provisional: bool = ...) -> None: ...
+    def __init__(self, wire: _Optional[_Union[_tensor_pb2.DType, str]] = ..., readable: bool = ..., attachments: bool = ..., touched: bool = ..., provisional: bool = ..., changes_per_byte: _Optional[float] = ...) -> None: ...
 
 class ErrorDetail(_message.Message):
     __slots__ = ["missing_bytes", "reason", "tensor"]
@@ -146,6 +148,7 @@ class ErrorDetail(_message.Message):
     REASON_SHORT_OF_MEMORY: ErrorDetail.Reason
     REASON_UNSPECIFIED: ErrorDetail.Reason
     REASON_VALUES_DIFFER: ErrorDetail.Reason
+    REASON_WRONG_BASE: ErrorDetail.Reason
     REASON_WRONG_SERVER: ErrorDetail.Reason
     TENSOR_FIELD_NUMBER: _ClassVar[int]
     missing_bytes: int
@@ -392,7 +395,7 @@ class Mode(_message.Message):
     def __init__(self, sync: _Optional[_Union[Mode.Sync, _Mapping]] = ..., elastic: _Optional[_Union[Mode.Elastic, _Mapping]] = ..., asynchronous: _Optional[_Union[Mode.Async, _Mapping]] = ...) -> None: ...
 
 class ModelStatus(_message.Message):
-    __slots__ = ["diverged", "finished", "generation", "idle_seconds", "journal_bytes", "last_outcome", "memory_bytes", "mode", "name", "optimizer", "parameters", "problem", "run_id", "shard_bytes", "snapshot_step", "step", "tables", "tensors", "unloaded", "waiting_for", "workers"]
+    __slots__ = ["diverged", "finished", "generation", "idle_seconds", "journal_bytes", "last_outcome", "memory_bytes", "mode", "name", "optimizer", "parameters", "problem", "published", "run_id", "shard_bytes", "snapshot_step", "step", "tables", "tensors", "unloaded", "waiting_for", "workers"]
     DIVERGED_FIELD_NUMBER: _ClassVar[int]
     FINISHED_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
@@ -405,6 +408,7 @@ class ModelStatus(_message.Message):
     OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
     PARAMETERS_FIELD_NUMBER: _ClassVar[int]
     PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    PUBLISHED_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     SHARD_BYTES_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_STEP_FIELD_NUMBER: _ClassVar[int]
@@ -426,6 +430,7 @@ class ModelStatus(_message.Message):
     optimizer: str
     parameters: int
     problem: str
+    published: bool
     run_id: str
     shard_bytes: _containers.RepeatedScalarFieldContainer[int]
     snapshot_step: int
@@ -435,7 +440,7 @@ class ModelStatus(_message.Message):
     unloaded: bool
     waiting_for: str
     workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
-    def __init__(self, name: _Optional[str] = ..., run_id: _Optional[str] = ..., generation: _Optional[int] = ..., step: _Optional[int] = ..., mode: _Optional[_Union[Mode, _Mapping]] = ..., optimizer: _Optional[str] = ..., tensors: _Optional[int] = ..., parameters: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., waiting_for: _Optional[str] = ..., finished: bool = ..., diverged: bool = ..., snapshot_step: _Optional[int] = ..., journal_bytes: _Optional[int] = ..., last_outcome: _Optional[_Union[Outcome, _Mapping]] = ..., shard_bytes: _Optional[_Iterable[int]] = ..., problem: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[TableStatus, _Mapping]]] = ..., unloaded: bool = ..., idle_seconds: _Optional[float] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., run_id: _Optional[str] = ..., generation: _Optional[int] = ..., step: _Optional[int] = ..., mode: _Optional[_Union[Mode, _Mapping]] = ..., optimizer: _Optional[str] = ..., tensors: _Optional[int] = ..., parameters: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., waiting_for: _Optional[str] = ..., finished: bool = ..., diverged: bool = ..., snapshot_step: _Optional[int] = ..., journal_bytes: _Optional[int] = ..., last_outcome: _Optional[_Union[Outcome, _Mapping]] = ..., shard_bytes: _Optional[_Iterable[int]] = ..., problem: _Optional[str] = ..., tables: _Optional[_Iterable[_Union[TableStatus, _Mapping]]] = ..., unloaded: bool = ..., idle_seconds: _Optional[float] = ..., published: bool = ...) -> None: ...
 
 class OpenRequest(_message.Message):
     __slots__ = ["attachments", "count", "data", "hyperparameters", "lenient", "mode", "mode_is_default", "model", "process", "remove_clip", "remove_groups", "remove_schedule", "run_id", "slices", "table_changes", "takeover", "tensors", "worker"]
@@ -534,6 +539,34 @@ class Outcome(_message.Message):
     step: int
     vetoed: bool
     def __init__(self, step: _Optional[int] = ..., applied: bool = ..., contributors: _Optional[_Iterable[str]] = ..., staleness: _Optional[int] = ..., grad_norm: _Optional[float] = ..., scalars: _Optional[_Mapping[str, float]] = ..., lr_scale: _Optional[float] = ..., vetoed: bool = ..., same_contributors: bool = ...) -> None: ...
+
+class PublishRequest(_message.Message):
+    __slots__ = ["data", "model", "part", "parts", "request_id", "slices", "tensors", "version"]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    PART_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    SLICES_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    model: str
+    part: int
+    parts: int
+    request_id: int
+    slices: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Slice]
+    tensors: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
+    version: int
+    def __init__(self, model: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., request_id: _Optional[int] = ..., part: _Optional[int] = ..., parts: _Optional[int] = ..., version: _Optional[int] = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class PublishResponse(_message.Message):
+    __slots__ = ["version", "waiting"]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    waiting: Waiting
+    def __init__(self, waiting: _Optional[_Union[Waiting, _Mapping]] = ..., version: _Optional[int] = ...) -> None: ...
 
 class PullRequest(_message.Message):
     __slots__ = ["after", "checkpoint", "claim", "contents", "encoding", "held", "job", "list_only", "model", "optimizer_state", "resend", "rows", "scan", "session", "wait"]

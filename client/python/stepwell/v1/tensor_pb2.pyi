@@ -8,14 +8,20 @@ DESCRIPTOR: _descriptor.FileDescriptor
 DEVICE_CPU: Device
 DEVICE_DISK: Device
 DTYPE_BF16: DType
+DTYPE_BITS16: DType
+DTYPE_BITS32: DType
+DTYPE_BITS64: DType
+DTYPE_BITS8: DType
 DTYPE_BYTES: DType
 DTYPE_F16: DType
 DTYPE_F32: DType
 DTYPE_F64: DType
 DTYPE_I64: DType
 DTYPE_Q8: DType
+DTYPE_SPARSE: DType
 ROLE_BUFFER: Role
 ROLE_PARAMETER: Role
+ROLE_PUBLISHED: Role
 ROLE_STATE: Role
 ROLE_TABLE: Role
 
@@ -99,9 +105,10 @@ class Scalar(_message.Message):
     def __init__(self, name: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
 
 class Slice(_message.Message):
-    __slots__ = ["count", "dtype", "floats", "index", "ints", "name", "offset", "rows", "sets"]
+    __slots__ = ["count", "dtype", "encoded_bytes", "floats", "index", "ints", "name", "offset", "rows", "sets"]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
+    ENCODED_BYTES_FIELD_NUMBER: _ClassVar[int]
     FLOATS_FIELD_NUMBER: _ClassVar[int]
     INDEX_FIELD_NUMBER: _ClassVar[int]
     INTS_FIELD_NUMBER: _ClassVar[int]
@@ -111,6 +118,7 @@ class Slice(_message.Message):
     SETS_FIELD_NUMBER: _ClassVar[int]
     count: int
     dtype: DType
+    encoded_bytes: int
     floats: _containers.RepeatedScalarFieldContainer[float]
     index: int
     ints: _containers.RepeatedScalarFieldContainer[int]
@@ -118,7 +126,7 @@ class Slice(_message.Message):
     offset: int
     rows: Rows
     sets: bool
-    def __init__(self, index: _Optional[int] = ..., offset: _Optional[int] = ..., count: _Optional[int] = ..., dtype: _Optional[_Union[DType, str]] = ..., rows: _Optional[_Union[Rows, _Mapping]] = ..., sets: bool = ..., name: _Optional[str] = ..., floats: _Optional[_Iterable[float]] = ..., ints: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, index: _Optional[int] = ..., offset: _Optional[int] = ..., count: _Optional[int] = ..., dtype: _Optional[_Union[DType, str]] = ..., rows: _Optional[_Union[Rows, _Mapping]] = ..., sets: bool = ..., encoded_bytes: _Optional[int] = ..., name: _Optional[str] = ..., floats: _Optional[_Iterable[float]] = ..., ints: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Table(_message.Message):
     __slots__ = ["admit_after", "cache_bytes", "cutoff", "dense_rows", "dtype", "expire_after", "init", "max_rows", "optimizer", "slots"]

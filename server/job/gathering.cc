@@ -1,0 +1,94 @@
+#include "server/job/gathering.h"
+
+#include <algorithm>
+#include <string>
+#include <utility>
+
+#include "base/errors.h"
+#include "base/status_macros.h"
+
+namespace stepwell::server {
+namespace {
+
+uint32_t PartsOf(const v1::PublishRequest& request) { return std::max(request.parts(), 1U); }
+
+std::string DescribePart(const v1::PublishRequest& request) {
+  return absl::StrCat(
+      "part ", request.part(), " of ", PartsOf(request), " of ",
+      request.version() == 0 ? "the next version" : absl::StrCat("version ", request.version()));
+}
+
+}  // namespace
+
+absl::StatusOr<uint64_t> Gathering::Join(VersionPart part, Waiter& waiter, Find find,
+                                         Commit commit) {
+  Member member{.part = part};
+  {
+    const Turnstile::Turn turn(turnstile_);
+    ASSIGN_OR_RETURN(const std::optional<uint64_t> earlier, find());
+    if (earlier) return *earlier;
+    ASSIGN_OR_RETURN(const std::vector<VersionPart> all, Enter(member));
+    if (!all.empty()) AnswerAll(commit(all));
+  }
+  const absl::Status waited = Await(member, waiter);
+  // A commit may be using the part's values, which are the caller's.
+  std::optional<Turnstile::Turn> turn;
+  if (!waited.ok()) turn.emplace(turnstile_);
+  const absl::MutexLock lock(&mu_);
+  if (member.result) return *member.result;
+  members_.erase(part.request->part());
+  return waited;
+}
+
+absl::StatusOr<std::vector<VersionPart>> Gathering::Enter(Member& member) {
+  const v1::PublishRequest& request = *member.part.request;
+  const absl::MutexLock lock(&mu_);
+  for (const auto& [number, other] : members_) {
+    const v1::PublishRequest& theirs = *other->part.request;
+    const bool agree = PartsOf(theirs) == PartsOf(request) && theirs.version() == request.version();
+    if (agree || number == request.part()) continue;
+    return InvalidArgument("this is ", DescribePart(request), ", but ", DescribePart(theirs),
+                           " is waiting; have the publishers agree");
+  }
+  if (Member* const replaced = std::exchange(members_[request.part()], &member)) {
+    replaced->result = Fenced("another call has published ", DescribePart(request),
+                              " in place of this one; give each publisher a part of its own");
+    answered_.SignalAll();
+  }
+  std::vector<VersionPart> all;
+  if (members_.size() < PartsOf(request)) return all;
+  for (const auto& [number, each] : members_) all.push_back(each->part);
+  return all;
+}
+
+void Gathering::AnswerAll(const absl::StatusOr<uint64_t>& result) {
+  const absl::MutexLock lock(&mu_);
+  for (const auto& [number, member] : std::exchange(members_, {})) member->result = result;
+  answered_.SignalAll();
+}
+
+absl::Status Gathering::Await(const Member& member, Waiter& waiter) {
+  const uint32_t parts = PartsOf(*member.part.request);
+  const absl::MutexLock lock(&mu_);
+  while (!member.result) {
+    uint32_t missing = 0;
+    while (members_.contains(missing)) ++missing;
+    RETURN_IF_ERROR(waiter.Wait(mu_, answered_, [&] {
+      if (missing == parts) return std::string("the version to be committed");
+      return absl::StrCat("part ", missing, " of ", parts, " to be published");
+    }));
+  }
+  return absl::OkStatus();
+}
+
+void Gathering::Dismiss(const absl::Status& why) {
+  const Turnstile::Turn turn(turnstile_);
+  AnswerAll(why);
+}
+
+void Gathering::WakeWaiters() {
+  const absl::MutexLock lock(&mu_);
+  answered_.SignalAll();
+}
+
+}  // namespace stepwell::server

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "server/partition/delta_base.h"
+#include "server/partition/tensor_list.h"
+#include "stepwell/peer/peer.pb.h"
+
+namespace stepwell::server {
+
+// The deltas that one reader may be sent in place of values.
+struct DeltaOffer {
+  // Whether the reader holds that tensor as `base` has it.
+  bool Covers(uint32_t tensor) const { return tensor < covered.size() && covered[tensor]; }
+  // Null if the span is to be sent whole. May block.
+  BufferRef For(const DeltaBase::Span& span) const;
+
+  std::shared_ptr<DeltaBase> base;
+  std::vector<bool> covered;
+  uint64_t step = 0;  // That the reader is being sent.
+  // So much has changed that this reader wants a delta only where nothing has.
+  bool too_dense = false;
+};
+
+// Which steps of one replica are kept as bases. A step is kept only when a reader that takes deltas
+// is sent it, so a model that nobody reads has none. Not thread-safe.
+class DeltaHistory {
+ public:
+  explicit DeltaHistory(DeltaBases& all) : all_(all) {}
+
+  // For a reader that holds what `claim` says, and is being sent the `included` tensors of `step`.
+  // `values` are the chunks of all of `list`, or null where they are not in memory.
+  DeltaOffer Offer(const peer::Claim& claim, uint64_t step, const TensorList& list,
+                   std::span<const uint32_t> included, std::vector<BufferRef> values);
+
+  // Drops the bases that are unlikely to be asked for.
+  void Prune();
+  // For a new revision, whose readers are sent everything again.
+  void Clear() { kept_.clear(); }
+
+ private:
+  struct Kept {
+    uint64_t step = 0;
+    v1::DType wire = v1::DTYPE_F32;
+    std::shared_ptr<DeltaBase> base;
+    // These two are of the readers that were sent it, and have not been seen to move on.
+    int64_t readers = 0;
+    float most_changes_per_byte = 0;
+    absl::Time used_at;
+  };
+
+  std::deque<Kept>::iterator Find(uint64_t step, v1::DType wire);
+  void Keep(const peer::Claim& claim, uint64_t step, v1::DType wire, std::vector<BufferRef> values);
+  void NoteTooDense(uint64_t step, double changes_per_byte);
+
+  DeltaBases& all_;
+  std::deque<Kept> kept_;  // Oldest first.
+
+  // A base makes the next step copy what it changes. While that keeps proving useless, readers that
+  // want fewer changes than `density_` get no base before step `pause_until_`.
+  int dense_steps_ = 0;
+  uint64_t last_dense_step_ = 0;
+  uint64_t pause_until_ = 0;
+  double density_ = 0;
+};
+
+// The type in which a tensor is sent to a client that asks for `wire`.
+inline v1::DType SentAs(const v1::Tensor& tensor, v1::DType wire) {
+  return tensor.role() == v1::ROLE_PARAMETER ? wire : tensor.dtype();
+}
+
+}  // namespace stepwell::server
