@@ -205,6 +205,7 @@ Json SummaryData(const Subject& subject) {
       {"forming", model.forming},
       {"finished", status.finished()},
       {"diverged", status.diverged()},
+      {"published", status.published()},
       {"problem", status.problem()},
       {"quarantined", IsQuarantined(status)},
       {"dropped", DroppedData(subject)},

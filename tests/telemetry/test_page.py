@@ -53,6 +53,14 @@ def test_a_table_shows_its_form_bound_hits_evictions_and_lookups(page, busy_clus
     assert {idle[column] for column in ("Hit rate", "Max rows", "Lookup p99")} == {"–"}  # noqa: RUF001
 
 
+def test_a_published_model_shows_its_version(page, new_server):
+    server = new_server()
+    stepwell.connect(server.address).publish("policy", {"w": np.ones(3, "f2")}, version=7)
+    page.show(server.admin_address)
+    assert page.await_verdict("policy", "Published") == "Readers get version 7."
+    assert page.figure("policy", "Version") == "7"
+
+
 def test_a_fresh_page_has_the_history_and_then_follows_it(page, browser, busy_cluster):
     def points():
         return browser.run("return document.querySelector('polyline.loss').points.length")

@@ -87,6 +87,10 @@ export function diagnose(model, server) {
   const broken = fault(model, server);
   if (broken) return broken;
   if (model.finished) return verdict("plain", "Finished", "Every worker has finished.");
+  if (model.published) {
+    if (model.step === 0) return verdict("plain", "Starting", "No version has been published yet.");
+    return verdict("good", "Published", `Readers get version ${count(model.step)}.`);
+  }
 
   const waiting = `Waiting ${duration(model.waiting)} for ${model.waiting_for}.`;
   if (model.forming) return verdict("warn", "Starting", waiting);

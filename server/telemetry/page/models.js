@@ -21,6 +21,13 @@ function stepRate(model, server, tone) {
   return seconds > 0 && !halted ? number(1 / seconds, 3) : "0";
 }
 
+function storageFigures(model) {
+  return [
+    figure("Snapshot", `${model.published ? "version" : "step"} ${count(model.snapshot_step)}`),
+    figure("Journal", bytes(model.journal_bytes)),
+  ];
+}
+
 function figures(model, rate) {
   const rates = [...new Set(model.learning_rates.map((each) => number(each, 3)))];
   return el(
@@ -30,8 +37,7 @@ function figures(model, rate) {
     model.scalars.map((scalar) => figure(name(scalar.name), number(scalar.value))),
     figure("Gradient norm", number(model.gradient_norm)),
     figure("Learning rate", rates.join(", ") || "–"),
-    figure("Snapshot", `step ${count(model.snapshot_step)}`),
-    figure("Journal", bytes(model.journal_bytes)),
+    storageFigures(model),
   );
 }
 
@@ -121,6 +127,13 @@ export function modelCard(model, server) {
   );
   const card = keyed(model.name, el(`section.card.model.${tone}`, title));
   if (model.forming) return card;
+  if (model.published) {
+    card.append(
+      el("dl.figures", figure("Version", count(model.step)), storageFigures(model)),
+      el("div.columns", checkpoints(model.checkpoints)),
+    );
+    return card;
+  }
   const seconds = sum(model.stages);
   const stage = (word, index) => (seconds > 0 ? `${word} ${duration(model.stages[index])}` : word);
   card.append(
