@@ -56,9 +56,28 @@ def despite_timeouts(call, error=stepwell.Timeout):
                 raise
 
 
-def despite_stalls(attempt):
-    """Repeats an experiment whose assertions are about time, and so cannot hold across a stall."""
-    return despite_timeouts(attempt, AssertionError)
+def despite_stalls(experiment, longest_pause=1):
+    """Runs an experiment about the server's timers, which a pause of the machine makes void.
+
+    It is repeated only if it fails and such a pause was seen. Any other failure is the test's.
+    """
+
+    def watch(pauses, ended):
+        last = time.monotonic()
+        while not ended.wait(0.05):
+            pauses.append(time.monotonic() - last)
+            last += pauses[-1]
+
+    while True:
+        pauses, ended = [0], threading.Event()
+        in_background(watch, pauses, ended)
+        try:
+            return experiment()
+        except AssertionError:
+            if max(pauses) < longest_pause:
+                raise
+        finally:
+            ended.set()
 
 
 def despite_silence(ask):
