@@ -7,7 +7,8 @@ add_subdirectory(builds)
 
 stepwell_test(base stepwell_base)
 stepwell_test(tensor stepwell_tensor hwy::hwy)
-stepwell_test(proto stepwell_proto gRPC::grpc++)
+find_package(zstd CONFIG REQUIRED)
+stepwell_test(proto stepwell_proto gRPC::grpc++ zstd::libzstd_shared)
 find_package(RocksDB CONFIG REQUIRED)
 stepwell_test(storage stepwell_model_files stepwell_rocksdb stepwell_fakes
               stepwell_support spdlog::spdlog RocksDB::rocksdb-shared)
