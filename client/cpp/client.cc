@@ -10,6 +10,7 @@
 #include "base/text.h"
 #include "client/cpp/connection.h"
 #include "client/cpp/messages.h"
+#include "client/cpp/publish.h"
 #include "client/cpp/seat.h"
 
 namespace stepwell {
@@ -63,7 +64,8 @@ absl::StatusOr<Client> Client::Connect(const std::string& address, const Connect
   return Client(std::move(connection));
 }
 
-Client::Client(std::shared_ptr<const Connection> connection) : connection_(std::move(connection)) {}
+Client::Client(std::shared_ptr<const Connection> connection)
+    : connection_(std::move(connection)), published_(std::make_shared<PublishedCopies>()) {}
 
 const std::string& Client::address() const { return connection_->address(); }
 
@@ -126,7 +128,9 @@ absl::Status Client::Delete(const std::string& model, const DeleteOptions& optio
   }
   request.set_process(ProcessId());
   request.set_force(options.force);
-  return Remove<v1::DeleteResponse>(*connection_, "Delete", request);
+  RETURN_IF_ERROR(Remove<v1::DeleteResponse>(*connection_, "Delete", request));
+  published_->Forget(model);
+  return absl::OkStatus();
 }
 
 }  // namespace client

@@ -36,6 +36,8 @@ class Connection {
   size_t shards() const { return routes_.shards(); }
   bool has_arbiter() const { return routes_.has_arbiter(); }
   Transport transport() const { return transport_; }
+  // Whether the lead is reached by a loopback address.
+  bool IsLocal() const { return IsLoopback(routes_.Find(0).address); }
 
   Wait StartWait() const;
   // As long as a server is given to appear, but leaving time for something else to be tried.

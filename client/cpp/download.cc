@@ -30,7 +30,8 @@ absl::StatusOr<std::unique_ptr<Download>> Download::Start(const Connection& conn
     }
     const size_t cuts = connection.shards() == 1 ? 0 : connection.shards() + 1;
     if (!CheckedElementCount(tensor) || !HasSoundCuts(tensor) ||
-        std::cmp_not_equal(tensor.cuts_size(), cuts) || !IsElementType(tensor.dtype())) {
+        std::cmp_not_equal(tensor.cuts_size(), cuts) ||
+        !(IsElementType(tensor.dtype()) || IsBits(tensor.dtype()))) {
       return BrokenProtocol(Describe(tensor), " has an impossible shape, type or layout");
     }
   }

@@ -28,6 +28,9 @@ class Download final : public ChunkSource, public PieceStream {
   Download(Device& device, Wait& wait) : device_(device), wait_(wait) {}
 
   const v1::Update::Header& header() const { return header_; }
+  bool is_published() const {
+    return !header_.tensors().empty() && header_.tensors(0).role() == v1::ROLE_PUBLISHED;
+  }
 
   absl::StatusOr<BufferRef> Next() override;
 

@@ -73,7 +73,8 @@ ModelStatus DescribeModel(const v1::ModelStatus& from) {
                        .shard_bytes = {from.shard_bytes().begin(), from.shard_bytes().end()},
                        .problem = from.problem(),
                        .unloaded = from.unloaded(),
-                       .idle = absl::Seconds(from.idle_seconds())};
+                       .idle = absl::Seconds(from.idle_seconds()),
+                       .published = from.published()};
   for (const v1::TableStatus& table : from.tables()) model.tables.push_back(FromMessage(table));
   for (const v1::WorkerStatus& worker : from.workers()) {
     model.workers.push_back({.name = worker.name(),

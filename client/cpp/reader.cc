@@ -11,6 +11,15 @@
 
 namespace stepwell {
 inline namespace client {
+namespace {
+
+// See v1::Encoding. Checking and applying a change takes as long as a few dozen bytes do on
+// loopback. Elsewhere the figure suits a few Gbit/s, and still leaves out a step that changes every
+// float, whose delta would save little.
+constexpr float kLocalChangesPerByte = 0.04F;
+constexpr float kRemoteChangesPerByte = 0.125F;
+
+}  // namespace
 
 struct Reader::Impl final : TableCalls {
   using TableCalls::TableCalls;
@@ -19,6 +28,8 @@ struct Reader::Impl final : TableCalls {
     v1::PullRequest request = subject().NewPull();
     request.set_wait(awaits_model);
     if (options.after) request.set_after(*options.after);
+    request.mutable_encoding()->set_changes_per_byte(
+        connection().IsLocal() ? kLocalChangesPerByte : kRemoteChangesPerByte);
     Wait wait = connection().StartWait();
     return replica.Pull(connection(), std::move(request), wait);
   }
@@ -48,6 +59,7 @@ absl::Status Reader::Pull(const PullOptions& options) {
 
 const ParamViews& Reader::params() const { return impl_->replica.params(); }
 const BufferViews& Reader::buffers() const { return impl_->replica.buffers(); }
+const PublishedViews& Reader::published() const { return impl_->replica.published(); }
 const Shapes& Reader::shapes() const { return impl_->replica.shapes(); }
 uint64_t Reader::global_step() const { return impl_->replica.version().step(); }
 uint64_t Reader::generation() const { return impl_->replica.version().generation(); }

@@ -1,6 +1,7 @@
 #include "client/cpp/replica.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 #include <iterator>
 #include <numeric>
@@ -12,7 +13,6 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "client/cpp/row_frames.h"
-#include "proto/read_elements.h"
 #include "proto/tensors.h"
 
 namespace stepwell {
@@ -25,8 +25,14 @@ constexpr size_t kAlignment = 64;
 bool CanHold(const v1::Tensor& tensor) {
   if (IsTableSpec(tensor)) return tensor.dtype() == v1::DTYPE_F32 && HasTableShape(tensor);
   if (tensor.role() == v1::ROLE_PARAMETER) return tensor.dtype() == v1::DTYPE_F32;
+  if (tensor.role() == v1::ROLE_PUBLISHED) return IsBits(tensor.dtype());
   return tensor.role() == v1::ROLE_BUFFER &&
          (tensor.dtype() == v1::DTYPE_F32 || tensor.dtype() == v1::DTYPE_I64);
+}
+
+bool CanTravelAs(const v1::Tensor& tensor, v1::DType dtype) {
+  if (tensor.dtype() != v1::DTYPE_F32) return dtype == tensor.dtype();
+  return IsElementType(dtype) && dtype != v1::DTYPE_I64;
 }
 
 }  // namespace
@@ -54,7 +60,7 @@ absl::StatusOr<std::unique_ptr<Call>> PullPart(const Connection& connection, siz
 
 absl::StatusOr<v1::Outcome> Replica::Receive(Call& call, Wait& wait) {
   ASSIGN_OR_RETURN(v1::Update::Header header, ReadHeader(call, frame_, wait));
-  RETURN_IF_ERROR(Begin(header));
+  RETURN_IF_ERROR(Begin(header, 1));
   RETURN_IF_ERROR(StorePart(0, call, frame_, wait.deadline));
   RETURN_IF_ERROR(Complete(header));
   return std::move(*header.mutable_outcome());
@@ -64,7 +70,7 @@ absl::StatusOr<v1::Outcome> Replica::Receive(Call& lead, Wait& wait, const Conne
                                              ClaimPart claim) {
   if (connection.shards() == 1) return Receive(lead, wait);
   ASSIGN_OR_RETURN(v1::Update::Header header, ReadHeader(lead, frame_, wait));
-  RETURN_IF_ERROR(Begin(header));
+  RETURN_IF_ERROR(Begin(header, connection.shards()));
   RETURN_IF_ERROR(connection.OnEachShard(wait, [&](size_t shard) {
     if (shard == 0) return StorePart(0, lead, frame_, wait.deadline);
     v1::Update frame;
@@ -88,6 +94,8 @@ absl::Status Replica::StorePart(size_t shard, Call& call, v1::Update& frame, abs
 
 absl::Status Replica::Pull(const Connection& connection, v1::PullRequest request, Wait& wait) {
   return connection.Retry(wait, [&]() -> absl::Status {
+    // An attempt that cost this copy its base had already seen what the call waits for.
+    if (request.has_held() && !held_) request.clear_after();
     request.clear_held();
     if (held_) *request.mutable_held() = *held_;
     request.clear_resend();
@@ -121,7 +129,9 @@ std::optional<uint32_t> Replica::Find(const std::string& name) const {
   return found->second;
 }
 
-absl::Status Replica::Begin(const v1::Update::Header& header) {
+absl::Status Replica::Begin(const v1::Update::Header& header, size_t shards) {
+  staged_.assign(shards, {});
+  if (shown_) entries_ = *std::exchange(shown_, std::nullopt);
   const v1::Version& next = header.version();
   if (held_ && next.generation() != held_->generation()) held_.reset();
   if (held_ && next.step() < held_->step()) {
@@ -145,52 +155,53 @@ absl::Status Replica::Relist(const v1::Update::Header& header) {
   // All that can fail comes first, so that a failure leaves every view as it was.
   const uint64_t generation = header.version().generation();
   std::vector<Entry> listed;
-  std::vector<Entry*> predecessors;
   absl::flat_hash_set<std::string> names;
   for (const v1::Tensor& tensor : header.tensors()) {
     if (!tensor.removed() &&
         (!names.insert(tensor.name()).second || Find(tensor.name()).value_or(first) < first)) {
       return BrokenProtocol("an update lists ", Describe(tensor), " twice");
     }
-    predecessors.push_back(Predecessor(tensor, first + listed.size(), generation));
-    ASSIGN_OR_RETURN(Entry entry, NewEntry(tensor, predecessors.back() != nullptr));
+    ASSIGN_OR_RETURN(Entry entry,
+                     NewEntry(tensor, Predecessor(tensor, first + listed.size(), generation)));
     listed.push_back(std::move(entry));
   }
 
-  for (size_t index = 0; index < listed.size(); ++index) {
-    if (Entry* const old = predecessors[index]) listed[index].memory = std::move(old->memory);
-  }
+  if (ShowsVersion()) shown_ = entries_;
   entries_.resize(first);
   std::ranges::move(listed, std::back_inserter(entries_));
-  listed_generation_ = generation;
-  RebuildViews();
+  if (!shown_) RebuildViews(generation);
   return absl::OkStatus();
 }
 
-Replica::Entry* Replica::Predecessor(const v1::Tensor& tensor, size_t index, uint64_t generation) {
-  // Within a generation a tensor keeps its position, and from one to the next only its name.
-  if (generation != listed_generation_) {
+const Replica::Entry* Replica::Predecessor(const v1::Tensor& tensor, size_t index,
+                                           uint64_t generation) const {
+  // Within a generation a trained tensor keeps its position. Otherwise only a name is kept.
+  if (generation != listed_generation_ || tensor.role() == v1::ROLE_PUBLISHED) {
     index = tensor.removed() ? entries_.size() : Find(tensor.name()).value_or(entries_.size());
   }
   if (index >= entries_.size()) return nullptr;
-  Entry& old = entries_[index];
+  const Entry& old = entries_[index];
   const bool alike = old.count == ElementCount(tensor) && old.tensor.dtype() == tensor.dtype();
   // A removed tensor keeps its memory, since the user may still hold a view of it.
   return alike || tensor.removed() ? &old : nullptr;
 }
 
-absl::StatusOr<Replica::Entry> Replica::NewEntry(const v1::Tensor& tensor, bool inherits) {
+absl::StatusOr<Replica::Entry> Replica::NewEntry(const v1::Tensor& tensor,
+                                                 const Entry* predecessor) {
   const std::optional<uint64_t> count = CheckedElementCount(tensor);
   if (!count || !CanHold(tensor) || !HasSoundCuts(tensor) || (tensor.removed() && *count > 0)) {
     return BrokenProtocol(Describe(tensor), " has an impossible shape, type or role");
   }
   Entry entry = {.tensor = tensor, .count = *count};
   entry.received.resize(std::max(tensor.cuts_size() - 1, 1));
-  if (inherits) return entry;
+  if (predecessor != nullptr) {
+    entry.memory = predecessor->memory;
+    return entry;
+  }
 
   const size_t bytes =
       (*count * ElementBytes(FromProto(tensor.dtype())) / kAlignment + 1) * kAlignment;
-  entry.memory.reset(static_cast<std::byte*>(std::aligned_alloc(kAlignment, bytes)));
+  entry.memory.reset(static_cast<std::byte*>(std::aligned_alloc(kAlignment, bytes)), std::free);
   if (!entry.memory) {
     return ResourceExhausted("this process has no memory for the ", FormatBytes(bytes), " of ",
                              Describe(tensor));
@@ -199,7 +210,8 @@ absl::StatusOr<Replica::Entry> Replica::NewEntry(const v1::Tensor& tensor, bool 
   return entry;
 }
 
-void Replica::RebuildViews() {
+void Replica::RebuildViews(uint64_t generation) {
+  listed_generation_ = generation;
   positions_.clear();
   for (uint32_t index = 0; index < entries_.size(); ++index) {
     const auto& [tensor, count, memory, received] = entries_[index];
@@ -208,7 +220,14 @@ void Replica::RebuildViews() {
     if (IsTableSpec(tensor)) continue;
     shapes_[tensor.name()].assign(tensor.shape().begin(), tensor.shape().end());
     const std::span floats(reinterpret_cast<const float*>(memory.get()), count);
-    if (tensor.role() == v1::ROLE_PARAMETER) {
+    if (tensor.role() == v1::ROLE_PUBLISHED) {
+      published_[tensor.name()] = {
+          .name = tensor.name(),
+          .dtype = tensor.file_dtype(),
+          .shape = shapes_[tensor.name()],
+          .bytes = {memory.get(), count * ElementBytes(FromProto(tensor.dtype()))},
+          .aliases = {tensor.aliases().begin(), tensor.aliases().end()}};
+    } else if (tensor.role() == v1::ROLE_PARAMETER) {
       params_[tensor.name()] = floats;
     } else if (tensor.dtype() == v1::DTYPE_F32) {
       buffers_[tensor.name()] = floats;
@@ -224,8 +243,11 @@ void Replica::RebuildViews() {
   };
   std::erase_if(params_, [&](const auto& view) { return lacks(view.first, v1::ROLE_PARAMETER); });
   std::erase_if(buffers_, [&](const auto& view) { return lacks(view.first, v1::ROLE_BUFFER); });
+  std::erase_if(published_,
+                [&](const auto& view) { return lacks(view.first, v1::ROLE_PUBLISHED); });
   std::erase_if(shapes_, [&](const auto& shape) {
-    return lacks(shape.first, v1::ROLE_PARAMETER) && lacks(shape.first, v1::ROLE_BUFFER);
+    return !params_.contains(shape.first) && !buffers_.contains(shape.first) &&
+           !published_.contains(shape.first);
   });
 }
 
@@ -238,22 +260,27 @@ absl::Status Replica::Store(size_t shard, const v1::Slice& slice, Payload& data)
   if (slice.offset() != part.offset + received || slice.count() > part.count - received) {
     return BrokenProtocol("a slice of ", Describe(entry.tensor), " is out of order or of range");
   }
-  if (!IsElementType(slice.dtype()) ||
-      (slice.dtype() == v1::DTYPE_I64) != (entry.tensor.dtype() == v1::DTYPE_I64)) {
+  if (!CanTravelAs(entry.tensor, slice.dtype())) {
     return BrokenProtocol("a slice of ", Describe(entry.tensor), " has the wrong type");
   }
-  const DType dtype = FromProto(slice.dtype());
-  if (slice.count() * ElementBytes(dtype) > data.size()) {
+  const DType sent = FromProto(slice.dtype());
+  const bool is_delta = slice.encoded_bytes() > 0;
+  if (is_delta && !held_) return BrokenProtocol("a delta came to a client that holds no base");
+  if ((is_delta ? slice.encoded_bytes() : slice.count() * ElementBytes(sent)) > data.size()) {
     return BrokenProtocol("a frame has less data than slices");
   }
 
-  const size_t width = ElementBytes(FromProto(entry.tensor.dtype()));
-  ReadElements(data, dtype, {entry.memory.get() + slice.offset() * width, slice.count() * width});
+  const DType held = FromProto(entry.tensor.dtype());
+  const std::span target(entry.memory.get() + slice.offset() * ElementBytes(held),
+                         slice.count() * ElementBytes(held));
   received += slice.count();
+  if (is_delta || ShowsVersion()) return staged_[shard].Add(slice, data, held, target);
+  StoreElements(data, sent, held, target);
   return absl::OkStatus();
 }
 
 absl::Status Replica::Complete(const v1::Update::Header& header) {
+  std::vector<StagedSlices> staged = std::exchange(staged_, {});
   const bool revised = !held_ || held_->revision() != header.version().revision();
   const size_t known = revised ? 0 : held_->tensors();
   for (size_t index = 0; index < entries_.size(); ++index) {
@@ -264,6 +291,12 @@ absl::Status Replica::Complete(const v1::Update::Header& header) {
       return BrokenProtocol("an update lacks values of ", Describe(entry.tensor));
     }
   }
+  if (!std::ranges::all_of(staged, &StagedSlices::fits)) {
+    held_.reset();
+    return Unavailable("a delta failed its checksum, so the whole model is needed");
+  }
+  for (StagedSlices& slices : staged) slices.Apply();
+  if (std::exchange(shown_, std::nullopt)) RebuildViews(header.version().generation());
   held_ = version_ = header.version();
   uncommitted_ = false;
   finished_ = header.finished();

@@ -2,7 +2,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <cstdlib>
 #include <memory>
 #include <optional>
 #include <string>
@@ -11,6 +10,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
 #include "client/cpp/connection.h"
+#include "client/cpp/staged_slices.h"
 #include "stepwell/tensors.h"
 #include "stepwell/v1/service.pb.h"
 
@@ -29,8 +29,9 @@ absl::StatusOr<std::unique_ptr<Call>> PullPart(const Connection& connection, siz
 // the server sends. For one thread at a time.
 class Replica {
  public:
-  // Reads one update from `call`, and any Waiting messages before it. After a failure the values
-  // may mix two steps, which the next update that is asked for with held() mends.
+  // Reads one update from `call`, and any Waiting messages before it. After a failure a published
+  // model is as it was. A trained one may mix two steps, which the next update that is asked for
+  // with held() mends. A delta that fails its checksum is Unavailable, and empties held().
   absl::StatusOr<v1::Outcome> Receive(Call& call, Wait& wait);
 
   // Gets a follower's part of the update that has `claim`: reads its first frame into `first`, and
@@ -63,22 +64,19 @@ class Replica {
 
   const ParamViews& params() const { return params_; }
   const BufferViews& buffers() const { return buffers_; }
+  const PublishedViews& published() const { return published_; }
   const Shapes& shapes() const { return shapes_; }
 
  private:
-  struct Free {
-    void operator()(std::byte* memory) const { std::free(memory); }
-  };
-
   struct Entry {
     v1::Tensor tensor;
     uint64_t count = 0;
-    std::unique_ptr<std::byte, Free> memory;
+    std::shared_ptr<std::byte> memory;
     // How many elements the update under way has brought, from each shard.
     std::vector<uint64_t> received;
   };
 
-  absl::Status Begin(const v1::Update::Header& header);
+  absl::Status Begin(const v1::Update::Header& header, size_t shards);
   absl::Status Relist(const v1::Update::Header& header);
   // `frame` is the first, and has been read. Different shards may be stored at once.
   absl::Status StorePart(size_t shard, Call& call, v1::Update& frame, absl::Time deadline);
@@ -87,16 +85,25 @@ class Replica {
 
   // The present entry whose memory suits `tensor`, which an update of `generation` lists at
   // `index`. Null if there is none.
-  Entry* Predecessor(const v1::Tensor& tensor, size_t index, uint64_t generation);
-  // The entry for a listed tensor, with memory unless it is to inherit some.
-  static absl::StatusOr<Entry> NewEntry(const v1::Tensor& tensor, bool inherits);
-  void RebuildViews();
+  const Entry* Predecessor(const v1::Tensor& tensor, size_t index, uint64_t generation) const;
+  // The entry for a listed tensor, with the memory of its predecessor if that is not null.
+  static absl::StatusOr<Entry> NewEntry(const v1::Tensor& tensor, const Entry* predecessor);
+  // Makes the views show `entries_`, which are of `generation`.
+  void RebuildViews(uint64_t generation);
+
+  // Whether the views show a published version, which no update may touch until it is complete.
+  // A trained model's plain slices go straight to their place, which saves a copy of each.
+  bool ShowsVersion() const { return !published_.empty(); }
 
   std::vector<Entry> entries_;
-  uint64_t listed_generation_ = 0;  // That of `entries_`.
+  // What the views show, while `entries_` is the list of a version that is not complete.
+  std::optional<std::vector<Entry>> shown_;
+  std::vector<StagedSlices> staged_;  // By shard.
+  uint64_t listed_generation_ = 0;    // That of the views.
   absl::flat_hash_map<std::string, uint32_t> positions_;
   ParamViews params_;
   BufferViews buffers_;
+  PublishedViews published_;
   Shapes shapes_;
 
   std::optional<v1::Version> held_;

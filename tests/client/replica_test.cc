@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "base/check.h"
+#include "proto/delta.h"
 #include "tests/support/status_matchers.h"
 
 namespace stepwell::testing {
@@ -20,6 +21,7 @@ using ::testing::ElementsAre;
 struct Frame {
   std::string header;  // An Update, in text format.
   std::vector<float> data;
+  std::string bytes;  // The data that follows those.
 };
 
 // Plays back frames, and then breaks.
@@ -34,6 +36,7 @@ class ScriptedCall final : public Call {
     STEPWELL_CHECK(google::protobuf::TextFormat::ParseFromString(
         current_.header, &static_cast<v1::Update&>(header)));
     payload_ = Payload(std::as_bytes(std::span(current_.data)));
+    payload_.Append(std::as_bytes(std::span(current_.bytes)));
     return absl::OkStatus();
   }
   Payload& payload() override { return payload_; }
@@ -179,6 +182,103 @@ TEST_F(ReplicaTest, MalformedUpdatesAreRefused) {
     EXPECT_THAT(Receive({frame}), FailsWith(absl::StatusCode::kInternal, complaint))
         << frame.header;
     EXPECT_EQ(replica_.version().step(), 5) << frame.header;
+  }
+}
+
+// Starts with version 1 of a published model, whose "a" and "b" are 100 of that letter each.
+class PublishedReplicaTest : public ReplicaTest {
+ protected:
+  void SetUp() override {
+    ASSERT_OK(
+        Receive({Whole(0, 'a', Header(1, 0, Listed("a") + Listed("b"))), Whole(1, 'b'), last_}));
+  }
+
+  static std::string Listed(const std::string& name) {
+    return "tensors { name: '" + name + "' shape: 100 role: ROLE_PUBLISHED dtype: DTYPE_BITS8 }";
+  }
+
+  static std::string Header(int version, int revision = 0, const std::string& tensors = "") {
+    return absl::StrCat("header { version { generation: 1 tensors: 2 step: ", version,
+                        " revision: ", revision, " } ", tensors, " } ");
+  }
+
+  static Frame Whole(int index, char letter, const std::string& header = "") {
+    return {.header =
+                absl::StrCat(header, "slices { count: 100 dtype: DTYPE_BITS8 index: ", index, " }"),
+            .bytes = std::string(100, letter)};
+  }
+
+  static Frame Encoded(int index, const std::string& bytes) {
+    return {.header = absl::StrCat("slices { count: 100 dtype: DTYPE_BITS8 index: ", index,
+                                   " encoded_bytes: ", bytes.size(), " }"),
+            .bytes = bytes};
+  }
+
+  static std::string DeltaBetween(char before, char after) {
+    const std::vector old(100, static_cast<std::byte>(before));
+    const std::vector now(100, static_cast<std::byte>(after));
+    DeltaEncoder encoder(1);
+    encoder.Add(old, now);
+    return encoder.Finish().value();
+  }
+
+  // The version, and each tensor's name and first byte: "1 a=a b=b".
+  std::string Shown() const {
+    std::string text = std::to_string(replica_.version().step());
+    for (const auto& [name, tensor] : replica_.published()) {
+      text += " " + name + "=" + static_cast<char>(tensor.bytes.front());
+    }
+    return text;
+  }
+
+  const Frame last_ = {"last: true"};
+};
+
+TEST_F(PublishedReplicaTest, AVersionThatBreaksOffChangesNothing) {
+  std::deque<Frame> frames = {{Header(2)}, Encoded(0, DeltaBetween('a', 'x')), Whole(1, 'y')};
+  EXPECT_THAT(Receive(frames), FailsWith(Unavailable.code, ""));
+  EXPECT_EQ(Shown(), "1 a=a b=b");
+  frames.push_back(last_);
+  ASSERT_OK(Receive(frames));
+  EXPECT_EQ(Shown(), "2 a=x b=y");
+}
+
+TEST_F(PublishedReplicaTest, ANewListShowsOnlyOnceItIsCompleteAndViewsFollowTheirNames) {
+  const std::span<const std::byte> b = replica_.published().at("b").bytes;
+  EXPECT_THAT(Receive({Whole(0, 'x', Header(2, 1, Listed("c") + Listed("a"))), Whole(1, 'y')}),
+              FailsWith(Unavailable.code, ""));
+  EXPECT_EQ(Shown(), "1 a=a b=b");
+  ASSERT_OK(
+      Receive({Whole(0, 'x', Header(3, 2, Listed("b") + Listed("c"))), Whole(1, 'y'), last_}));
+  EXPECT_EQ(Shown(), "3 b=x c=y");
+  EXPECT_EQ(b.data(), replica_.published().at("b").bytes.data());
+  EXPECT_FALSE(replica_.shapes().contains("a"));
+}
+
+TEST_F(PublishedReplicaTest, AFailedChecksumChangesNothingAndAsksForTheWhole) {
+  const std::deque<Frame> frames = {
+      {Header(2)}, Encoded(0, DeltaBetween('a', 'x')), Encoded(1, DeltaBetween('c', 'y')), last_};
+  EXPECT_THAT(Receive(frames), FailsWith(Unavailable.code, "checksum"));
+  EXPECT_EQ(Shown(), "1 a=a b=b");
+  EXPECT_FALSE(replica_.held().has_value());
+  EXPECT_THAT(Receive(frames), FailsWith(absl::StatusCode::kInternal, "holds no base"));
+  ASSERT_OK(
+      Receive({Whole(0, 'x', Header(2, 0, Listed("a") + Listed("b"))), Whole(1, 'y'), last_}));
+  EXPECT_EQ(Shown(), "2 a=x b=y");
+}
+
+TEST_F(PublishedReplicaTest, MalformedDeltasAreRefused) {
+  const std::vector<std::pair<Frame, std::string>> cases = {
+      {Encoded(1, DeltaBetween('b', 'y') + "!"), "malformed"},
+      {Encoded(1, std::string(100, '\0')), "smaller than"},
+      {{Encoded(1, DeltaBetween('b', 'y')).header}, "less data"},
+      {{"slices { index: 1 count: 101 dtype: DTYPE_BITS8 encoded_bytes: 12 }", {0, 0, 0}}, "range"},
+      {{"slices { index: 1 count: 99 dtype: DTYPE_BITS16 encoded_bytes: 12 }", {0, 0, 0}}, "type"},
+  };
+  for (const auto& [frame, complaint] : cases) {
+    EXPECT_THAT(Receive({Whole(0, 'x', Header(2)), frame, last_}),
+                FailsWith(absl::StatusCode::kInternal, complaint));
+    EXPECT_EQ(Shown(), "1 a=a b=b") << complaint;
   }
 }
 

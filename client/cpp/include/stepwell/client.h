@@ -50,6 +50,7 @@ namespace stepwell {
 inline namespace client {
 
 class Connection;
+class PublishedCopies;
 
 enum class Transport : uint8_t {
   kAuto,  // Shared memory for steps and lookups if the server is on this host, and otherwise TCP.
@@ -75,6 +76,15 @@ struct ConnectOptions {
   std::string key;
   // Lets a token travel without TLS to another host. So does $STEPWELL_INSECURE, as 1, true or yes.
   bool insecure = false;
+};
+
+struct PublishOptions {
+  // Which part of the version this call brings, from 0, and how many it has. A part waits for the
+  // others, and no two may have a tensor of the same name.
+  uint32_t part = 0;
+  uint32_t parts = 1;
+  // The version's number, on which the parts must agree. Default: the next.
+  std::optional<uint64_t> version;
 };
 
 struct CopyOptions {
@@ -117,6 +127,17 @@ class Client {
   // worker is alive in another process.
   absl::StatusOr<Model> Open(const std::string& model, const std::vector<Tensor>& params = {},
                              const OpenOptions& options = {}) const;
+
+  // Makes `tensors` the next version of a published model, which is created if there is none, and
+  // returns its number once it is durable. Readers see all of a version or none. AlreadyExists
+  // unless a given version is above any that the model has had. After a Timeout the version may
+  // have been made.
+  //
+  // The client keeps a copy of each part that it has published, and uploads only the differences
+  // from that. The copy lasts until Delete, or until this client and its copies are gone.
+  absl::StatusOr<uint64_t> Publish(const std::string& model,
+                                   const std::vector<PublishedTensor>& tensors,
+                                   const PublishOptions& options = {}) const;
 
   // Reads a model without taking a seat.
   absl::StatusOr<Reader> Read(const std::string& model, const ReadOptions& options = {}) const;
@@ -174,6 +195,7 @@ class Client {
   explicit Client(std::shared_ptr<const Connection> connection);
 
   std::shared_ptr<const Connection> connection_;
+  std::shared_ptr<PublishedCopies> published_;
 };
 
 }  // namespace client

@@ -17,10 +17,11 @@ namespace stepwell {
 inline namespace client {
 
 struct ReadOptions {
-  // Waits for the model to be created, where otherwise it would be NotFound.
+  // Waits for the model to be created or first published, where otherwise it would be NotFound.
   bool wait = false;
   // Reads this checkpoint, and not the live model.
   std::string checkpoint;
+  // Published tensors travel in their own types, whatever this is.
   Wire wire = Wire::kF32;
 };
 
@@ -37,16 +38,20 @@ class Reader : public RowReader {
   Reader& operator=(Reader&&) noexcept;
   ~Reader();
 
-  // Refreshes the views. After a failure they may mix two steps, until a Pull succeeds.
+  // Refreshes the views, and moves only the differences where those are few. After a failure a
+  // published model's views show the old version, whole. A trained model's may mix two steps, until
+  // a Pull succeeds.
   absl::Status Pull(const PullOptions& options = {});
 
   // Refreshed in place. A view stays valid for the life of the reader, unless a new generation
-  // lacks the tensor or gives it another size or type.
+  // or a new version lacks the tensor, or gives it another size or type.
   const ParamViews& params() const;
   const BufferViews& buffers() const;
+  // A published model has only these. Their bytes are aligned for any type.
+  const PublishedViews& published() const;
   const Shapes& shapes() const;
 
-  // The step that the views show.
+  // The step that the views show, which for a published model is its version.
   uint64_t global_step() const;
   uint64_t generation() const;
   // Whether every worker had finished by then or, outside Sync, some had and the rest had lapsed.

@@ -86,6 +86,8 @@ struct ModelStatus {
   bool unloaded = false;
   // The time since it last stepped, or was opened or loaded.
   absl::Duration idle;
+  // Its values are published, and `global_step` is its version. It has no mode or optimizer.
+  bool published = false;
 };
 
 enum class CopyRole : uint8_t {

@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -60,9 +61,22 @@ struct NamedValues {
   ValuesOrRows values;
 };
 
+// A tensor of a published model, whose bytes are borrowed and travel exactly:
+// {"w", "BF16", {784, 256}, std::as_bytes(std::span(w))}.
+struct PublishedTensor {
+  std::string name;
+  // As safetensors spells it: "BF16", "F8_E4M3", "I64", "BOOL".
+  std::string dtype;
+  Shape shape;
+  std::span<const std::byte> bytes;
+  // Its other names, as a tied weight has.
+  std::vector<std::string> aliases = {};
+};
+
 // Read-only views of a handle's own copy of a model, by name.
 using ParamViews = std::map<std::string, std::span<const float>, std::less<>>;
 using BufferViews = std::map<std::string, Values, std::less<>>;
+using PublishedViews = std::map<std::string, PublishedTensor, std::less<>>;
 using Shapes = std::map<std::string, Shape, std::less<>>;
 
 // How gradients and parameters travel. Both sides hold float32, and round to nearest even.
