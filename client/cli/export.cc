@@ -11,6 +11,7 @@
 #include "client/cpp/download.h"
 #include "client/cpp/messages.h"
 #include "formats/models/file_recorder.h"
+#include "formats/models/published.h"
 #include "proto/tensors.h"
 #include "tensor/cpu_device.h"
 
@@ -72,9 +73,12 @@ absl::Status WriteAll(const Target& main, const Target& state, Progress& downloa
                              precision);
   auto attachments = storage::AttachmentSpool::Create(main_path.parent_path(), main.manifest);
   RETURN_IF_ERROR(Annotate(attachments.status(), DescribePlace(main_path)));
-  // A full export keeps the float32 masters, so that it resumes to the same bits.
+  // A full export keeps the float32 masters, so that it resumes to the same bits. A published
+  // model has no masters.
+  const bool own_types =
+      storage::IsPublished(main.manifest) ? !arguments.precision : arguments.weights_only;
   const storage::FileOptions options = {
-      .tables = &tables, .attachments = &*attachments, .own_float_types = arguments.weights_only};
+      .tables = &tables, .attachments = &*attachments, .own_float_types = own_types};
   const auto spool = [&] { return SpoolPieces(download, main.manifest, tables, *attachments); };
   const size_t all = TotalChunks(main.manifest) + TotalChunks(state.manifest);
   if (all == 0) RETURN_IF_ERROR(spool());
@@ -139,6 +143,8 @@ std::pair<Target, Target> PlanFiles(const v1::Update::Header& header, const Argu
   } else {
     *main.manifest.mutable_job() = header.job();
   }
+  if (storage::IsPublished(main.manifest))
+    main.manifest.mutable_job()->set_step(header.version().step());
   state.manifest.mutable_job()->set_step(header.version().step());
   // The meaning of a slot may depend on them.
   *state.manifest.mutable_job()->mutable_hyperparameters() = header.job().hyperparameters();
@@ -165,6 +171,16 @@ bool HasState(const stored::Manifest& manifest) {
   return std::ranges::any_of(manifest.tensors(), [](const v1::Tensor& tensor) {
     return IsState(tensor) || !tensor.table().slots().empty();
   });
+}
+
+void WarnOfUnknownTypes(const stored::Manifest& manifest) {
+  for (const v1::Tensor& tensor : manifest.tensors()) {
+    if (tensor.role() != v1::ROLE_PUBLISHED) continue;
+    const std::string written = storage::DescribePublished(tensor).ListedType();
+    if (written == tensor.file_dtype()) continue;
+    Warn(absl::StrCat("tensor ", Quoted(tensor.name()), " is of type ", Quoted(tensor.file_dtype()),
+                      ", which files lack, so its bits are written as ", written));
+  }
 }
 
 // Such a file serves to find what overflowed, but must not pass for a backup.
@@ -201,6 +217,10 @@ Output Export(const Client& client, const Arguments& arguments) {
   absl::Status written;  // Only the server's failures are worth another try.
   RETURN_IF_ERROR(connection->Retry(wait, [&]() -> absl::Status {
     ASSIGN_OR_RETURN(const auto download, StartExport(*connection, request, device, wait));
+    if (download->is_published() && !arguments.state_file.empty()) {
+      return InvalidArgument("model ", Quoted(arguments.model), " is published, and has no ",
+                             "optimizer; leave out --optimizer-state");
+    }
     files = PlanFiles(download->header(), arguments, format != storage::FileFormat::kSafetensors);
     Progress chunks(*download, *download, "exporting",
                     FramedBytes(files.first.manifest) + FramedBytes(files.second.manifest));
@@ -210,12 +230,14 @@ Output Export(const Client& client, const Arguments& arguments) {
   RETURN_IF_ERROR(written);
 
   const auto& [main, state] = files;
+  WarnOfUnknownTypes(main.manifest);
   if (arguments.precision == storage::Precision::kHalf && !arguments.weights_only &&
       (HasState(main.manifest) || HasState(state.manifest))) {
     WarnOfHalfState();
   }
   return Report(
-      absl::StrCat("exported step ", state.manifest.job().step(), " of ", Quoted(arguments.model)),
+      absl::StrCat("exported ", storage::IsPublished(main.manifest) ? "version " : "step ",
+                   state.manifest.job().step(), " of ", Quoted(arguments.model)),
       main.path, state.path.empty() ? "" : ", and its optimizer's state to " + Quoted(state.path));
 }
 

@@ -78,7 +78,8 @@ Output Inspect(const Arguments& arguments) {
   const std::string tables_text = ListTables(record, tables);
   nlohmann::ordered_json attachments = nlohmann::json::array();
   const std::string attachments_text = ListAttachments(record, attachments);
-  const uint64_t step = record.scan ? record.scan->step : record.manifest.job().step();
+  const uint64_t step =
+      record.scan ? record.scan->step : record.version.value_or(record.manifest.job().step());
   const bool verified = !record.manifest.checksums().empty() && !arguments.edited;
   if (arguments.json) {
     nlohmann::ordered_json all = {{"format", format},    {"bytes", bytes},
@@ -96,7 +97,7 @@ Output Inspect(const Arguments& arguments) {
       {"checksums", verified           ? "match"
                     : arguments.edited ? "not checked"
                                        : "none"}};
-  if (step > 0) facts.push_back({"step", std::to_string(step)});
+  if (step > 0) facts.push_back({record.version ? "version" : "step", std::to_string(step)});
   if (const auto& scan = record.scan) {
     facts.push_back({"generation", std::to_string(scan->generation)});
     if (scan->since) facts.push_back({"since step", std::to_string(*scan->since)});

@@ -134,7 +134,10 @@ Json ToJson(const ModelStatus& model) {
           {"run_id", model.run_id},
           {"generation", model.generation},
           {"global_step", model.global_step},
-          {"mode", std::visit([](const auto& mode) { return ToJson(mode); }, model.mode)},
+          {"published", model.published},
+          {"mode", model.published
+                       ? Json({{"kind", "published"}})
+                       : std::visit([](const auto& mode) { return ToJson(mode); }, model.mode)},
           {"optimizer", model.optimizer},
           {"tensors", model.tensors},
           {"parameters", model.parameters},

@@ -31,6 +31,7 @@ std::string MemoryInUse(uint64_t reserved, uint64_t limit) {
 
 // The kind, and how many pushes a step needs.
 std::string ModeOf(const ModelStatus& model) {
+  if (model.published) return "published";
   if (const auto* mode = std::get_if<Elastic>(&model.mode)) {
     return absl::StrCat("elastic(", mode->min_workers, ")");
   }
@@ -91,6 +92,10 @@ std::string StateOf(const ModelStatus& model) {
   if (model.diverged) return "diverged: pushes are refused until a checkpoint is restored";
   std::string state = model.workers.empty() || model.idle >= absl::Minutes(1) ? "idle" : "running";
   if (model.finished) state = "finished";
+  if (model.published) {
+    state =
+        model.global_step > 0 ? absl::StrCat("at version ", model.global_step) : "no version yet";
+  }
   if (!model.waiting_for.empty()) state = "waiting for " + model.waiting_for;
   if (model.unloaded) state += " (unloaded)";
   return state + NoteOfLateWorkers(model);
@@ -297,11 +302,13 @@ std::string ServerTable(const std::string& address, const ServerStatus& server) 
 }
 
 std::string ModelTable(const ModelStatus& model, const std::vector<ShardStatus>& shards) {
+  const std::string step = model.published ? "version" : "step";
   const std::string options =
-      std::visit([](const auto& mode) { return OptionsOf(mode); }, model.mode);
+      model.published ? ""
+                      : std::visit([](const auto& mode) { return OptionsOf(mode); }, model.mode);
   std::vector<Row> facts = {{"model", model.name},
                             {"state", StateOf(model)},
-                            {"step", std::to_string(model.global_step)},
+                            {step, std::to_string(model.global_step)},
                             {"idle", Roughly(model.idle)},
                             {"generation", std::to_string(model.generation)},
                             {"mode", ModeOf(model) + options},
@@ -309,7 +316,7 @@ std::string ModelTable(const ModelStatus& model, const std::vector<ShardStatus>&
                             {"tensors", WithCommas(model.tensors)},
                             {"parameters", ParametersOf(model)},
                             {"memory", FormatBytes(model.memory_bytes)},
-                            {"snapshot", absl::StrCat("step ", model.snapshot_step)},
+                            {"snapshot", absl::StrCat(step, " ", model.snapshot_step)},
                             {"journal", FormatBytes(model.journal_bytes)}};
   if (!model.run_id.empty()) facts.insert(facts.begin() + 1, Row{"run", model.run_id});
   if (model.last_step) {

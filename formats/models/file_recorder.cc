@@ -14,6 +14,7 @@
 #include "base/text.h"
 #include "formats/models/checksums.h"
 #include "formats/models/originals.h"
+#include "formats/models/published.h"
 #include "proto/tensors.h"
 
 namespace stepwell::storage {
@@ -81,6 +82,14 @@ class FileRecorder::Writer final : public ItemWriter {
     for (const v1::Tensor& spec : manifest.tensors()) {
       if (!spec.cuts().empty()) return InvalidArgument("a file holds only whole tensors");
       const ElementType held = ItemType(manifest, spec);
+      if (IsBits(spec.dtype())) {
+        FileTensor& values = record.values.emplace_back(DescribePublished(spec));
+        values.source = spool_;
+        values.offset = std::exchange(offset, offset + values.bytes());
+        if (values.type.floating && !values.complex && !options.own_float_types) values.type = held;
+        values.complex &= recorder_.format_ == FileFormat::kSafetensors;
+        continue;
+      }
       const bool complex = recorder_.format_ == FileFormat::kSafetensors && IsComplex(spec);
       record.values.push_back(
           {.shape = {spec.shape().begin(), spec.shape().end()},

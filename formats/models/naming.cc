@@ -17,6 +17,7 @@
 #include "formats/models/burn_ids.h"
 #include "formats/models/burn_state.h"
 #include "formats/models/checksums.h"
+#include "formats/models/published.h"
 #include "proto/tensors.h"
 #include "storage/format_version.h"
 #include "storage/recorder.h"
@@ -327,7 +328,12 @@ absl::StatusOr<FileRecord> ToRecord(Contents contents) {
   record.manifest.mutable_job()->set_structure(contents.structure);
   RETURN_IF_ERROR(contents.optimizer ? ReadBurnState(contents, record)
                                      : ReadNamed(contents, record));
-  if (own) RETURN_IF_ERROR(AdoptManifest(*std::move(own), contents.optimizer, record));
+  if (own && IsPublished(own->manifest)) {
+    *record.manifest.mutable_checksums() = own->manifest.checksums();
+    record.version = own->manifest.job().step();
+  } else if (own) {
+    RETURN_IF_ERROR(AdoptManifest(*std::move(own), contents.optimizer, record));
+  }
   record.scan = scan;
   contents.metadata.erase(kManifestKey);
   for (const auto& [key, value] : contents.metadata) {

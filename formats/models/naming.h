@@ -23,6 +23,7 @@ struct FileRecord {
   std::vector<TableColumns> tables;
   std::vector<FileTensor> attachments;  // One for each of the manifest's attachments.
   std::optional<ScanEntries> scan;      // Set by ToRecord, for an export of tables alone.
+  std::optional<uint64_t> version;      // Set by ToRecord, for an export of a published model.
 };
 
 // Adds a tensor that the server is only to keep.
@@ -34,7 +35,8 @@ absl::StatusOr<Contents> ToContents(const FileRecord& record, FileFormat format)
 
 // In a file from elsewhere, floats are parameters, integers buffers, and floats of 8 bits or
 // fewer attachments. State from a Burn optimizer is named by its parameter's id, since the file has
-// nothing else. The values are not checked.
+// nothing else. The values are not checked. An export of a published model counts as a file from
+// elsewhere, but has checksums.
 absl::StatusOr<FileRecord> ToRecord(Contents contents);
 
 }  // namespace stepwell::storage
