@@ -227,6 +227,7 @@ std::vector<Target> BinaryTargets() {
       {"frame", RunFrame, FrameSeeds, RequestOf},
       {"memory-records", RunMemoryRecords, MemoryRecordSeeds, FirstKindIs<formats::MemoryEvent>},
       {"memory-lines", RunMemoryLines, MemoryLineSeeds},
+      DeltaTarget(),
       LogTarget(),
       {"record", RunRecord, RecordSeeds, FirstKindIs<stored::Manifest>}};
 }

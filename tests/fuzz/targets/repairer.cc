@@ -35,6 +35,7 @@ CallType CallOf(uint8_t kind) {
       {"DeleteCheckpoint", &v1::DeleteCheckpointRequest::default_instance()},
       {"Restore", &v1::RestoreRequest::default_instance()},
       {"Delete", &v1::DeleteRequest::default_instance()},
+      {"Publish", &v1::PublishRequest::default_instance()},
   }};
   return calls.at(kind);
 }
@@ -73,7 +74,10 @@ uint64_t RepairSlice(v1::Slice& slice, const std::vector<v1::Tensor>& tensors) {
     }
   }
   const uint64_t count = slice.count();
-  if (!IsElementType(slice.dtype())) return count + (count + 255) / 256 * sizeof(float);
+  if (slice.encoded_bytes() > 0) return slice.encoded_bytes();
+  if (!IsElementType(slice.dtype()) && !IsBits(slice.dtype())) {
+    return count + (count + 255) / 256 * sizeof(float);
+  }
   const uint64_t element = ElementBytes(FromProto(slice.dtype()));
   if (!slice.has_rows()) return count * element;
   const uint64_t numbers = HasSteps(slice.rows().form()) ? 2 : 1;
@@ -117,6 +121,9 @@ std::string Repairer::Repair(const Piece& piece, Stream& stream) {
     if (const Seat& seat = seats_[{stream.model, stream.worker}]; seat.session.id() != 0) {
       *session = seat.session;
     }
+  }
+  if (piece.kind == kPull && stream.model.empty()) {
+    stream.model = static_cast<const v1::PullRequest&>(*request).model();
   }
   auto* push = FieldIn<v1::Push>(*request, "push");
   if (push != nullptr) {

@@ -1,6 +1,9 @@
 // Scripts that a server accepts in full. Between them they make every call, in every mode, with
 // every optimizer.
 
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+#include "proto/delta.h"
 #include "tests/fuzz/targets/requests.h"
 
 namespace stepwell::fuzz {
@@ -168,6 +171,51 @@ Input OnDisk(const std::string& shape, const std::string& rows) {
           SayAs("0", kStep, "slices { index: 1 count: 1 rows {} } push { sequence: 1 }")};
 }
 
+// A slice with these fields, and the frame's data.
+std::string EncodedSlice(const std::string& fields, const std::string& bytes) {
+  return absl::StrCat("slices { ", fields, " encoded_bytes: ", bytes.size(), " } data: '",
+                      absl::CEscape(bytes), "' ");
+}
+
+Input Publishing() {
+  const std::string w = R"(model: 'm' tensors { name: 'w' shape: 100 aliases: 'tied'
+      role: ROLE_PUBLISHED dtype: DTYPE_BITS16 file_dtype: 'BF16' } )";
+  const std::string flag = R"(model: 'm' slices { dtype: DTYPE_BITS8 }
+      tensors { name: 'flag' role: ROLE_PUBLISHED dtype: DTYPE_BITS8 file_dtype: 'BOOL' } )";
+  const std::string before(200, 'a');
+  const std::string after = "b" + std::string(198, 'a') + "z";
+  DeltaEncoder encoder(2);
+  encoder.Add(std::as_bytes(std::span(before)), std::as_bytes(std::span(after)));
+  const std::string whole = w + "slices { dtype: DTYPE_BITS16 } data: 'a' ";
+  const std::string delta = w + EncodedSlice("dtype: DTYPE_BITS16", encoder.Finish().value());
+  const std::string pull = "model: 'm' encoding { changes_per_byte: 1 } ";
+  const std::string named = "model: 'm' name: 'c' request_id: 9";
+  return {Say(kPublish, whole + "request_id: 1"),
+          Say(kPull, pull),
+          Say(kCreateCheckpoint, named),
+          Say(kPublish, delta + "request_id: 2"),
+          Say(kPublish, delta + "request_id: 2"),
+          Say(kPull, pull + "held { step: 1 tensors: 1 }"),
+          {kCrash},
+          Say(kPublish, whole + "request_id: 3 parts: 2 version: 7"),
+          Say(kPublish, flag + "request_id: 4 parts: 2 version: 7 part: 1", kDuring),
+          {kSnapshot},
+          Say(kRestore, named),
+          Say(kPublish, delta + "request_id: 5")};
+}
+
+Input SparsePushes() {
+  const std::vector<float> levels = {-1, 0.5};
+  std::string sparse = "\2";
+  sparse.append(reinterpret_cast<const char*>(levels.data()), 2 * sizeof(float));
+  Changes{.positions = {0, 7, 4999}, .steps = {1, 0, 1}}.AppendTo(sparse, 1);
+  const std::string push = EncodedSlice("dtype: DTYPE_SPARSE", sparse) +
+                           "push { sequence: 1 encoding { changes_per_byte: 1 } ";
+  return {Say(kOpen, R"(model: 'm' worker: '0' tensors { name: 'w' shape: 5000 } slices {}
+              hyperparameters { optimizer { sgd { momentum: 0.9 } } })"),
+          SayAs("0", kStep, push + "}"), SayAs("0", kStep, push + "held { step: 1 tensors: 1 } }")};
+}
+
 }  // namespace
 
 std::vector<Input> RequestSeeds() {
@@ -188,6 +236,8 @@ std::vector<Input> RequestSeeds() {
           TwoWorkers("sync { workers: 2 }"),
           TwoWorkers("elastic { min_workers: 1 grace: 1 }"),
           TwoWorkers("asynchronous { max_staleness: 1 max_ahead: 1 staleness_exponent: 1 }"),
+          Publishing(),
+          SparsePushes(),
           OnDisk("3", "20"),
           OnDisk("65537", "1")};
 }

@@ -5,6 +5,7 @@
 
 #include "tests/fuzz/targets/requests.h"
 
+#include <algorithm>
 #include <cstdio>
 #include <filesystem>
 #include <memory>
@@ -104,6 +105,9 @@ class Player {
     server::Waiter waiter([](const std::string& reason) { return absl::InternalError(reason); });
     Hashes hashes;
     for (const auto& model : Models()) {
+      // A part that is refused, or that waits, leaves a model which readers do not see yet.
+      const v1::ModelStatus status = catalog_->Status(model->name()).models(0);
+      if (status.published() && status.step() == 0) continue;
       server::Reading reading = model->job().value()->Pull(everything, waiter).value();
       const auto tensors = reading.tensors.list->values();
       repairer_.NoteModel(model->name(), reading.header.version().generation(),
@@ -135,10 +139,19 @@ class Player {
     }
   }
 
+  static bool Interrupts(const Piece& piece) {
+    return (piece.flags & (kDuring | kMore)) == kDuring;
+  }
+
+  bool StreamGoesOn() const {
+    const auto next = std::ranges::find_if_not(rest_, Interrupts);
+    return next != rest_.end() && (next->flags & kMore) != 0;
+  }
+
   // Does what another thread could, as no lock is held while a call reads, writes or reports.
   void Interrupt() {
     constexpr int kDeepest = 4;
-    while (!rest_.empty() && (rest_[0].flags & (kDuring | kMore)) == kDuring && depth_ < kDeepest) {
+    while (!rest_.empty() && Interrupts(rest_[0]) && depth_ < kDeepest) {
       hashes_ = HashModels();
       PlayNext();
     }
@@ -150,6 +163,11 @@ class Player {
       v1::OpenResponse response;
       STEPWELL_CHECK(FrameDecoder().Decode(frame, response).ok());
       if (response.has_opened()) repairer_.NoteSession(response.opened().session());
+      return !response.has_waiting();
+    }
+    if (kind == kPublish) {
+      v1::PublishResponse response;
+      STEPWELL_CHECK(FrameDecoder().Decode(frame, response).ok());
       return !response.has_waiting();
     }
     if (kind != kStep && kind != kPull && kind != kLookup) return true;
@@ -166,7 +184,8 @@ class Player {
     bool committed = false;  // A stream's earlier pushes stand, whatever becomes of it.
     const auto read = [&](grpc::ByteBuffer& frame) {
       const bool later = std::exchange(begun, true);
-      if (later) Interrupt();
+      // A part of a version meets the others only once it has been read, and waits.
+      if (later && (kind != kPublish || StreamGoesOn())) Interrupt();
       if (later && (rest_.empty() || rest_[0].kind != kind || (rest_[0].flags & kMore) == 0)) {
         return false;
       }

@@ -29,6 +29,7 @@ enum Kind : uint8_t {
   kDeleteCheckpoint,
   kRestore,
   kDelete,
+  kPublish,
   // These are not calls.
   kTimePasses,  // A second for each byte.
   kSnapshot,

@@ -50,6 +50,7 @@ std::vector<Target> AllTargets();
 
 std::vector<Target> TextTargets();
 std::vector<Target> BinaryTargets();
+Target DeltaTarget();
 Target LogTarget();
 Target PeerTarget();
 Target RequestTarget();
