@@ -1,28 +1,64 @@
 """Whether a delta is worth its work, which depends on how fast the way to the server is."""
 
+from collections.abc import Sequence
+
 from stepwell._addresses import is_this_host, split_addresses
+from stepwell._receiver import Entry
+from stepwell.v1 import tensor_pb2
 
 #: From this many changes for each byte, deltas are used wherever they are smaller.
 WHEREVER_SMALLER = 1.0
-_FEWEST_CHANGES_PER_BYTE = 0.04
 
-_SECONDS_PER_CHANGE = 25e-9  # To encode one and apply it.
+# What deltas cost the server and the client together, in seconds, as measured on loopback.
+_PER_CHANGE = 30e-9
+_PER_BYTE = 0.5e-9  # Comparing and hashing.
+# The same, with narrowing a reader's float32 to each wire and widening it again.
+_PER_WIDENED_BYTE = {tensor_pb2.DTYPE_BF16: 1e-9, tensor_pb2.DTYPE_F16: 5e-9}
+_PER_TENSOR = 50e-6
+# The work for this many tensors is lost in that of the call.
+_FREE_TENSORS = 16
+
+_FASTEST = 0.8e-9  # Seconds for each byte. gRPC in Python does no better on loopback.
+_SLOW = 80e-9  # 100 Mbit/s.
 _LEAST_TIMED_BYTES = 2 << 20  # Fewer may have come in one burst.
+# A delta also spares the server's log and its standbys, which the link's speed does not show.
+_FEWEST_PUBLISHED_CHANGES_PER_BYTE = 0.04
 
 
 class Link:
-    """Chooses `Encoding.changes_per_byte` for one reader or publisher.
+    """Chooses how many changes a delta may have, for one reader or publisher.
 
     Until a large transfer has been timed, this host is taken to be near and any other to be far.
     """
 
-    def __init__(self, address: str) -> None:
-        """`address` is as the user gave it."""
+    def __init__(self, address: str, *, widens: bool = False) -> None:
+        """`address` is as the user gave it. A reader that `widens` makes float32 of any wire."""
+        self._widens = widens
         is_near = all(map(is_this_host, split_addresses(address)))
-        self.changes_per_byte = _FEWEST_CHANGES_PER_BYTE if is_near else WHEREVER_SMALLER
+        self._seconds_per_byte = _FASTEST if is_near else _SLOW
 
     def note(self, size: int, seconds: float) -> None:
         """Learns from the time that `size` bytes of plain slices took, after the first frame."""
         if size >= _LEAST_TIMED_BYTES:
-            affordable = seconds / size / _SECONDS_PER_CHANGE
-            self.changes_per_byte = min(max(affordable, _FEWEST_CHANGES_PER_BYTE), WHEREVER_SMALLER)
+            self._seconds_per_byte = max(seconds / size, _FASTEST)
+
+    @property
+    def changes_per_byte(self) -> float:
+        """For a publisher, and for a reader that knows nothing of the model."""
+        return max(self._affordable(_PER_BYTE), _FEWEST_PUBLISHED_CHANGES_PER_BYTE)
+
+    def changes_per_byte_for(self, entries: Sequence[Entry], wire: "tensor_pb2.DType") -> float:
+        """`Encoding.changes_per_byte` for a reader of that list. 0 if no delta could pay."""
+        if not entries:
+            return self.changes_per_byte
+        is_narrowed = wire in _PER_WIDENED_BYTE and not entries[0].is_published
+        size = sum(
+            e.size * (2 if is_narrowed and e.is_param else e.dtype.itemsize) for e in entries
+        )
+        per_byte = _PER_WIDENED_BYTE[wire] if is_narrowed and self._widens else _PER_BYTE
+        overhead = _PER_TENSOR * max(len(entries) - _FREE_TENSORS, 0)
+        return self._affordable(per_byte + overhead / max(size, 1))
+
+    def _affordable(self, work_per_byte: float) -> float:
+        saved = self._seconds_per_byte - work_per_byte
+        return min(max(saved / _PER_CHANGE, 0.0), WHEREVER_SMALLER)

@@ -73,7 +73,9 @@ def _pull(
         attempt = service_pb2.PullRequest(held=receiver.held, resend=resend)
         attempt.MergeFrom(request)
         if link:
-            attempt.encoding.changes_per_byte = link.changes_per_byte
+            attempt.encoding.changes_per_byte = link.changes_per_byte_for(
+                receiver.entries, request.encoding.wire
+            )
         call.send([attempt.SerializeToString()])
         call.end()
         with contextlib.ExitStack() as calls:

@@ -82,7 +82,7 @@ class Reader(View):
 
     def __init__(self, connection: Connection, request: service_pb2.PullRequest) -> None:
         super().__init__(connection, request)
-        self._link = None if request.checkpoint else Link(connection.address)
+        self._link = None if request.checkpoint else Link(connection.address, widens=True)
         self.pull()
         self._subject.wait = False  # From here on, a model that is missing has been deleted.
         self._replica.stages = True
