@@ -50,8 +50,8 @@ class Downloader(Listing):
         elif patient:
             request.after = self.header.version.step
             # This has the server keep the held version as a base, if it has let go of it.
-            request.encoding.wire = CODES[_wire_for(self._module)]
-            request.encoding.changes_per_byte = self._link.changes_per_byte
+            wire = request.encoding.wire = CODES[_wire_for(self._module)]
+            request.encoding.changes_per_byte = self._link.changes_per_byte_for(self.entries, wire)
 
         def converse(call: Call) -> service_pb2.Version:
             call.send([request.SerializeToString()])
