@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from bench import report
+from bench import deltas, report
 from bench.sections import GROUPS, SECTIONS
 from bench.summary import Summary
 from bench.workloads import Result
@@ -30,6 +30,7 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="only the section steps, for tuning")
     parser.add_argument("--rounds", type=int, help="of the shorter sections (3; 2 if quick)")
     parser.add_argument("--out", type=Path, default=Path("build/benchmark"), help="a folder")
+    parser.add_argument("--download", action="store_true", help="only fetch what the sections need")
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(known):
         parser.error(f"there is no section {', '.join(unknown)}")
@@ -37,12 +38,16 @@ def main() -> None:
         parser.error("--rounds must be at least 1")
     if arguments.quick and arguments.sections:
         parser.error("--quick chooses the section; give one or the other")
+    chosen = [name for each in arguments.sections for name in GROUPS.get(each, [each])]
+    names = ["steps"] if arguments.quick else list(dict.fromkeys(chosen or SECTIONS))
+    if arguments.download:
+        if "deltas" in names:
+            deltas.download()
+        return
     # Some peers probe outside addresses, or listen on every interface.
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
         parser.error("this needs a network with only loopback; run scripts/bench")
 
-    chosen = [name for each in arguments.sections for name in GROUPS.get(each, [each])]
-    names = ["steps"] if arguments.quick else list(dict.fromkeys(chosen or SECTIONS))
     rounds = arguments.rounds or (2 if arguments.quick else 3)
     arguments.out.mkdir(parents=True, exist_ok=True)
     results = []

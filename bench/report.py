@@ -6,7 +6,7 @@ from pathlib import Path
 
 from matplotlib import pyplot
 
-from bench import operations
+from bench import deltas, operations
 from bench.row_workloads import ROWS, ROWWISE
 from bench.summary import Summary
 from bench.systems import OURS, PEERS, SYSTEMS
@@ -18,8 +18,8 @@ _KERNELS = ("kernel", "streaming", "torch-fused", "torch-product")
 
 
 def markdown(summary: Summary) -> str:
-    parts = (_steps, _speedups, _targets, _operations, _cpu_times, _others, _counts)
-    tables = (part(summary) for part in parts)
+    special = (_operations, _delta_sizes, _delta_times, _cpu_times)
+    tables = (part(summary) for part in (_steps, _speedups, _targets, *special, _others, _counts))
     return "\n".join(table for table in tables if table)
 
 
@@ -80,6 +80,23 @@ def _operations(summary: Summary) -> str:
     return _table(["ms", *operations.NAMES], rows)
 
 
+def _delta_sizes(summary: Summary) -> str:
+    labels = (deltas.CHANGED, *deltas.SIZES)
+    rows = [
+        [rate, *(_figure(summary.counts(deltas.SLOW, rate)[label]) for label in labels)]
+        for rate in deltas.RATES
+    ]
+    return _table(["Bytes for a changed weight, by rate", *labels], rows)
+
+
+def _delta_times(summary: Summary) -> str:
+    rows = [
+        [label, *(_figure(summary.ms(system, rate)) for rate in deltas.RATES)]
+        for system, label in deltas.TIMES.items()
+    ]
+    return _table(["ms, by rate", *deltas.RATES], rows)
+
+
 def _cpu_times(summary: Summary) -> str:
     fields = ("worker_cpu_ms", "server_cpu_ms", "cpu_ms")
     rows = [
@@ -98,6 +115,7 @@ def _counts(summary: Summary) -> str:
         [system, workload, label, _figure(value)]
         for system, workload in summary.measured()
         for label, value in summary.counts(system, workload).items()
+        if system != deltas.SLOW
     ]
     return _table(["Run", "Workload", "Count", "Value"], rows)
 
@@ -107,7 +125,8 @@ def _others(summary: Summary) -> str:
     rows = [
         [system, workload, *(_figure(summary.median(field, system, workload)) for field in fields)]
         for system, workload in summary.measured()
-        if system not in (*SYSTEMS, *_KERNELS) and not system.startswith("operation/")
+        if system not in (*SYSTEMS, *_KERNELS, *deltas.TIMES)
+        and not system.startswith("operation/")
     ]
     return _table(["Run", "Workload", "ms a step", "Mean", "p99", "Server's CPU ms"], rows)
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from bench import (
     compactions,
+    deltas,
     dlrm,
     floors,
     latency,
@@ -183,6 +184,7 @@ SECTIONS: dict[str, tuple[Callable[[], Iterator[Result]], bool]] = {
     "latency": (latency.measure, False),
     "operations": (operations.measure, False),
     "shaped": (shaped, False),
+    "deltas": (deltas.measure, False),
     "shards": (shards, False),
     "standby": (standby, False),
     "stragglers": (stragglers.measure, False),

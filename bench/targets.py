@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from bench import compactions, dlrm, lookups, scaling, stored_tables, stragglers, tables
+from bench import compactions, deltas, dlrm, lookups, scaling, stored_tables, stragglers, tables
 from bench.row_workloads import ROWS
 from bench.summary import Summary
 from bench.systems import SYSTEMS
@@ -44,7 +44,7 @@ def targets(summary: Summary) -> Iterator[Target]:
     """Those for which everything was measured."""
     dense = (_peers, _journal, _wrapper, _tls, _snapshots, _async, _growth, _kernels, _shaped)
     on_tables = (_rows, _dlrm, _stored_tables, _sharded_rows, _lookups, _compactions)
-    for group in (*dense, _memory, _shards, _standby, _stragglers, *on_tables):
+    for group in (*dense, _memory, _deltas, _shards, _standby, _stragglers, *on_tables):
         yield from (each for each in group(summary) if not math.isnan(each.value + each.bound))
 
 
@@ -142,6 +142,20 @@ def _memory(summary: Summary) -> Iterator[Target]:
     for (transport, label), name in itertools.product(_TRANSPORTS.items(), ("large", "gpt2")):
         yield target(label, f"python/{transport}", name, 4)  # Parameters, two moments, one push.
     yield target("across snapshots", "snapshots", "large", 7)  # A snapshot pins the first three.
+
+
+def _deltas(summary: Summary) -> Iterator[Target]:
+    usual = deltas.USUAL
+    size = summary.counts(deltas.SLOW, usual)[deltas.RECEIVED]
+    yield Target(f"Bytes received for a changed weight: {usual}", size, "≤", 1.5)
+    speedup = summary.ms(deltas.SLOW_WHOLE, usual) / summary.ms(deltas.SLOW, usual)
+    yield Target(f"At 100 Mbit/s, the whole model ÷ an update: {usual}", speedup, "≥", 20)
+    for rate in deltas.RATES:
+        speedup = summary.ms(deltas.FAST_WHOLE, rate) / summary.ms(deltas.FAST, rate)
+        yield Target(f"On loopback, the whole model ÷ an update: {rate}", speedup, "≥", 1)
+    counts = summary.counts(deltas.CROWD, usual)
+    encodings = counts[deltas.FOR_ALL] / counts[deltas.FOR_ONE]
+    yield Target(f"Encodings for {deltas.SUBSCRIBERS} subscribers", encodings, "≤", 1)
 
 
 def _shards(summary: Summary) -> Iterator[Target]:
