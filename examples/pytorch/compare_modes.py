@@ -5,7 +5,9 @@ Start it with compare_modes.sh, which gives it a network of its own.
 
 import argparse
 import multiprocessing
+import os
 import socket
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -26,6 +28,8 @@ Data = tuple[torch.Tensor, torch.Tensor]
 SERVER_HOST = "198.51.100.1"  # The bridge that the links meet at.
 DOWNTIME = 2.0
 LABELS = {"sync": "Sync", "elastic": "Elastic", "async": "Async", "diloco": "DiLoCo"}
+USUAL_MODES = list(LABELS)
+LABELS |= {"float32": "Float32", "topk": "TopK"}  # These two are DiLoCo over Sync.
 
 # Forked sites have PyTorch and the data at once. This process never connects, so it may fork.
 fork = multiprocessing.get_context("fork")
@@ -36,7 +40,12 @@ class Run:
     mode: str
     curve: list[tuple[float, float]]  # Seconds, and test accuracy in percent.
     killed_at: float
-    megabytes: float
+    up: float  # In megabytes, as is the next.
+    down: float
+
+    @property
+    def megabytes(self) -> float:
+        return self.up + self.down
 
 
 def evaluate(address: str, mode: str, test: Data, step: Any, results: Connection) -> None:
@@ -58,14 +67,14 @@ def evaluate(address: str, mode: str, test: Data, step: Any, results: Connection
     results.send(curve)
 
 
-def bytes_over(links: Sequence[Link]) -> int:
-    """Both ways, with every header and heartbeat."""
-    total = 0
+def bytes_over(links: Sequence[Link]) -> tuple[int, int]:
+    """From the sites and to them, with every header and heartbeat."""
+    up = down = 0
     for link in links:
         with link.far_end():
             counters = Path("/proc/thread-self/net/dev").read_text().split("far:")[1].split()
-        total += int(counters[0]) + int(counters[8])
-    return total
+        up, down = up + int(counters[8]), down + int(counters[0])
+    return up, down
 
 
 def run(mode: str, address: str, links: Sequence[Link], train: Data, test: Data) -> Run:
@@ -107,7 +116,8 @@ def run(mode: str, address: str, links: Sequence[Link], train: Data, test: Data)
     wait_until(lambda: not any(process.is_alive() for process in processes))
     began = curve[0][0]
     curve = [(moment - began, accuracy) for moment, accuracy in curve]
-    return Run(mode, curve, killed - began, (bytes_over(links) - before) / 1e6)
+    up, down = ((end - start) / 1e6 for start, end in zip(before, bytes_over(links), strict=True))
+    return Run(mode, curve, killed - began, up, down)
 
 
 def plot(runs: Sequence[Run], rate: str, path: Path) -> None:
@@ -129,7 +139,7 @@ def plot(runs: Sequence[Run], rate: str, path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="compare_modes.sh", description=__doc__)
-    parser.add_argument("--modes", nargs="+", choices=LABELS, default=list(LABELS))
+    parser.add_argument("--modes", nargs="+", choices=LABELS, default=USUAL_MODES)
     parser.add_argument("--rate", default="100mbit", help="of each site's link, as tc spells it")
     parser.add_argument("--plot", type=Path, help="a file for accuracy against time")
     parser.add_argument("--data", type=Path, default=sites.DATA, help="the IDX files")
@@ -143,13 +153,19 @@ def main() -> None:
     with (
         bridged_links(sites.SITES, args.rate) as links,
         stepwell.serve(listen=f"{SERVER_HOST}:0", insecure=True) as server,
+        tempfile.TemporaryDirectory() as state,
     ):
+        os.environ["XDG_STATE_HOME"] = state  # Where sites keep their own state under TopK.
         runs = [run(mode, server.address, links, train, test) for mode in dict.fromkeys(args.modes)]
 
-    print("| Mode | Test accuracy | Seconds | MB over the links |\n|---|---:|---:|---:|")
+    print("| Mode | Test accuracy | Seconds | MB over the links | Up | Down |")
+    print("|---|---:|---:|---:|---:|---:|")
     for one in runs:
         seconds, accuracy = one.curve[-1]
-        print(f"| {LABELS[one.mode]} | {accuracy:.2f}% | {seconds:.1f} | {one.megabytes:.1f} |")
+        traffic = f"{one.megabytes:.1f} | {one.up:.3f} | {one.down:.3f}"
+        print(f"| {LABELS[one.mode]} | {accuracy:.2f}% | {seconds:.1f} | {traffic} |")
+    size = sum(param.nbytes for param in sites.make_net().parameters()) / 1e6
+    print(f"\nOf what goes up, {size:.3f} MB are the initial values, which one site sends once.")
     if args.plot:
         plot(runs, args.rate, args.plot)
 

@@ -9,6 +9,7 @@ import argparse
 import math
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 from fashion_mnist import load
@@ -25,8 +26,29 @@ LR = 3e-3
 LEASE = 1.0  # Short, as the whole job is.
 DATA = Path("/usr/share/datasets/fashion-mnist")
 
+NESTEROV = stepwell.SGD(lr=0.7, momentum=0.6, nesterov=True)
+#: The options of each kind of DiLoCo.
+DILOCOS: dict[str, dict[str, Any]] = {
+    "diloco": {
+        "outer": NESTEROV,
+        "mode": stepwell.Elastic(min_workers=2, grace=0.25, lease=LEASE),
+        "wire": "int8",
+        "exact_resume": False,  # Adam's moments would be eight times the bytes of a push.
+    },
+    "float32": {"outer": NESTEROV, "mode": stepwell.Sync(SITES), "exact_resume": False},
+    "topk": {
+        # Sites mostly send different entries, each of which the mean divides by their number.
+        # Momentum would keep weights moving after their turn, and so make each reply larger.
+        "outer": stepwell.SGD(lr=2.5),
+        "mode": stepwell.Sync(SITES),
+        "wire": stepwell.TopK(density=0.02, bits=2),
+    },
+}
+
 #: The global steps in which each mode sees the same number of images.
-STEPS = {"sync": BATCHES, "elastic": BATCHES, "async": SITES * BATCHES, "diloco": BATCHES // EVERY}
+STEPS = {"sync": BATCHES, "elastic": BATCHES, "async": SITES * BATCHES}
+STEPS |= dict.fromkeys(DILOCOS, BATCHES // EVERY)
+RATES = dict.fromkeys(STEPS, LR) | {"async": LR / SITES, "topk": 5e-3}
 
 
 def make_net() -> nn.Module:
@@ -36,20 +58,17 @@ def make_net() -> nn.Module:
 def wrap(
     net: nn.Module, mode: str, site: int, address: str | None
 ) -> stepwell.torch.DiLoCo | stepwell.torch.RemoteOptimizer:
-    adam = torch.optim.Adam(net.parameters(), lr=LR / SITES if mode == "async" else LR, fused=True)
-    if mode == "diloco":
+    adam = torch.optim.Adam(net.parameters(), lr=RATES[mode], fused=True)
+    if mode in DILOCOS:
         return stepwell.torch.DiLoCo(
             net,
             adam,
             name=mode,
-            outer=stepwell.SGD(lr=0.7, momentum=0.6, nesterov=True),
             every=EVERY,
             worker=site,
-            mode=stepwell.Elastic(min_workers=2, grace=0.25, lease=LEASE),
-            wire="int8",
-            exact_resume=False,  # Adam's moments would be eight times the bytes of a push.
             address=address,
             transport="tcp",
+            **DILOCOS[mode],
         )
     rounds = {
         "sync": stepwell.Sync(SITES),
@@ -78,9 +97,11 @@ def train(
         torch.manual_seed(site)
         start = optimizer.global_step
         while optimizer.global_step < STEPS[mode]:
-            if mode == "diloco":  # The inner rate is the site's own business.
+            if mode in DILOCOS:  # The inner rate is the site's own business.
                 progress = optimizer.global_step / STEPS[mode]
-                optimizer.param_groups[0]["lr"] = LR * (1 + math.cos(math.pi * progress)) / 2
+                optimizer.param_groups[0]["lr"] = (
+                    RATES[mode] * (1 + math.cos(math.pi * progress)) / 2
+                )
             batch = torch.randint(len(images), (BATCH,))
             loss = nn.functional.cross_entropy(net(images[batch] / 255), labels[batch])
             optimizer.zero_grad()

@@ -19,6 +19,9 @@ from stepwell.torch._state_folder import StateFolder, StateRoot
 SITE = "site/"
 
 _FILE = "file"  # The section that has the digest.
+#: The section that has the groups' options, where they are not as the script first asked. The rest
+#: of the loop's section then seldom changes, and so is seldom sent.
+_STEERED = "steered"
 _MOST_BYTES_TO_SEND = 4096  # Of a tracked object. Small ones outlive the disk, at little cost.
 
 
@@ -50,9 +53,13 @@ class SiteRecord(Record):
         self._marks |= _fingerprints(self._loaded)
 
     def sections(self) -> set[str]:
-        return super().sections() - {_FILE} | self._loaded.keys()
+        return super().sections() - {_FILE, _STEERED} | self._loaded.keys()
 
     def read(self, model: stepwell.Model, section: str) -> Any:
+        if section == _saved.LOOP and _STEERED in super().sections():
+            loop = super().read(model, section)
+            pairs = zip(loop["asked"], super().read(model, _STEERED), strict=False)
+            return loop | {"options": [asked | steered for asked, steered in pairs]}
         if section not in self._loaded:
             return super().read(model, section)
         if section.startswith(SITE):  # They are several times the size of the model.
@@ -73,9 +80,13 @@ class SiteRecord(Record):
         if self._folder is None or not self._on_disk:
             return super().complete(draft, plain)
         filed, self._drafted = {**self._drafted, **plain}, {}
-        loop = filed.pop(_saved.LOOP)
+        loop = dict(filed.pop(_saved.LOOP))
+        steered = [
+            {name: value for name, value in now.items() if (name, value) not in asked.items()}
+            for now, asked in zip(loop.pop("options"), loop["asked"], strict=False)
+        ]
         digest = self._folder.write(_codec.packed_parts(filed))
-        return super().complete(draft, {_saved.LOOP: loop, _FILE: digest})
+        return super().complete(draft, {_saved.LOOP: loop, _STEERED: steered, _FILE: digest})
 
     def commit(self, draft: Draft) -> None:
         super().commit(draft)
