@@ -425,6 +425,7 @@ absl::StatusOr<stored::LogEntry> Committer::CommitVersion(uint64_t version,
   const auto votes = CollectVotes(std::move(preparations), next, 1, prepare_here);
   if (!votes.ok()) replica_->Abort();
   RETURN_IF_ERROR(votes.status());
+  if (votes->ticket != 0) context_.Pass(Point::kVoted);
   stored::Decision decision;
   decision.set_ticket(votes->ticket);
   StepReport unused;

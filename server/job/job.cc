@@ -410,7 +410,11 @@ absl::StatusOr<Reading> Job::ReadWhenDue(const v1::PullRequest& request, Waiter&
     }
     RETURN_IF_ERROR(AwaitProgress(seen, /*held_back=*/false, waiter));
   }
-  if (const auto now = summary(); request.list_only()) return Listing(now->tensors, now->version);
+  if (const auto now = summary(); request.list_only()) {
+    Reading listing = Listing(now->tensors, now->version);
+    listing.header.set_finished(finished);
+    return listing;
+  }
   if (context_.options.alone() && !request.job() && !request.has_contents() && !request.rows() &&
       !request.has_scan() && !request.encoding().touched()) {
     peer::Claim unused;

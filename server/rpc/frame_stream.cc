@@ -89,9 +89,7 @@ absl::Status FrameStream::Send(Reading reading, const v1::Encoding& encoding) {
 }
 
 absl::Status FrameStream::Send(Reading reading, const v1::Encoding& encoding, FrameSink& sink) {
-  ASSIGN_OR_RETURN(const uint64_t bytes, WriteUpdate(std::move(reading), encoding, sink));
-  observer_.OnSent(bytes);
-  return absl::OkStatus();
+  return WriteUpdate(std::move(reading), encoding, sink, observer_);
 }
 
 absl::Status FrameStream::WriteFrame(const grpc::ByteBuffer& frame) {

@@ -18,9 +18,10 @@ constexpr size_t kMostCoveredByAFrame = 8 * kSpanBytes;
 
 class UpdateWriter {
  public:
-  UpdateWriter(const v1::Encoding& encoding, FrameSink& sink) : encoding_(encoding), sink_(sink) {}
+  UpdateWriter(const v1::Encoding& encoding, FrameSink& sink, Observer& observer)
+      : encoding_(encoding), sink_(sink), observer_(observer) {}
 
-  absl::StatusOr<uint64_t> Write(Reading reading) {
+  absl::Status Write(Reading reading) {
     const TensorList& list = *reading.tensors.list;
     const Attachments attachments = reading.contents ? reading.header.attachments() : Attachments();
     v1::Update::Header& header = *frame_.mutable_header() = std::move(reading.header);
@@ -44,8 +45,7 @@ class UpdateWriter {
     }
     RETURN_IF_ERROR(AwaitDurable(reading.receipt));
     frame_.set_last(true);
-    RETURN_IF_ERROR(Flush());
-    return total_bytes_;
+    return Flush();
   }
 
  private:
@@ -195,26 +195,27 @@ class UpdateWriter {
   }
 
   absl::Status Flush() {
+    // First, so that a client that has its update finds it counted.
+    observer_.OnSent(std::exchange(frame_bytes_, 0));
     RETURN_IF_ERROR(sink_.Send(frame_));
     frame_.Clear();
     frame_covers_ = 0;
-    total_bytes_ += std::exchange(frame_bytes_, 0);
     return absl::OkStatus();
   }
 
   const v1::Encoding& encoding_;
   FrameSink& sink_;
+  Observer& observer_;
   v1::Update frame_;
   size_t frame_bytes_ = 0;
   size_t frame_covers_ = 0;
-  uint64_t total_bytes_ = 0;
 };
 
 }  // namespace
 
-absl::StatusOr<uint64_t> WriteUpdate(Reading reading, const v1::Encoding& encoding,
-                                     FrameSink& sink) {
-  return UpdateWriter(encoding, sink).Write(std::move(reading));
+absl::Status WriteUpdate(Reading reading, const v1::Encoding& encoding, FrameSink& sink,
+                         Observer& observer) {
+  return UpdateWriter(encoding, sink, observer).Write(std::move(reading));
 }
 
 }  // namespace stepwell::server

@@ -3,7 +3,8 @@
 #include <cstddef>
 #include <span>
 
-#include "absl/status/statusor.h"
+#include "absl/status/status.h"
+#include "server/replica/observer.h"
 #include "server/replica/reading.h"
 
 namespace stepwell::server {
@@ -25,8 +26,8 @@ class FrameSink {
   virtual absl::Status Send(v1::Update& frame) = 0;
 };
 
-// Cuts `reading` into the frames of an update. Returns the bytes of values in them.
-absl::StatusOr<uint64_t> WriteUpdate(Reading reading, const v1::Encoding& encoding,
-                                     FrameSink& sink);
+// Cuts `reading` into the frames of an update, and tells `observer` the bytes of values in each.
+absl::Status WriteUpdate(Reading reading, const v1::Encoding& encoding, FrameSink& sink,
+                         Observer& observer);
 
 }  // namespace stepwell::server

@@ -21,6 +21,7 @@ def connect(cluster):
     [
         (1, 0, "committed"),
         (1, 0, "applied"),
+        (3, 0, "voted"),
         (3, 0, "committed"),
         (3, 1, "committed"),
     ],

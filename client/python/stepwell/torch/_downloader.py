@@ -42,8 +42,8 @@ class Downloader(Listing):
         """Whether the module holds that version, with no edits."""
         return self.held == version and Weights(self._module).marks() == self._marks
 
-    def latest(self, wait: Wait, patient: bool) -> service_pb2.Version:
-        """If `patient`, it waits for one that is not held, or for every worker to finish."""
+    def latest(self, wait: Wait, patient: bool) -> service_pb2.Update.Header:
+        """If `patient`, it waits for a version that is not held, or for every worker to finish."""
         request = service_pb2.PullRequest(model=self._model, list_only=True, held=self.held)
         if patient and self.held is None:
             request.wait = True
@@ -53,10 +53,10 @@ class Downloader(Listing):
             wire = request.encoding.wire = CODES[_wire_for(self._module)]
             request.encoding.changes_per_byte = self._link.changes_per_byte_for(self.entries, wire)
 
-        def converse(call: Call) -> service_pb2.Version:
+        def converse(call: Call) -> service_pb2.Update.Header:
             call.send([request.SerializeToString()])
             call.end()
-            return read_first_frame(call, wait)[2].header.version
+            return read_first_frame(call, wait)[2].header
 
         return self._connection.exchange("Pull", wait, converse)
 

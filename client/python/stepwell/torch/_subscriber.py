@@ -48,10 +48,7 @@ class Subscriber:
 
     @property
     def finished(self) -> bool:
-        """Whether it has found that a trained model's workers had all finished at `version`.
-
-        If they finish after it has loaded their last step, only a call with `wait` finds that.
-        """
+        """Whether it has found that a trained model's workers had all finished at `version`."""
         return self._final == self._downloader.header.version
 
     def update(self, wait: bool = True) -> int:
@@ -96,9 +93,9 @@ class Subscriber:
     def _fetch(self, patient: bool) -> int:
         downloader, wait = self._downloader, self._connection.start_wait()
         patient = bool(patient) and self._fetched is None
-        latest = downloader.latest(wait, patient)
-        if patient and latest == downloader.held:
-            self._final = latest
+        listing = downloader.latest(wait, patient)
+        latest = listing.version
+        self._final = latest if listing.finished else None
         if self._fetched is None:
             if downloader.has(latest):
                 return latest.step
