@@ -133,7 +133,7 @@ def test_a_slower_link_affords_more_changes():
     near = Link("127.0.0.1:7450", widens=True)
     far = Link("127.0.0.1:7450,far.invalid:7450", widens=True)  # A link connects to nothing.
     fast, slow = advice(near), advice(far)
-    assert (fast, slow) == ([pytest.approx(0.01), 0, 0], [1, 1, 1])
+    assert (fast, slow) == ([0.025, 0, 0], [1, 1, 1])
     near.note(1000, seconds=1)
     assert advice(near) == fast
     near.note(12_500_000, seconds=1)

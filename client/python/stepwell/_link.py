@@ -12,8 +12,7 @@ WHEREVER_SMALLER = 1.0
 # What deltas cost the server and the client together, in seconds, as measured on loopback.
 _PER_CHANGE = 30e-9
 _PER_BYTE = 0.5e-9  # Comparing and hashing.
-# The same, with narrowing a reader's float32 to each wire and widening it again.
-_PER_WIDENED_BYTE = {tensor_pb2.DTYPE_BF16: 1e-9, tensor_pb2.DTYPE_F16: 5e-9}
+_PER_WIDENED_F16_BYTE = 5e-9  # NumPy is slow to narrow a reader's float32 again.
 _PER_TENSOR = 50e-6
 # The work for this many tensors is lost in that of the call.
 _FREE_TENSORS = 16
@@ -21,6 +20,10 @@ _FREE_TENSORS = 16
 _FASTEST = 0.8e-9  # Seconds for each byte. gRPC in Python does no better on loopback.
 _SLOW = 80e-9  # 100 Mbit/s.
 _LEAST_TIMED_BYTES = 2 << 20  # Fewer may have come in one burst.
+# The server's work overlaps the client's, so this many are no slower than the whole on any link,
+# as long as little else adds to the cost of each byte.
+_FEWEST_CHANGES_PER_BYTE = 0.025
+_NEGLIGIBLE_PER_BYTE = 0.25e-9
 # A delta also spares the server's log and its standbys, which the link's speed does not show.
 _FEWEST_PUBLISHED_CHANGES_PER_BYTE = 0.04
 
@@ -51,13 +54,15 @@ class Link:
         """`Encoding.changes_per_byte` for a reader of that list. 0 if no delta could pay."""
         if not entries:
             return self.changes_per_byte
-        is_narrowed = wire in _PER_WIDENED_BYTE and not entries[0].is_published
+        is_narrowed = wire != tensor_pb2.DTYPE_F32 and not entries[0].is_published
         size = sum(
             e.size * (2 if is_narrowed and e.is_param else e.dtype.itemsize) for e in entries
         )
-        per_byte = _PER_WIDENED_BYTE[wire] if is_narrowed and self._widens else _PER_BYTE
-        overhead = _PER_TENSOR * max(len(entries) - _FREE_TENSORS, 0)
-        return self._affordable(per_byte + overhead / max(size, 1))
+        extra = _PER_TENSOR * max(len(entries) - _FREE_TENSORS, 0) / max(size, 1)
+        if is_narrowed and self._widens and wire == tensor_pb2.DTYPE_F16:
+            extra += _PER_WIDENED_F16_BYTE
+        fewest = _FEWEST_CHANGES_PER_BYTE if extra <= _NEGLIGIBLE_PER_BYTE else 0.0
+        return max(self._affordable(_PER_BYTE + extra), fewest)
 
     def _affordable(self, work_per_byte: float) -> float:
         saved = self._seconds_per_byte - work_per_byte
