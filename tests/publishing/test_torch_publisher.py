@@ -99,6 +99,28 @@ def test_ranks_publish_one_version_together(publisher, server, name, ranks):
         assert_holds(served, net)
 
 
+@pytest.mark.parametrize(
+    ("other", "options", "problem"),
+    [
+        (nn.ModuleDict({"stage": mlp()}), {}, "missing"),
+        (mlp(), {"dtype": torch.bfloat16}, "as .*BF16"),
+    ],
+    ids=["module", "dtype"],
+)
+def test_ranks_that_differ_are_told_each_time(publisher, other, options, problem):
+    ranks = [publisher(mlp(), part=(0, 2)), publisher(other, part=(1, 2), **options)]
+    for _ in range(2):
+        for call in [in_background(each.publish) for each in ranks]:
+            with pytest.raises(stepwell.InvalidArgument, match=f"{problem}.*the same module"):
+                call.result(PATIENCE)
+
+
+def test_attach_points_to_subscriber(publisher, server, name):
+    publisher(mlp()).publish()
+    with pytest.raises(stepwell.InvalidArgument, match=r"is published.*Subscriber"):
+        stepwell.torch.attach(mlp(), name, address=server.address)
+
+
 def test_shares_are_balanced():
     sizes = [1, 9, 2, 4, 4, 3, 5, 0, 2]
     ranks = share_out(sizes, 3)

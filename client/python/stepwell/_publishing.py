@@ -14,10 +14,11 @@ from stepwell._arrays import Array
 from stepwell._call import Call, Wait
 from stepwell._connection import Connection
 from stepwell._deltas import SPAN_BYTES, UNSIGNED, encode_delta
-from stepwell._errors import InvalidArgument
+from stepwell._errors import InvalidArgument, NotFound
 from stepwell._frames import FRAME_BYTES, with_data
 from stepwell._link import Link
 from stepwell._published_types import BITS_CODES, width_of
+from stepwell._pulling import pull_header
 from stepwell.v1 import service_pb2, tensor_pb2
 
 
@@ -105,9 +106,15 @@ class Publication:
         self._kept.append(copies)
         return made
 
-    def forget(self) -> None:
-        """Frees the copy."""
-        self._kept.clear()
+    def tensors_of(self, version: int) -> Sequence[tensor_pb2.Tensor] | None:
+        """Those of all its parts. None if the model is no longer at that version."""
+        request = service_pb2.PullRequest(model=self._name, list_only=True)
+        try:
+            header = pull_header(self._connection, request, self._connection.start_wait())
+        except NotFound:
+            return None
+        present = [spec for spec in header.tensors if not spec.removed]
+        return present if header.version.step == version else None
 
     def _copy(
         self, offered: Sequence[Offered], specs: Sequence[tensor_pb2.Tensor]

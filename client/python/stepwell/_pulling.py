@@ -8,7 +8,7 @@ from stepwell._call import Call, Wait
 from stepwell._connection import Connection
 from stepwell._errors import Error
 from stepwell._link import Link
-from stepwell._receiver import Fetched, Followers, Receiver, Source, claim_parts
+from stepwell._receiver import Fetched, Followers, Receiver, Source, claim_parts, read_first_frame
 from stepwell.v1 import service_pb2
 
 T = TypeVar("T")
@@ -58,6 +58,19 @@ def pull_into(
             return
         request = service_pb2.PullRequest.FromString(request.SerializeToString())
         request.ClearField("after")  # The receiver now holds that later step.
+
+
+def pull_header(
+    connection: Connection, request: service_pb2.PullRequest, wait: Wait
+) -> service_pb2.Update.Header:
+    """The answer to a request that is `list_only`."""
+
+    def converse(call: Call) -> service_pb2.Update.Header:
+        call.send([request.SerializeToString()])
+        call.end()
+        return read_first_frame(call, wait)[2].header
+
+    return connection.exchange("Pull", wait, converse)
 
 
 def _pull(

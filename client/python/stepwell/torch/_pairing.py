@@ -27,6 +27,10 @@ def pair(
             outgrown one of those becomes an attachment, where any other mismatch is a mistake.
     """
     free = {entry.index: entry for entry in entries}
+    if any(entry.is_published for entry in free.values()):
+        raise stepwell.InvalidArgument(
+            "the model is published, and not trained here; follow it with stepwell.torch.Subscriber"
+        )
     positions = {id(m.value): entry.index for m, entry in earlier.items() if m.is_parameter}
     found = {m: free.pop(at) for m in members if (at := positions.get(id(m.value), -1)) in free}
     by_name = {alias: entry for entry in free.values() for alias in entry.spec.aliases}
