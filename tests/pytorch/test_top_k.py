@@ -290,6 +290,25 @@ def test_abandoned_folders_go_from_the_default_folder_alone(site, new_name, file
     assert chosen.exists()
 
 
+def test_a_state_dir_inside_the_default_folder_is_never_abandoned(site, new_name, tmp_path):
+    chosen = tmp_path / "stepwell/sites/mine"
+    Walker(site, model=new_name(), state_dir=chosen).walk(EVERY)
+    os.utime(chosen, (0, 0))  # Pushes touch only the folder within it.
+    Walker(site)
+    assert len(list(chosen.glob("*/*"))) == 1
+
+
+def test_a_user_with_no_home_is_asked_for_a_folder(site, tmp_path, monkeypatch):
+    monkeypatch.delenv("XDG_STATE_HOME")
+    monkeypatch.delenv("HOME", raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)  # As in a container with any user's id.
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(stepwell.InvalidArgument, match=r"no home folder.*state_dir="):
+        site(mlp())
+    Walker(site, state_on_server=True).walk(EVERY)
+    assert not (tmp_path / "~").exists()
+
+
 def test_a_push_takes_an_eightieth_of_the_bytes_and_its_reply_little_more(site, traffic):
     net = seeded(lambda: nn.Sequential(nn.Linear(4, 512), nn.Linear(512, 512), nn.Linear(512, 2)))
     inner = optim.Adam(net.parameters())
@@ -308,6 +327,7 @@ def test_mistakes_are_explained(site, wrap, client, name, tmp_path):
         ("another state_dir=", lambda: site(net, state_dir=tmp_path / "file")),
         ("must be a path", lambda: site(net, state_dir=True)),
         ("not both", lambda: site(net, state_dir=tmp_path, state_on_server=True)),
+        (r"stepwell\.TopK\(", lambda: site(net, wire="topk")),
         ("DiLoCo alone", lambda: wrap(net, sgd(net), wire=WIRE)),
         ("DiLoCo alone", lambda: client.open(name, {"w": [0.0]}, wire=WIRE)),
     ]:

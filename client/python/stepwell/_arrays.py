@@ -48,7 +48,8 @@ def wire_dtype(wire: str) -> DType:
         return {"f32": F32, "bf16": BF16, "f16": F16, "int8": Q8}[wire]
     except (KeyError, TypeError):
         raise InvalidArgument(
-            f'wire must be "f32", "bf16", "f16" or "int8", not {wire!r}'
+            f'wire must be "f32", "bf16", "f16", "int8" or, for DiLoCo, a stepwell.TopK(...), not '
+            f"{wire!r}"
         ) from None
 
 

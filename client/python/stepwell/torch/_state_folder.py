@@ -20,6 +20,7 @@ from stepwell.v1 import service_pb2
 StatePath = str | os.PathLike[str]
 
 _ABANDONED_AFTER_SECONDS = 30 * 24 * 3600
+_SEAT_FOLDERS = "*-" + "[0-9a-f]" * 32
 _REMEDY = "give DiLoCo another state_dir=, or state_on_server=True"
 
 
@@ -31,10 +32,15 @@ class StateRoot:
             raise stepwell.InvalidArgument(f"state_dir must be a path, not {state_dir!r}")
         self._is_default = state_dir is None
         path = _default_root() if state_dir is None else os.path.expanduser(state_dir)
+        self._lacks_home = self._is_default and not os.path.isabs(path)
         self.path = Path(path).absolute()
 
     def prepare(self) -> None:
         """Raises unless files can be written there."""
+        if self._lacks_home:  # It would be a folder called "~", wherever the site is started.
+            raise stepwell.InvalidArgument(
+                f"this user has no home folder to keep the site's state in; set $HOME, or {_REMEDY}"
+            )
         try:
             _make_folder(self.path)
             tempfile.TemporaryFile(dir=self.path).close()
@@ -44,8 +50,8 @@ class StateRoot:
             ) from None
 
     def remove_abandoned(self, but_for: Path) -> None:
-        """Only from the default folder, which its user may not know of."""
-        for folder in self.path.glob("*") if self._is_default else ():
+        """Only seats' folders, and only from the default one, which its user may not know of."""
+        for folder in self.path.glob(_SEAT_FOLDERS) if self._is_default else ():
             with contextlib.suppress(OSError):
                 is_old = folder.stat().st_mtime < time.time() - _ABANDONED_AFTER_SECONDS
                 if is_old and folder != but_for:
