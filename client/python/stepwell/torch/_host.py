@@ -14,24 +14,12 @@ import numpy as np
 import torch
 
 from stepwell._arrays import BF16, F16, F32, I64, Array, DType
+from stepwell._published_types import TYPE_NAMES
 
 K = TypeVar("K")
 
-_TORCH_NAMES = {
-    "BOOL": "bool",
-    "C64": "complex64",
-    "BF16": "bfloat16",
-    "F8_E4M3": "float8_e4m3fn",
-    "F8_E4M3FNUZ": "float8_e4m3fnuz",
-    "F8_E5M2": "float8_e5m2",
-    "F8_E5M2FNUZ": "float8_e5m2fnuz",
-    "F8_E8M0": "float8_e8m0fnu",
-    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
-    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
-}
 #: PyTorch's types, by the names that safetensors gives them, and the other way round.
-TYPES = {code: getattr(torch, name) for code, name in _TORCH_NAMES.items() if hasattr(torch, name)}
+TYPES = {code: getattr(torch, name) for code, name in TYPE_NAMES.items() if hasattr(torch, name)}
 TYPE_CODES = {dtype: code for code, dtype in TYPES.items()}
 
 #: The types in which values travel.
