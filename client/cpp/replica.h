@@ -93,7 +93,7 @@ class Replica {
 
   // Whether the views show a published version, which no update may touch until it is complete.
   // A trained model's plain slices go straight to their place, which saves a copy of each.
-  bool ShowsVersion() const { return !published_.empty(); }
+  bool ShowsVersion() const { return !published_.empty() && version_.generation() != 0; }
 
   std::vector<Entry> entries_;
   // What the views show, while `entries_` is the list of a version that is not complete.

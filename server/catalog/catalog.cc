@@ -20,6 +20,7 @@
 #include "server/job/job_message.h"
 #include "server/job/requests.h"
 #include "server/partition/limits.h"
+#include "server/partition/new_version.h"
 #include "server/partition/placement.h"
 #include "server/partition/table_spec.h"
 #include "server/replica/warm_replicas.h"
@@ -241,9 +242,7 @@ absl::StatusOr<uint64_t> Catalog::Publish(const v1::PublishRequest& request, Rec
   ASSIGN_OR_RETURN(TensorListRef tensors, CheckPublish(request));
   // The other shards are taken to have as much memory as this one.
   const uint64_t share = DensePartition::Footprint(*tensors, 0) / context_.options.shards();
-  if (const MemoryBudget& budget = context_.workspace.budget; share > budget.limit()) {
-    return NoMemoryForVersion(share, budget.limit() - budget.reserved());
-  }
+  RETURN_IF_ERROR(CheckVersionFits(share, context_.workspace.budget));
   if (!Find(request.model()).ok()) {
     RETURN_IF_ERROR(cluster_.ConfirmHealth());
     ASSIGN_OR_RETURN(stored::ModelHeader header, HeaderOf(v1::Job()));

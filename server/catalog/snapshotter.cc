@@ -340,12 +340,18 @@ absl::StatusOr<v1::RestoreResponse> Snapshotter::Restore(Job* job,
   restored.set_generation(generation);
   *restored.mutable_record() = checkpoint.record();
   restored.set_restore_request_id(request_id);
+  const auto note_reached = [&](const stored::ModelHeader& header) {
+    restored.set_reused_steps(std::max(header.reused_steps(), header.rounds().step() + 1));
+  };
   if (job != nullptr) {
     RETURN_IF_ERROR(job->InTurn([&](Committer& committer, const Coordinator& /*coordinator*/) {
-      const stored::ModelHeader& header = committer.replica().header();
-      restored.set_reused_steps(std::max(header.reused_steps(), header.rounds().step() + 1));
+      note_reached(committer.replica().header());
       return absl::OkStatus();
     }));
+  } else if (manifest.model().published()) {
+    // Its log cannot be read, so the snapshot has the highest version that is known.
+    const auto snapshot = DescribeRecord(context_, *folder_, entry_.snapshot().lead());
+    if (snapshot.ok()) note_reached(snapshot->model());
   }
   v1::RestoreResponse& response = *restored.mutable_restore_response();
   response.set_generation(generation);

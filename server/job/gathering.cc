@@ -10,6 +10,8 @@
 namespace stepwell::server {
 namespace {
 
+constexpr const char* kAwaitingCommit = "the version to be committed";
+
 uint32_t PartsOf(const v1::PublishRequest& request) { return std::max(request.parts(), 1U); }
 
 std::string DescribePart(const v1::PublishRequest& request) {
@@ -22,15 +24,16 @@ std::string DescribePart(const v1::PublishRequest& request) {
 
 absl::StatusOr<uint64_t> Gathering::Join(VersionPart part, Waiter& waiter, Find find,
                                          Commit commit) {
-  Member member{.part = part};
+  Member member{.part = part, .waiter = &waiter};
   {
     const Turnstile::Turn turn(turnstile_);
     ASSIGN_OR_RETURN(const std::optional<uint64_t> earlier, find());
     if (earlier) return *earlier;
+    DropAbandoned(*part.request);
     ASSIGN_OR_RETURN(const std::vector<VersionPart> all, Enter(member));
     if (!all.empty()) AnswerAll(commit(all));
   }
-  const absl::Status waited = Await(member, waiter);
+  const absl::Status waited = Await(member);
   // A commit may be using the part's values, which are the caller's.
   std::optional<Turnstile::Turn> turn;
   if (!waited.ok()) turn.emplace(turnstile_);
@@ -38,6 +41,21 @@ absl::StatusOr<uint64_t> Gathering::Join(VersionPart part, Waiter& waiter, Find 
   if (member.result) return *member.result;
   members_.erase(part.request->part());
   return waited;
+}
+
+void Gathering::DropAbandoned(const v1::PublishRequest& request) {
+  absl::ReleasableMutexLock lock(&mu_);
+  const std::map<uint32_t, Member*> members = members_;
+  lock.Release();
+  if (members.size() + 1 < PartsOf(request)) return;
+  for (const auto& [number, member] : members) {
+    const absl::Status open = member->waiter->Interject(kAwaitingCommit);
+    if (open.ok()) continue;
+    const absl::MutexLock relock(&mu_);
+    members_.erase(number);
+    member->result = open;
+    answered_.SignalAll();
+  }
 }
 
 absl::StatusOr<std::vector<VersionPart>> Gathering::Enter(Member& member) {
@@ -67,14 +85,14 @@ void Gathering::AnswerAll(const absl::StatusOr<uint64_t>& result) {
   answered_.SignalAll();
 }
 
-absl::Status Gathering::Await(const Member& member, Waiter& waiter) {
+absl::Status Gathering::Await(const Member& member) {
   const uint32_t parts = PartsOf(*member.part.request);
   const absl::MutexLock lock(&mu_);
   while (!member.result) {
     uint32_t missing = 0;
     while (members_.contains(missing)) ++missing;
-    RETURN_IF_ERROR(waiter.Wait(mu_, answered_, [&] {
-      if (missing == parts) return std::string("the version to be committed");
+    RETURN_IF_ERROR(member.waiter->Wait(mu_, answered_, [&] {
+      if (missing == parts) return std::string(kAwaitingCommit);
       return absl::StrCat("part ", missing, " of ", parts, " to be published");
     }));
   }

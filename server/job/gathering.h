@@ -37,13 +37,20 @@ class Gathering {
  private:
   struct Member {
     VersionPart part;
+    Waiter* waiter = nullptr;
     std::optional<absl::StatusOr<uint64_t>> result;  // Guarded by `mu_`.
   };
 
-  // These two run in a turn. The first returns all the parts, if that was the last.
+  // These three run in a turn.
+
+  // Withdraws the parts whose clients have gone, if `request` would complete their version. A call
+  // notices that by itself only at its next report.
+  void DropAbandoned(const v1::PublishRequest& request) ABSL_LOCKS_EXCLUDED(mu_);
+  // Returns all the parts, if that was the last.
   absl::StatusOr<std::vector<VersionPart>> Enter(Member& member) ABSL_LOCKS_EXCLUDED(mu_);
   void AnswerAll(const absl::StatusOr<uint64_t>& result) ABSL_LOCKS_EXCLUDED(mu_);
-  absl::Status Await(const Member& member, Waiter& waiter) ABSL_LOCKS_EXCLUDED(mu_);
+
+  absl::Status Await(const Member& member) ABSL_LOCKS_EXCLUDED(mu_);
 
   Turnstile turnstile_;  // Members come and go only in a turn.
   absl::Mutex mu_;

@@ -41,9 +41,7 @@ absl::StatusOr<std::optional<uint64_t>> FindVersion(const stored::ModelHeader& h
 }
 
 uint64_t NextVersion(const stored::ModelHeader& header) {
-  // A log that is damaged, or is not kept, does not say how far the model had got.
-  const uint64_t reached = header.reused_steps() == UINT64_MAX ? 0 : header.reused_steps();
-  return std::max(header.rounds().step() + 1, reached);
+  return std::max(header.rounds().step() + 1, header.reused_steps());
 }
 
 }  // namespace stepwell::server

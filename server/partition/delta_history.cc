@@ -18,7 +18,7 @@ constexpr size_t kFewestBases = 2;
 constexpr absl::Duration kBaseLife = absl::Hours(1);
 
 // So that a burst of large steps, as at the start of training, is not taken for the rule.
-constexpr int kDenseStepsBeforePause = 3;
+constexpr int kUselessBasesBeforePause = 3;
 constexpr int kLongestPauseLog2 = 6;
 
 // Estimates how many elements of `tensors` have changed since `base`, for each byte that they take
@@ -70,9 +70,11 @@ DeltaOffer DeltaHistory::Offer(const peer::Claim& claim, uint64_t step, const Te
   // A version replaces chunks and never copies them, so its base costs no time.
   const bool published = list.size() > 0 && list[0].role() == v1::ROLE_PUBLISHED;
   const v1::DType wire = published ? v1::DTYPE_F32 : claim.wire();
-  DeltaOffer offer{.step = step};
+  DeltaOffer offer{.step = step, .wire = claim.wire()};
   const auto held = Find(claim.held_step(), wire);
   if (held != kept_.end() && claim.held_tensors() > 0 && claim.held_step() != step) {
+    unused_bases_ = 0;
+    newcomers_paused_until_ = 0;
     --held->readers;
     held->used_at = absl::Now();
     offer.base = held->base;
@@ -90,9 +92,10 @@ DeltaOffer DeltaHistory::Offer(const peer::Claim& claim, uint64_t step, const Te
       if (density > held->most_changes_per_byte) kept_.erase(held);
     }
   }
-  if (step >= pause_until_ || claim.changes_per_byte() >= density_) {
-    Keep(claim, step, wire, std::move(values));
-  }
+  const bool paused = (step < pause_until_ && claim.changes_per_byte() < density_) ||
+                      (step < newcomers_paused_until_ && claim.held_tensors() == 0);
+  if (!paused) Keep(claim, step, wire, std::move(values));
+  if (!published) DropUnfollowed(step);
   Prune();
   return offer;
 }
@@ -112,14 +115,33 @@ void DeltaHistory::Keep(const peer::Claim& claim, uint64_t step, v1::DType wire,
   if (is_new || claim.held_tensors() == 0 || claim.held_step() != step) ++kept->readers;
   kept->most_changes_per_byte = std::max(kept->most_changes_per_byte, claim.changes_per_byte());
   kept->used_at = absl::Now();
+  kept->is_followed |= claim.held_tensors() > 0;
+}
+
+void DeltaHistory::DropUnfollowed(uint64_t step) {
+  if (std::ranges::count(kept_, false, &Kept::is_followed) <= std::ptrdiff_t{kFewestBases}) return;
+  kept_.erase(std::ranges::find(kept_, false, &Kept::is_followed));
+  if (++unused_bases_ < kUselessBasesBeforePause) return;
+  newcomers_paused_until_ = step + (uint64_t{1} << kLongestPauseLog2);
 }
 
 void DeltaHistory::NoteTooDense(uint64_t step, double changes_per_byte) {
   if (std::exchange(last_dense_step_, step) == step) return;
   density_ = changes_per_byte;
-  dense_steps_ = std::min(dense_steps_ + 1, kDenseStepsBeforePause + kLongestPauseLog2);
-  if (dense_steps_ < kDenseStepsBeforePause) return;
-  pause_until_ = step + (uint64_t{1} << (dense_steps_ - kDenseStepsBeforePause));
+  dense_steps_ = std::min(dense_steps_ + 1, kUselessBasesBeforePause + kLongestPauseLog2);
+  if (dense_steps_ < kUselessBasesBeforePause) return;
+  pause_until_ = step + (uint64_t{1} << (dense_steps_ - kUselessBasesBeforePause));
+}
+
+void DeltaHistory::NoteChange(uint64_t step) {
+  for (Kept& each : kept_) {
+    if (each.step == step) each.used_at = absl::Now();
+  }
+  Prune();
+}
+
+void DeltaHistory::Clear() {
+  for (const Kept& each : std::exchange(kept_, {})) each.base->Release();
 }
 
 void DeltaHistory::Prune() {
@@ -127,7 +149,7 @@ void DeltaHistory::Prune() {
   const absl::Time stale = absl::Now() - kBaseLife;
   const uint64_t recent = kept_[kept_.size() - std::min(kept_.size(), kFewestBases)].step;
   std::erase_if(kept_, [&](const Kept& each) {
-    return each.step < recent && (each.readers <= 0 || each.used_at < stale);
+    return each.used_at < stale || (each.step < recent && each.readers <= 0);
   });
   while (kept_.size() > (all_.crowded() ? kFewestBases : kMostBases)) kept_.pop_front();
 }

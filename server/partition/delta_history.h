@@ -23,7 +23,8 @@ struct DeltaOffer {
 
   std::shared_ptr<DeltaBase> base;
   std::vector<bool> covered;
-  uint64_t step = 0;  // That the reader is being sent.
+  uint64_t step = 0;               // That the reader is being sent.
+  v1::DType wire = v1::DTYPE_F32;  // Of parameters, in all the base's deltas.
   // So much has changed that this reader wants a delta only where nothing has.
   bool too_dense = false;
 };
@@ -39,10 +40,12 @@ class DeltaHistory {
   DeltaOffer Offer(const peer::Claim& claim, uint64_t step, const TensorList& list,
                    std::span<const uint32_t> included, std::vector<BufferRef> values);
 
-  // Drops the bases that are unlikely to be asked for.
-  void Prune();
-  // For a new revision, whose readers are sent everything again.
-  void Clear() { kept_.clear(); }
+  // For a change to the replica, which was at `step`. A base ages only once it is of an earlier
+  // one.
+  void NoteChange(uint64_t step);
+  // For a new revision, whose readers are sent everything again, or for a replica that is closing.
+  // Readers that are being sent deltas get the rest whole.
+  void Clear();
 
  private:
   struct Kept {
@@ -53,10 +56,14 @@ class DeltaHistory {
     int64_t readers = 0;
     float most_changes_per_byte = 0;
     absl::Time used_at;
+    bool is_followed = false;  // One of them had read the model before, and so may well again.
   };
 
   std::deque<Kept>::iterator Find(uint64_t step, v1::DType wire);
   void Keep(const peer::Claim& claim, uint64_t step, v1::DType wire, std::vector<BufferRef> values);
+  // Drops the bases that are unlikely to be asked for.
+  void Prune();
+  void DropUnfollowed(uint64_t step);
   void NoteTooDense(uint64_t step, double changes_per_byte);
 
   DeltaBases& all_;
@@ -68,6 +75,9 @@ class DeltaHistory {
   uint64_t last_dense_step_ = 0;
   uint64_t pause_until_ = 0;
   double density_ = 0;
+  // Likewise while readers that come for the first time, as evaluations do, keep not coming back.
+  int unused_bases_ = 0;
+  uint64_t newcomers_paused_until_ = 0;
 };
 
 // The type in which a tensor is sent to a client that asks for `wire`.

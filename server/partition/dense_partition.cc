@@ -648,7 +648,7 @@ absl::Status NoMemoryForModel(uint64_t needed, uint64_t available, uint64_t limi
 
 absl::Status NoMemoryForVersion(uint64_t needed, uint64_t available) {
   return WithMissingBytes(
-      ShortOfMemory("the new version, with any that it replaces, needs ", FormatBytes(needed),
+      ShortOfMemory("the model, with room for its next version, needs ", FormatBytes(needed),
                     " of memory, but only ", FormatBytes(available), " is free; ",
                     kRaiseMemoryLimit, ", or delete a model"),
       needed - std::min(needed, available));

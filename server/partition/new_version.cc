@@ -99,6 +99,8 @@ absl::StatusOr<NewVersion> MakeVersion(const stored::Published& entry,
   NewVersion version{.list = dense.tensors()};
   if (!entry.tensors().empty()) {
     ASSIGN_OR_RETURN(version.list, TensorList::Create(entry.tensors()));
+    RETURN_IF_ERROR(
+        CheckVersionFits(DensePartition::Footprint(*version.list, 0), workspace.budget));
   }
   ASSIGN_OR_RETURN(std::vector<Patch> patches, LayOutVersion(entry, chunks, dense, version));
   uint64_t copies = 0;
@@ -111,6 +113,11 @@ absl::StatusOr<NewVersion> MakeVersion(const stored::Published& entry,
   });
   for (const Patch& patch : patches) RETURN_IF_ERROR(patch.status);
   return version;
+}
+
+absl::Status CheckVersionFits(uint64_t footprint, const MemoryBudget& budget) {
+  if (footprint <= budget.limit() / 2) return absl::OkStatus();
+  return NoMemoryForVersion(2 * footprint, budget.limit() - budget.reserved());
 }
 
 bool HaveSameLayout(const v1::Tensor& a, const v1::Tensor& b) {

@@ -23,6 +23,10 @@ absl::StatusOr<NewVersion> MakeVersion(const stored::Published& entry,
                                        std::span<const BufferRef> chunks, DensePartition& dense,
                                        Workspace& workspace);
 
+// ResourceExhausted unless a shard could hold a version of this `footprint` beside the next. One
+// that fitted only once could never be replaced.
+absl::Status CheckVersionFits(uint64_t footprint, const MemoryBudget& budget);
+
 // Whether two published tensors have the same size of element and the same shape, so that one can
 // be sent as a delta from the other.
 bool HaveSameLayout(const v1::Tensor& a, const v1::Tensor& b);

@@ -83,8 +83,11 @@ void ApplyToHeader(const stored::LogEntry& entry, const TensorList& before, cons
   }
   if (const stored::RolledBack& rolled_back = entry.rolled_back(); entry.has_rolled_back()) {
     header.set_generation(rolled_back.generation());
-    header.set_reused_steps(rolled_back.has_reused_steps() ? rolled_back.reused_steps()
-                                                           : UINT64_MAX);
+    if (rolled_back.has_reused_steps()) {
+      header.set_reused_steps(rolled_back.reused_steps());
+    } else if (!header.published()) {  // Whose next version is counted from it.
+      header.set_reused_steps(UINT64_MAX);
+    }
     if (rolled_back.has_restore_response()) {
       header.set_restore_request_id(rolled_back.restore_request_id());
       *header.mutable_restore_response() = rolled_back.restore_response();

@@ -330,10 +330,10 @@ absl::StatusOr<stored::LogEntry> Replica::Apply(const stored::Decision& decision
                               StepAfter(entry, header_.rounds().step()))) {
     header_.set_diverged(true);
   }
+  history_.NoteChange(header_.rounds().step());
   const uint64_t revision = header_.revision();
   ApplyToHeader(entry, *before, *dense_->tensors(), header_);
   if (header_.revision() != revision) history_.Clear();
-  history_.Prune();
   if (entry.opened().has_hyperparameters()) slots_ = SlotsPerParameter(header_.hyperparameters());
   has_unlogged_rows_ = entry.rows_written().unlogged();
   if (pending_->receipt.writer) receipt_ = std::move(pending_->receipt);

@@ -156,7 +156,8 @@ class Replica {
 
   // What the client lacks. `claim` gets what stands for the same on the other shards.
   absl::StatusOr<Reading> Read(const Query& query, peer::Claim& claim);
-  // If it is still at `held`, keeps that as a base for a reader's next delta. A restart loses them.
+  // If it is still at `held`, keeps that step as the base of a reader's next delta. The base that
+  // the reader was sent may have gone, as in a restart.
   void KeepBase(const v1::Version& held, const v1::Encoding& encoding);
   // This shard's part of a read. Unavailable unless the replica is at the claim's state.
   absl::StatusOr<PinnedTensors> Pin(const peer::Claim& claim);

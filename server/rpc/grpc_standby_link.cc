@@ -104,6 +104,7 @@ class GrpcStandbyLink final : public StandbyLink {
       ASSIGN_OR_RETURN(peer::Answer answer, call_->Finish(last));
       const absl::MutexLock lock(&link_.mu_);
       link_.idle_.swap(call_);
+      link_.idle_since_ = absl::Now();
       return answer;
     }
 
@@ -112,11 +113,11 @@ class GrpcStandbyLink final : public StandbyLink {
     std::unique_ptr<Call> call_;
   };
 
-  // Each ping does this, so that no call lies unused for long enough to be broken unnoticed.
+  // Pings do this, so that no call lies unused for long enough to be broken unnoticed.
   void DropIdleCall() ABSL_LOCKS_EXCLUDED(mu_) {
     std::unique_ptr<Call> idle;
     const absl::MutexLock lock(&mu_);
-    idle.swap(idle_);
+    if (absl::Now() > idle_since_ + absl::Seconds(1)) idle.swap(idle_);
   }
 
   const uint32_t shard_;
@@ -126,6 +127,7 @@ class GrpcStandbyLink final : public StandbyLink {
   absl::Mutex mu_;
   std::set<grpc::ClientContext*> calls_ ABSL_GUARDED_BY(mu_);
   bool cancelled_ ABSL_GUARDED_BY(mu_) = false;
+  absl::Time idle_since_ ABSL_GUARDED_BY(mu_);
   std::unique_ptr<Call> idle_ ABSL_GUARDED_BY(mu_);  // Last, since its end uses the others.
 };
 

@@ -69,7 +69,8 @@ class UpdateWriter {
     const v1::Tensor& spec = (*tensors.list)[index];
     const v1::DType dtype = encoding_.readable() ? spec.dtype() : SentAs(spec, encoding_.wire());
     const size_t count = ChunkCount(tensors.list->elements(index));
-    const bool offered = tensors.deltas.Covers(index);
+    // On a follower, the offer was made for the request that went to the lead.
+    const bool offered = tensors.deltas.Covers(index) && SentAs(spec, tensors.deltas.wire) == dtype;
     const size_t at_once = offered ? ChunksInSpan(ElementBytes(FromProto(dtype))) : 1;
     Cursor cursor{.tensor = index, .spec = spec, .dtype = dtype, .offset = OwnPart(spec).offset};
     if (count == 0) BeginSlice(cursor);

@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 
 import stepwell
@@ -58,6 +59,36 @@ def test_a_version_that_a_restore_undid_is_not_reused_after_a_restart(new_cluste
     cluster.start()
     assert client.read("m").global_step == 1
     assert client.publish("m", {"w": [3]}) == 58
+
+
+def test_a_rollback_does_not_make_later_restores_reuse_versions(new_cluster):
+    cluster = new_cluster(1).start(durability="snapshot")
+    client = connect(cluster)
+    client.publish("m", {"w": [1]})
+    client.checkpoint("m", "first")
+    cluster.kill()
+    cluster.start()
+    assert [client.publish("m", {"w": [value]}) for value in (2, 3)] == [2, 3]
+    client.restore("m", "first")
+    assert client.publish("m", {"w": [4]}) == 4
+
+
+def test_a_model_that_could_never_be_replaced_is_refused(new_cluster):
+    client = connect(new_cluster(1, memory_limit="128MiB").start())  # 64 MiB for tensors.
+    with pytest.raises(stepwell.ResourceExhausted, match="room for its next version"):
+        client.publish("m", {"w": np.zeros(33 << 20, "u1")})
+    assert client.status().models == {}
+
+
+def test_readers_that_never_come_back_leave_few_copies_of_a_trained_model(new_cluster):
+    client, ones = connect(new_cluster(1).start()), np.ones(1 << 20, "f4")
+    with client.open("m", {"w": ones}, optimizer=stepwell.SGD()) as model:
+        model.step({"w": ones})
+        before = client.status().memory_reserved_bytes
+        for _ in range(10):
+            client.read("m")
+            model.step({"w": ones})
+        eventually(lambda: client.status().memory_reserved_bytes <= before + 2 * ones.nbytes)
 
 
 def test_a_server_with_no_room_for_bases_still_gives_the_right_values(new_cluster):

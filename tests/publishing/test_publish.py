@@ -4,6 +4,7 @@ import gc
 import weakref
 from unittest import mock
 
+import grpc
 import numpy as np
 import pytest
 import torch
@@ -11,6 +12,7 @@ import torch
 import stepwell
 from stepwell import _publishing
 from stepwell._published_types import NUMPY_TYPES, TYPE_NAMES
+from stepwell.v1 import service_pb2 as pb
 from tests.publishing.versions import (
     assert_holds,
     counting,
@@ -249,6 +251,27 @@ def test_an_abandoned_part_is_in_no_version(connect, name):
 
     eventually(publishes)
     assert_holds(client.read(name), nudged(SMALL), 2)
+
+
+def test_a_part_whose_process_has_died_completes_no_version(new_cluster):
+    cluster = new_cluster(1).start()
+    client = stepwell.connect(cluster.address)
+    request = pb.PublishRequest(model="m", part=1, parts=2, request_id=7)
+    with grpc.insecure_channel(cluster.address) as channel:
+        publish = channel.stream_stream("/stepwell.v1.ParameterServer/Publish")
+        call = publish(iter([request.SerializeToString()]))
+        for _ in range(
+            6
+        ):  # By now its reports, at which it looks at its stream, are a second apart.
+            assert pb.PublishResponse.FromString(next(call)).waiting.reason
+        call.cancel()
+        # A later call on the same connection shows that the server has had the cancellation.
+        channel.unary_unary("/stepwell.v1.ParameterServer/GetCluster")(b"", timeout=PATIENCE)
+
+    first = start_part(client, "m", {"a": [1]}, part=(0, 2))
+    assert stepwell.connect(cluster.address).publish("m", {"b": [2]}, part=(1, 2)) == 1
+    assert first.result(PATIENCE) == 1
+    assert_holds(client.read("m"), {"a": np.array([1]), "b": np.array([2])}, 1)
 
 
 def test_a_part_may_be_replaced(connect, name):
