@@ -370,7 +370,7 @@ class Receiver(ABC):
             fetched.stores.append(store)
             return
         slices, start = parse_slices(frame, at)
-        arrivals = list(_arrivals(fetched.entries, slices, len(frame) - start))
+        arrivals = list(arrivals_in(fetched.entries, slices, len(frame) - start))
         if not all(arrival.encoded_bytes for arrival in arrivals):
             fetched.stores.append(store)
         for arrival in arrivals:
@@ -419,7 +419,7 @@ class Receiver(ABC):
         return layout, memoryview(frame)[at + len(layout.slices) :]
 
     def _lay_out(self, serialized: bytes, slices: Sequence[tensor_pb2.Slice], size: int) -> _Layout:
-        arrivals = list(_arrivals(self.entries, slices, size))
+        arrivals = list(arrivals_in(self.entries, slices, size))
         store = self._plan([arrival for arrival in arrivals if not arrival.encoded_bytes])
         deltas = [arrival for arrival in arrivals if arrival.encoded_bytes]
         return _Layout(serialized, store, deltas, frozenset(part.index for part in slices))
@@ -434,7 +434,7 @@ def _despite_ctrl_c(work: Callable[[T], None], argument: T) -> None:
         raise
 
 
-def _arrivals(
+def arrivals_in(
     entries: Sequence[Entry], slices: Sequence[tensor_pb2.Slice], data_bytes: int
 ) -> Iterator[Arrival]:
     offset = 0

@@ -9,14 +9,14 @@ from torch import nn
 
 import stepwell
 from stepwell._arrays import BF16, CODES, F16, F32, Array, DType
-from stepwell._call import Call, Wait
+from stepwell._call import Wait
 from stepwell._connection import Connection
 from stepwell._deltas import UNSIGNED
 from stepwell._frames import parse_slices
 from stepwell._link import Link
-from stepwell._pulling import fetch_update
+from stepwell._pulling import fetch_update, pull_header
 from stepwell._reader import View
-from stepwell._receiver import Arrival, Followers, Listing, Source, _arrivals, read_first_frame
+from stepwell._receiver import Arrival, Followers, Listing, Source, arrivals_in, read_first_frame
 from stepwell.torch import _attach, _attached
 from stepwell.torch._download import Download
 from stepwell.torch._host import WIRE_TYPES
@@ -52,13 +52,7 @@ class Downloader(Listing):
             # This has the server keep the held version as a base, if it has let go of it.
             wire = request.encoding.wire = CODES[_wire_for(self._module)]
             request.encoding.changes_per_byte = self._link.changes_per_byte_for(self.entries, wire)
-
-        def converse(call: Call) -> service_pb2.Update.Header:
-            call.send([request.SerializeToString()])
-            call.end()
-            return read_first_frame(call, wait)[2].header
-
-        return self._connection.exchange("Pull", wait, converse)
+        return pull_header(self._connection, request, wait)
 
     def download(self, latest: service_pb2.Version, wait: Wait) -> Download:
         """Gets `latest` or a later version, with nothing `wanting`. It only reads the module."""
@@ -114,7 +108,7 @@ class Downloader(Listing):
     def _take(self, download: Download, _: object, frame: bytes, at: int, __: object) -> None:
         slices, start = parse_slices(frame, at)
         data = memoryview(frame)[start:]
-        for arrival in _arrivals(download.entries, slices, len(data)):
+        for arrival in arrivals_in(download.entries, slices, len(data)):
             key = arrival.entry.index
             if key not in download.values:  # It has been removed.
                 continue
