@@ -1,4 +1,4 @@
-# Alerts for Stepwell. docs/metrics.md describes them, and alerts_test.yml tests them.
+# Alerts for Stepwell. docs/monitoring.md describes them, and alerts_test.yml tests them.
 groups:
   - name: stepwell
     rules:

@@ -1,7 +1,7 @@
 # Fixed once installed: a volume belongs to a cluster of one size. See docs/sharding.md.
 shards: 1
 
-# Of each shard: its primary, and the standbys that take over from it. docs/deployment.md says how
+# Of each shard: its primary, and the standbys that take over from it. docs/kubernetes.md says how
 # to change it.
 copies: 1
 # With fewer than this in sync, a shard serves nothing.
