@@ -1,5 +1,7 @@
 """The links between pages lead somewhere."""
 
+import re
+
 import pytest
 
 from tests.docs.markdown import PAGES, ROOT, anchors, page_id, relative_links
@@ -18,6 +20,10 @@ def test_relative_links_resolve(page):
     assert [link for link in relative_links(page) if not resolves(page, link)] == []
 
 
-def test_the_readme_links_to_every_page():
-    linked = {link.partition("#")[0] for link in relative_links(ROOT / "README.md")}
-    assert {page_id(page) for page in PAGES} - linked == {"README.md"}
+def test_the_navigation_and_the_index_have_every_page_in_the_same_order():
+    navigation = re.findall(r": (\S+\.md)$", (ROOT / "mkdocs.yml").read_text(), re.MULTILINE)
+    index = [link.removeprefix("../") for link in relative_links(ROOT / "docs/index.md")]
+    pages = [page.name for page in ROOT.glob("docs/*.md")]
+
+    assert sorted(navigation) == sorted([*pages, "CHANGELOG.md", "CONTRIBUTING.md"])
+    assert ["index.md", *index] == navigation

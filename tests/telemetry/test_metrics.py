@@ -70,7 +70,8 @@ def test_every_alert_reads_real_metrics_and_is_tested_and_documented():
     alerts = set(re.findall(r"alert: (\w+)", ALERTS))
     tests = (ROOT / "deploy/prometheus/alerts_test.yml").read_text()
     assert alerts == set(re.findall(r"alertname: (\w+)", tests))
-    assert alerts == set(re.findall(r"^\| `(Stepwell\w+)`", DOCS, re.MULTILINE))
+    monitoring = (ROOT / "docs/monitoring.md").read_text()
+    assert alerts == set(re.findall(r"^\| `(Stepwell\w+)`", monitoring, re.MULTILINE))
 
 
 def test_the_lead_says_who_is_slow_and_who_is_awaited(busy_cluster):
