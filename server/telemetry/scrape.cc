@@ -313,7 +313,7 @@ std::string Scrape(const Metrics& metrics, std::optional<Overview> overview, boo
                    const std::optional<std::string>& model_prefix) {
   Exposition out;
   ExposeTotals(metrics.totals(), out);
-  out.Gauge("ready", "1 if the server has recovered and accepts calls.", {}, ready);
+  out.Gauge("ready", "1 if the server accepts calls, or is a standby in sync.", {}, ready);
   if (!overview) return std::move(out).Finish();
 
   ExposeServer(*overview, out);
