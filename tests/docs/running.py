@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import stepwell
 from tests.docs.markdown import python_source
@@ -12,6 +13,8 @@ def run_page(page, folder, **variables):
     """Checks that the page's blocks run in `folder`, on a new server, with any more variables."""
     script = folder / f"{page.name}.py"
     script.write_text(python_source(page), "utf-8")
+    programs = Path(os.environ["STEPWELL_SERVER"]).parent
+    variables["PATH"] = f"{programs}{os.pathsep}{variables.get('PATH', os.environ['PATH'])}"
 
     with stepwell.serve() as server:
         result = subprocess.run(

@@ -18,5 +18,11 @@ def test_a_pages_blocks_run_in_order(page, tmp_path):
     run_page(page, tmp_path)
 
 
+def test_the_burn_guide_starts_with_the_example_that_is_built_and_run():
+    example = (ROOT / "client/burn/examples/regression.rs").read_text("utf-8")
+    program = example.partition("\n\n")[2]  # Without its opening comment.
+    assert f"```rust\n{program}```" in (ROOT / "docs/burn.md").read_text("utf-8")
+
+
 def test_the_readme_shows_the_change_to_a_pytorch_script():
     assert "RemoteOptimizer(" in python_source(ROOT / "README.md")

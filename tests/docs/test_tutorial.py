@@ -16,6 +16,7 @@ from tests.docs.markdown import ROOT, python_source, shell_blocks
 from tests.python.waiting import PATIENCE, eventually
 
 TUTORIAL = ROOT / "docs/tutorial.md"
+SHOW_STATUS = 'echo "<status $?>"'
 
 
 class Terminal:
@@ -84,11 +85,11 @@ def test_killing_the_server_and_a_worker_leaves_the_same_hash(terminal, address)
     terminal.enter(calm)
     terminal.enter(rough)
     eventually(lambda: step() > 0)
-    terminal.enter(kill_server)
+    terminal.enter(kill_server + SHOW_STATUS)
     terminal.enter(restart)
     recovered = step()
     eventually(lambda: step() > recovered)
-    terminal.enter(kill_worker)
+    terminal.enter(kill_worker + SHOW_STATUS)
     interrupted = step()
     terminal.enter(finish)
     assert 0 < recovered < interrupted < step()
@@ -96,5 +97,5 @@ def test_killing_the_server_and_a_worker_leaves_the_same_hash(terminal, address)
 
     hashes = dict(re.findall(r"(\w+) ended with hash (\w{16})", terminal.text))
     assert hashes["rough"] == hashes["calm"]
-    assert terminal.text.count("Killed") == 2
+    assert terminal.text.count(f"<status {128 + signal.SIGKILL}>") == 2
     assert "Traceback" not in terminal.text

@@ -159,7 +159,8 @@ TEST_P(DeltaTest, RoundTripsLongGaps) {
   ExpectRoundTrip(before, after, width_, 1);
   size_t at = 0;
   for (const size_t gap : {0, 255, 256, 3839, 3840, 4095, 4096, 65535, 69376}) {
-    if ((at += gap) < after.size()) ++after[at++];
+    at += gap;
+    if (at < after.size()) ++after[at++];
   }
   ExpectRoundTrip(before, after, width_, 0);
 }
