@@ -10,8 +10,6 @@
 namespace stepwell::server {
 namespace {
 
-constexpr const char* kAwaitingCommit = "the version to be committed";
-
 uint32_t PartsOf(const v1::PublishRequest& request) { return std::max(request.parts(), 1U); }
 
 std::string DescribePart(const v1::PublishRequest& request) {
@@ -29,7 +27,7 @@ absl::StatusOr<uint64_t> Gathering::Join(VersionPart part, Waiter& waiter, Find 
     const Turnstile::Turn turn(turnstile_);
     ASSIGN_OR_RETURN(const std::optional<uint64_t> earlier, find());
     if (earlier) return *earlier;
-    DropAbandoned(*part.request);
+    DropAbandoned();
     ASSIGN_OR_RETURN(const std::vector<VersionPart> all, Enter(member));
     if (!all.empty()) AnswerAll(commit(all));
   }
@@ -43,19 +41,14 @@ absl::StatusOr<uint64_t> Gathering::Join(VersionPart part, Waiter& waiter, Find 
   return waited;
 }
 
-void Gathering::DropAbandoned(const v1::PublishRequest& request) {
-  absl::ReleasableMutexLock lock(&mu_);
-  const std::map<uint32_t, Member*> members = members_;
-  lock.Release();
-  if (members.size() + 1 < PartsOf(request)) return;
-  for (const auto& [number, member] : members) {
-    const absl::Status open = member->waiter->Interject(kAwaitingCommit);
-    if (open.ok()) continue;
-    const absl::MutexLock relock(&mu_);
-    members_.erase(number);
-    member->result = open;
-    answered_.SignalAll();
-  }
+void Gathering::DropAbandoned() {
+  const absl::MutexLock lock(&mu_);
+  const size_t dropped = std::erase_if(members_, [](const auto& entry) {
+    Member& member = *entry.second;
+    if (member.waiter->IsCancelled()) member.result = absl::CancelledError("the client has gone");
+    return member.result.has_value();
+  });
+  if (dropped > 0) answered_.SignalAll();
 }
 
 absl::StatusOr<std::vector<VersionPart>> Gathering::Enter(Member& member) {
@@ -92,7 +85,7 @@ absl::Status Gathering::Await(const Member& member) {
     uint32_t missing = 0;
     while (members_.contains(missing)) ++missing;
     RETURN_IF_ERROR(member.waiter->Wait(mu_, answered_, [&] {
-      if (missing == parts) return std::string(kAwaitingCommit);
+      if (missing == parts) return std::string("the version to be committed");
       return absl::StrCat("part ", missing, " of ", parts, " to be published");
     }));
   }

@@ -43,9 +43,8 @@ class Gathering {
 
   // These three run in a turn.
 
-  // Withdraws the parts whose clients have gone, if `request` would complete their version. A call
-  // notices that by itself only at its next report.
-  void DropAbandoned(const v1::PublishRequest& request) ABSL_LOCKS_EXCLUDED(mu_);
+  // Withdraws the parts whose clients have gone. A call notices that only at its next report.
+  void DropAbandoned() ABSL_LOCKS_EXCLUDED(mu_);
   // Returns all the parts, if that was the last.
   absl::StatusOr<std::vector<VersionPart>> Enter(Member& member) ABSL_LOCKS_EXCLUDED(mu_);
   void AnswerAll(const absl::StatusOr<uint64_t>& result) ABSL_LOCKS_EXCLUDED(mu_);

@@ -22,8 +22,12 @@ class Waiter {
   using Report = std::function<absl::Status(const std::string& reason)>;
 
   // While `urgent` is set, as when the server stops, a report is due at once. It may be null.
-  explicit Waiter(Report report, const std::atomic<bool>* urgent = nullptr)
-      : report_(std::move(report)), urgent_(urgent) {}
+  explicit Waiter(Report report, const std::atomic<bool>* urgent = nullptr,
+                  std::function<bool()> is_cancelled = nullptr)
+      : report_(std::move(report)), urgent_(urgent), is_cancelled_(std::move(is_cancelled)) {}
+
+  // Whether the client is known to have gone. It is for any thread, and does not block.
+  bool IsCancelled() const { return is_cancelled_ && is_cancelled_(); }
 
   // Lets go of `mu` until `changed` is signalled. Returns whether a report is due instead. In a
   // `crowd` of calls that wait for the same, reports are spaced out so that all cost no more
@@ -41,13 +45,13 @@ class Waiter {
     return Interject(reason);
   }
 
-  // Reports at once. Unlike the rest, it is for any thread.
+  // Reports at once. It is for any thread.
   absl::Status Interject(const std::string& reason) {
     const Turnstile::Turn turn(reports_);
     return report_(reason);
   }
 
-  // Does both, so call it in a loop.
+  // Sleeps and tells, so call it in a loop.
   absl::Status Wait(absl::Mutex& mu, absl::CondVar& changed,
                     absl::FunctionRef<std::string()> reason) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu) {
     if (!Sleep(mu, changed)) return absl::OkStatus();
@@ -62,6 +66,7 @@ class Waiter {
   const Report report_;
   Turnstile reports_;
   const std::atomic<bool>* const urgent_;
+  const std::function<bool()> is_cancelled_;
   absl::Duration pause_ = absl::Milliseconds(50);
   absl::Time due_ = absl::InfiniteFuture();
 };

@@ -118,7 +118,8 @@ Waiter FrameStream::MakeWaiter() {
     notice.mutable_waiting()->set_reason(reason);
     return Write(notice);
   };
-  return Waiter(report, impatient_ ? &impatient_ : &draining_);
+  return Waiter(report, impatient_ ? &impatient_ : &draining_,
+                [this] { return context_.IsCancelled(); });
 }
 
 }  // namespace stepwell::server

@@ -257,7 +257,7 @@ def test_a_part_whose_process_has_died_completes_no_version(new_cluster):
     cluster = new_cluster(1).start()
     client = stepwell.connect(cluster.address)
     request = pb.PublishRequest(model="m", part=1, parts=2, request_id=7)
-    with grpc.insecure_channel(cluster.address) as channel:
+    with grpc.insecure_channel(cluster.address, [("grpc.enable_http_proxy", 0)]) as channel:
         publish = channel.stream_stream("/stepwell.v1.ParameterServer/Publish")
         call = publish(iter([request.SerializeToString()]))
         for _ in range(

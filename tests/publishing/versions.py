@@ -1,15 +1,11 @@
 """Versions to publish, and ways to check what a reader holds and what was moved."""
 
 import contextlib
-from unittest import mock
 
 import numpy as np
 
-from stepwell import _receiver
 from stepwell._arrays import BF16
-from stepwell._frames import parse_slices
 from stepwell._published_types import NUMPY_TYPES
-from tests.python.waiting import eventually
 from tests.telemetry.tools import get
 
 
@@ -77,21 +73,9 @@ def total(cluster, counter):
 def counting(cluster):
     """Gives a dict, which afterwards has the bytes that servers "sent" and "received" in the block,
     and their "encodings".
-
-    A server counts an update only after the client has it, so an earlier one might be counted in
-    the block. What is sent is therefore added up as it arrives, and the counter must cover that.
     """
     names = {"sent": "sent_bytes", "received": "received_bytes", "encodings": "delta_encodings"}
     before = {key: total(cluster, name) for key, name in names.items()}
-    counts, sizes, read_frame = {}, [], _receiver.read_frame
-
-    def read_and_count(*arguments):
-        frame, at, message = read_frame(*arguments)
-        sizes.append(message.shared.size or len(frame) - parse_slices(frame, at)[1])
-        return frame, at, message
-
-    with mock.patch.object(_receiver, "read_frame", read_and_count):
-        yield counts
-    eventually(lambda: total(cluster, "sent_bytes") >= before["sent"] + sum(sizes))
+    counts = {}
+    yield counts
     counts |= {key: total(cluster, name) - before[key] for key, name in names.items()}
-    counts["sent"] = sum(sizes)

@@ -180,10 +180,11 @@ def test_a_call_says_when_its_error_is_that_of_the_push_in_doubt(stranded):
 
 
 def test_a_pull_that_fails_halfway_leaves_a_reader_at_one_step(client, name, monkeypatch):
-    ones = {"w": np.ones(3 << 20, np.float32)}
-    model = client.open(name, ones, optimizer=PLAIN)
+    # Noise, so that the update takes several frames even as a delta.
+    first = np.random.default_rng(0).random(3 << 20, np.float32)
+    model = client.open(name, {"w": first}, optimizer=PLAIN)
     reader = client.read(name)
-    model.step(ones)
+    model.step({"w": first})
     read_frame, frames = _receiver.read_frame, iter(range(2))
 
     def read_two(*arguments):
@@ -194,9 +195,9 @@ def test_a_pull_that_fails_halfway_leaves_a_reader_at_one_step(client, name, mon
     with monkeypatch.context() as patch, pytest.raises(stepwell.PermissionDenied):
         patch.setattr(_receiver, "read_frame", read_two)
         reader.pull()
-    assert (reader.global_step, reader.params["w"].min()) == (0, 1)
+    assert reader.global_step == 0 and np.array_equal(reader.params["w"], first)
     reader.pull()
-    assert (reader.global_step, reader.params["w"].max()) == (1, 0)
+    assert reader.global_step == 1 and not reader.params["w"].any()
 
 
 @pytest.mark.parametrize(("transport", "maker"), [("tcp", "cast"), ("auto", "assign")])

@@ -18,6 +18,7 @@ NEEDS = {
         "Step",
         "Upload",
         "Import",
+        "Publish",
         "Close",
         "CreateCheckpoint",
         "Heartbeat",
