@@ -227,10 +227,13 @@ absl::StatusOr<Attachments> SelectAttachments(const stored::ModelHeader& header,
 }
 
 void ListBlobs(const stored::ModelHeader& header, std::set<std::string>& keys) {
-  for (const v1::Attachment& each : header.attachments()) keys.insert(each.blob());
-  for (const stored::Seat& seat : header.rounds().seats()) {
-    for (const v1::Attachment& each : seat.attachments()) keys.insert(each.blob());
-  }
+  const auto add = [&](const Attachments& attachments) {
+    for (const v1::Attachment& each : attachments) {
+      if (!each.blob().empty()) keys.insert(each.blob());  // Only framed contents have a blob.
+    }
+  };
+  add(header.attachments());
+  for (const stored::Seat& seat : header.rounds().seats()) add(seat.attachments());
 }
 
 }  // namespace stepwell::server
