@@ -42,8 +42,8 @@ target_link_libraries(stepwell_backup_messages PUBLIC stepwell_messages)
 stepwell_generate(stepwell_service GRPC PROTOS stepwell/v1/service)
 target_link_libraries(stepwell_service PUBLIC stepwell_messages gRPC::grpc++)
 
-stepwell_generate(stepwell_standby_service GRPC PROTOS stepwell/peer/standby)
-target_link_libraries(stepwell_standby_service PUBLIC stepwell_messages gRPC::grpc++)
+stepwell_generate(stepwell_peer_services GRPC PROTOS stepwell/peer/peer stepwell/peer/standby)
+target_link_libraries(stepwell_peer_services PUBLIC stepwell_messages gRPC::grpc++)
 
 stepwell_generate(stepwell_etcd_messages PROTOS stepwell/etcd/v3/etcd)
 target_link_libraries(stepwell_etcd_messages PUBLIC protobuf::libprotobuf)

@@ -3,8 +3,7 @@
 #include <grpcpp/channel.h>
 #include <grpcpp/client_context.h>
 #include <grpcpp/completion_queue.h>
-#include <grpcpp/generic/generic_stub.h>
-#include <grpcpp/impl/codegen/proto_utils.h>
+#include <grpcpp/support/async_unary_call.h>
 
 #include <algorithm>
 #include <chrono>
@@ -17,7 +16,7 @@
 #include "base/errors.h"
 #include "proto/channel.h"
 #include "proto/grpc_status.h"
-#include "server/rpc/service.h"
+#include "stepwell/peer/peer.grpc.pb.h"
 
 namespace stepwell::server {
 namespace {
@@ -30,7 +29,11 @@ constexpr std::chrono::milliseconds kPollTime(100);
 template <typename Request, typename Response>
 class Fan {
  public:
-  explicit Fan(const char* method) : path_(absl::StrCat(kPeerCalls, method)) {}
+  using Reader = std::unique_ptr<grpc::ClientAsyncResponseReader<Response>>;
+  using StubMethod = Reader (peer::Peer::Stub::*)(grpc::ClientContext*, const Request&,
+                                                  grpc::CompletionQueue*);
+
+  explicit Fan(StubMethod method) : method_(method) {}
   Fan(const Fan&) = delete;
   Fan& operator=(const Fan&) = delete;
 
@@ -45,9 +48,8 @@ class Fan {
     Call& call = calls_.emplace_back();
     call.context.set_deadline(deadline);
     channel.Sign(call.context);
-    call.reader = grpc::TemplatedGenericStub<Request, Response>(channel.get())
-                      .PrepareUnaryCall(&call.context, path_, request, &queue_);
-    call.reader->StartCall();
+    peer::Peer::Stub stub(channel.get());
+    call.reader = (stub.*method_)(&call.context, request, &queue_);
     call.reader->Finish(&call.response, &call.status, &call);
   }
 
@@ -76,12 +78,12 @@ class Fan {
  private:
   struct Call {
     grpc::ClientContext context;
-    std::unique_ptr<grpc::ClientAsyncResponseReader<Response>> reader;
+    Reader reader;
     Response response;
     grpc::Status status;
   };
 
-  const std::string path_;
+  const StubMethod method_;
   grpc::CompletionQueue queue_;
   std::deque<Call> calls_;
 };
@@ -98,7 +100,7 @@ class GrpcLink final : public PeerLink {
 
   std::vector<absl::StatusOr<peer::Greeting>> Greet(const peer::GreetRequest& request,
                                                     absl::Duration patience) override {
-    Fan<peer::GreetRequest, peer::Greeting> fan("Greet");
+    Fan<peer::GreetRequest, peer::Greeting> fan(&peer::Peer::Stub::AsyncGreet);
     for (size_t shard = 0; shard < channels_.size(); ++shard) {
       if (shard == own_) continue;
       if (HasMoved(shard)) {
@@ -124,7 +126,7 @@ class GrpcLink final : public PeerLink {
   std::vector<absl::StatusOr<peer::Response>> Send(
       std::span<const peer::Request> requests, absl::FunctionRef<void()> meanwhile,
       absl::FunctionRef<bool()> worth_waiting) override {
-    Fan<peer::Request, peer::Response> fan("Handle");
+    Fan<peer::Request, peer::Response> fan(&peer::Peer::Stub::AsyncHandle);
     for (size_t index = 0; index < requests.size(); ++index) {
       fan.Start(channels_[index + 1], requests[index], Clock::time_point::max());
     }
