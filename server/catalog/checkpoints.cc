@@ -102,12 +102,7 @@ absl::Status Checkpoints::Remove(const std::string& name) {
   return absl::OkStatus();
 }
 
-peer::Request Checkpoints::NewRequest() const {
-  peer::Request request;
-  request.mutable_point()->set_model(folder_->id());
-  request.mutable_point()->set_name(model_);
-  return request;
-}
+peer::Request Checkpoints::NewRequest() const { return RequestAbout(folder_->id(), model_); }
 
 absl::Status Checkpoints::Explain(const absl::Status& failure,
                                   const stored::CheckpointEntry& read) const {

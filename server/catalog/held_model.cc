@@ -19,10 +19,8 @@ using storage::ModelFolder;
 // The followers' hold on one model's records, which ends with it.
 class RemoteHold {
  public:
-  RemoteHold(Cluster& cluster, uint64_t model, const std::string& name) : cluster_(cluster) {
-    about_.mutable_point()->set_model(model);
-    about_.mutable_point()->set_name(name);
-  }
+  RemoteHold(Cluster& cluster, uint64_t model, const std::string& name)
+      : cluster_(cluster), about_(RequestAbout(model, name)) {}
   RemoteHold(const RemoteHold&) = delete;
   RemoteHold& operator=(const RemoteHold&) = delete;
   ~RemoteHold() { Hold({}).IgnoreError(); }
@@ -51,7 +49,7 @@ class RemoteHold {
 
  private:
   Cluster& cluster_;
-  peer::Request about_;
+  const peer::Request about_;
 };
 
 class RemoteRecord final : public storage::HeldRecord {
@@ -80,9 +78,8 @@ class RemoteRecord final : public storage::HeldRecord {
 // These two add the records to `held`, but for any that is missing or damaged.
 absl::Status HoldHere(ModelFolder& folder, const std::set<std::string>& keys, HeldModel& held) {
   for (const std::string& key : keys) {
-    auto record = folder.records().Hold(key);
-    if (absl::IsNotFound(record.status()) || absl::IsDataLoss(record.status())) continue;
-    ASSIGN_OR_RETURN(held.records.front().emplace_back(), std::move(record));
+    ASSIGN_OR_RETURN(auto record, HoldIfIntact(folder, key));
+    if (record) held.records.front().push_back(std::move(record));
   }
   return absl::OkStatus();
 }

@@ -49,11 +49,9 @@ absl::StatusOr<Recovered> Recover(Cluster& cluster,
                                   const std::shared_ptr<storage::ModelFolder>& folder,
                                   const stored::CatalogEntry& entry,
                                   MemoryBudget::Reservation memory) {
-  peer::Request request;
+  peer::Request request = RequestAbout(folder->id(), entry.name());
   request.mutable_load();
   peer::CommitPoint& point = *request.mutable_point();
-  point.set_model(folder->id());
-  point.set_name(entry.name());
   point.set_snapshot(entry.snapshot().followers());
   point.set_timeline(entry.timeline());
   absl::StatusOr<Recovered> recovered;

@@ -202,9 +202,7 @@ absl::Status Snapshotter::Save(Job& job, Occasion occasion) {
   stored::RecordNumbers& numbers = *entry.mutable_snapshot();
   numbers.set_lead(records.empty() ? 1 : records.back() + 1);
   numbers.set_followers(image.manifest.followers_record());
-  peer::Request request;
-  request.mutable_point()->set_model(folder_->id());
-  request.mutable_point()->set_name(entry_.name());
+  peer::Request request = RequestAbout(folder_->id(), entry_.name());
   request.mutable_save()->set_capture(numbers.followers());
   request.mutable_save()->set_checkpoint(for_checkpoint);
   const bool followers_save = numbers.followers() != entry_.snapshot().followers();
@@ -427,10 +425,8 @@ absl::Status Snapshotter::PruneHere(Job* job) {
 
 absl::Status Snapshotter::PruneFollowers(Job* job, peer::Request::Prune options) {
   if (cluster_.followers() == 0) return absl::OkStatus();
-  peer::Request request;
+  peer::Request request = RequestAbout(folder_->id(), entry_.name());
   peer::CommitPoint& point = *request.mutable_point();
-  point.set_model(folder_->id());
-  point.set_name(entry_.name());
   point.set_snapshot(entry_.snapshot().followers());
   point.set_timeline(entry_.timeline());
   peer::Request::Prune& prune = *request.mutable_prune() = std::move(options);

@@ -148,15 +148,10 @@ std::vector<v1::ShardStatus> Cluster::Survey(const v1::GetStatusResponse& own) c
   std::vector<v1::ShardStatus> shards(followers() + 1);
   const absl::MutexLock lock(&problems_mu_);
   for (size_t index = 0; index < shards.size(); ++index) {
-    const v1::GetStatusResponse& status = index == 0 ? own : statuses_[index - 1];
     v1::ShardStatus& shard = shards[index];
     shard.set_address(context_.options.AddressOf(index));
-    if (status.has_replication()) *shard.mutable_replication() = status.replication();
-    shard.set_problem(index == 0 ? own.storage_error()
-                                 : std::string(problems_[index - 1].message()));
-    shard.set_memory_limit_bytes(status.memory_limit_bytes());
-    shard.set_memory_reserved_bytes(status.memory_reserved_bytes());
-    shard.set_disk_free_bytes(status.disk_free_bytes());
+    FillInShard(index == 0 ? own : statuses_[index - 1], shard);
+    if (index > 0) shard.set_problem(std::string(problems_[index - 1].message()));
   }
   return shards;
 }

@@ -29,12 +29,6 @@ constexpr absl::Duration kLongestSilence = absl::Seconds(3);
 Follower::Follower(std::shared_ptr<Context> context)
     : shared_context_(std::move(context)), boot_(RandomId()) {}
 
-absl::StatusOr<std::unique_ptr<Follower>> Follower::Start(storage::Volume& volume,
-                                                          const ModelOptions& options,
-                                                          Observer& observer) {
-  return Start(std::make_shared<Context>(volume, options, observer));
-}
-
 absl::StatusOr<std::unique_ptr<Follower>> Follower::Start(std::shared_ptr<Context> context) {
   RETURN_IF_ERROR(CheckVolumeFits(context->volume, context->options));
   return absl::WrapUnique(new Follower(std::move(context)));

@@ -17,11 +17,7 @@ namespace stepwell::server {
 // commits. Thread-safe. One that it gives out must be dropped before it is.
 class Follower {
  public:
-  // `volume` and `observer` must outlive the follower. Fails if the volume is another shard's.
-  static absl::StatusOr<std::unique_ptr<Follower>> Start(storage::Volume& volume,
-                                                         const ModelOptions& options,
-                                                         Observer& observer);
-  // The same, in a context that a standby has had.
+  // Fails if the context's volume is another shard's.
   static absl::StatusOr<std::unique_ptr<Follower>> Start(std::shared_ptr<Context> context);
 
   Context& context() { return context_; }

@@ -13,6 +13,13 @@ constexpr absl::Duration kLongestUnusedHold = absl::Minutes(10);
 
 }  // namespace
 
+absl::StatusOr<std::unique_ptr<storage::HeldRecord>> HoldIfIntact(storage::ModelFolder& folder,
+                                                                  const std::string& key) {
+  auto held = folder.records().Hold(key);
+  if (absl::IsNotFound(held.status()) || absl::IsDataLoss(held.status())) return nullptr;
+  return held;
+}
+
 HeldRecords::HeldRecords(Context& context, storage::ModelFolder& folder)
     : folder_(folder),
       expiry_(context.scheduler, Scheduler::Lane::kSnapshots, [this] { Expire(); }) {}
@@ -23,11 +30,10 @@ absl::Status HeldRecords::Hold(const peer::Request::Hold& hold, peer::Response& 
   used_at_ = absl::Now();
   expiry_.RingWithin(kLongestUnusedHold);
   for (const uint64_t record : hold.records()) {
-    auto held = folder_.records().Hold(storage::ModelFolder::StateKey(record));
-    if (absl::IsNotFound(held.status()) || absl::IsDataLoss(held.status())) continue;
-    RETURN_IF_ERROR(held.status());
-    *response.add_held() = (*held)->files();
-    records_[record] = *std::move(held);
+    ASSIGN_OR_RETURN(auto held, HoldIfIntact(folder_, storage::ModelFolder::StateKey(record)));
+    if (!held) continue;
+    *response.add_held() = held->files();
+    records_[record] = std::move(held);
   }
   return absl::OkStatus();
 }

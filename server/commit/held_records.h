@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <string>
 
 #include "absl/status/status.h"
 #include "server/replica/context.h"
@@ -13,6 +14,10 @@
 namespace stepwell::server {
 
 inline constexpr uint32_t kMostFilePartBytes = uint32_t{4} << 20;
+
+// Keeps the record `key` from being freed. Null if it is missing or damaged. Blocks.
+absl::StatusOr<std::unique_ptr<storage::HeldRecord>> HoldIfIntact(storage::ModelFolder& folder,
+                                                                  const std::string& key);
 
 // The records of one model that a follower keeps while its lead reads them for a backup. It lets
 // them go if the lead falls silent. Thread-safe; calls block.

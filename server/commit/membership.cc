@@ -8,6 +8,7 @@
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
+#include "server/replica/copies.h"
 #include "storage/format_version.h"
 
 namespace stepwell::server {
@@ -38,14 +39,6 @@ absl::Status CheckFlags(const peer::Greeting& greeting, size_t shard, const Mode
     return InvalidArgument("its --durability differs; give every server the same");
   }
   return absl::OkStatus();
-}
-
-void FillIn(const v1::GetStatusResponse& server, v1::ShardStatus& shard) {
-  shard.set_memory_limit_bytes(server.memory_limit_bytes());
-  shard.set_memory_reserved_bytes(server.memory_reserved_bytes());
-  shard.set_disk_free_bytes(server.disk_free_bytes());
-  if (server.has_replication()) *shard.mutable_replication() = server.replication();
-  if (shard.problem().empty()) shard.set_problem(server.storage_error());
 }
 
 }  // namespace
@@ -106,6 +99,21 @@ absl::Status CheckFollower(const peer::Greeting& greeting, size_t shard,
   return absl::OkStatus();
 }
 
+void FillInShard(const v1::GetStatusResponse& server, v1::ShardStatus& shard) {
+  shard.set_memory_limit_bytes(server.memory_limit_bytes());
+  shard.set_memory_reserved_bytes(server.memory_reserved_bytes());
+  shard.set_disk_free_bytes(server.disk_free_bytes());
+  if (server.has_replication()) *shard.mutable_replication() = server.replication();
+  if (shard.problem().empty()) shard.set_problem(server.storage_error());
+}
+
+void CountLeastCopies(const ModelOptions& options, v1::GetStatusResponse& status) {
+  if (options.copies == nullptr) return;
+  for (const v1::ShardStatus& shard : status.shards()) {
+    status.set_copies(std::min(status.copies(), CopiesInSync(shard.replication())));
+  }
+}
+
 v1::GetStatusResponse GatherStatus(v1::GetStatusResponse own, const v1::GetStatusRequest& request,
                                    const ModelOptions& options, PeerLink& link) {
   peer::GreetRequest greet;
@@ -126,12 +134,9 @@ v1::GetStatusResponse GatherStatus(v1::GetStatusResponse own, const v1::GetStatu
     const absl::Status sound =
         greeting.ok() ? CheckFlags(*greeting, index, options) : greeting.status();
     if (sound.ok()) {
-      FillIn(greeting->status(), shard);
+      FillInShard(greeting->status(), shard);
     } else {
       shard.set_problem(std::string(sound.message()));
-    }
-    if (options.copies != nullptr) {
-      status.set_copies(std::min(status.copies(), sound.ok() ? greeting->status().copies() : 0));
     }
     if (shard.problem().empty()) continue;
     for (v1::ModelStatus& model : *status.mutable_models()) {
@@ -140,6 +145,7 @@ v1::GetStatusResponse GatherStatus(v1::GetStatusResponse own, const v1::GetStatu
                       DescribeShard(options, index));
     }
   }
+  CountLeastCopies(options, status);
   return status;
 }
 

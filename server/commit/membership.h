@@ -33,6 +33,14 @@ peer::Greeting Introduce(const stored::VolumeLabel& label, const ModelOptions& o
 absl::Status CheckFollower(const peer::Greeting& greeting, size_t shard,
                            const stored::VolumeLabel& own, const ModelOptions& options);
 
+// Copies into `shard` what a cluster's status shows of one `server`. A problem that `shard` already
+// has stays.
+void FillInShard(const v1::GetStatusResponse& server, v1::ShardStatus& shard);
+
+// Lowers `status.copies` to the fewest copies that any of its shards has in sync. Does nothing
+// without an arbiter.
+void CountLeastCopies(const ModelOptions& options, v1::GetStatusResponse& status);
+
 // Makes the status of one server into that of its cluster, by asking the others. Blocks briefly.
 v1::GetStatusResponse GatherStatus(v1::GetStatusResponse own, const v1::GetStatusRequest& request,
                                    const ModelOptions& options, PeerLink& link);

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstdint>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -12,6 +14,14 @@ namespace stepwell::server {
 
 // How long a server is usually given to answer a greeting.
 inline constexpr absl::Duration kGreetingTime = absl::Seconds(2);
+
+// A request that names a model, and has yet to say what to do with it.
+inline peer::Request RequestAbout(uint64_t model, const std::string& name) {
+  peer::Request request;
+  request.mutable_point()->set_model(model);
+  request.mutable_point()->set_name(name);
+  return request;
+}
 
 // Whether a follower holds the change that `request` makes until a decision names it.
 inline bool Prepares(const peer::Request& request) {

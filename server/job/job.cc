@@ -60,8 +60,6 @@ Replica::Query QueryFor(const v1::PullRequest& request) {
           .tensors_again = {request.resend().begin(), request.resend().end()}};
 }
 
-}  // namespace
-
 // How many tensors of the answer to a push may be sent before the step is durable. Should it be
 // lost, the worker sends the push again, so what it pushed values for must not have been
 // overwritten.
@@ -77,6 +75,8 @@ bool HasOnlyValues(const v1::Update::Header& header, const v1::Version& held) {
   return now.generation() == held.generation() && now.revision() == held.revision() &&
          now.tensors() == held.tensors() && header.attachments().empty();
 }
+
+}  // namespace
 
 Job::Job(Context& context, std::shared_ptr<storage::ModelFolder> folder,
          std::unique_ptr<Committer> committer, Coordinator coordinator, Presence& presence,

@@ -17,7 +17,7 @@ absl::Status ClientGone() { return absl::CancelledError("the client has gone"); 
 }  // namespace
 
 FrameStream::FrameStream(grpc::ServerContext& context, Caller& caller, RawRead read, RawWrite write,
-                         const std::atomic<bool>& draining, int drain_alert, Observer& observer,
+                         const std::atomic<bool>& draining, int drain_alert, const Context& server,
                          Traffic& traffic)
     : context_(context),
       caller_(caller),
@@ -25,9 +25,10 @@ FrameStream::FrameStream(grpc::ServerContext& context, Caller& caller, RawRead r
       write_(std::move(write)),
       draining_(draining),
       drain_alert_(drain_alert),
-      observer_(observer),
+      observer_(server.observer),
       traffic_(traffic),
-      overhead_(std::in_place, traffic.budget(), traffic.stream_bytes()) {}
+      overhead_(std::in_place, traffic.budget(), traffic.stream_bytes()),
+      never_sleeps_(server.options.manual) {}
 
 absl::StatusOr<bool> FrameStream::Read(google::protobuf::MessageLite& message) {
   grpc::ByteBuffer frame;

@@ -15,6 +15,7 @@
 #include "proto/message_pipes.h"
 #include "server/job/waiter.h"
 #include "server/partition/staged_values.h"
+#include "server/replica/context.h"
 #include "server/replica/observer.h"
 #include "server/replica/reading.h"
 #include "server/rpc/security.h"
@@ -33,7 +34,7 @@ class FrameStream {
   // `draining` is the server's: once it is set, every wait ends with Unavailable. The
   // descriptor `drain_alert` is readable from then on.
   FrameStream(grpc::ServerContext& context, Caller& caller, RawRead read, RawWrite write,
-              const std::atomic<bool>& draining, int drain_alert, Observer& observer,
+              const std::atomic<bool>& draining, int drain_alert, const Context& server,
               Traffic& traffic);
 
   Caller& caller() { return caller_; }
@@ -79,7 +80,6 @@ class FrameStream {
   // A waiter that keeps the client told, with `Response`s that have `waiting` set.
   template <typename Response>
   Waiter MakeWaiter();
-  void ReportWaitsAtOnce() { impatient_ = true; }
 
  private:
   absl::Status ReadFromPipe(grpc::ByteBuffer& frame);
@@ -96,7 +96,8 @@ class FrameStream {
   std::unique_ptr<MessagePipes> pipes_;
   FrameDecoder decoder_;
   std::optional<Traffic::Turn> turn_;  // For the frame in `decoder_`.
-  std::atomic<bool> impatient_ = false;
+  // A server that runs on one thread has no other to end a wait, so its calls never sleep.
+  const std::atomic<bool> never_sleeps_;
 };
 
 template <typename Request>
@@ -118,7 +119,7 @@ Waiter FrameStream::MakeWaiter() {
     notice.mutable_waiting()->set_reason(reason);
     return Write(notice);
   };
-  return Waiter(report, impatient_ ? &impatient_ : &draining_,
+  return Waiter(report, never_sleeps_ ? &never_sleeps_ : &draining_,
                 [this] { return context_.IsCancelled(); });
 }
 

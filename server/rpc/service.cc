@@ -43,13 +43,13 @@ void Service::Drain() {
 
 // On the wire, a call that streams one way is a two-way stream with one message the other way.
 void Service::AddStream(const Method& method, Handler handler) {
-  handlers_[method.name] = handler;
-  const auto serve = [access = method.access, handler = std::move(handler)](
+  routes_[method.name] = {method.access, std::move(handler)};
+  const auto serve = [name = std::string(method.name)](
                          Service* self, grpc::ServerContext* call,
                          grpc::ServerReaderWriter<ByteBuffer, ByteBuffer>* raw) {
     const auto read = [raw](ByteBuffer& frame) { return raw->Read(&frame); };
     const auto write = [raw](const ByteBuffer& frame) { return raw->Write(frame); };
-    return ToGrpc(self->Serve(*call, access, handler, read, write), *call);
+    return ToGrpc(self->Serve(name, *call, read, write), *call);
   };
   // gRPC takes ownership of both.
   AddMethod(new RpcServiceMethod(
@@ -58,27 +58,17 @@ void Service::AddStream(const Method& method, Handler handler) {
 }
 
 void Service::AddRawUnary(const Method& method, Handler handler) {
-  handlers_[method.name] = handler;
-  const auto serve = [access = method.access, handler = std::move(handler)](
-                         Service* self, grpc::ServerContext* call, const ByteBuffer* request,
-                         ByteBuffer* response) {
+  routes_[method.name] = {method.access, std::move(handler)};
+  const auto serve = [name = std::string(method.name)](Service* self, grpc::ServerContext* call,
+                                                       const ByteBuffer* request,
+                                                       ByteBuffer* response) {
     const auto read = [request](ByteBuffer& frame) { return (frame = *request).Valid(); };
     const auto write = [response](const ByteBuffer& frame) { return (*response = frame).Valid(); };
-    return ToGrpc(self->Serve(*call, access, handler, read, write), *call);
+    return ToGrpc(self->Serve(name, *call, read, write), *call);
   };
   AddMethod(new RpcServiceMethod(
       Path(method), RpcMethod::NORMAL_RPC,
       new grpc::internal::RpcMethodHandler<Service, ByteBuffer, ByteBuffer>(serve, this)));
-}
-
-absl::Status Service::CallDirectly(const std::string& name, FrameStream::RawRead read,
-                                   FrameStream::RawWrite write) {
-  grpc::ServerContext call;
-  const Handler impatient = [&](FrameStream& stream) {
-    stream.ReportWaitsAtOnce();
-    return handlers_.at(name)(stream);
-  };
-  return Serve(call, Access::kAdmin, impatient, std::move(read), std::move(write));
 }
 
 const char* Service::Path(const Method& method) {
@@ -94,8 +84,9 @@ absl::Status Service::CheckAddressee(const grpc::ServerContext& call) const {
                     v1::ErrorDetail::REASON_WRONG_SERVER);
 }
 
-absl::Status Service::Serve(grpc::ServerContext& call, Access access, const Handler& handler,
+absl::Status Service::Serve(const std::string& name, grpc::ServerContext& call,
                             FrameStream::RawRead read, FrameStream::RawWrite write) {
+  const auto& [access, handler] = routes_.at(name);
   if (draining_) return Unavailable("the server is stopping");
   Caller caller(tokens_, HeaderOf(call, "authorization"), access);
   if (absl::Status refusal = caller.Check().status(); !refusal.ok()) {
@@ -108,7 +99,7 @@ absl::Status Service::Serve(grpc::ServerContext& call, Access access, const Hand
   RETURN_IF_ERROR(CheckAddressee(call));
 
   FrameStream stream(call, caller, std::move(read), std::move(write), draining_, drain_alert_,
-                     context_.observer, traffic_);
+                     context_, traffic_);
   // Not ResourceExhausted, which would tell a client that is retrying a push that it was refused.
   absl::Status status = ++calls_ <= kMaxCalls
                             ? handler(stream)

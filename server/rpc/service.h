@@ -27,10 +27,13 @@ struct Method {
   Access access;
 };
 
-// Binds functions to gRPC's methods. Generated code would parse every frame's data into a string,
-// and every request before its token was checked; these methods take the bytes as they came. They
-// are synchronous, a thread for each call, because gRPC's callback threads take up to 100 ms to
-// wake after a pause.
+// Binds functions to gRPC's methods. The methods take messages as raw bytes, because generated code
+// would copy every frame's data into a string, and parse a request before its token was checked.
+// They are synchronous, with a thread for each call, because gRPC's callback threads take up to
+// 100 ms to wake after a pause.
+//
+// gRPC's public API has raw methods only in its asynchronous and callback forms. So this class
+// registers its methods as generated code does, with the handlers in grpc::internal.
 class Service final : public grpc::Service {
  public:
   // It runs on many threads at once, and may block.
@@ -43,7 +46,7 @@ class Service final : public grpc::Service {
   const Traffic& traffic() const { return traffic_; }
 
   // These come before the server starts.
-  bool Has(const std::string& name) const { return handlers_.contains(name); }
+  bool Has(const std::string& name) const { return routes_.contains(name); }
   void AddStream(const Method& method, Handler handler);
   // `answer(request, caller)` returns a StatusOr of the response.
   template <typename Request, typename Answer>
@@ -54,10 +57,10 @@ class Service final : public grpc::Service {
   using Remedy = std::function<absl::Status(const absl::Status&, const std::string&)>;
   void SetRemedy(Remedy remedy) { remedy_ = std::move(remedy); }
 
-  // For tests: serves a call of the method `name`, which must exist, on this thread and with no
-  // transport. Its waits are reported as soon as they begin.
-  absl::Status CallDirectly(const std::string& name, FrameStream::RawRead read,
-                            FrameStream::RawWrite write);
+  // Serves one call on this thread: checks the caller, and runs the handler of the method `name`,
+  // which must have been added. Every call that gRPC receives comes through here.
+  absl::Status Serve(const std::string& name, grpc::ServerContext& call, FrameStream::RawRead read,
+                     FrameStream::RawWrite write);
 
   // Refuses new calls and ends all waits.
   void Drain();
@@ -65,18 +68,21 @@ class Service final : public grpc::Service {
   void OnDrain(std::function<void()> wake) { on_drain_ = std::move(wake); }
 
  private:
+  struct Route {
+    Access access = Access::kAdmin;
+    Handler handler;
+  };
+
   void AddRawUnary(const Method& method, Handler handler);
   const char* Path(const Method& method);
   absl::Status CheckAddressee(const grpc::ServerContext& call) const;
-  absl::Status Serve(grpc::ServerContext& call, Access access, const Handler& handler,
-                     FrameStream::RawRead read, FrameStream::RawWrite write);
 
   Context& context_;
   Tokens* const tokens_;
   PeerCertificates* const peers_;
   Traffic traffic_;
-  std::deque<std::string> paths_;  // gRPC keeps pointers into these.
-  std::map<std::string, Handler> handlers_;
+  std::deque<std::string> paths_;        // gRPC keeps pointers into these.
+  std::map<std::string, Route> routes_;  // By the method's name, which is unique among services.
   Remedy remedy_;
   std::function<void()> on_drain_;
   std::atomic<bool> draining_ = false;

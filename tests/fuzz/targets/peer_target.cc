@@ -83,7 +83,9 @@ class FollowerUnderTest {
   void Restart() {
     follower_.reset();
     disk_.CutPower();
-    follower_ = server::Follower::Start(disk_.volume(), OptionsOfShard(1), observer_).value();
+    follower_ = server::Follower::Start(
+                    std::make_shared<server::Context>(disk_.volume(), OptionsOfShard(1), observer_))
+                    .value();
   }
 
   absl::Status Stage(const std::string& bytes) {
@@ -184,7 +186,10 @@ absl::Status AddRows(server::StagedValues& values) {
 class Rehearsal final : private server::PeerLink {
  public:
   explicit Rehearsal(const std::string& device) {
-    lead_ = server::Catalog::Start(disk_.volume(), OptionsOfShard(0), observer_, this).value();
+    lead_ =
+        server::Catalog::Start(
+            std::make_shared<server::Context>(disk_.volume(), OptionsOfShard(0), observer_), this)
+            .value();
     lead_->Watch();
     const absl::Status status = Perform(device);
     if (!status.ok()) std::fprintf(stderr, "%s\n", status.ToString().c_str());

@@ -79,7 +79,8 @@ class Player {
     service_.reset();
     catalog_.reset();
     disk_.CutPower();
-    catalog_ = server::Catalog::Start(disk_.volume(), options_, observer_).value();
+    auto context = std::make_shared<server::Context>(disk_.volume(), options_, observer_);
+    catalog_ = server::Catalog::Start(std::move(context), /*link=*/nullptr).value();
     service_ = std::make_unique<server::Service>(catalog_->context(), nullptr);
     server::AddLeadCalls(*service_, *catalog_, nullptr);
   }
@@ -198,8 +199,9 @@ class Player {
       Interrupt();
       return going_on;
     };
+    grpc::ServerContext call;
     ++depth_;
-    const absl::Status status = service_->CallDirectly(MethodOf(kind), read, write);
+    const absl::Status status = service_->Serve(MethodOf(kind), call, read, write);
     --depth_;
     const bool refused = !Accepted(status) && !absl::IsCancelled(status);
     accepted_ &= !refused;

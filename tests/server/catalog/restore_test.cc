@@ -25,8 +25,9 @@ storage::FaultyFileSystem::Hook FullAfter(int writes) {
 TEST(Restore, OneThatFailsLeavesNoCheckpointBehind) {
   MemoryVolume disk;
   Observer observer;
-  ASSERT_OK_AND_ASSIGN(const auto catalog,
-                       Catalog::Start(*disk.volume, {.manual = true}, observer));
+  const auto context =
+      std::make_shared<Context>(*disk.volume, ModelOptions{.manual = true}, observer);
+  ASSERT_OK_AND_ASSIGN(const auto catalog, Catalog::Start(context, /*link=*/nullptr));
   v1::ImportRequest empty;
   empty.set_model("m");
   empty.add_tensors()->set_name("nothing");

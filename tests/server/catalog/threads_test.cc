@@ -202,7 +202,8 @@ void TrainAmidEveryOtherCall(storage::Volume& volume) {
                              .threads = 2,
                              .scratch_dir = scratch.path(),
                              .idle_after = absl::ZeroDuration()};
-  ASSERT_OK_AND_ASSIGN(const auto catalog, Catalog::Start(volume, options, observer));
+  const auto context = std::make_shared<Context>(volume, options, observer);
+  ASSERT_OK_AND_ASSIGN(const auto catalog, Catalog::Start(context, /*link=*/nullptr));
   ASSERT_OK_AND_ASSIGN(const auto model, Create(*catalog, "m"));
 
   const std::vector<std::function<absl::Status()>> chores = {
