@@ -347,6 +347,9 @@ ModelOverview Model::Survey() {
     overview.snapshot_age = overview.idle = absl::Now() - idle_since_;
     status.set_idle_seconds(absl::ToDoubleSeconds(overview.idle));
   }
+  if (std::string awaited = gathering_.DescribeAwaited(); !awaited.empty()) {
+    overview.status.set_waiting_for(std::move(awaited));
+  }
   overview.checkpoints = checkpoints_.Summarize();
   return overview;
 }
@@ -577,9 +580,7 @@ bool Model::UnloadIfIdle() {
 
 void Model::UnloadFollowers() {
   if (!followers_loaded_) return;
-  peer::Request request;
-  request.mutable_point()->set_model(id());
-  request.mutable_point()->set_name(name_);
+  peer::Request request = RequestAbout(id(), name_);
   request.mutable_unload();
   followers_loaded_ = !cluster_.SendToAll(request).ok();
   if (followers_loaded_) maintenance_.RingWithin(kCatchUpPause);

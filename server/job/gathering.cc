@@ -82,14 +82,24 @@ absl::Status Gathering::Await(const Member& member) {
   const uint32_t parts = PartsOf(*member.part.request);
   const absl::MutexLock lock(&mu_);
   while (!member.result) {
-    uint32_t missing = 0;
-    while (members_.contains(missing)) ++missing;
-    RETURN_IF_ERROR(member.waiter->Wait(mu_, answered_, [&] {
-      if (missing == parts) return std::string("the version to be committed");
-      return absl::StrCat("part ", missing, " of ", parts, " to be published");
-    }));
+    const std::string reason = DescribeMissing(parts);
+    RETURN_IF_ERROR(member.waiter->Wait(mu_, answered_, [&] { return reason; }));
   }
   return absl::OkStatus();
+}
+
+std::string Gathering::DescribeMissing(uint32_t parts) const {
+  uint32_t missing = 0;
+  while (members_.contains(missing)) ++missing;
+  if (missing == parts) return "the version to be committed";
+  return absl::StrCat("part ", missing, " of ", parts, " to be published");
+}
+
+std::string Gathering::DescribeAwaited() {
+  const absl::MutexLock lock(&mu_);
+  if (members_.empty()) return "";
+  const uint32_t parts = PartsOf(*members_.begin()->second->part.request);
+  return members_.size() < parts ? DescribeMissing(parts) : "";
 }
 
 void Gathering::Dismiss(const absl::Status& why) {

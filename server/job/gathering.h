@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -29,6 +30,10 @@ class Gathering {
   // version.
   absl::StatusOr<uint64_t> Join(VersionPart part, Waiter& waiter, Find find, Commit commit);
 
+  // What the parts that are here wait for, such as "part 1 of 2 to be published". Empty if there
+  // are none. Does not wait for a commit.
+  std::string DescribeAwaited() ABSL_LOCKS_EXCLUDED(mu_);
+
   // Ends every wait with `why`.
   void Dismiss(const absl::Status& why);
   // Makes the calls that wait look at their streams.
@@ -50,6 +55,7 @@ class Gathering {
   void AnswerAll(const absl::StatusOr<uint64_t>& result) ABSL_LOCKS_EXCLUDED(mu_);
 
   absl::Status Await(const Member& member) ABSL_LOCKS_EXCLUDED(mu_);
+  std::string DescribeMissing(uint32_t parts) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
   Turnstile turnstile_;  // Members come and go only in a turn.
   absl::Mutex mu_;
