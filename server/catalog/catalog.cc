@@ -95,12 +95,6 @@ Catalog::~Catalog() {
   watch_.Stop();
 }
 
-absl::StatusOr<std::unique_ptr<Catalog>> Catalog::Start(storage::Volume& volume,
-                                                        const ModelOptions& options,
-                                                        Observer& observer, PeerLink* link) {
-  return Start(std::make_shared<Context>(volume, options, observer), link);
-}
-
 absl::StatusOr<std::unique_ptr<Catalog>> Catalog::Start(std::shared_ptr<Context> context,
                                                         PeerLink* link) {
   const ModelOptions& options = context->options;
@@ -234,7 +228,10 @@ absl::Status Catalog::Import(const v1::ImportRequest& request, ReceiveValues rec
   header.set_name(request.model());
   RETURN_IF_ERROR(cluster_.ConfirmHealth());
   RETURN_IF_ERROR(CheckCreation(header.hyperparameters(), *tensors, context_));
-  return Create(std::move(header), request.request_id(), *tensors, request.attachments(), receive);
+  RETURN_IF_ERROR(
+      Create(std::move(header), request.request_id(), *tensors, request.attachments(), receive));
+  lobby_.SendAway(request.model());
+  return absl::OkStatus();
 }
 
 absl::StatusOr<uint64_t> Catalog::Publish(const v1::PublishRequest& request, ReceiveValues receive,
@@ -251,6 +248,7 @@ absl::StatusOr<uint64_t> Catalog::Publish(const v1::PublishRequest& request, Rec
     const absl::Status status = Create(std::move(header), 0, TensorList(), {},
                                        [](StagedValues& /*none*/) { return absl::OkStatus(); });
     if (!absl::IsAlreadyExists(status)) RETURN_IF_ERROR(status);  // Another part came first.
+    if (status.ok()) lobby_.SendAway(request.model());
   }
   ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, Find(request.model()));
   return model->Publish(request, std::move(tensors), receive, waiter);
@@ -418,12 +416,9 @@ v1::GetStatusResponse Catalog::Status(const std::string& model) const {
 Overview Catalog::Survey() const {
   Overview overview = context_.Survey();
   for (v1::ShardStatus& shard : cluster_.Survey(overview.server)) {
-    if (context_.options.copies != nullptr) {
-      overview.server.set_copies(
-          std::min(overview.server.copies(), CopiesInSync(shard.replication())));
-    }
     *overview.server.add_shards() = std::move(shard);
   }
+  CountLeastCopies(context_.options, overview.server);
   for (const auto& model : Models()) overview.models.push_back(model->Survey());
   // A new model is listed a moment before its workers leave the lobby.
   for (ModelOverview& forming : lobby_.Survey()) {

@@ -19,14 +19,8 @@ namespace stepwell::server {
 // Thread-safe. A Model that it gives out must be dropped before it is.
 class Catalog {
  public:
-  // Reads the entries on `volume`, and no more: models are loaded when they are needed. `volume`,
-  // `observer` and `link`, which only the lead of a cluster needs, must outlive the catalog.
-  // Blocks.
-  static absl::StatusOr<std::unique_ptr<Catalog>> Start(storage::Volume& volume,
-                                                        const ModelOptions& options,
-                                                        Observer& observer,
-                                                        PeerLink* link = nullptr);
-  // The same, in a context that a standby has had.
+  // Reads the catalog entries on the context's volume. Models are loaded later, as they are needed.
+  // `link` is null for a lone server, and must otherwise outlive the catalog. Blocks.
   static absl::StatusOr<std::unique_ptr<Catalog>> Start(std::shared_ptr<Context> context,
                                                         PeerLink* link);
 

@@ -71,6 +71,21 @@ absl::Status Lobby::CheckPlaceIsFree(const v1::OpenRequest& request) {
   return SeatIsTaken();
 }
 
+void Lobby::Dismiss(Room& room, absl::Status outcome) {
+  if (room.outcome) return;
+  room.outcome = std::move(outcome);
+  rooms_.erase(room.model);
+  changed_.SignalAll();
+}
+
+void Lobby::SendAway(const std::string& model) {
+  const absl::MutexLock lock(&mu_);
+  const auto found = rooms_.find(model);
+  if (found == rooms_.end()) return;
+  const std::shared_ptr<Room> room = found->second;
+  Dismiss(*room, Unavailable("the model was imported or published while this worker waited"));
+}
+
 void Lobby::WakeWaiters() {
   const absl::MutexLock lock(&mu_);
   changed_.SignalAll();
@@ -127,7 +142,7 @@ Lobby::Place::~Place() {
     room_->founder = 0;
     room_->confirmed = false;
   }
-  if (room_->guests.empty() && room_->founder == 0) Dismiss(absl::OkStatus());
+  if (room_->guests.empty() && room_->founder == 0) lobby_.Dismiss(*room_, absl::OkStatus());
   lobby_.changed_.SignalAll();
 }
 
@@ -154,7 +169,9 @@ absl::StatusOr<bool> Lobby::Place::AwaitTurn(Waiter& waiter, Ask ask) {
       const auto first = std::ranges::find_if(
           room_->guests, [](const auto& guest) { return guest.second.has_values; });
       if (first == room_->guests.end()) {
-        Dismiss(NotFound("there is no such model; give its parameters and optimizer to create it"));
+        lobby_.Dismiss(
+            *room_,
+            NotFound("there is no such model; give its parameters and optimizer to create it"));
         continue;
       }
       if (first->second.number == number_) {
@@ -176,7 +193,7 @@ absl::Status Lobby::Place::Confirm() {
 
 void Lobby::Place::Created() {
   const absl::MutexLock lock(&lobby_.mu_);
-  Dismiss(absl::OkStatus());
+  lobby_.Dismiss(*room_, absl::OkStatus());
 }
 
 absl::Status Lobby::Place::CheckCurrent() const {
@@ -184,12 +201,6 @@ absl::Status Lobby::Place::CheckCurrent() const {
   if (guest != room_->guests.end() && guest->second.number == number_) return absl::OkStatus();
   return Fenced("this worker is opening the model again elsewhere; give each process a worker ",
                 "name of its own");
-}
-
-void Lobby::Place::Dismiss(absl::Status outcome) {
-  room_->outcome = std::move(outcome);
-  lobby_.rooms_.erase(room_->model);
-  lobby_.changed_.SignalAll();
 }
 
 }  // namespace stepwell::server

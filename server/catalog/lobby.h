@@ -49,7 +49,6 @@ class Lobby {
 
    private:
     absl::Status CheckCurrent() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(lobby_.mu_);
-    void Dismiss(absl::Status outcome) ABSL_EXCLUSIVE_LOCKS_REQUIRED(lobby_.mu_);
 
     Lobby& lobby_;
     const std::shared_ptr<Room> room_;
@@ -62,6 +61,10 @@ class Lobby {
   // process, which may take a few seconds to find out.
   absl::StatusOr<std::unique_ptr<Place>> Enter(const v1::OpenRequest& request, bool has_values);
 
+  // Ends the waits for a model that has been imported or published. They fail with Unavailable, so
+  // the workers' clients open it again, and find it.
+  void SendAway(const std::string& model);
+
   // Makes the calls that wait look at their streams.
   void WakeWaiters();
 
@@ -70,6 +73,8 @@ class Lobby {
 
  private:
   absl::Status CheckPlaceIsFree(const v1::OpenRequest& request) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
+  // Ends the waits in `room` with `outcome`, unless they have been ended already.
+  void Dismiss(Room& room, absl::Status outcome) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
   mutable absl::Mutex mu_;  // Guards the rooms' contents too.
   absl::CondVar changed_;
