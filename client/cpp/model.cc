@@ -68,7 +68,8 @@ class Model::Impl final : public TableCalls {
   }
 
   absl::StatusOr<Reply> Submit(absl::StatusOr<Push> push) {
-    // Before settling, which refreshes the views that the push may borrow from.
+    // Compare before Begin settles the earlier push, since that refreshes the views that this push
+    // may borrow from.
     const bool repeats = unanswered_ && push.ok() && push->Repeats(unanswered_->push);
     ASSIGN_OR_RETURN(Wait wait, Begin());
     if (unanswered_) {
@@ -137,8 +138,8 @@ class Model::Impl final : public TableCalls {
     std::optional<Reply> reply;  // None while it is in doubt.
   };
 
-  // Sends `push` until its outcome is known. If time runs out first, or its token does, takes it
-  // and keeps it as in doubt.
+  // Sends `push` until its outcome is known. If the deadline passes or the token is refused first,
+  // the push is in doubt, and this moves it into `unanswered_`.
   absl::StatusOr<Reply> CarryThrough(Push& push, Wait& wait) {
     absl::StatusOr<v1::Outcome> outcome;
     const absl::Status status = connection().Retry(wait, [&] {
@@ -205,7 +206,7 @@ class Model::Impl final : public TableCalls {
   const DeviceKind device_;
 
   v1::OpenResponse::Opened seat_;
-  Replica replica_;
+  Replica replica_{Replica::Updates::kInPlace};
   std::vector<std::pair<uint32_t, std::string>> opened_tables_;  // Their positions and names.
   std::optional<std::string> cursor_;
   uint64_t sequence_ = 0;

@@ -34,7 +34,7 @@ struct Reader::Impl final : TableCalls {
     return replica.Pull(connection(), std::move(request), wait);
   }
 
-  Replica replica;
+  Replica replica{Replica::Updates::kAtomic};
 };
 
 absl::StatusOr<Reader> Client::Read(const std::string& model, const ReadOptions& options) const {

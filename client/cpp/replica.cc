@@ -94,7 +94,7 @@ absl::Status Replica::StorePart(size_t shard, Call& call, v1::Update& frame, abs
 
 absl::Status Replica::Pull(const Connection& connection, v1::PullRequest request, Wait& wait) {
   return connection.Retry(wait, [&]() -> absl::Status {
-    // An attempt that cost this copy its base had already seen what the call waits for.
+    // If the last attempt emptied `held_`, the server had begun to answer, so the wait is over.
     if (request.has_held() && !held_) request.clear_after();
     request.clear_held();
     if (held_) *request.mutable_held() = *held_;
@@ -133,8 +133,11 @@ absl::Status Replica::Begin(const v1::Update::Header& header, size_t shards) {
   staged_.assign(shards, {});
   if (shown_) entries_ = *std::exchange(shown_, std::nullopt);
   const v1::Version& next = header.version();
-  if (held_ && next.generation() != held_->generation()) held_.reset();
-  if (held_ && next.step() < held_->step()) {
+  const bool continues = held_ && next.generation() == held_->generation();
+  // A staged update leaves the old generation whole. If it fails, the next pull still names that
+  // generation, so the server answers at once and does not wait for a step after the old one.
+  if (!continues && !StagesUpdate()) held_.reset();
+  if (continues && next.step() < held_->step()) {
     return StateLost("the server is at step ", next.step(), ", but had reached step ",
                      held_->step(), "; check that it has its own data directory");
   }
@@ -166,7 +169,7 @@ absl::Status Replica::Relist(const v1::Update::Header& header) {
     listed.push_back(std::move(entry));
   }
 
-  if (ShowsVersion()) shown_ = entries_;
+  if (StagesUpdate()) shown_ = entries_;
   entries_.resize(first);
   std::ranges::move(listed, std::back_inserter(entries_));
   if (!shown_) RebuildViews(generation);
@@ -274,14 +277,15 @@ absl::Status Replica::Store(size_t shard, const v1::Slice& slice, Payload& data)
   const std::span target(entry.memory.get() + slice.offset() * ElementBytes(held),
                          slice.count() * ElementBytes(held));
   received += slice.count();
-  if (is_delta || ShowsVersion()) return staged_[shard].Add(slice, data, held, target);
+  if (is_delta || StagesUpdate()) return staged_[shard].Add(slice, data, held, target);
   StoreElements(data, sent, held, target);
   return absl::OkStatus();
 }
 
 absl::Status Replica::Complete(const v1::Update::Header& header) {
   std::vector<StagedSlices> staged = std::exchange(staged_, {});
-  const bool revised = !held_ || held_->revision() != header.version().revision();
+  const bool revised = !held_ || held_->generation() != header.version().generation() ||
+                       held_->revision() != header.version().revision();
   const size_t known = revised ? 0 : held_->tensors();
   for (size_t index = 0; index < entries_.size(); ++index) {
     const Entry& entry = entries_[index];

@@ -29,9 +29,19 @@ absl::StatusOr<std::unique_ptr<Call>> PullPart(const Connection& connection, siz
 // the server sends. For one thread at a time.
 class Replica {
  public:
-  // Reads one update from `call`, and any Waiting messages before it. After a failure a published
-  // model is as it was. A trained one may mix two steps, which the next update that is asked for
-  // with held() mends. A delta that fails its checksum is Unavailable, and empties held().
+  // When an update's values reach the views.
+  enum class Updates : uint8_t {
+    // As they arrive, which saves a worker a copy in every step. After a failure the views may mix
+    // two steps, until an update that was requested with held() succeeds.
+    kInPlace,
+    // Once the whole update has arrived, so that a failure leaves the views as they were.
+    kAtomic,
+  };
+
+  explicit Replica(Updates updates) : updates_(updates) {}
+
+  // Reads one update from `call`, and any Waiting messages before it. A delta that fails its
+  // checksum is Unavailable, and empties held().
   absl::StatusOr<v1::Outcome> Receive(Call& call, Wait& wait);
 
   // Gets a follower's part of the update that has `claim`: reads its first frame into `first`, and
@@ -51,7 +61,7 @@ class Replica {
   // Whether a provisional update was cut short, so that the values may be those of a step that has
   // been lost. A pull mends that.
   bool uncommitted() const { return uncommitted_; }
-  // Whether updates write to `memory`.
+  // Whether `memory` is inside one of this copy's tensors.
   bool Holds(const void* memory) const;
   // As of the last complete update.
   const v1::Version& version() const { return version_; }
@@ -91,15 +101,16 @@ class Replica {
   // Makes the views show `entries_`, which are of `generation`.
   void RebuildViews(uint64_t generation);
 
-  // Whether the views show a published version, which no update may touch until it is complete.
-  // A trained model's plain slices go straight to their place, which saves a copy of each.
-  bool ShowsVersion() const { return !published_.empty() && version_.generation() != 0; }
+  // Whether the views must stay as they are until the update is complete. Before the first update
+  // they show nothing, so that one needs no staging.
+  bool StagesUpdate() const { return updates_ == Updates::kAtomic && version_.generation() != 0; }
 
+  const Updates updates_;
   std::vector<Entry> entries_;
-  // What the views show, while `entries_` is the list of a version that is not complete.
+  // The entries that the views show, while `entries_` is the new list of a staged update.
   std::optional<std::vector<Entry>> shown_;
   std::vector<StagedSlices> staged_;  // By shard.
-  uint64_t listed_generation_ = 0;    // That of the views.
+  uint64_t listed_generation_ = 0;    // The generation of the list that the views show.
   absl::flat_hash_map<std::string, uint32_t> positions_;
   ParamViews params_;
   BufferViews buffers_;

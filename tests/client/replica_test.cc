@@ -60,6 +60,8 @@ class ScriptedCall final : public Call {
 // Starts with "w" = {1, 2} at step 5.
 class ReplicaTest : public ::testing::Test {
  protected:
+  explicit ReplicaTest(Replica::Updates updates = Replica::Updates::kInPlace) : replica_(updates) {}
+
   void SetUp() override {
     ASSERT_OK(
         Receive({{"header { version { generation: 1 step: 5 tensors: 1 }"
@@ -185,8 +187,59 @@ TEST_F(ReplicaTest, MalformedUpdatesAreRefused) {
   }
 }
 
+class ReadersReplicaTest : public ReplicaTest {
+ protected:
+  ReadersReplicaTest() : ReplicaTest(Replica::Updates::kAtomic) {}
+};
+
+TEST_F(ReadersReplicaTest, AStepThatBreaksOffChangesNothing) {
+  const std::span<const float> w = replica_.params().at("w");
+  std::deque<Frame> frames = {{step6_ + "slices { count: 1 }", {7}}};
+  EXPECT_THAT(Receive(frames), FailsWith(Unavailable.code, ""));
+  EXPECT_EQ(replica_.version().step(), 5);
+  EXPECT_THAT(w, ElementsAre(1, 2));
+
+  frames.push_back({"slices { offset: 1 count: 1 } last: true", {8}});
+  ASSERT_OK(Receive(frames));
+  EXPECT_THAT(w, ElementsAre(7, 8));
+}
+
+TEST_F(ReadersReplicaTest, ANewTensorShowsOnlyOnceItsUpdateIsComplete) {
+  std::deque<Frame> frames = {
+      {"header { version { generation: 1 step: 6 tensors: 2 }"
+       "         first_tensor: 1 tensors { name: 'x' } }"
+       "slices { count: 2 }",
+       {3, 4}}};
+  EXPECT_THAT(Receive(frames), FailsWith(Unavailable.code, ""));
+  EXPECT_THAT(replica_.params().at("w"), ElementsAre(1, 2));
+  EXPECT_FALSE(replica_.params().contains("x"));
+
+  frames.push_back({"slices { index: 1 count: 1 } last: true", {5}});
+  ASSERT_OK(Receive(frames));
+  EXPECT_THAT(replica_.params().at("w"), ElementsAre(3, 4));
+  EXPECT_THAT(replica_.params().at("x"), ElementsAre(5));
+}
+
+TEST_F(ReadersReplicaTest, ANewGenerationThatBreaksOffLeavesTheOldOneShown) {
+  const std::span<const float> w = replica_.params().at("w");
+  std::deque<Frame> frames = {
+      {"header { version { generation: 2 tensors: 1 } tensors { name: 'other' } }"}};
+  EXPECT_THAT(Receive(frames), FailsWith(Unavailable.code, ""));
+  EXPECT_EQ(replica_.held().value_or(v1::Version()).generation(), 1);
+  EXPECT_THAT(Receive({frames.front(), {"last: true"}}),
+              FailsWith(absl::StatusCode::kInternal, "lacks values"));
+  EXPECT_EQ(replica_.version().generation(), 1);
+  ASSERT_TRUE(replica_.params().contains("w"));
+  EXPECT_THAT(w, ElementsAre(1, 2));
+
+  frames.push_back({"slices { count: 1 } last: true", {9}});
+  ASSERT_OK(Receive(frames));
+  EXPECT_FALSE(replica_.params().contains("w"));
+  EXPECT_THAT(replica_.params().at("other"), ElementsAre(9));
+}
+
 // Starts with version 1 of a published model, whose "a" and "b" are 100 of that letter each.
-class PublishedReplicaTest : public ReplicaTest {
+class PublishedReplicaTest : public ReadersReplicaTest {
  protected:
   void SetUp() override {
     ASSERT_OK(

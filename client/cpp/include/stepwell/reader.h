@@ -38,9 +38,9 @@ class Reader : public RowReader {
   Reader& operator=(Reader&&) noexcept;
   ~Reader();
 
-  // Refreshes the views, and moves only the differences where those are few. After a failure a
-  // published model's views show the old version, whole. A trained model's may mix two steps, until
-  // a Pull succeeds.
+  // Refreshes the views, and moves only the differences where those are few. After a failure the
+  // views still show the old step, whole. To ensure that, a pull keeps what it receives aside until
+  // it has all of it, which can take as much memory again as the model.
   absl::Status Pull(const PullOptions& options = {});
 
   // Refreshed in place. A view stays valid for the life of the reader, unless a new generation
