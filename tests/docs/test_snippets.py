@@ -24,5 +24,11 @@ def test_the_burn_guide_starts_with_the_example_that_is_built_and_run():
     assert f"```rust\n{program}```" in (ROOT / "docs/burn.md").read_text("utf-8")
 
 
+def test_the_cpp_guide_starts_with_the_example_that_is_built():
+    example = (ROOT / "examples/linear/main.cc").read_text("utf-8")
+    program = example.partition("\n\n")[2]  # Without its opening comment.
+    assert f"```cpp\n{program}```" in (ROOT / "docs/cpp-client.md").read_text("utf-8")
+
+
 def test_the_readme_shows_the_change_to_a_pytorch_script():
     assert "RemoteOptimizer(" in python_source(ROOT / "README.md")

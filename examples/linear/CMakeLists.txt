@@ -1,0 +1,1 @@
+stepwell_program(linear-example SOURCES main.cc DEPS stepwell::client)
