@@ -10,6 +10,7 @@
 #include "base/errors.h"
 #include "google/protobuf/io/coded_stream.h"
 #include "proto/parsed_size.h"
+#include "proto/wire_format.h"
 
 namespace stepwell {
 namespace {
@@ -17,8 +18,8 @@ namespace {
 using google::protobuf::io::CodedOutputStream;
 using Owner = std::shared_ptr<const void>;
 
-enum WireType : uint8_t { kVarint = 0, kFixed64 = 1, kLengthDelimited = 2, kFixed32 = 5 };
-constexpr uint8_t kDataTag = 15 << 3 | kLengthDelimited;
+// Every frame has its `data` in field 15.
+constexpr uint8_t kDataTag = MakeTag(15, WireType::kLengthDelimited);
 
 // Enough for the largest model's list of tensors, with their optimizer state.
 constexpr uint64_t kMaxParsedBytes = uint64_t{96} << 20;
@@ -48,14 +49,14 @@ std::optional<uint64_t> ReadVarint(Payload& in, std::string& copy) {
 
 // Consumes what follows a field's tag, short of any body, and returns the length of that body.
 std::optional<uint64_t> ReadBodyLength(uint64_t tag, Payload& in, std::string& copy) {
-  switch (tag & 7) {
-    case kVarint:
+  switch (WireTypeOfTag(tag)) {
+    case WireType::kVarint:
       return ReadVarint(in, copy) ? std::optional<uint64_t>(0) : std::nullopt;
-    case kFixed64:
+    case WireType::kFixed64:
       return 8;
-    case kLengthDelimited:
+    case WireType::kLengthDelimited:
       return ReadVarint(in, copy);
-    case kFixed32:
+    case WireType::kFixed32:
       return 4;
     default:
       return std::nullopt;

@@ -2,35 +2,69 @@
 
 #include "google/protobuf/descriptor.h"
 #include "google/protobuf/io/coded_stream.h"
-#include "google/protobuf/wire_format_lite.h"
+#include "proto/wire_format.h"
 
 namespace stepwell {
 namespace {
 
 using google::protobuf::Descriptor;
 using google::protobuf::FieldDescriptor;
-using google::protobuf::internal::WireFormatLite;
 using google::protobuf::io::CodedInputStream;
 
 constexpr uint64_t kMessageCost = 128;
 constexpr uint64_t kStringCost = 48;
 constexpr uint64_t kScalarCost = 16;
 
-// Whether the parser will keep this value in `field`, and not in a list of unknown ones.
-bool IsOwnValue(const FieldDescriptor& field, uint32_t tag) {
-  return WireFormatLite::GetTagWireType(tag) ==
-         WireFormatLite::WireTypeForFieldType(static_cast<WireFormatLite::FieldType>(field.type()));
+// How a single value of `field` is encoded. The parser keeps a value of any other wire type in the
+// message's list of unknown fields.
+WireType WireTypeOfField(const FieldDescriptor& field) {
+  switch (field.type()) {
+    case FieldDescriptor::TYPE_DOUBLE:
+    case FieldDescriptor::TYPE_FIXED64:
+    case FieldDescriptor::TYPE_SFIXED64:
+      return WireType::kFixed64;
+    case FieldDescriptor::TYPE_FLOAT:
+    case FieldDescriptor::TYPE_FIXED32:
+    case FieldDescriptor::TYPE_SFIXED32:
+      return WireType::kFixed32;
+    case FieldDescriptor::TYPE_STRING:
+    case FieldDescriptor::TYPE_BYTES:
+    case FieldDescriptor::TYPE_MESSAGE:
+      return WireType::kLengthDelimited;
+    default:
+      return WireType::kVarint;
+  }
+}
+
+// False if `type` is not that of a number, or if the number is cut short.
+bool SkipNumber(WireType type, CodedInputStream& in) {
+  if (uint64_t ignored = 0; type == WireType::kVarint) return in.ReadVarint64(&ignored);
+  if (type == WireType::kFixed64) return in.Skip(sizeof(uint64_t));
+  return type == WireType::kFixed32 && in.Skip(sizeof(uint32_t));
 }
 
 // Stops at anything malformed or nested too deeply, as the parser will.
 uint64_t Walk(const Descriptor& type, CodedInputStream& in) {
   uint64_t size = kMessageCost;
+  // None of our messages has a group, so the parser keeps all that is inside one as unknown.
+  int open_groups = 0;
   for (uint32_t tag = in.ReadTag(); tag != 0; tag = in.ReadTag()) {
-    const FieldDescriptor* field = type.FindFieldByNumber(WireFormatLite::GetTagFieldNumber(tag));
-    if (WireFormatLite::GetTagWireType(tag) != WireFormatLite::WIRETYPE_LENGTH_DELIMITED) {
+    const WireType wire_type = WireTypeOfTag(tag);
+    if (wire_type == WireType::kStartGroup) {
+      ++open_groups;
+      size += kMessageCost;
+      continue;
+    }
+    if (wire_type == WireType::kEndGroup) {
+      if (--open_groups < 0) break;
+      continue;
+    }
+    const FieldDescriptor* field =
+        open_groups > 0 ? nullptr : type.FindFieldByNumber(FieldNumberOfTag(tag));
+    if (wire_type != WireType::kLengthDelimited) {
       const int start = in.CurrentPosition();
-      if (!WireFormatLite::SkipField(&in, tag)) break;
-      if (field == nullptr || field->is_repeated() || !IsOwnValue(*field, tag)) {
+      if (!SkipNumber(wire_type, in)) break;
+      if (field == nullptr || field->is_repeated() || wire_type != WireTypeOfField(*field)) {
         size += kScalarCost * (in.CurrentPosition() - start);
       }
       continue;

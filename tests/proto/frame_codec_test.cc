@@ -116,6 +116,17 @@ TEST(FrameCodec, CountsValuesOfTheWrongTypeTowardsTheParsedSize) {
               testing::FailsWith(absl::StatusCode::kInvalidArgument, "too many"));
 }
 
+TEST(FrameCodec, CountsAGroupThatNeverEndsTowardsTheParsedSize) {
+  // Protobuf would keep each of the group's numbers as unknown, before it missed the group's end.
+  std::string group = "\x0b";
+  for (int i = 0; i < 800'000; ++i) group += "\x09ghijklmn";
+  v1::StepRequest frame;
+  frame.GetReflection()->MutableUnknownFields(&frame)->AddLengthDelimited(
+      v1::StepRequest::kPushFieldNumber, group);
+  EXPECT_THAT(FrameDecoder().Decode(Cut(frame.SerializeAsString(), 8192), frame),
+              testing::FailsWith(absl::StatusCode::kInvalidArgument, "too many"));
+}
+
 TEST(ReadElements, WidensElementsThatStraddlePieces) {
   std::vector<float> values(10'000);
   for (size_t i = 0; i < values.size(); ++i) values[i] = static_cast<float>(i % 256);
