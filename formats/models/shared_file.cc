@@ -45,11 +45,15 @@ absl::StatusOr<std::shared_ptr<SharedFile>> SharedFile::Open(const std::filesyst
 
 absl::StatusOr<std::shared_ptr<SharedFile>> SharedFile::Unnamed(
     const std::filesystem::path& folder) {
-  if (folder.empty()) return Temporary();
-  int descriptor = open(folder.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0666);
+  return folder.empty() ? Temporary() : Create(folder, 0666);
+}
+
+absl::StatusOr<std::shared_ptr<SharedFile>> SharedFile::Create(const std::filesystem::path& folder,
+                                                               mode_t mode) {
+  int descriptor = open(folder.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, mode);
   if (descriptor >= 0) return std::make_shared<SharedFile>(descriptor, 0);
   const std::filesystem::path name = InterimName(folder);
-  descriptor = open(name.c_str(), O_CREAT | O_EXCL | O_RDWR | O_CLOEXEC, 0666);
+  descriptor = open(name.c_str(), O_CREAT | O_EXCL | O_RDWR | O_CLOEXEC, mode);
   if (descriptor < 0) return FileError(errno);
   auto file = std::make_shared<SharedFile>(descriptor, 0);
   file->interim_name_ = name;
@@ -60,7 +64,8 @@ absl::StatusOr<std::shared_ptr<SharedFile>> SharedFile::Temporary() {
   std::error_code no_folder;
   const std::filesystem::path folder = std::filesystem::temp_directory_path(no_folder);
   if (!folder.empty()) {
-    if (auto on_disk = Unnamed(folder); on_disk.ok()) return on_disk;
+    // Other users can list this folder, and without O_TMPFILE the file has a name in it.
+    if (auto on_disk = Create(folder, 0600); on_disk.ok()) return on_disk;
   }
   const int descriptor = memfd_create("stepwell", MFD_CLOEXEC);
   if (descriptor < 0) return FileError(errno);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/types.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
@@ -20,8 +22,9 @@ class SharedFile {
   // An empty file in `folder` that has no name, and so goes with this object or the process. With
   // an empty `folder`, it is a temporary one.
   static absl::StatusOr<std::shared_ptr<SharedFile>> Unnamed(const std::filesystem::path& folder);
-  // As above, in the temporary directory. If that cannot be written to, as in a read-only
-  // container, it is in memory, and refuses to grow past 1 GiB.
+  // An unnamed file in the temporary directory, which only this user can read. If that directory
+  // cannot be written to, as in a read-only container, the file is in memory, and refuses to grow
+  // past 1 GiB.
   static absl::StatusOr<std::shared_ptr<SharedFile>> Temporary();
   // A temporary file with all that can be read from `descriptor`, which may be a pipe.
   static absl::StatusOr<std::shared_ptr<SharedFile>> Drain(int descriptor);
@@ -45,12 +48,14 @@ class SharedFile {
   absl::Status Publish(const std::filesystem::path& path);
 
  private:
+  static absl::StatusOr<std::shared_ptr<SharedFile>> Create(const std::filesystem::path& folder,
+                                                            mode_t mode);
   absl::Status CheckRoom(uint64_t size) const;
 
   const int descriptor_;
   uint64_t size_;
   bool in_memory_ = false;
-  std::filesystem::path interim_name_;  // Where the file system cannot do without one.
+  std::filesystem::path interim_name_;  // Set if the file system lacks O_TMPFILE.
 };
 
 // The start of the names that files have for a moment before they are published.
@@ -58,7 +63,7 @@ inline constexpr const char* kInterimPrefix = ".stepwell-tmp-";
 
 absl::Status SyncFolder(const std::filesystem::path& path);
 
-// For the errno of a call that failed.
+// The status for the errno of a system call that failed.
 absl::Status FileError(int error);
 
 }  // namespace stepwell::storage
