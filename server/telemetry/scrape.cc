@@ -159,7 +159,8 @@ void ExposeCopy(const Overview& overview, Exposition& out) {
 }
 
 void ExposeBackups(const v1::BackupStatus& backup, Exposition& out) {
-  out.Gauge("backup_age_seconds", "Time since the last backup began, or else the server.", {},
+  out.Gauge("backup_age_seconds",
+            "Time since the last backup was known to be current, or since the server started.", {},
             backup.age_seconds());
   out.Gauge("backup_interval_seconds", "The time between backups.", {}, backup.interval_seconds());
   out.Gauge("backup_failed", "1 if the latest attempt at a backup failed.", {},
