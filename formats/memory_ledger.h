@@ -35,7 +35,7 @@ struct AllocatorSummary {
   std::vector<MemoryShare> live;
 
   uint64_t deferred = 0;
-  uint64_t deferred_pending = 0;  // Without their second event.
+  uint64_t deferred_pending = 0;  // Deferred frees that have not ended.
   uint64_t deferred_peak_bytes = 0;
   int64_t deferred_micros = 0;  // From first event to second, summed over the buffers.
   int64_t longest_deferred_micros = 0;
@@ -88,7 +88,7 @@ class MemoryLedger {
     Level level;
     uint64_t peak_serial = 0;
     absl::flat_hash_map<int64_t, Allocation> live;
-    std::vector<Allocation> freed_since_peak;  // Those that were part of it.
+    std::vector<Allocation> freed_since_peak;  // Only those that were live at the peak.
   };
 
   Effect Allocate(const std::string& allocator, int64_t id, int64_t step, Allocation allocation);

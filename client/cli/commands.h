@@ -24,7 +24,7 @@ struct Arguments {
   std::string destination;
   std::string new_name;
   ConnectOptions connect;
-  ConnectOptions destination_connect;  // Its files, where they differ.
+  ConnectOptions destination_connect;  // For `copy`: files that replace those of `connect`.
   std::string file;
   std::string state_file;
   std::optional<storage::Precision> precision;
@@ -36,7 +36,7 @@ struct Arguments {
   bool yes = false;
   bool force = false;
   bool delete_checkpoints = false;
-  bool has_timeout = false;  // The user gave one.
+  bool has_timeout = false;  // Whether the user gave --timeout.
 };
 
 using Output = absl::StatusOr<std::string>;
@@ -55,7 +55,7 @@ Output ListBackups(const Client& client, const Arguments& arguments);
 Output Switchover(const Client& client, const Arguments& arguments);
 
 // Without `yes`, these ask on the terminal before they delete a model or a checkpoint, and fail if
-// there is none.
+// there is no terminal.
 Output DeleteModel(const Client& client, const Arguments& arguments);
 Output Purge(const Client& client, const Arguments& arguments);
 

@@ -36,7 +36,7 @@ class ThenSource final : public ChunkSource {
   absl::FunctionRef<absl::Status()> then_;
 };
 
-// The model's file lists its tables where the download does.
+// A table has the same position in `manifest` as in the download, which `rows.index` refers to.
 absl::Status SpoolRows(const RowSpan& rows, const stored::Manifest& manifest,
                        storage::TableSpool& tables) {
   const int index = static_cast<int>(rows.index);
@@ -116,7 +116,8 @@ void Retype(v1::Tensor& tensor, storage::Precision precision) {
   tensor.set_file_dtype(full ? "" : std::string(storage::ElementTypeOf(FloatType(precision)).name));
 }
 
-// Divides what the server sends between the files. The state's has no path if it is not needed.
+// Divides what the server sends between the files. The second target has no path if the optimizer's
+// state needs no file of its own.
 std::pair<Target, Target> PlanFiles(const v1::Update::Header& header, const Arguments& arguments,
                                     bool burn) {
   Target main{.path = arguments.file};
@@ -129,7 +130,8 @@ std::pair<Target, Target> PlanFiles(const v1::Update::Header& header, const Argu
     if (IsState(tensor) && arguments.weights_only) continue;
     tensor.clear_cuts();
     if (arguments.weights_only && arguments.precision) Retype(tensor, *arguments.precision);
-    // A count is right only beside its state, which for a table is in the model's file.
+    // A count of steps belongs in the same file as the optimizer state that it describes. A table's
+    // state is always in the model's file.
     const bool apart = !state.path.empty() && !IsState(tensor) && !IsTableSpec(tensor);
     if (apart) ClearProgress(tensor);
     if (arguments.weights_only) KeepOnlyWeights(tensor);
@@ -146,16 +148,18 @@ std::pair<Target, Target> PlanFiles(const v1::Update::Header& header, const Argu
   if (storage::IsPublished(main.manifest))
     main.manifest.mutable_job()->set_step(header.version().step());
   state.manifest.mutable_job()->set_step(header.version().step());
-  // The meaning of a slot may depend on them.
+  // The state's file needs the hyperparameters too, since a slot's meaning may depend on them.
   *state.manifest.mutable_job()->mutable_hyperparameters() = header.job().hyperparameters();
-  if (!state.manifest.tensors().empty()) {  // So that an import looks for it, and takes no other.
+  // A shared id makes an import look for the state's file, and refuse that of another export.
+  if (!state.manifest.tensors().empty()) {
     state.manifest.set_request_id(RandomId());
     main.manifest.set_request_id(state.manifest.request_id());
   }
   return {std::move(main), std::move(state)};
 }
 
-// Rows bring all the state with them, which the weights of a model without tables can do without.
+// Asking for rows also brings all the optimizer state. So an export of weights first asks without
+// them, and starts again with them only if the model has tables.
 absl::StatusOr<std::unique_ptr<Download>> StartExport(const Connection& connection,
                                                       v1::PullRequest& request, Device& device,
                                                       Wait& wait) {
@@ -183,7 +187,7 @@ void WarnOfUnknownTypes(const stored::Manifest& manifest) {
   }
 }
 
-// Such a file serves to find what overflowed, but must not pass for a backup.
+// An export of a diverged model helps to find what overflowed, but it cannot serve as a backup.
 absl::Status WarnIfDiverged(const Client& client, const std::string& model) {
   ASSIGN_OR_RETURN(const ServerStatus status, client.Status(model));
   if (std::ranges::any_of(status.models, &ModelStatus::diverged)) {

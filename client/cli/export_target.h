@@ -23,8 +23,9 @@ absl::StatusOr<storage::FileFormat> FormatOf(const std::filesystem::path& path);
 // Refuses files that could not be written, before any work is done.
 absl::Status CheckTargets(const Arguments& arguments);
 
-// Where a file is really written: through any link, and under a name that a recorder takes as it
-// is. Standard output is in no folder, which makes its spools temporary files.
+// The absolute path at which to write `given`, with links followed. It refuses a folder, and the
+// names that FileRecorder reserves. "-" is returned as it is: it has no folder, so its spools
+// become temporary files.
 absl::StatusOr<std::filesystem::path> Resolve(const std::filesystem::path& given);
 
 // For errors: `in "/data"`.
@@ -34,7 +35,7 @@ std::string DescribePlace(const std::filesystem::path& path);
 absl::Status Write(const Target& target, const std::filesystem::path& path, ChunkSource& chunks,
                    storage::Precision precision, storage::FileOptions options = {});
 
-// Leaves out of `tensor` what holds only beside its optimizer's state and the model's step.
+// Clears the fields of `tensor` that make sense only with its optimizer state and the model's step.
 void KeepOnlyWeights(v1::Tensor& tensor);
 
 // What to print once `file` has what `done` describes. If the file went to standard output, this

@@ -23,7 +23,7 @@ class FilePieces final : public ChunkSource, public PieceStream {
   // DataLoss, naming the table, for a row that no export of the manifest's step could have.
   absl::StatusOr<std::optional<Piece>> ReadPiece() override;
 
-  // Of all the rows, with floats as float32.
+  // The size of all the rows, with floats as float32.
   uint64_t row_bytes() const;
 
  private:

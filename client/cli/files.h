@@ -20,7 +20,7 @@ Output Import(const Client& client, const Arguments& arguments);
 // Needs no server.
 Output Inspect(const Arguments& arguments);
 
-// What they share.
+// Helpers that those subcommands share.
 
 // The name of a file that stands for standard input or output.
 inline constexpr const char* kStandardStream = "-";
@@ -37,7 +37,7 @@ using storage::IsState;
 // Whether any of the tables has its optimizer's state.
 bool HasRowState(const std::vector<storage::TableColumns>& tables);
 size_t TotalChunks(const stored::Manifest& manifest);
-// Of its tensors, and of those attachments whose contents travel in frames.
+// The size of the manifest's tensors, and of those attachments whose contents travel in frames.
 uint64_t FramedBytes(const stored::Manifest& manifest);
 
 // Where the optimizer's state goes beside a Burn module: "m-optim.mpk" for "m.mpk".

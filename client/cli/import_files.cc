@@ -96,8 +96,8 @@ absl::StatusOr<bool> IsFiniteAsFloat32(storage::FileTensor tensor) {
   return finite;
 }
 
-// A file from elsewhere has no roles. Floats that are not finite, such as a mask's, cannot be a
-// parameter's, unless it has optimizer state to say so.
+// A file from elsewhere has no roles. A tensor with values that are not finite, such as a mask, is
+// made a buffer, unless it has optimizer state and so must be a parameter.
 absl::Status MakeMasksBuffers(storage::FileRecord& record) {
   std::set<std::string> stepped;
   for (const v1::Tensor& spec : record.manifest.tensors()) {

@@ -14,7 +14,7 @@ namespace stepwell::cli {
 
 namespace {
 
-// Lists a file's tables, and returns the text that stands for that.
+// Appends a file's tables to the JSON `list`, and returns the same facts as text.
 std::string ListTables(const storage::FileRecord& record, nlohmann::ordered_json& list) {
   std::vector<Row> rows = {{"TABLE", "DIM", "DEVICE", "ROWS", "OPTIMIZER"}};
   for (const storage::TableColumns& columns : record.tables) {

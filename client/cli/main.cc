@@ -15,6 +15,7 @@
 #include "client/cli/files.h"
 #include "client/cli/memlog.h"
 #include "client/cli/rows.h"
+#include "client/cli/tables.h"
 
 namespace stepwell::cli {
 namespace {
@@ -33,7 +34,7 @@ struct Invocation {
 };
 
 int Fail(int exit_code, const std::string& message) {
-  std::cerr << "stepwell: " << (IsPrintable(message) ? message : Quoted(message)) << '\n';
+  std::cerr << "stepwell: " << Shown(message) << '\n';
   return exit_code;
 }
 
@@ -90,7 +91,7 @@ void DeclareFiles(CLI::App& exporting, CLI::App& importing, CLI::App& inspecting
           [&arguments, precisions](const std::string& name) {
             arguments.precision = precisions.at(name);
           },
-          "Of floats (default: full; with --weights-only, each tensor's own)")
+          "The type of floats (default: full; with --weights-only, each tensor's own)")
       ->check(CLI::IsMember(precisions));
   CLI::Option* weights_only =
       exporting.add_flag("--weights-only", arguments.weights_only,
@@ -112,7 +113,7 @@ void DeclareFiles(CLI::App& exporting, CLI::App& importing, CLI::App& inspecting
           ->type_name("STEP")
           ->excludes(state_file);
   DeclareCount(exporting, "--generation", arguments.generation,
-               "That of the export which showed --since's step")
+               "The generation that was printed by the export of --since's step")
       ->type_name("N")
       ->needs(since);
 

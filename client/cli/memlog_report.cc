@@ -100,7 +100,7 @@ std::string MemoryReport(const formats::MemorySummary& summary,
                    WithCommas(summary.dropped), " dropped",
                    summary.timed ? ", over " + Lasting(summary.micros) : "", "\n");
   for (const std::string& caveat : Caveats(summary, damage)) {
-    absl::StrAppend(&text, "warning: ", IsPrintable(caveat) ? caveat : Quoted(caveat), "\n");
+    absl::StrAppend(&text, "warning: ", Shown(caveat), "\n");
   }
   for (const AllocatorSummary& allocator : summary.allocators) {
     text += AllocatorReport(allocator, summary.timed);

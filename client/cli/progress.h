@@ -23,7 +23,8 @@ class Progress final : public ChunkSource, public PieceStream {
   absl::StatusOr<BufferRef> Next() override;
   absl::StatusOr<std::optional<Piece>> ReadPiece() override;
 
-  // Of the source, as against whoever takes its chunks.
+  // The source's error, if the last read failed. It lets a caller tell that from a failure of the
+  // code that consumes the chunks.
   const absl::Status& failure() const { return failure_; }
 
  private:

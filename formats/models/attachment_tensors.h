@@ -20,8 +20,8 @@ inline bool IsWeight(const v1::Attachment& attachment) {
   return HasContents(attachment) && !attachment.hidden() && attachment.worker().empty();
 }
 
-// For each of the manifest's attachments, the tensor that holds its contents, with no source. That
-// of one with no contents is empty.
+// For each of the manifest's attachments, the tensor that holds its contents, with no source. An
+// attachment without contents gets an empty tensor.
 std::vector<FileTensor> AttachmentTensors(const stored::Manifest& manifest);
 
 // Takes those tensors, and their aliases, out of `tensors`. DataLoss, naming the attachment, if one

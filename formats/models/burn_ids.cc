@@ -2,6 +2,7 @@
 
 #include <xxhash.h>
 
+#include <algorithm>
 #include <string_view>
 
 namespace stepwell::storage {
@@ -39,6 +40,11 @@ std::string SpelledIdOf(const std::string& id, const std::string& name) {
   constexpr size_t kUuidLength = 36;
   if (id.size() == kUuidLength && id.find('.') == std::string::npos) return id;
   return SpellBurnId(BurnIdOf(id, name));
+}
+
+std::string WithDecimalId(const std::string& name) {
+  const size_t dot = std::min(name.find('.'), name.size());
+  return std::to_string(BurnIdNumber(name.substr(0, dot))) + name.substr(dot);
 }
 
 }  // namespace stepwell::storage

@@ -51,7 +51,8 @@ class TensorCollector {
     return absl::OkStatus();
   }
 
-  // In the order of the file, which the tree has lost.
+  // Adds the tensors to the contents in the file's order, which the tree has lost by sorting its
+  // keys.
   void Finish() {
     std::ranges::stable_sort(found_, {}, &Found::first);
     for (Found& each : found_) contents_.tensors.push_back(std::move(each.second));
@@ -83,8 +84,8 @@ class TensorCollector {
     return absl::OkStatus();
   }
 
-  // Such a record has numbers, and no types but the one in its metadata. Those of half precision
-  // are the 16 bits of each value.
+  // An old {value, shape} record lists plain numbers, and gives their type only in its metadata. At
+  // half precision, each number is the 16 bits of a value.
   absl::Status SetLegacyType(FileTensor& tensor) {
     const std::string& type = contents_.metadata["float"];
     if (type != "f64") tensor.type = ElementTypeOf(DType::kF32);

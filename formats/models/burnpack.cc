@@ -28,11 +28,6 @@ absl::StatusOr<std::string> WithSpelledId(const std::string& name) {
   return StateLost("the optimizer's entry ", Quoted(name), " does not start with an id");
 }
 
-std::string WithDecimalId(const std::string& name) {
-  const size_t dot = name.find('.');
-  return absl::StrCat(BurnIdNumber(name.substr(0, dot)), name.substr(dot));
-}
-
 absl::Status ReadOptimizerNames(const Json& scalars, Contents& contents) {
   for (const auto& [name, scalar] : scalars.items())
     contents.optimizer |= name.ends_with(kRankSuffix);

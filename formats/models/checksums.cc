@@ -17,9 +17,7 @@ namespace {
 
 // Burn's formats spell the id that starts the name of optimizer state in different ways.
 std::string ChecksumKey(const Contents& contents, const FileTensor& tensor) {
-  if (!contents.optimizer) return tensor.name;
-  const size_t dot = std::min(tensor.name.find('.'), tensor.name.size());
-  return absl::StrCat(BurnIdNumber(tensor.name.substr(0, dot)), tensor.name.substr(dot));
+  return contents.optimizer ? WithDecimalId(tensor.name) : tensor.name;
 }
 
 // A manifest with only the checksum of `body`, under the one name that no tensor has. It is always
@@ -30,7 +28,7 @@ std::string SealOf(std::string_view body) {
   return seal.SerializeAsString();
 }
 
-// With its maps in order, so that two exports of one step are the same file.
+// Serializes maps in a fixed order, so that two exports of one step are the same file.
 std::string SerializeInOrder(const stored::Manifest& manifest) {
   std::string bytes;
   {

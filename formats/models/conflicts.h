@@ -6,8 +6,9 @@
 
 namespace stepwell::storage {
 
-// Looks for what an edit can make a file say twice. InvalidArgument, naming them, if copies of a
-// tied weight differ or a table has an id twice. `record` was made from `contents`. Blocks.
+// Looks for contradictions that editing a file can introduce. InvalidArgument, naming them, if
+// copies of a tied weight differ or a table has an id twice. `record` was made from `contents`.
+// Blocks.
 absl::Status CheckNoConflicts(const Contents& contents, const FileRecord& record);
 
 }  // namespace stepwell::storage

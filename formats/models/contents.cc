@@ -26,7 +26,8 @@ using namespace std::string_view_literals;
 // In the order of FileFormat.
 constexpr std::array kFormatNames = {"safetensors", "bpk", "mpk", "mpk.gz", "json", "json.gz"};
 
-// A length of under 4 GiB, and then JSON. No text starts so, and no gzip data.
+// A safetensors file starts with a length of under 4 GiB, and then JSON. Neither text nor gzip data
+// starts that way.
 bool StartsAsSafetensors(std::string_view start) {
   return start.size() > 8 && start.substr(4, 4) == "\0\0\0\0"sv &&
          absl::StrContains("{ \t\r\n", start[8]);

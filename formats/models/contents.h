@@ -34,7 +34,8 @@ inline bool IsBurnRecord(FileFormat format) {
   return format != FileFormat::kSafetensors && format != FileFormat::kBurnpack;
 }
 
-// By the end of its name. InvalidArgument, listing the endings, if that is none of them.
+// The format that the end of a file's name stands for. InvalidArgument, listing the endings, if
+// that is none of them.
 absl::StatusOr<FileFormat> FormatForName(const std::filesystem::path& path);
 
 // The entry of the metadata in which Stepwell's own files have their manifest.
@@ -78,7 +79,7 @@ struct FileTensor {
 struct Contents {
   FileFormat format = FileFormat::kSafetensors;
   std::vector<FileTensor> tensors;              // In the order of their values.
-  std::map<std::string, std::string> metadata;  // But for the fields that every Burn record has.
+  std::map<std::string, std::string> metadata;  // Without the fields of every Burn record.
 
   // The tree of a Burn module, as JSON, with all that is not a tensor. Empty if there is none.
   std::string structure;

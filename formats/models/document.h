@@ -58,7 +58,8 @@ class DocumentBuilder final : public nlohmann::json_sax<Json> {
   // Makes the stream's next `size` bytes a blob.
   bool TakeBlob(uint64_t size);
 
-  // Keeps the first failure.
+  // Records `status` if it is the first failure. Returns whether the builder is still OK, so an OK
+  // `status` lets parsing go on.
   bool Fail(const absl::Status& status);
 
   absl::StatusOr<Document> Finish();

@@ -20,7 +20,7 @@ absl::Status WriteBurnpack(const Contents& contents, ByteSink& sink);
 absl::StatusOr<Contents> ReadBurnRecord(Document& document, FileFormat format);
 absl::Status WriteBurnRecord(const Contents& contents, ByteSink& sink);
 
-// What they share.
+// Helpers that the formats share.
 
 // A tensor with no source yet, if `dtype` is known and `shape` is of `bytes` bytes.
 absl::StatusOr<FileTensor> DescribeTensor(const std::string& name, const Json& dtype,

@@ -1,5 +1,5 @@
-// MessagePack libraries hold a whole binary value in memory, and here one is a tensor of up to 4
-// GiB.
+// A streaming reader and writer of MessagePack. The libraries hold a whole binary value in memory,
+// and here such a value is a tensor of up to 4 GiB.
 
 #include <array>
 #include <bit>

@@ -107,7 +107,7 @@ absl::Status AddTables(const FileRecord& record, Contents& contents) {
   for (const TableColumns& table : record.tables) {
     const v1::Tensor& spec = record.manifest.tensors(static_cast<int>(table.index));
     const std::string& name = spec.name();
-    // It would be read back as the table's.
+    // Another tensor called NAME.steps would be read back as this table's steps.
     const bool misleading = !table.rows.has_steps() && names.contains(name + ".steps");
     for (FileTensor& column : table.All()) {
       if (misleading || !names.insert(column.name).second) {

@@ -46,8 +46,9 @@ inline uint64_t ColumnWidth(const FileTensor& column) {
   return column.shape.size() > 1 ? column.shape[1] : 1;
 }
 
-// The columns that `table`, of shape [0, dim], has with or without its state: with no rows or
-// source. Without state, a table that stands for a tensor is dense, and has that tensor's shape.
+// The columns of `table`, whose shape is [0, dim], with or without its optimizer state. They have
+// no rows or source yet. Without state, a table that stands for a tensor is dense, and has that
+// tensor's shape.
 TableColumns ColumnsOf(const v1::Tensor& table, uint32_t index, bool with_state, DType float_type);
 
 // The same for the columns that only some tables have. A table whose `admit_after` has been lowered
