@@ -19,8 +19,8 @@ namespace stepwell {
 // A call may say which shard it is for. Any other answers Unavailable, as the wrong server.
 inline constexpr const char* kShardHeader = "stepwell-shard";
 
-// Whether HOST:PORT is on this host by its very name: localhost, 127.0.0.0/8, [::1], 0.0.0.0 or
-// [::].
+// Whether HOST:PORT names this host, without resolving the name: localhost, 127.0.0.0/8, [::1],
+// 0.0.0.0 or [::].
 bool IsLoopback(const std::string& address);
 
 // A channel that reconnects by itself, and follows its name to another machine. Thread-safe.
@@ -31,15 +31,16 @@ class Channel {
   std::string address() const;
   std::shared_ptr<grpc::Channel> get() const;
 
-  // To end a message with, if the channel is down and goes through an HTTP proxy. Otherwise empty.
+  // Advice to append to an error message, if the channel is down and goes through an HTTP proxy.
+  // Otherwise empty.
   std::string ProxyAdvice() const;
 
   // Puts the token, if there is one, on a call.
   void Sign(grpc::ClientContext& call) const;
 
-  // For when the wrong server answers, or none. gRPC looks a name up again only if a connection
-  // breaks, and up to two minutes after a lookup that failed. It reads the certificates again too,
-  // and does nothing more than once a second.
+  // Replaces the gRPC channel, at most once a second, so that the name is resolved and the
+  // certificates are read again. Call it when the wrong server answers, or none. By itself, gRPC
+  // resolves a name again only if a connection breaks, and up to two minutes after a failed lookup.
   void LookUpAgain();
   // Later calls go to `address`.
   void MoveTo(const std::string& address);

@@ -8,10 +8,11 @@
 
 namespace stepwell {
 
-// In place of a CA's file: trust whom the operating system does.
+// Given in place of a CA's file, this trusts the operating system's CAs.
 inline constexpr const char* kSystemRoots = "system";
 
-// How to check a server, and what to show it. The files are PEM, and are read for each new channel.
+// How a client verifies a server, and identifies itself to it. The files are PEM, and are read for
+// each new channel.
 struct Credentials {
   bool tls() const { return !ca.empty() || !cert.empty(); }
 

@@ -29,8 +29,8 @@ struct Changes {
                                        size_t count);
   void AppendTo(std::string& out, size_t width) const;
 
-  std::vector<uint32_t> positions;  // Rising.
-  std::vector<uint64_t> steps;      // One for each.
+  std::vector<uint32_t> positions;  // In ascending order.
+  std::vector<uint64_t> steps;      // For each position, its step as tensor.proto defines it.
 };
 
 // Makes the delta of one span, from its pieces in order.

@@ -21,7 +21,8 @@ namespace stepwell {
 // How much data senders put in a frame.
 inline constexpr size_t kFrameBytes = size_t{1} << 20;
 
-// A push of more starts with a frame that has no data, so that a server can make the rest wait.
+// A push of more than this starts with a frame that has no data, so that a server which is short of
+// memory can make the rest wait.
 inline constexpr size_t kUnannouncedBytes = size_t{128} << 10;
 
 // The largest message that a server or client accepts. Lists of tensors can be long.

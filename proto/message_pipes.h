@@ -48,7 +48,7 @@ class MessagePipes {
   const int in_;
   const int out_;
   std::string received_;
-  size_t next_ = 0;  // What is between these two has yet to be returned.
+  size_t next_ = 0;  // Read has yet to return the bytes from `next_` to `end_`.
   size_t end_ = 0;
 };
 

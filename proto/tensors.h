@@ -57,13 +57,15 @@ struct Part {
 Part PartOf(const v1::Tensor& tensor, size_t shard);
 inline Part OwnPart(const v1::Tensor& tensor) { return PartOf(tensor, tensor.shard()); }
 
-// Whether its cuts, if any, divide it between chunks and include its shard.
+// Whether the tensor's cuts, if it has any, cover it in order, fall between chunks, and include its
+// own shard.
 bool HasSoundCuts(const v1::Tensor& tensor);
 
 // Whether one shard holds all of it.
 bool IsUncut(const v1::Tensor& tensor);
 
-// Clears what says how far an optimizer has got with it, which is right only beside its state.
+// Clears the tensor's count of steps, its optimizer's kind and its scalars, which are valid only
+// together with its optimizer state.
 void ClearProgress(v1::Tensor& tensor);
 
 // The size of its own part, as the server holds it.

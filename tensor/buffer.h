@@ -29,10 +29,10 @@ class Device {
   BufferRef Copy(const Buffer& source, const Origin& origin = {});
 
   // Says that `buffer`, which is this device's, will not be touched for a while. A device that is
-  // not main memory then takes it out of the process's.
+  // not main memory then evicts it from the process's memory.
   virtual void Rest(const Buffer& /*buffer*/) {}
 
-  // Before the first allocation. `observer` may be null, and must outlive the device.
+  // Call it before the first allocation. `observer` may be null, and must outlive the device.
   void SetObserver(MemoryObserver* observer) { observer_ = observer; }
   // Null unless there is one and it is listening.
   MemoryObserver* observer() const {
@@ -73,7 +73,8 @@ class Buffer {
   // Its number in the memory log, or 0 if nobody was listening when it was allocated.
   int64_t allocation_id() const { return trace_ ? trace_->allocation_id() : 0; }
 
-  // For an owner that lets go while readers still pin the buffer: `cost` is held until they do too.
+  // Called by an owner that drops the buffer while readers still pin it. The buffer keeps `cost`
+  // reserved until the last reader drops it.
   void Retire(MemoryBudget::Reservation cost, const Origin& origin = {}) {
     cost_ = std::move(cost);
     if (trace_) trace_->Retired(origin);

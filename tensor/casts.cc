@@ -84,8 +84,9 @@ struct F64 {
   }
 };
 
-// Highway's scalar targets mishandle overflow and NaN when narrowing, so there every value takes
-// the path that elsewhere only the last few do. The other targets convert in hardware.
+// Highway's scalar targets mishandle overflow and NaN when narrowing, so on those every value goes
+// through the scalar loop that otherwise handles only the tail. The other targets convert in
+// hardware.
 constexpr bool kUseVectors = (HWY_TARGET & STEPWELL_SCALAR_TARGETS) == 0;
 
 // Requests the element that a loop at index `i` will soon reach on each side. Always inlined,

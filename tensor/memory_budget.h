@@ -32,12 +32,13 @@ class MemoryBudget {
     // Takes `more` bytes if the budget has them, and otherwise changes nothing.
     [[nodiscard]] bool TryGrow(uint64_t more) { return TryGrowLeaving(more, 0); }
 
-    // The same for what has another way to go, and so leaves room for the overhead and `margin`.
+    // Like TryGrow, for a caller that can do without the memory, as by spilling to disk. It also
+    // fails if less than the current Overhead plus `margin` would be left.
     [[nodiscard]] bool TryGrowIntoSpare(uint64_t more, uint64_t margin = 0) {
       return TryGrowLeaving(more, budget_->overhead_ + margin);
     }
 
-    // Moves up to `bytes` of it into another.
+    // Moves up to `bytes` of this reservation into a new one.
     Reservation Split(uint64_t bytes) {
       Reservation part(*budget_);
       part.bytes_ = std::min(bytes, bytes_);
@@ -66,7 +67,7 @@ class MemoryBudget {
   };
 
   // Memory that is in use without having been asked for, such as gRPC's for a stream. It is never
-  // refused, and is in the way only of TryGrowIntoSpare.
+  // refused, and only TryGrowIntoSpare takes it into account.
   class Overhead {
    public:
     Overhead(MemoryBudget& budget, uint64_t bytes) : budget_(budget), bytes_(bytes) {

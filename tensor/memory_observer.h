@@ -43,7 +43,8 @@ class MemoryObserver {
 
   virtual ~MemoryObserver() = default;
 
-  // While this is false, a device reports only the ends of the buffers that it has reported.
+  // While this is false, a device reports only the frees of buffers whose allocation it has
+  // reported.
   bool listening() const { return listening_.load(std::memory_order_relaxed); }
 
   // Returns an id above zero that no other step has.

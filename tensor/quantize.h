@@ -15,7 +15,7 @@ constexpr uint64_t QuantizedBytes(uint64_t count) {
   return count + (count + kQuantBlock - 1) / kQuantBlock * sizeof(float);
 }
 
-// In both, the bytes need no alignment, and number QuantizedBytes of the floats.
+// The bytes need no alignment, and their size must be QuantizedBytes(number of floats).
 void Quantize(std::span<const float> floats, std::span<std::byte> out);
 void Dequantize(std::span<const std::byte> bytes, std::span<float> out);
 

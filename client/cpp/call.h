@@ -30,35 +30,36 @@ class Call {
   // Cancels the call if it has not ended, and blocks until nothing is borrowed.
   virtual ~Call() = default;
 
-  // Add to the data of the next frame, as FrameEncoder's do. Borrowed bytes must stay as they are
-  // until GiveBack has succeeded or the call is destroyed.
+  // These two add to the data of the next frame, as FrameEncoder's methods of the same names do.
+  // Borrowed bytes must stay as they are until GiveBack has succeeded or the call is destroyed.
   virtual void Borrow(std::span<const std::byte> bytes) = 0;
   virtual std::span<std::byte> Extend(size_t size) = 0;
 
   // How much more data the next frame should take.
   virtual size_t room() const = 0;
 
-  // Whether data goes around the socket.
+  // Whether frames' data goes through shared memory instead of the socket.
   virtual bool shares_memory() const { return false; }
 
   // Starts to send `header` with the data added, once the previous frame has gone.
   virtual absl::Status Write(const Message& header, absl::Time deadline) = 0;
 
-  // Writes, and closes this side.
+  // Like Write, and then closes the client's side of the stream.
   virtual absl::Status WriteLast(const Message& header, absl::Time deadline) = 0;
 
   // Receives a frame. Its data stays in payload() until the next Read.
   virtual absl::Status Read(Message& header, absl::Time deadline) = 0;
   virtual Payload& payload() = 0;
 
-  // Waits until all that was borrowed and written is the caller's again. False if that failed.
+  // Waits until the frames that were written no longer borrow the caller's memory. False if the
+  // write failed or the deadline passed.
   [[nodiscard]] virtual bool GiveBack(absl::Time deadline) = 0;
 
   // Lets the server end a call whose answer is complete, so that it does not see a cancellation.
   virtual void AwaitEnd(absl::Time deadline) = 0;
 
-  // For a caller that waits for the server by other means, and has done so for `waited`.
-  // Unavailable if the server is no longer its shard's primary. The call's own waits check this
+  // Returns Unavailable if the server is no longer its shard's primary. It is for a caller that has
+  // waited for `waited` outside this call, as on a pipe. The call's own waits check this
   // themselves.
   virtual absl::Status CheckServer(absl::Duration waited) = 0;
 

@@ -105,7 +105,8 @@ absl::StatusOr<std::vector<std::string>> Client::Purge(const std::string& model,
   return std::vector(purged.checkpoints().begin(), purged.checkpoints().end());
 }
 
-// Both of these first learn what the name stands for, so that a retry spares a successor.
+// Both deletions first find out which checkpoint or model has the name now, so that a retry cannot
+// delete a later one with the same name.
 
 absl::Status Client::DeleteCheckpoint(const std::string& model, const std::string& name) const {
   ASSIGN_OR_RETURN(auto request, About<v1::DeleteCheckpointRequest>(model, name));

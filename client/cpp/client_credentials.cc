@@ -26,7 +26,7 @@ absl::StatusOr<std::string> CheckedToken(const std::string& text) {
 
 absl::StatusOr<std::string> ReadToken(const std::string& path) {
   const absl::StatusOr<std::string> text = ReadTextFile(path);
-  // Not naming the file, which may be a token that was given in its place.
+  // The error omits the path, since the user may have given the token itself in its place.
   RETURN_IF_ERROR(Annotate(text.status(), "cannot read the token's file"));
   return CheckedToken(*text);
 }
@@ -53,8 +53,8 @@ absl::StatusOr<Credentials> CredentialsFor(const ConnectOptions& options) {
 
 absl::Status CheckTokenIsSafe(const std::string& address, const Credentials& credentials,
                               const ConnectOptions& options) {
-  const std::string leave = absl::AsciiStrToLower(Chosen("", "STEPWELL_INSECURE"));
-  const bool insecure = options.insecure || leave == "1" || leave == "true" || leave == "yes";
+  const std::string setting = absl::AsciiStrToLower(Chosen("", "STEPWELL_INSECURE"));
+  const bool insecure = options.insecure || setting == "1" || setting == "true" || setting == "yes";
   if (!credentials.token || credentials.tls() || insecure || IsLoopback(address)) {
     return absl::OkStatus();
   }

@@ -89,9 +89,9 @@ absl::Status Connection::OnShards(std::span<const size_t> some, Wait& wait, Shar
     absl::Status status = results[at].get();
     if (status == Timeout()) wait.reason = Describe(shard) + ProxyAdvice(shard);
     if (absl::IsUnavailable(status)) status = Annotate(status, Describe(shard));
-    // A refusal is final, whatever else went wrong.
-    const bool passing = absl::IsUnavailable(failure) || failure == Timeout();
-    if (!status.ok() && (failure.ok() || passing)) failure = std::move(status);
+    // Prefer an error that a retry would not cure to Unavailable or Timeout from another shard.
+    const bool transient = absl::IsUnavailable(failure) || failure == Timeout();
+    if (!status.ok() && (failure.ok() || transient)) failure = std::move(status);
   }
   return failure;
 }
@@ -108,7 +108,7 @@ absl::Status Connection::Retry(Wait& wait, absl::FunctionRef<absl::Status()> att
   do {
     wait.reason.clear();
     absl::Status status = attempt();
-    // A Timeout without a message is the call's own, and not the server's.
+    // A Timeout without a message means that our deadline passed. The server's have messages.
     if (status == Timeout()) break;
     if (status.ok() && !last_failure.ok()) routes_.NoteRecovery();
     if (!absl::IsUnavailable(status)) return ExplainUnimplemented(status, address_);

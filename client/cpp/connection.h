@@ -40,13 +40,16 @@ class Connection {
   bool IsLocal() const { return IsLoopback(routes_.Find(0).address); }
 
   Wait StartWait() const;
-  // As long as a server is given to appear, but leaving time for something else to be tried.
+  // A wait of the connect timeout, or of half the call's timeout if that is less, which leaves the
+  // caller time for a fallback.
   Wait StartShortWait() const;
 
-  // Shard 0 is the lead. Routes has two more values for `shard`.
+  // Starts a call to a shard's primary. Shard 0 is the lead. `shard` may also be Routes::kEntry or
+  // Routes::kAnyone.
   std::unique_ptr<Call> Start(const std::string& method, size_t shard = 0) const;
 
-  // Runs `work` for every shard at once, and returns the failure that says the most, if any.
+  // Runs `work` for every shard at once, and returns any failure. One that is final takes
+  // precedence over Unavailable and Timeout.
   using ShardWork = absl::FunctionRef<absl::Status(size_t shard)>;
   absl::Status OnEachShard(Wait& wait, ShardWork work) const;
   // The same for some of them. The first is served on the calling thread.

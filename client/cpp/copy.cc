@@ -20,7 +20,8 @@ namespace stepwell {
 inline namespace client {
 namespace {
 
-// Does for contents what WriteRowFrames does for rows.
+// Adds an attachment's contents to `frame`, and writes each frame that fills up. The last frame is
+// left for the caller to complete and write.
 absl::Status WriteContentsFrames(ContentsSpan rest, v1::ImportRequest& frame, Call& call,
                                  absl::Time deadline) {
   while (!rest.bytes.empty()) {
@@ -79,7 +80,8 @@ absl::Status Republish(const Connection& connection, const v1::ImportRequest& im
   return ConcludePublish(*call, frame, wait).status();
 }
 
-// A copy replaces no model. The server sees to that for an import, but a publisher may replace.
+// A copy must not replace a model. The server refuses an Import that would, but it would take a
+// Publish as the existing model's next version.
 absl::Status CheckNameIsFree(const Client& client, const std::string& name) {
   const absl::StatusOr<ServerStatus> status = client.Status(name);
   if (!status.ok()) return absl::IsNotFound(status.status()) ? absl::OkStatus() : status.status();

@@ -40,7 +40,8 @@ absl::StatusOr<std::unique_ptr<Download>> Download::Start(const Connection& conn
         download->sources_[shard].call,
         PullPart(connection, shard, request, download->header_.claim(), wait.deadline));
   }
-  // A follower that is down or refuses then fails the start, before anything has been handed on.
+  // Read each follower's first frame now, so that one which is down or refuses fails this call,
+  // before the caller has used any of the data.
   for (Source& follower : std::span(download->sources_).subspan(1)) {
     RETURN_IF_ERROR(follower.call->Read(follower.frame, wait.deadline));
   }

@@ -20,7 +20,8 @@ inline namespace client {
 // are only rows, of the header's `table`.
 class Download final : public ChunkSource, public PieceStream {
  public:
-  // One attempt. `request` says nothing of what is held. `device` and `wait` must outlive it.
+  // Makes one attempt to start the pull. `request` must not set `held`. `device` and `wait` must
+  // outlive the result.
   static absl::StatusOr<std::unique_ptr<Download>> Start(const Connection& connection,
                                                          const v1::PullRequest& request,
                                                          Device& device, Wait& wait);
@@ -42,7 +43,7 @@ class Download final : public ChunkSource, public PieceStream {
     std::unique_ptr<Call> call;
     v1::Update frame;
     int next_slice = 0;
-    uint64_t unread = 0;  // Elements of the slice before that.
+    uint64_t unread = 0;  // Elements left in the slice before `next_slice`.
   };
 
   void DropRemovedTensors();

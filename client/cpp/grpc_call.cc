@@ -21,15 +21,15 @@ namespace stepwell {
 inline namespace client {
 namespace {
 
-// How often a call that waits for its channel looks up from it.
+// How often a call that waits for a connection checks for cancellation and for a new primary.
 constexpr absl::Duration kConnectPoll = absl::Milliseconds(50);
 
-// How often a call that waits for its server checks its destination, if that may be left.
+// How often a call that waits for its server checks for a new primary, if there can be one.
 constexpr absl::Duration kCheckPoll = absl::Milliseconds(100);
 
-// Nothing takes bytes back from a socket whose reader has frozen, until keepalive gives it up. That
-// takes at most this long, so nearer than this to its deadline a call copies and does not borrow.
-// So does one that may have to leave a frozen primary.
+// If a server freezes, gRPC holds on to the bytes that a call has borrowed until keepalive drops
+// the connection, which takes at most this long. So a call copies the bytes instead if its deadline
+// is nearer than this, or if it may have to abandon a frozen primary for another.
 constexpr absl::Duration kLongestLoan = absl::Seconds(45);
 
 // How long a cancelled call is given to end, before a thread is left to wait for it.
@@ -92,8 +92,9 @@ struct Rpc {
     return Await(write, deadline) && Await(read, deadline) && Await(finish, deadline);
   }
 
-  // Dropping a slice is no event in the queue, yet may need I/O that only polling does. This rarely
-  // waits at all, since the slices of a push are gone long before its answer comes.
+  // Waits for gRPC to drop every borrowed slice. The queue has no event for that, but it may need
+  // I/O that only polling does. This rarely waits at all, since the slices of a push are gone long
+  // before its answer comes.
   bool AwaitLoans(absl::Time deadline) {
     while (loans > 0) {
       if (absl::Now() >= deadline) return false;
@@ -188,8 +189,8 @@ class GrpcCall final : public Call {
   }
 
  private:
-  // gRPC's own wait_for_ready would tie the call to a channel whose lookups have backed off, and
-  // whose certificates are out of date.
+  // Waits for a connection, and starts the call. gRPC's wait_for_ready would tie the call to one
+  // channel, whose name lookups may have backed off and whose certificates may be out of date.
   absl::Status Start(absl::Time deadline) {
     while (!rpc_->stream) {
       ASSIGN_OR_RETURN(const std::shared_ptr<Channel> chosen, destination_->Choose());
@@ -250,7 +251,7 @@ class GrpcCall final : public Call {
     return Await(rpc_->finish, deadline);
   }
 
-  // Never OK, for the caller expected more.
+  // The status of a call that ended while the caller expected more. It is never OK.
   absl::Status WhyItEnded(absl::Time deadline) {
     RETURN_IF_ERROR(Finish(deadline));
     absl::Status status = FromGrpc(rpc_->status, *rpc_->context);
@@ -267,7 +268,7 @@ class GrpcCall final : public Call {
   const std::string path_;
   std::atomic<bool> cancelled_ = false;
   std::unique_ptr<Rpc> rpc_ = std::make_unique<Rpc>();
-  // Of the latest write. That of the next is no earlier.
+  // The deadline of the latest write. The next write's deadline is no earlier.
   absl::Time last_deadline_ = absl::InfinitePast();
   absl::Time sent_at_ = absl::Now();
 

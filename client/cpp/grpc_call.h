@@ -16,13 +16,14 @@ class Destination {
  public:
   virtual ~Destination() = default;
 
-  // Asked again and again, until the channel that it returns is up.
+  // The channel to use. The call asks repeatedly, until it gets a channel that is connected.
   virtual absl::StatusOr<std::shared_ptr<Channel>> Choose() = 0;
 
-  // Whether Check can fail. If so, the call looks up from its waits, and borrows nothing.
+  // Whether Check can fail. If so, the call runs Check regularly while it waits, and copies its
+  // data instead of borrowing it.
   virtual bool may_be_left() const = 0;
 
-  // An error ends the call, whose latest message was sent `waited` ago.
+  // Returns an error if the call should be abandoned. Its latest message was sent `waited` ago.
   virtual absl::Status Check(absl::Duration waited) = 0;
 
   // The server has ended the call with `status`, or cannot be reached.

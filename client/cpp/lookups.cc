@@ -21,7 +21,8 @@ namespace {
 constexpr size_t kMostLookupIds = size_t{1} << 22;
 // How often shards that are behind are asked again, before the lead is asked for everything.
 constexpr int kLookupRepeats = 2;
-// Shared memory takes megabytes of the server's, which a stream of smaller answers would waste.
+// Shared memory costs the server megabytes, so a stream asks for it only after an answer this
+// large.
 constexpr size_t kAnswerWorthSharing = size_t{64} << 10;
 
 }  // namespace

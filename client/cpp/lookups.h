@@ -47,7 +47,7 @@ class Lookups {
     // Whether it has had an answer that was large enough to be worth shared memory.
     bool wants_sharing = false;
     bool asked_to_share = false;
-    uint64_t state = 0;  // Of its last direct answer.
+    uint64_t state = 0;  // Update.Header.state of its last direct answer.
   };
 
   // What one shard is asked.

@@ -38,7 +38,8 @@ bool HasRate(const Group& group) {
   return std::visit([](const auto& kind) { return kind.lr.given(); }, group.optimizer);
 }
 
-// Turns the optimizer of `change` into its options one by one, which leaves the rate as it is.
+// Rewrites `change` to set each option by name instead of replacing the optimizer, so that it
+// leaves the learning rate as it is.
 void KeepRate(v1::Override& change) {
   const v1::Optimizer& optimizer = change.optimizer();
   const google::protobuf::Message& kind = v1::Optimizer::GetReflection()->GetMessage(
@@ -230,7 +231,7 @@ ServerStatus FromMessage(const v1::GetStatusResponse& status) {
                          .disk_free_bytes = status.disk_free_bytes(),
                          .storage_error = status.storage_error(),
                          .replication = ReplicationOf(status)};
-  // A server from before standbys does not say.
+  // A server of release 0.1 does not report its copies.
   if (status.has_replication() || status.copies() > 0) server.copies = status.copies();
   if (status.has_backup()) server.backup = DescribeBackups(status.backup());
   for (const v1::ModelStatus& model : status.models()) {

@@ -183,7 +183,8 @@ absl::StatusOr<uint64_t> Client::Publish(const std::string& model,
     if (DetailOf(version.status()).reason() != v1::ErrorDetail::REASON_WRONG_BASE) {
       return version.status();
     }
-    // A part that was whole hears this too, if another part was not.
+    // Send the part again without deltas. If any part of the version had a wrong base, every part
+    // gets this error.
     bases.clear();
     return Unavailable(version.status().message());
   });

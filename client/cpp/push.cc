@@ -110,7 +110,7 @@ absl::StatusOr<v1::Push> NewHeader(const StepOptions& options,
   return header;
 }
 
-// The part of a header that says what is to be done.
+// `header` without the fields in which a repeat of the push may differ.
 v1::Push IntentOf(v1::Push header) {
   header.clear_sequence();
   header.clear_encoding();

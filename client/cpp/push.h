@@ -12,10 +12,11 @@
 namespace stepwell {
 inline namespace client {
 
-// A push with all that it takes to send it, and to send it again.
+// A push, with everything needed to send it or to resend it.
 struct Push {
-  // Copies the values, which until now were the user's. Views of an uncommitted `replica` are left
-  // as they are, since only a pull can give them their values back.
+  // Copies the values that the push borrows from the user, so that it can outlive the user's call.
+  // Values that point into an uncommitted `replica` stay borrowed: a provisional update has
+  // overwritten them, and the next pull restores them in place.
   void OwnValues(const Replica& replica);
 
   // Whether both ask for the same, bit for bit. Scalars and the order of tensors do not count.

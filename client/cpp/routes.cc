@@ -21,12 +21,14 @@ namespace stepwell {
 inline namespace client {
 namespace {
 
-// A call that has waited this long has the servers asked, and again each time that this passes.
+// While a call has waited longer than this, the client asks all the servers for the layout, at this
+// interval.
 constexpr absl::Duration kLongWait = absl::Milliseconds(500);
 // However many calls fail, the servers are asked no more often than this.
 constexpr absl::Duration kGapAfterFailure = absl::Milliseconds(200);
 constexpr absl::Duration kAnswerTime = absl::Seconds(5);
-// A server that no answer has named for this long has been replaced, as spot machines are.
+// A server that no answer has listed for this long is forgotten. It has probably been replaced, as
+// spot machines are.
 constexpr absl::Duration kForgetAfter = absl::Minutes(10);
 
 absl::Status CheckIsHostAndPort(const std::string& address) {
@@ -70,7 +72,8 @@ class Routes::ToShard final : public Destination {
     const Route route = routes_.Find(shard_);
     term_ = route.term;
     if (route.channel.ok()) return route.channel;
-    // Not a refusal, since a push may be in doubt, and another address may lead to this primary.
+    // Report Unavailable, so that the call is retried: a push may be in doubt, and another address
+    // may lead to this primary.
     const absl::Status status = Unavailable(route.channel.status().message());
     NoteFailure(status);
     return status;
@@ -99,7 +102,8 @@ Routes::Routes(ConnectOptions options, Credentials credentials)
 
 Routes::~Routes() {
   closing_ = true;
-  // A question's thread takes the lock before it ends, so they are joined outside it.
+  // Each question's thread takes the lock before it ends. `questions` is declared first, so that it
+  // joins those threads after the lock is released.
   std::vector<std::future<void>> questions;
   const absl::MutexLock lock(&mu_);
   questions.reserve(servers_.size());
@@ -233,8 +237,8 @@ void Routes::Ask(Server& server, absl::Time deadline) {
 
     const absl::MutexLock lock(&mu_);
     if (status.ok()) status = Learn(server, answer);
-    const bool passing = absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status);
-    server.refusal = passing ? absl::OkStatus() : ExplainUnimplemented(status, server.address);
+    const bool transient = absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status);
+    server.refusal = transient ? absl::OkStatus() : ExplainUnimplemented(status, server.address);
     server.is_being_asked = false;
   };
   server.question = std::async(std::launch::async, ask);

@@ -22,9 +22,9 @@
 namespace stepwell {
 inline namespace client {
 
-// Knows which server has each shard, and follows a shard from one primary to the next. Calls that
-// fail or wait make it ask the servers, in the background, so that a silent one holds up nothing.
-// Thread-safe.
+// Knows which server has each shard, and follows a shard from one primary to the next. When a call
+// fails or waits, it sends each server a GetCluster call (a "question") in the background, so that
+// a silent server holds up nothing. Thread-safe.
 class Routes {
  public:
   // In place of a shard: the first to answer of the servers that the user gave.
@@ -87,7 +87,8 @@ class Routes {
 
   struct Shard {
     uint64_t term = 0;
-    // The primary by its own address, and the way to it: that, or an address that the user gave.
+    // The primary under the address that it advertises, and the entry that calls use. The two
+    // differ if the user gave another address that reaches the same primary.
     Server* advertised = nullptr;
     Server* server = nullptr;
   };

@@ -19,10 +19,10 @@ inline namespace client {
 
 // Some rows of one table, borrowed.
 struct RowSpan {
-  // How many of the ids are to be sent, and where each of those is among them all.
+  // How many of the ids are to be sent, and the position in `ids` of each that is.
   size_t count() const { return picks ? picks->size() : ids.size(); }
   size_t PlaceOf(size_t sent) const { return picks ? (*picks)[sent] : sent; }
-  // Those of one row, or of one bag.
+  // The floats of one row, or of one bag.
   std::span<const float> FloatsOf(size_t row) const { return floats.subspan(row * width, width); }
   // The size of one row, or of a bag with one id, with its floats as float32.
   size_t RowBytes() const;
@@ -67,7 +67,7 @@ class RowSlicer {
 
   const RowSpan& rows_;
   size_t sent_ = 0;
-  size_t bag_ = 0;  // That of the last id that was sent.
+  size_t bag_ = 0;  // The bag of the last id that was sent.
 };
 
 // Adds `rows` to the frame in the making, and writes each frame that fills up. The last is left in

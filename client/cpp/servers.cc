@@ -83,7 +83,8 @@ absl::StatusOr<Handover> Client::Switchover(size_t shard) const {
   v1::SwitchoverResponse response;
   RETURN_IF_ERROR(connection_->Ask("Switchover", request, response, wait, shard));
   ASSIGN_OR_RETURN(const auto after, AwaitPrimary(*connection_, shard, before.term(), wait));
-  // A repeat does nothing, and only a primary that serves answers it.
+  // Repeat the request in order to wait until the new primary serves. The old term has ended, so
+  // the repeat changes nothing.
   RETURN_IF_ERROR(connection_->Ask("Switchover", request, response, wait, shard));
   return Handover{.from = before.primary(), .to = after.primary(), .term = after.term()};
 }

@@ -23,8 +23,8 @@ bool IsFrame(const v1::LookupRequest& /*request*/) { return true; }
 bool IsLastFrame(const v1::StepRequest& request) { return request.has_push(); }
 bool IsLastFrame(const v1::LookupRequest& request) { return request.last(); }
 
-// A Step or Lookup call that keeps each frame's data in a slot of a ring, and sends only the rest:
-// through pipes, if it has any.
+// A Step or Lookup call that keeps each frame's data in a slot of a ring, and sends only the
+// frame's header. Headers go through `pipes` if there are any, and otherwise through gRPC.
 template <typename Request>
 class SharedCall final : public Call {
  public:
@@ -152,8 +152,8 @@ absl::StatusOr<std::unique_ptr<Call>> TryToShareMemory(std::unique_ptr<Call> cal
     request.Clear();
     request.set_use_pipes(true);
     RETURN_IF_ERROR(call->Write(request, deadline));
-    static_cast<void>(
-        call->GiveBack(deadline));  // Drives the write. The next read reports a failure.
+    // gRPC sends the message only while this thread waits on it. The next read reports a failure.
+    static_cast<void>(call->GiveBack(deadline));
   }
   return std::make_unique<SharedCall<Request>>(std::move(call), *std::move(ring), std::move(pipes));
 }

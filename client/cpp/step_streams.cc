@@ -126,7 +126,8 @@ absl::Status StepStreams::StagePart(size_t shard, const Push& push, std::span<co
   RETURN_IF_ERROR(call->Write(frame, deadline));
   frame.Clear();
   if (shard == 0) {
-    static_cast<void>(call->GiveBack(deadline));  // Drives the write. The next reports a failure.
+    // gRPC sends the frame only while this thread waits on it. The next write reports a failure.
+    static_cast<void>(call->GiveBack(deadline));
     return absl::OkStatus();
   }
   v1::Update answer;

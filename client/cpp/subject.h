@@ -31,7 +31,7 @@ struct Subject {
   std::string model;
   // Empty for the live model.
   std::string checkpoint;
-  // A worker's, which then hears of fencing and rollbacks.
+  // Set for a worker, whose requests then fail if it is fenced or the model is rolled back.
   std::optional<v1::Session> session;
   // How parameters and rows travel to the client.
   v1::DType wire = v1::DTYPE_F32;

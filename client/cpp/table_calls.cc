@@ -159,7 +159,7 @@ absl::Status TableCalls::WriteRows(const std::string& table, MakeRows make) {
 
 absl::Status TableCalls::Change(const v1::TableChange& change) {
   ASSIGN_OR_RETURN(Wait wait, Begin());
-  // The server would let a drop pass whose name is misspelled.
+  // Check the name here, because the server ignores a drop of a table that it does not have.
   ASSIGN_OR_RETURN(const std::vector<v1::Tensor> tensors, List(wait));
   const bool was_dropped = std::ranges::any_of(tensors, [&](const v1::Tensor& each) {
     return each.removed() && each.former_name() == change.table();

@@ -44,11 +44,12 @@ class TableCalls {
   const Connection& connection() const { return *connection_; }
 
  protected:
-  // Every call of the user's starts here.
+  // Runs at the start of each of the user's calls, and gives it its deadline.
   virtual absl::StatusOr<Wait> Begin() { return connection_->StartWait(); }
   // Sees the outcome of every request, and returns it.
   virtual absl::Status NoteAnswer(absl::Status status) { return status; }
-  // Names the handle in an error of the client's, as the server does in its own.
+  // Prefixes an error that the client found with the model's name, and any worker's, as the server
+  // does with its own errors.
   virtual absl::Status Blame(const absl::Status& status) const;
   virtual absl::Status NoteDroppedTable(Wait& /*wait*/) { return absl::OkStatus(); }
 

@@ -23,13 +23,13 @@ class MemoryEventQueue {
   // `capacity` is roughly the bytes of memory that the waiting events may take.
   explicit MemoryEventQueue(size_t capacity) : capacity_(capacity) {}
 
-  // What `event` takes of that.
+  // How much of that capacity `event` takes.
   static size_t Weigh(const formats::MemoryEvent& event);
 
   void Push(const MemoryEventRef& event, size_t weight) ABSL_LOCKS_EXCLUDED(mu_);
 
-  // All that is waiting, and then a count of any drops. To gather a batch, it first waits for up to
-  // `patience`, or until the queue begins to fill.
+  // Removes and returns the waiting events, followed by a count of any that were dropped. To gather
+  // a batch, it first waits for up to `patience`, or until the queue begins to fill.
   std::vector<MemoryEventRef> Take(absl::Duration patience) ABSL_LOCKS_EXCLUDED(mu_);
 
  private:

@@ -13,7 +13,7 @@ template <class Options>
 struct Kernel {
   bool (*step)(const Options& options, const ChunkStep& step);
   SlotSpecs slots;
-  // For one that keeps scalars.
+  // Set only for an optimizer that keeps scalars.
   void (*advance)(const Options& options, double lr, uint64_t steps, Scalars& scalars) = nullptr;
   bool steps_tables = true;
 };

@@ -1,4 +1,4 @@
-// The usual three levels. A thread takes a block of the product, copies the parts of the factors
+// A blocked matrix product. A thread takes a block of the product, copies the parts of the factors
 // that it needs so that they are contiguous and in cache, and keeps a tile of the block in
 // registers.
 
@@ -52,7 +52,7 @@ constexpr size_t kTileRows = 6;
 constexpr size_t kTileVectors = HWY_TARGET == HWY_AVX2 ? 2 : 4;
 constexpr size_t kTileColumns = kTileVectors * kLanes;
 
-// Highway's own rounds twice on a target that has no such instruction.
+// A fused multiply-add. Highway's MulAdd rounds twice on a target that has no such instruction.
 HWY_INLINE Vector Fused(Vector a, Vector b, Vector sum) {
 #if HWY_TARGET == HWY_SCALAR
   return Vector(std::fma(a.raw, b.raw, sum.raw));

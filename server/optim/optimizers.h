@@ -22,7 +22,7 @@ std::string OptimizerName(v1::Optimizer::KindCase kind);
 inline std::string OptimizerName(const v1::Optimizer& config) {
   return OptimizerName(config.kind_case());
 }
-// The way back. KIND_NOT_SET for any other name.
+// The inverse of OptimizerName. KIND_NOT_SET for any other name.
 v1::Optimizer::KindCase OptimizerKind(const std::string& name);
 
 // Checks `options` and makes the optimizer that they configure. Each optimizer's file specializes

@@ -10,7 +10,8 @@
 
 namespace stepwell::optim {
 
-// It includes both its ends, and holds only numbers that are finite as a float32.
+// A range of values. It includes both its ends, and holds only numbers that are finite as a
+// float32.
 struct Range {
   double least;
   double most;

@@ -46,7 +46,8 @@ struct SlotSpec {
   std::string_view name;
   float initial_value = 0;
   bool per_row = false;  // It has one float for each row, and so suits only a table.
-  // The rule works a value out from it, so it returns to `initial_value` if the value is replaced.
+  // The rule derives the parameter's value from this slot, so the slot is reset to `initial_value`
+  // if that value is replaced.
   bool implies_value = false;
 };
 using SlotSpecs = absl::InlinedVector<SlotSpec, 4>;

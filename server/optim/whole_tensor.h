@@ -40,7 +40,7 @@ class WholeTensor {
   // The same, in order and on this thread.
   bool ForEachChunkInOrder(Visit visit);
 
-  // A copy of a whole slot, and the way back.
+  // Copy a whole slot out of its chunks, and back into them.
   std::vector<float> ReadSlot(std::string_view name);
   void WriteSlot(std::string_view name, std::span<const float> values);
 
@@ -61,7 +61,7 @@ class ChunkSum {
  public:
   explicit ChunkSum(const WholeTensor& tensor) : terms_(tensor.chunks()) {}
 
-  // For the chunk whose `first` element is there.
+  // Adds the squares of `values` as the term of the chunk that starts at element `first`.
   void AddSquares(uint64_t first, std::span<const float> values);
   double total() const;
 

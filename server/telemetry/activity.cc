@@ -12,8 +12,8 @@ namespace {
 // A step is long if it takes more than this many seconds, and this many times the median.
 constexpr double kLongSeconds = 1;
 constexpr double kLongFactor = 5;
-// Long steps are the pace itself when this many fall within this many steps. A restart may make
-// two: the wait for the worker, and its first step.
+// Long steps count as the usual pace, and not as outages, if kHabitualTimes of them fall within
+// kHabitualSpan steps. A restart may make two: the wait for the worker, and its first step.
 constexpr size_t kHabitualTimes = 3;
 constexpr size_t kHabitualSpan = 10;
 
@@ -90,7 +90,8 @@ Pace::Shares Pace::DelayShares() const {
 
 void Activity::Resume(uint64_t generation, const v1::Outcome& last) {
   if (std::exchange(generation_, generation) == generation) return;
-  // A step beyond the history, as when a restore is undone, need not have come by way of it.
+  // If the model has jumped ahead, as when a restore is undone, the history may be of steps that
+  // did not lead there.
   if (!history_.empty() && history_.back().last_step < last.step()) history_.clear();
   while (!history_.empty() && history_.back().last_step > last.step()) history_.pop_back();
   pace_ = {};

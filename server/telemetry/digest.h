@@ -47,7 +47,7 @@ bool TakesBackups(const Overview& overview);
 // How the table's values are held, as users write it: "f32", "f16" or "bf16".
 std::string DtypeLabel(const v1::TableStatus& table);
 
-// Those of TableStatus.lookups, in seconds.
+// The upper bounds of the buckets of TableStatus.lookups, in seconds.
 inline constexpr std::array kLookupSecondsEdges = {0.0001, 0.0002, 0.0004, 0.0008, 0.0016,
                                                    0.0032, 0.0064, 0.0128, 0.0256, 0.0512,
                                                    0.1024, 0.2048, 0.4096, 0.8192};

@@ -36,7 +36,7 @@ using HttpHandler = std::function<HttpResponse(const HttpRequest& request)>;
 
 struct HttpOptions {
   // PEM files, read for each connection. With them the port speaks HTTPS as well as plain HTTP,
-  // which is all that some probes can.
+  // since some health probes speak only the latter.
   std::string cert;
   std::string key;
   // If set, an HTTPS client may show a certificate, which must then be from this CA.
@@ -46,7 +46,8 @@ struct HttpOptions {
   uint32_t request_bytes = 16 << 10;
   // For a whole connection, from its accept to its close.
   absl::Duration timeout = absl::Seconds(10);
-  // At least 1, and lowered to fit the descriptor budget. One more closes the oldest.
+  // At least 1, and lowered to fit the descriptor budget. A connection beyond the limit closes the
+  // oldest one.
   int connections = 256;
 };
 

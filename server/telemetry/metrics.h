@@ -47,7 +47,7 @@ class Metrics final : public Observer {
   std::atomic<uint64_t> sent_bytes_ = 0;
 
   mutable absl::Mutex mutex_;
-  Totals totals_ ABSL_GUARDED_BY(mutex_);  // But for the bytes.
+  Totals totals_ ABSL_GUARDED_BY(mutex_);  // Without the two counts of bytes.
   absl::flat_hash_map<std::string, Activity> models_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -192,7 +192,7 @@ Json DroppedData(const Subject& subject) {
           {"recent", recent}};
 }
 
-// All that a verdict needs.
+// What the page needs in order to say how a model is doing.
 Json SummaryData(const Subject& subject) {
   const ModelOverview& model = *subject.model;
   const v1::ModelStatus& status = model.status;

@@ -67,7 +67,8 @@ impl Client {
         self.remove(request, async |mut lead, request| lead.delete(request).await)
     }
 
-    /// As `ask`. The message says what its name stands for now, so that a retry spares a successor.
+    /// Like `ask`, for a deletion. The message identifies the model or checkpoint that has the name
+    /// now, so that a retry cannot delete a later one with the same name.
     fn remove<T: Clone, U>(
         &self,
         message: T,

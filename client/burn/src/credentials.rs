@@ -34,7 +34,7 @@ pub fn authorization() -> Result<Option<AsciiMetadataValue>> {
     Ok(Some(value))
 }
 
-/// Whether HOST:PORT is on this host by its very name.
+/// Whether HOST:PORT names this host, without resolving the name.
 fn is_loopback(address: &str) -> bool {
     let host = address.rsplit_once(':').map_or(address, |(host, _)| host);
     let bare = host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host);
@@ -42,7 +42,7 @@ fn is_loopback(address: &str) -> bool {
         || bare.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback() || ip.is_unspecified())
 }
 
-/// Refuses to let a token go to `address` in clear, off this host, without the user's leave.
+/// Refuses to send a token unencrypted to `address` on another host, unless `insecure` allows it.
 pub fn check_token_is_safe(address: &str, insecure: bool) -> Result<()> {
     let leave = variable("STEPWELL_INSECURE").unwrap_or_default().to_ascii_lowercase();
     let insecure = insecure || ["1", "true", "yes"].contains(&leave.as_str());

@@ -10,7 +10,7 @@ use crate::{Error, OptimizerConfig, Result};
 /// An optimizer for a module, and others for groups of its parameters. They all take one step.
 #[derive(Clone, Debug)]
 pub struct Optimizers {
-    /// Holds the first mistake instead, which opening the model reports.
+    /// The first optimizer's options, or else the first error, which opening the model reports.
     base: Result<Hyperparameters>,
     groups: Vec<(ParamGroup, v1::Optimizer)>,
 }
@@ -55,7 +55,7 @@ impl Optimizers {
         self
     }
 
-    /// With a group for each that has any of `parameters`.
+    /// The hyperparameters to send. They omit any group that matches none of `parameters`.
     pub(crate) fn hyperparameters(
         &self,
         parameters: &[(ParamId, &str)],

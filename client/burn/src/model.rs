@@ -12,7 +12,7 @@ use crate::{Client, Error, ErrorKind, OpenOptions, Result};
 /// One worker of one model. Dropping it keeps the worker's seat, as a crash does: outside
 /// Sync, until its lease runs out.
 pub struct Model {
-    // Before `client`, whose runtime they need to the end.
+    // Declared before `client`, so that they are dropped while its runtime still exists.
     streams: Option<StepStreams>,
     heartbeat: Option<Heartbeat>,
     client: Client,
@@ -98,7 +98,7 @@ impl Model {
         self.seat.cursor.as_deref()
     }
 
-    /// Those of a push that has none of its own.
+    /// The hyperparameters that apply to a push that has none of its own.
     pub fn hyperparameters(&self) -> Hyperparameters {
         self.seat.hyperparameters.clone().unwrap_or_default()
     }
@@ -141,7 +141,7 @@ impl Model {
         ))))
     }
 
-    /// As the next in sequence.
+    /// Packs a push under the next sequence number.
     fn pack_push(&self, arrays: &[Array], values: &[Array], mut push: Push) -> Result<PackedPush> {
         let indexes_of = |list: &[Array]| {
             let indexes: Result<Vec<_>> =

@@ -15,9 +15,10 @@ use crate::v1::get_cluster_response::Copies;
 use crate::v1::{GetClusterRequest, GetClusterResponse};
 use crate::{Error, ErrorKind, Result};
 
-/// Of the protocol. See `GetClusterResponse`.
+/// The edition of the protocol that this client needs. See `GetClusterResponse`.
 const EDITION: u32 = 1;
-/// A call that has waited this long has the servers asked, and again each time that this passes.
+/// While a call has waited longer than this, the client asks all the servers for the layout, at
+/// this interval.
 const LONG_WAIT: Duration = Duration::from_millis(500);
 /// However many calls fail, the servers are asked no more often than this.
 const GAP_AFTER_FAILURE: Duration = Duration::from_millis(200);
@@ -57,7 +58,8 @@ struct Server {
 #[derive(Clone, PartialEq)]
 struct Shard {
     term: u64,
-    /// The primary by its own address, and the way to it: that, or an address that the user gave.
+    /// The address that the primary advertises, and the one that calls use. The two differ if the
+    /// user gave another address that reaches the same primary.
     advertised: String,
     address: String,
 }
@@ -205,7 +207,7 @@ impl Routes {
         }
     }
 
-    /// For when the wrong server answers, or none. Does not wait.
+    /// Call it when the wrong server answers, or none. Does not wait.
     pub fn note_failure(&self) {
         self.state().servers.values_mut().for_each(|server| server.channel.remake());
         self.ask_all(GAP_AFTER_FAILURE);

@@ -67,7 +67,7 @@ struct ConnectOptions {
   // Each of these that is empty is taken from its variable, such as $STEPWELL_TOKEN_FILE.
 
   std::string token;
-  // Has the token, and is read again for each call.
+  // A file that holds the token. It is read again for each call.
   std::string token_file;
   // Turns TLS on: the PEM file of the CA that signed the servers' certificates, or "system".
   std::string ca;
@@ -107,7 +107,7 @@ struct PurgeOptions {
 };
 
 struct BackupOptions {
-  // Counts the upload against the client's timeout. Otherwise it may take however long.
+  // Counts the upload against the client's timeout. Otherwise it has no time limit.
   bool limit_upload = false;
 };
 
@@ -186,7 +186,7 @@ class Client {
   // Oldest first, with those that other servers made in the same place.
   absl::StatusOr<std::vector<BackupInfo>> ListBackups() const;
 
-  // As it was given.
+  // The address that Connect used.
   const std::string& address() const;
   // 1 for a server that is alone.
   size_t shards() const;

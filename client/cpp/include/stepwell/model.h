@@ -45,7 +45,8 @@ struct OpenOptions {
   DeviceKind device = DeviceKind::kCpu;
   // Takes the seat even if its worker is alive in another process.
   bool takeover = false;
-  // Remove what the model has from an earlier Open. Tables keep their own optimizers.
+  // These remove the groups, clipping or schedule that an earlier Open gave the model. Tables keep
+  // their own optimizers.
   bool remove_groups = false;
   bool remove_clip = false;
   bool remove_schedule = false;
@@ -69,8 +70,9 @@ struct StepOptions {
   // Numbers to average over the round, such as the loss.
   std::map<std::string, double> scalars;
   // New values for parameters and buffers, which replace the old just before the step, and commit
-  // with it. They travel exactly, whatever the wire. The first worker's count. In Sync, workers
-  // that set a parameter must set it alike. Elsewhere a stale push that sets one is turned away.
+  // with it. They travel exactly, whatever the wire. If several workers set a tensor, the first
+  // worker's values are used. In Sync, workers that set a parameter must set it alike. Elsewhere a
+  // stale push that sets one is turned away.
   std::vector<NamedValues> values;
 };
 

@@ -22,8 +22,8 @@ class TableCalls;
 struct ScanOptions {
   // Gives only the rows that have changed after this step, and the ids that have gone since.
   std::optional<uint64_t> since;
-  // That of the scan which showed `since`. Default: the one that this handle remembers, if its last
-  // whole pass over the table showed that step.
+  // The generation of the scan that showed step `since`. Default: the one that this handle
+  // remembers, if its last whole pass over the table showed that step.
   std::optional<uint64_t> generation;
 };
 

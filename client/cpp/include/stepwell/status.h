@@ -32,12 +32,13 @@ struct TableStatus {
   std::string name;
   uint32_t dim = 0;
   DeviceKind device = DeviceKind::kCpu;
-  // Those that take room, which for a while includes some that have expired.
+  // The rows that are stored, which for a while include some that have expired.
   uint64_t rows = 0;
   // Their size with their optimizer state, and the memory that the table holds.
   uint64_t bytes = 0;
   uint64_t memory_bytes = 0;
-  // On disk, since the model was loaded: the rows that were found in the cache, and not.
+  // For a table on disk: how many rows were, and were not, found in the cache since the model was
+  // loaded.
   uint64_t cache_hits = 0;
   uint64_t cache_misses = 0;
   // In a cluster, `rows` for each shard.
@@ -79,7 +80,7 @@ struct ModelStatus {
   std::vector<uint64_t> shard_bytes;
   // Why the model cannot go on, if a shard has lost its part.
   std::string problem;
-  // Its staleness is the most of any contributor.
+  // The latest step. Its `staleness` is the highest of any contributor.
   std::optional<Reply> last_step;
   std::vector<TableStatus> tables;
   // It was idle, and has left memory to make room. Its next call brings it back.
@@ -137,9 +138,10 @@ struct BackupInfo {
 struct BackupStatus {
   // As in --backup-to.
   std::string destination;
-  // The newest of this server's.
+  // The newest backup that this server made.
   std::optional<BackupInfo> last = std::nullopt;
-  // Since that one began or, if there is none, since the server did.
+  // The time since `last` was last known to have every change or, if there is no backup, since the
+  // server started.
   absl::Duration age;
   absl::Duration interval;
   // Why the latest attempt failed. Empty if it did not.
