@@ -18,7 +18,7 @@ struct AwsSettings {
 
   std::string access_key;
   std::string secret_key;
-  std::string session_token;  // May be empty, as may the last two.
+  std::string session_token;  // May be empty, as may `endpoint` and `ca_bundle`.
   std::string region;
   std::string endpoint;
   std::string ca_bundle;

@@ -67,6 +67,31 @@ TEST_F(AwsSettingsTest, ReadsAProfileWithNestedSettings) {
   EXPECT_EQ(settings.ca_bundle, "/ca.pem");
 }
 
+TEST_F(AwsSettingsTest, ReadsTheSyntaxOfTheAwsCli) {
+  Write("keys",
+        "\xEF\xBB\xBF[my job] ; Renewed daily.\r\nAWS_Access_Key_ID: id\r\n"
+        "AWS_SECRET_ACCESS_KEY = \"a #b\"\r\nregion = eu-west-1\r\n");
+  Write("config",
+        "[profile   \"my job\"] # Staging.\nregion = overridden\n"
+        "credential_process = fetch\n  --quietly\nEndpoint_URL = https://s3:9000\n");
+  ASSERT_OK_AND_ASSIGN(
+      const AwsSettings settings,
+      Load({{"AWS_PROFILE", "my job"}, {"AWS_SHARED_CREDENTIALS_FILE", "~/.aws/keys"}}));
+  EXPECT_EQ(settings.access_key, "id");
+  EXPECT_EQ(settings.secret_key, "\"a #b\"");
+  EXPECT_EQ(settings.region, "eu-west-1");
+  EXPECT_EQ(settings.endpoint, "https://s3:9000");
+}
+
+TEST_F(AwsSettingsTest, RefusesFilesThatTheAwsCliRefuses) {
+  for (const char* text : {"\nregion = a\n", "[default]\n[default]\n", "[default]\n= a\n"}) {
+    Write("config", text);
+    EXPECT_THAT(Load(), IsRefusedWith("config\", line 2"));
+  }
+  Write("config", "[default]\nregion = a\nREGION = b\n");
+  EXPECT_THAT(Load(), IsRefusedWith("config\", line 3"));
+}
+
 TEST_F(AwsSettingsTest, NamesWhatIsAmissAndNoSecret) {
   EXPECT_THAT(Load(), IsRefusedWith("no credentials"));
   EXPECT_THAT(Load({{"AWS_PROFILE", "other"}}), IsRefusedWith("AWS_PROFILE is \"other\""));
