@@ -34,10 +34,12 @@ constexpr absl::Duration kFirstPause = absl::Milliseconds(100);  // It doubles w
 // The most that one request moves, unless an object would then have too many parts.
 constexpr uint64_t kPartBytes = uint64_t{8} << 20;
 constexpr uint64_t kMostParts = 10'000;  // S3's limit.
+// S3 may take several minutes to join the parts, and sends only a space now and then meanwhile.
+constexpr absl::Duration kLongestCompletion = absl::Minutes(10);
 
 bool IsUnreserved(char c) { return absl::ascii_isalnum(c) || absl::StrContains("-._~", c); }
 
-// As a signature has it. libcurl 7.88 signs a URL as it is given.
+// Encodes as Signature Version 4 requires. libcurl 7.88 signs a URL exactly as it is given.
 std::string PercentEncode(const std::string& text, bool keep_slashes) {
   std::string encoded;
   for (const char c : text) {
@@ -69,7 +71,7 @@ Xml ParseXml(const std::string& text) {
   return xml;
 }
 
-// The error of an answer that is not the one that was asked for. Only Unavailable is worth a retry.
+// The error for a response that is not a success. Only Unavailable is worth a retry.
 absl::Status RefusalIn(const HttpClient::Response& response) {
   const Xml xml = ParseXml(response.body);
   const std::string code = xml.get("Error.Code", "");
@@ -83,7 +85,7 @@ absl::Status RefusalIn(const HttpClient::Response& response) {
   if (response.code == 416) return StateLost("it ends early");
   if (response.code == 507) return ResourceExhausted(message);
   if (response.code < 300 || response.code >= 500 || response.code == 408 || response.code == 429 ||
-      code == "RequestTimeout") {
+      code == "RequestTimeout" || code == "OperationAborted") {
     return Unavailable(message);
   }
   const auto region = response.headers.find("x-amz-bucket-region");
@@ -106,7 +108,7 @@ absl::Status CheckEndpoint(const std::string& endpoint, bool insecure) {
   if (!host.ok()) host = HostPort::Parse(authority + ":80");
   if (!plain || insecure || (host.ok() && host->IsLoopback())) return absl::OkStatus();
   return InvalidArgument("the endpoint ", Quoted(endpoint),
-                         " is another machine's and has no TLS; use https://, or pass --insecure");
+                         " is on another machine and has no TLS; use https://, or pass --insecure");
 }
 
 class S3Store final : public ObjectStore {
@@ -169,7 +171,8 @@ class S3Store final : public ObjectStore {
     std::vector<std::string> headers;
     std::string_view body;
     const char* result = nullptr;  // The root element that a good answer has, if it is XML.
-    bool parting = false;          // It is made even after a cancellation, and so must be brief.
+    bool cleanup = false;  // It is sent even after a cancellation, so it gets a short timeout.
+    bool slow = false;     // S3 may work on it for minutes.
   };
 
   struct Answer {
@@ -184,9 +187,9 @@ class S3Store final : public ObjectStore {
                                                .result = "InitiateMultipartUploadResult"}));
     const std::string id = begun.result.get("UploadId", "");
     if (id.empty()) return Unavailable("S3 began an upload without an id");
-    // Parts take room in the bucket, unlisted, until their upload ends.
+    // The parts take up room in the bucket, unlisted, until the upload is completed or aborted.
     absl::Cleanup abort = [&] {
-      SendOnce({.method = "DELETE", .key = key, .query = {{"uploadId", id}}, .parting = true})
+      SendOnce({.method = "DELETE", .key = key, .query = {{"uploadId", id}}, .cleanup = true})
           .IgnoreError();
     };
 
@@ -211,9 +214,10 @@ class S3Store final : public ObjectStore {
                                 .key = key,
                                 .query = {{"uploadId", id}},
                                 .body = list.view(),
-                                .result = "CompleteMultipartUploadResult"})
+                                .result = "CompleteMultipartUploadResult",
+                                .slow = true})
                               .status();
-    // A try whose answer was lost may have completed it.
+    // NoSuchUpload may mean that an earlier try completed the upload, and its response was lost.
     if (!status.ok() && !(absl::IsNotFound(status) && Has(key, bytes))) return status;
     std::move(abort).Cancel();
     return absl::OkStatus();
@@ -229,7 +233,7 @@ class S3Store final : public ObjectStore {
     absl::Duration pause;
     for (int tries = 0; tries < kTries; ++tries) {
       if (cancelled_.WaitForNotificationWithTimeout(pause)) {
-        return absl::CancelledError("it was given up");
+        return absl::CancelledError("the transfer was cancelled");
       }
       answer = SendOnce(call);
       if (!absl::IsUnavailable(answer.status())) break;
@@ -248,7 +252,7 @@ class S3Store final : public ObjectStore {
     }
     if (response->code < 200 || response->code >= 300) return RefusalIn(*response);
     if (call.result == nullptr) return Answer{*std::move(response)};
-    // S3 sends its 200 before it has completed an upload, and any error after that.
+    // S3 sends 200 before it has completed an upload, so a later error is only in the body.
     Xml xml = ParseXml(response->body);
     const auto result = xml.find(call.result);
     if (result == xml.not_found()) return RefusalIn(*response);
@@ -279,7 +283,8 @@ class S3Store final : public ObjectStore {
     request.signing = absl::StrCat("aws:amz:", settings.region, ":s3");
     request.access_key = settings.access_key;
     request.secret_key = settings.secret_key;
-    if (call.parting) {
+    if (call.slow) request.stall = kLongestCompletion;
+    if (call.cleanup) {
       request.timeout = absl::Seconds(cancelled_.HasBeenNotified() ? 1 : 10);
     } else {
       request.cancelled = [this] { return cancelled_.HasBeenNotified(); };
@@ -317,7 +322,8 @@ absl::StatusOr<S3Address> S3Address::Resolve(const std::string& location,
   }
   const std::string host = absl::StrCat("s3.", settings.region, ".amazonaws.com",
                                         settings.region.starts_with("cn-") ? ".cn" : "");
-  // Amazon's certificate covers only a bucket whose name is one label of a host's.
+  // Amazon's wildcard certificate covers a bucket in the host name only if it is a single DNS
+  // label.
   const auto fits = [](char c) {
     return absl::ascii_islower(c) || absl::ascii_isdigit(c) || c == '-';
   };

@@ -10,8 +10,8 @@ namespace stepwell::server {
 
 inline constexpr const char* kS3Scheme = "s3://";
 
-// As OpenObjectStore, for s3://BUCKET/PREFIX. The credentials are read anew for each request, so a
-// file of them may be replaced before they expire.
+// OpenObjectStore for s3://BUCKET/PREFIX. The store reads the credentials again for each request,
+// so their file may be replaced before they expire.
 absl::StatusOr<std::unique_ptr<ObjectStore>> OpenS3Store(const std::string& location, bool insecure,
                                                          Variables variables,
                                                          const absl::Notification& cancelled);
