@@ -1,4 +1,4 @@
-// A manifest's object is kManifestMagic, an XXH3 checksum of the rest, and the message.
+// A stored manifest is kManifestMagic, then an XXH3 checksum of the message, then the message.
 
 #include "server/backup/archive.h"
 
@@ -40,8 +40,8 @@ absl::Status CheckNotNewer(const char* what, uint32_t found, uint32_t known) {
                                                "; upgrade Stepwell"));
 }
 
-// A checksum shows only that the manifest is as someone wrote it. The names of records and their
-// files are for RecordStore::BeginCopy to judge.
+// A correct checksum does not make a manifest trustworthy, since anyone could have written it.
+// RecordStore::BeginCopy checks the names of records and their files.
 absl::Status CheckManifest(const BackupName& name, const stored::BackupManifest& manifest) {
   const stored::VolumeLabel& label = manifest.label();
   RETURN_IF_ERROR(CheckNotNewer("it has", manifest.format_version(), kBackupFormatVersion));
@@ -53,7 +53,7 @@ absl::Status CheckManifest(const BackupName& name, const stored::BackupManifest&
   const uint32_t shards = ShardsOf(manifest);
   if (label.id() == 0 || label.membership().shard() != 0 ||
       std::cmp_not_equal(label.membership().volumes_size() + 1, shards)) {
-    return StateLost("its label is no lead's");
+    return StateLost("its label is not that of a lead");
   }
   std::set<uint64_t> ids;
   std::set<std::string> names;
@@ -66,7 +66,7 @@ absl::Status CheckManifest(const BackupName& name, const stored::BackupManifest&
     for (const Archive::File* file : FilesOf(model)) {
       const std::optional<BackupName> writer = BackupName::OfObject(file->object());
       if (!writer || writer->series != name.series) {
-        return StateLost(Quoted(file->object()), " is no object of its series");
+        return StateLost(Quoted(file->object()), " is not an object of its series");
       }
     }
   }
@@ -197,6 +197,11 @@ absl::Status Archive::RemoveObject(const std::string& object) {
 
 bool IsUnusable(const absl::Status& failure) {
   return absl::IsDataLoss(failure) || absl::IsUnimplemented(failure);
+}
+
+absl::Status BlameStore(const absl::Status& status) {
+  if (!absl::IsUnavailable(status)) return status;
+  return InvalidArgument(status.message(), "; check --backup-to, and try again");
 }
 
 std::vector<const Archive::File*> FilesOf(const stored::BackupManifest::Model& model) {

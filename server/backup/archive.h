@@ -19,38 +19,39 @@ namespace stepwell::server {
 // Goes up with any change to how a backup is laid out.
 inline constexpr uint32_t kBackupFormatVersion = 1;
 
-// The backups in an object store, in the format of docs/backups.md. Thread-safe, and every call
-// blocks. An error names its object. Damage is DataLoss, and the rest is typed as ObjectStore's.
+// The backups in an object store, in the format that docs/storage.md describes. Thread-safe, and
+// every call blocks. An error names its object. Damage is DataLoss, and other errors have the same
+// codes as ObjectStore's.
 class Archive {
  public:
   using File = stored::BackupManifest::File;
-  // The sizes of manifests, by their backups.
+  // The size of each backup's manifest.
   using Manifests = std::map<BackupName, uint64_t>;
 
-  // What a manifest says, short of its files.
+  // What a manifest says, without its list of files.
   struct Summary {
     BackupName name;
     v1::Backup backup;
-    uint64_t volume = 0;  // The id of the lead's. 0 if the manifest cannot be used.
+    uint64_t volume = 0;  // The id of the lead's volume. 0 if the manifest cannot be used.
   };
 
   explicit Archive(std::unique_ptr<ObjectStore> store) : store_(std::move(store)) {}
 
-  // Those of one series, or of all.
+  // Lists the manifests of one series, or of every series.
   absl::StatusOr<Manifests> ListManifests(std::optional<uint64_t> series = std::nullopt);
-  // A manifest that this returns is consistent, and names only objects of its own series.
-  // Unimplemented if it, or its records, are of a newer format.
+  // A manifest that this returns is consistent, and names only objects of its own series. Fails
+  // with Unimplemented if the manifest or its records have a newer format.
   absl::StatusOr<stored::BackupManifest> ReadManifest(const BackupName& name, uint64_t bytes);
   absl::Status WriteManifest(const stored::BackupManifest& manifest);
   absl::Status RemoveManifest(const BackupName& name);
-  // Reads each, and keeps their order. One that is damaged or too new has that as its problem.
+  // Reads each manifest, in order. If one is damaged or too new, its summary's problem says so.
   absl::StatusOr<std::vector<Summary>> Summarize(const Manifests& manifests);
 
   absl::StatusOr<ObjectStore::Listing> ListObjects(uint64_t series);
   // Returns the object's checksum.
   absl::StatusOr<uint64_t> WriteObject(const std::string& object, uint64_t bytes,
                                        ObjectStore::Source source);
-  // Damage shows only once `sink` has had all the bytes.
+  // The checksum is verified at the end, so `sink` may be given damaged bytes before this fails.
   absl::Status ReadObject(const File& file, ObjectStore::Sink sink);
   absl::Status RemoveObject(const std::string& object);
 
@@ -58,13 +59,24 @@ class Archive {
   const std::unique_ptr<ObjectStore> store_;
 };
 
-// Whether a failure to read or hold something is of the data, so that a retry would fail too.
+// Whether `failure` means that the data is damaged or too new, so that a retry would fail too.
 bool IsUnusable(const absl::Status& failure);
 
-// On all shards, with a file that records share once for each.
+// Turns the store's Unavailable into InvalidArgument, for a server that is taking or listing
+// backups. The store has already been retried, and a client would retry Unavailable until it timed
+// out.
+absl::Status BlameStore(const absl::Status& status);
+
+template <typename T>
+absl::StatusOr<T> BlameStore(absl::StatusOr<T> result) {
+  if (result.ok()) return result;
+  return BlameStore(result.status());
+}
+
+// The model's files on all shards. A file that several records share appears once for each.
 std::vector<const Archive::File*> FilesOf(const stored::BackupManifest::Model& model);
 
-// DataLoss, naming the file's object, unless `objects` has that with the right size.
+// Fails with DataLoss unless `objects` lists the file's object with the right size.
 absl::Status CheckListed(const Archive::File& file, const ObjectStore::Listing& objects);
 
 // The number of shards that the backup was taken of.

@@ -25,12 +25,12 @@ absl::Status BackupDraft::Add(uint64_t id, const HeldModel& model) {
   stored::BackupManifest::Model added;
   added.set_id(id);
   *added.mutable_entry() = model.entry;
-  added.mutable_entry()->clear_unlogged();  // It comes and goes without any change to the model.
+  added.mutable_entry()->clear_unlogged();  // This flag changes even when the model does not.
   added.set_step(model.step);
   *added.mutable_checkpoints() = {model.checkpoints.begin(), model.checkpoints.end()};
   for (size_t left = model.records.size(); left > 0; --left) added.add_shards();
 
-  // The lead comes last, since only it keeps its files for as long as it takes.
+  // The lead's files go last, because only the lead holds its files without a time limit.
   for (size_t shard = model.records.size(); shard-- > 0;) {
     for (const std::unique_ptr<storage::HeldRecord>& held : model.records[shard]) {
       auto& record = *added.mutable_shards(static_cast<int>(shard))->add_records();
@@ -57,12 +57,16 @@ absl::StatusOr<Archive::File> BackupDraft::Upload(storage::HeldRecord& record, i
   if (reusable) return file;
 
   uint64_t offset = 0;
+  absl::Status last_read;
   const auto read = [&](std::span<std::byte> next) {
-    return record.Read(index, std::exchange(offset, offset + next.size()), next);
+    last_read = record.Read(index, std::exchange(offset, offset + next.size()), next);
+    return last_read;
   };
   file.set_object(name_.Object(objects_begun_++));
-  ASSIGN_OR_RETURN(const uint64_t checksum,
-                   archive_.WriteObject(file.object(), source.bytes(), read));
+  absl::StatusOr<uint64_t> written = archive_.WriteObject(file.object(), source.bytes(), read);
+  // A failed read, such as from a follower that is down, is not the store's fault.
+  if (last_read.ok()) written = BlameStore(std::move(written));
+  ASSIGN_OR_RETURN(const uint64_t checksum, std::move(written));
   file.set_checksum(checksum);
   manifest_.set_uploaded_bytes(manifest_.uploaded_bytes() + source.bytes());
   stored_[source.id()] = file;

@@ -13,25 +13,25 @@ namespace stepwell::server {
 // A backup whose objects are being written. For one thread at a time; calls block.
 class BackupDraft {
  public:
-  // It builds on `previous`, the newest manifest of its series, which may be empty. `objects` are
-  // those that the series has now.
+  // `previous` is the newest manifest of the series, and may be empty. `objects` lists the objects
+  // that the series has now. The draft reuses those that `previous` names.
   BackupDraft(Archive& archive, const BackupName& name, stored::BackupManifest previous,
               const ObjectStore::Listing& objects);
 
   // Uploads those of the model's files that the series lacks. After a failure the backup does not
-  // have the model.
+  // have the model. A failure of the store goes through BlameStore.
   absl::Status Add(uint64_t id, const HeldModel& model);
-  // For a model that is damaged: keeps it as the previous backup has it, and notes the problem.
+  // Keeps a damaged model as the previous backup has it, if it does, and notes the problem.
   void CarryOver(uint64_t id, const std::string& name, const absl::Status& why);
 
   bool has_models() const { return !manifest_.models().empty(); }
-  // Whether it would restore just what the previous backup does.
+  // Whether this backup would restore exactly what the previous one does.
   bool IsAsPrevious() const;
-  // With all that has been added.
+  // The manifest of every model added so far.
   stored::BackupManifest Manifest(const stored::VolumeLabel& label) const;
 
-  // Removes the objects that it has written, as far as the store lets it. No manifest may name
-  // them.
+  // Removes the objects that this draft has written, and stops at the first failure. Call it only
+  // if the manifest has not been written.
   void Discard();
 
  private:

@@ -10,9 +10,10 @@ namespace stepwell::server {
 // Names a backup, as in "00c0ffee00c0ffee-3-20270104-144218-123456". Those of a series sort oldest
 // first, and by term before time, since the clocks of a shard's copies may differ.
 struct BackupName {
-  // Only what ToString writes.
+  // Accepts only what ToString writes.
   static std::optional<BackupName> Parse(const std::string& text);
-  // The backup that wrote an object. Nothing if the name is no object's, or is unfit for a path.
+  // The backup that wrote `object`. Returns nothing if that is not a valid object name, and so
+  // might not be safe in a path.
   static std::optional<BackupName> OfObject(const std::string& object);
 
   std::string ToString() const;
@@ -26,7 +27,7 @@ struct BackupName {
   int64_t unix_micros = 0;
 };
 
-// How the names of a series' backups and objects begin.
+// The prefix of the names of a series' backups and objects.
 std::string SeriesName(uint64_t series);
 
 }  // namespace stepwell::server

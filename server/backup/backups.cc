@@ -26,15 +26,7 @@
 namespace stepwell::server {
 namespace {
 
-constexpr const char* kPassing = "stepwell-passing";
-
-// Marks a failure as the servers' own, which waiting mends, and not the store's.
-absl::Status Passing(absl::Status status) {
-  status.SetPayload(kPassing, absl::Cord());
-  return status;
-}
-
-// After a failure. The pause doubles with each further one.
+// The pause after a failed backup, which doubles with each further failure.
 constexpr absl::Duration kFirstRetry = absl::Seconds(1);
 constexpr absl::Duration kLongestRetry = absl::Minutes(1);
 
@@ -42,15 +34,16 @@ absl::Status BackupsStopped() {
   return Unavailable("the server is stopping, or changing its role");
 }
 
-// Holds one model at a time, so that a slow store pins the files of no more than that.
+// Holds one model at a time, so that a slow store keeps only that model's files from being freed.
 absl::Status AddModels(Catalog& catalog, BackupDraft& draft, const absl::Notification& stopped) {
   absl::Status damage;
   for (const std::shared_ptr<Model>& model : catalog.Models()) {
     if (stopped.HasBeenNotified()) return BackupsStopped();
     const absl::StatusOr<HeldModel> held = model->Hold();
     if (absl::IsUnavailable(held.status()) && !model->deleted() &&
-        model->Status().problem().empty())
-      return Passing(Annotate(held.status(), "model ", Quoted(model->name())));
+        model->Status().problem().empty()) {
+      return Annotate(held.status(), "model ", Quoted(model->name()));
+    }
     const absl::Status added = held.ok() ? draft.Add(model->id(), *held) : held.status();
     if (added.ok() || model->deleted()) continue;
     damage = Annotate(added, "model ", Quoted(model->name()));
@@ -58,8 +51,10 @@ absl::Status AddModels(Catalog& catalog, BackupDraft& draft, const absl::Notific
     if (!IsUnusable(added) && !quarantined) return damage;
     draft.CarryOver(model->id(), model->name(), added);
   }
-  // A backup that had lost every model would yet be the one to restore.
-  return draft.has_models() ? absl::OkStatus() : damage;
+  // A backup that had lost every model would still be the newest, and so the one to be restored.
+  if (draft.has_models()) return absl::OkStatus();
+  // Waiting does not end a quarantine, so clients must not retry.
+  return absl::IsUnavailable(damage) ? InvalidArgument(damage.message()) : damage;
 }
 
 class CatalogBackups final : public Backups {
@@ -98,9 +93,9 @@ class CatalogBackups final : public Backups {
   }
 
   absl::StatusOr<v1::ListBackupsResponse> List() override {
-    const auto manifests = archive_->ListManifests();
+    const auto manifests = BlameStore(archive_->ListManifests());
     RETURN_IF_ERROR(Explain(manifests.status()));
-    const auto summaries = archive_->Summarize(*manifests);
+    const auto summaries = BlameStore(archive_->Summarize(*manifests));
     RETURN_IF_ERROR(Explain(summaries.status()));
     v1::ListBackupsResponse response;
     for (const Archive::Summary& each : *summaries) *response.add_backups() = each.backup;
@@ -134,7 +129,8 @@ class CatalogBackups final : public Backups {
       absl::Time began = absl::Now();
       absl::Status status;
       if (requests.empty() && !surveyed) {
-        // A server that restarts keeps to its schedule, and says at once if the store is amiss.
+        // Look at the store first, so that a restarted server keeps to its schedule and reports a
+        // bad store at once.
         status = Explain(Survey(began));
         NoteProblem(status);
         surveyed = status.ok();
@@ -165,10 +161,7 @@ class CatalogBackups final : public Backups {
 
   absl::Status Explain(const absl::Status& status) const {
     if (!status.ok() && stopped_.HasBeenNotified()) return BackupsStopped();
-    absl::Status explained = Annotate(status, "backups in ", Quoted(options_.destination));
-    if (!absl::IsUnavailable(status) || status.GetPayload(kPassing)) return explained;
-    // The store has been retried already, and a client would go on until its timeout.
-    return InvalidArgument(explained.message(), "; check --backup-to, and try again");
+    return Annotate(status, "backups in ", Quoted(options_.destination));
   }
 
   void NoteProblem(const absl::Status& status) {
@@ -179,10 +172,10 @@ class CatalogBackups final : public Backups {
     if (is_new && !status.ok() && !stopped_.HasBeenNotified()) spdlog::warn("{}", problem);
   }
 
-  // Gives `name` a time after every other backup's, and returns the newest manifest of the series.
-  // That is empty if there is none, or it cannot be used.
+  // Gives `name` a time later than any other backup's, and returns the newest manifest of the
+  // series. The manifest is empty if there is none, or if the newest cannot be used.
   absl::StatusOr<stored::BackupManifest> ReadNewest(BackupName& name) {
-    ASSIGN_OR_RETURN(const Archive::Manifests series, ListOwnSeries(*archive_, name));
+    ASSIGN_OR_RETURN(const Archive::Manifests series, BlameStore(ListOwnSeries(*archive_, name)));
     if (!known_) {
       known_.emplace();
       for (const auto& [each, bytes] : series) known_->insert(each);
@@ -193,14 +186,14 @@ class CatalogBackups final : public Backups {
     const auto& [newest, bytes] = *series.rbegin();
     absl::StatusOr<stored::BackupManifest> manifest = archive_->ReadManifest(newest, bytes);
     if (IsUnusable(manifest.status())) return stored::BackupManifest();
-    RETURN_IF_ERROR(manifest.status());
+    RETURN_IF_ERROR(BlameStore(manifest.status()));
     const absl::MutexLock lock(&mu_);
     if (!last_) current_at_ = absl::FromUnixMicros(newest.unix_micros);
     last_ = DescribeBackup(newest, *manifest);
     return manifest;
   }
 
-  // Learns of the newest backup, and moves `began` back to when that was taken.
+  // Reads the newest backup, and moves `began` back to the time when it was taken.
   absl::Status Survey(absl::Time& began) {
     BackupName name{series_, catalog_.context().volume.term()};
     RETURN_IF_ERROR(ReadNewest(name).status());
@@ -209,19 +202,20 @@ class CatalogBackups final : public Backups {
     return absl::OkStatus();
   }
 
-  // Unless it was `asked` for, it makes no backup that would be as the last, and returns an empty
-  // one.
+  // Takes a backup. If nothing has changed and no client `asked` for one, it takes none and returns
+  // an empty Backup.
   absl::StatusOr<v1::Backup> Take(bool asked) {
     Context& context = catalog_.context();
     const absl::Time began = absl::Now();
     BackupName name{series_, context.volume.term()};
     ASSIGN_OR_RETURN(stored::BackupManifest previous, ReadNewest(name));
-    ASSIGN_OR_RETURN(const ObjectStore::Listing objects, archive_->ListObjects(series_));
+    ASSIGN_OR_RETURN(const ObjectStore::Listing objects,
+                     BlameStore(archive_->ListObjects(series_)));
     BackupDraft draft(*archive_, name, std::move(previous), objects);
     absl::Cleanup discard = [&] { draft.Discard(); };
     RETURN_IF_ERROR(AddModels(catalog_, draft, stopped_));
 
-    // Only now does the label cover every generation and epoch that the records have.
+    // The label is read last, so that it covers every generation and epoch in the records.
     const stored::BackupManifest manifest = draft.Manifest(context.volume.label());
     if (!asked && draft.IsAsPrevious()) {
       const absl::MutexLock lock(&mu_);
@@ -230,11 +224,12 @@ class CatalogBackups final : public Backups {
       return v1::Backup();
     }
     if (ShardsOf(manifest) != context.options.shards()) {
-      return Passing(Unavailable("not every shard has joined the cluster yet"));
+      return Unavailable("not every shard has joined the cluster yet");
     }
     std::move(discard).Cancel();  // Even a write that fails may leave the manifest there.
     known_->insert(name);
-    ASSIGN_OR_RETURN(Archive::Manifests series, CommitBackup(*archive_, name, manifest));
+    ASSIGN_OR_RETURN(Archive::Manifests series,
+                     BlameStore(CommitBackup(*archive_, name, manifest)));
     v1::Backup backup = DescribeBackup(name, manifest);
     spdlog::info("took backup {}, and uploaded {} of its {}", backup.name(),
                  FormatBytes(backup.uploaded_bytes()), FormatBytes(backup.bytes()));
@@ -246,7 +241,8 @@ class CatalogBackups final : public Backups {
     }
 
     const absl::Status removed = Tidy(std::move(series));
-    NoteProblem(Explain(Annotate(removed, "the backup is whole, but old ones were not removed")));
+    NoteProblem(
+        Explain(Annotate(removed, "the backup is complete, but old ones were not removed")));
     return backup;
   }
 
@@ -254,12 +250,12 @@ class CatalogBackups final : public Backups {
   absl::Status Tidy(Archive::Manifests series) {
     for (const auto& [name, bytes] : series) {
       if (name.term != series.rbegin()->first.term || known_->contains(name)) continue;
-      return InvalidArgument("another server took backup ", name.ToString(), ", so one has a copy ",
-                             "of the other's disk; give each its own --backup-to");
+      return InvalidArgument("another server took backup ", name.ToString(), ", so one of the two ",
+                             "runs on a clone of the other's disk; give each its own --backup-to");
     }
     known_->erase(known_->begin(), known_->lower_bound(series.begin()->first));
     RETURN_IF_ERROR(catalog_.context().Confirm());
-    return RemoveOldBackups(*archive_, std::move(series), options_.keep);
+    return BlameStore(RemoveOldBackups(*archive_, std::move(series), options_.keep));
   }
 
   Catalog& catalog_;
@@ -269,14 +265,15 @@ class CatalogBackups final : public Backups {
   absl::once_flag stop_once_;
   std::optional<Archive> archive_;  // Set before the thread starts.
 
-  // For the thread alone.
+  // Only `thread_` uses these.
   int64_t named_at_ = 0;  // The latest time in a backup's name.
-  // The backups that the series had when it was first listed, and this server's since.
+  // The backups that the series had when it was first listed, and those that this server took
+  // since.
   std::optional<std::set<BackupName>> known_;
 
   mutable absl::Mutex mu_;
   absl::CondVar woken_;
-  Requests requests_ ABSL_GUARDED_BY(mu_);  // Those that wait for a backup to begin.
+  Requests requests_ ABSL_GUARDED_BY(mu_);  // Calls to Create that wait for the next backup.
   std::optional<v1::Backup> last_ ABSL_GUARDED_BY(mu_);
   // The latest time at which `last_` is known to have had every change.
   absl::Time current_at_ ABSL_GUARDED_BY(mu_) = absl::Now();

@@ -23,9 +23,9 @@ struct BackupOptions {
 // Backs up the models of a catalog, when that is due and when it is asked to. Thread-safe.
 class Backups {
  public:
-  // Checks the options, and does its I/O on a thread of its own. `series` is the same for all the
-  // copies of a lead and through their restarts, and differs for any other server. `catalog` must
-  // outlive it.
+  // Checks the options, and starts a thread for the backups. `series` must be the same for all the
+  // copies of a lead and through their restarts, and differ for any other server. `catalog` must
+  // outlive the result.
   static absl::StatusOr<std::unique_ptr<Backups>> Start(Catalog& catalog,
                                                         const BackupOptions& options,
                                                         uint64_t series);
@@ -34,7 +34,7 @@ class Backups {
   // Gives up the backup that is under way, within about a second, and takes no more.
   virtual void Stop() = 0;
 
-  // As the calls of these names in service.proto. They block.
+  // These handle the calls that take and list backups, in service.proto. They block.
   virtual absl::StatusOr<v1::Backup> Create() = 0;
   virtual absl::StatusOr<v1::ListBackupsResponse> List() = 0;
 

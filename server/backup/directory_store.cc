@@ -70,7 +70,7 @@ class DirectoryStore final : public ObjectStore {
   static constexpr uint64_t kPieceBytes = uint64_t{1} << 20;
 
   absl::Status CheckNotCancelled() const {
-    return cancelled_.HasBeenNotified() ? absl::CancelledError("it was given up")
+    return cancelled_.HasBeenNotified() ? absl::CancelledError("the transfer was cancelled")
                                         : absl::OkStatus();
   }
 

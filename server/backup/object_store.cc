@@ -21,7 +21,7 @@ absl::StatusOr<std::unique_ptr<ObjectStore>> OpenObjectStore(const std::string& 
     };
     return OpenS3Store(location, insecure, variables, cancelled);
   }
-  // A mistyped bucket must not become a directory on the disk that the backup is to outlast.
+  // A mistyped bucket must not become a directory on the server's own disk.
   if (absl::StrContains(location, "://") || absl::StartsWithIgnoreCase(location, "s3:")) {
     return InvalidArgument("give s3://BUCKET/PREFIX, or the path of a directory");
   }

@@ -17,13 +17,14 @@ namespace stepwell::server {
 //
 // Thread-safe, and every call blocks. Errors are typed by their code:
 //   NotFound           there is no such object
-//   InvalidArgument    the store refuses us, or does not exist
+//   InvalidArgument    the store refuses the request, or does not exist
 //   ResourceExhausted  it is full
-//   Cancelled          its owner has given up
+//   Cancelled          the `cancelled` of OpenObjectStore has been notified
 //   Unavailable        any other failure, after any retries
 class ObjectStore {
  public:
-  // Each is called for the pieces of an object in order, once for each. Its failure ends the call.
+  // These are called once for each piece of an object, in order. If one fails, the transfer fails
+  // with its error.
   using Source = absl::FunctionRef<absl::Status(std::span<std::byte> next)>;
   using Sink = absl::FunctionRef<absl::Status(std::span<const std::byte> next)>;
   // Sizes, by NAME.
@@ -35,16 +36,16 @@ class ObjectStore {
   virtual absl::Status Put(const std::string& key, uint64_t bytes, Source source) = 0;
   // Reads an object whose size is known from a listing. DataLoss if it is shorter.
   virtual absl::Status Get(const std::string& key, uint64_t bytes, Sink sink) = 0;
-  // The objects of `folder` whose names start with `prefix`. What a crash left of an object may be
-  // among them, with a suffix to its name that starts with a dot.
+  // The objects in `folder` whose names start with `prefix`. The list may include a partial object
+  // that a crash left, whose name has a further suffix that starts with a dot.
   virtual absl::StatusOr<Listing> List(const std::string& folder, const std::string& prefix) = 0;
   // Durable on return. The object need not exist.
   virtual absl::Status Remove(const std::string& key) = 0;
 };
 
-// The store at s3://BUCKET/PREFIX, or in a directory. It checks its settings, and does not touch
-// the store. A bucket on another machine needs TLS unless `insecure`. Calls end within about a
-// second of `cancelled`, which must outlive the store.
+// Opens the store at s3://BUCKET/PREFIX, or in a directory. It checks the settings, but does not
+// contact the store. A bucket on another machine needs TLS unless `insecure`. Calls end within
+// about a second once `cancelled` is notified, which must outlive the store.
 absl::StatusOr<std::unique_ptr<ObjectStore>> OpenObjectStore(const std::string& location,
                                                              bool insecure,
                                                              const absl::Notification& cancelled);

@@ -1,7 +1,7 @@
 // The order of a restore, in which a crash may come between any two steps:
 //
-//   1. Write the marker. From here on the directory is refused, unless the restore is asked for
-//   again.
+//   1. Write the marker. From here on, a server refuses the directory unless it is asked to
+//      restore again.
 //   2. Remove what an earlier attempt left, and copy every model.
 //   3. Write the label.
 //   4. Remove the marker, which commits.
@@ -31,7 +31,7 @@ using storage::FileSystem;
 
 constexpr const char* kRestoreMarker = "restoring";
 
-// The newest backup of each series, of those that are `wanted`.
+// The newest backup of each series. If `wanted` is not empty, only that backup or series counts.
 absl::StatusOr<Archive::Manifests> ListCandidates(Archive& archive, const std::string& wanted) {
   ASSIGN_OR_RETURN(const Archive::Manifests all, archive.ListManifests());
   if (all.empty()) return NotFound("there is no backup there");
@@ -47,7 +47,8 @@ absl::StatusOr<Archive::Manifests> ListCandidates(Archive& archive, const std::s
   return candidates;
 }
 
-// A server that was restored has a series of its own, and the volume id of the one before.
+// A restored server begins a new series but keeps its volume id, so series with the same id belong
+// to one server.
 absl::Status CheckOfOneServer(Archive& archive, const Archive::Manifests& candidates) {
   if (candidates.size() == 1) return absl::OkStatus();
   ASSIGN_OR_RETURN(const std::vector<Archive::Summary> summaries, archive.Summarize(candidates));
@@ -70,10 +71,10 @@ absl::Status CheckOfOneServer(Archive& archive, const Archive::Manifests& candid
       "it has the backups of several servers; choose one with --restore-backup: ", choices);
 }
 
-// That of a follower is made from what its lead knew of it.
+// The label of a restored shard. A follower's is derived from the lead's.
 stored::VolumeLabel RestoredLabel(const stored::VolumeLabel& lead, uint32_t shard) {
   stored::VolumeLabel label = lead;
-  // Generations are times, so this covers those that the lost server gave out after the backup.
+  // Generations are timestamps, so this covers those that the lost server issued after the backup.
   label.set_last_generation(
       std::max<uint64_t>(lead.last_generation(), absl::ToUnixMicros(absl::Now())));
   if (shard == 0) return label;
@@ -83,7 +84,7 @@ stored::VolumeLabel RestoredLabel(const stored::VolumeLabel& lead, uint32_t shar
   return label;
 }
 
-// `copied` has the key of a record that has each file so far, by the file's id.
+// `copied` maps the id of each file restored so far to the key of a record that has it.
 absl::Status RestoreRecord(Archive& archive, const stored::BackupManifest::Record& record,
                            storage::RecordStore& records,
                            std::map<std::string, std::string>& copied) {
@@ -114,7 +115,7 @@ absl::Status RestoreModel(Archive& archive, const stored::BackupManifest::Model&
   const uint64_t record = shard == 0 ? entry.snapshot().lead() : entry.snapshot().followers();
   ASSIGN_OR_RETURN(const stored::Manifest snapshot,
                    folder.records().Describe(storage::ModelFolder::StateKey(record)));
-  // A follower whose record is of an earlier timeline starts the later one's log by itself.
+  // If a follower's record is from an earlier timeline, the follower creates the new log itself.
   if (snapshot.model().timeline() == entry.timeline()) {
     RETURN_IF_ERROR(folder.CreateLog(entry.timeline(), snapshot.model().log_position()).status());
   }
@@ -145,7 +146,7 @@ class Restorer {
     absl::Status status = Restore(name, bytes);
     if (!absl::IsDataLoss(status)) return status;
     return StateLost(status.message(),
-                     "; mend that, or choose another backup with --restore-backup");
+                     "; repair that, or choose another backup with --restore-backup");
   }
 
  private:
@@ -154,7 +155,7 @@ class Restorer {
     if (ShardsOf(manifest) != options_.shards || options_.shard >= options_.shards) {
       return InvalidArgument("backup ", manifest.name(), " is of ", ShardsOf(manifest),
                              " shard(s), and this server is one of ", options_.shards,
-                             "; restore it as it was, and then use `stepwell copy`");
+                             "; restore it with as many shards, and reshard with `stepwell copy`");
     }
     // Every shard checks all the objects, so that none starts from a backup that another must
     // refuse.
@@ -217,7 +218,7 @@ absl::Status RestoreIfAsked(FileSystem& files, storage::RecordStores& stores,
     if (options.backup.empty()) return absl::OkStatus();
     return InvalidArgument("--restore-backup needs --restore-from");
   }
-  std::erase(names, "lost+found");  // A file system of its own comes with that.
+  std::erase(names, "lost+found");  // The root of a new file system has this.
   if (!cut_short && !names.empty()) {
     return InvalidArgument("it has data (", Quoted(std::ranges::max(names)), "), which a restore ",
                            "never replaces; give an empty directory, or leave out --restore-from");

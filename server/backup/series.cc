@@ -15,8 +15,8 @@ absl::StatusOr<Archive::Manifests> ListOwnSeries(Archive& archive, const BackupN
 absl::StatusOr<Archive::Manifests> CommitBackup(Archive& archive, const BackupName& name,
                                                 const stored::BackupManifest& manifest) {
   RETURN_IF_ERROR(archive.WriteManifest(manifest));
-  // Another server removes objects only after it has written a manifest and listed the series. So
-  // either it sees this manifest and spares its objects, or its own shows here.
+  // A server removes objects only after it has written its manifest and listed the series. So
+  // either another server sees this manifest and keeps its objects, or its manifest is listed here.
   ASSIGN_OR_RETURN(Archive::Manifests series, archive.ListManifests(name.series));
   if (!series.contains(name)) return Unavailable("its manifest was written, and is not listed");
   if (series.rbegin()->first == name) return series;

@@ -7,20 +7,21 @@
 
 namespace stepwell::server {
 
-// The manifests of the series that `own` is of, or would be. InvalidArgument if one is of a later
-// term, since this server has then been replaced and must write and remove nothing there.
+// Lists the manifests in the series of `own`, which need not exist yet. Fails with InvalidArgument
+// if one has a later term: this server has then been replaced, and must not change the series.
 absl::StatusOr<Archive::Manifests> ListOwnSeries(Archive& archive, const BackupName& own);
 
-// Writes the manifest of backup `name`, whose objects are all there, and returns the series with
-// it. If the series has a later backup by then, it takes the manifest back and fails.
+// Writes the manifest of backup `name`, whose objects must all be stored, and returns the series
+// including it. If the series has a later backup by then, it removes the manifest again and fails.
 absl::StatusOr<Archive::Manifests> CommitBackup(Archive& archive, const BackupName& name,
                                                 const stored::BackupManifest& manifest);
 
-// Removes all but the last `keep` of `series`, which CommitBackup has returned, and then the
-// objects that none of those needs. If one of those cannot be read, it fails and removes no object.
+// Removes all but the last `keep` backups of `series`, which CommitBackup returned, and then the
+// objects that no kept backup needs. If a kept manifest cannot be read, it fails and removes no
+// object.
 //
-// The caller must have been confirmed as the primary since the commit. Any later primary then
-// builds on the newest of `series`, so it needs no object that goes.
+// The caller must have confirmed since the commit that it is still the primary. Any later primary
+// then builds on the newest backup of `series`, so it needs none of the removed objects.
 absl::Status RemoveOldBackups(Archive& archive, Archive::Manifests series, size_t keep);
 
 }  // namespace stepwell::server

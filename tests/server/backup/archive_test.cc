@@ -11,6 +11,7 @@
 #include <string>
 #include <vector>
 
+#include "server/backup/backup_draft.h"
 #include "server/backup/directory_store.h"
 #include "server/backup/restore.h"
 #include "server/backup/series.h"
@@ -106,6 +107,29 @@ TEST_F(ArchiveTest, AWriteThatFailsOrIsCancelledLeavesNoObject) {
   EXPECT_THAT(Objects(), IsEmpty());
 }
 
+// A record of one file, on a follower that has gone down.
+class UnreachableRecord final : public storage::HeldRecord {
+ public:
+  UnreachableRecord() { files_.add_files()->set_bytes(3); }
+
+  const stored::RecordFiles& files() const override { return files_; }
+  absl::Status Read(int /*file*/, uint64_t /*offset*/, std::span<std::byte> /*out*/) override {
+    return absl::UnavailableError("shard 1 is down");
+  }
+
+ private:
+  stored::RecordFiles files_;
+};
+
+TEST_F(ArchiveTest, AShardThatFailsDuringAnUploadIsNotBlamedOnTheStore) {
+  HeldModel model;
+  model.records.emplace_back().push_back(std::make_unique<UnreachableRecord>());
+  BackupDraft draft(archive_, {1, 1, 1}, {}, {});
+  const absl::Status status = draft.Add(1, model);
+  EXPECT_THAT(status, FailsWith(Code::kUnavailable, "shard 1 is down"));
+  EXPECT_THAT(status.ToString(), ::testing::Not(::testing::HasSubstr("--backup-to")));
+}
+
 TEST_F(ArchiveTest, RetentionSparesWhatIsNeededUnderWayOrAnothers) {
   const BackupName shared{1, 1, 10}, old{1, 1, 20}, failed{1, 1, 30}, newest{1, 2, 5};
   const BackupName later_term{1, 3, 1}, another{2, 1, 1};
@@ -156,7 +180,7 @@ TEST_F(ArchiveTest, RestoreTrustsNoNameInAManifest) {
     return it.mutable_models(0)->mutable_shards(0)->mutable_records(0);
   };
   EXPECT_THAT(RestoreEdited([&](auto& it) { record(it)->mutable_files(0)->set_object("../x"); }),
-              FailsWith(Code::kDataLoss, "no object of its series"));
+              FailsWith(Code::kDataLoss, "not an object of its series"));
   EXPECT_THAT(RestoreEdited([&](auto& it) { record(it)->set_key("../x"); }),
               FailsWith(Code::kInvalidArgument, "no key"));
   EXPECT_THAT(RestoreEdited([&](auto& it) {
