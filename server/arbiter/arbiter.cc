@@ -16,7 +16,7 @@ absl::StatusOr<std::unique_ptr<Arbiter>> NewOfItsKind(const ArbiterOptions& opti
   if (!is_etcd && !absl::ConsumePrefix(&url, "k8s://")) {
     return InvalidArgument("expected etcd://HOST:PORT[,HOST:PORT]/KEY or k8s://NAMESPACE/NAME");
   }
-  // Or two servers whose addresses differ only in a last slash would each be a primary.
+  // Otherwise two servers whose URLs differ only in a trailing slash would both become primaries.
   while (absl::ConsumeSuffix(&url, "/")) {
   }
   const size_t slash = url.find('/');
@@ -28,7 +28,7 @@ absl::StatusOr<std::unique_ptr<Arbiter>> NewOfItsKind(const ArbiterOptions& opti
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Arbiter>> NewArbiter(const ArbiterOptions& options) {
-  // Such an address is not repeated, as it may hold a password.
+  // The error does not quote this URL, which may hold a password.
   if (absl::StrContains(options.url, '@')) {
     return InvalidArgument(
         "--arbiter cannot have an @; put a user and password in the file of --arbiter-credentials");

@@ -11,11 +11,11 @@
 namespace stepwell::server {
 
 // A store outside Stepwell that holds one small text for each shard, and changes it only by
-// compare-and-swap. Thread-safe. Calls block, for no longer than the patience that it was given.
+// compare-and-swap. Thread-safe. Calls block, for no longer than ArbiterOptions::patience.
 //
 // Errors name the arbiter, and are typed by their code:
 //   Aborted      a swap met another version, and has changed nothing
-//   Unavailable  there was no answer, so a swap may have happened, or may yet
+//   Unavailable  there was no answer, so a swap may have taken effect, or may still do so
 //   any other    the address or the credentials are wrong, and nothing has changed
 class Arbiter {
  public:
@@ -29,11 +29,12 @@ class Arbiter {
   // Where a shard's record is, for messages. Does not block.
   virtual std::string Describe(uint32_t shard) const = 0;
 
-  // Includes every swap that ended before the call.
+  // The result reflects every swap that ended before this call began.
   virtual absl::StatusOr<Record> Read(uint32_t shard) = 0;
 
-  // Puts `text`, which is UTF-8, in place of the record that has `version`, or of none if that is
-  // empty. `holder` is the primary's address, for people who look at the record.
+  // Replaces the record with `text`, which is UTF-8, if the record still has `version`. An empty
+  // `version` creates the record. `holder` is the primary's address, shown to people who inspect
+  // it.
   virtual absl::Status Swap(uint32_t shard, const std::string& version, const std::string& text,
                             const std::string& holder) = 0;
 };
@@ -47,7 +48,7 @@ struct ArbiterOptions {
   std::filesystem::path key;
   // For etcd, a line USER:PASSWORD. For Kubernetes, a bearer token.
   std::filesystem::path credentials;
-  // Whether credentials may go in clear to another machine.
+  // Whether credentials may be sent to another machine without TLS.
   bool insecure = false;
   absl::Duration patience = absl::Seconds(1);
 };

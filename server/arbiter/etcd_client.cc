@@ -4,7 +4,8 @@
 #include <grpcpp/client_context.h>
 #include <grpcpp/completion_queue.h>
 #include <grpcpp/generic/generic_stub.h>
-#include <grpcpp/impl/codegen/proto_utils.h>
+#include <grpcpp/support/byte_buffer.h>
+#include <grpcpp/support/slice.h>
 
 #include <algorithm>
 #include <utility>
@@ -35,7 +36,7 @@ absl::StatusOr<etcd::v3::AuthenticateRequest> ReadLogin(const std::filesystem::p
   return login;
 }
 
-// One call, with its status as gRPC gives it.
+// Makes one call, and returns gRPC's status unchanged.
 absl::Status Invoke(const Channel& member, const char* method, const std::string& token,
                     const EtcdClient::Message& request, EtcdClient::Message& response,
                     absl::Time deadline) {
@@ -45,22 +46,29 @@ absl::Status Invoke(const Channel& member, const char* method, const std::string
   context.AddMetadata("hasleader", "true");
   if (!token.empty()) context.AddMetadata("token", token);
 
+  const grpc::Slice sent(request.SerializeAsString());
+  grpc::ByteBuffer received;
   grpc::CompletionQueue queue;
   grpc::Status status;
-  const auto call =
-      grpc::TemplatedGenericStub<EtcdClient::Message, EtcdClient::Message>(member.get())
-          .PrepareUnaryCall(&context, method, request, &queue);
+  const auto call = grpc::GenericStub(member.get())
+                        .PrepareUnaryCall(&context, method, grpc::ByteBuffer(&sent, 1), &queue);
   call->StartCall();
-  call->Finish(&response, &status, &status);
+  call->Finish(&received, &status, &status);
   queue.Shutdown();
   void* tag = nullptr;
   for (bool ok = false; queue.Next(&tag, &ok);) {
   }
-  return FromGrpc(status, context);
+  RETURN_IF_ERROR(FromGrpc(status, context));
+  grpc::Slice bytes;
+  if (!received.DumpToSingleSlice(&bytes).ok() ||
+      !response.ParseFromArray(bytes.begin(), static_cast<int>(bytes.size()))) {
+    return absl::InternalError("its answer cannot be parsed");
+  }
+  return absl::OkStatus();
 }
 
-// Whether the request was turned away for what it is, or who sent it. No other error says that
-// nothing has changed: etcd can apply a write and then report that it is out of space.
+// Whether etcd rejected the request or its sender. Only these errors prove that nothing changed:
+// etcd can, for example, apply a write and then report that it is out of space.
 bool IsRefusal(const absl::Status& status) {
   return absl::IsInvalidArgument(status) || absl::IsUnauthenticated(status) ||
          absl::IsPermissionDenied(status) || absl::IsUnimplemented(status);
@@ -129,7 +137,8 @@ absl::Status EtcdClient::CallMember(const Channel& member, const char* method,
   if (const std::optional<std::string> kept = token()) {
     absl::Status status = Invoke(member, method, *kept, request, response, deadline);
     if (status.ok()) return status;
-    // Even after silence, which is how a cluster that was restored treats a token from its future.
+    // Drop the token after any failure. A cluster that was restored from a backup does not refuse a
+    // token that is newer than its state, but never answers.
     set_token(std::nullopt);
     if (!IsRefusal(status)) return status;
   }
@@ -143,7 +152,8 @@ absl::StatusOr<std::string> EtcdClient::LogIn(const Channel& member, absl::Time 
   etcd::v3::AuthenticateResponse answer;
   const absl::Status status =
       Invoke(member, "/etcdserverpb.Auth/Authenticate", "", login, answer, deadline);
-  // Authentication is off. Going on lets an operator hand out passwords before turning it on.
+  // Authentication is off. Going on without a token lets an operator hand out passwords before
+  // turning it on.
   if (absl::IsFailedPrecondition(status)) return "";
   RETURN_IF_ERROR(status);
   // gRPC would abort on such metadata.

@@ -28,16 +28,18 @@ class EtcdClient {
   struct Outcome {
     // Unavailable if the request may have been carried out. After any other error it has not been.
     absl::Status status;
-    // Whether another member failed first, which may have carried out the request too.
+    // Whether another member failed first, and may also have carried out the request.
     bool repeated = false;
   };
 
-  // Checks the options' files, and connects to nothing yet. There must be a member.
+  // Checks the files that the options name, and connects to nothing yet. `members` must not be
+  // empty.
   static absl::StatusOr<std::unique_ptr<EtcdClient>> New(const std::vector<HostPort>& members,
                                                          const ArbiterOptions& options);
 
   // Blocks for no longer than the options' patience. It tries the members in turn, so the request
-  // must be safe to repeat. If a silent member uses up the time, the next call starts after it.
+  // must be safe to repeat. If a silent member uses up the time, the next call starts with the
+  // member after it.
   Outcome Call(const char* method, const Message& request, Message& response);
 
  private:
@@ -45,7 +47,7 @@ class EtcdClient {
 
   absl::Status CallMember(const Channel& member, const char* method, const Message& request,
                           Message& response, absl::Time deadline);
-  // The token, which is empty if none is needed.
+  // Returns a new token, or an empty one if authentication is off.
   absl::StatusOr<std::string> LogIn(const Channel& member, absl::Time deadline) const;
 
   std::optional<std::string> token() const;

@@ -37,13 +37,13 @@ absl::StatusOr<std::string> ApiServerAddress() {
   return address->ToString();
 }
 
-// What an answer that is not a success means. `body` is a Status object if it is Kubernetes's.
+// The status code for a response that is not a success. Kubernetes sends a Status object as `body`.
 absl::StatusCode CodeOfAnswer(int code, const nlohmann::json& body) {
   if (code >= 500 || code == 408 || code == 429) return absl::StatusCode::kUnavailable;
   if (code == 401) return absl::StatusCode::kUnauthenticated;
   if (code == 403) return absl::StatusCode::kPermissionDenied;
   if (code == 409) return absl::StatusCode::kAborted;
-  // Another server's 404, or that of a path that is not served, names no object.
+  // A 404 from some other server, or for a path that is not served, names no object.
   if (code == 404 && !TextAt(body, {"details", "name"}).empty()) return absl::StatusCode::kNotFound;
   return absl::StatusCode::kInvalidArgument;
 }
@@ -81,7 +81,7 @@ absl::StatusOr<nlohmann::json> KubernetesClient::Call(const std::string& method,
   request.method = method;
   request.url = absl::StrCat("https://", address_, path);
   if (!token_file_.empty()) {
-    // Each time, since the kubelet replaces a token before it expires.
+    // Read it for each request, since the kubelet replaces a token before it expires.
     ASSIGN_OR_RETURN(const std::string token, ReadToken());
     request.headers.push_back("Authorization: Bearer " + token);
   }
@@ -90,7 +90,7 @@ absl::StatusOr<nlohmann::json> KubernetesClient::Call(const std::string& method,
   if (!object.is_null()) {
     request.headers.emplace_back("Content-Type: application/json");
     request.body = sent;
-    // A second attempt would conflict with the first, and so claim that nothing had changed.
+    // A second attempt would conflict with the first, and wrongly report that nothing had changed.
     request.at_most_once = true;
   }
   request.timeout = deadline - absl::Now();

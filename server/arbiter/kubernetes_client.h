@@ -13,16 +13,16 @@
 
 namespace stepwell::server {
 
-// Makes requests of the Kubernetes API server that a pod's variables name. Thread-safe.
+// Sends requests to the Kubernetes API server that a pod's environment names. Thread-safe.
 class KubernetesClient {
  public:
   // The pod's service account gives the CA if the options have none, and the token if they have
   // neither a token nor a certificate. Checks the files, and connects to nothing yet.
   static absl::StatusOr<std::unique_ptr<KubernetesClient>> New(const ArbiterOptions& options);
 
-  // Sends `object`, unless it is null, and returns the answer's. Unavailable means that the request
-  // may have been carried out, and after any other error it has not been. NotFound is Kubernetes's
-  // own word that a named object does not exist, and Aborted is a conflict.
+  // Sends `object`, unless it is null, and returns the object in the response. After Unavailable
+  // the request may have been carried out, and after any other error it has not been. NotFound
+  // means that Kubernetes says the named object does not exist, and Aborted means a conflict.
   absl::StatusOr<nlohmann::json> Call(const std::string& method, const std::string& path,
                                       const nlohmann::json& object, absl::Time deadline);
 

@@ -17,11 +17,11 @@ namespace stepwell::server {
 namespace {
 
 constexpr const char* kRecordAnnotation = "stepwell/record";
-// Kubernetes gives no new version for an update that changes nothing, so each one changes this.
+// Kubernetes keeps the version after an update that changes nothing, so every swap changes this.
 constexpr const char* kReplacedAnnotation = "stepwell/replaced-version";
 
 constexpr size_t kLongestNamespace = 63;
-constexpr size_t kLongestName = 242;  // Of Kubernetes's 253, a shard's number may take 11.
+constexpr size_t kLongestName = 242;  // Kubernetes allows 253, and "-SHARD" may take 11.
 
 bool IsDnsLabel(absl::string_view label) {
   const auto allowed = [](char c) {
@@ -69,7 +69,7 @@ class LeaseArbiter final : public Arbiter {
 
   std::string PathOf(uint32_t shard) const { return absl::StrCat(Leases(), "/", NameOf(shard)); }
 
-  // The Lease, or else a new one that has no version.
+  // Returns the Lease or, if it does not exist, a blank one with no version.
   absl::StatusOr<nlohmann::json> Get(uint32_t shard, absl::Time deadline) {
     absl::StatusOr<nlohmann::json> lease = client_->Call("GET", PathOf(shard), nullptr, deadline);
     if (absl::IsNotFound(lease.status())) {
@@ -83,8 +83,8 @@ class LeaseArbiter final : public Arbiter {
     return lease;
   }
 
-  // An update replaces the whole Lease, so it starts from all that others have put there. That
-  // includes the uid, without which an update would create a Lease that has been deleted.
+  // An update replaces the whole Lease, so it starts from the current one, to keep what others have
+  // put there. It also keeps the uid, without which an update would recreate a deleted Lease.
   absl::Status Replace(uint32_t shard, const std::string& version, const std::string& text,
                        const std::string& holder) {
     const absl::Time deadline = absl::Now() + patience_;

@@ -7,8 +7,9 @@
 
 namespace stepwell::server {
 
-// The one line of a file that holds a token or a password, without the line's end. InvalidArgument
-// has neither the file's text nor its path, since a secret may have been given in place of that.
+// Reads a file of one line that holds a token or a password, and drops the line ending. An error
+// quotes neither the text nor the path, since a user may have given the secret in place of the
+// path.
 absl::StatusOr<std::string> ReadSecretLine(const std::filesystem::path& path);
 
 }  // namespace stepwell::server
