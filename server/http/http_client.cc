@@ -24,12 +24,13 @@ using Handle = std::unique_ptr<CURL, decltype(&curl_easy_cleanup)>;
 using HeaderList = std::unique_ptr<curl_slist, decltype(&curl_slist_free_all)>;
 
 CURLcode StartCurl() {
-  // gRPC's threads outlive main and use OpenSSL, which takes this setting only when it starts.
+  // gRPC's threads use OpenSSL after main returns, so OpenSSL must not clean up at exit. It accepts
+  // this option only when it is first initialized.
   OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
   return curl_global_init(CURL_GLOBAL_DEFAULT);
 }
 
-// Setting this list replaces the user's, so it has to include theirs.
+// CURLOPT_NOPROXY overrides the no_proxy variable, so the list must include the user's hosts.
 std::string HostsWithoutProxy() {
   const char* lower = std::getenv("no_proxy");
   const absl::string_view theirs =
@@ -37,8 +38,8 @@ std::string HostsWithoutProxy() {
   return theirs == "*" ? "*" : absl::StrCat("localhost,127.0.0.0/8,::1,", theirs);
 }
 
-// Null leaves the choice to libcurl. The wheel takes Debian's libcurl to systems that keep the file
-// elsewhere.
+// The system's CA bundle, or null for libcurl's default. The wheel ships Debian's libcurl, whose
+// default path is wrong on other systems.
 const char* SystemRoots() {
   const char* chosen = std::getenv("SSL_CERT_FILE");
   if (chosen != nullptr && *chosen != '\0') return chosen;
@@ -49,13 +50,13 @@ const char* SystemRoots() {
   return nullptr;
 }
 
-// libcurl takes zero for no limit.
+// `time` in whole units for a libcurl option, where zero means no limit.
 long Limit(absl::Duration time, absl::Duration unit) {
   if (time == absl::InfiniteDuration()) return 0;
   return std::max<long>(1, absl::Ceil(time, unit) / unit);
 }
 
-// One request on a handle, and the answer as it arrives. It leaves the handle with no options.
+// One request on a handle, and its response as that arrives. The destructor resets the handle.
 class Transfer {
  public:
   Transfer(CURL* handle, const HttpClient::Request& request) : handle_(handle), request_(request) {}
@@ -92,7 +93,7 @@ class Transfer {
     const auto is_type = [](const std::string& line) {
       return absl::StartsWithIgnoreCase(line, "content-type:");
     };
-    // libcurl would call the body a web form.
+    // Otherwise libcurl would label the body as a web form.
     if (SendsBody() && std::ranges::none_of(lines, is_type)) {
       lines.emplace_back("Content-Type: application/octet-stream");
     }
@@ -130,8 +131,8 @@ class Transfer {
   void SetCredentials() {
     if (!request_.ca.empty()) {
       Set(CURLOPT_CAINFO, request_.ca.c_str());
-      Set(CURLOPT_CAPATH, static_cast<const char*>(nullptr));  // Or the system's count too.
-      Set(CURLOPT_CA_CACHE_TIMEOUT, 0L);  // Or a new file would go unread for a day.
+      Set(CURLOPT_CAPATH, static_cast<const char*>(nullptr));  // Trust no other CA.
+      Set(CURLOPT_CA_CACHE_TIMEOUT, 0L);  // Or a replaced file would go unread for a day.
     } else if (const char* roots = SystemRoots()) {
       Set(CURLOPT_CAINFO, roots);
     }
@@ -206,7 +207,8 @@ class Transfer {
         // libcurl also calls it an unsupported protocol when an answer is not HTTP.
         return sent_ ? Unavailable(reason) : InvalidArgument(reason);
       case CURLE_PEER_FAILED_VERIFICATION:
-        return absl::PermissionDeniedError(reason);
+        // If this was libcurl's retry on a new connection, the first try may have been carried out.
+        return sent_ ? Unavailable(reason) : absl::PermissionDeniedError(reason);
       default:
         return Unavailable(reason);
     }

@@ -13,9 +13,8 @@
 
 namespace stepwell::server {
 
-// Makes HTTP and HTTPS requests through libcurl, and keeps their connections open for the next. It
-// follows no redirect, and uses no proxy for this machine's own addresses. Thread-safe; calls
-// block.
+// Makes HTTP and HTTPS requests through libcurl, and reuses their connections. It follows no
+// redirects, and uses no proxy for loopback. Thread-safe; calls block.
 class HttpClient {
  public:
   struct Request {
@@ -23,7 +22,8 @@ class HttpClient {
     std::string url;
     std::vector<std::string> headers;  // "Name: value".
     std::string_view body;
-    // Otherwise a request is sent again if a connection that was kept open closes with no answer.
+    // Unless this is set, libcurl sends a request again if a reused connection closes with no
+    // response.
     bool at_most_once = false;
 
     // PEM files, each empty if it is not used. Without `ca`, the system's are trusted.
@@ -36,9 +36,10 @@ class HttpClient {
     std::string secret_key;
 
     absl::Duration timeout = absl::InfiniteDuration();  // For the whole request.
-    absl::Duration stall = absl::Seconds(30);           // For a time in which no byte moves.
+    absl::Duration stall =
+        absl::Seconds(30);  // The longest that it may move under a byte a second.
     size_t most_response_bytes = size_t{64} << 20;
-    std::function<bool()> cancelled;  // If set, it is asked at least once a second.
+    std::function<bool()> cancelled;  // If set, it is polled at least once a second.
   };
 
   struct Response {
@@ -50,7 +51,7 @@ class HttpClient {
   HttpClient();
   ~HttpClient();
 
-  // Any whole answer is a Response, whatever its code. Otherwise it fails with libcurl's reason:
+  // Returns any complete response, whatever its code. Otherwise it fails with libcurl's reason:
   // InvalidArgument if the URL or a file cannot be used, PermissionDenied if the server's
   // certificate is not trusted, Cancelled, or else Unavailable.
   absl::StatusOr<Response> Send(const Request& request);
