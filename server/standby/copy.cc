@@ -21,8 +21,8 @@ using Role = v1::ReplicationStatus;
 
 constexpr absl::Duration kLongestRest = absl::Milliseconds(250);
 
-// Releases that differ only in their last number store and compute alike, so one may follow
-// another.
+// Releases that differ only in their last number store and compute alike, so their servers may be
+// copies of one shard.
 std::string CompatibleRelease() {
   const std::string_view version = STEPWELL_VERSION;
   return absl::StrCat(std::string(version.substr(0, version.rfind('.'))), " with format ",
@@ -41,7 +41,7 @@ absl::StatusOr<std::unique_ptr<Copy>> Copy::Start(storage::Volume& volume, Model
   RETURN_IF_ERROR(CheckVolumeFits(volume, models));
   ASSIGN_OR_RETURN(stored::CopyLabel label, volume.ReadCopyLabel());
   if (label.id() != 0 && label.born_unix_nanos() != options.born) {
-    spdlog::warn("the data directory has been put back from a copy, so it must catch up");
+    spdlog::warn("the data directory was restored from a copy of its files, so it must catch up");
     label.clear_id();
   }
   label.set_born_unix_nanos(options.born);
@@ -60,7 +60,8 @@ Copy::Copy(storage::Volume& volume, ModelOptions models, Observer& observer, Cop
       groups_(arbiter, context_->options),
       fence_(*context_, label, [this] { Wake(); }) {}
 
-// The primary's threads call Wake, whose members would otherwise go first.
+// The primary's threads call Wake, so they must end before the members that Wake uses are
+// destroyed.
 Copy::~Copy() { primary_.reset(); }
 
 void Copy::Advertise(std::string address) {
@@ -95,7 +96,7 @@ Copy::Stage Copy::stage() const {
 absl::Status Copy::Tick() {
   absl::StatusOr<GroupRecords::Reading> reading = groups_.Read();
   if (!reading.ok()) {
-    // Credentials that have once been good may be in the middle of being renewed.
+    // Once a read has succeeded, a refusal may only mean that the credentials are being renewed.
     if (!has_read_ && !absl::IsUnavailable(reading.status())) return reading.status();
     SetProblem(std::string(reading.status().message()));
     return absl::OkStatus();
@@ -116,15 +117,22 @@ absl::Status Copy::StandBy(GroupRecords::Reading reading) {
   const Fence::State state = fence_.state();
   const stored::CopyLabel& label = state.label;
   const uint64_t latest = group.id() == 0 ? label.term() : group.term();
-  if (group.id() == 0 && label.term() == 0) return Found(std::move(reading));
-  const absl::StatusOr<bool> has_data = HasData();
-  if (!has_data.ok()) return absl::OkStatus();
-  if (options_.force_primary == latest && *has_data) return Found(std::move(reading));
-  if (label.group() != group.id() && label.term() == 0 && *has_data) {
-    return InvalidArgument(
-        groups_.Describe(), " is the record of other servers, and this data directory has data of ",
-        "its own; give it a new key, or to make it a standby, empty it. If those servers are gone ",
-        "for good, ", HowToForce(latest));
+  if (group.id() == 0 && label.term() == 0) return FoundGroup(std::move(reading));
+  const bool forced = options_.force_primary == latest;
+  const bool newcomer = label.group() != group.id() && label.term() == 0;
+  if (forced || newcomer) {
+    const absl::StatusOr<bool> has_data = HasData();
+    if (!has_data.ok()) {
+      SetProblem(std::string(has_data.status().message()));
+      return absl::OkStatus();
+    }
+    if (*has_data && forced) return FoundGroup(std::move(reading));
+    if (*has_data) {
+      return InvalidArgument(
+          groups_.Describe(), " is the record of other servers, and this data directory has data ",
+          "of its own; give --arbiter a new key, or empty the directory to make it a standby. If ",
+          "those servers are gone for good, ", HowToForce(latest));
+    }
   }
   RETURN_IF_ERROR(CheckBelongs(group, label));
 
@@ -139,13 +147,13 @@ absl::Status Copy::StandBy(GroupRecords::Reading reading) {
     if (in_sync) return absl::OkStatus();
     return InvalidArgument("the primary in ", groups_.Describe(), " runs release ",
                            Quoted(group.release()), ", not ", CompatibleRelease(),
-                           "; give every server the same");
+                           "; run the same release on every server");
   }
   SetProblem(in_sync || now < std::max(seen_at_, state.heard_at) + options_.lease
                  ? ""
                  : absl::StrCat("the primary at ", Quoted(PrimaryAddress(group)),
                                 " is silent, and this copy is not in sync; if every copy that was ",
-                                "is gone for good, ", HowToForce(latest)));
+                                "in sync is gone for good, ", HowToForce(latest)));
   const bool asked = offer_.term() == group.term() && FindCopy(group, offer_.id()) != nullptr;
   const bool too_soon = offer_.term() == group.term() && now < offered_at_ + options_.lease / 2;
   if (!asked && !too_soon && group.primary() != label.id()) Join(std::move(reading));
@@ -155,16 +163,17 @@ absl::Status Copy::StandBy(GroupRecords::Reading reading) {
 absl::Status Copy::CheckBelongs(const peer::Group& group, const stored::CopyLabel& label) const {
   const std::string where = groups_.Describe();
   if (group.id() == 0) {
-    return InvalidArgument("there is no record at ", where, ", and this data directory has had one",
-                           "; check --arbiter and --shard. If the arbiter has lost it, ",
+    return InvalidArgument("there is no record at ", where, ", but this data directory belongs to ",
+                           "one; check --arbiter and --shard. If the arbiter has lost the record, ",
                            HowToForce(label.term()));
   }
   if (label.term() > 0 && label.group() != group.id()) {
     return InvalidArgument(where, " is not the record that this data directory belongs to; check ",
-                           "--arbiter, --shard and --data-dir, or to make it a standby, empty it");
+                           "--arbiter, --shard and --data-dir, or empty the directory to make it ",
+                           "a standby");
   }
   if (label.term() > group.term()) {
-    return StateLost(where, " is older than this data directory; if the arbiter was put back from ",
+    return StateLost(where, " is older than this data directory; if the arbiter was restored from ",
                      "a backup, ", HowToForce(group.term()));
   }
   if (group.shards() == context_->options.shards()) return absl::OkStatus();
@@ -183,7 +192,8 @@ bool Copy::IsTimeToClaim(const peer::Group& group, const Fence::State& state) {
     const bool asked = state.asked_to_take_over && state.label.term() == group.term();
     return asked || now >= std::max(seen_at_, state.heard_at) + options_.lease;
   }
-  // A standby that has run all along has the models in memory, and a disk that nobody has touched.
+  // The record names this copy as the primary, so it has restarted or its term has ended. A standby
+  // is the better successor: it has the models in memory, and its disk cannot have been replaced.
   if (!claim_at_) claim_at_ = AskForSuccessor(group) ? now + options_.lease : now;
   return now >= *claim_at_;
 }
@@ -206,8 +216,9 @@ void Copy::HandOver() {
   if (group.term() == primary_->term()) AskForSuccessor(group);
 }
 
-// The label is stored first, so that a crash after the swap finds this copy in the record.
-absl::Status Copy::Found(GroupRecords::Reading reading) {
+// The label is stored first, so that after a crash that follows the swap, this copy finds its own
+// id in the record.
+absl::Status Copy::FoundGroup(GroupRecords::Reading reading) {
   stored::CopyLabel label = fence_.Withdraw();
   if (label.term() > 0 || label.id() == 0) {
     label.set_group(options_.new_id());
@@ -225,7 +236,7 @@ absl::Status Copy::Found(GroupRecords::Reading reading) {
   return Claim(std::move(reading));
 }
 
-// If the swap's outcome is unknown and it does take effect, a later Tick finds this copy to be the
+// A swap that timed out may still take effect. A later Tick then finds this copy recorded as the
 // primary, and claims again.
 absl::Status Copy::Claim(GroupRecords::Reading reading) {
   peer::Group& group = reading.group;
@@ -233,7 +244,7 @@ absl::Status Copy::Claim(GroupRecords::Reading reading) {
   const uint64_t id = label.id();
   offer_.Clear();
   if (RoleIn(group, id) == Role::ROLE_CATCHING_UP) return absl::OkStatus();
-  // A copy whose disk takes no writes would only keep a sound one from taking over.
+  // Test the disk first. A copy that cannot write would only keep a healthy one from taking over.
   if (const absl::Status written = context_->volume.WriteCopyLabel(label); !written.ok()) {
     SetProblem(std::string(written.message()));
     return absl::OkStatus();
@@ -242,8 +253,8 @@ absl::Status Copy::Claim(GroupRecords::Reading reading) {
   group.set_primary(id);
   group.set_release(CompatibleRelease());
   for (peer::Group::Copy& copy : std::exchange(*group.mutable_copies(), {})) {
-    // The others stay in sync only until this one commits, which under --min-copies 1 it may at
-    // once.
+    // The other copies are in sync only until this one commits. Under --min-copies 1 it may commit
+    // at once, so they leave the record now.
     if (copy.id() != id && (!copy.in_sync() || options_.min_copies == 1)) continue;
     if (const absl::MutexLock lock(&mu_); copy.id() == id) copy.set_address(address_);
     *group.add_copies() = std::move(copy);
@@ -259,7 +270,7 @@ absl::Status Copy::Claim(GroupRecords::Reading reading) {
   primary_ =
       std::make_unique<Primary>(*context_, options_, groups_, dial_, group, [this] { Wake(); });
   context_->volume.MirrorTo(*primary_, group.term());
-  primary_view_ = primary_.get();
+  promoted_ = true;
   return absl::OkStatus();
 }
 
@@ -322,7 +333,7 @@ absl::Status Copy::Confirm() {
   return stage() == Stage::kServing && primary()->Confirm().ok() ? absl::OkStatus() : NotPrimary();
 }
 
-std::string Copy::PrimaryOf(uint32_t shard) const { return PrimaryAddress(groups_.Known(shard)); }
+std::string Copy::PrimaryOf(uint32_t shard) const { return groups_.KnownPrimary(shard); }
 
 v1::ReplicationStatus Copy::Status() const {
   v1::ReplicationStatus status;
@@ -341,7 +352,7 @@ v1::ReplicationStatus Copy::Status() const {
   }
   const peer::Group group = groups_.Known(context_->options.shard);
   const uint64_t id = fence_.state().label.id();
-  // The record may have it as the primary of a term that is over.
+  // The record may still name this copy as the primary of a term that has ended.
   own.set_role(RoleIn(group, id) == Role::ROLE_PRIMARY ? Role::ROLE_IN_SYNC : RoleIn(group, id));
   status.set_term(group.term());
   for (const peer::Group::Copy& copy : group.copies()) {

@@ -13,15 +13,17 @@
 
 namespace stepwell::server {
 
-// One server's part among the copies of its shard. It begins as a standby, may become the primary,
-// and ends with that term; its owner then opens the volume again and starts another.
+// One server's role among the copies of its shard. A Copy begins as a standby, may become the
+// primary, and ends when that term does. Its owner then opens the volume again and starts a new
+// Copy.
 //
-// It holds no election. Whoever the arbiter's record has as in sync may swap itself in as the
-// primary, and the lease only says when to try. Thread-safe, but one thread is its owner.
+// There is no election. Any copy that the arbiter's record lists as in sync may swap itself in as
+// the primary, and the lease only says when to try. Thread-safe, except that some methods are for
+// one thread, the owner.
 class Copy final : public Copies {
  public:
   enum class Stage : uint8_t {
-    kStandby,  // Or a primary that waits for --min-copies.
+    kStandby,  // Also a primary that is waiting for --min-copies.
     kServing,
     kEnded,
   };
@@ -32,32 +34,33 @@ class Copy final : public Copies {
                                                      Arbiter& arbiter, Dial dial);
   ~Copy() override;
 
-  // For the catalog or the follower, which must be destroyed before the copy.
+  // The context for the catalog or the follower, which must be destroyed before the copy.
   const std::shared_ptr<Context>& context() const { return context_; }
 
-  // For the owner.
+  // Only the owner may call these.
 
-  // Says where the others reach this server. It comes before the first Tick.
+  // Sets the address at which others reach this server. Call it before the first Tick.
   void Advertise(std::string address);
-  // Reads the arbiter's record, and does what that calls for. A failure needs an operator.
+  // Reads the arbiter's record, and joins, takes over or steps down as needed. It fails only for a
+  // problem that an operator must fix.
   absl::Status Tick();
   // Waits until the next Tick is due.
   void Rest() ABSL_LOCKS_EXCLUDED(mu_);
   // Ends the term, and asks a standby that is in sync to begin the next.
   void HandOver();
 
-  // For any thread. Only Receive and Confirm block.
+  // Any thread may call these. Only Receive and Confirm block.
 
   Stage stage() const;
-  // Whether it serves, or could be promoted.
+  // Whether this copy is serving, or is in sync and could be promoted.
   bool in_service() const;
   bool has_standby_in_sync() const;
   bool wants_switchover() const { return switchover_; }
 
-  // These two carry out the calls of the protocol.
+  // These two handle the calls Switchover (service.proto) and Ship (standby.proto).
   absl::Status Switchover(uint64_t term);
   absl::StatusOr<peer::Answer> Receive(Fence::NextParcel next) { return fence_.Receive(next); }
-  // For any other call that comes before it serves.
+  // The error for a call that only a serving primary can answer.
   absl::Status NotPrimary() const;
 
   absl::Status Confirm() override;
@@ -70,19 +73,24 @@ class Copy final : public Copies {
   Copy(storage::Volume& volume, ModelOptions models, Observer& observer, CopyOptions options,
        Arbiter& arbiter, Dial dial, const stored::CopyLabel& label);
 
-  Primary* primary() const { return primary_view_; }
+  // Null until this copy has become the primary.
+  Primary* primary() const { return promoted_ ? primary_.get() : nullptr; }
   void Wake() ABSL_LOCKS_EXCLUDED(mu_);
   void SetProblem(const std::string& problem) ABSL_LOCKS_EXCLUDED(mu_);
 
-  // The rest are parts of Tick. A failure at the arbiter is only noted, and tried again by the
-  // next.
+  // The rest are parts of Tick. They report a failure of the arbiter with SetProblem, and leave it
+  // to the next Tick to try again.
   absl::Status StandBy(GroupRecords::Reading reading);
   absl::Status CheckBelongs(const peer::Group& group, const stored::CopyLabel& label) const;
   absl::StatusOr<bool> HasData() const;
   bool IsTimeToClaim(const peer::Group& group, const Fence::State& state);
+  // Returns whether a standby that is in sync has agreed to take over.
   bool AskForSuccessor(const peer::Group& group);
-  absl::Status Found(GroupRecords::Reading reading);
+  // Replaces the record with a new group, whose only copy and primary is this one.
+  absl::Status FoundGroup(GroupRecords::Reading reading);
+  // Tries to make this copy the primary of the next term.
   absl::Status Claim(GroupRecords::Reading reading);
+  // Adds this copy to the record under a new id, which asks the primary to catch it up.
   void Join(GroupRecords::Reading reading);
 
   const CopyOptions options_;
@@ -90,16 +98,16 @@ class Copy final : public Copies {
   const std::shared_ptr<Context> context_;
   GroupRecords groups_;
   Fence fence_;
-  std::unique_ptr<Primary> primary_;
-  std::atomic<Primary*> primary_view_ = nullptr;
+  std::unique_ptr<Primary> primary_;    // Set once, by the owner.
+  std::atomic<bool> promoted_ = false;  // Whether other threads may read `primary_`.
   std::atomic<bool> switchover_ = false;
 
-  // For the owner.
+  // Only the owner uses these.
   bool has_read_ = false;
   uint64_t seen_term_ = 0;
   absl::Time seen_at_;                  // When that term was first read.
-  std::optional<absl::Time> claim_at_;  // If it finds itself the primary of that term.
-  stored::CopyLabel offer_;
+  std::optional<absl::Time> claim_at_;  // When to claim, if the record names this copy as primary.
+  stored::CopyLabel offer_;             // The label under which it last asked to be caught up.
   absl::Time offered_at_ = absl::InfinitePast();
 
   mutable absl::Mutex mu_;

@@ -9,18 +9,18 @@
 
 namespace stepwell::server {
 
-// How a server takes its part among the copies of a shard.
+// The settings of a server that is one of a shard's copies.
 struct CopyOptions {
-  // A standby tries to take over once its primary has been silent for this long, and a primary goes
-  // on without a standby after half of it.
+  // A standby tries to take over once its primary has been silent for this long. A primary drops a
+  // standby that has been silent for half as long.
   absl::Duration lease = absl::Seconds(5);
-  // With fewer in sync, counting itself, a primary serves nothing.
+  // A primary serves only while this many copies are in sync, counting itself.
   int min_copies = 1;
-  // The operator's word that this copy is to follow that term as the primary, in sync or not.
+  // If the latest term is this one, the copy becomes the next primary even if it is not in sync.
   std::optional<uint64_t> force_primary;
   // When the data directory was made, in nanoseconds of Unix time. 0 if that is not known.
   int64_t born = 0;
-  // A simulation draws these from its seed.
+  // Makes the ids of groups and copies. The simulation replaces it, to be repeatable.
   std::function<uint64_t()> new_id = RandomId;
 };
 

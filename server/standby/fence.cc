@@ -55,7 +55,8 @@ absl::Status Fence::Store(const stored::CopyLabel& label, bool promoted) {
   state_ = {.label = state_.label, .heard_at = state_.heard_at};
   offer_.Clear();
   lock.Release();
-  context_.warm->Clear();  // A promotion that failed may have left some, which are out of date.
+  // A failed promotion may have left replicas there, which are now out of date.
+  context_.warm->Clear();
   if (receiver) receiver->Close(promoted);
   RETURN_IF_ERROR(context_.volume.WriteCopyLabel(label));
   const absl::MutexLock relock(&mu_);

@@ -11,36 +11,39 @@
 
 namespace stepwell::server {
 
-// The fence around a copy's volume: it knows which copy this is, and takes shipments only from the
-// primary that it has offered itself to, and from no earlier term than it has seen. Thread-safe;
-// calls block, unless they say otherwise.
+// Guards a copy's volume against the wrong primary. It holds the label that identifies the copy,
+// accepts shipments only from the primary that the copy asked to catch it up, and refuses any term
+// earlier than the label's. Thread-safe; calls block, unless they say otherwise.
 class Fence {
  public:
   // Fills in the next parcel, or returns false after the last.
   using NextParcel = absl::FunctionRef<absl::StatusOr<bool>(peer::Parcel&)>;
 
-  // `label` is the volume's. `wake` is called when a primary asks it to take over, and does not
-  // block.
+  // `label` is the one that the volume has now. `wake` is called when a primary asks this copy to
+  // take over, and must not block.
   Fence(Context& context, stored::CopyLabel label, std::function<void()> wake);
 
+  // Receives one shipment. Fails with Fenced if its term has been superseded.
   absl::StatusOr<peer::Answer> Receive(NextParcel next);
 
-  // Says that this copy has asked to be caught up under that id. The first parcel for it makes the
-  // offer the volume's label, so a record of its having been in sync holds until then.
+  // Notes that this copy has asked to be caught up under the id in `offer`. The offer becomes the
+  // volume's label only when the first parcel for that id arrives. Until then the copy keeps its
+  // old id, and so is still in sync if the arbiter's record says that it is.
   void Offer(const stored::CopyLabel& offer);
-  // Withdraws an offer that has not been taken up, and returns the label, which then stays as it
-  // is.
+  // Withdraws any offer that no primary has taken up. Returns the label, which no shipment can
+  // change afterwards.
   stored::CopyLabel Withdraw();
-  // Stores a label that no primary has shipped to.
+  // Stores a new label, and stops following any primary.
   absl::Status Relabel(const stored::CopyLabel& label);
-  // Takes no more shipments, for good, and stores `term`. The replicas are left in the context.
+  // Stops accepting shipments for good, and stores `term`. It leaves the replayed replicas in the
+  // context, for the new primary to use.
   absl::Status Promote(uint64_t term);
 
   // These do not block.
 
   struct State {
     stored::CopyLabel label;
-    bool following = false;  // It has had parcels under that label since this process started.
+    bool following = false;  // Whether this process has received parcels under `label`.
     absl::Time heard_at = absl::InfinitePast();
     bool asked_to_take_over = false;
   };
@@ -49,7 +52,7 @@ class Fence {
 
  private:
   absl::Status TakeUpOffer(const peer::Parcel& parcel) ABSL_LOCKS_EXCLUDED(gate_);
-  // The receiver for `parcel`, if that may pass.
+  // Returns the receiver for `parcel`, or fails if its term or its copy is not the label's.
   absl::StatusOr<std::shared_ptr<Receiver>> Admit(const peer::Parcel& parcel);
   absl::Status Store(const stored::CopyLabel& label, bool promoted)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(gate_);
@@ -58,8 +61,8 @@ class Fence {
   const std::function<void()> wake_;
   Comparisons comparisons_;
 
-  // Shared while a parcel is written, though not while one is awaited. Held alone to change the
-  // label.
+  // Held shared while a parcel is written, but not while waiting for one. Held exclusively to
+  // change the label.
   absl::Mutex gate_ ABSL_ACQUIRED_BEFORE(mu_);
   mutable absl::Mutex mu_;
   State state_ ABSL_GUARDED_BY(mu_);

@@ -10,7 +10,7 @@
 namespace stepwell::server {
 namespace {
 
-// Longer than the time between a lead's greetings of a follower that does not answer.
+// Longer than the lead's pause between attempts to greet a follower that does not answer.
 constexpr absl::Duration kDoubtLasts = absl::Seconds(3);
 constexpr absl::Duration kLongestUnread = absl::Seconds(10);
 
@@ -30,7 +30,7 @@ absl::StatusOr<GroupRecords::Reading> GroupRecords::Read(uint32_t shard) {
     return reading;
   }
   google::protobuf::util::JsonParseOptions lenient;
-  lenient.ignore_unknown_fields = true;  // So that a later release is refused by its name.
+  lenient.ignore_unknown_fields = true;  // A later release then gets an error that names it.
   if (!google::protobuf::util::JsonStringToMessage(record.text, &reading.group, lenient).ok() ||
       FindCopy(reading.group, reading.group.primary()) == nullptr || reading.group.id() == 0) {
     return InvalidArgument(arbiter_.Describe(shard), " holds something that is not Stepwell's; ",
@@ -45,7 +45,7 @@ absl::Status GroupRecords::Swap(Reading changed) {
   group.set_changes(group.changes() + 1);
   std::string text;
   if (!google::protobuf::util::MessageToJsonString(group, &text).ok()) {
-    return InvalidArgument("the address of a copy is not text");
+    return InvalidArgument("the address of a copy is not valid UTF-8");
   }
   RETURN_IF_ERROR(arbiter_.Swap(options_.shard, changed.version, text, PrimaryAddress(group)));
   Note(options_.shard, group, text);
@@ -81,6 +81,11 @@ void GroupRecords::Doubt(uint32_t shard) {
 peer::Group GroupRecords::Known(uint32_t shard) const {
   const absl::MutexLock lock(&mu_);
   return shards_[shard].group;
+}
+
+std::string GroupRecords::KnownPrimary(uint32_t shard) const {
+  const absl::MutexLock lock(&mu_);
+  return PrimaryAddress(shards_[shard].group);
 }
 
 const peer::Group::Copy* FindCopy(const peer::Group& group, uint64_t id) {

@@ -18,25 +18,25 @@
 
 namespace stepwell::server {
 
-// One copy's term as its shard's primary: it catches standbys up, has each commit wait for those
-// that are in sync, and keeps the arbiter's list of them true.
+// One copy's term as the primary of its shard. It catches standbys up, makes each commit wait for
+// those that are in sync, and keeps the arbiter's list of them correct.
 //
-// A standby is awaited before it is recorded as in sync, and its removal is recorded before a
-// commit goes on without it. So whoever is recorded has all that was acknowledged. Only such a copy
-// can begin a later term, and it then refuses this one, which is how this one learns that it is
-// over.
+// Commits start to wait for a standby before it is recorded as in sync, and its removal is recorded
+// before a commit goes on without it. So every recorded copy has every acknowledged change. Only a
+// recorded copy can begin a later term. It then refuses this primary's shipments, which is how this
+// primary learns that its term is over.
 //
 // Thread-safe; calls block, unless they say otherwise.
 class Primary final : public storage::Mirror {
  public:
-  // `group` is as this copy has just stored it. `wake` asks for a Tick soon, and does not block.
-  // The references must outlive the primary.
+  // `group` is the record that this copy has just stored. `wake` asks for a Tick soon, and must not
+  // block. The references must outlive the primary.
   Primary(Context& context, const CopyOptions& options, GroupRecords& groups, Dial dial,
           const peer::Group& group, std::function<void()> wake);
   ~Primary() override;
 
-  // Takes on the standbys that ask for it in `group`, which has just been read, or notices that the
-  // term is over. One thread at a time.
+  // Starts to catch up the standbys that have asked for it in `group`, which was just read from the
+  // arbiter. Ends the term if `group` has another. One thread at a time.
   void Tick(const peer::Group& group);
 
   absl::Status CopyLabel() override;
@@ -44,18 +44,18 @@ class Primary final : public storage::Mirror {
   absl::Status CopyRecord(storage::ModelFolder& folder, const std::string& key) override;
   absl::Status CopyLog(storage::ModelFolder& folder, uint64_t timeline,
                        const std::shared_ptr<storage::Log>& log) override;
-  // As that of Copies.
+  // Implements Copies::Confirm, by pinging each standby that could have taken over.
   absl::Status Confirm();
 
   // The rest do not block.
 
   uint64_t term() const { return term_; }
-  // Whether enough copies have been in sync for it to serve.
+  // Whether --min-copies copies have been in sync, so that the primary may serve.
   bool has_enough_copies() const { return enough_; }
-  // Why the term is over, or OK. From then on nothing more is committed.
+  // Why the term is over, or OK while it lasts. Nothing is committed once it is over.
   absl::Status ending() const ABSL_LOCKS_EXCLUDED(mu_);
   void End(const std::string& why) ABSL_LOCKS_EXCLUDED(mu_);
-  // Adds its standbys, and why one could not join.
+  // Adds the standbys to `status`, and any problem with them.
   void Describe(v1::ReplicationStatus& status) const ABSL_LOCKS_EXCLUDED(mu_);
 
  private:
@@ -66,10 +66,14 @@ class Primary final : public storage::Mirror {
   // Runs `send` on each standby that is awaited, and drops those for which it fails.
   absl::Status OnEach(absl::FunctionRef<absl::Status(Standby&)> send);
 
+  // Pings the standby, and drops it if it is silent or stalled.
   void Watch(Standby& standby);
+  // Makes one pass over the volume or, once the standby has everything, records it as in sync.
   void CatchUp(Standby& standby);
+  // Gives up on the standby. Fails, and ends the term, if commits may not go on without it.
   absl::Status Drop(Standby& standby, const absl::Status& why);
-  // Makes the arbiter's record list `kept` as the standbys. It runs in the turn of `record_`.
+  // Stores those of `kept` that have caught up as the standbys in sync. Needs the turn of
+  // `record_`.
   absl::Status Record(const Standbys& kept);
 
   Context& context_;
@@ -80,15 +84,15 @@ class Primary final : public storage::Mirror {
   const uint64_t group_;
   const uint64_t term_;
   const uint64_t id_;
-  Scheduler scheduler_;  // The context's threads may all be waiting for a standby.
+  Scheduler scheduler_;  // Its own, as the context's threads may all be waiting for a standby.
   std::atomic<bool> enough_;
   Turnstile record_;
 
   mutable absl::Mutex mu_;
   absl::Status ending_ ABSL_GUARDED_BY(mu_);
   Standbys standbys_ ABSL_GUARDED_BY(mu_);
-  Standbys dropped_ ABSL_GUARDED_BY(mu_);          // Until their alarms have been stopped.
-  std::set<uint64_t> spent_ ABSL_GUARDED_BY(mu_);  // The ids of all that have been dropped.
+  Standbys dropped_ ABSL_GUARDED_BY(mu_);                // Kept until their alarms are stopped.
+  std::set<uint64_t> dropped_ids_ ABSL_GUARDED_BY(mu_);  // Of every standby dropped in this term.
   std::string problem_ ABSL_GUARDED_BY(mu_);
 };
 

@@ -10,7 +10,7 @@
 namespace stepwell::server {
 namespace {
 
-// Frames that wait for a sync keep their chunks in memory.
+// A frame's chunks stay in memory until it is synced, so this bounds that memory.
 constexpr uint64_t kMostUnsyncedBytes = uint64_t{8} << 20;
 
 absl::Status Malformed() { return InvalidArgument("a shipment's parcels do not fit together"); }
@@ -118,7 +118,7 @@ absl::Status Receiver::Delivery::BeginFrame(const peer::Parcel::Frame& frame, ui
   for (const uint64_t size : sizes_) total += std::min(size, limit + 1);
   if (total > limit) {
     return ResourceExhausted(
-        "a step is larger than its memory; give it the primary's --memory-limit");
+        "a step does not fit in the standby's memory; give it the primary's --memory-limit");
   }
   piece_ = filled_ = 0;
   term_ = frame.term();
@@ -126,7 +126,7 @@ absl::Status Receiver::Delivery::BeginFrame(const peer::Parcel::Frame& frame, ui
   for (const uint64_t size : frame.chunk_bytes()) {
     chunks_.push_back(receiver_.context_.workspace.device.Allocate(size));
   }
-  return Settle();
+  return FinishPieces();
 }
 
 absl::Status Receiver::Delivery::BeginRecord(const peer::Parcel::Record& record) {
@@ -141,7 +141,7 @@ absl::Status Receiver::Delivery::BeginRecord(const peer::Parcel::Record& record)
       sizes_[file] = files[file].bytes();
     }
   }
-  return Settle();
+  return FinishPieces();
 }
 
 absl::Status Receiver::Delivery::Fill(std::span<const std::byte> bytes) {
@@ -157,12 +157,12 @@ absl::Status Receiver::Delivery::Fill(std::span<const std::byte> bytes) {
     }
     filled_ += taken.size();
     bytes = bytes.subspan(taken.size());
-    RETURN_IF_ERROR(Settle());
+    RETURN_IF_ERROR(FinishPieces());
   }
   return absl::OkStatus();
 }
 
-absl::Status Receiver::Delivery::Settle() {
+absl::Status Receiver::Delivery::FinishPieces() {
   for (; piece_ < sizes_.size() && filled_ == sizes_[piece_]; filled_ = 0) ++piece_;
   if (piece_ < sizes_.size()) return absl::OkStatus();
   return record_ ? std::exchange(record_, nullptr)->Commit() : StoreFrame();

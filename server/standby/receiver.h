@@ -14,12 +14,12 @@
 
 namespace stepwell::server {
 
-// A standby's side of one primary's shipments: it writes them to the volume. Once that has caught
-// up, it is at each moment as a crash could have left the primary's. Whom they may come from is for
-// its caller to judge. Thread-safe; calls block.
+// Writes one primary's shipments to a standby's volume. Once the standby has caught up, its volume
+// is always in a state that a crash could have left on the primary. The caller checks who sent a
+// shipment. Thread-safe; calls block.
 class Receiver {
  public:
-  // Takes in one shipment. For one thread; it must not outlive the receiver.
+  // Receives one shipment. For one thread; it must not outlive the receiver.
   class Delivery {
    public:
     explicit Delivery(Receiver& receiver) : receiver_(receiver) {}
@@ -33,15 +33,16 @@ class Receiver {
     absl::Status BeginFrame(const peer::Parcel::Frame& frame, uint64_t timeline);
     absl::Status BeginRecord(const peer::Parcel::Record& record);
     absl::Status Fill(std::span<const std::byte> bytes);
-    // Moves past the pieces that are full, and stores the frame or the record after its last.
-    absl::Status Settle();
+    // Skips the pieces that are complete. After the last piece, it stores the frame or the record.
+    absl::Status FinishPieces();
     absl::Status StoreFrame();
 
     Receiver& receiver_;
     std::shared_ptr<StandbyFolder> folder_;
     peer::Answer answer_;
 
-    // What is arriving: the size of each piece of a frame or a record, and how far it has got.
+    // The frame or record that is arriving. Its pieces are a frame's entry and chunks, or a
+    // record's files. `filled_` bytes of piece `piece_` have come.
     std::vector<uint64_t> sizes_;
     size_t piece_ = 0;
     uint64_t filled_ = 0;
@@ -50,19 +51,19 @@ class Receiver {
     std::string entry_;
     std::vector<BufferRef> chunks_;
 
-    std::shared_ptr<storage::Log> log_;  // That of its frames,
-    uint64_t added_ = 0;                 // and the position of the last.
+    std::shared_ptr<storage::Log> log_;  // The log that this shipment's frames go to.
+    uint64_t added_ = 0;                 // The position of the last frame in that log.
   };
 
-  // Both must outlive it.
+  // Both arguments must outlive the receiver.
   Receiver(Context& context, Comparisons& comparisons);
   ~Receiver() { Close(/*promoted=*/false); }
 
-  // That of the model which is furthest behind. Does not block.
+  // The replay lag of the model that is furthest behind. Does not block.
   absl::Duration lag() const;
 
-  // Lets go of the volume, and with `promoted` leaves its replicas in the context. No delivery may
-  // be called meanwhile or afterwards.
+  // Stops replaying and closes the logs. With `promoted`, it leaves the replicas in the context. No
+  // Delivery may be used during or after this call.
   void Close(bool promoted);
 
  private:

@@ -16,8 +16,8 @@
 namespace stepwell::server {
 namespace {
 
-// Hashing a table reads all of it. One with more rows than this is hashed only once the log has
-// carried that many bytes for each.
+// Hashing a table reads all of it. If a replica has more rows than kRowsAlwaysCompared, they are
+// hashed only after the log has grown by kLoggedBytesForARow for each row.
 constexpr uint64_t kRowsAlwaysCompared = 100'000;
 constexpr uint64_t kLoggedBytesForARow = 256;
 
@@ -69,7 +69,7 @@ void Replayer::Work() {
   }
   const bool was_warm = warm_.has_value();
   Advance(wanted_);
-  // A replica that has fallen behind the log, or has differed, starts again from the snapshot.
+  // If the replica fell behind the log or differed from the primary's, load the snapshot again.
   if (was_warm && !warm_) {
     folder_changed_ = true;
     Advance(wanted_);
@@ -96,10 +96,10 @@ void Replayer::Advance(bool may_load) {
     status = advance();
   }
   if (status.ok()) return;
-  // If the folder has changed, what it was reading has probably been replaced.
+  // If the folder has changed, the failure probably only means that a file was replaced.
   if (!absl::IsCancelled(status) && !folder_changed_) {
-    spdlog::warn("model #{} is kept on disk alone until its next snapshot: {}", folder_->id(),
-                 std::string(status.message()));
+    spdlog::warn("this standby keeps model #{} only on disk until its next snapshot: {}",
+                 folder_->id(), std::string(status.message()));
   }
   Drop();
   base_.reset();
@@ -115,7 +115,8 @@ absl::StatusOr<std::optional<Replayer::Base>> Replayer::FindBase() {
     records = {entry->snapshot().lead()};
     timeline = entry->timeline();
   } else {
-    // Only the lead knows which record counts. A wrong guess shows in the replica's ticket.
+    // Only the lead knows which record is committed, so take the newest. If that is wrong, Compare
+    // finds that the replica's ticket differs.
     ASSIGN_OR_RETURN(const std::vector<uint64_t> timelines, folder_->ListLogs());
     if (timelines.empty()) return std::nullopt;
     ASSIGN_OR_RETURN(records, folder_->ListStates());
@@ -125,7 +126,7 @@ absl::StatusOr<std::optional<Replayer::Base>> Replayer::FindBase() {
     ASSIGN_OR_RETURN(const stored::Manifest manifest, DescribeRecord(context_, *folder_, record));
     const stored::ModelHeader& header = manifest.model();
     if (header.timeline() == timeline) {
-      return Base{record, timeline, header.log_position(), header.ticket()};
+      return Base{record, timeline, header.log_position(), header.ticket(), header.rounds().step()};
     }
     if (context_.options.shard == 0) return Base{record, timeline};
   }
@@ -187,8 +188,10 @@ absl::Status Replayer::Compare() {
   if (theirs == own.value) return absl::OkStatus();
   ++comparisons_.mismatched;
   const stored::ModelHeader& header = warm_->replica->header();
-  spdlog::error("model {} differs from the primary's, so one of the two machines is at fault",
-                header.name().empty() ? absl::StrCat("#", folder_->id()) : Quoted(header.name()));
+  spdlog::error(
+      "model {} differs from the primary's at step {}, so one of the two machines is at fault",
+      header.name().empty() ? absl::StrCat("#", folder_->id()) : Quoted(header.name()),
+      base_->step);
   return absl::CancelledError("it differs");
 }
 
@@ -219,7 +222,7 @@ bool Replayer::LeaveIfIdle() {
 std::optional<WarmReplica> Replayer::Finish() {
   const Turnstile::Turn turn(turnstile_);
   if (!warm_) return std::nullopt;
-  folder_changed_ = true;  // A shipment that was broken off may have changed it.
+  folder_changed_ = true;  // An interrupted shipment may have changed the folder.
   Advance(/*may_load=*/false);
   return std::exchange(warm_, std::nullopt);
 }

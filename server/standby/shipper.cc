@@ -18,13 +18,13 @@ using storage::ModelFolder;
 
 constexpr size_t kParcelBytes = size_t{1} << 20;
 
-// So that the standby's damage is not taken for the primary's.
-absl::Status AsStandbys(const absl::Status& status) {
+// DataLoss must mean damage on the primary, so the standby's becomes Unavailable.
+absl::Status HideDataLoss(const absl::Status& status) {
   return absl::IsDataLoss(status) ? Unavailable(status.message()) : status;
 }
 
-// The entry and the checkpoints. They are read before the records are listed, so that whatever they
-// name is among those.
+// Adds the catalog entry and the checkpoints to `listing`. Call it before listing the records, so
+// that the list has every record that these name.
 absl::Status ListNames(const ModelFolder& folder, peer::Folder& listing) {
   if (absl::StatusOr<stored::CatalogEntry> entry = folder.ReadEntry();
       !absl::IsNotFound(entry.status())) {
@@ -41,7 +41,7 @@ absl::Status ListNames(const ModelFolder& folder, peer::Folder& listing) {
 
 }  // namespace
 
-// One shipment, which packs bytes into parcels of a good size. A small frame is then one message.
+// One shipment. It packs bytes into parcels of up to kParcelBytes, so a small frame is one message.
 class Shipper::Outgoing {
  public:
   explicit Outgoing(Shipper& shipper) : shipper_(shipper), shipment_(shipper.link_->Begin()) {
@@ -73,13 +73,13 @@ class Shipper::Outgoing {
 
   absl::StatusOr<peer::Answer> Finish() {
     absl::StatusOr<peer::Answer> answer = shipment_->Finish(parcel_);
-    RETURN_IF_ERROR(AsStandbys(answer.status()));
+    RETURN_IF_ERROR(HideDataLoss(answer.status()));
     return answer;
   }
 
  private:
   absl::Status Flush() {
-    RETURN_IF_ERROR(AsStandbys(shipment_->Add(parcel_)));
+    RETURN_IF_ERROR(HideDataLoss(shipment_->Add(parcel_)));
     parcel_.clear_kind();
     parcel_.mutable_bytes()->clear();
     const absl::MutexLock lock(&shipper_.mu_);
@@ -90,7 +90,7 @@ class Shipper::Outgoing {
   Shipper& shipper_;
   const std::unique_ptr<StandbyLink::Shipment> shipment_;
   std::list<absl::Time>::iterator moved_at_;
-  peer::Parcel parcel_;  // The latest, which has yet to be sent.
+  peer::Parcel parcel_;  // The parcel that is being filled.
 };
 
 Shipper::Shipper(storage::Volume& volume, std::unique_ptr<StandbyLink> link, uint64_t term,
@@ -173,22 +173,26 @@ absl::Status Shipper::CopyFolder(ModelFolder& folder, peer::Tidying tidying) {
 
   peer::Folder& listing = *parcel.mutable_folder();
   if (*marked && absl::IsNotFound(folder.ReadEntry().status())) {
-    listing.set_unlisted(true);  // Nothing else counts until it has an entry.
+    listing.set_unlisted(true);  // Nothing else matters until the model has an entry.
     return Send(parcel).status();
   }
-  // Following the logs first keeps their frames while the records are sent. It also lists what they
-  // have let go before the entry is read, so that is no more than the entry's snapshot has.
+  // The logs come first for two reasons. Following a log keeps its frames while the records are
+  // sent. And its truncation is read before the entry, so the standby never frees a frame that the
+  // entry's snapshot lacks.
   RETURN_IF_ERROR(CopyLogs(folder, listing));
   RETURN_IF_ERROR(ListNames(folder, listing));
-  RETURN_IF_ERROR(CopyRecords(folder, listing));
+  std::set<std::string> kept;
+  RETURN_IF_ERROR(CopyRecords(folder, kept));
   peer::Folder later;  // The entry may name a later position than was sent, or a new log.
   RETURN_IF_ERROR(CopyLogs(folder, later));
   listing.set_tidying(tidying);
   listing.set_loaded(folder.SharesALog());
-  // The standby removes what is not listed, and a record may have been sent by itself meanwhile.
+  // The standby removes every record that is not listed. It must keep those just copied, which the
+  // entry above may name even if they are gone here by now, and any that CopyRecord has sent since.
   const Turnstile::Turn no_record(lanes->record);
   ASSIGN_OR_RETURN(const std::vector<std::string> keys, folder.records().List(""));
-  for (const std::string& key : keys) listing.add_records(key);
+  kept.insert(keys.begin(), keys.end());
+  for (const std::string& key : kept) listing.add_records(key);
   return Send(parcel).status();
 }
 
@@ -206,7 +210,8 @@ absl::Status Shipper::CopyLogs(ModelFolder& folder, peer::Folder& listing) {
   for (const uint64_t timeline : timelines) {
     const absl::StatusOr<std::shared_ptr<Log>> log = folder.ReadLog(timeline);
     if (absl::IsNotFound(log.status())) continue;
-    // A restore is the way out of a damaged log, which is removed only after that has been copied.
+    // A restore replaces a damaged log, which is removed only after the restore has been copied. So
+    // an old log's damage must not fail the copy.
     if (absl::IsDataLoss(log.status()) && timeline != timelines.back()) continue;
     RETURN_IF_ERROR(log.status());
     (*listing.mutable_logs())[timeline] = (*log)->truncated();
@@ -214,12 +219,13 @@ absl::Status Shipper::CopyLogs(ModelFolder& folder, peer::Folder& listing) {
   }
   const std::shared_ptr<Lanes> lanes = LanesOf(folder.id());
   const Turnstile::Turn turn(lanes->frames);
-  if (!timelines.empty())
+  if (!timelines.empty()) {
     lanes->logs.erase(lanes->logs.begin(), lanes->logs.lower_bound(timelines[0]));
+  }
   return absl::OkStatus();
 }
 
-absl::Status Shipper::CopyRecords(ModelFolder& folder, peer::Folder& listing) {
+absl::Status Shipper::CopyRecords(ModelFolder& folder, std::set<std::string>& kept) {
   ASSIGN_OR_RETURN(const std::vector<std::string> keys, folder.records().List(""));
   peer::Parcel parcel = NewParcel(folder.id());
   parcel.mutable_list_records();
@@ -229,16 +235,17 @@ absl::Status Shipper::CopyRecords(ModelFolder& folder, peer::Folder& listing) {
   const auto note = [&](const stored::RecordFiles& record) {
     listed[record.key()] = record.SerializeAsString();
     std::erase_if(keys_by_file, [&](const auto& each) { return each.second == record.key(); });
-    for (const stored::RecordFiles::File& file : record.files())
+    for (const stored::RecordFiles::File& file : record.files()) {
       keys_by_file[file.id()] = record.key();
+    }
   };
   for (const stored::RecordFiles& record : theirs.records()) note(record);
 
   for (const std::string& key : keys) {
     const absl::StatusOr<stored::RecordFiles> files = folder.records().ListFiles(key);
     if (absl::IsNotFound(files.status())) continue;
-    listing.add_records(key);
-    // The standby's may be the only sound one.
+    kept.insert(key);
+    // The record is damaged here, and the standby may have the only good copy.
     if (absl::IsDataLoss(files.status()) && listed.contains(key)) continue;
     RETURN_IF_ERROR(files.status());
     if (listed[key] == files->SerializeAsString()) continue;
@@ -281,14 +288,14 @@ absl::Status Shipper::CopyLog(ModelFolder& folder, uint64_t timeline,
   const Turnstile::Turn turn(lanes->frames);
   const auto known = lanes->logs.find(timeline);
   if (known != lanes->logs.end()) {
-    // The log has been opened anew since the caller got it, and has gone further.
+    // The log was reopened after the caller got `log`, and the standby already has more.
     if (known->second.position > log->last_position()) return absl::OkStatus();
     if (known->second.log == log) return CopyFrames(folder.id(), timeline, known->second);
   }
   Progress progress{.log = log};
   absl::StatusOr<std::unique_ptr<Log::Tail>> tail = StateLost("it has not been followed");
   if (known != lanes->logs.end()) tail = log->Follow(progress.position = known->second.position);
-  // Until it is followed, a snapshot may free the frames that the standby needs.
+  // Until the log is followed, a snapshot may free frames that the standby needs. Then match again.
   while (absl::IsDataLoss(tail.status())) {
     ASSIGN_OR_RETURN(progress.position, Match(folder.id(), timeline, *log));
     tail = log->Follow(progress.position);
@@ -298,8 +305,8 @@ absl::Status Shipper::CopyLog(ModelFolder& folder, uint64_t timeline,
   return CopyFrames(folder.id(), timeline, lanes->logs[timeline] = std::move(progress));
 }
 
-// One primary writes each position once in its term, so two logs that agree on the term of a frame
-// agree on all before it.
+// A primary writes each position only once in its term. So if two logs agree on the term of a
+// frame, they agree on every frame up to it.
 absl::StatusOr<uint64_t> Shipper::Match(uint64_t model, uint64_t timeline, Log& log) {
   peer::Parcel parcel = NewParcel(model, timeline);
   parcel.mutable_describe_log();
@@ -339,7 +346,7 @@ absl::Status Shipper::CopyFrames(uint64_t model, uint64_t timeline, Progress& pr
   if (status.ok()) {
     progress.position = sent;
   } else {
-    Cancel();  // The tail has moved on, so whoever has the next turn must fail too.
+    Cancel();  // The tail has passed these frames, so later calls must fail too.
   }
   return status;
 }

@@ -4,6 +4,7 @@
 #include <list>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -14,43 +15,45 @@
 
 namespace stepwell::server {
 
-// Makes one standby's volume like the primary's. Each call sends what the standby lacks of one
-// part, as that is on the primary's disk, so following a change and catching up from nothing are
-// the same.
+// Makes one standby's volume match the primary's. Each call reads one part from the primary's disk
+// and sends what the standby lacks of it, so the same code follows changes and catches up from
+// nothing.
 //
-// Thread-safe; calls block. After any failure it is of no further use, since the standby may have
-// got any part of what was sent. DataLoss means that the primary's own files are damaged.
+// Thread-safe; calls block. After any failure the shipper must be discarded, since the standby may
+// have received any part of what was sent. DataLoss means that the primary's own files are damaged.
 class Shipper {
  public:
   // `volume` must outlive it. `copy` is the id that the standby has offered.
   Shipper(storage::Volume& volume, std::unique_ptr<StandbyLink> link, uint64_t term, uint64_t copy);
 
-  // As those of storage::Mirror.
+  // storage::Mirror describes these four.
   absl::Status CopyLabel();
   absl::Status CopyFolder(storage::ModelFolder& folder, peer::Tidying tidying);
   absl::Status CopyRecord(storage::ModelFolder& folder, const std::string& key);
   absl::Status CopyLog(storage::ModelFolder& folder, uint64_t timeline,
                        const std::shared_ptr<storage::Log>& log);
-  // The label and every folder, on either side.
+  // Copies the label and every model's folder, and removes the folders that only the standby has.
   absl::Status CopyAll();
 
   absl::StatusOr<v1::ReplicationStatus::Copy> Ping(absl::Duration patience);
 
-  // These two do not block. The first is the longest that any shipment has not moved.
+  // The longest time for which a shipment in progress has not moved. Does not block.
   absl::Duration stalled_for() const;
+  // Makes every call fail from now on. Does not block.
   void Cancel() { link_->Cancel(); }
 
  private:
   class Outgoing;
 
-  // How far the standby has one log.
+  // How much of one log the standby has.
   struct Progress {
     uint64_t position = 0;
     std::shared_ptr<storage::Log> log;
     std::unique_ptr<storage::Log::Tail> tail;  // Keeps the frames after `position`.
   };
 
-  // What a step needs must not wait for a whole folder, which may take minutes.
+  // Separate turns, so that a step's frames and blobs do not wait for a copy of the whole folder,
+  // which may take minutes.
   struct Lanes {
     Turnstile folder;
     Turnstile record;
@@ -62,12 +65,15 @@ class Shipper {
   absl::StatusOr<peer::Answer> Send(const peer::Parcel& parcel);
   std::shared_ptr<Lanes> LanesOf(uint64_t model) ABSL_LOCKS_EXCLUDED(mu_);
 
-  // Notes in `listing` how much of each is no longer needed.
+  // Also notes in `listing` how far each log has been truncated.
   absl::Status CopyLogs(storage::ModelFolder& folder, peer::Folder& listing);
-  absl::Status CopyRecords(storage::ModelFolder& folder, peer::Folder& listing);
+  // Sends the records that the standby lacks, and adds the key of every record to `kept`.
+  absl::Status CopyRecords(storage::ModelFolder& folder, std::set<std::string>& kept);
+  // `keys_by_file` names, by a file's id, a record on the standby that already has that file.
   absl::Status SendRecord(uint64_t model, storage::HeldRecord& record,
                           const std::map<std::string, std::string>& keys_by_file);
-  // The position up to which the standby's log is known to match. It is begun afresh if need be.
+  // Returns the position up to which the standby's log matches `log`. If the two have diverged, it
+  // has the standby begin an empty log.
   absl::StatusOr<uint64_t> Match(uint64_t model, uint64_t timeline, storage::Log& log);
   absl::Status CopyFrames(uint64_t model, uint64_t timeline, Progress& progress);
 

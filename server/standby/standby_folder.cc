@@ -11,7 +11,7 @@
 namespace stepwell::server {
 namespace {
 
-// What a standby has lost or damaged, the primary sends again.
+// Whether a file is missing or damaged. The primary then sends it again.
 bool IsLacking(const absl::Status& status) {
   return absl::IsNotFound(status) || absl::IsDataLoss(status);
 }
@@ -51,7 +51,8 @@ void StandbyFolder::CloseLogsBefore(uint64_t timeline) {
 }
 
 absl::Status StandbyFolder::ListRecords(peer::Answer& answer) {
-  // Whoever wrote what is here may have died before its sync, and it is about to be relied on.
+  // An earlier process may have died before it synced these files, and the primary is about to rely
+  // on them.
   RETURN_IF_ERROR(folder_->Settle());
   ASSIGN_OR_RETURN(const std::vector<std::string> keys, records().List(""));
   for (const std::string& key : keys) {
@@ -103,13 +104,14 @@ absl::Status StandbyFolder::Match(const peer::Folder& listing) {
     replayer_.OnFolder(listing.loaded());
     return FreeUnlisted(listing);
   }
-  replayer_.Reset();  // The replica's own files may have the rows that are to go.
+  replayer_.Reset();  // The replica's working files may hold the rows that are being purged.
   RETURN_IF_ERROR(FreeUnlisted(listing));
   replayer_.OnFolder(listing.loaded());
   return absl::OkStatus();
 }
 
-// In the order in which the primary changes them, so that no record is ever without a name.
+// Adds names before it removes any, as the primary does, so that a crash leaves every needed record
+// named by the entry or a checkpoint.
 absl::Status StandbyFolder::MatchNames(const peer::Folder& listing) {
   std::set<uint64_t> listed;
   for (const stored::CheckpointEntry& checkpoint : listing.checkpoints()) {
@@ -155,7 +157,7 @@ absl::Status StandbyFolder::Remove() {
   replayer_.Reset();
   CloseLogs();
   if (absl::IsNotFound(folder_->HasUnlistedMark().status())) return absl::OkStatus();
-  // Or a crash could leave what looks like a model that is damaged.
+  // Unlist first, or a crash could leave what looks like a damaged model.
   if (context_.options.shard == 0) RETURN_IF_ERROR(folder_->Unlist());
   return folder_->RemoveAll();
 }

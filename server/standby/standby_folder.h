@@ -11,27 +11,28 @@
 
 namespace stepwell::server {
 
-// One model's folder on a standby, with its open logs and its replayer. The calls carry out the
-// parcels of their names. Thread-safe; they block.
+// One model's folder on a standby, with its open logs and its replayer. Thread-safe; calls block.
 class StandbyFolder {
  public:
-  // The last two are for the replayer.
+  // `comparisons` and `make_room` are passed to the Replayer.
   StandbyFolder(Context& context, uint64_t model, Comparisons& comparisons,
                 std::function<bool()> make_room);
 
   uint64_t id() const { return folder_->id(); }
   storage::RecordStore& records() const { return folder_->records(); }
   Replayer& replayer() { return replayer_; }
-  // Null unless it has been described or begun.
+  // Null until DescribeLog or BeginLog has opened that log.
   std::shared_ptr<storage::Log> log(uint64_t timeline) const ABSL_LOCKS_EXCLUDED(mu_);
 
+  // Each of these carries out one kind of parcel, as standby.proto describes. Match is for a
+  // Folder.
   absl::Status ListRecords(peer::Answer& answer);
   absl::Status DescribeLog(uint64_t timeline, peer::Answer& answer);
   absl::Status BeginLog(uint64_t timeline, uint64_t after);
   absl::Status Match(const peer::Folder& listing);
   absl::Status Remove();
 
-  // After this they may be opened anew.
+  // Closes every log, so that others may open them.
   void CloseLogs() { CloseLogsBefore(UINT64_MAX); }
 
  private:

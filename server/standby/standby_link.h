@@ -10,11 +10,12 @@
 
 namespace stepwell::server {
 
-// The way from one copy of a shard to another. A shipment's parcels arrive in order and at most
-// once, but perhaps only some of them, and perhaps long after it has failed. Thread-safe.
+// The connection from one copy of a shard to another. A shipment's parcels arrive in order and at
+// most once. If a shipment fails, some of its parcels may still arrive, even much later.
+// Thread-safe.
 class StandbyLink {
  public:
-  // For one thread; calls block. Destroying it before Finish breaks it off.
+  // For one thread; calls block. Destroying a shipment before Finish aborts it.
   class Shipment {
    public:
     virtual ~Shipment() = default;
@@ -24,15 +25,15 @@ class StandbyLink {
 
   virtual ~StandbyLink() = default;
 
-  // A shipment that may take any time. It must not outlive the link.
+  // Begins a shipment that has no deadline. It must not outlive the link.
   virtual std::unique_ptr<Shipment> Begin() = 0;
-  // A shipment of one small parcel, which waits behind no other, and for no longer than `patience`.
+  // Sends one small parcel without queueing behind other shipments. Fails after `patience`.
   virtual absl::StatusOr<peer::Answer> Ask(const peer::Parcel& parcel, absl::Duration patience) = 0;
   // Makes every shipment fail, now and from now on. Does not block.
   virtual void Cancel() = 0;
 };
 
-// Does not block.
+// Makes a link to the copy at `address`. Does not block.
 using Dial = std::function<std::unique_ptr<StandbyLink>(const std::string& address)>;
 
 }  // namespace stepwell::server

@@ -7,7 +7,8 @@
 
 namespace stepwell::server {
 
-// Of the values, the optimizer state and any rows, in whatever order those come. It reads them all.
+// Hashes the values, the optimizer state and any rows. The order of the rows does not matter. It
+// reads the whole state.
 absl::StatusOr<uint64_t> HashState(const PinnedTensors& state);
 
 }  // namespace stepwell::server
