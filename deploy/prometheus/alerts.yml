@@ -2,8 +2,9 @@
 groups:
   - name: stepwell
     rules:
-      # A pod is known by its name: its address changes, and while it has none there is no `up`.
-      # Once it is down only being ready clears it, since a crash loop answers some scrapes.
+      # Pods are matched by name, because a pod's address changes, and one with no address has no
+      # `up`. Once the alert fires, only being ready clears it, since a crash loop answers some
+      # scrapes.
       - alert: StepwellServerDown
         expr: |
           group by (job, namespace, pod) (last_over_time(stepwell_ready{pod!=""}[1d]))
@@ -185,7 +186,7 @@ groups:
           summary: "{{ $labels.instance }} applies steps over a minute after its primary."
           description: No step is at risk, but a failover would take longer. Give it more threads.
 
-      # It outlasts a restart, which would otherwise hide it.
+      # The window keeps the alert firing after a restart resets the counter.
       - alert: StepwellCopiesDiffer
         expr: max_over_time(stepwell_hash_mismatches_total[1h]) > 0
         labels: {severity: critical}

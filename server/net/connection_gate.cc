@@ -24,7 +24,7 @@ using boost::asio::ip::tcp;
 
 constexpr absl::Duration kTimeBetweenWarnings = absl::Minutes(1);
 
-// Returns whether it is fit to be handed over, and then `socket` no longer owns its descriptor.
+// Sets the options that gRPC expects. If it returns true, `socket` no longer owns its descriptor.
 bool SetUpAndRelease(tcp::socket& socket, absl::Duration patience) {
   const int descriptor = socket.native_handle();
   const auto patience_ms = static_cast<int>(absl::ToInt64Milliseconds(patience));

@@ -11,18 +11,19 @@
 
 namespace stepwell::server {
 
-// Accepts the gRPC port's connections on a thread of its own, and closes those that the descriptor
-// budget has no room for. Left to itself, gRPC would take every descriptor, and version 1.51 would
+// Accepts connections to the gRPC port on a thread of its own, and closes those that exceed the
+// descriptor budget. gRPC's own listener would use up every descriptor, and in version 1.51 would
 // then never accept again.
 class ConnectionGate {
  public:
-  // Takes over a connected socket, which is set up as gRPC sets up its own. `listener` accepted it.
+  // Takes ownership of a connected socket, which has the options that gRPC sets on its own.
+  // `listener` is the descriptor that accepted it.
   using Receiver = std::function<void(int descriptor, int listener)>;
 
   ~ConnectionGate() { Close(); }
 
-  // Listens as Listen does, except that 0.0.0.0 takes IPv6 too. A connection breaks once what is
-  // sent on it has gone unacknowledged for `patience`. At most once.
+  // Listens as Listen does, except that 0.0.0.0 accepts IPv6 too. A connection breaks once data
+  // sent on it has gone unacknowledged for `patience`. Call it at most once.
   absl::Status Open(const HostPort& address, absl::Duration patience, Receiver receiver);
   int port() const { return port_; }
 
@@ -37,7 +38,7 @@ class ConnectionGate {
   void WarnOfRefusal();
 
   int port_ = 0;
-  absl::Time warned_at_ = absl::InfinitePast();  // For the thread alone.
+  absl::Time warned_at_ = absl::InfinitePast();  // Only `thread_` uses it.
   std::optional<boost::asio::io_context> io_;    // It owns the listening sockets.
   std::thread thread_;
 };

@@ -10,9 +10,9 @@
 namespace stepwell::server {
 namespace {
 
-// More than the two RocksDB databases keep open.
+// The most descriptors to reserve for storage, which is more than RocksDB keeps open.
 constexpr int kMostForStorage = 1024;
-// For the admin port, and again for spills.
+// The most to reserve for the admin port, and as many again for spills.
 constexpr int kLargestShare = 256;
 
 int DescriptorLimit() {

@@ -1,9 +1,9 @@
 // Shares out the process's file descriptors, so that clients cannot take those that storage and the
 // probes need.
 //
-// The kernel always hands out the lowest free number. So a use that gives back any number from its
-// ceiling up leaves all of those to the others, and nothing has to be counted. The limit is read
-// each time, since `prlimit` can change it.
+// The kernel always hands out the lowest free number. Each use has a ceiling, and closes any new
+// descriptor at or above it. That leaves the higher numbers to the other uses, with nothing to
+// count. The limit is read each time, since `prlimit` can change it.
 
 #pragma once
 
@@ -11,10 +11,10 @@
 
 namespace stepwell::server {
 
-// What holds a descriptor for as long as a client likes.
+// The uses for which a client can hold a descriptor for as long as it likes.
 enum class DescriptorUse : uint8_t {
-  kConnection,  // To the gRPC port, or its shared memory.
-  kSpill,       // A scratch file. These get some more, so that those who are connected can push.
+  kConnection,  // A connection to the gRPC port, or its shared memory.
+  kSpill,       // A scratch file. Its ceiling is higher, so connected clients can still push.
 };
 
 // Whether `descriptor`, which has just been opened, may be kept for that use.

@@ -6,7 +6,7 @@
 
 namespace stepwell::server {
 
-// An address to listen on.
+// An address to listen on or connect to.
 struct HostPort {
   // Reads "127.0.0.1:7450", "localhost:0" or "[::1]:7450".
   static absl::StatusOr<HostPort> Parse(const std::string& text);
@@ -14,7 +14,7 @@ struct HostPort {
   std::string ToString() const;
   // Whether only this machine can reach it. Judged by its spelling, without a lookup.
   bool IsLoopback() const;
-  // Whether it stands for all of a machine's addresses, and so is none to connect to.
+  // Whether it stands for all of a machine's addresses, and so cannot be connected to.
   bool IsWildcard() const { return host == "0.0.0.0" || host == "::"; }
 
   std::string host;  // Without brackets.

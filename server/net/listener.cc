@@ -61,8 +61,8 @@ absl::StatusOr<int> Listen(asio::io_context& io, const HostPort& address,
     hosts.insert(entry.endpoint().address());
   }
 
-  // This machine need not have all of a name's addresses (IPv6 is often off), but if one is taken,
-  // some of our clients would reach the program that has it.
+  // Skip an address that this machine lacks, since IPv6 is often off. But fail if one is in use, or
+  // some clients would reach the program that has it.
   auto port = static_cast<uint16_t>(address.port);
   std::vector<tcp::acceptor> acceptors;
   for (const asio::ip::address& host : hosts) {

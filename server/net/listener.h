@@ -13,10 +13,10 @@ namespace stepwell::server {
 // block.
 using ConnectionHandler = std::function<void(boost::asio::ip::tcp::socket, int listener)>;
 
-// Listens on each address of this machine that `address` stands for, and returns the port. [::]
-// takes both IPv4 and IPv6, or IPv4 alone if the kernel has no IPv6. Connections go to `handler` on
-// `io`, until `io` is destroyed; running out of descriptors only delays them. A failure's message
-// is only the system's reason.
+// Listens on each address of this machine that `address` resolves to, and returns the port. [::]
+// accepts both IPv4 and IPv6, or only IPv4 if the kernel has no IPv6. Connections go to `handler`
+// on `io` until `io` is destroyed, and running out of descriptors only delays them. An error's
+// message is just the system's reason, for the caller to annotate.
 absl::StatusOr<int> Listen(boost::asio::io_context& io, const HostPort& address,
                            const ConnectionHandler& handler);
 

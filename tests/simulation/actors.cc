@@ -136,7 +136,7 @@ absl::Status Worker::Push() {
   return absl::OkStatus();
 }
 
-// Until the push has left its round, one way or the other. Repeating it then says which.
+// Waits until the push has left its round. Repeating the push then shows whether it was applied.
 absl::Status Worker::Wait() {
   return OnModel(scene_.world, [&](server::Model& model) {
     const v1::ModelStatus status = model.Status();

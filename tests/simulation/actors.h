@@ -17,8 +17,8 @@ struct Scene {
   Judge& judge;
   uint32_t workers;
   bool with_table;
-  uint64_t restores = 0;      // That were asked for.
-  absl::Status last_setback;  // Of any worker.
+  uint64_t restores = 0;      // How many restores have been asked for.
+  absl::Status last_setback;  // The latest error that any worker got.
 };
 
 // Trains to the last step as the protocol says, and then keeps pulling.
@@ -28,7 +28,7 @@ class Worker {
 
   void Act();
 
-  // What it last saw, once it has nothing under way.
+  // Whether the last update that the worker received has that generation and step.
   bool IsAt(uint64_t generation, uint64_t step) const;
 
  private:
@@ -73,8 +73,8 @@ void ShowJudge(Scene& scene);
 // Creates the model unless it exists.
 void CreateModel(Scene& scene, const std::string& name);
 
-// A snapshot, a checkpoint, a restore, a spell out of memory, or the creation or deletion of
-// another model.
+// Does one thing at random: takes a snapshot, creates, deletes or restores a checkpoint, unloads
+// the model, or creates or deletes another model.
 void Administer(Scene& scene);
 
 }  // namespace stepwell::simulation

@@ -11,11 +11,11 @@
 
 namespace stepwell::simulation {
 
-// An arbiter that keeps its contract and no more: a call may fail before it has had any effect, or
-// after, or have it much later.
+// An arbiter that does every bad thing that its contract allows. A call may fail before or after it
+// has had its effect, and a swap may take effect much later.
 class FickleArbiter {
  public:
-  // The way to it from one server.
+  // One server's connection to the arbiter.
   class Line final : public server::Arbiter {
    public:
     explicit Line(FickleArbiter& arbiter) : arbiter_(arbiter) {}
@@ -26,7 +26,7 @@ class FickleArbiter {
                       const std::string& holder) override;
 
     bool cut = false;
-    bool is_standbys = true;
+    bool is_standbys = true;  // Whether that server is a standby now.
 
    private:
     FickleArbiter& arbiter_;

@@ -39,7 +39,7 @@ class CopyLink final : public server::StandbyLink {
     Parcels parcels;
   };
 
-  // Unless it is `whole`, the connection breaks after the last of these.
+  // Delivers the parcels. Unless the shipment is `whole`, the connection breaks after the last.
   static absl::StatusOr<peer::Answer> Arrive(Machine& to, const Parcels& parcels, bool whole) {
     if (to.copy() == nullptr || to.frozen) return Unavailable("it is down");
     peer::Answer answer;
@@ -71,7 +71,7 @@ class CopyLink final : public server::StandbyLink {
         !parcels.front().frame().chunk_bytes().empty()) {
       parcels.back().mutable_bytes()->back() ^= 1;
     }
-    // There are many more of these than of other messages.
+    // Shipments far outnumber other messages, so their faults are made rarer.
     const auto strikes = [&](const char* fault) {
       return fate_.Below(8) == 0 && fate_.Strikes(fault);
     };

@@ -11,10 +11,10 @@ namespace stepwell::simulation {
 
 inline constexpr absl::Duration kLease = absl::Seconds(5);
 
-// Each makes a shipment arrive that was held up.
+// Shipments that were held up. Calling one makes it arrive.
 using LateShipments = std::vector<std::function<void()>>;
 
-// The way from one copy to another. A shipment arrives when it is finished, if then.
+// A link from one copy to another. A shipment is delivered only at Finish, and may be lost.
 std::unique_ptr<server::StandbyLink> NewCopyLink(Fate& fate, LateShipments& late, Machine& from,
                                                  Machine& to);
 

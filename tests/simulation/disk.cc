@@ -35,11 +35,11 @@ void Disk::Close() {
 void Disk::Stir() {
   if (!fate_.disks_fill) return;
   if (fate_.Below(4) == 0) MakeRoom();
-  // The server sees this coming, since less is free than it keeps for itself.
+  // The server notices this, since less is free than its margin.
   if (fate_.Strikes("disk filled", 2)) {
     files_.SetCapacity(files_.used_bytes() + server::kDiskMargin * 3 / 4);
   }
-  // And this it does not.
+  // The server cannot notice this until a write fails.
   if (fate_.Strikes("quota used up", 2)) over_quota_ = true;
 }
 
@@ -51,7 +51,8 @@ void Disk::MakeRoom() {
 absl::Status Disk::BeforeOperation(Operation operation, const Path& path) {
   spdlog::debug("machine {}: operation {} on {}", machine_, static_cast<int>(operation),
                 path.native());
-  // A catalog entry that cannot be read counts as damaged, which takes an operator to mend.
+  // Reads of a catalog entry never fail here. The entry would count as damaged, which only an
+  // operator can repair.
   const bool reads_entry =
       operation < Operation::kCreate &&
       (path.filename() == "entry" || path.parent_path().filename() == "models");

@@ -17,14 +17,14 @@ class Disk {
  public:
   Disk(Fate& fate, size_t machine);
 
-  // For a server that is starting. The volume lasts until Close.
+  // Opens the volume for a server that is starting. It stays open until Close.
   absl::Status Open();
   storage::Volume& volume() { return *volume_; }
 
   // The server has died. The power may have gone too, which tears or loses what was not synced.
   void Close();
 
-  // Something else may fill the disk or use up its quota, or give the room back.
+  // May fill the disk, use up its quota, or give the room back, as another program would.
   void Stir();
   void MakeRoom();
 

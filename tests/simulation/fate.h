@@ -11,7 +11,8 @@
 
 namespace stepwell::simulation {
 
-// A rule of the protocol that a schedule can do without, to show that the checks would notice.
+// A rule of the protocol that a schedule can leave out, to show that the checks would notice. The
+// simulation's disks, links and clients break the rule; the server has no switch for it.
 enum class Removed : uint8_t {
   kNothing,
   kLateRequestsAreRefused,
@@ -73,7 +74,7 @@ class Fate {
   void Calm() { calm_ = true; }
   bool calm() const { return calm_; }
 
-  // Differs between two runs that have drawn differently.
+  // A number that differs between two runs if their random draws have differed.
   uint64_t Fingerprint() { return random_(); }
 
   const Removed removed;

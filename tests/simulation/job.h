@@ -38,7 +38,8 @@ absl::Status Fill(server::StagedValues& values, uint64_t salt);
 
 inline constexpr absl::StatusCode kStillWaiting = absl::StatusCode::kCancelled;
 
-// Nothing else runs while a call waits, so it gives up at once, as a client that has timed out.
+// A waiter that gives up at once, like a client that has timed out. Nothing else could run while a
+// call waited.
 server::Waiter Impatient();
 
 // Runs `act` on the model, if the lead gets the message.
@@ -46,8 +47,8 @@ absl::Status OnModel(World& world, const std::function<absl::Status(server::Mode
 // The same for its job, which may have to be loaded.
 absl::Status OnJob(World& world, const std::function<absl::Status(server::Job&)>& act);
 
-// The two kinds of message in a push, whose values `fill` gives. Copies may arrive at any later
-// time.
+// The two kinds of message in a push, whose values `fill` gives. A duplicate may arrive at any
+// later time.
 using Filler = std::function<absl::Status(server::StagedValues&)>;
 absl::Status StageOn(World& world, size_t shard, const v1::Session& session, uint64_t sequence,
                      const Filler& fill);

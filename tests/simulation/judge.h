@@ -10,7 +10,7 @@
 
 namespace stepwell::simulation {
 
-// Holds what clients see against the guarantees, and throws Violation.
+// Checks what clients see against the guarantees, and throws Violation.
 class Judge {
  public:
   // With `learning`, it fills in `history` from what it is shown.
@@ -40,7 +40,7 @@ class Judge {
     throw Violation(absl::StrCat("Once: a push at step ", held, " made step ", outcome.step()));
   }
 
-  // Nothing but a loss of state, or a fault in the server, gives any other error.
+  // Accepts Unavailable and the `expected` codes. Any other error means lost state or a server bug.
   static void CheckError(Fate& fate, const absl::Status& status,
                          std::initializer_list<absl::StatusCode> expected = {}) {
     if (!status.ok()) spdlog::debug("a client hears {}", status.ToString());

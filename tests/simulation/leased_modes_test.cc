@@ -1,6 +1,6 @@
-// Seeded schedules of Elastic and Async jobs, on a simulated clock. Such a job has no one right
-// end, so each push has an element of every tensor to itself, and SGD at rate 1 adds it there: the
-// model is then a ledger of what has counted, and how often.
+// Seeded schedules of Elastic and Async jobs, on a simulated clock. Such a job has no single
+// correct result. So each push changes its own element of every tensor, with SGD at rate 1, and the
+// model becomes a ledger of which pushes counted and how often.
 
 #include <gtest/gtest.h>
 
@@ -40,7 +40,8 @@ Filler OneHot(std::optional<size_t> own) {
   };
 }
 
-// What each element must be. Zero if it is missing, and anything that counted once if it is empty.
+// What each element must be. An element with no entry must be zero. An empty entry means that the
+// push counted once, in a round of unknown size.
 using Ledger = std::map<size_t, std::optional<float>>;
 
 // A worker that makes its pushes and closes, and now and then is restarted.
@@ -195,7 +196,7 @@ void PlayLeased(Fate& fate, bool elastic) {
       Judge::CheckError(fate,
                         world.Call(0, [&] { return world.lead().Import(creation, OneHot({})); }));
     } else {
-      // One that came after all had closed would start a new run, and rightly wait for others.
+      // A site that opened after all had closed would start a new run, and wait for the others.
       Site& site = sites[fate.Below(kSites)];
       if (!site.has_pushed_all() || std::ranges::all_of(sites, &Site::has_opened)) site.Act();
     }

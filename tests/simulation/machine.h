@@ -13,7 +13,7 @@
 
 namespace stepwell::simulation {
 
-// A disk, and the server that runs on it through the roles that a real one goes through.
+// A disk, and the server that runs on it. The server changes roles as a real one does.
 class Machine {
  public:
   struct Settings {
@@ -34,17 +34,16 @@ class Machine {
 
   bool is_up() const { return serves() || copy_ != nullptr; }
   bool serves() const { return lead_ != nullptr || follower_ != nullptr; }
-  // Null unless it is one.
+  // Each is null unless the server has that role.
   server::Catalog* lead() { return lead_.get(); }
   server::Follower* follower() { return follower_.get(); }
   server::Copy* copy() { return copy_.get(); }
-  // Its copy label, if it is up and that is not in doubt.
+  // The stored copy label. Nothing if the server is down or its disk has failed.
   std::optional<stored::CopyLabel> label();
 
-  // Runs `work` as the server, and kills that if it crashes. A server does one thing at a time, so
-  // to whatever comes meanwhile it is Unavailable.
+  // Runs `work` as the server, and kills the server if `work` crashes it. A server does one thing
+  // at a time, so a nested call fails with Unavailable.
   absl::Status Run(const std::function<absl::Status()>& work);
-  bool is_busy() const { return busy_; }
 
   void Kill();
   void Restart();
@@ -68,7 +67,7 @@ class Machine {
   server::Observer observer_;
   FickleArbiter::Line line_;
   std::optional<Disk> disk_;
-  std::optional<stored::CopyLabel> kept_label_;  // Through a wipe.
+  std::optional<stored::CopyLabel> kept_label_;  // The label to put back after a wipe.
   std::unique_ptr<server::Copy> copy_;
   std::unique_ptr<server::Catalog> lead_;
   std::unique_ptr<server::Follower> follower_;

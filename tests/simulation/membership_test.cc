@@ -17,7 +17,7 @@ TEST(Membership, AFollowerOfAnotherReleaseIsNotUsed) {
               testing::FailsWith(InvalidArgument.code, "99.0.0"));
 }
 
-// The first release gives its bare number, and so refuses in turn whoever gives more.
+// The first release sends only its version number, with no format.
 TEST(Membership, AFollowerOfAnotherFormatIsNotUsed) {
   const std::vector<std::string> cluster = {"lead:1", "follower:1"};
   peer::Greeting greeting = Introduce({}, {.cluster = cluster, .shard = 1});

@@ -27,7 +27,7 @@ constexpr int kCalmRounds = 400;
 
 bool IsAlone(uint64_t seed) { return seed % 16 == 0; }
 
-// The last of the schedule: with no more faults, the job must end, and leave nothing behind.
+// Ends a schedule. With no more faults, the job must finish and leave nothing behind.
 void Finish(Scene& scene, std::deque<Worker>& workers) {
   scene.fate.Calm();
   World& world = scene.world;

@@ -34,7 +34,7 @@ World::World(Fate& fate, size_t shards, server::Durability durability, Copying c
   }
 }
 
-// A copy sees to its own disk.
+// A server that is a copy reopens a failed disk by itself.
 bool World::NeedsRestart(Machine& machine) const {
   return !machine.is_up() || (copies_ == 1 && !machine.disk().volume().health().ok());
 }
@@ -46,7 +46,7 @@ absl::Status World::RunOn(size_t shard, const std::function<absl::Status()>& han
     if (!machine.serves()) continue;
     addressed_[shard] = &machine;
     return machine.Run([&] {
-      // As the service does.
+      // Like the real service, confirm that this is the primary before refusing a call.
       absl::Status status = handle();
       const bool refused =
           !status.ok() && !absl::IsUnavailable(status) && !absl::IsCancelled(status);
@@ -167,7 +167,8 @@ void World::StirCopies(Machine& machine) {
     machine.clock_error += kLease * (static_cast<int>(fate_.Below(5)) - 2);
   if (fate_.Strikes("switchover", 2)) machine.Tick(/*hand_over=*/true);
   if (fate_.Strikes("disk at risk", 4) && CanLose(machine)) {
-    // Either could take the other copy off the list, and this would then be a second fault.
+    // A late swap or shipment could take the other copy out of sync, and this loss would then be a
+    // second fault.
     arbiter_.DropLateSwaps();
     late_shipments_.clear();
     fate_.Note("disk lost");

@@ -26,17 +26,17 @@ class World final : private server::PeerLink {
   size_t shards() const { return addressed_.size(); }
   bool journaling() const { return options_.durability == server::Durability::kJournal; }
 
-  // For a message that has arrived at a server, which therefore serves; or after Mend has
-  // succeeded.
+  // The server that last got a message for that shard. Call these while handling a message, or
+  // after Mend has succeeded.
   server::Catalog& lead() { return *addressed_[0]->lead(); }
   server::Follower& follower(size_t shard) { return *addressed_[shard]->follower(); }
   storage::Volume& volume(size_t shard) { return addressed_[shard]->disk().volume(); }
 
-  // Runs `handle` on any server that takes itself for a shard's primary, unless there is none or
-  // the message is lost. The answer may be lost too, and a copy may be handled at any later time,
+  // Runs `handle` on any server that believes it is the shard's primary, unless there is none or
+  // the message is lost. The answer may be lost too. A duplicate may be handled at any later time,
   // so `handle` must own all that it uses.
   absl::Status Deliver(size_t shard, const std::function<absl::Status()>& handle);
-  // As above, with no copies.
+  // Like Deliver, but the message is never duplicated or delayed.
   absl::Status Call(size_t shard, const std::function<absl::Status()>& handle);
 
   // Lets one thing happen by itself: a late message, a restart, a full or a lost disk, a partition,
@@ -69,7 +69,7 @@ class World final : private server::PeerLink {
   bool NeedsRestart(Machine& machine) const;
   absl::Status RunOn(size_t shard, const std::function<absl::Status()>& handle);
   void DeliverLate(bool to_lead_too);
-  // As a connection does that had stalled.
+  // Delivers all of a shard's late messages at once, as a stalled connection does when it recovers.
   void DeliverAllLate(size_t shard);
 
   void StirCopies(Machine& machine);

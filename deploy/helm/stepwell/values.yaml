@@ -1,12 +1,12 @@
 # Fixed once installed: a volume belongs to a cluster of one size. See docs/sharding.md.
 shards: 1
 
-# Of each shard: its primary, and the standbys that take over from it. docs/kubernetes.md says how
-# to change it.
+# How many servers store each shard: its primary, and the standbys that can take over.
+# docs/kubernetes.md says how to change this.
 copies: 1
 # With fewer than this in sync, a shard serves nothing.
 minCopies: 1
-# No two copies of a shard run where this label of the node is the same. "" lets them.
+# A node label that must differ between the copies of a shard. Use "" for no such rule.
 spreadCopiesBy: kubernetes.io/hostname
 
 backup:
@@ -54,8 +54,8 @@ clusterDomain: cluster.local
 startupSeconds: 1800
 terminationGracePeriodSeconds: 300
 
-# Jobs wait while any shard is down. With 0, no node drain can evict one that is ready.
-# With several copies it is for each shard, and the last copy in sync is never evicted.
+# Jobs wait while any shard is down. With 0, no node drain can evict a pod that is ready. With
+# several copies the limit applies to each shard, and the last copy in sync is never evicted.
 disruptionBudget:
   maxUnavailable: 1
 

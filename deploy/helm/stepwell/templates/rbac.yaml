@@ -20,8 +20,8 @@ rules:
       {{- range until (int .Values.shards) }}
       - {{ $name }}-{{ . }}
       {{- end }}
-  # RBAC cannot limit this by name. The servers make their own Leases all the same: were those the
-  # chart's, a rollback or a forced upgrade would erase the record of which copies are in sync.
+  # RBAC cannot limit creation by name. The servers still create their own Leases: if the chart
+  # owned them, a rollback or a forced upgrade would erase the record of which copies are in sync.
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [create]

@@ -1,5 +1,6 @@
 {{- if (.Values.restore).from }}
-# These are not arguments, so that a container which restarts once this is gone does not have them.
+# These are variables and not arguments, so a container that restarts after this ConfigMap is gone
+# does not try to restore again.
 apiVersion: v1
 kind: ConfigMap
 metadata:

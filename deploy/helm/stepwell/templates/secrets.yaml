@@ -21,7 +21,7 @@
 {{- $_ := set $server "tokens" (b64enc $tokens) }}
 {{- end }}
 
-{{- /* Only its own line changes, so that a release which lacks it needs no restart to gain it. */}}
+{{- /* Only the metrics token's line changes, so a release gains that token without a restart. */}}
 {{- $metrics := $kept.metrics.token | default (randAlphaNum 40 | b64enc) }}
 {{- if not (contains (b64dec $metrics) (b64dec $server.tokens)) }}
 {{- $others := regexReplaceAll "(?m)^.* # Prometheus$" (b64dec $server.tokens) "" | trim }}

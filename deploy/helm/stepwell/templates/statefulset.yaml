@@ -4,15 +4,15 @@
 {{- $copied := gt (len $sets) 1 }}
 {{- $domain := include "stepwell.domain" . }}
 {{- $backup := .Values.backup | default dict }}
-{{- /* A selector cannot change, so with the number of shards in it the API server refuses
-another, even from tools in which lookup finds nothing. */}}
+{{- /* A selector cannot change. With the number of shards in it, the API server refuses another
+number, even from tools in which lookup finds nothing. */}}
 {{- $selector := include "stepwell.serverSelector" . | fromYaml | merge (dict "stepwell/shards" (toString .Values.shards)) }}
 {{- with lookup "apps/v1" "StatefulSet" .Release.Namespace $name }}
 {{- $installed := dig "annotations" "stepwell/shards" $.Values.shards .metadata }}
 {{- if ne (int $installed) (int $.Values.shards) }}
 {{- fail (printf "shards is fixed at %v; to reshard, install another release and use `stepwell copy`" $installed) }}
 {{- end }}
-{{- /* The one that chart 0.1 made lacks the number, and has to stay so. */}}
+{{- /* A StatefulSet from chart 0.1 has no number in its selector, and must keep that selector. */}}
 {{- $selector = .spec.selector.matchLabels }}
 {{- end }}
 {{- /* Each copy has a StatefulSet, so that a pod's index is its shard, and a new copy moves no volume. */}}
