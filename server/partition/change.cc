@@ -48,7 +48,7 @@ std::vector<uint32_t> Positions(size_t count) {
 
 absl::Status Change::Prepare(DensePartition& dense, Workspace& workspace) {
   tensors_ = dense.tensors();
-  if (entry_.has_stepped()) return PrepareStep(dense);
+  if (entry_.has_stepped()) return PrepareStep(dense, workspace);
   if (entry_.has_published()) {
     ASSIGN_OR_RETURN(version_, MakeVersion(entry_.published(), chunks_, dense, workspace));
   } else if (!entry_.rows_written().changes().empty()) {
@@ -65,7 +65,7 @@ absl::Status Change::Prepare(DensePartition& dense, Workspace& workspace) {
   return absl::OkStatus();
 }
 
-absl::Status Change::PrepareStep(DensePartition& dense) {
+absl::Status Change::PrepareStep(DensePartition& dense, Workspace& workspace) {
   const stored::Stepped& step = entry_.stepped();
   const TensorList& tensors = *dense.tensors();
   if (!step.amendments().empty()) {
@@ -79,6 +79,13 @@ absl::Status Change::PrepareStep(DensePartition& dense) {
   ASSIGN_OR_RETURN(const size_t set_chunks,
                    MatchChunks(tensors, step.set(), chunks().subspan(dense_chunks_)));
   dense_chunks_ += set_chunks;
+  // The model has memory reserved for one gradient, which is the size of its values. A step that
+  // also sets values may hold more. The excess is overhead, which is never refused, because a
+  // replay must not fail under the limit that the run had.
+  if (set_chunks > 0) {
+    const uint64_t held = SizeOfChunks(chunks().first(dense_chunks_));
+    set_values_.emplace(workspace.budget, held - std::min(held, dense.value_bytes()));
+  }
   if (!std::ranges::includes(tensors.tables(), step.tables())) return Misfit();
   ASSIGN_OR_RETURN(adaptor_, OptimizerAdaptor::Create(step.hyperparameters(), tensors));
   dense.BeginStep(step.outcome().step(), step.tensors().size());

@@ -38,7 +38,7 @@ class Change {
                            uint64_t step);
 
  private:
-  absl::Status PrepareStep(DensePartition& dense);
+  absl::Status PrepareStep(DensePartition& dense, Workspace& workspace);
   absl::Status PrepareAlterations(TableSet& tables) const;
   absl::Status ReadRows(Workspace& workspace);
 
@@ -47,6 +47,7 @@ class Change {
   const size_t slots_;
   std::vector<RowBatch> rows_;
   MemoryBudget::Reservation rows_memory_;
+  std::optional<MemoryBudget::Overhead> set_values_;
   TensorListRef tensors_;  // The model's, before.
   std::optional<OptimizerAdaptor> adaptor_;
   size_t dense_chunks_ = 0;  // The rest are rows.

@@ -564,6 +564,12 @@ PinnedTensors DensePartition::PinWithState(Holder holder, const TableSet* tables
   return pinned;
 }
 
+uint64_t SizeOfChunks(std::span<const BufferRef> chunks) {
+  uint64_t bytes = 0;
+  for (const BufferRef& chunk : chunks) bytes += chunk->size();
+  return bytes;
+}
+
 bool IsOnDisk(const v1::Tensor& tensor) {
   return tensor.device() == v1::DEVICE_DISK && tensor.dtype() == v1::DTYPE_F32 &&
          OwnPart(tensor).count >= kChunkElements;

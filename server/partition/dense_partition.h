@@ -187,6 +187,9 @@ class DensePartition {
   Pins pins_;
 };
 
+// The total size of `chunks`, in bytes.
+uint64_t SizeOfChunks(std::span<const BufferRef> chunks);
+
 // Whether a tensor's values and state are on the disk device. Small ones are not worth it.
 bool IsOnDisk(const v1::Tensor& tensor);
 Device& DeviceOf(const v1::Tensor& tensor, Workspace& workspace);

@@ -32,12 +32,6 @@ struct Patch {
   absl::Status status;
 };
 
-uint64_t SizeOfChunks(std::span<const BufferRef> chunks) {
-  uint64_t bytes = 0;
-  for (const BufferRef& chunk : chunks) bytes += chunk->size();
-  return bytes;
-}
-
 absl::Status ApplyPatch(const Patch& patch, Device& device) {
   const size_t width = ElementBytes(FromProto(patch.tensor->dtype()));
   const auto delta = Delta::Parse(patch.delta->bytes(), width, SizeOfChunks(patch.chunks) / width);

@@ -68,10 +68,10 @@ absl::Status ScratchFile::CheckRoom(size_t size) const {
 
 absl::StatusOr<std::byte*> ScratchFile::Map(size_t size) const {
   RETURN_IF_ERROR(CheckRoom(size));
-  // Or a full disk would be found by a store to memory, which could only end the process.
-  if (const int error = posix_fallocate(descriptor_, 0, static_cast<off_t>(size)); error != 0) {
-    return ScratchError(error);
-  }
+  // Without reserved blocks, a full disk would end the process with SIGBUS at a store to memory.
+  int error = EINTR;
+  while (error == EINTR) error = posix_fallocate(descriptor_, 0, static_cast<off_t>(size));
+  if (error != 0) return ScratchError(error);
   void* const start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor_, 0);
   if (start == MAP_FAILED) return ScratchError(errno);
   return static_cast<std::byte*>(start);

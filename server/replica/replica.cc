@@ -16,12 +16,6 @@ namespace {
 
 absl::Status Closed() { return Unavailable("the model is leaving memory"); }
 
-uint64_t BytesOf(std::span<const BufferRef> chunks) {
-  uint64_t bytes = 0;
-  for (const BufferRef& chunk : chunks) bytes += chunk->size();
-  return bytes;
-}
-
 }  // namespace
 
 Replica::Replica(Context& context, std::shared_ptr<storage::ModelFolder> folder,
@@ -233,8 +227,8 @@ absl::Status Replica::Prepare(stored::LogEntry entry, std::vector<BufferRef> chu
   if (logged && !chunks.empty()) {
     // New tensors take room again in the next snapshot.
     ASSIGN_OR_RETURN(room, entry.has_uploaded() || !entry.published().tensors().empty()
-                               ? context_.disk.Reserve(2 * BytesOf(chunks), "the new tensors")
-                               : context_.disk.Reserve(BytesOf(chunks), "this step"));
+                               ? context_.disk.Reserve(2 * SizeOfChunks(chunks), "the new tensors")
+                               : context_.disk.Reserve(SizeOfChunks(chunks), "this step"));
   }
   if (entry.ticket() != 0) {
     entry.set_prepared(true);
@@ -268,7 +262,7 @@ absl::Status Replica::LogCapture() {
 absl::Status Replica::Append(const stored::LogEntry& entry, std::span<const BufferRef> chunks,
                              Syncing syncing) {
   const std::shared_ptr<LogWriter> writer = log_writer();
-  const bool large = BytesOf(chunks) >= LogWriter::kLargeFrameBytes;
+  const bool large = SizeOfChunks(chunks) >= LogWriter::kLargeFrameBytes;
   // A value that is set becomes the model's own memory, which a step would change under the log.
   const auto is_parameter = [this](uint32_t index) {
     return (*summary()->tensors)[index].role() == v1::ROLE_PARAMETER;
@@ -290,7 +284,7 @@ absl::Status Replica::AwaitBacklog() {
 }
 
 void Replica::CountFrame(const stored::LogEntry& entry, std::span<const BufferRef> chunks) {
-  logged_bytes_ += entry.ByteSizeLong() + BytesOf(chunks);
+  logged_bytes_ += entry.ByteSizeLong() + SizeOfChunks(chunks);
 }
 
 void Replica::CountBlob(uint64_t bytes) {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/errors.h"
+#include "server/partition/change.h"
 #include "server/partition/fold.h"
 #include "tests/support/status_matchers.h"
 #include "tests/support/temp_dir.h"
@@ -97,6 +98,27 @@ TEST(Bounded, AStepThatIsShortOfMemoryFailsTheReaderAndNotItself) {
   EXPECT_THAT(pinned.chunks->Next(), FailsWith(Unavailable.code, "read again"));
   EXPECT_EQ(fixture.spare_in_use(), 0);
   ExpectAll(fixture.partition.PinChanges(0, 0), -1);
+}
+
+TEST(Bounded, ValuesThatAStepSetsAreCountedAndNeverRefused) {
+  for (const uint64_t spare : {uint64_t{0}, uint64_t{kBytes}}) {
+    Fixture fixture(spare);
+    stored::LogEntry entry;
+    stored::Stepped& step = *entry.mutable_stepped();
+    step.add_tensors(0);
+    step.add_set(0);
+    step.mutable_hyperparameters()->mutable_optimizer()->mutable_sgd();
+    std::vector<BufferRef> chunks = fixture.Filled(1);
+    for (const BufferRef& chunk : fixture.Filled(2)) chunks.push_back(chunk);
+
+    MemoryBudget::Reservation cache(fixture.workspace.budget);
+    {
+      Change change(entry, std::move(chunks), /*slots=*/0);
+      ASSERT_OK(change.Prepare(fixture.partition, fixture.workspace));
+      EXPECT_FALSE(cache.TryGrowIntoSpare(1));
+    }
+    EXPECT_TRUE(cache.TryGrowIntoSpare(spare));
+  }
 }
 
 TEST(Bounded, AnIdleReaderLosesItsLease) {
