@@ -21,11 +21,11 @@ class DataDirectory {
 
   std::filesystem::path scratch() const { return path_ / "scratch"; }
 
-  // One at a time, which must not outlive this.
+  // Only one volume may be open at a time, and it must not outlive this object.
   absl::StatusOr<std::unique_ptr<storage::Volume>> OpenVolume();
 
-  // After that: when it was made, in nanoseconds of Unix time, which a copy of its files does not
-  // keep. 0 if the file system cannot say.
+  // When the volume was made, in nanoseconds of Unix time, or 0 if the file system cannot say. A
+  // copy of its files has a different time. Call it after OpenVolume.
   int64_t Born() const;
 
  private:

@@ -26,7 +26,7 @@ bool IsIgnored(int signal) {
 }  // namespace
 
 EventLoop::EventLoop() : signals_(io_, SIGTERM, SIGINT) {
-  if (!IsIgnored(SIGHUP)) signals_.add(SIGHUP);  // As nohup has it.
+  if (!IsIgnored(SIGHUP)) signals_.add(SIGHUP);  // Under nohup it stays ignored.
   signals_.async_wait([this](boost::system::error_code error, int) {
     if (!error) stop_requested_.Notify();
   });

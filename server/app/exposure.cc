@@ -24,7 +24,8 @@ absl::Status RefuseUnlessInsecure(const ServerConfig& config, const std::string&
 HttpResponse AnswerByToken(const HttpRequest& request, const AdminPages& pages,
                            const Security& security) {
   if (request.path == "/metrics" && request.authorization.empty()) return pages.PublicMetrics();
-  // With no challenge, so that a browser does not ask for a token that it would send in clear.
+  // This has no WWW-Authenticate header, so that a browser does not ask for a token that it would
+  // send in clear.
   if (security.options().tls() && !request.confidential) {
     return {403, "Use https: from another machine, a token is not taken over plain HTTP.\n"};
   }

@@ -171,7 +171,8 @@ absl::StatusOr<CommandLine> ParseCommandLine(std::span<const char* const> argume
   }
   // An unset shell variable leaves a flag with no value, and CLI11 then gives it the next flag.
   for (const auto& [name, value] : line.flags) {
-    if (!value.text.starts_with("--") || value.text.starts_with("---")) continue;  // That is PEM.
+    // PEM starts with "-----".
+    if (!value.text.starts_with("--") || value.text.starts_with("---")) continue;
     return InvalidArgument(value.origin, " has no value before the next flag");
   }
   if (const auto extras = app.remaining(); !extras.empty()) {

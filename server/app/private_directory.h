@@ -5,7 +5,7 @@
 namespace stepwell::server {
 
 // Takes from all other users their access to a data directory, and to what a server keeps in it.
-// Call it once the volume is open; what is made later is private by the umask.
+// Call it once the directory is locked; what is made later is private by the umask.
 //
 // A directory that another user owns, as with a mounted volume, or one that is shared as /tmp is,
 // keeps its mode, and then each thing in it is private by itself. Files that are not Stepwell's are

@@ -65,7 +65,8 @@ class Server {
     ASSIGN_OR_RETURN(directory_,
                      DataDirectory::Take(config_.data_dir, memory_.rocksdb(), config_.restore));
     options_.scratch_dir = directory_->scratch();
-    // Once the directory is locked, so that a second server cannot take the first one's log.
+    // This comes after the directory is locked, so that a second server cannot take the first one's
+    // log.
     if (!config_.memory_log.empty()) {
       auto file = MemoryLogFile::Create(config_.memory_log, config_.memory_log_limit);
       RETURN_IF_ERROR(Annotate(file.status(), "--memory-log"));
@@ -82,7 +83,8 @@ class Server {
   absl::Status StartAdmin() {
     const bool exposed = !config_.admin.IsLoopback();
     HttpOptions options{.cert = config_.security.cert, .key = config_.security.key};
-    // Only where it counts, since a browser that is asked for a certificate asks its user.
+    // Certificates are requested only where they decide access, since a browser that is asked for a
+    // certificate asks its user.
     if (exposed && security_.tokens() == nullptr) options.client_ca = config_.security.client_ca;
     const absl::StatusOr<int> port = ServeHttp(
         loop_.context(), config_.admin.host, config_.admin.port,
@@ -95,7 +97,7 @@ class Server {
     return absl::OkStatus();
   }
 
-  // With no other copy.
+  // Runs a server that has no arbiter, and so no standby.
   absl::Status RunAlone() {
     ASSIGN_OR_RETURN(const std::unique_ptr<storage::Volume> volume, directory_->OpenVolume());
     ASSIGN_OR_RETURN(const stored::CopyLabel label, volume->ReadCopyLabel());
@@ -109,7 +111,8 @@ class Server {
     return Serve(std::make_shared<Context>(*volume, options_, metrics_), nullptr, series);
   }
 
-  // As a standby and then perhaps as the primary, until that is over.
+  // Runs as a standby, and then as the primary if promoted. Returns when that term ends or the
+  // server stops.
   absl::Status RunAsCopy() {
     ASSIGN_OR_RETURN(const std::unique_ptr<storage::Volume> volume, directory_->OpenVolume());
     CopyOptions options = config_.copy;
@@ -151,11 +154,12 @@ class Server {
     }
   }
 
-  // Until the server is to stop, or the term of `copy`, which may be null, is over.
+  // Serves until the server is to stop, or the term of `copy` is over. `copy` is null without an
+  // arbiter.
   absl::Status Serve(const std::shared_ptr<Context>& context, Copy* copy, uint64_t series) {
     absl::StatusOr<std::unique_ptr<Shard>> shard =
         Shard::Start(context, security_, config_.backup, series);
-    // Starting commits too, and so may be what ends the term.
+    // Starting a shard commits changes, and a failed commit can end the term.
     if (copy != nullptr && copy->stage() == Copy::Stage::kEnded) return absl::OkStatus();
     RETURN_IF_ERROR(shard.status());
     shard_ = shard->get();
@@ -208,7 +212,7 @@ class Server {
     return absl::OkStatus();
   }
 
-  // Only the first time.
+  // Logs that the server is ready, and writes the port file. Later calls do nothing.
   absl::Status Announce() {
     if (std::exchange(announced_, true)) return absl::OkStatus();
     spdlog::info("stepwell-server {}: data in {}, {} durability", STEPWELL_VERSION,

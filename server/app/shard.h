@@ -21,11 +21,11 @@ class Shard {
 
   void AddCalls(Service& service);
 
-  // These two are for any thread, and do not block.
+  // Any thread may call these two, which do not block.
   Overview Survey() const { return follower_ ? follower_->Survey() : catalog_->Survey(); }
   void DescribeBackups(v1::GetStatusResponse& status) const;
 
-  // The first comes while calls are still served, and the second after the last. Both block.
+  // Call PrepareToStop while calls are still served, and Stop after the last call. Both block.
   void PrepareToStop();
   absl::Status Stop() { return follower_ ? follower_->Stop() : catalog_->Stop(); }
 

@@ -32,8 +32,8 @@ namespace {
 // How often the lead greets its followers, which is how it notices one that has gone.
 constexpr absl::Duration kWatchPause = absl::Milliseconds(100);
 
-// What would make the creation fail, so that every worker hears of it at once, and not only the
-// first in order.
+// Checks early for what would make a creation fail, so that every worker hears of it at once, and
+// not only the one that sends the values.
 absl::Status CheckCreation(const v1::Hyperparameters& hyperparameters, const TensorList& tensors,
                            Context& context) {
   if (hyperparameters.has_optimizer()) {
@@ -118,7 +118,7 @@ absl::Status Catalog::ReadEntries() {
     } else {
       Insert(NewModel(folder, RebuildEntry(context_, *folder),
                       StateLost("its catalog entry cannot be read (", entry.status().message(),
-                                "), which a restart tries again")));
+                                "); a restart will try to read it again")));
     }
   }
   return absl::OkStatus();
@@ -189,7 +189,7 @@ absl::StatusOr<v1::OpenResponse::Opened> Catalog::Open(const v1::OpenRequest& re
       RETURN_IF_ERROR(CheckNamesAreFree(request.attachments(), *tensors));
     }
     ASSIGN_OR_RETURN(const std::unique_ptr<Lobby::Place> place, lobby_.Enter(request, has_values));
-    // The model may have appeared between the look and the entry, its room having been dismissed.
+    // The model may have been created since the Find above, and then nobody would end this wait.
     if (Find(request.model()).ok()) continue;
     ASSIGN_OR_RETURN(const bool my_turn, place->AwaitTurn(waiter, ask));
     if (!my_turn) continue;
@@ -292,7 +292,7 @@ absl::Status Catalog::Create(stored::ModelHeader header, uint64_t import_request
     return absl::OkStatus();
   };
   absl::Status status = create();
-  // After a commit in doubt the volume refuses this too, and so keeps the model.
+  // If the commit is in doubt, the volume refuses this removal, so a model that did commit stays.
   if (!status.ok()) folder->RemoveAll().IgnoreError();
   const absl::MutexLock lock(&mu_);
   creating_.erase(entry.name());
@@ -363,7 +363,7 @@ absl::Status Catalog::MakeRoom(const absl::Status& failure, const std::string& m
   // All the workers of a round fail together, and only the first of them finds room to make.
   if (absl::Now() > made_room_at_ + absl::Milliseconds(500)) return failure;
   return Unavailable(disk ? "a snapshot has freed some disk"
-                          : "an idle model or a cache has left memory, to make room");
+                          : "an idle model was unloaded, or a cache emptied, to free memory");
 }
 
 bool Catalog::FreeMemory(const absl::Status& shortfall, const std::string& needy) {
@@ -437,7 +437,8 @@ std::vector<std::shared_ptr<Model>> Catalog::Models() const {
   return models;
 }
 
-// The lead alone commits a delete, or gives up a creation. This is how the followers hear.
+// Tells the followers which models exist, so that they remove the rest. The lead deletes a model,
+// or gives up creating one, without them.
 void Catalog::SweepFollowers() {
   if (cluster_.followers() == 0) return;
   sweep_due_ = false;

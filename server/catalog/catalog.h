@@ -15,8 +15,8 @@
 
 namespace stepwell::server {
 
-// The models of a server that is alone, or of the cluster that it leads, by name.
-// Thread-safe. A Model that it gives out must be dropped before it is.
+// The models of a server that is alone, or of the cluster that it leads, by name. Thread-safe. A
+// Model that it returns must not outlive it.
 class Catalog {
  public:
   // Reads the catalog entries on the context's volume. Models are loaded later, as they are needed.
@@ -27,7 +27,7 @@ class Catalog {
   // Without Stop first, this is as a crash: nothing more is written.
   ~Catalog();
 
-  // Makes every call that waits look at its stream, for a server that is stopping.
+  // Wakes every waiting call, so that it notices that the server is stopping.
   void WakeWaiters();
   // Snapshots every model that has changed. No other call may be under way, and only Status may
   // follow. Blocks.
@@ -46,7 +46,7 @@ class Catalog {
   absl::StatusOr<uint64_t> Publish(const v1::PublishRequest& request, ReceiveValues receive,
                                    Waiter& waiter);
 
-  // These block while a model is inspected, after the server has started.
+  // Soon after a start, these block until the model has been inspected.
   absl::StatusOr<std::shared_ptr<Model>> Find(const std::string& name) const;
   // The same, but tells a model that was deleted from one that the volume has lost.
   absl::StatusOr<std::shared_ptr<Model>> Find(const v1::Session& session) const;
@@ -64,12 +64,13 @@ class Catalog {
   // All that an operator is shown. Does not block.
   Overview Survey() const;
 
-  // Those that are not deleted, by name. Does not block.
+  // The models that are not deleted, in order of name. Does not block.
   std::vector<std::shared_ptr<Model>> Models() const;
 
   Context& context() { return context_; }
 
-  // What its alarms do, for an owner that has set `manual`.
+  // With ModelOptions::manual no alarm rings, and the owner calls these in their place. Watch
+  // greets the followers, and Tend does the models' background work.
   void Watch();
   void Tend();
 
@@ -82,15 +83,16 @@ class Catalog {
   void Insert(std::shared_ptr<Model> model);
   void SweepFollowers();
 
-  // `receive` is the last thing that can call it off. AlreadyExists if the name is taken.
+  // Creates a model, which commits once `receive` has succeeded. AlreadyExists if the name is
+  // taken.
   absl::Status Create(stored::ModelHeader header, uint64_t import_request_id,
                       const TensorList& declared, const Attachments& attachments,
                       ReceiveValues receive);
   absl::StatusOr<uint64_t> ReserveName(const std::string& name);
 
-  // Each returns whether it has freed any, and frees none if all that there is would not meet the
-  // `shortfall`. Memory comes from the model that has been idle longest, other than `needy`, or
-  // else from tables' caches; disk from snapshots, which empty the logs.
+  // Each returns whether it has freed anything, and frees nothing if it could not meet the
+  // `shortfall`. FreeMemory unloads the model that has been idle longest, other than `needy`, or
+  // else empties the tables' caches. FreeDisk takes snapshots, which empty the logs.
   bool FreeMemory(const absl::Status& shortfall, const std::string& needy);
   bool FreeDisk(const absl::Status& shortfall);
 
@@ -104,13 +106,14 @@ class Catalog {
   mutable absl::Mutex mu_;
   absl::CondVar created_;
   std::map<std::string, std::shared_ptr<Model>> models_ ABSL_GUARDED_BY(mu_);
-  std::map<std::string, uint64_t> creating_ ABSL_GUARDED_BY(mu_);  // Their ids.
+  // The id of each model being created.
+  std::map<std::string, uint64_t> creating_ ABSL_GUARDED_BY(mu_);
 
   Turnstile making_room_;
-  absl::Time made_room_at_ = absl::InfinitePast();  // For whoever has that turn.
+  absl::Time made_room_at_ = absl::InfinitePast();  // Guarded by `making_room_`.
 
   std::atomic<bool> sweep_due_ = false;
-  // For Watch alone: how the followers last were.
+  // Only Watch uses these: what it last saw of the followers.
   uint64_t known_starts_ = 0;
   bool were_well_ = false;
 

@@ -19,7 +19,7 @@ namespace {
 
 constexpr size_t kCheckpointsSummarized = 5;
 
-// What it would take by itself, on all the shards.
+// The size of a record on all the shards, as if it shared no file with another.
 uint64_t SizeOf(const stored::Manifest& manifest) {
   uint64_t bytes = 0;
   for (const v1::TableStatus& table : manifest.status().tables()) bytes += table.bytes();

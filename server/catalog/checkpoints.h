@@ -26,14 +26,14 @@ class Checkpoints {
   // removed.
   absl::Status Load();
 
-  // These do not block. The oldest comes first.
+  // These three do not block. List has the oldest first.
   std::vector<stored::CheckpointEntry> List() const;
   absl::StatusOr<stored::CheckpointEntry> Find(const std::string& name) const;
   CheckpointSummary Summarize() const;
 
   // Adds `entry`, whose name is free, with the step and size of its record and the present time.
   absl::StatusOr<v1::Checkpoint> Add(stored::CheckpointEntry entry);
-  // Its record stays until the next prune.
+  // Removes the name. The record stays until the next prune.
   absl::Status Remove(const std::string& name);
 
   // The checkpoint that `request` names as an update, streamed from the disks.
@@ -41,12 +41,13 @@ class Checkpoints {
   absl::StatusOr<Reading> LookUp(const v1::LookupRequest& request, const RowQuery& query) const;
   // Lets go of the files that lookups have left open.
   void CloseTables() { tables_.Close(); }
-  // Reads all of its record on every shard, and returns the lead's manifest.
+  // Reads all of the checkpoint's record on every shard, and returns the lead's manifest.
   absl::StatusOr<stored::Manifest> Verify(const stored::CheckpointEntry& checkpoint) const;
 
  private:
   peer::Request NewRequest() const;
-  // A read that fails because the checkpoint was removed meanwhile is no loss.
+  // The error for a failed read. If the checkpoint was removed or replaced meanwhile, it says that,
+  // and reports no data loss.
   absl::Status Explain(const absl::Status& failure, const stored::CheckpointEntry& read) const;
 
   Cluster& cluster_;

@@ -16,7 +16,7 @@ namespace {
 
 using storage::ModelFolder;
 
-// The followers' hold on one model's records, which ends with it.
+// Has the followers hold one model's records, until it is destroyed.
 class RemoteHold {
  public:
   RemoteHold(Cluster& cluster, uint64_t model, const std::string& name)
@@ -75,7 +75,7 @@ class RemoteRecord final : public storage::HeldRecord {
   const stored::RecordFiles files_;
 };
 
-// These two add the records to `held`, but for any that is missing or damaged.
+// These two add the records to `held`, except any that is missing or damaged.
 absl::Status HoldHere(ModelFolder& folder, const std::set<std::string>& keys, HeldModel& held) {
   for (const std::string& key : keys) {
     ASSIGN_OR_RETURN(auto record, HoldIfIntact(folder, key));

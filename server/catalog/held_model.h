@@ -24,7 +24,8 @@ struct HeldModel {
   std::vector<std::string> damaged_checkpoints;
 };
 
-// In the model's turn, when its snapshot has all its changes. Blocks.
+// Holds the model's records. Call it in the model's turn, once the snapshot has all its changes.
+// Blocks.
 absl::StatusOr<HeldModel> HoldModel(Cluster& cluster,
                                     const std::shared_ptr<storage::ModelFolder>& folder,
                                     const stored::CatalogEntry& entry,

@@ -22,7 +22,7 @@ struct Lobby::Room {
     // As in its OpenRequest.
     uint64_t process;
     uint64_t count;
-    bool asked = false;  // For a sign of life, which has yet to come.
+    bool asked = false;  // Whether it owes a sign of life.
   };
 
   std::vector<std::string> Names() const {

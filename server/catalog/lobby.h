@@ -16,7 +16,7 @@ namespace stepwell::server {
 
 // Where workers wait for a model that does not exist yet. In Sync its initial values must not
 // depend on who was quickest, so they are those of the first worker in order, chosen once all have
-// come. In the other modes the first to come need wait for nobody. Thread-safe.
+// come. In the other modes the first worker to arrive creates the model at once. Thread-safe.
 class Lobby {
  private:
   struct Room;
@@ -33,7 +33,7 @@ class Lobby {
     Place& operator=(const Place&) = delete;
     ~Place();
 
-    // With its defaults filled in.
+    // The mode that the model will be created with, with its defaults filled in.
     const v1::Mode& mode() const;
 
     // Blocks. Returns true when this worker is to send its values, and false when another has
@@ -41,7 +41,8 @@ class Lobby {
     // It calls `ask` when another process wants its place.
     absl::StatusOr<bool> AwaitTurn(Waiter& waiter, Ask ask);
 
-    // Once the values are in: from here on, nobody can take this worker's turn away.
+    // Call this once the values have arrived. If it succeeds, no later Open takes this worker's
+    // turn.
     absl::Status Confirm();
 
     // Lets the others go, because the model now exists.
@@ -56,16 +57,17 @@ class Lobby {
     const uint64_t number_;
   };
 
-  // A request with no mode goes along with the others. InvalidArgument if they expect another, or
-  // if there are enough of them already. AlreadyExists if the worker is here, and alive, in another
-  // process, which may take a few seconds to find out.
+  // Adds a worker to its model's room. A request with no mode takes that of the others.
+  // InvalidArgument if they expect another mode, or if there are enough of them already.
+  // AlreadyExists if the worker is here, and alive, in another process, which may take a few
+  // seconds to find out.
   absl::StatusOr<std::unique_ptr<Place>> Enter(const v1::OpenRequest& request, bool has_values);
 
   // Ends the waits for a model that has been imported or published. They fail with Unavailable, so
   // the workers' clients open it again, and find it.
   void SendAway(const std::string& model);
 
-  // Makes the calls that wait look at their streams.
+  // Wakes the waiting calls, so that they check whether they are still open.
   void WakeWaiters();
 
   // The models that workers are waiting to create.

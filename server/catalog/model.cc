@@ -56,7 +56,7 @@ Model::Model(Cluster& cluster, std::shared_ptr<storage::ModelFolder> folder,
 
 Model::~Model() {
   StopAlarms();
-  SetJob(nullptr);  // Its own alarm uses the members that come after it.
+  SetJob(nullptr);  // The job's alarm uses members that would otherwise be destroyed first.
 }
 
 void Model::StopAlarms() {
@@ -184,10 +184,11 @@ absl::StatusOr<std::shared_ptr<Job>> Model::Load(MemoryBudget::Reservation memor
     return StateLost("the model is quarantined: ", damage_.message(),
                      "; restore one of its checkpoints, or delete it");
   }
-  // A prune would take the records of checkpoints that are not listed.
+  // Loading prunes, which would delete the records of any checkpoints that have not been read.
   if (checkpoints_unread_) RETURN_IF_ERROR(checkpoints_.Load());
   checkpoints_unread_ = false;
-  // With a commit in doubt the log may have what followers and workers must not hear of yet.
+  // While a commit is in doubt, the log may hold a change that followers and workers must not see
+  // yet.
   if (!snapshot_is_all_ || cluster_.followers() > 0) RETURN_IF_ERROR(context_.volume.health());
   const auto attempt = [&]() -> absl::StatusOr<std::shared_ptr<Job>> {
     ASSIGN_OR_RETURN(
@@ -218,9 +219,10 @@ absl::StatusOr<std::shared_ptr<Job>> Model::Load(MemoryBudget::Reservation memor
   }
   snapshot_is_all_ = false;
   SetJob(*job);
-  // Models load side by side, and one that was short of memory could not reach this one's caches.
+  // Another model may have run short of memory while this one was loading, and could not empty this
+  // one's caches then.
   if (context_.workspace.rows.CachesAreClaimed()) (*job)->GiveUpCaches();
-  snapshotter_.Prune(job->get());  // A crash may have left a record in the next snapshot's room.
+  snapshotter_.Prune(job->get());  // A crash may have left a record that wastes the disk.
   MaintainSoon();
   return job;
 }
@@ -296,7 +298,7 @@ absl::Status Model::WriteRows(const v1::Session* session, ReceiveValues receive)
   RETURN_IF_ERROR(context_.disk.CheckRoom(rows.bytes(), "the rows"));
   RETURN_IF_ERROR(job->SuspendFor(session, Unavailable("rows are being written")));
   absl::Cleanup resume = [&] { job->Resume(); };
-  // Loading the model again is what takes back a write that fails, so the disk must have all else.
+  // A failed write is undone by loading the model again, so every earlier change must be on disk.
   if (!context_.journaling()) RETURN_IF_ERROR(snapshotter_.Snapshot(*job));
   absl::Status status = job->WriteUnloggedRows(rows);
   if (status.ok()) status = snapshotter_.Snapshot(*job);
@@ -387,7 +389,7 @@ absl::Status Model::DeleteCheckpoint(const std::string& name, int64_t created) {
   if (created != 0 && found.checkpoint().created_unix_micros() != created) {
     return NotFound("checkpoint ", Quoted(name), " was deleted, and another now has its name");
   }
-  // Of a damaged model nothing more is freed, in case it can be mended by hand.
+  // A damaged model is not pruned, in case it can be mended by hand.
   if (!damage_.ok()) return checkpoints_.Remove(name);
   return snapshotter_.RemoveCheckpoint(loaded().get(), name);
 }
@@ -505,8 +507,8 @@ void Model::Maintain() {
   maintenance_.RingWithin(snapshotter_.TimeToNext(*job->summary(), finished));
 }
 
-// A follower that has restarted loads nothing until it is told where the model is. Steps would tell
-// it too, but this finds a loss at once, and has it ready for them.
+// A follower that has restarted loads nothing until it is sent the commit point. The next step
+// would send that too, but doing it now finds a loss at once, and spares that step the wait.
 void Model::CatchUpFollowers(Job& job) {
   if (cluster_.followers() == 0) return;
   bool lost_steps = false;

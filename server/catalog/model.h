@@ -47,14 +47,15 @@ class Model {
   // Commits the creation of a new model, which has all its values.
   absl::Status Create(Recovered fresh);
 
-  // Comes before all else for a model that was there when the server started, and does nothing the
-  // next time. It learns where the model stands, for which one that a crash interrupted is loaded.
+  // Reads the status of a model that was on disk when the server started, and loads the model if
+  // its log goes past its snapshot. It must come before any other call. Later calls do nothing.
   void Inspect();
-  // Has that done soon, on another thread.
+  // Runs Inspect soon, on another thread.
   void InspectSoon() { inspection_.RingWithin(absl::ZeroDuration()); }
 
-  // Loads it if need be. A call that may be `repeating` one that counted is never refused for good
-  // for want of memory.
+  // Returns the job, and loads the model if need be. Set `repeating` for a call that may be the
+  // retry of one that committed. A lack of memory is then Unavailable, so that the client does not
+  // conclude that its call was refused.
   absl::StatusOr<std::shared_ptr<Job>> job(bool repeating = false);
 
   // As Job::Push, once the log has room. If the model diverges, its last finite snapshot is kept.
@@ -77,19 +78,21 @@ class Model {
   // Replaces the snapshot and empties the log, if anything has changed.
   absl::Status Snapshot();
   absl::StatusOr<v1::Checkpoint> CreateCheckpoint(const std::string& name, uint64_t request_id);
-  // NotFound if it was not `created` at that time, unless that is 0.
+  // Unless `created` is 0, NotFound if the checkpoint was created at another time.
   absl::Status DeleteCheckpoint(const std::string& name, int64_t created = 0);
   absl::StatusOr<v1::RestoreResponse> Restore(const std::string& name, uint64_t request_id);
   absl::StatusOr<v1::PurgeResponse> Purge(bool delete_checkpoints);
   absl::Status Delete();
-  // Takes a snapshot if anything has changed, and keeps its files. One backup at a time may.
+  // Takes a snapshot if anything has changed, and keeps its files for a backup. Only one backup at
+  // a time may hold a model.
   absl::StatusOr<HeldModel> Hold();
 
   // Brings back followers that have restarted, and takes a snapshot or a checkpoint if one is due.
   // Its own alarm calls this when there is something to do.
   void Maintain();
   void MaintainSoon() { maintenance_.RingWithin(absl::ZeroDuration()); }
-  // For a server that is stopping: ends its waits, or all background work with a last snapshot.
+  // For a server that is stopping. WakeWaiters wakes the waiting calls. Stop ends all background
+  // work and takes a last snapshot, and StopAlarms only ends that work.
   void WakeWaiters();
   absl::Status Stop();
   void StopAlarms();
@@ -114,7 +117,7 @@ class Model {
   absl::StatusOr<std::shared_ptr<Job>> EnsureLoaded();
   absl::StatusOr<std::shared_ptr<Job>> StartJob(Recovered recovered);
   void Quarantine(const absl::Status& problem);
-  // Takes the job, which is suspended, out of memory here.
+  // Frees a suspended job on this server, and returns its memory reservation.
   MemoryBudget::Reservation EndJob(Job& job);
   absl::Status CheckFits(Job* job, const stored::Manifest& record);
   void CatchUpFollowers(Job& job);
@@ -135,9 +138,9 @@ class Model {
   std::atomic<bool> deleted_ = false;
   std::atomic<int64_t> used_at_ = 0;  // In nanoseconds of Unix time.
 
-  // For whoever has the turn.
+  // Only the holder of the turn uses this group of members.
   Turnstile turnstile_;
-  absl::Status damage_;              // Which only a restore mends.
+  absl::Status damage_;              // Only a restore clears it.
   bool snapshot_is_all_ = false;     // It is unloaded, and its log has nothing more.
   bool checkpoints_unread_ = false;  // The disk failed when they were listed.
   bool followers_loaded_ = false;    // It is unloaded here, and a follower may not have heard.

@@ -34,9 +34,10 @@ absl::StatusOr<Recovered> RecoverHere(Cluster& cluster,
   Coordinator& coordinator = start->coordinator;
   RETURN_IF_ERROR(replica->Replay(
       entry.timeline(), [&](const stored::LogEntry& applied) { coordinator.Apply(applied); }));
-  replica->Abort();  // The lead logs each decision at once, so what is still prepared had none.
+  // The lead logs each decision at once, so a change that is still prepared never committed.
+  replica->Abort();
   if (replica->header().generation() < entry.timeline()) {
-    return StateLost("its log lacks the restore that began it");
+    return StateLost("its log lacks its first entry, which records a restore");
   }
   return Recovered{std::make_unique<Committer>(cluster, std::move(replica),
                                                entry.snapshot().followers(), snapshot.ticket()),

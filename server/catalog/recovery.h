@@ -15,8 +15,8 @@ struct Recovered {
   uint64_t snapshot_step = 0;
 };
 
-// Loads the snapshot that `entry` names and replays its log, in `memory` and whatever more that
-// needs, while the followers do the same. Blocks.
+// Loads the snapshot that `entry` names and replays its log, while the followers do the same. It
+// uses the reservation `memory`, and grows that if need be. Blocks.
 absl::StatusOr<Recovered> Recover(Cluster& cluster,
                                   const std::shared_ptr<storage::ModelFolder>& folder,
                                   const stored::CatalogEntry& entry,

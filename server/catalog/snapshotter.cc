@@ -53,7 +53,7 @@ Snapshotter::Snapshotter(Cluster& cluster, std::shared_ptr<storage::ModelFolder>
       checkpoints_(checkpoints),
       disk_bytes_(context_.volume.CapacityBytes()),
       entry_(std::move(entry)),
-      // An id is a time of creation.
+      // A model's id is the time of its creation.
       checkpointed_at_(absl::FromUnixMicros(static_cast<int64_t>(folder_->id()))) {}
 
 void Snapshotter::WarnOnFailure(const absl::Status& status, const char* action) const {
@@ -163,13 +163,14 @@ absl::Status Snapshotter::Snapshot(Job& job, Occasion occasion) {
   job.EndCapture();
   if (creates) return status;
   context_.observer.OnSnapshot(status, absl::Now() - start);
-  if (!status.ok()) Prune(&job);  // Or each try would leave a record on the shards that succeeded.
+  // Otherwise each try would leave a record on the shards that succeeded.
+  if (!status.ok()) Prune(&job);
   return status;
 }
 
 absl::Status Snapshotter::Purge(Job& job) {
   RETURN_IF_ERROR(Snapshot(job, Occasion::kPurge));
-  // The file that a log is writing is emptied only if none of it is needed.
+  // A log can wipe its current file only if a snapshot has all of it, so changes must stop.
   job.Suspend(Unavailable("the model is being purged"));
   const absl::Cleanup resume = [&] { job.Resume(); };
   RETURN_IF_ERROR(Snapshot(job));
@@ -240,7 +241,7 @@ absl::Status Snapshotter::Save(Job& job, Occasion occasion) {
 
 absl::StatusOr<v1::Checkpoint> Snapshotter::Checkpoint(Job* job,
                                                        stored::CheckpointEntry checkpoint) {
-  // It keeps the snapshot's record, so the next snapshot needs room beside that and the one after.
+  // A checkpoint keeps its record for good, so the disk needs room for one more record than before.
   if (job != nullptr) {
     RETURN_IF_ERROR(context_.disk.CheckRoom(job->summary()->state_bytes, "a checkpoint"));
     RETURN_IF_ERROR(Snapshot(*job, Occasion::kCheckpoint));
@@ -303,7 +304,7 @@ absl::Status Snapshotter::KeepSnapshotBefore(const std::string& kind, uint64_t g
 absl::Status Snapshotter::RemoveSurplus(const std::string& kind) {
   std::vector<v1::Checkpoint> kept;
   for (const stored::CheckpointEntry& each : checkpoints_.List()) {
-    // A user may choose such a name too, but then there was a request for it.
+    // A user may choose such a name too, but that checkpoint has a request id.
     if (each.checkpoint().name().starts_with(PrefixOf(kind)) && each.request_id() == 0) {
       kept.push_back(each.checkpoint());
     }
@@ -367,7 +368,8 @@ absl::StatusOr<v1::RestoreResponse> Snapshotter::Restore(Job* job,
     return WriteEntry(std::move(entry));
   };
   if (absl::Status status = commit(); !status.ok()) {
-    // Each try keeps its own. After a commit in doubt the volume refuses this too, and so keeps it.
+    // Each try makes its own checkpoint, so a failed one removes it. If the commit is in doubt, the
+    // volume refuses the removal, and the checkpoint stays.
     checkpoints_.Remove(replaced).IgnoreError();
     return status;
   }
@@ -386,7 +388,7 @@ void Snapshotter::Prune(Job* job) {
 void Snapshotter::TrimLogs(Job& job) {
   peer::Request::Prune options;
   options.set_idle(true);
-  PruneFollowers(&job, options).IgnoreError();  // One that misses this only keeps its files.
+  PruneFollowers(&job, options).IgnoreError();  // A follower that misses this just keeps its files.
   if (const std::shared_ptr<storage::Log> log = job.log()) log->DropSpareFiles();
   folder_->Replicate(peer::TIDYING_TRIM).IgnoreError();
   const absl::MutexLock lock(&mu_);

@@ -18,12 +18,12 @@ namespace stepwell::server {
 // One thread at a time makes the calls that block. A `job` that is null is not in memory.
 class Snapshotter {
  public:
-  // How the snapshot stands to the job.
+  // How far the snapshot is behind the job.
   struct Lag {
     uint64_t step = 0;  // The snapshot's.
     absl::Time taken_at;
     bool changed = false;
-    uint64_t logged_bytes = 0;  // Since.
+    uint64_t logged_bytes = 0;  // Since the snapshot.
   };
 
   // Why a snapshot is taken.
@@ -32,7 +32,7 @@ class Snapshotter {
   Snapshotter(Cluster& cluster, std::shared_ptr<storage::ModelFolder> folder,
               stored::CatalogEntry entry, Checkpoints& checkpoints);
 
-  // For any thread. These do not block. `now` is the summary of the job's replica.
+  // Any thread may call these three, which do not block. `now` is the summary of the job's replica.
 
   Lag lag(const Replica::Summary& now) const ABSL_LOCKS_EXCLUDED(mu_);
   // How long until Maintain has something to do, if the job changes no more. May be infinite.
@@ -43,7 +43,7 @@ class Snapshotter {
   // The rest block.
 
   const stored::CatalogEntry& entry() const { return entry_; }
-  // Says that the snapshot, which is of `step`, has just been loaded or looked at.
+  // Call this when the snapshot, which is of `step`, has been loaded or inspected.
   void NoteLoaded(uint64_t step);
   // Records whether the model is taking steps that no log has.
   absl::Status SetUnlogged(bool unlogged);
@@ -56,21 +56,21 @@ class Snapshotter {
   // Leaves no deleted row in the snapshot or the log, on any shard. It suspends the job briefly.
   absl::Status Purge(Job& job);
 
-  // Takes a snapshot, and gives it a name that is free.
+  // Takes a snapshot, and keeps it as `checkpoint`, whose name must be free.
   absl::StatusOr<v1::Checkpoint> Checkpoint(Job* job, stored::CheckpointEntry checkpoint);
-  // Makes a checkpoint of the snapshot as it is, before the trouble that `kind` names, unless this
-  // `generation` has one.
+  // Keeps the current snapshot as the checkpoint "before-KIND-GENERATION", unless that exists.
+  // `kind` is "damage", "divergence" or "restore".
   absl::Status KeepSnapshotBefore(const std::string& kind, uint64_t generation);
   absl::Status RemoveCheckpoint(Job* job, const std::string& name);
 
   // Keeps the state that is replaced as a checkpoint, and starts a timeline from `checkpoint`,
-  // whose manifest that is. `job` is suspended, and must then be ended.
+  // which has that `manifest`. `job` must be suspended, and must be ended afterwards.
   absl::StatusOr<v1::RestoreResponse> Restore(Job* job, const stored::CheckpointEntry& checkpoint,
                                               const stored::Manifest& manifest,
                                               uint64_t request_id);
 
   // Frees the records, logs and blobs that nothing needs any more, on every shard. What it fails to
-  // free, the next one does.
+  // free is left for the next prune.
   void Prune(Job* job);
   // Gives back the files that an idle model's logs keep for reuse, on every shard.
   void TrimLogs(Job& job);
@@ -102,7 +102,8 @@ class Snapshotter {
   absl::Time saved_at_ ABSL_GUARDED_BY(mu_) = absl::Now();
   bool trimmed_ ABSL_GUARDED_BY(mu_) = false;  // Since the snapshot.
   absl::Time retry_at_ ABSL_GUARDED_BY(mu_) = absl::InfinitePast();
-  // The latest automatic checkpoint: stored, so that restarts do not put the next off.
+  // Of the latest automatic checkpoint. Both are read from the disk, so that restarts do not
+  // postpone the next one.
   absl::Time checkpointed_at_ ABSL_GUARDED_BY(mu_);
   uint64_t checkpointed_step_ ABSL_GUARDED_BY(mu_) = 0;
 };

@@ -17,7 +17,7 @@ namespace {
 constexpr uint64_t kWatchesPerStatus = 10;
 constexpr absl::Duration kLongestSilenceInARequest = absl::Seconds(10);
 
-// Of several failures, one that waiting will not mend says the most.
+// Keeps the first failure, but prefers one that waiting will not mend to an Unavailable.
 void KeepGravest(absl::Status& gravest, absl::Status next) {
   if (!next.ok() &&
       (gravest.ok() || (absl::IsUnavailable(gravest) && !absl::IsUnavailable(next)))) {
@@ -80,7 +80,7 @@ bool Cluster::Greet() {
     if (absl::IsInvalidArgument(problem) && label.has_membership()) {
       problem = Unavailable(problem.message());
     }
-    // A lead that has been deposed is older than the cluster too, and nobody need mend that.
+    // A deposed lead also looks older than the cluster, but its volume needs no repair.
     if (absl::IsDataLoss(problem)) {
       if (absl::Status current = context_.Confirm(); !current.ok()) problem = std::move(current);
     }
@@ -181,7 +181,8 @@ bool Cluster::WorthWaiting(uint64_t starts) const {
 
 absl::StatusOr<Cluster::Responses> Cluster::Send(std::vector<peer::Request> requests,
                                                  Meanwhile meanwhile) {
-  // With a commit of its own in doubt, the lead does not know where a model is, and must not say.
+  // While a commit of its own is in doubt, the lead does not know a model's commit point, so it
+  // must not send one.
   absl::Status status = ConfirmHealth();
   if (!requests.empty()) status.Update(context_.volume.health());
   const absl::StatusOr<uint64_t> ticket =

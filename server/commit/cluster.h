@@ -16,8 +16,8 @@
 
 namespace stepwell::server {
 
-// The lead's followers, as a whole: who is there, and the tickets that put its requests in
-// sequence. It sends no request until it has checked all of them. A server that is alone has none.
+// The lead's view of its followers: which are up, and the tickets that order its requests to them.
+// It sends no request until every follower has passed its checks. A lone server has no followers.
 // Thread-safe.
 class Cluster {
  public:
@@ -31,8 +31,8 @@ class Cluster {
   using Meanwhile = absl::FunctionRef<void(uint64_t ticket)>;
   static void Nothing(uint64_t /*ticket*/) {}
 
-  // While it lives, hears of each follower that is found to be down, on any thread. A call that is
-  // held up by one can so tell its client which.
+  // For as long as it lives, calls `hear` whenever a follower is found to be down, on any thread. A
+  // call that such a follower holds up can then tell its client which one it is.
   class Listener {
    public:
     using Hear = std::function<void(const absl::Status& health)>;
@@ -53,14 +53,14 @@ class Cluster {
   Context& context() const { return context_; }
   size_t followers() const { return context_.options.shards() - 1; }
 
-  // Greets the followers, and notes what it finds. The first time that all are there, their volumes
-  // become this cluster's for good. Blocks briefly.
+  // Greets the followers, and notes what it finds. The first time that all answer, it records their
+  // volumes as the cluster's members for good. Blocks briefly.
   void Watch();
 
-  // Why requests cannot be sent, naming the shard. Unavailable unless waiting cannot mend it.
+  // Why requests cannot be sent, naming the shard. The code is Unavailable if waiting may help.
   absl::Status health() const;
-  // The same for a client, which takes any code but Unavailable as final. Before returning such a
-  // code it greets the followers again, which blocks briefly.
+  // As health(), for an error that goes to a client. A client takes any code but Unavailable as
+  // final, so before returning one this greets the followers again, which blocks briefly.
   absl::Status ConfirmHealth();
   // For each follower, what is wrong with it.
   std::vector<absl::Status> problems() const;
@@ -68,16 +68,16 @@ class Cluster {
   // second old.
   std::vector<v1::ShardStatus> Survey(const v1::GetStatusResponse& own) const;
 
-  // Rises whenever a follower is seen to have started, and so to have forgotten its memory.
+  // Counts the starts of followers. A follower that has restarted has no model in memory.
   uint64_t starts() const { return starts_; }
-  // Whether a follower needs snapshots before their time.
+  // Whether a follower wants snapshots now, because it is short of disk or is stopping.
   bool wants_snapshots() const { return wants_snapshots_; }
 
   // Makes the next request begin an epoch.
   void EndEpoch();
 
-  // Addresses `requests`, one for each follower, gives them one new ticket, and has them all
-  // carried out. After a failure any of them may have been, or may be yet. Blocks.
+  // Sends `requests`, one for each follower, under one new ticket, and waits for the answers. After
+  // a failure, any of them may have been carried out, or may still be. Blocks.
   absl::StatusOr<Responses> Send(std::vector<peer::Request> requests,
                                  Meanwhile meanwhile = Nothing);
   // The same, with one request for all.
@@ -110,7 +110,7 @@ class Cluster {
   std::list<Listener::Hear> listeners_ ABSL_GUARDED_BY(listeners_mu_);
 
   absl::Mutex tickets_mu_;
-  uint64_t next_ticket_ ABSL_GUARDED_BY(tickets_mu_) = 0;  // The first of an epoch is never given.
+  uint64_t next_ticket_ ABSL_GUARDED_BY(tickets_mu_) = 0;  // An epoch's ticket 0 is never used.
 };
 
 }  // namespace stepwell::server

@@ -47,7 +47,7 @@ class RowFeed {
 // Hands out the gradients that a round's members have sent to the lead for each follower's rows.
 class ForwardFeed {
  public:
-  // Says in each follower's request whose they are.
+  // Records in each follower's request how many batches come from each member.
   ForwardFeed(std::span<const Committer::Member> members, std::span<peer::Request> requests)
       : by_shard_(requests.size() + 1) {
     for (int index = 0; index < std::ssize(members) && !requests.empty(); ++index) {
@@ -285,7 +285,8 @@ absl::StatusOr<stored::LogEntry> Committer::CommitStep(
   const auto prepare_here = [&](uint64_t ticket) {
     ASSIGN_OR_RETURN(
         folded, FoldStep(*tensors, contributions, step.unanimous, context_.workspace, stepped));
-    // A lone replica's frame commits the step, so it has to wait for the decision.
+    // On a lone server, logging the frame commits the step, so that waits until the decision is
+    // made.
     if (ticket != 0)
       RETURN_IF_ERROR(Prepare(entry, ticket, std::move(folded.dense.chunks), folded.rows.batches));
     context_.Pass(Point::kPrepared);
@@ -361,7 +362,7 @@ absl::Status Committer::CommitUpload(StagedValues& values, std::span<const uint3
   ASSIGN_OR_RETURN(const TensorListRef placed, ReserveUpload(values.tensors(), selected, groups));
   stored::LogEntry entry;
   *entry.mutable_uploaded()->mutable_groups() = groups;
-  // A scan of this step may have been of a table with the same name.
+  // A reader may have scanned an earlier table with the same name at this step.
   entry.mutable_uploaded()->set_earliest_since(
       std::max(replica_->header().rounds().step(), replica_->header().after_drop()));
   *entry.mutable_uploaded()->mutable_tensors() = {placed->all().begin(), placed->all().end()};
@@ -382,7 +383,8 @@ absl::Status Committer::CommitUpload(StagedValues& values, std::span<const uint3
     ASSIGN_OR_RETURN(const auto room, disk.Reserve(replica_->log() ? 0 : ChunksOnDisk(*placed)));
     for (BufferRef& chunk : chunks) {
       ASSIGN_OR_RETURN(chunk, feed(0));
-      // Nothing logs a new model's chunks, so those for the disk need never be in memory together.
+      // A new model's chunks are not logged, so those of tensors on disk can go there one at a
+      // time.
       if (!replica_->log())
         chunk = ToDeviceOf(feed.current(), std::move(chunk), context_.workspace);
     }
@@ -440,7 +442,7 @@ absl::Status Committer::CommitAmendments(const stored::Uploaded& amendments) {
   *entry.mutable_uploaded() = amendments;
   peer::Request request;
   *request.mutable_prepare_upload()->mutable_uploaded() = amendments;
-  // It is prepared here only after the votes, which may yet refuse it.
+  // The lead prepares its own replica only after the votes, since CheckTies may still refuse them.
   ASSIGN_OR_RETURN(const auto votes,
                    CollectVotes(std::vector(cluster_.followers(), request), NoChunks, 0,
                                 [](uint64_t /*ticket*/) { return absl::OkStatus(); }));
@@ -502,7 +504,8 @@ absl::StatusOr<Reading> Committer::Read(const Replica::Query& query, bool await_
     *request.mutable_pin()->mutable_claim() = claim;
     const absl::StatusOr<Cluster::Responses> pinned = followers_.SendToAll(now, request);
     if (absl::IsDataLoss(pinned.status()) || IsFeedBroken(pinned.status())) return pinned.status();
-    // Any other code would tell a worker that its push was refused, and this may answer one.
+    // This read may be the answer to a push, and any code but Unavailable would tell the worker
+    // that its push was refused.
     if (!pinned.ok()) return Restate(pinned.status(), Unavailable.code, pinned.status().message());
     claim.set_pin(pinned->ticket);
   }

@@ -22,16 +22,16 @@ using Groups = google::protobuf::RepeatedPtrField<v1::Group>;
 //
 // Every participant prepares a change and logs it, all at once. When all have voted for it, the
 // lead logs a decision, which commits it, and every participant applies it. A change that is not
-// decided is dropped by the next request. None can vote on a change without having logged the
-// decision on the one before, so the latest decision is all that the lead has to keep.
+// decided is dropped by the next request. No follower can vote on a change without having logged
+// the decision on the one before, so the latest decision is all that the lead has to keep.
 //
-// With one participant there is no vote to wait for, and one frame and one sync do for both phases.
+// With one participant there is no vote to wait for, and one frame and one sync serve both phases.
 //
-// Calls block. One that fails has changed nothing, unless the volume has lost its health. It is the
-// writer of its replica, and so not thread-safe.
+// Calls block. A call that fails has changed nothing, unless it leaves the volume unhealthy. A
+// committer is the only writer of its replica, and is not thread-safe.
 class Committer {
  public:
-  // A push that has a say in a step.
+  // A push that is part of a step.
   struct Member {
     std::string worker;
     uint64_t session = 0;
@@ -41,20 +41,21 @@ class Committer {
 
   // A round that has closed.
   struct Step {
-    stored::Stepped stepped;  // Short of what depends on tensors.
+    stored::Stepped stepped;  // Without the fields that depend on tensors.
     std::vector<Member> members;
     v1::Update::Touched* touched = nullptr;  // If set, it gets the ids of the step's rows.
     bool unanimous = false;  // Whether members that set a parameter must set it alike.
-    // For a server that is alone. Unless it is at once, the caller sees to the summary's receipt.
+    // Applies only to a lone server. Unless it is kAtOnce, the caller must await the receipt in the
+    // replica's summary.
     Replica::Syncing syncing = Replica::Syncing::kAtOnce;
   };
 
-  // `snapshot` is the followers' record that `replica` was recovered from. `recorded` is the ticket
-  // that it was at then.
+  // `snapshot` is the number of the followers' record in the snapshot that `replica` was loaded
+  // from. `recorded` is the replica's ticket in that snapshot.
   Committer(Cluster& cluster, std::unique_ptr<Replica> replica, uint64_t snapshot = 0,
             uint64_t recorded = 0);
 
-  // Any thread may use it as a reader.
+  // Any thread may read from the replica.
   Replica& replica() const { return *replica_; }
   const RemoteReplicas& followers() const { return followers_; }
   peer::CommitPoint point() const;
@@ -81,22 +82,24 @@ class Committer {
                                                  std::span<StagedValues* const> parts,
                                                  std::span<const uint64_t> requests);
   absl::Status CommitAmendments(const stored::Uploaded& amendments);
-  // Rows that are not `logged` are applied a part at a time, and only a snapshot commits them. A
-  // failure may then leave some applied.
+  // Writes `rows` to their tables. Rows that are not `logged` are applied a part at a time, and
+  // only a snapshot commits them. A failure may then leave some applied.
   absl::Status CommitRows(StagedRows& rows, bool logged);
   absl::Status CommitTableChanges(const TableChanges& changes);
 
-  // These show one step on every shard. If the next step must `await_reader`, the followers need
-  // not pin it.
+  // Both read the same step on every shard. Set `await_reader` if the next step cannot happen until
+  // this reader pushes again, which saves the followers a pin.
   absl::StatusOr<Reading> Read(const Replica::Query& query, bool await_reader = false);
   absl::StatusOr<Reading> LookUp(const v1::LookupRequest& request, const RowQuery& query);
 
-  // Holds this step still on every shard. The image's manifest names the followers' record, which
-  // they have yet to write unless it is that of the commit point.
+  // Pins the current step on every shard, for a snapshot. The image's manifest names the followers'
+  // record. They have yet to write it, unless it is already the commit point's.
   absl::StatusOr<Image> Capture(bool purge = false);
-  // Says that the followers have been asked to save that, or never will be. For any thread.
+  // Call this once the followers have been asked to save the capture, or never will be. Any thread
+  // may call it.
   void EndCapture() { capture_ = 0; }
-  // Says that the latest image has become the snapshot, with that record of the followers'.
+  // Call this once the latest capture has become the snapshot. `record` is the followers' record in
+  // it.
   void NoteSnapshot(uint64_t record);
 
   // Brings every follower to the commit point.
@@ -125,8 +128,8 @@ class Committer {
   std::atomic<uint64_t> capture_ = 0;
   // Whether the followers' logs have anything that their record `snapshot_` does not.
   bool unsaved_;
-  uint64_t votes_ = 0;           // How many times they have been asked for one,
-  uint64_t captured_votes_ = 0;  // and how many of those came before the latest capture.
+  uint64_t votes_ = 0;           // How many votes the followers have been asked for.
+  uint64_t captured_votes_ = 0;  // The value of `votes_` at the latest capture.
 };
 
 }  // namespace stepwell::server

@@ -55,8 +55,9 @@ peer::Greeting Follower::Greet(const peer::GreetRequest& request) {
   return greeting;
 }
 
-// An epoch is stored only once it has changed something. A lead on an older volume may send
-// requests before it is found out, and they must not make the right volume look older in its turn.
+// Stores the lead's cluster, and its epoch if the request has `changed` something. A lead on an
+// older volume may send requests before it is detected, and storing their epoch would make the
+// right volume look older in turn.
 absl::Status Follower::NoteLead(const peer::Request& request, bool changed) {
   const stored::VolumeLabel label = context_.volume.label();
   const uint64_t epoch = changed ? EpochOf(request.ticket()) : 0;
@@ -73,7 +74,7 @@ absl::StatusOr<peer::Response> Follower::Handle(const peer::Request& request) {
   if (request.boot() != boot_) return Unavailable("it has restarted");
   RETURN_IF_ERROR(NoteLead(request, /*changed=*/false));
   absl::ReleasableMutexLock lock(&mu_);
-  all_present_at_ = absl::Now();  // Or the lead would send no request.
+  all_present_at_ = absl::Now();  // The lead sends requests only while all are present.
   heard_epoch_ = std::max(heard_epoch_, EpochOf(request.ticket()));
   if (request.has_sweep()) {
     lock.Release();
@@ -97,7 +98,7 @@ absl::StatusOr<peer::Response> Follower::Handle(const peer::Request& request) {
       (context_.warm->Clear() || context_.workspace.delta_bases.Release() ||
        (context_.workspace.rows.ClaimCaches() &&
         std::ranges::count_if(Participants(), &Participant::GiveUpCaches) > 0))) {
-    return Unavailable("a cache has left its memory, to make room");
+    return Unavailable("it has emptied a cache to free memory; try again");
   }
   // A primary that has been deposed lacks the later steps, which is no loss.
   if (!response.ok() && !absl::IsUnavailable(response.status()))

@@ -13,8 +13,8 @@
 
 namespace stepwell::server {
 
-// A server of a cluster other than its lead: it has a participant in every model's
-// commits. Thread-safe. One that it gives out must be dropped before it is.
+// A server of a cluster other than its lead. It has a Participant for each model. Thread-safe. A
+// participant that it returns must not outlive it.
 class Follower {
  public:
   // Fails if the context's volume is another shard's.
@@ -31,21 +31,24 @@ class Follower {
   // Blocks until the request has been carried out.
   absl::StatusOr<peer::Response> Handle(const peer::Request& request);
 
-  // The one whose replica is in a session's generation, or null. Only the lead can say why there is
-  // none.
+  // The participant whose replica is in the session's generation, or null. Only the lead can say
+  // why there is none.
   std::shared_ptr<Participant> Find(const v1::Session& session) const;
 
-  // That of the latest model with this name, or null.
+  // The participant of the latest model with this name, or null.
   std::shared_ptr<Participant> Find(const std::string& model) const;
 
-  // This shard's part of the update that `claim` stands for. `model` is the name that it is for.
+  // This shard's part of the update that `claim` stands for. Fails unless the claim is for the
+  // model named `model`.
   absl::StatusOr<Reading> Fetch(const std::string& model, const std::string& claim) const;
 
-  // Refuses new changes, and without a log waits for the lead to snapshot those that were made,
-  // unless it cannot. Requests must still be served meanwhile. False if steps will be lost.
+  // Refuses new changes. Without a log, it then waits for the lead to snapshot the changes so far,
+  // so requests must still be served meanwhile. Returns false if it gave up, and steps will be
+  // lost.
   bool PrepareToStop();
 
-  // After the last request: writes down the latest decisions, which would show up an older lead.
+  // Call this after the last request. It logs each model's latest decision, by which a lead on an
+  // older volume can be detected.
   absl::Status Stop();
 
  private:
@@ -63,7 +66,7 @@ class Follower {
   mutable absl::Mutex mu_;
   std::map<uint64_t, std::shared_ptr<Participant>> participants_
       ABSL_GUARDED_BY(mu_);  // By model id.
-  absl::CondVar handled_;    // A request, for PrepareToStop.
+  absl::CondVar handled_;    // Signalled after each request while stopping.
   uint64_t heard_epoch_ ABSL_GUARDED_BY(mu_) = 0;
   absl::Time all_present_at_ ABSL_GUARDED_BY(mu_) = absl::InfinitePast();
 };

@@ -46,7 +46,8 @@ absl::Status HeldRecords::ReadFile(const peer::Request::ReadFile& part, peer::Re
   if (held == records_.end()) return Unavailable("the record that was held for a backup is gone");
   if (std::cmp_greater_equal(part.file(), held->second->files().files_size()) ||
       part.bytes() > kMostFilePartBytes) {
-    return InvalidArgument("that is no part of a file");
+    return InvalidArgument(
+        "the request is for a file that the record lacks, or for too many bytes");
   }
   std::string& bytes = *response.mutable_file_part();
   bytes.resize(part.bytes());

@@ -26,7 +26,8 @@ class HeldRecords {
   // `folder` must outlive it.
   HeldRecords(Context& context, storage::ModelFolder& folder);
 
-  // These carry out the requests of their names. A record that is missing or damaged is not listed.
+  // These carry out peer.proto's requests of the same names. A record that is missing or damaged is
+  // not listed.
   absl::Status Hold(const peer::Request::Hold& hold, peer::Response& response);
   absl::Status ReadFile(const peer::Request::ReadFile& part, peer::Response& response);
 
@@ -34,7 +35,7 @@ class HeldRecords {
   void Expire();
 
   storage::ModelFolder& folder_;
-  Turnstile turnstile_;  // For the two below.
+  Turnstile turnstile_;  // Guards the next two members.
   std::map<uint64_t, std::unique_ptr<storage::HeldRecord>> records_;
   absl::Time used_at_;
   Alarm expiry_;

@@ -9,8 +9,7 @@ namespace stepwell::server {
 
 void Inbox::Put(const v1::Session& session, uint64_t sequence,
                 std::unique_ptr<StagedValues> values) {
-  if (pushes_.size() > 2 * kMaxWorkers)
-    Clear();  // Only sessions that were never given out do this.
+  if (pushes_.size() > 2 * kMaxWorkers) Clear();  // Only made-up sessions can fill it so far.
   Push& push = pushes_[{session.worker(), session.id()}];
   // A retry that found no room must not displace the copy that did.
   const bool worse = push.values && sequence == push.sequence && !values->kept().ok();
@@ -22,7 +21,7 @@ absl::StatusOr<std::unique_ptr<StagedValues>> Inbox::Take(
   const auto found = pushes_.find({member.worker(), member.session()});
   if (found == pushes_.end() || found->second.sequence != member.sequence()) {
     if (found != pushes_.end())
-      pushes_.erase(found);  // Or a later number would keep the retry out.
+      pushes_.erase(found);  // Otherwise a higher sequence would block the retry.
     return Unavailable("it lacks its part of the push of worker ", Quoted(member.worker()));
   }
   std::unique_ptr<StagedValues> values = std::move(found->second.values);

@@ -12,8 +12,9 @@
 
 namespace stepwell::server {
 
-// A follower's parts of the pushes to one model: the latest from each session. It does not judge
-// them, for only the lead knows the seats. One that is lost costs a resend. Not thread-safe.
+// A follower's parts of the pushes to one model: the latest from each session. It does not check
+// the sessions, because only the lead knows them. If a part is lost, the worker sends its push
+// again. Not thread-safe.
 class Inbox {
  public:
   void Put(const v1::Session& session, uint64_t sequence, std::unique_ptr<StagedValues> values);

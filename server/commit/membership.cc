@@ -16,7 +16,8 @@ namespace {
 
 constexpr const char* kReshard = "; to change the number of shards, use `stepwell copy`";
 
-// Builds between two releases share a number, and may yet differ in what a request means.
+// Includes the format, because builds between two releases share a version number and may still
+// differ in what a request means.
 std::string Release() {
   return absl::StrCat(STEPWELL_VERSION, " with format ", storage::kFormatVersion);
 }

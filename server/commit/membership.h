@@ -13,9 +13,9 @@
 
 namespace stepwell::server {
 
-// A ticket is an epoch and a count within it. The lead begins an epoch, durably, when it starts and
-// before its followers write a record, and they store the latest that changed them. So tickets
-// never repeat, and a lead on an older volume gives itself away.
+// A ticket is an epoch and a count within it. The lead durably begins an epoch when it starts, and
+// before its followers write a record. Each follower stores the latest epoch that changed it.
+// Tickets therefore never repeat, and a lead on an older volume is detected by its lower epoch.
 inline constexpr int kTicketBits = 24;
 constexpr uint64_t EpochOf(uint64_t ticket) { return ticket >> kTicketBits; }
 
@@ -28,7 +28,7 @@ absl::Status CheckVolumeFits(storage::Volume& volume, const ModelOptions& option
 // The part of a server's greeting that its label and its flags give.
 peer::Greeting Introduce(const stored::VolumeLabel& label, const ModelOptions& options);
 
-// For a lead whose volume has `own` label: whether `greeting` is from its follower `shard`.
+// Checks that `greeting` comes from follower `shard` of the lead whose label is `own`.
 // InvalidArgument if flags disagree, and StateLost if either server has the wrong volume.
 absl::Status CheckFollower(const peer::Greeting& greeting, size_t shard,
                            const stored::VolumeLabel& own, const ModelOptions& options);

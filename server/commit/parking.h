@@ -12,7 +12,7 @@
 namespace stepwell::server {
 
 // Keeps what one call has pinned until another comes for it, or for a while if none does.
-// Thread-safe, and never held up by a step: one may be waiting for a pin to expire.
+// Thread-safe. It never waits for a step, because a step may be waiting for a pin to expire.
 template <typename Pinned>
 class Parking {
  public:

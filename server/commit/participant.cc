@@ -96,12 +96,14 @@ absl::StatusOr<peer::Response> Participant::Handle(const peer::Request& request)
 }
 
 absl::Status Participant::HandleInSequence(const peer::Request& request, peer::Response& response) {
-  // Before the turn, since whoever has that may be waiting for a capture to let go of its rows.
+  // This comes before the turn, since the turn's holder may be waiting for a capture to let go of
+  // its rows.
   images_.DropBefore(request.ticket(), request.point().capture());
   const Turnstile::Turn turn(turnstile_);
   if (removed_) return Unavailable("the model was deleted");
   // A change that the lead gave up on could otherwise displace the one that it goes on to commit.
-  if (request.ticket() <= last_request_) return Unavailable("a request came after a later one");
+  if (request.ticket() <= last_request_)
+    return Unavailable("the request arrived after a newer one, and was ignored");
   last_request_ = request.ticket();
   if (request.has_unload()) {
     Unload();
@@ -111,7 +113,7 @@ absl::Status Participant::HandleInSequence(const peer::Request& request, peer::R
     const std::shared_ptr<Replica> loaded = replica();
     if (loaded && loaded->header().timeline() == request.point().timeline())
       return absl::OkStatus();
-    // Whether a warm replica will do depends on the decision, which the next request has.
+    // Whether a warm replica can be used depends on the decision, which the next request brings.
     return context_.warm->Has(folder_->id()) ? absl::OkStatus() : Recover(request.point());
   }
   if (const auto& count = request.count_oldest(); request.has_count_oldest()) {
@@ -173,7 +175,8 @@ absl::Status Participant::CatchUp(const peer::CommitPoint& point) {
       decision_logged_ = false;
       if (point.snapshot() != 0) context_.Pass(Point::kApplied);
     }
-    // Its log may not have the latest decision, so this could not be noticed after a recovery.
+    // Check for an older lead now. A recovery could hide it, since the log may lack the latest
+    // decision.
     if (own->header().ticket() > ticket && context_.journaling() && !own->has_unlogged_rows()) {
       return LeadIsOlder();
     }
@@ -208,7 +211,7 @@ absl::Status Participant::CatchUp(const peer::CommitPoint& point) {
   return absl::OkStatus();
 }
 
-// After a restart here, a restore, or a rollback.
+// Loads the replica again, after a restart of this server, a restore or a rollback.
 absl::Status Participant::Recover(const peer::CommitPoint& point) {
   MemoryBudget::Reservation memory = Unload();
   std::unique_ptr<Replica> recovered;
@@ -321,7 +324,8 @@ absl::StatusOr<FoldedRows> Participant::FoldPushes(const peer::Request::PrepareS
       ASSIGN_OR_RETURN(push, inbox_.Take(member));
     }
     for (uint32_t left = member.forwarded(); left > 0; --left) {
-      if (!push || forwarded == chunks_.end()) return InvalidArgument("a step lacks some rows");
+      if (!push || forwarded == chunks_.end())
+        return InvalidArgument("the lead sent fewer forwarded rows than the step lists");
       ASSIGN_OR_RETURN(const RowBatch rows, RowBatch::Parse(std::move(*forwarded++)));
       push->rows().AddForwarded(rows);
     }

@@ -30,7 +30,7 @@ inline bool Prepares(const peer::Request& request) {
          (request.has_prepare_upload() && !request.prepare_upload().reserve());
 }
 
-// The way from one server to the others of its cluster. It promises nothing: a message may be lost,
+// The way from one server to the others of its cluster. It is unreliable: a message may be lost,
 // repeated, or delivered long after its call has failed as Unavailable. Thread-safe; calls block.
 class PeerLink {
  public:

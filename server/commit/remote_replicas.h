@@ -23,9 +23,9 @@ class RemoteReplicas {
 
   explicit RemoteReplicas(Cluster& cluster) : cluster_(cluster) {}
 
-  // Unavailable if one is known to be down. Unlike the rest, it is for any thread.
+  // Unavailable if a follower is known to be down. Any thread may call it.
   absl::Status CheckUp() const;
-  // So is this.
+  // See Cluster::Listener. Any thread may call it.
   Cluster::Listener Listen(Cluster::Listener::Hear hear) const {
     return {cluster_, std::move(hear)};
   }
@@ -33,11 +33,11 @@ class RemoteReplicas {
   bool AreAt(const peer::CommitPoint& point) const;
   // Whether the latest request has failed.
   bool failed() const { return !reached_; }
-  // Whether one has lost steps that were not logged, so that the model must be rolled back.
+  // Whether a follower has lost steps that were not logged, so that the model must be rolled back.
   bool lost_steps() const { return lost_steps_; }
   // The latest StateLost, until a request succeeds.
   const absl::Status& loss() const { return loss_; }
-  // What each last said of its replica. Empty until they have answered.
+  // What each follower last reported about its replica. Empty until they have answered.
   const std::vector<peer::Response>& figures() const { return figures_; }
 
   // Sends each follower its own request.
@@ -47,7 +47,8 @@ class RemoteReplicas {
   absl::StatusOr<Cluster::Responses> SendToAll(const peer::CommitPoint& point,
                                                const peer::Request& request,
                                                Cluster::Meanwhile meanwhile = Cluster::Nothing);
-  // Sends the requests after each follower's chunks, of which `earlier` requests have gone before.
+  // Sends each follower its chunks, a few megabytes to a request, with the last of them in its
+  // entry of `requests`. `earlier` counts the requests already sent for this change.
   absl::StatusOr<Cluster::Responses> SendWithChunks(const peer::CommitPoint& point,
                                                     std::vector<peer::Request> requests,
                                                     NextChunk next, uint32_t earlier,

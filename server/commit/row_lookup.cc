@@ -13,7 +13,8 @@ namespace {
 
 using RowsByShard = std::vector<std::vector<RowBatch>>;
 
-// Each makes about a chunk of rows, and a follower's answer to them all has to fit in a message.
+// Each request yields about a chunk of rows, and a follower's answer to them all has to fit in a
+// message.
 constexpr size_t kRequestsAtOnce = 32;
 
 absl::StatusOr<RowsByShard> AskShards(std::span<const RowRequest> some, v1::Rows::Form form,
@@ -47,7 +48,7 @@ absl::StatusOr<RowsByShard> AskShards(std::span<const RowRequest> some, v1::Rows
   return found;
 }
 
-// Undoes SplitByShard for batch number `index`, whose ids these were.
+// Undoes SplitByShard: puts the shards' rows for batch `index` back in the order of its `ids`.
 absl::StatusOr<RowBatch> Interleave(std::span<const int64_t> ids, const RowsByShard& by_shard,
                                     size_t index, Device& device) {
   RowBatch::Shape shape = by_shard.front()[index].shape();

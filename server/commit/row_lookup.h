@@ -12,7 +12,7 @@ namespace stepwell::server {
 
 // Where a lookup through the lead finds its rows: in a live model, or in a checkpoint's records.
 struct RowSource {
-  // This server's.
+  // Looks up this server's rows.
   absl::FunctionRef<RowsOr(std::span<const RowRequest> requests)> look_here;
   // Addresses and sends a LookUp request for each follower, and runs `meanwhile`.
   absl::FunctionRef<absl::StatusOr<Cluster::Responses>(std::vector<peer::Request> requests,
@@ -23,7 +23,7 @@ struct RowSource {
 // The rows for `query`, from every shard. Blocks.
 RowsOr LookUpRows(const ResolvedQuery& query, const RowSource& source, Context& context);
 
-// One for each batch of ids, from which they borrow.
+// One request for each batch of `ids`. The requests point into the batches.
 std::vector<RowRequest> RequestsFor(std::span<const RowBatch> ids);
 
 }  // namespace stepwell::server

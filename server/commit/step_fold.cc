@@ -16,7 +16,7 @@ absl::StatusOr<FoldedStep> FoldStep(const TensorList& tensors,
   for (const auto& [table, sum] : folded.rows.sums_of_squares) {
     if (std::ranges::binary_search(stepped.tables(), table)) continue;
     return InvalidArgument("rows of ", Describe(tensors[table]), " were sent to this shard, and ",
-                           "none to the lead; send that an empty slice");
+                           "none to the lead; send the lead an empty slice");
   }
   ASSIGN_OR_RETURN(folded.dense, Fold(tensors, contributions, workspace, unanimous));
   stepped.mutable_tensors()->Add(folded.dense.tensors.begin(), folded.dense.tensors.end());

@@ -11,16 +11,17 @@ namespace stepwell::server {
 
 // One shard's part of a round, folded.
 struct FoldedStep {
-  FoldedRound dense;  // Its chunks are all those of the log entry, the rows' too.
+  FoldedRound dense;  // Holds all the log entry's chunks, including the rows'.
   FoldedRows rows;
 };
 
-// Lists in `stepped`, which has its tables, what the chunks are for.
+// Folds this shard's part of `contributions`. `stepped` must list the step's tables, and gains the
+// lists of tensors that the chunks belong to.
 absl::StatusOr<FoldedStep> FoldStep(const TensorList& tensors,
                                     std::span<const Contribution> contributions, bool unanimous,
                                     Workspace& workspace, stored::Stepped& stepped);
 
-// No worker is told of more ids than take this much. Past it, AddTouched stops.
+// The most bytes of row ids that a worker is sent. AddTouched stops once it is past this.
 inline constexpr size_t kMostTouchedBytes = size_t{8} << 20;
 void AddTouched(const FoldedRows& rows, v1::Update::Touched& touched);
 

@@ -25,7 +25,7 @@ bool IsSameList(const TensorList& given, const TensorList& model) {
          });
 }
 
-// A tensor that could be sent as a delta stays where it is.
+// A tensor whose layout is unchanged keeps its shards, because it may have been sent as a delta.
 std::vector<v1::Tensor> PlaceVersion(const TensorList& given, const TensorList& model,
                                      size_t shards) {
   std::vector<v1::Tensor> placed(given.all().begin(), given.all().end());

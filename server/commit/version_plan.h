@@ -19,11 +19,11 @@ class VersionPlan {
   static absl::StatusOr<VersionPlan> Create(uint64_t version, std::span<StagedValues* const> parts,
                                             const TensorList& model, size_t shards);
 
-  // For that shard's log, short of the requests.
+  // The entry for that shard's log, without the requests' ids.
   const stored::Published& entry(size_t shard) const { return shards_[shard].entry; }
   // The size of that entry's chunks.
   uint64_t bytes(size_t shard) const { return shards_[shard].bytes; }
-  // Takes the next of them out of its part. Null after the last.
+  // Takes the shard's next chunk out of its staged part. Null after the last.
   absl::StatusOr<BufferRef> Next(size_t shard);
 
  private:

@@ -52,7 +52,8 @@ struct ListSize {
   size_t count = 0;
   size_t bytes = 0;
 
-  // Leaves out what the server fills in, so that a list which fitted once always does.
+  // Leaves out the fields that the server fills in, so that a list that was accepted still fits
+  // later.
   void Add(const v1::Attachment& attachment) {
     ++count;
     bytes += attachment.name().size() + attachment.digest().size() + attachment.data().size() +

@@ -1,4 +1,4 @@
-// The rules for attachments: what a client may send, and whose count in a step.
+// The rules for attachments: what a client may send, and which worker's changes a step keeps.
 
 #pragma once
 
@@ -18,8 +18,8 @@ namespace stepwell::server {
 // `workers`, or if they alone would take an owner past a limit.
 absl::Status CheckAttachments(const Attachments& attachments, const std::set<std::string>& workers);
 
-// InvalidArgument if `held`, which are `owner`'s, would be past a limit after those of `changes`
-// that are too.
+// InvalidArgument if applying `owner`'s entries in `changes` to the attachments that it has `held`
+// would pass a limit. An empty `owner` is the model.
 absl::Status CheckRoomForChanges(const Attachments& held, const Attachments& changes,
                                  const std::string& owner);
 
@@ -32,9 +32,9 @@ absl::Status CheckNamesAreFree(const Attachments& changes, const TensorList& ten
 // Gives a new model, and the workers that it has seats for, their checked attachments.
 void Distribute(const Attachments& attachments, stored::ModelHeader& header);
 
-// Gives `stepped` the changes to the model's attachments, and the amendments, that count among
-// those of `pushes`, which are in worker order. If they are to be `unanimous`, fails unless they
-// set parameters alike.
+// Chooses a step's amendments, and its changes to the model's attachments, from `pushes`, and adds
+// them to `stepped`. `pushes` are in worker order, and the first to make a change wins. With
+// `unanimous`, fails unless they all set parameters alike.
 absl::Status ChooseChanges(std::span<const v1::Push* const> pushes, bool unanimous,
                            stored::Stepped& stepped);
 

@@ -23,12 +23,13 @@ class BlobStore {
   BlobStore(Context& context, std::shared_ptr<storage::ModelFolder> folder)
       : context_(context), folder_(std::move(folder)) {}
 
-  // For the contents that push `sequence` of `session` will need. A model that is being created has
-  // an empty session. Fails if the disk has no room for them.
+  // Returns a writer for the contents that push `sequence` of `session` will need. A model that is
+  // being created has an empty session. Fails if the disk has no room for them.
   absl::StatusOr<BlobWriter> NewWriter(const v1::Session& session, uint64_t sequence,
                                        const Attachments& attachments) const;
 
-  // Comes between a blob's commit and the push that needs it.
+  // Copies a blob to the standbys. Call it after the blob commits, and before the push that needs
+  // it.
   absl::Status Replicate(const v1::Session& session, uint64_t sequence) const;
 
   // Fills in where the contents of a push's attachments are. InvalidArgument if some were not sent.
@@ -39,8 +40,8 @@ class BlobStore {
                            Reading& reading) const;
 
   absl::StatusOr<std::vector<std::string>> List() const;
-  // Removes those of `keys` that are not `needed`, unless a worker of the `current` state, which is
-  // later than the listing, may yet make the push.
+  // Removes the blobs in `keys` that are not `needed`, except those whose push a worker may still
+  // send. `current` must have been read after `keys` were listed.
   absl::Status Prune(const std::vector<std::string>& keys, const std::set<std::string>& needed,
                      const stored::ModelHeader& current) const;
 

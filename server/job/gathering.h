@@ -36,7 +36,7 @@ class Gathering {
 
   // Ends every wait with `why`.
   void Dismiss(const absl::Status& why);
-  // Makes the calls that wait look at their streams.
+  // Wakes the waiting calls, so that they check whether they are still open.
   void WakeWaiters() ABSL_LOCKS_EXCLUDED(mu_);
 
  private:
@@ -50,7 +50,7 @@ class Gathering {
 
   // Withdraws the parts whose clients have gone. A call notices that only at its next report.
   void DropAbandoned() ABSL_LOCKS_EXCLUDED(mu_);
-  // Returns all the parts, if that was the last.
+  // Adds `member`. Returns all the parts if it completes the version, and otherwise none.
   absl::StatusOr<std::vector<VersionPart>> Enter(Member& member) ABSL_LOCKS_EXCLUDED(mu_);
   void AnswerAll(const absl::StatusOr<uint64_t>& result) ABSL_LOCKS_EXCLUDED(mu_);
 

@@ -12,7 +12,8 @@
 namespace stepwell::server {
 namespace {
 
-// Whether two measured numbers differ by more than float32's rounding explains. Not if one is NaN.
+// Whether two measured numbers differ by more than float32's rounding explains. False if either is
+// NaN.
 bool DifferBeyondRounding(double a, double b) {
   constexpr double kTolerance = 2e-5;
   return std::abs(a - b) > kTolerance * std::max(std::abs(a), std::abs(b));

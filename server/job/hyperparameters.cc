@@ -42,7 +42,8 @@ absl::Status CheckSameRates(const v1::Hyperparameters& pushed, const v1::Hyperpa
 
 using Names = absl::flat_hash_set<std::string_view>;
 
-// Adds to `proposed` the groups in `own` of the tables and the `unnamed` that it does not name.
+// For each table and each of `unnamed` that `proposed` puts in no group, copies its group from
+// `own`.
 void Inherit(v1::Hyperparameters& proposed, const v1::Hyperparameters& own,
              const TensorList& tensors, Names unnamed) {
   for (const uint32_t table : tensors.tables()) unnamed.insert(tensors[table].name());
@@ -61,8 +62,8 @@ void Inherit(v1::Hyperparameters& proposed, const v1::Hyperparameters& own,
   }
 }
 
-// Gives `options` the values of `base` wherever it has those of `old_base`. They are all one type
-// of message: an Optimizer, or a kind of one.
+// Sets each field of `options` that equals the one in `old_base` to the one in `base`. All three
+// have the same type: an Optimizer, or the options of one kind of optimizer.
 void Rebase(Message& options, const Message& old_base, const Message& base) {
   const Reflection& reflection = *options.GetReflection();
   for (int index = 0; index < options.GetDescriptor()->field_count(); ++index) {
@@ -122,8 +123,9 @@ absl::Status SetOptions(const v1::Override& change, v1::Optimizer& optimizer) {
   return absl::OkStatus();
 }
 
-// Changes `hyperparameters` as `change` says. Each parameter keeps the options that it leaves out,
-// so one group may become several. InvalidArgument for an option that an optimizer does not have.
+// Changes `hyperparameters` as `change` says. Each parameter keeps the options that `change` leaves
+// out, so one group may become several. InvalidArgument for an option that an optimizer does not
+// have.
 absl::Status ApplyOverride(const v1::Override& change, v1::Hyperparameters& hyperparameters) {
   auto& groups = *hyperparameters.mutable_groups();
   if (change.params().empty()) {

@@ -8,18 +8,19 @@
 
 namespace stepwell::server {
 
-// What a model with `tensors`, and no optimizer yet, gets from a worker that gives `proposed`. If
-// it has no optimizer it has groups, and if they name all that is stepped the first stands in for
-// it.
+// The first hyperparameters of a model with `tensors`. `proposed` must have an optimizer or a
+// group. Without an optimizer, its groups must cover every parameter and table, and the first
+// group's optimizer becomes the model's.
 absl::StatusOr<v1::Hyperparameters> FirstHyperparameters(v1::Hyperparameters proposed,
                                                          const TensorList& tensors);
 
-// What a model with `tensors` and its `own` hyperparameters gets from a worker that opens it with
-// `proposed`, and has `declared` some of them. What `proposed` leaves out is kept.
+// Merges the hyperparameters that a worker has `proposed` on opening a model into the model's
+// `own`. What `proposed` leaves out is kept. `tensors` are the model's, and `declared` the
+// worker's.
 //
-// With `remove_groups`, or with an optimizer and groups of parameters, the parameters that it does
-// not name leave their groups. Tables never do. Nor, under a schedule, do parameters that the
-// worker does not know yet, whose rates others go on pushing.
+// With `remove_groups`, or if `proposed` has an optimizer and groups of parameters, the parameters
+// that it does not name leave their groups. Tables always keep theirs. Under a schedule, so do
+// parameters that the worker has not declared, because other workers go on pushing their rates.
 v1::Hyperparameters MergeHyperparameters(v1::Hyperparameters proposed, v1::Hyperparameters own,
                                          bool remove_groups, const TensorList& tensors,
                                          const TensorList& declared);
@@ -28,12 +29,12 @@ v1::Hyperparameters MergeHyperparameters(v1::Hyperparameters proposed, v1::Hyper
 absl::Status CheckHyperparameters(const v1::Hyperparameters& proposed,
                                   const v1::Hyperparameters& own, const TensorList& tensors);
 
-// Leaves `push` with all the hyperparameters of its step, checked, and no overrides. What it does
-// not say comes from the model's `own`.
+// Resolves the overrides of `push` into the full hyperparameters of its step, and checks those.
+// What the push leaves out comes from the model's `own`.
 absl::Status SettleHyperparameters(v1::Push& push, const v1::Hyperparameters& own,
                                    const TensorList& tensors);
 
-// Puts the rates that the step's schedule gives, if it has one, in the schedule's place.
+// Replaces the step's schedule, if it has one, with the rates that it gives for this step.
 void ResolveSchedule(stored::Stepped& stepped);
 
 // Whether every parameter and table is in a group, as with PyTorch. `hyperparameters` have been

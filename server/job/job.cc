@@ -26,7 +26,7 @@ constexpr const char* kOlderVolume =
     ", so its data directory is older than the job; put back the right one, or open the model "
     "again";
 
-// A smaller push has arrived before the disk could get much of a start.
+// A smaller push arrives so quickly that logging it ahead would gain little.
 constexpr uint64_t kLeastLoggedAhead = uint64_t{2} << 20;
 
 // StateLost if a client holds more than the model does.
@@ -40,8 +40,8 @@ absl::Status CheckHeld(const v1::Version& held, const v1::Version& now) {
   return absl::OkStatus();
 }
 
-// A worker has changed what it pushes values for in its own copy, which has to be put right if
-// those do not count.
+// The query for the answer to a push. It asks again for every tensor and attachment that the push
+// sets, since the worker's own copy must be corrected if the step keeps another worker's values.
 Replica::Query QueryFor(const v1::Push& push, const StagedValues& values) {
   Replica::Query query{
       .held = push.held(), .encoding = push.encoding(), .tensors_again = values.Valued()};
@@ -60,16 +60,17 @@ Replica::Query QueryFor(const v1::PullRequest& request) {
           .tensors_again = {request.resend().begin(), request.resend().end()}};
 }
 
-// How many tensors of the answer to a push may be sent before the step is durable. Should it be
-// lost, the worker sends the push again, so what it pushed values for must not have been
-// overwritten.
+// How many tensors of the answer to a push may be sent before the step is durable. If a crash loses
+// the step, the worker sends the push again, so the tensors whose values it pushed must still be
+// intact in its copy.
 uint32_t ProvisionalTensors(const v1::Push& push, const StagedValues& values) {
   if (!push.encoding().provisional() || values.SetsAParameter()) return 0;
   const std::vector<uint32_t> buffers = values.Valued();
   return buffers.empty() ? UINT32_MAX : buffers.front();
 }
 
-// Whether `header` only says that a client which holds `held` is sent new values.
+// Whether the update brings a client that holds `held` nothing but new values: no change to the
+// list of tensors, and no attachments.
 bool HasOnlyValues(const v1::Update::Header& header, const v1::Version& held) {
   const v1::Version& now = header.version();
   return now.generation() == held.generation() && now.revision() == held.revision() &&
@@ -335,14 +336,15 @@ absl::StatusOr<Reading> Job::Push(const v1::Session& session, v1::Push push,
         answer = Answer(session, query, encoding, known_contributors, admission.value());
     }
     if (answer.ok()) {
-      // Such a push has committed nothing, which would have shown that this is still the primary.
+      // Only a commit shows that this server is still the primary, and such a push made none.
       if (admission->retry || admission->turned_away) RETURN_IF_ERROR(context_.Confirm());
       answer->provisional_tensors = provisional_tensors;
       if (provisional_tensors == 0) answer->header.clear_provisional();
       if (!answer->header.provisional()) RETURN_IF_ERROR(answer->receipt.Await());
       return answer;
     }
-    // A refusal may tell of the latest step too, and nobody else may be about to sync it.
+    // An error can reveal the latest step too, so that must be durable first. No other call may be
+    // about to sync it.
     RETURN_IF_ERROR(summary()->receipt.Await());
     RETURN_IF_ERROR(ready.status());
     if (*ready) return answer;
@@ -358,7 +360,8 @@ absl::StatusOr<Reading> Job::Answer(const v1::Session& session, const Replica::Q
   absl::StatusOr<Reading> read = committer_->Read(query, awaited);
   if (committer_->followers().failed()) UpdateOverview();
   ASSIGN_OR_RETURN(Reading reading, std::move(read));
-  if (!awaited) RETURN_IF_ERROR(CheckFinite());  // The pin may have been the first word of that.
+  // The followers' answers to the pin may have just revealed a divergence.
+  if (!awaited) RETURN_IF_ERROR(CheckFinite());
   AddTouchedRows(encoding, query.held, reading);
   reading.header.set_finished(coordinator_.finished());
   *reading.header.mutable_outcome() =

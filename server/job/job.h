@@ -28,9 +28,9 @@ using ReceiveValues = absl::FunctionRef<absl::Status(StagedValues& values)>;
 // The training of a model that is in memory: its sessions, its round, and the calls that wait.
 //
 // Calls that change it take turns, which is the order of its log. The thread whose push completes a
-// round takes the step itself, so a small step changes threads nowhere. Values are received and
-// sent outside any turn, and a status takes none. Nor does a lookup that is direct, or a plain
-// read on a server that is alone.
+// round takes the step itself, so a small step stays on one thread. Values are received and sent
+// outside any turn, and no turn is needed for a status, a direct lookup, or a plain read on a lone
+// server.
 //
 // Thread-safe. Calls may block, unless they say otherwise.
 class Job {
@@ -44,7 +44,7 @@ class Job {
       std::unique_ptr<Committer> committer, Coordinator coordinator, Presence& presence,
       OnChange on_change);
 
-  // Reserves the memory for what its workers have left on the server, and starts their leases.
+  // Reserves memory for the workers' stored cursors and attachments, and starts their leases.
   absl::Status Start();
 
   // For workers and readers.
@@ -86,16 +86,16 @@ class Job {
   std::shared_ptr<storage::Log> log() const { return replica_.log(); }
   // Lets leases and grace run out, which may take a step. Its own alarm calls this when they do.
   void Tick();
-  // Makes the calls that wait look at their streams.
+  // Wakes the waiting calls, so that they check whether they are still open.
   void WakeWaiters();
   // Empties its tables' caches on this server, and returns whether that freed any memory.
   bool GiveUpCaches() { return replica_.GiveUpCaches(); }
 
   // Runs `work` in a turn of its own, even while the job is suspended.
   absl::Status InTurn(absl::FunctionRef<absl::Status(Committer&, const Coordinator&)> work);
-  // Holds this step still on every shard, with all that a record has of the job.
+  // Pins the current step on every shard for a snapshot, and adds the roster and the status.
   absl::StatusOr<Image> Capture(bool purge = false);
-  // Follows that, whatever has become of the record. Does not block.
+  // Must follow each Capture, whether or not the record was written. Does not block.
   void EndCapture() { committer_->EndCapture(); }
 
   // Until Resume, calls fail with `why`, and those that wait do so at once.
@@ -104,12 +104,14 @@ class Job {
   bool SuspendIfIdle(absl::Status why);
   // The same, if `session` is current or null.
   absl::Status SuspendFor(const v1::Session* session, absl::Status why);
-  // For a job that is suspended. It must stay so until a snapshot has the rows, or else be ended.
+  // Writes rows without logging them. The job must be suspended, and must stay so until a snapshot
+  // has the rows, or else be ended.
   absl::Status WriteUnloggedRows(StagedRows& rows);
   // OK unless it is suspended. Does not block.
   absl::Status suspension() const ABSL_LOCKS_EXCLUDED(mu_);
   void Resume() { Suspend(absl::OkStatus()); }
-  // For a job that is suspended, and now stays so: frees its replica, and returns that memory.
+  // Frees the replica of a suspended job, and returns its memory reservation. The job cannot be
+  // resumed.
   MemoryBudget::Reservation End();
 
  private:
@@ -137,7 +139,8 @@ class Job {
 
   // Has the gradients that are staged in `values` logged as they arrive, if they can be.
   void LogAhead(StagedValues& values);
-  // What Pull returns, once it is durable.
+  // Waits until the model has what `request` asks for, and reads it. The step may not be durable
+  // yet.
   absl::StatusOr<Reading> ReadWhenDue(const v1::PullRequest& request, Waiter& waiter);
   absl::StatusOr<Reading> OnceDurable(absl::StatusOr<Reading> reading) const;
 
@@ -146,11 +149,13 @@ class Job {
   // Once a push has been made its blob may be in use, and must not be replaced.
   absl::Status CheckPushIsToCome(const v1::Session& session, uint64_t sequence);
   uint64_t progress() const ABSL_LOCKS_EXCLUDED(mu_);
-  // A call may wait seconds for a follower that has gone silent, in its own turn or behind another.
+  // Tells the waiter's client when a follower is down, since a call may wait seconds for one, in
+  // its own turn or behind another call's.
   Cluster::Listener TellOfFollowers(Waiter& waiter) const;
   // Sleeps until the job's progress is past `seen`. The worker is `held_back`, or awaits the round.
   absl::Status AwaitProgress(uint64_t seen, bool held_back, Waiter& waiter);
-  // Shows what has changed without any progress, unless a turn is under way.
+  // Updates the overview and the reasons for waiting, and wakes nobody. Does nothing if another
+  // call has the turn.
   void Refresh();
   void DropOutdatedOverviews() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
@@ -161,10 +166,10 @@ class Job {
   const std::unique_ptr<Committer> committer_;
   Replica& replica_;
 
-  // For whoever has the turn.
+  // Only the holder of the turn uses this group of members.
   Turnstile turnstile_;
   Coordinator coordinator_;
-  std::optional<Round> round_;  // Until the end.
+  std::optional<Round> round_;  // Empty after End.
   // By worker, the process that last opened it and that one's count of Opens.
   std::map<std::string, std::pair<uint64_t, uint64_t>> opens_;
 
@@ -173,12 +178,13 @@ class Job {
   uint64_t progress_ ABSL_GUARDED_BY(mu_) = 0;
   int waiters_ ABSL_GUARDED_BY(mu_) = 0;
   absl::Status suspension_ ABSL_GUARDED_BY(mu_);
-  // Oldest first. The latest that is durable is the one to show.
+  // Oldest first. Survey shows the latest whose step is durable.
   std::deque<std::pair<Receipt, ModelOverview>> overviews_ ABSL_GUARDED_BY(mu_);
-  // Where the next step will be logged, if a push is sure to be all of it. Otherwise 0.
+  // Where the next step will be logged, if that step is sure to consist of one push. Otherwise 0.
   uint64_t lone_position_ ABSL_GUARDED_BY(mu_) = 0;
   Round::Pace pace_ ABSL_GUARDED_BY(mu_);
-  // For those who wait: what the round awaits, and what a worker that is held back does.
+  // The reasons that waiting calls report: what the round waits for, and whom a worker that is held
+  // back waits for.
   std::string awaited_ ABSL_GUARDED_BY(mu_) = "the step";
   std::string laggards_ ABSL_GUARDED_BY(mu_);
   bool reasons_are_current_ ABSL_GUARDED_BY(mu_) = false;

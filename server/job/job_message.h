@@ -1,4 +1,4 @@
-// Between a stored model and the Job that carries it to another cluster.
+// Converts between a stored model and the v1::Job that carries it to another cluster.
 
 #pragma once
 

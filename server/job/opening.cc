@@ -59,7 +59,7 @@ absl::StatusOr<v1::Hyperparameters> Adopt(const v1::OpenRequest& request,
   }
   RETURN_IF_ERROR(
       AddFrozenTies(request.attachments(), attachments, *replica.summary()->tensors, adoption));
-  // With the state, which a tensor that becomes a buffer must not have.
+  // The list includes optimizer state, so that a tensor with state cannot become a buffer.
   const auto list_with_state = [&]() -> absl::StatusOr<TensorListRef> {
     peer::Claim unused;
     ASSIGN_OR_RETURN(const Reading all, replica.Read({.optimizer_state = true}, unused));
@@ -165,6 +165,8 @@ absl::Status SeatIsTaken() {
                        "name or worker name, or open it with takeover");
 }
 
-absl::Status OpenIsLate() { return Fenced("this worker has opened the model again since"); }
+absl::Status OpenIsLate() {
+  return Fenced("this worker has opened the model again since it sent this request");
+}
 
 }  // namespace stepwell::server

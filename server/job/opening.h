@@ -15,17 +15,17 @@ namespace stepwell::server {
 // tensors.
 //
 // An imported model has no optimizer, and knows only the names and shapes of its tensors. Its first
-// worker says the rest, which this commits, as it does any changes to tables. Blocks.
+// worker supplies the rest. This function commits that, and any changes to tables. Blocks.
 absl::StatusOr<stored::Opened> PlanOpen(const v1::OpenRequest& request, const TensorList& declared,
                                         const Coordinator& coordinator, Committer& committer);
 
-// The answer, once that entry has been applied.
+// The answer to the Open, once that entry has been applied.
 v1::OpenResponse::Opened DescribeSeat(const std::string& worker, const stored::ModelHeader& header,
                                       const Coordinator& coordinator, uint64_t volume);
 
 // The refusal of a seat that a live worker in another process has.
 absl::Status SeatIsTaken();
-// The refusal of an Open that its process gave up, and that has come after that one's next.
+// The refusal of an Open that arrives after a later Open from the same process.
 absl::Status OpenIsLate();
 
 }  // namespace stepwell::server

@@ -64,9 +64,9 @@ class Presence {
     uint64_t process = 0;
     std::optional<absl::Time> heard;
     int held = 0;        // Its heartbeats that are being held.
-    uint64_t beats = 0;  // Those that have arrived.
-    uint64_t asked = 0;  // Rises to have them answered.
-    absl::Time due;      // With none held, it is taken for dead from this time on.
+    uint64_t beats = 0;  // Its heartbeats that have arrived.
+    uint64_t asked = 0;  // Raised to have the held heartbeats answered.
+    absl::Time due;      // If no heartbeat is held, it counts as dead from this time.
     absl::CondVar wake;
   };
 

@@ -24,8 +24,8 @@ absl::Status CheckOverrides(const v1::Push& push) {
   for (const v1::Override& each : push.overrides()) names += each.params_size();
   if (std::cmp_greater(push.overrides_size(), kMaxOverrides) || names > 2 * kMaxTensors) {
     return InvalidArgument("a push has at most ", kMaxOverrides,
-                           " overrides, which with its groups ", "give ", 2 * kMaxTensors,
-                           " names; join those that have the same options");
+                           " overrides, and its overrides and groups list at most ",
+                           2 * kMaxTensors, " names; join those that have the same options");
   }
   for (const v1::Override& each : push.overrides()) {
     RETURN_IF_ERROR(CheckKnown("the optimizer", each));

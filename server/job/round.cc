@@ -49,7 +49,8 @@ Round::Round(Context& context, Coordinator& coordinator, Committer& committer,
       committer_(committer),
       blobs_(blobs),
       workers_memory_(context.workspace.budget) {
-  touched_rows_.NoteWrite(coordinator.roster().step());  // There is no telling that none came last.
+  // Rows may have been written since the last step.
+  touched_rows_.NoteWrite(coordinator.roster().step());
 }
 
 absl::StatusOr<Round::Admission> Round::Admit(const v1::Session& session, v1::Push push,
@@ -87,7 +88,7 @@ absl::StatusOr<Round::Admission> Round::Admit(const v1::Session& session, v1::Pu
 
 absl::Status Round::Check(const v1::Session& session, v1::Push& push, const StagedValues& values) {
   RETURN_IF_ERROR(blobs_.Locate(session, push));
-  // Between steps they may not count, and are checked only if they do.
+  // Between steps, the changes may be ignored, so they are checked only once they are chosen.
   if (!push.between_steps()) RETURN_IF_ERROR(CheckChanges(push.attachments(), push.amendments()));
   const stored::Seat& seat = coordinator_.roster().seats().at(session.worker()).stored;
   RETURN_IF_ERROR(CheckRoomForChanges(seat.attachments(), push.attachments(), seat.worker()));
@@ -171,7 +172,8 @@ absl::Status Round::TakeStep(stored::Stepped stepped, std::string_view last_work
   RETURN_IF_ERROR(CheckRoomForMembers(coordinator_.roster(), stepped));
   RETURN_IF_ERROR(committer_.replica().AwaitBacklog());
   Committer::Step step{.stepped = std::move(stepped)};
-  // Only a pusher is sure to await the sync. Outside Sync, others may push meanwhile and share it.
+  // The sync is put off only if a push closed the round, since its call is sure to await it.
+  // Outside Sync, others may push meanwhile and share it.
   if (!last_worker.empty()) {
     step.syncing = HasLeases(coordinator_.roster().mode()) ? Replica::Syncing::kLater
                                                            : Replica::Syncing::kLaterIfLarge;

@@ -44,23 +44,25 @@ class Round {
   TouchedRows& touched_rows() { return touched_rows_; }
 
   // Puts a push of a current session in the round, unless it is a retry or too stale. One that
-  // comes between steps is committed at once. `room` is its refusal, if it needs room and there is
-  // none.
+  // comes between steps is committed at once. `room` is an error if the disk or memory is full, and
+  // is returned unless the push is a retry or too stale.
   absl::StatusOr<Admission> Admit(const v1::Session& session, v1::Push push,
                                   std::unique_ptr<StagedValues> values, const absl::Status& room);
 
-  // Takes the step if the round is complete. Returns whether it has closed, for better or worse.
-  // `last_worker` is the one whose push has just been admitted, if that is what has changed.
+  // Takes the step if the round is complete. Returns whether the round has closed, even if its step
+  // failed. `last_worker` is the one whose push has just been admitted, if that is what has
+  // changed.
   bool CloseIfReady(std::string_view last_worker = {});
 
   // Whether a push that was admitted has been committed. Fails if it never will be.
   absl::StatusOr<bool> IsCommitted(const v1::Session& session, uint64_t sequence) const;
 
-  // Follows the coordinator when a worker opens the model again, or finishes.
+  // Drops a worker's staged values. Call it when the coordinator has dropped that worker's push,
+  // because the worker opened the model again or finished.
   void Withdraw(const std::string& worker);
 
-  // Has the workers send their pushes again, since the model has other tables, and so other groups,
-  // than they were settled for.
+  // Drops the round, so that the workers send their pushes again. Call it when the model's tables
+  // have changed, since the pushes' groups were resolved for the old ones.
   void StartOver();
   // For a change that came with no round, so that the model does not count as idle.
   void NoteActivity() { pace_.idle_since = absl::Now(); }

@@ -6,8 +6,9 @@
 
 namespace stepwell::server {
 
-// Those of a client's `changes` that would make a difference to `model`, checked. One for a table
-// that the model lacks is InvalidArgument, unless it drops it or they come with an `opening`.
+// Checks a client's `changes`, and returns those that would make a difference to `model`. A change
+// to a table that the model lacks is InvalidArgument, except that it is ignored if it is a drop or
+// comes with an `opening`.
 absl::StatusOr<TableChanges> SelectTableChanges(const TableChanges& changes,
                                                 const Replica::Summary& model, bool opening);
 

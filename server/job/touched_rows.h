@@ -13,7 +13,7 @@ namespace stepwell::server {
 // holds a few megabytes at most, and is not stored. Not thread-safe.
 class TouchedRows {
  public:
-  // Remembers `rows` for `step`, and of the steps before it up to `earlier_steps`.
+  // Remembers `rows` for `step`, and keeps at most `earlier_steps` of the steps before it.
   void Add(uint64_t step, v1::Update::Touched rows, size_t earlier_steps);
   // Rows were written outside a step, so a client that holds `step` may or may not have them.
   void NoteWrite(uint64_t step) { earliest_held_ = step + 1; }

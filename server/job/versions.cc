@@ -13,7 +13,7 @@ absl::StatusOr<TensorListRef> CheckPublish(const v1::PublishRequest& request) {
   const uint32_t parts = std::max(request.parts(), 1U);
   if (parts > kMaxWorkers || request.part() >= parts) {
     return InvalidArgument("there is no part ", request.part(), " of ", parts, "; a version has ",
-                           "at most ", kMaxWorkers, ", which count from 0");
+                           "at most ", kMaxWorkers, " parts, numbered from 0");
   }
   if (request.version() >> 62 != 0) {
     return InvalidArgument("a version must be below 2^62, and ", request.version(), " is not");

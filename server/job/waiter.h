@@ -15,7 +15,7 @@
 namespace stepwell::server {
 
 // One call's wait for other workers. The server sets no deadline on it. The call sleeps until it is
-// woken, but for telling its client what it is waiting for: soon at first, and then once a second.
+// woken, except to tell its client what it is waiting for: soon at first, and then once a second.
 class Waiter {
  public:
   // Called with no lock held. An error ends the wait.
@@ -26,12 +26,12 @@ class Waiter {
                   std::function<bool()> is_cancelled = nullptr)
       : report_(std::move(report)), urgent_(urgent), is_cancelled_(std::move(is_cancelled)) {}
 
-  // Whether the client is known to have gone. It is for any thread, and does not block.
+  // Whether the client is known to have gone. Any thread may call it, and it does not block.
   bool IsCancelled() const { return is_cancelled_ && is_cancelled_(); }
 
-  // Lets go of `mu` until `changed` is signalled. Returns whether a report is due instead. In a
-  // `crowd` of calls that wait for the same, reports are spaced out so that all cost no more
-  // than 50.
+  // Lets go of `mu` until `changed` is signalled. Returns whether a report is due instead. `crowd`
+  // is the number of calls that wait for the same thing. Above 50, their reports are spaced out, so
+  // that together they cost no more than those of 50.
   bool Sleep(absl::Mutex& mu, absl::CondVar& changed, int crowd = 1)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu) {
     if (urgent_ != nullptr && *urgent_) return true;
@@ -45,13 +45,13 @@ class Waiter {
     return Interject(reason);
   }
 
-  // Reports at once. It is for any thread.
+  // Reports at once. Any thread may call it.
   absl::Status Interject(const std::string& reason) {
     const Turnstile::Turn turn(reports_);
     return report_(reason);
   }
 
-  // Sleeps and tells, so call it in a loop.
+  // Sleeps once, and reports if that is due. Call it in a loop that checks the condition.
   absl::Status Wait(absl::Mutex& mu, absl::CondVar& changed,
                     absl::FunctionRef<std::string()> reason) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu) {
     if (!Sleep(mu, changed)) return absl::OkStatus();

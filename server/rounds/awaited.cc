@@ -8,7 +8,8 @@
 
 namespace stepwell::server {
 
-// Workers that have not joined have no names yet. But if the others are ranks, so are they.
+// Workers that have not joined have no names yet. But if those present are named by rank, the
+// missing ranks are the absent ones.
 std::string DescribeAbsent(const std::vector<std::string>& present, size_t expected) {
   const std::set<std::string> names(present.begin(), present.end());
   std::vector<std::string> ranks;

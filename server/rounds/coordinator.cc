@@ -145,7 +145,8 @@ absl::Status Coordinator::Admit(const std::string& worker, v1::Push push) {
     }
   }
   const uint64_t staleness = StalenessOf(push);
-  // Only the lead works this out, and what it scales is journaled, so libm can do no harm here.
+  // pow may differ between machines. That is harmless, since only the lead computes it, and the log
+  // holds the scaled gradient.
   const double scale = std::pow(1 + static_cast<double>(staleness),
                                 -roster_.mode().asynchronous().staleness_exponent());
   round_.emplace(worker, Pending{std::move(push), staleness, scale, now_});
@@ -326,7 +327,8 @@ Coordinator::Turnout Coordinator::CountTurnout() const {
     return round_.contains(entry.first) || (IsLive(entry.second) && !field.HoldsBack(entry.second));
   });
   if (roster_.mode().has_elastic()) {
-    // Those that have finished will never make up the number. Those that have lapsed may.
+    // Finished workers lower the quorum, since they will never push. Lapsed workers do not, since
+    // they may come back.
     const size_t least = roster_.mode().elastic().min_workers();
     const size_t finished = roster_.joined() - roster_.working();
     return {able, std::max(std::min(least, able), Shortfall(least, finished))};

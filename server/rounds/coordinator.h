@@ -19,9 +19,9 @@ namespace stepwell::server {
 using Heard = absl::flat_hash_map<uint64_t, absl::Time>;
 
 // Decides which pushes make a step. It is a state machine: it does no I/O, sees no tensors and
-// reads no clock. What must last it only proposes, as a log entry, and takes in once its owner
-// has committed that. The open round is not stored, because after a crash the workers send their
-// pushes again. Not thread-safe.
+// reads no clock. It proposes each lasting change as a log entry, and applies the entry once its
+// owner has committed it. The open round is not stored, because after a crash the workers send
+// their pushes again. Not thread-safe.
 class Coordinator {
  public:
   enum class PushState { kUnknown, kInRound, kCommitted };
@@ -30,7 +30,7 @@ class Coordinator {
   struct Pending {
     v1::Push push;
     uint64_t staleness = 0;
-    double scale = 1;  // On its gradients.
+    double scale = 1;  // The factor for its gradients.
     absl::Time arrived;
 
     double weight() const { return push.has_weight() ? push.weight() : 1; }
@@ -60,7 +60,7 @@ class Coordinator {
   // In Sync, InvalidArgument if they are not those of the others.
   absl::Status Admit(const std::string& worker, v1::Push push);
 
-  // The step that the round makes, if it can close, short of what depends on tensors.
+  // The step that the round makes, if it can close, without the fields that depend on tensors.
   std::optional<stored::Stepped> PlanStep() const;
 
   // The same for a push that comes between steps, and so joins no round.
@@ -69,7 +69,7 @@ class Coordinator {
   // Forgets the round's pushes, when its step could not be committed.
   void AbortRound() { round_.clear(); }
 
-  // These take in what has been committed.
+  // These apply entries that have been committed.
   void Apply(const stored::LogEntry& entry);
   void Apply(const stored::Opened& opened);
   void Apply(const stored::Finished& finished);
@@ -98,15 +98,15 @@ class Coordinator {
   // How long until grace closes the round. Infinite if it is not running.
   absl::Duration GraceLeft() const;
 
-  // For Waiting messages: what the round waits for, and what a worker that is held back does.
+  // For Waiting messages: what the round waits for, and whom a worker that is held back waits for.
   std::string DescribeAwaited() const;
   std::string DescribeLaggards() const;
 
  private:
   // How far the workers of an Async run have come, counted in pushes.
   struct Field {
-    uint64_t floor = 0;    // One that lapses and comes back is not held to owe more than this.
-    uint64_t slowest = 0;  // Of the live ones.
+    uint64_t floor = 0;    // A worker that lapses and comes back counts as at least this far.
+    uint64_t slowest = 0;  // The slowest live worker's count.
     uint64_t limit = UINT64_MAX;
 
     uint64_t ClockOf(const Roster::Seat& seat) const {
@@ -122,7 +122,9 @@ class Coordinator {
   };
 
   struct TurnedAway {
-    uint64_t sequence = 0;  // Of the last: a stray copy must not count if the bound is raised.
+    // Of the latest such push. A late duplicate of it must not count, even if the bound has been
+    // raised.
+    uint64_t sequence = 0;
     uint64_t in_a_row = 0;
   };
 

@@ -81,7 +81,7 @@ absl::StatusOr<const Roster::Seat*> Roster::Find(const std::string& worker,
 void Roster::Apply(const stored::Opened& opened) {
   if (const bool afresh = NeedsNewRun(opened.worker(), opened.mode()); afresh || opened.new_run()) {
     for (auto& [worker, seat] : seats_) {
-      // One that has only lapsed may come back, and is welcome in any run of its mode.
+      // A worker that has only lapsed may come back, and is welcome in any run of its mode.
       if (afresh || !seat.working()) seat.stored.set_standing(kAbsent);
       seat.stored.clear_clock();
     }
@@ -105,8 +105,9 @@ void Roster::Apply(const stored::Opened& opened) {
 
 void Roster::Apply(const stored::Finished& finished) {
   seats_[finished.worker()].stored.set_standing(kFinished);
-  // A script that opens the model twice in a row races its peers' first close. Had it come a moment
-  // later it would have started the next run, so it does; otherwise it would train alone.
+  // A script that opens the model twice in a row may reopen it before its peers have closed it
+  // once. Had it reopened a moment later, it would have started the next run. Start that run now,
+  // or it would train alone.
   if (full() && Count(kActive) == 0 && Count(kReturning) > 0) {
     Restand(kFinished, kAbsent);
     Restand(kReturning, kActive);

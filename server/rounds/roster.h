@@ -83,7 +83,7 @@ class Roster {
   uint64_t last_session_;
   std::shared_ptr<const v1::Outcome> last_outcome_;
   v1::Outcome brief_outcome_;
-  uint64_t same_since_ = 0;  // The first step of those that have had the last one's contributors.
+  uint64_t same_since_ = 0;  // The step since which the contributors have not changed.
   Seats seats_;
   size_t joined_ = 0;
   size_t working_ = 0;

@@ -77,7 +77,7 @@ void AddStatusCalls(Service& service, const ModelOptions& options, PeerLink* lin
 }
 
 void AddMemoryLogCalls(Service& service, const ModelOptions& options) {
-  // The models know it only as an observer.
+  // The options hold the log as an observer, so that the lower folders need not include it.
   auto* log = dynamic_cast<MemoryLog*>(options.memory_observer);
   if (log == nullptr) return;
   service.AddStream({"/stepwell.memlog.v1.MemoryLog/", "Watch", Access::kAdmin},

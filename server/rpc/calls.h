@@ -19,14 +19,15 @@ namespace stepwell::server {
 void AddLeadCalls(Service& service, Catalog& catalog, PeerLink* link);
 void AddFollowerCalls(Service& service, Follower& follower, PeerLink& link);
 
-// For a copy that does not serve.
+// For a standby, which takes shipments and status calls, and refuses the rest.
 void AddStandbyCalls(Service& service, Copy& copy);
-// For any other server. `copy` is null without an arbiter.
+// For a server that is not a standby: switchovers, and shipments that it must refuse. `copy` is
+// null without an arbiter.
 void AddPrimaryCalls(Service& service, Copy* copy);
 // For a lead. `backups` is null without --backup-to.
 void AddBackupCalls(Service& service, Backups* backups);
 
-// What they have in common.
+// The rest is shared by the functions above.
 
 // GetCluster and GetStatus. `own_status` describes this server and the models that it leads.
 void AddStatusCalls(Service& service, const ModelOptions& options, PeerLink* link,
@@ -60,7 +61,7 @@ absl::Status ReadFirst(FrameStream& stream, Request& request) {
   return ClaimModel(stream.caller(), ModelOf(request));
 }
 
-// Serves a Step call, to the target that `find` gives for its session.
+// Serves a Step call. Its pushes go to the target that `find` returns for the call's session.
 absl::Status ServeSteps(
     FrameStream& stream, Context& context,
     absl::FunctionRef<absl::StatusOr<std::unique_ptr<StepTarget>>(const v1::Session&)> find);

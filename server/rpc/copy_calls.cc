@@ -33,7 +33,7 @@ void AddBackupCall(Service& service, const char* method, Backups* backups,
   service.AddUnary<Request>(
       {kClientCalls, method, Access::kAdmin},
       [=](const Request& /*request*/, Caller& caller) -> absl::StatusOr<Response> {
-        RETURN_IF_ERROR(caller.Claim(""));  // A backup has every model.
+        RETURN_IF_ERROR(caller.Claim(""));  // A backup holds every model.
         if (backups == nullptr) return InvalidArgument("the server has no --backup-to");
         return (backups->*act)();
       });
@@ -58,7 +58,8 @@ void AddStandbyCalls(Service& service, Copy& copy) {
 }
 
 void AddPrimaryCalls(Service& service, Copy* copy) {
-  if (copy != nullptr) AddShipCall(service, *copy);  // Which tells a deposed primary that it is.
+  // A deposed primary learns from this call that it has been replaced.
+  if (copy != nullptr) AddShipCall(service, *copy);
   service.AddUnary<v1::SwitchoverRequest>(
       {kClientCalls, "Switchover", Access::kAdmin},
       [copy](const auto& request, Caller& caller) -> absl::StatusOr<v1::SwitchoverResponse> {

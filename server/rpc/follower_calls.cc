@@ -13,8 +13,9 @@
 namespace stepwell::server {
 namespace {
 
-// It refuses only what is wrong with the values. If it cannot take a push for any other reason it
-// says nothing, since the lead, which the client turns to next, knows whether that matters.
+// Stages a follower's part of each push. It refuses only values that are invalid. If it cannot take
+// a push for another reason, it drops the push silently: the client calls the lead next, and only
+// the lead knows whether that matters.
 class PartTarget final : public StepTarget {
  public:
   PartTarget(Follower& follower, v1::Session session)

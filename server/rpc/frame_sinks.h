@@ -15,7 +15,8 @@
 
 namespace stepwell::server {
 
-// In the messages. Chunks are lent to gRPC, and stay pinned until it has sent them.
+// Puts the data in gRPC's messages. Chunks are lent to gRPC, and stay pinned until it has sent
+// them.
 class InlineSink final : public FrameSink {
  public:
   explicit InlineSink(FrameStream& stream) : stream_(stream) {}
@@ -34,7 +35,7 @@ class InlineSink final : public FrameSink {
   FrameEncoder encoder_;
 };
 
-// In shared memory. The client releases slots with a `Request`.
+// Puts the data in shared memory. The client releases each slot by sending a `Request`.
 template <typename Request>
 class SharedSink final : public FrameSink {
  public:
@@ -58,7 +59,7 @@ class SharedSink final : public FrameSink {
     while (!frame.last() && ring_.full()) {
       Request answer;
       ASSIGN_OR_RETURN(const bool more, stream_.Read(answer));
-      // Not a refusal, for a push has been committed.
+      // Any other code would tell the client that its push was refused, though it has committed.
       if (!more || !answer.released()) return Unavailable("a slot of an update was not released");
       ring_.NoteReleased();
     }
@@ -68,7 +69,7 @@ class SharedSink final : public FrameSink {
  private:
   FrameStream& stream_;
   SharedRing& ring_;
-  size_t filled_ = 0;  // Of the next slot.
+  size_t filled_ = 0;  // Bytes in the next slot.
 };
 
 }  // namespace stepwell::server

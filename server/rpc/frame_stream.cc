@@ -8,7 +8,8 @@
 namespace stepwell::server {
 namespace {
 
-// A client that goes closes its pipes, unless a child that it has forked holds them too.
+// How often a wait on a pipe checks that the call is still open. A client that dies closes its
+// pipes, but not if a child that it has forked holds them too.
 constexpr absl::Duration kPipePause = absl::Seconds(5);
 
 absl::Status Stopping() { return Unavailable("the server is stopping"); }
@@ -67,7 +68,7 @@ absl::Status FrameStream::Stage(const Slices& slices, StagedValues& values) {
 absl::Status FrameStream::Consume(absl::FunctionRef<absl::Status(Payload&)> consume) {
   observer_.OnReceived(decoder_.payload().size());
   absl::Status status = consume(decoder_.payload());
-  decoder_ = {};  // Or each waiting worker would hold on to a frame.
+  decoder_ = {};  // Otherwise each waiting worker would hold on to a frame.
   turn_.reset();
   return status;
 }

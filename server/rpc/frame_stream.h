@@ -24,8 +24,8 @@
 
 namespace stepwell::server {
 
-// One streaming call, as its handler sees it. For that handler's thread alone; reads and writes
-// block until the client has kept up or gone.
+// One streaming call, as its handler sees it. Only that handler's thread may use it. Reads and
+// writes block until the client has kept up or gone.
 class FrameStream {
  public:
   using RawRead = std::function<bool(grpc::ByteBuffer&)>;
@@ -44,7 +44,7 @@ class FrameStream {
   // Fails if the server is stopping, the client has gone, or its token no longer allows the call.
   absl::Status CheckOpen() const;
 
-  // Gives back the memory that is counted for frames, for a long call that has none.
+  // Stops counting frame buffers against the memory budget, for a long call that sends no frames.
   void CarryNoFrames() { overhead_.reset(); }
 
   // From now on messages go through these, and not through gRPC.
@@ -52,15 +52,16 @@ class FrameStream {
 
   // Reads the next message, leaving its data for Stage. False if the client has sent its last.
   absl::StatusOr<bool> Read(google::protobuf::MessageLite& message);
-  // The same in the middle of some values, when the client is known to have a frame ready.
+  // As Read, but first waits for a Traffic::Turn. Use it only when the client is known to have a
+  // frame ready, since other streams may be waiting for the turn.
   absl::StatusOr<bool> ReadInTurn(google::protobuf::MessageLite& message);
 
   // The data of the frame just read.
   Payload& payload() { return decoder_.payload(); }
 
-  // Has `consume` take in that data, and then lets go of it.
+  // Passes that data to `consume`, and then frees it.
   absl::Status Consume(absl::FunctionRef<absl::Status(Payload&)> consume);
-  // Adds the frame just read, whose slices these are, to `values`.
+  // Adds the frame just read to `values`. `slices` come from that frame's message.
   absl::Status Stage(const Slices& slices, StagedValues& values);
 
   // Stages the frame just read and all that follow it, and checks that they are complete.
@@ -70,14 +71,14 @@ class FrameStream {
   // Writes a message that has no data.
   absl::Status Write(const google::protobuf::MessageLite& message);
 
-  // One with its data. Not with pipes.
+  // Writes an encoded frame, with its data. Must not be called once pipes are in use.
   absl::Status WriteFrame(const grpc::ByteBuffer& frame);
 
   // Writes a whole update, with its data in the messages or wherever `sink` puts it.
   absl::Status Send(Reading reading, const v1::Encoding& encoding);
   absl::Status Send(Reading reading, const v1::Encoding& encoding, FrameSink& sink);
 
-  // A waiter that keeps the client told, with `Response`s that have `waiting` set.
+  // Returns a waiter that reports to the client, in `Response`s that have `waiting` set.
   template <typename Response>
   Waiter MakeWaiter();
 

@@ -53,7 +53,8 @@ class Fan {
     call.reader->Finish(&call.response, &call.status, &call);
   }
 
-  // In the order that the calls were started.
+  // Returns the answers in the order that the calls were started. Cancels the calls that are still
+  // open once `worth_waiting` returns false.
   std::vector<absl::StatusOr<Response>> Finish(absl::FunctionRef<bool()> worth_waiting) {
     for (size_t pending = calls_.size(); pending > 0;) {
       void* tag = nullptr;
@@ -140,7 +141,8 @@ class GrpcLink final : public PeerLink {
            options_.AddressOf(shard) != greeting_channels_[shard].address();
   }
 
-  // Silence counts against an address too: gRPC would take far longer to give it up.
+  // Whether the address in use still leads to `shard`. A greeting that timed out counts as no,
+  // because gRPC would take far longer to give up the connection.
   bool LeadsTo(size_t shard, const absl::StatusOr<peer::Greeting>& greeting) const {
     return greeting.ok() && greeting->shard() == shard &&
            std::cmp_less(shard, greeting->addresses_size()) &&
@@ -160,7 +162,8 @@ absl::Status ExplainPeerFailure(const absl::Status& status) {
   if (absl::IsDeadlineExceeded(status) || absl::IsCancelled(status)) {
     return Unavailable("it does not answer");
   }
-  if (absl::IsUnimplemented(status)) return Unavailable("the server there is not of a cluster");
+  if (absl::IsUnimplemented(status))
+    return Unavailable("the server there was started without --cluster or --arbiter");
   if (absl::IsUnavailable(status) && absl::StrContains(status.message(), "failed to connect")) {
     const bool handshake = absl::StrContains(status.message(), "andshake") ||
                            absl::StrContains(status.message(), "certificate");

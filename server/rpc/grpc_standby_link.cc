@@ -113,7 +113,8 @@ class GrpcStandbyLink final : public StandbyLink {
     std::unique_ptr<Call> call_;
   };
 
-  // Pings do this, so that no call lies unused for long enough to be broken unnoticed.
+  // Closes the idle call after a second, since an unused call could break unnoticed. Each ping
+  // calls this.
   void DropIdleCall() ABSL_LOCKS_EXCLUDED(mu_) {
     std::unique_ptr<Call> idle;
     const absl::MutexLock lock(&mu_);
@@ -128,7 +129,8 @@ class GrpcStandbyLink final : public StandbyLink {
   std::set<grpc::ClientContext*> calls_ ABSL_GUARDED_BY(mu_);
   bool cancelled_ ABSL_GUARDED_BY(mu_) = false;
   absl::Time idle_since_ ABSL_GUARDED_BY(mu_);
-  std::unique_ptr<Call> idle_ ABSL_GUARDED_BY(mu_);  // Last, since its end uses the others.
+  // Declared last, since its destructor uses the other members.
+  std::unique_ptr<Call> idle_ ABSL_GUARDED_BY(mu_);
 };
 
 }  // namespace

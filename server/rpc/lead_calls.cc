@@ -36,7 +36,7 @@ class ModelTarget final : public StepTarget {
   }
 
   absl::StatusOr<Reading> Fetch(const std::string& /*claim*/) override {
-    return InvalidArgument("a claim is for the other shards");
+    return InvalidArgument("this is the lead; send a claim to the other shards");
   }
 
  private:
@@ -154,7 +154,7 @@ absl::Status ServeUpload(Catalog& catalog, FrameStream& stream) {
   return stream.Write(v1::UploadResponse());
 }
 
-// A retry sends values that are not needed.
+// Reads to the end of the call. A retry's handler returns early, without reading its values.
 absl::Status DiscardRest(FrameStream& stream, google::protobuf::MessageLite& scratch) {
   for (bool more = true; more;) {
     ASSIGN_OR_RETURN(more, stream.Read(scratch));

@@ -10,7 +10,7 @@
 namespace stepwell::server {
 namespace {
 
-// The client knows what it will ask for, and says so by the size of the slots.
+// The client chooses the size of the shared memory's slots to suit its lookups.
 constexpr uint64_t kUsualSlots = 4;
 constexpr uint64_t kLargestAnswer = uint64_t{16} << 20;
 
@@ -36,7 +36,8 @@ absl::Status Serve(FrameStream& stream, Workspace& workspace, v1::LookupRequest&
     }
     if (!negotiated && frame.last()) {
       RETURN_IF_ERROR(CheckEncoding(frame.encoding()));
-      // The token was checked against the first message alone.
+      // The token was checked only against the first message, so later ones must not name another
+      // model.
       frame.clear_model();
       frame.clear_session();
       frame.clear_checkpoint();

@@ -7,8 +7,8 @@
 
 namespace stepwell::server {
 
-// Answers one lookup. The request has the fields of the stream's first message and of this lookup's
-// last.
+// Answers one lookup. The request is the lookup's last message, with the model, session and
+// checkpoint of the stream's first.
 using AnswerLookup =
     absl::FunctionRef<absl::StatusOr<Reading>(const v1::LookupRequest&, const RowQuery&)>;
 

@@ -23,7 +23,7 @@ template <typename T>
 using Owned = std::unique_ptr<T, void (*)(T*)>;
 using Certificates = Owned<STACK_OF(X509)>;
 
-// As many as can be read, in order.
+// The certificates in `pem`, in order, up to the first that cannot be read.
 Certificates ParseCertificates(const std::string& pem) {
   Certificates found(sk_X509_new_null(),
                      [](STACK_OF(X509) * all) { sk_X509_pop_free(all, X509_free); });
@@ -84,9 +84,10 @@ absl::Status PeerCertificates::Check(const grpc::ServerContext& call, Copies* co
   if (copies != nullptr) AddHostsOf(*copies, hosts);
   const bool passes =
       IsPeers(connection.second, PropertyOf(call, GRPC_X509_PEM_CERT_CHAIN_PROPERTY_NAME), hosts);
-  ERR_clear_error();  // Or this thread's next use of TLS would take them for its own.
+  ERR_clear_error();  // Otherwise this thread's next TLS call would report these errors as its own.
   if (!passes) {
-    if (copies != nullptr) copies->Doubt(0);  // It may be a lead that has only just joined.
+    // The caller may be a new copy of the lead, which the arbiter knows of.
+    if (copies != nullptr) copies->Doubt(0);
     return absl::PermissionDeniedError(
         "this call is for the cluster's servers, and needs a server's certificate that comes from "
         "--tls-peer-ca and names a host in --cluster, or a copy's --advertise");

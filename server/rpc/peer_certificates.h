@@ -17,9 +17,10 @@ class ServerContext;
 
 namespace stepwell::server {
 
-// Tells a cluster's servers from its clients, where certificates are all that either has to show. A
-// peer's is one that this server would accept on dialling a shard: it comes from the peers' CA, is
-// good for a server, and names the host of a shard or of one of its copies. Thread-safe.
+// Tells a cluster's servers from its clients, when they authenticate with certificates and no
+// tokens. A peer's certificate is one that this server would accept on dialling a shard: it comes
+// from the peers' CA, is good for a server, and names the host of a shard or of one of its copies.
+// Thread-safe.
 class PeerCertificates {
  public:
   // `ca` is a PEM file, which is read for each new connection, or kSystemRoots.
@@ -38,8 +39,9 @@ class PeerCertificates {
   const std::vector<std::string> hosts_;
 
   absl::Mutex mu_;
-  // The remote address and the certificate of each connection that has passed. So no step waits for
-  // a signature to be checked, and an open connection outlives a change of CA.
+  // The remote address and the certificate of each connection that has passed the check.
+  // Remembering them keeps signature checks out of steps, and lets an open connection outlive a
+  // change of CA.
   absl::flat_hash_set<std::pair<std::string, std::string>> passed_ ABSL_GUARDED_BY(mu_);
 };
 

@@ -16,7 +16,7 @@
 namespace stepwell::server {
 namespace {
 
-// For a client to answer a ping, or to acknowledge what was sent.
+// How long a client may take to answer a ping, or to acknowledge data.
 constexpr int kPatienceMs = 60'000;
 
 void Configure(grpc::ServerBuilder& builder, const Traffic& traffic) {
@@ -63,7 +63,7 @@ RpcServer::~RpcServer() {
   gate_.Close();
   server_->GetHealthCheckService()->Shutdown();
   service_.Drain();
-  // Deferred only if the system has no thread to give, which must not cost the last snapshot.
+  // If no thread can be started, this runs here, so that the last snapshot is still taken.
   std::future<void> stopped = std::async(std::launch::async | std::launch::deferred, [this] {
     server_->Shutdown(std::chrono::system_clock::now() + drain_time_);
     server_->Wait();
@@ -74,8 +74,9 @@ RpcServer::~RpcServer() {
 }
 
 absl::Status RpcServer::Listen(const HostPort& address) {
-  // Never undone. After a write that filled a socket, gRPC's own shutdown waits up to ten seconds
-  // for a poller, which would hold up the last snapshot for as long as `docker stop` allows.
+  // There is no matching grpc_shutdown, on purpose. After a write that filled a socket, gRPC's own
+  // shutdown waits up to ten seconds for a poller, which would hold up the last snapshot for as
+  // long as `docker stop` allows.
   grpc_init();
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();

@@ -23,10 +23,10 @@ class RpcServer {
   // For adding the calls of a lead or a follower, before Listen.
   Service& service() { return service_; }
 
-  // Fails if the address is taken or is not this machine's, with only the system's reason for a
-  // message.
+  // Fails if the address is taken or is not this machine's. The message is only the system's
+  // reason, so the caller should add the address.
   absl::Status Listen(const HostPort& address);
-  // Has the destructor give calls no time, for a server whose role has changed.
+  // Makes the destructor cancel calls almost at once, for a server whose role has changed.
   void SkipDraining() { drain_time_ = std::chrono::milliseconds(5); }
   int port() const { return gate_.port(); }
 

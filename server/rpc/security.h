@@ -13,7 +13,7 @@
 
 namespace stepwell::server {
 
-// Files, each empty if it is not used.
+// The files for TLS and tokens. A path is empty if that file is not used.
 struct SecurityOptions {
   bool tls() const { return !cert.empty(); }
   bool authenticated() const { return !tokens.empty() || !client_ca.empty(); }
@@ -35,10 +35,10 @@ class Security {
 
   const SecurityOptions& options() const { return options_; }
 
-  // Null if calls need none.
+  // Null if calls need no token.
   Tokens* tokens() const { return tokens_.get(); }
 
-  // Null unless certificates are all that tells a peer from a client.
+  // Null unless callers authenticate with certificates and no tokens.
   PeerCertificates* peer_certificates() const { return peer_certificates_.get(); }
 
   // For calling the other servers of a cluster.
@@ -57,11 +57,11 @@ class Caller {
   // `tokens` may be null, and must otherwise outlive the caller.
   Caller(Tokens* tokens, const std::string& authorization, Access needed);
 
-  // What they may do, if that includes this call.
+  // Returns what the caller's token allows. Fails if it does not allow this call.
   absl::StatusOr<Grant> Check() const;
 
-  // Says what the call is about, for this and every later check. Empty stands for no one model,
-  // which only a token without a prefix covers.
+  // Names the model that the call is about, and checks the token for it, as every later Check will.
+  // An empty name stands for all models, which only a token without a prefix covers.
   absl::Status Claim(const std::string& model);
   std::string model() const { return model_.value_or(""); }
 

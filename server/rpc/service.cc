@@ -79,7 +79,7 @@ absl::Status Service::CheckAddressee(const grpc::ServerContext& call) const {
   const std::string wanted = HeaderOf(call, kShardHeader);
   const std::string own = std::to_string(context_.options.shard);
   if (wanted.empty() || wanted == own) return absl::OkStatus();
-  // Clients of the first release look for the words that this starts with.
+  // Clients of the first release match the start of this message.
   return WithDetail(Unavailable("wrong server: this address leads to shard ", own),
                     v1::ErrorDetail::REASON_WRONG_SERVER);
 }
@@ -105,7 +105,8 @@ absl::Status Service::Serve(const std::string& name, grpc::ServerContext& call,
                             ? handler(stream)
                             : Unavailable("the server already has ", kMaxCalls, " calls under way");
   --calls_;
-  // A refusal is a read too: a deposed primary would take a client that has gone on for a liar.
+  // An error reveals state too, so it needs a current primary. A deposed one would tell a client
+  // that has moved on to later steps that its data is lost.
   if (!status.ok() && !absl::IsUnavailable(status) && !absl::IsCancelled(status) &&
       access != Access::kPeer) {
     RETURN_IF_ERROR(context_.Confirm());

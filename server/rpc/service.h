@@ -23,7 +23,7 @@ inline constexpr const char* kPeerCalls = "/stepwell.peer.Peer/";
 struct Method {
   const char* service;
   const char* name;
-  // Checked before anything is read. Which model a token covers is for the handler to Claim.
+  // Checked before anything is read. The handler checks the model, with Caller::Claim.
   Access access;
 };
 
@@ -36,7 +36,7 @@ struct Method {
 // registers its methods as generated code does, with the handlers in grpc::internal.
 class Service final : public grpc::Service {
  public:
-  // It runs on many threads at once, and may block.
+  // A handler runs on many threads at once, and may block.
   using Handler = std::function<absl::Status(FrameStream&)>;
 
   // `tokens` and `peers` may be null. All three must outlive the service.
@@ -45,15 +45,15 @@ class Service final : public grpc::Service {
 
   const Traffic& traffic() const { return traffic_; }
 
-  // These come before the server starts.
+  // Add all methods before the server starts.
   bool Has(const std::string& name) const { return routes_.contains(name); }
   void AddStream(const Method& method, Handler handler);
   // `answer(request, caller)` returns a StatusOr of the response.
   template <typename Request, typename Answer>
   void AddUnary(const Method& method, Answer answer);
 
-  // `remedy(failure, model)` gives the status for a call about a model that has failed. It may
-  // block.
+  // Called with the status and the model of each call that fails, and returns the status to send.
+  // It may block, for example to free memory so that the client can try again.
   using Remedy = std::function<absl::Status(const absl::Status&, const std::string&)>;
   void SetRemedy(Remedy remedy) { remedy_ = std::move(remedy); }
 
@@ -64,7 +64,7 @@ class Service final : public grpc::Service {
 
   // Refuses new calls and ends all waits.
   void Drain();
-  // `wake` makes the calls that are asleep look at their streams.
+  // Drain calls `wake`, which must wake the waiting calls so that they notice.
   void OnDrain(std::function<void()> wake) { on_drain_ = std::move(wake); }
 
  private:

@@ -7,11 +7,12 @@
 namespace stepwell::server {
 namespace {
 
-// Less data rides along in gRPC's messages for less than a second copy would cost.
+// Below this size, sending data in gRPC's messages costs less than copying it through shared
+// memory.
 constexpr uint64_t kLeastShared = uint64_t{64} << 10;
 
-// Small slots stay in cache, and large ones take fewer messages, so the client chooses within
-// these. There are enough of them for one side to fill while the other empties.
+// Small slots stay in cache, and large ones take fewer messages, so the client chooses a size
+// within these bounds. There are enough slots for one side to fill while the other empties.
 constexpr uint64_t kSmallestSlot = uint64_t{1} << 20;
 constexpr uint64_t kLargestSlot = uint64_t{8} << 20;
 constexpr uint64_t kMostSlots = 4;
@@ -23,7 +24,8 @@ bool MayKeep(uint32_t descriptor) {
 }  // namespace
 
 absl::Status SharedLane::Offer(uint64_t bytes, bool want_pipes, uint64_t preferred_slot_bytes) {
-  // Pipes make any model quicker, but where memory is tight its tensors need it more.
+  // Pipes speed up even a small model. But they come with a ring, and when memory is tight the
+  // tensors need that memory more.
   const bool worthwhile = bytes >= kLeastShared || (want_pipes && !stream_.is_tight());
   const uint64_t wanted = std::min(preferred_slot_bytes, bytes / kMostSlots);
   const uint64_t slot_bytes =

@@ -26,7 +26,8 @@ class SharedLane {
 
   bool has_memory() const { return ring_ != nullptr; }
 
-  // Deals with a message that is not a frame, and returns whether it was one of those.
+  // Handles `message` if it is about shared memory or pipes and carries no frame. Returns whether
+  // it was.
   template <typename Request>
   absl::StatusOr<bool> Negotiate(const Request& message, UsualBytes usual_bytes) {
     if (message.want_shared_memory()) {
@@ -35,11 +36,12 @@ class SharedLane {
     } else if (message.use_pipes()) {
       RETURN_IF_ERROR(UsePipes());
     }
-    // A release that comes here is one that the last answer did not need to wait for.
+    // A release can arrive here after the end of its update, and is then ignored.
     return message.want_shared_memory() || message.use_pipes() || message.released();
   }
 
-  // Has `consume` take in a frame's data, wherever that is. It may be the `last` of its request.
+  // Passes a frame's data to `consume`, from the message or from shared memory. `last` says whether
+  // the frame ends its request.
   template <typename Request>
   absl::Status Receive(const Request& frame, bool last,
                        absl::FunctionRef<absl::Status(Payload&)> consume) {

@@ -9,7 +9,7 @@
 namespace stepwell::server {
 namespace {
 
-// What a push is taken to have for each table.
+// An estimate of a push's rows for each table, for sizing shared memory.
 constexpr uint64_t kUsualRowBytes = uint64_t{3} << 20;
 
 }  // namespace

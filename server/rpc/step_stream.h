@@ -23,7 +23,8 @@ class StepTarget {
                                                       Waiter& waiter) = 0;
 
   virtual absl::StatusOr<Reading> Fetch(const std::string& claim) = 0;
-  // After a push that was only staged, and has `answer_ahead`. It ends if `check_open` fails.
+  // Waits for the step of a push that was only staged and has `answer_ahead`, and returns this
+  // shard's part of it. The wait ends if `check_open` fails.
   virtual absl::StatusOr<Reading> AnswerAhead(absl::FunctionRef<absl::Status()> /*check_open*/) {
     return Reading();
   }

@@ -84,7 +84,7 @@ absl::StatusOr<Tokens::Contents> Tokens::Parse(const std::string& text) {
     ++number;
     line = absl::StripAsciiWhitespace(line);
     if (line.empty() || line.front() == '#') continue;
-    // Taken for a comment, a prefix such as #team/ would leave the token with no limit.
+    // If a prefix such as #team/ were read as a comment, the token would cover every model.
     const size_t comment = line.find(" #");
     if (comment < line.size() - 2 && line[comment + 2] != ' ') {
       return InvalidArgument("line ", number, ": put a space after the # of a comment");
@@ -107,7 +107,7 @@ absl::StatusOr<Tokens::Contents> Tokens::Parse(const std::string& text) {
 absl::Status Tokens::Read() {
   const absl::StatusOr<std::string> text = ReadTextFile(path_);
   absl::StatusOr<Contents> contents = text.ok() ? Parse(*text) : text.status();
-  // Not naming the file, which may be tokens that were given in its place.
+  // The error leaves out the path, in case the user gave a token in its place.
   RETURN_IF_ERROR(Annotate(contents.status(), "cannot use the --tokens file"));
   const absl::MutexLock lock(&mu_);
   contents_ = *std::move(contents);

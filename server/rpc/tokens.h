@@ -22,7 +22,7 @@ struct Grant {
   bool Covers(const std::string& model) const { return model.starts_with(prefix); }
 
   Access role = Access::kRead;
-  std::string prefix;  // Of the names of the models that it is for.
+  std::string prefix;  // The token covers the models whose names start with this.
 };
 
 // The tokens of a file, which it reads again within a second of a change. No token is ever put in
@@ -34,14 +34,16 @@ class Tokens {
   // InvalidArgument, naming the line, unless the file has only lines of `TOKEN ROLE [PREFIX]`.
   static absl::StatusOr<std::unique_ptr<Tokens>> Load(const std::filesystem::path& path);
 
-  // Of the token in an Authorization header: "Bearer", or "Basic" with the token as the password.
+  // The digest of the token in an Authorization header: "Bearer", or "Basic" with the token as the
+  // password.
   static std::optional<Digest> DigestOf(const std::string& authorization);
 
   // Unauthenticated if there is no such token, and PermissionDenied if its role falls short. The
   // time taken does not depend on how much of a token is right.
   absl::StatusOr<Grant> Authorize(const std::optional<Digest>& token, Access needed);
 
-  // The first with the role `peer`, which this server shows to the others. Empty if there is none.
+  // The first token with the role `peer`, which this server shows to the others. Empty if there is
+  // none.
   std::string peer_token();
 
  private:
@@ -63,8 +65,8 @@ class Tokens {
   const std::filesystem::path path_;
   absl::Mutex mu_;
   Contents contents_ ABSL_GUARDED_BY(mu_);
-  absl::Status last_failure_;   // For Refresh alone.
-  Scheduler scheduler_{false};  // So that no call waits for a slow disk.
+  absl::Status last_failure_;   // Only Refresh uses it.
+  Scheduler scheduler_{false};  // Reads the file, so that no call waits for a slow disk.
   Alarm refresh_{scheduler_, Scheduler::Lane::kWatch, [this] { Refresh(); }};
 };
 

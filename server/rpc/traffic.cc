@@ -13,7 +13,7 @@
 namespace stepwell::server {
 namespace {
 
-// What is left for tensors of a limit of 1 GiB.
+// The memory for tensors under a --memory-limit of 1 GiB.
 constexpr uint64_t kAmpleMemory = uint64_t{896} << 20;
 constexpr uint64_t kMemoryPerTurn = uint64_t{16} << 20;
 constexpr absl::Duration kLongestTurn = absl::Seconds(1);
@@ -22,7 +22,8 @@ constexpr absl::Duration kLongestTurn = absl::Seconds(1);
 
 void Traffic::PrepareGrpc([[maybe_unused]] uint64_t tensor_memory) {
 #if GRPC_CPP_VERSION_MAJOR == 1 && GRPC_CPP_VERSION_MINOR == 51
-  // That way of reading ignores the cap on a connection's buffer, and keeps a frame's worth.
+  // gRPC's tcp_read_chunks experiment ignores the cap on a connection's read buffer, and keeps a
+  // whole frame's worth.
   if (tensor_memory < kAmpleMemory) setenv("GRPC_EXPERIMENTS", "-tcp_read_chunks", /*replace=*/0);
 #endif
 }

@@ -13,13 +13,13 @@ namespace stepwell::server {
 // Keeps the memory that gRPC holds for streams within a server's limit. gRPC's own quota would do
 // that by cancelling them. Thread-safe.
 //
-// Each stream is counted as overhead, so pushes spill to disk the sooner. That is enough unless
-// memory is tight, when a few hundred frames would fill it all. Then streams have small windows,
-// get small frames, and take turns to receive large ones.
+// Each stream is counted as overhead, so pushes spill to disk earlier. That is enough unless memory
+// is tight, when a few hundred frames would fill it all. Then streams have small windows, get small
+// frames, and take turns to receive large ones.
 class Traffic {
  public:
-  // The right to have gRPC gather one frame. It blocks until there is one. A turn that lasts long
-  // stops counting, so a slow or frozen client holds the others up only for a moment.
+  // The right to receive one frame. The constructor blocks until a turn is free. A turn that lasts
+  // long stops counting, so a slow or frozen client holds the others up only for a moment.
   class Turn {
    public:
     explicit Turn(Traffic& traffic);
@@ -32,7 +32,8 @@ class Traffic {
     std::list<absl::Time>::iterator lapse_;
   };
 
-  // For a server with that much memory for tensors. Once, before there is any other thread.
+  // Configures gRPC for a server with that much memory for tensors. Call it once, before any thread
+  // starts.
   static void PrepareGrpc(uint64_t tensor_memory);
 
   // `budget` must outlive it.
@@ -52,7 +53,8 @@ class Traffic {
 
   absl::Mutex mu_;
   absl::CondVar turn_ended_;
-  std::list<absl::Time> lapses_ ABSL_GUARDED_BY(mu_);  // Of the turns under way, in rising order.
+  // When each turn under way stops counting, in rising order.
+  std::list<absl::Time> lapses_ ABSL_GUARDED_BY(mu_);
 };
 
 }  // namespace stepwell::server

@@ -13,7 +13,8 @@
 namespace stepwell::server {
 namespace {
 
-// The values that one frame's deltas stand for. The client works on it while the next is encoded.
+// The most bytes of values that one frame's deltas may stand for. The cap lets the client apply one
+// frame while the next is encoded.
 constexpr size_t kMostCoveredByAFrame = 8 * kSpanBytes;
 
 class UpdateWriter {
@@ -58,7 +59,7 @@ class UpdateWriter {
     v1::Slice* slice = nullptr;  // In this frame, if the next chunk can extend it.
   };
 
-  // Sends what there is first, so that the client copies it while the disk works.
+  // Sends the frame so far before it waits, so that the client copies it while the disk works.
   absl::Status AwaitDurable(const Receipt& receipt) {
     if (receipt.durable()) return absl::OkStatus();
     if (frame_bytes_ > 0) RETURN_IF_ERROR(Flush());
@@ -103,7 +104,7 @@ class UpdateWriter {
     return slice;
   }
 
-  // `number` is the chunk's in the model.
+  // `number` is the chunk's index among all the model's chunks.
   absl::Status WriteChunk(Cursor& cursor, const BufferRef& chunk, size_t number,
                           const std::shared_ptr<NarrowedChunks>& narrowed) {
     const v1::DType held_as = cursor.spec.dtype();
@@ -196,7 +197,7 @@ class UpdateWriter {
   }
 
   absl::Status Flush() {
-    // First, so that a client that has its update finds it counted.
+    // Counted before it is sent, so that a client that has its update finds it in the metrics.
     observer_.OnSent(std::exchange(frame_bytes_, 0));
     RETURN_IF_ERROR(sink_.Send(frame_));
     frame_.Clear();

@@ -17,8 +17,8 @@ class FrameSink {
   // The most data that one frame takes. It is enough for any chunk.
   virtual size_t capacity() const = 0;
 
-  // Add to the next frame's data: bytes of a buffer as they are, or bytes for the caller to fill
-  // in.
+  // Both append to the next frame's data. Add takes `bytes`, which `owner` keeps alive. Extend
+  // returns space for the caller to fill.
   virtual void Add(std::span<const std::byte> bytes, const BufferRef& owner) = 0;
   virtual std::span<std::byte> Extend(size_t size) = 0;
 
