@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <filesystem>
 #include <memory>
 
 #include "base/check.h"
@@ -53,7 +54,7 @@ std::string Concatenate(const Input& input) {
 }
 
 std::vector<Target> AllTargets() {
-  std::vector<Target> all = {RequestTarget(), PeerTarget()};
+  std::vector<Target> all = {RequestTarget(), PeerTarget(), SharedMemoryTarget(), HttpTarget()};
   for (const auto& some : {TextTargets(), BinaryTargets()}) {
     all.insert(all.end(), some.begin(), some.end());
   }
@@ -67,6 +68,15 @@ bool Accepted(const absl::Status& status) {
     CheckFailed(__FILE__, __LINE__, "an error is typed and printable");
   }
   return status.ok();
+}
+
+size_t CountDescriptors(std::string_view prefix) {
+  size_t count = 0;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
+    std::error_code closed;
+    if (std::filesystem::read_symlink(entry, closed).native().starts_with(prefix)) ++count;
+  }
+  return count;
 }
 
 Piece PieceOf(Prototype prototype, uint8_t kind, uint8_t flags, const std::string& text) {

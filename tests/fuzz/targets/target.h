@@ -51,12 +51,17 @@ std::vector<Target> AllTargets();
 std::vector<Target> TextTargets();
 std::vector<Target> BinaryTargets();
 Target DeltaTarget();
+Target HttpTarget();
 Target LogTarget();
 Target PeerTarget();
 Target RequestTarget();
+Target SharedMemoryTarget();
 
 // Whether `status` is OK. Aborts if it blames the product itself, or is not safe to print.
 bool Accepted(const absl::Status& status);
+
+// How many of this process's descriptors have a link in /proc that starts with `prefix`.
+size_t CountDescriptors(std::string_view prefix);
 
 // A piece with the message of its kind, given in protobuf's text format.
 Piece PieceOf(Prototype prototype, uint8_t kind, uint8_t flags, const std::string& text);
