@@ -1,6 +1,7 @@
 """libFuzzer, under ASan and UBSan, on the request handlers and on each parser of outside bytes.
 
-An input that fails is kept in `build/fuzz-long/failures`, and the error says how to run it again.
+An input that fails is kept in `build/fuzz-long/failures`, and the output says how to run it again.
+`STEPWELL_FUZZ_TARGETS` may name the targets to run, with spaces between them.
 """
 
 import contextlib
@@ -72,7 +73,7 @@ class Fuzzer:
         log = self._log.read_text(errors="replace")
         again = f"STEPWELL_FUZZ_TARGET={self.target} {self._program} FILE"
         if self.process.returncode != 0:
-            return False, f"{log[-8000:]}\n{self.target} failed; run the input again: {again}"
+            return False, f"FAILED\n{log[-8000:]}\nRun the input again: {again}"
         edges = [int(count) for count in re.findall(r" cov: (\d+)", log[log.index("INITED") :])]
         runs = int(re.search(r"number_of_executed_units: (\d+)", log)[1])
         return True, (
@@ -82,9 +83,12 @@ class Fuzzer:
 
 
 def fuzz(folder, targets, seed, seconds):
-    """Runs one target on each core, and goes on past a failure so that one run shows them all."""
+    """Runs one target on each core, and prints each result as soon as the target ends.
+
+    It goes on past a failure, so that one run shows them all.
+    """
     FAILURES.mkdir(exist_ok=True)
-    waiting, running, results = list(targets), [], {}
+    waiting, running, failed = list(targets), [], []
     with contextlib.ExitStack() as stack:
         while waiting or running:
             while waiting and len(running) < len(os.sched_getaffinity(0)):
@@ -93,10 +97,11 @@ def fuzz(folder, targets, seed, seconds):
             time.sleep(1)
             for fuzzer in [fuzzer for fuzzer in running if fuzzer.is_done(seconds)]:
                 running.remove(fuzzer)
-                results[fuzzer.target] = fuzzer.result()
-    faults = [text for passed, text in results.values() if not passed]
-    assert not faults, "\n\n".join(faults)
-    return {target: results[target][1] for target in targets}
+                passed, text = fuzzer.result()
+                print(f"{fuzzer.target}: {text}", flush=True)
+                if not passed:
+                    failed.append(fuzzer.target)
+    assert not failed, f"these targets failed: {' '.join(failed)}"
 
 
 def seed_model_files(folder):
@@ -112,7 +117,20 @@ def all_targets():
     return [*MODEL_FILES, *listing.split()]
 
 
+def chosen_targets() -> list[str]:
+    """Those that STEPWELL_FUZZ_TARGETS names, each once, or else all of them."""
+    known = all_targets()
+    chosen = os.environ.get("STEPWELL_FUZZ_TARGETS", "").split()
+    for name in chosen:
+        if name not in known:
+            raise ValueError(f"STEPWELL_FUZZ_TARGETS: {name} is not one of {', '.join(known)}")
+    return list(dict.fromkeys(chosen)) or known
+
+
 def run(folder, seed, short):
     subprocess.run(["bash", "-euo", "pipefail", "-c", PREPARE], cwd=ROOT, check=True)
-    seed_model_files(folder)
-    return fuzz(folder, all_targets(), seed, seconds=10 if short else 600)
+    targets = chosen_targets()
+    if any(target in MODEL_FILES for target in targets):
+        seed_model_files(folder)
+    fuzz(folder, targets, seed, seconds=10 if short else 600)
+    return {"targets": len(targets)}
