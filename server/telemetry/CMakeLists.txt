@@ -1,6 +1,6 @@
 find_package(OpenSSL REQUIRED)
 find_package(prometheus-cpp CONFIG REQUIRED)
-# Of the replica folder it needs only Observer and Overview, which are headers.
+# Of the replica folder it needs only headers.
 stepwell_library(telemetry PUBLIC stepwell_proto prometheus-cpp::core absl::flat_hash_map
                  PRIVATE stepwell_net nlohmann_json::nlohmann_json OpenSSL::SSL)
 

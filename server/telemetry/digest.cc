@@ -82,13 +82,6 @@ bool IsStandby(const Overview& overview) {
   return !copies.empty() && copies[0].role() != v1::ReplicationStatus::ROLE_PRIMARY;
 }
 
-size_t CopiesInSync(const v1::ReplicationStatus& replication) {
-  return std::ranges::count_if(replication.copies(), [](const v1::ReplicationStatus::Copy& copy) {
-    return copy.role() == v1::ReplicationStatus::ROLE_PRIMARY ||
-           copy.role() == v1::ReplicationStatus::ROLE_IN_SYNC;
-  });
-}
-
 bool TakesBackups(const Overview& overview) {
   return overview.server.has_backup() && overview.shard == 0 && !IsStandby(overview);
 }

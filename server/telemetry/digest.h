@@ -38,9 +38,6 @@ std::string RoleLabel(v1::ReplicationStatus::Role role);
 // Whether the server has an arbiter, and is not its shard's primary.
 bool IsStandby(const Overview& overview);
 
-// How many of the copies have every change that was acknowledged, counting the primary.
-size_t CopiesInSync(const v1::ReplicationStatus& replication);
-
 // Whether backups are this server's job now. Other servers may have the same flags.
 bool TakesBackups(const Overview& overview);
 

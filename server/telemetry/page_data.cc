@@ -16,6 +16,7 @@
 #include "absl/time/clock.h"
 #include "base/errors.h"
 #include "proto/lateness.h"
+#include "server/replica/copies.h"
 #include "server/telemetry/digest.h"
 
 namespace stepwell::server {

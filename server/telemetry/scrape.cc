@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "server/replica/copies.h"
 #include "server/telemetry/digest.h"
 
 namespace stepwell::server {
