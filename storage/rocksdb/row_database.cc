@@ -24,8 +24,9 @@ namespace stepwell::storage {
 // quota's. A compaction must not stop the database: a flush that is about to start would then stay
 // in its queue for good, and Resume would wait for it.
 //
-// RocksDB 7.8 takes itself for stopped even once it is resumed. It then ends the process at an
-// ingestion, and Flush reports success without waiting. So neither is relied on after a stop.
+// RocksDB 7.8 still considers itself stopped after it has been resumed. An ingestion then ends the
+// process, and Flush reports success without waiting. So after a stop nothing is ingested, and
+// flushes are awaited separately.
 class RocksRows::Failures final : public rocksdb::EventListener {
  public:
   explicit Failures(rocksdb::Env& env) : files(rocksdb::NewSstFileManager(&env)) {
@@ -67,7 +68,8 @@ class RocksRows::Failures final : public rocksdb::EventListener {
   }
 
   std::atomic<bool> stopped = false;
-  // It starts no compaction that would leave less room than it is told to keep.
+  // Pauses compactions: RocksDB starts none that would leave less room than this manager is told to
+  // keep.
   const std::shared_ptr<rocksdb::SstFileManager> files;
 
  private:
@@ -78,7 +80,7 @@ class RocksRows::Failures final : public rocksdb::EventListener {
   absl::Status pause_ ABSL_GUARDED_BY(mu_);
 };
 
-// A snapshot, and not an iterator, since that would keep memtables and replaced files for as long.
+// It holds a RocksDB snapshot. An iterator would also keep memtables and replaced files alive.
 class RocksRows::Frozen final : public RowStore::View {
  public:
   Frozen(std::shared_ptr<RocksRows> rows, uint32_t number, int64_t unwanted_until)
@@ -134,8 +136,8 @@ class RocksRows::Rows final : public RowStore {
       std::ranges::transform(keys, slices.begin(), &TableKey::slice);
       std::vector<rocksdb::PinnableSlice> values(count);
       std::vector<rocksdb::Status> statuses(count);
-      // A block of rows is seldom wanted twice, but only a read that would cache those brings back
-      // the parts of an index that have left the cache.
+      // A block of rows is seldom wanted twice, so most reads bypass the cache. But only a read
+      // that fills the cache brings back the evicted parts of an index, so one batch in 32 does.
       rocksdb::ReadOptions options;
       options.fill_cache = batches_read_++ % 32 == 0;
       db->MultiGet(options, db->DefaultColumnFamily(), count, slices.data(), values.data(),
@@ -157,9 +159,13 @@ class RocksRows::Rows final : public RowStore {
     RETURN_IF_ERROR(AddTo(batch, rows));
     rocksdb::WriteOptions options;
     options.disableWAL = true;
-    options.no_slowdown = true;  // Or it would wait for good on a compaction that cannot be done.
+    options.no_slowdown = true;  // A stall would never end if compactions keep failing.
+    const auto write = [&] {
+      const absl::ReaderMutexLock lock(&rows_->ingest_mu_);
+      return db->Write(options, &batch);
+    };
     rocksdb::Status written;
-    while ((written = db->Write(options, &batch)).IsIncomplete()) {
+    while ((written = write()).IsIncomplete()) {
       RETURN_IF_ERROR(rows_->failures_->pause());
       absl::SleepFor(absl::Milliseconds(1));
     }
@@ -243,6 +249,7 @@ absl::Status RocksRows::Discard(uint32_t number) {
   ASSIGN_OR_RETURN(rocksdb::DB* const db, Writable());
   rocksdb::WriteOptions options;
   options.disableWAL = true;
+  const absl::ReaderMutexLock lock(&ingest_mu_);
   return FromRocks(db->DeleteRange(options, db->DefaultColumnFamily(), TableKey(number, 0).slice(),
                                    TableKey(number + 1, 0).slice()));
 }
@@ -288,7 +295,7 @@ absl::StatusOr<rocksdb::DB*> RocksRows::Writable() {
   return owned_.get();
 }
 
-// Once for what is running, and once for the flush that may be queued behind it.
+// Waits twice: for the work that is running, and for a flush that may be queued behind it.
 absl::Status RocksRows::AwaitBackgroundWork() {
   for (int wait = 0; wait < 2; ++wait) {
     RETURN_IF_ERROR(FromRocks(owned_->PauseBackgroundWork()));
@@ -318,7 +325,12 @@ absl::Status RocksRows::Flush() {
 }
 
 absl::Status RocksRows::Ingest(const std::vector<std::string>& paths) {
-  const absl::MutexLock lock(&mu_);  // Or another thread could resume it after a failure.
+  // The memtable must be empty. RocksDB 7.8 orders level 0 by sequence number, and its universal
+  // compaction may merge an ingested file with older ones. The old rows in the result would then
+  // count as newer than those in the memtable.
+  const absl::MutexLock no_writes(&ingest_mu_);
+  RETURN_IF_ERROR(Flush());
+  const absl::MutexLock lock(&mu_);  // Keeps other threads from resuming after a failure.
   rocksdb::IngestExternalFileOptions how;
   how.move_files = true;
 #if ROCKSDB_MAJOR < 9
@@ -347,7 +359,8 @@ absl::Status RocksRows::Restore(const RocksDisk::Path& directory) {
   return Open(std::move(copy), /*create=*/false);
 }
 
-// As rocksdb::Checkpoint, which fails where links give EPERM and syncs three more files.
+// This does the work of rocksdb::Checkpoint, which fails where links give EPERM and syncs three
+// more files.
 absl::StatusOr<std::string> RocksRows::Checkpoint(const RocksDisk::Path& directory) {
   std::string catalog;
   if (db_ == nullptr) return catalog;

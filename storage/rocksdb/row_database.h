@@ -16,7 +16,8 @@ class RocksRows final : public RowDatabase, public std::enable_shared_from_this<
   RocksRows(RocksEngine& engine, RocksDisk::Path parent, const RowUse& use);
   ~RocksRows() override;
 
-  // Before all else: starts from the rows of the record in `directory`, by linking its files.
+  // Starts from the rows of the record in `directory`, by linking its files. It must be the first
+  // call.
   absl::Status Restore(const RocksDisk::Path& directory);
   // Flushes, links the table files into `directory`, and returns the catalog that goes with them.
   absl::StatusOr<std::string> Checkpoint(const RocksDisk::Path& directory);
@@ -44,11 +45,13 @@ class RocksRows final : public RowDatabase, public std::enable_shared_from_this<
   RocksEngine& engine_;
   const RocksDisk::Path parent_;
   const std::shared_ptr<Failures> failures_;
+  // Writes to the memtable hold this shared, and an ingestion holds it exclusively.
+  absl::Mutex ingest_mu_ ABSL_ACQUIRED_BEFORE(mu_);
   absl::Mutex mu_;
   RowUse use_ ABSL_GUARDED_BY(mu_);
   RocksDisk::Scratch directory_ ABSL_GUARDED_BY(mu_);
   std::unique_ptr<rocksdb::DB> owned_ ABSL_GUARDED_BY(mu_);
-  std::atomic<rocksdb::DB*> db_ = nullptr;  // The same, for readers, who wait for no write.
+  std::atomic<rocksdb::DB*> db_ = nullptr;  // `owned_`, for readers that do not lock.
 };
 
 }  // namespace stepwell::storage

@@ -1,6 +1,7 @@
 // What RocksDB's records keep through power cuts and failed writes.
 
 #include "tests/storage/rocks_fixture.h"
+#include "tests/support/eventually.h"
 
 namespace stepwell::testing {
 namespace {
@@ -116,6 +117,23 @@ TEST_F(Durable, WritesToADiskThatStaysFullFailAndNeverHang) {
   ASSERT_OK(Put(*rows_, 0, 100, 'c'));
   ASSERT_OK(Snapshot("key", Sample(1, 64)));
   EXPECT_EQ(MarksOf("key").value(), std::string(100, 'c'));
+}
+
+TEST_F(Durable, ARowKeepsItsLatestValueWhenAnotherTablesFilesAreCompacted) {
+  // This file is too large to join the compaction, whose output therefore stays in level 0.
+  ASSERT_OK(Put(*rows_, 0, 4096, 'x', /*store=*/1));
+  ASSERT_OK(Put(*rows_, 0, 1, 'a'));
+  ASSERT_OK(Snapshot("state/1", Sample(1, 64)));
+  ASSERT_OK(Put(*rows_, 0, 1, 'b'));
+  for (int file = 0; file < 4; ++file) ASSERT_OK(Put(*rows_, 0, 512, 'y', /*store=*/1));
+  ASSERT_TRUE(Eventually([&] { return rows_->file_bytes() < 23 * kMiB; }));
+  ASSERT_OK(Snapshot("state/2", Sample(2, 64)));
+
+  // A scan merges all the files, but a read by id stops at the first that has the row.
+  char mark = 0;
+  const auto found = [&](size_t /*index*/, auto row) { mark = static_cast<char>(row.back()); };
+  ASSERT_OK(rows_->Store(0)->Read(std::vector<int64_t>{0}, found));
+  EXPECT_EQ(mark, 'b');
 }
 
 TEST_F(Durable, ARecordIsRefusedWithoutTheRowsThatItCounts) {

@@ -57,12 +57,14 @@ class RocksFixture : public ::testing::Test {
   FaultyDisk& disk() { return *disk_; }
 
   // More than 512 of them are ingested as a file.
-  static absl::Status Put(storage::RowDatabase& rows, int64_t first, int64_t count, char mark) {
+  static absl::Status Put(storage::RowDatabase& rows, int64_t first, int64_t count, char mark,
+                          uint32_t store = 0) {
     const std::vector bytes(kRowBytes, static_cast<std::byte>(mark));
     std::vector<storage::RowStore::Row> batch;
     for (int64_t id = first; id < first + count; ++id) batch.push_back({id, bytes});
     std::span<const storage::RowStore::Row> rest = batch;
-    return rows.Store(0)->WriteSorted(count * kRowBytes, [&] { return std::exchange(rest, {}); });
+    return rows.Store(store)->WriteSorted(count * kRowBytes,
+                                          [&] { return std::exchange(rest, {}); });
   }
 
   absl::Status Snapshot(const std::string& key, const SampleRecord& record) {
