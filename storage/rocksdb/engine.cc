@@ -78,15 +78,27 @@ rocksdb::Options RocksEngine::ForRows(const RowUse& use) const {
   options.target_file_size_base = 64 * kMiB;
   options.max_compaction_bytes = 256 * kMiB;
 
-  // Training rewrites rows at random. This style copies each far fewer times than levels do, and
-  // for that lets the files outgrow the rows by two fifths. Tables in memory do not wait for it:
-  // they start a new database, in a snapshot for which there is known to be room.
+  // A table in memory uses universal compaction, which seldom has to run: a snapshot, which has
+  // room reserved, starts a new database before old rows pile up. An open database cannot change
+  // its style, so these options also serve a table that has moved to disk, until its model is next
+  // loaded.
   options.compaction_style = rocksdb::kCompactionStyleUniversal;
   options.compaction_options_universal.max_size_amplification_percent = use.paged ? 40 : 200;
   options.compaction_options_universal.size_ratio = 20;
   options.compaction_options_universal.min_merge_width = 4;
   options.compaction_options_universal.allow_trivial_move = true;
   options.compaction_options_universal.incremental = true;
+  if (!use.paged) return options;
+
+  // Universal compaction now and then rewrites the whole database at once, and holds both copies
+  // until it ends. Levels replace a few files at a time. With each level a quarter of the next, old
+  // rows add about a third to the files, and a row is copied about as often as in the other style.
+  options.compaction_style = rocksdb::kCompactionStyleLevel;
+  options.level_compaction_dynamic_level_bytes = true;
+  options.max_bytes_for_level_multiplier = 4;
+  options.max_bytes_for_level_base = 512 * kMiB;
+  // Only a full level 0 holds up writes. These fixed limits would be too low for a large table.
+  options.soft_pending_compaction_bytes_limit = options.hard_pending_compaction_bytes_limit = 0;
   return options;
 }
 

@@ -20,10 +20,11 @@ class RocksEngine {
   rocksdb::Options ForItems() const;
   rocksdb::Options ForRows(const RowUse& use) const;
 
-  // An open database counts in Stats, and its loan in the bound on memory, until it leaves.
+  // Between Join and Leave, a database counts in Stats, and its loan may raise the bound on memory.
   void Join(rocksdb::DB& db, uint64_t lent_bytes);
   void Leave(rocksdb::DB& db);
-  // Gives a database that has joined the loan and the options for another use, if it can.
+  // Changes the loan of a database that has joined, and those of its options that can change while
+  // it is open. Failures are ignored.
   void Retune(rocksdb::DB& db, const RowUse& use);
   VolumeStats Stats() const;
   bool MemtablesAreFull() const { return memtables_->memory_usage() > memtables_->buffer_size(); }

@@ -86,6 +86,21 @@ TEST_F(Bounded, AHundredModelsShareTheirMemoryAndTakeFewDescriptors) {
   EXPECT_LT(descriptors() - before, 100 * 24);
 }
 
+TEST_F(Bounded, CompactingDropsOldRowsFromALoneFileInEitherStyle) {
+  for (const bool paged : {false, true}) {
+    rows_ = store_->OpenRows("", {.paged = paged}).value();
+    ASSERT_OK(Put(*rows_, 0, 100, 'a'));
+    {
+      const auto view = rows_->Store(0)->Freeze();  // It makes the flush keep both versions.
+      ASSERT_OK(Put(*rows_, 0, 100, 'b'));
+      ASSERT_OK(Snapshot("key", Sample(1, 64)));
+      ASSERT_GT(rows_->file_bytes(), 200 * kRowBytes);
+    }
+    ASSERT_OK(rows_->Compact());
+    EXPECT_LT(rows_->file_bytes(), 110 * kRowBytes);
+  }
+}
+
 TEST_F(Bounded, WhatACrashLeftIsSwept) {
   ASSERT_OK(Sample(1).Save(*store_, "key"));
   std::filesystem::create_directory(directory() / "_1_1");
