@@ -41,16 +41,15 @@ class DraftCopy final : public RecordCopy {
   absl::Status Append(int file, std::span<const std::byte> bytes) override {
     if (std::exchange(current_, file) != file) {
       RETURN_IF_ERROR(FinishFile());
-      // A new name, since writing through a link would change another record's file.
-      const RocksDisk::Path path = *draft_ / files_.files(file).name();
-      if (disk_.env.FileExists(path).ok()) return InvalidArgument("a file was sent twice");
+      ASSIGN_OR_RETURN(const RocksDisk::Path path, UnusedPathOf(file));
       RETURN_IF_ERROR(FromRocks(disk_.env.NewWritableFile(path, &writing_, {})));
     }
     return FromRocks(writing_->Append(AsSlice(bytes)));
   }
 
   absl::Status Share(int file, const std::string& key) override {
-    return target_.share(key, files_.files(file).id(), *draft_ / files_.files(file).name());
+    ASSIGN_OR_RETURN(const RocksDisk::Path path, UnusedPathOf(file));
+    return target_.share(key, files_.files(file).id(), path);
   }
 
   absl::Status Commit() override {
@@ -65,6 +64,13 @@ class DraftCopy final : public RecordCopy {
   }
 
  private:
+  // An existing file may be a link, and writing through it would change another record's file.
+  absl::StatusOr<RocksDisk::Path> UnusedPathOf(int file) const {
+    RocksDisk::Path path = *draft_ / files_.files(file).name();
+    if (disk_.env.FileExists(path).ok()) return InvalidArgument("a file was sent twice");
+    return path;
+  }
+
   absl::Status FinishFile() {
     const std::unique_ptr<rocksdb::WritableFile> file = std::move(writing_);
     if (!file) return absl::OkStatus();

@@ -11,7 +11,7 @@
 
 namespace stepwell::storage {
 
-// Of the record in `directory`, with no key.
+// Lists the files of the record in `directory`. The result's key is left empty.
 absl::StatusOr<stored::RecordFiles> ListRecordFiles(RocksDisk& disk,
                                                     const RocksDisk::Path& directory);
 

@@ -81,5 +81,15 @@ TEST_F(RocksCopies, OneThatLacksAFileOrNamesAPathLeavesNothing) {
   EXPECT_THAT(Files(), ::testing::IsEmpty());
 }
 
+TEST_F(RocksCopies, SharingAFileTwiceIsRefusedAndLeavesItsSourceWhole) {
+  ASSERT_OK(Sample(1).Save(*store_, "base"));
+  ASSERT_OK_AND_ASSIGN(stored::RecordFiles files, store_->ListFiles("base"));
+  files.set_key("copy");
+  ASSERT_OK_AND_ASSIGN(const auto copy, store_->BeginCopy(files));
+  ASSERT_OK(copy->Share(0, "base"));
+  EXPECT_THAT(copy->Share(0, "base"), FailsWith(absl::StatusCode::kInvalidArgument, "twice"));
+  EXPECT_OK(Sample(1).Compare(*store_, "base"));
+}
+
 }  // namespace
 }  // namespace stepwell::testing
