@@ -23,8 +23,9 @@ namespace {
 
 // A smaller write gains nothing by bypassing the page cache.
 constexpr size_t kDirectBytes = size_t{256} << 10;
-// The first write to a block that is only reserved has metadata to sync. So a file that grows by no
-// more than this, as it does for small writes, is filled with real zeros.
+// The first write to a block that fallocate has reserved changes metadata, which the next sync must
+// then write too. So when a file grows by at most this much, as it does for small writes, its new
+// blocks are filled with real zeros.
 constexpr uint64_t kFilledBytes = uint64_t{1} << 20;
 
 absl::Status FromErrno(int error, const char* action, const FileSystem::Path& path) {
@@ -102,7 +103,7 @@ class PosixFile final : public File {
         continue;
       }
       RETURN_IF_ERROR(FromErrno(error, "write", path_));
-      // The disk starts now, so that the sync has less to wait for.
+      // Starts writing back now, so that the sync has less to wait for.
       if (large && !direct_) sync_file_range(fd_, offset, put, SYNC_FILE_RANGE_WRITE);
       offset += put;
       bytes -= put;
@@ -115,12 +116,12 @@ class PosixFile final : public File {
     ASSIGN_OR_RETURN(const uint64_t old, Size());
     if (size <= old) return SetSize(size);
     const int error = ErrnoOf([&] { return fallocate(fd_, 0, old, size - old); });
-    if (error == EOPNOTSUPP) return SetSize(size);
+    if (error == EOPNOTSUPP || error == ENOSYS) return SetSize(size);
     absl::Status status = FromErrno(error, "extend", path_);
     if (status.ok() && size - old <= kFilledBytes) {
       status = Write(old, std::vector<std::byte>(size - old));
     }
-    if (!status.ok()) SetSize(old).IgnoreError();  // It may have taken all the room there was.
+    if (!status.ok()) SetSize(old).IgnoreError();  // Frees any blocks that it did get.
     return status;
   }
 
@@ -179,7 +180,8 @@ class PosixFileSystem final : public FileSystem {
   absl::Status MakeDirectory(const Path& path) override {
     const Path parent = path.has_parent_path() ? path.parent_path() : ".";
     if (access(path.c_str(), F_OK) == 0) {
-      // Whoever made it may have died before the sync. A parent that is not ours needs none.
+      // The process that made the directory may have died before it synced the parent. A parent
+      // that we cannot write to needs no sync, since we cannot have made the directory.
       return access(parent.c_str(), R_OK | W_OK) == 0 ? SyncDirectory(parent) : absl::OkStatus();
     }
     if (errno == ENOENT && parent != path) RETURN_IF_ERROR(MakeDirectory(parent));

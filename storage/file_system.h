@@ -32,7 +32,7 @@ class File {
   // A failure may leave a prefix written. A large write of whole blocks, from memory that is
   // aligned to a block, bypasses the page cache where the file system allows that.
   virtual absl::Status Write(uint64_t offset, std::span<const std::byte> bytes) = 0;
-  // The same for several pieces, back to back.
+  // As Write, for several pieces that lie back to back in the file.
   virtual absl::Status WritePieces(uint64_t offset,
                                    std::span<const std::span<const std::byte>> pieces);
   // Cuts the file, or extends it with zeros and reserves their room where the file system can.
@@ -85,12 +85,12 @@ class FileSystem {
   CpuDevice write_buffers_{uint64_t{8} << 20};
 };
 
-// The machine's own. What it creates is private to the user. `on_no_direct_io` is called the first
-// time that direct I/O is refused, on any thread.
+// The real file system. Its files and directories are private to the user. `on_no_direct_io` is
+// called the first time that direct I/O is refused, on any thread.
 std::unique_ptr<FileSystem> NewPosixFileSystem(std::function<void()> on_no_direct_io = [] {});
 
-// Keeps a directory from any other holder, in this process or another, without writing to it. Does
-// not wait: fails with Unavailable if the directory is taken.
+// Locks a directory against any other holder, in this process or another, without writing to it.
+// Does not wait: fails with Unavailable if the directory is already locked.
 using DirectoryLock = std::shared_ptr<const void>;
 absl::StatusOr<DirectoryLock> LockDirectory(const FileSystem::Path& directory);
 
