@@ -15,10 +15,11 @@ namespace stepwell::storage {
 // What a RowDatabase will be used for.
 struct RowUse {
   bool read_only = false;
-  // Steps read and write it, and not only snapshots.
+  // Whether a table is on disk, so that steps read and write the database. Otherwise only snapshots
+  // write to it.
   bool paged = false;
-  // Memory that the caller has set aside for it. While any database is open with such a loan, the
-  // bound that all share is higher by the largest.
+  // Memory that the caller has reserved for the database. The bound that all databases share is
+  // raised by the largest such loan among those that are open.
   uint64_t lent_bytes = 0;
 };
 
@@ -34,10 +35,10 @@ class RowDatabase {
   // The size of its files, with the old versions of rows that they still have. Does no I/O.
   virtual uint64_t file_bytes() const { return 0; }
 
-  // These change only its speed and its size.
+  // SetUse, Discard and Compact affect only the database's speed and size.
 
   virtual void SetUse(const RowUse& /*use*/) {}
-  // For a store that will never be read again.
+  // Frees the rows of a store that will never be read again.
   virtual absl::Status Discard(uint32_t /*number*/) { return absl::OkStatus(); }
   // Rewrites its files, with no old version of any row but those that a view still shows.
   virtual absl::Status Compact() { return absl::OkStatus(); }
@@ -74,9 +75,9 @@ class RecordCopy {
 // the rows that were written since, and the tensors whose Manifest.versions differ.
 class RecordStore : public Recorder {
  public:
-  // A working copy of the rows of record `key`, or for an empty key of none. Opening it takes no
-  // time in proportion to them. Writes to it are durable only through RecordRows. It may outlive
-  // the record and this store. For an empty key, this does no I/O and cannot fail.
+  // Opens a working copy of the rows of record `key`, in a time that does not depend on their
+  // number. An empty key gives an empty database, which does no I/O and cannot fail. Writes become
+  // durable only through RecordRows. The copy may outlive the record and this store.
   virtual absl::StatusOr<std::shared_ptr<RowDatabase>> OpenRows(const std::string& key,
                                                                 const RowUse& use = {}) = 0;
 
@@ -87,8 +88,9 @@ class RecordStore : public Recorder {
   // Reads all of a record, and checks it. DataLoss if it is damaged.
   virtual absl::Status Verify(const std::string& key) = 0;
 
-  // These move a record between servers, in files that records may share. The first two take no
-  // time in proportion to its size. InvalidArgument if `files` could not be any record's.
+  // These move a record between servers as files, which records may share. ListFiles and Hold take
+  // no time in proportion to the record's size. BeginCopy fails with InvalidArgument if no record
+  // could have those `files`.
   virtual absl::StatusOr<stored::RecordFiles> ListFiles(const std::string& key) = 0;
   virtual absl::StatusOr<std::unique_ptr<HeldRecord>> Hold(const std::string& key) = 0;
   virtual absl::StatusOr<std::unique_ptr<RecordCopy>> BeginCopy(

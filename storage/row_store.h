@@ -46,10 +46,10 @@ class RowStore {
   virtual absl::Status Read(std::span<const int64_t> ids,
                             absl::FunctionRef<void(size_t, Bytes)> found) = 0;
 
-  // All of them, or none.
+  // Writes all of `rows`, or none of them.
   virtual absl::Status Write(std::span<const Row> rows) = 0;
 
-  // After a failure, any of them may be gone, if there were over a few thousand.
+  // Erases rows in batches, so a failure may leave some of them erased.
   absl::Status Erase(std::span<const int64_t> ids) {
     std::vector<Row> rows;
     for (const int64_t id : ids) {
@@ -70,8 +70,8 @@ class RowStore {
     }
   }
 
-  // Does no I/O. Of a row that last changed at step `unwanted_until` or before, the view may show
-  // nothing, or an older version.
+  // Returns a view of the rows as they are now, and does no I/O. If a row last changed at step
+  // `unwanted_until` or before, the view may leave it out or show an older version.
   virtual std::unique_ptr<View> Freeze(int64_t unwanted_until) = 0;
   std::unique_ptr<View> Freeze() { return Freeze(-1); }
 };

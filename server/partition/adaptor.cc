@@ -18,7 +18,7 @@
 namespace stepwell::server {
 namespace {
 
-// After a step that has used those `slots`.
+// After a step: marks its `slots` as no longer fresh, and puts the chunk's buffers to rest.
 void Settle(const optim::SlotSpecs& slots, Chunk& chunk) {
   for (const optim::SlotSpec& spec : slots) {
     if (optim::Slot* slot = chunk.state.Find(spec.name)) slot->fresh = false;
@@ -136,7 +136,7 @@ void OptimizerAdaptor::Equip(uint32_t tensor, const v1::Tensor& spec, size_t ind
                                    .fresh = true});
       slot = &chunk.state.slots.back();
     }
-    // Also for a slot left over from a step that was refused, whose options may have been others.
+    // A fresh slot may be left over from a refused step with other options, so it is filled again.
     if (slot->fresh) std::ranges::fill(slot->values->as<float>(), wanted.initial_value);
     device.Rest(*slot->values);
   }

@@ -17,8 +17,8 @@ namespace stepwell::server {
 
 using optim::Chunk;
 
-// Applies one step's hyperparameters to a model: it does for every SimpleOptimizer what they all
-// leave out, which is groups, the life of their state, and devices. Immutable.
+// Applies one step's hyperparameters to a model. It handles what the optimizers leave out:
+// parameter groups, the creation of optimizer state, and devices. Immutable.
 class OptimizerAdaptor {
  public:
   // InvalidArgument if a hyperparameter is out of range, or the groups do not fit `tensors`.
@@ -38,7 +38,7 @@ class OptimizerAdaptor {
   const optim::SlotSpecs& slots(uint32_t tensor, const v1::Tensor& spec) const {
     return spec.shape().size() < 2 ? RuleFor(tensor).vector_slots : RuleFor(tensor).matrix_slots;
   }
-  // Null if it is stepped chunk by chunk.
+  // The parameter's optimizer if that needs the whole tensor. Null if it steps chunk by chunk.
   const optim::WholeTensorOptimizer* whole(uint32_t tensor) const { return RuleFor(tensor).whole; }
 
   // Whether Equip would have nothing to do.
@@ -49,8 +49,8 @@ class OptimizerAdaptor {
   void Equip(uint32_t tensor, const v1::Tensor& spec, size_t index, Chunk& chunk,
              const Origin& origin) const;
 
-  // Gives other `values` to a parameter's chunk that nobody else holds. Where they differ, state
-  // that would bring the old ones back starts afresh.
+  // Replaces the values of a parameter's chunk, which nobody else may hold. For each element that
+  // changes, it resets any optimizer state that would bring the old value back.
   void SetValues(uint32_t tensor, Chunk& chunk, BufferRef values) const;
 
   // Takes step number `count` of this parameter or table on an equipped chunk that nobody else
@@ -58,11 +58,11 @@ class OptimizerAdaptor {
   [[nodiscard]] bool Step(uint32_t tensor, uint64_t count, Chunk& chunk,
                           std::span<const float> gradient,
                           const optim::Scalars* scalars = nullptr) const;
-  // The same for all the `chunks` of a parameter that is stepped whole.
+  // As Step, for all the `chunks` of a parameter that is stepped whole.
   [[nodiscard]] bool StepWhole(uint32_t tensor, const v1::Tensor& spec, uint64_t count,
                                std::span<Chunk> chunks, optim::WholeTensor::GradientOf gradient,
                                ComputePool& pool) const;
-  // Comes after either, on every shard.
+  // Updates the optimizer's scalars. Every shard calls it after Step or StepWhole.
   void Advance(uint32_t tensor, uint64_t count, optim::Scalars& scalars) const;
 
  private:

@@ -37,7 +37,7 @@ std::vector<uint32_t> CopiesOf(const Named& named, const TensorList& tensors) {
   return copies;
 }
 
-// In the same order on every shard.
+// The pairs of tensors that `adoption` ties, in the same order on every shard.
 std::vector<std::pair<uint32_t, uint32_t>> TiesOf(const stored::Uploaded& adoption,
                                                   const TensorList& tensors) {
   std::vector<std::pair<uint32_t, uint32_t>> ties;
@@ -61,7 +61,8 @@ absl::Status VisitChunks(DensePartition& dense, uint32_t index,
   return absl::OkStatus();
 }
 
-// Those of the shards add up to one that does not depend on where the tensor is cut.
+// A digest of this shard's part of a tensor. The sum over all shards does not depend on where the
+// tensor is cut.
 absl::StatusOr<uint64_t> DigestOfPart(DensePartition& dense, uint32_t index) {
   uint64_t sum = 0;
   RETURN_IF_ERROR(VisitChunks(dense, index, [&](const Buffer& chunk, uint64_t number) {

@@ -27,7 +27,7 @@ class BlobWriter {
   // `attachments` are those of the call, and have been checked.
   BlobWriter(storage::Recorder& recorder, std::string key, Attachments attachments);
 
-  // With where their contents will be.
+  // The attachments, each with the blob and the offset at which its contents will be.
   const Attachments& attachments() const { return manifest_.attachments(); }
   // The size of the contents that are to come.
   uint64_t bytes() const { return bytes_; }
@@ -61,7 +61,8 @@ class BlobReader {
   static absl::StatusOr<BlobReader> Open(storage::Recorder& recorder, Device& device,
                                          Attachments& attachments);
 
-  // Gives `use` the framed contents of the next of those, in pieces of at most a chunk. Blocks.
+  // Gives `use` the framed contents of `attachment`, in pieces of at most a chunk. Attachments must
+  // be read in the order that Open gave them. Blocks.
   absl::Status Read(const v1::Attachment& attachment, Use use);
 
  private:

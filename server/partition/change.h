@@ -15,9 +15,9 @@
 
 namespace stepwell::server {
 
-// What a log entry does to a replica's partitions, in the two halves that a commit comes between.
-// The first can fail, and leaves nothing that a reader could see; the second cannot fail. The same
-// code serves a live change and a replay.
+// What a log entry does to a replica's partitions. Prepare comes before the commit: it can fail,
+// and changes nothing that a reader could see. Apply comes after the commit, and cannot fail. The
+// same code serves a live change and a replay.
 class Change {
  public:
   // New parameters are promised `slots` slots of optimizer state. `entry` must outlive the change.
@@ -28,8 +28,8 @@ class Change {
 
   std::span<const BufferRef> chunks() const { return chunks_; }
 
-  // The first half, in this order. Preparing the dense partition again, as it must be if a reader
-  // has pinned it since, cannot fail.
+  // Call both, in this order. If a reader pins the dense partition afterwards, prepare that
+  // partition again; the repeat cannot fail.
   absl::Status Prepare(DensePartition& dense, Workspace& workspace);
   absl::Status Prepare(TableSet& tables, Workspace& workspace);
 
@@ -48,9 +48,9 @@ class Change {
   std::vector<RowBatch> rows_;
   MemoryBudget::Reservation rows_memory_;
   std::optional<MemoryBudget::Overhead> set_values_;
-  TensorListRef tensors_;  // The model's, before.
+  TensorListRef tensors_;  // The model's tensors before the change.
   std::optional<OptimizerAdaptor> adaptor_;
-  size_t dense_chunks_ = 0;  // The rest are rows.
+  size_t dense_chunks_ = 0;  // How many of `chunks_` are of dense tensors. The rest are rows.
   TensorListRef upload_;
   TensorListRef amended_;
   std::optional<NewVersion> version_;

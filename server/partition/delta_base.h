@@ -29,7 +29,7 @@ class DeltaBases {
   // Releases them all, and returns whether that freed any of the budget.
   bool Release() ABSL_LOCKS_EXCLUDED(mu_);
 
-  // Whether the budget is too full to keep more than the fewest.
+  // Whether memory is so short that each model should keep only its fewest bases.
   bool crowded() const { return budget_.reserved() > budget_.limit() / 4 * 3; }
   // How many spans have been encoded.
   uint64_t encodings() const { return encodings_; }
@@ -60,7 +60,7 @@ class DeltaBase {
   DeltaBase(DeltaBases& all, std::vector<BufferRef> chunks)
       : all_(all), chunks_(std::move(chunks)) {}
 
-  // Null if it lacks that one, as it does all once it is released.
+  // Null if the base lacks that chunk. A released base lacks them all.
   BufferRef Chunk(size_t number) const ABSL_LOCKS_EXCLUDED(mu_);
   // Whether `chunks` are its own from number `first` on, which shows that they have not changed.
   bool Has(size_t first, std::span<const BufferRef> chunks) const ABSL_LOCKS_EXCLUDED(mu_);

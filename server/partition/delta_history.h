@@ -23,7 +23,7 @@ struct DeltaOffer {
 
   std::shared_ptr<DeltaBase> base;
   std::vector<bool> covered;
-  uint64_t step = 0;               // That the reader is being sent.
+  uint64_t step = 0;               // The step that the reader is being sent.
   v1::DType wire = v1::DTYPE_F32;  // Of parameters, in all the base's deltas.
   // So much has changed that this reader wants a delta only where nothing has.
   bool too_dense = false;
@@ -40,11 +40,11 @@ class DeltaHistory {
   DeltaOffer Offer(const peer::Claim& claim, uint64_t step, const TensorList& list,
                    std::span<const uint32_t> included, std::vector<BufferRef> values);
 
-  // For a change to the replica, which was at `step`. A base ages only once it is of an earlier
-  // one.
+  // Call it when the replica changes from `step`. A base starts to age only once its step is no
+  // longer the current one.
   void NoteChange(uint64_t step);
-  // For a new revision, whose readers are sent everything again, or for a replica that is closing.
-  // Readers that are being sent deltas get the rest whole.
+  // Releases all bases: at a new revision, whose readers are sent everything again, or when the
+  // replica closes. Readers that are being sent deltas get the remaining spans whole.
   void Clear();
 
  private:
@@ -52,11 +52,11 @@ class DeltaHistory {
     uint64_t step = 0;
     v1::DType wire = v1::DTYPE_F32;
     std::shared_ptr<DeltaBase> base;
-    // These two are of the readers that were sent it, and have not been seen to move on.
+    // These two describe the readers that were sent this step, and have not been seen to move on.
     int64_t readers = 0;
     float most_changes_per_byte = 0;
     absl::Time used_at;
-    bool is_followed = false;  // One of them had read the model before, and so may well again.
+    bool is_followed = false;  // One of its readers had read the model before, so may return.
   };
 
   std::deque<Kept>::iterator Find(uint64_t step, v1::DType wire);
@@ -69,13 +69,15 @@ class DeltaHistory {
   DeltaBases& all_;
   std::deque<Kept> kept_;  // Oldest first.
 
-  // A base makes the next step copy what it changes. While that keeps proving useless, readers that
-  // want fewer changes than `density_` get no base before step `pause_until_`.
+  // A base makes the next step copy the chunks that it changes. After several steps that changed
+  // too much for a delta, readers that accept fewer changes than `density_` get no base until step
+  // `pause_until_`.
   int dense_steps_ = 0;
   uint64_t last_dense_step_ = 0;
   uint64_t pause_until_ = 0;
   double density_ = 0;
-  // Likewise while readers that come for the first time, as evaluations do, keep not coming back.
+  // After several first-time readers have not come back, as evaluations do not, new readers get no
+  // base until step `newcomers_paused_until_`.
   int unused_bases_ = 0;
   uint64_t newcomers_paused_until_ = 0;
 };

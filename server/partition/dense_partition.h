@@ -52,9 +52,9 @@ class DensePartition {
   DensePartition(Workspace& workspace, absl::Duration pin_lease, std::string name = "model");
   ~DensePartition();
 
-  // The memory that `tensors` are promised: their values, one gradient, and their optimizer state,
-  // of which each parameter is taken to need at least `slots`. On disk it is the gradient alone,
-  // a published tensor has only its values, and tables take theirs as they grow.
+  // The memory to reserve for `tensors`: their values, one gradient, and at least `slots` slots of
+  // optimizer state for each parameter. A tensor on disk needs only its gradient, and a published
+  // tensor only its values. Tables reserve their memory as they grow.
   static uint64_t Footprint(const TensorList& tensors, size_t slots);
 
   // The fewest slots that any of its parameters has been promised.
@@ -76,8 +76,8 @@ class DensePartition {
   // Takes room on the disk for those of `upload`'s `chunks` that Install will move there.
   absl::Status ReserveDisk(const TensorList& upload, std::span<const BufferRef> chunks);
 
-  // Passes a share from a partition that is about to be destroyed to the one that replaces it, so
-  // that nobody else can take it in between.
+  // These pass the memory reservation from a partition that is about to be destroyed to its
+  // replacement, so that nobody else can take it in between.
   MemoryBudget::Reservation TakeReservation() { return std::move(memory_); }
   void AdoptReservation(MemoryBudget::Reservation memory) { memory_ = std::move(memory); }
 
@@ -87,20 +87,21 @@ class DensePartition {
   // Adds the tensors, and replaces the state of each parameter that `upload` has state for.
   void Install(const TensorList& upload, std::vector<BufferRef> chunks, size_t slots,
                uint64_t step);
-  // After installing all of `record`: its tensors need not be written again until they change.
+  // Call it after installing all of `record`. Its tensors then need not be written again until they
+  // change.
   void KeepVersions(const stored::Manifest& record);
 
   // Comes before PrepareStep, and opens the model's step `number` in the memory log, unless that is
   // open already.
   void BeginStep(uint64_t number, size_t tensors);
-  // Takes the list that TensorList::Amended has made of its own, and any tables' counts of steps.
-  // Frees the tensors that have been removed.
+  // Switches to `list`, which TensorList::Amended made from the current one, and frees the tensors
+  // that it removes. A table in `amendments` also takes its count of steps from there.
   void Amend(TensorListRef list,
              const google::protobuf::RepeatedPtrField<v1::Tensor>& amendments = {});
 
-  // Gets `tensors` ready to be stepped, and `set` to be replaced: creates missing state, and copies
-  // what readers have pinned, or reserves the memory to. Short of memory for that, it ends clients'
-  // leases, and then blocks on the server's.
+  // Gets `tensors` ready to be stepped, and `set` to be replaced. It creates missing optimizer
+  // state, and copies the chunks that readers have pinned, or reserves memory for ApplyStep to copy
+  // them. If the copies do not fit, it revokes clients' pins, and then waits for the server's own.
   absl::Status PrepareStep(std::span<const uint32_t> tensors, const OptimizerAdaptor& adaptor,
                            std::span<const uint32_t> set = {});
   // Applies a step right after PrepareStep: first the values that it sets, and then its gradients.
@@ -120,24 +121,25 @@ class DensePartition {
   // in `resend`.
   PinnedTensors PinChanges(uint64_t step, size_t known_tensors,
                            std::span<const uint32_t> resend = {});
-  // Everything, in a list that also has step counts, optimizer state and, with `tables`, cutoffs.
+  // Pins all values and optimizer state. The list also has the counts of steps and, if `tables` is
+  // given, the tables' cutoffs.
   PinnedTensors PinWithState(Holder holder, const TableSet* tables = nullptr);
-  // For each tensor of that list. See stored::Manifest.
+  // The version of each tensor in the list that PinWithState gives. See stored::Manifest.
   std::vector<uint64_t> Versions() const;
 
  private:
   struct Tensor {
     std::vector<Chunk> chunks;
-    uint64_t steps = 0;       // That updated it.
-    uint64_t changed_at = 0;  // The model's step.
+    uint64_t steps = 0;       // How many steps have updated it.
+    uint64_t changed_at = 0;  // The model's step when it last changed.
     uint64_t version = 0;
     // The slots that are part of the model. Every shard lists them alike, even with no chunks.
     std::vector<std::string> slots;
     size_t reserved_slots = 0;
-    v1::Optimizer::KindCase optimizer = v1::Optimizer::KIND_NOT_SET;  // That has stepped it.
+    v1::Optimizer::KindCase optimizer = v1::Optimizer::KIND_NOT_SET;  // Set by its first step.
     optim::Scalars scalars;
 
-    // These move `steps`, `optimizer` and `scalars`.
+    // These copy `steps`, `optimizer` and `scalars` from and to `spec`.
     void ReadProgress(const v1::Tensor& spec);
     void WriteProgress(v1::Tensor& spec) const;
   };
@@ -155,7 +157,8 @@ class DensePartition {
   // does.
   std::span<const uint32_t> SharersOf(uint32_t index) const;
   void CopyToSharers(uint32_t index);
-  // Before a chunk is changed or copied, which would give any damage a new checksum.
+  // Notes any damage to a chunk on disk. Call it before the chunk is changed or copied, which would
+  // give the damage a valid checksum.
   void CheckIntact(const Chunk& chunk);
   bool Unshare(uint32_t index, Chunk& chunk, bool within_budget);
   void ReplaceWithCopy(uint32_t index, BufferRef& buffer, MemoryBudget::Reservation cost);
@@ -171,8 +174,8 @@ class DensePartition {
   Workspace& workspace_;
   const absl::Duration pin_lease_;
   const std::string name_;
-  uint64_t open_step_ = 0;            // The model's number for it.
-  int64_t step_id_ = kUnknownStep;    // The memory log's.
+  uint64_t open_step_ = 0;            // The model's number for the step that is open.
+  int64_t step_id_ = kUnknownStep;    // The memory log's id for that step.
   MemoryBudget::Reservation memory_;  // At least `footprint_`.
   MemoryBudget::Reservation copies_;  // For the pinned chunks that ApplyStep is to copy.
   DiskDevice::Reservation install_room_;
@@ -193,9 +196,9 @@ uint64_t SizeOfChunks(std::span<const BufferRef> chunks);
 // Whether a tensor's values and state are on the disk device. Small ones are not worth it.
 bool IsOnDisk(const v1::Tensor& tensor);
 Device& DeviceOf(const v1::Tensor& tensor, Workspace& workspace);
-// How many chunks `tensors` have there.
+// How many chunks of `tensors` are on the disk device.
 size_t ChunksOnDisk(const TensorList& tensors);
-// `chunk` of `tensor`, or a copy of it, on that device.
+// Returns `chunk` if it is on the device of `tensor`, and otherwise a copy on that device.
 BufferRef ToDeviceOf(const v1::Tensor& tensor, BufferRef chunk, Workspace& workspace);
 
 // The gradient of the tensor or table that is at `position` among those of `step`, clipped. If that

@@ -14,9 +14,9 @@
 
 namespace stepwell::server {
 
-// Chunks of floats in mapped scratch files. A step rewrites every one of them, which a file takes
-// in place and a database would copy several times. They count towards the process's memory only
-// from being touched until they are put to rest, and have a checksum while they rest.
+// Chunks of floats in mapped scratch files. A step rewrites every chunk, which a file does in
+// place, while a database would copy it several times. A chunk counts towards the process's memory
+// from when it is touched until Rest. Rest also takes a checksum, which IsIntact compares.
 class DiskDevice final : public Device {
  public:
   // Keep it until the chunks have been allocated. Null stands for none.

@@ -9,9 +9,9 @@ namespace stepwell::server {
 // Adds up sums of the squares of floats with no rounding, so that the order makes no difference.
 class ExactSum {
  public:
-  // Up to 2^32 times, with a finite sum of at most 2^16 such squares.
+  // `term` is a finite sum of at most 2^16 squares of floats. At most 2^32 terms may be added.
   void Add(double term);
-  // What another has serialized. Returns false if that is malformed.
+  // Adds the result of another's Serialize. Returns false if that is malformed.
   [[nodiscard]] bool Add(const std::string& other);
   void Add(const ExactSum& other);
 

@@ -16,8 +16,8 @@ namespace stepwell::server {
 struct Contribution {
   StagedValues* values;  // Null if it has none.
   double weight;
-  double scale = 1;       // On its gradients, and not on its buffers.
-  bool counts = true;     // Whether its gradients do.
+  double scale = 1;       // Multiplies its gradients, but not its buffers.
+  bool counts = true;     // Whether its gradients go into the mean.
   bool complete = false;  // As in v1::Push.
 };
 

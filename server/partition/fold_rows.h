@@ -16,7 +16,8 @@ namespace stepwell::server {
 struct FoldedRows {
   std::map<uint32_t, ExactSum> sums_of_squares;  // By table.
   std::vector<RowBatch> batches;
-  // The batches as they were pushed, and their shares, if they are much smaller than that.
+  // The batches as they were pushed, and each one's share of the mean. They are kept only if they
+  // are much smaller than `batches`, and are then logged in their place.
   std::vector<BufferRef> pushed;
   std::vector<float> shares;
   MemoryBudget::Reservation memory;
@@ -31,7 +32,7 @@ std::vector<uint32_t> TablesOf(const TensorList& tensors,
 absl::StatusOr<FoldedRows> FoldRows(const TensorList& tensors,
                                     std::span<const Contribution> contributions,
                                     Workspace& workspace);
-// The same again, from what that has given as `pushed`.
+// Repeats a fold from the `pushed` batches and `shares` that it returned.
 absl::StatusOr<FoldedRows> FoldRows(const TensorList& tensors, std::span<const BufferRef> pushed,
                                     std::span<const float> shares, Workspace& workspace);
 

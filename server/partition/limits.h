@@ -12,8 +12,8 @@
 
 namespace stepwell::server {
 
-inline constexpr size_t kMaxNameBytes =
-    256;  // Of a model, worker, run, checkpoint, slot or scalar.
+// For the name of a model, worker, run, checkpoint, slot or scalar.
+inline constexpr size_t kMaxNameBytes = 256;
 inline constexpr size_t kMaxTensorNameBytes = 1024;
 inline constexpr size_t kMaxRank = 32;
 inline constexpr uint64_t kMaxTensorElements = uint64_t{1} << 40;

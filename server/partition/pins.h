@@ -15,9 +15,9 @@ enum class Holder : uint8_t {
   kServer,  // Is writing a snapshot or checkpoint, which a step will wait for if it must.
 };
 
-// Readers' holds on old steps. A pin is a list of shared chunks, each let go as it is read; a step
-// that finds a chunk shared copies it first. Not thread-safe, but the pins that it gives out may be
-// read on any thread, and may outlive it.
+// Readers' holds on old steps. A pin is a list of shared chunks, each of which is released once it
+// is read. A step that finds a chunk shared copies it first. Not thread-safe, but the pins that it
+// gives out may be read on any thread, and may outlive it.
 class Pins {
  public:
   // Readers get their chunks on `memory`, wherever the shard keeps them.

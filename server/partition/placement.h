@@ -19,8 +19,8 @@ namespace stepwell::server {
 void Place(std::span<v1::Tensor> tensors, const TensorList& model,
            const v1::Hyperparameters& hyperparameters, size_t shards);
 
-// The same for those of a version's `tensors` that have no cuts yet. They are cut between spans, so
-// that each of a publisher's deltas is for one shard.
+// As Place, for the `tensors` of a published version that have no cuts yet. They are cut between
+// spans, so that each of a publisher's deltas is for one shard.
 void PlacePublished(std::span<v1::Tensor> tensors, size_t shards);
 
 // The bytes of parameters and buffers on each shard.

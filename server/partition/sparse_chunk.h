@@ -23,7 +23,8 @@ absl::Status DecodeSparseSlice(std::span<const std::byte> encoded, std::span<flo
 std::span<const std::byte> Compacted(std::span<const float> floats,
                                      std::vector<std::byte>& scratch);
 
-// Whether `chunk` is a sparse one that stays within `elements`. The rest take that for granted.
+// Whether `chunk` is sparse, with all its positions below `elements`. AddSparse and Expand require
+// that.
 bool IsSoundSparse(const Buffer& chunk, size_t elements);
 
 // Adds `share` times a sparse chunk to `sum`.

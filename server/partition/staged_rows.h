@@ -27,7 +27,7 @@ class StagedRows {
     uint64_t footprint = 0;   // About the memory that it takes to write its rows.
   };
 
-  // With `gradients` they are a push's, and otherwise rows to write.
+  // If `gradients` is true, the rows are the gradients of a push. Otherwise they are rows to write.
   StagedRows(Workspace& workspace, bool gradients)
       : workspace_(workspace), gradients_(gradients), memory_(workspace.budget) {}
 
@@ -43,7 +43,7 @@ class StagedRows {
   uint64_t bytes() const { return bytes_; }
   uint64_t footprint() const { return footprint_; }
 
-  // Once only, if all were kept.
+  // Hands over a batch. Each may be taken once, and only if kept() is OK.
   absl::StatusOr<BufferRef> Take(size_t index);
 
  private:

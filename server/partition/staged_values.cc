@@ -321,8 +321,9 @@ absl::Status StagedValues::AppendEncoded(uint32_t tensor, const v1::Slice& slice
   return absl::OkStatus();
 }
 
-// A gradient is a tensor that lasts for one step. The rest may become the model's own memory, which
-// a step can retire, and so has to be raw.
+// How the memory log describes a chunk. A gradient is logged as a tensor, which lasts for one step.
+// Anything else may become the model's own memory, which a step can retire, and so is logged as a
+// raw allocation.
 Origin StagedValues::OriginOf(uint32_t tensor) const {
   const v1::Tensor& spec = (*tensors_)[tensor];
   if (purpose_ == Purpose::kUpload) return {kNetworkStep, "upload", spec.name()};

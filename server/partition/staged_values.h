@@ -68,25 +68,26 @@ class StagedValues {
   // The tensors for which a push has a value, to set or to merge.
   std::vector<uint32_t> Valued() const;
 
-  // Tables are here alone: it never Has one.
+  // What was sent for tables. Has is always false for a table.
   StagedRows& rows() { return rows_; }
   const StagedRows& rows() const { return rows_; }
 
-  // Stands for the tensors that it Has and Sets, so that shards can check that they got the same.
-  // Those that the `current` list has removed do not count, as one shard may have known already.
+  // A digest of which tensors were sent or set, so that shards can check that they were sent the
+  // same ones. It leaves out those that the `current` list has removed, since one shard may already
+  // have known of the removal.
   uint64_t Digest(const TensorList& current) const;
 
-  // A chunk of a tensor that it Has, once only, if all were kept.
+  // Hands over a chunk of a tensor that was sent. Each may be taken once, and only if kept() is OK.
   absl::StatusOr<BufferRef> Take(uint32_t tensor, size_t chunk);
-  // The size of what that gives.
+  // The size of the buffer that Take returns.
   size_t BytesOf(uint32_t tensor, size_t chunk) const { return At(tensor, chunk).bytes; }
-  // Whether that is a sparse chunk of a gradient or, for a publisher, the delta of the span that
-  // starts there. The span's other chunks are then not to be taken.
+  // Whether the chunk is a sparse chunk of a gradient or, for a publisher, the delta of the span
+  // that starts there. The other chunks of such a span must not be taken.
   bool IsEncoded(uint32_t tensor, size_t chunk) const { return At(tensor, chunk).encoded; }
   // For a caller that is about to reserve the memory of what it will take.
   void ReleaseReservation() { memory_.ShrinkTo(0); }
 
-  // A float chunk's sum of squares, if the check left it behind.
+  // A float chunk's sum of squares, if staging computed it.
   std::optional<double> SumOfSquares(uint32_t tensor, size_t chunk) const;
 
  private:

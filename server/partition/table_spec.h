@@ -15,7 +15,8 @@ namespace stepwell::server {
 
 absl::Status CheckTable(const v1::Tensor& table);
 
-// That a client's description of a table, whose shape matches, asks for nothing that `own` lacks.
+// Checks that a client's description of a table, whose shape matches, asks for no option that `own`
+// lacks.
 absl::Status CheckSameOptions(const v1::Tensor& own, const v1::Tensor& declared);
 
 // Gives each table that has no optimizer yet the kind and the slots of its own in
@@ -23,7 +24,8 @@ absl::Status CheckSameOptions(const v1::Tensor& own, const v1::Tensor& declared)
 absl::Status LayOutTables(std::span<v1::Tensor> tensors,
                           const v1::Hyperparameters& hyperparameters);
 
-// That the rows of `table`, if it is laid out, can be stepped by `optimizer`, which needs `slots`.
+// Checks that `optimizer`, which needs `slots`, can step the rows of `table`. A table that is not
+// laid out yet passes.
 absl::Status CheckLayout(const v1::Tensor& table, const v1::Optimizer& optimizer,
                          const optim::SlotSpecs& slots);
 

@@ -63,9 +63,10 @@ class TensorList {
   // The position of a parameter, buffer or table.
   std::optional<uint32_t> Find(const std::string& name) const;
 
-  // In the part of a tensor that this server holds. Its chunks are numbered from that part's start.
+  // The number of elements in this server's part of a tensor. Its chunks are numbered from that
+  // part's start.
   uint64_t elements(size_t index) const { return elements_[index]; }
-  // In all the parameters or published tensors, wherever they are.
+  // The number of elements in all parameters or published tensors, over all shards.
   uint64_t parameter_elements() const { return parameter_elements_; }
 
   // The chunks of all the tensors are numbered in one run. `index` may be size(), for the total.

@@ -24,7 +24,7 @@ class Context {
     if (options.at_point) options.at_point(point);
   }
 
-  // As that of Copies. It comes before a read that is to be current.
+  // Calls Copies::Confirm, if there is an arbiter. Call it before a read that must be current.
   absl::Status Confirm() const {
     return options.copies != nullptr ? options.copies->Confirm() : absl::OkStatus();
   }

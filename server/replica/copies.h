@@ -29,7 +29,7 @@ class Copies {
   virtual void Describe(v1::GetClusterResponse& cluster) = 0;
 };
 
-// With the primary.
+// How many copies are in sync, counting the primary.
 inline uint32_t CopiesInSync(const v1::ReplicationStatus& status) {
   return std::ranges::count_if(status.copies(), [](const v1::ReplicationStatus::Copy& copy) {
     return copy.role() != v1::ReplicationStatus::ROLE_CATCHING_UP;

@@ -62,7 +62,7 @@ DiskBudget::Reservation DiskBudget::ReserveForSnapshot(uint64_t bytes) {
   bytes = std::max<uint64_t>(bytes, 1);
   const absl::MutexLock lock(&mu_);
   if (Free(volume_.FreeBytes()) < for_snapshots_ + bytes + kDiskMargin / 2) {
-    // A follower's may be held for a lead that has gone.
+    // The wait has a timeout, since a follower may hold a reservation for a lead that has died.
     const auto none = +[](uint64_t* reserved) { return *reserved == 0; };
     mu_.AwaitWithTimeout(absl::Condition(none, &for_snapshots_), absl::Minutes(1));
   }

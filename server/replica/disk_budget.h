@@ -11,9 +11,8 @@
 
 namespace stepwell::server {
 
-// Shares out the room on a server's disk before it is used. Only a snapshot frees a log, so the
-// room for the largest one that is to come is kept from everything else. Thread-safe; outlives its
-// reservations.
+// Reserves room on a server's disk before it is used. Only a snapshot frees a log, so nothing else
+// may take the room for the largest coming snapshot. Thread-safe; outlives its reservations.
 class DiskBudget {
  public:
   // Keep it until the write has ended. Null stands for none.
@@ -26,23 +25,24 @@ class DiskBudget {
   // With less than this free, only snapshots and small changes are written.
   uint64_t kept_free() const ABSL_LOCKS_EXCLUDED(mu_);
 
-  // If there is no room it fails with ShortOfDisk, saying what that was wanted for.
+  // Fails with ShortOfDisk if there is no room. `purpose` goes into the message.
   absl::StatusOr<Reservation> Reserve(uint64_t bytes, const char* purpose) ABSL_LOCKS_EXCLUDED(mu_);
-  // The same, reserving nothing.
+  // As Reserve, but it only checks.
   absl::Status CheckRoom(uint64_t bytes, const char* purpose) const ABSL_LOCKS_EXCLUDED(mu_);
 
   // Whether it has less than twice what is kept free, so that no file should be kept for reuse.
   bool IsShort() const ABSL_LOCKS_EXCLUDED(mu_) { return !CheckRoom(kept_free(), "").ok(); }
 
-  // Takes the room that was kept. Hold it until what the snapshot replaces has been freed:
-  // meanwhile other reservations are judged as if it had written nothing. If snapshots that are
-  // under way leave too little, it waits a while for them to end.
+  // Takes the room that was kept free for a snapshot. Hold the reservation until the record that
+  // the snapshot replaces has been freed. Meanwhile, other reservations are judged as if the
+  // snapshot had written nothing. If snapshots that are under way leave too little room, it waits
+  // up to a minute for them to end.
   Reservation ReserveForSnapshot(uint64_t bytes) ABSL_LOCKS_EXCLUDED(mu_);
 
  private:
   absl::Status Check(uint64_t bytes, const char* purpose) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   uint64_t KeptFree() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
-  // Counting what snapshots under way have taken, given what the file system says is free.
+  // The `measured` free space, plus what the snapshots that are under way have written.
   uint64_t Free(uint64_t measured) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
   const storage::Volume& volume_;

@@ -30,18 +30,18 @@ class LogWriter {
   const std::shared_ptr<storage::Log>& log() const { return log_; }
   // The last position that is known to be durable.
   uint64_t durable() const { return durable_; }
-  // When AwaitDurable last made a frame so.
+  // When AwaitDurable last made a frame durable.
   absl::Time synced_at() const { return absl::FromUnixNanos(synced_at_); }
 
-  // As Log's. A large frame that is added starts on its way to the disk at once. A small one is
-  // written by whoever awaits it.
+  // As Log::Append and Log::Add. Add starts to write a large frame at once, on another thread. A
+  // small one is written by whoever awaits it.
   absl::StatusOr<uint64_t> Append(const stored::LogEntry& entry, std::span<const BufferRef> chunks);
   absl::StatusOr<uint64_t> Add(const stored::LogEntry& entry, std::span<const BufferRef> chunks);
 
   // Blocks. Any failure is Unavailable, since the frame may yet count.
   absl::Status AwaitDurable(uint64_t position);
 
-  // As Log's, on another thread. Does not block.
+  // Runs Log::WriteAhead on another thread. Does not block.
   void WriteAhead(uint64_t position, std::span<const BufferRef> chunks, uint64_t expected_bytes)
       ABSL_LOCKS_EXCLUDED(mu_);
 
@@ -68,8 +68,8 @@ class LogWriter {
   Alarm alarm_;
 };
 
-// Stands for a step that was applied before it was durable. Nothing may tell of that step until it
-// is. An empty one is durable. Thread-safe.
+// Stands for a step that was applied before it was durable. No client may be shown that step until
+// it is durable. An empty receipt counts as durable. Thread-safe.
 struct Receipt {
   bool durable() const { return !writer || writer->durable() >= position; }
   absl::Status Await() const {

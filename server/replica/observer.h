@@ -15,7 +15,8 @@ class Outcome;
 
 namespace stepwell::server {
 
-// Its stages add up to the time since the step before. What it points to lasts only for the call.
+// The report of one step. Its stages add up to the time since the previous step. Its views and
+// pointers last only for the call.
 struct StepReport {
   absl::Duration compute;  // Until the round's first push had arrived.
   absl::Duration wait;     // From then until its last.

@@ -6,7 +6,7 @@
 
 namespace stepwell::server {
 
-// The moments between the stages of a change, where a crash has the most to teach.
+// The moments between the stages of a change, at which tests of recovery crash a server.
 enum class Point : uint8_t {
   kStaged,     // This server has its part of a push.
   kPrepared,   // It has folded a round and, in a cluster, logged that.

@@ -30,7 +30,7 @@ class RecordTables {
       : context_(context), folder_(folder) {}
 
   absl::StatusOr<std::shared_ptr<const Opened>> Open(uint64_t record);
-  // Lets go of its files, which would outlast their record.
+  // Closes the tables, whose files would otherwise stay on disk after their record is removed.
   void Close();
 
  private:

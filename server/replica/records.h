@@ -21,20 +21,20 @@ struct Image {
   std::unique_ptr<ChunkSource> chunks;
   std::unique_ptr<RowCapture> rows;
   uint64_t bytes = 0;  // About the most that writing it takes.
-  // What it includes, in the counts of Replica::Summary.
+  // The values of these counts in Replica::Summary when the state was captured.
   uint64_t changes = 0;
   uint64_t logged_bytes = 0;
 };
 
 absl::Status SaveRecord(storage::ModelFolder& folder, uint64_t record, Image image);
 
-// A record that the catalog or the lead names has been written, so if there is none these fail with
-// StateLost.
+// A record that the catalog or the lead names must exist. AsLoss therefore turns NotFound into
+// StateLost, and so do the two functions after it.
 absl::Status AsLoss(const absl::Status& status, const Context& context);
 absl::StatusOr<stored::Manifest> DescribeRecord(Context& context, storage::ModelFolder& folder,
                                                 uint64_t record);
 
-// A record as a client is sent it. `manifest`, if given, gets the record's.
+// Opens a record for sending to a client. If `manifest` is given, it gets the record's manifest.
 absl::StatusOr<PinnedTensors> PinRecord(Context& context,
                                         const std::shared_ptr<storage::ModelFolder>& folder,
                                         const peer::Request::Open& wanted,
@@ -42,8 +42,8 @@ absl::StatusOr<PinnedTensors> PinRecord(Context& context,
 
 v1::Version VersionOf(const stored::ModelHeader& header, const TensorList& tensors);
 
-// On the lead: refuses a scan that the model, which has that header, could not answer in full.
-// Otherwise returns the header of the answer, short of any claim.
+// On the lead: refuses a scan that the model, whose header is `header`, could not answer in full.
+// Otherwise returns the header of the answer, without a claim.
 absl::StatusOr<v1::Update::Header> BeginScan(const v1::PullRequest::Scan& scan,
                                              const stored::ModelHeader& header,
                                              const TensorList& tensors);

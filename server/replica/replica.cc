@@ -126,7 +126,8 @@ absl::Status Replica::OpenWriter(std::shared_ptr<storage::Log> log) {
 
 void Replica::Rebase(const stored::ModelHeader& snapshot) {
   recorded_position_ = snapshot.timeline() == header_.timeline() ? snapshot.log_position() : 0;
-  // It has not kept count since that record, and a snapshot too many does no harm.
+  // The changes since that record were not counted, so assume that there are some. An extra
+  // snapshot does no harm.
   changes_ = 1;
   logged_bytes_ = 0;
   Survey();
@@ -336,7 +337,7 @@ absl::StatusOr<stored::LogEntry> Replica::Apply(const stored::Decision& decision
   rows_free_ = true;
   UpdateSummary();
   ShowRows();
-  if (entry.has_rows_written()) {  // Which is durable, and may have freed much.
+  if (entry.has_rows_written()) {  // The write is durable, and may have freed much memory.
     SettleRows();
     UpdateSummary();
   }
@@ -362,7 +363,8 @@ void Replica::SettleRows() {
 
 void Replica::ShowRows() {
   const std::shared_ptr<const Summary> now = summary();
-  // A follower never learns when such a write has been committed, and the lead speaks for it.
+  // A follower never learns when a write of unlogged rows has been committed, so it leaves that
+  // check to the lead.
   readers_.Show({now->version, header_.ticket(), now->receipt,
                  /*committed=*/!has_unlogged_rows_ || context_.options.shard > 0});
 }
@@ -549,7 +551,8 @@ absl::StatusOr<PinnedTensors> Replica::PinLocked(const peer::Claim& claim) {
   return pinned;
 }
 
-// A cache could evict the rows that a change is holding, so a lookup that meets one does without.
+// Warming a cache could evict the rows that a prepared change holds, so a lookup skips it while a
+// change is under way.
 bool Replica::Warm(std::span<const RowRequest> requests) {
   if (!readers_.HasCacheFor(requests) || !rows_mu_.TryLock()) return false;
   const bool idle = rows_free_ && summary()->receipt.durable();

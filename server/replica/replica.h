@@ -59,8 +59,8 @@ class Replica {
     bool optimizer_state = false;
     bool rows = false;  // With the state. Only the writer may ask for these.
     v1::Encoding encoding;
-    std::optional<v1::PullRequest::Scan>
-        scan;  // In place of all the rest, and only for the writer.
+    // If set, the other fields are ignored. Only the writer may ask for a scan.
+    std::optional<v1::PullRequest::Scan> scan;
     // To be sent even if they have not changed.
     std::vector<uint32_t> tensors_again;
     std::set<std::string> attachments_again;
@@ -75,7 +75,8 @@ class Replica {
           stored::ModelHeader header);
   ~Replica();
 
-  // As `record` has it, in `memory` and whatever more it needs. Replay comes next.
+  // Loads the state in `record`. It takes over the reservation `memory`, and reserves more if it
+  // needs to. Call Replay next.
   static absl::StatusOr<std::unique_ptr<Replica>> Load(Context& context,
                                                        std::shared_ptr<storage::ModelFolder> folder,
                                                        uint64_t record,
@@ -85,13 +86,14 @@ class Replica {
   using OnApplied = absl::FunctionRef<void(const stored::LogEntry&)>;
   absl::Status Replay(uint64_t timeline, OnApplied on_applied);
 
-  // For a standby, any number of times before that: replays the frames that are new in `log`, which
-  // is that of `timeline`. `on_captured` is called at each state that the primary has captured, and
-  // its error ends the replay.
+  // A standby calls this any number of times before Replay. It replays the new frames in `log`,
+  // which is the log of `timeline`. `on_captured` is called at each state that the primary has
+  // captured, and its error ends the replay.
   using OnCaptured = absl::FunctionRef<absl::Status(const stored::Captured&)>;
   absl::Status Follow(storage::Log& log, uint64_t timeline, OnApplied on_applied,
                       OnCaptured on_captured);
-  // After Follow: takes the record with that header for the one that it was loaded from.
+  // After Follow: behaves from now on as if it had been loaded from the record whose header is
+  // `snapshot`.
   void Rebase(const stored::ModelHeader& snapshot);
 
   // The optimizer state to reserve for a new parameter, in slots.
@@ -99,7 +101,7 @@ class Replica {
 
   // For the writer.
 
-  // Of its `rounds`, only the step is kept up.
+  // Of the header's `rounds`, only the step is kept up to date.
   const stored::ModelHeader& header() const { return header_; }
   // Hands over the rounds that it was made or loaded with.
   stored::Rounds TakeRounds();
@@ -113,7 +115,7 @@ class Replica {
   // none is, and no reader can tell that it was tried. `rows` are as for Change.
   absl::Status Prepare(stored::LogEntry entry, std::vector<BufferRef> chunks = {},
                        Syncing syncing = Syncing::kAtOnce, std::vector<RowBatch> rows = {});
-  // For what they say of the change that is prepared.
+  // Lets the caller ask the tables about the change that is prepared.
   const TableSet& tables() const { return tables_; }
   // Blocks while the steps that are not yet durable take more than a little memory.
   absl::Status AwaitBacklog();
@@ -150,18 +152,21 @@ class Replica {
 
   // For any thread.
 
-  // These do not block. The second brings the tables' figures up to date if nothing is in the way.
+  // Neither blocks. Survey first brings the tables' figures up to date, if it can get the locks at
+  // once.
   std::shared_ptr<const Summary> summary() const ABSL_LOCKS_EXCLUDED(summary_mu_);
   std::shared_ptr<const Summary> Survey();
 
-  // What the client lacks. `claim` gets what stands for the same on the other shards.
+  // Pins what the client lacks on this shard. It fills in `claim`, with which the other shards pin
+  // their parts of the same read.
   absl::StatusOr<Reading> Read(const Query& query, peer::Claim& claim);
   // If it is still at `held`, keeps that step as the base of a reader's next delta. The base that
   // the reader was sent may have gone, as in a restart.
   void KeepBase(const v1::Version& held, const v1::Encoding& encoding);
   // This shard's part of a read. Unavailable unless the replica is at the claim's state.
   absl::StatusOr<PinnedTensors> Pin(const peer::Claim& claim);
-  // Of the latest step that is durable here. It waits for no change that is under way.
+  // Looks up rows as of the latest step that is durable here. It does not wait for a change that is
+  // under way.
   absl::StatusOr<RowReaders::Found> LookUp(std::span<const RowRequest> requests,
                                            RowReaders::Options options);
   // The answer to a lookup that has only this shard's ids. `generation` is the model's, which a
@@ -187,7 +192,7 @@ class Replica {
   };
 
   absl::Status Install(const std::string& key, const storage::LoadedRecord& record);
-  // Returns whether `timeline` branches from its state.
+  // Switches to `timeline`, and returns whether it was on another.
   bool Enter(uint64_t timeline);
   absl::Status OpenWriter(std::shared_ptr<storage::Log> log);
   absl::Status LogCapture();
@@ -208,8 +213,8 @@ class Replica {
   Context& context_;
   const std::shared_ptr<storage::ModelFolder> folder_;
 
-  // The writer's own. It changes `header_` under `dense_mu_`, which readers hold to see it, except
-  // for the log's position.
+  // These belong to the writer. It changes `header_` under `dense_mu_`, which readers hold to see
+  // the header, except for the log's position.
   stored::ModelHeader header_;
   uint64_t recorded_position_;  // That of the record which it was loaded from.
   uint64_t log_position_;
@@ -227,7 +232,7 @@ class Replica {
   Receipt receipt_ ABSL_GUARDED_BY(dense_mu_);
   bool pinned_since_prepare_ ABSL_GUARDED_BY(dense_mu_) = false;
 
-  // Whoever has this is the tables' writer. Lookups do without it.
+  // The thread that holds this is the tables' writer. Lookups do not need it.
   absl::Mutex rows_mu_ ABSL_ACQUIRED_BEFORE(summary_mu_);
   TableSet tables_;
   RowReaders readers_{tables_};

@@ -26,7 +26,7 @@ class RowReaders {
   struct Options {
     v1::Rows::Form form = v1::Rows::FORM_VALUES;
     std::optional<uint64_t> since;  // The step at which the client has these rows.
-    uint64_t ticket = 0;            // One to wait for, briefly.
+    uint64_t ticket = 0;            // Waits briefly for the state to reach this ticket.
     bool counted = true;            // As for RowMap::Locate.
   };
 
@@ -41,7 +41,8 @@ class RowReaders {
 
   // For the replica's writer.
 
-  // Around the applying of a change. The second also shows a state that no change has led to.
+  // Call BeginChange before a change is applied, and Show after it. Show may also be called alone,
+  // to set the state without a change.
   void BeginChange();
   void Show(State state);
   // Before the tables are settled: lookups are no longer shown the state before.

@@ -43,7 +43,8 @@ class Alarm {
 
   // Has the work start no later than `delay` from now, which may be infinite. Does not block.
   void RingWithin(absl::Duration delay);
-  // It never rings again. Waits for work that is under way, so that must not call this.
+  // Stops the alarm for good. It waits for any work that is under way, so the work itself must not
+  // call it.
   void Stop();
 
  private:

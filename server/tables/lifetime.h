@@ -32,8 +32,8 @@ struct Lifetime {
   }
   bool Keeps(const Record& record) const { return Keeps(record.id, record.touched); }
 
-  // What a row that is touched as of step `touched` must say in order to be live. That is a later
-  // step if others of its age and bin have been forgotten.
+  // The step to store for a row that is touched at step `touched`, so that the row is live. That is
+  // a later step if the rows of its age and bin have already been evicted.
   int64_t Surviving(int64_t id, int64_t touched) const {
     return Keeps(id, touched) ? touched : std::max(oldest, end);
   }

@@ -18,8 +18,7 @@ inline constexpr int64_t kNeverTouched = -1;
 inline constexpr int64_t kLatestStep = int64_t{1} << 62;
 
 // Some rows of one table, in one buffer: a Shape, and then the data of a slice (see v1::Rows). Rows
-// have this form in memory, in the journal, in records and between servers. Copies share the
-// buffer.
+// have this form in pushes, in lookups, in the log and between servers. Copies share the buffer.
 class RowBatch {
  public:
   struct Shape {
@@ -49,7 +48,7 @@ class RowBatch {
   std::span<int64_t> ids() const { return numbers().first(size()); }
   // Empty in a form that has none.
   std::span<int64_t> steps() const { return numbers().subspan(size()); }
-  // Both of those.
+  // The ids, followed by the steps.
   std::span<int64_t> numbers() const { return numbers_; }
   std::span<float> floats() const { return {floats_, size() * shape_.width}; }
   std::span<float> row(size_t index) const {
@@ -83,7 +82,7 @@ class RowBatchWriter {
 
   // Moves the batches that are full to `out`.
   void Drain(std::vector<RowBatch>& out);
-  // Moves all the rows there, and starts again.
+  // Moves all the rows to `out`, and starts again.
   void Finish(std::vector<RowBatch>& out);
 
  private:
@@ -93,7 +92,8 @@ class RowBatchWriter {
   size_t filled_ = 0;  // Of the last.
 };
 
-// Deals rows out to the shards that hold them, keeping their order. Each gets a batch for each.
+// Divides the rows among the shards that hold them, keeping their order. Every shard gets one batch
+// for each of `batches`.
 std::vector<std::vector<RowBatch>> SplitByShard(std::vector<RowBatch> batches, size_t shards,
                                                 Device& device);
 

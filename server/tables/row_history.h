@@ -9,14 +9,14 @@
 namespace stepwell::server {
 
 // Which rows of a table were live at earlier steps, as far back as a feed may start. Where it has
-// had to forget a detail, it takes more of them to have been live. Not thread-safe.
+// dropped detail to save memory, it errs towards calling a row live. Not thread-safe.
 class RowHistory {
  public:
   RowHistory(int64_t earliest, const v1::Table& options);
 
   // The earliest step that it knows of.
   int64_t earliest() const { return earliest_; }
-  // `step` is no earlier than that.
+  // `step` must not be before earliest().
   Lifetime At(int64_t step) const;
 
   // The table has had these options since `step`, which never falls.

@@ -14,11 +14,11 @@ namespace {
 
 // A row's cost besides its record: its Use, and its place in an index that is doubling.
 constexpr uint64_t kRowOverhead = 64;
-// And on disk: its key, and its share of blocks, indexes and filters.
+// A row's cost on disk besides its record: its key, and its share of blocks, indexes and filters.
 constexpr uint64_t kStoredRowOverhead = 24;
 constexpr uint8_t kMostHeat = 7;
 constexpr size_t kLookAhead = 16;
-// So that no reader waits long.
+// The most rows that are changed under one hold of the lock, so that no reader waits long.
 constexpr size_t kRowsUnderLock = 2048;
 // Deferred only if the system has no thread to give.
 constexpr std::launch kInBackground = std::launch::async | std::launch::deferred;
@@ -54,7 +54,7 @@ absl::Status RowMap::Load(uint64_t rows) {
   return on_disk_ ? absl::OkStatus() : ReadAll();
 }
 
-// Into a cache that is empty.
+// Reads every stored row into the cache, which must be empty.
 absl::Status RowMap::ReadAll() {
   RETURN_IF_ERROR(MakeRoomInMemory(size_));
   {
@@ -271,7 +271,8 @@ absl::Status RowMap::AssignSlots(std::span<const int64_t> ids, Intent intent) {
     }
   }
   full_ = full_ && !AddPage(/*beyond_cache=*/false);  // Others may have given memory back.
-  // The next call will want about as many, and its caller has other work to do until then.
+  // The next call will probably need about as many slots, so they are freed in the background until
+  // then.
   const size_t wanted = full_ ? std::min(ids.size() + ids.size() / 8, uses_.size() / 16) : 0;
   if (wanted > free_.size()) BeginEviction(wanted - free_.size(), kInBackground);
   return absl::OkStatus();
@@ -390,8 +391,8 @@ absl::Status RowMap::Evict(size_t count) {
   return FinishEviction();
 }
 
-// A clock with counters, which keeps the few rows that most steps use through any flood of rare
-// ones. It finds fewer if the rest are held.
+// The clock algorithm with counters, which keeps the few rows that most steps use through any flood
+// of rare ones. It chooses fewer than `count` if the other rows are held.
 void RowMap::ChooseVictims(size_t count) {
   for (size_t passed = 0; leaving_.size() < count && passed < uses_.size(); ++passed) {
     eviction_hand_ = eviction_hand_ + 1 < uses_.size() ? eviction_hand_ + 1 : 0;

@@ -22,14 +22,15 @@
 
 namespace stepwell::server {
 
-// What a RowMap had that its store did not, at one step. The map writes nothing to the store until
-// this is `done`, and takes the changes back unless they were `saved`.
+// The changes that a RowMap had not yet written to its store, at one step. The map starts no write
+// to the store until `done` is notified. Unless they were `saved`, it then treats them as unwritten
+// again.
 struct RowChanges {
   uint32_t store = 0;
   uint64_t rows = 0;            // How many the store has once it is up to date.
   uint64_t bytes = 0;           // About the disk that they take.
-  uint64_t all_bytes = 0;       // And that all the rows do.
-  std::vector<int64_t> erased;  // Those of `pin` come after, and may bring these back.
+  uint64_t all_bytes = 0;       // About the disk that all the rows take.
+  std::vector<int64_t> erased;  // Erase these before writing the rows of `pin`.
   std::shared_ptr<RowPin> pin;
   absl::Notification done;
   bool saved = false;
@@ -38,9 +39,9 @@ struct RowChanges {
 // Records of one size, by id: a write-back cache in front of a row store. In memory, the cache
 // has every row, and only captures write to the store.
 //
-// Rows are used in two halves, as tensors are. Acquire does all that can fail or block, and changes
-// no row; after it, the records are plain memory. One thread at a time makes those calls, and any
-// number may call Locate beside it.
+// Rows are used in two phases. Acquire does all that can fail or block, and changes no row. After
+// it, the records are plain memory. One thread at a time makes those calls, and any number may call
+// Locate beside it.
 class RowMap {
  public:
   enum class Intent : uint8_t {
@@ -66,15 +67,16 @@ class RowMap {
   uint32_t store() const { return store_number_; }
   bool on_disk() const { return on_disk_; }
 
-  // Takes its store from a database that has none of its rows. On disk, this comes before any use.
+  // Takes its store from `database`, and assumes that the store has none of its rows. A map on disk
+  // must be attached before any use.
   void Attach(storage::RowDatabase& database);
-  // Right after that, if the database is a record's after all, and has that many `rows` for it. In
-  // memory it reads them.
+  // Call it right after Attach if the database came from a record, whose store has that many
+  // `rows`. A map in memory reads them all.
   absl::Status Load(uint64_t rows);
   // These move the rows, and change none. `cache_bytes` is as in v1::Table. No slot may be held.
   absl::Status MoveToDisk(uint64_t cache_bytes);
   absl::Status MoveToMemory();
-  // The memory that `rows` would take there.
+  // The memory that this many rows would take in the cache.
   uint64_t MemoryFor(uint64_t rows) const;
 
   // Hands over what has changed. The capture before must be done. Releases all slots.
@@ -105,18 +107,18 @@ class RowMap {
   // cache lacks from the store, and does not keep it. The hits and misses are `counted`, or not.
   absl::StatusOr<Located> Locate(std::span<const int64_t> ids, bool counted) const;
 
-  // Looks at the next `count` rows, in an endless tour, deletes those that are `dead`, and
-  // shows `farewell` their heads. Not while any is held. Returns whether a tour has ended.
+  // Looks at the next `count` rows of an endless tour of the map, deletes those that are `dead`,
+  // and passes their heads to `farewell`. No slot may be held. Returns whether a tour has ended.
   using IsDead = absl::FunctionRef<bool(const Record&)>;
   using Farewell = absl::FunctionRef<void(std::span<const Record>)>;
   absl::StatusOr<bool> Sweep(size_t count, IsDead dead, Farewell farewell);
-  // Shows `visit` the head of every row. Not while any is held.
+  // Passes the head of every row to `visit`. No slot may be held.
   absl::Status ForEachHead(absl::FunctionRef<void(const Record&)> visit) const;
 
   // On disk: writes the whole cache back, and gives up its memory. Lets go of what is held.
   absl::Status EmptyCache();
 
-  // The rows as they are now, for a client. Not while any is held for writing.
+  // Pins the rows as they are now, for a client. No slot may be held for writing.
   std::shared_ptr<RowPin> Pin(RowPin::Wanted wanted);
   void RevokePinsIdleSince(absl::Time cutoff);
 
@@ -136,7 +138,7 @@ class RowMap {
   };
 
   std::vector<uint32_t> Find(std::span<const int64_t> ids) const;
-  // Leaves those of `ids`, which rise, that the store has.
+  // Removes from `ids`, which are sorted, those that the store does not have.
   absl::Status KeepStored(std::vector<int64_t>& ids) const;
   absl::Status AssignSlots(std::span<const int64_t> ids, Intent intent);
   absl::Status MakeRoom(size_t slots);
@@ -194,7 +196,7 @@ class RowMap {
   mutable std::atomic<uint64_t> misses_ = 0;
 
   std::vector<uint32_t> leaving_;
-  std::future<absl::Status> write_back_;  // Of those. Last, since it reads the pages and the store.
+  std::future<absl::Status> write_back_;  // Of `leaving_`. Last, since it uses other members.
 };
 
 }  // namespace stepwell::server

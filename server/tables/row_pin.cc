@@ -73,7 +73,7 @@ void RowPin::Release() {
 }
 
 void RowPin::ReleaseLocked() {
-  // One that is being read to its end has nothing left to lose.
+  // A reader that has already taken every row loses nothing, and so gets no error.
   released_ |= !owed_.empty() || !set_aside_.empty() || stored_ != nullptr;
   pages_.Truncate(0);
   owed_.clear();

@@ -41,13 +41,13 @@ class RowPin {
     RowSelection selection;
   };
 
-  // With nothing `wanted`, its reader is the server, and calls WriteTo.
+  // Without `wanted`, the reader is the server, which calls WriteTo.
   RowPin(RowSpace& space, Source source, std::optional<Wanted> wanted = std::nullopt);
 
   // For the map.
 
-  // Before these slots change. Short of memory for their copies, it ends a client's lease, or
-  // blocks until the server's reader has taken the earlier ones.
+  // Call it before these slots change. If their copies do not fit in memory, it ends a client's
+  // lease, or blocks until the server's reader has taken the earlier copies.
   void Preserve(std::span<const uint32_t> slots);
   void RevokeIfIdleSince(absl::Time cutoff);
   // Whether it has any more use for Preserve.
@@ -57,7 +57,7 @@ class RowPin {
   // memory comes before any of the store.
   absl::StatusOr<bool> ReadMemory(std::vector<RowBatch>& out);
   absl::StatusOr<bool> ReadStore(std::vector<RowBatch>& out);
-  // Says that the reader is busy elsewhere.
+  // Renews the lease of a reader that is busy with other pins.
   void Renew();
   void Release();
 

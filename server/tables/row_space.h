@@ -30,17 +30,19 @@ class RowSpace {
   // this. It is empty if there is none to spare, and they are then slower.
   std::shared_ptr<const MemoryBudget::Reservation> ReserveForDatabases();
 
-  // For what has another way to go: grows `memory` only if that leaves some for what has none.
+  // Grows `memory` for a caller that can do without it, such as a cache. Fails if too little would
+  // be left for callers that cannot.
   bool TryGrowIntoSpare(MemoryBudget::Reservation& memory, uint64_t bytes) const {
     return memory.TryGrowIntoSpare(bytes, /*margin=*/budget.limit() / 8);
   }
 
-  // Whether the caches are to be emptied for a call that found no memory. A claim lasts ten
-  // seconds, in which there is no other, or a call that can never fit would be repeated until its
+  // Returns whether a call that found no memory may have the caches emptied. That is granted at
+  // most once in ten seconds. Otherwise a call that can never fit would be repeated until its
   // timeout.
   bool ClaimCaches();
 
-  // While it is true caches must not grow, since they cannot be emptied again.
+  // Whether a claim is in force. Caches must not grow meanwhile, since they could not be emptied
+  // again.
   bool CachesAreClaimed() const;
 
   MemoryBudget& budget;

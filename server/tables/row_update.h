@@ -32,7 +32,7 @@ class RowStep {
   // How many of its rows are not live yet.
   size_t strangers() const { return strangers_.size(); }
 
-  // It is applied in two parts. The second may run for several batches at once.
+  // Applying it takes Admit and then Step. Step may run for several batches at once.
   void Admit();
   [[nodiscard]] bool Step(RowStepper stepper) const;
 
@@ -77,8 +77,8 @@ class RowWrite {
     int64_t changed = 0;  // As in Record.
     Lifetime lifetime;
     int64_t oldest_unexpired = 0;
-    RowAges* ages = nullptr;                        // If any, they are brought up to date,
-    absl::flat_hash_map<int64_t, int64_t> touched;  // with the help of this.
+    RowAges* ages = nullptr;                        // If set, Plan brings them up to date.
+    absl::flat_hash_map<int64_t, int64_t> touched;  // By id: the step that `ages` now counts.
     bool lost_departures = false;                   // There was no room to remember a deletion.
   };
 
@@ -93,7 +93,7 @@ class RowWrite {
  private:
   RowWrite(TableRows& table, RowBatch batch) : table_(&table), batch_(std::move(batch)) {}
 
-  // What a row's record is to say. kNeverTouched deletes it.
+  // The step to store as the row's last touch. kNeverTouched deletes the row.
   int64_t Touched(size_t place, const Setting& setting) const;
 
   TableRows* table_;

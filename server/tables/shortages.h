@@ -1,4 +1,4 @@
-// The refusals for want of room that freeing some may cure.
+// Errors for a shortage of memory or disk, which the caller may cure by freeing some.
 
 #pragma once
 
@@ -11,7 +11,7 @@
 
 namespace stepwell::server {
 
-// The remedy that every refusal for want of memory names.
+// The remedy that every error for a shortage of memory names.
 inline constexpr const char* kRaiseMemoryLimit = "raise --memory-limit";
 
 // A ResourceExhausted that freeing memory may cure.

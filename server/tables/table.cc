@@ -62,7 +62,7 @@ absl::Status Table::MoveTo(v1::Device device, uint64_t cache_bytes) {
     }
     return absl::OkStatus();
   }
-  // Counts are a tenth of a cache that has both. Departures are seldom wanted again.
+  // Sightings get a tenth of the cache. Departed rows are seldom read again, and get none.
   const uint64_t for_counts = spec_.table().admit_after() > 1 ? (cache_bytes + 9) / 10 : 0;
   RETURN_IF_ERROR(records_.rows.MoveToDisk(
       std::max(cache_bytes - for_counts, std::min<uint64_t>(cache_bytes, 1))));
@@ -150,7 +150,8 @@ void Table::NoteDepartures(std::span<const Record> heads) {
   departed.ReleaseAll();
 }
 
-// A feed that has more departures than the table has rows is dearer than a whole scan.
+// Bounds the history. A feed with more departures than the table has rows costs more than a whole
+// scan.
 absl::Status Table::TrimHistory(size_t count) {
   RowMap& departed = records_.departed;
   const auto too_many = [&] {
@@ -213,7 +214,8 @@ absl::Status Table::PlanOptions(const v1::Tensor& spec, bool moved) {
   Plan& plan = plan_.value();
   v1::Table& options = *plan.spec.emplace(spec).mutable_table();
   *options.mutable_cutoff() = spec_.table().cutoff();
-  // Or a longer life would bring back the rows that have expired and have not been swept.
+  // Without this, raising expire_after would bring back rows that have expired but have not been
+  // swept.
   options.mutable_cutoff()->set_oldest(lifetime_.oldest);
   if (moved || on_disk()) {
     RETURN_IF_ERROR(MoveTo(moved ? spec.device() : v1::DEVICE_DISK, options.cache_bytes()));

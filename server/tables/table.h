@@ -41,32 +41,35 @@ class Table {
 
   // Changes no row. No plan may be outstanding. May block.
   absl::Status MoveTo(v1::Device device, uint64_t cache_bytes);
-  // Takes what a record has of it, once its maps have their stores there. Blocks.
+  // Loads the table's part of a record. Its maps must be attached to that record's database.
+  // Blocks.
   absl::Status Load(const stored::Manifest& manifest);
-  // What it would take to load that into memory.
+  // The memory that the table's part of a record would take.
   uint64_t MemoryFor(const stored::Manifest& manifest) const;
   void Save(stored::TableState& state) const;
 
   // Forgets any plan, and the rows as they were before the latest change, which no reader may be
   // shown any more. Gives back the memory that it can.
   void Settle();
-  // Frees some rows that are not live, in proportion to those that a change is `about` to touch.
+  // Frees some rows that are no longer live. The work is in proportion to `about`, the number of
+  // rows that the next change touches.
   absl::Status Sweep(size_t about);
 
   // `now` is the model's step, and `next` its step after the change.
   void Begin(int64_t now, int64_t next);
   absl::Status PlanStep(RowBatch gradients);
-  // Rows that are `initial` are no news to any feed.
+  // Rows that are `initial` count as having been there since step 0, so no feed reports them.
   absl::Status PlanWrite(RowBatch batch, bool initial);
-  // `spec` differs from its own as a v1::TableChange may make it. Its rows go to that device only
-  // if they are to be `moved`.
+  // `spec` is the table's own after a v1::TableChange. The rows go to the device in `spec` only if
+  // `moved` is true.
   absl::Status PlanOptions(const v1::Tensor& spec, bool moved);
-  // Null unless it will have a bound. They count its rows after the plans, before any eviction.
+  // The counts of its rows after the planned change, before any eviction. Null unless it will have
+  // a bound.
   const RowAges* planned_ages() const { return plan_ && plan_->ages ? &*plan_->ages : nullptr; }
   const v1::Table& planned_options() const;
 
-  // Apply comes in three parts. The first returns steps for the caller to take, on any threads, and
-  // the last is given the cutoff that the bound calls for, if any.
+  // To apply the plan, call StartApplying, take the steps that it returns on any threads, and call
+  // FinishApplying with the cutoff that the bound calls for, if any.
   std::span<const RowStep> StartApplying();
   void FinishApplying(const v1::Table::Cutoff* cutoff);
 
@@ -82,8 +85,8 @@ class Table {
 
   // For readers.
 
-  // The table as it is or, if that is asked for, as it was `before` the change that has not been
-  // settled. Empty if those rows were not kept; they will be, for the changes that come soon after.
+  // The table as it is or, with `before`, as it was before the change that has not been settled.
+  // Empty if the old rows were not kept; asking for them makes the next changes keep theirs.
   std::optional<RowView> View(bool before, int64_t since) const;
   void CountLookUp(absl::Duration elapsed) const;
 

@@ -175,7 +175,8 @@ absl::Status TableSet::Prepare(std::span<const RowBatch> batches, uint64_t now, 
     RETURN_IF_ERROR(EmptyCaches());
     status = attempt(/*sweep_all=*/true);
   }
-  // With less than that, it is other models that are in the way, and they may leave.
+  // During recovery, tables that nearly fill their room go to disk. If they take less, other models
+  // are in the way, and those may be unloaded.
   while (IsShortOfMemory(status) && recovery_room_ && memory_bytes() > *recovery_room_ / 8 * 7 &&
          MoveLargestToDisk().ok()) {
     status = attempt(/*sweep_all=*/false);
@@ -221,7 +222,8 @@ absl::Status TableSet::PrepareAlterations(std::span<const Alteration> alteration
       if (each.spec == nullptr) dropping_.push_back(each.table);
       RETURN_IF_ERROR(OnTable(each.table, [&](Table& table) {
         if (each.spec == nullptr) return absl::OkStatus();
-        // The log says that it once fitted. If it does not now, the model must still open.
+        // During recovery, the table fitted in memory when this change was logged. If it no longer
+        // does, the model must still open.
         absl::Status planned = table.PlanOptions(*each.spec, each.moved);
         if (!recovery_room_ || !IsShortOfMemory(planned)) return planned;
         WarnOfMove(table);

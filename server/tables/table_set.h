@@ -60,17 +60,19 @@ class TableSet {
 
   // How many rows the tables that have a bound would have here after that change.
   RowCounts PlannedRows() const;
-  // By how many they would be beyond it, given the rows that they have `elsewhere`.
+  // By how many rows each of those tables would exceed its bound, given the rows that it has
+  // `elsewhere`.
   RowCounts Excess(const RowCounts& elsewhere) const;
-  // At least that many of their oldest `rows` here, or all.
+  // Adds to `oldest` the counts by age of each table's oldest rows here: at least as many as `rows`
+  // says, or all that there are.
   void CountOldest(const RowCounts& rows, OldestRows& oldest) const;
-  // What evicts the `excess`, given the same count from every other shard.
+  // The cutoffs that evict the `excess`, given the result of CountOldest from every other shard.
   absl::StatusOr<Cutoffs> ChooseCutoffs(const RowCounts& excess,
                                         std::span<const OldestRows* const> elsewhere) const;
 
   // Applies the change that is prepared, if any. Returns false if a new value is not finite.
   [[nodiscard]] bool Apply(RowStepper stepper, const Cutoffs& cutoffs);
-  // As Table's. It ends any change that is prepared.
+  // Calls Table::Settle on every table, which ends any change that is prepared.
   void Settle();
 
   // The rows as they are now, for a record. No change may be prepared, and the capture before must
@@ -125,7 +127,8 @@ class TableSet {
   Table& Insert(uint32_t index, const v1::Tensor& spec, uint64_t now, uint64_t earliest_since);
   // Opens the rows of record `key`, or none for an empty key, and gives each table its part.
   absl::Status OpenDatabase(const std::string& key);
-  // At first use, when it is known which tables there are. Later, it follows their devices.
+  // Opens an empty database if there are tables and none is open. Otherwise it tells the database
+  // whether any table is now on disk.
   void EnsureDatabase();
   storage::RowUse Use();
   bool ShouldRewrite() const;
@@ -146,9 +149,9 @@ class TableSet {
   std::shared_ptr<storage::RowDatabase> database_;
   bool paged_ = false;  // What the database was last told.
   bool prepared_ = false;
-  std::vector<uint32_t> dropping_;   // The tables that the change drops,
-  std::vector<uint32_t> dropped_;    // those that the latest has, which readers may still be shown,
-  std::vector<uint32_t> discarded_;  // and the stores of those before.
+  std::vector<uint32_t> dropping_;   // The tables that the prepared change drops.
+  std::vector<uint32_t> dropped_;    // Those that the latest change dropped. Readers may see them.
+  std::vector<uint32_t> discarded_;  // The stores of the tables that were dropped earlier.
 
   mutable absl::Mutex readers_;
   std::map<uint32_t, Table> tables_;  // It changes only under `readers_`.

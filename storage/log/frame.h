@@ -22,7 +22,8 @@ namespace stepwell::storage {
 struct FrameHeader {
   uint64_t position = 0;
   uint64_t term = 0;
-  // Which opening of the file wrote it, and which of that opening's attempts it was.
+  // `writer` identifies the opening of the file that wrote the frame. `attempt` counts that
+  // writer's attempts to add a frame.
   uint64_t writer = 0;
   uint64_t attempt = 0;
   uint64_t chunks = 0;
@@ -55,7 +56,7 @@ constexpr uint64_t ChunkOffset(uint64_t end, uint64_t bytes) {
 }
 
 struct FramePlace {
-  uint64_t file = 0;  // Its name.
+  uint64_t file = 0;  // The number that names it.
   uint64_t salt = 0;
   uint64_t offset = 0;
 };
@@ -74,7 +75,8 @@ class FrameReader {
   const std::vector<ChunkNote>& index() const { return index_; }
 
   absl::StatusOr<std::vector<BufferRef>> LoadChunks(Device& device) const;
-  // These check the chunks, with one in memory at a time. The first stops at any error of `visit`.
+  // Both read and check the chunks, with one in memory at a time. VisitChunks stops at the first
+  // error from `visit`.
   using ChunkVisitor = absl::FunctionRef<absl::Status(std::span<const std::byte>)>;
   absl::Status VisitChunks(ChunkVisitor visit) const;
   absl::Status Verify() const;
@@ -82,7 +84,8 @@ class FrameReader {
  private:
   FrameReader(File& file, uint64_t offset) : file_(&file), offset_(offset) {}
 
-  // These take offsets in the frame. The first returns the checksum that follows the piece.
+  // Offsets are from the start of the frame. ReadPiece checks and returns the checksum that follows
+  // the piece.
   absl::StatusOr<uint64_t> ReadPiece(uint64_t at, std::span<std::byte> out, uint64_t seed) const;
   absl::Status CheckZeros(uint64_t from, uint64_t to) const;
   absl::Status ReadChunks(const auto& allocate, ChunkVisitor visit) const;

@@ -27,7 +27,8 @@ class FrameWriter {
   // Whether `chunks` begin with the very buffers that it has been given so far.
   bool IsContinuedBy(std::span<const BufferRef> chunks) const;
 
-  // Each takes all the frame's chunks so far, which must continue the earlier ones.
+  // Both take all of the frame's chunks so far, which must begin with those of any earlier call.
+  // WriteAhead writes only chunks, and Finish completes the frame.
   absl::Status WriteAhead(std::span<const BufferRef> chunks);
   absl::Status Finish(const FrameHeader& header, uint64_t salt, const std::string& entry,
                       std::span<const BufferRef> chunks);
@@ -54,15 +55,15 @@ class FrameWriter {
   File& file_;
   Device& buffers_;
   const uint64_t offset_;
-  uint64_t end_ = 0;      // Of what has been added.
-  uint64_t flushed_ = 0;  // The start of the stripe.
+  uint64_t end_ = 0;      // The offset in the frame past what has been added.
+  uint64_t flushed_ = 0;  // The offset in the frame at which `stripe_` starts.
   std::vector<std::weak_ptr<Buffer>> chunks_;
   std::vector<ChunkNote> index_;
 
   const BufferRef first_;  // It begins with the header.
   BufferRef current_;
-  size_t gathered_ = 0;    // In `current_`,
-  size_t in_stripes_ = 0;  // and how much of that is in a stripe.
+  size_t gathered_ = 0;    // The bytes that are in use in `current_`.
+  size_t in_stripes_ = 0;  // How many of them have been given to a stripe.
   Stripe stripe_;
   absl::Status status_;
   std::future<absl::Status> under_way_;

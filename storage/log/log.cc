@@ -33,7 +33,8 @@ Log::~Log() = default;
 absl::StatusOr<std::unique_ptr<Log>> Log::Create(FileSystem& files,
                                                  const FileSystem::Path& directory,
                                                  uint64_t after) {
-  // A log comes and goes by renaming, so a directory that lacks files has lost them.
+  // A log's directory is created and removed by renaming it. One that lacks files has therefore
+  // lost them, and was not just left half made.
   const FileSystem::Path draft = directory.string() + ".new";
   RETURN_IF_ERROR(files.Remove(draft));
   if (const absl::Status moved = files.Rename(directory, draft); !absl::IsNotFound(moved)) {
@@ -112,7 +113,7 @@ absl::Status Log::FindFrames(Segments& segments) {
 }
 
 absl::Status Log::Resume(Segments segments) {
-  // The process before this one may have died ahead of any of these syncs.
+  // The previous process may have died before any of these syncs.
   current_ = std::move(segments.back());
   segments.pop_back();
   RETURN_IF_ERROR(files_.SyncDirectory(directory_.parent_path()));
@@ -437,7 +438,7 @@ uint64_t Log::DropSpareFiles() {
   uint64_t bytes = RemoveSpares(0);
   const absl::MutexLock lock(&mu_);
   AwaitIdle();
-  if (!queue_.empty()) return bytes;  // Those have been promised their room.
+  if (!queue_.empty()) return bytes;  // Queued frames need the reserved room.
   room_ = 0;
   AsWriter([&] {
     RETURN_IF_ERROR(RewindIfUnneeded().status());

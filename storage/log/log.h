@@ -81,17 +81,18 @@ class Log {
 
   ~Log();
 
-  // That of the last durable frame. Does not block.
+  // The position of the last durable frame. Does not block.
   uint64_t last_position() const { return last_; }
-  // The position through which its frames have been let go. Does not block.
+  // The highest position that has been truncated. Does not block.
   uint64_t truncated() const ABSL_LOCKS_EXCLUDED(mu_);
-  // The term of a durable frame after that.
+  // The term of the frame at `position`, which is durable and past truncated().
   absl::StatusOr<uint64_t> TermAt(uint64_t position);
 
   // The size of the frames that are queued. Does not block.
   uint64_t unsynced_bytes() const ABSL_LOCKS_EXCLUDED(mu_);
 
-  // One thread at a time calls these two. A term lower than an earlier one is stored as that one.
+  // Only one thread at a time may call Add or Append. If `term` is lower than an earlier frame's,
+  // the frame gets that earlier term.
 
   // Takes room on the disk for a frame, queues it for Sync, and returns its position. The chunks
   // must not change until it is durable. After a failure nothing was added.
@@ -107,8 +108,9 @@ class Log {
   // again.
   absl::Status Sync(uint64_t position);
 
-  // Saves time if the frame at `position`, of about `expected_bytes`, is the next and turns out to
-  // begin with these very buffers, which must not change meanwhile. Each call has all so far.
+  // Starts to write the first `chunks` of the frame that is expected at `position`, with about
+  // `expected_bytes` in all. The work is wasted, harmlessly, unless the next frame begins with
+  // these very buffers. They must not change meanwhile. Each call passes all the chunks so far.
   void WriteAhead(uint64_t position, std::span<const BufferRef> chunks, uint64_t expected_bytes);
 
   // Waits for any write, and never makes another, so that the log may be opened anew. Frames that
@@ -121,17 +123,17 @@ class Log {
   // A tail that starts past position `after`. DataLoss as for Read. Does not block.
   absl::StatusOr<std::unique_ptr<Tail>> Follow(uint64_t after);
 
-  // Says that a Truncate through the last frame is to come, so that later frames go to another file
-  // if that frees enough. Does not block.
+  // Announces a Truncate through the last frame. Later frames then go to another file, if the
+  // current one holds enough to be worth freeing. Does not block.
   void Cut();
-  // Lets the frames up to and including position `through` go. Some of their files are kept for
+  // Discards the frames up to and including position `through`, and keeps some of their files for
   // reuse. It does not hold up an append.
   absl::Status Truncate(uint64_t through);
   // Gives the files that are kept for reuse back to the disk, and returns how many bytes that was.
   // The unused part of the file in use goes too, so this waits for an append that is under way.
   uint64_t DropSpareFiles();
-  // The same, and leaves no trace of a frame that has been let go. Unavailable if the log has
-  // frames that are still needed.
+  // As DropSpareFiles, and also overwrites what is left of the truncated frames. Unavailable if the
+  // log has frames that are still needed.
   absl::Status Purge();
 
  private:
@@ -146,7 +148,7 @@ class Log {
 
   using Segments = std::deque<std::unique_ptr<Segment>>;
 
-  // In the order of their frames.
+  // Returns the log's files, in the order of their frames.
   absl::StatusOr<Segments> LoadSegments();
   absl::Status FindFrames(Segments& segments) ABSL_LOCKS_EXCLUDED(mu_);
   absl::Status Resume(Segments segments) ABSL_LOCKS_EXCLUDED(mu_);
@@ -156,12 +158,13 @@ class Log {
 
   // Waits for `writing_` to be clear.
   void AwaitIdle() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
-  // Sets `writing_` and lets go of `mu_` while `work` runs. A failure other than ResourceExhausted
-  // ends the log's health.
+  // Sets `writing_` and unlocks `mu_` while `work` runs. A failure other than ResourceExhausted is
+  // kept in `health_`, and the log then refuses all writes.
   absl::Status AsWriter(absl::FunctionRef<absl::Status()> work) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   absl::Status SyncLocked(uint64_t position) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
   bool HasRoom(uint64_t bytes) const ABSL_SHARED_LOCKS_REQUIRED(mu_);
-  // The log is idle, and nothing is queued.
+  // Reserves room for a frame, in another file if one is due. Requires that `writing_` is clear and
+  // nothing is queued.
   absl::Status MakeRoom(uint64_t bytes) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
   // These are for the thread that has set `writing_`.
@@ -181,7 +184,8 @@ class Log {
   mutable absl::Mutex mu_;  // Never held across I/O.
   bool writing_ ABSL_GUARDED_BY(mu_) = false;
   std::deque<Queued> queue_ ABSL_GUARDED_BY(mu_);  // The frames after `last_`.
-  // What the file in use is known to have room for, after those. 0 if it may be time to change it.
+  // The bytes that `current_` is known to have free after the queued frames. 0 makes the next Add
+  // check whether it is time to change files.
   uint64_t room_ ABSL_GUARDED_BY(mu_) = 0;
   absl::Status health_ ABSL_GUARDED_BY(mu_);
   std::deque<FramePlace> places_ ABSL_GUARDED_BY(mu_);  // Of the frames that end with `last_`.

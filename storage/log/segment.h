@@ -25,7 +25,7 @@ class Segment {
   Segment(FileSystem& files, const FileSystem::Path& directory, uint64_t number)
       : files_(files), path_(directory / std::to_string(number)), number_(number) {}
 
-  // The positions of its frames. The first is 0 if the file has no mark.
+  // The positions of its first and last frames. first() is 0 if the file has no mark.
   uint64_t first() const { return mark_.first; }
   uint64_t last() const { return mark_.last; }
   uint64_t term() const { return mark_.term; }
@@ -41,7 +41,8 @@ class Segment {
   // After Load: finds the frames past position `after`, and adds their places. It changes nothing,
   // and reads the chunks only of frames that no mark vouches for.
   absl::Status Scan(uint64_t after, std::deque<FramePlace>& places);
-  // After Scan: makes the frames that it found durable, and disowns whatever lies past them.
+  // After Scan: makes the frames that it found durable, and draws a new writer, so that no bytes
+  // past them can count as a frame.
   absl::Status Resume();
 
   // Durably empties the file, for frames past position `after`. It keeps its blocks.
@@ -60,18 +61,19 @@ class Segment {
 
   // Gives back the blocks past `bytes` that hold no frames, and returns how many bytes that was.
   uint64_t Shrink(uint64_t bytes);
-  // Durably overwrites those that it has kept, which may hold frames from before its last Begin.
+  // Durably zeroes the blocks past the last frame, which may hold frames from before the last
+  // Begin.
   absl::Status Wipe();
   absl::Status Remove() { return files_.Remove(path_); }
 
  private:
   struct Mark {
-    uint64_t sequence = 0;  // The higher of the two counts. Its parity is its block.
+    uint64_t sequence = 0;  // The mark with the higher one counts. Its parity is its block.
     uint64_t salt = 0;
-    uint64_t writer = 0;  // That of any frames past `last`. Others there are from before a crash.
+    uint64_t writer = 0;  // Frames past `last` count only if they have this writer.
     uint64_t first = 0;
     uint64_t last = 0;
-    uint64_t term = 0;  // That of frame `last`.
+    uint64_t term = 0;  // The term of frame `last`.
     uint64_t end = 0;   // The offset past it.
     uint64_t sealed = 0;
     uint64_t checksum = 0;
@@ -82,7 +84,8 @@ class Segment {
   absl::Status Attach();
   absl::Status WriteMark(Mark mark);
   absl::Status Sync();
-  // Has `frame_` ready for these chunks, with any of them that were written ahead.
+  // Returns `frame_` if what it has written ahead is the start of `chunks`, and otherwise starts it
+  // afresh.
   FrameWriter& WriterFor(std::span<const BufferRef> chunks, uint64_t expected_bytes);
 
   FileSystem& files_;

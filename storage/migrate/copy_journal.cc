@@ -13,7 +13,7 @@ namespace {
 
 // On a lead of a cluster, an entry of this kind had the chunks of the step that came next.
 constexpr int kFoldedField = 6;
-// No snapshot is this far along, so a log that starts here opens for none.
+// No snapshot has a position this high, so a log that starts here fails to open for every snapshot.
 constexpr uint64_t kPastAnySnapshot = uint64_t{1} << 62;
 
 uint64_t Extend(uint64_t sum, const stored::LogEntry& entry, std::span<const BufferRef> chunks) {
@@ -25,7 +25,8 @@ uint64_t Extend(uint64_t sum, const stored::LogEntry& entry, std::span<const Buf
   return sum;
 }
 
-// The step must replay by the rule that it was taken by.
+// Marks a step of FTRL, so that it replays by the update rule of release 0.1, under which it was
+// taken.
 void KeepFirstFtrlRule(v1::Hyperparameters& options) {
   if (options.optimizer().has_ftrl())
     options.mutable_optimizer()->mutable_ftrl()->set_from_zero(true);

@@ -162,7 +162,8 @@ absl::StatusOr<std::unique_ptr<OldVolume>> OldVolume::Open(FileSystem& files,
     ASSIGN_OR_RETURN(volume->label_, ReadLabel(*db));
   }
 
-  // What all models share has passed. A bad file of items is to fail only the record that it holds.
+  // The data that all models share has passed its checks. From here on, a damaged file of items
+  // must fail only the record that it holds.
   options.paranoid_checks = false;
   std::vector<rocksdb::ColumnFamilyHandle*> handles;
   OpenedOldDb opened = nullptr;

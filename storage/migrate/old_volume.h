@@ -4,8 +4,7 @@
 //   default  "label"                 VolumeLabel
 //   default  "r", a record's key     the record's number, Manifest
 //   default  "j", model, position    segment, offset, checksum, chunk count, each chunk's size,
-//   entry
-//                                    size, the entry, and then the chunks if segment is 0
+//                                    entry size, the entry, and then the chunks if segment is 0
 //   items    record's number, index  the item
 //
 // A segment is the file journal/<number>, which has chunks back to back. Their checksum is XXH3 of
@@ -31,8 +30,8 @@ class DB;
 
 namespace stepwell::storage {
 
-// Its messages are parsed as today's, so the fields that have since been dropped are unknown ones.
-// It changes no file. Errors are typed as Recorder's are.
+// Messages are parsed with the current schema, so fields that have since been dropped are unknown
+// fields. It changes no file. Errors are typed as Recorder's are.
 class OldVolume final : public Recorder {
  public:
   struct Entry {

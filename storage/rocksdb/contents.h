@@ -13,14 +13,14 @@ namespace stepwell::storage {
 struct RecordContents {
   // DataLoss if it is damaged, or if a table file is missing or has another size.
   static absl::StatusOr<RecordContents> Read(RocksDisk& disk, const RocksDisk::Path& directory);
-  // Notes the files that `directory` has, and adds this one, synced.
+  // Lists the files in `directory`, and writes and syncs the contents file beside them.
   absl::Status Write(RocksDisk& disk, const RocksDisk::Path& directory);
 
   stored::Manifest manifest;
   // For each tensor, a byte with the number of the file that has its chunks.
   std::string homes;
-  // The MANIFEST of the database of rows, or nothing. RocksDB would take a damaged end of it for an
-  // unfinished write and open with fewer rows, so it is kept under this file's checksum.
+  // RocksDB's MANIFEST for the rows, or empty if there are none. RocksDB would take damage to its
+  // end for an unfinished write and open with fewer rows, so it is kept under this file's checksum.
   std::string row_catalog;
   std::map<std::string, stored::RecordFiles::File> tables;  // Its table files, by name.
   stored::RecordFiles::File own;                            // This file, once it has been read.

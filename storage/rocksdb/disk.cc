@@ -14,8 +14,8 @@ absl::Status FromRocks(const rocksdb::Status& status) {
   if (status.ok()) return absl::OkStatus();
   std::string message = status.ToString();
   std::ranges::replace(message, '\n', ' ');
-  // For a quota, and for a full disk while it opens a database, RocksDB has only the system's
-  // words.
+  // RocksDB has no code for an exceeded quota, or for a disk that is full while it opens a
+  // database. Only the system's text in the message shows those.
   const auto says = [&](int error) {
     return absl::StrContains(message, std::generic_category().message(error));
   };

@@ -37,12 +37,12 @@ class RocksDisk {
   // Removes the temporary directories that earlier processes left in `parent`.
   void Sweep(const Path& parent) const;
 
-  // Nothing, if there is no such directory.
+  // The names in `directory`. Empty if there is no such directory.
   absl::StatusOr<std::vector<std::string>> List(const Path& directory) const;
   // Fills `out`. DataLoss if the file ends first.
   absl::Status Read(const Path& file, uint64_t offset, std::span<std::byte> out) const;
   absl::Status SyncDirectory(const Path& directory) const;
-  // Gives a file a second name or, where that is not allowed, makes a synced copy.
+  // Makes a hard link or, where that is not allowed, a synced copy. `to` must not exist.
   absl::Status Link(const Path& from, const Path& to) const;
 
   rocksdb::Env& env;

@@ -11,7 +11,9 @@ namespace stepwell::storage {
 
 std::shared_ptr<rocksdb::TablePropertiesCollectorFactory> NoteLatestChanges();
 
-// The highest int64 for a file that erases a row, since it hides versions in other files.
+// The latest step at which a row in `file` changed. It is the highest int64 if that is unknown, or
+// if the file erases a row, since such a file hides versions in other files and must never be
+// skipped.
 int64_t LatestChangeIn(const rocksdb::TableProperties& file);
 
 }  // namespace stepwell::storage

@@ -34,7 +34,8 @@ std::string ItemFile(char number) { return absl::StrCat("items-", int{number}, "
 
 absl::Status CheckKey(const std::string& key) {
   const auto plain = [](char c) { return absl::ascii_isalnum(c) || c == '/'; };
-  if (key.empty() || !std::ranges::all_of(key, plain)) return InvalidArgument("it is no key");
+  if (key.empty() || !std::ranges::all_of(key, plain))
+    return InvalidArgument("a record's key must be made of letters, digits and slashes");
   return absl::OkStatus();
 }
 
@@ -82,7 +83,7 @@ class RocksStore final : public RecordStore {
   }
 
   absl::Status Remove(const std::string& key) override {
-    std::vector<RocksDisk::Scratch> discarded;  // Deleting them takes long, so it follows the lock.
+    std::vector<RocksDisk::Scratch> discarded;  // Deleted after the unlock, since that is slow.
     const absl::MutexLock lock(&mu_);
     ASSIGN_OR_RETURN(auto records, Survey());
     if (!records.contains(key)) return NotFound("record ", Quoted(key), ": not found");
@@ -201,8 +202,8 @@ class RocksStore final : public RecordStore {
     }
 
    private:
-    // Links those files of the record in `base` that are worth it. Append then drops the items that
-    // they have. Whatever cannot be linked is written.
+    // Links the files of the record in `base` that are mostly still current. Append then skips the
+    // items that they hold. Whatever cannot be linked is written.
     void Share(const Path& base) {
       absl::StatusOr<RecordContents> old = RecordContents::Read(store_.disk_, base);
       if (!old.ok()) return;
@@ -258,7 +259,8 @@ class RocksStore final : public RecordStore {
 
     absl::StatusOr<std::span<const std::byte>> Next() override {
       absl::StatusOr<std::span<const std::byte>> item = Seek();
-      // A record that is only described is no base, and nor is one that turns out to be damaged.
+      // A record becomes the base for sharing files only once its items are read, and stops being
+      // one if an item turns out to be damaged.
       if (!manifest().versions().empty()) store_.SetBase(item.ok() ? path_ : Path());
       return item;
     }

@@ -21,7 +21,8 @@ class Mirror {
 
   virtual absl::Status CopyLabel() = 0;
   virtual absl::Status CopyFolder(ModelFolder& folder, peer::Tidying tidying) = 0;
-  // These two are much quicker: only one new record, and only the durable frames of one log.
+  // These two are much quicker than CopyFolder. They copy only one new record, or only the durable
+  // frames of one log.
   virtual absl::Status CopyRecord(ModelFolder& folder, const std::string& key) = 0;
   virtual absl::Status CopyLog(ModelFolder& folder, uint64_t timeline,
                                const std::shared_ptr<Log>& log) = 0;

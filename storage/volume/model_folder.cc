@@ -16,7 +16,8 @@ constexpr const char* kCheckpoints = "checkpoints";
 constexpr const char* kLogs = "logs";
 constexpr const char* kStatePrefix = "state/";
 
-// A process that died may have left names that a power cut would still take back or bring back.
+// A process that died may have created or removed files without syncing their directory, and a
+// power cut could still undo that.
 absl::Status SyncIfPresent(FileSystem& files, const FileSystem::Path& directory) {
   const absl::Status synced = files.SyncDirectory(directory);
   return absl::IsNotFound(synced) ? absl::OkStatus() : synced;

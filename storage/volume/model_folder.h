@@ -27,17 +27,18 @@ class ModelFolder {
   // and restore, and its deletion. NotFound if there is none.
   absl::StatusOr<stored::CatalogEntry> ReadEntry() const;
   absl::Status WriteEntry(const stored::CatalogEntry& entry);
-  // Durably marks the folder as no model's, in place of any entry: before a creation, and to commit
-  // a deletion. A folder with neither an entry nor the mark has been damaged.
+  // Durably replaces any entry with a mark that says the folder holds no model. It comes before a
+  // creation, and commits a deletion. A folder with neither an entry nor the mark has been damaged.
   absl::Status Unlist();
   bool IsUnlisted() const;
   absl::StatusOr<bool> HasUnlistedMark() const;
 
-  // Makes durable the entry and the checkpoints that a process which died has left. Call it before
-  // the model is used, and not on the way to listening, which must not take a sync for each model.
+  // Syncs the entry and the checkpoints, which a process that died may have left unsynced. Call it
+  // before the model is used, but not before the server listens: a start must not take a sync for
+  // each model.
   absl::Status Settle() const;
 
-  // A checkpoint goes by its time of creation, which no other of the model's may share. Removing
+  // A checkpoint is identified by its time of creation, which must be unique in the model. Removing
   // one needs no room on the disk.
   absl::StatusOr<std::vector<uint64_t>> ListCheckpoints() const;
   absl::StatusOr<stored::CheckpointEntry> ReadCheckpoint(uint64_t created) const;
@@ -60,12 +61,12 @@ class ModelFolder {
   // Lets others read the log that is being written, until it is opened anew.
   void ShareLog(uint64_t timeline, const std::shared_ptr<Log>& log) ABSL_LOCKS_EXCLUDED(logs_mu_);
   bool SharesALog() const ABSL_LOCKS_EXCLUDED(logs_mu_);
-  // That one or, if there is none, the log as it is on the disk, for reading.
+  // Returns the shared log of `timeline` or, if there is none, opens the log on the disk read-only.
   absl::StatusOr<std::shared_ptr<Log>> ReadLog(uint64_t timeline) ABSL_LOCKS_EXCLUDED(logs_mu_);
 
-  // These have the volume's mirror, if any, copy the folder, one record or one log. A change to the
-  // entry or a checkpoint does that by itself, and one to a record or a log does not. A failure
-  // ends the volume's health.
+  // These have the volume's mirror, if any, copy the folder, one record or one log. Changes to the
+  // entry and the checkpoints are copied automatically, but changes to records and logs are not. A
+  // failure makes the volume unhealthy.
   absl::Status Replicate(peer::Tidying tidying = peer::TIDYING_UNSPECIFIED);
   absl::Status ReplicateRecord(const std::string& key);
   absl::Status ReplicateLog(uint64_t timeline, const std::shared_ptr<Log>& log);

@@ -41,19 +41,21 @@ class Volume {
   absl::Status EditLabel(absl::FunctionRef<void(stored::VolumeLabel&)> edit)
       ABSL_LOCKS_EXCLUDED(edit_mu_);
 
-  // From now on every commit goes to `mirror` too, which must outlive them, and frames are of
-  // `term`. It comes before any.
+  // Sends every later commit to `mirror` too, and gives later frames this `term`. Call it before
+  // the first commit. `mirror` must outlive the commits.
   void MirrorTo(Mirror& mirror, uint64_t term);
   bool mirrored() const { return mirror_ != nullptr; }
   uint64_t term() const { return term_; }
 
-  // It is this directory's own, and is not mirrored. Empty if there is none.
+  // The copy label belongs to this directory alone, and is not mirrored. It reads as empty if there
+  // is none.
   absl::StatusOr<stored::CopyLabel> ReadCopyLabel() const;
   absl::Status WriteCopyLabel(const stored::CopyLabel& label);
 
-  // The same object for as long as anyone has it, which must not outlive the volume. Does no I/O.
+  // Returns the model's folder, which is the same object for as long as anyone holds it. It must
+  // not outlive the volume. Does no I/O.
   std::shared_ptr<ModelFolder> Folder(uint64_t model) ABSL_LOCKS_EXCLUDED(mu_);
-  // The ids of those that have folders, rising.
+  // The ids of the models that have folders, rising.
   absl::StatusOr<std::vector<uint64_t>> ListModels() const;
 
   // Cheap enough to ask at every step.
@@ -64,13 +66,13 @@ class Volume {
   // Not OK once a commit has failed in a way that leaves its outcome in doubt. From then on reads
   // work and commits fail with Unavailable, until the volume is opened again. Does not block.
   absl::Status health() const ABSL_LOCKS_EXCLUDED(mu_);
-  // Runs a write that commits something, if the volume is healthy. Any failure but
-  // ResourceExhausted, which changes nothing, ends its health.
+  // Runs a write that commits something, if the volume is healthy. ResourceExhausted means that
+  // nothing changed. Any other failure makes the volume unhealthy.
   absl::Status Commit(absl::FunctionRef<absl::Status()> write) ABSL_LOCKS_EXCLUDED(mu_);
 
-  // On a volume that is mirrored, these tell a disk that has stopped from one that has failed.
-  // Commit times its write in the same way. The second is how long the oldest has run, and does not
-  // block.
+  // These detect a disk that hangs, on a mirrored volume. TimeWrite runs `write` and notes when it
+  // began, as Commit does. stalled_for is how long the oldest unfinished write has run, and does
+  // not block.
   absl::Status TimeWrite(absl::FunctionRef<absl::Status()> write) ABSL_LOCKS_EXCLUDED(mu_);
   absl::Duration stalled_for() const ABSL_LOCKS_EXCLUDED(mu_);
 

@@ -77,7 +77,8 @@ TEST_F(GuardedRecord, ADamagedRecordCanBeRemoved) {
 }
 
 TEST_F(GuardedRecord, AKeyCannotLeaveTheDirectory) {
-  EXPECT_THAT(record_.Save(*store_, "../key"), FailsWith(StatusCode::kInvalidArgument, "no key"));
+  EXPECT_THAT(record_.Save(*store_, "../key"),
+              FailsWith(StatusCode::kInvalidArgument, "letters, digits"));
 }
 
 }  // namespace

@@ -182,7 +182,7 @@ TEST_F(ArchiveTest, RestoreTrustsNoNameInAManifest) {
   EXPECT_THAT(RestoreEdited([&](auto& it) { record(it)->mutable_files(0)->set_object("../x"); }),
               FailsWith(Code::kDataLoss, "not an object of its series"));
   EXPECT_THAT(RestoreEdited([&](auto& it) { record(it)->set_key("../x"); }),
-              FailsWith(Code::kInvalidArgument, "no key"));
+              FailsWith(Code::kInvalidArgument, "letters, digits"));
   EXPECT_THAT(RestoreEdited([&](auto& it) {
                 record(it)->mutable_files(0)->mutable_file()->set_name("../x");
               }),
