@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
 project(
   stepwell
-  VERSION 0.1.0
+  VERSION 0.2.0
   DESCRIPTION "A parameter and optimizer server that survives kill -9"
   LANGUAGES C CXX)
 

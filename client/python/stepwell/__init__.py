@@ -80,7 +80,7 @@ from stepwell._serve import Server, serve
 from stepwell._tables import Normal, RowBatch, RowRecords, Rows, Table
 from stepwell._top_k import TopK
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ASGD",
