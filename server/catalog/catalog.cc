@@ -32,8 +32,8 @@ namespace {
 // How often the lead greets its followers, which is how it notices one that has gone.
 constexpr absl::Duration kWatchPause = absl::Milliseconds(100);
 
-// What would make the creation fail, so that every worker hears of it at once, and not only the
-// first in order.
+// Checks early for what would make a creation fail, so that every worker hears of it at once, and
+// not only the one that sends the values.
 absl::Status CheckCreation(const v1::Hyperparameters& hyperparameters, const TensorList& tensors,
                            Context& context) {
   if (hyperparameters.has_optimizer()) {
@@ -95,12 +95,6 @@ Catalog::~Catalog() {
   watch_.Stop();
 }
 
-absl::StatusOr<std::unique_ptr<Catalog>> Catalog::Start(storage::Volume& volume,
-                                                        const ModelOptions& options,
-                                                        Observer& observer, PeerLink* link) {
-  return Start(std::make_shared<Context>(volume, options, observer), link);
-}
-
 absl::StatusOr<std::unique_ptr<Catalog>> Catalog::Start(std::shared_ptr<Context> context,
                                                         PeerLink* link) {
   const ModelOptions& options = context->options;
@@ -124,7 +118,7 @@ absl::Status Catalog::ReadEntries() {
     } else {
       Insert(NewModel(folder, RebuildEntry(context_, *folder),
                       StateLost("its catalog entry cannot be read (", entry.status().message(),
-                                "), which a restart tries again")));
+                                "); a restart will try to read it again")));
     }
   }
   return absl::OkStatus();
@@ -195,7 +189,7 @@ absl::StatusOr<v1::OpenResponse::Opened> Catalog::Open(const v1::OpenRequest& re
       RETURN_IF_ERROR(CheckNamesAreFree(request.attachments(), *tensors));
     }
     ASSIGN_OR_RETURN(const std::unique_ptr<Lobby::Place> place, lobby_.Enter(request, has_values));
-    // The model may have appeared between the look and the entry, its room having been dismissed.
+    // The model may have been created since the Find above, and then nobody would end this wait.
     if (Find(request.model()).ok()) continue;
     ASSIGN_OR_RETURN(const bool my_turn, place->AwaitTurn(waiter, ask));
     if (!my_turn) continue;
@@ -234,7 +228,10 @@ absl::Status Catalog::Import(const v1::ImportRequest& request, ReceiveValues rec
   header.set_name(request.model());
   RETURN_IF_ERROR(cluster_.ConfirmHealth());
   RETURN_IF_ERROR(CheckCreation(header.hyperparameters(), *tensors, context_));
-  return Create(std::move(header), request.request_id(), *tensors, request.attachments(), receive);
+  RETURN_IF_ERROR(
+      Create(std::move(header), request.request_id(), *tensors, request.attachments(), receive));
+  lobby_.SendAway(request.model());
+  return absl::OkStatus();
 }
 
 absl::StatusOr<uint64_t> Catalog::Publish(const v1::PublishRequest& request, ReceiveValues receive,
@@ -251,6 +248,7 @@ absl::StatusOr<uint64_t> Catalog::Publish(const v1::PublishRequest& request, Rec
     const absl::Status status = Create(std::move(header), 0, TensorList(), {},
                                        [](StagedValues& /*none*/) { return absl::OkStatus(); });
     if (!absl::IsAlreadyExists(status)) RETURN_IF_ERROR(status);  // Another part came first.
+    if (status.ok()) lobby_.SendAway(request.model());
   }
   ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, Find(request.model()));
   return model->Publish(request, std::move(tensors), receive, waiter);
@@ -294,7 +292,7 @@ absl::Status Catalog::Create(stored::ModelHeader header, uint64_t import_request
     return absl::OkStatus();
   };
   absl::Status status = create();
-  // After a commit in doubt the volume refuses this too, and so keeps the model.
+  // If the commit is in doubt, the volume refuses this removal, so a model that did commit stays.
   if (!status.ok()) folder->RemoveAll().IgnoreError();
   const absl::MutexLock lock(&mu_);
   creating_.erase(entry.name());
@@ -365,7 +363,7 @@ absl::Status Catalog::MakeRoom(const absl::Status& failure, const std::string& m
   // All the workers of a round fail together, and only the first of them finds room to make.
   if (absl::Now() > made_room_at_ + absl::Milliseconds(500)) return failure;
   return Unavailable(disk ? "a snapshot has freed some disk"
-                          : "an idle model or a cache has left memory, to make room");
+                          : "an idle model was unloaded, or a cache emptied, to free memory");
 }
 
 bool Catalog::FreeMemory(const absl::Status& shortfall, const std::string& needy) {
@@ -418,12 +416,9 @@ v1::GetStatusResponse Catalog::Status(const std::string& model) const {
 Overview Catalog::Survey() const {
   Overview overview = context_.Survey();
   for (v1::ShardStatus& shard : cluster_.Survey(overview.server)) {
-    if (context_.options.copies != nullptr) {
-      overview.server.set_copies(
-          std::min(overview.server.copies(), CopiesInSync(shard.replication())));
-    }
     *overview.server.add_shards() = std::move(shard);
   }
+  CountLeastCopies(context_.options, overview.server);
   for (const auto& model : Models()) overview.models.push_back(model->Survey());
   // A new model is listed a moment before its workers leave the lobby.
   for (ModelOverview& forming : lobby_.Survey()) {
@@ -442,7 +437,8 @@ std::vector<std::shared_ptr<Model>> Catalog::Models() const {
   return models;
 }
 
-// The lead alone commits a delete, or gives up a creation. This is how the followers hear.
+// Tells the followers which models exist, so that they remove the rest. The lead deletes a model,
+// or gives up creating one, without them.
 void Catalog::SweepFollowers() {
   if (cluster_.followers() == 0) return;
   sweep_due_ = false;

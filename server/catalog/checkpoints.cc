@@ -19,7 +19,7 @@ namespace {
 
 constexpr size_t kCheckpointsSummarized = 5;
 
-// What it would take by itself, on all the shards.
+// The size of a record on all the shards, as if it shared no file with another.
 uint64_t SizeOf(const stored::Manifest& manifest) {
   uint64_t bytes = 0;
   for (const v1::TableStatus& table : manifest.status().tables()) bytes += table.bytes();
@@ -102,12 +102,7 @@ absl::Status Checkpoints::Remove(const std::string& name) {
   return absl::OkStatus();
 }
 
-peer::Request Checkpoints::NewRequest() const {
-  peer::Request request;
-  request.mutable_point()->set_model(folder_->id());
-  request.mutable_point()->set_name(model_);
-  return request;
-}
+peer::Request Checkpoints::NewRequest() const { return RequestAbout(folder_->id(), model_); }
 
 absl::Status Checkpoints::Explain(const absl::Status& failure,
                                   const stored::CheckpointEntry& read) const {

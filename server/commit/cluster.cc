@@ -17,7 +17,7 @@ namespace {
 constexpr uint64_t kWatchesPerStatus = 10;
 constexpr absl::Duration kLongestSilenceInARequest = absl::Seconds(10);
 
-// Of several failures, one that waiting will not mend says the most.
+// Keeps the first failure, but prefers one that waiting will not mend to an Unavailable.
 void KeepGravest(absl::Status& gravest, absl::Status next) {
   if (!next.ok() &&
       (gravest.ok() || (absl::IsUnavailable(gravest) && !absl::IsUnavailable(next)))) {
@@ -80,7 +80,7 @@ bool Cluster::Greet() {
     if (absl::IsInvalidArgument(problem) && label.has_membership()) {
       problem = Unavailable(problem.message());
     }
-    // A lead that has been deposed is older than the cluster too, and nobody need mend that.
+    // A deposed lead also looks older than the cluster, but its volume needs no repair.
     if (absl::IsDataLoss(problem)) {
       if (absl::Status current = context_.Confirm(); !current.ok()) problem = std::move(current);
     }
@@ -148,15 +148,10 @@ std::vector<v1::ShardStatus> Cluster::Survey(const v1::GetStatusResponse& own) c
   std::vector<v1::ShardStatus> shards(followers() + 1);
   const absl::MutexLock lock(&problems_mu_);
   for (size_t index = 0; index < shards.size(); ++index) {
-    const v1::GetStatusResponse& status = index == 0 ? own : statuses_[index - 1];
     v1::ShardStatus& shard = shards[index];
     shard.set_address(context_.options.AddressOf(index));
-    if (status.has_replication()) *shard.mutable_replication() = status.replication();
-    shard.set_problem(index == 0 ? own.storage_error()
-                                 : std::string(problems_[index - 1].message()));
-    shard.set_memory_limit_bytes(status.memory_limit_bytes());
-    shard.set_memory_reserved_bytes(status.memory_reserved_bytes());
-    shard.set_disk_free_bytes(status.disk_free_bytes());
+    FillInShard(index == 0 ? own : statuses_[index - 1], shard);
+    if (index > 0) shard.set_problem(std::string(problems_[index - 1].message()));
   }
   return shards;
 }
@@ -186,7 +181,8 @@ bool Cluster::WorthWaiting(uint64_t starts) const {
 
 absl::StatusOr<Cluster::Responses> Cluster::Send(std::vector<peer::Request> requests,
                                                  Meanwhile meanwhile) {
-  // With a commit of its own in doubt, the lead does not know where a model is, and must not say.
+  // While a commit of its own is in doubt, the lead does not know a model's commit point, so it
+  // must not send one.
   absl::Status status = ConfirmHealth();
   if (!requests.empty()) status.Update(context_.volume.health());
   const absl::StatusOr<uint64_t> ticket =

@@ -8,6 +8,7 @@
 #include "base/errors.h"
 #include "base/status_macros.h"
 #include "base/text.h"
+#include "server/replica/copies.h"
 #include "storage/format_version.h"
 
 namespace stepwell::server {
@@ -15,7 +16,8 @@ namespace {
 
 constexpr const char* kReshard = "; to change the number of shards, use `stepwell copy`";
 
-// Builds between two releases share a number, and may yet differ in what a request means.
+// Includes the format, because builds between two releases share a version number and may still
+// differ in what a request means.
 std::string Release() {
   return absl::StrCat(STEPWELL_VERSION, " with format ", storage::kFormatVersion);
 }
@@ -38,14 +40,6 @@ absl::Status CheckFlags(const peer::Greeting& greeting, size_t shard, const Mode
     return InvalidArgument("its --durability differs; give every server the same");
   }
   return absl::OkStatus();
-}
-
-void FillIn(const v1::GetStatusResponse& server, v1::ShardStatus& shard) {
-  shard.set_memory_limit_bytes(server.memory_limit_bytes());
-  shard.set_memory_reserved_bytes(server.memory_reserved_bytes());
-  shard.set_disk_free_bytes(server.disk_free_bytes());
-  if (server.has_replication()) *shard.mutable_replication() = server.replication();
-  if (shard.problem().empty()) shard.set_problem(server.storage_error());
 }
 
 }  // namespace
@@ -106,6 +100,21 @@ absl::Status CheckFollower(const peer::Greeting& greeting, size_t shard,
   return absl::OkStatus();
 }
 
+void FillInShard(const v1::GetStatusResponse& server, v1::ShardStatus& shard) {
+  shard.set_memory_limit_bytes(server.memory_limit_bytes());
+  shard.set_memory_reserved_bytes(server.memory_reserved_bytes());
+  shard.set_disk_free_bytes(server.disk_free_bytes());
+  if (server.has_replication()) *shard.mutable_replication() = server.replication();
+  if (shard.problem().empty()) shard.set_problem(server.storage_error());
+}
+
+void CountLeastCopies(const ModelOptions& options, v1::GetStatusResponse& status) {
+  if (options.copies == nullptr) return;
+  for (const v1::ShardStatus& shard : status.shards()) {
+    status.set_copies(std::min(status.copies(), CopiesInSync(shard.replication())));
+  }
+}
+
 v1::GetStatusResponse GatherStatus(v1::GetStatusResponse own, const v1::GetStatusRequest& request,
                                    const ModelOptions& options, PeerLink& link) {
   peer::GreetRequest greet;
@@ -126,12 +135,9 @@ v1::GetStatusResponse GatherStatus(v1::GetStatusResponse own, const v1::GetStatu
     const absl::Status sound =
         greeting.ok() ? CheckFlags(*greeting, index, options) : greeting.status();
     if (sound.ok()) {
-      FillIn(greeting->status(), shard);
+      FillInShard(greeting->status(), shard);
     } else {
       shard.set_problem(std::string(sound.message()));
-    }
-    if (options.copies != nullptr) {
-      status.set_copies(std::min(status.copies(), sound.ok() ? greeting->status().copies() : 0));
     }
     if (shard.problem().empty()) continue;
     for (v1::ModelStatus& model : *status.mutable_models()) {
@@ -140,6 +146,7 @@ v1::GetStatusResponse GatherStatus(v1::GetStatusResponse own, const v1::GetStatu
                       DescribeShard(options, index));
     }
   }
+  CountLeastCopies(options, status);
   return status;
 }
 

@@ -13,9 +13,9 @@
 
 namespace stepwell::server {
 
-// A ticket is an epoch and a count within it. The lead begins an epoch, durably, when it starts and
-// before its followers write a record, and they store the latest that changed them. So tickets
-// never repeat, and a lead on an older volume gives itself away.
+// A ticket is an epoch and a count within it. The lead durably begins an epoch when it starts, and
+// before its followers write a record. Each follower stores the latest epoch that changed it.
+// Tickets therefore never repeat, and a lead on an older volume is detected by its lower epoch.
 inline constexpr int kTicketBits = 24;
 constexpr uint64_t EpochOf(uint64_t ticket) { return ticket >> kTicketBits; }
 
@@ -28,10 +28,18 @@ absl::Status CheckVolumeFits(storage::Volume& volume, const ModelOptions& option
 // The part of a server's greeting that its label and its flags give.
 peer::Greeting Introduce(const stored::VolumeLabel& label, const ModelOptions& options);
 
-// For a lead whose volume has `own` label: whether `greeting` is from its follower `shard`.
+// Checks that `greeting` comes from follower `shard` of the lead whose label is `own`.
 // InvalidArgument if flags disagree, and StateLost if either server has the wrong volume.
 absl::Status CheckFollower(const peer::Greeting& greeting, size_t shard,
                            const stored::VolumeLabel& own, const ModelOptions& options);
+
+// Copies into `shard` what a cluster's status shows of one `server`. A problem that `shard` already
+// has stays.
+void FillInShard(const v1::GetStatusResponse& server, v1::ShardStatus& shard);
+
+// Lowers `status.copies` to the fewest copies that any of its shards has in sync. Does nothing
+// without an arbiter.
+void CountLeastCopies(const ModelOptions& options, v1::GetStatusResponse& status);
 
 // Makes the status of one server into that of its cluster, by asking the others. Blocks briefly.
 v1::GetStatusResponse GatherStatus(v1::GetStatusResponse own, const v1::GetStatusRequest& request,

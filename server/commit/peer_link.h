@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstdint>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -13,6 +15,14 @@ namespace stepwell::server {
 // How long a server is usually given to answer a greeting.
 inline constexpr absl::Duration kGreetingTime = absl::Seconds(2);
 
+// A request that names a model, and has yet to say what to do with it.
+inline peer::Request RequestAbout(uint64_t model, const std::string& name) {
+  peer::Request request;
+  request.mutable_point()->set_model(model);
+  request.mutable_point()->set_name(name);
+  return request;
+}
+
 // Whether a follower holds the change that `request` makes until a decision names it.
 inline bool Prepares(const peer::Request& request) {
   return request.has_prepare_step() || request.has_prepare_rows() ||
@@ -20,7 +30,7 @@ inline bool Prepares(const peer::Request& request) {
          (request.has_prepare_upload() && !request.prepare_upload().reserve());
 }
 
-// The way from one server to the others of its cluster. It promises nothing: a message may be lost,
+// The way from one server to the others of its cluster. It is unreliable: a message may be lost,
 // repeated, or delivered long after its call has failed as Unavailable. Thread-safe; calls block.
 class PeerLink {
  public:

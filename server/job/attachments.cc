@@ -52,7 +52,8 @@ struct ListSize {
   size_t count = 0;
   size_t bytes = 0;
 
-  // Leaves out what the server fills in, so that a list which fitted once always does.
+  // Leaves out the fields that the server fills in, so that a list that was accepted still fits
+  // later.
   void Add(const v1::Attachment& attachment) {
     ++count;
     bytes += attachment.name().size() + attachment.digest().size() + attachment.data().size() +
@@ -227,10 +228,13 @@ absl::StatusOr<Attachments> SelectAttachments(const stored::ModelHeader& header,
 }
 
 void ListBlobs(const stored::ModelHeader& header, std::set<std::string>& keys) {
-  for (const v1::Attachment& each : header.attachments()) keys.insert(each.blob());
-  for (const stored::Seat& seat : header.rounds().seats()) {
-    for (const v1::Attachment& each : seat.attachments()) keys.insert(each.blob());
-  }
+  const auto add = [&](const Attachments& attachments) {
+    for (const v1::Attachment& each : attachments) {
+      if (!each.blob().empty()) keys.insert(each.blob());  // Only framed contents have a blob.
+    }
+  };
+  add(header.attachments());
+  for (const stored::Seat& seat : header.rounds().seats()) add(seat.attachments());
 }
 
 }  // namespace stepwell::server

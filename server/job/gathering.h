@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -29,9 +30,13 @@ class Gathering {
   // version.
   absl::StatusOr<uint64_t> Join(VersionPart part, Waiter& waiter, Find find, Commit commit);
 
+  // What the parts that are here wait for, such as "part 1 of 2 to be published". Empty if there
+  // are none. Does not wait for a commit.
+  std::string DescribeAwaited() ABSL_LOCKS_EXCLUDED(mu_);
+
   // Ends every wait with `why`.
   void Dismiss(const absl::Status& why);
-  // Makes the calls that wait look at their streams.
+  // Wakes the waiting calls, so that they check whether they are still open.
   void WakeWaiters() ABSL_LOCKS_EXCLUDED(mu_);
 
  private:
@@ -45,11 +50,12 @@ class Gathering {
 
   // Withdraws the parts whose clients have gone. A call notices that only at its next report.
   void DropAbandoned() ABSL_LOCKS_EXCLUDED(mu_);
-  // Returns all the parts, if that was the last.
+  // Adds `member`. Returns all the parts if it completes the version, and otherwise none.
   absl::StatusOr<std::vector<VersionPart>> Enter(Member& member) ABSL_LOCKS_EXCLUDED(mu_);
   void AnswerAll(const absl::StatusOr<uint64_t>& result) ABSL_LOCKS_EXCLUDED(mu_);
 
   absl::Status Await(const Member& member) ABSL_LOCKS_EXCLUDED(mu_);
+  std::string DescribeMissing(uint32_t parts) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mu_);
 
   Turnstile turnstile_;  // Members come and go only in a turn.
   absl::Mutex mu_;

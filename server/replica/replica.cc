@@ -16,12 +16,6 @@ namespace {
 
 absl::Status Closed() { return Unavailable("the model is leaving memory"); }
 
-uint64_t BytesOf(std::span<const BufferRef> chunks) {
-  uint64_t bytes = 0;
-  for (const BufferRef& chunk : chunks) bytes += chunk->size();
-  return bytes;
-}
-
 }  // namespace
 
 Replica::Replica(Context& context, std::shared_ptr<storage::ModelFolder> folder,
@@ -132,7 +126,8 @@ absl::Status Replica::OpenWriter(std::shared_ptr<storage::Log> log) {
 
 void Replica::Rebase(const stored::ModelHeader& snapshot) {
   recorded_position_ = snapshot.timeline() == header_.timeline() ? snapshot.log_position() : 0;
-  // It has not kept count since that record, and a snapshot too many does no harm.
+  // The changes since that record were not counted, so assume that there are some. An extra
+  // snapshot does no harm.
   changes_ = 1;
   logged_bytes_ = 0;
   Survey();
@@ -233,8 +228,8 @@ absl::Status Replica::Prepare(stored::LogEntry entry, std::vector<BufferRef> chu
   if (logged && !chunks.empty()) {
     // New tensors take room again in the next snapshot.
     ASSIGN_OR_RETURN(room, entry.has_uploaded() || !entry.published().tensors().empty()
-                               ? context_.disk.Reserve(2 * BytesOf(chunks), "the new tensors")
-                               : context_.disk.Reserve(BytesOf(chunks), "this step"));
+                               ? context_.disk.Reserve(2 * SizeOfChunks(chunks), "the new tensors")
+                               : context_.disk.Reserve(SizeOfChunks(chunks), "this step"));
   }
   if (entry.ticket() != 0) {
     entry.set_prepared(true);
@@ -268,7 +263,7 @@ absl::Status Replica::LogCapture() {
 absl::Status Replica::Append(const stored::LogEntry& entry, std::span<const BufferRef> chunks,
                              Syncing syncing) {
   const std::shared_ptr<LogWriter> writer = log_writer();
-  const bool large = BytesOf(chunks) >= LogWriter::kLargeFrameBytes;
+  const bool large = SizeOfChunks(chunks) >= LogWriter::kLargeFrameBytes;
   // A value that is set becomes the model's own memory, which a step would change under the log.
   const auto is_parameter = [this](uint32_t index) {
     return (*summary()->tensors)[index].role() == v1::ROLE_PARAMETER;
@@ -290,7 +285,7 @@ absl::Status Replica::AwaitBacklog() {
 }
 
 void Replica::CountFrame(const stored::LogEntry& entry, std::span<const BufferRef> chunks) {
-  logged_bytes_ += entry.ByteSizeLong() + BytesOf(chunks);
+  logged_bytes_ += entry.ByteSizeLong() + SizeOfChunks(chunks);
 }
 
 void Replica::CountBlob(uint64_t bytes) {
@@ -342,7 +337,7 @@ absl::StatusOr<stored::LogEntry> Replica::Apply(const stored::Decision& decision
   rows_free_ = true;
   UpdateSummary();
   ShowRows();
-  if (entry.has_rows_written()) {  // Which is durable, and may have freed much.
+  if (entry.has_rows_written()) {  // The write is durable, and may have freed much memory.
     SettleRows();
     UpdateSummary();
   }
@@ -368,7 +363,8 @@ void Replica::SettleRows() {
 
 void Replica::ShowRows() {
   const std::shared_ptr<const Summary> now = summary();
-  // A follower never learns when such a write has been committed, and the lead speaks for it.
+  // A follower never learns when a write of unlogged rows has been committed, so it leaves that
+  // check to the lead.
   readers_.Show({now->version, header_.ticket(), now->receipt,
                  /*committed=*/!has_unlogged_rows_ || context_.options.shard > 0});
 }
@@ -555,7 +551,8 @@ absl::StatusOr<PinnedTensors> Replica::PinLocked(const peer::Claim& claim) {
   return pinned;
 }
 
-// A cache could evict the rows that a change is holding, so a lookup that meets one does without.
+// Warming a cache could evict the rows that a prepared change holds, so a lookup skips it while a
+// change is under way.
 bool Replica::Warm(std::span<const RowRequest> requests) {
   if (!readers_.HasCacheFor(requests) || !rows_mu_.TryLock()) return false;
   const bool idle = rows_free_ && summary()->receipt.durable();

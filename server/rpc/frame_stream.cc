@@ -8,7 +8,8 @@
 namespace stepwell::server {
 namespace {
 
-// A client that goes closes its pipes, unless a child that it has forked holds them too.
+// How often a wait on a pipe checks that the call is still open. A client that dies closes its
+// pipes, but not if a child that it has forked holds them too.
 constexpr absl::Duration kPipePause = absl::Seconds(5);
 
 absl::Status Stopping() { return Unavailable("the server is stopping"); }
@@ -17,7 +18,7 @@ absl::Status ClientGone() { return absl::CancelledError("the client has gone"); 
 }  // namespace
 
 FrameStream::FrameStream(grpc::ServerContext& context, Caller& caller, RawRead read, RawWrite write,
-                         const std::atomic<bool>& draining, int drain_alert, Observer& observer,
+                         const std::atomic<bool>& draining, int drain_alert, const Context& server,
                          Traffic& traffic)
     : context_(context),
       caller_(caller),
@@ -25,9 +26,10 @@ FrameStream::FrameStream(grpc::ServerContext& context, Caller& caller, RawRead r
       write_(std::move(write)),
       draining_(draining),
       drain_alert_(drain_alert),
-      observer_(observer),
+      observer_(server.observer),
       traffic_(traffic),
-      overhead_(std::in_place, traffic.budget(), traffic.stream_bytes()) {}
+      overhead_(std::in_place, traffic.budget(), traffic.stream_bytes()),
+      never_sleeps_(server.options.manual) {}
 
 absl::StatusOr<bool> FrameStream::Read(google::protobuf::MessageLite& message) {
   grpc::ByteBuffer frame;
@@ -66,7 +68,7 @@ absl::Status FrameStream::Stage(const Slices& slices, StagedValues& values) {
 absl::Status FrameStream::Consume(absl::FunctionRef<absl::Status(Payload&)> consume) {
   observer_.OnReceived(decoder_.payload().size());
   absl::Status status = consume(decoder_.payload());
-  decoder_ = {};  // Or each waiting worker would hold on to a frame.
+  decoder_ = {};  // Otherwise each waiting worker would hold on to a frame.
   turn_.reset();
   return status;
 }

@@ -15,6 +15,7 @@
 #include "proto/message_pipes.h"
 #include "server/job/waiter.h"
 #include "server/partition/staged_values.h"
+#include "server/replica/context.h"
 #include "server/replica/observer.h"
 #include "server/replica/reading.h"
 #include "server/rpc/security.h"
@@ -23,8 +24,8 @@
 
 namespace stepwell::server {
 
-// One streaming call, as its handler sees it. For that handler's thread alone; reads and writes
-// block until the client has kept up or gone.
+// One streaming call, as its handler sees it. Only that handler's thread may use it. Reads and
+// writes block until the client has kept up or gone.
 class FrameStream {
  public:
   using RawRead = std::function<bool(grpc::ByteBuffer&)>;
@@ -33,7 +34,7 @@ class FrameStream {
   // `draining` is the server's: once it is set, every wait ends with Unavailable. The
   // descriptor `drain_alert` is readable from then on.
   FrameStream(grpc::ServerContext& context, Caller& caller, RawRead read, RawWrite write,
-              const std::atomic<bool>& draining, int drain_alert, Observer& observer,
+              const std::atomic<bool>& draining, int drain_alert, const Context& server,
               Traffic& traffic);
 
   Caller& caller() { return caller_; }
@@ -43,7 +44,7 @@ class FrameStream {
   // Fails if the server is stopping, the client has gone, or its token no longer allows the call.
   absl::Status CheckOpen() const;
 
-  // Gives back the memory that is counted for frames, for a long call that has none.
+  // Stops counting frame buffers against the memory budget, for a long call that sends no frames.
   void CarryNoFrames() { overhead_.reset(); }
 
   // From now on messages go through these, and not through gRPC.
@@ -51,15 +52,16 @@ class FrameStream {
 
   // Reads the next message, leaving its data for Stage. False if the client has sent its last.
   absl::StatusOr<bool> Read(google::protobuf::MessageLite& message);
-  // The same in the middle of some values, when the client is known to have a frame ready.
+  // As Read, but first waits for a Traffic::Turn. Use it only when the client is known to have a
+  // frame ready, since other streams may be waiting for the turn.
   absl::StatusOr<bool> ReadInTurn(google::protobuf::MessageLite& message);
 
   // The data of the frame just read.
   Payload& payload() { return decoder_.payload(); }
 
-  // Has `consume` take in that data, and then lets go of it.
+  // Passes that data to `consume`, and then frees it.
   absl::Status Consume(absl::FunctionRef<absl::Status(Payload&)> consume);
-  // Adds the frame just read, whose slices these are, to `values`.
+  // Adds the frame just read to `values`. `slices` come from that frame's message.
   absl::Status Stage(const Slices& slices, StagedValues& values);
 
   // Stages the frame just read and all that follow it, and checks that they are complete.
@@ -69,17 +71,16 @@ class FrameStream {
   // Writes a message that has no data.
   absl::Status Write(const google::protobuf::MessageLite& message);
 
-  // One with its data. Not with pipes.
+  // Writes an encoded frame, with its data. Must not be called once pipes are in use.
   absl::Status WriteFrame(const grpc::ByteBuffer& frame);
 
   // Writes a whole update, with its data in the messages or wherever `sink` puts it.
   absl::Status Send(Reading reading, const v1::Encoding& encoding);
   absl::Status Send(Reading reading, const v1::Encoding& encoding, FrameSink& sink);
 
-  // A waiter that keeps the client told, with `Response`s that have `waiting` set.
+  // Returns a waiter that reports to the client, in `Response`s that have `waiting` set.
   template <typename Response>
   Waiter MakeWaiter();
-  void ReportWaitsAtOnce() { impatient_ = true; }
 
  private:
   absl::Status ReadFromPipe(grpc::ByteBuffer& frame);
@@ -96,7 +97,8 @@ class FrameStream {
   std::unique_ptr<MessagePipes> pipes_;
   FrameDecoder decoder_;
   std::optional<Traffic::Turn> turn_;  // For the frame in `decoder_`.
-  std::atomic<bool> impatient_ = false;
+  // A server that runs on one thread has no other to end a wait, so its calls never sleep.
+  const std::atomic<bool> never_sleeps_;
 };
 
 template <typename Request>
@@ -118,7 +120,7 @@ Waiter FrameStream::MakeWaiter() {
     notice.mutable_waiting()->set_reason(reason);
     return Write(notice);
   };
-  return Waiter(report, impatient_ ? &impatient_ : &draining_,
+  return Waiter(report, never_sleeps_ ? &never_sleeps_ : &draining_,
                 [this] { return context_.IsCancelled(); });
 }
 

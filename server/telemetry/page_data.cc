@@ -16,6 +16,7 @@
 #include "absl/time/clock.h"
 #include "base/errors.h"
 #include "proto/lateness.h"
+#include "server/replica/copies.h"
 #include "server/telemetry/digest.h"
 
 namespace stepwell::server {
@@ -192,7 +193,7 @@ Json DroppedData(const Subject& subject) {
           {"recent", recent}};
 }
 
-// All that a verdict needs.
+// What the page needs in order to say how a model is doing.
 Json SummaryData(const Subject& subject) {
   const ModelOverview& model = *subject.model;
   const v1::ModelStatus& status = model.status;
