@@ -131,6 +131,12 @@ def test_a_loop_with_no_loader_goes_through_its_steps_again(new_job):
     assert_same_bits(loop(job, 5), loop(new_job(), 5))
 
 
+def test_a_loader_that_is_prepared_twice_stays_as_it_is(new_job):
+    accelerator = new_accelerator(new_job())
+    loader = accelerator.prepare(torch.utils.data.DataLoader(range(8)))
+    assert accelerator.prepare(loader) is loader
+
+
 def test_what_cannot_work_raises_at_the_start(new_job, monkeypatch):
     from accelerate import DataLoaderConfiguration
 

@@ -150,6 +150,12 @@ def test_resuming_with_fewer_workers_raises(undisturbed):
         run(trainer_script, job=undisturbed("two workers")[0])
 
 
+def test_a_worker_with_no_output_folder_may_ask_to_resume(new_trainer, tmp_path):
+    trainer = new_trainer(save_strategy="no")
+    trainer.args.output_dir = str(tmp_path / "on another machine")
+    assert trainer.train(resume_from_checkpoint=True).global_step == 2
+
+
 def test_a_checkpoint_cannot_start_a_new_job(new_trainer):
     new_trainer().train()
     with pytest.raises(stepwell.InvalidArgument, match="from_pretrained"):

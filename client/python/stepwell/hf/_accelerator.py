@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import itertools
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping
@@ -35,7 +36,8 @@ class Accelerator(Backend):
     Args:
         name: The model's name on the server. If the server has it, the job resumes.
         address: As for `stepwell.connect`.
-        options: More for `stepwell.torch.RemoteOptimizer`, such as `timeout`, `wire` and `run_id`.
+        options: Further options for `stepwell.torch.RemoteOptimizer`, such as `timeout`, `wire` and
+            `run_id`.
     """
 
     def __init__(
@@ -52,6 +54,7 @@ class Accelerator(Backend):
         super().__init__(*args, **kwargs)
         self._set_up(name, options)
         self._untracked: dict[str, Any] = {}
+        self._scheduler_numbers, self._object_numbers = itertools.count(1), itertools.count(1)
         self._leaves_out: LeftOut = "batches"
         self._has_read_step = False
         self._has_begun = False
@@ -69,13 +72,19 @@ class Accelerator(Backend):
 
     @property
     def is_catching_up(self) -> bool:
-        """Whether a resumed loop has yet to come to where it stopped. Its weights are newer."""
+        """Whether a resumed loop has yet to reach the step at which it stopped.
+
+        Until then the module has the job's latest weights, and not those of the loop's position.
+        """
         return self.job is not None and self.job.is_resuming
 
     def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
         if getattr(data_loader, "_is_accelerate_prepared", False):
             return data_loader
         loader = super().prepare_data_loader(data_loader, *args, **kwargs)
+        # Accelerate marks only the loaders that it knows, and we return a wrapper. With no mark,
+        # preparing that again would divide its data among the workers a second time.
+        loader._is_accelerate_prepared = True
         self._places.append(place := Place())
         if self.job:
             self.job.aim(len(self._places) - 1)
@@ -84,14 +93,14 @@ class Accelerator(Backend):
     def prepare_scheduler(self, scheduler: Any) -> Any:
         prepared = super().prepare_scheduler(scheduler)
         if prepared is not scheduler:
-            self._track(f"scheduler {len(self._schedulers)}", prepared.scheduler)
+            self._track(f"scheduler {next(self._scheduler_numbers)}", prepared.scheduler)
         return prepared
 
     def register_for_checkpointing(self, *objects: Any) -> None:
-        """Their state is committed with each step, and put back when that step is repeated."""
+        """Commits the objects' state with each step, and restores it when a job resumes."""
         super().register_for_checkpointing(*objects)
-        for number, each in enumerate(objects, len(self._custom_objects) - len(objects) + 1):
-            self._track(f"registered {number}", each)
+        for each in objects:
+            self._track(f"registered {next(self._object_numbers)}", each)
 
     def backward(self, loss: Any, **kwargs: Any) -> None:
         self._begin_loop()
@@ -135,7 +144,8 @@ class Accelerator(Backend):
         if self.job is None:
             self._untracked[name] = value
             return
-        # The loop runs from its beginning, and so must find the object as it was then.
+        # `track` restores the object, but the loop starts over and must find it as it was at first.
+        # The repeated step restores it again.
         fresh = copy.deepcopy(state_of(value)) if self.job.is_resuming else None
         self.job.track(**{name: value})
         if fresh is not None:

@@ -4,6 +4,7 @@ Trainer reads its position only from a checkpoint's folder, so resuming override
 """
 
 import functools
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -30,7 +31,8 @@ class Trainer(transformers.Trainer):
     Args:
         name: The model's name on the server. If the server has it, the job resumes.
         address: As for `stepwell.connect`.
-        options: More for `stepwell.torch.RemoteOptimizer`, such as `timeout`, `wire` and `run_id`.
+        options: Further options for `stepwell.torch.RemoteOptimizer`, such as `timeout`, `wire` and
+            `run_id`.
     """
 
     def __init__(
@@ -69,7 +71,9 @@ class Trainer(transformers.Trainer):
                 "of its own for each"
             )
         if resume_from_checkpoint is True:
-            resume_from_checkpoint = get_last_checkpoint(self.args.output_dir)  # type: ignore[no-untyped-call]
+            # Transformers makes the folder only on workers that save, so a machine may lack it.
+            folder = self.args.output_dir or ""
+            resume_from_checkpoint = os.path.isdir(folder) and get_last_checkpoint(folder)  # type: ignore[no-untyped-call]
         self._unread_checkpoint = resume_from_checkpoint
         if isinstance(self.optimizer, PreparedOptimizer):  # From an earlier call.
             self.optimizer = self.optimizer.optimizer
@@ -78,7 +82,7 @@ class Trainer(transformers.Trainer):
         return output
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        return dataloader  # It skips them by itself.
+        return dataloader  # `Place.iterate` skips the batches that are done.
 
     def _init_training_state(self, max_steps: int, *args: Any, **kwargs: Any) -> tuple[int, int]:
         """Opens the job. Returns the epoch and the batch with which its last step began."""
@@ -99,7 +103,7 @@ class Trainer(transformers.Trainer):
         return self._place.target.first if self._place.target else (0, 0)
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, *_: Any) -> Any:
-        """All else was prepared as the job was opened."""
+        """Prepares only the loader, since `_init_training_state` has prepared the rest."""
         self.callback_handler.train_dataloader = train_dataloader
         return self.model_wrapped, train_dataloader
 
@@ -114,7 +118,7 @@ class Trainer(transformers.Trainer):
         """The job restores the generators."""
 
     def _evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
-        """A resumed job has had its `eval_on_start`."""
+        """Skips `eval_on_start` in a resumed job, which has had it already."""
         return {} if self._job.is_resuming else super()._evaluate(*args, **kwargs)
 
     def _finalize_training(self, trial: Any, num_train_samples: int, start_time: float) -> Any:
