@@ -11,6 +11,7 @@ import grpc
 import pytest
 
 import stepwell
+from stepwell._addresses import proxy_variable
 from tests.python.waiting import eventually
 
 
@@ -46,6 +47,21 @@ def test_a_proxy_that_refuses_is_named_and_none_is_used_for_this_host(server, mo
         with pytest.raises(stepwell.Unavailable, match=r"proxy in \$http_proxy.*no_proxy"):
             stepwell.connect("ps.invalid:7450", connect_timeout=0.2)
         stepwell.connect(server.address.replace("127.0.0.1", "0.0.0.0"), connect_timeout=60)
+
+
+@pytest.mark.parametrize(
+    ("variables", "is_proxied"),
+    [
+        ({"no_proxy": "other, .invalid"}, False),
+        ({"no_grpc_proxy": "PS.invalid"}, False),
+        ({"no_grpc_proxy": "other", "no_proxy": "ps.invalid"}, True),
+        ({"no_proxy": "valid"}, True),
+        ({"NO_PROXY": "ps.invalid"}, True),
+    ],
+)
+def test_exceptions_to_the_proxy_are_read_as_grpc_reads_them(monkeypatch, variables, is_proxied):
+    monkeypatch.setattr(os, "environ", {"http_proxy": "http://127.0.0.1:1", **variables})
+    assert proxy_variable("ps.invalid:7450") == ("http_proxy" if is_proxied else None)
 
 
 def test_a_flag_that_is_none_is_left_out(tmp_path, monkeypatch):

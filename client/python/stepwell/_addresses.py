@@ -1,13 +1,15 @@
-"""What a server's address says about the way to it."""
+"""Parses servers' addresses, and tells whether one is on this host or behind a proxy."""
 
 import ipaddress
 import os
 import re
-import urllib.request
+from collections.abc import Iterable
 
 from stepwell._errors import InvalidArgument
 
-_PROXY_VARIABLES = ("grpc_proxy", "https_proxy", "http_proxy")  # In gRPC's order.
+# gRPC takes the first of each list that is set, and ignores the names in capitals.
+_PROXY_VARIABLES = ("grpc_proxy", "https_proxy", "http_proxy")
+_NO_PROXY_VARIABLES = ("no_grpc_proxy", "no_proxy")
 
 
 def is_address(address: str) -> bool:
@@ -16,7 +18,7 @@ def is_address(address: str) -> bool:
 
 
 def split_addresses(text: str) -> list[str]:
-    """Each address of a list with commas, once."""
+    """Splits a comma-separated list of addresses, and drops duplicates."""
     addresses = [each.strip() for each in text.split(",")] if isinstance(text, str) else []
     if not addresses or not all(map(is_address, addresses)):
         raise InvalidArgument(
@@ -26,18 +28,29 @@ def split_addresses(text: str) -> list[str]:
 
 
 def is_this_host(address: str) -> bool:
-    """Whether what is sent there is sure to stay on this machine."""
-    host = address.rpartition(":")[0].strip("[]")
+    """Whether traffic to `address` is sure to stay on this machine."""
+    host = _host_of(address)
     try:
         ip = ipaddress.ip_address(host)
     except ValueError:
-        return host.lower() == "localhost"
+        return host == "localhost"
     return ip.is_loopback or ip.is_unspecified
 
 
 def proxy_variable(address: str) -> str | None:
-    """The name of the variable that has the proxy which gRPC uses for `address`, if it uses one."""
-    variable = next((name for name in _PROXY_VARIABLES if os.environ.get(name)), None)
-    if variable is None or is_this_host(address) or urllib.request.proxy_bypass(address):
-        return None
-    return variable
+    """The environment variable that names gRPC's proxy for `address`, or None if there is none.
+
+    It serves error messages only, and overlooks exceptions that are given as ranges of addresses.
+    """
+    exceptions = os.environ.get(_first_set(_NO_PROXY_VARIABLES) or "no_proxy", "").lower()
+    domains = [domain.strip().lstrip(".") for domain in exceptions.split(",")]
+    is_excepted = any(f".{_host_of(address)}".endswith(f".{each}") for each in domains if each)
+    return None if is_excepted or is_this_host(address) else _first_set(_PROXY_VARIABLES)
+
+
+def _first_set(variables: Iterable[str]) -> str | None:
+    return next((name for name in variables if os.environ.get(name)), None)
+
+
+def _host_of(address: str) -> str:
+    return address.rpartition(":")[0].strip("[]").lower()
