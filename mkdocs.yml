@@ -87,8 +87,6 @@ plugins:
           paths: [client/python]
           options:
             allow_inspection: false # Read the source, so that no framework has to be installed.
-            # A docstring may describe several arguments on one line, which griffe takes for one name.
-            docstring_options: { warn_missing_types: false, warn_unknown_params: false }
             extensions: [griffe_sphinx]
             filters: ["!^_"]
             heading_level: 3

@@ -26,9 +26,8 @@ class TableModule(nn.Module):
     """
 
     weight: TableWeight
-    _own_weight: (
-        TableWeight  # The same. A replica that `nn.DataParallel` makes has another `weight`.
-    )
+    # The same object as `weight`, except in a replica that `nn.DataParallel` has made.
+    _own_weight: TableWeight
 
     def __init__(self, table: stepwell.Table, padding_idx: int | None) -> None:
         super().__init__()
@@ -90,7 +89,7 @@ class TableModule(nn.Module):
         return self
 
     def _save_to_state_dict(self, *arguments: Any, **options: Any) -> None:
-        """The rows are on the server, and `stepwell export` saves them."""
+        """Saves nothing. The rows are on the server, and `stepwell export` saves them."""
 
     def _load_from_state_dict(
         self,
@@ -118,9 +117,12 @@ class Embedding(TableModule):
     Args:
         embedding_dim: The width of a row.
         padding_idx: An id whose row is zeros, and has no gradient. -1 is the id -1.
-        optimizer: Default: that of its parameter group. With one of its own, its rate still
-            follows the group's in proportion.
-        init, device, **options: As for `stepwell.Table`. `device` and `dtype` are the server's.
+        optimizer: The table's own optimizer, whose rate still follows its parameter group's in
+            proportion. Default: that group's optimizer.
+        init: The values of a row that nothing has touched. Zeros, if None.
+        device: Where the server keeps the rows: "cpu" or "disk". Default: the model's.
+        **options: The other options of `stepwell.Table`. Its `dtype` is the type in which the
+            server holds the rows, and not the type of this module's output.
     """
 
     def __init__(
@@ -207,14 +209,14 @@ class EmbeddingBag(TableModule):
         prefetch_all({self: wanted})
 
     def _bags(self, ids: Any, offsets: Any, weights: Any, include_last_offset: bool) -> Bags:
-        """Checked, and without the padding."""
+        """Checks the arguments of a forward pass, and returns its bags without the padding."""
         name = self._table_name()
         if weights is not None and self.mode != "sum":
             raise refusal(name, f'weights need the mode "sum", and its mode is {self.mode!r}')
         return as_bags(name, ids, offsets, weights, include_last_offset).without(self.padding_idx)
 
     def _wanted(self, bags: Bags) -> Wanted:
-        """The server's sums will do only if they have the bits that they would have here."""
+        """Lets the server sum the bags only if its sums have the same bits as this module's."""
         is_exact = bags.weights is None and self.weight.dtype == torch.float32
         return Wanted(bags.ids, self.embedding_dim, bags.ends if is_exact else None)
 
