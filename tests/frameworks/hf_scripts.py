@@ -11,7 +11,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from tests.frameworks.hf_workers import die
 
 WORDS, TOKENS = 32, 8
-# Kept alive, because PyTorch may deadlock when a plain script's DDP is the last to let go of one.
+# The groups are kept alive, because PyTorch may deadlock when a plain script's DDP drops the last
+# reference to one.
 _groups = []
 
 
@@ -30,7 +31,7 @@ def gpt2(lora=False):
 
 
 def sentences(count, seed):
-    """Each has another number of labels, so that a mean over tokens is no mean over workers."""
+    """Samples differ in their number of labels, so means over tokens and over workers differ."""
     rows = torch.randint(WORDS, (count, TOKENS), generator=torch.Generator().manual_seed(seed))
     unlabelled = (torch.arange(TOKENS) > 1 + at % (TOKENS - 1) for at in range(count))
     return [
@@ -152,7 +153,7 @@ def regression(**loader_options):
 
 
 class Mortal(nn.MSELoss):
-    """A loss that kills the last worker at a certain call. It counts where no loop is seen to."""
+    """A loss that kills the last worker at a certain call. The Accelerator cannot see its count."""
 
     def __init__(self, accelerator, die_at):
         super().__init__()

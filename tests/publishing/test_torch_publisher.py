@@ -9,7 +9,7 @@ from torch import nn
 
 import stepwell
 from stepwell.torch import Publisher, Subscriber
-from stepwell.torch._publisher import share_out
+from stepwell.torch._balancing import share_out
 from tests.publishing.modules import assert_holds, bits, nudge, policy, size_of
 from tests.python.waiting import PATIENCE, in_background
 from tests.pytorch.relay import Relay

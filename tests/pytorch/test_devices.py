@@ -66,7 +66,7 @@ def test_a_scalers_scale_is_never_made_float64(wrap, monkeypatch):
 
 @pytest.mark.parametrize("sizes", [[3 << 18] * 5, [100_000] * 90, [5 << 20, 1000, 9 << 17]])
 def test_pinned_memory_is_taken_in_powers_of_two_and_little_is_wasted(monkeypatch, sizes):
-    """PyTorch would round any other block up."""
+    """PyTorch rounds a pinned block up to a power of two, so any other size wastes memory."""
     pinned, empty = [], torch.empty
 
     def note(size, *, pin_memory=False, **options):

@@ -61,7 +61,7 @@ def make_net():
 
 
 def let_the_push_land(optimizer):
-    """If one is under way. The site does not merge it."""
+    """Waits for the site's background push, if there is one, without merging its result."""
     if optimizer._exchange:
         optimizer._exchange.finish()
 

@@ -5,7 +5,7 @@ import stepwell
 
 @pytest.fixture(params=["server", "three_shards"])
 def any_address(request):
-    """That of the shared server, and then of the shared cluster."""
+    """The address of the shared server, and then that of the shared cluster."""
     return request.getfixturevalue(request.param).address
 
 

@@ -1,4 +1,4 @@
-"""Checks of plain arguments, whose errors name them. protobuf's own do not."""
+"""Checks plain arguments, with errors that name the argument, as protobuf's errors do not."""
 
 import enum
 import operator
@@ -9,7 +9,7 @@ from stepwell._errors import InvalidArgument
 
 
 class Keep(enum.Enum):
-    """The default of an option that None removes."""
+    """Leaves an option as the model has it. It is the default where None removes the option."""
 
     KEEP = "the model's"
 
@@ -31,7 +31,7 @@ def optional_text(what: str, value: Any) -> str:
 
 
 def number(what: str, value: Any) -> float:
-    """Takes whatever holds one number, such as a loss that is still a tensor."""
+    """Converts anything that holds one number, such as a loss that is still a tensor."""
     try:
         return float(value)
     except (TypeError, ValueError, OverflowError, RuntimeError):
@@ -54,7 +54,7 @@ def seconds(what: str, value: Any) -> float:
 
 
 def named_items(what: str, values: Any) -> Iterator[tuple[str, Any]]:
-    """The items of a dict by name. None has none."""
+    """Yields the items of a dict whose keys must be strings. None counts as an empty dict."""
     if values is None:
         return
     if not isinstance(values, Mapping):

@@ -35,7 +35,7 @@ CODES = {
 }
 DTYPES = {code: dtype for dtype, code in CODES.items()}
 
-_LEAST_FOR_TORCH = 1 << 15  # In elements. It takes some microseconds to start.
+_LEAST_FOR_TORCH = 1 << 15  # In elements. PyTorch takes some microseconds to start a copy.
 
 
 def wire_dtype(wire: str) -> DType:
@@ -54,12 +54,12 @@ def wire_dtype(wire: str) -> DType:
 
 
 def reply_code(wire: DType) -> "tensor_pb2.DType":
-    """How parameters come back, when gradients go as `wire`."""
+    """The type in which parameters come back when gradients are sent as `wire`."""
     return CODES[BF16 if wire in (Q8, SPARSE) else wire]
 
 
 def _is_float(dtype: DType) -> bool:
-    # NumPy does not know ml_dtypes' types for floats.
+    # NumPy does not count ml_dtypes' types as floats.
     return dtype.kind == "f" or "float" in dtype.name
 
 
@@ -73,7 +73,7 @@ def as_array(what: str, value: Any, integers: bool | None) -> Array:
         raise InvalidArgument(f"{what} is None; give it a value, or leave it out")
     try:
         array = np.asarray(value)
-    except Exception as error:  # Each library has its own for a tensor that is not in host memory.
+    except Exception as error:  # Each library raises its own type for a tensor on a device.
         raise InvalidArgument(f"{what} cannot be read as an array: {error}") from error
 
     if array.dtype.kind in "biu" and integers is not False:
@@ -93,7 +93,7 @@ def as_array(what: str, value: Any, integers: bool | None) -> Array:
 
 
 def warn_if_rounded(*groups: Mapping[str, Any] | None) -> None:
-    """Once, at the user's call, if float32 would change any NumPy float64 among these values."""
+    """Warns once, at the user's call, if float32 would round a NumPy float64 in `groups`."""
     for name, value in (item for group in groups if group for item in group.items()):
         wide = isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.itemsize > 4
         if wide and not np.array_equal(cast(value, F32), value, equal_nan=True):
@@ -106,7 +106,10 @@ def warn_if_rounded(*groups: Mapping[str, Any] | None) -> None:
 
 
 def cast(array: Array, dtype: DType) -> Array:
-    """Rounds to nearest even. An overflow becomes an infinity, which the server refuses by name."""
+    """Converts to a C-contiguous `dtype`, rounding to nearest even.
+
+    An overflow becomes an infinity, which the server refuses with the tensor's name.
+    """
     if array.dtype == dtype:
         return array.astype(dtype, order="C", copy=False)
     result = np.empty(array.shape, dtype)
@@ -126,7 +129,10 @@ def assign(target: Array, values: Array) -> None:
 
 
 def _narrow_with_torch(target: Array, values: Array) -> bool:
-    """PyTorch is 6 to 20 times as quick, and is used if the script has imported it anyway."""
+    """Converts float32 to 16 bits if the script has imported PyTorch, and returns whether it did.
+
+    PyTorch does this 6 to 20 times as quickly as NumPy.
+    """
     torch = sys.modules.get("torch")
     suits = values.dtype == F32 and values.size >= _LEAST_FOR_TORCH and values.flags.carray
     if torch is None or not suits or target.dtype not in (BF16, F16):

@@ -12,24 +12,25 @@ from stepwell._frames import FRAME_BYTES, parse_slices, with_data
 from stepwell._receiver import read_frame
 from stepwell.v1 import service_pb2, tensor_pb2
 
-#: Is given an attachment's contents, as bytes that it may keep.
+#: Receives an attachment and its contents, as an array of bytes that it may keep.
 Take = Callable[[tensor_pb2.Attachment, Array], None]
 
 
 @dataclass(frozen=True, slots=True)
 class Outgoing:
-    """An attachment to send. If its contents are framed, they are read only when they are due."""
+    """An attachment to send. `contents` is called only when the frames that hold it are made."""
 
     spec: tensor_pb2.Attachment
     contents: Callable[[], Array] | None = None  # As bytes.
 
 
 def is_framed(spec: tensor_pb2.Attachment) -> bool:
+    """Whether the contents travel in frames, rather than in `spec.data` or not at all."""
     return spec.size > 0 and not spec.HasField("data") and not spec.digest_only
 
 
 def content_frames(attachments: Sequence[Outgoing]) -> Iterator[bytes]:
-    """Messages with the framed contents, for any call that lists `attachments`."""
+    """Yields the messages that carry the framed contents, for a call that lists `attachments`."""
     message, parts, size = service_pb2.UploadRequest(), [], 0
     for index, attachment in enumerate(attachments):
         if attachment.contents is None:
@@ -50,7 +51,7 @@ def content_frames(attachments: Sequence[Outgoing]) -> Iterator[bytes]:
 
 
 def receive_contents(call: Call, wait: Wait, take: Take) -> None:
-    """Reads the answer to a Pull of attachments alone, holding one of them at a time."""
+    """Reads the answer to a Pull of attachments, and gives each to `take` once it is complete."""
     frame, at, message = read_frame(call, wait)
     listed = message.header.attachments
     take_inline((spec for spec in listed if not is_framed(spec)), take)

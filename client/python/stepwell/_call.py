@@ -24,7 +24,8 @@ class Wait:
         self.timeout = timeout
         self.deadline = time.monotonic() + timeout
         self.reason = reason
-        #: Why the last attempt failed, in brackets. The next may run out of time before it learns.
+        #: Why the last attempt failed, in brackets. It is kept for the Timeout's message, since the
+        #: next attempt may run out of time before it fails.
         self.trouble = ""
 
     def for_another(self, reason: str) -> "Wait":
@@ -50,8 +51,8 @@ class Route:
     channel: grpc.Channel
     path: str
     metadata: tuple[tuple[str, str], ...]
-    #: For a server that has standbys: to be called again and again while an answer is awaited. It
-    #: raises Unavailable once another has taken that server's place.
+    #: Set if the server has standbys. It is called repeatedly while an answer is awaited, and
+    #: raises Unavailable once a standby has replaced that server.
     watch: Callable[[Wait | None], None] | None = None
 
 
@@ -60,13 +61,14 @@ def method_path(method: str) -> str:
 
 
 def from_rpc_error(error: grpc.RpcError) -> Error:
-    error.__traceback__ = None  # It may be the call itself, which this would keep in a cycle.
+    # The error may be the call itself, which its traceback would keep in a cycle.
+    error.__traceback__ = None
     trailers: Any = error.trailing_metadata() or ()
     return from_status(error.code().name, error.details() or "", trailers)
 
 
 class Messages(Protocol):
-    """A `Call`, or what stands in for one."""
+    """A two-way stream of messages: a `Call`, or a `PipedCall` on one host."""
 
     def send(self, messages: Iterable[bytes]) -> None: ...
     def read(self, wait: Wait) -> bytes: ...
@@ -112,7 +114,7 @@ class Call:
         raise wait.expired()
 
     def check_server(self, wait: Wait) -> None:
-        """For a reader that has had nothing for a while. Raises if a standby has been promoted."""
+        """Raises Unavailable if a standby has been promoted. Call it when a read is slow."""
         if self._watch:
             self._watch(wait)
 
@@ -131,13 +133,14 @@ class _Pipe:
     def __init__(self, route: Route) -> None:
         self.outbox: queue.SimpleQueue[Iterable[bytes] | None] = queue.SimpleQueue()
         self.inbox: queue.SimpleQueue[bytes | Exception] = queue.SimpleQueue()
-        self.room: queue.SimpleQueue[None] = queue.SimpleQueue()  # Says that one has been read.
+        # Wakes the receiving thread when a message has been read.
+        self.room: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._ended: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._route: Route | None = route
         self._pid = os.getpid()
         self._rpc: Any = None
         self._is_cancelled = False
-        # Why a message could not be made. gRPC reports that as it does a broken connection.
+        # The error from making a message. gRPC would report it as a broken connection.
         self._failure: Exception | None = None
 
     def run(self) -> None:
@@ -180,7 +183,7 @@ class _Pipe:
                 self.room.get()
 
     def _messages(self) -> Iterator[bytes]:
-        """gRPC iterates over these, on a thread of its own."""
+        """Yields the messages to send. gRPC iterates over them on a thread of its own."""
         try:
             for messages in iter(self.outbox.get, None):
                 for message in messages:

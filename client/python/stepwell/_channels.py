@@ -29,7 +29,7 @@ _CHANNEL_OPTIONS = [
 
 
 class Channels:
-    """Thread-safe. A call keeps the channel that it began on, whatever becomes of that here."""
+    """The channels by address. Thread-safe. A call keeps its channel even if that is replaced."""
 
     def __init__(self, credentials: Credentials) -> None:
         self._credentials = credentials
@@ -37,16 +37,19 @@ class Channels:
         self._reopened_at = time.monotonic()
 
     def to(self, address: str) -> grpc.Channel:
-        """Raises InvalidArgument if a token would go there in clear, or a file cannot be read."""
+        """Returns the channel to `address`, and opens it if need be.
+
+        Raises InvalidArgument if a token would travel unencrypted, or a certificate cannot be read.
+        """
         channel = self._by_address.get(address)
         return channel or self._by_address.setdefault(address, self._open(address))
 
     def forget(self, address: str) -> None:
-        """The next channel to it is a new one, which has no back-off to wait out."""
+        """Drops the channel to `address`, so that the next one has no back-off to wait out."""
         self._by_address.pop(address, None)
 
     def reopen(self) -> None:
-        """Replaces them all, at most once a second.
+        """Replaces every channel, at most once a second.
 
         A channel never reads its certificates again, waits up to two minutes after a name has
         failed to resolve, and stays with an address that may by now be another server's.

@@ -1,7 +1,6 @@
-"""The way in: `connect`, and the calls that need no seat."""
+"""`connect`, and the `Client` that opens models and makes the calls that need no seat."""
 
 import os
-import secrets
 from collections.abc import Sequence
 from typing import Literal
 
@@ -16,9 +15,10 @@ from stepwell._errors import Error, InvalidArgument, NotFound, Timeout, Unavaila
 from stepwell._model import Model
 from stepwell._modes import Mode
 from stepwell._offers import offer_all
-from stepwell._opening import open_request, process_id, take_seat
+from stepwell._opening import open_request, take_seat
 from stepwell._optimizers import Clip, Group, Optimizer
 from stepwell._publishing import Publication, checked_part
+from stepwell._random_ids import process_id, random_id
 from stepwell._reader import Reader
 from stepwell._results import (
     Backup,
@@ -65,11 +65,12 @@ def connect(
         transport: With "auto", steps and lookups go through shared memory if the server is on this
             host, and otherwise over TCP.
         token: For a server with tokens. Default: $STEPWELL_TOKEN.
-        token_file: Has the token, and is read again for each call. Default: $STEPWELL_TOKEN_FILE.
+        token_file: A file that holds the token, and is read again for each call. Default:
+            $STEPWELL_TOKEN_FILE.
         ca: Turns TLS on: the PEM file of the CA that signed the servers' certificates, or "system".
             Default: $STEPWELL_CA.
         cert: A PEM file, for a server that asks for a certificate. Default: $STEPWELL_CERT.
-        key: That of `cert`. Default: $STEPWELL_KEY.
+        key: The PEM file of the private key of `cert`. Default: $STEPWELL_KEY.
         insecure: Lets a token go to another machine without TLS. Default: $STEPWELL_INSECURE.
     """
     address = address or os.environ.get("STEPWELL_ADDRESS") or "127.0.0.1:7450"
@@ -102,6 +103,7 @@ class Client:
 
     @property
     def address(self) -> str:
+        """The address or addresses that `connect` was given."""
         return self._connection.address
 
     def open(
@@ -133,7 +135,7 @@ class Client:
         out; None removes its `groups`, `clip` or `schedule`.
 
         Args:
-            name: The model's.
+            name: The model's name on the server.
             params: Initial values by name. They may be left out to resume.
             optimizer: Needed to create the model, unless it has only tables with their own.
             mode: `Sync`, `Elastic` or `Async`. Default: the model's. But a new model or a `Sync`
@@ -142,14 +144,16 @@ class Client:
             groups: Parameters with options of their own: `[{"params": ["b"], "weight_decay": 0}]`.
                 A group may also have an "optimizer" of its own, of any kind.
             buffers: Tensors that are merged and never optimized.
-            tables: Embedding tables by name. They too may be left out to resume. A table that the
-                model has takes any limit that is not at its default, and any device that is named.
+            tables: Embedding tables by name. They too may be left out to resume. If the model has a
+                table already, that table takes each limit that is not at its default, and any
+                device that is named.
             rows: Initial values for some rows of `tables`: `{"users": (ids, values)}`.
             device: Where the server keeps the tensors, and tables that do not say: "cpu" or "disk".
             clip: A limit on each round's mean gradient.
             schedule: A factor on every learning rate, by the global step.
             wire: How gradients and parameters travel. The server holds float32 regardless.
-            run_id: A guard against resuming another run. Every worker must give the model's.
+            run_id: A guard against resuming another run. Every worker must give the `run_id` that
+                the model was created with.
             optimizer_state: State to start from, as `Model.optimizer_state` returns it.
             aliases: Further names for tied tensors in exported files: `{"head.w": "embed.w"}`.
             takeover: Takes the seat even if its worker is alive in another process. Without it,
@@ -194,12 +198,13 @@ class Client:
         have been made; to find out, publish it again under the same `version`.
 
         Args:
-            name: The model's. It is created if there is none.
+            name: The model's name on the server. The first version creates the model.
             tensors: Arrays or PyTorch tensors by name: bool, integers, floats from float8 to
-                float64, or complex64. The version has these and no others.
+                float64, or complex64. The version holds exactly these tensors.
             part: (index, count), if `count` callers each publish some of the version's tensors.
                 The call waits for them all.
-            version: Its number. `AlreadyExists` unless that is above any that the model has had.
+            version: The version's number. Raises `AlreadyExists` unless it is above any that the
+                model has had. Default: the next number.
         """
         offered, part = offer_all(tensors), checked_part(part)
         parts = self._publications.setdefault(_model_name(name), {})
@@ -225,7 +230,7 @@ class Client:
         return Reader(self._connection, request)
 
     def edit(self, name: str) -> Editor:
-        """Reads and writes the rows of a model's tables, and changes the tables, with no seat."""
+        """Returns a handle that reads, writes and changes a model's tables, and takes no seat."""
         return Editor(self._connection, _model_name(name))
 
     def status(self, model: str | None = None) -> ServerStatus:
@@ -254,7 +259,7 @@ class Client:
         return to_backup(self._connection.ask("CreateBackup", pb.CreateBackupRequest(), pb.Backup))
 
     def backups(self) -> list[Backup]:
-        """Those at the server's --backup-to, oldest first."""
+        """Lists the backups at the server's --backup-to, oldest first."""
         listed = self._connection.ask(
             "ListBackups", pb.ListBackupsRequest(), pb.ListBackupsResponse
         )
@@ -265,12 +270,12 @@ class Client:
         request = pb.CreateCheckpointRequest(
             model=_model_name(model),
             name=text("the checkpoint's name", name),
-            request_id=_request_id(),
+            request_id=random_id(),
         )
         return to_checkpoint(self._connection.ask("CreateCheckpoint", request, pb.Checkpoint))
 
     def checkpoints(self, model: str) -> list[Checkpoint]:
-        """A model's checkpoints, oldest first."""
+        """Lists a model's checkpoints, oldest first."""
         return [to_checkpoint(checkpoint) for checkpoint in self._list_checkpoints(model)]
 
     def restore(self, model: str, name: str) -> Restored:
@@ -281,7 +286,7 @@ class Client:
         request = pb.RestoreRequest(
             model=_model_name(model),
             name=text("the checkpoint's name", name),
-            request_id=_request_id(),
+            request_id=random_id(),
         )
         response = self._connection.ask("Restore", request, pb.RestoreResponse)
         return Restored(
@@ -331,7 +336,11 @@ class Client:
         return response.checkpoints
 
     def _remove(self, method: str, request: Message, response: type[Message]) -> None:
-        """`request` says what its name stands for now, so that a retry spares a successor."""
+        """Makes a call that deletes something, and takes NotFound on a retry for success.
+
+        `request` has the generation or creation time of its target, so that a retry cannot delete
+        something newer of the same name.
+        """
         wait = self._connection.start_wait()
         attempts = 0
 
@@ -349,7 +358,3 @@ class Client:
 
 def _model_name(name: str) -> str:
     return text("the model's name", name)
-
-
-def _request_id() -> int:
-    return secrets.randbits(63) + 1

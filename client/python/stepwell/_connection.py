@@ -23,7 +23,7 @@ _EDITION = 1  # Of the protocol. See GetClusterResponse.
 
 @functools.cache
 def _grpc_process() -> int:
-    """The process that started gRPC. Its threads outlive every channel, and no child has them."""
+    """The id of the process that started gRPC. A forked child lacks gRPC's threads for good."""
     return os.getpid()
 
 
@@ -36,7 +36,7 @@ def _keep_frames_mapped() -> None:
 
 
 class Connection:
-    """The way to every shard of a cluster, or to a server that is alone, and to their standbys.
+    """Makes calls to a lone server or to every shard of a cluster, and to their standbys.
 
     Thread-safe, and only for the process that made it.
     """
@@ -72,7 +72,7 @@ class Connection:
         return self._primaries.has_arbiter
 
     def learn_layout(self, wait: Wait) -> None:
-        """Asks the servers for the others. Before the connection is shared between threads."""
+        """Learns the cluster's servers. Call it before the connection is shared between threads."""
         if self._primaries.greet(wait).edition < _EDITION:
             raise InvalidArgument(
                 f"the server at {self.address} is older than this client; upgrade it"
@@ -87,14 +87,14 @@ class Connection:
         return f"shard {shard} at {self._primaries.current[shard].address}"
 
     def proxy_advice(self) -> str:
-        """For the end of a message, if a proxy may be why a server does not answer."""
+        """Text to append to an error if a proxy may be why a server does not answer, or ""."""
         addresses = [*self._given, *(primary.address for primary in self._primaries.current)]
         if (variable := next(filter(None, map(proxy_variable, addresses)), None)) is None:
             return ""
         return f"; calls go through the proxy in ${variable}, unless $no_proxy lists the server"
 
     def recover(self, reason: str | None = None) -> None:
-        """After a call has failed, perhaps with a `reason`, gives the next a better chance."""
+        """Reconnects and looks for a new primary, after a call has failed for that `reason`."""
         self._channels.reopen()
         # A server that was alone may have been started again with an arbiter.
         if self.has_arbiter or len(self._given) > 1 or reason == "not_primary":
@@ -110,7 +110,7 @@ class Connection:
         return os.getpid() != self._pid
 
     def start_wait(self, timeout: float | None = None) -> Wait:
-        """Every call of the user's starts here."""
+        """Starts the deadline of a user's call. Raises in a forked child."""
         if self.inherited:
             raise Error("a forked child cannot use its parent's Stepwell connection")
         if self._primaries.has_arbiter:
@@ -121,7 +121,10 @@ class Connection:
         return Call(self.route(method, shard))
 
     def route(self, method: str, shard: int | None = 0) -> Route:
-        """Shard 0 is the lead, and None any server, by choice one whose address the user gave."""
+        """Says where to send a call to `shard`, of which 0 is the lead.
+
+        None stands for any server, preferably one whose address the user gave.
+        """
         primaries, metadata, watch = self._primaries, self._credentials.metadata(), None
         if shard is None:
             address = primaries.any_server()
@@ -134,7 +137,8 @@ class Connection:
                 metadata += (("stepwell-shard", str(shard)),)
         try:
             return Route(self._channels.to(address), method_path(method), metadata, watch)
-        except InvalidArgument as error:  # There may yet be another primary, or a whole file.
+        # Worth a retry: the primary may change, or a certificate may be half written.
+        except InvalidArgument as error:
             raise Unavailable(str(error)) from None
 
     def retry(self, wait: Wait, attempt: Callable[[], T]) -> T:
@@ -155,7 +159,7 @@ class Connection:
     def exchange(
         self, method: str, wait: Wait, converse: Callable[[Call], T], shard: int | None = 0
     ) -> T:
-        """Has a whole conversation on a new call, starting over if the server restarts."""
+        """Runs `converse` on a new call, and starts over while the server is unavailable."""
 
         def attempt() -> T:
             call = self.start(method, shard)
@@ -174,7 +178,7 @@ class Connection:
         wait: Wait | None = None,
         shard: int | None = 0,
     ) -> M:
-        """A call with one message each way."""
+        """Makes a call with one message each way, with retries."""
         wait = wait or self.start_wait()
         return self.exchange(
             method, wait, lambda call: one_answer(call, request, response, wait), shard

@@ -1,4 +1,4 @@
-"""What a client trusts, and what it shows: certificates and a token."""
+"""A client's certificates and token."""
 
 import contextlib
 import json
@@ -17,7 +17,7 @@ _SYSTEM_ROOTS = "system"
 
 
 class Credentials:
-    """Takes what it is not given from the environment. Files are read again each time."""
+    """Options that are left out come from the environment. Files are read again at each use."""
 
     def __init__(
         self,
@@ -67,7 +67,7 @@ class Credentials:
         return (("authorization", f"Bearer {self._token}"),) if self._token else ()
 
     def _check_files(self) -> None:
-        """gRPC would only log what is wrong, and go on trying to connect."""
+        """Raises if a certificate or key is unusable. gRPC would only log that, and keep trying."""
         for file in (self._ca != _SYSTEM_ROOTS and self._ca, self._cert):
             if file and b"-----BEGIN CERTIFICATE-----" not in _read(file):
                 raise InvalidArgument(f"{file!r} is not a certificate in PEM form")
@@ -90,7 +90,8 @@ def _chosen(name: str, given: File | None) -> str | None:
 
 
 def _read_token(file: str | None) -> str:
-    return _read(file, "the token's file").decode("latin-1")  # Its name may be a token, by mistake.
+    # Errors leave out the file's name, which may be a token that was given by mistake.
+    return _read(file, "the token's file").decode("latin-1")
 
 
 def _read(file: str | None, called: str = "") -> bytes:

@@ -17,7 +17,7 @@ from stepwell._errors import Error
 #: The most that one delta covers. A tensor's elements are taken in spans of this size.
 SPAN_BYTES = 1 << 20
 
-#: By width.
+#: The unsigned type of each width in bytes.
 UNSIGNED: dict[int, DType] = {width: np.dtype(f"<u{width}") for width in (1, 2, 4, 8)}
 _SIGNED: dict[int, DType] = {width: np.dtype(f"<i{width}") for width in UNSIGNED}
 
@@ -27,7 +27,7 @@ _COUNT = struct.Struct("<I")
 
 
 class _Contexts(threading.local):
-    """zstd's, which are dear to make and serve one thread."""
+    """Each thread's zstd contexts, which are costly to make and not thread-safe."""
 
     def __init__(self) -> None:
         self.compressor = zstandard.ZstdCompressor(level=1)
@@ -38,7 +38,7 @@ _contexts = _Contexts()
 
 
 def encode_changes(positions: Array, steps: Array, width: int) -> bytes:
-    """A list of changes. `positions` rise within a span, and `steps` fit in `width` bytes."""
+    """Encodes a list of changes. `positions` rise within a span; `steps` fit in `width` bytes."""
     if not len(positions):
         return _COUNT.pack(0)
     gaps = positions.astype(np.uint32)
@@ -88,9 +88,10 @@ class Delta:
 
     @staticmethod
     def parse(data: bytes | memoryview, width: int, count: int) -> "Delta":
-        """For `count` elements. The memory that it takes is bounded by that.
+        """Decodes a delta over `count` elements of `width` bytes, in memory bounded by their size.
 
-        Raises `Error` if it is malformed, covers more than a span, or is no smaller than that.
+        Raises `Error` if it is malformed, covers more than a span, or is no smaller than the
+        elements that it covers.
         """
         if not len(data) < count * width <= SPAN_BYTES:
             raise _malformed("it must cover at most 1 MiB, and be smaller than what it covers")

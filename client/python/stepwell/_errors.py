@@ -18,7 +18,7 @@ class Error(Exception):
     tensor: str | None = None
 
     def restated(self, message: str) -> "Error":
-        """The same error in other words."""
+        """A copy of this error with another message."""
         error = type(self)(message)
         error.reason, error.tensor = self.reason, self.tensor
         return error

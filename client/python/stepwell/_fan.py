@@ -1,4 +1,4 @@
-"""Talking to several shards. Work comes in phases, which each shard goes through in order."""
+"""Runs the phases of an exchange on several shards. Each shard goes through them in order."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -11,14 +11,14 @@ from stepwell._threads import Task
 #: Moving fewer bytes than this, over all shards, takes less time than starting threads for it.
 LEAST_FOR_THREADS = 512 << 10
 
-#: Is given a shard, and may block on the call to it.
+#: One phase for one shard. It may block on the call to that shard.
 Phase = Callable[[int, Wait], None]
 
 
 def in_turn(
     connection: Connection, calls: Mapping[int, Messages], wait: Wait, *phases: Phase
 ) -> None:
-    """Runs each phase for every shard of `calls`, on this thread. The caller cancels them."""
+    """Runs each phase for every shard of `calls`, on this thread. The caller cancels the calls."""
     for phase in phases:
         for shard in calls:
             _run(connection, shard, wait, phase)
@@ -27,7 +27,7 @@ def in_turn(
 def at_once(
     connection: Connection, calls: Mapping[int, Messages], wait: Wait, *phases: Phase
 ) -> None:
-    """Gives each shard of `calls` a thread.
+    """Runs the phases on a thread for each shard of `calls`.
 
     The first failure cancels all the calls, and is raised once no thread is left.
     """

@@ -44,7 +44,7 @@ class AllRows:
         self.size = sum(floats.nbytes for floats in self._floats.values())
 
     def take(self, shard: int, runs: Sequence[RowRun], rows: Iterable[Unpacked]) -> None:
-        """Replaces whatever the shard has sent before."""
+        """Stores a shard's answer to `runs`, in place of any earlier answer from that shard."""
         awaited, start = list(reversed(runs)), 0
         for _, _, steps, floats in rows:
             stop = start + len(floats)
@@ -55,7 +55,7 @@ class AllRows:
             _check_width(run.table, floats, target.shape[1])
             if run.places is None:
                 assign(target[start:stop], floats)
-            else:  # NumPy is quicker with a row that is one element.
+            else:  # NumPy scatters more quickly if each row is viewed as one element.
                 row = np.dtype((np.void, target.strides[0]))
                 target.view(row).put(run.places[start:stop], cast(floats, F32).view(row), "clip")
             if steps is not None:
@@ -69,14 +69,14 @@ class AllRows:
             raise Error(f"the server sent too few rows of table {awaited[-1].table!r}")
 
     def forget(self) -> None:
-        """Nothing is to be done, since the next answer overwrites every row."""
+        """Does nothing, since the next answer overwrites every row."""
 
     def found(self, version: service_pb2.Version) -> Found:
         return Found(version, self._ids, self._floats, self._steps)
 
 
 class ChangedRows:
-    """Collects the rows that shards choose to send. Their slices name their tables."""
+    """Collects the rows that have changed since the caller's version, in any order."""
 
     def __init__(self, ids: Mapping[str, Array], widths: Mapping[str, int], records: bool) -> None:
         self._widths = {name: widths[name] for name in ids}
@@ -85,7 +85,7 @@ class ChangedRows:
         self.size = sum(ids[name].size * widths[name] for name in ids) * F32.itemsize  # At most.
 
     def take(self, shard: int, runs: Sequence[RowRun], rows: Iterable[Unpacked]) -> None:
-        """Replaces whatever the shard has sent before."""
+        """Stores a shard's answer, in place of any earlier answer from that shard."""
         sent = self._sent[shard] = []
         for part, ids, steps, floats in rows:
             if part.name not in self._widths:
@@ -115,4 +115,7 @@ Answer = AllRows | ChangedRows
 
 def _check_width(table: int | str, floats: Array, width: int) -> None:
     if floats.shape[1] != width:
-        raise InvalidArgument(f"table {table!r} is not the one that this handle knows; pull again")
+        raise InvalidArgument(
+            f"table {table!r} has been replaced by one of another width since this handle last "
+            "heard from the server; pull again"
+        )

@@ -18,7 +18,8 @@ from stepwell._top_k import CHUNK
 from stepwell.v1 import service_pb2, tensor_pb2
 
 FRAME_BYTES = 1 << 20
-# Each message is dear in Python, so a push of this size goes in frames of twice that.
+# Each message is costly in Python, so a push of this size or more goes in frames of twice
+# FRAME_BYTES.
 _LARGE_PUSH_BYTES = 32 << 20
 
 _SLICES_FIELD = 14
@@ -92,7 +93,7 @@ class Piece:
     start: int
     stop: int
     dtype: DType
-    as_is: bool  # It is the whole array, which has that type and can lend its memory.
+    as_is: bool  # The piece is the whole array, and its memory can be sent with no conversion.
 
     def of(self, arrays: Sequence[Array]) -> Array:
         values = self.source(arrays)
@@ -131,7 +132,10 @@ class Frame:
 
     @functools.cached_property
     def _runs(self) -> list[tuple[slice, Piece, int]]:
-        """Where the bytes go, the first piece, and how many whole arrays are copied with it."""
+        """Groups the pieces so that consecutive whole arrays take one copy.
+
+        Each run has the place of its bytes, its first piece, and its number of pieces.
+        """
         runs: list[tuple[slice, Piece, int]] = []
         end = 0
         for piece in self.pieces:
@@ -157,7 +161,7 @@ class Plan:
         parts: Sequence[range] | None = None,
         sets: int = 0,
     ) -> None:
-        """Each array is the tensor at that one of `indices`, to be sent as that one of `dtypes`.
+        """`indices` gives each array's position in the model's list, and `dtypes` its wire type.
 
         `parts` are the elements to send, if not all. The last `sets` arrays are values to set.
         """
@@ -171,13 +175,13 @@ class Plan:
         self._cuts: dict[int, list[Frame]] = {}
 
     def cut(self, frame_bytes: int) -> list[Frame]:
-        """At least one frame."""
+        """The frames, with at most `frame_bytes` of data each. There is at least one."""
         if frame_bytes not in self._cuts:
             self._cuts[frame_bytes] = list(self._cut(frame_bytes))
         return self._cuts[frame_bytes]
 
     def frames(self, arrays: Sequence[Array], first: bytes, last: bytes) -> Iterator[bytes]:
-        """Makes messages one by one. `first` and `last` are serialized fields to add to those."""
+        """Yields the messages, with the serialized fields `first` and `last` added at each end."""
         frames = self.cut(2 * FRAME_BYTES if self.size >= _LARGE_PUSH_BYTES else FRAME_BYTES)
         for frame in frames:
             ending = last if frame is frames[-1] else b""

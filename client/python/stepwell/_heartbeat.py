@@ -18,7 +18,7 @@ _PAUSE_BETWEEN_WATCHES = 0.5
 
 
 class Heartbeat:
-    """Beats until it is stopped or collected, or the session ends."""
+    """Sends heartbeats until it is stopped or garbage-collected, or the session ends."""
 
     def __init__(self, connection: Connection, session: pb.Session) -> None:
         self._beats = _Beats(connection, session)
@@ -53,7 +53,8 @@ class _Beats:
         except Exception as error:  # The worker's own calls report what is wrong.
             if isinstance(error, grpc.RpcError) and error.code() == grpc.StatusCode.NOT_FOUND:
                 return False
-            error.__traceback__ = None  # It may be the call, which this would keep in a cycle.
+            # The error may be the call itself, which its traceback would keep in a cycle.
+            error.__traceback__ = None
         self._connection.recover()
         with contextlib.suppress(queue.Empty):
             self._wakes.get(timeout=_PAUSE_AFTER_FAILURE)

@@ -1,4 +1,4 @@
-"""Whether a delta is worth its work, which depends on how fast the way to the server is."""
+"""Decides whether a delta is worth its work, from the speed of the link to the server."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ from stepwell._addresses import is_this_host, split_addresses
 from stepwell._receiver import Entry
 from stepwell.v1 import tensor_pb2
 
-#: From this many changes for each byte, deltas are used wherever they are smaller.
+#: A `changes_per_byte` that allows any delta which is smaller than the values that it covers.
 WHEREVER_SMALLER = 1.0
 
 # What deltas cost the server and the client together, in seconds, as measured on loopback.
@@ -14,14 +14,14 @@ _PER_CHANGE = 30e-9
 _PER_BYTE = 0.5e-9  # Comparing and hashing.
 _PER_WIDENED_F16_BYTE = 5e-9  # NumPy is slow to narrow a reader's float32 again.
 _PER_TENSOR = 50e-6
-# The work for this many tensors is lost in that of the call.
+# The work for this many tensors is negligible beside that of the call.
 _FREE_TENSORS = 16
 
 _FASTEST = 0.8e-9  # Seconds for each byte. gRPC in Python does no better on loopback.
 _SLOW = 80e-9  # 100 Mbit/s.
 _LEAST_TIMED_BYTES = 2 << 20  # Fewer may have come in one burst.
-# The server's work overlaps the client's, so this many are no slower than the whole on any link,
-# as long as little else adds to the cost of each byte.
+# The server's work overlaps the client's, so a delta with this few changes is no slower than the
+# whole tensor on any link. That holds while other work costs at most _NEGLIGIBLE_PER_BYTE.
 _FEWEST_CHANGES_PER_BYTE = 0.025
 _NEGLIGIBLE_PER_BYTE = 0.25e-9
 # A delta also spares the server's log and its standbys, which the link's speed does not show.
@@ -35,7 +35,7 @@ class Link:
     """
 
     def __init__(self, address: str, *, widens: bool = False) -> None:
-        """`address` is as the user gave it. A reader that `widens` makes float32 of any wire."""
+        """`address` is as the user gave it. `widens` says that values are held as float32."""
         self._widens = widens
         is_near = all(map(is_this_host, split_addresses(address)))
         self._seconds_per_byte = _FASTEST if is_near else _SLOW
@@ -47,11 +47,11 @@ class Link:
 
     @property
     def changes_per_byte(self) -> float:
-        """For a publisher, and for a reader that knows nothing of the model."""
+        """The most changes per byte that pay, for a publisher or a reader with no tensors yet."""
         return max(self._affordable(_PER_BYTE), _FEWEST_PUBLISHED_CHANGES_PER_BYTE)
 
     def changes_per_byte_for(self, entries: Sequence[Entry], wire: "tensor_pb2.DType") -> float:
-        """`Encoding.changes_per_byte` for a reader of that list. 0 if no delta could pay."""
+        """The most changes per byte that pay for a reader of `entries`, or 0 if no delta can."""
         if not entries:
             return self.changes_per_byte
         is_narrowed = wire != tensor_pb2.DTYPE_F32 and not entries[0].is_published

@@ -16,14 +16,12 @@ from stepwell._row_frames import BAGS, IDS, MOST_BAG_IDS, RowRun, RowsPlan, Unpa
 from stepwell._stream import Stream
 from stepwell.v1 import service_pb2, tensor_pb2
 
-__all__ = ["Found", "Lookups"]
-
-_MOST_IDS = 1 << 22  # In one lookup.
-_MOST_REPEATS = 2  # For shards that are behind.
+MOST_IDS = 1 << 22  # In one lookup.
+_MOST_REPEATS = 2  # How often shards that answered from an older state are asked again.
 # A shard can send this much before it is read, so it is not kept waiting by the others.
 _BYTES_AHEAD = 2 << 20
-# Shared memory counts against the server's, so a stream asks for it only once it has had so many
-# lookups, or one of so many bytes.
+# Shared memory counts against the server's memory limit. So a stream asks for it only after this
+# many lookups, or for a lookup of this many bytes.
 _LOOKUPS_FOR_MEMORY = 8
 _BYTES_FOR_MEMORY = 256 << 10
 
@@ -32,7 +30,7 @@ _DIRECT = service_pb2.LookupRequest(direct=True).SerializeToString()
 
 
 class Lookups:
-    """For one thread at a time. It rides out a restart, as a lookup changes nothing."""
+    """Looks up rows, with retries through a restart. For one thread at a time."""
 
     def __init__(
         self,
@@ -52,7 +50,7 @@ class Lookups:
         self._streams: dict[int, _LookupStream] = {}
 
     def can_pool(self, ends: Array) -> bool:
-        """Whether the server can sum the bags that end there, to the bits that a worker gets."""
+        """Whether the server can sum the bags that end at `ends`, to the same bits as a worker."""
         if not self._pools or not len(ends):
             return self._pools
         return bool(ends[-1] <= MOST_BAG_IDS or bag_sizes(ends).max() <= MOST_BAG_IDS)
@@ -93,8 +91,8 @@ class Lookups:
             last += service_pb2.LookupRequest(held=held).SerializeToString()
 
         def attempt() -> Found:
-            # One that is too large goes to the lead, to be refused as a server alone would.
-            if self._is_direct and sum(len(run.ids) for run in runs) <= _MOST_IDS:
+            # A lookup with too many ids goes to the lead, which refuses it as a lone server would.
+            if self._is_direct and sum(len(run.ids) for run in runs) <= MOST_IDS:
                 version = self._ask_owners(runs, last + _DIRECT, answer, wait)
                 if version is not None:
                     return answer.found(version)
@@ -104,7 +102,7 @@ class Lookups:
         return self._connection.retry(wait, attempt)
 
     def cancel(self) -> None:
-        """The next lookup starts new calls."""
+        """Ends the calls. The next lookup starts new ones."""
         streams, self._streams = self._streams, {}
         for stream in streams.values():
             stream.close()
@@ -112,7 +110,10 @@ class Lookups:
     def _ask_owners(
         self, runs: Sequence[RowRun], last: bytes, answer: Answer, wait: Wait
     ) -> service_pb2.Version | None:
-        """None if the shards did not all answer at one step."""
+        """Asks each shard for its own rows, and returns the version that they all answered from.
+
+        Returns None if they failed or did not agree, and the caller must then ask the lead.
+        """
         routed = route(runs, self._connection.shards)
         asked = {shard: own for shard, own in enumerate(routed) if own or shard == 0}
         headers: dict[int, service_pb2.Update.Header] = {}
@@ -147,7 +148,8 @@ class Lookups:
             answer.take(shard, runs[shard], streams[shard].read_rows(wait))
             headers[shard] = streams[shard].header
 
-        # They are kept only once they have answered, wherever Ctrl-C may come.
+        # The streams are put back only once they have answered, so Ctrl-C cannot leave one half
+        # read.
         streams, self._streams = self._streams, {}
         try:
             for shard in runs.keys() - streams.keys():
@@ -185,7 +187,7 @@ class _LookupStream(Stream):
         self.send(plan, (), last, wait)
 
     def read_rows(self, wait: Wait) -> Iterator[Unpacked]:
-        """The answer's slices. The views of each last until the next is read."""
+        """Yields the answer's slices. The arrays of each are valid only until the next is read."""
         while True:
             data: Any
             if self.slots:  # The message is small, so protobuf may as well parse all of it.

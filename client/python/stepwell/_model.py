@@ -61,7 +61,7 @@ class Model(View, RowWriter):
         receiver: Receiver | None = None,
         extras: service_pb2.Encoding | None = None,
     ) -> None:
-        """`extras` says what updates are to have besides values."""
+        """`extras` asks for more than values in each update, such as attachments."""
         self._encoding = service_pb2.Encoding(wire=reply_code(wire))
         if wire is SPARSE:  # Or the replies would be far larger than the pushes.
             self._encoding.changes_per_byte = WHEREVER_SMALLER
@@ -74,7 +74,8 @@ class Model(View, RowWriter):
         self._cursor = seat.cursor if seat.HasField("cursor") else None
         self._sequence = 0
         self._late_pushes = 0  # In a row.
-        self._contributors: tuple[int, Sequence[str]] = 0, ()  # The last listed, after their step.
+        # The latest step whose reply listed its contributors, and that list.
+        self._contributors: tuple[int, Sequence[str]] = 0, ()
         # A push whose outcome the caller has not been told, and that outcome if it is known.
         self._unanswered: Push | None = None
         self._outcome: Reply | None = None
@@ -90,10 +91,12 @@ class Model(View, RowWriter):
 
     @property
     def name(self) -> str:
+        """The model's name on the server."""
         return self._seat.session.model
 
     @property
     def worker(self) -> str:
+        """This worker's name."""
         return self._seat.session.worker
 
     @property
@@ -108,7 +111,7 @@ class Model(View, RowWriter):
 
     @property
     def cursor(self) -> bytes | None:
-        """From this worker's last committed push that had one, in this process or an earlier."""
+        """The last cursor that this worker committed, in this process or an earlier one."""
         return self._cursor
 
     def step(
@@ -132,10 +135,12 @@ class Model(View, RowWriter):
             grads: Gradients by name, as `Rows` for a table. What no worker sends is left alone.
             lr: The learning rate of every parameter and table, for this step only. Not under a
                 schedule.
-            groups: Options for the parameters that they name, for this step only. They beat `lr`.
+            groups: Options for the parameters that they name, for this step only. They override
+                `lr`.
             buffers: Values of buffers, which are merged with the other workers'.
-            values: New values of parameters or buffers, set atomically with the step and before
-                it. The first worker's count, and in `Sync` those that set a parameter must agree.
+            values: New values of parameters or buffers, which are set just before the step and
+                commit with it. The server takes the first worker's. In `Sync`, all workers that set
+                a parameter must give the same value.
             weight: This push's share of the round's mean, such as its batch size.
             cursor: Bytes, such as a position in the data, that commit with the push.
             scalars: Numbers to average over the round, such as the loss.
@@ -159,7 +164,10 @@ class Model(View, RowWriter):
         return self._submit(request, wait, {}, {}, {})
 
     def pull(self) -> None:
-        """Refreshes `params` without joining a round. Afterwards, no push is a repeat."""
+        """Refreshes `params` without joining a round.
+
+        It settles any push in doubt, so the next push counts as a new one.
+        """
         self._pull(self._begin())
         self._unanswered = None
 
@@ -171,10 +179,10 @@ class Model(View, RowWriter):
         aliases: Aliases | None = None,
         tables: Tables | None = None,
     ) -> None:
-        """Grows the model.
+        """Adds parameters, buffers or tables to the model.
 
-        A tensor or table that it already has is kept, so every worker may add it. The first to do
-        so sets its value: for a reproducible job, give them all the same.
+        A tensor or table that the model already has is kept, so every worker may add it. The first
+        worker to do so sets its value: for a reproducible job, give them all the same value.
         """
         wait = self._begin()
         upload = Upload(params, buffers, None, aliases, self._device, tables)
@@ -221,7 +229,7 @@ class Model(View, RowWriter):
         return f"<stepwell.Model {self.name!r}, worker {self.worker!r}, step {self.global_step}>"
 
     def _exit(self, kind: type[BaseException] | None, close: Callable[[], None]) -> None:
-        """Leaves a `with` block."""
+        """Leaves a `with` block, and calls `close` unless an exception of type `kind` ended it."""
         if self._connection.inherited:
             return
         try:
@@ -263,7 +271,7 @@ class Model(View, RowWriter):
             self._drop_stream()
 
     def _begin(self) -> Wait:
-        """Every call starts here, by settling any push in doubt."""
+        """Starts a user's call: settles any push in doubt, and returns the call's deadline."""
         wait = self._connection.start_wait()
         if self._closed:
             raise self._blame(InvalidArgument("the model is closed; open it again"))
@@ -272,7 +280,7 @@ class Model(View, RowWriter):
         return wait
 
     def _settle(self) -> Reply | None:
-        """The outcome of the push in doubt, if there is one."""
+        """Completes the push in doubt and returns its outcome, or None if there is no such push."""
         if self._unanswered is None:
             return None
         self._begin()
@@ -303,10 +311,11 @@ class Model(View, RowWriter):
         return request
 
     def _echo_options(self, push: service_pb2.Push) -> None:
-        """Sync compares the workers' options. Elsewhere the latest to open the model sets them.
+        """In `Sync`, adds this worker's options to `push`, for the server to compare.
 
-        A table that has been added since, perhaps under the name of one that was dropped, is in no
-        group here, and so keeps the model's.
+        In other modes, the last worker to open the model sets the options. A table that was added
+        after this worker opened the model is in none of these groups, even if it has the name of a
+        dropped table, and so keeps the options that the model has for it.
         """
         if isinstance(self._mode, Sync):
             if dropped := self._replica.dropped:
@@ -349,7 +358,7 @@ class Model(View, RowWriter):
         return reply
 
     def _answer_repeat(self, earlier: Push, push: Push) -> Reply:
-        """For the push that follows one in doubt, which has been settled."""
+        """Returns the outcome of `earlier`, a push that was in doubt, if `push` repeats it."""
         outcome, repeats = self._outcome, push.repeats(earlier)
         assert outcome is not None
         self._unanswered = None
@@ -358,7 +367,7 @@ class Model(View, RowWriter):
         raise self._blame(
             InvalidArgument(
                 f"an earlier push was in doubt, and is settled at step {outcome.global_step}; "
-                "this is another, and was not sent, so go on from global_step"
+                "this push differs from it and was not sent, so go on from global_step"
             )
         )
 
@@ -374,7 +383,8 @@ class Model(View, RowWriter):
             )
             raise self._blame(error.restated(f"{error}; {doubt}")) from None
         except Error as error:
-            if not self._replica.uncommitted:  # Or the next push would be made from those values.
+            # Otherwise it stays in doubt, or the next push would be made from uncommitted values.
+            if not self._replica.uncommitted:
                 self._unanswered = None
             if settling:
                 raise error.restated(
@@ -410,7 +420,7 @@ class Model(View, RowWriter):
         push.request.push.known_contributors = self._contributors[0]
         if push.rest is None:
             self._withdraw()
-        # It is kept only once it has answered, wherever Ctrl-C may come.
+        # The stream is put back only once it has answered, so Ctrl-C cannot leave it half read.
         stream, self._stream = self._stream, None
         # A follower can answer ahead only if this push is sure to make the next step that it takes.
         is_new, push.was_sent = stream is not None and not push.was_sent, True
@@ -434,14 +444,14 @@ class Model(View, RowWriter):
         self._pull_into(self._replica, self._request_for(resend), wait)
 
     def _repair(self, wait: Wait) -> None:
-        """Pulls the uncommitted tensors and, as any pull does, the mismatched ones."""
+        """Pulls again the tensors that are uncommitted, or whose deltas failed their checksums."""
         try:
             self._pull(wait, resend=sorted(self._replica.uncommitted))
         except ResourceExhausted as error:  # This must not be taken for a refusal of the push.
             raise Unavailable(str(error)) from None
 
     def _pull_exactly(self, receiver: Receiver, resend: Sequence[int]) -> None:
-        """Gives another receiver those tensors in float32, whatever the wire."""
+        """Pulls the tensors at the positions `resend` into `receiver`, always as float32."""
         request = self._request_for(resend)
         request.ClearField("encoding")
         self._pull_into(receiver, request, self._begin())
@@ -452,7 +462,7 @@ class Model(View, RowWriter):
         return request
 
     def _set_step_count(self, table: str, steps: int) -> None:
-        """The rest of a table's optimizer state, beside its rows'. Only at step 0."""
+        """Sets the count of steps in a table's optimizer state. Only at step 0."""
         upload = Upload(None, None, None)
         upload.specs.append(copy.copy(self._replica.table(table).spec))
         upload.specs[0].steps = steps
@@ -489,5 +499,5 @@ class Model(View, RowWriter):
         self._heartbeat.stop()
 
     def _blame(self, error: Error) -> Error:
-        """The server names the model and the worker in its errors, and the client does the same."""
+        """Adds the model's and the worker's names to an error, as the server does to its own."""
         return error.restated(f'model "{self.name}", worker "{self.worker}": {error}')

@@ -1,4 +1,4 @@
-"""When a round closes."""
+"""The modes, which decide when a round closes."""
 
 import os
 from dataclasses import KW_ONLY, dataclass
@@ -24,8 +24,9 @@ class Elastic:
     A push that comes after its round is turned away.
 
     Args:
-        min_workers: No round closes with fewer, less one for each worker that has finished.
-        grace: In seconds.
+        min_workers: No round closes with fewer pushes. Each worker that finishes lowers this by
+            one.
+        grace: How many seconds a round waits for the others once it has `min_workers` pushes.
         lease: A worker that has not been heard from for this many seconds is not waited for.
     """
 
@@ -59,7 +60,7 @@ Mode = Sync | Elastic | Async
 
 
 def default_mode(worker: str | int | None) -> Sync | None:
-    """What a worker that gives no mode asks of a new model or a `Sync` one. None is the model's.
+    """The mode for a worker that gives none, if the model is new or `Sync`. None keeps the model's.
 
     A script that has neither a launcher nor a worker's name is alone, whoever came before it.
     """

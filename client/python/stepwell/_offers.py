@@ -14,7 +14,7 @@ from stepwell._publishing import Offered
 
 
 def offer_all(tensors: Mapping[str, Any]) -> list[Offered]:
-    """Checks every one. None is copied or converted until its bits are asked for."""
+    """Checks and describes `tensors`. Each is copied or converted only when its bits are read."""
     if tensors is None:
         raise InvalidArgument("tensors must be a dict by name, not None")
     torch = sys.modules.get("torch")
@@ -31,7 +31,7 @@ def _offer_array(name: str, value: Any) -> Offered:
         raise InvalidArgument(f"tensor {name!r} has a mask, which would be lost; fill it first")
     try:
         array = np.asarray(value)
-    except Exception as error:  # Each library has its own for a tensor that is not in host memory.
+    except Exception as error:  # Each library raises its own type for a tensor on a device.
         raise InvalidArgument(f"tensor {name!r} cannot be read as an array: {error}") from error
     file_dtype = _file_dtype(name, array.dtype.name)
 

@@ -1,8 +1,5 @@
 """The Open call."""
 
-import functools
-import os
-import secrets
 import time
 from collections.abc import Sequence
 from typing import TypeVar
@@ -12,22 +9,13 @@ from stepwell._call import Call, Wait
 from stepwell._connection import Connection
 from stepwell._modes import Mode, default_mode, mode_message, worker_name
 from stepwell._optimizers import Clip, Group, Optimizer, hyperparameters
+from stepwell._random_ids import process_id
 from stepwell._schedules import Schedule
 from stepwell._tables import Tables, table_groups
 from stepwell._upload import Upload
 from stepwell.v1 import service_pb2 as pb
 
 T = TypeVar("T")
-
-
-def process_id() -> int:
-    """Random, and the same for as long as this process lives."""
-    return _draw_for(os.getpid())
-
-
-@functools.cache
-def _draw_for(pid: int) -> int:
-    return secrets.randbits(63) + 1
 
 
 def _given(option: T | Keep) -> T | None:
@@ -47,7 +35,7 @@ def open_request(
     run_id: str | None = None,
     takeover: bool = False,
 ) -> pb.OpenRequest:
-    """All of a request but its tensors. The arguments are those of `Client.open`."""
+    """An Open request without its tensors. The arguments are those of `Client.open`."""
     options = hyperparameters(optimizer, _given(groups), _given(clip), _given(schedule))
     options.groups.extend(table_groups(tables))
     asked = default_mode(worker) if mode is None else mode

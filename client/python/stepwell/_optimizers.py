@@ -138,7 +138,10 @@ class FTRL(Optimizer):
 
 @dataclass(frozen=True)
 class Lion(Optimizer):
-    """Steps by a sign, and so wants a smaller rate than AdamW. It is not in torch.optim."""
+    """Lion, which steps by a sign, so it needs a smaller rate than AdamW.
+
+    It is not in torch.optim.
+    """
 
     _kind = "lion"
     betas: tuple[float, float] = (0.9, 0.99)
@@ -285,9 +288,10 @@ class Adafactor(Optimizer):
 
 @dataclass(frozen=True)
 class Muon(Optimizer):
-    """Orthogonalized momentum, for matrices alone. It iterates in float32, and not in bfloat16.
+    """Orthogonalized momentum, for matrices only. It iterates in float32, and not in bfloat16.
 
-    With `sgd_momentum` the buffer is SGD's, as in Burn, and only then does `dampening` count.
+    With `sgd_momentum`, the momentum buffer is kept as SGD keeps it, which is Burn's rule.
+    `dampening` has an effect only then.
     """
 
     _kind = "muon"
@@ -408,7 +412,7 @@ def hyperparameters(
     clip: Clip | None,
     schedule: Schedule | None = None,
 ) -> optimizer_pb2.Hyperparameters:
-    """The message that opens a model. It has only what is given."""
+    """The options for opening a model. The message has only those that are given."""
     message = optimizer_pb2.Hyperparameters()
     if optimizer is not None:
         message.optimizer.CopyFrom(optimizer_message(optimizer))

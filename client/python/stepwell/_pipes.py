@@ -34,7 +34,7 @@ class _Pipe:
 
 
 class PipedCall:
-    """Stands in for a `Call`, on which only its end is still to come."""
+    """Carries a `Call`'s messages through pipes. The gRPC call then only reports how it ended."""
 
     def __init__(self, call: Call, offer: service_pb2.SharedMemory) -> None:
         self._call = call
@@ -48,7 +48,7 @@ class PipedCall:
         self._is_cancelled = False
 
     def send(self, messages: Iterable[bytes]) -> None:
-        """Makes the messages at once. What the pipe has no room for is sent by the next reads."""
+        """Makes the messages on this thread. Later reads send what the pipe has no room for."""
         for message in messages:
             self._unsent += _LENGTH.pack(len(message)) + message
             self._write()
@@ -66,7 +66,7 @@ class PipedCall:
         self._call.cancel()
 
     def close(self) -> None:
-        """Lets the server know at once that it was cancelled. No thread may be using it."""
+        """Closes the pipes, which the server notices at once. No other thread may be using them."""
         self._requests.close()
         self._updates.close()
 
@@ -97,7 +97,7 @@ class PipedCall:
 
 
 def attach(call: Call, offer: service_pb2.SharedMemory) -> PipedCall | None:
-    """For a client that has attached to the offer's memory. None if it has no pipes."""
+    """Opens the offer's pipes, or returns None if it cannot. Attach to its memory first."""
     try:
         return PipedCall(call, offer)
     except OSError:

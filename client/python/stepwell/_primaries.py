@@ -19,14 +19,14 @@ from stepwell._grpc import grpc
 from stepwell._threads import PAUSE, spawn
 from stepwell.v1.service_pb2 import GetClusterResponse
 
-# How many seconds may lie between two surveys of the servers: after a failure, during a long wait,
-# and otherwise. Those last find a standby that has joined, before it is needed.
+# The shortest time in seconds between two surveys of the servers: after a failure, during a long
+# wait, and otherwise. Routine surveys find a standby that has joined, before it is needed.
 AFTER_FAILURE = 0.02
 WHILE_WAITING = 0.5
 ROUTINELY = 3.0
 
-_PATIENCE = 3.0  # For one server's answer.
-_GRACE = 0.25  # On connecting, for the other servers once one has answered.
+_PATIENCE = 3.0  # How many seconds to wait for one server's answer.
+_GRACE = 0.25  # On connecting, how long to wait for the other servers once one has answered.
 _MEMORY = 600.0  # How long a server is still asked after the others have stopped naming it.
 
 
@@ -39,17 +39,22 @@ class Primary:
     is_confirmed: bool = False  #: The server at that very address said so.
 
     def supersedes(self, earlier: "Primary") -> bool:
-        """Whether a call that went to `earlier` may wait there for ever."""
+        """Whether a call that went to `earlier` should be given up, and sent here instead."""
         # The address that a server advertises may be one that this client cannot reach.
         is_better_way = self.is_confirmed and not earlier.is_confirmed
         return self.term > earlier.term or (is_better_way and self.address != earlier.address)
 
 
 class Primaries:
-    """Thread-safe. Only `greet` blocks, and only threads of its own take the lock or run gRPC."""
+    """Keeps track of each shard's primary. Thread-safe.
+
+    Only `greet` blocks. After it, the lock is taken and gRPC is run only on background threads,
+    which Ctrl-C cannot interrupt.
+    """
 
     def __init__(self, given: Sequence[str], channels: Channels, credentials: Credentials) -> None:
-        #: One for each shard. Like `_heard`, it is replaced and never changed.
+        #: One for each shard. Like `_heard`, it is replaced rather than changed in place, so that
+        #: it can be read without the lock.
         self.current: tuple[Primary, ...] = (Primary(given[0]),)
         self.has_arbiter = False
         self._given = given
@@ -71,7 +76,7 @@ class Primaries:
             with contextlib.suppress(queue.Empty):
                 self._news.get(timeout=max(0, min(PAUSE, enough_at - time.monotonic())))
             before, now = now, time.monotonic()
-            # While this process was held up, as by its garbage collector, it could hear nobody.
+            # Time for which this process was paused, as by its garbage collector, does not count.
             enough_at += max(0, now - before - 2 * PAUSE)
             heard = self._heard
             outcomes = [heard[address] for address in self._given if address in heard]
@@ -90,13 +95,13 @@ class Primaries:
         raise wait.expired()
 
     def survey(self, interval: float, patience: float = _PATIENCE) -> None:
-        """Has every known server asked, unless that began less than `interval` seconds ago."""
+        """Asks every known server in the background, at most once in `interval` seconds."""
         if (now := time.monotonic()) >= self._surveyed_at + interval:
             self._surveyed_at = now
             spawn("survey", functools.partial(self._ask_all, patience))
 
     def watch(self, shard: int, used: Primary, wait: Wait | None) -> None:
-        """For a call that is waiting for `used`. Raises Unavailable if it should go elsewhere.
+        """Raises Unavailable if a call that is waiting for `used` should go to another server.
 
         `wait` is None for a call that the server holds as a matter of course.
         """
@@ -106,19 +111,19 @@ class Primaries:
         self.survey(WHILE_WAITING if is_long else ROUTINELY)
 
     def any_server(self) -> str:
-        """One that answered when it was last asked, if there is one: a given one by choice."""
+        """The address of a server that answered the last survey, preferably one the user gave."""
         return next((address for address, _ in self._answers(self._heard)), self._given[0])
 
     def _answers(
         self, heard: Mapping[str, GetClusterResponse | Error]
     ) -> Iterator[tuple[str, GetClusterResponse]]:
-        """By address, those of the given servers first."""
+        """Yields each address that answered and its answer, the user's addresses first."""
         for address in dict.fromkeys([*self._given, *heard]):
             if isinstance(answer := heard.get(address), GetClusterResponse):
                 yield address, answer
 
     def _lay_out(self, address: str, answer: GetClusterResponse) -> None:
-        """Fixes the number of shards. Until then, answers are only kept."""
+        """Fixes the number of shards. Until then, answers are stored and choose no primary."""
         addresses = answer.addresses if len(answer.addresses) > 1 else [address]
         with self._lock:
             self.current = tuple(map(Primary, addresses))
@@ -126,7 +131,7 @@ class Primaries:
             self._choose()
 
     def _ask_all(self, patience: float) -> None:
-        """Leaves out those that have yet to answer, so that threads cannot pile up."""
+        """Asks each known server that is not being asked already, so threads cannot pile up."""
         with self._lock:
             for address in {*self._given, *self._named_at}:
                 # If the token must not go there, that matters only once it is the primary.
@@ -155,7 +160,10 @@ class Primaries:
             self._news.put(None)
 
     def _choose(self) -> None:
-        """Goes by each server's latest answer alone, since terms start again in a new arbiter."""
+        """Chooses the primaries from each server's latest answer.
+
+        It remembers no earlier term, since terms start again if the arbiter is replaced.
+        """
         shards = len(self.current)
         views = {
             address: answer

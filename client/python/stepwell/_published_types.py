@@ -7,7 +7,7 @@ from stepwell._arrays import DType
 from stepwell._deltas import UNSIGNED
 from stepwell.v1 import tensor_pb2
 
-#: By `file_dtype`, the name that NumPy or ml_dtypes has for it, which PyTorch shares.
+#: For each `file_dtype`, the type's name in NumPy or ml_dtypes, and in PyTorch.
 TYPE_NAMES = {
     "BOOL": "bool",
     "U8": "uint8",
@@ -30,14 +30,14 @@ TYPE_NAMES = {
     "F8_E8M0": "float8_e8m0fnu",
 }
 
-#: By `file_dtype`. An old ml_dtypes lacks some.
+#: The NumPy type of each `file_dtype`. An old ml_dtypes lacks some.
 NUMPY_TYPES: dict[str, DType] = {
     spelling: np.dtype(getattr(ml_dtypes, name, name))
     for spelling, name in TYPE_NAMES.items()
     if hasattr(ml_dtypes, name) or not spelling.startswith("F8")
 }
 
-#: By the name of a NumPy or PyTorch type, without "torch.".
+#: The `file_dtype` for the name of a NumPy or PyTorch type, without "torch.".
 FILE_DTYPES = {name: spelling for spelling, name in TYPE_NAMES.items()}
 
 #: By width in bytes, how the server holds a published tensor.
@@ -53,12 +53,12 @@ BITS_TYPES = {code: UNSIGNED[width] for width, code in BITS_CODES.items()}
 
 
 def width_of(file_dtype: str) -> int:
-    """In bytes, for a key of `TYPE_NAMES`."""
+    """The bytes in one element of `file_dtype`, which is a key of `TYPE_NAMES`."""
     return 1 if file_dtype.startswith("F8") else NUMPY_TYPES[file_dtype].itemsize
 
 
 def own_type(spec: tensor_pb2.Tensor) -> DType:
-    """That of a published tensor. One that NumPy has no type for is shown as unsigned integers."""
+    """The NumPy type of a published tensor, or unsigned integers if NumPy has no such type."""
     bits = BITS_TYPES[spec.dtype]
     own = NUMPY_TYPES.get(spec.file_dtype, bits)
     return own if own.itemsize == bits.itemsize else bits

@@ -2,7 +2,6 @@
 
 import collections
 import math
-import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from stepwell._frames import FRAME_BYTES, with_data
 from stepwell._link import Link
 from stepwell._published_types import BITS_CODES, width_of
 from stepwell._pulling import pull_header
+from stepwell._random_ids import random_id
 from stepwell.v1 import service_pb2, tensor_pb2
 
 
@@ -29,15 +29,15 @@ class Offered:
     name: str
     shape: tuple[int, ...]
     file_dtype: str  # A key of `TYPE_NAMES`.
-    #: Gives its elements, row by row and little-endian, as a flat contiguous array of any type.
-    #: That is only read, and only until the next tensor's `bits` is called.
+    #: Returns its elements, in row-major order and little-endian, as a flat contiguous array of any
+    #: type. That array is only read, and only until the next tensor's `bits` is called.
     bits: Callable[[], Array]
     aliases: Sequence[str] = ()  # Further names, if it is tied.
 
 
 @dataclass(frozen=True, slots=True)
 class _Copy:
-    """A tensor as it is published."""
+    """The publisher's copy of a tensor, as it was last published."""
 
     spec: tensor_pb2.Tensor
     elements: Array  # Flat and unsigned.
@@ -85,7 +85,7 @@ class Publication:
         wait = self._connection.start_wait()
         request = service_pb2.PublishRequest(
             model=self._name,
-            request_id=secrets.randbits(63) + 1,
+            request_id=random_id(),
             part=self._part,
             parts=self._parts,
             version=0 if version is None else whole_number("version", version, range(1, 2**63)),
@@ -100,14 +100,15 @@ class Publication:
                 made = self._send(first, copies, deltas, wait)
                 break
             except InvalidArgument as error:
-                if error.reason != "wrong_base":  # It may be another part's delta.
+                # A delta failed its checksum, in this part or in another.
+                if error.reason != "wrong_base":
                     raise
                 deltas = {}
         self._kept.append(copies)
         return made
 
     def tensors_of(self, version: int) -> Sequence[tensor_pb2.Tensor] | None:
-        """Those of all its parts. None if the model is no longer at that version."""
+        """The tensors of all the parts of `version`, or None if the model has moved on."""
         request = service_pb2.PullRequest(model=self._name, list_only=True)
         try:
             header = pull_header(self._connection, request, self._connection.start_wait())
@@ -119,7 +120,7 @@ class Publication:
     def _copy(
         self, offered: Sequence[Offered], specs: Sequence[tensor_pb2.Tensor]
     ) -> tuple[list[_Copy], _Deltas]:
-        """Brings the copy up to date, and returns it with the deltas that do the same."""
+        """Updates the kept copy to `offered`. Returns it, and the deltas from its old values."""
         bases = self._take_bases(specs)
         copies: list[_Copy] = []
         deltas: _Deltas = {}
@@ -132,11 +133,12 @@ class Publication:
                 if delta := encode_delta(before, after, most_changes):
                     deltas[index, span.start] = delta
                 before[...] = after
-            elements = after = copies[-1].elements  # Lets go of the caller's before the next.
+            # Frees the caller's array before the next tensor's is made.
+            elements = after = copies[-1].elements
         return copies, deltas
 
     def _take_bases(self, specs: Sequence[tensor_pb2.Tensor]) -> dict[str, Array]:
-        """By name, the last elements of the tensors that still have their shape and type."""
+        """Takes the kept elements of each tensor that still has its shape and type."""
         try:
             last = self._kept.pop()
         except IndexError:
@@ -192,13 +194,13 @@ def _elements_of(tensor: Offered) -> Array:
 
 
 def _spans(elements: Array) -> Iterator[slice]:
-    """At least one."""
+    """Divides `elements` into spans. An empty tensor has one empty span."""
     count = SPAN_BYTES // elements.itemsize
     return (slice(start, start + count) for start in range(0, max(len(elements), 1), count))
 
 
 def _frames(copies: Sequence[_Copy], deltas: _Deltas) -> Iterator[bytes]:
-    """At least one."""
+    """Yields at least one frame. Each span goes as its delta if it has one, and otherwise whole."""
     message, size = service_pb2.PublishRequest(), 0
     parts: list[bytes | Array] = []
     for index, copy in enumerate(copies):

@@ -63,7 +63,7 @@ def pull_into(
 def pull_header(
     connection: Connection, request: service_pb2.PullRequest, wait: Wait
 ) -> service_pb2.Update.Header:
-    """The answer to a request that is `list_only`."""
+    """Makes a Pull call whose request is `list_only`, and returns the header that answers it."""
 
     def converse(call: Call) -> service_pb2.Update.Header:
         call.send([request.SerializeToString()])

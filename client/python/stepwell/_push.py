@@ -28,14 +28,16 @@ _ROW_ARRAYS = ("ids", "floats", "ends", "weights", "places")
 
 @dataclass(slots=True)
 class Push:
-    """It refers to the user's arrays, until `own_values`."""
+    """A push that is ready to send. It refers to the user's arrays until `own_values` is called."""
 
     request: service_pb2.StepRequest  # With `push` set.
     dense: list[Plan]  # One for each shard.
     arrays: list[Array]
-    names: Sequence[Sequence[str]]  # Of those: gradients, buffers, values, sparse gradients.
+    # The names of `arrays`: gradients, buffers, values, and any sparse gradients.
+    names: Sequence[Sequence[str]]
     rows: Sequence[RowRun] = ()
-    rest: "Push | None" = None  # All that is left to send, on a stream that has had the others.
+    # What is left to send on a stream that has had some gradients sent ahead.
+    rest: "Push | None" = None
     was_sent: bool = False
     _plans: list[Plan] | None = None
 
@@ -52,7 +54,7 @@ class Push:
         return self._plans
 
     def repeats(self, other: "Push") -> bool:
-        """Whether it says what `other` does, apart from its scalars."""
+        """Whether this is the same push as `other`, apart from its scalars."""
         ours, theirs = self._by_name(), other._by_name()
         return (
             ours.keys() == theirs.keys()
@@ -61,7 +63,11 @@ class Push:
         )
 
     def own_values(self, replica: Receiver) -> None:
-        """A view of uncommitted values stays one, for a pull to put right."""
+        """Copies the user's arrays, so that the push can be resent after they have changed.
+
+        A view of the replica's uncommitted values is not copied, so that it shows the right values
+        once a pull has repaired them.
+        """
 
         def own(array: Array) -> Any:
             return array if replica.is_uncommitted(array) else array.copy()
@@ -84,7 +90,10 @@ def _arrays_of(run: RowRun) -> list[tuple[str, Any]]:
 
 
 def _route(runs: Sequence[RowRun], shards: int) -> list[list[RowRun]]:
-    """The lead hears of every table that has rows, if only by an empty slice."""
+    """Divides `runs` among the shards.
+
+    The lead gets a slice of every table, if only an empty one.
+    """
     routed = route(runs, shards)
     at_lead = {run.table for run in routed[0]}
     routed[0] += [
@@ -103,7 +112,8 @@ class Packer:
         self._replica = replica
         self._takes_sparse = wire is SPARSE
         self._wire = F32 if self._takes_sparse else wire  # Of the gradients that are dense.
-        self._listed = replica.entries  # What the next two were worked out for.
+        # The list of tensors for which the two caches below are valid.
+        self._listed = replica.entries
         self._entries: dict[Hashable, list[Entry]] = {}
         self._plans: dict[Hashable, list[Plan]] = {}
 
@@ -132,7 +142,7 @@ class Packer:
     def _pack_sparse(
         self, request: service_pb2.StepRequest, grads: Tensors, buffers: Tensors, values: Tensors
     ) -> Push:
-        """Any of `grads` may be a `SparseGradient`."""
+        """As `pack`, where any of `grads` may be a `SparseGradient`."""
         sparse = {name: grad for name, grad in grads.items() if isinstance(grad, SparseGradient)}
         dense = {name: grad for name, grad in grads.items() if name not in sparse}
         push = self._pack_dense(request, dense, buffers, values)
@@ -187,7 +197,7 @@ class Packer:
         return Push(request, plans, arrays, names)
 
     def _find(self, name: str, is_param: bool | None) -> Entry:
-        """With None for `is_param`, it may be a parameter or a buffer."""
+        """Returns the entry of a parameter or a buffer, as `is_param` says. None accepts either."""
         entry = self._replica.by_name.get(name)
         if name in self._replica.tables:
             raise InvalidArgument(f"{name!r} is a table; send its gradients, or write its rows")
@@ -231,6 +241,7 @@ def _check_shape(what: str, shape: tuple[int, ...], entry: Entry) -> None:
 
 
 def _remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> None:
-    if len(cache) >= _MOST_PLANS:  # A job that sends another subset each time.
+    # Bounds the cache for a job that sends another subset in each step.
+    if len(cache) >= _MOST_PLANS:
         cache.clear()
     cache[key] = value

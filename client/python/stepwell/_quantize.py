@@ -19,7 +19,7 @@ def elements_in_whole_blocks(room: int) -> int:
 
 
 def quantize(values: Array) -> Array:
-    """The bytes, as int8, of flat `values` that begin at the start of a block."""
+    """Encodes flat `values`, which begin at the start of a block. Returns the bytes as int8."""
     count = values.size
     values = cast(values, F32)
     if count % BLOCK:

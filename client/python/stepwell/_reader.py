@@ -33,7 +33,7 @@ class View(RowReader):
 
     @property
     def params(self) -> Mapping[str, Array]:
-        """Read-only arrays. Copy one to keep its values past the next call.
+        """The parameters, as read-only arrays. Copy one to keep its values past the next call.
 
         They are float32, but those of a published model have the types that were published.
         """
@@ -41,7 +41,7 @@ class View(RowReader):
 
     @property
     def buffers(self) -> Mapping[str, Array]:
-        """Read-only float32 or int64 arrays."""
+        """The buffers, as read-only float32 or int64 arrays."""
         return self._buffers
 
     @property

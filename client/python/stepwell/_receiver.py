@@ -45,16 +45,15 @@ class Source:
 
     call: Messages
     slots: Sequence[Array] = ()
-    is_ahead: bool = (
-        False  # It sends a part unasked, which may not be the one that the lead claims.
-    )
+    #: The follower sends its part unasked, so that part may not match the claim in the lead's.
+    is_ahead: bool = False
 
     def claim(self, claim: bytes) -> None:
         """Asks a follower's Step stream for its part of an update."""
         self.call.send([service_pb2.StepRequest(claim=claim).SerializeToString()])
 
     def open_part(self, claim: bytes, wait: Wait) -> Received:
-        """The first frame of the part that answers `claim`."""
+        """Returns the first frame of the part that answers `claim`, discarding any other part."""
         first = read_first_frame(self.call, wait)
         if not self.is_ahead or first[2].header.claim == claim:
             return first
@@ -77,10 +76,10 @@ class Followers:
 
 @dataclass(frozen=True, slots=True)
 class _Layout:
-    """What a frame's slices meant the last time."""
+    """The parsed slices of a frame, which serve again if the next update has the same ones."""
 
     slices: bytes
-    store: Store  # For the plain ones.
+    store: Store  # Stores the slices that are not deltas.
     deltas: Sequence["Arrival"]
     tensors: frozenset[int]
 
@@ -101,7 +100,7 @@ class Entry:
         self.is_param = spec.role == tensor_pb2.ROLE_PARAMETER
 
     def part(self, shard: int) -> range:
-        """The elements that a shard holds."""
+        """The elements that `shard` holds."""
         return range(*self.spec.cuts[shard : shard + 2] or [self.size])
 
 
@@ -122,14 +121,16 @@ class Fetched:
     """An update that has all come, and has not been stored. See `Receiver.fetch`."""
 
     header: service_pb2.Update.Header
-    entries: list[Entry]  # The model's list, after it.
-    #: The positions of the tensors whose deltas fail their checksums. Any make it useless.
+    entries: list[Entry]  # The model's list of tensors after the update.
+    #: The positions of the tensors whose deltas fail their checksums. If there are any, the update
+    #: cannot be applied.
     mismatched: set[int] = field(default_factory=set)
-    stores: list[Callable[[], None]] = field(default_factory=list)  # Each may be repeated.
+    # The writes that apply the update. Repeating one does no harm.
+    stores: list[Callable[[], None]] = field(default_factory=list)
 
 
 class Receiver(ABC):
-    """A subclass says where the values go. For one thread at a time."""
+    """Reads updates, and has a subclass store their values. For one thread at a time."""
 
     def __init__(self) -> None:
         self.entries: list[Entry] = []  # In the server's order. A new list whenever it changes.
@@ -147,7 +148,7 @@ class Receiver(ABC):
         #: checksum. `pull_into` gets them whole.
         self.mismatched: set[int] = set()
         #: The bytes that followed the last update's first frame, and the seconds that they took.
-        #: It counts no bytes if there were deltas, whose work would pass for the link's.
+        #: The bytes are 0 if there were deltas, since decoding those would make the link seem slow.
         self.last_transfer = 0, 0.0
         self._had_deltas = False
         #: The positions of the tensors that a provisional update wrote to before it was cut short.
@@ -160,7 +161,7 @@ class Receiver(ABC):
 
     @property
     def held(self) -> service_pb2.Version | None:
-        """What to tell the server that this client has."""
+        """The version to report to the server, or None if this receiver holds no whole version."""
         return self.header.version if self._whole else None
 
     def table(self, name: str) -> Entry:
@@ -176,7 +177,7 @@ class Receiver(ABC):
         return isinstance(table, str) and table in self.dropped
 
     def check_not_dropped(self, name: str) -> None:
-        """For a name that the model does not have."""
+        """Raises if `name`, which the model does not have, was that of a dropped table."""
         if self.has_dropped(name):
             raise InvalidArgument(f"table {name!r} has been dropped; leave it out, or add it again")
 
@@ -219,7 +220,7 @@ class Receiver(ABC):
         return fetched
 
     def apply(self, fetched: Fetched) -> None:
-        """Stores, once, an update with nothing `mismatched` that was fetched after the last one.
+        """Stores the result of the latest `fetch`, which must have nothing `mismatched`.
 
         It needs no server, and finishes even if Ctrl-C comes.
         """
@@ -246,17 +247,20 @@ class Receiver(ABC):
 
     @abstractmethod
     def _relist(self) -> None:
-        """Called when `entries` has changed. Those that are as they were are the same objects."""
+        """Called when `entries` has changed. Unchanged entries are still the same objects."""
 
     @abstractmethod
     def _plan(self, arrivals: Sequence[Arrival]) -> Store:
-        """The result serves every frame with the same slices, until `_forget_plans`."""
+        """Returns a function that stores `arrivals` from a frame's data.
+
+        It is used again for every frame with the same slices, until `_forget_plans` is called.
+        """
 
     def _begin(self, header: service_pb2.Update.Header) -> None:  # noqa: B027
         """Called before an update's values are stored."""
 
     def _wants(self, entry: Entry) -> bool:
-        """Whether it keeps that tensor's values. If not, its deltas are passed over."""
+        """Whether this receiver keeps that tensor's values. If not, its deltas are skipped."""
         return True
 
     def _held_bits(self, arrival: Arrival) -> Array | None:
@@ -285,7 +289,10 @@ class Receiver(ABC):
         self._shared_layouts.clear()
 
     def _list_after(self, header: service_pb2.Update.Header) -> list[Entry]:
-        """`entries` itself, if it stays as it is."""
+        """The model's list of tensors after an update.
+
+        It is `entries` itself if nothing changes.
+        """
         old = self.entries
         if not header.tensors and header.version.tensors >= len(old):
             return old
@@ -305,7 +312,8 @@ class Receiver(ABC):
     def _learn(self, header: service_pb2.Update.Header, entries: list[Entry]) -> None:
         if header.version.generation != self.header.version.generation:
             self._whole = False
-        self.entries = entries.copy()  # So that after Ctrl-C, `apply` comes here again.
+        # A copy, so that `apply` comes here again if Ctrl-C interrupts this method.
+        self.entries = entries.copy()
         dense = (tensor_pb2.ROLE_PARAMETER, tensor_pb2.ROLE_BUFFER, tensor_pb2.ROLE_PUBLISHED)
         present = [entry for entry in entries if not entry.spec.removed]
         self.by_name = {e.spec.name: e for e in present if e.spec.role in dense}
@@ -332,7 +340,7 @@ class Receiver(ABC):
                 opening = first if shard == 0 else source.open_part(claim, wait)
                 sizes.append(self._read_part(shard, source, opening, wait, take))
 
-            # A list that is only fetched has not been learnt, so its size is not known.
+            # `fetch` leaves `_size` as it was, so an update of several frames counts as large too.
             is_large = self._size >= LEAST_FOR_THREADS or not first[2].last
             fan = at_once if is_large else in_turn
             fan(followers.connection, dict(enumerate(s.call for s in sources)), wait, read)
@@ -343,7 +351,7 @@ class Receiver(ABC):
     def _read_part(
         self, shard: int, source: Source, first: Received, wait: Wait, take: _Take
     ) -> int:
-        """Returns the bytes of its messages."""
+        """Gives `take` each frame of one shard's part, and returns the bytes of those messages."""
         frame, at, message = first
         size = 0
         for number in itertools.count():
@@ -405,7 +413,7 @@ class Receiver(ABC):
     def _layout_of(
         self, key: _Key, frame: bytes, at: int, shared: Array | None = None
     ) -> tuple[_Layout, memoryview]:
-        """What a frame's slices mean, and its data, which may be in `shared` memory."""
+        """Returns a frame's layout and its data, which may be in `shared` memory."""
         if shared is not None:
             layout = self._shared_layouts.get(key)
             if layout is None or layout.slices != frame[at:]:
@@ -484,7 +492,7 @@ def claim_parts(
 
 
 def read_first_frame(call: Messages, wait: Wait) -> Received:
-    """Passes over the messages that may come before an update."""
+    """Reads an update's first frame, skipping notices of waiting and of released slots."""
     while True:
         first = read_frame(call, wait)
         message = first[2]

@@ -115,10 +115,11 @@ class Replica(Receiver):
 
 
 def bits_as_sent(held: Array, wire: DType) -> Array | None:
-    """For `Receiver._held_bits`, given flat elements that came as `wire`."""
+    """Encodes the flat elements `held` as `wire` again, for `Receiver._held_bits`."""
     bits = np.empty(len(held), UNSIGNED[wire.itemsize])
     if held.dtype == F32 and wire == BF16:
-        if np.bitwise_or.reduce(held.view(U32)) & 0xFFFF:  # Rounding would hide this edit.
+        # The values were edited, and dropping their low bits would hide that.
+        if np.bitwise_or.reduce(held.view(U32)) & 0xFFFF:
             return None
         np.right_shift(held.view(U32), 16, out=bits, casting="unsafe")
     else:

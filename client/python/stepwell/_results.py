@@ -42,11 +42,11 @@ class TableStatus:
     name: str
     dim: int
     device: str
-    rows: int  #: Those that take room, which for a while includes some that have expired.
+    rows: int  #: The rows that are stored, which for a while include some that have expired.
     bytes: int  #: Their size, with their optimizer state.
     memory_bytes: int
-    cache_hits: int  #: On "disk", since the model was loaded: rows that were found in the cache,
-    cache_misses: int  #: and that were not.
+    cache_hits: int  #: On "disk", the rows found in the cache since the model was loaded.
+    cache_misses: int  #: On "disk", the rows not found in the cache since then.
     shard_rows: list[int]  #: In a cluster, `rows` for each shard.
     dtype: str = "f32"
     max_rows: int | None = None
@@ -92,8 +92,8 @@ class CopyStatus:
     address: str
     role: str  #: "primary", "in_sync" or "catching_up". Only a standby in sync can be promoted.
     lag: float = field(compare=False)  #: Seconds since the state in its memory was the primary's.
-    comparisons: int  #: How often it has compared the hash of its state with the primary's,
-    mismatches: int  #: and found a difference.
+    comparisons: int  #: How often it has compared the hash of its state with the primary's.
+    mismatches: int  #: How many of those comparisons found a difference.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,7 +117,8 @@ class Backup:
     models: dict[str, int]  #: The step of each.
     bytes: int
     uploaded_bytes: int  #: How much of it no earlier backup had.
-    problem: str  #: Why it cannot be restored, or which models it lacks or has only as they were.
+    #: Why it cannot be restored, or which models it lacks or has only from an earlier backup.
+    problem: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,9 +126,10 @@ class BackupStatus:
     """How a server's backups are going."""
 
     destination: str
-    last: Backup | None  #: The newest of this server's.
-    age: float = field(compare=False)  #: Seconds since that one began, or else the server did.
-    interval: float  #: Seconds between two.
+    last: Backup | None  #: This server's newest backup.
+    #: Seconds since `last` began or, if there is none, since the server started.
+    age: float = field(compare=False)
+    interval: float  #: Seconds between two backups.
     problem: str  #: Why the latest attempt failed. Empty if it did not.
 
 
@@ -156,7 +158,8 @@ class ServerStatus:
     storage_error: str  #: Why storage refuses writes. Empty if it is well.
     models: dict[str, ModelStatus]
     shards: list[ShardStatus]  #: In order. Empty for a server that is alone.
-    copies: int = 1  #: Those in sync, with the primary: the least over the shards.
+    #: The copies in sync, counting the primary. In a cluster, the fewest that any shard has.
+    copies: int = 1
     replication: ReplicationStatus | None = None  #: In a cluster, the lead's. None with no arbiter.
     backup: BackupStatus | None = None  #: None without --backup-to.
 
@@ -182,7 +185,7 @@ class Restored:
 
 
 def to_reply(outcome: service_pb2.Outcome, known: Sequence[str] = ()) -> Reply:
-    """`known` are the contributors that the push said it knew."""
+    """`known` are the contributors to use if the outcome says that they have not changed."""
     scalars = outcome.scalars
     return Reply(
         global_step=outcome.step,
@@ -333,8 +336,7 @@ def to_server_status(server: service_pb2.GetStatusResponse) -> ServerStatus:
             )
             for s in server.shards
         ],
-        # A server of a release that had no standbys leaves the number out.
-        copies=server.copies if server.HasField("replication") else 1,
+        copies=server.copies,
         replication=_to_replication(server),
         backup=_to_backup_status(server.backup) if server.HasField("backup") else None,
     )

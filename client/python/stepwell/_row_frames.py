@@ -19,7 +19,8 @@ BAGS = tensor_pb2.Rows.FORM_BAGS
 
 #: A bag of so many ids fits in the smallest frame, with its weights and its gradient.
 MOST_BAG_IDS = 1 << 16
-# As sent. With floats as float32 and ids as int64s, that is within the protocol's 4 MiB.
+# The most bytes of a slice as sent. Once widened to float32 and int64, it is still within the
+# protocol's 4 MiB.
 _SLICE_BYTES = 2 << 20
 
 # The tags of a frame's `slices`, and of a slice's `count`, `rows` and `rows.ids`.
@@ -191,7 +192,7 @@ class RowsPlan(Plan):
 
 
 def unpack_rows(slices: Sequence[tensor_pb2.Slice], data: Any) -> Iterator[Unpacked]:
-    """Each of a frame's slices that has rows. `data` is the frame's, as a buffer of bytes."""
+    """Yields each slice of a frame that has rows, with views into the frame's `data`."""
     at = 0
     for part in slices:
         if not (count := part.count):

@@ -33,7 +33,8 @@ class RowReader:
             model=subject.model, checkpoint=subject.checkpoint, session=session
         )
         self._lookups = Lookups(connection, lookup, subject.encoding)
-        # The later of two lists, for as long as the replica's header is that one.
+        # The list of tensors that `_relist` last fetched, and the replica's header at that time.
+        # Once the replica has another header, its own list is the newer one.
         self._listing = replica.header, replica
         self._scanned: dict[str, tuple[int, int]] = {}  # The step and generation last read whole.
 
@@ -76,11 +77,12 @@ class RowReader:
         since it could not go on at the same step.
 
         Args:
-            table: Its name.
+            table: The table's name.
             since: The `global_step` of an earlier scan. Only the rows that have changed after it
                 come, and as `deleted` the ids that have gone. Raises `FeedBroken` if the server
                 cannot tell which those are.
-            generation: That scan's. It is not needed if this handle read that scan to its end.
+            generation: The `generation` of that earlier scan. It is not needed if this handle read
+                that scan to its end.
         """
         self._begin()
         request = service_pb2.PullRequest()
@@ -105,7 +107,7 @@ class RowReader:
         return self._connection.start_wait()
 
     def _with_tables(self, work: Callable[[Receiver, Wait], T]) -> T:
-        """Gives `work` the model's list, and then the latest if it is refused and that differs.
+        """Runs `work` on the model's list of tensors, and on a fresh list if it is refused.
 
         Others may have added or dropped tables since this handle last heard from the server.
         """
@@ -122,7 +124,11 @@ class RowReader:
         return work(latest, wait)
 
     def _latest_spec(self, table: str, wait: Wait) -> tensor_pb2.Tensor:
-        """For records. Those of a table that was made again may be as wide, but laid out anew."""
+        """Fetches a table's description, for reading or writing records.
+
+        A cached one will not do: a table that was made again may have other slots of the same
+        width.
+        """
         return self._relist(wait).table(table).spec
 
     def _relist(self, wait: Wait) -> Receiver:

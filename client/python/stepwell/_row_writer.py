@@ -14,7 +14,7 @@ from stepwell._rows import as_ids, record_run, value_run
 from stepwell._tables import Device, RowRecords, table_change
 from stepwell.v1 import service_pb2, tensor_pb2
 
-# A write is allowed the client's timeout once for each so many bytes.
+# A write is allowed the client's timeout once for each this many bytes.
 _BYTES_PER_TIMEOUT = 8 << 20
 
 

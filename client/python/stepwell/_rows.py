@@ -26,7 +26,7 @@ def as_ids(table: str, ids: Any) -> Array:
         array = np.asarray(ids)
         if array.dtype.kind == "f" and not hasattr(ids, "dtype"):
             array = np.array(ids, object)  # NumPy rounds a mix of int64s and uint64s to floats.
-    except Exception as error:  # Each library has its own for a tensor that is not in host memory.
+    except Exception as error:  # Each library raises its own type for a tensor on a device.
         raise InvalidArgument(f"{what} cannot be read as an array: {error}") from error
     if array.dtype == object:
         for item in array.flat:
@@ -45,7 +45,10 @@ def _as_floats(table: str, kind: str, values: Any) -> Array:
 
 
 def as_rows(table: str, kind: str, values: Any, ids: Array, width: int, of: str = "ids") -> Array:
-    """One row for each of `ids`, in two dimensions. `kind` and `of` name the two in errors."""
+    """Checks that `values` has a row for each of `ids`, and returns it in two dimensions.
+
+    Errors call the values `kind`, and the ids `of`.
+    """
     array = _as_floats(table, kind, values)
     wanted = (*ids.shape, width)
     if array.shape != wanted and (array.size or ids.size):
@@ -121,7 +124,7 @@ def _bag_bounds(table: str, offsets: Any, ids: int) -> tuple[Array, Array]:
 
 
 def value_run(spec: tensor_pb2.Tensor, ids: Any, values: Any) -> RowRun:
-    """What sets the values of rows."""
+    """The run that sets the values of rows."""
     ids = as_ids(spec.name, ids)
     floats = as_rows(spec.name, "values", values, ids, spec.shape[1])
     _check_one_row_for_each_id(spec.name, ids)
@@ -129,7 +132,7 @@ def value_run(spec: tensor_pb2.Tensor, ids: Any, values: Any) -> RowRun:
 
 
 def _check_one_row_for_each_id(table: str, ids: Array, records: Sequence[Array] = ()) -> None:
-    """Refuses an id that comes twice, unless there are `records`, and each has it alike."""
+    """Refuses an id that comes twice, unless it has the same record in `records` both times."""
     flat = ids.reshape(-1)
     repeats = np.flatnonzero(np.diff(np.sort(flat)) == 0)
     if not repeats.size:
@@ -151,7 +154,7 @@ def record_width(spec: tensor_pb2.Tensor) -> int:
 
 
 def split_records(spec: tensor_pb2.Tensor, ids: Array, steps: Array, floats: Array) -> RowRecords:
-    """`floats` has a row of `record_width` for each id."""
+    """Splits `floats`, which has a row of `record_width` for each id, into values and slots."""
     ends = np.cumsum([spec.shape[1], *(slot.width for slot in spec.table.slots)])
     values, *slots = (
         part.reshape(*ids.shape, part.shape[1]).copy() for part in np.split(floats, ends[:-1], 1)
@@ -161,7 +164,7 @@ def split_records(spec: tensor_pb2.Tensor, ids: Array, steps: Array, floats: Arr
 
 
 def record_run(spec: tensor_pb2.Tensor, records: RowRecords) -> RowRun:
-    """What sets rows with their state."""
+    """The run that sets rows with their optimizer state."""
     name = spec.name
     if not isinstance(records, RowRecords):
         raise InvalidArgument(

@@ -19,7 +19,7 @@ from stepwell.v1 import service_pb2
 
 
 def scan_rows(connection: Connection, request: service_pb2.PullRequest) -> Iterator[RowBatch]:
-    """At least one batch. Each has the client's timeout, and only the first is retried.
+    """Yields at least one batch. Each has the client's timeout, and only the first is retried.
 
     Closing or dropping the iterator cancels its calls.
     """
@@ -60,7 +60,7 @@ class _Scan:
             self.calls = calls.pop_all()
 
     def read(self, wait: Wait) -> RowBatch | None:
-        """None at the end. Only the first batch can be empty."""
+        """Returns the next batch, or None at the end. Only the first batch can be empty."""
         first, self._first = self._first, None
         return first or self._read_batch(wait)
 

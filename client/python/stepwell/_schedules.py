@@ -28,7 +28,7 @@ class Schedule:
 
 @dataclass(frozen=True)
 class ConstantLR(Schedule):
-    """`factor`, for good."""
+    """The same `factor` at every step."""
 
     _kind = "constant"
     factor: float = 1

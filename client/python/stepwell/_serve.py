@@ -12,7 +12,8 @@ from pathlib import Path
 
 from stepwell._errors import Unavailable
 
-# Stops the server and removes its folder once its input ends, as that does however Python dies.
+# A shell script that stops the server and removes its folder when its input ends, which happens
+# however Python dies.
 _GUARD = """
 read -r _
 kill "$1"
@@ -74,7 +75,8 @@ class Server:
         flags = {"listen": "127.0.0.1:0", "admin": "127.0.0.1:0", **given}
         flags |= {"data_dir": self.data_dir, "port_file": ports}
         command = [program, *(f"--{k.replace('_', '-')}={value}" for k, value in flags.items())]
-        # Here it is meant for clients, and a server would take it for leave to let anyone in.
+        # STEPWELL_INSECURE is meant for clients here. A server would take it as permission to let
+        # anyone in.
         variables = {k: v for k, v in os.environ.items() if k != "STEPWELL_INSECURE"}
         with self._log.open("wb") as log:
             # In a session of its own, so that Ctrl-C interrupts the training and not the server.
@@ -102,22 +104,24 @@ class Server:
         except BaseException:
             self.stop()
             raise
-        #: HOST:PORT for `connect`, and that of the metrics and probes.
+        #: HOST:PORT for `connect`, and HOST:PORT of the metrics and probes.
         self.address, self.admin_address = ports.read_text("utf-8").split()
 
     @property
     def pid(self) -> int:
+        """The server's process id."""
         return self._process.pid
 
     def log(self) -> str:
-        """What the server has logged. Not after `stop`."""
+        """Returns what the server has logged. The log is gone after `stop`."""
         return self._log.read_text("utf-8", "replace")
 
     def stop(self) -> None:
         """Stops the server cleanly, and waits for it."""
         if os.getpid() == self._owner:  # And not a forked child.
             self._process.terminate()
-            with self._guard:  # Before the server's id can pass to another process.
+            # End the guard first, before another process can get the server's id.
+            with self._guard:
                 self._guard.kill()
             self._process.wait()
             shutil.rmtree(self._scratch, ignore_errors=True)

@@ -11,9 +11,11 @@ from stepwell.v1 import service_pb2
 
 
 def attach(offer: service_pb2.SharedMemory) -> list[Array]:
-    """The slots, as bytes. None if the server is on another host, in a container or another user's.
+    """Maps the offer's slots as arrays of bytes.
 
-    The memory is unmapped when the last of them goes.
+    The list is empty if the server is on another host, in another container, or another user's.
+
+    The memory is unmapped when the last array is freed.
     """
     if sys.platform != "linux" or not offer.name.startswith("stepwell-") or offer.slot_bytes < 8:
         return []

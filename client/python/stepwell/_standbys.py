@@ -8,13 +8,13 @@ from stepwell._errors import InvalidArgument, Timeout, Unavailable
 from stepwell.v1 import service_pb2 as pb
 
 _PRIMARY = pb.ReplicationStatus.ROLE_PRIMARY
-_FAILOVER = 10.0  # Seconds. One takes less, with the default lease.
+_FAILOVER = 10.0  # In seconds. A failover takes less, with the default lease.
 
 
 def lead_status(
     connection: Connection, request: pb.GetStatusRequest, wait: Wait
 ) -> pb.GetStatusResponse:
-    """From the lead's primary, which is the server that knows the models."""
+    """Gets the status from the lead's primary, which is the only server that knows the models."""
 
     def attempt() -> pb.GetStatusResponse:
         term = _await_term(connection, 0, 0, wait) if connection.has_arbiter else 0
@@ -28,7 +28,7 @@ def lead_status(
 
 
 def best_status(connection: Connection, request: pb.GetStatusRequest) -> pb.GetStatusResponse:
-    """While a shard has no primary, another server's status says why."""
+    """Gets the primary's status or, if there is no primary, that of any server, which says why."""
     wait = connection.start_wait()
     if connection.has_arbiter:
         if request.model:
@@ -50,7 +50,7 @@ def switch_over(connection: Connection, shard: int, wait: Wait) -> None:
 
 
 def _await_term(connection: Connection, shard: int, after: int, wait: Wait) -> int:
-    """Waits until a primary serves in a term after that one, and returns it: 0 with no arbiter."""
+    """Waits for a primary in a term above `after`. Returns the term, or 0 with no arbiter."""
 
     def converse(call: Call) -> int:
         view = one_answer(call, pb.GetClusterRequest(), pb.GetClusterResponse, wait)

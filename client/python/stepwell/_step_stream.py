@@ -12,12 +12,13 @@ from stepwell._receiver import Followers, Receiver, Source
 from stepwell._stream import Stream, shared_field
 from stepwell.v1 import service_pb2
 
-# A push of more starts with a frame that has no data, so that the server can make the rest wait.
+# A push with more data than this starts with an empty frame, so that the server can make the rest
+# wait for memory.
 _UNANNOUNCED_BYTES = 128 << 10
 
 
 class StepStreams:
-    """For one thread at a time. After any failure it is fit only to be cancelled."""
+    """For one thread at a time. After any failure, the only call that is safe is `cancel`."""
 
     def __init__(self, connection: Connection, session: service_pb2.Session, wait: Wait) -> None:
         self._connection = connection
@@ -104,7 +105,7 @@ class StepStreams:
 
 
 def _check_all_answer(connection: Connection, wait: Wait) -> None:
-    """So that while one shard is down, the others are not sent the same push over and over."""
+    """Raises if a shard is down, so that the others are not sent the same push over and over."""
     calls = {shard: connection.start("GetCluster", shard) for shard in range(connection.shards)}
 
     def ask(shard: int, wait: Wait) -> None:

@@ -10,14 +10,15 @@ from stepwell._call import Call, Messages, Wait
 from stepwell._frames import Frame, Plan
 from stepwell.v1 import service_pb2
 
-# Each slot costs two messages, which are dear in Python, and all should stay in cache.
+# Each slot costs two messages, which are slow in Python, but all the slots should fit in the CPU's
+# cache.
 _SLOT_BYTES = 2 << 20
 
 _Request = service_pb2.StepRequest | service_pb2.LookupRequest
 
 
 class Stream:
-    """For one thread at a time. After any failure it is fit only to be closed."""
+    """For one thread at a time. After any failure, the only call that is safe is `close`."""
 
     def __init__(self, call: Call, first: _Request) -> None:
         """`first` has the fields that only the first message needs."""
@@ -30,7 +31,7 @@ class Stream:
         self._first = first.SerializeToString()
 
     def send(self, plan: Plan, arrays: Sequence[Array], last: bytes, wait: Wait) -> None:
-        """`last` is serialized fields to add to the last frame."""
+        """Sends `arrays` in the frames of `plan`. The last also has the fields in `last`."""
         if self.wants_memory:
             self._ask_for_memory(wait)
         if not self.slots:
@@ -78,6 +79,6 @@ class Stream:
 
 @functools.lru_cache(maxsize=256)
 def shared_field(slot: int, size: int) -> bytes:
-    """Serialized. Every kind of frame gives that field the same number."""
+    """A frame's serialized `shared` field, which has the same number in every kind of frame."""
     shared = service_pb2.SharedData(slot=slot, size=size)
     return service_pb2.StepRequest(shared=shared).SerializeToString()

@@ -39,13 +39,13 @@ class Table:
 
     Args:
         dim: The width of a row.
-        optimizer: Default: the model's.
+        optimizer: The table's own optimizer. Default: the model's.
         init: The values of a row that nothing has touched. Zeros, if None.
         device: Where the server keeps the rows and their state. Default: the model's.
         admit_after: A row's gradients are dropped until this many steps have had one for it.
         expire_after: A row that this many steps have left alone is forgotten.
         cache_bytes: On "disk", the most memory for its rows on each shard. By default such tables
-            share three eighths of the server's.
+            share three eighths of the server's memory.
         dtype: How the server holds the rows. "f16" and "bf16" halve them and their state, and each
             step then rounds stochastically, to the same bits in every run.
         max_rows: Beyond this many rows, those that were touched longest ago are forgotten.
@@ -68,7 +68,7 @@ class Rows:
     """A table's gradient. Duplicate ids are summed.
 
     Args:
-        ids: Of any shape, or with `offsets` flat.
+        ids: Integers of any shape. With `offsets`, they must be flat.
         grads: A row for each id, in the shape `ids.shape + (dim,)`. With `offsets`, a row for each
             bag, which is the gradient of each of its ids.
         offsets: Where each bag starts among the ids, as for `torch.nn.EmbeddingBag`.
@@ -93,7 +93,7 @@ class RowRecords:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class RowBatch:
-    """A part of a scan. All the batches of one have the same step and generation."""
+    """A part of a scan. All the batches of one scan have the same step and generation."""
 
     ids: Array
     values: Array  #: A row of float32s for each of `ids`.
@@ -175,7 +175,7 @@ def _limit(option: str, value: Any) -> int:
 
 
 def _limits_of(table: Table) -> dict[str, Any]:
-    """The numbers that can be changed later, if they are not at their defaults."""
+    """The limits that `alter_table` can change, leaving out those that are at their defaults."""
     limits = {
         option: _limit(option, value)
         for option in ("expire_after", "cache_bytes", "max_rows")

@@ -25,9 +25,10 @@ def next_pause(remaining: float) -> float:
 
 
 def spawn(name: str, work: Callable[[], object]) -> None:
-    """The thread does not hold up the exit of a script."""
-    # No variable holds the thread. If this frame outlived it, its finalizer would run here, and
-    # Python ignores a Ctrl-C that lands in one.
+    """Runs `work` on a daemon thread, which does not hold up the exit of a script."""
+    # `Thread.start` runs on a bare thread, where Ctrl-C cannot interrupt it. No variable holds the
+    # Thread, or its finalizer might run here, and Python ignores a Ctrl-C that lands in a
+    # finalizer.
     _thread.start_new_thread(
         threading.Thread(target=work, name=f"stepwell-{name}", daemon=True).start, ()
     )
@@ -60,7 +61,7 @@ class Task(Generic[T]):
         return self._outcome[0]
 
     def drop(self) -> None:
-        """Returns once the work has ended, or can never begin."""
+        """Waits for the work if it is running, and otherwise keeps it from starting."""
         with self._running:
             self._is_dropped = True
 

@@ -45,7 +45,7 @@ class TopK:
 
 @dataclass(frozen=True, slots=True)
 class SparseGradient:
-    """What a push takes in place of an array."""
+    """An encoded sparse gradient, which a push takes in place of an array."""
 
     shape: tuple[int, ...]
     data: Array  # The bytes of every chunk.
@@ -53,7 +53,10 @@ class SparseGradient:
 
 
 def take_largest(values: Array, wire: TopK) -> SparseGradient:
-    """Subtracts what it returns from `values`, which are finite, float32 and C-contiguous."""
+    """Encodes the largest entries of `values`, and subtracts them, as rounded, from `values`.
+
+    `values` must be finite, float32 and C-contiguous.
+    """
     flat = values.reshape(-1)
     chunks = [_take_from_chunk(flat[at : at + CHUNK], wire) for at in range(0, flat.size, CHUNK)]
     bounds = list(itertools.accumulate(map(len, chunks), initial=0))

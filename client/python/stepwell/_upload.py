@@ -50,8 +50,8 @@ class Upload:
         self.attachments = [attachment.spec for attachment in attachments]
         self._device = device_code(device)
         self.specs: list[tensor_pb2.Tensor] = []
-        self._indices: list[int] = []  # Of the dense tensors.
-        self._arrays: list[Array] = []  # Theirs.
+        self._indices: list[int] = []  # The positions in `specs` of the dense tensors.
+        self._arrays: list[Array] = []  # The values of those tensors.
         self._runs: list[RowRun] = []
         for name, value in named_items("parameters", params):
             array = as_array(f"parameter {name!r}", value, integers=False)

@@ -21,7 +21,7 @@ class Backend(accelerate.Accelerator):  # type: ignore[misc]
 
     @classmethod
     def in_place_of(cls, stock: Any, name: str, options: Mapping[str, Any]) -> "Backend":
-        """For an accelerator that Transformers has made, and has not used."""
+        """Makes a Backend from the `stock` accelerator that Transformers has made, and not used."""
         backend: Backend = cls.__new__(cls)
         backend.__dict__.update(vars(stock))
         backend._set_up(name, options)
@@ -40,7 +40,7 @@ class Backend(accelerate.Accelerator):  # type: ignore[misc]
     def prepare(self, *args: Any, device_placement: Sequence[bool | None] | None = None) -> Any:
         prepared = list(args)
         placements = device_placement or [None] * len(args)
-        # The server is to get the parameters where they will stay, whatever the order of `args`.
+        # Models come first, so that their parameters are on their devices when the job is opened.
         for at, (each, placement) in enumerate(zip(args, placements, strict=True)):
             if isinstance(each, nn.Module):
                 prepared[at] = self.prepare_model(each, placement)
@@ -56,7 +56,7 @@ class Backend(accelerate.Accelerator):  # type: ignore[misc]
             raise _refusals.refuse_splitting("a sharded model")
         if not getattr(model, "_is_accelerate_prepared", False) and model not in self._modules:
             self._modules.append(model)
-        # All that this mode leaves out is the wrapper that would average the gradients.
+        # Evaluation mode leaves out only the wrapper that would average the gradients.
         return super().prepare_model(model, device_placement, evaluation_mode=True)
 
     def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
@@ -134,7 +134,7 @@ class Backend(accelerate.Accelerator):  # type: ignore[misc]
         return self.job.optimizers
 
     def _note_opened(self, job: Job) -> None:
-        """For a subclass."""
+        """Tells a subclass that `job` has been opened."""
 
 
 def _is_plain_optimizer(value: object) -> bool:

@@ -12,7 +12,7 @@ from stepwell.torch._parcel import Parcel
 
 
 class ClippingOptimizer(RemoteOptimizer):
-    """Its limit on the gradients may differ from step to step."""
+    """A RemoteOptimizer whose `clip` may differ from step to step."""
 
     clip: Clip | None = None
 
@@ -25,7 +25,7 @@ class ClippingOptimizer(RemoteOptimizer):
 
 
 class PendingNorm(torch.Tensor):
-    """The norm of a mean gradient that has yet to be taken. `settle` makes it a plain tensor."""
+    """Stands for a norm that the server has yet to compute. `settle` makes it a plain tensor."""
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], *_: Any, **__: Any) -> NoReturn:

@@ -16,7 +16,7 @@ class Counters:
     """Compares the integers of the calling functions, and of their objects, from step to step."""
 
     def __init__(self, notes: dict[str, Any]) -> None:
-        """What it learns is kept in `notes`, which may be those of an earlier run."""
+        """Findings are kept in `notes`, which commit with each step and may be an earlier run's."""
         self._notes = notes
         self._before: dict[tuple[str, str], int] = {}
         self._began_a_pass = False  # At the last step.
@@ -26,14 +26,17 @@ class Counters:
         return list(self._notes.get("counters", ()))
 
     def step_to_resume_from(self, last: int) -> int:
-        """For a loop that took `last` steps before the one that it is to repeat."""
+        """The step at which a resumed loop must start for its counts to come out right.
+
+        `last` is the number of steps that it took before the one that it is to repeat.
+        """
         notes = self._notes
         if not notes["has place"] or not set(self.names) <= set(notes.get("reset", ())):
             return 0
         return int(notes.get("step of pass", 0)) if self.names else last
 
     def note_step(self, step: int, places: list[Place]) -> None:
-        """Call it from the script's own `step()`, after that many others."""
+        """Call it inside the script's `step()`. `step` is the number of earlier steps."""
         notes, before, now = self._notes, self._before, _integers()
         changes = {key: value - before.get(key, value) for key, value in now.items()}
         drawing = [place for place in places if place.is_open]
@@ -52,7 +55,7 @@ class Counters:
 
 
 def _integers() -> dict[tuple[str, str], int]:
-    """By function and name."""
+    """The integer variables of the script's frames, by function and name."""
     found: dict[tuple[str, str], int] = {}
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:

@@ -10,7 +10,8 @@ from torch import nn
 
 import stepwell
 from stepwell.hf._clipping import ClippingOptimizer, PendingNorm, settle
-from stepwell.hf._place import Mark, Place, capture_generators, restore_generators
+from stepwell.hf._place import Mark, Place
+from stepwell.torch import _generators
 
 # The options of `Client.open` that the framework's settings decide.
 _DECIDED = {"mode", "worker", "clip", "schedule"}
@@ -42,7 +43,7 @@ class Job:
         name: str,
         options: Mapping[str, Any],
     ) -> None:
-        """Opens the model. `places` may grow, and each gets its target from `aim`."""
+        """Opens the model. Call `aim` for each place that is added to `places` later."""
         self._workers, self._places = accelerator.num_processes, places
         self.remote = ClippingOptimizer(
             module,
@@ -58,12 +59,13 @@ class Job:
         self.optimizers = [PreparedOptimizer(each, self, accelerator.scaler) for each in optimizers]
         self._yet_to_step: list[PreparedOptimizer] = []
         self.before_step: Callable[[], None] = lambda: None
-        self.norms: list[torch.Tensor] = []  #: Those that the script has been given for this step.
+        #: The norms that clip_grad_norm_() has returned in this step.
+        self.norms: list[torch.Tensor] = []
         self.notes: dict[str, Any] = {}  #: Whatever else the loop commits.
         self._committed: dict[str, Any] = {}
         self._targets: list[Mark] = []
 
-        self._taken = self.remote._seat.model.global_step  # Before this run.
+        self._taken = self.remote._seat.model.global_step  # The steps that earlier runs took.
         self.steps = max(self._taken - 1, 0)  #: How many steps the loop has been through.
         self.track(**{_TRACKED_AS: self})
         self._check_can_resume(name)
@@ -81,23 +83,22 @@ class Job:
 
     @property
     def is_replaying(self) -> bool:
-        """Whether the loop is going through steps before that one, which then do nothing."""
+        """Whether the loop is going through steps before the one to repeat. They do nothing."""
         return self.steps < self._taken - 1
 
     def track(self, **objects: Any) -> None:
-        """As `RemoteOptimizer.track`, but leaves the generators to the places."""
-        generators = capture_generators()
-        self.remote.track(**objects)
-        self.remote._resume.prologue.note_led_by_framework()
-        restore_generators(generators)
+        """As `RemoteOptimizer.track`, but leaves the global generators for `Place` to restore."""
+        with _generators.preserved(_generators.accelerators(())):
+            self.remote.track(**objects)
+            self.remote._resume.prologue.note_led_by_framework()
 
     def aim(self, at: int) -> None:
-        """Tells that place where its loader stood in the earlier run."""
+        """Tells the place at index `at` where its loader stood in the earlier run."""
         if self.is_resuming and at < len(self._targets):
             self._places[at].target = self._targets[at]
 
     def can_clip(self, params: Iterable[torch.Tensor]) -> bool:
-        """Whether the server can clip just those gradients in this step."""
+        """Whether `params` have all of this step's gradients, and no limit has been set yet."""
         own = (param for group in self.remote.param_groups for param in group["params"])
         return self.remote.clip is None and _with_gradients(own) == _with_gradients(params)
 
@@ -155,9 +156,9 @@ class Job:
     def _check_can_resume(self, name: str) -> None:
         if self._taken and self._committed.get("workers") != self._workers:
             raise stepwell.InvalidArgument(
-                f'model "{name}" is at step {self._taken}, but not of a stepwell.hf job with '
-                f"{self._workers} workers, so the place in the data is unknown; resume it as it "
-                "was started, or give this job a new name"
+                f'model "{name}" is at step {self._taken}, but was not trained by a stepwell.hf '
+                f"job with {self._workers} workers, so the place in the data is unknown; resume it "
+                "as it was started, or give this job a new name"
             )
 
 

@@ -32,10 +32,10 @@ class Mark:
     first: tuple[int, int]  #: The pass and the draw with which the step began.
     end: tuple[int, int] | None  #: The pass of its last draw, and the draw after that, if it drew.
     trained: list[list[int]]  #: The ranges of passes during which steps were taken.
-    length: int | None  #: The loader's.
-    #: The pass under way, and what decided its order.
+    length: int | None  #: The loader's number of batches, if it has one.
+    #: The pass under way, and the packed state that decided its order.
     start: tuple[int, torch.Tensor] | None = None
-    #: The generators as they were before its latest draws.
+    #: By draw, the packed state of the generators before each of the latest draws.
     before: dict[int, torch.Tensor] = field(default_factory=dict)
 
 
@@ -70,7 +70,11 @@ class Place:
     def iterate(
         self, loader: Any, number: int | None = None, leaves_out: LeftOut = "batches"
     ) -> Iterator[Any]:
-        """Makes the next pass, or that `number`. It `leaves_out` what comes before `target`."""
+        """Yields the batches of the next pass, or of pass `number`.
+
+        `leaves_out` says what to skip on the way to `target`: every earlier batch, only whole
+        earlier passes, or nothing.
+        """
         number = self._pass = self._pass + 1 if number is None else number
         self._length = _length_of(loader)
         target, begin = self.target, 0
@@ -92,8 +96,8 @@ class Place:
         try:
             for draw in itertools.count(skipped):
                 if draw in rewinds:
-                    restore_generators(_unpack(rewinds[draw]))
-                before = capture_generators()
+                    _restore_generators(_unpack(rewinds[draw]))
+                before = _capture_generators()
                 if (batch := next(batches, _END)) is _END:
                     return
                 self._drawn, self._before[draw] = draw + 1, before
@@ -105,7 +109,7 @@ class Place:
             self._is_open = self._is_open and self._pass != number
 
     def mark(self) -> Mark:
-        """For a step that is about to be taken."""
+        """Describes where the loader stands, for a step that is about to be taken."""
         following = (self._pass, self._drawn) if self._is_open else (self._pass + 1, 0)
         end = (self._pass, self._drawn) if self._first else None
         mark = Mark(self._first or following, end, self._trained_with_this_step(), self._length)
@@ -118,7 +122,7 @@ class Place:
         self._trained, self._first = self._trained_with_this_step(), None
 
     def arrive(self) -> None:
-        """The loop is about to repeat the step of `target`. Raises unless it has come to it."""
+        """Raises unless the loader has reached `target`, whose step is about to be repeated."""
         target, self.target = self.target, None
         if target is None:
             return
@@ -155,19 +159,18 @@ def with_passes(loader: Any, passes: Callable[[], Iterator[Any]]) -> Any:
     return twin
 
 
-def capture_generators() -> dict[str, Any]:
+def _capture_generators() -> dict[str, Any]:
     return _generators.capture(_generators.accelerators(()))
 
 
-def restore_generators(states: dict[str, Any]) -> None:
-    for name, state in states.items():
-        _generators.restore(name, state, _generators.accelerators(()))
+def _restore_generators(states: dict[str, Any]) -> None:
+    _generators.restore(states, _generators.accelerators(()))
 
 
 def _describe_pass(loader: Any) -> dict[str, Any]:
     """All that decides the order of a pass that is about to begin."""
     return {
-        "global": capture_generators(),
+        "global": _capture_generators(),
         "own": {path: each.get_state() for path, each in _own_generators(loader).items()},
         "epoch": getattr(loader, "iteration", None),
     }
@@ -175,8 +178,9 @@ def _describe_pass(loader: Any) -> dict[str, Any]:
 
 def _rewind_pass(loader: Any, start: dict[str, Any], is_first: bool) -> None:
     if getattr(loader, "persistent_workers", False) and not is_first:
-        iter(getattr(loader, "base_dataloader", loader))  # Only starting them draws their seed.
-    restore_generators(start["global"])
+        # Persistent workers draw their seed only when they start, in the first pass.
+        iter(getattr(loader, "base_dataloader", loader))
+    _restore_generators(start["global"])
     for path, generator in _own_generators(loader).items():
         if path in start["own"]:
             generator.set_state(start["own"][path])
@@ -185,7 +189,7 @@ def _rewind_pass(loader: Any, start: dict[str, Any], is_first: bool) -> None:
 
 
 def _own_generators(holder: Any, path: str = "") -> dict[str, torch.Generator]:
-    """Those of a loader and its samplers, by the attributes that lead to them."""
+    """The generators of a loader and its samplers, by the attributes that lead to them."""
     found = {}
     for name in ("generator", "synchronized_generator", "sampler", "batch_sampler"):
         value = getattr(holder, name, None)
@@ -197,7 +201,10 @@ def _own_generators(holder: Any, path: str = "") -> dict[str, torch.Generator]:
 
 
 def _can_skip(loader: Any) -> bool:
-    """Whether batches may be passed over unread. A worker process has generators of its own."""
+    """Whether batches may be skipped without being loaded.
+
+    They may not if the loader has worker processes, whose generators must advance too.
+    """
     return (
         isinstance(loader, DataLoaderShard)
         and not isinstance(loader.dataset, IterableDataset)
@@ -220,7 +227,7 @@ def _length_of(loader: Any) -> int | None:
 
 
 def _pack(state: Any) -> torch.Tensor:
-    """As one tensor, which a commit handles faster than the many numbers in it."""
+    """Packs `state` into one tensor, which commits faster than the many numbers in it."""
     return torch.from_numpy(_codec.pack(state))
 
 

@@ -27,7 +27,10 @@ def refuse_splitting(what: str) -> stepwell.InvalidArgument:
 
 
 def check_arguments(arguments: Mapping[str, Any]) -> None:
-    """Call it before the framework acts on them, as it ignores some where they cannot work."""
+    """Raises if `arguments` or the launcher ask for a way of splitting the model.
+
+    Call it before the framework sees them, since it silently ignores some that cannot work.
+    """
     for what, (names, variable) in _SPLITTERS.items():
         launched = os.environ.get(f"ACCELERATE_USE_{variable}", "").lower() == "true"
         if launched or any(arguments.get(name) for name in names):

@@ -21,7 +21,7 @@ class TrainerProgress:
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        self.started_at = time.time()  #: As if the job had never stopped.
+        self.started_at = time.time()  #: Now, less the time for which earlier runs have trained.
         self._pages: list[torch.Tensor] = []  # The log. Only a page that changes is sent again.
         self._entries = 0
         self._best: tuple[str | None, dict[str, torch.Tensor]] = (None, {})
@@ -73,7 +73,7 @@ class TrainerProgress:
         return self._pages
 
     def _files_of(self, checkpoint: str | None) -> dict[str, torch.Tensor]:
-        """Those that the end of training will load. They are mapped, and take no memory."""
+        """The best checkpoint's files that the end of training will load, memory-mapped."""
         if checkpoint and checkpoint != self._best[0] and self._trainer.args.load_best_model_at_end:
             files = (path for path in sorted(Path(checkpoint).rglob("*")) if _has_weights(path))
             self._best = checkpoint, {str(p.relative_to(checkpoint)): _mapped(p) for p in files}

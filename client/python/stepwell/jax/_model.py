@@ -27,16 +27,16 @@ def open(
     buffers: Any = None,
     **options: Any,
 ) -> "Model[Params]":
-    """As `Client.open`, for pytrees. If the model exists, only the trees' forms are used.
+    """As `Client.open`, for pytrees. If the model exists, the trees' values are ignored.
 
     Args:
         client: From `stepwell.connect`.
-        name: The model's.
+        name: The model's name on the server.
         params: Any pytree of arrays. Leaves of integers or flags are kept, and never optimized.
-        optimizer: The server's, such as `stepwell.AdamW()`.
+        optimizer: The optimizer that the server runs, such as `stepwell.AdamW()`.
         buffers: A pytree that is merged and never optimized, such as running statistics.
-        **options: The others of `Client.open`, such as `clip`, `schedule`, `groups` and `mode`,
-            but no tables. They call leaves by the names that `named` gives.
+        **options: The other options of `Client.open`, such as `clip`, `schedule`, `groups` and
+            `mode`, but no tables. They refer to leaves by the names that `named` gives.
     """
     check_not_tracing()
     if not isinstance(client, stepwell.Client):
@@ -87,7 +87,7 @@ class Model(Generic[Params]):
 
     @property
     def buffers(self) -> Any:
-        """As `params`."""
+        """The buffers at `global_step`. Each read copies them."""
         return self._read(self._buffers)
 
     @property
@@ -97,7 +97,7 @@ class Model(Generic[Params]):
 
     @property
     def cursor(self) -> bytes | None:
-        """From this worker's last committed push that had one, in this process or an earlier."""
+        """The last cursor that this worker committed, in this process or an earlier one."""
         return self.flat.cursor
 
     @property
@@ -107,14 +107,17 @@ class Model(Generic[Params]):
 
     @property
     def name(self) -> str:
+        """The model's name on the server."""
         return self.flat.name
 
     @property
     def worker(self) -> str:
+        """This worker's name."""
         return self.flat.worker
 
     @property
     def mode(self) -> Mode:
+        """When rounds close, as it stood when this worker opened the model."""
         return self.flat.mode
 
     def step(

@@ -19,7 +19,7 @@ def named(tree: Any) -> dict[str, Any]:
 
 
 def names_of(paths: Iterable[Path], taken: Collection[str] = ()) -> list[str]:
-    """They differ from each other, and from those that are `taken`."""
+    """A name for each path. The names differ from each other, and from those in `taken`."""
     names, used = [], set(taken)
     for path in paths:
         name = first = name_of(path)

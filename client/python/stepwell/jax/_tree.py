@@ -85,7 +85,7 @@ class Tree:
 
 
 def check_not_tracing() -> None:
-    """Under `jit` a call would be made once, and never by the compiled function."""
+    """Raises under `jit`, where a call would run once in tracing and never when compiled."""
     _check_not_traced(jax.device_put(np.float32(0)))
 
 

@@ -21,7 +21,7 @@ _END = object()
 
 
 class Loader:
-    """Stands for any iterable, and passes on its attributes.
+    """Wraps any iterable, and forwards its attributes.
 
     One that has `state_dict()` and `load_state_dict()` goes back through those. Any other starts
     its pass again with the same random numbers, and drops the batches that came before.
@@ -36,7 +36,7 @@ class Loader:
         self._destination: list[Place] = []
 
     def places(self, ahead: int) -> list[Place]:
-        """Those of the batch in training, and of the `ahead` that have been read since."""
+        """The places of the batch in training, and of the `ahead` batches read since."""
         return list(self._places)[-1 - ahead :]
 
     def seek(self, places: list[Place]) -> None:
@@ -80,11 +80,16 @@ class Loader:
     def _read(
         self, batches: Iterator[Any], places: Iterator[Place], earlier: list[Place]
     ) -> Iterator[Any]:
-        """Yields `batches`, and notes the place of each. The first are those at `earlier`."""
+        """Yields `batches`, and notes the place of each.
+
+        `earlier` has the places of the first batches in the run that is being resumed.
+        """
         is_read_ahead = sized_len(self._inner) is None
         for place in places:
             before = earlier.pop(0) if earlier else {}
-            if is_read_ahead:  # Such a batch draws before the step that commits the generators.
+            # A batch that is read ahead draws its random numbers before the previous step commits
+            # the generators, so it needs a mark of its own.
+            if is_read_ahead:
                 place["at_batch"] = self._mark(before.get("at_batch"))
             if (batch := next(batches, _END)) is _END:
                 return
@@ -115,14 +120,13 @@ class Loader:
         if earlier is None:
             return _codec.pack([_generators.capture([]), [state_of(each) for each in own]])
         shared, states = _codec.unpack(earlier)
-        for name, state in shared.items():
-            _generators.restore(name, state, [])
+        _generators.restore(shared, [])
         for generator, state in zip(own, states, strict=True):
             load_state(generator, state)
         return earlier
 
     def _own_generators(self) -> list[Any]:
-        """Those that are attributes of the loader, its dataset or its samplers."""
+        """The generators that are attributes of the loader, its dataset or its samplers."""
         holders, found = [self._inner], {}
         for holder in holders:
             for name, value in getattr(holder, "__dict__", {}).items():

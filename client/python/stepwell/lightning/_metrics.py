@@ -20,7 +20,7 @@ _CONNECTOR = (
 
 
 def capture(trainer: Trainer) -> dict[str, Any]:
-    """Shares memory with the metrics."""
+    """The state of the epoch's metrics. It shares their memory."""
     modules = trainer.lightning_module.named_modules()
     results = trainer.fit_loop.epoch_loop._results
     return {
@@ -31,7 +31,7 @@ def capture(trainer: Trainer) -> dict[str, Any]:
 
 
 def restore(trainer: Trainer, state: dict[str, Any]) -> None:
-    """Takes ownership of `state`."""
+    """Loads what `capture` returned, and takes ownership of it."""
     vars(trainer._logger_connector).update(state["latest"])
     for name, metric in trainer.lightning_module.named_modules():
         if name in state["objects"]:

@@ -20,7 +20,10 @@ from stepwell.torch import _codec
 
 
 class Position:
-    """A tracked object. It is loaded twice on resuming: before `go_back`, and in the step."""
+    """The Trainer's position, as a tracked object.
+
+    On resuming it is loaded twice: once before `go_back`, and again in the repeated step.
+    """
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
@@ -80,7 +83,7 @@ class Position:
         self._epoch.reset = begin_in_the_middle  # type: ignore[method-assign]
 
     def note_output(self, output: Any) -> None:
-        """Given what `training_step` has returned.
+        """Records the scalars that `training_step` has returned.
 
         The repeated batch has seen newer weights, so its scalars get the values that they had.
         """
@@ -93,13 +96,13 @@ class Position:
             scalars[key].copy_(self._outputs[key])
 
     def check_batch(self) -> None:
-        """Call it at the start of each batch."""
+        """Raises if the repeated batch has ended without a step. Call it as each batch starts."""
         if self._saved is not None:
             committed = _codec.unpack(self._saved["loop"])["counters"]["batches"]["total"]["ready"]
             if self._epoch.batch_progress.total.ready != committed:
                 raise stepwell.InvalidArgument(
-                    "the batch that made this job's last step has made none on resuming; give "
-                    "accumulate_grad_batches and the loader the settings that they had"
+                    "on resuming, the batch of this job's last step did not end in an optimizer "
+                    "step; give accumulate_grad_batches and the loader the settings that they had"
                 )
 
     def _load(self, loop: dict[str, Any]) -> None:
@@ -115,7 +118,7 @@ class Position:
         _metrics.restore(self._trainer, loop["metrics"])
 
     def _reload_data(self, fields: dict[str, Any]) -> None:
-        """Asks for the loaders as in the epochs in which the earlier run last did."""
+        """Sets up the loaders, as of the epochs in which the earlier run last loaded them."""
         trainer, epochs = self._trainer, self._fit.epoch_progress.current
         epochs.completed = fields["_last_train_dl_reload_epoch"]
         self._fit.setup_data()

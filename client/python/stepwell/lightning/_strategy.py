@@ -65,16 +65,15 @@ class StepwellStrategy(Workers):
             worker=self.global_rank,
             **self._options,
         )
-        # Workers share collectives, so one that had closed must resume where the others do.
+        # The workers share collectives, so one that had closed must repeat the last step as the
+        # others do.
         remote._resume.always_repeats = True
         self._position = Position(trainer)
         # The rest of the set-up has to draw what it did in the first run, such as a data split.
-        devices = _generators.accelerators(trainer.lightning_module.parameters())
-        generators = _generators.capture(devices)
-        remote.track(trainer=self._position, **self._stateful_parts(trainer))
-        step = remote.global_step + self._position.is_repeating  # Asking makes the loop repeat.
-        for name, state in generators.items():
-            _generators.restore(name, state, devices)
+        with _generators.preserved(_generators.accelerators(trainer.lightning_module.parameters())):
+            remote.track(trainer=self._position, **self._stateful_parts(trainer))
+            # Reading global_step is what makes a resumed loop repeat its last step.
+            step = remote.global_step + self._position.is_repeating
 
         if self.reduce_boolean_decision(step > 0 and not self._position.is_repeating, all=False):
             raise stepwell.InvalidArgument(

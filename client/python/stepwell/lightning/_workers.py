@@ -18,7 +18,7 @@ from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_only
-from torch._C._distributed_c10d import PrefixStore, Store
+from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 from torch.distributed.constants import default_pg_timeout
 from torch.distributed.rendezvous import rendezvous
 
@@ -30,9 +30,9 @@ _PAUSE = 0.02  # In seconds.
 
 
 class Workers(ParallelStrategy):
-    """One worker is like Lightning's single device, and several are like its DDP with no wrapper.
+    """One worker acts as Lightning's single device does, and several as its DDP with no wrapper.
 
-    Several share a gloo group, for metrics and for the decisions of callbacks.
+    Several workers share a gloo group, for metrics and for the decisions of callbacks.
     """
 
     def __init__(self) -> None:

@@ -14,12 +14,13 @@ from stepwell.torch import _codec
 from stepwell.torch._host import TYPE_CODES, TYPES, as_bytes, from_bytes
 from stepwell.v1.tensor_pb2 import Attachment
 
-_MOST_INLINE = 64 << 10  # Of one attachment,
-_MOST_INLINE_IN_ALL = 1 << 20  # and of an owner's. Every snapshot repeats these.
+_MOST_INLINE = 64 << 10  # The most bytes of one attachment that travel inside a push.
+# The most such bytes for a model or a worker, since every snapshot repeats them.
+_MOST_INLINE_IN_ALL = 1 << 20
 
 
 def describe(name: str, value: Any, **fields: Any) -> Outgoing:
-    """An attachment whose contents are framed. A tensor's are read again when they are sent."""
+    """Makes `value` an attachment with framed contents. A tensor is read again as it is sent."""
     spec = Attachment(name=name, **fields)
     if not _codec.is_plain_tensor(value):
         try:
@@ -38,13 +39,14 @@ def describe(name: str, value: Any, **fields: Any) -> Outgoing:
 
 
 def of_bytes(name: str, data: bytes, worker: str) -> Outgoing:
-    """A worker's own attachment. It is far quicker than `describe`."""
+    """Makes `data` an attachment of that worker. It is far quicker than `describe`."""
     spec = Attachment(name=name, worker=worker, hidden=True, dtype="U8", shape=[len(data)])
     spec.size, spec.digest = len(data), xxh3_128_digest(data)
     return Outgoing(spec, lambda: np.frombuffer(data, np.uint8))
 
 
 def value_of(spec: Attachment, contents: Array) -> Any:
+    """Checks an attachment's contents against their digest, and decodes them."""
     if xxh3_128_digest(contents.data) != spec.digest:
         raise stepwell.StateLost(f"the stored value of {spec.name!r} does not match its checksum")
     if spec.encoded:
@@ -53,7 +55,7 @@ def value_of(spec: Attachment, contents: Array) -> Any:
         return from_bytes(contents, TYPES[spec.dtype], spec.shape)
     except (KeyError, RuntimeError):
         raise stepwell.InvalidArgument(
-            f"the stored {spec.name!r} is no tensor that this PyTorch has; upgrade it"
+            f"this PyTorch cannot hold the stored {spec.name!r}, of type {spec.dtype}; upgrade it"
         ) from None
 
 
@@ -74,5 +76,5 @@ def inline_small(changes: Iterable[Outgoing], held: Iterable[Attachment]) -> lis
 
 
 def detached(change: Outgoing) -> Outgoing:
-    """With a copy of its contents, for a push that is sent while training goes on."""
+    """Copies an attachment's contents, for a push that is sent while training goes on."""
     return Outgoing(change.spec, change.contents().copy().view) if change.contents else change

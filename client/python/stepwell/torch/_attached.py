@@ -28,7 +28,7 @@ class Attached:
         self._digests: dict[str, bytes] = {}
 
     def describe(self, member: Member, value: Any) -> Outgoing:
-        """`value` is the member's, or a copy of it on the host."""
+        """Makes an attachment of `member`. `value` is its value, or a copy of that on the host."""
         outgoing = _attach.describe(
             member.name,
             value,
@@ -41,7 +41,7 @@ class Attached:
         return outgoing
 
     def differing(self, members: Collection[Member], stored: _Stored) -> dict[Member, Outgoing]:
-        """Those of `members` that are not what the model has."""
+        """An attachment for each of `members` that differs from the one in `stored`."""
         on_host = copy_to_host({member: member.value for member in members if member.is_live})
         described = {m: self.describe(m, on_host.get(m, m.value)) for m in members}
         return {m: out for m, out in described.items() if not _same(out.spec, stored.get(m.name))}
@@ -49,7 +49,7 @@ class Attached:
     def load(
         self, model: View, survey: Survey, members: Iterable[Member], stored: _Stored
     ) -> set[str]:
-        """Gives `members` the model's values. Returns the names of those that had others."""
+        """Gives `members` the model's values, and returns the names of those that changed."""
         by_name = {member.name: member for member in members}
         for name in by_name.keys() - self._digests.keys():
             self.describe(by_name[name], by_name[name].value)

@@ -32,7 +32,7 @@ class Bags:
 
 
 def as_bags(table: str, ids: Any, offsets: Any, weights: Any, include_last_offset: bool) -> Bags:
-    """From the arguments of `nn.EmbeddingBag.forward`. Errors name `table`."""
+    """Checks and flattens the arguments of `nn.EmbeddingBag.forward`. Errors name `table`."""
     flat = as_flat(table, "ids", ids)
     if ids.dim() == 2 and offsets is None:
         ends = torch.arange(1, len(ids) + 1, device="cpu") * ids.shape[1]
@@ -77,7 +77,7 @@ def joined(parts: Sequence[Bags]) -> Bags:
 
 
 def sum_rows(rows: torch.Tensor, bags: Bags) -> torch.Tensor:
-    """For bags whose ids are positions in `rows`. Like the server, it adds to zero in order."""
+    """Sums bags whose ids are positions in `rows`. Like the server, it adds to zero in order."""
     if len(bags.ends) == 0:
         return rows.new_zeros(0, rows.shape[1])
     return torch.nn.functional.embedding_bag(
@@ -121,7 +121,7 @@ def _ends(table: str, offsets: torch.Tensor, count: int, includes_last: bool) ->
 
 
 def _has_more_distinct(ids: Array, count: int) -> bool:
-    """It sorts only as many of the ids as it takes to tell."""
+    """Whether there are over `count` distinct ids. It sorts only as many as it takes to tell."""
     taken = count
     while taken < len(ids):
         taken = 2 * taken + 1

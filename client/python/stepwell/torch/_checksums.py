@@ -14,7 +14,7 @@ _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
 
 
 class Checksums:
-    """Of some strided tensors, for as long as each keeps its memory and its shape."""
+    """Checksums of some strided tensors, each of which must keep its memory and its shape."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self._tensors = [_in_memory_order(tensor) for tensor in tensors]
@@ -25,7 +25,7 @@ class Checksums:
         self._all_in_view = None not in self._views
 
     def read(self, positions: Iterable[int] | None = None) -> list[int]:
-        """Of those tensors, or of all. It waits for each device once."""
+        """The checksums of the tensors at `positions`, or of all. It waits once for each device."""
         if positions is None and self._all_in_view:
             return list(map(xxh3_64_intdigest, self._views))  # type: ignore[arg-type]
         positions = range(len(self._tensors)) if positions is None else positions
@@ -74,7 +74,7 @@ def _as_words(tensor: torch.Tensor) -> torch.Tensor:
 
 @functools.cache
 def _weights(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    """Odd, so that no change to a single word can cancel."""
+    """The random weights of columns and rows. They are odd, so no change to one word can cancel."""
     generator = torch.Generator("cpu").manual_seed(0)
     drawn = torch.randint(
         -(2**63), 2**63 - 1, [_ROW + _BLOCK_ROWS], generator=generator, device="cpu"

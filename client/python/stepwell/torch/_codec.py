@@ -14,7 +14,7 @@ from xxhash import xxh3_128
 
 import stepwell
 from stepwell._arrays import Array
-from stepwell.torch._host import TYPE_CODES, as_bytes, from_bytes
+from stepwell.torch._host import TYPE_CODES, as_bytes, byte_tensor, from_bytes
 
 #: What the state of a tracked object, or a module's extra state, may hold.
 SUPPORTED = "tensors, arrays, numbers, strings and plain containers"
@@ -37,13 +37,16 @@ _LENGTH_BYTES = 8
 
 
 def encode(state: Any) -> tuple[bytes, list[torch.Tensor]]:
-    """The tensors share memory with those of `state`. TypeError if it has an unsupported value."""
+    """Returns the text and tensors for `state`. Raises TypeError if it has an unsupported value.
+
+    The tensors share memory with those of `state`.
+    """
     tensors: list[torch.Tensor] = []
     return json.dumps(_encode(state, tensors), separators=(",", ":")).encode(), tensors
 
 
 def decode(text: bytes, tensors: Sequence[torch.Tensor]) -> Any:
-    """InvalidArgument unless `encode` made these."""
+    """Undoes `encode`. Raises InvalidArgument if the text is malformed."""
     try:
         return json.loads(text, object_hook=lambda tagged: _decode(*tagged.popitem(), tensors))
     except (ValueError, TypeError, LookupError, RuntimeError, AttributeError) as error:
@@ -75,7 +78,7 @@ def packed_parts(state: Any) -> Iterator[Array]:
 
 
 def unpack(contents: Array) -> Any:
-    """InvalidArgument unless `pack` made these."""
+    """Undoes `pack`. Raises InvalidArgument if the bytes are malformed."""
     at = _LENGTH_BYTES + int.from_bytes(contents[:_LENGTH_BYTES].tobytes(), "little")
     tensors = []
     try:
@@ -91,7 +94,7 @@ def unpack(contents: Array) -> Any:
 
 
 def fingerprint(state: Any) -> str:
-    """Differs if any part of `state` does."""
+    """A digest of all of `state`."""
     text, tensors = encode(state)
     digest = xxh3_128(text)
     for tensor in tensors:
@@ -116,8 +119,7 @@ def _encode(value: Any, tensors: list[torch.Tensor]) -> Any:
     if isinstance(value, torch.Tensor):
         return _encode_tensor(value.detach(), tensors)
     if kind is bytes:
-        contents = np.frombuffer(bytearray(value), np.uint8)
-        return {"bytes": _encode_tensor(from_bytes(contents, torch.uint8, [len(value)]), tensors)}
+        return {"bytes": _encode_tensor(byte_tensor(value), tensors)}
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcSU":
         form = [value.dtype.str, list(value.shape), _encode(value.tobytes(), tensors)]
         return {"array" if isinstance(value, np.ndarray) else "scalar": form}

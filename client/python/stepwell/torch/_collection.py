@@ -19,7 +19,7 @@ _SERVER_DEVICES = ("cpu", "disk")
 
 @dataclass(frozen=True)
 class _Config:
-    """For a `stepwell.Table`, what models read in an `EmbeddingBagConfig`."""
+    """Has the fields that models read in an `EmbeddingBagConfig`, for a `stepwell.Table`."""
 
     name: str
     embedding_dim: int
@@ -35,9 +35,9 @@ class EmbeddingBagCollection(nn.Module):
         is_weighted: Whether the inputs have a weight for each id.
         device: "cpu" or "disk", for where the server keeps the rows. Any other is PyTorch's device
             for the outputs.
-        table_options: Options for single tables, by their names. They beat `options`.
+        table_options: Options for single tables, by their names. They override `options`.
         **options: Those of `EmbeddingBag`, such as `optimizer` and `max_rows`, for every table.
-            They beat what `tables` say. `mode` is "sum" unless they do.
+            They override what `tables` say. `mode` is "sum" if neither gives it.
     """
 
     def __init__(
@@ -85,7 +85,7 @@ class EmbeddingBagCollection(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        """That of the outputs."""
+        """The device of the outputs."""
         return next(self.parameters()).device
 
     def embedding_bag_configs(self) -> list[Any]:
@@ -122,7 +122,7 @@ class EmbeddingBagCollection(nn.Module):
         prefetch_all({table: table._wanted(joined(own)) for table, own in parts.items()})
 
     def _bags(self, features: Any) -> dict[EmbeddingBag, list[Bags]]:
-        """Those of each table's features."""
+        """For each table, the bags of each of its features."""
         tables = [cast(EmbeddingBag, table) for table in self.embedding_bags.values()]
         names = [table._table_name() for table in tables]
         is_keyed = hasattr(features, "stride_per_key")

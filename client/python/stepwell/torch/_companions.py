@@ -19,8 +19,9 @@ def find(groups: list[dict[str, Any]], identity: int | None, strays: Collection[
     """The optimizer's schedulers and scaler, and other optimizers of its module.
 
     Args:
-        groups: Its parameter groups.
-        identity: Its id. With None, as no step is under way, a scaler counts if it is the only one.
+        groups: The optimizer's parameter groups.
+        identity: The optimizer's `id()`, by which a scaler knows it during a step. With None, a
+            scaler is found only if it is the only one.
         strays: The ids of the module's trainable parameters that no wrapped optimizer has.
     """
     bases = (LRScheduler, torch.amp.GradScaler, *([torch.optim.Optimizer] if strays else []))
@@ -47,7 +48,7 @@ def find(groups: list[dict[str, Any]], identity: int | None, strays: Collection[
 
 
 def is_in_ddp(module: nn.Module) -> bool:
-    """Whether something has wrapped it, or a part of it, in DistributedDataParallel."""
+    """Whether something has wrapped `module`, or a part of it, in DistributedDataParallel."""
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return False
     own = set(map(id, module.parameters()))
@@ -66,7 +67,10 @@ def report_overflow(scaler: torch.amp.GradScaler, identity: int, overflowed: boo
 def watch_position(
     scheduler: LRScheduler, on_read: Callable[[FrameType], None]
 ) -> Callable[[], None]:
-    """Calls `on_read` when a script reads `last_epoch`, until the function that it returns is."""
+    """Calls `on_read` when the script first reads the scheduler's `last_epoch`.
+
+    Returns a function that stops the watch. The scheduler's own `step()` stops it too.
+    """
     kind = type(scheduler)
 
     def read(self: LRScheduler) -> Any:

@@ -56,9 +56,10 @@ class DiLoCo(Wrapper):
             Without it, a restarted site starts from the global model with a fresh inner optimizer.
         state_dir: A folder for that state and the error buffer, of which a push then commits only
             a digest. Default, under `TopK` only: `$XDG_STATE_HOME/stepwell/sites`.
-        state_on_server: Sends them with each push even under `TopK`, so the site needs no disk.
+        state_on_server: Sends that state and the error buffer with each push, even under `TopK`, so
+            that the site needs no disk.
         frozen: As for `RemoteOptimizer`.
-        narrow: Likewise.
+        narrow: Lets float64 parameters be rounded to float32.
         **options: Those of `stepwell.connect` and `Client.open`, such as `timeout`, `clip`,
             `schedule`, `run_id` and `wire`, which here may also be a `stepwell.TopK`.
     """
@@ -112,7 +113,8 @@ class DiLoCo(Wrapper):
         self._fragments = Fragments(mirror, self._params, fragments)
         self._errors = ErrorBuffer(mirror, self._params, top_k)
         self._exchange: Exchange | None = None
-        self._unmerged: Sent | None = None  # An earlier run's push, whose result the model has.
+        # A push of an earlier run, which the model has and this site has yet to merge.
+        self._unmerged: Sent | None = None
 
         seat.open(optimizer=outer)
         self._seat = seat
@@ -144,8 +146,9 @@ class DiLoCo(Wrapper):
         repeating, unmerged = self._resume.steps_to_repeat() > 0, self._unmerged is not None
         behind = int(repeating or unmerged)
         if repeating and unmerged and self._overlap == self._interval and _compares(reader):
-            # The step to repeat also merged the push before its own. A loop that ends by merges
-            # would otherwise stop short of it. One that counts rounds from here needs no more.
+            # The repeated step also merges the push before its own, so a loop that compares
+            # global_step with a limit would stop one step short. A loop that only takes its
+            # starting round from global_step must not go back that far.
             behind += 1
         return max(self._global_step - behind, 0)
 
@@ -217,11 +220,11 @@ class DiLoCo(Wrapper):
         self._leave()
 
     def state_dict(self) -> dict[str, Any]:
-        """The inner optimizer's."""
+        """The inner optimizer's state."""
         return self._inner.optimizer.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Into the inner optimizer."""
+        """Loads state into the inner optimizer."""
         self._inner.optimizer.load_state_dict(state_dict)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -241,7 +244,7 @@ class DiLoCo(Wrapper):
         return set(map(id, self._params.values()))
 
     def _flush(self) -> None:
-        """A push that comes too late goes back into the error buffer, and is made again."""
+        """Sends all unsent progress and the error buffer, trying again if the push comes late."""
         attempts = 0
         while self._fragments.unsent() or not self._errors.is_empty():
             if (attempts := attempts + 1) > _MOST_FLUSHES:
@@ -323,7 +326,7 @@ class DiLoCo(Wrapper):
             self._start_afresh()
 
     def _put_back(self) -> None:
-        """The site stands as it did after its last push, in an earlier run."""
+        """Returns the site to where it stood after its last push in an earlier run."""
         self._unmerged = self._resume.put_site_back()
         self._start_counting()
 
@@ -370,9 +373,10 @@ def _timing(every: int, fragments: int, overlap: int | None) -> tuple[int, int]:
     interval, rest = divmod(every, whole_number("fragments", fragments, range(1, 2**63)))
     if rest:
         raise stepwell.InvalidArgument(
-            f"every must be a multiple of fragments, and {every} is not one of {fragments}"
+            f"every must be a multiple of fragments, but every is {every} and fragments {fragments}"
         )
-    if isinstance(overlap, bool):  # As RemoteOptimizer's is.
+    # RemoteOptimizer's `overlap` is a flag, so this is an easy mistake.
+    if isinstance(overlap, bool):
         raise stepwell.InvalidArgument(f"overlap must be a number of local steps, not {overlap}")
     delay = 0 if overlap is None else whole_number("overlap", overlap, range(2**63))
     if delay > interval:

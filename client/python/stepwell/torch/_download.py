@@ -24,7 +24,10 @@ from stepwell.v1 import service_pb2, tensor_pb2
 
 
 class _Writer:
-    """Stores refer to this and not to their download, which can so be freed with no collection."""
+    """Writes spooled values into the module.
+
+    The stores refer to this and not to their `Download`, so that there is no reference cycle.
+    """
 
     def __init__(self) -> None:
         self.spool = Spool()
@@ -40,7 +43,7 @@ class _Writer:
 
 
 class Download(Fetched):
-    """It holds new values and never differences, so that writing any of them twice does no harm.
+    """It holds new values and never differences, so writing any of them twice does no harm.
 
     Several threads may add to it at once.
     """
@@ -57,7 +60,7 @@ class Download(Fetched):
         """Raises `InvalidArgument` if the model does not match `weights`."""
         super().__init__(header, entries)
         self.attachments = attachments
-        #: What the members that it does not replace whole must hold, for the result to be right.
+        #: The marks that members must still have if this download replaces only part of them.
         self.bases: Marks = {}
         #: The new values of the members that are not live.
         self.derived: dict[Member, Any] = {}
@@ -72,7 +75,7 @@ class Download(Fetched):
             for key, value in self.values.items()
             if not all(member.is_live for member in value.members)
         }
-        # For a member that gets several values, the sums of the runs of each.
+        # A module may tie tensors that the model does not. Sums of their runs show if they differ.
         keys: dict[Member, list[Key]] = collections.defaultdict(list)
         for key, value in self.values.items():
             for member in value.members:
@@ -108,30 +111,33 @@ class Download(Fetched):
             self.stores.append(functools.partial(writer.write, key, start, writer.spool.put(bits)))
 
     def add_attachment(self, spec: tensor_pb2.Attachment, contents: Array) -> None:
-        """Passes over contents that are of another step."""
+        """Takes an attachment's contents, unless they belong to another step."""
         if spec.digest == self.attachments[spec.name].digest:
-            _attach.value_of(spec, contents)  # It checks them.
+            _attach.value_of(spec, contents)  # Raises if they fail their digest.
             bits = contents.view(UNSIGNED[self.values[spec.name].dtype.itemsize])
             count = SPAN_BYTES // bits.itemsize
             for start in range(0, len(bits), count):
                 self.add(spec.name, start, bits[start : start + count])
 
     def partial_keys(self) -> set[Key]:
-        """Of the values that it does not have whole."""
+        """The keys of the values that this download does not have whole."""
         counts: collections.Counter[Key] = collections.Counter()
         for key, count in self._runs:
             counts[key] += count
         return {key for key, value in self.values.items() if counts[key] < math.prod(value.shape)}
 
     def wanting(self) -> set[Key]:
-        """The values that must come whole before it can be written. It reads the module."""
+        """The keys of the values that must be fetched whole, since the module has been edited.
+
+        It takes checksums of the module to find out.
+        """
         partial = {key: self.values[key].members for key in self.partial_keys()}
         marks = self.weights.marks({member for members in partial.values() for member in members})
         intact = {name for name, mark in marks.items() if mark == self.bases.get(name)}
         return {key for key in partial if any(m.name not in intact for m in partial[key])}
 
     def never_bases(self) -> set[Key]:
-        """The values that the module does not keep as they were sent, so that no delta serves."""
+        """The keys of the values that the module does not keep as sent, so no delta can apply."""
         rounded = (k for k, v in self.values.items() if any(map(v.is_rounded_in, v.members)))
         return {*rounded, *self._gathered}
 

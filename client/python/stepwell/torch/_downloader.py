@@ -43,7 +43,10 @@ class Downloader(Listing):
         return self.held == version and Weights(self._module).marks() == self._marks
 
     def latest(self, wait: Wait, patient: bool) -> service_pb2.Update.Header:
-        """If `patient`, it waits for a version that is not held, or for every worker to finish."""
+        """Gets the header of the model's latest version.
+
+        If `patient`, it waits for a version that is not held, or for every worker to finish.
+        """
         request = service_pb2.PullRequest(model=self._model, list_only=True, held=self.held)
         if patient and self.held is None:
             request.wait = True
@@ -132,7 +135,10 @@ class Downloader(Listing):
         return download.held_bits(entry.index, arrival.start, arrival.count)
 
     def _add_attachments(self, download: Download, resend: Collection[Key], wait: Wait) -> bool:
-        """Gets those that the module lacks. False if they have changed since that step."""
+        """Fetches the attachments that the module lacks.
+
+        Returns False if they changed meanwhile.
+        """
         had = self._attachments
         wanted: list[tensor_pb2.Attachment] = []
         for name, spec in download.attachments.items():
@@ -158,7 +164,10 @@ class Downloader(Listing):
 
 
 def _marks_if_held(download: Download, spec: tensor_pb2.Attachment) -> Marks:
-    """Empty unless its members have the attachment's contents already, as a frozen base may."""
+    """The marks of the attachment's members if they have its contents already, or else none.
+
+    That is usual for a frozen base model.
+    """
     members = download.values[spec.name].members
     marks = download.weights.marks(members)
     own = (_attach.describe(member.name, member.value).spec for member in members)
@@ -166,7 +175,7 @@ def _marks_if_held(download: Download, spec: tensor_pb2.Attachment) -> Marks:
 
 
 def _wire_for(module: nn.Module) -> DType:
-    """The type in which it should get a trained model's parameters."""
+    """The type in which `module` should get a trained model's parameters."""
     types = {param.dtype for param in module.parameters()}
     floats = {dtype for dtype in types if dtype.is_floating_point or dtype.is_complex}
     return BF16 if floats == {torch.bfloat16} else F16 if floats == {torch.float16} else F32

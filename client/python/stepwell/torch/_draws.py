@@ -12,20 +12,25 @@ from stepwell.torch._tracking import is_generator, load_state, state_of
 
 
 class Draws:
-    """Follows the global generators and the tracked ones.
+    """Commits and restores the global generators and the tracked ones.
 
-    It commits them as they are in `step()`, and as they were at the top of that iteration. So an
-    iteration that is repeated draws the same batch, which matters if it is used after `step()`.
+    It commits them as they are in `step()`, and as they were at the top of that iteration. A
+    repeated iteration then draws the same batch, which matters if the batch is used after `step()`.
+
+    A tracked generator is therefore in a record twice. As an object, it is restored by `track` and
+    by the repeated step. The copy here is for the top of the loop, and undoes whatever the script
+    has drawn between `track` and the loop.
     """
 
     def __init__(self, state: LoopState) -> None:
         self._state = state
-        self._top: dict[str, Any] = {}  # As of the last commit, if the loop's top was not seen.
+        # The generators at the top of this iteration or, if that was not seen, at the last commit.
+        self._top: dict[str, Any] = {}
         self._has_seen_top = False
         self._restored: set[str] = set()
 
     def digests(self) -> dict[str, str]:
-        """Of the global generators."""
+        """A digest of each global generator's state."""
         return {name: _codec.fingerprint(each) for name, each in self._state.generators().items()}
 
     def restore_seeded(self, saved: Saved | None, states: Mapping[str, Any]) -> None:
@@ -42,7 +47,7 @@ class Draws:
             self._state.seeds[name] = digest
 
     def restore(self, states: Mapping[str, Any]) -> None:
-        """`states` are among those of `Saved.generators_at_top`."""
+        """Loads `states`, which are some or all of `Saved.generators_at_top`."""
         self._state.restore_generators(states)
         for name, generator in self._tracked().items():
             if name in states:
@@ -60,7 +65,7 @@ class Draws:
         return states
 
     def sections(self, now: Mapping[str, Any], in_step: bool) -> dict[str, Any]:
-        """For a record, given what `capture` has just returned."""
+        """The sections of a record that hold the generators. `now` is from `capture`."""
         sections = {_saved.GENERATOR + name: each for name, each in now.items()}
         for name, each in self._top.items() if in_step else ():
             if each != now.get(name):

@@ -53,7 +53,7 @@ class Elements:
 
 
 def _as_integers(tensor: torch.Tensor) -> torch.Tensor:
-    """Every operation has these types, and keeps their bits."""
+    """Views `tensor` as integers, which every operation supports and none rounds."""
     return tensor.view(_INTEGERS[tensor.element_size()])
 
 

@@ -17,11 +17,11 @@ class Unsent:
     """The contents of an error buffer. They are finite, and are never changed in place."""
 
     values: Mapping[str, torch.Tensor] = field(default_factory=dict)  # As global minus local.
-    weight: float = 0  # Of the last push that left them.
+    weight: float = 0  # The weight of the last push that added to them.
 
 
 class ErrorBuffer:
-    """The module holds the global values less the buffer, so the site keeps what it has learned.
+    """The module holds the global values less this buffer, so the site keeps what it has learned.
 
     A site that went on from the global values alone would learn the same again in each round, and
     would at last push the sum of all those times.
@@ -42,9 +42,9 @@ class ErrorBuffer:
     def split(
         self, progress: Mapping[str, torch.Tensor], weight: float, whole: bool
     ) -> tuple[dict[str, Any], Unsent]:
-        """The gradients of a push of `progress`, which it may change, and what that leaves.
+        """Divides `progress` plus the buffer into a push's gradients and what they leave unsent.
 
-        The buffer stays as it is, until it is given the result to `hold`.
+        It may overwrite `progress`. The buffer changes only when `hold` is given the result.
         """
         sums = self._added_to(progress)
         arrays = to_arrays(sums)
@@ -56,7 +56,7 @@ class ErrorBuffer:
         return grads, Unsent({**self.unsent.values, **sums}, weight)
 
     def hold(self, unsent: Unsent) -> None:
-        """It reaches the module when that next absorbs the global values."""
+        """Makes `unsent` the buffer. It reaches the module with the next global values."""
         self.unsent, self._mirror.offsets = unsent, unsent.values
 
     def take_in(self, progress: Mapping[str, torch.Tensor], weight: float) -> None:
@@ -70,7 +70,7 @@ class ErrorBuffer:
         self._mirror.offsets = {}
 
     def restore(self, captured: Mapping[str, Any]) -> None:
-        """From the fields of an `Unsent`. It leaves out what the site no longer trains."""
+        """Loads the fields of an `Unsent`, leaving out what the site no longer trains."""
         shapes = {name: as_real(param).shape for name, param in self._params.items()}
         values = {n: each for n, each in captured["values"].items() if shapes.get(n) == each.shape}
         self.hold(Unsent(values, captured["weight"]))

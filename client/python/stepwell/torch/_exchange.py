@@ -10,7 +10,7 @@ from stepwell.torch._seat import Seat
 
 
 class Exchange:
-    """While it is open, it has the use of the model's handle."""
+    """A push and its reply. Nothing else may use the model's handle until it has finished."""
 
     def __init__(
         self, seat: Seat, sent: Sent, unsent: Unsent, parcel: Parcel, commit: Commit

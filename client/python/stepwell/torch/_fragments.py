@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 import stepwell
+from stepwell.torch._balancing import share_out
 from stepwell.torch._global_model import GlobalModel
 from stepwell.torch._host import as_real
 from stepwell.torch._mirror import Changes
@@ -22,7 +23,7 @@ class Sent:
 
 
 class Fragments:
-    """Sites that have the same parameters cut them in the same way."""
+    """Divides the parameters. Sites that have the same parameters divide them in the same way."""
 
     def __init__(self, mirror: GlobalModel, params: Mapping[str, torch.Tensor], count: int) -> None:
         if count > len(params):
@@ -43,7 +44,7 @@ class Fragments:
         return len(self._names)
 
     def names(self) -> dict[int, str]:
-        """Of the parameters, by their ids."""
+        """The parameters' names, by their ids."""
         return {id(param): name for name, param in self._params.items()}
 
     def note_step(self, weight: float) -> None:
@@ -54,7 +55,7 @@ class Fragments:
         return [fragment for fragment, weight in enumerate(self._weights) if weight > 0]
 
     def take(self, fragments: Collection[int]) -> Sent:
-        """Their weights then start again from 0."""
+        """Copies those fragments' values for a push, and resets their weights to 0."""
         weight = max(self._weights[fragment] for fragment in fragments)
         for fragment in fragments:
             self._weights[fragment] = 0
@@ -63,7 +64,7 @@ class Fragments:
         return Sent(fragments, self._on_host(self._names_in(fragments)), weight)
 
     def put_back(self, sent: Sent) -> None:
-        """After a refusal, the progress is still there to be sent."""
+        """Undoes `take` after a refused push, so that the progress is sent later."""
         for fragment in sent.fragments:
             self._weights[fragment] += sent.weight
 
@@ -75,7 +76,7 @@ class Fragments:
         return self.global_minus(self._on_host(self._params))
 
     def progress_in(self, captured: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-        """Likewise, for the fragments that a captured site, which must `fit`, had yet to send."""
+        """As `progress`, for the unsent fragments in `captured`, which must `fit`."""
         others = self._names_in(set(range(len(self))).difference(captured["taken"]))
         return {n: _minus(captured["anchors"][n], captured["values"][n].cpu()) for n in others}
 
@@ -96,14 +97,15 @@ class Fragments:
             masters.publish(self._params[name])
 
     def start_afresh(self) -> None:
-        """The module has been given the global values, and has no progress of its own."""
+        """Forgets all progress. Call it when the module has been given the global values."""
         self._anchors = self._on_host(self._params)
         self._weights = [0.0] * len(self)
 
     def capture(self, unmerged: bool) -> dict[str, Any]:
-        """All that the global model will not tell of this site, just after `take`.
+        """The site's state that the global model lacks. Call it just after `take`.
 
-        With `unmerged`, training goes on before the push is merged, so from local values alone.
+        With `unmerged`, training goes on before the push is merged, so every local value is
+        included.
         """
         others = self._names_in(set(range(len(self))).difference(self._last_taken))
         ids = {id(self._params[name]) for name in others}
@@ -119,11 +121,14 @@ class Fragments:
         }
 
     def fit(self, captured: Mapping[str, Any]) -> bool:
-        """Whether it is of a site that was cut in the same way."""
+        """Whether `captured` is from a site with the same fragments."""
         return bool(captured["names"] == self._names)
 
     def restore(self, captured: Mapping[str, Any]) -> Sent:
-        """Once the module has the captured values, and has started afresh. Returns that push."""
+        """Loads `captured`, and returns the push that it was captured for.
+
+        Call it once the module has the captured values, after `start_afresh`.
+        """
         self._weights, self.pushes = list(captured["weights"]), captured["pushes"]
         taken = self._on_host(self._names_in(captured["taken"]))
         self._anchors |= {n: each for n, each in captured["anchors"].items() if n not in taken}
@@ -142,11 +147,10 @@ def _minus(anchor: torch.Tensor, local: torch.Tensor) -> torch.Tensor:
 
 
 def _balance(params: Mapping[str, torch.Tensor], count: int) -> list[list[str]]:
-    """Gives each tensor, from the largest down, to the fragment that is smallest so far."""
+    """The names in each of `count` fragments. The order of `params` makes no difference."""
+    ordered = sorted(params, key=lambda name: (-params[name].numel(), name))
+    chosen = share_out([max(params[name].numel(), 1) for name in ordered], count)
     names: list[list[str]] = [[] for _ in range(count)]
-    sizes = [0] * count
-    for name in sorted(params, key=lambda name: (-params[name].numel(), name)):
-        smallest = sizes.index(min(sizes))
-        names[smallest].append(name)
-        sizes[smallest] += max(params[name].numel(), 1)
+    for name, fragment in zip(ordered, chosen, strict=True):
+        names[fragment].append(name)
     return names

@@ -1,13 +1,14 @@
 """The global random number generators of PyTorch, NumPy and Python."""
 
+import contextlib
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from stepwell.torch._host import as_bytes, from_bytes
+from stepwell.torch._host import as_bytes, byte_tensor
 
 
 def capture(devices: Iterable[torch.device]) -> dict[str, Any]:
@@ -27,20 +28,32 @@ def capture(devices: Iterable[torch.device]) -> dict[str, Any]:
     return states
 
 
-def restore(name: str, state: Any, devices: Iterable[torch.device]) -> None:
-    """Does nothing for the generator of a device that this worker does not have."""
-    if name == "torch":
-        torch.set_rng_state(_as_tensor(state))
-    elif name == "numpy":
-        inner = {
-            key: np.frombuffer(value[1], value[0]) if isinstance(value, tuple) else value
-            for key, value in state["state"].items()
-        }
-        np.random.set_state({**state, "state": inner})
-    elif name == "python":
-        random.setstate(state)
-    elif device := _named(devices).get(name):
-        torch.get_device_module(device).set_rng_state(_as_tensor(state), device)
+def restore(states: Mapping[str, Any], devices: Iterable[torch.device]) -> None:
+    """Loads states from `capture`. Ignores other names, and devices that this worker lacks."""
+    named = _named(devices)
+    for name, state in states.items():
+        if name == "torch":
+            torch.set_rng_state(byte_tensor(state))
+        elif name == "numpy":
+            inner = {
+                key: np.frombuffer(value[1], value[0]) if isinstance(value, tuple) else value
+                for key, value in state["state"].items()
+            }
+            np.random.set_state({**state, "state": inner})
+        elif name == "python":
+            random.setstate(state)
+        elif device := named.get(name):
+            torch.get_device_module(device).set_rng_state(byte_tensor(state), device)
+
+
+@contextlib.contextmanager
+def preserved(devices: Sequence[torch.device]) -> Iterator[None]:
+    """Undoes whatever the block does to the generators."""
+    states = capture(devices)
+    try:
+        yield
+    finally:
+        restore(states, devices)
 
 
 def accelerators(tensors: Iterable[torch.Tensor]) -> list[torch.device]:
@@ -54,7 +67,3 @@ def accelerators(tensors: Iterable[torch.Tensor]) -> list[torch.device]:
 def _named(devices: Iterable[torch.device]) -> dict[str, torch.device]:
     """By position, as a restarted worker may be given other devices."""
     return {f"{device.type} {at}": device for at, device in enumerate(devices)}
-
-
-def _as_tensor(state: bytes) -> torch.Tensor:
-    return from_bytes(np.frombuffer(bytearray(state), np.uint8), torch.uint8, [len(state)])

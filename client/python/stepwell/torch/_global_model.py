@@ -29,7 +29,7 @@ class GlobalModel(Mirror):
         super().__init__(module, frozen)
 
     def absorb(self, model: View, sent: Changes | None = None, kept: Collection[int] = ()) -> None:
-        """`kept` are the ids of parameters that go on from their local values."""
+        """Gives the module the global values, except for the parameters whose ids are `kept`."""
         self.refresh()
         self.replica.written.clear()
         for member, entry in self.entries.items():
@@ -48,7 +48,7 @@ class GlobalModel(Mirror):
         super().absorb(model, sent)
 
     def local_values(self, only: Collection[int] | None) -> dict[str, torch.Tensor]:
-        """For `stand_ins`: of the tensors with those ids, or of all. They are not copies."""
+        """The local values of the tensors whose ids are in `only`, or of all, without copying."""
         members = (m for m in self.entries if only is None or id(m.value) in only)
         return {
             m.name: self.masters.read(m.value) if self.is_trained(m) else m.value for m in members

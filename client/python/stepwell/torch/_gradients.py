@@ -19,7 +19,7 @@ _BLOCK = 1 << 14  # A sum of more float32 squares than this loses digits on a CP
 
 
 class Gradients:
-    """Of the parameters that the server steps."""
+    """The gradients of the parameters that the server steps."""
 
     def __init__(self, tables: Tables) -> None:
         self._tables = tables
@@ -38,7 +38,7 @@ class Gradients:
         self._pushed = {name: (weakref.ref(grad), grad._version) for name, grad in grads.items()}
 
     def unpushed(self) -> dict[str, Any]:
-        """By name. They share the gradients' memory."""
+        """The gradients that no push has carried, by name. They are not copies."""
         fresh = {
             name: grad
             for name, grad in self.dense().items()
@@ -49,7 +49,7 @@ class Gradients:
         return fresh | self._tables.unpushed()
 
     def put(self, gradients: Mapping[str, Any]) -> None:
-        """Makes the gradients what `unpushed` returned."""
+        """Restores the gradients from what `unpushed` returned."""
         for name, param in self.params.items():
             param.grad = gradients[name].to(param.device) if name in gradients else None
         self._tables.put_gradients(gradients)
@@ -68,9 +68,11 @@ class EditWatch:
         self._lock = threading.Lock()  # Autograd has a thread for each device.
         self._hooks: dict[torch.Tensor, torch.utils.hooks.RemovableHandle] = {}
         self._due: list[torch.Tensor] = []
-        self._pass: int | None = None  # The latest that is to end with `_measure`.
-        self._measured: dict[int, torch.Tensor] = {}  # Parameters by id,
-        self._norms: dict[int, torch.Tensor] = {}  # and their norms as backward left them.
+        self._pass: int | None = None  # The latest backward pass that is to end with `_measure`.
+        # The parameters that have been measured, by id.
+        self._measured: dict[int, torch.Tensor] = {}
+        # The norms of their gradients, as the backward pass left them.
+        self._norms: dict[int, torch.Tensor] = {}
 
     def cover(self, params: Sequence[torch.Tensor]) -> None:
         for param in params:
@@ -125,7 +127,7 @@ class EditWatch:
 
     def _measure(self) -> None:
         with self._lock:
-            # One that was dropped before this pass belongs to another loss.
+            # A gradient that was dropped before this pass belongs to another loss.
             for dropped in [
                 key for key, param in self._measured.items() if _unpooled(param) is None
             ]:
@@ -140,13 +142,13 @@ class EditWatch:
 
 
 def _unpooled(param: torch.Tensor) -> torch.Tensor | None:
-    """Its `grad`, unless reading that would expand it. It is measured once that has happened."""
+    """The parameter's `grad`, or None for a table's pooled gradient, which a read would expand."""
     return None if pooled_gradient(param) else param.grad
 
 
 @torch.no_grad()
 def _norms_of(grads: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Each on its own device, with no wait for any."""
+    """The L2 norm of each gradient, on its own device. It waits for no device."""
     grads = [grad if _is_usual(grad) else _with_the_same_norm(grad) for grad in grads]
     return list(torch._foreach_norm(grads, 2, dtype=torch.float32)) if grads else []
 

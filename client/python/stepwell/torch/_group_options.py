@@ -9,19 +9,20 @@ import torch
 
 Options = list[dict[str, Any]]
 
-_FROZEN = "frozen params"  # Counts as an option: the positions of those in the group.
+# A made-up option that lists the positions of a group's frozen parameters.
+_FROZEN = "frozen params"
 _SIMPLE = frozenset({bool, int, float, str, type(None)})
 
 
 def plain(value: Any) -> Any:
-    """An option may be a tensor, and the betas a pair of them."""
+    """Converts an option to plain Python. It may be a tensor, and the betas a pair of them."""
     if isinstance(value, tuple | list):
         return tuple(plain(item) for item in value)
     return value.item() if isinstance(value, torch.Tensor | np.generic) else value
 
 
 def read(groups: Sequence[Mapping[str, Any]]) -> Options:
-    """Those of each group that are numbers, flags or text."""
+    """The options of each group that are numbers, flags or text."""
     return [
         {
             name: value if type(value) in _SIMPLE else plain(value)
@@ -47,7 +48,7 @@ class GroupOptions:
         self._seen = self.asked
 
     def note_script(self) -> None:
-        """Whatever has changed since the last call, or since `ignore_changes`, was the script's."""
+        """Counts as the script's wish whatever has changed since this or `ignore_changes` ran."""
         now = read(self._groups)
         padding: Options = [{}] * (len(now) - len(self.asked))
         self.asked = [

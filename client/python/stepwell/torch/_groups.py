@@ -21,14 +21,15 @@ _requires_grad = operator.attrgetter("requires_grad")
 
 
 class Groups:
-    """Follows which parameters they train, and with what options."""
+    """Follows which parameters the groups train, and with what options."""
 
     def __init__(self, wrapped: Wrapped, seat: Seat, tables: Tables, gradients: Gradients) -> None:
         """Opens the model. A new one gets the state of the `wrapped` optimizers."""
         self._wrapped, self._groups, self._seat = wrapped, wrapped.groups, seat
         self._tables, self._gradients = tables, gradients
         self._listed: tuple[object, list[int], list[bool]] = (None, [], [])
-        self._dropped: set[int] = set()  # The ids of those that have been taken out of the module.
+        # The ids of parameters that have been taken out of the module.
+        self._dropped: set[int] = set()
         self._step_options: tuple[object, optimizer_pb2.Hyperparameters] | None = None
 
         params = {member.name: member.value for member in self._find_trainable()}
@@ -43,7 +44,7 @@ class Groups:
             rows=tables.initial_rows(),
             mirrored=tables.mirrored,
         )
-        # These are the model's, which it keeps if the script leaves them out.
+        # The options that the model has, including any that the script left out.
         self._opened = seat.model._seat.hyperparameters
         self._is_scheduled = self._opened.HasField("schedule")
         if tables.attach() and self._is_scheduled:
@@ -102,10 +103,10 @@ class Groups:
         self._tables.load_state(loaded)
 
     def hyperparameters(self) -> optimizer_pb2.Hyperparameters:
-        """All of this step's.
+        """The complete options for this step.
 
-        They owe nothing to what the model was last opened with, which a worker that has restarted
-        may have changed in the middle of the round.
+        They do not rely on those that the model was last opened with, since a worker that restarts
+        may change those in the middle of a round.
         """
         own = self._tables.own_optimizers()
         key = [translator.options(group) for group, translator in self._wrapped], own
@@ -140,7 +141,7 @@ class Groups:
         return members
 
     def _check_strangers(self, params: list[torch.Tensor]) -> None:
-        """Raises unless these, which are not in the module, have only been taken out of it."""
+        """Raises unless `params`, which are not in the module, were in it once and were removed."""
         survey = self._seat.mirror.survey
         tables = {id(module.weight): name for name, module in table_modules(survey).items()}
         former = {param: name for name, param in self._gradients.params.items()}
@@ -165,14 +166,14 @@ class Groups:
                 )
 
     def _accepting(self, state: _state.State) -> stepwell.Optimizer:
-        """The optimizer to open the model with, so that it accepts the first one's `state`."""
+        """The optimizer to open the model with, so that the server accepts the slots in `state`."""
         first = self._wrapped.first
         return first.optimizer(first.defaults, {slot for slots in state.values() for slot in slots})
 
     def _described(
         self, params: Mapping[str, torch.Tensor], state: _state.State | None = None
     ) -> list[dict[str, Any]]:
-        """For those parameters, and the tables that have no optimizer of their own.
+        """The groups for `params`, and for the tables that have no optimizer of their own.
 
         The groups of every optimizer but the first accept their part of `state`.
         """

@@ -16,7 +16,7 @@ def uncompiled(function: F) -> F:
 
 
 def weakly(method: Callable[..., None]) -> Callable[..., None]:
-    """For a hook on something that may outlive the optimizer."""
+    """Wraps a method for use as a hook, without keeping its object alive."""
     weak = weakref.WeakMethod(method)
     return lambda *arguments: alive(*arguments) if (alive := weak()) else None
 

@@ -58,6 +58,11 @@ def from_bytes(contents: Array, dtype: torch.dtype, shape: Iterable[int]) -> tor
     return torch.from_numpy(contents).view(dtype).view(tuple(shape))
 
 
+def byte_tensor(data: bytes) -> torch.Tensor:
+    """Copies `data` into a flat uint8 tensor on the host."""
+    return from_bytes(np.frombuffer(bytearray(data), np.uint8), torch.uint8, [len(data)])
+
+
 def as_real(tensor: torch.Tensor) -> torch.Tensor:
     """A complex tensor as the pairs that optimizers step. It shares its memory."""
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
@@ -66,9 +71,10 @@ def as_real(tensor: torch.Tensor) -> torch.Tensor:
 def start_copies(
     tensors: Mapping[K, torch.Tensor],
 ) -> tuple[dict[K, torch.Tensor], Callable[[], None]]:
-    """Contiguous host tensors with the same values, once the function that comes with them returns.
+    """Starts to copy `tensors` into contiguous host tensors.
 
-    One that is on the host and contiguous is not copied. Any thread may call the function.
+    Returns the copies, and a function that waits for them, which any thread may call. A tensor
+    that is already on the host and contiguous is not copied.
     """
     on_gpus = [tensor for tensor in tensors.values() if tensor.is_cuda]
     slabs = _Slabs(sum(tensor.nbytes for tensor in on_gpus))
@@ -115,16 +121,19 @@ def to_arrays(tensors: Mapping[str, torch.Tensor]) -> dict[str, Array]:
 
 
 def gradient_arrays(grads: Mapping[str, torch.Tensor]) -> dict[str, Array]:
-    """`to_arrays`, with next to no work for the usual gradients. These can never be resized."""
+    """As `to_arrays`, but quicker for dense float32 gradients on the host.
+
+    It uses `Tensor.numpy`, after which those gradients can never be resized.
+    """
     if set(map(_dtype_of, grads.values())) <= {torch.float32}:
-        # It refuses any that is sparse, on another device, or part of a graph.
+        # numpy() refuses a tensor that is sparse, on another device, or part of a graph.
         with contextlib.suppress(TypeError, RuntimeError):
             return dict(zip(grads, map(torch.Tensor.numpy, grads.values()), strict=True))
     return to_arrays(grads)
 
 
 def fetch(numbers: Sequence[Any]) -> list[Any]:
-    """Plain numbers for those that are tensors. It waits for each device once."""
+    """Replaces each tensor in `numbers` with a plain number. It waits for each device once."""
     by_device: dict[torch.device, list[torch.Tensor]] = defaultdict(list)
     for each in numbers:
         if isinstance(each, torch.Tensor):
@@ -141,7 +150,10 @@ def _travelling(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class _Slabs:
-    """Pinned memory for `total` bytes of tensors. PyTorch rounds blocks up to powers of two."""
+    """Pinned memory for `total` bytes of tensors.
+
+    PyTorch rounds each pinned block up to a power of two, so the tensors share a few such blocks.
+    """
 
     _ALIGNMENT = 64
 
@@ -174,7 +186,7 @@ class Target:
         self._missing = 0
 
     def memory(self, dtype: DType) -> Array | None:
-        """Its bytes, if elements of `dtype` can be copied there as they are."""
+        """The tensor's bytes, or None if elements of `dtype` cannot be copied straight there."""
         flat = self._flat
         as_is = flat is not None and flat.is_cpu and flat.dtype == WIRE_TYPES[dtype]
         return lend(flat) if flat is not None and as_is else None

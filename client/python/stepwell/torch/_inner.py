@@ -50,7 +50,10 @@ class Inner:
         return loss
 
     def form(self, names: Mapping[int, str]) -> list[Any]:
-        """Is equal for optimizers that can use each other's state. `names` are by parameter id."""
+        """A value that is equal for optimizers that can use each other's state.
+
+        `names` has the parameters' names, by their ids.
+        """
         optimizer = self.optimizer
         return [
             type(optimizer).__name__,
@@ -59,7 +62,7 @@ class Inner:
         ]
 
     def capture(self) -> dict[str, Any]:
-        """The state, sharing its memory. The groups' options are left out, as the script's."""
+        """The optimizer's state, not copied. It leaves out the options, which the script sets."""
         state = self.optimizer.state_dict()
         groups = [
             {key: value for key, value in group.items() if key in self._group_state}
@@ -94,7 +97,7 @@ class Inner:
             self._masters.publish(param)
 
     def _replace(self, new: Mapping[torch.Tensor, torch.Tensor]) -> None:
-        """In place, since an optimizer may have kept a group's list, as LBFGS does."""
+        """Swaps parameters in place, since an optimizer may keep a group's list, as LBFGS does."""
         if not new:
             return
         for group in self.optimizer.param_groups:
@@ -104,7 +107,7 @@ class Inner:
 
 
 def _widened(param: torch.Tensor, given: torch.Tensor, loaded: torch.Tensor) -> torch.Tensor:
-    """As PyTorch would load it for the parameter's master."""
+    """Keeps the state of a 16-bit parameter in float32, as PyTorch would for its master."""
     if needs_master(param) and loaded.dtype == param.dtype:
         return given.to(loaded.device, torch.float32)
     return loaded

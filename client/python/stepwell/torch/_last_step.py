@@ -1,7 +1,15 @@
 """Keeps the model as the last step left it, for workers that have yet to repeat that step.
 
-One that restarts makes the script's closing edits itself, and must not find them made. So a
-closing worker stores the values that it replaces, and waits before it renames or removes a tensor.
+A script may edit its module after the loop, and `close()` commits those edits. A worker that
+restarts afterwards repeats the last step and makes the same edits, so it must not find them made.
+The two kinds of edit need different remedies:
+
+New values can be undone. `keep` stores the old ones, `restore` gives them to the worker that
+repeats the step, and `drop` removes them at the next step. This also serves `always_repeats`, under
+which a job repeats its last step after every worker has closed.
+
+A tensor that was renamed or removed cannot be brought back. So `await_others` holds such a push
+back until no other worker has the step left to repeat.
 """
 
 import time
@@ -19,7 +27,7 @@ _PAUSE = 0.05  # In seconds.
 
 
 def keep(mirror: Mirror, model: stepwell.Model) -> list[Outgoing]:
-    """For a closing push, if the script has edited anything."""
+    """The attachment with which a closing push stores the values that its edits replace."""
     edited = mirror.edited()
     if not edited or _is_kept(mirror, model):
         return []
@@ -33,7 +41,10 @@ def keep(mirror: Mirror, model: stepwell.Model) -> list[Outgoing]:
 
 
 def await_others(model: stepwell.Model, push: Push, attachments: list[Outgoing]) -> None:
-    """For a closing push. Only the first worker's changes count, so only that one waits."""
+    """Waits for the other workers, if a closing push renames or removes anything.
+
+    Only the first worker's changes count, so only that worker waits.
+    """
     if not (push.amendments or any(each.spec.removed for each in attachments)):
         return
     client, wait = stepwell.Client(model._connection), model._connection.start_wait()
@@ -46,7 +57,7 @@ def await_others(model: stepwell.Model, push: Push, attachments: list[Outgoing])
 
 
 def restore(mirror: Mirror, model: stepwell.Model) -> None:
-    """Gives the module those values, if the model has taken no step since."""
+    """Gives the module the values that `keep` stored, if the model has taken no step since."""
     if _is_kept(mirror, model):
         model._fetch(
             [mirror.replica.attachments[_NAME]],
@@ -56,7 +67,7 @@ def restore(mirror: Mirror, model: stepwell.Model) -> None:
 
 
 def drop(mirror: Mirror) -> list[Outgoing]:
-    """For a push that makes a step."""
+    """The change with which a push that makes a step removes what `keep` stored."""
     kept = mirror.replica.attachments.get(_NAME)
     return [Outgoing(Attachment(name=_NAME, removed=True))] if kept and not kept.removed else []
 

@@ -18,7 +18,7 @@ _WIDE = (torch.float64, torch.complex128)
 
 
 def is_writable(tensor: torch.Tensor) -> bool:
-    """Not if it is expanded, so that several elements are one."""
+    """False if `tensor` is expanded, so that several of its elements share memory."""
     return all(step or size < 2 for step, size in zip(tensor.stride(), tensor.shape, strict=True))
 
 
@@ -35,19 +35,19 @@ def suits_a_buffer(member: Member) -> bool:
 
 
 def matches(tensor: torch.Tensor, entry: Entry) -> bool:
-    """Whether they have one shape, and are both of floats or both of integers."""
+    """Whether `tensor` has the shape of `entry`, and both hold floats or both hold integers."""
     integers = not (tensor.is_floating_point() or tensor.is_complex())
     return as_real(tensor.detach()).shape == entry.shape and integers == (entry.dtype.kind == "i")
 
 
 def file_type(tensor: torch.Tensor) -> str:
-    """Empty if that is how the server holds it."""
+    """The tensor's type in an exported file, or "" if the server holds it in that type."""
     code = "C64" if tensor.is_complex() else TYPE_CODES[tensor.dtype]
     return "" if code in ("F32", "I64") else code
 
 
 def amendment(member: Member, entry: Entry) -> Amendment | None:
-    """The one that makes `entry` describe `member`, unless it does."""
+    """The amendment that gives `entry` the names and type of `member`, or None if it has them."""
     spec, dtype = entry.spec, file_type(member.value)
     if ([spec.name, *spec.aliases], spec.file_dtype) == (member.names, dtype):
         return None
@@ -57,7 +57,7 @@ def amendment(member: Member, entry: Entry) -> Amendment | None:
 
 
 def check_trainable(member: Member, narrow: bool) -> None:
-    """Raises unless the server can step it."""
+    """Raises unless the server can step `member`. `narrow` allows float64."""
     dtype = member.value.dtype
     if dtype in _WIDE and not narrow:
         raise stepwell.InvalidArgument(
@@ -93,7 +93,7 @@ def merge_views(members: Iterable[Member], trained: Collection[int]) -> list[Mem
 def _check_no_overlap(members: Iterable[Member], trained: Collection[int]) -> None:
     solid = [m for m in members if m.value.numel() > 0 and m.value.is_contiguous()]
     solid.sort(key=lambda member: (str(member.value.device), member.value.data_ptr()))
-    reaching: Member | None = None  # Of those so far, the one that ends last.
+    reaching: Member | None = None  # Of the members so far, the one whose memory ends last.
     for member in solid:
         tensor = member.value
         if reaching is not None and reaching.value.device == tensor.device:
@@ -111,7 +111,7 @@ def _check_no_overlap(members: Iterable[Member], trained: Collection[int]) -> No
 
 
 def shared_with(params: Iterable[Member]) -> dict[Member, Member]:
-    """For each parameter that has the memory of an earlier one, the first of those."""
+    """Maps each parameter that has the memory of an earlier one to the first that has it."""
     first: dict[Any, Member] = {}
     owners = {m: first.setdefault(place_of(m.value), m) for m in params if m.value.numel() > 0}
     return {member: owner for member, owner in owners.items() if owner is not member}

@@ -16,7 +16,7 @@ from stepwell.torch._saved import Loop, Saved
 from stepwell.torch._seat import Seat
 from stepwell.torch._tracking import Tracker, is_source, load_state, scheduler_in, state_of
 
-_MOST_PREVIOUS_BYTES = 1 << 20  # Of an object whose state is also kept as of the step before.
+_MOST_PREVIOUS_BYTES = 1 << 20  # The largest object whose state is also kept as of the step before.
 
 
 class Unpushed(Protocol):
@@ -27,7 +27,7 @@ class Unpushed(Protocol):
 
 
 class LoopState:
-    """Of one wrapped optimizer: its tracked objects, its groups' options, and the generators."""
+    """One wrapped optimizer's tracked objects, its groups' options, and the generators."""
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class LoopState:
         self._gradients = gradients
         self.tracker = Tracker()
         self.options = GroupOptions(self._groups)
-        self.restless: set[str] | None = None  #: These four are as in `Loop`.
+        self.restless: set[str] | None = None  #: These four attributes are explained in `Loop`.
         self.edits_first = saved is not None and saved.loop.edits_first
         self.seeds: dict[str, str] = {}
         self.since: dict[str, int] = {}
@@ -70,7 +70,7 @@ class LoopState:
         A search takes milliseconds, so it is repeated only on a sign of something new.
 
         Args:
-            optimizer: This one, if it is in the middle of a step.
+            optimizer: The wrapped optimizer if it is in the middle of a step, or else None.
             saved: Gives the objects the names that they had in an earlier run.
             scaled: Whether to expect a scaler.
         """
@@ -98,7 +98,7 @@ class LoopState:
         )
 
     def scaler(self) -> torch.amp.GradScaler | None:
-        """The one that is in the middle of this optimizer's step."""
+        """The GradScaler that is in the middle of this optimizer's step, if there is one."""
         scalers = (
             s for s in self.tracker.objects().values() if isinstance(s, torch.amp.GradScaler)
         )
@@ -136,7 +136,7 @@ class LoopState:
         }
 
     def sections(self) -> dict[str, Any]:
-        """The tracked objects. They share the objects' memory."""
+        """The sections of a record that hold the tracked objects. They are not copies."""
         objects = self.tracker.objects()
         sections = {_saved.OBJECT + name: state_of(value) for name, value in objects.items()}
         if extra_state := self._seat.mirror.own_extra_state():
@@ -147,7 +147,7 @@ class LoopState:
         return sections
 
     def sections_as_neighbour(self) -> dict[str, Any]:
-        """For the record of another optimizer: also what this one has yet to push."""
+        """As `sections`, with what this optimizer has yet to push, for a neighbour's record."""
         sections = self.sections() | {_saved.UNSENT: self._seat.mirror.unsent()}
         if self._gradients is not None:
             sections.setdefault(_saved.GRADIENTS, {})["own"] = self._gradients.unpushed()
@@ -186,7 +186,10 @@ class LoopState:
         self._as_restored[name] = {key: _codec.fingerprint(item) for key, item in state.items()}
 
     def note_script(self) -> list[str]:
-        """What the script has set by now outlasts restoring. Returns the schedulers that it set."""
+        """Notes the options and scheduler state that the script has set, which restoring keeps.
+
+        Returns the names of the schedulers that the script has changed.
+        """
         self.options.note_script()
         for name, before in self._as_restored.items():
             state = state_of(self.tracker.named[name])
@@ -200,8 +203,7 @@ class LoopState:
         self.options.restore(saved.loop.options, saved.loop.asked)
 
     def restore_generators(self, states: Mapping[str, Any]) -> None:
-        for name, state in states.items():
-            _generators.restore(name, state, self._accelerators())
+        _generators.restore(states, self._accelerators())
 
     def _restore_extra_state(self, saved: Saved) -> None:
         self._seat.mirror.put(saved.read(_saved.EXTRA_STATE, {}))

@@ -19,7 +19,7 @@ class Masters:
         self._masters: dict[torch.Tensor, torch.Tensor] = {}  # By parameter.
 
     def read(self, param: torch.Tensor) -> torch.Tensor:
-        """Its master, which first takes the elements that the script has changed in `param`."""
+        """The master of `param`, updated with any elements that the script has edited."""
         if not needs_master(param):
             return param
         master, rounded = self._master(param), param.data
@@ -27,7 +27,7 @@ class Masters:
         return master
 
     def write(self, param: torch.Tensor, values: torch.Tensor) -> None:
-        """Sets both. For a complex parameter, `values` may be pairs of real numbers."""
+        """Sets `param` and its master. For a complex one, `values` may be pairs of real numbers."""
         if needs_master(param):
             values = self._master(param).data.copy_(values)
         as_real(param.data).copy_(as_real(values))

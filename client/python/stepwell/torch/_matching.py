@@ -25,7 +25,7 @@ class Value:
 
     names: Sequence[str]
     shape: tuple[int, ...]
-    dtype: torch.dtype  # In which it travels.
+    dtype: torch.dtype  # The type in which it travels.
     #: It is a trained model's tensor, which the server has made float32 or int64.
     is_widened: bool = False
     #: A type that is known to hold all of its values, as that of a trainer's buffer does.
@@ -37,7 +37,7 @@ class Value:
         return as_real(tensor) if self.is_widened else tensor
 
     def is_rounded_in(self, member: Member) -> bool:
-        """Whether it is live, and its type lacks some of the floats that may come."""
+        """Whether `member` is live, and its type cannot hold every float that may come."""
         if not member.is_live:
             return False
         own = self.tensor_of(member).dtype
@@ -52,7 +52,7 @@ def match(
     attachments: Iterable[tensor_pb2.Attachment],
     wire: torch.dtype,
 ) -> dict[Key, Value]:
-    """Raises `InvalidArgument` unless each value has a member that suits it, and each member one.
+    """Pairs the model's values with `members`. Raises `InvalidArgument` unless all fit.
 
     `wire` is the type in which a trained model's parameters travel.
     """
@@ -109,7 +109,7 @@ def _type(name: str, spelling: str) -> torch.dtype:
 
 
 def _misfit(value: Value, member: Member) -> str:
-    """Empty if the member can take the value."""
+    """Says why `member` cannot take `value`, or returns "" if it can."""
     if not member.is_live and (member.is_extra_state or not is_plain_tensor(member.value)):
         return ""  # Its size may change, and it is checked as it is decoded.
     tensor = value.tensor_of(member)

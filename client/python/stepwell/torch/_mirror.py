@@ -28,8 +28,8 @@ class Changes:
     """How a module differs from the model that it was last given."""
 
     live: list[Member]
-    checksums: list[int]  # Of those.
-    members: list[Member] = field(default_factory=list)  # Those whose values have changed.
+    checksums: list[int]  # The checksums of `live`.
+    members: list[Member] = field(default_factory=list)  # The members whose values have changed.
     attachments: list[Outgoing] = field(default_factory=list)
     amendments: list[Amendment] = field(default_factory=list)
 
@@ -50,22 +50,25 @@ class Mirror:
         self.attached = _attached.Attached(frozen)
         self.replica = TensorReplica(self._pair)
         self.survey = Survey(module)
-        #: Those that this mirror follows. It is a new list whenever anything about them changes.
+        #: The members that this mirror follows. It is a new list whenever anything about them
+        #: changes.
         self.members: list[Member] = []
         #: The model's tensor for each member that has one. The others are attachments.
         self.entries: dict[Member, Entry] = {}
-        #: How many of those the server steps.
+        #: How many of `entries` the server steps.
         self.stepped_count = 0
         #: Whether the module's extra state is this worker's own, as it is under DDP.
         self.keeps_extra_state = False
         self._trained: dict[int, torch.Tensor] = {}  # By id, as is the next.
         self._excluded: dict[int, torch.Tensor] = {}
-        self._followed: set[_Key] = set()  # What a member has had, and so goes if that does.
+        # What some member has been synced with. It is removed from the model if that member goes.
+        self._followed: set[_Key] = set()
         self._kept: set[_Key] = set()  # What updates must leave alone for now.
         self._may_need_amending = True
         self._newly_paired = True
 
-        self._live: list[Member] = []  # The next three are for these.
+        # The live members. The next three attributes are parallel to this list.
+        self._live: list[Member] = []
         self._checksums = Checksums([])
         self._synced: list[int | None] = []
         self._forms: list[tuple[_Key, Any]] = []
@@ -74,7 +77,7 @@ class Mirror:
         self._last_written: tuple[set[int], list[int], list[torch.Tensor]] = (set(), [], [])
 
     def follow(self, trained: Iterable[torch.Tensor], excluded: Iterable[torch.Tensor]) -> None:
-        """Says which tensors the server steps, and which are the business of someone else."""
+        """Says which tensors the server steps, and which this mirror is to leave alone."""
         roles = [{id(tensor): tensor for tensor in each} for each in (trained, excluded)]
         if self.members and [*map(set, roles)] == [set(self._trained), set(self._excluded)]:
             self.refresh()
@@ -93,11 +96,14 @@ class Mirror:
         return id(member.value) in self._trained
 
     def is_followed(self, member: Member) -> bool:
-        """Whether it has ever been given the model's value, or sent its own."""
+        """Whether `member` has ever been given the model's value, or has sent its own."""
         return self._key(member) in self._followed
 
     def changes(self, refreshed: bool = False) -> Changes:
-        """Its attachments share the module's memory. `refreshed` says that `refresh` just ran."""
+        """Finds what the script has changed. Pass `refreshed` if `refresh` has just run.
+
+        The attachments in the result share the module's memory.
+        """
         if not refreshed:
             self.refresh()
         changes = Changes(self._live, self._checksums.read())
@@ -159,7 +165,7 @@ class Mirror:
         return {member.name for member in changed if member in synced}
 
     def own_extra_state(self) -> dict[str, Any]:
-        """As `unsent`, for what updates leave alone."""
+        """The extra state that is this worker's own, by name. Updates leave it alone."""
         if not (self.keeps_extra_state and self.survey.derived):
             return {}
         self.refresh()
@@ -198,7 +204,7 @@ class Mirror:
         self._keep(self._kept)
 
     def _form(self, member: Member) -> Any:
-        """What makes a value another, though its bytes are the same."""
+        """What must stay the same, besides its checksum, for a member to count as unchanged."""
         names = () if member in self.entries else tuple(member.names)
         return member.value.dtype, member.value.shape, names
 
@@ -260,7 +266,7 @@ class Mirror:
         self._newly_paired = None in self._synced
 
     def _load_attachments(self, model: View) -> list[int]:
-        """Returns the positions of the live members whose checksums that has outdated."""
+        """Loads the model's attachments. Returns the live members that need new checksums."""
         stored = {n: spec for n, spec in self.replica.attachments.items() if n not in self._kept}
         unpaired = (m for m in self._live if self.is_trained(m) and m not in self.entries)
         # Otherwise the script has yet to change the module as it did before, as by pruning it.

@@ -16,7 +16,7 @@ class Roll(Generic[T]):
         self._local = threading.local()
 
     def join(self, key: object, item: T) -> "Place[T]":
-        """`item` displaces any other with the same `key`."""
+        """Adds `item` to this thread's list, in place of any other with the same `key`."""
         if not hasattr(self._local, "items"):
             self._local.items, self._local.clock = weakref.WeakValueDictionary(), itertools.count(1)
         self._local.items.pop(key, None)
@@ -37,7 +37,7 @@ class Place(Generic[T]):
         self._items, self._clock, self._key, self._identity = items, clock, key, identity
 
     def now(self) -> int:
-        """Is greater each time, for all of the thread's items."""
+        """A logical clock that all of the thread's items share. Each call returns more."""
         return next(self._clock)
 
     def others(self) -> list[T]:

@@ -86,7 +86,8 @@ class RemoteOptimizer(Wrapper):
         self.state = _state.RemoteState(_slot_namer(wrapped))
         wrapped.share_hooks(self)
 
-        self._doubt: tuple[int, str] | None = None  # The step before one, and its gradients.
+        # For a push in doubt: the model's step before it, and a digest of its gradients.
+        self._doubt: tuple[int, str] | None = None
         self._loop_top: object = None
         self._has_stepped_since_top = False
         self._groups = Groups(wrapped, seat, self._tables, self._gradients)
@@ -197,9 +198,10 @@ class RemoteOptimizer(Wrapper):
         return self._wrapped.split(self.state_dict())
 
     def load_state_dict(self, state_dict: dict[str, Any] | Sequence[dict[str, Any]]) -> None:
-        """Takes the options. At step 0 it uploads the state, which later must be the model's.
+        """Loads the groups' options and, at step 0, uploads the state.
 
-        It also takes a list with the state_dict of each wrapped optimizer.
+        After step 0 it raises unless the state is the model's own. It also takes a list with the
+        state_dict of each wrapped optimizer.
         """
         self._settle()
         if isinstance(state_dict, Sequence):
@@ -263,7 +265,10 @@ class RemoteOptimizer(Wrapper):
         self._has_stepped_since_top = True
 
     def _repeats_step_in_doubt(self) -> bool:
-        """Raises if a step in doubt has been taken, unknown to the script, and this is another."""
+        """Whether this step repeats one that was in doubt, and has since been taken.
+
+        Raises if that step has been taken and this one has other gradients.
+        """
         doubt, self._doubt = self._doubt, None
         model = self._seat.model
         if doubt is None or doubt[0] == model.global_step:
@@ -279,7 +284,7 @@ class RemoteOptimizer(Wrapper):
     def _push(
         self, weight: float, scalars: Mapping[str, float] | None, overflowed: bool | None
     ) -> None:
-        """`overflowed` is None unless a GradScaler has looked."""
+        """Makes the step's push. `overflowed` is None unless a GradScaler has checked."""
         self._groups.add_new_parameters()
         self._tables.check_untouched()
         seat, grads = self._seat, self._gradients.dense()
@@ -363,7 +368,7 @@ class RemoteOptimizer(Wrapper):
         return {"model": model.name, "step": model.global_step, "session": model._seat.session.id}
 
     def _check_is_current(self, position: Any, loaded: Mapping[torch.Tensor, Any]) -> None:
-        """Raises unless `loaded` is the model's state, as `position` says if it is there."""
+        """Raises unless `loaded` is the model's state, going by `position` if there is one."""
         own = self._position()
         if isinstance(position, dict):
             current = all(position.get(key) == own[key] for key in ("model", "step"))

@@ -45,7 +45,7 @@ def translator_for(optimizer: torch.optim.Optimizer) -> "Translator":
 
 
 class Translator:
-    """For one optimizer, which it does not keep alive."""
+    """Translates for one optimizer, which it does not keep alive."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, kind: type[stepwell.Optimizer]) -> None:
         self.defaults = optimizer.defaults
@@ -81,10 +81,10 @@ class Translator:
     def optimizer(
         self, group: Mapping[str, Any], accepting: Collection[str] = ()
     ) -> stepwell.Optimizer:
-        """The one that steps `group`, with any option turned on that the slots `accepting` need.
+        """The optimizer for `group`, with the options on that the slots in `accepting` need.
 
-        The server refuses a slot that no option uses, where PyTorch keeps it for the day that one
-        does. The options turned on here steer no step, as every step brings its own.
+        The server refuses a slot that no option uses, whereas PyTorch keeps it in case one is
+        turned on later. The options turned on here affect no step, as every step brings its own.
         """
         options = self.options(group)
         for slot, (name, on) in _OPTIONAL_SLOTS.items():
@@ -112,7 +112,8 @@ class Translator:
     def to_plain(self, state: Mapping[str, Any], param: torch.Tensor) -> dict[str, Any]:
         """The state that the server has for `param`, as the plain optimizer would hold it."""
         slots: dict[str, Any] = _state.for_torch(self.kind, state, param)
-        return slots | {"step": state["step"]} if self.sparse_only else slots  # It is an int there.
+        # SparseAdam keeps its "step" as an int.
+        return slots | {"step": state["step"]} if self.sparse_only else slots
 
 
 class _TransformersAdafactor(Translator):

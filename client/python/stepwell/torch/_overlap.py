@@ -16,7 +16,7 @@ _BUCKET_BYTES = 1 << 20
 
 
 class Overlap:
-    """A guess that cannot change a result.
+    """Sends gradients ahead of `step()`, in a way that cannot change a result.
 
     If a gradient that went ahead is changed before the step, by accumulation or clipping, the push
     is started again from the beginning.
@@ -33,13 +33,17 @@ class Overlap:
         self._bucket: dict[str, torch.Tensor] = {}
         self._bucket_bytes = 0
         self._sent: dict[str, Array] = {}
-        self._checksums: dict[str, int | torch.Tensor] = {}  # Of those, as they were sent.
+        # The checksums of `_sent`, as they were sent.
+        self._checksums: dict[str, int | torch.Tensor] = {}
         self._copying: list[Callable[[], None]] = []
 
     def begin_step(
         self, model: stepwell.Model, grads: Mapping[str, torch.Tensor]
     ) -> dict[str, Array]:
-        """Returns what went ahead, if it is a part of `grads` as they are now, or withdraws it."""
+        """Returns the gradients that were sent ahead, if `grads` still has the same values.
+
+        Otherwise it withdraws them, and returns none.
+        """
         if self._sent.keys() <= grads.keys():
             now = [_checksums.start(grads[name]) for name in self._sent]
             checksums = fetch([*self._checksums.values(), *now])
@@ -53,7 +57,7 @@ class Overlap:
     def end_step(
         self, model: stepwell.Model, params: Mapping[str, torch.Tensor], scaled: bool
     ) -> None:
-        """After a push or a skip, whether or not it succeeded. Scaled gradients never go ahead."""
+        """Call it after every push or skip, even a failed one. Scaled gradients never go ahead."""
         self._model = model
         model._withdraw()
         self._passes_last_step = Counter() if scaled else self._passes

@@ -15,16 +15,16 @@ def pair(
     trained: Collection[int],
     followed: Collection[object],
 ) -> dict[Member, Entry]:
-    """Members that are left out are attachments, or are yet to be added.
+    """Pairs members with tensors. Those left out are attachments, or are yet to be added.
 
     Args:
-        members: The live ones.
+        members: The module's live members.
         entries: The model's parameters and buffers.
         earlier: The last result. A parameter keeps its tensor, and with it its optimizer state,
             whatever it is called now.
         trained: The ids of the tensors that the server steps.
-        followed: Has the positions of the entries that this worker has loaded. A buffer that has
-            outgrown one of those becomes an attachment, where any other mismatch is a mistake.
+        followed: The positions of the entries that this worker has loaded. A buffer that no longer
+            fits one of those becomes an attachment. Any other mismatch raises.
     """
     free = {entry.index: entry for entry in entries}
     if any(entry.is_published for entry in free.values()):

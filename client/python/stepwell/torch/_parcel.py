@@ -28,11 +28,12 @@ class Parcel:
     buffers: Mapping[str, Array] = field(default_factory=dict)
     values: Mapping[str, Array] = field(default_factory=dict)
     attachments: list[Outgoing] = field(default_factory=list)
-    params: list[Member] = field(default_factory=list)  #: Those that the script has changed.
+    #: The parameters that the script has changed.
+    params: list[Member] = field(default_factory=list)
     edited: bool = False  #: Whether the server steps any of those.
 
     def drop_spoiled_statistics(self) -> None:
-        """After an overflow in the forward pass, a normalisation layer's are not finite."""
+        """Leaves out running statistics that an overflow in the forward pass has made infinite."""
         self.buffers = {
             name: each for name, each in self.buffers.items() if np.isfinite(each).all()
         }
@@ -47,7 +48,7 @@ class Parcel:
 def pack(
     mirror: Mirror, model: stepwell.Model, request: service_pb2.StepRequest, local: Collection[int]
 ) -> Parcel:
-    """For a mirror that has just been refreshed. `local` is as for `Seat.pack`."""
+    """Packs the changes of a mirror that has just been refreshed. `local` is as for `Seat.pack`."""
     changes = mirror.changes(refreshed=True)
     parcel = Parcel(request, changes)
     request.push.complete = True
@@ -102,7 +103,10 @@ def _check_followed(mirror: Mirror, params: Sequence[Member]) -> None:
 def _with_masters(
     mirror: Mirror, model: stepwell.Model, edited: Sequence[Member]
 ) -> dict[str, Array]:
-    """For parameters that hold rounded values: the server's, wherever an edit has left them."""
+    """The values to set for edited parameters that hold rounded copies of the server's.
+
+    An element that the script has not changed keeps the server's float32 value.
+    """
     wire = DTYPES[model._encoding.wire]
     entries = {m: mirror.entries[m] for m in edited if m.value.element_size() < 4 or wire != F32}
     if not entries:

@@ -36,7 +36,7 @@ class Prefetch:
         self._task.start()
 
     def serves(self, wanted: Mapping[str, Wanted]) -> bool:
-        """Whether it has what a forward pass wants of the same tables."""
+        """Whether it covers `wanted`, which names the same tables."""
 
         def covers(own: Wanted, other: Wanted) -> bool:
             return torch.equal(own.ids, other.ids) and (
@@ -52,7 +52,7 @@ class Prefetch:
         self._task.start()
 
     def result(self, version: Version) -> dict[str, Fetched]:
-        """At `version` or later. Call nothing afterwards."""
+        """Waits for the rows, as of `version` or later. The prefetch is then used up."""
         self._catch_up(self._task, version)
         return self._fetched
 
@@ -70,7 +70,7 @@ class Prefetch:
     def _catch_up(self, earlier: Task[None], version: Version) -> None:
         with contextlib.suppress(stepwell.Error):  # What follows tries again, and raises.
             earlier.result()
-        # It has nothing while it works, so that a failure leaves no mix of two steps.
+        # `_fetched` stays empty meanwhile, so that a failure leaves no mix of two steps.
         fetched, self._fetched = self._fetched, {}
         stale: dict[str, torch.Tensor] = {}
         if self._version.generation != version.generation:
@@ -114,7 +114,7 @@ class Prefetch:
 
 
 def _chosen(wanted: Wanted, mask: torch.Tensor) -> Wanted:
-    """Those of its bags."""
+    """The bags of `wanted` that `mask` selects."""
     assert wanted.ends is not None
     lengths = Bags(wanted.ids, wanted.ends).lengths()
     return Wanted(
@@ -123,7 +123,7 @@ def _chosen(wanted: Wanted, mask: torch.Tensor) -> Wanted:
 
 
 def _is_mostly_touched(bags: Bags, trained: torch.Tensor) -> bool:
-    """Estimates whether a step on ids like `trained` changes a row for every other bag, or more."""
+    """Estimates whether a step on ids like `trained` changes half of the bags or more."""
     sample = bags.ids.numpy()[:: max(1, len(bags.ids) // _SAMPLED_IDS)]
     touched = np.sort(trained.numpy())
     is_touched = np.searchsorted(touched, sample, "right") > np.searchsorted(touched, sample)

@@ -27,10 +27,10 @@ class Prologue:
     """
 
     def __init__(self, seat: Seat, state: LoopState, draws: Draws, now: Callable[[], int]) -> None:
-        """`now` orders events among neighbours."""
+        """`now` is the logical clock that this optimizer shares with its neighbours."""
         self._seat, self._state, self._draws, self._now = seat, state, draws, now
-        self.asked_at: int | None = None  #: When the script first asked for its position,
-        self.asked_scheduler = False  #: and whether it has asked a scheduler.
+        self.asked_at: int | None = None  #: When the script first asked for its position.
+        self.asked_scheduler = False  #: Whether it has read a scheduler's `last_epoch`.
         #: False if the script has restored this very step by itself, and so knows where it is.
         self.may_repeat = True
         self.went_back = False  #: Whether a tracked loader was put back by one more step.
@@ -44,7 +44,7 @@ class Prologue:
         self._stop_watching: list[Callable[[], None]] = []
 
     def note_position_read(self, reader: FrameType) -> None:
-        """The script has read `global_step`, at any time."""
+        """Call it whenever the script reads `global_step`, from the frame `reader`."""
         if self.asked_at is None and not self._has_ended:
             self.asked_at = self._now()
         if self._header is not None:
@@ -56,7 +56,7 @@ class Prologue:
             self._arrive(reader)
 
     def note_led_by_framework(self) -> None:
-        """An adapter knows the position, and sees to the generators until the first `step()`."""
+        """Says that an adapter knows the position, and handles the generators until `step()`."""
         self.asked_at = self.asked_at or self._now()
         self.stop_watching()
         self._note_script()
@@ -82,7 +82,10 @@ class Prologue:
         if state.saved is not None:
             states |= self._restore(objects, state.saved)
         elif self._seat.model.cursor not in (None, b"", CURSOR):
-            raise stepwell.InvalidArgument("this worker's cursor cannot be loaded safely")
+            raise stepwell.InvalidArgument(
+                "this worker's cursor was not written by stepwell.torch, so it cannot be loaded "
+                "safely; use another worker name or model name"
+            )
         else:
             self.warn_of_fresh(objects.values())
         self._digests_when_tracked = self._draws.digests()
@@ -104,7 +107,7 @@ class Prologue:
             self._stop_watching.pop()()
 
     def advanced(self, names: Iterable[str]) -> list[str]:
-        """Those of the objects that the script has changed since `track` restored them."""
+        """Those of `names` whose objects the script has changed since `track` restored them."""
         objects = self._state.tracker.objects()
         restored = (name for name in names if name in self.restored)
         return [n for n in restored if _codec.fingerprint(state_of(objects[n])) != self.restored[n]]
@@ -114,7 +117,7 @@ class Prologue:
         return not self._state.sources() and self._draws.digests() == self._digests_when_tracked
 
     def warn_of_fresh(self, objects: Iterable[Any]) -> None:
-        """For a worker that has committed nothing."""
+        """Warns if a worker that has committed nothing brings a scheduler to a trained model."""
         step = self._seat.model.global_step
         if step > 0 and any(map(scheduler_in, objects)):
             warnings.warn(
@@ -154,7 +157,10 @@ class Prologue:
             self._draws.note_top()
 
     def _skip_first_edits(self) -> None:
-        """Weights that a script loads after wrapping are for a new model, and not a trained one."""
+        """On resuming, drops edits before the loop if the first run made such edits too.
+
+        They load initial values for a new model, which must not replace the trained ones.
+        """
         seat = self._seat
         if seat.model.global_step == 0:
             self._state.edits_first = bool(seat.edited_parameters())
@@ -162,7 +168,7 @@ class Prologue:
             seat.reload()
 
     def _restore(self, objects: Mapping[str, Any], saved: Saved) -> dict[str, Any]:
-        """Returns the states that it gave them."""
+        """Restores `objects` from `saved`, and returns the states that it gave them."""
         state = self._state
         for name in objects:
             if not state.was_saved(name, saved):
@@ -203,6 +209,6 @@ class Prologue:
 
 
 def _is_spent(source: Any, state: Any) -> bool:
-    """Whether it has nothing left of its epoch in `state`. If so, it is left to start the next."""
+    """Whether `source` has no batch left in `state`. If so, it is left to start the next epoch."""
     load_state(source, state)
     return not list(itertools.islice(source, 1))

@@ -1,7 +1,6 @@
 """`Publisher`: makes a module's `state_dict()` the next version of a published model."""
 
 import dataclasses
-import heapq
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch import nn
 import stepwell
 from stepwell._publishing import Offered, Publication, checked_part
 from stepwell.torch import _attach
+from stepwell.torch._balancing import share_out
 from stepwell.torch._codec import is_plain_tensor
 from stepwell.torch._host import TYPE_CODES, as_bytes
 from stepwell.torch._survey import Member, place_of
@@ -26,8 +26,8 @@ class Publisher:
     It keeps one copy on the host of what it last sent, so that it can send only what has changed.
 
     Args:
-        module: On any devices. Its names are those of its `state_dict()`, without the prefixes of
-            DistributedDataParallel and `torch.compile`.
+        module: The module to publish, on any devices. Its names are those of its `state_dict()`,
+            without the prefixes of DistributedDataParallel and `torch.compile`.
         name: The model's name on the server. The first version creates the model.
         address: As for `stepwell.connect`.
         dtype: Casts float parameters to this on the way, one at a time. Buffers and float8
@@ -53,7 +53,8 @@ class Publisher:
         self._rank, self._ranks = checked_part(part)
         connection = stepwell.connect(address, **options)._connection
         self._publication = Publication(connection, name, part)
-        self._agreed: _Forms | None = None  # As of the last version that was found to have them.
+        # The module's forms when a version was last checked against them.
+        self._agreed: _Forms | None = None
 
     def publish(self, version: int | None = None) -> int:
         """Publishes the module as it is now, and returns the version once that is durable.
@@ -76,7 +77,7 @@ class Publisher:
         return f"<stepwell.torch.Publisher {self._name!r}>"
 
     def _check_shares(self, members: Sequence[Member], version: int) -> None:
-        """The server sees only the shares, and cannot tell if they are of different modules."""
+        """Raises unless the ranks' shares add up to this module, which the server cannot check."""
         forms: _Forms = {
             name: (TYPE_CODES[self._type_of(m)], tuple(m.value.shape)) if m.is_live else None
             for m in members
@@ -110,16 +111,6 @@ class Publisher:
         tensor, dtype = member.value.detach(), self._type_of(member)
         shape, code = tuple(tensor.shape), TYPE_CODES[dtype]
         return Offered(member.name, shape, code, lambda: as_bytes(tensor.to(dtype)), aliases)
-
-
-def share_out(sizes: Sequence[int], ranks: int) -> list[int]:
-    """A rank for each size. From the largest down, each goes to the rank that has the least."""
-    loads = [(0, rank) for rank in range(min(ranks, len(sizes)))]
-    chosen = [0] * len(sizes)
-    for at in sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True):
-        load, chosen[at] = loads[0]
-        heapq.heapreplace(loads, (load + sizes[at], chosen[at]))
-    return chosen
 
 
 def _merge_tied(members: Sequence[Member]) -> list[Member]:

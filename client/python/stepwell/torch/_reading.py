@@ -1,4 +1,4 @@
-"""Where in a script something is read."""
+"""Tells from a frame's bytecode whether a script is at the top of a loop."""
 
 import dis
 from types import CodeType, FrameType

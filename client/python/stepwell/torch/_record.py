@@ -8,14 +8,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 
 import stepwell
 from stepwell._arrays import Array
 from stepwell._attachments import Outgoing
 from stepwell.torch import _attach, _checksums, _codec
-from stepwell.torch._host import as_bytes, copy_to_host, fetch, from_bytes
+from stepwell.torch._host import as_bytes, byte_tensor, copy_to_host, fetch
 from stepwell.v1.tensor_pb2 import Attachment
 
 #: The cursor of a worker whose attachments are a record.
@@ -29,19 +28,20 @@ class Draft:
     """The changes that one push makes to a record."""
 
     attachments: list[Outgoing] = field(default_factory=list)
-    sections: set[str] = field(default_factory=set)  # All that the record will have,
-    changed: set[str] = field(default_factory=set)  # and those of them that change.
+    sections: set[str] = field(default_factory=set)  # All the sections that the record will have.
+    changed: set[str] = field(default_factory=set)  # Those of `sections` that change.
     marks: dict[Any, Any] = field(default_factory=dict)  # As in `Record`.
 
 
 class Record:
-    """Knows what the server has of this worker's."""
+    """Knows which sections the server holds for this worker, and works out their changes."""
 
     def __init__(self, model: stepwell.Model) -> None:
         self._worker = model.worker
         self._held = {spec.name: spec for spec in model._seat.attachments}
         self._sections = {_section_of(name) for name in self._held}
-        # For an attachment or a plain section: something that is equal for as long as it is.
+        # For an attachment or a plain section, a value that changes whenever its contents do. A
+        # plain section's key is a tuple of its name.
         self._marks: dict[Any, Any] = {}
 
     def sections(self) -> set[str]:
@@ -69,9 +69,10 @@ class Record:
         return draft
 
     def complete(self, draft: Draft, plain: Mapping[str, Any]) -> list[Outgoing]:
-        """Adds sections that have no tensors, and are never changed afterwards. Drops all others.
+        """Adds the `plain` sections, and removes any section that the draft lacks.
 
-        Returns the attachments to push. Unless `commit` follows, the next draft repeats them.
+        A plain section has no tensors, and must never be changed afterwards. Returns the
+        attachments to push. Unless `commit` follows, the next draft repeats them.
         """
         draft.sections |= plain.keys()
         for section, state in plain.items():
@@ -118,7 +119,9 @@ class Record:
         changed = [name for name, mark in marks.items() if self._marks.get(name) != mark]
         draft.marks |= {name: marks[name] for name in changed}
 
-        values = copy_to_host({n: tensors[n] if n in tensors else _text(texts[n]) for n in changed})
+        values = copy_to_host(
+            {n: tensors[n] if n in tensors else byte_tensor(texts[n]) for n in changed}
+        )
         described = (
             _attach.describe(n, v, worker=self._worker, hidden=True) for n, v in values.items()
         )
@@ -144,10 +147,6 @@ def encode_section(section: str, state: Any) -> tuple[bytes, list[torch.Tensor]]
         raise stepwell.InvalidArgument(
             f"cannot commit {section!r}, as {error}; have it hold only {_codec.SUPPORTED}"
         ) from None
-
-
-def _text(text: bytes) -> torch.Tensor:
-    return from_bytes(np.frombuffer(bytearray(text), np.uint8), torch.uint8, [len(text)])
 
 
 def _same(spec: Attachment, held: Attachment | None) -> bool:

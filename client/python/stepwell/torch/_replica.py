@@ -17,7 +17,7 @@ _LARGE_BYTES = 64 << 10
 
 
 class TensorReplica(Receiver):
-    """Values of tensors that have no target are dropped."""
+    """Writes each tensor's values to its `Target`, and drops those of tensors that have none."""
 
     def __init__(self, on_relist: Callable[[], None] | None = None) -> None:
         """`on_relist` is a method that calls `aim` when the model's list of tensors has changed."""
@@ -33,11 +33,12 @@ class TensorReplica(Receiver):
         #: By table, the ids of the rows that steps have changed; None if any may have. The owner
         #: empties it.
         self.touched: dict[int, list[bytes]] | None = None
-        #: If it `stages`, is called once all of an update that changes something has come.
+        #: With `stages`, it is called when an update that changes something has all come, before
+        #: any of that is stored.
         self.before_storing: Callable[[], None] | None = None
 
     def aim(self, targets: Mapping[int, Target]) -> None:
-        """`targets` are by position in the model's list."""
+        """Sets the targets, by position in the model's list."""
         self._targets = targets
         self._gathering = set()
         self._forget_plans()
@@ -115,5 +116,5 @@ class TensorReplica(Receiver):
 
 
 def _own_copy(spec: tensor_pb2.Attachment) -> tensor_pb2.Attachment:
-    """A part of a message would keep all of that message in memory."""
+    """Copies `spec`, which as a part of a message would keep all of that message in memory."""
     return tensor_pb2.Attachment.FromString(spec.SerializeToString())

@@ -30,9 +30,7 @@ from stepwell.torch._prologue import Prologue
 from stepwell.torch._record import CURSOR, Draft, Record
 from stepwell.torch._saved import Saved
 from stepwell.torch._seat import Seat
-from stepwell.torch._tracking import (
-    check_trackable,
-)
+from stepwell.torch._tracking import check_trackable
 
 _loops: "Roll[Resume]" = Roll()
 
@@ -74,13 +72,13 @@ class Resume:
         self.every_step: bool | None = None  #: As given to `track`.
         #: Whether even a loop that has closed repeats its last step, when it is started again.
         self.always_repeats = False
-        self._repeats_left: int | None = None  # Once that is known.
+        self._repeats_left: int | None = None  # None until `_plan` has worked it out.
         self._repeats_done = 0
 
     # Before the first step.
 
     def steps_to_repeat(self) -> int:
-        """How many of those that are committed the loop has yet to run."""
+        """How many of the committed steps the loop has yet to repeat."""
         if self.state.saved is None:
             return 0
         self._plan()
@@ -144,8 +142,10 @@ class Resume:
         return self.state.saved is not None and self.state.saved.loop.in_step
 
     def _neighbours(self) -> list["Resume"]:
-        """The other optimizers of this loop. One that had its last step before this one was made
-        belongs to an earlier loop."""
+        """The other optimizers of this loop.
+
+        One that took its last step before this one was made belongs to an earlier loop.
+        """
         return [
             other
             for other in self._place.others()
@@ -154,7 +154,7 @@ class Resume:
         ]
 
     def _askers(self) -> list["Resume"]:
-        """Those that the script has asked for its position, the first first."""
+        """The optimizers that the script has asked for its position, in the order it asked."""
         known = self.state.saved.loop.positions if self.state.saved else {}
         related = [self, *(other for other in self._neighbours() if other._seat.name in known)]
         asked = [
@@ -221,7 +221,7 @@ class Resume:
         self._stepped_at = self._place.now()
 
     def _note_draws(self, generators: dict[str, Any]) -> None:
-        """The next iteration begins after this step, for those that step earlier in it too."""
+        """Marks where the next iteration's draws begin, also for neighbours that step earlier."""
         for each in (self, *self._neighbours()):
             if each._first_step_at <= self._first_step_at:
                 each._draws.note_commit(generators)
@@ -232,7 +232,10 @@ class Resume:
         self._put_back(saved, but_for=[])
 
     def _put_back(self, saved: Saved, but_for: list[str]) -> None:
-        """`but_for` are loaders in mid-epoch, which have come to the right place by themselves."""
+        """Restores the module and the loop to what `saved` has.
+
+        `but_for` names loaders in mid-epoch, which have come to the right place by themselves.
+        """
         state = self.state
         self._seat.reload()
         _last_step.restore(self._seat.mirror, self._seat.model)
@@ -272,7 +275,10 @@ class Resume:
         self.state.saved, self.is_starting = None, False
 
     def _missed_updates(self, saved: Saved, unchanged: list[str]) -> list[str]:
-        """The schedulers that `every_step` says to step. Raises if anything else is left undone."""
+        """Returns the schedulers that `every_step` says to step once on resuming.
+
+        Raises if going on would lose anything else that the loop does after `step()`.
+        """
         objects, restless = self.state.tracker.objects(), saved.loop.restless
         schedulers = set(self.state.schedulers())
         if self.every_step is not None:
@@ -302,7 +308,7 @@ class Resume:
         return due
 
     def _borrow_later_record(self) -> None:
-        """A neighbour that has closed knows how this optimizer stood at the end of the loop."""
+        """Takes this optimizer's state from a neighbour that has closed, as that is later."""
         for other in self._neighbours() if self._stopped_in_step else ():
             theirs = other.state.saved
             if theirs is None or theirs.loop.in_step:
@@ -402,11 +408,12 @@ class Resume:
             self.committed(commit, reply.global_step)
 
     def _end_without_a_step(self, saved: Saved, edits: str) -> None:
-        """For a run that has found nothing left to do."""
+        """Prepares to close a resumed run that has taken no step."""
         if self.prologue.asked_at and edits and edits == saved.loop.closing_edits:
             warnings.warn(
-                "this job had ended already, and with edits of the same parameters, so these are "
-                "dropped; to make them again, do so in a run that does not read global_step",
+                "this job had ended already, and had edited the same parameters as it closed, so "
+                "this run's edits are dropped; to make them again, do so in a run that does not "
+                "read global_step",
                 stacklevel=4,
             )
             self._seat.reload()
@@ -426,7 +433,7 @@ class Resume:
         return bool(self._neighbours())
 
     def _as_neighbour(self, in_step: bool) -> dict[str, Any]:
-        """This optimizer's part of another's record. A kill may come between their steps."""
+        """This optimizer's part of a neighbour's record, for a kill between their steps."""
         if self.state.saved is not None:
             return {}
         with contextlib.suppress(stepwell.InvalidArgument):  # Its own step will raise that.

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 
 from stepwell._connection import Connection
-from stepwell._lookup import _MOST_IDS, Found, Lookups
+from stepwell._found import Found
+from stepwell._lookup import MOST_IDS, Lookups
 from stepwell.v1 import service_pb2
 
 
@@ -26,7 +27,7 @@ class Fetched:
 
     floats: torch.Tensor
     distinct: torch.Tensor | None = None  # In rising order.
-    places: torch.Tensor | None = None  # Of each wanted id among those.
+    places: torch.Tensor | None = None  # The position in `distinct` of each wanted id.
 
 
 class RowFetcher:
@@ -49,7 +50,7 @@ class RowFetcher:
     def fetch(self, wanted: Mapping[str, Wanted]) -> tuple[service_pb2.Version, dict[str, Fetched]]:
         """Has the server sum the bags where it can."""
         sizes = (max(len(w.ids), 0 if w.ends is None else len(w.ends)) for w in wanted.values())
-        fits = sum(sizes) <= _MOST_IDS
+        fits = sum(sizes) <= MOST_IDS
         distinct = {
             name: torch.unique(each.ids, return_inverse=True)
             for name, each in wanted.items()

@@ -69,13 +69,14 @@ class TableWeight(nn.Parameter):
         self._pooled: RowGradient | None = None  # It stands in for the plain `grad`.
         self._ids = torch.zeros(0, dtype=torch.int64, device="cpu")  # Those of the plain `grad`.
         self._mark = (0, 0)  # The id and the version of the plain `grad` as it was made.
-        #: Is given the weight when a backward pass, or a read of `grad`, has made a new gradient.
+        #: Called with this weight when a backward pass, or a read of `grad`, has made a new
+        #: gradient.
         self.on_ready: Callable[[torch.Tensor], None] | None = None
 
     @property
     def grad(self) -> torch.Tensor | None:
         if (pooled := self._pooled) is not None:
-            # zero_grad reads each gradient only to drop it, which one of no rows serves as well.
+            # zero_grad reads each gradient only to drop it, so an empty one saves the expansion.
             if sys._getframe(1).f_code in _ZERO_GRADS:
                 pooled = RowGradient(pooled.ids[:0], pooled.grad[:0])
             self._make(pooled, expand=True)
@@ -92,7 +93,7 @@ class TableWeight(nn.Parameter):
         self.grad = None
 
     def collect(self, gradient: RowGradient) -> None:
-        """During a backward pass. The weight keeps its shape until autograd is done with it."""
+        """Adds `gradient` when this backward pass ends, since that changes the weight's shape."""
         with _collecting:
             self._arrived.append(gradient)
         after_backward(self._merge)

@@ -28,7 +28,7 @@ class RowSource:
         self._fetcher = RowFetcher(view._connection, subject, pulled.encoding)
         self._lock = threading.Lock()
         self._version = service_pb2.Version()
-        # By the names of their tables, oldest first.
+        # Keyed by the names of the tables that they cover. Each queue is oldest first.
         self._prefetches: dict[tuple[str, ...], deque[Prefetch]] = defaultdict(
             lambda: deque(maxlen=_MOST_PREFETCHES)
         )
@@ -45,7 +45,10 @@ class RowSource:
         return torch.from_numpy(self._fetcher.find({table: Wanted(ids, width)}).floats[table])
 
     def fetch(self, wanted: Mapping[str, Wanted], trained: Collection[str]) -> dict[str, Fetched]:
-        """All of one step, the view's or a later one. The tables in `trained` get gradients."""
+        """Fetches rows that are all of one step, the view's or a later one.
+
+        `trained` names the tables that will get gradients from this pass.
+        """
         with self._lock:
             for name, each in wanted.items():
                 if name in trained:
@@ -71,7 +74,8 @@ class RowSource:
             self._view = weakref.ref(view)
             if version != self._version:
                 self._version = version
-                # The others wait their turn, or they would fetch the busiest rows at every step.
+                # Only the next prefetch catches up, or all would fetch the busiest rows at every
+                # step.
                 for waiting in filter(None, self._prefetches.values()):
                     waiting[0].follow(version)
 

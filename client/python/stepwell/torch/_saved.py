@@ -45,8 +45,9 @@ class Loop:
     #: Whether the script edited weights before the model's first step, as by loading some.
     edits_first: bool = False
     closing_edits: str = ""  #: A digest of the names of the parameters that it edited at the end.
-    parameters: int = 0  #: How many of the model's the module has.
-    #: By neighbour: the step of its last push, and this optimizer's steps since that one.
+    parameters: int = 0  #: How many of the model's parameters the module has.
+    #: By neighbour's name: the step of its last push, and how many steps this optimizer has taken
+    #: since that push.
     positions: dict[str, int] = field(default_factory=dict)
     since: dict[str, int] = field(default_factory=dict)
 
@@ -73,7 +74,7 @@ class Saved:
         return self._read_all(GENERATOR)
 
     def generators_at_top(self) -> dict[str, Any]:
-        """As they were at the top of the iteration that was committed."""
+        """The generators as they were at the top of the iteration that was committed."""
         return self.generators() | self._read_all(AT_TOP)
 
     def of_neighbour(self, name: str) -> "Saved | None":
@@ -90,7 +91,7 @@ class Saved:
 
 
 def load(model: stepwell.Model, record: Record) -> Saved | None:
-    """None if the worker has committed nothing, or its cursor is some other program's."""
+    """The worker's record, or None if it has none or its cursor is some other program's."""
     if model.cursor == CURSOR:
         return Saved(
             {name: functools.partial(record.read, model, name) for name in record.sections()}

@@ -29,9 +29,9 @@ _DERIVED_OPTIONS = {"params", "buffers", "tables", "rows", "aliases", "optimizer
 
 
 class Seat:
-    """For one thread at a time."""
+    """Opens the model for a module, and makes its pushes. For one thread at a time."""
 
-    model: stepwell.Model  #: These two are there from `open` on.
+    model: stepwell.Model  #: `open` sets this and `resumed`.
     resumed: bool
 
     def __init__(
@@ -94,7 +94,7 @@ class Seat:
         return members
 
     def edited_parameters(self) -> set[str]:
-        """The names of those that the script has changed since the model gave them values."""
+        """The names of the parameters that the script has changed since they were last synced."""
         return self.mirror.edited() & {m.name for m in self.mirror.members if m.is_parameter}
 
     def strays(self) -> list[Member]:
@@ -112,8 +112,8 @@ class Seat:
         """Creates or resumes the model, and gives the module its values.
 
         Args:
-            state: The optimizer's, for a new model.
-            rows: Those of its tables, likewise.
+            state: The optimizer's state, for a new model.
+            rows: The initial rows of a new model's tables.
             mirrored: The members that are whole copies of tables, by name.
             **given: `optimizer`, `groups` and `tables`, as for `Client.open`.
         """
@@ -122,7 +122,8 @@ class Seat:
         buffers = [member for member in mirror.members if _layout.suits_a_buffer(member)]
         listed = {*params, *buffers}
         others = [mirror.attached.describe(m, m.value) for m in mirror.members if m not in listed]
-        frozen = [each for each in others if each.spec.parameter]  # No snapshot is to repeat these.
+        # Never sent inline, or every snapshot would repeat them.
+        frozen = [each for each in others if each.spec.parameter]
         attachments = _attach.inline_small((each for each in others if not each.spec.parameter), ())
         upload = _layout.upload(
             params,
@@ -163,7 +164,11 @@ class Seat:
                 mirror.reload(self.model)
 
     def open_again(self, **given: Any) -> None:
-        """The only way to tell the server of more slots, or of the rates that a schedule scales."""
+        """Opens the model with new options, keeping the script's changes.
+
+        This is the only way to tell the server of more slots, or of the rates that a schedule
+        scales.
+        """
         with self.mirror.keeping_changes():
             self._sit(open_request(self.name, **self.options, **given), Upload(None, None, None))
 
@@ -213,7 +218,7 @@ class Seat:
 
         Args:
             weight: As for `Model.step`.
-            scalars: Likewise.
+            scalars: As for `Model.step`.
             local: The ids of parameters whose changes are not to be sent as values.
             whole: Also sends what neighbours follow, so that the model has all of the module.
         """
@@ -227,7 +232,7 @@ class Seat:
         return parcel
 
     def push(self, parcel: Parcel) -> stepwell.Reply:
-        """Waits for the outcome. The caller has the mirror absorb it."""
+        """Pushes `parcel`, and waits for the outcome. The caller has the mirror absorb it."""
         model = self.model
         try:
             return model._submit(
@@ -242,7 +247,10 @@ class Seat:
             raise explained(error, parcel) from None
 
     def push_and_absorb(self, parcel: Parcel) -> stepwell.Reply:
-        """If it is left in doubt, `settle` carries it through."""
+        """Pushes `parcel`, and completes the update.
+
+        `settle` finishes one that is left in doubt.
+        """
         try:
             reply = self.push(parcel)
         except BaseException as error:
@@ -260,7 +268,7 @@ class Seat:
         return reply.applied or harmless or isinstance(self.model.mode, stepwell.Sync)
 
     def settle(self, keep_edits: bool = True) -> bool:
-        """Carries through a push in doubt, and loads the result. Returns if there was one."""
+        """Completes a push in doubt, and loads the result. Returns whether there was one."""
         if (sent := self._in_doubt) is None:
             return False
         now = self.mirror.changes()

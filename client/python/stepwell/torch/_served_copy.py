@@ -40,7 +40,8 @@ class ServedCopy:
                     "module"
                 )
         self._followed: set[str] | None = None  # Names that the model must go on having.
-        self._checked: tuple[object, object] = (None, None)  # The two lists, as they last matched.
+        # The module's members and the model's entries, as they were when they last matched.
+        self._checked: tuple[object, object] = (None, None)
         self._sparse: dict[Member, str] = {}  # Whole copies of tables, and the names of those.
         self._scanned: dict[str, int] = {}  # The step that each of those shows.
         self._loaded = service_pb2.Version()  # As of the last pull that went through.
@@ -95,7 +96,7 @@ class ServedCopy:
         self._checked = mirror.members, replica.entries
 
     def _stored_members(self) -> set[str]:
-        """The names of those that the model has as tensors or attachments."""
+        """The names of the members that the model has as tensors or attachments."""
         mirror, attachments = self._mirror, self._mirror.replica.attachments
         paired = {
             place_of(member.value): {entry.spec.name, *entry.spec.aliases}
@@ -133,7 +134,7 @@ class ServedCopy:
             )
 
     def _copy_rows(self, table: str, weight: torch.Tensor) -> None:
-        """Those that have changed since the last call, or else all."""
+        """Copies into `weight` the rows that have changed since the last call, or else all."""
         # Rows that a scan leaves out, or says are deleted, are zeros.
         since = self._scanned.pop(table, None)
         if since is None:

@@ -40,12 +40,12 @@ def attach(
     rows are looked up as they are needed, so they are of that step or a later one.
 
     Args:
-        module: Made as the workers make theirs.
+        module: A module that was made as the workers make theirs.
         name: The model's name on the server.
         address: As for `stepwell.connect`.
         checkpoint: Serves this checkpoint of the model, which never changes.
-        max_age: A forward pass does not ask for a newer step if that was done within so many
-            seconds. With None it never asks, and only `pull` moves the module on.
+        max_age: A forward pass asks for a newer step only if none has asked within this many
+            seconds. With None it never asks, and only `pull` updates the module.
         strict: As for `load_state_dict`: raises if either side has a tensor that the other lacks.
         wait: Waits for the model to be created.
         wire: How values travel.
@@ -66,7 +66,10 @@ def attach(
 
 
 class Served:
-    """Keeps a module up with its model, from `attach`. Thread-safe. The module keeps it alive."""
+    """Keeps a module up to date with its model. See `attach`. Thread-safe.
+
+    The module holds a reference to it, so the caller need not.
+    """
 
     def __init__(
         self, module: nn.Module, copy: ServedCopy, max_age: float, asked_at: float
@@ -123,7 +126,10 @@ class Served:
         )
 
     def _surround_forward(self, module: nn.Module) -> None:
-        """Hooks would miss a direct call of `forward`, and the end of one that Ctrl-C stops."""
+        """Wraps `module.forward` in `hold`.
+
+        Hooks would miss a direct call of `forward`, and the end of a pass that Ctrl-C stops.
+        """
         earlier = module.forward
         unbound = earlier.__func__ if getattr(earlier, "__self__", None) is module else None  # type: ignore[attr-defined]
 

@@ -15,25 +15,26 @@ from stepwell.torch import _codec, _saved
 from stepwell.torch._record import Draft, Record, encode_section
 from stepwell.torch._state_folder import StateFolder, StateRoot
 
-#: How the names of a site's own sections begin. Each of those can be read once.
+#: The prefix of the names of a site's own sections. Each of those can be read only once.
 SITE = "site/"
 
 _FILE = "file"  # The section that has the digest.
 #: The section that has the groups' options, where they are not as the script first asked. The rest
 #: of the loop's section then seldom changes, and so is seldom sent.
 _STEERED = "steered"
-_MOST_BYTES_TO_SEND = 4096  # Of a tracked object. Small ones outlive the disk, at little cost.
+# The largest tracked object that goes to the server, where it survives the loss of the disk.
+_MOST_BYTES_TO_SEND = 4096
 
 
 class SiteRecord(Record):
-    """It reads whichever kind of record an earlier run left, and with `on_disk` writes a file."""
+    """Reads either kind of record from an earlier run. With `on_disk`, it writes a file."""
 
     def __init__(self, model: stepwell.Model, root: StateRoot, on_disk: bool) -> None:
         super().__init__(model)
         self._on_disk = on_disk
         self._current: bytes | None = None  # The digest that is known to be committed.
         self._loaded: dict[str, Any] = {}  # The sections of an earlier run's file.
-        self._drafted: dict[str, Any] = {}  # Those for the next file.
+        self._drafted: dict[str, Any] = {}  # The sections for the next file.
         has_file = _FILE in super().sections()
         self._folder = StateFolder(root, model._seat.session) if on_disk or has_file else None
         if self._folder is None or not has_file:
@@ -95,7 +96,7 @@ class SiteRecord(Record):
             self._folder.keep_only(self._current)
 
     def discard(self, draft: Draft) -> None:
-        """For a push that certainly has not counted."""
+        """Removes the file of a push that certainly has not counted."""
         digest = draft.marks.get((_FILE,))
         if self._folder is not None and digest and digest != self._current:
             self._folder.remove(digest)

@@ -25,7 +25,7 @@ _UNSENT = SITE + "unsent"
 
 
 class SiteResume(Resume):
-    """Unless it is `exact`, it adds only the error buffer to what any `Resume` commits."""
+    """Also commits the error buffer and, if `exact`, the inner optimizer and local progress."""
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ class SiteResume(Resume):
         self._had_closed = not self._stopped_in_step
 
     def put_site_back(self) -> Sent | None:
-        """For a module that has just been given the model's values.
+        """Restores the site, once its module has been given the model's values.
 
         Returns the site's last push, if it had yet to merge the result.
         """
@@ -86,7 +86,7 @@ class SiteResume(Resume):
         if progress and not self._fragments.fit(progress):
             progress = None
         if progress and model.global_step != self._position:
-            # The others have left the site behind, and it does as a late one does.
+            # The other sites have gone on, so this one drops its progress as a late site does.
             if _UNSENT in self._kept:
                 self._errors.take_in(self._fragments.progress_in(progress), weight=0)
             progress = None
@@ -101,7 +101,7 @@ class SiteResume(Resume):
         return last if progress["unmerged"] else None
 
     def go_on(self) -> None:
-        """From here on the site is not put back, and updates give the module the global values."""
+        """Ends resuming. From here on, updates give the module the global values."""
         self._kept, self._mirror.stand_ins, self.before_putting_back = {}, {}, None
 
     def add_push_record(self, parcel: Parcel, in_step: bool, unsent: Unsent) -> Commit:
@@ -113,7 +113,7 @@ class SiteResume(Resume):
             self._unsent_after_push = None
 
     def discard(self, commit: Commit) -> None:
-        """For a push that certainly has not counted."""
+        """Removes the file of a push that certainly has not counted."""
         self._site_record.discard(commit.draft)
 
     def start_without_a_step(self) -> None:

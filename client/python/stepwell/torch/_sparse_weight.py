@@ -16,7 +16,7 @@ _PART_ELEMENTS = 1 << 21
 
 
 class SparseWeight:
-    """After each step it fetches the rows that any worker has moved."""
+    """Keeps the weight equal to its table, by fetching the rows that each step has moved."""
 
     def __init__(self, name: str, weight: torch.Tensor) -> None:
         self.name = name
@@ -31,7 +31,10 @@ class SparseWeight:
         return self._all_ids().numpy(), self.weight.detach().float().numpy(force=True)
 
     def attach(self, model: stepwell.Model, source: RowSource) -> None:
-        """A table has no number of rows, but this one was created with all of its own."""
+        """Checks that the model's table has as many rows as the weight, and fetches them.
+
+        A table has no fixed size, but this one was created with a row for every id of the weight.
+        """
         last, beyond = model.get_rows(self.name, [len(self.weight) - 1, len(self.weight)]).steps
         if last < 0 or beyond >= 0:
             raise stepwell.InvalidArgument(
@@ -50,7 +53,7 @@ class SparseWeight:
         return RowGradient(self._all_ids(), grad)
 
     def fetch(self, ids: torch.Tensor | None = None) -> None:
-        """Those rows, or all."""
+        """Fetches the rows of `ids`, or all rows, into the weight."""
         # Through `data`, so that a graph that has saved the weight stays valid.
         weight = self.weight.data
         self._checksums = self._checksums.to(weight.device)

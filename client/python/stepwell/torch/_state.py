@@ -156,9 +156,9 @@ def load_in_place(optimizer: torch.optim.Optimizer) -> None:
 
 
 class RemoteState(defaultdict[torch.Tensor, Any]):
-    """`optimizer.state`, when the server has it. It names a parameter's slots, and has no values.
+    """Stands for `optimizer.state`, which is on the server. It names slots, and has no values.
 
-    It is never false. `torch.distributed.checkpoint` takes a real step to fill a state that is.
+    It is always truthy, or `torch.distributed.checkpoint` would take a real step to fill it.
     """
 
     def __init__(self, slots: Callable[[torch.Tensor], list[str]]) -> None:

@@ -50,7 +50,10 @@ class StateRoot:
             ) from None
 
     def remove_abandoned(self, but_for: Path) -> None:
-        """Only seats' folders, and only from the default one, which its user may not know of."""
+        """Removes the seats' folders that have not been written to for 30 days.
+
+        It does so only in the default root, which its user may not know of.
+        """
         for folder in self.path.glob(_SEAT_FOLDERS) if self._is_default else ():
             with contextlib.suppress(OSError):
                 is_old = folder.stat().st_mtime < time.time() - _ABANDONED_AFTER_SECONDS
@@ -66,7 +69,8 @@ class StateFolder:
         label = re.sub(r"[^\w-]", "_", session.model, flags=re.ASCII)[:64]
         self.path = root.path / f"{label}-{seat.hexdigest()}"
         root.remove_abandoned(but_for=self.path)
-        # No others are removed, since a process that takes the seat over may be writing here.
+        # Only these files and this process's own are ever removed, since a process that takes over
+        # the seat may be writing here.
         self._known = {each.name for each in self.path.glob("*")}
 
     def read(self, digest: bytes) -> Array:
@@ -117,13 +121,13 @@ class StateFolder:
 
 def _default_root() -> str:
     home = os.environ.get("XDG_STATE_HOME", "")
-    if not os.path.isabs(home):  # The specification says to ignore such a one.
+    if not os.path.isabs(home):  # The XDG specification says to ignore a relative path.
         home = os.path.expanduser("~/.local/state")
     return os.path.join(home, "stepwell", "sites")
 
 
 def _make_folder(path: Path) -> None:
-    """Private and durable, with its parents."""
+    """Creates `path` and its parents, readable only by this user, and syncs each."""
     if not path.is_dir():
         _make_folder(path.parent)
         path.mkdir(0o700, exist_ok=True)

@@ -38,7 +38,8 @@ class Subscriber:
         self._downloader = Downloader(self._connection, name, module)
         self._version: int | None = None
         self._fetched: Download | None = None  # Yet to be applied.
-        self._final: service_pb2.Version | None = None  # At which the workers had finished.
+        # The version at which the workers had finished.
+        self._final: service_pb2.Version | None = None
         self._has_warned = False
 
     @property
@@ -48,7 +49,7 @@ class Subscriber:
 
     @property
     def finished(self) -> bool:
-        """Whether it has found that a trained model's workers had all finished at `version`."""
+        """Whether the last fetch found that a trained model's workers had finished at `version`."""
         return self._final == self._downloader.header.version
 
     def update(self, wait: bool = True) -> int:

@@ -32,7 +32,7 @@ class Member:
     key: str = ""  # For a derived one, its name in the module's own `state_dict()`.
     is_parameter: bool = False
     hidden: bool = False  # `state_dict()` leaves it out, though DistributedDataParallel does not.
-    path: str = ""  # Of the attributes that lead to it.
+    path: str = ""  # The dotted path of attributes that leads to it.
     owners: list[tuple[nn.Module, str]] = field(default_factory=list)
 
     @property
@@ -57,7 +57,7 @@ class Member:
 
 
 class Survey:
-    """Of a module as it was at one moment. `is_current` is cheap enough for every step."""
+    """A module's members at one moment. `is_current` is cheap enough for every step."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module = unwrap(module)
@@ -112,19 +112,19 @@ _keys, _values = operator.methodcaller("keys"), operator.methodcaller("values")
 
 
 def unwrap(module: nn.Module) -> nn.Module:
-    """Without the wrappers that only decide how a module is run."""
+    """The module inside any DistributedDataParallel, DataParallel or `torch.compile` wrappers."""
     while isinstance(module, _PARALLEL) or list(module._modules.keys()) == [_COMPILED]:
         module = getattr(module, "module" if isinstance(module, _PARALLEL) else _COMPILED)
     return module
 
 
 def canonical(name: str) -> str:
-    """A name, whether or not the modules on its path have been compiled."""
+    """Removes from a name the parts that `torch.compile` has added."""
     return ".".join(part for part in name.split(".") if part != _COMPILED)
 
 
 def place_of(tensor: torch.Tensor) -> Hashable:
-    """Is the same for two tensors if they are the same view of the same memory."""
+    """A key that is equal for tensors that are the same view of the same memory."""
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 

@@ -24,7 +24,7 @@ _Group = dict[str, Any]
 
 
 class Tables:
-    """Those of one `RemoteOptimizer`. They are settled when it is wrapped."""
+    """The tables of one `RemoteOptimizer`, which are fixed when the optimizer is wrapped."""
 
     def __init__(self, seat: Seat, wrapped: Wrapped) -> None:
         self._seat, survey = seat, seat.mirror.survey
@@ -61,7 +61,7 @@ class Tables:
         }
 
     def own_optimizers(self) -> dict[str, stepwell.Optimizer]:
-        """With their rates scaled as schedulers have scaled their groups'."""
+        """The tables' own optimizers, with each rate scaled as its group's has been."""
         return {
             name: dataclasses.replace(own, lr=own.lr * _rate_factor(name, group, first))
             for name, (own, group, first) in self._own.items()
@@ -71,7 +71,10 @@ class Tables:
         return {name: weight.initial_rows() for name, weight in self._sparse.items()}
 
     def attach(self) -> bool:
-        """Once the seat is open. Adds the tables that the model lacks, and returns if it did."""
+        """Connects the tables to the open model, adding any that it lacks.
+
+        Returns whether it did.
+        """
         model, replica = self._seat.model, self._seat.mirror.replica
         missing = {n: table for n, table in self.declared().items() if n not in replica.tables}
         if sparse := missing.keys() & self._sparse.keys():
@@ -90,12 +93,12 @@ class Tables:
         return bool(missing)
 
     def report_gradients_to(self, on_ready: Callable[[torch.Tensor], None] | None) -> None:
-        """Autograd does not announce the gradients of tables that the worker has no copy of."""
+        """Has each `TableModule` call `on_ready`, since autograd runs no hook for its weight."""
         for module in self._modules.values():
             module.weight.on_ready = on_ready
 
     def gradients(self, scale: float) -> dict[str, stepwell.Rows]:
-        """Divided by a GradScaler's `scale`."""
+        """The tables' gradients for a push, divided by a GradScaler's `scale`."""
         if not self.names:
             return {}
         found = {name: module.weight.get_gradient() for name, module in self._modules.items()}
@@ -167,7 +170,7 @@ class Tables:
         replica.touched = {}
 
     def _with_optimizer(self, name: str, table: stepwell.Table) -> stepwell.Table:
-        """A table that is added is in no group yet, and its group's kind may not be the model's."""
+        """Gives a new table its group's optimizer, whose kind may not be the model's."""
         if table.optimizer is not None:
             return table
         weight = self._modules[name].weight
@@ -187,7 +190,7 @@ class Tables:
 
 
 def table_modules(survey: Survey) -> dict[str, TableModule]:
-    """By the names of their weights."""
+    """The module's `TableModule`s, by the names of their weights."""
     modules: Iterable[tuple[str, nn.Module]] = survey.module.named_modules()
     return {
         canonical(f"{path}.weight".lstrip(".")): module

@@ -1,4 +1,4 @@
-"""Reads TorchRec's configs and inputs, and makes its outputs. Only that last imports it."""
+"""Reads TorchRec's configs and inputs, and makes its outputs. Only `keyed_tensor` imports it."""
 
 import itertools
 import math
@@ -18,7 +18,7 @@ Jagged = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]
 
 
 def bag_options(config: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of an `EmbeddingBag` for an `EmbeddingBagConfig`. The `given` ones come first."""
+    """The options of an `EmbeddingBag` for an `EmbeddingBagConfig`. `given` overrides them."""
     options = {"embedding_dim": config.embedding_dim, **given}
     for option, kind, known in (("mode", "pooling", _MODES), ("dtype", "data_type", _DTYPES)):
         if option not in options:
@@ -67,7 +67,7 @@ def keyed_tensor(pooled: Mapping[str, torch.Tensor], features: Sequence[str], ke
 
 
 def _nearest_normal(config: Any) -> stepwell.Normal | None:
-    """That with the mean and the variance of the config's uniform distribution."""
+    """The normal distribution with the mean and variance of the config's uniform one."""
     is_uniform = getattr(config.init_fn, "func", None) is torch.nn.init.uniform_
     bounds = config.init_fn.keywords if is_uniform else {}
     low, high = bounds.get("a", 0), bounds.get("b", 1)

@@ -50,7 +50,7 @@ def load_state(value: Any, state: Any) -> None:
 
 
 def check_trackable(name: str, value: Any) -> Any:
-    """Fails now, and not on the day that the state is needed. Returns that state."""
+    """Returns the state of `value`, or raises now if that could not be committed or restored."""
     stateful = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
     if not (stateful or is_generator(value)):
         raise stepwell.InvalidArgument(
@@ -82,7 +82,7 @@ def scheduler_in(value: object) -> LRScheduler | None:
 
 
 class Tracker:
-    """Those that the script has named, and those that were found, which get names in brackets."""
+    """The objects that the script has named, and those that were found, named in brackets."""
 
     def __init__(self) -> None:
         self.named: dict[str, Any] = {}
@@ -111,7 +111,7 @@ class Tracker:
         return {name: self._claim(name, value, earlier) for name, value in new.items()}
 
     def add_found(self, objects: Iterable[Any], earlier: Mapping[str, Origin]) -> dict[str, str]:
-        """As `add_named`, for those that are new."""
+        """As `add_named`, for those of `objects` that are not tracked yet."""
         known = {id(value) for value in self._found.values()}
         claims = {}
         for value in objects:
@@ -128,7 +128,7 @@ class Tracker:
         return any(value is each or value is scheduler_in(each) for each in self.named.values())
 
     def _free_name(self, value: Any, earlier: Mapping[str, Origin]) -> str:
-        """The same as in the earlier run, whatever the order in which objects are found."""
+        """An unused name for `value`. A scheduler gets the one that it had in the earlier run."""
         kind = type(value).__name__
         names = (f"({kind} {number})" for number in range(len(self._found) + len(earlier) + 1))
         free = [name for name in names if name not in self._found]
@@ -173,7 +173,7 @@ def _origin(scheduler: LRScheduler) -> Origin:
 
 
 def _without_rates(state: Any) -> Any:
-    """A scheduler notes the groups' current rates, which are none of its arguments."""
+    """Drops the current rates from a scheduler's state, since they are not among its arguments."""
     if isinstance(state, dict):
         return {key: _without_rates(item) for key, item in state.items() if key != "_last_lr"}
     return [_without_rates(item) for item in state] if isinstance(state, list) else state

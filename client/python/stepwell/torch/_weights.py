@@ -15,12 +15,12 @@ from stepwell.torch._tables import table_modules
 #: The types that are cast to one another. Float8 is not, since it means nothing without its scales.
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
-#: By member's name, something that changes whenever its type, shape or bits do.
+#: For each member's name, a value that changes whenever its type, shape or bits do.
 Marks = dict[str, Hashable]
 
 
 class Weights:
-    """Of a module as it was at one moment.
+    """A module's `state_dict()` at one moment.
 
     It keeps the tensors' memory alive, so one that is kept would undo the module's offloading.
     """
@@ -40,7 +40,7 @@ class Weights:
         self._live = [member for member in self.members if member.is_live]
 
     def marks(self, members: Collection[Member] | None = None) -> Marks:
-        """Reads those of `members`, or of all, that are live."""
+        """Takes the marks of the live ones among `members`, or among all members."""
         chosen = [at for at, m in enumerate(self._live) if members is None or m in members]
         live = map(self._live.__getitem__, chosen)
         return {

@@ -31,7 +31,7 @@ class Wrapped:
         self._translators = [translator_for(optimizer) for optimizer in optimizers]
         self._optimizers = [weakref.ref(optimizer) for optimizer in optimizers]
         self.is_several = len(optimizers) > 1
-        #: That of the first optimizer, whose kind is the model's.
+        #: The translator of the first optimizer, whose kind is the model's.
         self.first = self._translators[0]
         #: The optimizers' own dicts, so that a scheduler made for any of them steers the server.
         self.groups: list[Group] = optimizers[0].param_groups
@@ -53,7 +53,7 @@ class Wrapped:
         return [optimizer for each in self._optimizers if (optimizer := each()) is not None]
 
     def translators(self) -> dict[torch.Tensor, Translator]:
-        """By parameter."""
+        """The translator for each parameter."""
         return {param: translator for group, translator in self for param in group["params"]}
 
     def share_hooks(self, wrapper: torch.optim.Optimizer) -> None:
@@ -70,7 +70,7 @@ class Wrapped:
                     getattr(wrapper, name)[key] = _for(optimizer, hook) if self.is_several else hook
 
     def add_group(self, group: Group) -> None:
-        """With several: adds `group` to the one that is its "optimizer"."""
+        """Adds `group` to whichever of several optimizers is its "optimizer"."""
         wanted = group.get("optimizer")
         owners = [at for at, each in enumerate(self._optimizers) if each() is wanted]
         if wanted is None or not owners:
@@ -121,7 +121,7 @@ class Wrapped:
         return [{**state_dict, **part} for part in parts]
 
     def join(self, state_dicts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        """The way back."""
+        """Undoes `split`."""
         owners = [self._owner(group) for group in self.groups]
         counts = [owners.count(owner) for owner in range(len(self._optimizers))]
         if [len(each["param_groups"]) for each in state_dicts] != counts:
@@ -155,7 +155,7 @@ class Wrapped:
 
 
 def _for(optimizer: torch.optim.Optimizer, hook: Any) -> Any:
-    """`hook`, shown the optimizer that it was registered on, and so only that one's groups."""
+    """Wraps `hook` so that it is given `optimizer`, on which it was registered."""
     return lambda _, *arguments: hook(optimizer, *arguments)
 
 
