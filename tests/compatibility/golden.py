@@ -32,20 +32,20 @@ def describe_all(client):
     return {model: laps.describe(client, model) for model in MODELS}
 
 
-def _run_lap(client, lap):
+def run_lap(client, lap):
     laps.run(client, lap)
     if lap == CHECKPOINT:
         for model in CHECKPOINTED:
             client.checkpoint(model, "early")
 
 
-def _record_expected():
+def record_expected():
     """What every model holds after each lap."""
     expected = []
     with stepwell.serve() as server:
         client = stepwell.connect(server.address, timeout=PATIENCE)
         for lap in range(LAST + 1):
-            _run_lap(client, lap)
+            run_lap(client, lap)
             expected.append(describe_all(client))
     return expected
 
@@ -56,11 +56,11 @@ def _store(folder, shards, **flags):
     try:
         client = stepwell.connect(cluster.address, timeout=PATIENCE)
         for lap in range(STORED):
-            _run_lap(client, lap)
+            run_lap(client, lap)
         cluster.stop(0)  # The lead takes a snapshot as it stops.
         cluster.start()
         before = {model: client.read(model).global_step for model in MODELS}
-        _run_lap(client, STORED)
+        run_lap(client, STORED)
         models = client.status().models
         assert all(models[model].snapshot_step == before[model] for model in MODELS), models
         # Either would take over 750 KiB if it were logged whole.
@@ -74,7 +74,7 @@ def _store(folder, shards, **flags):
 
 
 def main(name):
-    expected = json.dumps(_record_expected(), indent=2)
+    expected = json.dumps(record_expected(), indent=2)
     with tempfile.TemporaryDirectory() as temporary:
         volumes, backups, others = (Path(temporary) / each for each in ("data", "backup", "other"))
         for shards in SHARDS:

@@ -5,6 +5,7 @@ import pytest
 
 import stepwell
 from tests.arbiters import etcd
+from tests.compatibility import golden
 from tests.python import pushing
 from tests.python.waiting import PATIENCE, eventually, in_background
 from tests.sharding import job
@@ -89,6 +90,22 @@ def test_a_standby_follows_all_that_is_done_to_models(new_copies, shards):
         model.step(workload.gradients(0))
     assert pushing.contents(other, "a", "b") == {"a": old, "b": new}
     assert other.lookup("t", np.arange(9)).ravel().tolist() == [0] * 3 + [1] * 6
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+def test_a_standby_has_every_kind_of_data_from_records_and_from_logs(new_copies, shards):
+    expected, copies = golden.record_expected(), new_copies(shards)
+    for copy in copies.all[:shards]:
+        copy.start()
+    client = copies.connect()
+    golden.run_lap(client, 0)
+
+    for lap in (1, 2):
+        copies.start()  # The standbys have empty disks, so they copy the earlier laps.
+        golden.run_lap(client, lap)
+        for shard in copies.shards:
+            lose_machine(copies, shard)
+        assert golden.describe_all(client) == expected[lap]
 
 
 def test_a_standby_joins_from_nothing_during_training_and_has_the_same_hashes(new_copies):
