@@ -13,7 +13,7 @@ from pathlib import Path
 
 from tests.cluster import Cluster
 from tests.faults.job import ending
-from tests.python.waiting import PATIENCE, eventually
+from tests.python.waiting import PATIENCE
 from tests.soak import kills_worker
 from tests.soak.clients import connect
 from tests.soak.kills_audit import audit
@@ -24,10 +24,15 @@ ALL_JOBS = list(itertools.product(MODES, ("journal", "snapshot"), (1, 3)))
 #: tests/faults has these modes and durabilities only without tables, or not together.
 SHORT_JOBS = [("sync", "journal", 3), ("elastic", "snapshot", 1), ("async", "snapshot", 3)]
 RANKS = range(WORKERS)
+#: In full there are 80 jobs. A round makes 9.9 kills on average, so they make about 10,300.
+REPEATS, ROUNDS, FEWEST_KILLS = 5, 13, 10_000
+#: A server that has just started keeps a killed worker's seat for three seconds. In a job's first
+#: rounds the new worker waits for that. In the rest it takes the seat over, which saves the wait.
+PATIENT_ROUNDS = 2
 
 # A fork of a process that has imported everything starts in a few milliseconds.
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload([kills_worker.__name__])
+_forks.set_forkserver_preload([kills_worker.__name__, "grpc._channel"])
 
 
 class Job:
@@ -44,16 +49,18 @@ class Job:
         self._events, self._bytes_read = [], 0
         self._tally = collections.Counter()  # Of events, by kind and rank.
         self._workers = {}
+        self._generation = None  # As the status last gave it.
 
     def play(self, rounds):
         try:
             self._cluster.start()
-            self._start(RANKS)
+            self._start(RANKS, takeover=False)
             self._await_progress()
-            for _ in range(rounds):
+            self._note_snapshot()
+            for number in range(rounds):
                 shard, rank = [self._dice.choice(self._shards)], [self._dice.choice(RANKS)]
                 for shards, ranks in [([0], []), ([], rank), (shard, rank), (self._shards, RANKS)]:
-                    self._strike(shards, ranks)
+                    self._strike(shards, ranks, takeover=number >= PATIENT_ROUNDS)
             self._finish()
         except Exception as error:
             logs = [server.log()[-2000:] for server in self._cluster.servers if server]
@@ -62,8 +69,8 @@ class Job:
             self._kill(list(self._workers))
             self._cluster.kill()
 
-    def _strike(self, shards, ranks):
-        generation = self._note_snapshot()
+    def _strike(self, shards, ranks, takeover):
+        generation = self._generation
         time.sleep(self._dice.uniform(0, 0.05))  # To land anywhere in a step.
         self._check_alive()
         self._kill(ranks)
@@ -78,11 +85,12 @@ class Job:
                 self._kill_while_starting(command)
             self._cluster.start()
         survivors = list(self._workers)
-        self._start(ranks)
+        self._start(ranks, takeover)
         self._await_progress()
+        self._note_snapshot()
 
         # A follower whose snapshot was of the latest step has lost nothing, and needs no rollback.
-        if self._note_snapshot() == generation:
+        if self._generation == generation:
             assert self._durability == "journal" or 0 not in shards, "a crash went unnoticed"
         else:
             assert shards, "the kill of a worker rolled the job back"
@@ -91,11 +99,11 @@ class Job:
             self.counts.update({"rollbacks": 1, "workers told RolledBack": len(survivors)})
 
     def _note_snapshot(self):
-        """Logs the step that the server says it could return to, and returns the generation."""
+        """Logs the step that the server says it could return to, and notes the generation."""
         status = self._connect().status(MODEL).models[MODEL]
         facts = {"generation": status.generation, "step": status.snapshot_step}
         kills_worker.record(self._log, "snapshot", **facts)
-        return status.generation
+        self._generation = status.generation
 
     def _command_of(self, shard):
         words = Path(f"/proc/{self._cluster.servers[shard].pid}/cmdline").read_text().split("\0")
@@ -122,10 +130,11 @@ class Job:
     def _connect(self):
         return connect(self._cluster.addresses[0])
 
-    def _start(self, ranks):
+    def _start(self, ranks, takeover):
         for rank in ranks:
             job = (self._cluster.address, self._mode, self._seed)
-            arguments = (*job, rank, self._tally["push", rank], self._log, self._stop_file)
+            life = (rank, self._tally["push", rank], takeover)
+            arguments = (*job, *life, self._log, self._stop_file)
             self._workers[rank] = _forks.Process(target=kills_worker.main, args=arguments)
             self._workers[rank].start()
 
@@ -152,14 +161,20 @@ class Job:
     def _await_progress(self):
         """Waits until each worker has had three more pushes applied."""
         self._read_log()
-        goals = {rank: self._tally["applied", rank] + 3 for rank in RANKS}
-
-        def reached():
+        before, deadline = self._tally.copy(), time.monotonic() + PATIENCE
+        made = [0] * WORKERS
+        while min(made) < 3:
+            assert time.monotonic() < deadline, f"the workers made only {made} pushes"
+            time.sleep(0.02)  # `eventually` polls so often that it would cost as much as the steps.
             self._check_alive()
             self._read_log()
-            return all(self._tally["applied", rank] >= goal for rank, goal in goals.items())
-
-        eventually(reached)
+            made = [self._tally["applied", rank] - before["applied", rank] for rank in RANKS]
+            for rank in RANKS:
+                rest_file = kills_worker.rest_file(self._log, rank)
+                if made[rank] >= 3 and min(made) == 0:
+                    rest_file.touch()
+                else:
+                    rest_file.unlink(missing_ok=True)
 
 
 def play(folder, seed, rounds, settings):
@@ -173,10 +188,10 @@ def play(folder, seed, rounds, settings):
 
 
 def run(folder, seed, short):
-    jobs, rounds = (SHORT_JOBS, 1) if short else (ALL_JOBS * 2, 4)
+    jobs, rounds = (SHORT_JOBS, 1) if short else (ALL_JOBS * REPEATS, ROUNDS)
     counts = collections.Counter(jobs=len(jobs))
     # Side by side, since a job mostly waits for restarts.
-    with ProcessPoolExecutor(3, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(3 if short else 6, multiprocessing.get_context("spawn")) as pool:
         plays = [
             pool.submit(play, folder / str(number), 1000 * seed + number, rounds, settings)
             for number, settings in enumerate(jobs)
@@ -187,5 +202,5 @@ def run(folder, seed, short):
         finally:
             pool.shutdown(cancel_futures=True)
     kills = sum(count for what, count in counts.items() if what.startswith("kills"))
-    assert short or kills >= 1000
+    assert short or kills >= FEWEST_KILLS, f"only {kills} kills"
     return {"kills": kills, **dict(sorted(counts.items()))}

@@ -4,9 +4,9 @@ import itertools
 import json
 import random
 import time
-import zlib
 
 import numpy as np
+import xxhash
 
 import stepwell
 from tests.faults import ledger_worker
@@ -33,10 +33,10 @@ def parse(line):
 
 
 def digest(params):
-    return zlib.crc32(params["narrow"]) ^ zlib.crc32(params["wide"])
+    return xxhash.xxh3_64_intdigest(params["narrow"]) ^ xxhash.xxh3_64_intdigest(params["wide"])
 
 
-def take_seat(client, workload, mode, rank):
+def take_seat(client, workload, mode, rank, takeover=False):
     return client.open(
         MODEL,
         workload.params() | {"ledger": np.zeros(PUSHES, "f")},
@@ -45,10 +45,23 @@ def take_seat(client, workload, mode, rank):
         tables=workload.tables(),
         mode=MODES[mode],
         worker=rank,
+        takeover=takeover,
     )
 
 
-def main(address, mode, seed, rank, pushes_made, log, stop_file):
+def rest_file(log, rank):
+    """While it exists the worker seldom pushes, since the job is only waiting for another."""
+    return log.with_name(f"rest-{rank}")
+
+
+def _rest(file):
+    for _ in range(15):
+        if not file.exists():
+            return
+        time.sleep(0.01)
+
+
+def main(address, mode, seed, rank, pushes_made, takeover, log, stop_file):
     transport = "tcp" if rank % 2 else "auto"
     client = connect(address, transport=transport)
     workload, dice = Workload(seed), random.Random(f"{seed} {rank} {pushes_made}")
@@ -61,6 +74,7 @@ def main(address, mode, seed, rank, pushes_made, log, stop_file):
 
         say("opened", cursor=int(model.cursor or -1))
         while not stop_file.exists():
+            _rest(rest_file(log, rank))
             time.sleep(dice.choice([0, 0, 0, 0.03]))  # So that some pushes are late.
             push, entry = next(pushes), np.zeros(PUSHES, "f")
             entry[push] = -AMOUNT
@@ -75,7 +89,7 @@ def main(address, mode, seed, rank, pushes_made, log, stop_file):
 
     while True:
         try:
-            with take_seat(client, workload, mode, rank) as model:
+            with take_seat(client, workload, mode, rank, takeover) as model:
                 work(model)
             return
         except stepwell.RolledBack:  # noqa: PERF203

@@ -45,8 +45,9 @@ def ramp(size):
 
 def many_workers(server, short):
     """A round's pushes are several times the memory for tensors."""
-    workers, steps = (128, 2) if short else (256, 3)
-    crowd.train(server.address, workers, steps, ramp(MIB // 2), TIMEOUT)
+    workers, steps = (128, 2) if short else (1024, 3)
+    # One call carries all of a worker's steps.
+    crowd.train(server.address, workers, steps, ramp(MIB // 2), steps * TIMEOUT)
     return {"workers": workers, "steps": steps}
 
 
@@ -133,7 +134,7 @@ def replay_in_a_cluster(server, short):
 
 #: Each with its --memory-limit, in MiB.
 CASES = {
-    many_workers: 128,
+    many_workers: 512,  # The 0.5 MiB that docs/configuration.md counts for each stream.
     stalled_readers: 128,
     many_tensors: 128,
     many_models: 128,
@@ -141,13 +142,12 @@ CASES = {
     replay_in_a_cluster: 448,
 }
 #: Other tests are like many_models and huge_tensor.
-SHORT_CASES = (many_workers, stalled_readers, many_tensors)
+SHORT_CASES = {many_workers: 128, stalled_readers: 128, many_tensors: 128}
 
 
 def run(folder, seed, short):
     counts, over_limit = {}, []
-    for case in SHORT_CASES if short else CASES:
-        limit = CASES[case]
+    for case, limit in (SHORT_CASES if short else CASES).items():
         server = Limited(
             folder / case.__name__, limit * MIB, 2 if case is replay_in_a_cluster else 1
         )
