@@ -18,6 +18,17 @@ std::string DescribePart(const v1::PublishRequest& request) {
       request.version() == 0 ? "the next version" : absl::StrCat("version ", request.version()));
 }
 
+// Shares of different models would add up to neither of them.
+absl::Status CheckSameLayout(std::span<const VersionPart> parts) {
+  for (const VersionPart& part : parts) {
+    if (part.request->layout() == parts.front().request->layout()) continue;
+    return InvalidArgument("parts 0 and ", part.request->part(),
+                           " are of models whose tensors differ in name, type or shape, so no "
+                           "version was made; give every rank the same module and dtype");
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<uint64_t> Gathering::Join(VersionPart part, Waiter& waiter, Find find,
@@ -29,7 +40,10 @@ absl::StatusOr<uint64_t> Gathering::Join(VersionPart part, Waiter& waiter, Find 
     if (earlier) return *earlier;
     DropAbandoned();
     ASSIGN_OR_RETURN(const std::vector<VersionPart> all, Enter(member));
-    if (!all.empty()) AnswerAll(commit(all));
+    if (!all.empty()) {
+      const absl::Status same = CheckSameLayout(all);
+      AnswerAll(same.ok() ? commit(all) : same);
+    }
   }
   const absl::Status waited = Await(member);
   // A commit may be using the part's values, which are the caller's.

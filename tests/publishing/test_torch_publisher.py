@@ -100,19 +100,20 @@ def test_ranks_publish_one_version_together(publisher, server, name, ranks):
 
 
 @pytest.mark.parametrize(
-    ("other", "options", "problem"),
-    [
-        (nn.ModuleDict({"stage": mlp()}), {}, "missing"),
-        (mlp(), {"dtype": torch.bfloat16}, "as .*BF16"),
-    ],
+    ("other", "options"),
+    [(nn.ModuleDict({"stage": mlp()}), {}), (mlp(), {"dtype": torch.bfloat16})],
     ids=["module", "dtype"],
 )
-def test_ranks_that_differ_are_told_each_time(publisher, other, options, problem):
-    ranks = [publisher(mlp(), part=(0, 2)), publisher(other, part=(1, 2), **options)]
-    for _ in range(2):
-        for call in [in_background(each.publish) for each in ranks]:
-            with pytest.raises(stepwell.InvalidArgument, match=f"{problem}.*the same module"):
-                call.result(PATIENCE)
+def test_ranks_that_differ_are_all_told_and_make_no_version(publisher, other, options):
+    def publish_with(second):
+        return [in_background(each.publish) for each in (first, second)]
+
+    first = publisher(mlp(), part=(0, 2))
+    for call in publish_with(publisher(other, part=(1, 2), **options)):
+        with pytest.raises(stepwell.InvalidArgument, match="the same module and dtype"):
+            call.result(PATIENCE)
+    calls = publish_with(publisher(mlp(), part=(1, 2)))
+    assert [call.result(PATIENCE) for call in calls] == [1, 1]
 
 
 def test_attach_points_to_subscriber(publisher, server, name):

@@ -13,11 +13,10 @@ from stepwell._arrays import Array
 from stepwell._call import Call, Wait
 from stepwell._connection import Connection
 from stepwell._deltas import SPAN_BYTES, UNSIGNED, encode_delta
-from stepwell._errors import InvalidArgument, NotFound
+from stepwell._errors import InvalidArgument
 from stepwell._frames import FRAME_BYTES, with_data
 from stepwell._link import Link
 from stepwell._published_types import BITS_CODES, width_of
-from stepwell._pulling import pull_header
 from stepwell._random_ids import random_id
 from stepwell.v1 import service_pb2, tensor_pb2
 
@@ -74,13 +73,16 @@ class Publication:
         # A call takes the copy out and puts it back on success, so that a failure drops it.
         self._kept: collections.deque[list[_Copy]] = collections.deque(maxlen=1)
 
-    def publish(self, tensors: Iterable[Offered], version: int | None = None) -> int:
+    def publish(
+        self, tensors: Iterable[Offered], version: int | None = None, layout: int = 0
+    ) -> int:
         """Makes `tensors` this part of the next version, or of `version`, and returns its number.
 
         Each tensor's `bits` is called exactly once, in order, on this thread, before anything is
         sent. The call then waits until every part has come and the version is durable. It rides out
         restarts and failovers, and counts once. After `Timeout` or Ctrl-C the version may or may
-        not have been made. After any failure the next call sends everything whole.
+        not have been made. After any failure the next call sends everything whole. The server
+        makes no version unless every part has the same `layout`.
         """
         wait = self._connection.start_wait()
         request = service_pb2.PublishRequest(
@@ -89,6 +91,7 @@ class Publication:
             part=self._part,
             parts=self._parts,
             version=0 if version is None else whole_number("version", version, range(1, 2**63)),
+            layout=layout,
         )
         offered = list(tensors)
         specs = list(map(_describe, offered))
@@ -106,16 +109,6 @@ class Publication:
                 deltas = {}
         self._kept.append(copies)
         return made
-
-    def tensors_of(self, version: int) -> Sequence[tensor_pb2.Tensor] | None:
-        """The tensors of all the parts of `version`, or None if the model has moved on."""
-        request = service_pb2.PullRequest(model=self._name, list_only=True)
-        try:
-            header = pull_header(self._connection, request, self._connection.start_wait())
-        except NotFound:
-            return None
-        present = [spec for spec in header.tensors if not spec.removed]
-        return present if header.version.step == version else None
 
     def _copy(
         self, offered: Sequence[Offered], specs: Sequence[tensor_pb2.Tensor]

@@ -1,10 +1,12 @@
 """`Publisher`: makes a module's `state_dict()` the next version of a published model."""
 
 import dataclasses
+import json
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
+import xxhash
 from torch import nn
 
 import stepwell
@@ -15,9 +17,6 @@ from stepwell.torch._codec import is_plain_tensor
 from stepwell.torch._host import TYPE_CODES, as_bytes
 from stepwell.torch._survey import Member, place_of
 from stepwell.torch._weights import FLOATS, Weights
-
-#: By each name, a tensor's type and shape. None for what is derived, whose size may vary by rank.
-_Forms = dict[str, tuple[str, tuple[int, ...]] | None]
 
 
 class Publisher:
@@ -53,48 +52,32 @@ class Publisher:
         self._rank, self._ranks = checked_part(part)
         connection = stepwell.connect(address, **options)._connection
         self._publication = Publication(connection, name, part)
-        # The module's forms when a version was last checked against them.
-        self._agreed: _Forms | None = None
 
     def publish(self, version: int | None = None) -> int:
         """Publishes the module as it is now, and returns the version once that is durable.
 
         `version` must be above any that the model has had. Default: the next. With `part`, this
-        waits for every rank, and raises `InvalidArgument` if their shares have not added up to this
-        rank's module. Nothing may change the module meanwhile.
+        waits for every rank, and raises `InvalidArgument` if their modules or their `dtype` differ.
+        Nothing may change the module meanwhile.
         """
         members = _merge_tied(Weights(self._module).members)
         # The size of what is derived, such as extra state, may differ from rank to rank.
         sizes = [m.value.numel() * self._type_of(m).itemsize if m.is_live else 0 for m in members]
         ranks = share_out(sizes, self._ranks)
         own = [member for member, rank in zip(members, ranks, strict=True) if rank == self._rank]
-        made = self._publication.publish(map(self._offer, own), version)
-        if self._ranks > 1:
-            self._check_shares(members, made)
-        return made
+        layout = self._hash_layout(members) if self._ranks > 1 else 0
+        return self._publication.publish(map(self._offer, own), version, layout)
 
     def __repr__(self) -> str:
         return f"<stepwell.torch.Publisher {self._name!r}>"
 
-    def _check_shares(self, members: Sequence[Member], version: int) -> None:
-        """Raises unless the ranks' shares add up to this module, which the server cannot check."""
-        forms: _Forms = {
-            name: (TYPE_CODES[self._type_of(m)], tuple(m.value.shape)) if m.is_live else None
+    def _hash_layout(self, members: Sequence[Member]) -> int:
+        """Hashes all that decides how the tensors are shared out, and what the version holds."""
+        forms = [
+            (list(m.names), (str(self._type_of(m)), list(m.value.shape)) if m.is_live else None)
             for m in members
-            for name in m.names
-        }
-        if forms == self._agreed or (specs := self._publication.tensors_of(version)) is None:
-            return
-        stored = {n: (s.file_dtype, tuple(s.shape)) for s in specs for n in (s.name, *s.aliases)}
-        for name, form in forms.items():
-            if name not in stored or form not in (None, stored[name]):
-                problem = f"as {stored[name]}, not {form}" if name in stored else "missing"
-                raise stepwell.InvalidArgument(
-                    f'version {version} of model "{self._name}" was made with {name!r} {problem}; '
-                    "give every rank the same module and dtype=, or give each rank's own tensors "
-                    "to client.publish(part=)"
-                )
-        self._agreed = forms
+        ]
+        return xxhash.xxh3_64_intdigest(json.dumps(forms))
 
     def _type_of(self, member: Member) -> torch.dtype:
         own: torch.dtype = member.value.dtype

@@ -541,8 +541,9 @@ class Outcome(_message.Message):
     def __init__(self, step: _Optional[int] = ..., applied: bool = ..., contributors: _Optional[_Iterable[str]] = ..., staleness: _Optional[int] = ..., grad_norm: _Optional[float] = ..., scalars: _Optional[_Mapping[str, float]] = ..., lr_scale: _Optional[float] = ..., vetoed: bool = ..., same_contributors: bool = ...) -> None: ...
 
 class PublishRequest(_message.Message):
-    __slots__ = ["data", "model", "part", "parts", "request_id", "slices", "tensors", "version"]
+    __slots__ = ["data", "layout", "model", "part", "parts", "request_id", "slices", "tensors", "version"]
     DATA_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     PARTS_FIELD_NUMBER: _ClassVar[int]
     PART_FIELD_NUMBER: _ClassVar[int]
@@ -551,6 +552,7 @@ class PublishRequest(_message.Message):
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     data: bytes
+    layout: int
     model: str
     part: int
     parts: int
@@ -558,7 +560,7 @@ class PublishRequest(_message.Message):
     slices: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Slice]
     tensors: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Tensor]
     version: int
-    def __init__(self, model: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., request_id: _Optional[int] = ..., part: _Optional[int] = ..., parts: _Optional[int] = ..., version: _Optional[int] = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, model: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[_tensor_pb2.Tensor, _Mapping]]] = ..., request_id: _Optional[int] = ..., part: _Optional[int] = ..., parts: _Optional[int] = ..., version: _Optional[int] = ..., layout: _Optional[int] = ..., slices: _Optional[_Iterable[_Union[_tensor_pb2.Slice, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class PublishResponse(_message.Message):
     __slots__ = ["version", "waiting"]
