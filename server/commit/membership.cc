@@ -138,6 +138,7 @@ v1::GetStatusResponse GatherStatus(v1::GetStatusResponse own, const v1::GetStatu
       FillInShard(greeting->status(), shard);
     } else {
       shard.set_problem(std::string(sound.message()));
+      shard.clear_replication();  // What the lead last heard may no longer hold.
     }
     if (shard.problem().empty()) continue;
     for (v1::ModelStatus& model : *status.mutable_models()) {
