@@ -81,7 +81,8 @@ absl::Status Change::PrepareStep(DensePartition& dense, Workspace& workspace) {
   dense_chunks_ += set_chunks;
   // The model has memory reserved for one gradient, which is the size of its values. A step that
   // also sets values may hold more. The excess is overhead, which is never refused, because a
-  // replay must not fail under the limit that the run had.
+  // replay must not fail under the limit that the run had. On the lead, the pushes count the same
+  // bytes until the step ends, which errs on the safe side.
   if (set_chunks > 0) {
     const uint64_t held = SizeOfChunks(chunks().first(dense_chunks_));
     set_values_.emplace(workspace.budget, held - std::min(held, dense.value_bytes()));
