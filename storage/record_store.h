@@ -53,6 +53,8 @@ class HeldRecord {
   virtual const stored::RecordFiles& files() const = 0;
   // Fills `out` from the file at that place in the list.
   virtual absl::Status Read(int file, uint64_t offset, std::span<std::byte> out) = 0;
+  // Reads all of that file, and checks it. DataLoss if it is damaged.
+  virtual absl::Status Verify(int file) = 0;
 };
 
 // A record that is being made from the files of one on another server. Destroying it before Commit

@@ -21,25 +21,30 @@ BackupDraft::BackupDraft(Archive& archive, const BackupName& name, stored::Backu
   }
 }
 
-absl::Status BackupDraft::Add(uint64_t id, const HeldModel& model) {
+absl::Status BackupDraft::Add(uint64_t id, HeldModel& model) {
   stored::BackupManifest::Model added;
   added.set_id(id);
   *added.mutable_entry() = model.entry;
   added.mutable_entry()->clear_unlogged();  // This flag changes even when the model does not.
   added.set_step(model.step);
-  *added.mutable_checkpoints() = {model.checkpoints.begin(), model.checkpoints.end()};
   for (size_t left = model.records.size(); left > 0; --left) added.add_shards();
 
   // The lead's files go last, because only the lead holds its files without a time limit.
   for (size_t shard = model.records.size(); shard-- > 0;) {
-    for (const std::unique_ptr<storage::HeldRecord>& held : model.records[shard]) {
+    for (std::unique_ptr<storage::HeldRecord>& held : std::exchange(model.records[shard], {})) {
+      const absl::Status sound = VerifyNewFiles(*held);
+      if (absl::IsDataLoss(sound)) continue;
+      RETURN_IF_ERROR(sound);
       auto& record = *added.mutable_shards(static_cast<int>(shard))->add_records();
       record.set_key(held->files().key());
       for (int index = 0; index < held->files().files_size(); ++index) {
         ASSIGN_OR_RETURN(*record.add_files(), Upload(*held, index));
       }
+      model.records[shard].push_back(std::move(held));
     }
   }
+  RETURN_IF_ERROR(LeaveOutIncomplete(model));
+  *added.mutable_checkpoints() = {model.checkpoints.begin(), model.checkpoints.end()};
   *manifest_.add_models() = std::move(added);
   for (const std::string& checkpoint : model.damaged_checkpoints) {
     NoteProblem(absl::StrCat("it lacks the damaged checkpoint ", Quoted(checkpoint), " of model ",
@@ -48,11 +53,23 @@ absl::Status BackupDraft::Add(uint64_t id, const HeldModel& model) {
   return absl::OkStatus();
 }
 
+bool BackupDraft::HasObjectFor(const stored::RecordFiles::File& file) const {
+  const auto found = stored_.find(file.id());
+  return found != stored_.end() && found->second.file().bytes() == file.bytes();
+}
+
+// Were a damaged file uploaded, retention would in time remove every backup that can be restored.
+absl::Status BackupDraft::VerifyNewFiles(storage::HeldRecord& record) const {
+  for (int index = 0; index < record.files().files_size(); ++index) {
+    if (!HasObjectFor(record.files().files(index))) RETURN_IF_ERROR(record.Verify(index));
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<Archive::File> BackupDraft::Upload(storage::HeldRecord& record, int index) {
   const stored::RecordFiles::File& source = record.files().files(index);
-  Archive::File file;
-  if (const auto found = stored_.find(source.id()); found != stored_.end()) file = found->second;
-  const bool reusable = file.has_file() && file.file().bytes() == source.bytes();
+  const bool reusable = HasObjectFor(source);
+  Archive::File file = reusable ? stored_.at(source.id()) : Archive::File();
   *file.mutable_file() = source;  // Another record may have it under another name.
   if (reusable) return file;
 

@@ -18,9 +18,10 @@ class BackupDraft {
   BackupDraft(Archive& archive, const BackupName& name, stored::BackupManifest previous,
               const ObjectStore::Listing& objects);
 
-  // Uploads those of the model's files that the series lacks. After a failure the backup does not
+  // Checks and uploads those of the model's files that the series lacks, and leaves out any
+  // checkpoint that is damaged. DataLoss if the snapshot is. After a failure the backup does not
   // have the model. A failure of the store goes through BlameStore.
-  absl::Status Add(uint64_t id, const HeldModel& model);
+  absl::Status Add(uint64_t id, HeldModel& model);
   // Keeps a damaged model as the previous backup has it, if it does, and notes the problem.
   void CarryOver(uint64_t id, const std::string& name, const absl::Status& why);
 
@@ -35,6 +36,8 @@ class BackupDraft {
   void Discard();
 
  private:
+  bool HasObjectFor(const stored::RecordFiles::File& file) const;
+  absl::Status VerifyNewFiles(storage::HeldRecord& record) const;
   absl::StatusOr<Archive::File> Upload(storage::HeldRecord& record, int index);
   void NoteProblem(const std::string& problem);
 

@@ -39,7 +39,7 @@ absl::Status AddModels(Catalog& catalog, BackupDraft& draft, const absl::Notific
   absl::Status damage;
   for (const std::shared_ptr<Model>& model : catalog.Models()) {
     if (stopped.HasBeenNotified()) return BackupsStopped();
-    const absl::StatusOr<HeldModel> held = model->Hold();
+    absl::StatusOr<HeldModel> held = model->Hold();
     if (absl::IsUnavailable(held.status()) && !model->deleted() &&
         model->Status().problem().empty()) {
       return Annotate(held.status(), "model ", Quoted(model->name()));

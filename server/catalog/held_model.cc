@@ -31,20 +31,13 @@ class RemoteHold {
     return cluster_.SendToAll(request);
   }
 
-  absl::Status Read(size_t follower, peer::Request::ReadFile part, std::span<std::byte> out) {
+  // The other followers get an empty request, which renews their holds.
+  absl::StatusOr<peer::Response> Ask(size_t follower, const peer::Request::ReadFile& part) {
     std::vector requests(cluster_.followers(), about_);
     for (peer::Request& request : requests) request.mutable_read_file();
-    while (!out.empty()) {
-      part.set_bytes(std::min<size_t>(out.size(), kMostFilePartBytes));
-      *requests[follower].mutable_read_file() = part;
-      ASSIGN_OR_RETURN(const Cluster::Responses read, cluster_.Send(requests));
-      const std::string& bytes = read.by_follower[follower].file_part();
-      if (bytes.size() != part.bytes()) return Unavailable("a follower sent too little of a file");
-      std::memcpy(out.data(), bytes.data(), bytes.size());
-      out = out.subspan(bytes.size());
-      part.set_offset(part.offset() + bytes.size());
-    }
-    return absl::OkStatus();
+    *requests[follower].mutable_read_file() = part;
+    ASSIGN_OR_RETURN(Cluster::Responses responses, cluster_.Send(std::move(requests)));
+    return std::move(responses.by_follower[follower]);
   }
 
  private:
@@ -61,14 +54,32 @@ class RemoteRecord final : public storage::HeldRecord {
   const stored::RecordFiles& files() const override { return files_; }
 
   absl::Status Read(int file, uint64_t offset, std::span<std::byte> out) override {
-    peer::Request::ReadFile part;
-    part.set_record(record_);
-    part.set_file(file);
-    part.set_offset(offset);
-    return hold_->Read(follower_, part, out);
+    peer::Request::ReadFile part = About(file);
+    for (size_t done = 0; done < out.size(); done += part.bytes()) {
+      part.set_offset(offset + done);
+      part.set_bytes(std::min<size_t>(out.size() - done, kMostFilePartBytes));
+      ASSIGN_OR_RETURN(const peer::Response read, hold_->Ask(follower_, part));
+      const std::string& bytes = read.file_part();
+      if (bytes.size() != part.bytes()) return Unavailable("a follower sent too little of a file");
+      std::memcpy(&out[done], bytes.data(), bytes.size());
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Verify(int file) override {
+    peer::Request::ReadFile whole = About(file);
+    whole.set_verify(true);
+    return hold_->Ask(follower_, whole).status();
   }
 
  private:
+  peer::Request::ReadFile About(int file) const {
+    peer::Request::ReadFile part;
+    part.set_record(record_);
+    part.set_file(file);
+    return part;
+  }
+
   const std::shared_ptr<RemoteHold> hold_;
   const size_t follower_;
   const uint64_t record_;
@@ -100,14 +111,19 @@ absl::Status HoldOnFollowers(const std::shared_ptr<RemoteHold>& hold,
   return absl::OkStatus();
 }
 
-bool IsHeldEverywhere(const HeldModel& held, const stored::RecordNumbers& numbers) {
+// Whether every shard's part of that state is held, and every blob that it refers to.
+bool IsWhole(const HeldModel& held, const stored::RecordNumbers& numbers) {
+  const auto is_held = [&](size_t shard, const std::string& key) {
+    return std::ranges::any_of(held.records[shard],
+                               [&](const auto& record) { return record->files().key() == key; });
+  };
   for (size_t shard = 0; shard < held.records.size(); ++shard) {
-    const std::string key =
-        ModelFolder::StateKey(shard == 0 ? numbers.lead() : numbers.followers());
-    const auto has_key = [&](const auto& record) { return record->files().key() == key; };
-    if (std::ranges::none_of(held.records[shard], has_key)) return false;
+    const uint64_t number = shard == 0 ? numbers.lead() : numbers.followers();
+    if (!is_held(shard, ModelFolder::StateKey(number))) return false;
   }
-  return true;
+  const auto blobs = held.blobs.find(numbers.lead());
+  return blobs == held.blobs.end() ||
+         std::ranges::all_of(blobs->second, [&](const auto& key) { return is_held(0, key); });
 }
 
 }  // namespace
@@ -118,43 +134,49 @@ absl::StatusOr<HeldModel> HoldModel(Cluster& cluster, const std::shared_ptr<Mode
   Context& context = cluster.context();
   ASSIGN_OR_RETURN(const stored::Manifest snapshot,
                    DescribeRecord(context, *folder, entry.snapshot().lead()));
-  HeldModel held{.entry = entry, .step = snapshot.model().rounds().step()};
+  HeldModel held{.entry = entry,
+                 .step = snapshot.model().rounds().step(),
+                 .checkpoints = std::move(checkpoints)};
   held.records.resize(context.options.shards());
 
-  std::set<std::string> blobs;
-  ListBlobs(snapshot.model(), blobs);
-  std::set<std::string> states = {ModelFolder::StateKey(entry.snapshot().lead())};
-  std::set<uint64_t> remote = {entry.snapshot().followers()};
-  std::set<std::string> older_blobs;
-  for (const stored::CheckpointEntry& each : checkpoints) {
+  std::set<std::string> local;
+  std::set<uint64_t> remote;
+  const auto want = [&](const stored::RecordNumbers& numbers, const stored::Manifest& manifest) {
+    std::set<std::string>& blobs = held.blobs[numbers.lead()];
+    ListBlobs(manifest.model(), blobs);
+    local.insert(blobs.begin(), blobs.end());
+    local.insert(ModelFolder::StateKey(numbers.lead()));
+    remote.insert(numbers.followers());
+  };
+  want(entry.snapshot(), snapshot);
+  for (const stored::CheckpointEntry& each : held.checkpoints) {
     const auto manifest = DescribeRecord(context, *folder, each.record().lead());
     if (absl::IsDataLoss(manifest.status())) continue;
     RETURN_IF_ERROR(manifest.status());
-    ListBlobs(manifest->model(), older_blobs);
-    states.insert(ModelFolder::StateKey(each.record().lead()));
-    remote.insert(each.record().followers());
+    want(each.record(), *manifest);
   }
-  std::erase_if(older_blobs, [&](const std::string& key) { return blobs.contains(key); });
 
-  RETURN_IF_ERROR(HoldHere(*folder, blobs, held));
-  const bool has_blobs = held.records.front().size() == blobs.size();
-  RETURN_IF_ERROR(HoldHere(*folder, older_blobs, held));
-  RETURN_IF_ERROR(HoldHere(*folder, states, held));
+  RETURN_IF_ERROR(HoldHere(*folder, local, held));
   if (cluster.followers() > 0) {
     RETURN_IF_ERROR(HoldOnFollowers(
         std::make_shared<RemoteHold>(cluster, folder->id(), entry.name()), remote, held));
   }
-  if (!has_blobs || !IsHeldEverywhere(held, entry.snapshot())) {
+  RETURN_IF_ERROR(LeaveOutIncomplete(held));
+  return held;
+}
+
+absl::Status LeaveOutIncomplete(HeldModel& held) {
+  if (!IsWhole(held, held.entry.snapshot())) {
     return StateLost("a file of its snapshot is missing or damaged");
   }
-  for (stored::CheckpointEntry& each : checkpoints) {
-    if (IsHeldEverywhere(held, each.record())) {
+  for (stored::CheckpointEntry& each : std::exchange(held.checkpoints, {})) {
+    if (IsWhole(held, each.record())) {
       held.checkpoints.push_back(std::move(each));
     } else {
       held.damaged_checkpoints.push_back(each.checkpoint().name());
     }
   }
-  return held;
+  return absl::OkStatus();
 }
 
 }  // namespace stepwell::server

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -20,6 +22,8 @@ struct HeldModel {
   // By shard: the snapshot, the checkpoints' records, and on the lead the blobs. A follower's are
   // read through the lead, and it lets them go if none has been read for ten minutes.
   std::vector<std::vector<std::unique_ptr<storage::HeldRecord>>> records;
+  // The keys of the blobs that each of the lead's records refers to, by the record's number.
+  std::map<uint64_t, std::set<std::string>> blobs;
   // Checkpoints that are left out, since they are damaged.
   std::vector<std::string> damaged_checkpoints;
 };
@@ -30,5 +34,9 @@ absl::StatusOr<HeldModel> HoldModel(Cluster& cluster,
                                     const std::shared_ptr<storage::ModelFolder>& folder,
                                     const stored::CatalogEntry& entry,
                                     std::vector<stored::CheckpointEntry> checkpoints);
+
+// Marks as damaged each checkpoint that needs a record which is not held. DataLoss if the snapshot
+// needs one.
+absl::Status LeaveOutIncomplete(HeldModel& held);
 
 }  // namespace stepwell::server

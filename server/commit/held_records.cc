@@ -41,7 +41,7 @@ absl::Status HeldRecords::Hold(const peer::Request::Hold& hold, peer::Response& 
 absl::Status HeldRecords::ReadFile(const peer::Request::ReadFile& part, peer::Response& response) {
   const Turnstile::Turn turn(turnstile_);
   used_at_ = absl::Now();
-  if (part.bytes() == 0) return absl::OkStatus();
+  if (part.bytes() == 0 && !part.verify()) return absl::OkStatus();
   const auto held = records_.find(part.record());
   if (held == records_.end()) return Unavailable("the record that was held for a backup is gone");
   if (std::cmp_greater_equal(part.file(), held->second->files().files_size()) ||
@@ -49,6 +49,7 @@ absl::Status HeldRecords::ReadFile(const peer::Request::ReadFile& part, peer::Re
     return InvalidArgument(
         "the request is for a file that the record lacks, or for too many bytes");
   }
+  if (part.verify()) return held->second->Verify(static_cast<int>(part.file()));
   std::string& bytes = *response.mutable_file_part();
   bytes.resize(part.bytes());
   return held->second->Read(static_cast<int>(part.file()), part.offset(),

@@ -1,5 +1,7 @@
 #include "storage/rocksdb/record_files.h"
 
+#include <rocksdb/sst_file_reader.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -22,6 +24,16 @@ class LinkedRecord final : public HeldRecord {
 
   absl::Status Read(int file, uint64_t offset, std::span<std::byte> out) override {
     return disk_.Read(*links_ / files_.files(file).name(), offset, out);
+  }
+
+  absl::Status Verify(int file) override {
+    // The last is the contents file, which was checked in order to list the others.
+    if (file == files_.files_size() - 1) return absl::OkStatus();
+    rocksdb::Options options;
+    options.env = &disk_.env;
+    rocksdb::SstFileReader table(options);
+    RETURN_IF_ERROR(FromRocks(table.Open(*links_ / files_.files(file).name())));
+    return FromRocks(table.VerifyChecksum());
   }
 
  private:

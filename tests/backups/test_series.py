@@ -7,7 +7,13 @@ import pytest
 
 import stepwell
 from tests.backups.servers import count, flip_a_bit, refusal, restored_steps, serving
-from tests.python.waiting import eventually
+from tests.python.waiting import PATIENCE, eventually
+
+
+def rot_newest_table_file(data_dir):
+    """Of those that are large enough for the damage to fall among their values."""
+    files = [f for f in data_dir.glob("models/*/records/*/*") if f.stat().st_size > 100_000]
+    flip_a_bit(max(files, key=lambda file: file.stat().st_mtime_ns))
 
 
 def names(client):
@@ -139,6 +145,39 @@ def test_a_quarantined_model_is_carried_over(folder, tmp_path):
         assert 'model "old" only as an earlier backup did' in backup.problem
         assert 'lacks model "new"' in backup.problem
     assert restored_steps(folder) == {"old": 1, "sound": 3}
+
+
+@pytest.mark.parametrize(("shards", "device"), [(1, "cpu"), (1, "disk"), (2, "cpu")])
+def test_a_file_that_rots_does_not_displace_a_sound_backup(new_cluster, folder, shards, device):
+    flags = {"backup_to": folder, "backup_every": "0s", "keep_backups": 1}
+    cluster = new_cluster(shards, **flags).start()
+    client = stepwell.connect(cluster.address, timeout=PATIENCE)
+    tables = {"t": stepwell.Table(64, device=device)}
+    model = client.open("m", tables=tables, optimizer=stepwell.SGD(lr=1))
+    ids = np.arange(4000)
+    sound = np.ones((len(ids), 64), "f")
+    model.load_rows("t", ids, sound)
+    assert not client.backup().problem
+    model.load_rows("t", ids, np.random.default_rng(1).random(sound.shape, "f"))
+    client.checkpoint("m", "rotten")
+    rot_newest_table_file(cluster.data_dirs[-1])
+    assert 'model "m" only as an earlier backup did' in client.backup().problem
+
+    cluster.kill()
+    restored = new_cluster(shards, restore_from=folder).start()
+    reader = stepwell.connect(restored.address, timeout=PATIENCE).read("m")
+    np.testing.assert_array_equal(reader.lookup("t", ids), sound)
+
+
+def test_a_checkpoint_that_rots_is_left_out(folder, tmp_path):
+    data = tmp_path / "data"
+    with serving(data, backup_to=folder) as client:
+        count(client, 1, size=100_000)
+        client.checkpoint("m", "rotten")
+        rot_newest_table_file(data)
+        count(client, 2, size=100_000)
+        assert 'lacks the damaged checkpoint "rotten"' in client.backup().problem
+    assert restored_steps(folder) == {"m": 2}
 
 
 def test_no_backup_is_taken_without_a_shard(new_cluster, folder):

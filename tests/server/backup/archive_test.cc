@@ -116,6 +116,7 @@ class UnreachableRecord final : public storage::HeldRecord {
   absl::Status Read(int /*file*/, uint64_t /*offset*/, std::span<std::byte> /*out*/) override {
     return absl::UnavailableError("shard 1 is down");
   }
+  absl::Status Verify(int /*file*/) override { return absl::OkStatus(); }
 
  private:
   stored::RecordFiles files_;
