@@ -173,6 +173,8 @@ class DiLoCo(Wrapper):
                 if not self._resume.is_starting:
                     self._put_back()
                 return evaluate_once()
+        else:
+            self._resume.passes.note_step()
         self._resume.go_on()
         loss = self._inner.step(closure)
         self._fragments.note_step(weight)

@@ -26,11 +26,12 @@ from stepwell.torch._draws import Draws
 from stepwell.torch._loop_state import LoopState, Unpushed
 from stepwell.torch._neighbours import Roll
 from stepwell.torch._parcel import Parcel
+from stepwell.torch._passes import Passes
 from stepwell.torch._prologue import Prologue
 from stepwell.torch._record import CURSOR, Draft, Record
 from stepwell.torch._saved import Saved
 from stepwell.torch._seat import Seat
-from stepwell.torch._tracking import check_trackable
+from stepwell.torch._tracking import check_trackable, may_hold_a_count
 
 _loops: "Roll[Resume]" = Roll()
 
@@ -70,10 +71,26 @@ class Resume:
         #: Whether the script has yet to call `step()` for real.
         self.is_starting = True
         self.every_step: bool | None = None  #: As given to `track`.
-        #: Whether even a loop that has closed repeats its last step, when it is started again.
-        self.always_repeats = False
+        self._always_repeats = False
+        self.passes = Passes()
+        if isinstance(seat.model.mode, stepwell.Sync):
+            self.passes.start()
         self._repeats_left: int | None = None  # None until `_plan` has worked it out.
         self._repeats_done = 0
+
+    @property
+    def always_repeats(self) -> bool:
+        """Whether even a loop that has closed repeats its last step, when it is started again.
+
+        An adapter sets it, and then also finds the place in the data.
+        """
+        return self._always_repeats
+
+    @always_repeats.setter
+    def always_repeats(self, value: bool) -> None:
+        self._always_repeats = value
+        if value:
+            self.passes.stop()
 
     # Before the first step.
 
@@ -108,6 +125,7 @@ class Resume:
 
     def repeats(self, optimizer: object, scaled: bool) -> bool:
         """Whether this step has been committed already, and so must not be pushed."""
+        self.passes.note_step()
         if not self.is_starting:
             self.state.find_companions(optimizer, None, scaled)
             return False
@@ -208,6 +226,7 @@ class Resume:
 
     def _repeat(self, saved: Saved) -> None:
         self.state.check_is_whole(saved.loop)
+        self.passes.check(saved.read(_saved.PASSES, b""), repeats=True)
         advanced = self.prologue.advanced(self.state.sources()) if self.prologue.went_back else []
         self._put_back(saved, but_for=advanced)
         for other in self._neighbours():
@@ -266,6 +285,12 @@ class Resume:
                 "whose optimizer state the server holds; resuming needs no checkpoint, and to go "
                 "back, restore one with client.restore() or `stepwell restore`"
             )
+        knows_place = bool(self._askers()) or any(
+            may_hold_a_count(value)
+            for each in (self, *self._neighbours())
+            for value in each.state.tracker.named.values()
+        )
+        self.passes.check(saved.read(_saved.PASSES, b""), repeats=False, may_start_anew=knows_place)
         state.restore_objects([*found, *(idle if self.prologue.went_back else ())], saved)
         if set(found) & set(state.schedulers()):
             state.restore_options(saved)
@@ -344,6 +369,8 @@ class Resume:
         plain = self._draws.sections(generators, in_step)
         if self.state.previous and in_step:
             plain[_saved.PREVIOUS] = self.state.previous
+        if in_step and (passes := self.passes.section()):
+            plain[_saved.PASSES] = passes
         for other in neighbours:
             sections |= other._as_neighbour(in_step)
         draft = self._record.draft(sections)
@@ -426,6 +453,7 @@ class Resume:
     def leave(self) -> None:
         """The optimizer has closed."""
         self.prologue.end()
+        self.passes.stop()
         self.state.saved, self.is_starting = None, False
         self._place.leave()
 

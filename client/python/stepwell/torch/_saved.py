@@ -23,6 +23,7 @@ UNSENT = "unsent"
 EXTRA_STATE = "extra state"
 GRADIENTS = "gradients"
 PREVIOUS = "previous"
+PASSES = "passes"
 NEIGHBOUR = "beside/"
 
 _FORMAT_1_CURSOR = b"stepwell.torch 1\n"

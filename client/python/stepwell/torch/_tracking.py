@@ -75,6 +75,12 @@ def is_source(value: Any) -> bool:
     return isinstance(value, Iterable) and not isinstance(value, nn.Module)
 
 
+def may_hold_a_count(value: Any) -> bool:
+    """Whether a loop may keep its own position in `value`."""
+    known = isinstance(value, nn.Module | torch.amp.GradScaler | torch.optim.Optimizer)
+    return not (known or is_generator(value) or scheduler_in(value))
+
+
 def scheduler_in(value: object) -> LRScheduler | None:
     """`value` if it is a scheduler, or the one inside a wrapper such as Accelerate's."""
     inner = value if isinstance(value, LRScheduler) else getattr(value, "scheduler", None)
