@@ -1,7 +1,6 @@
 """DiLoCo under `wire=TopK`: what a push leaves unsent is never lost."""
 
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -277,17 +276,14 @@ def test_a_restore_brings_back_the_buffer_if_it_is_still_there(
     assert_near(position(), checkpointed if is_lost else walked)
 
 
-def test_abandoned_folders_go_from_the_default_folder_alone(site, new_name, files, tmp_path):
-    for model in (new_name(), new_name()):
-        Walker(site, model=model).walk(EVERY)
-    old, recent = files()
-    chosen = shutil.copytree(old.parent, tmp_path / "chosen" / "old")
-    for folder in (old.parent, chosen):
-        os.utime(folder, (0, 0))
-    Walker(site, model=new_name(), state_dir=chosen.parent)
-    Walker(site)
-    assert files() == [recent]
-    assert chosen.exists()
+def test_a_job_that_has_paused_for_years_keeps_its_state(site, new_name, files, position):
+    walked = Walker(site).walk(EVERY)
+    (file,) = files()
+    for path in (file, file.parent):
+        os.utime(path, (0, 0))
+    Walker(site, model=new_name()).walk(EVERY)
+    Walker(site).optimizer.close(flush=True)
+    assert_near(position(), walked)
 
 
 def test_a_state_dir_inside_the_default_folder_is_never_abandoned(site, new_name, tmp_path):

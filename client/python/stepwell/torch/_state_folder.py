@@ -4,9 +4,7 @@ import contextlib
 import json
 import os
 import re
-import shutil
 import tempfile
-import time
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -19,8 +17,6 @@ from stepwell.v1 import service_pb2
 
 StatePath = str | os.PathLike[str]
 
-_ABANDONED_AFTER_SECONDS = 30 * 24 * 3600
-_SEAT_FOLDERS = "*-" + "[0-9a-f]" * 32
 _REMEDY = "give DiLoCo another state_dir=, or state_on_server=True"
 
 
@@ -30,9 +26,8 @@ class StateRoot:
     def __init__(self, state_dir: StatePath | None) -> None:
         if state_dir is not None and not isinstance(state_dir, str | os.PathLike):
             raise stepwell.InvalidArgument(f"state_dir must be a path, not {state_dir!r}")
-        self._is_default = state_dir is None
         path = _default_root() if state_dir is None else os.path.expanduser(state_dir)
-        self._lacks_home = self._is_default and not os.path.isabs(path)
+        self._lacks_home = state_dir is None and not os.path.isabs(path)
         self.path = Path(path).absolute()
 
     def prepare(self) -> None:
@@ -49,17 +44,6 @@ class StateRoot:
                 f"cannot keep this site's state in {self.path} ({error}); {_REMEDY}"
             ) from None
 
-    def remove_abandoned(self, but_for: Path) -> None:
-        """Removes the seats' folders that have not been written to for 30 days.
-
-        It does so only in the default root, which its user may not know of.
-        """
-        for folder in self.path.glob(_SEAT_FOLDERS) if self._is_default else ():
-            with contextlib.suppress(OSError):
-                is_old = folder.stat().st_mtime < time.time() - _ABANDONED_AFTER_SECONDS
-                if is_old and folder != but_for:
-                    shutil.rmtree(folder)
-
 
 class StateFolder:
     """One seat's files. Generations share them, since a restore brings back an earlier digest."""
@@ -68,7 +52,6 @@ class StateFolder:
         seat = xxh3_128(json.dumps([session.volume, session.model, session.worker]).encode())
         label = re.sub(r"[^\w-]", "_", session.model, flags=re.ASCII)[:64]
         self.path = root.path / f"{label}-{seat.hexdigest()}"
-        root.remove_abandoned(but_for=self.path)
         # Only these files and this process's own are ever removed, since a process that takes over
         # the seat may be writing here.
         self._known = {each.name for each in self.path.glob("*")}
