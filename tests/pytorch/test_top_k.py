@@ -246,18 +246,53 @@ def test_any_wire_may_keep_its_state_in_a_folder(script, new_name, tmp_path, fil
 
 
 @pytest.mark.parametrize("harm", [os.unlink, lambda path: os.truncate(path, 100)])
-def test_without_its_file_a_site_warns_and_goes_on(script, name, files, harm):
+def test_without_its_file_a_site_goes_on_only_if_told_to(script, name, files, harm):
     with pytest.raises(Killed):
         script(name, EVERY + 1)
     harm(*files())
+    with pytest.raises(stepwell.StateLost, match=r"cannot be read.*accept_lost_state=True"):
+        script(name)
     with (
         pytest.warns(UserWarning, match="'data' was not tracked"),
         pytest.warns(UserWarning, match="cannot be read.*state_on_server=True"),
     ):
-        _, steps = script(name)
+        _, steps = script(name, accept_lost_state=True)
     assert steps == 3
     (file,) = files()
     assert file.stat().st_mode & 0o077 == file.parent.stat().st_mode & 0o077 == 0
+
+
+def test_a_refused_site_loses_nothing_once_its_file_is_back(site, files, position, tmp_path):
+    walked = Walker(site).walk(EVERY)
+    (file,) = files()
+    away = file.rename(tmp_path / "away")
+    with pytest.raises(stepwell.StateLost):
+        Walker(site)
+    away.rename(file)
+    Walker(site).optimizer.close(flush=True)
+    assert_near(position(), walked)
+
+
+def test_a_site_that_had_closed_needs_its_file_only_to_go_on(site, files):
+    walker = Walker(site)
+    walker.walk(EVERY)
+    walker.optimizer.close()
+    os.unlink(*files())
+    Walker(site).optimizer.close()
+    with pytest.raises(stepwell.StateLost):
+        Walker(site).walk(1)
+    with pytest.raises(stepwell.StateLost):
+        Walker(site).optimizer.close(flush=True)
+
+
+@pytest.mark.parametrize(
+    "options", [{"mode": HASTY, "worker": "a"}, {"exact_resume": False}], ids=str
+)
+def test_a_site_that_was_not_promised_the_same_bits_only_warns(site, files, options):
+    Walker(site, **options).walk(EVERY)
+    os.unlink(*files())
+    with pytest.warns(UserWarning, match="cannot be read"):
+        Walker(site, **options).walk(EVERY)
 
 
 @pytest.mark.parametrize(("on_server", "later_steps"), [(True, EVERY), (False, 0), (False, EVERY)])
@@ -270,8 +305,10 @@ def test_a_restore_brings_back_the_buffer_if_it_is_still_there(
     walker.walk(later_steps, seed=1)
     client.restore(name, "early")
 
-    Walker(site, state_on_server=on_server).optimizer.close(flush=True)
-    is_lost = bool(later_steps and not on_server)
+    if is_lost := bool(later_steps and not on_server):
+        with pytest.raises(stepwell.StateLost, match="after a restore"):
+            Walker(site)
+    Walker(site, state_on_server=on_server, accept_lost_state=is_lost).optimizer.close(flush=True)
     assert any("after a restore" in str(each.message) for each in recwarn) == is_lost
     assert_near(position(), checkpointed if is_lost else walked)
 

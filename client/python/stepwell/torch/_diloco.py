@@ -58,6 +58,8 @@ class DiLoCo(Wrapper):
             a digest. Default, under `TopK` only: `$XDG_STATE_HOME/stepwell/sites`.
         state_on_server: Sends that state and the error buffer with each push, even under `TopK`, so
             that the site needs no disk.
+        accept_lost_state: In `Sync`, lets a site whose file of state is missing or damaged go on
+            from the global model, to other bits. Otherwise that raises `StateLost`.
         frozen: As for `RemoteOptimizer`.
         narrow: Lets float64 parameters be rounded to float32.
         **options: Those of `stepwell.connect` and `Client.open`, such as `timeout`, `clip`,
@@ -82,6 +84,7 @@ class DiLoCo(Wrapper):
         exact_resume: bool = True,
         state_dir: StatePath | None = None,
         state_on_server: bool = False,
+        accept_lost_state: bool = False,
         frozen: Literal["store", "check"] = "store",
         narrow: bool = False,
         **options: Any,
@@ -129,6 +132,7 @@ class DiLoCo(Wrapper):
             interval=self._interval,
             overlaps=self._overlap > 0,
             exact=exact_resume,
+            accept_lost_state=accept_lost_state,
         )
         if any(isinstance(part, nn.parallel.DistributedDataParallel) for part in module.modules()):
             self._resume.state.note_ddp(stacklevel=3)
@@ -165,6 +169,7 @@ class DiLoCo(Wrapper):
         if self._seat.model._closed:
             raise stepwell.InvalidArgument("the optimizer is closed; make another")
         if self._resume.is_starting:
+            self._resume.check_has_state()
             evaluate_once = functools.cache(torch.enable_grad()(closure or _no_loss))
             self._resume.before_putting_back = evaluate_once
             if self._resume.repeats(self, scaled=False):
@@ -247,6 +252,7 @@ class DiLoCo(Wrapper):
 
     def _flush(self) -> None:
         """Sends all unsent progress and the error buffer, trying again if the push comes late."""
+        self._resume.check_has_state()
         attempts = 0
         while self._fragments.unsent() or not self._errors.is_empty():
             if (attempts := attempts + 1) > _MOST_FLUSHES:

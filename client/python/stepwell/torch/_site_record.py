@@ -5,7 +5,6 @@ still decides which state is current. The file before is kept until the push is 
 """
 
 import copy
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -35,6 +34,7 @@ class SiteRecord(Record):
         self._current: bytes | None = None  # The digest that is known to be committed.
         self._loaded: dict[str, Any] = {}  # The sections of an earlier run's file.
         self._drafted: dict[str, Any] = {}  # The sections for the next file.
+        self.lost: str | None = None  #: Why an earlier run's file could not be read.
         has_file = _FILE in super().sections()
         self._folder = StateFolder(root, model._seat.session) if on_disk or has_file else None
         if self._folder is None or not has_file:
@@ -43,14 +43,7 @@ class SiteRecord(Record):
         try:
             self._loaded = _codec.unpack(self._folder.read(digest))
         except OSError as error:
-            warnings.warn(
-                f"the state that this site committed with its last push cannot be read ({error}), "
-                "as on another machine or after a restore to an earlier step. It goes on from the "
-                "global model, without its error buffer, inner optimizer state, random number "
-                "generators and large tracked objects. To keep them, give DiLoCo a state_dir= that "
-                "moves with the site, or state_on_server=True",
-                stacklevel=3,
-            )
+            self.lost = str(error)
         self._marks |= _fingerprints(self._loaded)
 
     def sections(self) -> set[str]:

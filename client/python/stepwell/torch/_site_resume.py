@@ -23,6 +23,8 @@ _INNER = SITE + "inner"
 _PROGRESS = SITE + "progress"
 _UNSENT = SITE + "unsent"
 
+_REMEDY = "give DiLoCo a state_dir= that moves with the site, or state_on_server=True"
+
 
 class SiteResume(Resume):
     """Also commits the error buffer and, if `exact`, the inner optimizer and local progress."""
@@ -40,12 +42,24 @@ class SiteResume(Resume):
         interval: int,
         overlaps: bool,
         exact: bool,
+        accept_lost_state: bool,
     ) -> None:
         super().__init__(seat, optimizer, steps_per_push=interval, record=record)
         self._mirror, self._inner, self._fragments = mirror, inner, fragments
         self._errors, self._site_record = errors, record
         self._unsent_after_push: Unsent | None = None
         self._overlaps, self._exact = overlaps, exact
+        is_promised = exact and isinstance(seat.model.mode, stepwell.Sync)
+        self._needs_state = is_promised and not accept_lost_state
+        if self._stopped_in_step:  # A site that had closed may have nothing left to do.
+            self.check_has_state()
+        if record.lost and not self._needs_state:
+            warnings.warn(
+                f"{_lost(record)}. It goes on from the global model, without its error buffer, "
+                "inner optimizer state, random number generators and large tracked objects. To "
+                f"keep them, {_REMEDY}",
+                stacklevel=3,
+            )
         #: Evaluates the closure of a repeated step, which may change buffers and generators.
         self.before_putting_back: Callable[[], object] | None = None
         # What an earlier run committed. It is fetched once, and held until training goes on.
@@ -69,6 +83,15 @@ class SiteResume(Resume):
         if (saved := self.state.saved) is not None and _UNSENT in saved:
             self._kept[_UNSENT] = saved.read(_UNSENT)
         self._had_closed = not self._stopped_in_step
+
+    def check_has_state(self) -> None:
+        """Raises if going on without the site's file would change a `Sync` job's result."""
+        if self._needs_state and self._site_record.lost:
+            raise stepwell.StateLost(
+                f"{_lost(self._site_record)}, and without it the job would end on other bits. Put "
+                "the file back, or pass accept_lost_state=True to go on from the global model. In "
+                f"future, {_REMEDY}"
+            )
 
     def put_site_back(self) -> Sent | None:
         """Restores the site, once its module has been given the model's values.
@@ -140,6 +163,13 @@ class SiteResume(Resume):
         if in_step:  # Otherwise the site is closing, and takes the global model.
             sections[_PROGRESS] = self._fragments.capture(unmerged=self._overlaps)
         return sections
+
+
+def _lost(record: SiteRecord) -> str:
+    return (
+        f"the state that this site committed with its last push cannot be read ({record.lost}), "
+        "as on another machine or after a restore to an earlier step"
+    )
 
 
 def _encodable(state: dict[str, Any]) -> dict[str, Any]:
