@@ -161,6 +161,26 @@ def test_wrapping_adds_a_table_that_the_model_lacks(wrap, caplog, schedule, own)
     assert f"with no rows: {TAGS}" in caplog.text
 
 
+def test_a_renamed_table_is_refused_rather_than_started_empty(wrap, client, name):
+    def job(**dims):
+        net = nn.ModuleDict({key: Embedding(dim, init=None) for key, dim in dims.items()})
+        with wrap(net, optim.SGD(net.parameters(), lr=1)) as optimizer:
+            sum(table(torch.tensor([7])).sum() for table in net.values()).backward()
+            optimizer.step()
+            return [table(torch.tensor([7])).unique().item() for table in net.values()]
+
+    job(users=4)
+    with pytest.raises(stepwell.InvalidArgument, match=r"'users.weight'.*'people.weight'"):
+        job(people=4)
+    assert list(client.status(name).models[name].tables) == ["users.weight"]
+    assert job(users=4, items=4) == [-2, -1]
+    assert job(items=4, tags=8) == [-2, -1]
+
+    with client.open(name) as model:
+        model.drop_table("users.weight")
+    assert job(items=4, people=4) == [-3, -1]
+
+
 def test_wrapping_changes_a_tables_options_and_keeps_its_rows(wrap, client, name):
     ids = torch.tensor([7])
     for options in ({"max_rows": 900, "dtype": "f16"}, {"expire_after": 50, "device": "disk"}):

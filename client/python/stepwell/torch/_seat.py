@@ -204,7 +204,7 @@ class Seat:
         """Gives the model new tables, right after `open`."""
         self.model.add(tables=tables)
         self.mirror.absorb(self.model)
-        # A warning, so that it shows by default: a table that was only renamed starts afresh.
+        # A warning, so that it shows by default: the script may expect it to have rows.
         _log.warning("added to %s, with no rows: %s", self.name, ", ".join(tables))
 
     def pack(

@@ -83,6 +83,7 @@ class Tables:
                 "an embedding with sparse=True; use a stepwell.torch.Embedding, or a new model name"
             )
         if missing:
+            self._check_none_is_renamed(missing)
             self._seat.add_tables({n: self._with_optimizer(n, t) for n, t in missing.items()})
         self._source = RowSource(model)
         for name, module in self._modules.items():
@@ -168,6 +169,23 @@ class Tables:
             elif ids := replica.touched.get(replica.table(name).index):
                 weight.fetch(torch.from_numpy(np.unique(np.frombuffer(b"".join(ids), "<i8"))))
         replica.touched = {}
+
+    def _check_none_is_renamed(self, missing: Mapping[str, stepwell.Table]) -> None:
+        """Raises if a table that the module has no use for may hold the rows of a missing one."""
+        model, mirror = self._seat.model, self._seat.mirror
+        claimed = {*table_modules(mirror.survey), *(member.name for member in mirror.survey.live)}
+        if not (spare := mirror.replica.tables.keys() - claimed):
+            return
+        held = stepwell.Client(model._connection).status(model.name).models[model.name].tables
+        for old in sorted(spare & held.keys()):
+            for new, table in missing.items():
+                if held[old].rows and held[old].dim == table.dim:
+                    raise stepwell.InvalidArgument(
+                        f"the model has rows in table {old!r}, which the module lacks, and the "
+                        f"module's {new!r} would start with none; give that table its old name, "
+                        "or if it is a new one, first call drop_table() for the old one or "
+                        "Model.add(tables=) for the new"
+                    )
 
     def _with_optimizer(self, name: str, table: stepwell.Table) -> stepwell.Table:
         """Gives a new table its group's optimizer, whose kind may not be the model's."""
