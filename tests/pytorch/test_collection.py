@@ -173,12 +173,12 @@ def test_a_renamed_table_is_refused_rather_than_started_empty(wrap, client, name
     with pytest.raises(stepwell.InvalidArgument, match=r"'users.weight'.*'people.weight'"):
         job(people=4)
     assert list(client.status(name).models[name].tables) == ["users.weight"]
-    assert job(users=4, items=4) == [-2, -1]
-    assert job(items=4, tags=8) == [-2, -1]
+    assert job(users=4, songs=4) == [-2, -1]
+    assert job(songs=4, tags=8) == [-2, -1]
 
     with client.open(name) as model:
         model.drop_table("users.weight")
-    assert job(items=4, people=4) == [-3, -1]
+    assert job(songs=4, people=4) == [-3, -1]
 
 
 def test_wrapping_changes_a_tables_options_and_keeps_its_rows(wrap, client, name):

@@ -245,6 +245,16 @@ def test_another_kind_of_inner_optimizer_starts_afresh_with_a_warning(site):
     train(net, optimizer, range(EVERY))
 
 
+def test_a_killed_site_drops_its_inner_state_only_if_told_to(site):
+    net = mlp()
+    train(net, site(net, optim.Adam(net.parameters())), range(EVERY))
+    with pytest.raises(stepwell.InvalidArgument, match=r"another kind.*accept_lost_state=True"):
+        site(net, optim.RMSprop(net.parameters()))
+    assert site(net, optim.Adam(net.parameters())).state[net[0].weight]["step"] == EVERY
+    with pytest.warns(UserWarning, match="starts afresh"):
+        assert not site(net, optim.RMSprop(net.parameters()), accept_lost_state=True).state
+
+
 def test_a_loop_of_two_wrappers_is_warned_that_it_resumes_inexactly(site, name):
     net = mlp()
     first = site(net, optim.Adam(net[0].parameters()))

@@ -73,7 +73,10 @@ class FeedBroken(RolledBack):
 
 
 class StateLost(Error):
-    """The server has less than it acknowledged: its volume is empty, older or damaged."""
+    """The server has less than it acknowledged: its volume is empty, older or damaged.
+
+    `DiLoCo` also raises it for a site that has lost its own file of state.
+    """
 
 
 #: After these, a push may still be in its round. A token can be withdrawn while it waits there.

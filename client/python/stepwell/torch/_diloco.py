@@ -58,8 +58,8 @@ class DiLoCo(Wrapper):
             a digest. Default, under `TopK` only: `$XDG_STATE_HOME/stepwell/sites`.
         state_on_server: Sends that state and the error buffer with each push, even under `TopK`, so
             that the site needs no disk.
-        accept_lost_state: In `Sync`, lets a site whose file of state is missing or damaged go on
-            from the global model, to other bits. Otherwise that raises `StateLost`.
+        accept_lost_state: Lets a site in `Sync` go on to other bits, rather than raise, if its file
+            of state is missing or damaged, or its inner optimizer is of another kind.
         frozen: As for `RemoteOptimizer`.
         narrow: Lets float64 parameters be rounded to float32.
         **options: Those of `stepwell.connect` and `Client.open`, such as `timeout`, `clip`,

@@ -74,6 +74,12 @@ class SiteResume(Resume):
                     stacklevel=3,
                 )
         if _INNER in self._kept and self._kept[_INNER]["form"] != inner.form(fragments.names()):
+            if self._needs_state and self._stopped_in_step:
+                raise stepwell.InvalidArgument(
+                    "the inner optimizer is of another kind than in the run that is being resumed, "
+                    "or has other parameters, so its state would be lost; make it as it was, or "
+                    "pass accept_lost_state=True to start it afresh"
+                )
             warnings.warn(
                 "the inner optimizer is of another kind than in the run that is being resumed, or "
                 "has other parameters, so it starts afresh",
