@@ -1,5 +1,6 @@
 """StepwellStrategy gives Lightning's own result, and resumes to the same bits."""
 
+import copy
 import functools
 import itertools
 import multiprocessing
@@ -282,6 +283,78 @@ def test_settings_that_cannot_work_are_refused_before_the_model_is_made(job, fit
     assert name not in client.status().models
     with pytest.raises(stepwell.InvalidArgument, match="comes from the Trainer"):
         job.StepwellStrategy(name, mode=stepwell.Async())
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
+def test_a_collator_and_persistent_workers_draw_the_same_numbers(job, fit, new_name, options):
+    class Collator:
+        generator = None
+
+        def __call__(self, examples):
+            self.generator = self.generator or torch.Generator().manual_seed(1)
+            inputs, targets = torch.utils.data.default_collate(examples)
+            return inputs + torch.rand(1, generator=self.generator), targets
+
+    def data():
+        return {"only": DataLoader(job.Noisy(16), 4, collate_fn=Collator(), **options)}
+
+    name = new_name()
+    with pytest.raises(Killed):
+        fit(name, data=data, killer=job.Killer("on_train_batch_end", 3, kill))
+    assert_same(job.outcome(fit(name, data=data)), job.outcome(fit(new_name(), data=data)))
+
+
+def test_no_epoch_repeats_the_random_numbers_of_persistent_workers(job):
+    from stepwell.lightning._loader import Loader
+
+    own = torch.Generator()
+    draw = lambda _: [torch.rand(()).item(), torch.rand((), generator=own).item()]  # noqa: E731
+    loader = Loader(DataLoader([0], collate_fn=draw, num_workers=1, persistent_workers=True))
+    assert len({number for _ in range(3) for batch in loader for number in batch}) == 6
+    loader._iterator._shutdown_workers()
+
+
+def test_state_that_checkpoint_hooks_keep_is_resumed(job, fit, new_name):
+    import lightning
+
+    class Annealed(job.Net):
+        def on_fit_start(self):
+            self.heat = getattr(self, "heat", 1.0)
+
+        def training_step(self, batch, index):
+            self.heat *= 0.9
+            return super().training_step(batch, index) * self.heat
+
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["heat"] = self.heat
+
+        def on_load_checkpoint(self, checkpoint):
+            self.heat = checkpoint["heat"]
+
+    class Averaging(lightning.Callback):
+        """Saves its average in place of the weights, and has an entry that cannot be committed."""
+
+        def setup(self, trainer, module, stage):
+            self.average = copy.deepcopy(module.state_dict())
+
+        def on_train_batch_end(self, trainer, module, *_):
+            self.average = {k: v.lerp(self.average[k], 0.8) for k, v in module.state_dict().items()}
+
+        def on_train_end(self, trainer, module):
+            module.load_state_dict(self.average)
+
+        def on_save_checkpoint(self, trainer, module, checkpoint):
+            checkpoint.update(live=checkpoint["state_dict"], state_dict=self.average, span=range(2))
+
+        def on_load_checkpoint(self, trainer, module, checkpoint):
+            assert checkpoint["span"] == range(2)
+            self.average = checkpoint["state_dict"]
+            module.load_state_dict(checkpoint["live"])
+
+    name, settings = new_name(), {"net": Annealed, "more": lambda: [Averaging()], "max_epochs": 2}
+    with pytest.raises(Killed), pytest.warns(UserWarning, match="lack the 'span' of Averaging"):
+        fit(name, killer=job.Killer("on_train_batch_end", 6, kill), **settings)
+    assert_same(job.outcome(fit(name, **settings)), job.outcome(fit(new_name(), **settings)))
 
 
 def test_state_that_only_a_checkpoint_hook_restores_gets_a_warning(job, fit, name):

@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 from lightning.fabric.utilities.data import sized_len
-from lightning.pytorch.utilities import rank_zero_warn
 
 from stepwell._arrays import Array
 from stepwell.torch import _codec, _generators
-from stepwell.torch._tracking import is_generator, load_state, state_of
+from stepwell.torch._loader_generators import LoaderGenerators
 
 #: Says how to get one batch again. It holds only what can be committed.
 Place = dict[str, Any]
@@ -27,10 +26,10 @@ class Loader:
     its pass again with the same random numbers, and drops the batches that came before.
     """
 
-    __slots__ = ("_destination", "_inner", "_places")
+    __slots__ = ("_destination", "_inner", "_own", "_places")
 
     def __init__(self, inner: Any) -> None:
-        self._inner = inner
+        self._inner, self._own = inner, LoaderGenerators(inner)
         # Lightning reads one batch ahead in a loader that has no length.
         self._places = collections.deque[Place](maxlen=2)
         self._destination: list[Place] = []
@@ -46,18 +45,20 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         places, self._destination = self._destination, []
         place = places[0] if places else {}
+        self._own = LoaderGenerators(self._inner)
         if hasattr(self._inner, "state_dict") and hasattr(self._inner, "load_state_dict"):
             if place:
                 self._inner.load_state_dict(place["state"])
             states = ({"state": copy.deepcopy(self._inner.state_dict())} for _ in itertools.count())
             return self._read(iter(self._inner), states, places)
-        start: Place = {}
+        if place:
+            self._own.make_missing(_codec.unpack(place["at_iter"])[1])
+        start: Place = {"at_iter": self._mark(place.get("at_iter"))}
         if has_persistent_workers(self._inner):
-            if place:
-                self._resume_workers(place.get("is_first", True))
-            start["is_first"] = self._inner._iterator is None
-        start["at_iter"] = self._mark(place.get("at_iter"))
-        batches = iter(self._inner)
+            start["seed"] = place.get("seed", getattr(self._inner._iterator, "_base_seed", None))
+            batches = self._restart_workers(start["seed"])
+        else:
+            batches = iter(self._inner)
         return self._read(batches, self._counts(batches, start, place), places)
 
     def __len__(self) -> int:
@@ -104,37 +105,32 @@ class Loader:
         for count in itertools.count(first.get("count", 0)):
             yield {**start, "count": count}
 
-    def _resume_workers(self, is_first_pass: bool) -> None:
-        """Only the first pass starts persistent workers, and draws their seed."""
-        if is_first_pass:
-            self._inner._iterator = None  # Lightning has started them already.
-        else:
-            rank_zero_warn(
-                "the loader's persistent workers have been started afresh, so any random numbers "
-                "that they draw differ from an undisturbed run's; use persistent_workers=False"
-            )
+    def _restart_workers(self, last_seed: int | None) -> Iterator[Any]:
+        """Begins a pass with new processes, as a commit cannot reach the generators of old ones.
+
+        As in Lightning, only the first pass takes their seed from the loader's generator or the
+        global one. Each later seed follows from the last.
+        """
+        loader, generator = self._inner, self._inner.generator
+        if loader._iterator is not None:
+            loader._iterator._shutdown_workers()
+            loader._iterator = None
+        if last_seed is not None:
+            self._own.reseed_for_workers()
+            loader.generator = torch.Generator().manual_seed(last_seed)
+        try:
+            return iter(loader)
+        finally:
+            loader.generator = generator
 
     def _mark(self, earlier: Array | None) -> Array:
         """Returns the state of the generators, having first given them any `earlier` one."""
-        own = self._own_generators()
         if earlier is None:
-            return _codec.pack([_generators.capture([]), [state_of(each) for each in own]])
-        shared, states = _codec.unpack(earlier)
+            return _codec.pack([_generators.capture([]), self._own.capture()])
+        shared, own = _codec.unpack(earlier)
         _generators.restore(shared, [])
-        for generator, state in zip(own, states, strict=True):
-            load_state(generator, state)
+        self._own.restore(own)
         return earlier
-
-    def _own_generators(self) -> list[Any]:
-        """The generators that are attributes of the loader, its dataset or its samplers."""
-        holders, found = [self._inner], {}
-        for holder in holders:
-            for name, value in getattr(holder, "__dict__", {}).items():
-                if is_generator(value):
-                    found[id(value)] = value
-                elif name.endswith(("sampler", "dataset")) and all(value is not h for h in holders):
-                    holders.append(value)
-        return list(found.values())
 
 
 def has_persistent_workers(loader: object) -> bool:

@@ -33,20 +33,32 @@ def check(trainer: Trainer) -> None:
     """Raises InvalidArgument if `fit` cannot work, and warns of state that it cannot resume."""
     for setting, reason in _refusals(trainer):
         raise stepwell.InvalidArgument(f"StepwellStrategy cannot work with {setting}, as {reason}")
-    hooked: list[LightningModule | Callback] = [trainer.lightning_module, *callbacks_of(trainer)]
-    for each in hooked:
-        is_resumed = isinstance(each, callbacks.WeightAveraging)  # Its average is tracked.
-        if is_overridden("on_load_checkpoint", each) and not is_resumed:
+    for each in _with_load_hooks(trainer):
+        if not is_overridden("on_save_checkpoint", each):
             remedy = "get_extra_state()" if isinstance(each, LightningModule) else "state_dict()"
             rank_zero_warn(
                 f"a job that resumes from the server does not call {type(each).__name__}."
-                f"on_load_checkpoint; return any state that training needs from its {remedy}"
+                "on_load_checkpoint, as it has no on_save_checkpoint; return any state that "
+                f"training needs from its {remedy}"
             )
+
+
+def with_checkpoint_hooks(trainer: Trainer) -> list[LightningModule | Callback]:
+    """The module and the callbacks, if they both save and load state through a checkpoint."""
+    return [each for each in _with_load_hooks(trainer) if is_overridden("on_save_checkpoint", each)]
 
 
 def callbacks_of(trainer: Trainer) -> list[Callback]:
     found: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
     return found
+
+
+def _with_load_hooks(trainer: Trainer) -> Iterator[LightningModule | Callback]:
+    owners: list[LightningModule | Callback] = [trainer.lightning_module, *callbacks_of(trainer)]
+    for each in owners:
+        is_resumed = isinstance(each, callbacks.WeightAveraging)  # Its average is tracked.
+        if is_overridden("on_load_checkpoint", each) and not is_resumed:
+            yield each
 
 
 def _refusals(trainer: Trainer) -> Iterator[tuple[str, str]]:

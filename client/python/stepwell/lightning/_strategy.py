@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 import stepwell
 from stepwell.lightning import _settings
+from stepwell.lightning._hooks import CheckpointHooks
 from stepwell.lightning._loader import Loader
 from stepwell.lightning._position import Position
 from stepwell.lightning._workers import Workers
@@ -174,6 +175,7 @@ class StepwellStrategy(Workers):
                 parts.append(callback)
             if isinstance(callback, WeightAveraging):
                 parts.append(callback._average_model)
+        parts += (CheckpointHooks(trainer, x) for x in _settings.with_checkpoint_hooks(trainer))
         counts, named = collections.Counter[str](), {}
         for part in parts:
             counts[kind := type(part).__name__] += 1
