@@ -1,9 +1,12 @@
 """Scripts for Trainer and Accelerate. Each is plain if `job` is None, and uses Stepwell if not."""
 
+import collections
 import functools
 import os
+import random
 import warnings
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
@@ -61,17 +64,15 @@ def trainer_script(job, lora=False, stream=False, patience=None, die_at=None, **
     import stepwell.hf
 
     class Watch(transformers.TrainerCallback):
-        steps = 0
-
         def on_pre_optimizer_step(self, *_, **__):
-            self.steps += 1
+            steps_run.append(None)
             assert job is None or trainer.model_wrapped is net
 
     def die_if_due(args, state, *_, **__):
         if state.global_step == die_at[1] and args.process_index == args.world_size - 1:
             die()
 
-    watch, net, examples = Watch(), gpt2(lora), sentences(20, seed=1)
+    watch, net, examples, steps_run = Watch(), gpt2(lora), sentences(20, seed=1), []
     if die_at:
         setattr(watch, die_at[0], die_if_due)
     usual = {
@@ -111,13 +112,64 @@ def trainer_script(job, lora=False, stream=False, patience=None, die_at=None, **
     return {
         "weights": net.state_dict(),
         "step": output.global_step,
-        "steps run": watch.steps,
+        "steps run": len(steps_run),
         "log": [
             {key: value for key, value in entry.items() if not key.endswith(timed)}
             for entry in trainer.state.log_history
         ],
         "saved": _read_weights("final") if args.should_save else None,
     }
+
+
+class SeededCollator:
+    """Makes its generator on first use, as Transformers' own do when they are given a seed."""
+
+    generator = None
+
+    def __call__(self, examples):
+        self.generator = self.generator or torch.Generator().manual_seed(1)
+        batch = torch.utils.data.default_collate(examples)
+        mask = torch.rand(batch["input_ids"].shape, generator=self.generator) < 0.2
+        batch["input_ids"].masked_fill_(mask, 0)
+        return batch
+
+
+def own_state_script(job, die_at=None, **settings):
+    """A Trainer with a seeded collator, and a callback that averages weights and ends the job."""
+    import transformers
+
+    import stepwell.hf
+
+    class Averaging(transformers.TrainerCallback):
+        def __init__(self):
+            self.counts, self.recent = collections.defaultdict(int), collections.deque(maxlen=9)
+            self.average, self.is_told_to_stop = None, False
+
+        def on_train_begin(self, *_, model, **__):
+            self.model = model
+
+        def on_step_end(self, args, state, control, **_):
+            if self.is_told_to_stop:
+                die()
+            self.is_told_to_stop = state.global_step + 1 == die_at
+            weight = self.model.lm_head.weight.detach()
+            self.average = (
+                weight.clone() if self.average is None else self.average.lerp(weight, 0.3)
+            )
+            self.recent.append(float(weight.sum()))
+            self.counts[state.global_step % 2] += 1
+            control.should_training_stop = self.counts[0] == 4
+
+        def on_train_end(self, *_, **__):
+            self.model.lm_head.weight.data.copy_(self.average + sum(self.recent))
+
+    usual = {"per_device_train_batch_size": 2, "eval_strategy": "steps", "eval_steps": 2}
+    quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True}
+    args = transformers.TrainingArguments("out", use_cpu=True, **usual | quiet | settings)
+    data = {"train_dataset": sentences(8, seed=1), "eval_dataset": sentences(2, seed=2)}
+    net = gpt2()
+    stepwell.hf.Trainer(net, args, SeededCollator(), callbacks=[Averaging], **data, **job).train()
+    return {"weights": net.state_dict()}
 
 
 def _read_weights(folder):
@@ -157,10 +209,14 @@ class Mortal(nn.MSELoss):
 
     def __init__(self, accelerator, die_at):
         super().__init__()
-        self.calls, self.die_at = 0, die_at if accelerator.is_last_process else None
+        self._calls, self.die_at = 0, die_at if accelerator.is_last_process else None
+
+    @property
+    def calls(self):
+        return self._calls
 
     def forward(self, *tensors):
-        self.calls += 1
+        self._calls += 1
         if self.calls == self.die_at:
             die()
         return super().forward(*tensors)
@@ -268,6 +324,43 @@ def enumerating_script(job, die_at=None):
                 optimizer.zero_grad()
         scheduler.step()
     return {"weights": net.state_dict(), "batches": criterion.calls}
+
+
+class Jittered(torch.utils.data.Dataset):
+    """Adds noise from generators of its own."""
+
+    def __init__(self):
+        self.old, self.new = np.random.RandomState(1), np.random.default_rng(2)
+        self.transforms = [functools.partial(_jitter, generator=random.Random(3))]
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, at):
+        return self.transforms[0](torch.full([4], at + self.old.rand() + self.new.random()))
+
+
+def _jitter(inputs, generator):
+    return inputs + generator.random()
+
+
+def two_phase_script(job, die_at=None, **loader_options):
+    """Trains on two loaders in turn. One draws from its dataset's generators."""
+    accelerator, (net, *_) = new_accelerator(job), regression()
+    own = DataLoader(Jittered(), **loader_options)
+    shuffled = DataLoader(torch.randn(2, 4), shuffle=True, generator=torch.Generator())
+    net, optimizer, *loaders = accelerator.prepare(
+        net, torch.optim.SGD(net.parameters()), own, shuffled
+    )
+    criterion, seen = Mortal(accelerator, die_at), []
+    for loader in loaders * 3:
+        for inputs in loader:
+            optimizer.zero_grad()
+            accelerator.backward(criterion(net(inputs), torch.ones(1, 1)))
+            optimizer.step()
+            seen += inputs[:, 0].tolist() if loader is loaders[0] else []
+    accelerator.end_training()
+    return {"weights": net.state_dict(), "seen": seen}
 
 
 def mistaken_script(job, mistake):

@@ -1,6 +1,9 @@
 """stepwell.hf.Accelerator, beside Accelerate's own."""
 
+import argparse
 import functools
+import io
+import warnings
 
 import pytest
 import torch
@@ -13,6 +16,7 @@ from tests.frameworks.hf_scripts import (
     mistaken_script,
     new_accelerator,
     regression,
+    two_phase_script,
 )
 from tests.frameworks.hf_workers import (
     Failed,
@@ -129,6 +133,124 @@ def test_a_loop_with_no_loader_goes_through_its_steps_again(new_job):
     with pytest.raises(stepwell.InvalidArgument, match="ended before"):
         loop(job, 2)
     assert_same_bits(loop(job, 5), loop(new_job(), 5))
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
+def test_a_datasets_own_generators_resume(new_job, options):
+    [whole], job = run(two_phase_script, job=new_job(), **options), new_job()
+    assert len(set(whole["seen"])) == 12  # No epoch repeats the noise of another.
+    for death in (10, 4):  # In the second pass over that dataset, and then between two passes.
+        with pytest.raises(Killed):
+            run(two_phase_script, job=job, die_at=death, **options)
+    assert_same_bits(run(two_phase_script, job=job, **options)[0], whole)
+
+
+def train(job, after_step=lambda *_: None, after_epoch=lambda *_: None, **settings):
+    """Three epochs of four steps."""
+    accelerator, (net, _, loader) = new_accelerator(job, **settings), regression()
+    net, optimizer, loader = accelerator.prepare(net, torch.optim.Adam(net.parameters()), loader)
+    for epoch in range(3):
+        for inputs, _ in loader:
+            optimizer.zero_grad()
+            accelerator.backward(net(inputs).sum())
+            optimizer.step()
+            after_step(accelerator)
+        after_epoch(accelerator, net, epoch)
+    accelerator.end_training()
+
+
+def test_catching_up_leaves_the_files_of_earlier_epochs_alone(new_job, tmp_path):
+    def save(accelerator, net, epoch):
+        accelerator.save_state(tmp_path / f"state {epoch}")
+        accelerator.save_model(net, tmp_path / f"model {epoch}")
+        accelerator.save(net.state_dict(), tmp_path / f"{epoch}.pt")
+        accelerator.save(epoch, buffer := io.BytesIO())
+        assert buffer.getvalue()
+
+    def files():
+        paths = [*tmp_path.rglob("*.safetensors"), *tmp_path.glob("*.pt")]
+        return {path: path.read_bytes() for path in paths}
+
+    train(job := new_job(), after_epoch=save)
+    written = files()
+    assert len(written) == 9
+    (tmp_path / "2.pt").write_bytes(b"cut short")  # Only a save after the last step can be.
+    (lost := tmp_path / "0.pt").unlink()  # Its weights are gone, and no others may stand in.
+    del written[lost]
+    train(job, after_epoch=save)
+    assert files() == written
+
+
+def test_checkpoints_that_are_named_automatically_keep_their_numbers(new_job, tmp_path):
+    from accelerate.utils import ProjectConfiguration
+
+    def save(accelerator):
+        if accelerator.save_state().name == kills[-1]:
+            kills.pop()
+            raise Killed
+
+    def weights(job, folder):
+        project = ProjectConfiguration(folder, automatic_checkpoint_naming=True, total_limit=8)
+        train(job, save, project_config=project)
+        return {path.parent.name: path.read_bytes() for path in folder.rglob("*.safetensors")}
+
+    job, kills = new_job(), [None, "checkpoint_6"]
+    with pytest.raises(Killed):
+        weights(job, tmp_path / "killed")
+    assert weights(job, tmp_path / "killed") == weights(new_job(), tmp_path / "whole")
+
+
+steps_taken = 0
+
+
+def count_globally():
+    global steps_taken
+    steps_taken += 1
+
+
+@pytest.mark.parametrize("where", ["state['step']", "args.step", "steps_taken", None])
+def test_a_count_is_found_in_a_dict_an_object_or_a_global(new_job, where):
+    """A progress bar, a scheduler and a registered object count too, and need no repeats."""
+    from tqdm import tqdm
+
+    class Registered(argparse.Namespace):
+        def state_dict(self):
+            return dict(vars(self))
+
+        def load_state_dict(self, state):
+            vars(self).update(state)
+
+    def count(job):
+        global steps_taken
+        state, args, kept, steps_taken = {"step": 0}, Registered(step=0), Registered(step=0), 0
+        accelerator, (net, loader, _) = new_accelerator(job), regression()
+        accelerator.register_for_checkpointing(kept)
+        optimizer, bar = torch.optim.SGD(net.parameters()), tqdm(file=io.StringIO())
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+        net, optimizer, loader = accelerator.prepare(net, optimizer, loader)
+        for inputs, _ in loader:
+            accelerator.backward(net(inputs).sum())
+            optimizer.step()
+            scheduler.step()
+            bar.update()
+            kept.step += 1
+            state["step"] += where == "state['step']"
+            args.step += where == "args.step"
+            if where == "steps_taken":
+                count_globally()
+            if 5 in (state["step"], args.step, steps_taken, where or kept.step):
+                break
+        accelerator.end_training()
+        return {"weights": net.state_dict()}
+
+    whole = count(job := new_job())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert_same_bits(count(job), whole)
+    found = [str(each.message) for each in caught if "the loop counts" in str(each.message)]
+    assert [text.split(", so")[0] for text in found] == [f"the loop counts in {where}"] * bool(
+        where
+    )
 
 
 def test_a_loader_that_is_prepared_twice_stays_as_it_is(new_job):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import stepwell
-from tests.frameworks.hf_scripts import gpt2, sentences, trainer_script
+from tests.frameworks.hf_scripts import gpt2, own_state_script, sentences, trainer_script
 from tests.frameworks.hf_workers import (
     Failed,
     Killed,
@@ -104,6 +104,18 @@ def test_a_killed_job_ends_on_the_same_bits_with_no_local_files(undisturbed, new
         assert_same_bits(result, reference)
         assert result["log"] == reference["log"]
         assert result["steps run"] <= reference["step"] - DEATHS[setting][-1][1] + 1
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}]
+)
+def test_collators_callbacks_and_loader_processes_resume_with_their_own_state(new_job, settings):
+    job = new_job()
+    for death in (3, 5):  # In the first epoch, and at the second one's first step.
+        with pytest.raises(Killed):
+            run(own_state_script, job=job, die_at=death, **settings)
+    [result], [whole] = (run(own_state_script, job=x, **settings) for x in (job, new_job()))
+    assert_same_bits(result, whole)
 
 
 @pytest.mark.parametrize("setting", ["lora", "plateau"])

@@ -4,9 +4,12 @@ import copy
 import functools
 import inspect
 import itertools
+import os
+import shutil
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, NoReturn
 
 import accelerate
@@ -53,7 +56,7 @@ class Accelerator(Backend):
         _refusals.check_arguments(stock.bind(*args, **kwargs).arguments)
         super().__init__(*args, **kwargs)
         self._set_up(name, options)
-        self._untracked: dict[str, Any] = {}
+        self._tracked: dict[str, Any] = {}
         self._scheduler_numbers, self._object_numbers = itertools.count(1), itertools.count(1)
         self._leaves_out: LeftOut = "batches"
         self._has_read_step = False
@@ -85,7 +88,7 @@ class Accelerator(Backend):
         # Accelerate marks only the loaders that it knows, and we return a wrapper. With no mark,
         # preparing that again would divide its data among the workers a second time.
         loader._is_accelerate_prepared = True
-        self._places.append(place := Place())
+        self._places.append(place := Place(loader))
         if self.job:
             self.job.aim(len(self._places) - 1)
         return with_passes(loader, functools.partial(self._iterate, place, loader))
@@ -109,6 +112,36 @@ class Accelerator(Backend):
     def log(self, *args: Any, **kwargs: Any) -> None:
         if not self.is_catching_up:
             super().log(*args, **kwargs)
+
+    def save(self, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+        """Like the other ways of saving, it writes no file while the loop is catching up.
+
+        The earlier run finished that file before its last step, and had the weights for it.
+        """
+        if not (self.is_catching_up and isinstance(f, str | os.PathLike)):
+            super().save(obj, f, *args, **kwargs)
+
+    def save_model(self, model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> None:
+        if self.is_catching_up:
+            os.makedirs(save_directory, exist_ok=True)  # The script may add files of its own.
+        else:
+            super().save_model(model, save_directory, *args, **kwargs)
+
+    def save_state(self, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
+        project = self.project_configuration
+        if project.automatic_checkpoint_naming:
+            output_dir = Path(self.project_dir, "checkpoints", f"checkpoint_{project.iteration}")
+            if self.job and self.job.has_just_resumed:
+                # Accelerate would refuse the folder that the earlier run began after this step.
+                if self.is_local_main_process:
+                    shutil.rmtree(output_dir, ignore_errors=True)
+                self.wait_for_everyone()
+        elif self.is_catching_up:
+            os.makedirs(output_dir, exist_ok=True)
+        if not self.is_catching_up:
+            return super().save_state(output_dir, *args, **kwargs)
+        project.iteration += 1
+        return Path(output_dir)
 
     def load_state(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise stepwell.InvalidArgument(
@@ -137,12 +170,12 @@ class Accelerator(Backend):
         job.before_step = functools.partial(self._note_step, job)
         if job.is_resuming:  # For a script that never calls end_training().
             self._alarm = weakref.finalize(job, warnings.warn, _ENDED_EARLY)
-        for name, value in self._untracked.items():
+        for name, value in list(self._tracked.items()):
             self._track(name, value)
 
     def _track(self, name: str, value: Any) -> None:
+        self._tracked[name] = value
         if self.job is None:
-            self._untracked[name] = value
             return
         # `track` restores the object, but the loop starts over and must find it as it was at first.
         # The repeated step restores it again.
@@ -175,6 +208,9 @@ class Accelerator(Backend):
 
     def _note_step(self, job: Job) -> None:
         self._begin_loop()
-        self._counters.note_step(job.steps, self._places)
-        if job.is_resuming and not job.is_replaying:
+        self._counters.note_step(job.steps, self._places, self._tracked.values())
+        if not job.is_resuming:
+            job.notes["saves"] = self.project_configuration.iteration
+        elif not job.is_replaying:
+            self.project_configuration.iteration = job.notes["saves"]
             self._alarm.detach()

@@ -13,7 +13,7 @@ from stepwell._optimizers import Clip
 from stepwell.hf import _refusals
 from stepwell.hf._clipping import pending_norm
 from stepwell.hf._job import Job, PreparedOptimizer
-from stepwell.hf._place import Place
+from stepwell.hf._place import Place, stop_keeping_workers
 
 
 class Backend(accelerate.Accelerator):  # type: ignore[misc]
@@ -58,6 +58,11 @@ class Backend(accelerate.Accelerator):  # type: ignore[misc]
             self._modules.append(model)
         # Evaluation mode leaves out only the wrapper that would average the gradients.
         return super().prepare_model(model, device_placement, evaluation_mode=True)
+
+    def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
+        loader = super().prepare_data_loader(data_loader, *args, **kwargs)
+        stop_keeping_workers(loader)
+        return loader
 
     def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
         if _is_plain_optimizer(optimizer):

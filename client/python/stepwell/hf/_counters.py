@@ -5,15 +5,22 @@ each pass over the data resets them all, as with `enumerate`, the steps of the l
 """
 
 import inspect
+import types
+from collections.abc import Iterable, Iterator
 from typing import Any
+
+from torch.optim.lr_scheduler import LRScheduler
 
 from stepwell.hf._place import Place
 
 _LIBRARIES = ("stepwell.", "accelerate.", "torch.", "tqdm.")
+_NOT_SEARCHED = (types.ModuleType, types.FunctionType, type, LRScheduler)
+_DEPTH = 2  # As in `self.state["step"]`.
+_MOST_KEYS = 256  # A larger dict holds data.
 
 
 class Counters:
-    """Compares the integers of the calling functions, and of their objects, from step to step."""
+    """Compares the integers that the calling functions can see, from step to step."""
 
     def __init__(self, notes: dict[str, Any]) -> None:
         """Findings are kept in `notes`, which commit with each step and may be an earlier run's."""
@@ -35,9 +42,12 @@ class Counters:
             return 0
         return int(notes.get("step of pass", 0)) if self.names else last
 
-    def note_step(self, step: int, places: list[Place]) -> None:
-        """Call it inside the script's `step()`. `step` is the number of earlier steps."""
-        notes, before, now = self._notes, self._before, _integers()
+    def note_step(self, step: int, places: list[Place], tracked: Iterable[Any]) -> None:
+        """Call it inside the script's `step()`. `step` is the number of earlier steps.
+
+        The `tracked` objects get their counts back, so they are not searched.
+        """
+        notes, before, now = self._notes, self._before, _integers(tracked)
         changes = {key: value - before.get(key, value) for key, value in now.items()}
         drawing = [place for place in places if place.is_open]
         began_a_pass = any(place.began_a_pass for place in drawing)
@@ -54,16 +64,46 @@ class Counters:
         self._before, self._began_a_pass = now, began_a_pass
 
 
-def _integers() -> dict[tuple[str, str], int]:
-    """The integer variables of the script's frames, by function and name."""
-    found: dict[tuple[str, str], int] = {}
+def _integers(tracked: Iterable[Any]) -> dict[tuple[str, str], int]:
+    """The integers in the variables of the script's frames, by function or module, and name."""
+    scopes: list[tuple[str, dict[str, Any]]] = []
+    modules: dict[str, dict[str, Any]] = {}
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
-        if frame.f_globals.get("__name__", "").startswith(_LIBRARIES):
+        if (module := frame.f_globals.get("__name__", "")).startswith(_LIBRARIES):
             continue
-        variables: dict[str, Any] = dict(frame.f_locals)
-        attributes = getattr(variables.get("self"), "__dict__", {})
-        variables |= {f"self.{name}": value for name, value in attributes.items()}
-        function = frame.f_code.co_name
-        found |= {(function, name): v for name, v in variables.items() if type(v) is int}
-    return found
+        modules[module] = frame.f_globals
+        if frame.f_locals is not frame.f_globals:
+            variables: dict[str, Any] = dict(frame.f_locals)
+            attributes = getattr(variables.pop("self", None), "__dict__", {})
+            variables |= {f"self.{name}": value for name, value in attributes.items()}
+            scopes.append((frame.f_code.co_name, variables))
+    skipped = set(map(id, tracked))
+    return {
+        (scope, path): number
+        for scope, variables in (*scopes, *modules.items())
+        for name, value in list(variables.items())
+        if not name.startswith("__")
+        for path, number in _search(name, value, _DEPTH - name.count("."), skipped)
+    }
+
+
+def _search(path: str, value: Any, depth: int, skipped: set[int]) -> Iterator[tuple[str, int]]:
+    """The integers in `value`, its items and its public attributes. It runs none of their code."""
+    kind = type(value)
+    if kind is int:
+        yield path, value
+    elif depth == 0 or id(value) in skipped or issubclass(kind, _NOT_SEARCHED):
+        return
+    elif issubclass(kind, dict):
+        for key, item in list(dict.items(value)) if dict.__len__(value) <= _MOST_KEYS else ():
+            if type(key) is str:
+                yield from _search(f"{path}[{key!r}]", item, depth - 1, skipped)
+    elif kind.__dictoffset__ and not str(kind.__module__).startswith(_LIBRARIES):
+        try:
+            attributes = object.__getattribute__(value, "__dict__")
+        except (AttributeError, TypeError):
+            return
+        for name, item in list(attributes.items()):
+            if not str(name).startswith("_"):
+                yield from _search(f"{path}.{name}", item, depth - 1, skipped)

@@ -82,6 +82,11 @@ class Job:
         return self.steps < self._taken
 
     @property
+    def has_just_resumed(self) -> bool:
+        """Whether the loop's last step was the repeated one, so what follows may have run."""
+        return self.steps == self._taken > 0
+
+    @property
     def is_replaying(self) -> bool:
         """Whether the loop is going through steps before the one to repeat. They do nothing."""
         return self.steps < self._taken - 1

@@ -14,10 +14,11 @@ from typing import Any, Literal
 
 import torch
 from accelerate.data_loader import DataLoaderShard, skip_first_batches
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 import stepwell
 from stepwell.torch import _codec, _generators
+from stepwell.torch._loader_generators import LoaderGenerators
 
 LeftOut = Literal["batches", "passes", None]
 
@@ -37,12 +38,13 @@ class Mark:
     start: tuple[int, torch.Tensor] | None = None
     #: By draw, the packed state of the generators before each of the latest draws.
     before: dict[int, torch.Tensor] = field(default_factory=dict)
+    own: torch.Tensor | None = None  #: The packed state of the loader's own generators, if any.
 
 
 class Place:
     """Follows the passes over one loader."""
 
-    def __init__(self) -> None:
+    def __init__(self, loader: Any = None) -> None:
         #: Where an earlier run stood, until the loop has come back there.
         self.target: Mark | None = None
         self._pass, self._drawn, self._is_open = -1, 0, False
@@ -51,6 +53,7 @@ class Place:
         self._length: int | None = None
         self._start = torch.empty(0)
         self._before: dict[int, dict[str, Any]] = {}
+        self._own = LoaderGenerators(loader)
 
     @property
     def is_open(self) -> bool:
@@ -76,7 +79,8 @@ class Place:
         earlier passes, or nothing.
         """
         number = self._pass = self._pass + 1 if number is None else number
-        self._length = _length_of(loader)
+        self._length, self._own = _length_of(loader), LoaderGenerators(loader)
+        was_persistent = stop_keeping_workers(loader)
         target, begin = self.target, 0
         if target and leaves_out and any(a <= number <= b for a, b in target.trained):
             if number < target.first[0]:
@@ -86,9 +90,12 @@ class Place:
         rewinds: dict[int, torch.Tensor] = {}
         if target and target.start and target.start[0] == number:
             self._check_length(target)
-            _rewind_pass(loader, _unpack(target.start[1]), is_first=number == 0)
+            self._rewind_pass(loader, _unpack(target.start[1]))
             rewinds = target.before
-        self._start, self._before = _pack(_describe_pass(loader)), {}
+        start = self._capture() | {"epoch": getattr(loader, "iteration", None)}
+        self._start, self._before = _pack(start), {}
+        if was_persistent and number > 0:
+            self._own.reseed_for_workers()
         # The first draw makes two batches and the order, so it must not be one that is rewound.
         skipped = max(min([begin, *(draw - 1 for draw in rewinds)]), 0) if _can_skip(loader) else 0
         batches = _skipping(loader, skipped) if skipped else iter(loader)
@@ -96,10 +103,12 @@ class Place:
         try:
             for draw in itertools.count(skipped):
                 if draw in rewinds:
-                    _restore_generators(_unpack(rewinds[draw]))
-                before = _capture_generators()
+                    self._restore(_unpack(rewinds[draw]))
+                before = self._capture()
                 if (batch := next(batches, _END)) is _END:
                     return
+                if draw == skipped:  # A collator may have made its generator just now.
+                    self._own = LoaderGenerators(loader)
                 self._drawn, self._before[draw] = draw + 1, before
                 self._before.pop(draw - _DRAWS_KEPT, None)
                 if draw >= begin:
@@ -116,6 +125,8 @@ class Place:
         if self._is_open or self._first:
             mark.start = (self._pass, self._start)
             mark.before = {draw: _pack(states) for draw, states in self._before.items()}
+        if own := self._own.capture():
+            mark.own = _pack(own)
         return mark
 
     def note_step(self) -> None:
@@ -134,6 +145,22 @@ class Place:
                 "keep the batch size and the gradient accumulation, and let the loop begin at "
                 "its first epoch"
             )
+        if target.own is not None:  # The loader may be between passes, and have left some out.
+            self._own.restore(_unpack(target.own))
+
+    def _capture(self) -> dict[str, Any]:
+        shared = _generators.capture(_generators.accelerators(()))
+        return {"global": shared, "own": self._own.capture()}
+
+    def _restore(self, states: dict[str, Any]) -> None:
+        _generators.restore(states["global"], _generators.accelerators(()))
+        self._own.restore(states["own"])
+
+    def _rewind_pass(self, loader: Any, start: dict[str, Any]) -> None:
+        self._own.make_missing(start["own"])
+        self._restore(start)
+        if start["epoch"] is not None:
+            loader.set_epoch(start["epoch"])
 
     def _trained_with_this_step(self) -> list[list[int]]:
         if not self._is_open:
@@ -159,45 +186,16 @@ def with_passes(loader: Any, passes: Callable[[], Iterator[Any]]) -> Any:
     return twin
 
 
-def _capture_generators() -> dict[str, Any]:
-    return _generators.capture(_generators.accelerators(()))
+def stop_keeping_workers(loader: Any) -> bool:
+    """Has each pass start its own worker processes. Returns whether they were to be persistent.
 
-
-def _restore_generators(states: dict[str, Any]) -> None:
-    _generators.restore(states, _generators.accelerators(()))
-
-
-def _describe_pass(loader: Any) -> dict[str, Any]:
-    """All that decides the order of a pass that is about to begin."""
-    return {
-        "global": _capture_generators(),
-        "own": {path: each.get_state() for path, each in _own_generators(loader).items()},
-        "epoch": getattr(loader, "iteration", None),
-    }
-
-
-def _rewind_pass(loader: Any, start: dict[str, Any], is_first: bool) -> None:
-    if getattr(loader, "persistent_workers", False) and not is_first:
-        # Persistent workers draw their seed only when they start, in the first pass.
-        iter(getattr(loader, "base_dataloader", loader))
-    _restore_generators(start["global"])
-    for path, generator in _own_generators(loader).items():
-        if path in start["own"]:
-            generator.set_state(start["own"][path])
-    if start["epoch"] is not None:
-        loader.set_epoch(start["epoch"])
-
-
-def _own_generators(holder: Any, path: str = "") -> dict[str, torch.Generator]:
-    """The generators of a loader and its samplers, by the attributes that lead to them."""
-    found = {}
-    for name in ("generator", "synchronized_generator", "sampler", "batch_sampler"):
-        value = getattr(holder, name, None)
-        if isinstance(value, torch.Generator):
-            found[f"{path}.{name}"] = value
-        elif value is not None and value is not holder:
-            found |= _own_generators(value, f"{path}.{name}")
-    return found
+    Persistent ones carry their generators from pass to pass, out of a commit's reach. They also
+    take a seed from the global generator in whichever pass is a run's first.
+    """
+    inner = getattr(loader, "base_dataloader", loader)
+    if isinstance(inner, DataLoader) and inner.persistent_workers:
+        vars(inner).update(persistent_workers=False, _was_persistent=True)
+    return hasattr(inner, "_was_persistent")
 
 
 def _can_skip(loader: Any) -> bool:

@@ -14,6 +14,7 @@ from transformers.trainer_utils import TrainOutput, get_last_checkpoint
 import stepwell
 from stepwell.hf import _refusals
 from stepwell.hf._backend import Backend
+from stepwell.hf._callbacks import CallbackAttributes
 from stepwell.hf._job import Job, PreparedOptimizer, check_options
 from stepwell.hf._place import Place, with_passes
 from stepwell.hf._trainer_state import TrainerProgress
@@ -98,7 +99,11 @@ class Trainer(transformers.Trainer):
                 "and leave out resume_from_checkpoint"
             )
         self._progress = TrainerProgress(self)
-        self._job.track(scheduler=self.lr_scheduler, trainer=self._progress)
+        self._gathered = CallbackAttributes(self)
+        self._job.before_step = self._gathered.look
+        self._job.track(
+            scheduler=self.lr_scheduler, trainer=self._progress, callbacks=self._gathered
+        )
         self.accelerator.wait_for_everyone()  # The first worker may have written the best model.
         return self._place.target.first if self._place.target else (0, 0)
 
@@ -119,7 +124,10 @@ class Trainer(transformers.Trainer):
 
     def _evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
         """Skips `eval_on_start` in a resumed job, which has had it already."""
-        return {} if self._job.is_resuming else super()._evaluate(*args, **kwargs)
+        if self._job.is_resuming:
+            return {}
+        self._gathered.look()
+        return super()._evaluate(*args, **kwargs)
 
     def _finalize_training(self, trial: Any, num_train_samples: int, start_time: float) -> Any:
         """The metrics are those of the whole job."""
