@@ -64,7 +64,7 @@ def _unmap(address: int, size: int, owner: int) -> None:
 
 @functools.cache
 def _libc() -> ctypes.CDLL:
-    libc, span = ctypes.CDLL(None), [ctypes.c_void_p, ctypes.c_size_t]
+    libc, span = ctypes.CDLL(None), (ctypes.c_void_p, ctypes.c_size_t)
     libc.mmap.restype = ctypes.c_void_p
     libc.mmap.argtypes = [*span, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
     libc.madvise.argtypes = [*span, ctypes.c_int]

@@ -1,6 +1,8 @@
 """Commits the state that a module or a callback keeps through its checkpoint hooks."""
 
 import copy
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import lightning
@@ -11,15 +13,17 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from stepwell.torch import _codec
 
+_Hook = Callable[[dict[str, Any]], None]
+
 
 class CheckpointHooks:
     """What `on_save_checkpoint` puts in a checkpoint, as a tracked object."""
 
     def __init__(self, trainer: Trainer, owner: LightningModule | Callback) -> None:
-        self._trainer, self._owner = trainer, owner
-        self._arguments: tuple[Any, ...] = ()
-        if isinstance(owner, Callback):
-            self._arguments = (trainer, trainer.lightning_module)
+        self._trainer, self._name = trainer, type(owner).__name__
+        leading = (trainer, trainer.lightning_module) if isinstance(owner, Callback) else ()
+        self._save: _Hook = functools.partial(owner.on_save_checkpoint, *leading)
+        self._load: _Hook = functools.partial(owner.on_load_checkpoint, *leading)
         self._left_out: set[str] = set()
 
     def state_dict(self) -> dict[str, Any]:
@@ -28,7 +32,7 @@ class CheckpointHooks:
         checkpoint = self._checkpoint()
         given, weights = dict(checkpoint), dict(checkpoint["state_dict"])
         del given["callbacks"]  # A hook may add to it in place.
-        self._owner.on_save_checkpoint(*self._arguments, checkpoint)
+        self._save(checkpoint)
         added = {k: v for k, v in checkpoint.items() if k not in given or v is not given[k]}
         after = checkpoint.get("state_dict", {})
         added["state_dict"] = {key: v for key, v in after.items() if v is not weights.get(key)}
@@ -40,11 +44,11 @@ class CheckpointHooks:
             return
         checkpoint, added = self._checkpoint(), copy.deepcopy(state["added"])
         if not state["is_whole"]:  # The rest is as this run has it.
-            self._owner.on_save_checkpoint(*self._arguments, checkpoint)
+            self._save(checkpoint)
         checkpoint.get("state_dict", {}).update(added.pop("state_dict", {}))
         module = self._trainer.lightning_module
         weights = [(each, each.detach().to("cpu", copy=True)) for each in module.parameters()]
-        self._owner.on_load_checkpoint(*self._arguments, checkpoint | added)
+        self._load(checkpoint | added)
         # A hook may load weights that it saved, and those are from before the last step.
         for param, kept in weights:
             if not torch.equal(param.cpu(), kept):
@@ -77,7 +81,7 @@ class CheckpointHooks:
             if key not in self._left_out:
                 self._left_out.add(key)
                 rank_zero_warn(
-                    f"a resumed job will lack the {key!r} of {type(self._owner).__name__}."
+                    f"a resumed job will lack the {key!r} of {self._name}."
                     f"on_save_checkpoint, as {error}; if it changes, save it as {_codec.SUPPORTED}"
                 )
             return False

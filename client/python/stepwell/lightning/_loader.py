@@ -119,9 +119,10 @@ class Loader:
             self._own.reseed_for_workers()
             loader.generator = torch.Generator().manual_seed(last_seed)
         try:
-            return iter(loader)
+            batches: Iterator[Any] = iter(loader)
         finally:
             loader.generator = generator
+        return batches
 
     def _mark(self, earlier: Array | None) -> Array:
         """Returns the state of the generators, having first given them any `earlier` one."""

@@ -77,7 +77,7 @@ class Publisher:
             (list(m.names), (str(self._type_of(m)), list(m.value.shape)) if m.is_live else None)
             for m in members
         ]
-        return xxhash.xxh3_64_intdigest(json.dumps(forms))
+        return xxhash.xxh3_64_intdigest(json.dumps(forms).encode())
 
     def _type_of(self, member: Member) -> torch.dtype:
         own: torch.dtype = member.value.dtype
