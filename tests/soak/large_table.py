@@ -22,6 +22,9 @@ BATCH = 4096
 LOAD_ROWS = 20_000
 #: It is odd, so multiplying by it scatters places over all 64 bits, and can be undone.
 SCATTER = 0x9E3779B97F4A7C15
+#: A checkpoint holds on to files. By default the first would come in the last third of the run, and
+#: they would go on gathering for a day. This way every third has as many as the server will keep.
+CHECKPOINTS = {"checkpoint_every": "3m", "keep_checkpoints": 1}
 #: How to take each measure, and how far its peak may rise after the first third of the run, as a
 #: share of the table's size. Compactions make the disk's use rise and fall by more than that.
 MEASURES = {
@@ -96,7 +99,7 @@ def run(folder, seed, short):
     table = stepwell.Table(len(PATTERN), stepwell.SGD(lr=1, momentum=MOMENTUM), device="disk")
     samples = collections.defaultdict(list)
     with (
-        stepwell.serve(folder / "data", memory_limit=f"{limit}MiB") as server,
+        stepwell.serve(folder / "data", memory_limit=f"{limit}MiB", **CHECKPOINTS) as server,
         connect(server.address).open(MODEL, tables={TABLE: table}) as model,
     ):
         job, began = Job(model, rows, seed), time.monotonic()
