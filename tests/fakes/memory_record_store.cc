@@ -204,6 +204,8 @@ class MemoryRecordStores::Store final : public RecordStore {
       return absl::OkStatus();
     }
 
+    absl::Status Verify(int /*file*/) override { return absl::OkStatus(); }  // Memory cannot rot.
+
     stored::RecordFiles listed;
     std::string packed;
   };
