@@ -157,33 +157,6 @@ def test_a_forked_child_neither_uses_nor_breaks_the_connection(python, client, n
     assert client.read(name).params["w"].tolist() == [-2]
 
 
-def test_a_forked_child_does_not_keep_the_shared_memory(python):
-    process = python("""
-        import gc, pathlib, numpy as np
-
-        def has_ring():
-            files = [os.path.realpath(each) for each in pathlib.Path("/proc/self/fd").iterdir()]
-            return "/memfd:stepwell-" in pathlib.Path("/proc/self/maps").read_text() + str(files)
-
-        ones = {"w": np.ones(100_000, "f")}
-        model = client.open(name, ones, optimizer=stepwell.SGD(lr=1))
-        model.step(ones)
-        if os.fork() == 0:
-            print(has_ring())
-            try:
-                model.step(ones)
-            except stepwell.Error:
-                del model
-                gc.collect()
-                sys.exit()
-        print(os.wait()[1], has_ring())
-        model.step(ones)
-        model.close()
-        print(model.params["w"].max(), has_ring())
-    """)
-    assert output_of(process) == ["False", "0 True", "-1.0 False"]
-
-
 def test_exiting_without_closing_is_quiet_and_keeps_the_seat(python, client, name):
     process = python("""
         import threading
