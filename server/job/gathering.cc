@@ -96,7 +96,7 @@ absl::Status Gathering::Await(const Member& member) {
   const uint32_t parts = PartsOf(*member.part.request);
   const absl::MutexLock lock(&mu_);
   while (!member.result) {
-    const std::string reason = DescribeMissing(parts);
+    std::string reason = DescribeMissing(parts);
     RETURN_IF_ERROR(member.waiter->Wait(mu_, answered_, [&] { return reason; }));
   }
   return absl::OkStatus();
