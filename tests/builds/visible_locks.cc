@@ -7,6 +7,9 @@
 
 #include <sanitizer/tsan_interface.h>
 
+#include <vector>
+
+#include "absl/algorithm/container.h"
 #include "absl/synchronization/blocking_counter.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/synchronization/notification.h"
@@ -28,18 +31,26 @@ using absl::Mutex;
 using absl::Notification;
 using absl::Time;
 
-// Spans a call that lets go of a mutex and takes it again.
+// The mutexes that this thread holds as a reader. Abseil has no way to ask.
+std::vector<Mutex*>& HeldForReading() {
+  thread_local std::vector<Mutex*> held;
+  return held;
+}
+
+// Spans a call that lets go of a mutex, and takes it again in the same mode.
 class Relocking {
  public:
-  explicit Relocking(Mutex* mu) : mu_(mu) {
-    __tsan_mutex_pre_unlock(mu_, 0);
-    __tsan_mutex_post_unlock(mu_, 0);
-    __tsan_mutex_pre_lock(mu_, 0);
+  explicit Relocking(Mutex* mu)
+      : mu_(mu), mode_(absl::c_linear_search(HeldForReading(), mu) ? __tsan_mutex_read_lock : 0) {
+    __tsan_mutex_pre_unlock(mu_, mode_);
+    __tsan_mutex_post_unlock(mu_, mode_);
+    __tsan_mutex_pre_lock(mu_, mode_);
   }
-  ~Relocking() { __tsan_mutex_post_lock(mu_, 0, 0); }
+  ~Relocking() { __tsan_mutex_post_lock(mu_, mode_, 0); }
 
  private:
   Mutex* const mu_;
+  const unsigned mode_;
 };
 
 }  // namespace
@@ -75,9 +86,11 @@ WRAP("_ZN4absl7debian35Mutex10ReaderLockEv", void, ReaderLock, Mutex* mu) {
   __tsan_mutex_pre_lock(mu, __tsan_mutex_read_lock);
   RealReaderLock(mu);
   __tsan_mutex_post_lock(mu, __tsan_mutex_read_lock, 0);
+  HeldForReading().push_back(mu);
 }
 
 WRAP("_ZN4absl7debian35Mutex12ReaderUnlockEv", void, ReaderUnlock, Mutex* mu) {
+  std::erase(HeldForReading(), mu);
   __tsan_mutex_pre_unlock(mu, __tsan_mutex_read_lock);
   RealReaderUnlock(mu);
   __tsan_mutex_post_unlock(mu, __tsan_mutex_read_lock);
@@ -118,6 +131,12 @@ WRAP("_ZN4absl7debian35Mutex17AwaitWithDeadlineERKNS0_9ConditionENS0_4TimeE", bo
 WRAP("_ZN4absl7debian37CondVar4WaitEPNS0_5MutexE", void, Wait, CondVar* changed, Mutex* mu) {
   const Relocking relocking(mu);
   RealWait(changed, mu);
+}
+
+WRAP("_ZN4absl7debian37CondVar15WaitWithTimeoutEPNS0_5MutexENS0_8DurationE", bool, WaitFor,
+     CondVar* changed, Mutex* mu, Duration timeout) {
+  const Relocking relocking(mu);
+  return RealWaitFor(changed, mu, timeout);
 }
 
 WRAP("_ZN4absl7debian37CondVar16WaitWithDeadlineEPNS0_5MutexENS0_4TimeE", bool, WaitUntil,
