@@ -36,7 +36,7 @@ target_link_libraries(stepwell_proto PUBLIC stepwell_tensor protobuf::libprotobu
 foreach(folder base tensor server/optim)
   add_subdirectory(${PROJECT_SOURCE_DIR}/${folder} ${folder})
 endforeach()
-add_library(stepwell_tables STATIC ${PROJECT_SOURCE_DIR}/server/tables/row_hash.cc)
+add_library(stepwell_tables STATIC ${PROJECT_SOURCE_DIR}/server/tables/row_initializer.cc)
 target_link_libraries(stepwell_tables PUBLIC stepwell_optim)
 
 add_subdirectory(.. builds)
