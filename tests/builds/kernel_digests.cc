@@ -18,7 +18,9 @@
 #include "proto/row_hash.h"
 #include "server/optim/clipping.h"
 #include "server/optim/gradient_kernels.h"
+#include "server/optim/optimizers.h"
 #include "server/optim/schedule.h"
+#include "server/optim/whole_tensor.h"
 #include "server/tables/row_initializer.h"
 #include "tensor/casts.h"
 #include "tensor/quantize.h"
@@ -77,14 +79,66 @@ void DigestSteps(const v1::Optimizer& config, bool as_rows, std::mt19937& random
   digest.Add(stepper.Step(config, param, huge) ? 1 : 0);
 }
 
+void DigestWholeSteps(const v1::Optimizer& config, std::mt19937& random, Digest& digest) {
+  const auto optimizer = MakeOptimizer(config).value();
+  const std::vector<uint64_t> shape = {kRows, kWidth};
+  CpuDevice device;
+  Chunk chunk{.values = device.Allocate(kRows * kWidth * sizeof(float))};
+  std::ranges::copy(RandomFloats(kRows * kWidth, random), chunk.values->as<float>().begin());
+  for (const SlotSpec& spec : optimizer->slots(shape.size())) {
+    const size_t rows = spec.name == "col_var" ? 1 : kRows;
+    const size_t columns = spec.name == "row_var" ? 1 : kWidth;
+    const BufferRef values = device.Allocate(rows * columns * sizeof(float));
+    std::ranges::fill(values->as<float>(), spec.initial_value);
+    chunk.state.slots.push_back({std::string(spec.name), values, /*fresh=*/true});
+  }
+  const auto in_order = [](size_t count, uint64_t /*elements*/, auto work) {
+    for (size_t index = 0; index < count; ++index) work(index);
+  };
+  for (uint64_t step = 1; step <= 10; ++step) {
+    const std::vector<float> grad = RandomFloats(kRows * kWidth, random);
+    const auto gradient = [&](size_t /*chunk*/, std::vector<float>& /*scratch*/) {
+      return std::span(grad);
+    };
+    chunk.state.steps = step;
+    WholeTensor tensor(shape, std::span(&chunk, 1), step, gradient, in_order);
+    STEPWELL_CHECK(dynamic_cast<const WholeTensorOptimizer&>(*optimizer).Step(config.lr(), tensor));
+    digest.AddAll(chunk.values->bytes());
+    for (Slot& slot : chunk.state.slots) {
+      digest.AddAll(slot.values->bytes());
+      slot.fresh = false;
+    }
+  }
+}
+
+std::string KindOf(const v1::Optimizer& config) {
+  return std::string(v1::Optimizer::descriptor()->FindFieldByNumber(config.kind_case())->name());
+}
+
 void DigestOptimizers(Digests& digests) {
   std::mt19937 random(1);
   for (const v1::Optimizer& config : EveryConfig()) {
-    Digest& digest = digests[std::string(
-        v1::Optimizer::descriptor()->FindFieldByNumber(config.kind_case())->name())];
+    Digest& digest = digests[KindOf(config)];
     for (const bool as_rows : {false, true}) DigestSteps(config, as_rows, random, digest);
   }
   DigestSteps(Config("lr: 0.01 rowwise_adagrad {}"), true, random, digests["rowwise_adagrad"]);
+  for (const std::string text :
+       {"adadelta { weight_decay: 0.3 }", "adamax { weight_decay: 0.3 }", "radam {}",
+        "radam { weight_decay: 0.3 decoupled_weight_decay: true }", "nadam { weight_decay: 0.3 }",
+        "asgd { t0: 3 weight_decay: 0.3 }", "rprop {}", "adan { weight_decay: 0.3 }",
+        "adan { weight_decay: 0.3 no_prox: true }"}) {
+    const v1::Optimizer config = Config("lr: 0.01 " + text);
+    DigestSteps(config, false, random, digests[KindOf(config)]);
+  }
+  for (const std::string text : {"lamb { weight_decay: 0.3 }", "adafactor { weight_decay: 0.3 }",
+                                 "muon {}", "muon { match_rms_adamw: true sgd_momentum: true }"}) {
+    const v1::Optimizer config = Config("lr: 0.01 " + text);
+    DigestWholeSteps(config, random, digests[KindOf(config)]);
+  }
+  const auto* kinds = v1::Optimizer::descriptor()->FindOneofByName("kind");
+  for (int index = 0; index < kinds->field_count(); ++index) {
+    STEPWELL_CHECK(digests.contains(std::string(kinds->field(index)->name())));
+  }
 }
 
 void DigestGradients(Digests& digests) {
